@@ -1,0 +1,1 @@
+"""Train DFlash drafters for speculative decoding."""

@@ -1,0 +1,40 @@
+"""The ``ds-dflash`` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ds_dflash.errors import UserError
+
+# Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
+COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return the exit status."""
+    parser = argparse.ArgumentParser(prog="ds-dflash", description="Tools around training a DFlash drafter.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"ds_dflash.commands.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args, rest = parser.parse_known_args(argv)
+    # argparse takes only the first run of positional arguments, but overrides may stand on both sides of a flag.
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    try:
+        args.run(args)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""The ``target``, ``drafter`` and ``loss`` sections of the run config."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from ds_dflash.config.section import Section
+
+Precision = Literal["fp32", "bf16", "fp8"]
+Variant = Literal["dflash", "dflash2", "dspark"]
+
+
+class TargetConfig(Section):
+    """The frozen model that the drafter will serve."""
+
+    model: str = Field(min_length=1)
+    """Hub name or folder."""
+    precision: Precision | None = None
+    """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    random_weights: bool = False
+    """Read only its config and tokenizer. For speed and memory trials: the drafter is of no use."""
+
+
+class DrafterConfig(Section):
+    """The drafter. A size that is not given follows `init_from` if there is one, else the default named here."""
+
+    variant: Variant = "dflash"
+    """Every engine serves `dflash`; the others accept more tokens."""
+    init_from: str | None = None
+    """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
+    num_layers: PositiveInt | None = None
+    """Default: 5."""
+    block_size: int | None = Field(None, ge=2)
+    """Slots in a block, the anchor included. Default: 16."""
+    target_layer_ids: tuple[int, ...] | None = None
+    """Target layers whose outputs the drafter reads. Default: five, evenly spaced from 1 to the third from last."""
+    mask_token_id: NonNegativeInt | None = None
+    """A row of the target's embedding that text does not use. Default: such a row is looked for."""
+    intermediate_size: PositiveInt | None = None
+    """Width of the MLP. Default: the target's; three times the hidden size for a mixture of experts."""
+    num_heads: PositiveInt | None = None
+    """Query heads. Default: the target's."""
+    num_kv_heads: PositiveInt | None = None
+    """Key and value heads. Default: the target's."""
+    head_dim: int | None = Field(None, gt=0, multiple_of=2)
+    """Default: the target's."""
+    sliding_window: PositiveInt | None = None
+    """A query of a sliding layer sees keys fewer than this many positions away. Default: no sliding layers."""
+    sliding_layers: tuple[NonNegativeInt, ...] | None = None
+    """The drafter layers that use `sliding_window`. Default: all."""
+    conv_kernel_size: PositiveInt | None = None
+    """`dflash2`: taps of the convolution. Default: 2."""
+    conv_group_size: PositiveInt | None = None
+    """`dflash2`: channels that share a dynamic tap. Default: 16."""
+    selector_rank: PositiveInt | None = None
+    """`dflash2`: width of the selector's codebooks. Default: 256."""
+    selector_top_k: PositiveInt | None = None
+    """`dflash2`: candidates that the selector rescores in each slot. Default: 16."""
+    markov_rank: PositiveInt | None = None
+    """`dspark`: width of the previous-token head. Default: 256."""
+
+
+class LossConfig(Section):
+    """The training signal. With no term given, it is `ce: 1`, or `ce: 0.1, tv: 1.8` for `dspark`."""
+
+    ce: NonNegativeFloat | None = None
+    """Weight of the cross-entropy with the label."""
+    kl: NonNegativeFloat | None = None
+    """Weight of the KL divergence from the target's distribution."""
+    tv: NonNegativeFloat | None = None
+    """Weight of the total variation (half the L1 distance) from the target's distribution."""
+    labels: Literal["data", "target"] = "data"
+    """Whether a slot's label is the token in the data or the target's own greedy choice there."""
+    top_k: PositiveInt = 32
+    """How many of the target's probabilities travel for `kl` and `tv`; the rest count as one outcome."""
+    weights: Literal["decay", "dpace"] = "decay"
+    """Slot weights: a fixed exponential decay, or D-PACE's, which follow the drafter's confidence."""
+    gamma: PositiveFloat | None = None
+    """Length of the decay. Default: 7, 5 and 4 for blocks of 16, 10 and 8, and in line with those for others."""
+    slot_sampling: bool = True
+    """Score late slots in only some blocks, reweighted so that the expected gradient is unchanged."""
+
+    @model_validator(mode="after")
+    def _some_term_counts(self) -> Self:
+        given = [weight for weight in (self.ce, self.kl, self.tv) if weight is not None]
+        if given and not any(given):
+            raise ValueError("every term has weight 0; set loss.ce, loss.kl or loss.tv above 0")
+        return self
+
+    @property
+    def teacher_width(self) -> int:
+        """How many of the target's top tokens the loss needs at each position."""
+        if self.kl or self.tv:
+            return self.top_k
+        return 1 if self.labels == "target" else 0

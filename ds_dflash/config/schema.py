@@ -1,0 +1,137 @@
+"""The run config, and its sections on training and on running the job."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.config.generation import GenerateConfig
+from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
+from ds_dflash.config.section import Section
+
+Backend = Literal["inductor", "aot_eager", "none"]
+WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
+
+
+class TrainConfig(Section):
+    """The optimisation. The defaults are the DFlash paper's."""
+
+    max_steps: PositiveInt | None = None
+    """Stop after this many steps. With `epochs` too, the shorter wins."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data. Default: 6, unless `max_steps` is given."""
+    rows_per_step: PositiveInt | None = None
+    """A multiple of the drafter ranks. Default: the first such multiple from 24."""
+    draws_per_row: PositiveInt = 1
+    """Sets of anchors drawn from each received row. Raise it when the target is the slow side."""
+    precision: Precision = "bf16"
+    """`bf16` and `fp8` keep fp32 master weights. `fp8` needs a GPU with FP8 units."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
+    lr: PositiveFloat = 6e-4
+    """Peak of the learning rate, which then follows a cosine to zero."""
+    lr_warmup_share: float = Field(0.04, ge=0, lt=1)
+    """Share of the steps over which the rate rises to its peak."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, on the layers' matrices."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm."""
+    log_every_steps: PositiveInt = 10
+    """Steps pooled into each logged point."""
+    eval_every_steps: PositiveInt = 500
+    """Steps between evaluations on held-out data. The last step and every checkpoint are evaluated too."""
+
+
+class TopologyConfig(Section):
+    """How the launched ranks are split. One rank alone runs both roles."""
+
+    target_ranks: PositiveInt | None = None
+    """Default: the ranks that `drafter_ranks` leaves, or five in eight."""
+    drafter_ranks: PositiveInt | None = None
+    """Default: the ranks that `target_ranks` leaves, or three in eight."""
+    target_stages: PositiveInt = 1
+    """Target ranks that share one copy of the target, each holding a run of its layers."""
+    rows_ahead: PositiveInt = 3
+    """Rows that may be in flight to or from a rank. Each costs one buffer."""
+    share_gpu: bool = False
+    """Put all of a host's ranks on its first GPU, to try a topology on one card. Slow."""
+
+
+class CompileConfig(Section):
+    """`torch.compile` settings."""
+
+    backend: Backend = "inductor"
+    """On a GPU, only `inductor` has block-sparse attention. On a CPU it needs a C++ compiler."""
+    cache_dir: Path | None = None
+    """Where compiled code is kept. Default: `compile_cache` in `output_dir`, which every host sees."""
+
+
+class WarmupConfig(Section):
+    """Compilation before training, rank by rank."""
+
+    order: WarmupOrder = "ranks"
+    """`ranks` (0, 1, 2, ...), `leaders` (each role's first rank on each host, then the rest together),
+    or a list of turns, each a list of ranks, that names every rank once."""
+    timeout_s: PositiveFloat = 900
+    """Longest turn."""
+
+
+class CheckpointConfig(Section):
+    """Saving and resuming. Running the same command again resumes."""
+
+    every_steps: PositiveInt = 500
+    """Steps between checkpoints. The last step is always saved."""
+    keep: PositiveInt = 2
+    """How many of the newest are kept, beside the one with the best held-out accepted length."""
+
+
+class FailureConfig(Section):
+    """When the job gives up."""
+
+    timeout_s: PositiveFloat = 600
+    """Longest that a rank may spend on one row, step or checkpoint."""
+    startup_timeout_s: PositiveFloat = 7200
+    """Longest that a rank may spend on one part of start-up, such as loading the target or preparing data."""
+    join_timeout_s: PositiveFloat = 600
+    """Longest wait for all ranks to be launched."""
+    silence_timeout_s: PositiveFloat = 45
+    """Longest that a rank may go unheard, as when it is paused or its host is cut off."""
+    max_skipped_steps: PositiveInt = 3
+    """This many steps in a row with a gradient that is not finite stop the run."""
+
+
+class MlflowConfig(Section):
+    """Where metrics go."""
+
+    tracking_uri: str | None = None
+    """Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
+    experiment: str = Field("ds_dflash", min_length=1)
+    """Made if it does not exist."""
+
+
+class RunConfig(Section):
+    """Everything about one run."""
+
+    output_dir: Path = Path("runs/drafter")
+    """Where the run writes. With several hosts it must be on a shared file system."""
+    seed: NonNegativeInt = 0
+    """Decides the first weights, the order of rows and the anchors."""
+    deepspeed: Path | dict[str, Any] | None = None
+    """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
+    target: TargetConfig
+    data: DataConfig
+    drafter: DrafterConfig = DrafterConfig()
+    loss: LossConfig = LossConfig()
+    train: TrainConfig = TrainConfig()
+    topology: TopologyConfig = TopologyConfig()
+    compile: CompileConfig = CompileConfig()
+    warmup: WarmupConfig = WarmupConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    failure: FailureConfig = FailureConfig()
+    mlflow: MlflowConfig = MlflowConfig()
+    generate: GenerateConfig = GenerateConfig()
+
+    def updated(self, section: str, **values: Any) -> "RunConfig":
+        """A copy with some keys of one section replaced."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

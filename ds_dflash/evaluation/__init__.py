@@ -1,0 +1,1 @@
+"""Speculative decoding and the figures that it yields."""

@@ -1,0 +1,1 @@
+"""Having the target write the responses that a drafter trains on."""

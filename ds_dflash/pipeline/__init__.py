@@ -1,0 +1,1 @@
+"""Ranks, links, warm-up turns and failure detection. Nothing here knows of models."""

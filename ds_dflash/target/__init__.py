@@ -1,0 +1,1 @@
+"""The frozen target model. Nothing here knows of ranks."""

@@ -1,0 +1,1 @@
+"""The job: the two loops, the DeepSpeed engine, checkpoints and tracking."""
