@@ -1,0 +1,40 @@
+"""Where blocks stand and what their slots may see."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.kernels.attention import Mask, Spans, make_mask
+
+Indices = NDArray[np.int64]
+
+
+def block_spans(anchors: Indices, starts: Indices, context: int, size: int, window: int | None, causal: bool) -> Spans:
+    """A slot sees its conversation from ``starts`` up to its anchor, then its own block, which follows the context.
+
+    The window is measured from each slot, as the engines measure it.
+    """
+    slot = np.tile(np.arange(size), len(anchors))
+    anchor, start = np.repeat(anchors, size), np.repeat(starts, size)
+    own = context + np.arange(len(slot))
+    low, high = own - slot, own + 1 if causal else own - slot + size
+    if window is not None:
+        start = np.maximum(start, anchor + slot - window + 1)
+        low, high = np.maximum(low, own - window + 1), np.minimum(high, own + window)
+    return np.array([[start, anchor], [low, high]])
+
+
+def layer_masks(
+    shape: DrafterShape, anchors: Indices, starts: Indices, context: int, device: torch.device, sparse: bool
+) -> Sequence[Mask]:
+    """Each layer's attention mask."""
+    views = [shape.view_of(layer) for layer in range(shape.num_layers)]
+    keys = context + len(anchors) * shape.block_size
+    masks = {
+        view: make_mask(block_spans(anchors, starts, context, shape.block_size, *view), keys, device, sparse)
+        for view in set(views)
+    }
+    return [masks[view] for view in views]

@@ -1,0 +1,99 @@
+"""The drafter: from the target's states and a set of anchors to one hidden state for each predicted token."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_dflash.drafter.heads import CandidateSelector, ConfidenceHead, MarkovHead
+from ds_dflash.drafter.layers import Layer, Projection, RMSNorm, spread
+from ds_dflash.drafter.rotary import Rotary
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.kernels import fp8
+from ds_dflash.kernels.attention import Mask, attend
+
+KeyValueHook = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
+    return norm(fc(features.transpose(0, 1).flatten(1)))
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+    return attend(query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], mask)[0].flatten(
+        1
+    )
+
+
+def _finish_last(layer: Layer, norm: RMSNorm, x: Tensor, attended: Tensor, taps: Tensor | None, keep: Tensor) -> Tensor:
+    return norm(layer.finish(x, attended, taps, keep))
+
+
+class Drafter(nn.Module):
+    """The trained weights. The embedding and the head are the target's, and are not part of it."""
+
+    def __init__(self, shape: DrafterShape) -> None:
+        super().__init__()
+        self.shape = shape
+        vocab, hidden = shape.vocab_size, shape.hidden_size
+        self.fc = Projection(len(shape.target_layer_ids) * hidden, hidden)
+        self.hidden_norm = RMSNorm(hidden, shape.rms_norm_eps)
+        self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.num_layers))
+        self.norm = RMSNorm(hidden, shape.rms_norm_eps)
+        self.candidate_selector: CandidateSelector | None = None
+        self.markov_head: MarkovHead | None = None
+        self.confidence_head: ConfidenceHead | None = None
+        if shape.selector_rank and shape.selector_top_k:
+            self.candidate_selector = CandidateSelector(vocab, hidden, shape.selector_rank, shape.selector_top_k)
+        if shape.markov_rank:
+            self.markov_head = MarkovHead(vocab, shape.markov_rank)
+            self.confidence_head = ConfidenceHead(hidden, shape.markov_rank)
+        self.rotary = Rotary(shape)
+        self.compile_parts(lambda function: function)
+
+    def compile_parts(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Compile functions, not modules, so that all layers share their graphs."""
+        self._read_context = compiler(_read_context)
+        self._project = compiler(Layer.project)
+        self._attention = compiler(_attention)
+        self._finish = compiler(Layer.finish)
+        self._finish_last = compiler(_finish_last)
+        self._both_layouts = compiler(fp8.both_layouts)
+
+    def cast_to_fp8(self) -> None:
+        """Make training use FP8 copies of the present weights. Call it again whenever they change."""
+        for module in self.modules():
+            if isinstance(module, Projection):
+                module.cast = None
+                module.cast = self._both_layouts(module.weight.detach())
+
+    def forward(
+        self,
+        features: Tensor,  # [tapped layers, context, H]
+        embeddings: Tensor,  # [blocks + 1, H]: each anchor's, then the mask token's
+        positions: Tensor,  # [context + blocks * block_size]
+        masks: Sequence[Mask],  # one for each layer
+        keep: Tensor,  # the slots whose states are wanted, counted over all blocks
+        extend: KeyValueHook | None = None,  # lets a decoder put cached keys and values in front
+    ) -> Tensor:
+        """The final normed states, [len(keep), H]."""
+        cos, sin = self.rotary(positions)
+        context = self._read_context(self.fc, self.hidden_norm, features)
+        # Asking for a gradient that nobody reads costs little, and lets the first layer share the others' graphs.
+        x = spread(embeddings, self.shape.block_size).detach().requires_grad_(torch.is_grad_enabled())
+        for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
+            distinct = index == 0 and layer.attention_conv is None
+            query, key, value, taps = self._project(layer, embeddings if distinct else x, context, cos, sin, distinct)
+            if extend is not None:
+                key, value = extend(index, key, value)
+            attended = self._attention(query, key, value, mask)
+            if layer is not self.layers[-1]:
+                x = self._finish(layer, x, attended, taps, None)
+        return self._finish_last(layer, self.norm, x, attended, taps, keep)
+
+
+def count_parameters(shape: DrafterShape) -> int:
+    """Without allocating them."""
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Drafter(shape).parameters())

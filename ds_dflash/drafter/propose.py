@@ -1,0 +1,64 @@
+"""The drafter as a decoder runs it: one block at a time, with the context's keys and values cached."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ds_dflash.drafter.blocks import layer_masks
+from ds_dflash.drafter.model import Drafter
+
+Choose = Callable[[Tensor], Tensor]
+"""From scores [slots, vocabulary] to one token for each slot."""
+
+
+class Proposer:
+    """Drafts for one sequence. ``embedding`` and ``head`` are the target's weights, [vocabulary, H]."""
+
+    def __init__(self, drafter: Drafter, embedding: Tensor, head: Tensor) -> None:
+        self.drafter, self.embedding, self.head = drafter, embedding, head
+        self.length = 0
+        self._cache: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @torch.no_grad()
+    def propose(self, features: Tensor, anchor: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+        """The draft tokens that follow ``anchor`` (one token, [1]), and the scores that each was chosen from.
+
+        ``features`` [tapped layers, tokens, H] are of the tokens since the last call, up to but without the anchor.
+        """
+        hidden = self._hidden_states(features, anchor)
+        scores = F.linear(hidden, self.head).float()
+        selector, markov = self.drafter.candidate_selector, self.drafter.markov_head
+        if selector is None and markov is None:
+            return choose(scores), scores
+        tokens = [anchor]
+        for state, row in zip(hidden[:, None], scores[:, None], strict=True):
+            if markov is not None:
+                row += markov.markov_w2(markov.markov_w1(tokens[-1]))
+            if selector is not None:
+                logits, candidates = row.topk(selector.top_k)
+                row.fill_(-torch.inf).scatter_(1, candidates, logits + selector(state, tokens[-1], candidates))
+            tokens.append(choose(row))
+        return torch.cat(tokens[1:]), scores
+
+    def _hidden_states(self, features: Tensor, anchor: Tensor) -> Tensor:
+        shape, device = self.drafter.shape, features.device
+        cached, self.length = self.length, self.length + features.shape[1]
+        tokens = F.pad(anchor, (0, 1), value=shape.mask_token_id)
+        return self.drafter(
+            features,
+            self.embedding[tokens] * shape.embedding_scale,
+            torch.arange(cached, self.length + shape.block_size, device=device),
+            layer_masks(shape, np.array([self.length]), np.array([0]), self.length, device, sparse=False),
+            torch.arange(shape.first_slot, shape.block_size, device=device),
+            self._extend,
+        )
+
+    def _extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer in self._cache:
+            old_key, old_value = self._cache[layer]
+            key, value = torch.cat([old_key, key]), torch.cat([old_value, value])
+        self._cache[layer] = key[: self.length], value[: self.length]
+        return key, value

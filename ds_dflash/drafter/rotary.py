@@ -1,0 +1,35 @@
+"""RoPE angles in fp32."""
+
+import torch
+from torch import Tensor
+from transformers import Qwen3Config
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+
+
+class Rotary:
+    """Not a module, so that casting the drafter to bf16 cannot round the frequencies."""
+
+    def __init__(self, shape: DrafterShape) -> None:
+        kind = shape.rope_parameters["rope_type"]
+        if kind == "default":
+            exponents = torch.arange(0, shape.head_dim, 2, device="cpu").float() / shape.head_dim
+            self.frequencies, self.amplitude = 1.0 / shape.rope_parameters["rope_theta"] ** exponents, 1.0
+        elif kind in ("linear", "yarn", "llama3"):
+            config = Qwen3Config(
+                head_dim=shape.head_dim,
+                max_position_embeddings=shape.max_positions,
+                rope_parameters=dict(shape.rope_parameters),
+            )
+            with torch.device("cpu"):
+                self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+        else:
+            raise UserError(f"The drafter's rope_type '{kind}' is not supported: only default, linear, yarn, llama3.")
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin, [positions, head_dim / 2]."""
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[:, None] * self.frequencies
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude

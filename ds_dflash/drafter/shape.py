@@ -1,0 +1,59 @@
+"""Everything that decides which function a drafter computes, apart from its weights."""
+
+from typing import Any
+
+from ds_dflash.config.models import Variant
+from ds_dflash.config.section import Section
+
+
+class DrafterShape(Section):
+    """Stored in checkpoints, and translated to and from the ``config.json`` that serving engines read."""
+
+    variant: Variant = "dflash"
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    block_size: int
+    mask_token_id: int
+    target_layer_ids: tuple[int, ...]
+    num_target_layers: int
+    rms_norm_eps: float = 1e-6
+    rope_parameters: dict[str, Any]
+    """As in transformers: at least ``rope_type`` and ``rope_theta``."""
+    max_positions: int
+    embedding_scale: float = 1.0
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    pad_token_id: int | None = None
+
+    sliding_window: int | None = None
+    sliding_layers: tuple[int, ...] = ()
+    causal_layers: tuple[int, ...] = ()
+    """Layers in which a slot does not see later slots. Only drafters trained elsewhere have them."""
+
+    conv_kernel_size: int | None = None
+    conv_group_size: int | None = None
+    selector_rank: int | None = None
+    selector_top_k: int | None = None
+
+    markov_rank: int | None = None
+    sample_from_anchor: bool = False
+    """Slot j predicts the token at p + j + 1, not the one at p + j, so the anchor's slot predicts too."""
+
+    @property
+    def first_slot(self) -> int:
+        """The slot that predicts the token after the anchor."""
+        return 0 if self.sample_from_anchor else 1
+
+    @property
+    def draft_tokens(self) -> int:
+        """Tokens proposed by one block."""
+        return self.block_size - self.first_slot
+
+    def view_of(self, layer: int) -> tuple[int | None, bool]:
+        """A layer's window, and whether it is causal inside a block. Layers with equal views share a mask."""
+        return self.sliding_window if layer in self.sliding_layers else None, layer in self.causal_layers

@@ -1,0 +1,60 @@
+"""The GPU kernels behind ``ds_dflash.kernels.softmax``."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_WIDTH = 4096
+
+
+@triton.jit
+def _summarise(logits: tl.tensor, lse: tl.tensor, best: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, WIDTH)
+    # Each lane keeps its own running maximum and sum, so the lanes meet only once, after the loop.
+    top = tl.full([WIDTH], -1e30, tl.float32)
+    total = tl.zeros([WIDTH], tl.float32)
+    found = tl.zeros([WIDTH], tl.int32)
+    for start in range(0, COLUMNS, WIDTH):
+        column = start + lane
+        values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf")).to(tl.float32)
+        higher = values > top
+        ratio = tl.exp(-tl.abs(values - top))
+        total = tl.where(higher, total * ratio + 1.0, total + ratio)
+        found = tl.where(higher, column, found)
+        top = tl.where(higher, values, top)
+    overall = tl.max(top, 0)
+    tl.store(lse + row, overall + tl.log(tl.sum(total * tl.exp(top - overall), 0)))
+    tl.store(best + row, tl.min(tl.where(top == overall, found, COLUMNS - 1), 0).to(tl.int64))
+
+
+@triton.jit
+def _scaled_softmax(
+    logits: tl.tensor, lse: tl.tensor, factor: tl.tensor, output: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    row = tl.program_id(1).to(tl.int64)
+    column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
+    result = tl.exp(values - tl.load(lse + row)) * tl.load(factor + row)
+    tl.store(output + row * COLUMNS + column, result.to(output.dtype.element_ty), mask=column < COLUMNS)
+
+
+def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """One read of the logits."""
+    assert logits.is_contiguous()
+    rows, columns = logits.shape
+    lse = logits.new_empty(rows, dtype=torch.float32)
+    best = logits.new_empty(rows, dtype=torch.int64)
+    _summarise[(rows,)](logits, lse, best, columns, _WIDTH, num_warps=8)
+    return lse, best
+
+
+def scaled_softmax(logits: Tensor, lse: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """One read and one write, in place unless the type changes."""
+    assert logits.is_contiguous()
+    rows, columns = logits.shape
+    output = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+    grid = (triton.cdiv(columns, _WIDTH), rows)
+    _scaled_softmax[grid](logits, lse.contiguous(), factor.contiguous(), output, columns, _WIDTH, num_warps=8)
+    return output
