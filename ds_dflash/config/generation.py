@@ -1,7 +1,59 @@
 """The ``generate`` section of the run config."""
 
+from urllib.parse import urlsplit
+
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
 from ds_dflash.config.section import Section
 
 
 class GenerateConfig(Section):
-    """How `ds-dflash generate` has the target write responses."""
+    """How `ds-dflash generate` has the target write responses. Use the sampling settings that will be served."""
+
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy. The target's own `generation_config.json` gives only the stop tokens."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the fewest tokens that hold this much probability, after `top_k`."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. Default: all."""
+    max_new_tokens: PositiveInt = 2048
+    """Longest response."""
+    context_tokens: int | None = Field(None, ge=2)
+    """Longest prompt plus response. Default: `data.row_tokens`, where training cuts a conversation."""
+    batch_size: PositiveInt | None = None
+    """Responses that each rank has under way at once, locally or at the endpoint. Default: 64; 16 on a CPU."""
+    cuda_graphs: bool = True
+    """On a GPU, replay the decode step as a CUDA graph. Turn it off for a target that cannot be captured."""
+    endpoint: str | None = None
+    """Base URL of an OpenAI-compatible server that runs the target, such as `http://host:8000/v1`.
+    Default: the target is loaded here."""
+    served_model: str | None = None
+    """The target's name at the endpoint. Default: `target.model`."""
+    api_key_env: str | None = None
+    """Name of the environment variable that holds the endpoint's key. Default: no key is sent."""
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
+    retries: NonNegativeInt = 5
+    """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 429 or 5xx."""
+    timeout_s: PositiveFloat = 600
+    """Longest wait for one response from the endpoint."""
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_a_plain_url(cls, endpoint: str | None) -> str | None:
+        if endpoint is None:
+            return None
+        url = urlsplit(endpoint)
+        if url.username or url.password or url.query:
+            # The config is saved and logged, so it must not hold a secret.
+            raise ValueError("must have no user, password or query; name the key's variable in generate.api_key_env")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("must be a URL such as http://host:8000/v1")
+        return endpoint.rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not name.isidentifier():
+            raise ValueError("must be the name of an environment variable, not the key itself")
+        return name

@@ -54,7 +54,7 @@ def require_room(target: TargetConfig, weight_bytes: int, free_bytes: int) -> No
         raise UserError(
             f"The weights of '{target.model}' take {weight_bytes / 2**30:.1f} GiB and the GPU has"
             f" {free_bytes / 2**30:.1f} GiB free, but `generate` and `eval` hold the whole target on one GPU.\n"
-            "To generate, serve the target across several GPUs and set generate.endpoint to its OpenAI-compatible URL.\n"
+            "To generate, serve the target on several GPUs and put its OpenAI-compatible URL in generate.endpoint.\n"
             "To evaluate, read the serving engine's own acceptance metrics, or the trainer's eval/accepted_length."
         )
 
