@@ -1,0 +1,47 @@
+"""What a row of the user's data turns into, and the limits on it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+MAX_ROW_CHARS = 16_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """One usable row. It has ``messages``, ``text`` or ``input_ids``, and only one of them."""
+
+    messages: list[Message] = field(default_factory=list)
+    """Each has a ``role`` (system, user, assistant or tool) and a ``content`` that is text. An assistant's may have
+    ``reasoning_content``, ``tool_calls`` (whose arguments are a dictionary), ``token_ids`` and ``weight: 0``."""
+    tools: list[dict[str, Any]] | None = None
+    location: str = ""
+    text: str | None = None
+    """Plain text, which no chat template is applied to."""
+    input_ids: list[int] | None = None
+    loss_mask: list[bool] | None = None
+    """Which of ``input_ids`` are supervised. None: all but the first."""
+    tokenizer: str | None = None
+    """The ``tokenizer_id`` that the row's token ids belong to, if it says."""
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot be used."""
+
+    location: str
+    reason: str
+
+
+class RowError(ValueError):
+    """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRow``."""
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """The start of a text from the user's data, on one line, with nothing that a terminal would obey."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit])
+    return shown + "..." * (len(text) > limit)

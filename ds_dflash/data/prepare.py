@@ -1,0 +1,140 @@
+"""The run's packed rows, built once and then opened from the cache."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.build import Built, Input, Progress, Stats, build
+from ds_dflash.data.render import Template, encode, tokenizer_id
+from ds_dflash.data.segments import Segmenter
+from ds_dflash.data.sources import resolve
+from ds_dflash.data.store import Rows
+from ds_dflash.data.tally import format_note
+from ds_dflash.errors import UserError
+
+# Raise it with any change to the files, or to the rows that the same data gives.
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The data of a run."""
+
+    train: Rows
+    eval: Rows
+    fingerprint: str
+    """A hash of the packed rows, whatever the host and the paths."""
+    stats: Stats
+    notes: list[str]
+    """Warnings for the user."""
+    folder: Path
+    _used: bytes = field(repr=False)
+
+    def uses_token(self, token_id: int) -> bool:
+        """Whether the id occurs in the training or held-out rows, padding aside."""
+        return 0 <= token_id < 8 * len(self._used) and bool(self._used[token_id // 8] >> token_id % 8 & 1)
+
+
+def prepare(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None) -> Prepared:
+    """Open the run's rows, building them first if the cache lacks them. Many processes may call it at once."""
+    data = config.data
+    inputs = [
+        Input(source.path, resolve(source.path), data.columns if source.columns is None else source.columns)
+        for source in data.sources
+    ]
+    if data.eval is not None:
+        inputs.append(Input(data.eval, resolve(data.eval), data.columns))
+    names = [part.name for source in inputs for part in source.parts]
+    root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
+    folder = root / "data" / _key(inputs, data, tokenizer, vocab_size)
+    if prepared := _open(folder, names, data):
+        return prepared
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if prepared := _open(folder, names, data):
+                return prepared
+            partial = folder.with_suffix(".partial")
+            # Under the lock, whatever is there was left by a killed process or has been damaged.
+            for stale in (partial, folder):
+                shutil.rmtree(stale, ignore_errors=True)
+            partial.mkdir()
+            try:
+                segmenter = Segmenter(tokenizer, data, vocab_size)
+                _describe(partial, build(partial, inputs, segmenter, data, vocab_size, progress or _quiet))
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return _load(folder, names, data)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data cache in {root}: {error.strerror or error}. "
+            "Set data.cache_dir to a folder with room that you may write to."
+        ) from None
+
+
+def _quiet(stage: str, done: int) -> None:
+    """The progress callback for callers that show none."""
+
+
+def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:
+    """A hash of all that decides the rows. It has the template but none of its output, which may hold today's date."""
+    # Encoding also clears any padding and truncation that the last caller left in the tokenizer's state.
+    sample = encode(tokenizer, ["Hello, wörld 123\n"], special_tokens=True)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    described = {
+        "version": FORMAT_VERSION,
+        "inputs": [[source.columns, [part.digest() for part in source.parts]] for source in inputs],
+        "weights": [source.weight for source in data.sources],
+        "settings": data.model_dump(mode="json", exclude={"train", "eval", "columns", "chat_template", "cache_dir"}),
+        "template": Template(tokenizer, data).source,
+        "tokenizer": [backend.to_str() if backend else tokenizer_id(tokenizer), tokenizer.special_tokens_map, sample],
+        "vocab_size": vocab_size,
+    }
+    return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
+
+
+def _describe(folder: Path, built: Built) -> None:
+    description = {
+        "version": FORMAT_VERSION,
+        "fingerprint": built.fingerprint,
+        "stats": dataclasses.asdict(built.stats),
+        "notes": built.notes,
+        "used_tokens": np.packbits(built.used, bitorder="little").tobytes().hex(),
+    }
+    (folder / "meta.json").write_text(json.dumps(description, indent=1))
+
+
+def _load(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared:
+    description = json.loads((folder / "meta.json").read_text())
+    if description["version"] != FORMAT_VERSION:
+        raise ValueError(f"{folder} has another format version")
+    stats = Stats(**description["stats"])
+    return Prepared(
+        Rows(folder / "train.bin", stats.rows, data.row_tokens),
+        Rows(folder / "eval.bin", stats.eval_rows, data.row_tokens),
+        description["fingerprint"],
+        stats,
+        [format_note(note, names) for note in description["notes"]],
+        folder,
+        bytes.fromhex(description["used_tokens"]),
+    )
+
+
+def _open(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared | None:
+    """The cache entry, or None if it is missing or not whole."""
+    try:
+        return _load(folder, names, data)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
