@@ -50,6 +50,9 @@ class Drafter(nn.Module):
             self.markov_head = MarkovHead(vocab, shape.markov_rank)
             self.confidence_head = ConfidenceHead(hidden, shape.markov_rank)
         self.rotary = Rotary(shape)
+        # [vocabulary], for decoding with a drafter that was trained elsewhere on a reduced vocabulary.
+        self.never_proposed: Tensor | None
+        self.register_buffer("never_proposed", None, persistent=False)
         self.compile_parts(lambda function: function)
 
     def compile_parts(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -29,7 +29,7 @@ class Proposer:
         ``features`` [tapped layers, tokens, H] are of the tokens since the last call, up to but without the anchor.
         """
         hidden = self._hidden_states(features, anchor)
-        scores = F.linear(hidden, self.head).float()
+        scores = self._logits(hidden)
         selector, markov = self.drafter.candidate_selector, self.drafter.markov_head
         if selector is None and markov is None:
             return choose(scores), scores
@@ -42,6 +42,16 @@ class Proposer:
                 row.fill_(-torch.inf).scatter_(1, candidates, logits + selector(state, tokens[-1], candidates))
             tokens.append(choose(row))
         return torch.cat(tokens[1:]), scores
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        shape, logits = self.drafter.shape, F.linear(hidden, self.head).float()
+        if shape.logit_multiplier != 1:
+            logits *= shape.logit_multiplier
+        if shape.logit_softcap:
+            logits = shape.logit_softcap * torch.tanh(logits / shape.logit_softcap)
+        if self.drafter.never_proposed is not None:
+            logits.masked_fill_(self.drafter.never_proposed, -torch.inf)
+        return logits
 
     def _hidden_states(self, features: Tensor, anchor: Tensor) -> Tensor:
         shape, device = self.drafter.shape, features.device

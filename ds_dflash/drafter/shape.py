@@ -20,7 +20,8 @@ class DrafterShape(Section):
     block_size: int
     mask_token_id: int
     target_layer_ids: tuple[int, ...]
-    num_target_layers: int
+    num_target_layers: int | None
+    """None only as read from speculators' format, which does not record it."""
     rms_norm_eps: float = 1e-6
     rope_parameters: dict[str, Any]
     """As in transformers: at least ``rope_type`` and ``rope_theta``."""
@@ -34,6 +35,9 @@ class DrafterShape(Section):
     sliding_layers: tuple[int, ...] = ()
     causal_layers: tuple[int, ...] = ()
     """Layers in which a slot does not see later slots. Only drafters trained elsewhere have them."""
+    logit_multiplier: float = 1.0
+    logit_softcap: float | None = None
+    """With the multiplier, applied to the head's logits in decoding. Only drafters trained elsewhere have them."""
 
     conv_kernel_size: int | None = None
     conv_group_size: int | None = None

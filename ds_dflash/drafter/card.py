@@ -1,0 +1,158 @@
+"""The model card of an export: what was measured, how to serve it, and where an engine will disagree."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from ds_dflash.drafter.shape import DrafterShape
+
+_NAMES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
+
+
+def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
+    """One vLLM command line."""
+    speculation = {"method": _method(shape), "model": _place(folder), "num_speculative_tokens": shape.draft_tokens}
+    return shlex.join(["vllm", "serve", _locate(target), "--speculative-config", json.dumps(speculation)])
+
+
+def engine_warnings(shape: DrafterShape) -> list[str]:
+    """Where an engine cannot serve this drafter, or computes another function and so accepts fewer tokens."""
+    name, plain = _NAMES[shape.variant], shape.variant == "dflash"
+    warnings = []
+    if shape.variant == "dflash2":
+        warnings.append("transformers cannot serve DFlash2, and vLLM serves it only on a GPU.")
+    if shape.variant == "dspark":
+        warnings.append("transformers and the dflash package cannot serve DSpark, and vLLM serves it only on a GPU.")
+    elif shape.sample_from_anchor:
+        warnings.append(f"No engine serves {name} with sample_from_anchor; train it as dspark.")
+    if shape.embedding_scale != 1:
+        if shape.variant != "dflash2":
+            warnings.append(
+                f"vLLM 0.33 does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
+                " so it would accept fewer tokens. It applies it for DFlash2."
+            )
+        warnings.append("If the target is Gemma 2 or 3: vLLM 0.33's own classes for them give a drafter no states.")
+    if plain and shape.sliding_layers:
+        warnings.append("transformers lets sliding layers see one position more than in training.")
+    if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:
+        warnings.append("transformers and llama.cpp ignore that this drafter's sliding layers are causal in a block.")
+    if 0 < len(shape.sliding_layers) < shape.num_layers:
+        warnings.append("vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers.")
+    return warnings
+
+
+def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str]) -> str:
+    """The export's README.md."""
+    name = _NAMES[shape.variant]
+    sections = [
+        f"---\ntags: [speculative-decoding, {shape.variant}]\n---",
+        f"# {name} drafter for {_code(target)}",
+        f"Trained with ds_dflash. It proposes {shape.draft_tokens} tokens at a time with {shape.num_layers} layers,"
+        f" from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}. It uses the target's"
+        " embedding and head, and generates no text alone.",
+    ]
+    if figures:
+        rows = [f"| {_cell(key)} | {_figure(value)} |" for key, value in figures.items()]
+        sections += ["## Measured", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
+    measure = ["ds-dflash", "eval", "--target", _locate(target), "--drafter", _place(folder), "--prompts", "FILE"]
+    sections += [
+        "## Measure it on your prompts",
+        _fenced("sh", shlex.join(measure)),
+        "## Serve it",
+        *(f"**Warning.** {warning}" for warning in engine_warnings(shape)),
+        "### vLLM",
+        "Not run by the ds_dflash project: the flags and file format follow the source of vLLM 0.33.",
+        _fenced("sh", serve_command(shape, target, folder)),
+        "### SGLang",
+        "Not run by the ds_dflash project: the flags and file format follow the source of SGLang 0.5.23.",
+        _fenced("sh", _sglang(shape, target, folder)),
+        "### llama.cpp",
+        "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
+        _fenced("sh", _llama_cpp(shape, target, folder)),
+    ]
+    if shape.variant == "dflash":
+        sections += [
+            "### transformers",
+            "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
+            _fenced("python", _transformers(target, folder)),
+        ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _method(shape: DrafterShape) -> str:
+    return "dspark" if shape.variant == "dspark" else "dflash"
+
+
+def _place(folder: Path) -> str:
+    """Absolute, so that a command works from any directory and the path is never read as a flag."""
+    return str(folder.absolute())
+
+
+def _locate(target: str) -> str:
+    return _place(Path(target)) if Path(target).is_dir() else target
+
+
+def _sglang(shape: DrafterShape, target: str, folder: Path) -> str:
+    return (
+        f"python -m sglang.launch_server --model-path {shlex.quote(_locate(target))} \\\n"
+        f"  --speculative-algorithm {_method(shape).upper()}"
+        f" --speculative-num-draft-tokens {shape.draft_tokens + 1} \\\n"
+        f"  --speculative-draft-model-path {shlex.quote(_place(folder))}"
+    )
+
+
+def _llama_cpp(shape: DrafterShape, target: str, folder: Path) -> str:
+    local = Path(target).is_dir()
+    target_folder = shlex.quote(_locate(target)) if local else "target"
+    lines = [] if local else [f"hf download {shlex.quote(target)} --local-dir target"]
+    lines += [
+        f"python convert_hf_to_gguf.py {target_folder} --outtype bf16 --outfile target.gguf",
+        f"python convert_hf_to_gguf.py {shlex.quote(_place(folder))} \\",
+        f"  --target-model-dir {target_folder} --outtype bf16 --outfile drafter.gguf",
+        "llama-server -m target.gguf -md drafter.gguf -fa on --jinja \\",
+        f"  --spec-type draft-{_method(shape)} --spec-draft-n-max {shape.draft_tokens}",
+    ]
+    return "\n".join(lines)
+
+
+def _transformers(target: str, folder: Path) -> str:
+    return f"""\
+from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
+
+name, folder = {_locate(target)!r}, {_place(folder)!r}
+tokenizer = AutoTokenizer.from_pretrained(name)
+target = AutoModelForCausalLM.from_pretrained(name, device_map="auto")
+renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
+drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, dtype=target.dtype).to(target.device)
+chat = [{{"role": "user", "content": "Why is the sky blue?"}}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(target.device)
+output = target.generate(**inputs, assistant_model=drafter, speculation_type="dflash", max_new_tokens=64)
+print(tokenizer.decode(output[0]))"""
+
+
+def _ticks(text: str, fewest: int) -> str:
+    """More backticks than any run in ``text``, so that it cannot close its own quotation."""
+    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _fenced(language: str, code: str) -> str:
+    return f"{_ticks(code, 3)}{language}\n{code}\n{_ticks(code, 3)}"
+
+
+def _code(text: str) -> str:
+    line = " ".join(text.splitlines())
+    pad = " " if "`" in line or not line else ""
+    return f"{_ticks(line, 1)}{pad}{line}{pad}{_ticks(line, 1)}"
+
+
+def _cell(text: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z0-9 ,.:;%()/+'-]+", text) and "//" not in text
+    return text if plain else _code(text).replace("|", "\\|")
+
+
+def _figure(value: float | int | str) -> str:
+    if isinstance(value, str):
+        return _cell(value)
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"

@@ -1,0 +1,251 @@
+"""Translating a drafter's shape to and from the ``config.json`` that serving engines read."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from ds_dflash.config.models import Variant
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+
+Config = dict[str, Any]
+
+ARCHITECTURES: dict[Variant, str] = {
+    "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "dspark": "Qwen3DSparkModel",
+}
+_VARIANTS = {name: variant for variant, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "max_positions": "max_position_embeddings",
+}
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Each of these makes some engine compute another function, unless it is absent or has the value given here.
+_FIXED: Config = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "use_gemma_norm": False,
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
+    "partial_rotary_factor": 1,
+    "mrope_section": None,
+    "use_aux_hidden_state": True,
+    "markov_head_type": "vanilla",
+    "dspark_draft_topk": None,
+    "logit_scale": 1,
+    "quantization_config": None,
+}
+
+
+def to_config(shape: DrafterShape, dtype: str) -> Config:
+    """Engines differ in where they look for a key, so some stand both at the top and in ``dflash_config``."""
+    assert shape.num_target_layers is not None, "the dflash package cannot load a drafter without it"
+    shared: Config = {
+        "block_size": shape.block_size,
+        "mask_token_id": shape.mask_token_id,
+        "target_layer_ids": list(shape.target_layer_ids),
+    }
+    nested = shared | {key: getattr(shape, key) for key in _DFLASH2_KEYS if shape.variant == "dflash2"}
+    if shape.embedding_scale != 1:
+        nested["input_embedding_scale"] = shape.embedding_scale
+    if shape.logit_multiplier != 1:
+        nested["output_multiplier"] = shape.logit_multiplier
+    if shape.logit_softcap:
+        nested["final_logit_softcapping"] = shape.logit_softcap
+    config: Config = {
+        "architectures": [ARCHITECTURES[shape.variant]],
+        "model_type": "qwen3",
+        "dtype": dtype,
+        **{key: getattr(shape, field) for field, key in _SIZES.items()},
+        "num_key_value_heads": shape.num_kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "attention_dropout": 0.0,
+        "rms_norm_eps": shape.rms_norm_eps,
+        "tie_word_embeddings": False,
+        **{key: getattr(shape, key) for key in _TOKEN_KEYS},
+        "rope_theta": shape.rope_parameters["rope_theta"],
+        "rope_parameters": shape.rope_parameters,
+        "layer_types": [_SLIDING if layer in shape.sliding_layers else _FULL for layer in range(shape.num_layers)],
+        "use_sliding_window": bool(shape.sliding_layers),
+        # transformers' assistant rejects a null window even if no layer uses it.
+        "sliding_window": shape.sliding_window or shape.max_positions,
+        **_causality(shape),
+        "num_target_layers": shape.num_target_layers,
+        **shared,
+        "dflash_config": nested,
+    }
+    if shape.variant == "dspark":
+        config |= {
+            "markov_rank": shape.markov_rank,
+            "markov_head_type": "vanilla",
+            "sample_from_anchor": shape.sample_from_anchor,
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        }
+    elif shape.sample_from_anchor:
+        config["sample_from_anchor"] = nested["sample_from_anchor"] = True
+    return config
+
+
+def _causality(shape: DrafterShape) -> Config:
+    causal = set(shape.causal_layers)
+    if not causal:
+        return {"is_causal": False} if shape.sliding_layers else {}
+    if len(causal) == shape.num_layers:
+        return {"is_causal": True}
+    if causal != set(shape.sliding_layers):
+        raise UserError("Engines serve a drafter whose causal layers are none, all or the sliding ones, and no other.")
+    return {}
+
+
+def from_config(config: Config) -> DrafterShape:
+    """Reads the standard format, old or new, and speculators'. Refuses what ``Drafter`` would compute differently."""
+    try:
+        variant, keys = _from_speculators(config) if "speculators_model_type" in config else _from_standard(config)
+        shape = _shape(variant, keys)
+    except KeyError as error:
+        raise UserError(f"config.json has no {error}; add the value that the drafter was trained with") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"config.json gives {first['loc'][0]} as {first['input']!r}: {first['msg']}") from None
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"config.json holds a value of the wrong type: {error}") from None
+    _check_ranges(shape)
+    return shape
+
+
+def _given(*layers: Config | None) -> Config:
+    """Later layers win, and a null counts as absent."""
+    return {key: value for layer in layers for key, value in (layer or {}).items() if value is not None}
+
+
+def _from_standard(config: Config) -> tuple[str, Config]:
+    names = config.get("architectures") or []
+    variant = next((_VARIANTS[name] for name in names if name in _VARIANTS), None)
+    if variant is None:
+        raise UserError(f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}")
+    keys = _given(config, config.get("dflash_config"), config.get("dspark_config"))
+    if keys.get("projector_type", variant) != variant:
+        raise UserError(f"projector_type = {keys['projector_type']!r} is not supported")
+    return variant, keys
+
+
+def _from_speculators(config: Config) -> tuple[str, Config]:
+    variant = config["speculators_model_type"]
+    if variant not in ARCHITECTURES:
+        raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(ARCHITECTURES)}")
+    outer = {key: value for key, value in config.items() if key != "model_type"}
+    keys = _given(config["transformer_layer_config"], outer)
+    # speculators counts the embedding as state 0.
+    keys["target_layer_ids"] = [index - 1 for index in keys["aux_hidden_state_layer_ids"]]
+    keys.setdefault("sample_from_anchor", False)
+    keys.pop("causal", None)
+    keys.pop("is_causal", None)
+    if keys.get("sliding_window_non_causal", True):
+        keys["is_causal"] = False
+    return variant, keys
+
+
+def _shape(variant: Any, keys: Config) -> DrafterShape:
+    rope = _rope(keys)
+    for key, only in _FIXED.items():
+        if (value := rope.pop(key, keys.get(key, only))) != only:
+            raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
+    if keys.get("target_hidden_size", keys["hidden_size"]) != keys["hidden_size"]:
+        raise UserError("a target_hidden_size other than hidden_size is not supported")
+    layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
+    sliding = _sliding_layers(keys)
+    causal = keys.get("is_causal", keys.get("causal"))
+    extras = {"dflash": (), "dflash2": _DFLASH2_KEYS, "dspark": ("markov_rank",)}[variant]
+    return DrafterShape(
+        variant=variant,
+        **{field: keys[key] for field, key in _SIZES.items()},
+        **{key: keys[key] for key in extras},
+        **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
+        num_kv_heads=keys.get("num_key_value_heads", heads),
+        head_dim=keys.get(
+            "head_dim", 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
+        ),
+        block_size=keys["block_size"],
+        mask_token_id=keys["mask_token_id"],
+        target_layer_ids=keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers),
+        num_target_layers=keys.get("num_target_layers"),
+        rms_norm_eps=keys.get("rms_norm_eps", 1e-6),
+        rope_parameters=rope,
+        embedding_scale=keys.get("input_embedding_scale", 1.0),
+        logit_multiplier=keys.get("output_multiplier", 1.0),
+        logit_softcap=keys.get("final_logit_softcapping") or None,
+        sliding_window=keys.get("swa_window_size") or keys["sliding_window"] if sliding else None,
+        sliding_layers=sliding,
+        causal_layers=sliding if causal is None else tuple(range(layers if causal else 0)),
+        sample_from_anchor=keys.get("sample_from_anchor", variant == "dspark"),
+    )
+
+
+def _first(token: Any) -> Any:
+    return next(iter(token), None) if isinstance(token, list) else token
+
+
+def _rope(keys: Config) -> Config:
+    rope = _given(keys.get("rope_parameters"), keys.get("rope_scaling"))
+    if by_type := [rope[kind] for kind in (_FULL, _SLIDING) if kind in rope]:
+        if by_type[0] != by_type[-1]:
+            raise UserError("rope_parameters that differ by layer type are not supported")
+        rope = _given(by_type[0])
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    # No default: a base that falls back to 10,000 gives a drafter that loads and is never accepted.
+    rope["rope_theta"] = rope.get("rope_theta") or keys["rope_theta"]
+    return rope
+
+
+def _sliding_layers(keys: Config) -> tuple[int, ...]:
+    layers = range(keys["num_hidden_layers"])
+    first = keys.get("max_window_layers", 28) if keys.get("use_sliding_window") else len(layers)
+    kinds = keys.get("layer_types") or [_SLIDING if layer >= first else _FULL for layer in layers]
+    if len(kinds) != len(layers) or set(kinds) - {_FULL, _SLIDING}:
+        raise UserError(f"layer_types must name {_FULL} or {_SLIDING} for each of {len(layers)} layers, but is {kinds}")
+    sliding = tuple(layer for layer in layers if kinds[layer] == _SLIDING)
+    if keys.get("use_swa") and not sliding:
+        raise UserError("use_swa is not supported, as only vLLM reads it; name the sliding layers in layer_types")
+    if (
+        sliding
+        and keys.get("model_type") == "qwen3"
+        and not (keys.get("use_sliding_window") or "swa_window_size" in keys)
+    ):
+        raise UserError(
+            "layer_types has sliding layers, but engines drop their window unless use_sliding_window is true"
+        )
+    return sliding
+
+
+def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
+    """The first published drafters name no layers. Engines then tap one for each drafter layer, evenly spaced."""
+    if layers == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
+
+
+def _check_ranges(shape: DrafterShape) -> None:
+    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *_DFLASH2_KEYS, "markov_rank"):
+        if (size := getattr(shape, field)) is not None and size < 1:
+            raise UserError(f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1")
+    if shape.draft_tokens < 1:
+        raise UserError(f"block_size = {shape.block_size} leaves no slot for a draft token")
+    if not 0 <= shape.mask_token_id < shape.vocab_size:
+        raise UserError(f"mask_token_id = {shape.mask_token_id} is outside its vocabulary of {shape.vocab_size}")
+    ids = list(shape.target_layer_ids)
+    if ids[0] < 0 or ids != sorted(set(ids)):
+        raise UserError(f"it taps target layers {ids}; only ascending outputs of decoder layers are supported")
