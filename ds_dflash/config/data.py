@@ -23,7 +23,7 @@ class Source(Section):
 
     path: str = Field(min_length=1)
     """File, folder, glob or Hub data set."""
-    weight: float = Field(1.0, gt=0, le=1000)
+    weight: float = Field(default=1.0, gt=0, le=1000)
     """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter of it."""
     columns: dict[Column, str] | None = None
     """Replaces `data.columns` for this source."""
@@ -41,7 +41,7 @@ class DataConfig(Section):
     """Tokens in a packed row. Longer conversations are cut."""
     anchors_per_row: PositiveInt = 512
     """Blocks trained on each row."""
-    eval_share: float = Field(0.02, ge=0, le=0.5)
+    eval_share: float = Field(default=0.02, ge=0, le=0.5)
     """Share of the tokens of `train` that is held out when there is no `eval`. 0 holds out nothing."""
     max_eval_rows: PositiveInt = 32
     """Most packed rows of held-out data, so that evaluation stays cheap."""
@@ -49,7 +49,7 @@ class DataConfig(Section):
     """Decides which conversations are held out, which a weight keeps, and which share a row."""
     columns: dict[Column, str] = Field(default={})
     """Your names for columns that are not recognised, such as `{prompt: ask, response: reply.text}`."""
-    max_bad_share: float = Field(0.1, ge=0, le=1)
+    max_bad_share: float = Field(default=0.1, ge=0, le=1)
     """A source with a larger share of bad rows, and more than ten of them, is an error. 0 allows none."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, if the server will use another than the tokenizer's."""

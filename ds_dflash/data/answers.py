@@ -11,13 +11,14 @@ from typing import Any
 
 from ds_dflash.data.conversation import Message
 from ds_dflash.data.render import Template, TemplateRejection, Tools
+from ds_dflash.errors import UserError
 
 _MARK = "ProbeAnswer7f3a"
 _NEXT = "ProbeNext7f3a"
 _QUESTION = {"role": "user", "content": "Hello"}
 _MARKED = {"role": "assistant", "content": _MARK}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"value": 1}}}
-_OPEN_TAG = re.compile(r"<([\w:]+)>\s*\Z")
+_OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
 
 
 class UnshownCall(TemplateRejection):
@@ -32,18 +33,20 @@ class Answers:
         self._eos = tokenizer.eos_token or ""
         controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._source = str(template.source)
+        self._knows_tags = "think>" in str(template.source)
 
     def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> tuple[str, bool]:
         """What follows ``prompt`` up to the stop token, and whether the answer's reasoning had to be left out."""
         inline, reasoning, plain = self._split_reasoning(answer)
-        whole = self._template.render([*history, answer], tools, prompt=False)
+        apart = {**plain, "reasoning_content": reasoning} if inline and reasoning else answer
+        whole = self._template.render([*history, apart], tools, prompt=False)
         text, dropped = whole[len(prompt) :], False
-        if not whole.startswith(prompt) or reasoning not in text:
+        # The content may repeat a short reasoning, which must then be there once more.
+        if not whole.startswith(prompt) or (reasoning and text.count(reasoning) <= plain["content"].count(reasoning)):
             head, text = self._around(history, plain, tools, prompt)
-            opened = _OPEN_TAG.search(prompt[-64:])
-            if opened and (tag := f"</{opened[1]}>") in self._source:
+            if opened := _OPEN_TAG.search(prompt[-64:]):
                 # The prompt has opened the reasoning, so the model has to close it before it answers.
+                tag = f"</{opened[1]}>"
                 closing = re.search(rf"\s*{re.escape(tag)}\s*\Z", head[-64:])
                 text = reasoning + (closing[0] if closing else f"\n{tag}\n\n") + text
             elif inline and not prompt.rstrip().endswith("</think>"):
@@ -58,8 +61,9 @@ class Answers:
     def _split_reasoning(self, answer: Message) -> tuple[str, str, Message]:
         """The start of the content if that is reasoning in tags, the reasoning itself, and the answer without it."""
         reasoning, content, inline = answer.get("reasoning_content", ""), answer["content"], ""
-        # The tags mean something only to a template that knows them.
-        if not reasoning and "</think>" in content and "</think>" in self._source:
+        # The opening tag is missing where the prompt had it.
+        tagged = "</think>" in content and (self._knows_tags or content.lstrip().startswith("<think>"))
+        if tagged and not reasoning:
             reasoning, _, rest = content.partition("</think>")
             reasoning = reasoning.strip().removeprefix("<think>")
             inline, content = content[: len(content) - len(rest.lstrip())], rest.lstrip()
@@ -91,13 +95,18 @@ class Answers:
     @cached_property
     def _ending(self) -> tuple[str, str]:
         """What the template puts after the last answer: the part that the model writes, and the rest."""
-        tail = self._template.render([_QUESTION, _MARKED], None, prompt=False).rpartition(_MARK)[2]
+        whole = self._template.render([_QUESTION, _MARKED], None, prompt=False)
+        _, found, tail = whole.rpartition(_MARK)
+        if not found:
+            raise UserError("The chat template does not show an answer's text; give another in data.chat_template.")
         controls = list(self._control.finditer(tail))
         if not controls:
             return tail.rstrip(), tail[len(tail.rstrip()) :]
         # What closes an answer in mid-conversation too ends the turn. What follows only ends the document.
-        shared = [found for found in controls if self._between_turns.startswith(tail[: found.end()])] or controls
-        end = next((found for found in shared if found[0] == self._eos), shared[-1]).end()
+        shared = [token for token in controls if self._between_turns.startswith(tail[: token.end()])] or controls
+        # Some templates open another answer whether or not they are asked to.
+        always_opens = whole == self._template.render([_QUESTION, _MARKED], None, prompt=True)
+        end = next((token for token in shared if token[0] == self._eos), shared[0 if always_opens else -1]).end()
         return tail[:end], tail[end:]
 
     @cached_property

@@ -68,6 +68,8 @@ class Built:
     stats: Stats
     fingerprint: str
     notes: list[Note]
+    candidates: list[tuple[int, int]]
+    """Numbers of possible anchors, each with how many training rows have it."""
     used: NDArray[np.bool_]
     """For each id of the vocabulary, whether it occurs."""
 
@@ -89,13 +91,12 @@ def build(
         used = np.zeros(vocab_size, np.bool_)
 
         def write(name: str, plan: Iterator[list[int]]) -> Written:
-            return write_rows(
-                folder / name, _fetch(spool, plan, progress), config.row_tokens, config.anchors_per_row, used
-            )
+            return write_rows(folder / name, _fetch(spool, plan, progress), config.row_tokens, used)
 
         # One conversation alone can have more segments than there may be rows.
         evaluation = write("eval.bin", islice(plan_rows(spool, held, config), config.max_eval_rows))
         train = write("train.bin", plan_rows(spool, weigh(spool, training, usable, config), config))
+    candidates = sorted(train.candidates.items())
     stats = Stats(
         conversations=len(spool),
         skipped=sum(tally.skipped for tally in tallies),
@@ -109,13 +110,18 @@ def build(
         eval_conversations=int(held.sum()),
         eval_rows=evaluation.rows,
         padding_share=1 - train.tokens / (train.rows * config.row_tokens),
-        anchors_per_supervised_token=train.anchors / train.supervised_tokens,
+        anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
     )
     leaked = 0 if config.eval is None else int((~usable[: training[-1].stop]).sum())
     notes = [note for tally in tallies for note in tally.notes()]
     notes += [[text] for text in _warnings(stats, tallies, leaked, config)]
     fingerprint = xxhash.xxh3_128_hexdigest(f"{config.row_tokens} {train.digest} {evaluation.digest}".encode())
-    return Built(stats, fingerprint, notes, used)
+    return Built(stats, fingerprint, notes, candidates, used)
+
+
+def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
+    """Anchors drawn in an epoch for each supervised token."""
+    return sum(min(count, config.anchors_per_row) * rows for count, rows in candidates) / supervised_tokens
 
 
 def _read(

@@ -30,9 +30,12 @@ def _is_json_lines(file: TextIO) -> bool:
     start = list(islice((line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip()), 2))
     first, second = [*start, "", ""][:2]
     if first.lstrip().startswith("["):
-        return bool(second) and first.rstrip().endswith("]")
+        # A row may be a list of messages, or broken. In an array, a comma or a bracket follows each row.
+        open_ended = first.strip() == "[" or first.rstrip().endswith(",")
+        whole_line = first.endswith("\n") and bool(second)
+        return whole_line and (first.rstrip().endswith("]") or (not open_ended and second.rstrip().endswith("}")))
     if _WRAPPER.match(first):
-        return bool(second) and first.rstrip().endswith("}")
+        return bool(second) and first.endswith("\n") and first.rstrip().endswith("}")
     # An object printed over several lines goes on with a key.
     return not (first.lstrip().startswith("{") and first.endswith("\n") and second.lstrip().startswith('"'))
 

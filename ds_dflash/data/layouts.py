@@ -56,6 +56,9 @@ def to_conversation(record: Any, location: str, columns: Columns) -> Conversatio
     fields = _fields(record, columns)
     layout = _layout(fields, columns)
     if layout is None:
+        for name in record:
+            if _FIELDS.get(str(name).strip().lower(), ("", 0))[0] in _LAYOUTS:
+                raise RowError(f"its '{printable(name)}' is empty")
         names = printable(", ".join(map(str, record)))
         raise RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
     if layout == "text":
@@ -73,7 +76,8 @@ def to_conversation(record: Any, location: str, columns: Columns) -> Conversatio
 
 
 def _fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    cells = {name: value for name, value in present(record).items() if value != ""}
+    # An empty cell is an absent one, and a flag such as `thinking: true` is not content.
+    cells = {name: value for name, value in present(record).items() if value != "" and not isinstance(value, bool)}
     taken = {name.strip().lower() for name in columns.values()}
     found = sorted((_FIELDS[name], name) for name in cells if name in _FIELDS and name not in taken)
     fields = {field: cells[name] for (field, _), name in reversed(found) if field not in columns}

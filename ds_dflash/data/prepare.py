@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.build import Built, Input, Progress, Stats, build
+from ds_dflash.data.build import Built, Input, Progress, Stats, anchor_rate, build
 from ds_dflash.data.render import Template, encode, tokenizer_id
 from ds_dflash.data.segments import Segmenter
 from ds_dflash.data.sources import resolve
@@ -25,6 +25,8 @@ from ds_dflash.errors import UserError
 
 # Raise it with any change to the files, or to the rows that the same data gives.
 FORMAT_VERSION = 1
+# These do not change the rows, or enter the key by their content.
+_NOT_IN_KEY = {"cache_dir", "anchors_per_row", "train", "eval", "columns", "chat_template"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def prepare(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progre
             try:
                 segmenter = Segmenter(tokenizer, data, vocab_size)
                 _describe(partial, build(partial, inputs, segmenter, data, vocab_size, progress or _quiet))
+                if _key(inputs, data, tokenizer, vocab_size) != folder.name:
+                    raise UserError("The data changed while it was being read. Run again once it is fully written.")
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -97,7 +101,7 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
         "version": FORMAT_VERSION,
         "inputs": [[source.columns, [part.digest() for part in source.parts]] for source in inputs],
         "weights": [source.weight for source in data.sources],
-        "settings": data.model_dump(mode="json", exclude={"train", "eval", "columns", "chat_template", "cache_dir"}),
+        "settings": data.model_dump(mode="json", exclude=_NOT_IN_KEY),
         "template": Template(tokenizer, data).source,
         "tokenizer": [backend.to_str() if backend else tokenizer_id(tokenizer), tokenizer.special_tokens_map, sample],
         "vocab_size": vocab_size,
@@ -111,9 +115,10 @@ def _describe(folder: Path, built: Built) -> None:
         "fingerprint": built.fingerprint,
         "stats": dataclasses.asdict(built.stats),
         "notes": built.notes,
+        "candidates": built.candidates,
         "used_tokens": np.packbits(built.used, bitorder="little").tobytes().hex(),
     }
-    (folder / "meta.json").write_text(json.dumps(description, indent=1))
+    (folder / "meta.json").write_text(json.dumps(description))
 
 
 def _load(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared:
@@ -121,11 +126,12 @@ def _load(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared:
     if description["version"] != FORMAT_VERSION:
         raise ValueError(f"{folder} has another format version")
     stats = Stats(**description["stats"])
+    rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
     return Prepared(
         Rows(folder / "train.bin", stats.rows, data.row_tokens),
         Rows(folder / "eval.bin", stats.eval_rows, data.row_tokens),
         description["fingerprint"],
-        stats,
+        dataclasses.replace(stats, anchors_per_supervised_token=rate),
         [format_note(note, names) for note in description["notes"]],
         folder,
         bytes.fromhex(description["used_tokens"]),

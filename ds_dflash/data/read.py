@@ -64,4 +64,4 @@ def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
             if isinstance(line, RowError):
                 yield f"line {number}", line
             elif line.strip():
-                yield f"line {number}", {"text": line.removesuffix("\n")}
+                yield f"line {number}", {"text": line.rstrip()}

@@ -44,8 +44,19 @@ class _Draft:
     """A conversation that waits for its batch to be tokenised."""
 
     result: Tokenised
-    pieces: list[str | list[int]] = field(default_factory=list)
-    """Prompt, answer, prompt, answer and so on."""
+    turns: list[tuple[str, str | list[int]]] = field(default_factory=list)
+    """Each prompt, with its answer as text or as the ids that the target gave."""
+
+    def size(self) -> int:
+        given = sum(len(segment.tokens) for segment in self.result.segments)
+        return given + sum(len(prompt) + len(answer) for prompt, answer in self.turns)
+
+    def texts(self) -> Iterator[str]:
+        for prompt, answer in self.turns:
+            yield prompt
+            if isinstance(answer, str):
+                # Alone, an answer would start a text, where SentencePiece puts a space that the model does not.
+                yield prompt + answer
 
 
 class Segmenter:
@@ -67,7 +78,7 @@ class Segmenter:
                 draft = BadRow(row.location, str(error))
             batch.append(draft)
             if isinstance(draft, _Draft):
-                size += sum(map(len, draft.pieces)) + sum(len(segment.tokens) for segment in draft.result.segments)
+                size += draft.size()
             if len(batch) == _BATCH_ROWS or size > _BATCH_SIZE:
                 yield from self._finish(batch)
                 batch, size = [], 0
@@ -119,7 +130,7 @@ class Segmenter:
                 draft.result.truncated = True
                 return
             if "token_ids" in message:
-                draft.pieces += [prompt, message["token_ids"]]
+                draft.turns.append((prompt, message["token_ids"]))
                 continue
             try:
                 text, dropped = self._answers.text(history, message, row.tools, prompt)
@@ -127,23 +138,29 @@ class Segmenter:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 draft.result.ended_at_call = True
                 return
-            draft.pieces += [prompt, text]
+            draft.turns.append((prompt, text))
             draft.result.dropped_reasoning |= dropped
         if not answered:
             raise RowError(NO_RESPONSE)
 
     def _finish(self, batch: list[_Draft | BadRow]) -> Iterator[Tokenised | BadRow]:
-        texts = [text for draft in batch if isinstance(draft, _Draft) for text in _texts(draft.pieces)]
+        texts = [text for draft in batch if isinstance(draft, _Draft) for text in draft.texts()]
         encoded = iter(encode(self._tokenizer, texts))
         for draft in batch:
             if isinstance(draft, BadRow):
                 yield draft
                 continue
-            for piece in draft.pieces[1::2]:
+            for _, answer in draft.turns:
                 prompt = next(encoded)
-                answer = next(encoded) if isinstance(piece, str) else piece
-                _add_turn(draft.result.segments, prompt, answer)
+                ids = self._answer_ids(prompt, next(encoded), answer) if isinstance(answer, str) else answer
+                _add_turn(draft.result.segments, prompt, ids)
             yield self._cut(draft.result)
+
+    def _answer_ids(self, prompt: list[int], together: list[int], answer: str) -> list[int]:
+        if together[: len(prompt)] == prompt:
+            return together[len(prompt) :]
+        # A token spans the seam, but the model can only write after the prompt's last token.
+        return encode(self._tokenizer, [answer])[0]
 
     def _cut(self, result: Tokenised) -> Tokenised | BadRow:
         kept = []
@@ -158,10 +175,6 @@ class Segmenter:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
         result.segments = kept
         return result
-
-
-def _texts(pieces: list[str | list[int]]) -> list[str]:
-    return [piece for piece in pieces if isinstance(piece, str)]
 
 
 def _add_turn(segments: list[Segment], prompt: list[int], answer: list[int]) -> None:

@@ -2,8 +2,9 @@
 
 import operator
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -55,14 +56,12 @@ class Written:
     rows: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
-    anchors: int = 0
-    """How many an epoch draws."""
+    candidates: Counter[int] = field(default_factory=Counter)
+    """For each number of possible anchors, how many rows have it."""
     digest: str = ""
 
 
-def write_rows(
-    path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, anchors_per_row: int, used: NDArray[np.bool_]
-) -> Written:
+def write_rows(path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]) -> Written:
     """Pad and write the rows, and mark in ``used`` the ids that occur in them."""
     written, digest = Written(), xxhash.xxh3_128()
     with path.open("wb") as file:
@@ -78,7 +77,7 @@ def write_rows(
             written.rows += 1
             written.tokens += len(cells)
             written.supervised_tokens += int(supervised.sum())
-            written.anchors += min(int(anchors.sum()), anchors_per_row)
+            written.candidates[int(anchors.sum())] += 1
         file.flush()
         os.fsync(file.fileno())
     written.digest = digest.hexdigest()

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ds_dflash.data.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError, printable
 from ds_dflash.data.sources import Part
@@ -20,10 +20,18 @@ def csv_records(path: Path, known: set[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path) as file:
         start = list(islice(_csv_lines(file, path), _HEADER_WITHIN_LINES))
+    if not "".join(start).strip():
+        return
     skipped, delimiter = _find_header(start, known, path)
+    # A space after each delimiter is the file's style if the header has it, and else part of the text.
+    spaced = f"{delimiter} " in start[skipped]
     with open_text(path) as file:
-        reader = csv.reader(islice(_csv_lines(file, path), skipped, None), delimiter=delimiter, strict=True)
-        header = [name.strip().lower() for name in next(reader)]
+        lines = islice(_csv_lines(file, path), skipped, None)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        try:
+            header = [name.strip().lower() for name in next(reader)]
+        except csv.Error as error:
+            raise UserError(f"{path}, line {skipped + 1}: the header is not valid CSV ({error}).") from None
         if repeated := [name for name in header if name in known and header.count(name) > 1]:
             raise UserError(f"{path} has two columns named '{repeated[0]}'; rename one.")
         while True:
@@ -41,7 +49,7 @@ def csv_records(path: Path, known: set[str]) -> Iterator[tuple[str, Any]]:
                 yield place, dict(zip(header, cells, strict=False))
 
 
-def _csv_lines(file: Any, path: Path) -> Iterator[str]:
+def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in numbered_lines(file):
         if isinstance(line, RowError):
             # The line may open or close a quoted cell, so what follows it cannot be trusted.
@@ -52,7 +60,9 @@ def _csv_lines(file: Any, path: Path) -> Iterator[str]:
 def _find_header(lines: list[str], known: set[str], path: Path) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
     for skipped, line in enumerate(lines):
-        names = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in ",\t;|"}
+        names = {
+            delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for delimiter in ",\t;|"
+        }
         hits = {delimiter: sum(name.strip().lower() in known for name in row) for delimiter, row in names.items()}
         best = max(hits, key=lambda delimiter: hits[delimiter])
         if hits[best]:
