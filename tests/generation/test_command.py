@@ -1,0 +1,176 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from ds_dflash.config.load import load_config
+from ds_dflash.data.prepare import prepare
+from ds_dflash.data.render import prompt_ids, tokenizer_id
+from ds_dflash.generation.answers import assistant_message
+from ds_dflash.generation.journal import Journal
+from ds_dflash.generation.local import LocalBackend
+from ds_dflash.target.tokenizer import load_tokenizer
+from tests import tiny
+from tests.generation.conftest import chat
+from tests.generation.test_engine import alone, load
+
+SAMPLED = "generate.temperature=1"
+
+
+def reference(job, *overrides):
+    """The output of an undisturbed run."""
+    assert job.run(*overrides) == 0
+    content = job.out.read_bytes()
+    job.out.unlink()
+    return content
+
+
+def interrupt(job, monkeypatch, after, *overrides):
+    add, added = Journal.add, []
+
+    def add_until_interrupted(journal, outcome):
+        if len(added) == after:
+            raise KeyboardInterrupt
+        added.append(add(journal, outcome))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", add_until_interrupted)
+        assert job.run(*overrides) == 130
+    assert not job.out.exists()
+
+
+def test_every_user_turn_is_answered_after_the_targets_own_history(job, tiny_target, capsys):
+    roles = ["system", "user", "assistant", "tool", "assistant", "user", "assistant"]
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+    job.write(
+        {"messages": [{"role": role, "content": f"old {role}"} for role in roles], "tools": tools}, chat("a", "b")
+    )
+    assert job.run() == 0
+    first, second = job.rows()
+    assert [message["role"] for message in first["messages"]] == ["system", "user", "assistant", "user", "assistant"]
+    assert first["tools"] == tools and len(second["messages"]) == 4
+    config = load_config(job.config, ["data.train=unused"])
+    model, tokenizer = load(tiny_target()), load_tokenizer(config.target)
+    assert first["tokenizer"] == tokenizer_id(tokenizer)
+    for turn in (2, 4):
+        ids = alone(model, prompt_ids(tokenizer, first["messages"][:turn], tools, config.data), 10, 257)
+        assert first["messages"][turn] == {"role": "assistant", "content": tokenizer.decode(ids), "token_ids": ids}
+    assert "Tool results dropped with the calls that they answered: 1" in capsys.readouterr().out
+
+
+def test_training_supervises_exactly_the_generated_ids(job):
+    job.write(chat("a", "b", "c"), chat("d"), chat("e", "f"))
+    assert job.run(SAMPLED) == 0
+    config = load_config(job.config, [f"data.train={job.out}", "data.eval_share=0", "data.row_tokens=256"])
+    tokenizer = load_tokenizer(config.target)
+    expected = [
+        (prompt_ids(tokenizer, row["messages"][:turn], None, config.data), message["token_ids"])
+        for row in job.rows()
+        for turn, message in enumerate(row["messages"])
+        if message["role"] == "assistant"
+    ]
+    found = []
+    for row in prepare(config, tokenizer, tiny.VOCAB).train:
+        edges = np.flatnonzero(np.diff(row.supervised, prepend=False, append=False)).reshape(-1, 2)
+        for start, end in edges:
+            found.append((row.tokens[start - row.positions[start] : start].tolist(), row.tokens[start:end].tolist()))
+    assert sorted(found) == sorted(expected) and len(found) == 6
+
+
+def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, tiny_target, tmp_path, capsys):
+    job.write(chat("hello"))
+    assert job.run() == 0 and "Responses cut" in capsys.readouterr().out
+    ids = job.rows()[0]["messages"][1]["token_ids"]
+    job.out.unlink()
+    folder = shutil.copytree(tiny_target(), tmp_path / "target")
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": {ids[4]}}}')
+    assert job.run(f"target.model={folder}") == 0 and "Responses cut" not in capsys.readouterr().out
+    answer, end = job.rows()[0]["messages"][1], ids.index(ids[4])
+    tokenizer = load_tokenizer(load_config(job.config, ["data.train=unused"]).target)
+    assert (answer["token_ids"], answer["content"]) == (ids[: end + 1], tokenizer.decode(ids[:end]))
+
+
+def test_bad_rows_are_skipped_counted_and_located(job, capsys):
+    job.write(chat("one"), "{not json", chat("x" * 99), chat("two", "y" * 99), chat("[bold]three"))
+    assert job.run("generate.context_tokens=64") == 0
+    assert [row["messages"][0]["content"] for row in job.rows()] == ["one", "two", "[bold]three"]
+    assert len(job.rows()[1]["messages"]) == 2
+    report = capsys.readouterr().out
+    assert "Rows skipped: 2" in report and "ended before their last turn: 1" in report
+    assert all(f"{job.prompts}, line {line}" in report for line in (2, 3, 4))
+
+
+def test_no_output_is_written_if_nothing_can_be_answered(job, capsys):
+    assert job.run("generate.context_tokens=8") == 2
+    assert "generate.context_tokens" in capsys.readouterr().err and not job.out.exists()
+    assert job.run("generate.context_tokens=64") == 0
+
+
+def test_a_killed_job_resumes_on_other_ranks_past_a_torn_line(job, monkeypatch):
+    expected = reference(job, SAMPLED)
+    interrupt(job, monkeypatch, 4, SAMPLED)
+    (log,) = job.out.parent.glob(".*/*.log")
+    log.write_bytes(log.read_bytes()[:-20])
+    submit, submitted = LocalBackend.submit, []
+    monkeypatch.setattr(LocalBackend, "submit", lambda *args: submitted.append(submit(*args)))
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in (2, 0, 1):
+        monkeypatch.setenv("RANK", str(rank))
+        assert job.run(SAMPLED, "generate.batch_size=1") == 0
+    assert job.out.read_bytes() == expected
+    assert len(submitted) == 4
+
+
+@pytest.mark.parametrize(
+    "change", ["generate.temperature=0.5", "seed=3", "data.template_args={think: true}", "--prompts"]
+)
+def test_a_change_is_refused_by_name(job, monkeypatch, capsys, change):
+    interrupt(job, monkeypatch, 2)
+    if change == "--prompts":
+        job.prompts.write_text(job.prompts.read_text().replace("question 5", "question five"))
+    assert job.run(*[change] * ("=" in change)) == 2
+    assert f"  {change.partition('=')[0]}: was" in capsys.readouterr().err
+
+
+def test_an_existing_file_is_never_overwritten(job, capsys):
+    job.out.write_text("mine")
+    assert job.run() == 2 and job.out.read_text() == "mine"
+    job.out.unlink()
+    assert job.run() == 0 and job.run() == 0
+    assert "already complete" in capsys.readouterr().err
+    assert job.run(SAMPLED) == 2
+    job.out.write_text("edited")
+    assert job.run() == 2 and job.out.read_text() == "edited"
+
+
+def test_the_launcher_shards_the_prompts(job):
+    expected = reference(job, SAMPLED)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={port}"]
+    command = [*launcher, "--module", "ds_dflash.cli", *job.arguments(SAMPLED, "topology.share_gpu=true")]
+    environment = {**os.environ, "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert job.out.read_bytes() == expected
+    assert result.stdout.count("Wrote ") == 1 and "4 at a time" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("prompt_end", "text", "reasoning", "content"),
+    [
+        ("assistant\n", "<think>\nwhy\n</think>\n\nso", "why", "so"),
+        ("assistant\n<think>\n", "why\n</think>\n\nso", "why", "so"),
+        ("assistant\n<think>\n", "cut short", "cut short", ""),
+        ("<think>\n\n</think>\n\n", "the tag </think> closes", None, "the tag </think> closes"),
+        ("", "<|channel|>analysis<|message|>why<|end|><|start|>assistant<|channel|>final<|message|>so", "why", "so"),
+    ],
+)
+def test_reasoning_is_split_from_content(prompt_end, text, reasoning, content):
+    message = assistant_message(text, prompt_end)
+    assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)

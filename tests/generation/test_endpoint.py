@@ -1,0 +1,149 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.generation.conftest import chat
+
+KEY = "sk-made-up-for-this-test"
+
+
+def completion(body, **extra):
+    message = {"content": body["messages"][-1]["content"].upper(), "reasoning": "hm"}
+    return 200, {"choices": [{"message": message, "finish_reason": "stop", "token_ids": [7, 257]}], **extra}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, self.headers["Authorization"], body))
+        status, reply = self.server.reply(body)
+        if status is not None:
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("MY_KEY", KEY)
+    monkeypatch.setattr("ds_dflash.generation.endpoint._FIRST_PAUSE_S", 0)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.reply = [], completion
+        server.settings = [
+            f"generate.endpoint=http://127.0.0.1:{server.server_port}/v1/",
+            "generate.api_key_env=MY_KEY",
+        ]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_settings_and_history_go_out_and_ids_come_back(job, server):
+    job.write(chat("a", "b"))
+    settings = ["temperature=0.6", "top_k=20", "served_model=served", "extra_body={seed: null, min_p: 0.1}"]
+    assert job.run(*server.settings, "data.template_args={think: true}", *(f"generate.{s}" for s in settings)) == 0
+    answer = {"role": "assistant", "content": "A", "reasoning_content": "hm"}
+    assert job.rows()[0]["messages"][1] == {**answer, "token_ids": [7, 257]}
+    assert server.requests[-1] == (
+        "/v1/chat/completions",
+        f"Bearer {KEY}",
+        {
+            "model": "served",
+            "messages": [{"role": "user", "content": "a"}, answer, {"role": "user", "content": "b"}],
+            "max_tokens": 10,
+            "temperature": 0.6,
+            "top_p": 1.0,
+            "top_k": 20,
+            "min_p": 0.1,
+            "chat_template_kwargs": {"think": True},
+            "return_token_ids": True,
+        },
+    )
+    assert not any(KEY in path.read_text() for path in job.out.parent.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda body: (200, {"choices": [{"message": {"content": "x"}}]}),
+        lambda body: completion(body, prompt_token_ids=[1]),
+    ],
+    ids=["no ids", "ids after another prompt"],
+)
+def test_it_says_when_ids_are_not_exact(job, server, capsys, reply):
+    server.reply = reply
+    assert job.run(*server.settings) == 0
+    assert not any("token_ids" in row["messages"][1] for row in job.rows())
+    output = capsys.readouterr()
+    assert "no token ids" in output.err and "tokenised again: 7" in output.out
+
+
+def test_requests_overlap_and_the_output_keeps_its_order(job, server):
+    last_arrived = threading.Event()
+
+    def hold_the_first(body):
+        question = body["messages"][0]["content"]
+        if question == "question 6":
+            last_arrived.set()
+        return completion(body) if question != "question 0" or last_arrived.wait(20) else (400, "alone")
+
+    server.reply = hold_the_first
+    assert job.run(*server.settings, "generate.batch_size=2") == 0
+    assert [row["messages"][1]["content"] for row in job.rows()] == [f"QUESTION {index}" for index in range(7)]
+
+
+def test_passing_faults_are_retried_and_a_refused_prompt_is_skipped(job, server, capsys):
+    faults = {"question 1": [429, 503, None], "question 2": [400]}
+
+    def flaky(body):
+        statuses = faults.get(body["messages"][0]["content"])
+        return (statuses.pop(), "not this one") if statuses else completion(body)
+
+    server.reply = flaky
+    assert job.run(*server.settings, "generate.retries=3") == 0
+    assert [row["messages"][0]["content"][-1] for row in job.rows()] == list("013456")
+    assert f'{job.prompts}, line 3: the endpoint answered HTTP 400 "not this one"' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy", "requests"),
+    [
+        (401, "generate.api_key_env", 1),
+        (404, "generate.served_model", 1),
+        (302, "generate.endpoint", 1),
+        (400, "generate.extra_body", 1),
+        (200, "did not send a chat completion", 1),
+        (500, "after 2 retries", 3),
+    ],
+)
+def test_a_failing_server_stops_the_job_without_showing_the_key(job, server, capsys, status, remedy, requests):
+    server.reply = lambda body: (status, {"error": f"about {KEY}"})
+    assert job.run(*server.settings, "generate.retries=2") == 2
+    error = capsys.readouterr().err
+    assert remedy in error and "about ***" in error and KEY not in error
+    assert len(server.requests) == requests and not job.out.exists()
+
+
+def test_a_misplaced_key_is_refused_without_being_shown(job, server, monkeypatch, capsys):
+    assert job.run(f"generate.endpoint=http://me:{KEY}@127.0.0.1:{server.server_port}/v1") == 2
+    assert job.run(*server.settings, f"generate.api_key_env={KEY}") == 2
+    monkeypatch.setenv("MY_KEY", f"{KEY}\nmore")
+    assert job.run(*server.settings) == 2
+    error = capsys.readouterr().err
+    assert error.count("generate.api_key_env") == 3 and KEY not in error and not server.requests
+
+
+def test_a_tool_call_is_kept_and_sent_back_in_the_apis_form(job, server):
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
+    server.reply = lambda body: (200, {"choices": [{"message": {"content": None, "tool_calls": [call]}}]})
+    job.write(chat("a", "b"))
+    assert job.run(*server.settings) == 0
+    assert job.rows()[0]["messages"][1]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
+    assert server.requests[-1][2]["messages"][1] == {"role": "assistant", "content": "", "tool_calls": [call]}
