@@ -17,6 +17,9 @@ NO_RESPONSE = (
 )
 _BATCH_ROWS = 512
 _BATCH_SIZE = 2_000_000
+# Far above any real text's average, so text past this many characters for each token of a row is cut in any case.
+# Tokenising it would only take time and gigabytes.
+_CHARS_PER_TOKEN = 64
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Segmenter:
 
     def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int) -> None:
         self._tokenizer, self._row_tokens, self._vocab_size = tokenizer, config.row_tokens, vocab_size
+        self._max_chars = _CHARS_PER_TOKEN * config.row_tokens
         self._template = Template(tokenizer, config)
         self._answers = Answers(self._template, tokenizer)
 
@@ -99,19 +103,29 @@ class Segmenter:
         if row.messages:
             self._render_turns(row, draft)
             return draft
-        ids = self._document(row.text or "") if row.input_ids is None else row.input_ids
+        ids = self._document(row.text or "", draft) if row.input_ids is None else row.input_ids
         # Nothing predicts the first token.
         mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
         draft.result.segments.append(Segment(ids, bytes(mask)))
         return draft
 
-    def _document(self, text: str) -> list[int]:
-        ids = encode(self._tokenizer, [text], special_tokens=True)[0]
+    def _clip(self, text: str, draft: _Draft) -> str:
+        draft.result.truncated |= len(text) > self._max_chars
+        return text[: self._max_chars]
+
+    def _too_long(self, prompt: str) -> bool:
+        """Whether a prompt is known to fill the row. Short ones are left to be tokenised in a batch."""
+        if len(prompt) > self._max_chars:
+            return True
+        return len(prompt) > 4 * self._row_tokens and len(encode(self._tokenizer, [prompt])[0]) >= self._row_tokens
+
+    def _document(self, text: str, draft: _Draft) -> list[int]:
+        ids = encode(self._tokenizer, [self._clip(text, draft)], special_tokens=True)[0]
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         # Text that was rendered with a template already has the token that the tokenizer adds.
         if ids[:2] == [bos, bos]:
             del ids[0]
-        return ids if eos is None or eos in ids[-2:] else [*ids, eos]
+        return ids if eos is None or draft.result.truncated or eos in ids[-2:] else [*ids, eos]
 
     def _render_turns(self, row: Conversation, draft: _Draft) -> None:
         asked = answered = False
@@ -126,7 +140,7 @@ class Segmenter:
             history = row.messages[:index]
             prompt = self._template.render(history, row.tools, prompt=True)
             # Each turn renders all before it, so a long chat must not be followed past the row's end.
-            if len(prompt) > 4 * self._row_tokens and len(encode(self._tokenizer, [prompt])[0]) >= self._row_tokens:
+            if self._too_long(prompt):
                 draft.result.truncated = True
                 return
             if "token_ids" in message:
@@ -138,7 +152,7 @@ class Segmenter:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 draft.result.ended_at_call = True
                 return
-            draft.turns.append((prompt, text))
+            draft.turns.append((prompt, self._clip(text, draft)))
             draft.result.dropped_reasoning |= dropped
         if not answered:
             raise RowError(NO_RESPONSE)

@@ -22,7 +22,8 @@ _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 # What `datasets` saves beside its data.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _HUB_NAME = re.compile(
-    r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<subset>[^:]+))??(:(?P<split>[^:]+))?"
+    r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?"
+    r"(:(?P<subset>[\w.-]+))??(:(?P<split>[\w.-]+(\[[-\d%]*:[-\d%]*\])?))?"
 )
 _ENDINGS = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt"
 

@@ -81,9 +81,11 @@ def arrow_records(part: Part, known: set[str]) -> Iterator[tuple[str, Any]]:
     number = 0
     try:
         for batch in _batches(part, known):
-            names = _wanted(batch.schema.names, known)
+            columns = batch.select(_wanted(batch.schema.names, known))
+            # Arrow files have no checksums, and decoding trusts their offsets.
+            columns.validate(full=True)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
-                rows = batch.select(names).slice(start, _BATCH_ROWS)
+                rows = columns.slice(start, _BATCH_ROWS)
                 for index, row in enumerate(rows.to_pylist()):
                     number += 1
                     too_large = rows.nbytes > MAX_ROW_CHARS and rows.slice(index, 1).nbytes > MAX_ROW_CHARS

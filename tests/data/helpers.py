@@ -1,0 +1,69 @@
+"""Builders shared by the data tests."""
+
+import importlib.util
+import json
+import re
+from itertools import pairwise
+from pathlib import Path
+
+from ds_dflash.config.load import validate_config
+from ds_dflash.data.conversation import BadRow
+from ds_dflash.data.read import read_conversations
+from tests import tiny
+
+# Importing trl takes seconds, and only its files are needed.
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+CONTROL = re.compile(r"<\|?/?[A-Za-z_]+\|?>|<\uff5c[^<>\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]")
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def chat(question, answer, **more):
+    return {"messages": [user(question), assistant(answer, **more)]}
+
+
+def write_lines(path, rows):
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def run_config(train="unused", **data):
+    train = str(train) if isinstance(train, Path) else train
+    return validate_config({"target": {"model": "unused"}, "data": {"train": train, **data}})
+
+
+def read(source, **data):
+    return list(read_conversations(str(source), run_config(**data).data))
+
+
+def contents(source, **data):
+    """Each row's texts, or why it is bad."""
+    return [
+        row.reason if isinstance(row, BadRow) else [message["content"] for message in row.messages]
+        for row in read(source, **data)
+    ]
+
+
+def segments_in(rows):
+    """The tokens and flags of every segment that is not padding."""
+    found = []
+    for row in rows:
+        for start, stop in pairwise([*(row.positions == 0).nonzero()[0], len(row.tokens)]):
+            if row.supervised[start:stop].any():
+                found.append((tuple(row.tokens[start:stop].tolist()), tuple(row.supervised[start:stop].tolist())))
+    return found
+
+
+def template_tokenizer(name, eos="</s>"):
+    """A tokenizer of bytes with a real template, whose control strings are single tokens as in the real one."""
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text("utf-8")
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": eos})
+    tokenizer.add_tokens(sorted(set(CONTROL.findall(tokenizer.chat_template))))
+    return tokenizer
