@@ -17,8 +17,15 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from ds_dflash.generation.engine import Engine
 
-SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-SIZES += ("num_hidden_layers", "vocab_size")
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_hidden_layers",
+    "vocab_size",
+)
 SHAPES = {"qwen3-8b": (4096, 12288, 32, 8, 128, 36, 151936), "tiny": (64, 128, 4, 2, 16, 2, 512)}
 
 

@@ -12,13 +12,13 @@ class GenerateConfig(Section):
 
     temperature: NonNegativeFloat = 0.0
     """0 is greedy. The target's own `generation_config.json` gives only the stop tokens."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability, after `top_k`."""
     top_k: PositiveInt | None = None
     """Sample from this many of the likeliest tokens. Default: all."""
     max_new_tokens: PositiveInt = 2048
     """Longest response."""
-    context_tokens: int | None = Field(None, ge=2)
+    context_tokens: int | None = Field(default=None, ge=2)
     """Longest prompt plus response. Default: `data.row_tokens`, where training cuts a conversation."""
     batch_size: PositiveInt | None = None
     """Responses that each rank has under way at once, locally or at the endpoint. Default: 64; 16 on a CPU."""

@@ -64,7 +64,7 @@ class SlotPass:
             hidden = (keys > queries) | ((keys == PADDING) & (queries != PADDING))
             if window is not None:
                 hidden |= keys <= queries - window
-            self._biases[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._biases[window] = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._biases[window]
 
 

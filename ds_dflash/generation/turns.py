@@ -95,7 +95,7 @@ class Turns:
             return Outcome(index, None, {}, f"{source.location}: {problem or 'it has no user turn to answer'}")
         while messages[-1]["role"] != "assistant":
             messages.pop()
-        row = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
+        row: dict[str, Any] = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
         row["tokenizer"] = self._tokenizer_id
         note = problem and f"{source.location}, turn {answered + 1}: {problem}"
         return Outcome(index, row, dict(+dialogue.counts), note)
