@@ -33,7 +33,7 @@ def engine_warnings(shape: DrafterShape) -> list[str]:
                 f"vLLM 0.33 does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
                 " so it would accept fewer tokens. It applies it for DFlash2."
             )
-        warnings.append("If the target is Gemma 2 or 3: vLLM 0.33's own classes for them give a drafter no states.")
+        warnings.append("If the target is Gemma 2 or 3: vLLM 0.33 and SGLang 0.5.23 cannot tap their layers.")
     if plain and shape.sliding_layers:
         warnings.append("transformers lets sliding layers see one position more than in training.")
     if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:

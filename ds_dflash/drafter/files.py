@@ -199,7 +199,7 @@ def _shards(source: str) -> list[Path]:
 def _read_tensors(source: str, only: Collection[str] | None = None) -> dict[str, Tensor]:
     if _find(source, "mask_embedding.pt"):
         raise UserError("it brings its own mask_embedding.pt, but here the mask is a row of the target's embedding")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for shard in _shards(source):
         with safe_open(shard, "pt") as file:
             names = {served_names.standard_name(stored): stored for stored in file.keys()}  # noqa: SIM118

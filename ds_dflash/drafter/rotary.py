@@ -18,6 +18,8 @@ class Rotary:
             exponents = torch.arange(0, shape.head_dim, 2, device="cpu").float() / shape.head_dim
             self.frequencies, self.amplitude = 1.0 / shape.rope_parameters["rope_theta"] ** exponents, 1.0
         elif kind in ("linear", "yarn", "llama3"):
+            if "factor" not in shape.rope_parameters:
+                raise UserError(f"The drafter's rope_parameters are of type '{kind}' but have no factor.")
             config = Qwen3Config(
                 head_dim=shape.head_dim,
                 max_position_embeddings=shape.max_positions,

@@ -175,13 +175,13 @@ def _shape(variant: Any, keys: Config) -> DrafterShape:
         **{field: keys[key] for field, key in _SIZES.items()},
         **{key: keys[key] for key in extras},
         **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
-        num_kv_heads=keys.get("num_key_value_heads", heads),
+        num_kv_heads=keys.get("num_key_value_heads") or heads,
         head_dim=keys.get(
             "head_dim", 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
         ),
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
-        target_layer_ids=keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers),
+        target_layer_ids=tuple(keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers)),
         num_target_layers=keys.get("num_target_layers"),
         rms_norm_eps=keys.get("rms_norm_eps", 1e-6),
         rope_parameters=rope,
@@ -208,6 +208,8 @@ def _rope(keys: Config) -> Config:
     rope.setdefault("rope_type", rope.pop("type", "default"))
     # No default: a base that falls back to 10,000 gives a drafter that loads and is never accepted.
     rope["rope_theta"] = rope.get("rope_theta") or keys["rope_theta"]
+    if not isinstance(rope["rope_theta"], int | float) or rope["rope_theta"] <= 0:
+        raise UserError(f"rope_theta = {rope['rope_theta']!r} is not a positive number")
     return rope
 
 

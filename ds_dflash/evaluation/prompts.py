@@ -1,0 +1,56 @@
+"""From the user's file to the token ids of its prompts."""
+
+from typing import Any
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.read import read_conversations
+from ds_dflash.data.render import encode, prompt_ids, tokenizer_id
+from ds_dflash.errors import UserError
+
+
+def read_prompts(
+    source: str, data: DataConfig, tokenizer: Any, vocab_size: int, longest: int, limit: int | None
+) -> tuple[list[list[int]], list[str]]:
+    """The first ``limit`` usable prompts, and a note if rows before them had to be skipped."""
+    prompts: list[list[int]] = []
+    skipped, first = 0, ""
+    vocabulary = tokenizer_id(tokenizer)
+    for row in read_conversations(source, data):
+        try:
+            if isinstance(row, BadRow):
+                raise RowError(row.reason)
+            if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
+                raise RowError("its token ids are another tokenizer's")
+            prompts.append(_checked(_prompt(row, tokenizer, data), vocab_size, longest))
+        except RowError as error:
+            skipped, first = skipped + 1, first or f"{row.location}: {str(error).rstrip('.')}."
+        if len(prompts) == limit:
+            break
+    if not prompts:
+        raise UserError(
+            f"No row of {source} gives a prompt. The first: {first}" if skipped else f"{source} has no rows."
+        )
+    return prompts, [f"Rows skipped: {skipped:,}. The first: {first}"] if skipped else []
+
+
+def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
+    """A chat up to its first user turn, ids up to the first supervised one, or a whole text."""
+    if row.input_ids is not None:
+        return row.input_ids[: row.loss_mask.index(True)] if row.loss_mask and any(row.loss_mask) else row.input_ids
+    if row.text is not None:
+        return encode(tokenizer, [row.text], special_tokens=True)[0]
+    roles = [message["role"] for message in row.messages]
+    if "user" not in roles:
+        raise RowError("it has no user turn to answer")
+    return prompt_ids(tokenizer, row.messages[: roles.index("user") + 1], row.tools, data)
+
+
+def _checked(prompt: list[int], vocab_size: int, longest: int) -> list[int]:
+    if not prompt:
+        raise RowError("its prompt has no tokens")
+    if len(prompt) > longest:
+        raise RowError(f"its {len(prompt):,} tokens leave no room for --max-new-tokens in the target's context")
+    if not 0 <= min(prompt) <= max(prompt) < vocab_size:
+        raise RowError(f"it has token ids outside the target's vocabulary of {vocab_size:,}")
+    return prompt
