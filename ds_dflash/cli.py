@@ -14,6 +14,7 @@ COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     parser = argparse.ArgumentParser(prog="ds-dflash", description="Tools around training a DFlash drafter.")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"ds_dflash.commands.{name}")

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests import tiny
+from tests import jobs, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -30,3 +30,25 @@ def tiny_target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.save_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """The URI of an MLflow store that many runs share, since making one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture(scope="session")
+def run_config(tmp_path_factory, tiny_target, chats, store):
+    return jobs.write_config(tmp_path_factory.mktemp("config") / "run.yaml", tiny_target(), chats, store)
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory, run_config):
+    """Runs a job to its end and returns it. Equal calls share one run, so leave its folder as it is."""
+
+    @functools.cache
+    def run(ranks, *overrides, hook=None):
+        return jobs.Job(run_config, tmp_path_factory.mktemp("job") / "out", ranks, overrides, hook).start().wait()
+
+    return run

@@ -92,6 +92,9 @@ def save_chats(path, count=40, seed=0):
         for _ in range(count):
             start = rng.randrange(10)
             answer = "".join(chr(97 + (start + index) % 10) for index in range(rng.randrange(4, 30)))
-            messages = [{"role": "user", "content": f"q{rng.randrange(1000)}"}, {"role": "assistant", "content": answer}]
+            messages = [
+                {"role": "user", "content": f"q{rng.randrange(1000)}"},
+                {"role": "assistant", "content": answer},
+            ]
             file.write(json.dumps({"messages": messages}) + "\n")
     return path

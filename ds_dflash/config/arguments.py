@@ -3,8 +3,29 @@
 import argparse
 from pathlib import Path
 
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.errors import UserError
+
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add ``--config`` and the overrides, to be given to ``load_config``."""
     parser.add_argument("--config", type=Path, required=True, metavar="RUN.yaml", help="the run config")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="settings that replace the file's")
+
+
+def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add what a command must be told of a launch that it does not make."""
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="ranks to be launched (default: the config's split, or 8)"
+    )
+    parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="memory of one GPU (default: this machine's)")
+
+
+def planned_ranks(args: argparse.Namespace, config: RunConfig) -> int:
+    """The value of ``--ranks``, or its default."""
+    if args.ranks is None:
+        targets, drafters = config.topology.target_ranks, config.topology.drafter_ranks
+        return targets + drafters if targets and drafters else 8
+    if args.ranks < 1:
+        raise UserError("--ranks must be at least 1.")
+    return args.ranks

@@ -19,6 +19,8 @@ class TargetConfig(Section):
     """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    check_responses: bool = True
+    """At start, run the whole target on a few rows and warn if it would not have written them."""
     random_weights: bool = False
     """Read only its config and tokenizer. For speed and memory trials: the drafter is of no use."""
 

@@ -40,7 +40,7 @@ class TrainConfig(Section):
     log_every_steps: PositiveInt = 10
     """Steps pooled into each logged point."""
     eval_every_steps: PositiveInt = 500
-    """Steps between evaluations on held-out data. The last step and every checkpoint are evaluated too."""
+    """Steps between evaluations on held-out data. The last step and scheduled checkpoints are evaluated too."""
 
 
 class TopologyConfig(Section):

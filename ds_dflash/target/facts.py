@@ -82,7 +82,7 @@ def read_facts(target: TargetConfig) -> TargetFacts:
 
 
 def _refusal(model: Any, text: Any, layers: Any) -> str | None:
-    if layers is None or not model._supports_attention_backend:
+    if layers is None or not model._can_set_attn_implementation():
         return "their attention cannot be replaced by one that keeps packed conversations apart"
     for kind, layer in zip(layer_types(text), layers, strict=False):
         if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")):

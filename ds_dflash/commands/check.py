@@ -1,0 +1,31 @@
+"""Validate a config and its data; print the split, the memory and the warm-up order."""
+
+import argparse
+
+from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
+from ds_dflash.config.load import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_machine_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    from ds_dflash.commands.quiet import quiet_libraries
+    from ds_dflash.training.memory import check_target_fits, gpu_capacity
+    from ds_dflash.training.setup import resolve
+    from ds_dflash.training.summary import summarise
+
+    ranks = planned_ranks(args, config)
+    with quiet_libraries():
+        from ds_dflash.training.engine import checked_settings
+
+    setup = resolve(config, [0] * ranks)
+    checked_settings(setup.config, len(setup.topology.drafters))
+    for label, text in summarise(setup, ["this host"] * ranks):
+        print(f"{label:<9} {text}")
+    if capacity := gpu_capacity(args.gpu_gib):
+        check_target_fits(setup, capacity)
+    print("The config and the data are valid." + ("" if capacity else " Give --gpu-gib to check that the target fits."))

@@ -1,0 +1,26 @@
+"""Send MLflow the metrics of a run that ended while MLflow was out of reach."""
+
+import argparse
+from pathlib import Path
+
+from ds_dflash.config.load import load_config
+from ds_dflash.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output_dir", type=Path, metavar="OUTPUT_DIR", help="the run's folder")
+    parser.add_argument("overrides", nargs="*", metavar="mlflow.key=value", help="another store or experiment")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ds_dflash.training.output import CONFIG, lock
+    from ds_dflash.training.tracking import Uploader, redact
+
+    config = load_config(args.output_dir / CONFIG, args.overrides)
+    with lock(args.output_dir, "sync"):
+        uploader = Uploader(args.output_dir, config.mlflow)
+        try:
+            uploader.upload()
+        except Exception as error:
+            raise UserError(redact(f"MLflow at {uploader.uri} did not take the metrics: {error}")) from None
+    print(f"MLflow at {redact(uploader.uri)} has all of the run's metrics.")

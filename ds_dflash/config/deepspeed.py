@@ -1,0 +1,92 @@
+"""The DeepSpeed JSON: the user's part of it, checked, joined with the part that the run config decides."""
+
+import copy
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.errors import UserError
+
+_TUNABLE = (
+    "zero_optimization",
+    "data_types",
+    "communication_data_type",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "comms_logger",
+)
+_REPLACED = {"optimizer": "train.optimizer and train.lr", "scheduler": "train.lr and train.lr_warmup_share"}
+_BUCKET = 100_000_000
+"""Elements. DeepSpeed's own default takes five times the memory."""
+
+
+def read_deepspeed(config: RunConfig) -> dict[str, Any]:
+    """The settings as the user gave them."""
+    if not isinstance(config.deepspeed, Path):
+        return copy.deepcopy(config.deepspeed or {})
+    try:
+        settings = json.loads(config.deepspeed.read_bytes())
+    except OSError as error:
+        raise UserError(f"deepspeed: cannot read {config.deepspeed}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"deepspeed: {config.deepspeed} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"deepspeed: {config.deepspeed} must hold one JSON object.")
+    return settings
+
+
+def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
+    """What ``deepspeed.initialize`` gets. ``train.rows_per_step`` must be resolved."""
+    settings, train = read_deepspeed(config), config.train
+    assert train.rows_per_step is not None
+    passes = train.rows_per_step * train.draws_per_row
+    decided = {
+        "train_batch_size": (passes, "train.rows_per_step"),
+        "train_micro_batch_size_per_gpu": (1, "data.row_tokens"),
+        "gradient_accumulation_steps": (passes // drafters, "train.rows_per_step"),
+        "gradient_clipping": (train.max_grad_norm, "train.max_grad_norm"),
+        "bf16.enabled": (train.precision != "fp32", "train.precision"),
+        "bf16.check_grad_overflow": (True, "failure.max_skipped_steps"),
+        "fp16.enabled": (False, "train.precision"),
+    }
+    _refuse_unknown(settings, [*_TUNABLE, *(key.partition(".")[0] for key in decided)])
+    for key, (value, owner) in decided.items():
+        section, _, name = key.rpartition(".")
+        table = _table(settings, section) if section else settings
+        if table.get(name, "auto") not in ("auto", value):
+            raise UserError(
+                f"deepspeed: {key} is {table[name]!r}, but {owner} makes it {value!r}. "
+                "Remove it from the DeepSpeed settings."
+            )
+        table[name] = value
+    zero = {"stage": 1, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
+    zero |= _table(settings, "zero_optimization")
+    if zero["stage"] not in (1, 2):
+        raise UserError(f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2.")
+    if offloads := [
+        key for key, value in zero.items() if "offload" in key and value not in (False, {"device": "none"})
+    ]:
+        raise UserError(f"deepspeed: zero_optimization.{offloads[0]} is not supported; remove it.")
+    # The throughput timer would wait for the whole device, posted receives included, around every row.
+    fixed = {"zero_allow_untested_optimizer": True, "timers": {"throughput": {"enabled": False}}}
+    return settings | fixed | {"zero_optimization": zero}
+
+
+def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(settings.setdefault(key, {}), dict):
+        raise UserError(f"deepspeed: {key} must be an object with keys, not {settings[key]!r}.")
+    return settings[key]
+
+
+def _refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
+    for key in settings:
+        if key in _REPLACED:
+            raise UserError(f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings.")
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(_TUNABLE)}."
+            raise UserError(f"deepspeed: '{key}' is not supported; {hint}")

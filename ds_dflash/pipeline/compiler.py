@@ -1,0 +1,73 @@
+"""``torch.compile`` under the rules that keep it safe: one thread, static shapes, and no compiling once trained on."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import _symbolic_trace
+
+from ds_dflash.config.schema import Backend
+
+
+class CompiledCodeError(RuntimeError):
+    """Compiled code was entered where ``torch.compile``'s process-wide state cannot be trusted."""
+
+
+class Compiler:
+    """Compiles functions whole: a graph break is an error, not a silent stretch of eager code."""
+
+    def __init__(self, backend: Backend, device: torch.device, cache_dir: Path | None = None) -> None:
+        self.backend = backend
+        self.sparse = backend == "inductor" and device.type == "cuda"
+        """Whether attention can use block masks: only inductor on a GPU has a kernel for them."""
+        if cache_dir is not None:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir.absolute())
+            os.environ["TRITON_CACHE_DIR"] = str(cache_dir.absolute() / "triton")
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self.backend == "none":
+            return function
+        compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False)
+
+        @functools.wraps(function)
+        def guarded(*args: Any) -> Any:
+            _check_entry(function.__qualname__)
+            return compiled(*args)
+
+        return guarded
+
+
+def forbid_compiling() -> None:
+    """From now on a call that no compiled graph fits raises an error, which names the guard that failed."""
+    torch.compiler.set_stance("fail_on_recompile")
+
+
+def compile_counts() -> dict[str, int]:
+    """Graphs traced by this process so far, and how often generated code was, or was not, found in the cache."""
+    from torch._dynamo.utils import counters
+
+    return {
+        "graphs": counters["stats"]["unique_graphs"],
+        "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
+        "cache_misses": counters["inductor"]["fxgraph_cache_miss"],
+    }
+
+
+def _check_entry(name: str) -> None:
+    thread = threading.current_thread()
+    if thread is not threading.main_thread():
+        raise CompiledCodeError(
+            f"The compiled function {name} was called from the thread '{thread.name}'. torch.compile keeps "
+            "process-wide state, so one thread's FX tracing breaks another's compiled code. Call it from the main "
+            "thread, and give concurrent work a process of its own."
+        )
+    if _symbolic_trace._is_fx_tracing_flag:
+        raise CompiledCodeError(
+            f"The compiled function {name} was called while an FX trace is running in this process, perhaps in "
+            "another thread: the flag that marks tracing is process-wide. Finish the trace first, or move it to "
+            "another process."
+        )

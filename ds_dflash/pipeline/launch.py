@@ -1,0 +1,51 @@
+"""What the launcher tells a rank, and the device that follows from it."""
+
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Without a launcher, this is the only rank."""
+
+    rank: int
+    ranks: int
+    node: int
+    local_rank: int
+    local_ranks: int
+    address: str
+    port: int
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        """Read the variables that ``deepspeed`` sets."""
+        env = os.environ
+        ranks = int(env.get("WORLD_SIZE", 1))
+        return cls(
+            rank=int(env.get("RANK", 0)),
+            ranks=ranks,
+            node=int(env.get("CROSS_RANK", 0)),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_ranks=int(env.get("LOCAL_SIZE", ranks)),
+            address=env.get("MASTER_ADDR", "127.0.0.1"),
+            port=int(env.get("MASTER_PORT", 0)),
+        )
+
+    @property
+    def single_host(self) -> bool:
+        """Whether all ranks are on this host."""
+        return self.local_ranks == self.ranks
+
+
+def claim_gpu(launch: Launch, share: bool) -> None:
+    """Make this rank's GPU its device 0. It must happen before CUDA starts.
+
+    The device's number is part of the compile cache's key, so ranks can share compiled code only if they all call
+    their GPU by the same number. The others stay visible, for NCCL's direct transfers.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(launch.local_ranks)))).split(",")
+    own = visible[:1] if share else visible[launch.local_rank :] + visible[: launch.local_rank]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    if share:
+        # NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{launch.rank}", NCCL_IB_DISABLE="1")

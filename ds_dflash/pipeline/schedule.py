@@ -1,0 +1,55 @@
+"""The one order in which all ranks meet rows. No message says what comes next: each end works it out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Item(NamedTuple):
+    """A row: the n-th of the run, or the n-th of the held-out data."""
+
+    number: int
+    held_out: bool = False
+
+    def __str__(self) -> str:
+        return f"{'held-out ' if self.held_out else ''}row {self.number}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps count from 1; ``done`` of them were taken before this launch."""
+
+    done: int
+    steps: int
+    rows_per_step: int
+    eval_rows: int
+    eval_periods: tuple[int, ...]
+
+    @property
+    def remaining(self) -> range:
+        """The steps still to take."""
+        return range(self.done + 1, self.steps + 1)
+
+    def evaluates(self, step: int) -> bool:
+        """Whether the held-out rows follow this step."""
+        return self.eval_rows > 0 and (step == self.steps or any(step % period == 0 for period in self.eval_periods))
+
+    def training_items(self, step: int, index: int, count: int) -> list[Item]:
+        """A step's rows whose number is ``index`` modulo ``count``."""
+        start = (step - 1) * self.rows_per_step
+        return [Item(number) for number in range(start + (index - start) % count, start + self.rows_per_step, count)]
+
+    def held_out_items(self, index: int, count: int) -> list[Item | None]:
+        """The same for held-out rows, filled up with None so that every ``index`` has as many.
+
+        Drafters that look the same number of items ahead then never wait on each other's receives.
+        """
+        numbers = range(index, self.eval_rows + -self.eval_rows % count, count)
+        return [Item(number, held_out=True) if number < self.eval_rows else None for number in numbers]
+
+    def items(self, index: int, count: int) -> Iterator[Item | None]:
+        """All that is left for one of ``count`` pipelines or drafters."""
+        for step in self.remaining:
+            yield from self.training_items(step, index, count)
+            if self.evaluates(step):
+                yield from self.held_out_items(index, count)

@@ -1,0 +1,118 @@
+"""Which rank plays which role. All rank arithmetic is here."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds_dflash.config.schema import TopologyConfig, WarmupOrder
+from ds_dflash.errors import UserError
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Row r is made by pipeline r mod P and trained on by drafter r mod D. One rank alone has no pipelines."""
+
+    hosts: tuple[int, ...]
+    """The host of each rank."""
+    drafters: tuple[int, ...]
+    pipelines: tuple[tuple[int, ...], ...]
+    """For each copy of the target, the rank of each stage."""
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        """All target ranks."""
+        return tuple(rank for pipeline in self.pipelines for rank in pipeline)
+
+    def role(self, rank: int) -> str:
+        """``target``, ``drafter``, or ``both`` for one rank alone."""
+        return "both" if not self.pipelines else "drafter" if rank in self.drafters else "target"
+
+    def peers(self, rank: int) -> tuple[int, ...]:
+        """The ranks of the same role."""
+        return self.drafters if rank in self.drafters else self.targets
+
+    def stage_of(self, rank: int) -> tuple[int, int]:
+        """A target rank's pipeline and stage."""
+        return divmod(self.targets.index(rank), len(self.pipelines[0]))
+
+    def pipeline_for(self, row: int) -> tuple[int, ...]:
+        """The ranks that make a row."""
+        return self.pipelines[row % len(self.pipelines)]
+
+    def drafter_for(self, row: int) -> int:
+        """The rank that trains on a row."""
+        return self.drafters[row % len(self.drafters)]
+
+    def pairs(self) -> list[tuple[int, int]]:
+        """Every (sender, receiver), in the order in which all ranks connect them."""
+        rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
+        between = [pair for ranks in self.pipelines for pair in zip(ranks, ranks[1:], strict=False)]
+        return between + [(rank, self.drafter_for(row)) for row in rows for rank in self.pipeline_for(row)]
+
+    def crossing_share(self) -> float:
+        """The share of hidden states that go from one host to another."""
+        links = [(sender, receiver) for sender, receiver in self.pairs() if receiver in self.drafters]
+        return sum(self.hosts[sender] != self.hosts[receiver] for sender, receiver in links) / max(len(links), 1)
+
+    def turns(self, order: WarmupOrder) -> tuple[tuple[int, ...], ...]:
+        """The warm-up turns. The ranks of one turn work at the same time."""
+        ranks = range(len(self.hosts))
+        if order == "ranks":
+            return tuple((rank,) for rank in ranks)
+        if order == "leaders":
+            leaders = sorted({(self.hosts[rank], self.role(rank)): rank for rank in reversed(ranks)}.values())
+            rest = tuple(rank for rank in ranks if rank not in leaders)
+            return tuple(turn for turn in (*((rank,) for rank in leaders), rest) if turn)
+        named = Counter(rank for turn in order for rank in turn)
+        faults = {
+            "missing": [rank for rank in ranks if rank not in named],
+            "repeated": [rank for rank, count in named.items() if count > 1],
+            "not launched": [rank for rank in named if rank not in ranks],
+        }
+        if found := "; ".join(f"{fault}: {which}" for fault, which in faults.items() if which):
+            raise UserError(f"warmup.order must name each of the {len(ranks)} ranks once ({found}).")
+        return tuple(turn for turn in order if turn)
+
+
+def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
+    """How many target and drafter ranks there are."""
+    targets, drafters, stages = config.target_ranks, config.drafter_ranks, config.target_stages
+    if targets is None and drafters is None:
+        if ranks == stages == 1:
+            return 0, 1
+        targets = stages * max(1, min(int(ranks * 5 / 8 / stages + 0.5), (ranks - 1) // stages))
+    targets = ranks - (drafters or 0) if targets is None else targets
+    drafters = ranks - targets if drafters is None else drafters
+    if min(targets, drafters) < 1 or targets + drafters != ranks:
+        given = " and ".join(
+            f"topology.{key}={value}"
+            for key, value in config.model_dump(exclude_defaults=True).items()
+            if key in ("target_ranks", "drafter_ranks", "target_stages")
+        )
+        raise UserError(
+            f"{given} needs {max(targets, 1) + max(drafters, 1)} ranks, but the launch has {ranks}. "
+            "Change the launcher's --num_gpus or hostfile, or change the split (null restores a default)."
+        )
+    if targets % stages:
+        raise UserError(f"topology.target_ranks ({targets}) must be a multiple of topology.target_stages ({stages}).")
+    return targets, drafters
+
+
+def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
+    """Keep the drafters, whose gradients are the heaviest traffic, on few hosts, and each pipeline on one if it fits.
+
+    Rank 0 is always a drafter, so that the progress display is on the first host.
+    """
+    _, drafters = split_ranks(config, len(hosts))
+    slots, stages = Counter(hosts), config.target_stages
+    order = sorted(range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -slots[hosts[rank]], rank))
+    whole, spare = [], []
+    for host in slots:
+        free = [rank for rank in order[drafters:] if hosts[rank] == host]
+        cut = len(free) - len(free) % stages
+        whole += free[:cut]
+        spare += free[cut:]
+    targets = whole + spare
+    pipelines = tuple(tuple(targets[start : start + stages]) for start in range(0, len(targets), stages))
+    return Topology(tuple(hosts), tuple(order[:drafters]), pipelines)

@@ -1,0 +1,203 @@
+"""Ending the job on all ranks, whether it is done, asked to stop, or has a dead, stuck or cut-off rank.
+
+The main thread may be blocked for good inside NCCL, so it is a thread of the watchdog that ends the process.
+"""
+
+import contextlib
+import faulthandler
+import itertools
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from ds_dflash.pipeline.heartbeat import PERIOD_S, Heartbeat
+from ds_dflash.pipeline.rendezvous import World
+from ds_dflash.pipeline.verdict import Outcome, Status, describe, judge
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STACK_SIGNAL = signal.SIGUSR2
+_STORE_PATIENCE_S = 5
+
+
+class Watchdog:
+    """``limits`` are seconds by config key. ``farewell`` gets the outcome, and whether this rank speaks for its host."""
+
+    def __init__(self, world: World, limits: Mapping[str, float], farewell: Callable[[Outcome, bool], None]) -> None:
+        self._world, self._limits, self._farewell = world, limits, farewell
+        self.role = Status.role
+        self.figures: dict[str, float] = {}
+        """Published with the heartbeat."""
+        self.can_save = False
+        """Until training starts there is nothing to save, so a stop request ends the job at once."""
+        self._stop, self._beats = False, itertools.count(1)
+        self.working("starting", "failure.startup_timeout_s")
+        self._neighbours = {
+            rank: _process(member.pid) for rank, member in enumerate(world.members) if member.node == world.launch.node
+        }
+        self._launchers = [parent for parent in psutil.Process().parents()[:2] if _is_launcher(parent)]
+        self._signals = _catch_stop_signals()
+        self._heartbeat = Heartbeat(world, self._status)
+        threading.Thread(target=self._run, name="watchdog", daemon=True).start()
+
+    def working(self, activity: str, limit: str = "failure.timeout_s") -> None:
+        """Say what this rank is now doing by itself, and which config key bounds it."""
+        self._activity: tuple[str, str | None, float] = activity, limit, time.monotonic()
+
+    def waiting(self, activity: str) -> None:
+        """Say that this rank now depends on others."""
+        self._activity = activity, None, time.monotonic()
+
+    @property
+    def statuses(self) -> list[Status]:
+        """What each rank last said."""
+        return self._heartbeat.statuses
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether any rank has been asked to stop."""
+        return self._stop or any(status.stop for status in self.statuses)
+
+    def end(self, outcome: Outcome) -> NoReturn:
+        """Propose how the job ends, and wait for the end."""
+        self._propose(outcome)
+        self.linger()
+
+    def linger(self) -> NoReturn:
+        """Wait for the end."""
+        self.waiting("waiting for the job to end")
+        while True:
+            time.sleep(60)
+
+    def fail(self, problem: str, secondhand: bool) -> NoReturn:
+        """End the job over an error here. If it is ``secondhand``, as a broken link is, first let its cause show."""
+        status = self._status()
+        if secondhand:
+            self.waiting(status.activity)
+            time.sleep(self._limits["failure.silence_timeout_s"] + _STORE_PATIENCE_S)
+        who = describe(self._world.rank, self._world.members, status)
+        self.end(Outcome("failed", f"{who} failed while {status.activity}: {problem}"))
+
+    def _status(self) -> Status:
+        activity, limit, since = self._activity
+        return Status(self.role, activity, limit, time.monotonic() - since, next(self._beats), self._stop, self.figures)
+
+    def _propose(self, outcome: Outcome) -> None:
+        self._heartbeat.proposal = self._heartbeat.proposal or outcome
+        self._heartbeat.wake.set()
+
+    def _run(self) -> None:
+        heartbeat = self._heartbeat
+        outcome = Outcome("failed")
+        try:
+            while not heartbeat.settled.wait(PERIOD_S) and not heartbeat.proposal:
+                if verdict := self._look():
+                    self._propose(verdict)
+            heartbeat.settled.wait(_STORE_PATIENCE_S)
+            outcome = heartbeat.outcome or heartbeat.proposal or self._store_lost()
+            self._leave(outcome)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+            os._exit(1 if outcome.state == "failed" else 0)
+
+    def _look(self) -> Outcome | None:
+        with contextlib.suppress(BlockingIOError):
+            self._stop |= any(number in STOP_SIGNALS for number in self._signals[0].recv(64))
+        # A killed `deepspeed` command passes nothing on to its ranks.
+        self._stop |= not all(map(_alive, self._launchers))
+        dead = [rank for rank, process in self._neighbours.items() if not _alive(process)]
+        silences = [time.monotonic() - heard for heard in self._heartbeat.heard]
+        # Not hearing even itself, a rank has lost the store, and so rank 0; that says nothing of the others.
+        if silences[self._world.rank] > self._limits["failure.silence_timeout_s"] / 2:
+            silences = [silences[0]] + [0.0] * (len(silences) - 1)
+        verdict = judge(self._world.members, self.statuses, dead, silences, self._limits)
+        if verdict is None and self._stop and not self.can_save:
+            return Outcome("stopped", "Stopped before training began.")
+        return verdict
+
+    def _store_lost(self) -> Outcome:
+        outcome = judge(self._world.members, self.statuses, [0], [], self._limits)
+        assert outcome is not None
+        return outcome
+
+    def _leave(self, outcome: Outcome) -> None:
+        rank = self._world.rank
+        if outcome.culprit == rank:
+            faulthandler.dump_traceback(sys.stderr)
+        speaks = rank == 0 if outcome.state != "failed" else self._claim_voice()
+        if speaks and outcome.lost and outcome.culprit != rank:
+            _put_down(self._neighbours.get(-1 if outcome.culprit is None else outcome.culprit))
+        self._farewell(outcome, speaks)
+        if rank == 0:
+            self._heartbeat.all_told.wait(_STORE_PATIENCE_S)
+
+    def _claim_voice(self) -> bool:
+        """One rank on each host tells of a failure: its first, if that is still able to."""
+        if self._world.rank != min(self._neighbours):
+            time.sleep(1)
+        try:
+            Path(tempfile.gettempdir(), f"ds_dflash-{self._world.job_id}-{self._world.launch.node}").touch(
+                exist_ok=False
+            )
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def _catch_stop_signals() -> tuple[socket.socket, socket.socket]:
+    """Python runs handlers only when the main thread is free, but it writes each signal's number here at once."""
+    reader, writer = socket.socketpair()
+    reader.setblocking(False)
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    faulthandler.register(STACK_SIGNAL, file=2)
+    return reader, writer
+
+
+def _process(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.NoSuchProcess:
+        return None
+
+
+def _alive(process: psutil.Process | None) -> bool:
+    try:
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    try:
+        words = process.cmdline()[:4]
+    except psutil.Error:
+        return False
+    return any(Path(word).name in ("deepspeed", "ds") or word.startswith("deepspeed.launcher.") for word in words)
+
+
+def _put_down(process: psutil.Process | None) -> None:
+    """Have a silent rank on this host write its stack to its log, then kill it."""
+    if process is not None and _alive(process):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(STACK_SIGNAL)
+            process.resume()
+            time.sleep(0.5)
+            for member in (*process.children(recursive=True), process):
+                member.kill()

@@ -1,0 +1,30 @@
+"""From a checkpoint to a drafter that engines can serve. It needs neither a GPU nor the target."""
+
+from pathlib import Path
+
+import torch
+
+from ds_dflash.drafter.card import model_card
+from ds_dflash.drafter.files import save_drafter
+from ds_dflash.training.checkpoint import Manifest, Reader
+
+_FIGURES = {
+    "eval/accepted_length": "Accepted length on held-out data, greedy",
+    "eval/loss": "Loss on held-out data",
+    "data/target_agreement": "Share of response tokens that are the target's greedy choice",
+}
+
+
+def export(checkpoint: Path, folder: Path) -> Manifest:
+    """Write the drafter in the training precision, or bf16 for FP8."""
+    reader = Reader(checkpoint)
+    manifest, settings = reader.manifest, reader.manifest.settings
+    figures: dict[str, float | int | str] = {
+        label: manifest.metrics[key] for key, label in _FIGURES.items() if key in manifest.metrics
+    }
+    tokens = manifest.step * settings["train.rows_per_step"] * settings["data.row_tokens"]
+    figures |= {"Training steps": f"{manifest.step} of {settings['steps']}", "Tokens trained on": tokens}
+    card = model_card(manifest.shape, settings["target.model"], folder, figures)
+    dtype = torch.float32 if settings["train.precision"] == "fp32" else torch.bfloat16
+    save_drafter(folder, manifest.shape, reader.weights(), dtype, card)
+    return manifest

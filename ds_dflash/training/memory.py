@@ -1,0 +1,69 @@
+"""How much device memory each role needs, by arithmetic."""
+
+import torch
+
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.drafter.slots import CHUNK_SLOTS
+from ds_dflash.errors import UserError
+from ds_dflash.training.setup import Setup
+
+GIB = 2**30
+_USABLE = 0.92
+"""CUDA and NCCL take their share of a GPU, and the allocator wastes some."""
+
+
+def drafter_bytes(setup: Setup, drafters: int) -> int:
+    """Weights, gradients, this rank's share of the optimizer, the head, activations and receive buffers."""
+    config, shape = setup.config, setup.shape
+    size = 4 if config.train.precision == "fp32" else 2
+    parameters, head = count_parameters(shape), shape.vocab_size * shape.hidden_size
+    # Masters, two moments and an fp32 gradient are shared out.
+    state = parameters * (2 * size + 16 // drafters) + head * size
+    if config.train.precision == "fp8":
+        state += 2 * (parameters + head)
+    slots = config.data.anchors_per_row * shape.block_size
+    per_slot = 3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * shape.num_heads * shape.head_dim
+    activations = shape.num_layers * slots * per_slot + min(slots, CHUNK_SLOTS) * shape.vocab_size
+    return state + size * (activations + (config.topology.rows_ahead + 1) * _features(setup))
+
+
+def stage_bytes(setup: Setup, stages: int) -> list[int]:
+    """For each stage: its weights, one layer's activations and its send buffers."""
+    config, facts = setup.config, setup.facts
+    size = 4 if config.target.precision == "fp32" else 2
+    table = facts.vocab_size * facts.hidden_size * size
+    activations = config.data.row_tokens * (3 * facts.intermediate_size + 12 * facts.hidden_size)
+    needs = []
+    for layers in setup.stage_layers(stages):
+        need = size * (activations + config.topology.rows_ahead * _features(setup)) + table * (layers.start == 0)
+        if layers.stop == setup.needed_layers and (config.loss.teacher_width or setup.checks_responses):
+            layers, need = range(layers.start, facts.num_layers), need + table
+        need += size * sum(facts.layer_parameters[index] for index in layers)
+        if config.target.precision == "fp8":
+            need -= sum(facts.layer_linear_parameters[index] for index in layers)
+        needs.append(need)
+    return needs
+
+
+def gpu_capacity(gib: float | None = None) -> int | None:
+    """Bytes on one GPU: as given, else as found here, else unknown."""
+    if gib is not None:
+        return int(gib * GIB)
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+
+
+def check_target_fits(setup: Setup, capacity: int) -> None:
+    """Refuse a target too large for a GPU of ``capacity`` bytes, and say how many stages it needs."""
+    need = max(stage_bytes(setup, setup.config.topology.target_stages))
+    if need <= capacity * _USABLE:
+        return
+    counts = range(1, setup.needed_layers + 1)
+    enough = next((stages for stages in counts if max(stage_bytes(setup, stages)) <= capacity * _USABLE), None)
+    remedy = "No number of stages is enough; try target.precision=fp8 or target.check_responses=false."
+    if enough is not None:
+        remedy = f"Set topology.target_stages={enough} and launch at least {enough + 1} ranks."
+    raise UserError(f"A target rank needs about {need / GIB:.3g} GiB, but a GPU has {capacity / GIB:.3g}. {remedy}")
+
+
+def _features(setup: Setup) -> int:
+    return len(setup.shape.target_layer_ids) * setup.config.data.row_tokens * setup.shape.hidden_size

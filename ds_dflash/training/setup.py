@@ -1,0 +1,103 @@
+"""A config, checked against the launch, the target and the data, with every default filled in. No weights load."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
+from ds_dflash.config.facts import TargetFacts
+from ds_dflash.config.models import DrafterConfig
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.build import Progress
+from ds_dflash.data.order import row_index
+from ds_dflash.data.prepare import Prepared, prepare
+from ds_dflash.data.row import Row
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+from ds_dflash.pipeline.schedule import Item, Schedule
+from ds_dflash.pipeline.topology import Topology, place
+from ds_dflash.target.facts import read_facts
+from ds_dflash.target.partition import balance
+from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.training.shaping import resolve_loss, resolve_shape, with_tokens
+
+_ROWS_PER_STEP, _EPOCHS = 24, 6
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The same on every rank."""
+
+    config: RunConfig
+    facts: TargetFacts
+    shape: DrafterShape
+    topology: Topology
+    data: Prepared
+    rows_per_step: int
+    steps: int
+
+    def schedule(self, done: int) -> Schedule:
+        """What is left after ``done`` steps."""
+        periods = self.config.train.eval_every_steps, self.config.checkpoint.every_steps
+        return Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods)
+
+    def row(self, item: Item) -> Row:
+        """The tokens behind a row's number."""
+        if item.held_out:
+            return self.data.eval[item.number]
+        return self.data.train[row_index(self.config.seed, len(self.data.train), item.number)]
+
+    @property
+    def needed_layers(self) -> int:
+        """The target stops after the last tapped layer, unless the loss needs its predictions."""
+        return self.facts.num_layers if self.config.loss.teacher_width else self.shape.target_layer_ids[-1] + 1
+
+    @property
+    def checks_responses(self) -> bool:
+        """Whether the first pipeline starts by comparing the data with the target's own choices."""
+        return self.config.target.check_responses and not self.config.target.random_weights
+
+    def stage_layers(self, stages: int | None = None) -> list[range]:
+        """The layers that each stage runs in training, balanced by the operations for a token."""
+        stages = stages or self.config.topology.target_stages
+        if stages > self.needed_layers:
+            raise UserError(
+                f"topology.target_stages must be at most {self.needed_layers}, the layers that have to run."
+            )
+        costs = list(self.facts.layer_active_parameters[: self.needed_layers])
+        if self.config.loss.teacher_width:
+            costs[-1] += self.facts.vocab_size * self.facts.hidden_size
+        return balance(costs, stages)
+
+
+def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None = None) -> Setup:
+    """``hosts`` has the host of each rank. The quick checks come first, and the data last."""
+    topology = place(config.topology, hosts)
+    topology.turns(config.warmup.order)
+    drafters = len(topology.drafters)
+    rows = config.train.rows_per_step or _ROWS_PER_STEP + -_ROWS_PER_STEP % drafters
+    if rows % drafters:
+        raise UserError(
+            f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
+            f"set it to {rows + -rows % drafters}, or change topology.drafter_ranks."
+        )
+    config = config.updated("train", rows_per_step=rows).model_copy(update={"deepspeed": read_deepspeed(config)})
+    engine_settings(config, drafters)
+    if topology.pipelines:
+        config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
+    precision = config.target.precision or ("fp32" if config.train.precision == "fp32" else "bf16")
+    config = config.updated("target", precision=precision)
+
+    facts = read_facts(config.target)
+    shape = resolve_shape(config, facts)
+    config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
+    tokenizer = load_tokenizer(config.target)
+    data = prepare(config, tokenizer, facts.vocab_size, progress)
+    shape = with_tokens(shape, tokenizer, data.uses_token, inherited=config.drafter.init_from is not None)
+    config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
+
+    epochs = config.train.epochs or (None if config.train.max_steps else _EPOCHS)
+    limits = [config.train.max_steps, epochs and math.ceil(epochs * len(data.train) / rows)]
+    setup = Setup(config, facts, shape, topology, data, rows, int(min(limit for limit in limits if limit)))
+    setup.stage_layers()
+    return setup

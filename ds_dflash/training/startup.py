@@ -1,0 +1,111 @@
+"""What all ranks settle together before any weights load."""
+
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from ds_dflash.config.deepspeed import read_deepspeed
+from ds_dflash.config.load import dump_config, flatten
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.build import Progress
+from ds_dflash.errors import UserError
+from ds_dflash.target.fingerprint import fingerprint
+from ds_dflash.training.memory import check_target_fits
+from ds_dflash.training.output import write_config
+from ds_dflash.training.rank import Rank, check_precision
+from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.training.summary import summarise
+from ds_dflash.training.tracking import Tracker, redact
+
+_REPORT_EVERY_S = 15
+
+
+@dataclass(frozen=True)
+class Start:
+    """The run, and where this launch takes it up."""
+
+    setup: Setup
+    settings: dict[str, Any]
+    """What a checkpoint records, and a resume is checked against."""
+    done: int
+
+
+def start(config: RunConfig, rank: Rank) -> Start:
+    """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
+    world = rank.world
+    _agree_on_launch(config, rank)
+    rank.starting("checking the config and preparing the data")
+    if not rank.leads and world.members[world.rank].node == world.members[0].node:
+        # Rank 0 fills this host's cache, since it can show the progress.
+        rank.watchdog.waiting("waiting for rank 0 to prepare the data")
+        world.get("prepared")
+        rank.starting("opening the prepared data")
+    setup = resolve(config, [member.node for member in world.members], _reporter(rank))
+    if rank.leads:
+        world.put("prepared", True)
+    rank.watchdog.role = setup.topology.role(world.rank)
+    check_precision(setup.config, rank.device)
+    if rank.device.type == "cuda" and rank.watchdog.role != "drafter":
+        check_target_fits(setup, torch.cuda.get_device_properties(rank.device).total_memory)
+    if world.rank in setup.topology.drafters:
+        # Only drafters import DeepSpeed, which is slow.
+        from ds_dflash.training.engine import checked_settings
+
+        checked_settings(setup.config, len(setup.topology.drafters))
+    rank.starting("fetching the target")
+    fingerprints = {"data_fingerprint": setup.data.fingerprint, "target_fingerprint": fingerprint(config.target)}
+    rank.watchdog.waiting("waiting for the other ranks to read the data and the target")
+    world.agree("data or target", fingerprints)
+    settings = {key: redact(value) if isinstance(value, str) else value for key, value in flatten(setup.config).items()}
+    settings |= fingerprints | {"steps": setup.steps}
+    if rank.leads:
+        world.put("done", _open_run(setup, settings, rank))
+    rank.watchdog.waiting("waiting for rank 0 to look for checkpoints")
+    done, rank.tracked = world.get("done"), True
+    return Start(setup, settings, done)
+
+
+def _agree_on_launch(config: RunConfig, rank: Rank) -> None:
+    world = rank.world
+    world.agree("config", flatten(config.model_copy(update={"deepspeed": read_deepspeed(config)})))
+    world.agree("software", {"torch": torch.__version__, "transformers": version("transformers")})
+    kinds = world.gather("device", rank.device.type)
+    if len(set(kinds)) > 1:
+        without = kinds.index("cpu")
+        raise UserError(
+            f"Rank {without} on {world.members[without].host} has no GPU of its own. Launch one rank for each GPU, "
+            "or set topology.share_gpu=true to try more on one card."
+        )
+
+
+def _open_run(setup: Setup, settings: dict[str, Any], rank: Rank) -> int:
+    config, terminal = setup.config, rank.terminal
+    rank.starting("checking the newest checkpoint")
+    done = Checkpoints(config.output_dir).resume_point(settings, lambda text: terminal.say(f"warning: {text}"))
+    rank.starting("opening MLflow")
+    rank.tracker = Tracker(config.output_dir, config.mlflow)
+    write_config(config.output_dir, dump_config(config))
+    rank.tracker.describe(settings, dump_config(config))
+    device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "CPU"
+    terminal.table(summarise(setup, [member.host for member in rank.world.members]))
+    terminal.table([("device", device), ("mlflow", rank.tracker.uri), ("output", str(config.output_dir))])
+    if done:
+        terminal.say(f"Resuming after step {done} of {setup.steps}.")
+    return done
+
+
+def _reporter(rank: Rank) -> Progress:
+    due = time.monotonic() + _REPORT_EVERY_S
+
+    def report(stage: str, done: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            due = time.monotonic() + _REPORT_EVERY_S
+            rank.starting("preparing the data")
+            rank.terminal.say(f"preparing the data: {stage} {done:,}")
+
+    return report

@@ -1,0 +1,61 @@
+"""A run's setup, in words."""
+
+from collections.abc import Sequence
+
+from ds_dflash.drafter.card import engine_warnings
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.training.memory import GIB, drafter_bytes, stage_bytes
+from ds_dflash.training.setup import Setup
+
+
+def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
+    """Labelled lines. ``host_names`` has one entry for each rank."""
+    config, shape, stats, topology = setup.config, setup.shape, setup.data.stats, setup.topology
+    stages, drafters = config.topology.target_stages, len(topology.drafters)
+    runs = ", ".join(f"{layers.start}-{layers.stop - 1}" for layers in setup.stage_layers())
+    target_memory = ", ".join(f"{need / GIB:.1f}" for need in stage_bytes(setup, stages))
+    split = (
+        f"{len(topology.targets)} target + {drafters} drafter ranks" if topology.pipelines else "one rank, both roles"
+    )
+    lines = [
+        ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
+        (
+            "drafter",
+            f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, {shape.num_layers} layers, block "
+            f"{shape.block_size}, reads layers {list(shape.target_layer_ids)}, mask token {shape.mask_token_id}",
+        ),
+        (
+            "data",
+            f"{stats.conversations:,} conversations ({stats.skipped:,} skipped) in {stats.rows:,} rows of "
+            f"{config.data.row_tokens:,} tokens and {stats.eval_rows} held-out rows",
+        ),
+        (
+            "training",
+            f"{setup.steps:,} steps of {setup.rows_per_step} rows ({setup.steps * setup.rows_per_step / stats.rows:.3g} "
+            f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
+        ),
+        ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
+        *_placement(setup, host_names),
+        ("memory", f"about {target_memory} GiB for a target, {drafter_bytes(setup, drafters) / GIB:.1f} for a drafter"),
+        ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
+    ]
+    notes = [*setup.data.notes, *engine_warnings(shape)]
+    if config.target.random_weights:
+        notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
+    return lines + [("note", note) for note in notes]
+
+
+def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
+    topology, lines = setup.topology, []
+    for host in dict.fromkeys(host_names):
+        roles = {"drafters": topology.drafters, "targets": topology.targets}
+        here = {role: [rank for rank in ranks if host_names[rank] == host] for role, ranks in roles.items()}
+        lines.append(("host", f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks)))
+    if len(lines) > 1:
+        crossing = [f"{topology.crossing_share():.0%} of the hidden states"]
+        if len({topology.hosts[rank] for rank in topology.drafters}) > 1:
+            crossing.append("the drafters' gradients and weights")
+        if any(len({topology.hosts[rank] for rank in ranks}) > 1 for ranks in topology.pipelines):
+            crossing.append("the stream between some stages")
+        lines.append(("network", f"between hosts go {', '.join(crossing)}"))
+    return lines
