@@ -1,0 +1,202 @@
+"""The drafter step of SpecForge and of speculators, run through their own training modules with random weights.
+
+Only a few modules of each peer are needed, so neither needs its dependencies installed:
+
+    pip install --no-deps specforge==0.2.0 speculators==0.9.0
+
+Run each peer in a process of its own: their packages are imported in part, and compiled code keeps memory.
+"""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_block_mask
+from transformers import Qwen3Config
+
+from ds_dflash.drafter.shape import DrafterShape
+
+PEERS: tuple[str, ...] = (
+    "specforge",
+    "specforge-unchunked",
+    "speculators",
+    "speculators-dflash2",
+    "speculators-dspark",
+)
+VERSIONS = {"specforge": "0.2.0", "speculators": "0.9.0"}
+CONVERSATIONS = 2
+GAMMA = 7.0
+
+Peer = tuple[nn.Module, Callable[[], Tensor]]
+"""A training module, and a function that draws fresh anchors and returns the module's loss on them."""
+
+
+def peer_step(name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device) -> Callable[[], None]:
+    """A function that runs anchors, mask, forward and backward of one row, and drops the gradients.
+
+    The row has ``tokens`` supervised tokens in two equal conversations, and ``anchors`` anchors in all.
+    ``name`` decides the variant; ``shape`` gives only the sizes that all variants share.
+    """
+    module, loss = build_peer(name, shape, tokens, anchors, device)
+
+    def step() -> None:
+        loss().backward()
+        module.zero_grad(set_to_none=True)
+
+    return step
+
+
+def build_peer(name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device) -> Peer:
+    """The parts of ``peer_step``, for looking at a peer's loss and gradients."""
+    if name not in PEERS:
+        raise ValueError(f"Unknown peer {name!r}. Choose from: {', '.join(PEERS)}.")
+    if tokens % CONVERSATIONS or anchors % CONVERSATIONS:
+        raise ValueError(f"{tokens} tokens and {anchors} anchors do not split into {CONVERSATIONS} equal parts.")
+    # Past this, one peer would quietly run fewer blocks and the other would pad.
+    if not 0 < anchors <= tokens - shape.block_size:
+        raise ValueError(f"A row of {tokens} tokens takes 1 to {tokens - shape.block_size} anchors, not {anchors}.")
+    package, _, setting = name.partition("-")
+    if package == "specforge":
+        return _specforge(shape, tokens, anchors, device, chunked=setting != "unchunked")
+    return _speculators(shape, tokens, anchors, device, variant=setting or "dflash")
+
+
+def _specforge(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, chunked: bool) -> Peer:
+    # These packages' __init__ files import the whole trainer. Registering them unexecuted keeps only their paths.
+    for suffix in ("", ".core", ".modeling", ".modeling.draft", ".algorithms", ".algorithms.common"):
+        package = f"specforge{suffix}"
+        if package not in sys.modules:
+            sys.modules[package] = importlib.util.module_from_spec(_find(package))
+    drafts = importlib.import_module("specforge.modeling.draft.dflash")
+    training = importlib.import_module("specforge.algorithms.common.dflash_family_model")
+
+    attention = "flex_attention" if device.type == "cuda" else "sdpa"
+    config = _layer_config(shape, attention)
+    config.block_size = shape.block_size
+    config.num_target_layers = shape.num_target_layers or max(shape.target_layer_ids) + 1
+    config.dflash_config = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
+    # SpecForge does not pack: each conversation is a row of the batch, and anchors are counted per row.
+    batch = (CONVERSATIONS, tokens // CONVERSATIONS)
+    with _bf16_on(device):
+        module = training.OnlineDFlashModel(
+            draft_model=drafts.DFlashDraftModel(config),
+            target_lm_head=_freeze_random(nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)),
+            target_embed_tokens=_freeze_random(nn.Embedding(shape.vocab_size, shape.hidden_size)),
+            mask_token_id=shape.mask_token_id,
+            block_size=shape.block_size,
+            attention_backend=attention,
+            num_anchors=anchors // CONVERSATIONS,
+            loss_decay_gamma=GAMMA,
+            **({} if chunked else {"objective_chunk_blocks": 0}),
+        )
+        inputs = _random_inputs(shape, batch)
+    return module, lambda: module(**inputs)[0]
+
+
+def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str) -> Peer:
+    _find("speculators")
+    # The data loader needs a server client and more. Other model families import it for one type alias.
+    loader = ModuleType("speculators.train.data")
+    vars(loader)["BatchType"] = dict
+    sys.modules.setdefault(loader.__name__, loader)
+    speculators = importlib.import_module("speculators")
+
+    # The variants have their published sizes. In speculators' DSpark recipe, the L1 term goes by the name "tv".
+    recipes: dict[str, tuple[str, str, dict[str, Any]]] = {
+        "dflash": ("DFlash", "ce", {}),
+        "dflash2": (
+            "DFlash2",
+            "ce",
+            {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
+        ),
+        "dspark": ("DSpark", '{"ce": 0.1, "tv": 0.9}', {"markov_rank": 256, "enable_confidence_head": True}),
+    }
+    family, loss, sizes = recipes[variant]
+    flex = device.type == "cuda"
+    config = getattr(speculators, f"{family}SpeculatorConfig")(
+        transformer_layer_config=_layer_config(shape, "simple_flex_attention" if flex else "sdpa"),
+        draft_vocab_size=shape.vocab_size,
+        block_size=shape.block_size,
+        aux_hidden_state_layer_ids=list(shape.target_layer_ids),
+        mask_token_id=shape.mask_token_id,
+        **sizes,
+    )
+    with _bf16_on(device):
+        module = getattr(speculators, f"{family}DraftModel")(config)
+        inputs = _random_inputs(shape, (1, tokens))
+        inputs["verifier_last_hidden_states"] = torch.randn(1, tokens, shape.hidden_size)
+    # These start as NaN, waiting for the target's weights. speculators' own loader also keeps the head twice.
+    for frozen in (module.embed_tokens, module.lm_head, module.verifier_lm_head):
+        _freeze_random(frozen)
+    if flex:
+        # On torch 2.11 the compiled builder does not finish compiling at the benchmark's shape.
+        module._create_mask_fn = create_block_mask
+
+    place = torch.arange(tokens, device=device)[None]
+    length = tokens // CONVERSATIONS
+    inputs |= {"document_ids": place // length, "position_ids": place % length}
+    # The fused loss fails on torch 2.11. The "eager" one is compiled with the rest of the forward.
+    options, _ = module.get_trainer_kwargs(
+        loss_fn=loss, loss_implementation="eager", dflash_decay_gamma=GAMMA, max_anchors=anchors
+    )
+    return module, lambda: module(**inputs, **options)[1]
+
+
+def _find(module: str) -> ModuleSpec:
+    spec = importlib.util.find_spec(module)
+    if spec is None:
+        package = module.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"This benchmark needs {module}. Install it with: pip install --no-deps {package}=={VERSIONS[package]}",
+            name=module,
+        )
+    return spec
+
+
+def _layer_config(shape: DrafterShape, attention: str) -> Qwen3Config:
+    return Qwen3Config(
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.hidden_size,
+        intermediate_size=shape.intermediate_size,
+        num_hidden_layers=shape.num_layers,
+        num_attention_heads=shape.num_heads,
+        num_key_value_heads=shape.num_kv_heads,
+        head_dim=shape.head_dim,
+        rms_norm_eps=shape.rms_norm_eps,
+        rope_parameters=dict(shape.rope_parameters),
+        max_position_embeddings=shape.max_positions,
+        layer_types=["full_attention"] * shape.num_layers,
+        attn_implementation=attention,
+    )
+
+
+@contextmanager
+def _bf16_on(device: torch.device) -> Iterator[None]:
+    """Creates tensors in their final place and type: a float32 copy would be slow and would count as peak memory."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _freeze_random(layer: nn.Linear | nn.Embedding) -> nn.Module:
+    nn.init.normal_(layer.weight, std=0.02)
+    return layer.requires_grad_(False)
+
+
+def _random_inputs(shape: DrafterShape, batch: tuple[int, int]) -> dict[str, Tensor]:
+    return {
+        "input_ids": torch.randint(shape.vocab_size, batch),
+        "hidden_states": torch.randn(*batch, len(shape.target_layer_ids) * shape.hidden_size),
+        "loss_mask": torch.ones(batch, dtype=torch.bool),
+    }
