@@ -49,7 +49,7 @@ def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[
     sections = [
         f"---\ntags: [speculative-decoding, {shape.variant}]\n---",
         f"# {name} drafter for {_code(target)}",
-        f"Trained with ds_dflash. It proposes {shape.draft_tokens} tokens at a time with {shape.num_layers} layers,"
+        f"Trained with ds_dflash. This {shape.num_layers}-layer model proposes {shape.draft_tokens} tokens at a time"
         f" from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}. It uses the target's"
         " embedding and head, and generates no text alone.",
     ]

@@ -116,9 +116,11 @@ def test_a_sharded_checkpoint_of_the_package_loads(target_model, tmp_path, varia
     assert_same_drafts(drafter, peer, target_model())
 
 
-@pytest.mark.parametrize(("family", "scale"), [("qwen3", 1.0), ("gemma3_text", 32**0.5)])
-def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_model, tmp_path, family, scale):
-    drafter = make_drafter(embedding_scale=scale)
+@pytest.mark.parametrize(
+    ("family", "changes"), [("qwen3", {}), ("gemma3_text", {"embedding_scale": 32**0.5}), ("qwen3", WINDOW)]
+)
+def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_model, tmp_path, family, changes):
+    drafter = make_drafter(**changes)
     card = Path(export(drafter, tmp_path, tiny_target(family)), "README.md").read_text()
     code = re.search("```python\n(.*?)\n```", card, re.DOTALL)[1].replace('device_map="auto"', 'device_map="cpu"')
     names = {}
@@ -126,6 +128,9 @@ def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_
     prompt, target = names["inputs"]["input_ids"], names["target"]
     with verified_drafts(target) as theirs:
         target.generate(prompt, assistant_model=names["drafter"], speculation_type="dflash", max_new_tokens=16)
+    if changes == WINDOW:
+        # As the card warns.
+        drafter = make_drafter(**{**WINDOW, "sliding_window": 7})
     ours = speculate(target_model(family), drafter, prompt[0].tolist(), 10)
     assert [one.draft for one in ours.rounds] == theirs[1 : 1 + len(ours.rounds)]
     assert ours.tokens == names["output"][0, prompt.shape[1] :][:10].tolist()
