@@ -1,6 +1,7 @@
 """Train a DFlash drafter. Start it with the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"""
 
 import argparse
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Run one rank of the job."""
+    # Until the watchdog takes over there is nothing to save, and no use in a traceback from every rank.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     launch = Launch.from_environment()
     parser = _Parser(description=__doc__)
     add_config_arguments(parser)
@@ -26,17 +29,29 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         args = parser.parse_intermixed_args(argv)
         config = load_config(args.config, args.overrides)
-        claim_gpu(launch, config.topology.share_gpu)
-        # A mistake in the config has been reported by now, without the wait for torch.
-        from ds_dflash.training.guard import run_rank
+    except UserError as error:
+        _report(error, launch)
+        if not launch.single_host:
+            from ds_dflash.pipeline.rendezvous import abandon
 
+            abandon(launch, str(error))
+        sys.exit(2)
+    claim_gpu(launch, config.topology.share_gpu)
+    # A mistake in the config has been reported by now, without the wait for torch.
+    from ds_dflash.training.guard import run_rank
+
+    try:
         run_rank(config, launch)
     except UserError as error:
-        # Every rank has met the same error. The others stay until the first has spoken, or the launcher would kill it.
-        if launch.local_rank > 0:
-            time.sleep(30)
-        print(f"error: {error}", file=sys.stderr)
+        _report(error, launch)
         sys.exit(2)
+
+
+def _report(error: UserError, launch: Launch) -> None:
+    """All ranks of a host meet such an error. The launcher ends them as soon as one exits, so the first goes first."""
+    if launch.local_rank > 0:
+        time.sleep(60)
+    print(f"error: {error}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

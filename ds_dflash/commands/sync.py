@@ -14,10 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ds_dflash.training.output import CONFIG, lock
-    from ds_dflash.training.tracking import Uploader, redact
+    from ds_dflash.training.tracking import Uploader, end_launch, redact
 
     config = load_config(args.output_dir / CONFIG, args.overrides)
     with lock(args.output_dir, "sync"):
+        # No job holds the lock, so a launch that has not said how it ended was killed outright.
+        end_launch(args.output_dir, "KILLED")
         uploader = Uploader(args.output_dir, config.mlflow)
         try:
             uploader.upload()

@@ -17,9 +17,8 @@ class Heartbeat:
 
     def __init__(self, world: World, own_status: Callable[[], Status]) -> None:
         self._world, self._own_status = world, own_status
-        self._store = world.connect()
+        self._store = world.side_store
         self._keys = [f"status/{rank}" for rank in range(len(world.members))]
-        self._store.set(self._keys[world.rank], json.dumps(asdict(own_status())))
         self.statuses = [Status() for _ in self._keys]
         self.heard = [time.monotonic() for _ in self._keys]
         self.proposal: Outcome | None = None
@@ -34,6 +33,9 @@ class Heartbeat:
 
     def _run(self) -> None:
         try:
+            if self._world.rank == 0:
+                # Reading a missing key blocks, so a rank that died before its first beat would silence all others.
+                self._store.multi_set(self._keys, ["{}"] * len(self._keys))
             while not (outcome := self._exchange()):
                 self.wake.wait(PERIOD_S)
                 self.wake.clear()

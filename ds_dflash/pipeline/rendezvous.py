@@ -1,10 +1,13 @@
 """Ranks finding each other, and small exchanges between them through one key-value store."""
 
+import contextlib
+import ipaddress
 import json
 import os
 import socket
+import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +19,7 @@ from ds_dflash.pipeline.launch import Launch
 
 FOREVER = timedelta(days=14)
 """For the transports' own timeouts. The watchdog decides when to give up, since it can say whom to blame."""
+_POLL_S, _ABANDON_PATIENCE_S = 0.1, 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Member:
     node: int
     host: str
     pid: int
+    master: str
+    """The IP address at which it reaches rank 0."""
 
 
 class World:
@@ -32,20 +38,20 @@ class World:
 
     def __init__(self, launch: Launch, timeout_s: float) -> None:
         self.launch, self.rank = launch, launch.rank
-        self._address = "127.0.0.1" if launch.single_host else launch.address
-        self.store = self._open(timedelta(seconds=timeout_s))
-        self._join(timedelta(seconds=timeout_s))
-        self.store.set_timeout(FOREVER)
-        self.members = [Member(**json.loads(self.store.get(f"member/{rank}"))) for rank in range(launch.ranks)]
-        self.job_id = self.store.get("job").decode()
+        self.store = _open(launch, timeout_s)
+        try:
+            self.side_store = dist.TCPStore(_address(launch), self.store.port, timeout=timedelta(seconds=timeout_s))
+            """A second connection, for the heartbeat: a blocking wait holds up all else on its own connection."""
+            self.members = self._join(timeout_s)
+            self.job_id = self.store.get("job").decode()
+        except dist.DistError:
+            raise UserError("Rank 0 left before all ranks had joined. Its host's output says why.") from None
+        for store in (self.store, self.side_store):
+            store.set_timeout(FOREVER)
         interface = self._interface()
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if launch.single_host:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-
-    def connect(self) -> Any:
-        """One more connection, for a thread: a blocking wait holds up all else on its own connection."""
-        return dist.TCPStore(self._address, self.store.port, timeout=FOREVER)
 
     def put(self, key: str, value: Any) -> None:
         """Publish a JSON value."""
@@ -67,59 +73,90 @@ class World:
             if keys := [key for key in {**first, **other} if other.get(key) != first.get(key)]:
                 found = "; ".join(f"{key} is {other.get(key)!r} there, not {first.get(key)!r}" for key in keys)
                 raise UserError(
-                    f"The {what} on host {self.members[rank].host} (rank {rank}) differs from that on "
+                    f"The {what} on host {self.members[rank].host} differs from that on "
                     f"{self.members[0].host}: {found}. Give every host the same."
                 )
 
-    def _open(self, timeout: timedelta) -> Any:
-        launch = self.launch
-        if self.rank > 0:
-            try:
-                return dist.TCPStore(self._address, launch.port, timeout=timeout)
-            except dist.DistError:
-                raise UserError(
-                    f"Rank 0 did not answer at {self._address}:{launch.port} within failure.join_timeout_s. "
-                    "Check --master_addr, --master_port and that the first host was launched."
-                ) from None
-        # Left to itself the store would listen on every interface, also when no other host needs it.
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        try:
-            listener = socket.create_server((self._address if launch.single_host else "", launch.port), family=family)
-        except OSError as error:
-            raise _port_taken(launch, error.strerror) from None
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            self._address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        store.set("ranks", str(launch.ranks))
-        store.set("job", uuid.uuid4().hex)
-        return store
-
-    def _join(self, timeout: timedelta) -> None:
-        launch = self.launch
-        if int(self.store.get("ranks")) != launch.ranks or self.store.add(f"joined/{self.rank}", 1) > 1:
+    def _join(self, timeout_s: float) -> list[Member]:
+        launch, store = self.launch, self.store
+        if int(store.get("ranks")) != launch.ranks or store.add(f"joined/{self.rank}", 1) > 1:
             raise _port_taken(launch, "another job, or a host with another hostfile or the same --node_rank, uses it")
-        host = socket.gethostname() if launch.single_host else f"{socket.gethostname()} (node {launch.node})"
-        self.put(f"member/{self.rank}", {"node": launch.node, "host": host, "pid": os.getpid()})
-        keys = [f"member/{rank}" for rank in range(launch.ranks)]
-        try:
-            self.store.wait(keys, timeout)
-        except dist.DistStoreError:
-            missing = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
-            raise UserError(
-                f"Ranks {missing} did not join within failure.join_timeout_s. Were they launched?"
-            ) from None
-        except dist.DistNetworkError:
-            raise UserError("Rank 0 left before all ranks had joined. Its host's output says why.") from None
+        master = socket.getaddrinfo(_address(launch), store.port, type=socket.SOCK_DGRAM)[0][4][0]
+        self.put(f"member/{self.rank}", asdict(Member(launch.node, _host(launch), os.getpid(), str(master))))
+        keys, deadline = [f"member/{rank}" for rank in range(launch.ranks)], time.monotonic() + timeout_s
+        while not store.check(keys):
+            if store.check(["abandoned"]):
+                reason = self.get("abandoned")
+                store.add("leaving", 1)
+                raise UserError(reason)
+            if time.monotonic() > deadline:
+                missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
+                raise UserError(f"Ranks {missing} did not join within failure.join_timeout_s. Were they launched?")
+            time.sleep(_POLL_S)
+        return [Member(**self.get(key)) for key in keys]
 
     def _interface(self) -> str:
         """The one that reaches rank 0. gloo would pick by host name, which often means loopback."""
-        family, _, _, _, address = socket.getaddrinfo(self._address, self.store.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)
+        # On rank 0's host its own name may mean loopback too. The other hosts know the address that they can reach.
+        masters = [member.master for member in (self.members[self.rank], *self.members)]
+        master = next((each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0])
+        with socket.socket(_family(master), socket.SOCK_DGRAM) as probe:
+            probe.connect((master, self.store.port))
             own = probe.getsockname()[0]
         return next(name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found))
 
 
-def _port_taken(launch: Launch, reason: str | None) -> UserError:
+def abandon(launch: Launch, reason: str) -> None:
+    """Tell the other hosts that this one will not join. Those that are launched much later have to time out."""
+    deadline = time.monotonic() + _ABANDON_PATIENCE_S
+    with contextlib.suppress(UserError, dist.DistError):
+        store = _open(launch, _ABANDON_PATIENCE_S)
+        store.set("abandoned", json.dumps(f"Host {_host(launch)} cannot start: {reason}"))
+        store.add("leaving", launch.local_ranks)
+        while launch.rank == 0 and store.add("leaving", 0) < launch.ranks and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
+
+def _open(launch: Launch, timeout_s: float) -> Any:
+    address, timeout = _address(launch), timedelta(seconds=timeout_s)
+    if launch.rank > 0:
+        try:
+            return dist.TCPStore(address, launch.port, timeout=timeout)
+        except dist.DistError:
+            raise UserError(
+                f"Rank 0 did not answer at {address}:{launch.port} within failure.join_timeout_s. "
+                "Check --master_addr, --master_port and that the first host was launched."
+            ) from None
+    # Left to itself the store would listen on every interface, also when no other host needs it.
+    try:
+        listener = socket.create_server(
+            (address if address == "127.0.0.1" else "", launch.port), family=_family(address)
+        )
+    except OSError as error:
+        raise _port_taken(launch, os.strerror(error.errno or 0)) from None
+    port = listener.getsockname()[1]
+    try:
+        store = dist.TCPStore(
+            address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    except dist.DistError:
+        raise UserError(f"--master_addr ({address}) must be an address of the first host, {_host(launch)}.") from None
+    store.set("job", uuid.uuid4().hex)
+    store.set("ranks", str(launch.ranks))
+    return store
+
+
+def _address(launch: Launch) -> str:
+    return "127.0.0.1" if launch.single_host else launch.address
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _host(launch: Launch) -> str:
+    return socket.gethostname() if launch.single_host else f"{socket.gethostname()} (node {launch.node})"
+
+
+def _port_taken(launch: Launch, reason: str) -> UserError:
     return UserError(f"Port {launch.port} cannot be used ({reason}). Give the launcher another --master_port.")

@@ -30,7 +30,7 @@ _STORE_PATIENCE_S = 5
 
 
 class Watchdog:
-    """``limits`` are seconds by config key. ``farewell`` gets the outcome, and whether this rank speaks for its host."""
+    """``limits`` are seconds by config key. ``farewell`` gets the outcome and whether this rank speaks for its host."""
 
     def __init__(self, world: World, limits: Mapping[str, float], farewell: Callable[[Outcome, bool], None]) -> None:
         self._world, self._limits, self._farewell = world, limits, farewell
@@ -135,7 +135,8 @@ class Watchdog:
 
     def _leave(self, outcome: Outcome) -> None:
         rank = self._world.rank
-        if outcome.culprit == rank:
+        # In a collective it is a guess which rank holds up the rest, so the others' stacks may be needed too.
+        if outcome.culprit is not None:
             faulthandler.dump_traceback(sys.stderr)
         speaks = rank == 0 if outcome.state != "failed" else self._claim_voice()
         if speaks and outcome.lost and outcome.culprit != rank:

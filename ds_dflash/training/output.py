@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import os
 import time
 from pathlib import Path
 from typing import IO
@@ -49,6 +50,8 @@ def lock(folder: Path, holder: str) -> IO[str]:
         file.truncate(0)
         file.write(holder)
         file.flush()
+        # NFS would keep the content from other hosts for as long as the file is open.
+        os.fsync(file.fileno())
     except OSError as error:
         if error.errno == errno.EAGAIN:
             raise UserError(f"output_dir: another job is running in {folder}. Stop it, or choose another.") from None

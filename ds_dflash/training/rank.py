@@ -18,10 +18,11 @@ from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.pipeline.watchdog import Watchdog
 from ds_dflash.training.terminal import Terminal
-from ds_dflash.training.tracking import Tracker
+from ds_dflash.training.tracking import Tracker, Uploader, end_launch
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_MLFLOW_PATIENCE_S = 20
+MLFLOW_PATIENCE_S = 20
+"""Within the 30 s that the launcher gives a rank before it kills it."""
 
 
 def local_device() -> torch.device:
@@ -89,12 +90,13 @@ class Rank:
         elif speaks:
             self.terminal.say(outcome.message)
         if self.tracker is not None:
-            if not self.tracker.close(status, _MLFLOW_PATIENCE_S):
+            if not self.tracker.close(status, MLFLOW_PATIENCE_S):
                 self.terminal.say(f"MLflow has not taken all metrics. `ds-dflash sync` on {folder} sends the rest.")
         elif speaks and outcome.lost and outcome.culprit == 0 and self.tracked:
             closer = threading.Thread(target=self._close_for_the_lead, args=(status,), daemon=True)
             closer.start()
-            closer.join(_MLFLOW_PATIENCE_S)
+            closer.join(MLFLOW_PATIENCE_S)
 
     def _close_for_the_lead(self, status: str) -> None:
-        Tracker(self._config.output_dir, self._config.mlflow).close(status, _MLFLOW_PATIENCE_S)
+        end_launch(self._config.output_dir, status)
+        Uploader(self._config.output_dir, self._config.mlflow).upload()

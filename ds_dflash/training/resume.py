@@ -1,5 +1,6 @@
 """A run's folder of checkpoints: adding to it, thinning it, and finding where to go on from."""
 
+import contextlib
 import re
 import shutil
 from collections.abc import Callable
@@ -73,7 +74,11 @@ class Checkpoints:
             except Damaged as error:
                 damaged[step] = str(error)
                 continue
-            refuse_changes(manifest.settings, settings, self.path(step))
+            if changes := changes_of_meaning(manifest.settings, settings):
+                raise UserError(
+                    f"Cannot resume from {self.path(step)}: {'; '.join(changes)}. Restore that, or choose another "
+                    "output_dir; drafter.init_from can start a new run from an export."
+                )
             for later, fault in damaged.items():
                 aside = self.root / f"damaged-{later}.{len(list(self.root.glob('damaged-*')))}"
                 report(f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}.")
@@ -82,6 +87,13 @@ class Checkpoints:
             raise UserError(f"{' '.join(damaged.values())} No checkpoint is whole; move them away to start afresh.")
         return 0
 
+    def saved_setting(self, key: str) -> Any:
+        """Its value in the newest readable manifest, if there is one."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(Damaged):
+                return read_manifest(self.path(step)).settings[key]
+        return None
+
     def _score(self, step: int) -> float | None:
         try:
             return read_manifest(self.path(step)).metrics.get(BEST)
@@ -89,8 +101,8 @@ class Checkpoints:
             return None
 
 
-def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: Path) -> None:
-    """Stop if going on would give a run that neither the old settings nor the new describe."""
+def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """The changes with which going on would give a run that neither the old settings nor the new describe."""
     changed = {
         key: f"{key} was {value!r}, now {current.get(key)!r}"
         for key, value in saved.items()
@@ -101,8 +113,4 @@ def refuse_changes(saved: dict[str, Any], current: dict[str, Any], checkpoint: P
         if key in changed:
             why = [text for name, text in changed.items() if name.startswith(causes)]
             faults.append(f"{what} changed ({'; '.join(why) or 'with the same settings'})")
-    if faults:
-        raise UserError(
-            f"Cannot resume from {checkpoint}: {'; '.join(faults)}. Restore that, or choose another output_dir; "
-            "drafter.init_from can start a new run from an export."
-        )
+    return faults

@@ -16,10 +16,10 @@ from ds_dflash.target.fingerprint import fingerprint
 from ds_dflash.training.memory import check_target_fits
 from ds_dflash.training.output import write_config
 from ds_dflash.training.rank import Rank, check_precision
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.resume import Checkpoints, changes_of_meaning
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.summary import summarise
-from ds_dflash.training.tracking import Tracker, redact
+from ds_dflash.training.tracking import Tracker, last_settings, redact, set_aside
 
 _REPORT_EVERY_S = 15
 
@@ -44,6 +44,10 @@ def start(config: RunConfig, rank: Rank) -> Start:
         rank.watchdog.waiting("waiting for rank 0 to prepare the data")
         world.get("prepared")
         rank.starting("opening the prepared data")
+    if config.train.rows_per_step is None:
+        # The default follows the number of drafters, which may have changed since the run began.
+        rows = Checkpoints(config.output_dir).saved_setting("train.rows_per_step")
+        config = config.updated("train", rows_per_step=rows)
     setup = resolve(config, [member.node for member in world.members], _reporter(rank))
     if rank.leads:
         world.put("prepared", True)
@@ -87,6 +91,9 @@ def _open_run(setup: Setup, settings: dict[str, Any], rank: Rank) -> int:
     rank.starting("checking the newest checkpoint")
     done = Checkpoints(config.output_dir).resume_point(settings, lambda text: terminal.say(f"warning: {text}"))
     rank.starting("opening MLflow")
+    if not done and changes_of_meaning(last_settings(config.output_dir), settings):
+        kept = set_aside(config.output_dir)
+        terminal.say(f"The last launch had other settings and left no checkpoint. Its metrics are now in {kept}.")
     rank.tracker = Tracker(config.output_dir, config.mlflow)
     write_config(config.output_dir, dump_config(config))
     rank.tracker.describe(settings, dump_config(config))
