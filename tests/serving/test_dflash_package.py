@@ -42,6 +42,11 @@ def verified_drafts(target):
         yield drafts
 
 
+def to_stop(draft):
+    """Some versions of transformers verify nothing after a drafted stop token."""
+    return draft[: draft.index(257) + 1] if 257 in draft else draft
+
+
 def assert_same_drafts(drafter, peer, target):
     # The package shortens its last blocks, so it is given more room than is compared.
     ours = speculate(target, drafter, PROMPT, 12)
@@ -132,5 +137,5 @@ def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_
         # As the card warns.
         drafter = make_drafter(**{**WINDOW, "sliding_window": 7})
     ours = speculate(target_model(family), drafter, prompt[0].tolist(), 10)
-    assert [one.draft for one in ours.rounds] == theirs[1 : 1 + len(ours.rounds)]
+    assert [to_stop(one.draft) for one in ours.rounds] == [to_stop(one) for one in theirs[1 : 1 + len(ours.rounds)]]
     assert ours.tokens == names["output"][0, prompt.shape[1] :][:10].tolist()
