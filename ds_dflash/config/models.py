@@ -34,7 +34,7 @@ class DrafterConfig(Section):
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
     num_layers: PositiveInt | None = None
     """Default: 5."""
-    block_size: int | None = Field(None, ge=2)
+    block_size: int | None = Field(default=None, ge=2)
     """Slots in a block, the anchor included. Default: 16."""
     target_layer_ids: tuple[int, ...] | None = None
     """Target layers whose outputs the drafter reads. Default: five, evenly spaced from 1 to the third from last."""
@@ -46,7 +46,7 @@ class DrafterConfig(Section):
     """Query heads. Default: the target's."""
     num_kv_heads: PositiveInt | None = None
     """Key and value heads. Default: the target's."""
-    head_dim: int | None = Field(None, gt=0, multiple_of=2)
+    head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
     """Default: the target's."""
     sliding_window: PositiveInt | None = None
     """A query of a sliding layer sees keys fewer than this many positions away. Default: no sliding layers."""

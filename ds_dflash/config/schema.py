@@ -31,7 +31,7 @@ class TrainConfig(Section):
     """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
     lr: PositiveFloat = 6e-4
     """Peak of the learning rate, which then follows a cosine to zero."""
-    lr_warmup_share: float = Field(0.04, ge=0, lt=1)
+    lr_warmup_share: float = Field(default=0.04, ge=0, lt=1)
     """Share of the steps over which the rate rises to its peak."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, on the layers' matrices."""
@@ -106,7 +106,7 @@ class MlflowConfig(Section):
 
     tracking_uri: str | None = None
     """Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
-    experiment: str = Field("ds_dflash", min_length=1)
+    experiment: str = Field(default="ds_dflash", min_length=1)
     """Made if it does not exist."""
 
 
@@ -131,6 +131,11 @@ class RunConfig(Section):
     failure: FailureConfig = FailureConfig()
     mlflow: MlflowConfig = MlflowConfig()
     generate: GenerateConfig = GenerateConfig()
+
+    @property
+    def compile_cache(self) -> Path:
+        """The folder for compiled code."""
+        return self.compile.cache_dir or self.output_dir / "compile_cache"
 
     def updated(self, section: str, **values: Any) -> "RunConfig":
         """A copy with some keys of one section replaced."""

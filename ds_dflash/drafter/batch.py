@@ -64,7 +64,7 @@ def make_batch(
     sparse: bool,
     anchor_weight: float = 1.0,
 ) -> Batch:
-    """``anchors`` ascend. If there are fewer than ``slots`` has blocks, the rest see no context and count for nothing."""
+    """``anchors`` ascend. If there are fewer than ``slots`` has blocks, the rest count for nothing."""
     blocks, width = slots.reach.shape
     length, missing = len(row.tokens), blocks - len(anchors)
     reach = slots.reach * np.pad(labelled(row, anchors, width), ((0, missing), (0, 0))) * anchor_weight

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ds_dflash.drafter.blocks import layer_masks
 from ds_dflash.drafter.model import Drafter
+from ds_dflash.kernels.softmax import widen
 
 Choose = Callable[[Tensor], Tensor]
 """From scores [slots, vocabulary] to one token for each slot."""
@@ -44,7 +45,7 @@ class Proposer:
         return torch.cat(tokens[1:]), scores
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        shape, logits = self.drafter.shape, F.linear(hidden, self.head).float()
+        shape, logits = self.drafter.shape, widen(F.linear(hidden, self.head))
         if shape.logit_multiplier != 1:
             logits *= shape.logit_multiplier
         if shape.logit_softcap:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ds_dflash.config.schema import TopologyConfig, WarmupOrder
 from ds_dflash.errors import UserError
@@ -47,7 +48,7 @@ class Topology:
     def pairs(self) -> list[tuple[int, int]]:
         """Every (sender, receiver), in the order in which all ranks connect them."""
         rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
-        between = [pair for ranks in self.pipelines for pair in zip(ranks, ranks[1:], strict=False)]
+        between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]
         return between + [(rank, self.drafter_for(row)) for row in rows for rank in self.pipeline_for(row)]
 
     def crossing_share(self) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ds_dflash.data.anchors import candidates, draw_anchors
 from ds_dflash.data.order import row_rng
@@ -80,17 +81,16 @@ class DrafterRole:
             draw.anchor_weight,
         )
 
-    def rehearse_training(self, payload: Payload) -> None:
+    def gradients(self, payload: Payload, draw: Draw) -> tuple[Tensor, ...]:
         """Forward and backward alone. Nothing accumulates, so DeepSpeed's hooks do not fire."""
-        batch = self.batch(self.draws(Item(0))[0])
-        loss = self.objective(payload.features, payload.teacher, batch).loss
-        torch.autograd.grad(loss, list(self.drafter.parameters()))
+        loss = self.objective(payload.features, payload.teacher, self.batch(draw)).loss
+        return torch.autograd.grad(loss / max(draw.weight, 1), list(self.drafter.parameters()))
 
     def rehearse(self, payload: Payload) -> None:
         """Run every mode once, to compile."""
         if self.setup.config.train.precision == "fp8":
             self.drafter.cast_to_fp8()
-        self.rehearse_training(payload)
+        self.gradients(payload, self.draws(Item(0))[0])
         if len(self.setup.data.eval):
             self._evaluate_row(self.setup.row(Item(0)), payload, Tally(self.setup.shape.draft_tokens, self.device))
 

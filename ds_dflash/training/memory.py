@@ -52,17 +52,25 @@ def gpu_capacity(gib: float | None = None) -> int | None:
     return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
 
+def stages_needed(setup: Setup, capacity: int) -> int:
+    """The configured number of stages if each fits a GPU of ``capacity`` bytes, else the next number that does."""
+    for stages in range(setup.config.topology.target_stages, setup.needed_layers + 1):
+        if max(stage_bytes(setup, stages)) <= capacity * _USABLE:
+            return stages
+    raise UserError(
+        f"The target does not fit GPUs of {capacity / GIB:.3g} GiB in any number of stages. Lower data.row_tokens, "
+        "or set target.precision=fp8 or target.check_responses=false."
+    )
+
+
 def check_target_fits(setup: Setup, capacity: int) -> None:
-    """Refuse a target too large for a GPU of ``capacity`` bytes, and say how many stages it needs."""
-    need = max(stage_bytes(setup, setup.config.topology.target_stages))
-    if need <= capacity * _USABLE:
-        return
-    counts = range(1, setup.needed_layers + 1)
-    enough = next((stages for stages in counts if max(stage_bytes(setup, stages)) <= capacity * _USABLE), None)
-    remedy = "No number of stages is enough; try target.precision=fp8 or target.check_responses=false."
-    if enough is not None:
-        remedy = f"Set topology.target_stages={enough} and launch at least {enough + 1} ranks."
-    raise UserError(f"A target rank needs about {need / GIB:.3g} GiB, but a GPU has {capacity / GIB:.3g}. {remedy}")
+    """Refuse a target that is too large for its stages, and say how many it needs."""
+    stages, needed = setup.config.topology.target_stages, stages_needed(setup, capacity)
+    if needed > stages:
+        raise UserError(
+            f"The target does not fit: a rank needs about {max(stage_bytes(setup, stages)) / GIB:.3g} GiB, and a GPU "
+            f"has {capacity / GIB:.3g}. Set topology.target_stages={needed} and launch at least {needed + 1} ranks."
+        )
 
 
 def _features(setup: Setup) -> int:

@@ -117,7 +117,7 @@ def _faults(shape: DrafterShape, config: RunConfig) -> Iterator[str]:
     if (shape.selector_top_k or 0) > shape.vocab_size:
         yield f"drafter.selector_top_k must be at most the vocabulary's size, {shape.vocab_size}."
     if shape.num_heads % shape.num_kv_heads:
-        yield f"drafter.num_heads ({shape.num_heads}) must be a multiple of drafter.num_kv_heads ({shape.num_kv_heads})."
+        yield f"drafter.num_heads must be a multiple of drafter.num_kv_heads ({shape.num_kv_heads})."
     if shape.sliding_layers and (window is None or max(shape.sliding_layers) >= shape.num_layers):
         yield f"drafter.sliding_layers needs drafter.sliding_window, and layers from 0 to {shape.num_layers - 1}."
     if window is not None and window < shape.block_size:
@@ -127,7 +127,7 @@ def _faults(shape: DrafterShape, config: RunConfig) -> Iterator[str]:
     if config.data.row_tokens <= shape.block_size:
         yield f"data.row_tokens must be above drafter.block_size ({shape.block_size})."
     if config.data.anchors_per_row > config.data.row_tokens:
-        yield f"data.anchors_per_row ({config.data.anchors_per_row}) must be at most data.row_tokens ({config.data.row_tokens})."
+        yield f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens})."
     widths = (shape.hidden_size, shape.intermediate_size, shape.num_kv_heads * shape.head_dim, shape.vocab_size)
     if config.train.precision == "fp8" and any(width % fp8.ALIGNMENT for width in widths):
         yield f"train.precision=fp8 needs widths and a vocabulary that are multiples of 16, not {widths}; use bf16."

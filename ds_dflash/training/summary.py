@@ -17,6 +17,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     split = (
         f"{len(topology.targets)} target + {drafters} drafter ranks" if topology.pipelines else "one rank, both roles"
     )
+    epochs = setup.steps * setup.rows_per_step / stats.rows
     lines = [
         ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
         (
@@ -31,7 +32,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ),
         (
             "training",
-            f"{setup.steps:,} steps of {setup.rows_per_step} rows ({setup.steps * setup.rows_per_step / stats.rows:.3g} "
+            f"{setup.steps:,} steps of {setup.rows_per_step} rows ({epochs:.3g} "
             f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
         ),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),

@@ -1,0 +1,69 @@
+"""Our drafter step beside the peers' training modules and a large matrix product.
+
+Timed: anchors, masks, forward and backward on one row. The peers come from PyPI:
+pip install --no-deps specforge==0.2.0 speculators==0.9.0
+"""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.peers import PEERS, peer_step
+from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.side_by_side import Subject, compare, show
+from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.timing import Work, drafter_row, random_payload
+
+OURS = {
+    "bf16": (),
+    "fp8": ("train.precision=fp8",),
+    "bf16-all-slots": ("loss.slot_sampling=false",),
+    "fp8-all-slots": ("train.precision=fp8", "loss.slot_sampling=false"),
+    "dflash2": ("drafter.variant=dflash2",),
+    "dspark": ("drafter.variant=dspark",),
+}
+_SIDE, _PRODUCTS = 8192, 50
+
+
+def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Work:
+    """The code that a drafter rank runs."""
+    setup = one_rank(config, overrides)
+    role = DrafterRole(setup, device, Compiler(setup.config.compile.backend, device))
+    return drafter_row(role, random_payload(setup, device))
+
+
+def _peer(config: Path, name: str, device: torch.device) -> Work:
+    setup = one_rank(config)
+    return peer_step(name, setup.shape, setup.config.data.row_tokens, setup.config.data.anchors_per_row, device)
+
+
+def _product(device: torch.device) -> Work:
+    left, right, result = torch.randn(3, _SIDE, _SIDE, device=device, dtype=torch.bfloat16)
+    return lambda: [torch.mm(left, right, out=result) for _ in range(_PRODUCTS)]
+
+
+def main() -> None:
+    names = [*OURS, *PEERS, "product"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
+    parser.add_argument("--tokens", type=int, default=4096, help="in a row; one in eight is an anchor")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="all at once take a GPU of 140 GB")
+    parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        config = write_run(Path(folder), args.shape, args.tokens)
+        subjects: dict[str, Subject] = {name: partial(ours, config, overrides) for name, overrides in OURS.items()}
+        subjects |= {name: partial(_peer, config, name) for name in PEERS} | {"product": _product}
+        results = compare({name: subjects[name] for name in args.only}, args.profile)
+    show(results)
+    if ms := results.get("product", {}).get("ms"):
+        print(f"The {_PRODUCTS} bf16 products of side {_SIDE} ran at {_PRODUCTS * 2 * _SIDE**3 / ms / 1e9:.0f} TFLOP/s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Launching real training runs from a benchmark, and reading what they logged."""
+
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def launch(config: Path, output: Path, overrides: Sequence[str] = (), ranks: int = 1) -> Path:
+    """Train through the ``deepspeed`` launcher. What it prints goes to a file beside ``output``."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
+    return _run([*launcher, "--module"], config, output, overrides)
+
+
+def train_alone(config: Path, output: Path, overrides: Sequence[str]) -> Path:
+    """Train on one rank with an MLflow store of its own, without the seconds that the launcher takes."""
+    return _run([sys.executable, "-m"], config, output, [f"mlflow.tracking_uri=sqlite:///{output}.db", *overrides])
+
+
+def _run(starter: list[str], config: Path, output: Path, overrides: Sequence[str]) -> Path:
+    command = [*starter, "ds_dflash.train", "--config", str(config), f"output_dir={output}", *overrides]
+    log = output.with_name(output.name + ".txt")
+    with log.open("w") as file:
+        status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode
+    if status:
+        raise RuntimeError(f"The run in {output} failed:\n{log.read_text()[-4000:]}")
+    return output
+
+
+def logged(output: Path, key: str) -> dict[int, float]:
+    """A metric's values by step."""
+    records = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return {record["step"]: record["metrics"][key] for record in records if key in record.get("metrics", {})}

@@ -1,0 +1,47 @@
+"""Our target forward beside plain transformers, on four conversations of 2,048 tokens with no head."""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModel
+
+from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.side_by_side import Subject, compare, show
+from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.training.timing import Work, target_row
+
+
+def ours(config: Path, precision: str, device: torch.device) -> Work:
+    """The code that a target rank runs, on two rows."""
+    setup = one_rank(config, [f"target.precision={precision}"])
+    row = target_row(setup, 0, device, Compiler(setup.config.compile.backend, device))
+    return lambda: (row(), row())
+
+
+def _plain(config: Path, device: torch.device) -> Work:
+    described = AutoConfig.from_pretrained(config.parent / "target")
+    with device:
+        model = AutoModel.from_config(described, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+        tokens = torch.randint(described.vocab_size, (4, 2048))
+    return torch.no_grad()(partial(model, tokens, output_hidden_states=True, use_cache=False))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
+    parser.add_argument("--one-at-a-time", action="store_true", help="for a target of which the GPU holds only one copy")
+    parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        config = write_run(Path(folder), args.shape)
+        subjects: dict[str, Subject] = {"transformers": partial(_plain, config)}
+        subjects |= {precision: partial(ours, config, precision) for precision in ("bf16", "fp8")}
+        groups = [{name: subject} for name, subject in subjects.items()] if args.one_at_a_time else [subjects]
+        show({name: result for group in groups for name, result in compare(group, args.profile).items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Whole training steps on one rank, through the launcher, beside the sum of their parts."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.runs import launch, logged
+from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.side_by_side import device_name
+from ds_dflash.training.plan import measure
+from ds_dflash.training.rank import local_device
+
+_ROWS, _STEPS = 8, 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        config, output = write_run(Path(folder), args.shape), Path(folder) / "out"
+        overrides = [f"train.rows_per_step={_ROWS}", f"train.max_steps={_STEPS}", "train.log_every_steps=1", *args.overrides]
+        launch(config, output, overrides)
+        setup, rates = one_rank(config, overrides), logged(output, "perf/tokens_per_s")
+        rate = statistics.median(rate for step, rate in rates.items() if step > 2)
+        costs = measure(setup, local_device())
+        step_s = _ROWS * setup.config.data.row_tokens / rate
+        (warmup,) = json.loads((output / "warmup.json").read_text())
+        report = {
+            "device": device_name(),
+            "tokens_per_s": rate,
+            "peak_gib": logged(output, "memory/drafter_peak_gib")[_STEPS],
+            "step_s": step_s,
+            "parts_s": vars(costs),
+            "step_over_parts": step_s / (_ROWS * (costs.target_row + costs.drafter_row) + costs.optimizer_step),
+            "warmup_s": warmup["finished"] - warmup["started"],
+            "loss": list(logged(output, "train/loss").values()),
+        }
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()
