@@ -26,6 +26,8 @@ from ds_dflash.pipeline.verdict import Outcome, Status, describe, judge
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
+LAST_RESORT_S = 40
+"""Beyond ``failure.silence_timeout_s``, and more than an orderly exit takes."""
 _STORE_PATIENCE_S = 5
 
 
@@ -99,7 +101,9 @@ class Watchdog:
         heartbeat = self._heartbeat
         outcome = Outcome("failed")
         try:
+            self._rewind_last_resort()
             while not heartbeat.settled.wait(PERIOD_S) and not heartbeat.proposal:
+                self._rewind_last_resort()
                 if verdict := self._look():
                     self._propose(verdict)
             heartbeat.settled.wait(_STORE_PATIENCE_S)
@@ -112,6 +116,10 @@ class Watchdog:
                 with contextlib.suppress(psutil.Error):
                     child.kill()
             os._exit(1 if outcome.state == "failed" else 0)
+
+    def _rewind_last_resort(self) -> None:
+        """This thread too can be held up, by C code that keeps the GIL or by a hung file system. That timer cannot."""
+        faulthandler.dump_traceback_later(self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True)
 
     def _look(self) -> Outcome | None:
         with contextlib.suppress(BlockingIOError):

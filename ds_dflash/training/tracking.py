@@ -210,8 +210,8 @@ def last_settings(output_dir: Path) -> dict[str, Any]:
 
 def set_aside(output_dir: Path) -> Path:
     """Make the next launch a new MLflow run. Returns the folder that the old one's files are moved to."""
-    folder = output_dir / "logs" / f"earlier-run-{len(list(output_dir.glob('logs/earlier-run-*'))) + 1}"
-    folder.mkdir(parents=True)
+    folder = output_dir / f"earlier-run-{time.time_ns() // 1_000_000}"
+    folder.mkdir()
     for name in (STATE, METRICS):
         with contextlib.suppress(FileNotFoundError):
             (output_dir / name).rename(folder / name)
