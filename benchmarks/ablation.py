@@ -1,31 +1,30 @@
 """Accepted length against device seconds, for several recipes, each at its best learning rate.
 
-Each recipe's step is first timed alone on the device, and it then gets as many steps as fit the time that the paper's
-recipe takes for the config's `train.max_steps`. After that, runs may share the device.
+Each recipe has a process. Its step is timed with the device to itself, and it then gets as many steps as fit the time
+that the paper's recipe takes for the config's steps. After that, the recipes share the device.
 """
 
 import argparse
 import json
 import statistics
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
-from benchmarks.runs import logged, train_alone
 from benchmarks.shapes import one_rank
-from benchmarks.side_by_side import compare, device_name
+from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.optimizer import learning_rate
+from ds_dflash.training.rank import local_device
 from ds_dflash.training.target_role import TargetRole
-from ds_dflash.training.timing import Work, lone_engine
+from ds_dflash.training.timing import lone_engine, seconds
 
 # A recipe is some of these, joined by "+".
 PARTS = {
@@ -42,57 +41,79 @@ PARTS = {
     "fp8target": ("target.precision=fp8",),
     "allslots": ("loss.slot_sampling=false",),
 }
-_POINTS = 4
+_POINTS, _MOST_RATES, _RATE_STEP = 4, 5, 2.5
 
 
-def overrides_of(recipe: str) -> list[str]:
-    """The settings behind a recipe's name."""
-    return [override for part in recipe.split("+") for override in PARTS[part]]
+@cache
+def _target(config: Path, recipe: str) -> tuple[TargetRole, Compiler]:
+    setup = one_rank(config, [override for part in recipe.split("+") for override in PARTS[part]])
+    compiler = Compiler(setup.config.compile.backend, local_device())
+    return TargetRole(setup, 0, False, local_device(), compiler), compiler
 
 
-def whole_step(config: Path, overrides: Sequence[str], device: torch.device) -> Work:
-    """The target, the drafter and the optimizer, as one rank runs them."""
-    setup, numbers = one_rank(config, overrides), count()
-    compiler = Compiler(setup.config.compile.backend, device, setup.config.compile_cache)
-    target, role = TargetRole(setup, 0, False, device, compiler), DrafterRole(setup, device, compiler)
-    engine = lone_engine(role, setup.config)
-    role.rehearse(target.payload)
+class Run:
+    """The trainer's target, drafter and engine on one rank, with no checkpoints and no tracking."""
 
-    def work() -> None:
-        for item in [Item(next(numbers)) for _ in range(setup.rows_per_step)]:
-            target.compute(item, None, target.payload)
-            for draw in role.draws(item):
-                engine.accumulate(target.payload, role.batch(draw), 1 / max(draw.weight, 1))
-                engine.advance()
+    def __init__(self, config: Path, recipe: str, steps: int, rate: float, seed: int) -> None:
+        self.target, compiler = _target(config, recipe)
+        settings = self.target.setup.config.updated("train", lr=rate).model_copy(update={"seed": seed})
+        self.setup = self.target.setup = replace(self.target.setup, config=settings, steps=steps)
+        self.role = DrafterRole(self.setup, self.target.device, compiler)
+        self.engine = lone_engine(self.role, settings)
+        self.role.rehearse(self.target.payload)
 
-    return work
+    def step(self, step: int) -> None:
+        """Train."""
+        self.engine.set_rate(learning_rate(self.setup.config.train, step, self.setup.steps))
+        rows = {item: self.role.draws(item) for item in self.setup.schedule(0).training_items(step, 0, 1)}
+        weight = sum(draw.weight for draws in rows.values() for draw in draws)
+        for item, draws in rows.items():
+            self.target.compute(item, None, self.target.payload)
+            for draw in draws:
+                self.engine.accumulate(self.target.payload, self.role.batch(draw), 1 / max(weight, 1))
+                self.engine.advance()
+
+    def evaluate(self) -> float:
+        """The held-out accepted length."""
+        items = [Item(number, held_out=True) for number in range(len(self.setup.data.eval))]
+        return self.role.evaluate(items, self.target.feed(items))["eval/accepted_length"]
 
 
-@dataclass(frozen=True)
-class Study:
-    """Runs are kept in ``out``; one that is there is not made again."""
+def step_seconds(config: Path, recipe: str, repeats: int) -> float:
+    """The median step."""
+    run, steps = Run(config, recipe, repeats + 2, 1e-4, 0), count(1)
+    return seconds(lambda: run.step(next(steps)), run.target.device, repeats)
 
-    config: Path
-    out: Path
 
-    def settings(self, recipe: str) -> list[str]:
-        """All runs share a compile cache."""
-        return [f"compile.cache_dir={self.out / 'compile_cache'}", *overrides_of(recipe)]
+def curve(config: Path, recipe: str, steps: int, rate: float, seed: int) -> list[float]:
+    """The accepted length after each quarter of a run."""
+    run, points = Run(config, recipe, steps, rate, seed), []
+    for step in range(1, steps + 1):
+        run.step(step)
+        if step % (steps // _POINTS) == 0:
+            points.append(run.evaluate())
+    print(f"{recipe}: {steps} steps at {rate:g}, seed {seed}: {[round(point, 4) for point in points]}", flush=True)
+    return points
 
-    def step_seconds(self, recipes: Sequence[str]) -> dict[str, float]:
-        """Measured in turns."""
-        timed = compare({recipe: partial(whole_step, self.config, self.settings(recipe)) for recipe in recipes})
-        if failed := {recipe: result["error"] for recipe, result in timed.items() if "error" in result}:
-            raise RuntimeError(f"These recipes could not be timed: {failed}")
-        return {recipe: result["ms"] / 1000 for recipe, result in timed.items()}
 
-    def curve(self, recipe: str, steps: int, rate: float, seed: int) -> list[float]:
-        """Accepted length on held-out data after each quarter of a run."""
-        output = self.out / f"{recipe}-{steps}-{rate:g}-{seed}"
-        schedule = [f"train.max_steps={steps}", f"train.eval_every_steps={steps // _POINTS}", f"checkpoint.every_steps={steps}"]
-        if not (output / "drafter").exists():
-            train_alone(self.config, output, [*self.settings(recipe), *schedule, f"train.lr={rate}", f"seed={seed}"])
-        return list(logged(output, "eval/accepted_length").values())
+def study(pool: ProcessPoolExecutor, recipe: str, steps: int, args: argparse.Namespace, papers: Future[float]) -> dict[str, Any]:
+    """Try each rate with the first seed, and further rates while the best is at an end; then the other seeds."""
+
+    def train(rate: float, seed: int) -> list[float]:
+        return pool.submit(curve, args.config, recipe, steps, rate, seed).result()
+
+    rates = [papers.result()] if recipe in args.same_steps else args.rates
+    tried = {rate: train(rate, 0) for rate in rates}
+    best = max(tried, key=lambda rate: tried[rate][-1])
+    while 1 < len(tried) < _MOST_RATES and best in (min(tried), max(tried)):
+        further = best * _RATE_STEP if best == max(tried) else best / _RATE_STEP
+        tried[further] = train(further, 0)
+        best = max(tried, key=lambda rate: tried[rate][-1])
+    if recipe == "paper":
+        papers.set_result(best)
+    curves = [tried[best], *(train(best, seed) for seed in range(1, args.seeds))]
+    mean = statistics.fmean(points[-1] for points in curves)
+    return {"steps": steps, "rate": best, "mean": mean, "curves": curves, "by_rate": tried}
 
 
 def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
@@ -111,48 +132,49 @@ def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def table(results: dict[str, dict[str, Any]]) -> str:
+    """In Markdown."""
+    lines = ["| Recipe | Rate | Steps | Seconds | Accepted length | Seeds | At half time | Gain |", "|---" * 8 + "|"]
+    for recipe, result in results.items():
+        final = [points[-1] for points in result["curves"]]
+        half = statistics.fmean(points[_POINTS // 2 - 1] for points in result["curves"])
+        lines.append(
+            f"| {recipe} | {result['rate']:.2g} | {result['steps']} | {result['seconds']:.1f} | {result['mean']:.3f} "
+            f"| {min(final):.3f} to {max(final):.3f} | {half:.3f} | {result['mean'] / results['paper']['mean'] - 1:+.1%} |"
+        )
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, required=True, help="such as the one that learned_target writes")
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the results and the plot")
     parser.add_argument("--recipes", nargs="*", default=[], help=f"parts joined by '+', from: {', '.join(PARTS)}")
     parser.add_argument("--same-steps", nargs="*", default=[], help="recipes that get the paper's steps and rate")
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 9e-3])
+    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 7.5e-3], help="one alone is not tuned")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--timed-steps", type=int, default=40)
     args = parser.parse_args()
-    study, tuned = Study(args.config, args.out.absolute()), ["paper", *args.recipes]
-    study.out.mkdir(parents=True, exist_ok=True)
-    paper_steps = one_rank(args.config).steps
-    seconds = study.step_seconds([*tuned, *args.same_steps])
-    print(f"ms a step: { {recipe: round(1000 * value, 1) for recipe, value in seconds.items()} }", flush=True)
-    shares = {recipe: seconds["paper"] / seconds[recipe] if recipe in tuned else 1 for recipe in seconds}
-    steps = {recipe: int(paper_steps * share) // _POINTS * _POINTS for recipe, share in shares.items()}
+    args.out.mkdir(parents=True, exist_ok=True)
+    paper_steps, recipes = one_rank(args.config).steps, ["paper", *args.recipes, *args.same_steps]
+    pools = {recipe: ProcessPoolExecutor(1, processes_context()) for recipe in recipes}
+    for compiled in [pool.submit(step_seconds, args.config, recipe, 1) for recipe, pool in pools.items()]:
+        compiled.result()
+    times = {recipe: pools[recipe].submit(step_seconds, args.config, recipe, args.timed_steps).result() for recipe in pools}
+    print(f"ms a step: { {recipe: round(1000 * time, 1) for recipe, time in times.items()} }", flush=True)
 
-    with ThreadPoolExecutor(args.jobs) as pool:
-        trials = {r: {rate: pool.submit(study.curve, r, steps[r], rate, 0) for rate in args.rates} for r in tuned}
-        sweeps, rates, runs = {}, {}, {}
-        for recipe in seconds:
-            if recipe in tuned:
-                sweeps[recipe] = {rate: trial.result()[-1] for rate, trial in trials[recipe].items()}
-                rates[recipe] = max(args.rates, key=sweeps[recipe].__getitem__)
-                print(f"{recipe}, {steps[recipe]} steps, by rate: {sweeps[recipe]}", flush=True)
-            rate = rates.setdefault(recipe, rates["paper"])
-            runs[recipe] = [pool.submit(study.curve, recipe, steps[recipe], rate, seed) for seed in range(args.seeds)]
+    papers_rate: Future[float] = Future()
 
-    results: dict[str, dict[str, Any]] = {}
-    print("| Recipe | Rate | Steps | Seconds | Accepted length | Seeds | At half time | Gain |\n" + "|---" * 8 + "|")
-    for recipe, futures in runs.items():
-        curves = [future.result() for future in futures]
-        final, total = [curve[-1] for curve in curves], steps[recipe] * seconds[recipe]
-        mean, half = statistics.fmean(final), statistics.fmean(curve[_POINTS // 2 - 1] for curve in curves)
-        results[recipe] = {"seconds": total, "mean": mean, "curves": curves, "by_rate": sweeps.get(recipe)}
-        print(
-            f"| {recipe} | {rates[recipe]:g} | {steps[recipe]} | {total:.1f} | {mean:.3f} | {min(final):.3f} to "
-            f"{max(final):.3f} | {half:.3f} | {mean / results['paper']['mean'] - 1:+.1%} |"
-        )
-    (study.out / "results.json").write_text(json.dumps(results, indent=1))
-    plot(results, study.out / "ablation.png")
+    def result_of(recipe: str) -> dict[str, Any]:
+        share = 1 if recipe in args.same_steps else times["paper"] / times[recipe]
+        steps = int(paper_steps * share) // _POINTS * _POINTS
+        return study(pools[recipe], recipe, steps, args, papers_rate) | {"seconds": steps * times[recipe]}
+
+    with ThreadPoolExecutor(len(recipes)) as threads:
+        results = dict(zip(recipes, threads.map(result_of, recipes), strict=True))
+    print(table(results), flush=True)
+    (args.out / "results.json").write_text(json.dumps(results, indent=1))
+    plot(results, args.out / "ablation.png")
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def main() -> None:
         "target": {"model": str(out / "target"), "check_responses": False},
         "data": {"train": str(out / "train.jsonl"), "eval": str(out / "eval.jsonl"), "cache_dir": str(out / "data")},
         "drafter": {"num_layers": 2, "target_layer_ids": [1, 3, 5]},
-        "train": {"rows_per_step": 1, "max_steps": 600},
+        "train": {"rows_per_step": 1, "max_steps": 500},
     }
     (out / "run.yaml").write_text(yaml.safe_dump(config))
 

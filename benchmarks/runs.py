@@ -13,16 +13,7 @@ def launch(config: Path, output: Path, overrides: Sequence[str] = (), ranks: int
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
-    return _run([*launcher, "--module"], config, output, overrides)
-
-
-def train_alone(config: Path, output: Path, overrides: Sequence[str]) -> Path:
-    """Train on one rank with an MLflow store of its own, without the seconds that the launcher takes."""
-    return _run([sys.executable, "-m"], config, output, [f"mlflow.tracking_uri=sqlite:///{output}.db", *overrides])
-
-
-def _run(starter: list[str], config: Path, output: Path, overrides: Sequence[str]) -> Path:
-    command = [*starter, "ds_dflash.train", "--config", str(config), f"output_dir={output}", *overrides]
+    command = [*launcher, "--module", "ds_dflash.train", "--config", str(config), f"output_dir={output}", *overrides]
     log = output.with_name(output.name + ".txt")
     with log.open("w") as file:
         status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode

@@ -1,6 +1,7 @@
 """Timing several subjects on one device in one run. Each has a process: they compile together and are timed in turns."""
 
 import multiprocessing
+import os
 import statistics
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,9 +17,17 @@ Subject = Callable[[torch.device], Work]
 _WARM_UP, _REPEATS, _ROUNDS = 4, 6, 2
 
 
+def processes_context() -> Any:
+    """Forks from a process that has made the slow imports. DeepSpeed is not among them, as it would start CUDA."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.shapes", "benchmarks.side_by_side", "torch._inductor.compile_fx"])
+    return context
+
+
 def compare(subjects: Mapping[str, Subject], profile: bool = False) -> dict[str, dict[str, Any]]:
     """For each subject: median ``ms`` and ``peak_gib``, and if asked its ``kernels`` in ms; or its ``error``."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    context, pipes, processes = processes_context(), {}, []
     for name, subject in subjects.items():
         pipes[name], theirs = context.Pipe()
         processes.append(context.Process(target=_serve, args=(subject, theirs)))

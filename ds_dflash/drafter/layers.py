@@ -31,7 +31,7 @@ class Projection(nn.Module):
         self.cast: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.cast is not None:
+        if self.cast is not None and self.training:
             return fp8.trained_linear(x, self.weight, self.cast)
         return F.linear(x, self.weight)
 

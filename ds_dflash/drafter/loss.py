@@ -47,7 +47,11 @@ class Objective(nn.Module):
         self._decay = to_device(self.decay, head.weight.device).float()
 
     def forward(self, features: Tensor, teacher: Teacher | None, batch: Batch) -> Scores:
-        hidden = self.drafter(features, batch.embeddings, batch.positions, batch.masks, batch.keep)
+        wanted = torch.is_grad_enabled()
+        # Without gradients the layers would need graphs of their own, which would lengthen the warm-up.
+        with torch.enable_grad():
+            hidden = self.drafter(features, batch.embeddings, batch.positions, batch.masks, batch.keep)
+        hidden = hidden if wanted else hidden.detach()
         losses, hits, start = [], [], 0
         for states in hidden.split([slots for _, slots in batch.chunks]):
             loss, hit = self._chunk(states, teacher, batch, slice(start, start + len(states)))

@@ -39,7 +39,7 @@ def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Ma
         return seen
 
     partial, full = classify_tiles(spans, keys)
-    lists = {}
+    lists: dict[str, Any] = {}
     for name, tiles in (("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T)):
         first = np.argsort(~tiles, axis=1, kind="stable")
         lists[f"{name}_num_blocks"] = to_device(tiles.sum(1).astype(np.int32), device)[None, None]

@@ -12,6 +12,9 @@ from torch.fx import _symbolic_trace
 
 from ds_dflash.config.schema import Backend
 
+# It would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel several times slower than the two.
+_INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
+
 
 class CompiledCodeError(RuntimeError):
     """Compiled code was entered where ``torch.compile``'s process-wide state cannot be trusted."""
@@ -31,7 +34,8 @@ class Compiler:
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.backend == "none":
             return function
-        compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False)
+        options = _INDUCTOR_OPTIONS if self.backend == "inductor" else None
+        compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False, options=options)
 
         @functools.wraps(function)
         def guarded(*args: Any) -> Any:

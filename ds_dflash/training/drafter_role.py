@@ -1,6 +1,6 @@
 """The drafter's side of the job: its model, its batches and its evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,7 +94,7 @@ class DrafterRole:
         if len(self.setup.data.eval):
             self._evaluate_row(self.setup.row(Item(0)), payload, Tally(self.setup.shape.draft_tokens, self.device))
 
-    def evaluate(self, items: list[Item | None], payloads: Iterator[Payload]) -> dict[str, float]:
+    def evaluate(self, items: Sequence[Item | None], payloads: Iterator[Payload]) -> dict[str, float]:
         """Metrics over all drafters' held-out rows. A collective."""
         tally, walked = Tally(self.setup.shape.draft_tokens, self.device), np.zeros(2, np.int64)
         for item, payload in zip(items, payloads, strict=False):

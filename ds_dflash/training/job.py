@@ -77,7 +77,7 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
     if target and setup.checks_responses:
         _check_responses(target, rank, end)
     figures = _report_agreement(begun, rank) if setup.checks_responses else {}
-    payloads = target.feed(schedule) if target else _receive(setup, end, schedule, buffers)
+    payloads = target.feed(schedule.items(0, 1)) if target else _receive(setup, end, schedule, buffers)
     return Loop(rank, role, engine, begun.settings, figures).run(schedule, payloads)
 
 

@@ -12,6 +12,7 @@ from ds_dflash.data.build import Progress
 from ds_dflash.data.order import row_index
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.row import Row
+from ds_dflash.drafter.files import check_export_folder
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
@@ -87,6 +88,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
         config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
     precision = config.target.precision or ("fp32" if config.train.precision == "fp32" else "bf16")
     config = config.updated("target", precision=precision)
+    check_export_folder(config.output_dir / "drafter")
 
     facts = read_facts(config.target)
     shape = resolve_shape(config, facts)

@@ -20,6 +20,7 @@ _VARIANT_SIZES: dict[str, dict[str, int]] = {
     "dspark": {"markov_rank": 256},
 }
 _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers", "selector_top_k")
+_NOT_INHERITED = {"num_target_layers", "embedding_scale", "logit_multiplier", "logit_softcap"}
 UNCHOSEN = -1
 """The mask token of a shape, until the data has been read."""
 
@@ -38,7 +39,7 @@ def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     if fields.get("sliding_window") and wanted.sliding_layers is None and not fields.get("sliding_layers"):
         fields["sliding_layers"] = tuple(range(fields["num_layers"]))
     shape = DrafterShape(**fields | {"sample_from_anchor": wanted.variant == "dspark", "causal_layers": ()})
-    if faults := list(_faults(shape, config)):
+    if faults := list(_faults(shape, config, facts)):
         raise UserError("\n".join(faults))
     return shape
 
@@ -98,15 +99,15 @@ def _inherit(source: DrafterShape, wanted: DrafterConfig, given: dict[str, Any],
             f"drafter.init_from was made for a target with hidden size {source.hidden_size} and {source.vocab_size} "
             f"tokens, but this one has {facts.hidden_size} and {facts.vocab_size}."
         )
-    fields = source.model_dump(exclude_none=True, exclude={"num_target_layers", "embedding_scale"})
+    fields = source.model_dump(exclude_none=True, exclude=_NOT_INHERITED)
     for key, value in given.items():
         if key not in _FREE_IN_WARM_START and fields.get(key, value) != value:
             raise UserError(f"drafter.{key} is {value}, but drafter.init_from has {fields[key]}. Remove the key.")
     return fields
 
 
-def _faults(shape: DrafterShape, config: RunConfig) -> Iterator[str]:
-    ids, last, window = list(shape.target_layer_ids), shape.num_target_layers - 2, shape.sliding_window
+def _faults(shape: DrafterShape, config: RunConfig, facts: TargetFacts) -> Iterator[str]:
+    ids, last, window = list(shape.target_layer_ids), facts.num_layers - 2, shape.sliding_window
     if not ids or ids != sorted(set(ids)) or ids[0] < 0 or ids[-1] > last:
         yield (
             f"drafter.target_layer_ids is {ids}; they must ascend without repeats, from 0 to {last} "

@@ -1,6 +1,6 @@
 """The target's side of the job: one stage, turning rows into payloads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -81,9 +81,9 @@ class TargetRole:
         slots = [Outputs(each, each.tensors(), None if self._last else self.new_stream()) for each in payloads]
         serve(end, schedule, [self.new_stream() for _ in range(2 if self.layers.start else 0)], slots, work)
 
-    def feed(self, schedule: Schedule) -> Iterator[Payload]:
+    def feed(self, items: Iterable[Item | None]) -> Iterator[Payload]:
         """For a drafter in this same process: each row is computed when it is asked for."""
-        for item in schedule.items(0, 1):
+        for item in items:
             assert item is not None
             self.compute(item, None, self.payload)
             yield self.payload

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import count, pairwise
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -13,10 +14,12 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.engine import Engine
 from ds_dflash.training.payload import Payload, new_payload, training_dtype
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.target_role import TargetRole
+
+if TYPE_CHECKING:
+    from ds_dflash.training.engine import Engine
 
 Work = Callable[[], object]
 
@@ -73,8 +76,10 @@ def drafter_row(role: DrafterRole, payload: Payload) -> Work:
     return work
 
 
-def lone_engine(role: DrafterRole, config: RunConfig) -> Engine:
+def lone_engine(role: DrafterRole, config: RunConfig) -> "Engine":
     """A DeepSpeed engine whose world is this process."""
+    from ds_dflash.training.engine import Engine
+
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not dist.is_initialized():
         backend = "nccl" if role.device.type == "cuda" else "gloo"
