@@ -110,7 +110,8 @@ def _on_hosts(nodes, folders, hosts, rank):
     if folders:
         os.chdir(folders[node])
     if hosts:
-        os.environ["MASTER_ADDR"] = ADDRESSES[0]
+        # The first host's name means loopback on that host itself, as it does on Debian.
+        os.environ["MASTER_ADDR"] = ADDRESSES[0] if node else "127.0.1.1"
         with Path("/run/netns", hosts.names[node]).open() as file:
             assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.verdict import Outcome, Status
@@ -17,7 +18,7 @@ class Heartbeat:
 
     def __init__(self, world: World, own_status: Callable[[], Status]) -> None:
         self._world, self._own_status = world, own_status
-        self._store = world.side_store
+        self._store: Any = world.side_store
         self._keys = [f"status/{rank}" for rank in range(len(world.members))]
         self.statuses = [Status() for _ in self._keys]
         self.heard = [time.monotonic() for _ in self._keys]

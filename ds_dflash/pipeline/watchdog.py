@@ -118,7 +118,7 @@ class Watchdog:
             os._exit(1 if outcome.state == "failed" else 0)
 
     def _rewind_last_resort(self) -> None:
-        """This thread too can be held up, by C code that keeps the GIL or by a hung file system. That timer cannot."""
+        """This thread too can be held up, as by C code that keeps the GIL. faulthandler's timer needs no GIL."""
         faulthandler.dump_traceback_later(self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True)
 
     def _look(self) -> Outcome | None:
@@ -146,16 +146,17 @@ class Watchdog:
         # In a collective it is a guess which rank holds up the rest, so the others' stacks may be needed too.
         if outcome.culprit is not None:
             faulthandler.dump_traceback(sys.stderr)
-        speaks = rank == 0 if outcome.state != "failed" else self._claim_voice()
+        speaks = rank == 0 if outcome.state != "failed" else self._claim_voice(outcome)
         if speaks and outcome.lost and outcome.culprit != rank:
             _put_down(self._neighbours.get(-1 if outcome.culprit is None else outcome.culprit))
         self._farewell(outcome, speaks)
         if rank == 0:
             self._heartbeat.all_told.wait(_STORE_PATIENCE_S)
 
-    def _claim_voice(self) -> bool:
-        """One rank on each host tells of a failure: its first, if that is still able to."""
-        if self._world.rank != min(self._neighbours):
+    def _claim_voice(self, outcome: Outcome) -> bool:
+        """One rank on each host tells of a failure: the first that is still able to."""
+        able = [rank for rank in self._neighbours if not (outcome.lost and rank == outcome.culprit)]
+        if able[:1] != [self._world.rank]:
             time.sleep(1)
         try:
             Path(tempfile.gettempdir(), f"ds_dflash-{self._world.job_id}-{self._world.launch.node}").touch(

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.hosts import NoNamespacesError, two_hosts
 from benchmarks.launches import Launched
 from tests import tiny
-from tests.faults import at, errors, hold, on_hosts, reached, together
+from tests.faults import at, die, errors, hold, on_hosts, reached, together
 from tests.jobs import Job, distance, final_weights, join_ranks
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
@@ -46,6 +46,17 @@ def test_a_cut_link_ends_the_job_on_both_hosts(run_config, tmp_path, hosts):
     assert [join_ranks([process]) for process in job.processes] == [[1], [1]]
     blamed = sorted(message.partition(" has not been heard")[0] for message in errors(job.output))
     assert blamed == [f"Rank 0 (drafter) on {FIRST}", f"Rank 1 (target) on {SECOND}"]
+
+
+@pytest.mark.parametrize(("nodes", "victim", "host"), [((0, 1, 1), 2, SECOND), ((0, 0, 1), 0, FIRST)], ids=["2", "0"])
+def test_a_death_is_told_once_on_each_host(run_config, tmp_path, nodes, victim, host):
+    hook = together(on_hosts(nodes), at(victim, "taking its warm-up turn", die))
+    job = Job(run_config, tmp_path / "out", 3, hook=hook).start()
+    assert all(join_ranks([process])[0] for process in job.processes)
+    first, second = errors(job.output)
+    for message in (first, second):
+        assert message.startswith(f"Rank {victim} (")
+        assert f" on {host} died while" in message
 
 
 @pytest.fixture
