@@ -19,8 +19,30 @@ Spans = NDArray[np.int64]
 """[runs, 2, queries]: where each run of visible keys starts, and where it stops (exclusive)."""
 Mask = BlockMask | Tensor
 
-# Without this, fewer than 128 queries would go to a decoding kernel.
-KERNEL_OPTIONS: Any = {"BACKEND": "TRITON"}
+# Measured on these masks, whose runs of keys are shorter than those that inductor's own choice suits.
+_HOPPER_OPTIONS = {
+    "fwd_BLOCK_M": 64,
+    "fwd_BLOCK_N": 64,
+    "fwd_num_stages": 3,
+    "fwd_num_warps": 4,
+    "bwd_BLOCK_M1": 32,
+    "bwd_BLOCK_N1": 64,
+    "bwd_BLOCK_M2": 64,
+    "bwd_BLOCK_N2": 32,
+    "bwd_num_stages": 3,
+    "bwd_num_warps": 4,
+}
+
+
+@torch.compiler.assume_constant_result
+def _on_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def _kernel_options(query: Tensor) -> Any:
+    tuned = query.shape[-1] == 128 and query.dtype == torch.bfloat16 and _on_hopper()
+    # Without the backend, fewer than 128 queries would go to a decoding kernel.
+    return {"BACKEND": "TRITON", **(_HOPPER_OPTIONS if tuned else {})}
 
 
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:
@@ -85,7 +107,7 @@ def attend(
             block_mask=mask,
             scale=scale,
             enable_gqa=True,
-            kernel_options=KERNEL_OPTIONS,
+            kernel_options=_kernel_options(query),
             return_aux=AuxRequest(lse=sinks is not None),
         )
         lse = extra.lse

@@ -1,0 +1,19 @@
+# Eight GPUs of 80 GB. docs/recipes.md gives the reasons for the loss and the optimizer.
+output_dir: runs/qwen3-8b
+deepspeed: zero1.json
+target:
+  model: Qwen/Qwen3-8B
+data:
+  train: responses.jsonl  # from `ds-dflash generate`
+  template_args: {enable_thinking: false}  # as it will be served
+drafter:
+  variant: dflash2  # for vLLM, SGLang and llama.cpp; transformers serves only `dflash`
+loss:
+  kl: 1
+  weights: dpace
+train:
+  optimizer: muon
+topology:
+  drafter_ranks: 4  # `ds-dflash plan` finds the best split for your GPUs
+warmup:
+  order: leaders
