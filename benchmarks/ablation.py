@@ -96,7 +96,9 @@ def curve(config: Path, recipe: str, steps: int, rate: float, seed: int) -> list
     return points
 
 
-def study(pool: ProcessPoolExecutor, recipe: str, steps: int, args: argparse.Namespace, papers: Future[float]) -> dict[str, Any]:
+def study(
+    pool: ProcessPoolExecutor, recipe: str, steps: int, args: argparse.Namespace, papers: Future[float]
+) -> dict[str, Any]:
     """Try each rate with the first seed, and further rates while the best is at an end; then the other seeds."""
 
     def train(rate: float, seed: int) -> list[float]:
@@ -126,7 +128,9 @@ def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
         times = [result["seconds"] * (index + 1) / _POINTS for index in range(_POINTS)]
         style = {"color": "black"} if recipe == "paper" else {"linestyle": "-" if place < 10 else "--"}
         (line,) = axes.plot(times, list(map(statistics.fmean, points)), marker=".", label=recipe, **style)
-        axes.fill_between(times, list(map(min, points)), list(map(max, points)), color=line.get_color(), alpha=0.2, lw=0)
+        axes.fill_between(
+            times, list(map(min, points)), list(map(max, points)), color=line.get_color(), alpha=0.2, lw=0
+        )
     axes.set(xlabel=f"seconds on {device_name()}", ylabel="accepted length, held out")
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(path, dpi=110)
@@ -160,7 +164,9 @@ def main() -> None:
     pools = {recipe: ProcessPoolExecutor(1, processes_context()) for recipe in recipes}
     for compiled in [pool.submit(step_seconds, args.config, recipe, 1) for recipe, pool in pools.items()]:
         compiled.result()
-    times = {recipe: pools[recipe].submit(step_seconds, args.config, recipe, args.timed_steps).result() for recipe in pools}
+    times = {
+        recipe: pools[recipe].submit(step_seconds, args.config, recipe, args.timed_steps).result() for recipe in pools
+    }
     print(f"ms a step: { {recipe: round(1000 * time, 1) for recipe, time in times.items()} }", flush=True)
 
     papers_rate: Future[float] = Future()

@@ -62,7 +62,9 @@ def main() -> None:
         results = compare({name: subjects[name] for name in args.only}, args.profile)
     show(results)
     if ms := results.get("product", {}).get("ms"):
-        print(f"The {_PRODUCTS} bf16 products of side {_SIDE} ran at {_PRODUCTS * 2 * _SIDE**3 / ms / 1e9:.0f} TFLOP/s.")
+        print(
+            f"The {_PRODUCTS} bf16 products of side {_SIDE} ran at {_PRODUCTS * 2 * _SIDE**3 / ms / 1e9:.0f} TFLOP/s."
+        )
 
 
 if __name__ == "__main__":

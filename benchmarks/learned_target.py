@@ -57,7 +57,9 @@ def pretrain(tokens: torch.Tensor, steps: int, batch: int) -> Any:
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": _VOCAB}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": _CONTEXT}
     with tokens.device:
-        model = Qwen3ForCausalLM(Qwen3Config(**sizes, **heads, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0))
+        model = Qwen3ForCausalLM(
+            Qwen3Config(**sizes, **heads, tie_word_embeddings=True, eos_token_id=0, pad_token_id=0)
+        )
     for layer in model.model.layers if tokens.is_cuda else ():
         layer.compile()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
@@ -77,7 +79,9 @@ def write_responses(path: Path, model: Any, prompts: torch.Tensor, length: int, 
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     with path.open("w") as file:
         for part in prompts.split(_SAMPLING_BATCH):
-            for ids in model.generate(part, attention_mask=torch.ones_like(part), max_new_tokens=length, **sampling).tolist():
+            for ids in model.generate(
+                part, attention_mask=torch.ones_like(part), max_new_tokens=length, **sampling
+            ).tolist():
                 mask = [0] * _PROMPT + [1] * (len(ids) - _PROMPT)
                 file.write(json.dumps({"input_ids": ids, "loss_mask": mask}) + "\n")
 

@@ -54,7 +54,9 @@ def show(results: Mapping[str, Mapping[str, Any]]) -> None:
                 print(f"{ms:8.2f} {calls:4d}  {kernel[:110]}")
     print(f"\n{device_name()}, torch {torch.__version__}\n| | ms | Peak GiB |\n|---|---|---|")
     for name, result in results.items():
-        cells = f"failed: {result['error']} |" if "error" in result else f"{result['ms']:.1f} | {result['peak_gib']:.1f}"
+        cells = (
+            f"failed: {result['error']} |" if "error" in result else f"{result['ms']:.1f} | {result['peak_gib']:.1f}"
+        )
         print(f"| {name} | {cells} |", flush=True)
 
 

@@ -32,7 +32,9 @@ def _plain(config: Path, device: torch.device) -> Work:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
-    parser.add_argument("--one-at-a-time", action="store_true", help="for a target of which the GPU holds only one copy")
+    parser.add_argument(
+        "--one-at-a-time", action="store_true", help="for a target of which the GPU holds only one copy"
+    )
     parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -42,7 +42,10 @@ def main() -> None:
         def two_ranks(role: str) -> None:
             for rank in ("first", "later"):
                 with ProcessPoolExecutor(1, processes_context()) as process:
-                    print(f"{role}, {rank} rank: {process.submit(turn, config, args.overrides, role).result()}", flush=True)
+                    print(
+                        f"{role}, {rank} rank: {process.submit(turn, config, args.overrides, role).result()}",
+                        flush=True,
+                    )
 
         list(threads.map(two_ranks, ("target", "drafter")))
     print(device_name())

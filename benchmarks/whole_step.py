@@ -22,7 +22,12 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config, output = write_run(Path(folder), args.shape), Path(folder) / "out"
-        overrides = [f"train.rows_per_step={_ROWS}", f"train.max_steps={_STEPS}", "train.log_every_steps=1", *args.overrides]
+        overrides = [
+            f"train.rows_per_step={_ROWS}",
+            f"train.max_steps={_STEPS}",
+            "train.log_every_steps=1",
+            *args.overrides,
+        ]
         launch(config, output, overrides)
         setup, rates = one_rank(config, overrides), logged(output, "perf/tokens_per_s")
         rate = statistics.median(rate for step, rate in rates.items() if step > 2)

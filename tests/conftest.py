@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["DS_DFLASH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Code that acts as a rank sets the launcher's variables, which later tests must not inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -105,7 +105,9 @@ class Case:
         probs = logits.softmax(0)
         term, overlap = -(loss.ce or 0) * probs[label].log(), probs[label]
         if loss.kl or loss.tv:
-            p, q = (torch.cat([top, 1 - top.sum()[None]]) for top in (self.teacher.probs[at], probs[self.teacher.ids[at]]))
+            p, q = (
+                torch.cat([top, 1 - top.sum()[None]]) for top in (self.teacher.probs[at], probs[self.teacher.ids[at]])
+            )
             term = term + (loss.kl or 0) * (p * (p / q).log()).sum() + (loss.tv or 0) * (p - q).abs().sum() / 2
             overlap = torch.minimum(p, q).sum()
         if selector := drafter.candidate_selector:

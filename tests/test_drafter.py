@@ -33,7 +33,11 @@ def test_labels_are_the_tokens_after_the_anchor():
     batch = case.batch(anchors=[2])
     assert torch.equal(batch.embeddings, case.embedding[[12, 95]])
     assert batch.positions[10:].tolist() == [2, 3, 4, 5]
-    assert (batch.keep.tolist(), batch.labels.tolist(), batch.previous.tolist()) == ([1, 2, 3], [13, 14, 15], [12, 13, 14])
+    assert (batch.keep.tolist(), batch.labels.tolist(), batch.previous.tolist()) == (
+        [1, 2, 3],
+        [13, 14, 15],
+        [12, 13, 14],
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

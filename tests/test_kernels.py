@@ -54,7 +54,10 @@ def test_the_block_mask_lists_every_tile_that_matters(seed):
             found[line, indices[0, 0, line, :count]] = True
         return found
 
-    partial, full = tiles(sparse.kv_num_blocks, sparse.kv_indices), tiles(sparse.full_kv_num_blocks, sparse.full_kv_indices)
+    partial, full = (
+        tiles(sparse.kv_num_blocks, sparse.kv_indices),
+        tiles(sparse.full_kv_num_blocks, sparse.full_kv_indices),
+    )
     assert torch.equal(tiles(sparse.q_num_blocks, sparse.q_indices), partial.T)
     assert torch.equal(tiles(sparse.full_q_num_blocks, sparse.full_q_indices), full.T)
     assert not (partial & full).any()
@@ -83,7 +86,9 @@ def test_attention_kernels_agree_at_odd_sizes(device, extras):
     # flex_attention has a backward pass only on a GPU.
     inputs = [torch.randn(1, *size, 16, device=device, requires_grad=on_gpu) for size in ((4, 30), (2, 67), (2, 67))]
     options = {"softcap": 1.5, "sinks": torch.randn(4, device=device)} if extras else {}
-    fast = (torch.compile(attend, fullgraph=True) if on_gpu else attend)(*inputs, make_mask(spans, 67, device, True), **options)
+    fast = (torch.compile(attend, fullgraph=True) if on_gpu else attend)(
+        *inputs, make_mask(spans, 67, device, True), **options
+    )
     plain = attend(*inputs, make_mask(spans, 67, device, False), **options)
     assert relative_error(fast, plain) < 1e-3
     if on_gpu:
@@ -122,7 +127,9 @@ def test_fp8_products_are_within_their_rounding(device):
     plain = F.linear(x, linear.weight)
     assert 0 < relative_error(fast, plain) < 0.06
     upstream = 1e-6 * torch.randn_like(plain)
-    for found, expected in zip(*(torch.autograd.grad(out, (x, linear.weight), upstream) for out in (fast, plain)), strict=True):
+    for found, expected in zip(
+        *(torch.autograd.grad(out, (x, linear.weight), upstream) for out in (fast, plain)), strict=True
+    ):
         assert 0 < relative_error(found, expected) < 0.08
 
 

@@ -36,9 +36,7 @@ def run(config: RunConfig, rank: Rank) -> Outcome | None:
         rank.watchdog.waiting("connecting to the other ranks")
         links = connect(rank.world, setup.topology, rank.device)
         end = Endpoint(rank.world.rank, setup.topology, links, rank.device, rank.idle)
-        compiler = Compiler(
-            config.compile.backend, rank.device, config.compile_cache
-        )
+        compiler = Compiler(config.compile.backend, rank.device, config.compile_cache)
         if rank.watchdog.role == "target":
             _be_target(begun, rank, end, compiler)
         else:

@@ -1,0 +1,53 @@
+"""Rules that hold for the whole source tree."""
+
+import ast
+import re
+
+from tests.jobs import REPOSITORY
+
+# A package may import those in earlier lines, but none beside it or after it.
+LAYERS = [
+    {"errors"},
+    {"config"},
+    {"kernels"},
+    {"data", "target", "drafter", "pipeline"},
+    {"generation"},
+    {"evaluation"},
+    {"training"},
+    {"commands", "train"},
+    {"cli", "__init__"},
+]
+SOURCES = sorted((REPOSITORY / "ds_dflash").rglob("*.py"))
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    height = {name: index for index, names in enumerate(LAYERS) for name in names}
+    edges = {
+        (path.relative_to(REPOSITORY).parts[1].removesuffix(".py"), module.split(".")[1])
+        for path in SOURCES
+        for module in imported_modules(path)
+        if module.startswith("ds_dflash.")
+    }
+    assert ("training", "pipeline") in edges
+    assert [(user, used) for user, used in edges if user != used and height[used] >= height[user]] == []
+
+
+def test_nothing_hides_a_compile_fault():
+    forbidden = re.compile("force_compile_during_fx_trace|error_on_nested_fx_trace|suppress_errors")
+    assert [path for path in SOURCES if forbidden.search(path.read_text())] == []
+
+
+def test_links_in_the_docs_lead_somewhere():
+    pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
