@@ -18,7 +18,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
-from ds_dflash.training.rank import local_device
+from ds_dflash.pipeline.device import local_device
 
 _VOCAB, _CONTEXT, _PROMPT = 8192, 512, 64
 _PEAK_RATE, _FILE_CHARACTERS, _SAMPLING_BATCH = 2e-3, 40_000, 4096

@@ -20,9 +20,9 @@ from ds_dflash.data.render import prompt_ids
 from ds_dflash.drafter.files import load_drafter
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.evaluation.measure import accepted_length
+from ds_dflash.pipeline.device import local_device
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.whole import load_whole, stop_token_ids
-from ds_dflash.training.rank import local_device
 
 _NEW_TOKENS = 96
 

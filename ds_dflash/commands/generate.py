@@ -4,8 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
+from ds_dflash.config.section import Folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,4 +28,4 @@ def run(args: argparse.Namespace) -> None:
     from ds_dflash.generation.job import generate
 
     logging.disable_progress_bar()
-    generate(config, args.prompts, args.out)
+    generate(config, args.prompts, TypeAdapter(Folder).validate_python(args.out))

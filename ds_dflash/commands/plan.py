@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> None:
     ranks = planned_ranks(args, config)
     Console(stderr=True).print("Compiling and timing both roles...")
     with quiet_libraries():
+        from ds_dflash.pipeline.device import local_device
         from ds_dflash.training.memory import gpu_capacity
         from ds_dflash.training.plan import plan
-        from ds_dflash.training.rank import local_device
 
         result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib))
     if args.json:

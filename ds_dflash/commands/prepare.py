@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
-from ds_dflash.data.conversation import printable
+from ds_dflash.text import printable, printable_lines
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared
@@ -90,8 +90,7 @@ def _print_example(number: int, spans: Spans) -> None:
     coloured = console.color_system is not None and not console.no_color
     text = Text(f"--- Example {number}: supervised tokens are {'green' if coloured else 'between [[ and ]]'} ---\n")
     for raw, supervised in spans:
-        shown = "\n".join(printable(line, len(line)) for line in raw.split("\n"))
-        shown = shown.encode(console.encoding, "backslashreplace").decode(console.encoding)
+        shown = printable_lines(raw).encode(console.encoding, "backslashreplace").decode(console.encoding)
         text.append(f"[[{shown}]]" if supervised and not coloured else shown, "bold green" if supervised else "dim")
     console.print(text, end="\n\n")
 

@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ds_dflash.evaluation.mlflow_store import redact
     from ds_dflash.training.output import CONFIG, lock
-    from ds_dflash.training.tracking import Uploader, end_launch, redact
+    from ds_dflash.training.tracking import Uploader, end_launch
 
     config = load_config(args.output_dir / CONFIG, args.overrides)
     with lock(args.output_dir, "sync"):

@@ -39,9 +39,3 @@ class BadRow:
 
 class RowError(ValueError):
     """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRow``."""
-
-
-def printable(text: str, limit: int = 200) -> str:
-    """The start of a text from the user's data, on one line, with nothing that a terminal would obey."""
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit])
-    return shown + "..." * (len(text) > limit)

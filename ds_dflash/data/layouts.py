@@ -5,9 +5,10 @@ from itertools import compress
 from typing import Any
 
 from ds_dflash.config.data import Column
-from ds_dflash.data.conversation import Conversation, Message, RowError, printable
+from ds_dflash.data.conversation import Conversation, Message, RowError
 from ds_dflash.data.messages import normalise_messages, normalise_tools
 from ds_dflash.data.values import as_ids, as_list, as_text, present
+from ds_dflash.text import printable
 
 Columns = Mapping[Column, str]
 

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from ds_dflash.data.conversation import Message, RowError, printable
+from ds_dflash.data.conversation import Message, RowError
 from ds_dflash.data.values import as_ids, as_json, as_list, as_object, as_text, present, unpacked
+from ds_dflash.text import printable
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

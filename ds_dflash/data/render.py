@@ -9,9 +9,10 @@ import jinja2
 import xxhash
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversation import Message, RowError, printable
+from ds_dflash.data.conversation import Message, RowError
 from ds_dflash.data.messages import REASONING_KEYS
 from ds_dflash.errors import UserError
+from ds_dflash.text import printable
 
 Tools = list[dict[str, Any]] | None
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.answers import Answers, UnshownCall
-from ds_dflash.data.conversation import BadRow, Conversation, RowError, printable
+from ds_dflash.data.conversation import BadRow, Conversation, RowError
 from ds_dflash.data.render import Template, encode, tokenizer_id
 from ds_dflash.errors import UserError
+from ds_dflash.text import printable
 
 NO_RESPONSE = (
     "it has a prompt but no response; run `ds-dflash generate` to have the target write the responses, "

@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from ds_dflash.data.conversation import printable
 from ds_dflash.errors import UserError
+from ds_dflash.text import printable
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),

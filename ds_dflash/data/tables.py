@@ -6,10 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from ds_dflash.data.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError, printable
+from ds_dflash.data.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.sources import Part
 from ds_dflash.data.text_files import numbered_lines, open_text
 from ds_dflash.errors import UserError
+from ds_dflash.text import printable
 
 _HEADER_WITHIN_LINES = 20
 _BATCH_ROWS = 256

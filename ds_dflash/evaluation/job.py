@@ -16,8 +16,10 @@ from ds_dflash.evaluation.display import progress
 from ds_dflash.evaluation.measure import Report, evaluate
 from ds_dflash.evaluation.prompts import read_prompts
 from ds_dflash.generation.sampling import Sampling
+from ds_dflash.pipeline.device import local_device
+from ds_dflash.target.facts import read_config
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.whole import load_model_config, load_whole, stop_token_ids
+from ds_dflash.target.whole import load_whole, stop_token_ids
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -39,7 +41,17 @@ class EvalJob:
 
     def run(self) -> Report:
         """Load both models and decode every prompt twice."""
-        config = load_model_config(self.target)
+        try:
+            return self._measure()
+        except torch.OutOfMemoryError:
+            smaller = "--precision bf16, " if self.precision == "fp32" else ""
+            raise UserError(
+                f"{self.device} ran out of memory. It must hold the whole target, the drafter and one conversation;"
+                f" try {smaller}shorter prompts, a lower --max-new-tokens or another --device."
+            ) from None
+
+    def _measure(self) -> Report:
+        config = read_config(self.target)
         check_fit(read_shape(self.drafter), config)
         tokenizer, text = load_tokenizer(self.target), config.get_text_config()
         longest = text.max_position_embeddings - self.max_new_tokens
@@ -57,9 +69,11 @@ class EvalJob:
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or else a GPU if there is one."""
+    """The named device, or else the one that training would use."""
+    if not name:
+        return local_device()
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
     except RuntimeError:
         raise UserError(f"--device: '{name}' is not a device; give cpu, cuda or cuda:N.") from None
     if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):

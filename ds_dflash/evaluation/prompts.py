@@ -12,9 +12,9 @@ from ds_dflash.errors import UserError
 def read_prompts(
     source: str, data: DataConfig, tokenizer: Any, vocab_size: int, longest: int, limit: int | None
 ) -> tuple[list[list[int]], list[str]]:
-    """The first ``limit`` usable prompts, and a note if rows before them had to be skipped."""
+    """The first ``limit`` usable prompts, and notes on rows that were skipped or taken as plain text."""
     prompts: list[list[int]] = []
-    skipped, first = 0, ""
+    skipped, plain, first = 0, 0, ""
     vocabulary = tokenizer_id(tokenizer)
     for row in read_conversations(source, data):
         try:
@@ -23,6 +23,7 @@ def read_prompts(
             if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
                 raise RowError("its token ids are another tokenizer's")
             prompts.append(_checked(_prompt(row, tokenizer, data), vocab_size, longest))
+            plain += row.text is not None
         except RowError as error:
             skipped, first = skipped + 1, first or f"{row.location}: {str(error).rstrip('.')}."
         if len(prompts) == limit:
@@ -31,7 +32,13 @@ def read_prompts(
         raise UserError(
             f"No row of {source} gives a prompt. The first: {first}" if skipped else f"{source} has no rows."
         )
-    return prompts, [f"Rows skipped: {skipped:,}. The first: {first}"] if skipped else []
+    notes = [f"Rows skipped: {skipped:,}. The first: {first}"] if skipped else []
+    if plain:
+        notes.append(
+            f"Prompts continued as plain text, with no chat template: {plain:,}. To have them answered as chats,"
+            ' give a .jsonl file with rows such as {"prompt": "..."}.'
+        )
+    return prompts, notes
 
 
 def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:

@@ -1,14 +1,13 @@
 """Logging an evaluation as an MLflow run."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.mlflow_store import connect, experiment_id, redact, tracking_uri
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 
@@ -17,16 +16,9 @@ class EvalTracker:
     """Made before decoding, so that a wrong address costs no wait. An empty ``uri`` means the trainer's default."""
 
     def __init__(self, uri: str, experiment: str) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        # By default MLflow tries a dead server for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-        from mlflow import MlflowClient
-
         with _reported():
-            default = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
-            self._client = MlflowClient(uri or default)
-            found = self._client.get_experiment_by_name(experiment)
-            self._experiment = found.experiment_id if found else self._client.create_experiment(experiment)
+            self._client = connect(tracking_uri(uri), retries=2)
+            self._experiment = experiment_id(self._client, experiment)
 
     def log(self, report: Report, parameters: Mapping[str, Any]) -> str:
         """Returns the new run's id."""
@@ -51,7 +43,7 @@ def _reported() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = redact(str(error).strip().partition("\n")[0])
         raise UserError(
             f"--mlflow: logging failed; check the address and --experiment. MLflow says: {reason}"
         ) from None

@@ -13,6 +13,7 @@ from ds_dflash.config.load import flatten
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.clock import IdleClock
+from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.verdict import Outcome
@@ -23,12 +24,6 @@ from ds_dflash.training.tracking import Tracker, Uploader, end_launch
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 MLFLOW_PATIENCE_S = 20
 """Within the 30 s that the launcher gives a rank before it kills it."""
-
-
-def local_device() -> torch.device:
-    """The GPU if there is one, unless DeepSpeed's ``DS_ACCELERATOR`` says ``cpu``."""
-    on_gpu = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
-    return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
 
 def check_precision(config: RunConfig, device: torch.device) -> None:

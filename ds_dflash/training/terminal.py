@@ -9,6 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from ds_dflash.text import printable_lines
+
 _SHOWN = {
     "train/loss": "loss {:.3f}",
     "train/accepted_length": "accepted {:.2f}",
@@ -37,6 +39,7 @@ class Terminal:
 
     def say(self, text: str) -> None:
         """One line, which the log gets too."""
+        text = printable_lines(text)
         self._console.print(text)
         if not self._console.quiet and not os.path.sameopenfile(1, self._console.file.fileno()):
             print(text, flush=True)
@@ -71,4 +74,4 @@ class Terminal:
 
     def error(self, text: str) -> None:
         """Why the job failed."""
-        print(f"error: {text}", file=self._errors)
+        print(f"error: {printable_lines(text)}", file=self._errors)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import IO, Any
 
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.mlflow_store import connect, experiment_id, named_uri, redact, tracking_uri
 
 METRICS, STATE = "metrics.jsonl", "mlflow.json"
 _PERIOD_S, _BATCH = 2.0, 1000
@@ -21,31 +21,17 @@ _SQLITE = "sqlite:///"
 _log = logging.getLogger(__name__)
 
 
-def tracking_uri(config: MlflowConfig) -> str:
-    """The configured store, else the environment's, else a SQLite file in the working folder."""
-    return config.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
-
-
-def redact(text: str) -> str:
-    """Without the passwords of any URIs in it."""
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
-
-
 class Uploader:
     """Brings MLflow level with the folder's metrics file. ``mlflow.json`` has its store, run and progress."""
 
     def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
-        # Retrying is our job: MLflow's own would block for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
-        import mlflow
-
         self._folder, self._experiment = output_dir, config.experiment
         path = output_dir / STATE
         self._state: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
         self.uri = self._choose_store(config)
         try:
-            self._client = mlflow.MlflowClient(self.uri)
+            # Retrying is our job.
+            self._client = connect(self.uri, retries=0)
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise UserError(redact(f"mlflow.tracking_uri: '{self.uri}' cannot be used: {reason}")) from None
@@ -68,8 +54,8 @@ class Uploader:
 
     def _choose_store(self, config: MlflowConfig) -> str:
         """A run stays in its store, whatever the working folder, until the user names another."""
-        named, last = config.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), self._state.get("uri")
-        uri = tracking_uri(config)
+        named, last = named_uri(config.tracking_uri), self._state.get("uri")
+        uri = tracking_uri(config.tracking_uri)
         if (file := _sqlite_file(uri)) is not None:
             uri = f"{_SQLITE}{file.absolute()}"
         if last and (not named or (file and redact(named) == self._state["named"])):
@@ -83,8 +69,7 @@ class Uploader:
 
     def _open(self) -> None:
         if not self._run_exists():
-            experiment = self._client.get_experiment_by_name(self._experiment)
-            identifier = experiment.experiment_id if experiment else self._client.create_experiment(self._experiment)
+            identifier = experiment_id(self._client, self._experiment)
             run = self._client.create_run(identifier, run_name=self._folder.absolute().name)
             self._save(run_id=run.info.run_id, sent_bytes=0)
         self._opened = True

@@ -6,13 +6,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from ds_dflash.config.load import load_config
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.render import prompt_ids, tokenizer_id
 from ds_dflash.generation.answers import assistant_message
+from ds_dflash.generation.job import _device
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
+from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny
 from tests.generation.conftest import chat
@@ -134,6 +138,55 @@ def test_a_change_is_refused_by_name(job, monkeypatch, capsys, change):
         job.prompts.write_text(job.prompts.read_text().replace("question 5", "question five"))
     assert job.run(*[change] * ("=" in change)) == 2
     assert f"  {change.partition('=')[0]}: was" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_new_weights_in_the_same_folder_are_refused(job, tiny_target, tmp_path, monkeypatch, capsys, finished):
+    folder = shutil.copytree(tiny_target(), tmp_path / "target")
+    target = f"target.model={folder}"
+    if finished:
+        assert job.run(target) == 0
+    else:
+        interrupt(job, monkeypatch, 2, target)
+    shard = next(folder.glob("model*.safetensors"))
+    save_file({name: -tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    assert job.run(target) == 2
+    assert "  the target's weights: was" in capsys.readouterr().err
+
+
+def test_a_rank_that_leaves_no_output_says_what_it_takes(job, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert job.run() == 0 and not job.out.exists()
+    said = capsys.readouterr().err
+    assert f"The last rank to finish writes {job.out}" in said and "shared file system" in said
+
+
+def test_plain_text_is_refused_with_the_remedy(job, capsys):
+    job.prompts = job.prompts.with_suffix(".txt")
+    job.write("Why is the sky blue?")
+    assert job.run() == 2
+    assert '.jsonl file, with rows such as {"prompt"' in capsys.readouterr().err
+
+
+def test_out_may_start_with_a_tilde(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    job.out = "~/chats.jsonl"
+    assert job.run() == 0 and (tmp_path / "home/chats.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "share", "expected"), [("cuda", False, "cuda:1"), ("cuda", True, "cuda:0"), ("cpu", False, "cpu")]
+)
+def test_a_rank_takes_its_own_gpu_unless_told_otherwise(job, monkeypatch, accelerator, share, expected):
+    config = load_config(job.config, ["data.train=unused", f"topology.share_gpu={share}"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.set_device", lambda index: None)
+    monkeypatch.setenv("DS_ACCELERATOR", accelerator)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert _device(config, Launch.from_environment()) == torch.device(expected)
 
 
 def test_an_existing_file_is_never_overwritten(job, capsys):

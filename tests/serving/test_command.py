@@ -1,8 +1,10 @@
 """``ds-dflash eval`` as a user runs it."""
 
 import json
+import shutil
 
 import pytest
+import torch
 from mlflow import MlflowClient
 
 from ds_dflash.cli import main
@@ -72,6 +74,36 @@ def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, 
     assert "Accepted length" in out
     assert "Rows skipped: 2" in out
     assert "[red]rows.jsonl, line 1" in out
+
+
+def test_plain_text_is_pointed_out(run, tmp_path):
+    path = tmp_path / "prompts.txt"
+    path.write_text("one\ntwo\n")
+    assert any("no chat template: 2" in note for note in json.loads(run("--json", "--prompts", path)[1])["notes"])
+    assert "no chat template" not in run("--json")[1]
+
+
+@pytest.mark.parametrize("stage", ["load_whole", "evaluate"])
+def test_running_out_of_memory_gets_a_message(run, monkeypatch, stage):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(job, stage, exhaust)
+    status, _, err = run()
+    assert status == 2 and "ran out of memory" in err and "--max-new-tokens" in err
+
+
+def test_folders_may_start_with_a_tilde(run, tiny_target, tmp_path, monkeypatch):
+    shutil.copytree(tiny_target(), tmp_path / "target")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("--target", "~/target", "--drafter", "~/drafter")[0] == 0
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
+def test_the_default_device_follows_the_accelerator(monkeypatch, accelerator):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setenv("DS_ACCELERATOR", accelerator)
+    assert job.pick_device(None).type == accelerator
 
 
 def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
