@@ -19,10 +19,10 @@ from matplotlib.figure import Figure
 from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.optimizer import learning_rate
-from ds_dflash.training.rank import local_device
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.timing import lone_engine, seconds
 
@@ -126,7 +126,7 @@ def plot(results: dict[str, dict[str, Any]], path: Path) -> None:
     for place, (recipe, result) in enumerate(ranked):
         points = list(zip(*result["curves"], strict=True))
         times = [result["seconds"] * (index + 1) / _POINTS for index in range(_POINTS)]
-        style = {"color": "black"} if recipe == "paper" else {"linestyle": "-" if place < 10 else "--"}
+        style: Any = {"color": "black"} if recipe == "paper" else {"linestyle": "-" if place < 10 else "--"}
         (line,) = axes.plot(times, list(map(statistics.fmean, points)), marker=".", label=recipe, **style)
         axes.fill_between(
             times, list(map(min, points)), list(map(max, points)), color=line.get_color(), alpha=0.2, lw=0
@@ -142,9 +142,10 @@ def table(results: dict[str, dict[str, Any]]) -> str:
     for recipe, result in results.items():
         final = [points[-1] for points in result["curves"]]
         half = statistics.fmean(points[_POINTS // 2 - 1] for points in result["curves"])
+        gain = result["mean"] / results["paper"]["mean"] - 1
         lines.append(
             f"| {recipe} | {result['rate']:.2g} | {result['steps']} | {result['seconds']:.1f} | {result['mean']:.3f} "
-            f"| {min(final):.3f} to {max(final):.3f} | {half:.3f} | {result['mean'] / results['paper']['mean'] - 1:+.1%} |"
+            f"| {min(final):.3f} to {max(final):.3f} | {half:.3f} | {gain:+.1%} |"
         )
     return "\n".join(lines)
 

@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
     torch.set_num_threads(1)
+    layouts: list[tuple[int, tuple[float, ...], int, float]]
     layouts = [(5, (0.2,), 3, 0.1), (5, (0.14,), 3, 0.1), (3, (0.1,), 5, 0.14), (3, (0.1,), 5, 0.2)]
     layouts += [(2, (0.06, 0.08, 0.07), 2, 0.06)]
     print(

@@ -1,4 +1,4 @@
-"""Timing several subjects on one device in one run. Each has a process: they compile together and are timed in turns."""
+"""Timing several subjects on one device in one run. Their processes compile together and are timed in turns."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ds_dflash.training.rank import local_device
+from ds_dflash.pipeline.device import local_device
 from ds_dflash.training.timing import Work, durations
 
 Subject = Callable[[torch.device], Work]

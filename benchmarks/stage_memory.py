@@ -72,8 +72,9 @@ def main() -> None:
                 share = 2 * (sum(facts.layer_parameters[i] for i in layers) + tables * facts.vocab_size * _HIDDEN)
                 with ProcessPoolExecutor(1, processes_context()) as process:
                     found = process.submit(peak, target, layers, primer).result()
+                cells = f"{share / 1e6:.0f} | {found / 1e6:.0f} | {found / share:.2f}"
                 print(
-                    f"| {family} | {layers[0]}-{layers[-1]} | {share / 1e6:.0f} | {found / 1e6:.0f} | {found / share:.2f} |",
+                    f"| {family} | {layers[0]}-{layers[-1]} | {cells} |",
                     flush=True,
                 )
 

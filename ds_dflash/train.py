@@ -10,7 +10,7 @@ from typing import NoReturn
 from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.launch import Launch, claim_gpu
+from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     add_config_arguments(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     try:
+        refuse_other_launchers()
         args = parser.parse_intermixed_args(argv)
         config = load_config(args.config, args.overrides)
     except UserError as error:

@@ -37,6 +37,9 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
     overrides = ["train.lr=1e-4", "drafter.target_layer_ids=[0, 2]", "output_dir=007", "mlflow.experiment=no #1: x"]
     config = load_config(run_config, overrides)
     assert (config.train.lr, config.drafter.target_layer_ids) == (1e-4, (0, 2))
+    at_home = load_config(run_config, ["output_dir=~/run", "target.model=~/model", "drafter.init_from=12"])
+    assert (at_home.output_dir, Path(at_home.target.model)) == (Path.home() / "run", Path.home() / "model")
+    assert at_home.drafter.init_from == "12"
     assert (config.output_dir, config.mlflow.experiment) == (Path("007"), "no #1: x")
 
 
@@ -151,7 +154,7 @@ def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
     assert cli.main(["check", *arguments, "topology.target_stages=2"]) == 0
     capsys.readouterr()
 
-    assert cli.main(["plan", *arguments, "--json"]) == 0
+    assert cli.main(["plan", *arguments, "--json", "warmup.order=[[0, 1, 2, 3], [4, 5, 6, 7]]"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["target_stages"] == 2
     assert sorted((split["targets"], split["drafters"]) for split in plan["splits"]) == [(2, 6), (4, 4), (6, 2)]

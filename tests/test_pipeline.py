@@ -9,7 +9,8 @@ import pytest
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.data.order import row_index, row_rng
-from ds_dflash.pipeline.launch import Launch, claim_gpu
+from ds_dflash.errors import UserError
+from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.pipeline.throughput import Costs, predict, splits
 from ds_dflash.pipeline.topology import place, split_ranks
@@ -107,3 +108,9 @@ def test_every_rank_calls_its_own_gpu_device_zero(monkeypatch):
     monkeypatch.setattr("os.environ", environment)
     claim_gpu(Launch(6, 8, 1, 2, 4, "host", 1), share=False)
     assert environment == {"CUDA_VISIBLE_DEVICES": "6,7,2,3"}
+
+
+def test_ranks_started_by_mpi_are_refused(monkeypatch):
+    monkeypatch.setattr("os.environ", {"OMPI_COMM_WORLD_SIZE": "8"})
+    with pytest.raises(UserError, match="--no_ssh"):
+        refuse_other_launchers()

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.target.facts import read_facts
-from ds_dflash.target.load import load_ends, load_part
+from ds_dflash.target.load import load_ends
 from ds_dflash.target.stage import Stage
 from tests import tiny
 
@@ -76,12 +76,6 @@ def test_the_ends_are_the_targets_own(tiny_target, family):
     )
 
 
-def test_a_stage_holds_only_its_own_layers(tiny_target):
-    model = load_part(TargetConfig(model=str(tiny_target())), range(2, 4), False, False, torch.float32, CPU)
-    owners = {".".join(name.split(".")[:3]) for name, _ in model.named_parameters()}
-    assert owners == {"model.layers.2", "model.layers.3", "model.norm.weight"}
-
-
 def rewrite(source, folder, change):
     """Copy a checkpoint as one file, with its weights and config passed through ``change``."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
@@ -93,13 +87,36 @@ def rewrite(source, folder, change):
     return folder
 
 
+def test_the_text_model_inside_a_multimodal_gemma(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=tiny.SIZES | tiny.SLIDING, vision_config=vision)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    (expected, logits), stage = unpacked(tmp_path), stage_of(tmp_path)
+    features, stream = run(stage)
+    torch.testing.assert_close(features, expected, atol=2e-4, rtol=1e-4)
+    ids, probs = torch.empty(len(TOKENS), 1, dtype=torch.int32), torch.empty(len(TOKENS), 1)
+    stage.predict(stream, ids, probs)
+    assert torch.equal(ids[:, 0].long(), logits.argmax(-1))
+
+
+def test_a_stage_reads_only_its_own_layers(tiny_target, tmp_path):
+    def keep_own(weights, _):
+        for name in [
+            name for name in weights if not name.startswith(("model.layers.2.", "model.layers.3.", "model.norm"))
+        ]:
+            del weights[name]
+
+    incoming, folders = torch.randn(len(TOKENS), 32), (tiny_target(), rewrite(tiny_target(), tmp_path / "m", keep_own))
+    assert torch.equal(*(run(stage_of(folder, range(2, 4), head=False), incoming)[1] for folder in folders))
+
+
 def test_a_missing_weight_is_refused_not_made_up(tiny_target, tmp_path):
     folder = rewrite(tiny_target(), tmp_path / "m", lambda weights, _: weights.pop("model.layers.2.mlp.up_proj.weight"))
-    with pytest.raises(UserError, match=r"lacks 1 weights.*layers\.2\.mlp\.up_proj"):
+    with pytest.raises(UserError, match=r"lacks 1 of.*layers\.2\.mlp\.up_proj"):
         stage_of(folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
 def test_weights_published_in_fp8_load(tiny_target, tmp_path, family):
     def quantise(weights, config, store):
         for name in [name for name in weights if name.endswith("_proj.weight")]:
@@ -127,7 +144,7 @@ def test_other_quantised_formats_are_refused_by_name(tiny_target, tmp_path):
     folder = rewrite(
         tiny_target(), tmp_path / "m", lambda _, config: config.update(quantization_config={"quant_method": "awq"})
     )
-    with pytest.raises(UserError, match="stored as 'awq'"):
+    with pytest.raises(UserError, match="quantised with awq"):
         stage_of(folder)
 
 

@@ -19,6 +19,7 @@ _TUNABLE = (
     "wall_clock_breakdown",
     "comms_logger",
 )
+BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
 _REPLACED = {"optimizer": "train.optimizer and train.lr", "scheduler": "train.lr and train.lr_warmup_share"}
 _BUCKET = 100_000_000
 """Elements. DeepSpeed's own default takes five times the memory."""

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -91,9 +91,13 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if not isinstance(tree, dict):
             raise UserError(f"{key}: '{section}' is a value, not a section, so it has no keys to override.")
     # A path or a name stays text even where YAML would read a number, a date or a comment in it.
-    takes_text = any(known == key and {str, Path} & {kind, *get_args(kind)} for known, kind in _keys(RunConfig))
+    takes_text = any(known == key and _is_text(kind) for known, kind in _keys(RunConfig))
     literal = takes_text and text != "null" and not text.startswith(("[", "{", '"', "'"))
     tree[name] = text if literal else _parse(text, f"The value of {key}")
+
+
+def _is_text(kind: Any) -> bool:
+    return kind in (str, Path) or (get_origin(kind) is not dict and any(map(_is_text, get_args(kind))))
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ds_dflash.config.section import Section
+from ds_dflash.config.section import NameOrFolder, Section
 
 Precision = Literal["fp32", "bf16", "fp8"]
 Variant = Literal["dflash", "dflash2", "dspark"]
@@ -13,7 +13,7 @@ Variant = Literal["dflash", "dflash2", "dspark"]
 class TargetConfig(Section):
     """The frozen model that the drafter will serve."""
 
-    model: str = Field(min_length=1)
+    model: NameOrFolder
     """Hub name or folder."""
     precision: Precision | None = None
     """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
@@ -30,7 +30,7 @@ class DrafterConfig(Section):
 
     variant: Variant = "dflash"
     """Every engine serves `dflash`; the others accept more tokens."""
-    init_from: str | None = None
+    init_from: NameOrFolder | None = None
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
     num_layers: PositiveInt | None = None
     """Default: 5."""

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
-from ds_dflash.config.section import Section
+from ds_dflash.config.section import Folder, Section
 
 Backend = Literal["inductor", "aot_eager", "none"]
 WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
@@ -63,7 +63,7 @@ class CompileConfig(Section):
 
     backend: Backend = "inductor"
     """On a GPU, only `inductor` has block-sparse attention. On a CPU it needs a C++ compiler."""
-    cache_dir: Path | None = None
+    cache_dir: Folder | None = None
     """Where compiled code is kept. Default: `compile_cache` in `output_dir`, which every host sees."""
 
 
@@ -113,7 +113,7 @@ class MlflowConfig(Section):
 class RunConfig(Section):
     """Everything about one run."""
 
-    output_dir: Path = Path("runs/drafter")
+    output_dir: Folder = Path("runs/drafter")
     """Where the run writes. With several hosts it must be on a shared file system."""
     seed: NonNegativeInt = 0
     """Decides the first weights, the order of rows and the anchors."""

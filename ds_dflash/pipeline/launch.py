@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from ds_dflash.errors import UserError
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -35,6 +37,15 @@ class Launch:
     def single_host(self) -> bool:
         """Whether all ranks are on this host."""
         return self.local_ranks == self.ranks
+
+
+def refuse_other_launchers() -> None:
+    """Processes that MPI or srun starts directly would each take itself for the whole job."""
+    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+    if "RANK" not in os.environ and any(int(os.environ.get(name, 1)) > 1 for name in sizes):
+        raise UserError(
+            "Ranks must be started by deepspeed itself: use its pdsh launcher or --no_ssh, not MPI or srun."
+        )
 
 
 def claim_gpu(launch: Launch, share: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,9 +40,15 @@ class Link:
         return self._group.send([tensor], 1, tag) if self._sends else self._group.recv([tensor], 0, tag)
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """From the pool of high priority, so that it is never the stream of a link, which NCCL takes from the other."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def finish(transfers: Sequence[Any], device: torch.device) -> None:
     """Block until the transfers are over, but not until the compute that was queued after them is."""
-    aside = torch.cuda.Stream(device) if device.type == "cuda" else None
+    aside = _side_stream(device) if device.type == "cuda" else None
     if aside is None:
         for transfer in transfers:
             transfer.wait()

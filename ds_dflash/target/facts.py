@@ -22,7 +22,7 @@ def read_config(target: TargetConfig) -> Any:
         if "trust_remote_code" in str(error):
             reason = "it comes with code of its own; set target.trust_remote_code=true if you trust that code"
         else:
-            reason = str(error).strip().splitlines()[0]
+            reason = f"give a Hub name or a folder with config.json ({str(error).strip().splitlines()[0]})"
         raise UserError(f"target.model: no model config loads from '{target.model}': {reason}") from None
 
 
@@ -32,7 +32,9 @@ def skeleton(target: TargetConfig, config: Any) -> Any:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=target.trust_remote_code)
     except ValueError:
-        raise UserError(f"target.model: '{target.model}' is a {config.model_type}, not a causal LM.") from None
+        raise UserError(
+            f"target.model: '{target.model}' is a {config.model_type}, not a causal language model."
+        ) from None
 
 
 def layer_types(text_config: Any) -> tuple[str, ...]:

@@ -1,18 +1,16 @@
 """Loading only the parts of a target that one rank needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
-from transformers import FineGrainedFP8Config, PreTrainedModel
-from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError
 from ds_dflash.target.facts import read_config, skeleton
+from ds_dflash.target.weights import local_folder, read_weights
 
 
 class Absent(nn.Module):
@@ -22,90 +20,72 @@ class Absent(nn.Module):
         return x
 
 
-def load_part(
-    target: TargetConfig, layers: range, embedding: bool, head: bool, dtype: torch.dtype, device: torch.device
-) -> Any:
-    """The causal LM with only the named parts; the rest is never read.
+class Parts:
+    """Reads pieces of a target from its shards. What is not asked for is never read."""
 
-    Stored weights stay on the host, mapped from their shards, for the caller to move. Random ones are made on
-    ``device``, which is much faster.
-    """
-    config = read_config(target)
-    model_class = type(skeleton(target, config))
-    tied = getattr(config, "tie_word_embeddings", False) or getattr(
-        config.get_text_config(), "tie_word_embeddings", False
-    )
+    def __init__(self, target: TargetConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self._target, self._dtype, self._device = target, dtype, device
+        stored = read_config(target)
+        outline = skeleton(target, copy.deepcopy(stored))
+        self._class, self._config = type(outline), stored
+        if type(outline.config) is not type(stored):
+            # The causal LM is the text part of a larger model, whose config says how the weights are stored.
+            self._config = stored.get_text_config()
+            if quantization := getattr(stored, "quantization_config", None):
+                self._config.quantization_config = quantization
+        self._folder = local_folder(target)
 
-    def prune(model: Any) -> Any:
-        decoder = model.get_decoder()
-        for index in set(range(len(decoder.layers))) - set(layers):
-            decoder.layers[index] = Absent()
-        if not (embedding or (head and tied)):
-            model.set_input_embeddings(Absent())
-        if not head:
-            model.set_output_embeddings(Absent())
-            model.config.tie_word_embeddings = False
-            model.all_tied_weights_keys = {}
-        return model
+    def shell(self, embedding: bool, head: bool) -> Any:
+        """The causal LM without its layers, for the caller to move to a device."""
+        return self._load(lambda model: _prune(model, None, embedding, head))
 
-    if target.random_weights:
-        return _randomise(prune(skeleton(target, config)), dtype, device).eval().requires_grad_(False)
+    def layer(self, index: int) -> nn.Module:
+        """One layer, on the device. The host never holds more than this one, expanded or merged."""
+        model = self._load(lambda model: _prune(model, index, False, False))
+        layer = model.get_decoder().layers[index].to(self._device)
+        if self._device.type == "cpu":
+            # One tensor left mapped would keep every page that was read from its shard in memory.
+            for parameter in layer.parameters():
+                parameter.data = parameter.data.clone()
+        return layer
 
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        model_class.__init__(self, *args, **kwargs)
-        prune(self)
+    def _load(self, prune: Callable[[Any], None]) -> Any:
+        whole = self._class
+        if self._target.random_weights:
+            model = skeleton(self._target, copy.deepcopy(self._config))
+            prune(model)
+            _randomise(model, self._dtype, self._device)
+            return model.eval().requires_grad_(False)
 
-    # Going through from_pretrained keeps its renaming, merging and dequantising of stored weights, which it looks up
-    # by the class's name and module.
-    pruned: Any = type(
-        model_class.__name__, (model_class,), {"__init__": construct, "__module__": model_class.__module__}
-    )
-    options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True, **_dequantising(config)}
-    try:
-        with _quiet():
-            model, report = pruned.from_pretrained(target.model, **options)
-    except (OSError, ImportError) as error:
-        raise UserError(f"target.model: the weights of '{target.model}' do not load: {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"target.model: '{target.model}' lacks {len(missing)} weights, such as {missing[0]}.")
-    return model.eval().requires_grad_(False)
+        def construct(model: Any, *args: Any, **kwargs: Any) -> None:
+            whole.__init__(model, *args, **kwargs)
+            prune(model)
+
+        # Going through from_pretrained keeps its renaming, merging and expanding of stored weights, which it looks up
+        # by the class's name and module.
+        pruned = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
+        return read_weights(pruned, self._folder, self._config, dtype=self._dtype).eval().requires_grad_(False)
 
 
 def load_ends(target: TargetConfig, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The embedding, on the host since a row needs few of its rows, and the head, on ``device``."""
-    model = load_part(target, range(0), True, True, dtype, device)
+    model = Parts(target, dtype, device).shell(embedding=True, head=True)
     return model.get_input_embeddings().weight.data.cpu(), model.get_output_embeddings().weight.data.to(device)
 
 
-def _dequantising(config: Any) -> dict[str, Any]:
-    stored = getattr(config, "quantization_config", None)
-    if stored is None:
-        return {}
-    method = stored.get("quant_method")
-    if method == "fp8":
-        return {"quantization_config": FineGrainedFP8Config(**{**stored, "dequantize": True})}
-    if method == "mxfp4":
-        from transformers import Mxfp4Config
-
-        return {"quantization_config": Mxfp4Config(dequantize=True)}
-    raise UserError(
-        f"target.model: weights stored as '{method}' are not supported; "
-        "name the unquantised model, or one whose quant_method is fp8 or mxfp4."
-    )
+def _prune(model: Any, layer: int | None, embedding: bool, head: bool) -> None:
+    layers = model.get_decoder().layers
+    for index in set(range(len(layers))) - {layer}:
+        layers[index] = Absent()
+    if not (embedding or (head and getattr(model.config, "tie_word_embeddings", False))):
+        model.set_input_embeddings(Absent())
+    if not head:
+        model.set_output_embeddings(Absent())
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers would list every weight that was left unread on purpose."""
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-
-
-def _randomise(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> Any:
+def _randomise(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Each weight is seeded by its name, so that all ranks agree on it."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -116,4 +96,3 @@ def _randomise(model: PreTrainedModel, dtype: torch.dtype, device: torch.device)
         for name, parameter in module.named_parameters(prefix, recurse=False):
             generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
             parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
-    return model

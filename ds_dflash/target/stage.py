@@ -14,7 +14,7 @@ from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
 from ds_dflash.target.facts import RECURRENT_LAYER, fp8_linears, layer_types
-from ds_dflash.target.load import Absent, load_part
+from ds_dflash.target.load import Absent, Parts
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024
@@ -60,22 +60,25 @@ class Stage:
         self.device, self.sparse = device, sparse
         self.dtype = torch.float32 if target.precision == "fp32" else torch.bfloat16
         self.taps = [index for index in taps if index in layers]
-        self._model = load_part(target, layers, layers.start == 0, head, self.dtype, device)
+        parts = Parts(target, self.dtype, device)
+        self._model = parts.shell(layers.start == 0, head)
         self._decoder = self._model.get_decoder()
         self._config = self._model.config.get_text_config()
         self._config._attn_implementation = packing.ATTENTION
         self._types = layer_types(self._config)
         self._run_layer, self._run_mlp = compiler(_run_layer), compiler(_run_mlp)
-        self._layers = {index: self._adopt(index, target.precision == "fp8") for index in layers}
+        self._layers = {index: self._adopt(parts.layer(index), index, target.precision == "fp8") for index in layers}
         self._recorders = [_Recorder() for _ in self._types]
         self._decoder.layers = nn.ModuleList(self._recorders)
         if layers.start > 0:
             self._model.set_input_embeddings(Absent())
         self._model.to(device)
 
-    def _adopt(self, index: int, use_fp8: bool) -> nn.Module:
-        """One layer at a time goes to the device, so that FP8 never needs room for all of them in bf16."""
-        layer = self._decoder.layers[index].to(self.device)
+    def _adopt(self, layer: Any, index: int, use_fp8: bool) -> nn.Module:
+        """Layers arrive one at a time, so FP8 never needs room for all of them in bf16."""
+        for module in layer.modules():
+            if hasattr(module, "config"):
+                module.config = self._config
         if use_fp8:
             for name, linear in fp8_linears(layer).items():
                 layer.set_submodule(name, FrozenLinear(linear))

@@ -61,7 +61,7 @@ class Optimizer(torch.optim.AdamW):
                 self._matrices = list(zip(owned, (owners > 1).tolist(), strict=True))
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group["orthogonal"]]
         super().step()

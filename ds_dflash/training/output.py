@@ -35,6 +35,8 @@ def claim(folder: Path, world: World) -> IO[str] | None:
 def write_config(folder: Path, text: str) -> None:
     """Replace the last launch's resolved config."""
     partial = folder / f"{CONFIG}.partial"
+    # `ds-dflash sync` needs the password that the MLflow URI may hold, and nobody else does.
+    partial.touch(0o600)
     partial.write_text(_HEADER + text)
     partial.replace(folder / CONFIG)
 

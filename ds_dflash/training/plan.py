@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ds_dflash.config.deepspeed import BATCH_KEYS, read_deepspeed
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.compiler import Compiler
@@ -20,6 +21,9 @@ from ds_dflash.training.setup import Setup, resolve
 def plan(config: RunConfig, ranks: int, device: torch.device, capacity: int | None) -> dict[str, Any]:
     """The costs, and every split, fastest first. The target's weights are random, so none are downloaded."""
     config = config.updated("target", random_weights=True).updated("topology", target_ranks=None, drafter_ranks=1)
+    # These describe the real launch, not the one rank of each kind that is timed here.
+    tunable = {key: value for key, value in read_deepspeed(config).items() if key not in BATCH_KEYS}
+    config = config.updated("warmup", order="ranks").model_copy(update={"deepspeed": tunable})
     setup = resolve(config, [0] * (config.topology.target_stages + 1))
     check_precision(setup.config, device)
     # The real run holds more of the target at its start, which must fit too.

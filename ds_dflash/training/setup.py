@@ -80,7 +80,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     if rows % drafters:
         raise UserError(
             f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
-            f"set it to {rows + -rows % drafters}, or change topology.drafter_ranks."
+            f"set it to {rows + -rows % drafters} (in a new run), or set topology.drafter_ranks to a divisor of it."
         )
     config = config.updated("train", rows_per_step=rows).model_copy(update={"deepspeed": read_deepspeed(config)})
     engine_settings(config, drafters)

@@ -38,7 +38,9 @@ def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     fields |= given
     if fields.get("sliding_window") and wanted.sliding_layers is None and not fields.get("sliding_layers"):
         fields["sliding_layers"] = tuple(range(fields["num_layers"]))
-    shape = DrafterShape(**fields | {"sample_from_anchor": wanted.variant == "dspark", "causal_layers": ()})
+    shape = DrafterShape.model_validate(
+        fields | {"sample_from_anchor": wanted.variant == "dspark", "causal_layers": ()}
+    )
     if faults := list(_faults(shape, config, facts)):
         raise UserError("\n".join(faults))
     return shape
@@ -62,6 +64,24 @@ def with_tokens(shape: DrafterShape, tokenizer: Any, in_data: Callable[[int], bo
         use = "is the tokenizer's BOS, EOS, padding or unknown token" if mask in taken else "occurs in the data"
         raise UserError(f"drafter.mask_token_id: token {mask} {use}. Remove the key to have an unused one chosen.")
     return shape.model_copy(update=special | {"mask_token_id": mask})
+
+
+def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:
+    """Where training computes another function than the starting drafter did, so that it first has to adapt."""
+    differences = {
+        "which token each slot predicts": source.sample_from_anchor != shape.sample_from_anchor,
+        "attention within a block, which here goes both ways": source.causal_layers != shape.causal_layers,
+        "the sliding window": (source.sliding_window, source.sliding_layers)
+        != (shape.sliding_window, shape.sliding_layers),
+        "the embedding's scale": abs(source.embedding_scale / shape.embedding_scale - 1) > 0.01,
+        "the scaling of logits": (source.logit_multiplier, source.logit_softcap)
+        != (shape.logit_multiplier, shape.logit_softcap),
+    }
+    return [
+        f"drafter.init_from differs in {what}; it starts below its old quality."
+        for what, differs in differences.items()
+        if differs
+    ]
 
 
 def resolve_loss(loss: LossConfig, shape: DrafterShape) -> LossConfig:

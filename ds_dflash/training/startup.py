@@ -12,14 +12,15 @@ from ds_dflash.config.load import dump_config, flatten
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.build import Progress
 from ds_dflash.errors import UserError
-from ds_dflash.target.fingerprint import fingerprint
+from ds_dflash.evaluation.mlflow_store import redact
+from ds_dflash.target.weights import fingerprint
 from ds_dflash.training.memory import check_target_fits
 from ds_dflash.training.output import write_config
 from ds_dflash.training.rank import Rank, check_precision
 from ds_dflash.training.resume import Checkpoints, changes_of_meaning
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.summary import summarise
-from ds_dflash.training.tracking import Tracker, last_settings, redact, set_aside
+from ds_dflash.training.tracking import Tracker, last_settings, set_aside
 
 _REPORT_EVERY_S = 15
 
@@ -38,19 +39,11 @@ def start(config: RunConfig, rank: Rank) -> Start:
     """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
     world = rank.world
     _agree_on_launch(config, rank)
-    rank.starting("checking the config and preparing the data")
-    if not rank.leads and world.members[world.rank].node == world.members[0].node:
-        # Rank 0 fills this host's cache, since it can show the progress.
-        rank.watchdog.waiting("waiting for rank 0 to prepare the data")
-        world.get("prepared")
-        rank.starting("opening the prepared data")
     if config.train.rows_per_step is None:
         # The default follows the number of drafters, which may have changed since the run began.
         rows = Checkpoints(config.output_dir).saved_setting("train.rows_per_step")
         config = config.updated("train", rows_per_step=rows)
-    setup = resolve(config, [member.node for member in world.members], _reporter(rank))
-    if rank.leads:
-        world.put("prepared", True)
+    setup = _resolve_in_turn(config, rank)
     rank.watchdog.role = setup.topology.role(world.rank)
     check_precision(setup.config, rank.device)
     if rank.device.type == "cuda" and rank.watchdog.role != "drafter":
@@ -64,8 +57,7 @@ def start(config: RunConfig, rank: Rank) -> Start:
     fingerprints = {"data_fingerprint": setup.data.fingerprint, "target_fingerprint": fingerprint(config.target)}
     rank.watchdog.waiting("waiting for the other ranks to read the data and the target")
     world.agree("data or target", fingerprints)
-    settings = {key: redact(value) if isinstance(value, str) else value for key, value in flatten(setup.config).items()}
-    settings |= fingerprints | {"steps": setup.steps}
+    settings = _shown(setup.config) | fingerprints | {"steps": setup.steps}
     if rank.leads:
         world.put("done", _open_run(setup, settings, rank))
     rank.watchdog.waiting("waiting for rank 0 to look for checkpoints")
@@ -73,9 +65,23 @@ def start(config: RunConfig, rank: Rank) -> Start:
     return Start(setup, settings, done)
 
 
+def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
+    """Rank 0 prepares the data, then each other host's first rank unless it finds it done. The rest only open it."""
+    world, hosts = rank.world, [member.node for member in rank.world.members]
+    if not rank.leads:
+        first = hosts.index(hosts[world.rank])
+        before = 0 if first == world.rank else first
+        rank.watchdog.waiting(f"waiting for rank {before} to prepare the data")
+        world.get(f"prepared/{before}")
+    rank.starting("checking the config and preparing the data")
+    setup = resolve(config, hosts, _reporter(rank))
+    world.put(f"prepared/{world.rank}", True)
+    return setup
+
+
 def _agree_on_launch(config: RunConfig, rank: Rank) -> None:
     world = rank.world
-    world.agree("config", flatten(config.model_copy(update={"deepspeed": read_deepspeed(config)})))
+    world.agree("config", _shown(config.model_copy(update={"deepspeed": read_deepspeed(config)})))
     world.agree("software", {"torch": torch.__version__, "transformers": version("transformers")})
     kinds = world.gather("device", rank.device.type)
     if len(set(kinds)) > 1:
@@ -84,6 +90,10 @@ def _agree_on_launch(config: RunConfig, rank: Rank) -> None:
             f"Rank {without} on {world.members[without].host} has no GPU of its own. Launch one rank for each GPU, "
             "or set topology.share_gpu=true to try more on one card."
         )
+
+
+def _shown(config: RunConfig) -> dict[str, Any]:
+    return {key: redact(value) if isinstance(value, str) else value for key, value in flatten(config).items()}
 
 
 def _open_run(setup: Setup, settings: dict[str, Any], rank: Rank) -> int:

@@ -1,11 +1,15 @@
 """A run's setup, in words."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from ds_dflash.drafter.card import engine_warnings
+from ds_dflash.drafter.files import read_shape
 from ds_dflash.drafter.model import count_parameters
+from ds_dflash.target.facts import RECURRENT_LAYER
 from ds_dflash.training.memory import GIB, drafter_bytes, stage_bytes
 from ds_dflash.training.setup import Setup
+from ds_dflash.training.shaping import warm_start_notes
 
 
 def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
@@ -41,6 +45,10 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
     ]
     notes = [*setup.data.notes, *engine_warnings(shape)]
+    if config.drafter.init_from is not None:
+        notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
+    if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:
+        notes.append("The target's recurrent layers run in plain torch; on a GPU, install flash-linear-attention.")
     if config.target.random_weights:
         notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
     return lines + [("note", note) for note in notes]

@@ -71,6 +71,6 @@ def test_stop_tokens_join_the_generation_config_and_the_tokenizer(tiny_target, t
     folder = shutil.copytree(tiny_target(), tmp_path / "target")
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     tokenizer = tiny.byte_tokenizer()
-    assert stop_token_ids(str(folder), tokenizer) == stop_token_ids(load(folder), tokenizer) == {5, 6, 257}
+    assert stop_token_ids(load(folder), tokenizer) == {5, 6, 257}
     (folder / "generation_config.json").unlink()
-    assert stop_token_ids(str(folder), tokenizer) == {257}
+    assert stop_token_ids(load(folder), tokenizer) == {257}

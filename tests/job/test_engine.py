@@ -113,6 +113,13 @@ def test_a_warm_start_begins_with_the_exports_function(train, run_config, varian
     assert architecture == [{"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}[variant]]
 
 
+def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsys):
+    check = ["check", "--config", str(run_config), f"drafter.init_from={train(1).folder / 'drafter'}"]
+    for variant, warns in (("dflash2", False), ("dspark", True)):
+        assert cli.main([*check, f"drafter.variant={variant}"]) == 0
+        assert ("drafter.init_from differs in which token each slot predicts" in capsys.readouterr().out) == warns
+
+
 @pytest.mark.parametrize("change", ["mask_token_id=260", "num_layers=3", "target_layer_ids=[0, 2, 4]"])
 def test_a_warm_start_refuses_what_would_change_its_meaning(train, run_config, change):
     overrides = [f"drafter.init_from={train(1).folder / 'drafter'}", f"drafter.{change}"]
