@@ -7,7 +7,7 @@ from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
-    {"errors", "text"},
+    {"errors", "hashing", "text"},
     {"config"},
     {"kernels"},
     {"data", "target", "drafter", "pipeline"},

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ds_dflash.errors import UserError
+from ds_dflash.hashing import hash_files
 from ds_dflash.text import printable
 
 _FORMATS = {
@@ -42,15 +41,11 @@ class Part:
     def digest(self) -> str:
         """A hash of what it holds, whatever its path."""
         # Slices of one Hub split share their files, so there the name counts too.
-        digest = xxhash.xxh3_128((self.name if self.format == "hub" else self.format).encode())
-        for path in self.files:
-            try:
-                with path.open("rb") as file:
-                    while block := file.read(1 << 20):
-                        digest.update(block)
-            except OSError as error:
-                raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
-        return digest.hexdigest()
+        prefix = self.name if self.format == "hub" else self.format
+        try:
+            return hash_files(*self.files, prefix=prefix.encode())
+        except OSError as error:
+            raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
 
 
 def resolve(source: str) -> list[Part]:

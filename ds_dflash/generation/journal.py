@@ -18,6 +18,7 @@ import xxhash
 from filelock import FileLock
 
 from ds_dflash.errors import UserError
+from ds_dflash.hashing import hash_files
 
 _EXAMPLES = 5
 
@@ -105,7 +106,7 @@ class Journal:
                 raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
             if self.out.exists():
                 raise self._in_the_way()
-            _write_whole(self.folder / "written", _digest(merged))
+            _write_whole(self.folder / "written", hash_files(merged))
             merged.replace(self.out)
             self._remove_logs()
             return summary
@@ -155,7 +156,7 @@ class Journal:
 
     def _wrote_the_output(self) -> bool:
         written = self.folder / "written"
-        return self.out.is_file() and written.exists() and written.read_text() == _digest(self.out)
+        return self.out.is_file() and written.exists() and written.read_text() == hash_files(self.out)
 
     def _in_the_way(self) -> UserError:
         return UserError(f"{self.out} exists and is not as this command wrote it; move it, or choose another --out.")
@@ -183,11 +184,3 @@ def _write_whole(path: Path, text: str) -> None:
     draft = path.with_suffix(".new")
     draft.write_text(text)
     draft.replace(path)
-
-
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

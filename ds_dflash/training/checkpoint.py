@@ -21,6 +21,7 @@ from torch import Tensor
 from ds_dflash.config.section import Section
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
+from ds_dflash.hashing import hash_files
 from ds_dflash.training.partition import Piece
 
 FORMAT_VERSION = 1
@@ -56,7 +57,7 @@ def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
     except SafetensorError as error:
         raise OSError(str(error)) from None
     sync(path)
-    return _hash(path)
+    return hash_files(path)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -84,7 +85,7 @@ def verify(folder: Path) -> Manifest:
     """The manifest, once every file has been checked against it."""
     manifest = read_manifest(folder)
     for name, expected in manifest.files.items():
-        if not (folder / name).is_file() or _hash(folder / name) != expected:
+        if not (folder / name).is_file() or hash_files(folder / name) != expected:
             raise Damaged(f"{folder} is damaged: {name} is missing or is not what was written.")
     return manifest
 
@@ -127,14 +128,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _hash_json(content: Any) -> str:
