@@ -97,6 +97,23 @@ def test_attention_kernels_agree_at_odd_sizes(device, extras):
             assert relative_error(found, expected) < 1e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+def test_attention_agrees_with_the_tiles_tuned_for_wide_heads_in_bf16(seed):
+    torch.manual_seed(seed)
+    torch.compiler.reset()
+    *_, spans, keys = random_blocks(seed)
+    device, sizes = torch.device("cuda"), ((8, spans.shape[-1]), (2, keys), (2, keys))
+    inputs = [torch.randn(1, *size, 128, device=device, dtype=torch.bfloat16, requires_grad=True) for size in sizes]
+    fast = torch.compile(attend, fullgraph=True)(*inputs, make_mask(spans, keys, device, True))
+    plain = attend(*(part.double() for part in inputs), make_mask(spans, keys, device, False))
+    assert relative_error(fast, plain) < 0.01
+    upstream = torch.randn_like(fast)
+    gradients = (torch.autograd.grad(out, inputs, upstream.to(out.dtype)) for out in (fast, plain))
+    for found, expected in zip(*gradients, strict=True):
+        assert relative_error(found, expected) < 0.02
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("columns", [97, 4096, 151936])
 def test_passes_over_logits(device, columns):
