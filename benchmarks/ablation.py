@@ -12,10 +12,12 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.kept_states import fill_payload
 from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.pipeline.compiler import Compiler
@@ -23,6 +25,7 @@ from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.optimizer import learning_rate
+from ds_dflash.training.payload import Payload
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.timing import lone_engine, seconds
 
@@ -54,7 +57,8 @@ def _target(config: Path, recipe: str) -> tuple[TargetRole, Compiler]:
 class Run:
     """The trainer's target, drafter and engine on one rank, with no checkpoints and no tracking."""
 
-    def __init__(self, config: Path, recipe: str, steps: int, rate: float, seed: int) -> None:
+    def __init__(self, config: Path, recipe: str, steps: int, rate: float, seed: int, kept: Path | None = None) -> None:
+        self._kept = kept
         self.target, compiler = _target(config, recipe)
         settings = self.target.setup.config.updated("train", lr=rate).model_copy(update={"seed": seed})
         self.setup = self.target.setup = replace(self.target.setup, config=settings, steps=steps)
@@ -68,15 +72,22 @@ class Run:
         rows = {item: self.role.draws(item) for item in self.setup.schedule(0).training_items(step, 0, 1)}
         weight = sum(draw.weight for draws in rows.values() for draw in draws)
         for item, draws in rows.items():
-            self.target.compute(item, None, self.target.payload)
+            payload = self._payload(item)
             for draw in draws:
-                self.engine.accumulate(self.target.payload, self.role.batch(draw), 1 / max(weight, 1))
+                self.engine.accumulate(payload, self.role.batch(draw), 1 / max(weight, 1))
                 self.engine.advance()
 
     def evaluate(self) -> float:
         """The held-out accepted length."""
         items = [Item(number, held_out=True) for number in range(len(self.setup.data.eval))]
-        return self.role.evaluate(items, self.target.feed(items))["eval/accepted_length"]
+        return self.role.evaluate(items, map(self._payload, items))["eval/accepted_length"]
+
+    def _payload(self, item: Item) -> Payload:
+        if self._kept is None:
+            self.target.compute(item, None, self.target.payload)
+        else:
+            fill_payload(self.target, item, self._kept)
+        return self.target.payload
 
 
 def step_seconds(config: Path, recipe: str, repeats: int) -> float:
@@ -85,9 +96,9 @@ def step_seconds(config: Path, recipe: str, repeats: int) -> float:
     return seconds(lambda: run.step(next(steps)), run.target.device, repeats)
 
 
-def curve(config: Path, recipe: str, steps: int, rate: float, seed: int) -> list[float]:
+def curve(config: Path, recipe: str, steps: int, rate: float, seed: int, kept: Path | None) -> list[float]:
     """The accepted length after each quarter of a run."""
-    run, points = Run(config, recipe, steps, rate, seed), []
+    run, points = Run(config, recipe, steps, rate, seed, kept), []
     for step in range(1, steps + 1):
         run.step(step)
         if step % (steps // _POINTS) == 0:
@@ -102,7 +113,7 @@ def study(
     """Try each rate with the first seed, and further rates while the best is at an end; then the other seeds."""
 
     def train(rate: float, seed: int) -> list[float]:
-        return pool.submit(curve, args.config, recipe, steps, rate, seed).result()
+        return pool.submit(curve, args.config, recipe, steps, rate, seed, args.kept).result()
 
     rates = [papers.result()] if recipe in args.same_steps else args.rates
     tried = {rate: train(rate, 0) for rate in rates}
@@ -159,8 +170,11 @@ def main() -> None:
     parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 7.5e-3], help="one alone is not tuned")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--timed-steps", type=int, default=40)
+    parser.add_argument("--keep-states", action="store_true", help="run the target once a row, except in timed steps")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
+    scratch = TemporaryDirectory(dir=args.out)
+    args.kept = Path(scratch.name) if args.keep_states else None
     paper_steps, recipes = one_rank(args.config).steps, ["paper", *args.recipes, *args.same_steps]
     pools = {recipe: ProcessPoolExecutor(1, processes_context()) for recipe in recipes}
     for compiled in [pool.submit(step_seconds, args.config, recipe, 1) for recipe, pool in pools.items()]:
@@ -179,6 +193,7 @@ def main() -> None:
 
     with ThreadPoolExecutor(len(recipes)) as threads:
         results = dict(zip(recipes, threads.map(result_of, recipes), strict=True))
+    scratch.cleanup()
     print(table(results), flush=True)
     (args.out / "results.json").write_text(json.dumps(results, indent=1))
     plot(results, args.out / "ablation.png")
