@@ -52,7 +52,8 @@ class Monitor:
             step, setup.steps, metrics, (setup.steps - step) * (now - self._start[1]) / (step - self._start[0])
         )
         waits = metrics["perf/target_wait_fraction"], metrics["perf/drafter_wait_fraction"]
-        if not self._hinted and self._points >= _SETTLED_POINTS and (hint := split_hint(setup, rows_per_s, *waits)):
+        timely = not self._hinted and self._points >= _SETTLED_POINTS and step < setup.steps
+        if timely and (hint := split_hint(setup, rows_per_s, *waits)):
             self._hinted = True
             terminal.say(hint)
 

@@ -61,7 +61,7 @@ class Terminal:
             self._bar = Progress(
                 *columns, console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
             )
-            self._bar.add_task(text, total=steps)
+            self._bar.add_task(text, total=steps, completed=step)
             self._bar.start()
             # A killed rank could not show it again.
             self._console.show_cursor(True)
