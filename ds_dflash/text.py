@@ -1,4 +1,9 @@
-"""Showing text from the user's data or from another machine, with nothing that a terminal would obey."""
+"""Text for the terminal. What comes from the user's data or another machine must hold nothing that it would obey."""
+
+
+def plural(count: int, noun: str) -> str:
+    """A count with its noun."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str, limit: int = 200) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -46,6 +47,7 @@ def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
     assert len(set(topology.pairs())) == len(topology.pairs())
     drafters, done = len(topology.drafters), rng.randint(0, 3)
     schedule = Schedule(done, done + rng.randint(1, 6), drafters * rng.randint(1, 3), rng.randint(0, 7), (2, 5))
+    schedule = replace(schedule, evaluates_first=seed % 2 == 1)
 
     sent, received = defaultdict(list), defaultdict(list)
     for index, ranks in enumerate(topology.pipelines):
@@ -62,7 +64,8 @@ def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
     rows = sorted(item for items in sent.values() for item in items)
     trained = [item.number for item in rows if not item.held_out]
     assert trained == list(range(done * schedule.rows_per_step, schedule.steps * schedule.rows_per_step))
-    assert len(rows) - len(trained) == schedule.eval_rows * sum(map(schedule.evaluates, schedule.remaining))
+    evaluations = schedule.evaluates_first + sum(map(schedule.evaluates, schedule.remaining))
+    assert len(rows) - len(trained) == schedule.eval_rows * evaluations
 
 
 def test_each_epoch_meets_every_row_in_a_new_order_with_new_anchors():

@@ -24,6 +24,8 @@ class Schedule:
     rows_per_step: int
     eval_rows: int
     eval_periods: tuple[int, ...]
+    evaluates_first: bool = False
+    """Whether the held-out rows also come before the first of the remaining steps."""
 
     @property
     def remaining(self) -> range:
@@ -49,6 +51,8 @@ class Schedule:
 
     def items(self, index: int, count: int) -> Iterator[Item | None]:
         """All that is left for one of ``count`` pipelines or drafters."""
+        if self.evaluates_first:
+            yield from self.held_out_items(index, count)
         for step in self.remaining:
             yield from self.training_items(step, index, count)
             if self.evaluates(step):

@@ -38,6 +38,8 @@ class Loop:
         train, saved = self._config.train, schedule.done
         monitor = Monitor(self._setup, self._rank, schedule.done)
         held_out: dict[str, float] = {}
+        if schedule.evaluates_first:
+            monitor.evaluation(schedule.done, self._evaluate(schedule.done, schedule, payloads))
         for step in schedule.remaining:
             if not self._step(step, schedule, payloads):
                 if saved < step - 1:
@@ -47,8 +49,7 @@ class Loop:
             if step % train.log_every_steps == 0 or last:
                 monitor.training(step, self._training_metrics(step))
             if schedule.evaluates(step):
-                self._watchdog.working(f"evaluating after step {step}")
-                held_out = self._role.evaluate(schedule.held_out_items(*self._place), payloads)
+                held_out = self._evaluate(step, schedule, payloads)
                 monitor.evaluation(step, held_out)
             if step % self._config.checkpoint.every_steps == 0 or last:
                 self._save(step, held_out)
@@ -89,6 +90,10 @@ class Loop:
                 "(failure.max_skipped_steps); none reached the weights. Either the target's hidden states hold NaN, "
                 "or train.lr is too high."
             )
+
+    def _evaluate(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> dict[str, float]:
+        self._watchdog.working(f"evaluating after step {step}")
+        return self._role.evaluate(schedule.held_out_items(*self._place), payloads)
 
     def _training_metrics(self, step: int) -> dict[str, float]:
         metrics = self._tally.pooled("train") | {

@@ -40,6 +40,7 @@ class Monitor:
         self._figures = self._read_figures()
         self._waits: dict[int, float] = {}
         self._points, self._hinted, self._warned = 0, False, False
+        self._inherited_length = 0.0
 
     def training(self, step: int, metrics: dict[str, float]) -> None:
         """Log a point of training metrics, with the speed."""
@@ -58,9 +59,17 @@ class Monitor:
             terminal.say(hint)
 
     def evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        """Log held-out metrics."""
+        """Log held-out metrics. Those of step 0 are a warm start's."""
         self.log(step, metrics)
-        self._rank.terminal.say(f"step {step}: accepted length on held-out data {metrics['eval/accepted_length']:.3f}")
+        length = metrics["eval/accepted_length"]
+        self._rank.terminal.say(f"step {step}: accepted length on held-out data {length:.3f}")
+        if step == 0:
+            self._inherited_length = length
+        elif step == self._setup.steps and length < self._inherited_length:
+            self._rank.terminal.say(
+                f"warning: drafter.init_from was better, at {self._inherited_length:.3f}. "
+                "Keep using it, or train again with a lower train.lr or more steps."
+            )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Send metrics on their way, and tell of an outage once."""

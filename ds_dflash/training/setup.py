@@ -38,9 +38,10 @@ class Setup:
     steps: int
 
     def schedule(self, done: int) -> Schedule:
-        """What is left after ``done`` steps."""
+        """What is left after ``done`` steps. A warm start begins by measuring the drafter that it was given."""
         periods = self.config.train.eval_every_steps, self.config.checkpoint.every_steps
-        return Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods)
+        baseline = done == 0 and self.config.drafter.init_from is not None and len(self.data.eval) > 0
+        return Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods, baseline)
 
     def row(self, item: Item) -> Row:
         """The tokens behind a row's number."""

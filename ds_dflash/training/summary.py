@@ -7,6 +7,7 @@ from ds_dflash.drafter.card import engine_warnings
 from ds_dflash.drafter.files import read_shape
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.target.facts import RECURRENT_LAYER
+from ds_dflash.text import plural
 from ds_dflash.training.memory import GIB, drafter_bytes, stage_bytes
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.shaping import warm_start_notes
@@ -18,6 +19,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     stages, drafters = config.topology.target_stages, len(topology.drafters)
     runs = ", ".join(f"{layers.start}-{layers.stop - 1}" for layers in setup.stage_layers())
     target_memory = ", ".join(f"{need / GIB:.1f}" for need in stage_bytes(setup, stages))
+    target_memory += " GiB for a target" + "'s stages" * (stages > 1)
     split = (
         f"{len(topology.targets)} target + {drafters} drafter ranks" if topology.pipelines else "one rank, both roles"
     )
@@ -26,22 +28,23 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
         (
             "drafter",
-            f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, {shape.num_layers} layers, block "
-            f"{shape.block_size}, reads layers {list(shape.target_layer_ids)}, mask token {shape.mask_token_id}",
+            f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, {plural(shape.num_layers, 'layer')}, "
+            f"block {shape.block_size}, reads layers {list(shape.target_layer_ids)}, mask token {shape.mask_token_id}"
+            + (f", starts from {config.drafter.init_from}" if config.drafter.init_from else ""),
         ),
         (
             "data",
-            f"{stats.conversations:,} conversations ({stats.skipped:,} skipped) in {stats.rows:,} rows of "
-            f"{config.data.row_tokens:,} tokens and {stats.eval_rows} held-out rows",
+            f"{plural(stats.conversations, 'conversation')} ({stats.skipped:,} skipped) in {plural(stats.rows, 'row')} "
+            f"of {config.data.row_tokens:,} tokens and {plural(stats.eval_rows, 'held-out row')}",
         ),
         (
             "training",
-            f"{setup.steps:,} steps of {setup.rows_per_step} rows ({epochs:.3g} "
+            f"{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "
             f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
         ),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
-        ("memory", f"about {target_memory} GiB for a target, {drafter_bytes(setup, drafters) / GIB:.1f} for a drafter"),
+        ("memory", f"about {target_memory}, {drafter_bytes(setup, drafters) / GIB:.1f} for a drafter"),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
     ]
     notes = [*setup.data.notes, *engine_warnings(shape)]

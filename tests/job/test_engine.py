@@ -107,10 +107,20 @@ def test_a_warm_start_begins_with_the_exports_function(train, run_config, varian
     job = train(1, start, "train.lr=1e-12", "train.max_steps=1")
     for key in ("eval/accepted_length", "eval/accuracy_slot_01", "eval/accuracy_slot_03"):
         assert job.metric(key)[1] == first.metric(key)[6]
+    assert "was better" not in job.output
     inherited = read_weights(str(first.folder / "drafter"))
     assert distance({name: final_weights(job.folder)[name] for name in inherited}, inherited) < 1e-6
     architecture = json.loads((job.folder / "drafter/config.json").read_text())["architectures"]
     assert architecture == [{"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}[variant]]
+
+
+def test_a_warm_start_is_measured_first_and_warns_if_it_ends_worse(train):
+    first = train(1, "train.max_steps=30", "train.lr=0.01")
+    inherited, start = first.metric("eval/accepted_length")[30], f"drafter.init_from={first.folder / 'drafter'}"
+    wrecked = train(5, start, "train.lr=10", "train.max_steps=1")
+    assert wrecked.metric("eval/accepted_length")[0] == inherited
+    assert f"starts from {first.folder / 'drafter'}" in wrecked.output
+    assert f"warning: drafter.init_from was better, at {inherited:.3f}" in wrecked.output
 
 
 def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsys):
