@@ -9,11 +9,15 @@ from ds_dflash.errors import UserError
 
 # Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
 COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")
+_TRAINING = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
-    parser = argparse.ArgumentParser(prog="ds-dflash", description="Tools around training a DFlash drafter.")
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="ds-dflash", description="Tools around training a DFlash drafter.", epilog=_TRAINING
+    )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
@@ -21,10 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    if argv and argv[0] == "train":
+        parser.error(_TRAINING)
     args, rest = parser.parse_known_args(argv)
     # argparse takes only the first run of positional arguments, but overrides may stand on both sides of a flag.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        remedy = "; write a setting as section.key=value, without dashes" if hasattr(args, "overrides") else ""
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{remedy}")
     if rest:
         args.overrides += rest
     try:

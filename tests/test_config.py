@@ -145,6 +145,21 @@ def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
     assert "deepspeed: zero_optimization.overlap:" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["train"], "deepspeed --module ds_dflash.train"), (["check", "--train.lr", "0.1"], "as section.key=value")],
+)
+def test_a_misshapen_command_line_gets_the_remedy(run_config, capsys, arguments, remedy):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*arguments, "--config", str(run_config)])
+    assert remedy in capsys.readouterr().err
+
+
+def test_sync_asks_for_a_runs_folder(tmp_path, capsys):
+    assert cli.main(["sync", str(tmp_path)]) == 2
+    assert "Name the output_dir of a run" in capsys.readouterr().err
+
+
 def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
     setup = resolve(load_config(run_config), EIGHT)
     gib = str(max(stage_bytes(setup, 2)) / 0.92 / 2**30 * 1.001)
@@ -152,7 +167,7 @@ def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
     assert cli.main(["check", *arguments]) == 2
     assert "Set topology.target_stages=2" in capsys.readouterr().err
     assert cli.main(["check", *arguments, "topology.target_stages=2"]) == 0
-    capsys.readouterr()
+    assert "GiB in 2 stages." in capsys.readouterr().out
 
     assert cli.main(["plan", *arguments, "--json", "warmup.order=[[0, 1, 2, 3], [4, 5, 6, 7]]"]) == 0
     plan = json.loads(capsys.readouterr().out)

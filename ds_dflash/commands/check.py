@@ -4,6 +4,7 @@ import argparse
 
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
+from ds_dflash.text import plural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     from ds_dflash.commands.quiet import quiet_libraries
-    from ds_dflash.training.memory import check_target_fits, gpu_capacity
+    from ds_dflash.training.memory import GIB, check_target_fits, gpu_capacity
     from ds_dflash.training.setup import resolve
     from ds_dflash.training.summary import summarise
 
@@ -26,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
     checked_settings(setup.config, len(setup.topology.drafters))
     for label, text in summarise(setup, ["this host"] * ranks):
         print(f"{label:<9} {text}")
+    fit = "Give --gpu-gib to check that the target fits."
     if capacity := gpu_capacity(args.gpu_gib):
         check_target_fits(setup, capacity)
-    print("The config and the data are valid." + ("" if capacity else " Give --gpu-gib to check that the target fits."))
+        fit = f"The target fits GPUs of {capacity / GIB:.3g} GiB in {plural(config.topology.target_stages, 'stage')}."
+    print(f"The config and the data are valid. {fit}")

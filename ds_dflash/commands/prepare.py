@@ -100,7 +100,7 @@ def _print_summary(prepared: "Prepared", row_tokens: int) -> None:
     lines = {
         "Conversations": f"{stats.conversations:,} ({stats.skipped:,} more skipped, {stats.truncated:,} truncated)",
         "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",
-        "Training rows": f"{stats.rows:,} of {row_tokens:,} tokens ({stats.padding_share:.1%} padding)",
+        "Training rows": f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)",
         "Held-out rows": f"{stats.eval_rows:,} ({stats.eval_conversations:,} of the conversations)",
         "Anchors": f"{stats.anchors_per_supervised_token:.2f} per supervised token in each epoch",
         "Cache": printable(str(prepared.folder), 4096),

@@ -17,6 +17,8 @@ def run(args: argparse.Namespace) -> None:
     from ds_dflash.training.output import CONFIG, lock
     from ds_dflash.training.tracking import Uploader, end_launch
 
+    if not (args.output_dir / CONFIG).is_file():
+        raise UserError(f"{args.output_dir} has no {CONFIG}. Name the output_dir of a run.")
     config = load_config(args.output_dir / CONFIG, args.overrides)
     with lock(args.output_dir, "sync"):
         # No job holds the lock, so a launch that has not said how it ended was killed outright.

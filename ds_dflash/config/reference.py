@@ -35,7 +35,8 @@ def reference() -> str:
 def _table(prefix: str, fields: dict[str, FieldInfo]) -> str:
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for name, field in fields.items():
-        default = "" if field.default is None else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
+        value = field.get_default(call_default_factory=True)
+        default = "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
         meaning = _one_line(field.description)
         choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
         if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):

@@ -19,8 +19,9 @@ from ds_dflash.data.selection import hold_out, plan_rows, weigh
 from ds_dflash.data.sources import Part
 from ds_dflash.data.spool import Spool
 from ds_dflash.data.store import Written, write_rows
-from ds_dflash.data.tally import Note, Tally, plural
+from ds_dflash.data.tally import NO_FORM_FOR_CALLS, Note, Tally
 from ds_dflash.errors import UserError
+from ds_dflash.text import plural
 
 Progress = Callable[[str, int], None]
 """Is told a stage's name and how many rows it has done."""
@@ -169,7 +170,7 @@ def _warnings(stats: Stats, tallies: list[Tally], leaked: int, config: DataConfi
             f"{config.row_tokens:,} tokens; raise data.row_tokens to keep more."
         )
     if ended := sum(tally.ended_at_call for tally in tallies):
-        yield f"Ended {plural(ended, 'conversation')} before a tool call, which the chat template has no form for."
+        yield f"Ended {plural(ended, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
     if dropped_reasoning := sum(tally.dropped_reasoning for tally in tallies):
         yield (
             f"Left out the reasoning of {plural(dropped_reasoning, 'conversation')}: "

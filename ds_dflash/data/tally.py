@@ -8,7 +8,9 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversation import BadRow
 from ds_dflash.data.segments import Tokenised
 from ds_dflash.errors import UserError
+from ds_dflash.text import plural
 
+NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
 _ALWAYS_TOLERATED = 10
 _HOPELESS_AFTER = 1000
 _REASONS_KEPT = 100
@@ -56,7 +58,7 @@ class Tally:
             self.dropped_reasoning += row.dropped_reasoning
             self.ended_at_call += row.ended_at_call
         elif row.ended_at_call:
-            self._skip("its first answer is a tool call, which the chat template has no form for", row.location, part)
+            self._skip(f"its first answer is a tool call, {NO_FORM_FOR_CALLS}", row.location, part)
         elif row.truncated:
             reason = (
                 f"its prompt leaves no room for the answer in {self.config.row_tokens} tokens; raise data.row_tokens"
@@ -100,8 +102,3 @@ class Tally:
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *(format_note(note, self.names) for note in self.notes())]))
-
-
-def plural(count: int, noun: str) -> str:
-    """A count with its noun."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -167,7 +167,7 @@ def _require(source: str, name: str) -> Path:
         return path
     if not Path(source).expanduser().is_dir():
         raise UserError(f"there is no such folder, and the Hub has no {name} under that name or cannot be reached")
-    hint = f"; did you mean '{Path(source, 'drafter')}'?" if Path(source, "drafter", name).exists() else ""
+    hint = f"; the run's drafter is '{Path(source, 'drafter')}'" if Path(source, "drafter", name).exists() else ""
     raise UserError(f"it has no {name}{hint or '; name the drafter folder of a run, or what ds-dflash export wrote'}")
 
 

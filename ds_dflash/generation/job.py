@@ -74,9 +74,9 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         print(describe(summary, journal), flush=True)
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
+        condition = "" if launch.single_host else ", but only if --out is on a shared file system"
         print(
-            f"Rank {launch.rank} has done its share. The last rank to finish writes {out}, but only if all ranks"
-            " share that folder: with several hosts, --out must be on a shared file system.",
+            f"Rank {launch.rank} has done its share. The last rank to finish writes {out}{condition}.",
             file=sys.stderr,
             flush=True,
         )

@@ -110,6 +110,8 @@ def _open_run(setup: Setup, settings: dict[str, Any], rank: Rank) -> int:
     device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "CPU"
     terminal.table(summarise(setup, [member.host for member in rank.world.members]))
     terminal.table([("device", device), ("mlflow", rank.tracker.uri), ("output", str(config.output_dir))])
+    lead = rank.world.members[0]
+    terminal.table([("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")])
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
     return done

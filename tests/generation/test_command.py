@@ -154,12 +154,15 @@ def test_new_weights_in_the_same_folder_are_refused(job, tiny_target, tmp_path, 
     assert "  the target's weights: was" in capsys.readouterr().err
 
 
-def test_a_rank_that_leaves_no_output_says_what_it_takes(job, monkeypatch, capsys):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_rank_that_leaves_no_output_says_what_it_takes(job, monkeypatch, capsys, hosts):
+    monkeypatch.setenv("LOCAL_SIZE", str(2 // hosts))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
     assert job.run() == 0 and not job.out.exists()
     said = capsys.readouterr().err
-    assert f"The last rank to finish writes {job.out}" in said and "shared file system" in said
+    assert f"The last rank to finish writes {job.out}" in said
+    assert ("shared file system" in said) == (hosts > 1)
 
 
 def test_plain_text_is_refused_with_the_remedy(job, capsys):

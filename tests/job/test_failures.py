@@ -47,6 +47,7 @@ def test_each_stop_signal_to_either_role_saves_and_loses_nothing(train, run_conf
             job = Job(run_config, folder, 2, recipe, at(rank, moment, ask_to_stop, number)).start().wait()
             done += 1
             assert f"Stopped after step {done} of 8" in job.output
+            assert f"`kill -USR1 {job.processes[0].pid}`" in job.output
             assert verify(Checkpoints(folder).path(done)).step == done
     assert not (folder / "drafter").exists()
     assert mlflow_run(folder).info.status == "KILLED"

@@ -245,7 +245,7 @@ def test_damaged_folders_are_refused(folder, damage, message):
 
 def test_a_wrong_path_gets_a_pointer(folder):
     for source, message in (
-        (folder.parent, "did you mean"),
+        (folder.parent, "the run's drafter is"),
         (folder / "config.json", "a file"),
         (folder / "x", "no such"),
     ):
