@@ -98,7 +98,7 @@ def test_held_out_rows_count_once_however_they_fall(train, tmp_path, rows):
     held_out = tiny.save_chats(tmp_path / "held_out.jsonl", seed=1)
     recipe = f"data.eval={held_out}", f"data.max_eval_rows={rows}", "train.eval_every_steps=2", "train.max_steps=4"
     alone, job = train(1, *recipe), train(*split(2, 2), *recipe)
-    assert f"and {rows} held-out rows" in job.output
+    assert f"and {rows} held-out row" in job.output
     assert sorted(job.metric("eval/loss")) == [2, 4]
     for key in ("eval/loss", "eval/accepted_length", "eval/accuracy_slot_01"):
         assert job.metric(key) == pytest.approx(alone.metric(key), rel=1e-4)
