@@ -4,6 +4,7 @@ The main thread may be blocked for good inside NCCL, so it is a thread of the wa
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import itertools
 import os
@@ -202,11 +203,20 @@ def _is_launcher(process: psutil.Process) -> bool:
     return any(Path(word).name in ("deepspeed", "ds") or word.startswith("deepspeed.launcher.") for word in words)
 
 
+def _ask_for_stack(process: psutil.Process) -> None:
+    """If another thread took the signal, a resumed main thread would move on before its stack is written."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "tgkill"):  # since glibc 2.30
+        libc.tgkill(process.pid, process.pid, STACK_SIGNAL)
+    else:
+        process.send_signal(STACK_SIGNAL)
+
+
 def _put_down(process: psutil.Process | None) -> None:
     """Have a silent rank on this host write its stack to its log, then kill it."""
     if process is not None and _alive(process):
         with contextlib.suppress(psutil.Error):
-            process.send_signal(STACK_SIGNAL)
+            _ask_for_stack(process)
             process.resume()
             time.sleep(0.5)
             for member in (*process.children(recursive=True), process):
