@@ -52,7 +52,7 @@ def _report(error: UserError, launch: Launch) -> None:
     """All ranks of a host meet such an error. The launcher ends them as soon as one exits, so the first goes first."""
     if launch.local_rank > 0:
         time.sleep(60)
-    print(f"error: {error}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -73,5 +73,5 @@ class Terminal:
             self._bar.stop()
 
     def error(self, text: str) -> None:
-        """Why the job failed."""
-        print(f"error: {printable_lines(text)}", file=self._errors)
+        """Why the job failed. It is one write, since several hosts' messages may go to one file."""
+        self._errors.write(f"error: {printable_lines(text)}\n")
