@@ -93,12 +93,12 @@ def test_rows_without_anchors_neither_hang_nor_change_the_result(train):
     assert job.metric("train/skipped_steps")[6] == 0
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_held_out_rows_count_once_however_they_fall(train, tmp_path, rows):
+@pytest.mark.parametrize(("rows", "shown"), [(1, "1 held-out row"), (5, "5 held-out rows")])
+def test_held_out_rows_count_once_however_they_fall(train, tmp_path, rows, shown):
     held_out = tiny.save_chats(tmp_path / "held_out.jsonl", seed=1)
     recipe = f"data.eval={held_out}", f"data.max_eval_rows={rows}", "train.eval_every_steps=2", "train.max_steps=4"
     alone, job = train(1, *recipe), train(*split(2, 2), *recipe)
-    assert f"and {rows} held-out row" in job.output
+    assert f"and {shown}\n" in job.output
     assert sorted(job.metric("eval/loss")) == [2, 4]
     for key in ("eval/loss", "eval/accepted_length", "eval/accuracy_slot_01"):
         assert job.metric(key) == pytest.approx(alone.metric(key), rel=1e-4)
