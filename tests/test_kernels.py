@@ -9,7 +9,9 @@ from ds_dflash.data.anchors import draw_anchors
 from ds_dflash.drafter.blocks import block_spans
 from ds_dflash.kernels import fp8
 from ds_dflash.kernels.attention import TILE, attend, classify_tiles, make_mask
+from ds_dflash.kernels.causal import attend_causally
 from ds_dflash.kernels.softmax import scaled_softmax, summarise, top_ids
+from ds_dflash.target.packing import causal_mask, row_mask
 from tests.drafters import CPU, Case, random_row, relative_error, small_shape
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -112,6 +114,21 @@ def test_attention_agrees_with_the_tiles_tuned_for_wide_heads_in_bf16(seed):
     gradients = (torch.autograd.grad(out, inputs, upstream.to(out.dtype)) for out in (fast, plain))
     for found, expected in zip(*gradients, strict=True):
         assert relative_error(found, expected) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(6))
+def test_the_causal_kernel_equals_dense_attention(seed):
+    torch.manual_seed(seed)
+    rng, device = np.random.default_rng(seed), torch.device("cuda")
+    lengths = rng.permutation([1, 64, *rng.integers(1, 500, 4)])
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    window, scale = (None, 3, 200)[seed % 3], (None, 0.2)[seed % 2]
+    inputs = [torch.randn(1, heads, len(positions), 128, device=device).bfloat16() for heads in (6, 2, 2)]
+    fast = attend_causally(*inputs, row_mask(positions, window, device, True).first, scale)
+    plain = attend(*(part.double() for part in inputs), causal_mask(positions, window, device, False), scale)
+    assert ((fast - plain).norm(dim=-1) / plain.norm(dim=-1)).max() < 0.01
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
+from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.target.facts import read_facts
 from ds_dflash.target.load import load_ends
 from ds_dflash.target.stage import Stage
@@ -190,3 +191,18 @@ def test_the_compiled_gpu_path_matches_transformers(tiny_target, family, precisi
     # The median, since rounding may send a token to another expert.
     errors = (run(stage)[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.median() < tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_wide_heads_take_the_causal_kernel_and_match_transformers(tmp_path, family):
+    torch.compiler.reset()
+    folder, device = tiny.save_target(tmp_path, family, head_dim=128), torch.device("cuda")
+    stage = stage_of(folder, device=device, compiler=Compiler("inductor", device), precision="bf16")
+    expected, _ = unpacked(folder)
+    errors = (run(stage)[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.03
+    with torch.profiler.profile() as profiler:
+        run(stage)
+    assert "ds_dflash::attend_causally" in {event.key for event in profiler.key_averages()}

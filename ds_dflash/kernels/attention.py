@@ -39,10 +39,14 @@ def _on_hopper() -> bool:
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
+def is_tuned(query: Tensor) -> bool:
+    """Whether these heads and this GPU are the kind on which tile sizes were measured."""
+    return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and _on_hopper()
+
+
 def _kernel_options(query: Tensor) -> Any:
-    tuned = query.shape[-1] == 128 and query.dtype == torch.bfloat16 and _on_hopper()
     # Without the backend, fewer than 128 queries would go to a decoding kernel.
-    return {"BACKEND": "TRITON", **(_HOPPER_OPTIONS if tuned else {})}
+    return {"BACKEND": "TRITON", **(_HOPPER_OPTIONS if is_tuned(query) else {})}
 
 
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:

@@ -1,7 +1,7 @@
 """Keeping the conversations of a packed row apart inside a transformers model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +9,36 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ds_dflash.kernels.attention import Mask, attend, make_mask
+from ds_dflash.kernels.attention import Mask, attend, is_tuned, make_mask
+from ds_dflash.kernels.causal import attend_causally
+from ds_dflash.kernels.transfer import to_device
 
 ATTENTION = "ds_dflash_packed"
 """transformers builds no mask for an implementation that it has no mask function for."""
 
 
+class RowMask(NamedTuple):
+    """What a row's tokens see, in the form that each attention kernel takes."""
+
+    general: Mask
+    first: Tensor | None
+    """Each token's first visible key; None where only plain torch is to run."""
+
+
+def row_mask(positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool) -> RowMask:
+    """What a layer gets in place of transformers' attention mask."""
+    first = to_device(_first_visible(positions, window).astype(np.int32), device) if sparse else None
+    return RowMask(causal_mask(positions, window, device, sparse), first)
+
+
 def causal_mask(positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool) -> Mask:
     """Each token sees its own conversation up to itself."""
-    index = np.arange(len(positions))
-    back = positions if window is None else np.minimum(positions, window - 1)
-    return make_mask(np.array([[index - back, index + 1]]), len(positions), device, sparse)
+    spans = np.array([[_first_visible(positions, window), np.arange(len(positions)) + 1]])
+    return make_mask(spans, len(positions), device, sparse)
+
+
+def _first_visible(positions: NDArray[np.int64], window: int | None) -> NDArray[np.int64]:
+    return np.arange(len(positions)) - (positions if window is None else np.minimum(positions, window - 1))
 
 
 def conversation_lengths(positions: NDArray[np.int64]) -> list[int]:
@@ -28,12 +47,12 @@ def conversation_lengths(positions: NDArray[np.int64]) -> list[int]:
 
 
 def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: RowMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    output = attend(
-        query, key, value, attention_mask, kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
-    )
-    return output, None
+    scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
+    if attention_mask.first is not None and softcap is None and sinks is None and is_tuned(query):
+        return attend_causally(query, key, value, attention_mask.first, scale), None
+    return attend(query, key, value, attention_mask.general, scale, softcap, sinks), None
 
 
 AttentionInterface.register(ATTENTION, _packed_attention)

@@ -136,4 +136,4 @@ class Stage:
         if kind == RECURRENT_LAYER:
             return packing.conversation_lengths(positions)
         window = self._config.sliding_window if kind == "sliding_attention" else None
-        return packing.causal_mask(positions, window, self.device, self.sparse)
+        return packing.row_mask(positions, window, self.device, self.sparse)
