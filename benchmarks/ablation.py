@@ -18,7 +18,9 @@ from benchmarks.recipes import PARTS, POINTS, curve, step_seconds
 from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import device_name, processes_context
 
-_MOST_RATES, _RATE_STEP = 5, 2.5
+# Two neighbouring rates can differ by less than two seeds do, so a search from fewer would stop at a false best.
+_RATES = [4.8e-4, 1.2e-3, 3e-3, 7.5e-3]
+_MOST_RATES, _RATE_STEP = 6, 2.5
 
 
 def study(
@@ -90,7 +92,7 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="*", default=[], help=f"parts joined by '+', from: {', '.join(PARTS)}")
     parser.add_argument("--base", default="paper", help="the recipe with which the others are compared")
     parser.add_argument("--same-steps", nargs="*", default=[], help="recipes that get the base's steps and rate")
-    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 7.5e-3], help="one alone is not tuned")
+    parser.add_argument("--rates", nargs="+", type=float, default=_RATES, help="one alone is not tuned")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=1, help="processes for each recipe's seeds")
     parser.add_argument("--timed-steps", type=int, default=40)
