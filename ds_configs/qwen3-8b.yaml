@@ -9,7 +9,6 @@ data:
 drafter:
   variant: dflash2  # for vLLM, SGLang and llama.cpp; transformers serves only `dflash`
 loss:
-  kl: 1
   weights: dpace
 train:
   optimizer: muon

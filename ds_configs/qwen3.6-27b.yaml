@@ -13,7 +13,6 @@ drafter:
   num_kv_heads: 8
   head_dim: 128
 loss:
-  kl: 1
   weights: dpace
 train:
   optimizer: muon
