@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
 import time
@@ -134,6 +135,12 @@ class Job:
         """Its values by step."""
         records = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
         return {record["step"]: record["metrics"][key] for record in records if key in record.get("metrics", {})}
+
+
+def rewind(source, folder, step):
+    """A copy of a run's checkpoints as they were after that step."""
+    shutil.copytree(Checkpoints(source).path(step), Checkpoints(folder).path(step))
+    return folder
 
 
 def final_weights(folder):

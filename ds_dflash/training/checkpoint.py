@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MASTER = "master"
 """The kind of state that is the weights. The others are the optimizer's."""
+INHERITED_LENGTH = "init_from/accepted_length"
+"""Among a manifest's metrics: what a warm start measured before its first step."""
 
 
 class Damaged(UserError):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +14,7 @@ from ds_dflash.pipeline.links import connect
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.pipeline.warmup import warm_up
-from ds_dflash.training.checkpoint import Reader
+from ds_dflash.training.checkpoint import INHERITED_LENGTH, Reader
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.export import export
 from ds_dflash.training.payload import Payload, new_payload, tap_slices, training_dtype
@@ -23,6 +23,9 @@ from ds_dflash.training.resume import Checkpoints
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.startup import Start, start
 from ds_dflash.training.target_role import TargetRole
+
+if TYPE_CHECKING:
+    from ds_dflash.training.engine import Engine
 
 _OWN_OUTPUT = 0.9
 """Greedy responses agree with the target on all but near-ties."""
@@ -64,8 +67,9 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
     target = None if setup.topology.pipelines else TargetRole(setup, 0, setup.checks_responses, rank.device, compiler)
     role = DrafterRole(setup, rank.device, compiler)
     engine = Engine(role.objective, setup.config, training_dtype(setup))
+    figures: dict[str, float] = {}
     if begun.done:
-        engine.restore(Reader(Checkpoints(setup.config.output_dir).path(begun.done)))
+        figures = _resume(engine, begun)
     buffers = (
         [target.payload]
         if target
@@ -74,9 +78,17 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
     _warm_up(begun, rank, [*([target.rehearse] if target else []), lambda: role.rehearse(buffers[0])])
     if target and setup.checks_responses:
         _check_responses(target, rank, end)
-    figures = _report_agreement(begun, rank) if setup.checks_responses else {}
+    if setup.checks_responses:
+        figures |= _report_agreement(begun, rank)
     payloads = target.feed(schedule.items(0, 1)) if target else _receive(setup, end, schedule, buffers)
     return Loop(rank, role, engine, begun.settings, figures).run(schedule, payloads)
+
+
+def _resume(engine: "Engine", begun: Start) -> dict[str, float]:
+    """Returns the checkpoint's figures that later ones must carry on."""
+    saved = Reader(Checkpoints(begun.setup.config.output_dir).path(begun.done))
+    engine.restore(saved)
+    return {key: value for key, value in saved.manifest.metrics.items() if key == INHERITED_LENGTH}
 
 
 def _receive(setup: Setup, end: Endpoint, schedule: Schedule, buffers: Sequence[Payload]) -> Iterator[Payload]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.training.checkpoint import Manifest, write_pieces
+from ds_dflash.training.checkpoint import INHERITED_LENGTH, Manifest, write_pieces
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.engine import Engine
 from ds_dflash.training.monitor import Monitor
@@ -36,10 +36,8 @@ class Loop:
     def run(self, schedule: Schedule, payloads: Iterator[Payload]) -> int:
         """Train to the end, or until asked to stop. Returns the last step taken, which has been saved."""
         train, saved = self._config.train, schedule.done
-        monitor = Monitor(self._setup, self._rank, schedule.done)
+        monitor = self._begin(schedule, payloads)
         held_out: dict[str, float] = {}
-        if schedule.evaluates_first:
-            monitor.evaluation(schedule.done, self._evaluate(schedule.done, schedule, payloads))
         for step in schedule.remaining:
             if not self._step(step, schedule, payloads):
                 if saved < step - 1:
@@ -55,6 +53,16 @@ class Loop:
                 self._save(step, held_out)
                 saved = step
         return schedule.steps
+
+    def _begin(self, schedule: Schedule, payloads: Iterator[Payload]) -> Monitor:
+        """A warm start is measured before the monitor's clock starts."""
+        if not schedule.evaluates_first:
+            return Monitor(self._setup, self._rank, schedule.done, self._figures.get(INHERITED_LENGTH, 0.0))
+        first = self._evaluate(schedule.done, schedule, payloads)
+        self._figures[INHERITED_LENGTH] = first["eval/accepted_length"]
+        monitor = Monitor(self._setup, self._rank, schedule.done, first["eval/accepted_length"])
+        monitor.evaluation(schedule.done, first)
+        return monitor
 
     def _step(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> bool:
         """Returns False, having done nothing, if any rank has been asked to stop."""

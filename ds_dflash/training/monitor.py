@@ -34,13 +34,13 @@ def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait
 class Monitor:
     """Rates are over the time since the last logged point, evaluation and checkpoints included."""
 
-    def __init__(self, setup: Setup, rank: Rank, step: int) -> None:
+    def __init__(self, setup: Setup, rank: Rank, step: int, inherited_length: float = 0.0) -> None:
         self._setup, self._rank = setup, rank
         self._start = self._last = step, time.perf_counter()
         self._figures = self._read_figures()
         self._waits: dict[int, float] = {}
         self._points, self._hinted, self._warned = 0, False, False
-        self._inherited_length = 0.0
+        self._inherited_length = inherited_length
 
     def training(self, step: int, metrics: dict[str, float]) -> None:
         """Log a point of training metrics, with the speed."""
@@ -63,9 +63,7 @@ class Monitor:
         self.log(step, metrics)
         length = metrics["eval/accepted_length"]
         self._rank.terminal.say(f"step {step}: accepted length on held-out data {length:.3f}")
-        if step == 0:
-            self._inherited_length = length
-        elif step == self._setup.steps and length < self._inherited_length:
+        if step == self._setup.steps and length < self._inherited_length:
             self._rank.terminal.say(
                 f"warning: drafter.init_from was better, at {self._inherited_length:.3f}. "
                 "Keep using it, or train again with a lower train.lr or more steps."

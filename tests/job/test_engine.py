@@ -19,7 +19,7 @@ from ds_dflash.training.optimizer import learning_rate
 from ds_dflash.training.setup import resolve
 from ds_dflash.training.tally import Tally
 from tests.drafters import CPU, relative_error
-from tests.jobs import distance, final_weights
+from tests.jobs import Job, distance, final_weights, rewind
 
 
 def lone(run_config, *overrides):
@@ -121,6 +121,19 @@ def test_a_warm_start_is_measured_first_and_warns_if_it_ends_worse(train):
     assert wrecked.metric("eval/accepted_length")[0] == inherited
     assert f"starts from {first.folder / 'drafter'}" in wrecked.output
     assert f"warning: drafter.init_from was better, at {inherited:.3f}" in wrecked.output
+
+
+def test_a_resumed_warm_start_remembers_what_it_started_from(train, run_config, tmp_path):
+    first = train(1, "train.max_steps=30", "train.lr=0.01")
+    inherited, source = first.metric("eval/accepted_length")[30], first.folder / "drafter"
+    recipe = f"drafter.init_from={source}", "train.lr=10", "train.max_steps=2", "checkpoint.every_steps=1"
+    folder = rewind(train(1, *recipe).folder, tmp_path / "out", 1)
+    job = Job(run_config, folder, 1, recipe).start().wait()
+    assert "Resuming after step 1" in job.output
+    assert f"warning: drafter.init_from was better, at {inherited:.3f}" in job.output
+    card = (folder / "drafter/README.md").read_text()
+    assert f"that it started from | {inherited:.4g} |" in card
+    assert f"| Started from | {source} |" in card.replace("`", "")
 
 
 def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsys):

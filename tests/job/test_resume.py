@@ -13,17 +13,11 @@ from ds_dflash.training.checkpoint import Reader, read_manifest
 from ds_dflash.training.resume import Checkpoints
 from tests import tiny
 from tests.faults import at, die, errors, hold, reached
-from tests.jobs import Job, distance, final_weights, free_port
+from tests.jobs import Job, distance, final_weights, free_port, rewind
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format-1"
 ZERO2 = "deepspeed={zero_optimization: {stage: 2}}"
 EVERY_STEP = "checkpoint.every_steps=1", "checkpoint.keep=6"
-
-
-def rewind(source, folder, step):
-    """A copy of a run's checkpoints as they were after that step."""
-    shutil.copytree(Checkpoints(source).path(step), Checkpoints(folder).path(step))
-    return folder
 
 
 @pytest.mark.parametrize(
