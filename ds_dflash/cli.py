@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ds_dflash.errors import UserError
+from ds_dflash.text import write_error
 
 # Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
 COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        write_error(sys.stderr, error)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,7 @@
 """Text for the terminal. What comes from the user's data or another machine must hold nothing that it would obey."""
 
+from typing import TextIO
+
 
 def plural(count: int, noun: str) -> str:
     """A count with its noun."""
@@ -15,3 +17,8 @@ def printable(text: str, limit: int = 200) -> str:
 def printable_lines(text: str) -> str:
     """A whole text, with its newlines."""
     return "\n".join(printable(line, len(line)) for line in text.split("\n"))
+
+
+def write_error(stream: TextIO, message: object) -> None:
+    """It is one write, since the messages of several ranks or hosts may go to one file."""
+    stream.write(f"error: {printable_lines(str(message))}\n")

@@ -11,6 +11,7 @@ from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
+from ds_dflash.text import write_error
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +53,7 @@ def _report(error: UserError, launch: Launch) -> None:
     """All ranks of a host meet such an error. The launcher ends them as soon as one exits, so the first goes first."""
     if launch.local_rank > 0:
         time.sleep(60)
-    sys.stderr.write(f"error: {error}\n")
+    write_error(sys.stderr, error)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from rich.table import Table
 from ds_dflash.commands.quiet import quiet_libraries
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
+from ds_dflash.text import plural
 
 _SHOWN = 5
 _COLUMNS = {
@@ -33,10 +34,13 @@ def run(args: argparse.Namespace) -> None:
     ranks = planned_ranks(args, config)
     Console(stderr=True).print("Compiling and timing both roles...")
     with quiet_libraries():
+        from transformers.utils import logging
+
         from ds_dflash.pipeline.device import local_device
         from ds_dflash.training.memory import gpu_capacity
         from ds_dflash.training.plan import plan
 
+        logging.disable_progress_bar()
         result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib))
     if args.json:
         print(json.dumps(result))
@@ -49,7 +53,7 @@ def _show(result: dict[str, Any], configured_stages: int) -> None:
     times = ", ".join(f"{name.replace('_', ' ')} {value * 1000:,.1f} ms" for name, value in result["seconds"].items())
     print(f"Measured on {result['device']}: {times}.")
     if stages > configured_stages:
-        print(f"The target does not fit in {configured_stages} stage(s); it needs {stages}.")
+        print(f"The target does not fit in {plural(configured_stages, 'stage')}; it needs {stages}.")
     table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
     for split in result["splits"][:_SHOWN]:
         table.add_row(*(format(split[key], form) for key, (_, form) in _COLUMNS.items()))

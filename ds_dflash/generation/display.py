@@ -17,21 +17,24 @@ _BAR_EVERY_S, _LINE_EVERY_S = 0.5, 15.0
 def show_progress(journal: Journal) -> Iterator[Callable[[], None]]:
     """Gives a function to call often. It shows the progress of all ranks, which it reads from the journal."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    at_start, started = journal.count_done(), time.monotonic()
-    due = started
+    at_start, due = journal.count_done(), time.monotonic()
+    # The first answers come only once a whole batch is under way, so a rate from the start would be far too low.
+    first: tuple[int, float] | None = None
     bar = Progress(BarColumn(), TextColumn("{task.description}"), console=console, transient=True)
     task = bar.add_task("", total=journal.total, completed=at_start)
 
     def tick() -> None:
-        nonlocal due
+        nonlocal due, first
         now = time.monotonic()
         if now < due:
             return
         due = now + (_BAR_EVERY_S if console.is_terminal else _LINE_EVERY_S)
         done = journal.count_done()
         text = f"{done:,} of {journal.total:,} prompts"
-        if done > at_start:
-            rate = (done - at_start) / (now - started)
+        if first is None and done > at_start:
+            first = done, now
+        if first is not None and done > first[0]:
+            rate = (done - first[0]) / (now - first[1])
             text += f", {rate:.2f} a second, {timedelta(seconds=round((journal.total - done) / rate))} left"
         if console.is_terminal:
             bar.update(task, completed=done, description=text)

@@ -108,10 +108,16 @@ def _open_run(setup: Setup, settings: dict[str, Any], rank: Rank) -> int:
     write_config(config.output_dir, dump_config(config))
     rank.tracker.describe(settings, dump_config(config))
     device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "CPU"
-    terminal.table(summarise(setup, [member.host for member in rank.world.members]))
-    terminal.table([("device", device), ("mlflow", rank.tracker.uri), ("output", str(config.output_dir))])
     lead = rank.world.members[0]
-    terminal.table([("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")])
+    terminal.table(
+        [
+            *summarise(setup, [member.host for member in rank.world.members]),
+            ("device", device),
+            ("mlflow", rank.tracker.uri),
+            ("output", str(config.output_dir)),
+            ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits"),
+        ]
+    )
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
     return done

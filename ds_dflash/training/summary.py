@@ -19,7 +19,8 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     stages, drafters = config.topology.target_stages, len(topology.drafters)
     runs = ", ".join(f"{layers.start}-{layers.stop - 1}" for layers in setup.stage_layers())
     target_memory = ", ".join(f"{need / GIB:.1f}" for need in stage_bytes(setup, stages))
-    target_memory += " GiB for a target" + "'s stages" * (stages > 1)
+    holder = "a target's stages" if stages > 1 else "a target"
+    drafter_memory = drafter_bytes(setup, drafters) / GIB
     split = (
         f"{len(topology.targets)} target + {drafters} drafter ranks" if topology.pipelines else "one rank, both roles"
     )
@@ -44,7 +45,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
-        ("memory", f"about {target_memory}, {drafter_bytes(setup, drafters) / GIB:.1f} for a drafter"),
+        ("memory", f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
     ]
     notes = [*setup.data.notes, *engine_warnings(shape)]

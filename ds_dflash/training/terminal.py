@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from ds_dflash.text import printable_lines
+from ds_dflash.text import printable_lines, write_error
 
 _SHOWN = {
     "train/loss": "loss {:.3f}",
@@ -73,5 +73,5 @@ class Terminal:
             self._bar.stop()
 
     def error(self, text: str) -> None:
-        """Why the job failed. It is one write, since several hosts' messages may go to one file."""
-        self._errors.write(f"error: {printable_lines(text)}\n")
+        """Why the job failed."""
+        write_error(self._errors, text)
