@@ -42,7 +42,8 @@ def main() -> None:
         subjects: dict[str, Subject] = {"transformers": partial(_plain, config)}
         subjects |= {precision: partial(ours, config, precision) for precision in ("bf16", "fp8")}
         groups = [{name: subject} for name, subject in subjects.items()] if args.one_at_a_time else [subjects]
-        show({name: result for group in groups for name, result in compare(group, args.profile).items()})
+        for group in groups:
+            show(compare(group, args.profile))
 
 
 if __name__ == "__main__":
