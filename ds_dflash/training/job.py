@@ -67,18 +67,16 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
     target = None if setup.topology.pipelines else TargetRole(setup, 0, setup.checks_responses, rank.device, compiler)
     role = DrafterRole(setup, rank.device, compiler)
     engine = Engine(role.objective, setup.config, training_dtype(setup))
-    figures: dict[str, float] = {}
-    if begun.done:
-        figures = _resume(engine, begun)
+    figures = _resume(engine, begun) if begun.done else {}
     buffers = (
         [target.payload]
         if target
         else [new_payload(setup, rank.device) for _ in range(setup.config.topology.rows_ahead)]
     )
     _warm_up(begun, rank, [*([target.rehearse] if target else []), lambda: role.rehearse(buffers[0])])
-    if target and setup.checks_responses:
-        _check_responses(target, rank, end)
     if setup.checks_responses:
+        if target:
+            _check_responses(target, rank, end)
         figures |= _report_agreement(begun, rank)
     payloads = target.feed(schedule.items(0, 1)) if target else _receive(setup, end, schedule, buffers)
     return Loop(rank, role, engine, begun.settings, figures).run(schedule, payloads)
