@@ -1,7 +1,6 @@
 """Our drafter step beside the peers' training modules and a large matrix product.
 
-Timed: anchors, masks, forward and backward on one row. The peers come from PyPI:
-pip install --no-deps specforge==0.2.0 speculators==0.9.0
+Timed: anchors, masks, forward and backward on one row.
 """
 
 import argparse
@@ -12,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers import PEERS, peer_step
+from benchmarks.peers import INSTALL, PEERS, peer_step
 from benchmarks.shapes import TARGETS, one_rank, write_run
-from benchmarks.side_by_side import Subject, compare, show
+from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.rank import check_precision
 from ds_dflash.training.timing import Work, drafter_row, random_payload
 
 OURS = {
@@ -33,6 +33,7 @@ _SIDE, _PRODUCTS = 8192, 50
 def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Work:
     """The code that a drafter rank runs."""
     setup = one_rank(config, overrides)
+    check_precision(setup.config, device)
     role = DrafterRole(setup, device, Compiler(setup.config.compile.backend, device))
     return drafter_row(role, random_payload(setup, device))
 
@@ -49,7 +50,7 @@ def _product(device: torch.device) -> Work:
 
 def main() -> None:
     names = [*OURS, *PEERS, "product"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"For the peers: {INSTALL}")
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument("--tokens", type=int, default=4096, help="in a row; one in eight is an anchor")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="all at once take a GPU of 140 GB")
@@ -65,6 +66,7 @@ def main() -> None:
         print(
             f"The {_PRODUCTS} bf16 products of side {_SIDE} ran at {_PRODUCTS * 2 * _SIDE**3 / ms / 1e9:.0f} TFLOP/s."
         )
+    exit_if_failed(results)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """The drafter step of SpecForge and of speculators, run through their own training modules with random weights.
 
-Only a few modules of each peer are needed, so neither needs its dependencies installed:
-
-    pip install --no-deps specforge==0.2.0 speculators==0.9.0
-
+Only a few modules of each peer are needed, so neither needs its dependencies installed: see ``INSTALL``.
 Run each peer in a process of its own: their packages are imported in part, and compiled code keeps memory.
 """
 
@@ -30,7 +27,7 @@ PEERS: tuple[str, ...] = (
     "speculators-dflash2",
     "speculators-dspark",
 )
-VERSIONS = {"specforge": "0.2.0", "speculators": "0.9.0"}
+INSTALL = "pip install --no-deps specforge==0.2.0 speculators==0.9.0 hs-connectors==0.9.0 loguru"
 CONVERSATIONS = 2
 GAMMA = 7.0
 
@@ -152,11 +149,7 @@ def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.d
 def _find(module: str) -> ModuleSpec:
     spec = importlib.util.find_spec(module)
     if spec is None:
-        package = module.partition(".")[0]
-        raise ModuleNotFoundError(
-            f"This benchmark needs {module}. Install it with: pip install --no-deps {package}=={VERSIONS[package]}",
-            name=module,
-        )
+        raise ModuleNotFoundError(f"This benchmark needs {module}. Install the peers with: {INSTALL}", name=module)
     return spec
 
 

@@ -27,6 +27,8 @@ def processes_context() -> Any:
 
 def compare(subjects: Mapping[str, Subject], profile: bool = False) -> dict[str, dict[str, Any]]:
     """For each subject: median ``ms`` and ``peak_gib``, and if asked its ``kernels`` in ms; or its ``error``."""
+    if profile and local_device().type != "cuda":
+        raise SystemExit("--profile lists GPU kernels, and there is no GPU here.")
     context, pipes, processes = processes_context(), {}, []
     for name, subject in subjects.items():
         pipes[name], theirs = context.Pipe()
@@ -58,6 +60,12 @@ def show(results: Mapping[str, Mapping[str, Any]]) -> None:
             f"failed: {result['error']} |" if "error" in result else f"{result['ms']:.1f} | {result['peak_gib']:.1f}"
         )
         print(f"| {name} | {cells} |", flush=True)
+
+
+def exit_if_failed(results: Mapping[str, Mapping[str, Any]]) -> None:
+    """For after the others' figures have been shown."""
+    if failed := [name for name, result in results.items() if "error" in result]:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
 
 
 def device_name() -> str:

@@ -4,19 +4,22 @@ import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModel
 
 from benchmarks.shapes import TARGETS, one_rank, write_run
-from benchmarks.side_by_side import Subject, compare, show
+from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.training.rank import check_precision
 from ds_dflash.training.timing import Work, target_row
 
 
 def ours(config: Path, precision: str, device: torch.device) -> Work:
     """The code that a target rank runs, on two rows."""
     setup = one_rank(config, [f"target.precision={precision}"])
+    check_precision(setup.config, device)
     row = target_row(setup, 0, device, Compiler(setup.config.compile.backend, device))
     return lambda: (row(), row())
 
@@ -42,8 +45,11 @@ def main() -> None:
         subjects: dict[str, Subject] = {"transformers": partial(_plain, config)}
         subjects |= {precision: partial(ours, config, precision) for precision in ("bf16", "fp8")}
         groups = [{name: subject} for name, subject in subjects.items()] if args.one_at_a_time else [subjects]
+        results: dict[str, dict[str, Any]] = {}
         for group in groups:
-            show(compare(group, args.profile))
+            results |= compare(group, args.profile)
+            show({name: results[name] for name in group})
+    exit_if_failed(results)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name
@@ -58,6 +59,7 @@ def main() -> None:
     source.add_argument("--config", type=Path, help="a real run, without which the probability kept means nothing")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         print(report(args.config or write_run(Path(folder), args.shape), args.overrides))
 
