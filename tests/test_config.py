@@ -11,6 +11,7 @@ from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.load import dump_config, load_config
 from ds_dflash.config.reference import reference
 from ds_dflash.errors import UserError
+from ds_dflash.pipeline.throughput import Costs
 from ds_dflash.training.memory import stage_bytes
 from ds_dflash.training.setup import resolve
 from tests import tiny
@@ -140,6 +141,8 @@ def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
     assert "5 target + 3 drafter ranks" in shown
     assert "0 > 3 > 1+2+4+5+6+7" in shown
     assert "GiB for a target" in shown
+    assert "1 ce, decay weights, labels from the data, sampled slots, 1 draw of" in shown
+    assert "cannot run it" not in shown
 
     assert cli.main(["check", "--config", str(run_config), "deepspeed={zero_optimization: {overlap: 1}}"]) == 2
     assert "deepspeed: zero_optimization.overlap:" in capsys.readouterr().err
@@ -158,6 +161,23 @@ def test_a_misshapen_command_line_gets_the_remedy(run_config, capsys, arguments,
 def test_sync_asks_for_a_runs_folder(tmp_path, capsys):
     assert cli.main(["sync", str(tmp_path)]) == 2
     assert "Name the output_dir of a run" in capsys.readouterr().err
+
+
+def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_config, capsys, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    settings = ["loss={kl: 1, tv: 0.5, slot_sampling: false}", "train.draws_per_row=2", "train.precision=fp8"]
+    assert cli.main(["check", "--config", str(run_config), "--ranks", "2", *settings]) == 0
+    shown = capsys.readouterr().out
+    assert "1 kl + 0.5 tv, decay weights, labels from the data, all slots, 2 draws of" in shown
+    assert "This machine cannot run it: train.precision=fp8 needs a GPU" in shown
+
+
+def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.training.plan.measure", lambda setup, device: Costs(1.0, 1.0))
+    assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
+    shown = capsys.readouterr().out
+    assert "the run's 48 rows" in shown
+    assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
 
 
 def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):

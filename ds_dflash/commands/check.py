@@ -4,6 +4,7 @@ import argparse
 
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
+from ds_dflash.errors import UserError
 from ds_dflash.text import plural
 
 
@@ -15,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     from ds_dflash.commands.quiet import quiet_libraries
+    from ds_dflash.pipeline.device import local_device
     from ds_dflash.training.memory import GIB, check_target_fits, gpu_capacity
+    from ds_dflash.training.rank import check_precision
     from ds_dflash.training.setup import resolve
     from ds_dflash.training.summary import summarise
 
@@ -25,7 +28,13 @@ def run(args: argparse.Namespace) -> None:
 
     setup = resolve(config, [0] * ranks)
     checked_settings(setup.config, len(setup.topology.drafters))
-    for label, text in summarise(setup, ["this host"] * ranks):
+    lines = summarise(setup, ["this host"] * ranks)
+    try:
+        check_precision(setup.config, local_device())
+    except UserError as refusal:
+        # The config may be meant for another machine.
+        lines.append(("note", f"This machine cannot run it: {refusal}"))
+    for label, text in lines:
         print(f"{label:<9} {text}")
     fit = "Give --gpu-gib to check that the target fits."
     if capacity := gpu_capacity(args.gpu_gib):

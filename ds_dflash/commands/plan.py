@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from typing import Any
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.table import Table
 from ds_dflash.commands.quiet import quiet_libraries
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
+from ds_dflash.config.schema import RunConfig
 from ds_dflash.text import plural
 
 _SHOWN = 5
@@ -45,22 +47,26 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(result))
     else:
-        _show(result, config.topology.target_stages)
+        _show(result, config)
 
 
-def _show(result: dict[str, Any], configured_stages: int) -> None:
+def _show(result: dict[str, Any], config: RunConfig) -> None:
     console, best, stages = Console(markup=False, highlight=False), result["splits"][0], result["target_stages"]
     times = ", ".join(f"{name.replace('_', ' ')} {value * 1000:,.1f} ms" for name, value in result["seconds"].items())
     print(f"Measured on {result['device']}: {times}.")
-    if stages > configured_stages:
-        print(f"The target does not fit in {plural(configured_stages, 'stage')}; it needs {stages}.")
+    if stages > config.topology.target_stages:
+        print(f"The target does not fit in {plural(config.topology.target_stages, 'stage')}; it needs {stages}.")
     table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
     for split in result["splits"][:_SHOWN]:
         table.add_row(*(format(split[key], form) for key, (_, form) in _COLUMNS.items()))
     console.print(table)
+    print(f"The hours are for the run's {plural(result['rows'], 'row')}.")
     print("The rates assume a device like this for every rank, and links that keep up. Memory is an estimate.")
     if best["targets"]:
+        # More rows a step would otherwise make a run of so many steps longer.
+        steps = math.ceil(result["rows"] / best["rows_per_step"])
+        length = "" if config.train.max_steps in (None, steps) else f" train.max_steps={steps}"
         print(
             f"Best: topology.target_ranks={best['targets']} topology.drafter_ranks={best['drafters']} "
-            f"topology.target_stages={stages} train.rows_per_step={best['rows_per_step']}"
+            f"topology.target_stages={stages} train.rows_per_step={best['rows_per_step']}{length}"
         )

@@ -158,7 +158,9 @@ def _find(source: str, name: str) -> Path | None:
         return Path(hf_hub_download(source, name))
     except EntryNotFoundError:
         return None
-    except (HFValidationError, OSError) as error:
+    except HFValidationError:
+        raise UserError("there is no such folder, and it is not the name of a Hub repository") from None
+    except OSError as error:
         raise UserError(f"there is no such folder, and the Hub says: {str(error).splitlines()[0]}") from None
 
 

@@ -32,18 +32,19 @@ def plan(config: RunConfig, ranks: int, device: torch.device, capacity: int | No
     if stages > 1 and ranks <= stages:
         raise UserError(f"The target takes {stages} stages, and the drafter a rank too: --ranks {ranks} is too few.")
     costs = measure(replace(setup, config=setup.config.updated("topology", target_stages=stages)), device)
+    rows = setup.steps * setup.rows_per_step
     options = [
         asdict(split)
         | {
             "tokens_per_s": split.rows_per_s * config.data.row_tokens,
-            "hours": setup.steps * setup.rows_per_step / split.rows_per_s / 3600,
+            "hours": rows / split.rows_per_s / 3600,
             "target_gib": max(stage_bytes(real, stages)) / GIB,
             "drafter_gib": drafter_bytes(setup, split.drafters) / GIB,
         }
         for split in splits(costs, ranks, stages, setup.rows_per_step)
     ]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return {"device": name, "target_stages": stages, "seconds": asdict(costs), "splits": options}
+    return {"device": name, "target_stages": stages, "rows": rows, "seconds": asdict(costs), "splits": options}
 
 
 def measure(setup: Setup, device: torch.device) -> Costs:

@@ -69,6 +69,7 @@ def with_tokens(shape: DrafterShape, tokenizer: Any, in_data: Callable[[int], bo
 def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:
     """Where training computes another function than the starting drafter did, so that it first has to adapt."""
     differences = {
+        "the block's size": source.block_size != shape.block_size,
         "which token each slot predicts": source.sample_from_anchor != shape.sample_from_anchor,
         "attention within a block, which here goes both ways": source.causal_layers != shape.causal_layers,
         "the sliding window": (source.sliding_window, source.sliding_layers)

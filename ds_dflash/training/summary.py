@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.card import engine_warnings
 from ds_dflash.drafter.files import read_shape
 from ds_dflash.drafter.model import count_parameters
@@ -43,6 +44,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
             f"{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "
             f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
         ),
+        ("loss", _loss(config)),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
         ("memory", f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"),
@@ -56,6 +58,14 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     if config.target.random_weights:
         notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
     return lines + [("note", note) for note in notes]
+
+
+def _loss(config: RunConfig) -> str:
+    loss = config.loss
+    terms = " + ".join(f"{weight:g} {name}" for name in ("ce", "kl", "tv") if (weight := getattr(loss, name)))
+    slots = "sampled slots" if loss.slot_sampling else "all slots"
+    draws = plural(config.train.draws_per_row, "draw")
+    return f"{terms}, {loss.weights} weights, labels from the {loss.labels}, {slots}, {draws} of anchors a row"
 
 
 def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:

@@ -141,6 +141,8 @@ def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsy
     for variant, warns in (("dflash2", False), ("dspark", True)):
         assert cli.main([*check, f"drafter.variant={variant}"]) == 0
         assert ("drafter.init_from differs in which token each slot predicts" in capsys.readouterr().out) == warns
+    assert cli.main([*check, "drafter.block_size=8"]) == 0
+    assert "drafter.init_from differs in the block's size" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("change", ["mask_token_id=260", "num_layers=3", "target_layer_ids=[0, 2, 4]"])
