@@ -31,14 +31,14 @@ def study(
     def train(rate: float, seed: int) -> Future[list[float]]:
         return pool.submit(curve, args.config, recipe, steps, rate, seed, args.kept)
 
-    rates = [base_rate.result()] if recipe in args.same_steps else args.rates
+    rates = [base_rate.result()] if recipe in args.same_steps and len(args.rates) > 1 else args.rates
     tried = {rate: train(rate, 0).result() for rate in rates}
     best = max(tried, key=lambda rate: tried[rate][-1])
     while 1 < len(tried) < _MOST_RATES and best in (min(tried), max(tried)):
         further = best * _RATE_STEP if best == max(tried) else best / _RATE_STEP
         tried[further] = train(further, 0).result()
         best = max(tried, key=lambda rate: tried[rate][-1])
-    if recipe == args.base and not base_rate.done():
+    if recipe == args.base:
         base_rate.set_result(best)
     others = [train(best, seed) for seed in range(1, args.seeds)]
     curves = [tried[best], *(points.result() for points in others)]
@@ -111,8 +111,6 @@ def main() -> None:
     print(f"ms a step: { {recipe: round(1000 * time, 1) for recipe, time in times.items()} }", flush=True)
 
     base_rate: Future[float] = Future()
-    if len(args.rates) == 1:
-        base_rate.set_result(args.rates[0])
 
     def result_of(recipe: str) -> dict[str, Any]:
         share = 1 if recipe in args.same_steps else times[args.base] / times[recipe]
