@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# The fastest of ten settings on an H100: two programs fit one multiprocessor, and each hides the other's softmax.
+# The fastest of ten settings on an H100, for long conversations and for uneven ones.
 _TILE, _WARPS, _STAGES = 64, 4, 3
 
 
