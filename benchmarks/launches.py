@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from typing import Self
 import psutil
 
 from benchmarks.hosts import ADDRESSES, Hosts
+from benchmarks.runs import free_port
 
 _SCRIPT = Path(__file__).parent.parent / "launch" / "train.py"
 _CPU_ONLY = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -33,7 +33,7 @@ class Launched:
         hosts: Hosts | None = None,
     ) -> None:
         self.folder, self._mark = folder, uuid.uuid4().hex
-        command = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_port", str(_free_port())]
+        command = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_port", str(free_port())]
         commands = [[*command, "--num_gpus", str(slots[0])]]
         if hosts is not None:
             hostfile = folder.with_name(f"{self._mark}.hostfile")
@@ -87,8 +87,3 @@ class Launched:
     def wait(self, timeout_s: float | None = None) -> list[int]:
         """Each host's exit status."""
         return [launcher.wait(timeout_s) for launcher in self._launchers]
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

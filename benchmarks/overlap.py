@@ -1,7 +1,6 @@
 """Whether the pipeline keeps its slower side busy: the real links, schedule and buffers, with sleeping for compute."""
 
 import argparse
-import socket
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -12,8 +11,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from benchmarks.runs import free_port
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.pipeline.flow import Endpoint, Outputs, feed, serve
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import connect
 from ds_dflash.pipeline.rendezvous import World
@@ -22,6 +22,7 @@ from ds_dflash.pipeline.throughput import Costs, predict
 from ds_dflash.pipeline.topology import place
 
 _ROWS_PER_STEP, _UNTIMED_STEPS, _MESSAGE = 30, 1, 2**16
+_LAYER_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,28 +48,40 @@ class Case:
         return len(drafter) / max(drafting, *(stage.sum() / self.pipelines for stage in stages))
 
 
+def run_layers(seconds: float, flow: Flow[None]) -> None:
+    """A target attends to its links between layers. That time comes on top of the layers' own."""
+    layers = round(seconds / _LAYER_S)
+    due = time.perf_counter()
+    for _ in range(layers):
+        began = time.perf_counter()
+        flow.attend()
+        due += time.perf_counter() - began + seconds / layers
+        time.sleep(max(due - time.perf_counter(), 0))
+
+
 def run_rank(case: Case, launch: Launch) -> float:
     """Rows a second, on a drafter."""
     config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
     world, topology, device = World(launch, 300), place(config, [0] * launch.ranks), torch.device("cpu")
-    end = Endpoint(launch.rank, topology, connect(world, topology, device), device, lambda _: nullcontext())
+    end = Endpoint(launch.rank, topology, connect(world, topology, device), lambda _: nullcontext())
     schedule, times, marks = Schedule(0, case.steps, _ROWS_PER_STEP, 0, ()), case.times(), []
+    buffers = torch.zeros(config.rows_ahead, 1, _MESSAGE)
     world.gather("connected")
     if launch.rank in topology.drafters:
-        buffers = list(torch.zeros(config.rows_ahead, config.target_stages, _MESSAGE))
-        rows = feed(end, schedule, buffers, lambda buffer, stage: [buffer[stage]])
+        place_among = dist.get_rank(), case.drafters
+        rows = iter(Flow(end, schedule.items(*place_among), [Place(None, list(each)) for each in buffers]))
         for step in schedule.remaining:
-            for item, _ in zip(schedule.training_items(step, dist.get_rank(), case.drafters), rows, strict=False):
+            for item, _ in zip(schedule.training_items(step, *place_among), rows, strict=False):
                 time.sleep(times[-1, item.number])
             dist.barrier()
             marks.append(time.perf_counter())
     else:
-        _, stage = topology.stage_of(launch.rank)
-        passes_on = stage < config.target_stages - 1
-        slots = [Outputs(None, [a], b if passes_on else None) for a, b in torch.zeros(config.rows_ahead, 2, _MESSAGE)]
-        serve(
-            end, schedule, list(torch.zeros(2, _MESSAGE)), slots, lambda item, *_: time.sleep(times[stage, item.number])
-        )
+        pipeline, stage = topology.stage_of(launch.rank)
+        places = [Place(None, list(each) if stage else [], list(each)) for each in buffers]
+        flow = Flow(end, schedule.items(pipeline, case.pipelines), places)
+        for item, _ in flow:
+            run_layers(times[stage, item.number], flow)
+    world.gather("done")
     timed = marks[_UNTIMED_STEPS - 1 :]
     return _ROWS_PER_STEP * (len(timed) - 1) / (timed[-1] - timed[0]) if timed else 0.0
 
@@ -76,8 +89,7 @@ def run_rank(case: Case, launch: Launch) -> float:
 def measure(case: Case) -> float:
     """Rows a second."""
     ranks = case.pipelines * len(case.stage_s) + case.drafters
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     with ProcessPoolExecutor(ranks, get_context("fork")) as pool:
         launches = [Launch(rank, ranks, 0, rank, ranks, "127.0.0.1", port) for rank in range(ranks)]
         return max(pool.map(run_rank, [case] * ranks, launches))

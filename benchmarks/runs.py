@@ -8,12 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def launch(config: Path, output: Path, overrides: Sequence[str] = (), ranks: int = 1) -> Path:
-    """Train through the ``deepspeed`` launcher. What it prints goes to a file beside ``output``."""
+def free_port() -> int:
+    """One that nothing on this host listens on."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+        return listener.getsockname()[1]
+
+
+def launch(
+    config: Path, output: Path, overrides: Sequence[str] = (), ranks: int = 1, module: str = "ds_dflash.train"
+) -> Path:
+    """Train through the ``deepspeed`` launcher. What it prints goes to a file beside ``output``."""
+    port = free_port()
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
-    command = [*launcher, "--module", "ds_dflash.train", "--config", str(config), f"output_dir={output}", *overrides]
+    command = [*launcher, "--module", module, "--config", str(config), f"output_dir={output}", *overrides]
     log = output.with_name(output.name + ".txt")
     with log.open("w") as file:
         status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode

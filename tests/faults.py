@@ -13,6 +13,8 @@ from mlflow import MlflowClient
 from benchmarks.hosts import ADDRESSES
 from ds_dflash.pipeline.watchdog import Watchdog
 from ds_dflash.training import rank as rank_module
+from ds_dflash.training import saver
+from ds_dflash.training.resume import Checkpoints
 
 _CLONE_NEWNET = 0x40000000
 
@@ -34,6 +36,22 @@ def _at(victim, start, action, args, rank):
         return announce
 
     Watchdog.working, Watchdog.waiting = wrap(Watchdog.working), wrap(Watchdog.waiting)
+
+
+def in_write(rank, step, action, *args):
+    """A hook that calls ``action(None, *args)`` in the thread that is about to write that rank's file of a step."""
+    return partial(_in_write, rank, step, action, args)
+
+
+def _in_write(victim, step, action, args, rank):
+    real = saver.write_pieces
+
+    def write_pieces(path, state):
+        if rank == victim and path.parent.name == f"partial-{step}":
+            action(None, *args)
+        return real(path, state)
+
+    saver.write_pieces = write_pieces
 
 
 def together(*hooks):
@@ -64,6 +82,12 @@ def send(watchdog, number):
 
 def die(watchdog):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def once_saved(watchdog, folder, step, action, *args):
+    """Checkpoints are written in the background, so a later step can come before one is whole."""
+    until(lambda: Checkpoints(folder).score(step) is not None)
+    action(watchdog, *args)
 
 
 def ask_to_stop(watchdog, number):

@@ -12,7 +12,7 @@ from ds_dflash.config.load import dump_config, load_config
 from ds_dflash.config.reference import reference
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.throughput import Costs
-from ds_dflash.training.memory import stage_bytes
+from ds_dflash.training.memory import colocated_bytes, stage_bytes
 from ds_dflash.training.setup import resolve
 from tests import tiny
 from tests.jobs import REPOSITORY
@@ -60,6 +60,9 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
         ("train.rows_per_step=4", r"train.rows_per_step \(4\) must be a multiple of the 3 drafter ranks; set it to 6"),
         ("topology.target_ranks=8", "topology.target_ranks=8 needs 9 ranks, but the launch has 8"),
         ("topology={target_ranks: 5, target_stages: 2}", "multiple of topology.target_stages"),
+        ("topology={colocate: true, drafter_ranks: 4}", "topology: colocate .* Pass topology.drafter_ranks=null$"),
+        ("topology={colocate: true, target_stages: 2}", "Pass topology.target_stages=1$"),
+        ("topology.colocate=true", "multiple of the 8 drafter ranks; .* or make the number of ranks a divisor"),
         ("topology.target_stages=6", "topology.target_stages must be at most 5"),
         ("warmup.order=[[0, 1], [1, 9]]", r"missing: \[2, 3, 4, 5, 6, 7\]; repeated: \[1\]; not launched: \[9\]"),
         ("drafter.target_layer_ids=[1, 5]", "drafter.target_layer_ids.*from 0 to 4"),
@@ -180,6 +183,30 @@ def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatc
     assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
 
 
+def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_allow(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.training.plan.measure", lambda setup, device: Costs(1.0, 1.3))
+    both = ["topology.colocate=true", "train.rows_per_step=24"]
+    gib = colocated_bytes(resolve(load_config(run_config, both), EIGHT), 8) / 0.92 / 2**30
+
+    def run(command, *more):
+        return cli.main([command, "--config", str(run_config), "--ranks", "8", *map(str, more)])
+
+    def advice(*more):
+        assert run("plan", "train.rows_per_step=24", *more) == 0
+        settings = capsys.readouterr().out.partition("Best: ")[2].split()
+        return resolve(load_config(run_config, [*(word for word in more if "=" in str(word)), *settings]), EIGHT)
+
+    assert advice("--gpu-gib", 1.01 * gib, "topology.drafter_ranks=2").topology.role(0) == "both"
+    assert advice("--gpu-gib", 0.99 * gib, "topology.colocate=true").topology.role(0) == "drafter"
+    heavy = "--gpu-gib", 80, "drafter.intermediate_size=40000"
+    assert advice(*heavy).topology.role(0) == "both"
+    assert advice(*heavy, "--link-gb-per-s", 1e-3).topology.role(0) == "drafter"
+    assert run("plan", "--link-gb-per-s", 0) == 2
+    assert run("check", *both, "--gpu-gib", 1.01 * gib) == 0
+    assert run("check", *both, "--gpu-gib", 0.99 * gib) == 2
+    assert "do not fit one GPU together" in capsys.readouterr().err
+
+
 def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
     setup = resolve(load_config(run_config), EIGHT)
     gib = str(max(stage_bytes(setup, 2)) / 0.92 / 2**30 * 1.001)
@@ -191,7 +218,7 @@ def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
 
     assert cli.main(["plan", *arguments, "--json", "warmup.order=[[0, 1, 2, 3], [4, 5, 6, 7]]"]) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert plan["target_stages"] == 2
+    assert (plan["target_stages"], plan["colocated"]) == (2, None)
     assert sorted((split["targets"], split["drafters"]) for split in plan["splits"]) == [(2, 6), (4, 4), (6, 2)]
     best = plan["splits"][0]
     assert best["tokens_per_s"] == max(split["tokens_per_s"] for split in plan["splits"])

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from ds_dflash.data.order import row_index, row_rng
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
 from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.pipeline.throughput import Costs, predict, splits
+from ds_dflash.pipeline.throughput import Costs, Traffic, predict, splits
 from ds_dflash.pipeline.topology import place, split_ranks
 from ds_dflash.target.partition import balance
 from ds_dflash.training.monitor import split_hint
@@ -51,15 +52,14 @@ def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
 
     sent, received = defaultdict(list), defaultdict(list)
     for index, ranks in enumerate(topology.pipelines):
-        for item in filter(None, schedule.items(index, len(topology.pipelines))):
-            sent[ranks[-1], topology.drafter_for(item.number)].append(item)
+        for item in schedule.items(index, len(topology.pipelines)):
+            sent[ranks[-1], topology.receiver_for(ranks[-1], item.number)].append(item)
     expected = [list(schedule.items(index, drafters)) for index in range(drafters)]
     for rank, items in zip(topology.drafters, expected, strict=True):
-        for item in filter(None, items):
-            received[topology.pipeline_for(item.number)[-1], rank].append(item)
+        for item in items:
+            received[topology.sender_for(rank, item.number), rank].append(item)
     assert sent == received
     assert sent.keys() <= set(topology.pairs())
-    assert len({len(items) for items in expected}) == 1
 
     rows = sorted(item for items in sent.values() for item in items)
     trained = [item.number for item in rows if not item.held_out]
@@ -98,6 +98,18 @@ def test_the_slower_role_sets_the_rate():
     assert (best.targets, best.drafters, best.rows_per_step) == (3, 5, 25)
 
 
+def test_transfers_slow_a_split_and_the_gradient_exchange_slows_many_drafters():
+    costs = Costs(target_row=0.1, drafter_row=0.1)
+    assert predict(costs, 0, 8, 1, 24).rows_per_s == pytest.approx(predict(costs, 4, 4, 1, 24).rows_per_s)
+    for row, rate in ((0.05, 4 / 0.105), (0.5, 4 / 0.5)):
+        assert predict(costs, 4, 4, 1, 24, Traffic(row=row)).rows_per_s == pytest.approx(rate)
+        assert predict(costs, 0, 8, 1, 24, Traffic(row=row)).rows_per_s == pytest.approx(40)
+    exchange = Traffic(gradients=0.2, weights=0.4)
+    assert predict(costs, 4, 4, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.6))
+    assert predict(costs, 0, 8, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.7))
+    assert predict(costs, 4, 4, 1, 24, replace(exchange, exchanges_per_row=1)).rows_per_s == pytest.approx(24 / 2.7)
+
+
 def test_a_role_that_mostly_waits_gets_the_better_split(run_config):
     setup = resolve(load_config(run_config), [0] * 8)
     assert "topology.target_ranks=2 topology.drafter_ranks=6 should be 2.0" in split_hint(setup, 10, 0.8, 0)
@@ -116,4 +128,22 @@ def test_every_rank_calls_its_own_gpu_device_zero(monkeypatch):
 def test_ranks_started_by_mpi_are_refused(monkeypatch):
     monkeypatch.setattr("os.environ", {"OMPI_COMM_WORLD_SIZE": "8"})
     with pytest.raises(UserError, match="--no_ssh"):
+        refuse_other_launchers()
+
+
+@pytest.mark.parametrize(
+    ("more", "refused"),
+    [
+        ({"LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, True),
+        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_USE_AGENT_STORE": "True"}, True),
+        ({"MASTER_ADDR": "gpu-a"}, True),
+        ({"MASTER_ADDR": "gpu-a", "LOCAL_SIZE": "4"}, False),
+        ({"MASTER_ADDR": "gpu-a", "LOCAL_WORLD_SIZE": "8"}, False),
+        ({"MASTER_ADDR": "127.0.0.1"}, False),
+    ],
+    ids=str,
+)
+def test_ranks_that_may_be_on_several_hosts_are_never_taken_for_one_host(monkeypatch, more, refused):
+    monkeypatch.setattr("os.environ", {"RANK": "5", "WORLD_SIZE": "8", **more})
+    with pytest.raises(UserError, match="not by torchrun") if refused else nullcontext():
         refuse_other_launchers()

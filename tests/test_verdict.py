@@ -1,7 +1,7 @@
 """Who is blamed, given what each rank last said."""
 
 from ds_dflash.pipeline.rendezvous import Member
-from ds_dflash.pipeline.verdict import Status, judge
+from ds_dflash.pipeline.verdict import Status, judge, judge_broken_link
 
 MEMBERS = [Member(node, host, 0, "127.0.0.1") for node, host in ((0, "a"), (0, "a"), (1, "b"))]
 LIMITS = {"failure.timeout_s": 100, "failure.silence_timeout_s": 10, "warmup.timeout_s": 1000}
@@ -42,3 +42,15 @@ def test_death_explains_silence_and_silence_explains_lateness():
     statuses = working(500), waiting(1), waiting(1)
     silent, dead = verdict(*statuses, silences=(0, 11, 0)), verdict(*statuses, silences=(0, 11, 0), dead=[2])
     assert (silent.culprit, silent.lost, dead.culprit, dead.lost) == (1, True, 2, True)
+
+
+def test_a_broken_link_is_blamed_once_all_ranks_are_known_to_have_outlived_it():
+    def broken(age, silences):
+        return judge_broken_link(MEMBERS, [waiting(1)] * 3, silences, "the reason", age)
+
+    assert broken(0.3, (0, 0, 0)) is None
+    assert broken(1, (0, 0.2, 0.2)).message == "the reason"
+    assert broken(3, (0, 0.2, 2.9)) is None
+    outcome = broken(6, (0, 0.2, 5.9))
+    assert outcome.message == "Rank 2 (drafter) on b died or was cut off while waiting.\nthe reason"
+    assert (outcome.culprit, outcome.lost) == (2, True)

@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 from ds_dflash.commands.quiet import quiet_libraries
-from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
+from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.errors import UserError
 from ds_dflash.text import plural
 
 _SHOWN = 5
@@ -28,12 +29,21 @@ _COLUMNS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_machine_arguments(parser)
+    parser.add_argument(
+        "--link-gb-per-s",
+        type=float,
+        default=LINK_GB_PER_S,
+        metavar="GB",
+        help="gigabytes a second from one GPU to another, over the slowest link (default: %(default)g)",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     ranks = planned_ranks(args, config)
+    if not 0 < args.link_gb_per_s < math.inf:
+        raise UserError("--link-gb-per-s must be a number above 0.")
     Console(stderr=True).print("Compiling and timing both roles...")
     with quiet_libraries():
         from transformers.utils import logging
@@ -43,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         from ds_dflash.training.plan import plan
 
         logging.disable_progress_bar()
-        result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib))
+        result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib), args.link_gb_per_s)
     if args.json:
         print(json.dumps(result))
     else:
@@ -60,13 +70,28 @@ def _show(result: dict[str, Any], config: RunConfig) -> None:
     for split in result["splits"][:_SHOWN]:
         table.add_row(*(format(split[key], form) for key, (_, form) in _COLUMNS.items()))
     console.print(table)
-    print(f"The hours are for the run's {plural(result['rows'], 'row')}.")
-    print("The rates assume a device like this for every rank, and links that keep up. Memory is an estimate.")
-    if best["targets"]:
-        # More rows a step would otherwise make a run of so many steps longer.
-        steps = math.ceil(result["rows"] / best["rows_per_step"])
-        length = "" if config.train.max_steps in (None, steps) else f" train.max_steps={steps}"
+    if both := result["colocated"]:
+        room = {True: "", False: ", which does not fit", None: "; --gpu-gib tells whether that fits"}[both["fits"]]
         print(
-            f"Best: topology.target_ranks={best['targets']} topology.drafter_ranks={best['drafters']} "
-            f"topology.target_stages={stages} train.rows_per_step={best['rows_per_step']}{length}"
+            f"Both roles on each of the {both['drafters']} ranks: {both['tokens_per_s']:,.0f} tokens/s, "
+            f"{both['hours']:.3g} hours, {both['both_gib']:.1f} GiB{room}."
         )
+    print(f"The hours are for the run's {plural(result['rows'], 'row')}. Memory is an estimate.")
+    print(
+        f"The rates assume a device like this for every rank, and links of {result['link_gb_per_s']:g} GB/s "
+        "(--link-gb-per-s)."
+    )
+    if both and both["fits"] and both["rows_per_s"] > best["rows_per_s"]:
+        split = "topology.colocate=true topology.target_ranks=null topology.drafter_ranks=null"
+        print(f"Best: {split} topology.target_stages=1 {_length(both, result['rows'], config)}")
+    elif best["targets"]:
+        split = f"topology.target_ranks={best['targets']} topology.drafter_ranks={best['drafters']}"
+        split = f"topology.colocate=false {split}" if config.topology.colocate else split
+        print(f"Best: {split} topology.target_stages={stages} {_length(best, result['rows'], config)}")
+
+
+def _length(split: dict[str, Any], rows: int, config: RunConfig) -> str:
+    """More rows a step would otherwise make a run of so many steps longer."""
+    steps = math.ceil(rows / split["rows_per_step"])
+    limit = "" if config.train.max_steps in (None, steps) else f" train.max_steps={steps}"
+    return f"train.rows_per_step={split['rows_per_step']}{limit}"

@@ -6,6 +6,9 @@ from pathlib import Path
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 
+LINK_GB_PER_S = 100.0
+"""What ``plan`` takes a link between two GPUs to carry unless it is told: between PCIe's speed and NVLink's."""
+
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add ``--config`` and the overrides, to be given to ``load_config``."""

@@ -72,7 +72,7 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
         key for key, value in zero.items() if "offload" in key and value not in (False, {"device": "none"})
     ]:
         raise UserError(f"deepspeed: zero_optimization.{offloads[0]} is not supported; remove it.")
-    # The throughput timer would wait for the whole device, posted receives included, around every row.
+    # The throughput timer would wait for the whole device around every row.
     fixed = {"zero_allow_untested_optimizer": True, "timers": {"throughput": {"enabled": False}}}
     return settings | fixed | {"zero_optimization": zero}
 

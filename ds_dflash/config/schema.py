@@ -1,9 +1,9 @@
 """The run config, and its sections on training and on running the job."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.generation import GenerateConfig
@@ -52,10 +52,21 @@ class TopologyConfig(Section):
     """Default: the ranks that `target_ranks` leaves, or three in eight."""
     target_stages: PositiveInt = 1
     """Target ranks that share one copy of the target, each holding a run of its layers."""
+    colocate: bool = False
+    """Every rank holds the whole target and a drafter, so no hidden states travel. Leave the three keys above unset."""
     rows_ahead: PositiveInt = 3
-    """Rows that may be in flight to or from a rank. Each costs one buffer."""
+    """Rows that a rank may hold at once: arriving, being worked on, or waiting to be taken. Each costs one buffer."""
     share_gpu: bool = False
     """Put all of a host's ranks on its first GPU, to try a topology on one card. Slow."""
+
+    @model_validator(mode="after")
+    def _colocated_ranks_are_not_split(self) -> Self:
+        unset = {"target_ranks": None, "drafter_ranks": None, "target_stages": 1}
+        given = {key: value for key, value in unset.items() if getattr(self, key) != value}
+        if self.colocate and given:
+            remedy = " ".join(f"topology.{key}={value or 'null'}" for key, value in given.items())
+            raise ValueError(f"colocate gives every rank both roles, so there is no split to set. Pass {remedy}")
+        return self
 
 
 class CompileConfig(Section):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ds_dflash.errors import UserError
 
+_LOOPBACK = "localhost", "127.0.0.1", "::1"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -40,12 +42,24 @@ class Launch:
 
 
 def refuse_other_launchers() -> None:
-    """Processes that MPI or srun starts directly would each take itself for the whole job."""
-    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if "RANK" not in os.environ and any(int(os.environ.get(name, 1)) > 1 for name in sizes):
-        raise UserError(
-            "Ranks must be started by deepspeed itself: use its pdsh launcher or --no_ssh, not MPI or srun."
-        )
+    """Only deepspeed says which ranks share a host, and leaves the master port to rank 0."""
+    env = os.environ
+    if "RANK" not in env:
+        # Each process would take itself for the whole job.
+        if any(int(env.get(name, 1)) > 1 for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")):
+            raise _not_deepspeed("MPI or srun")
+    elif "LOCAL_SIZE" not in env:
+        ranks = env.get("WORLD_SIZE", "1")
+        local = ranks if ranks == "1" or env.get("MASTER_ADDR", "localhost") in _LOOPBACK else None
+        if env.get("LOCAL_WORLD_SIZE", local) != ranks or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            raise _not_deepspeed("torchrun or another launcher")
+
+
+def _not_deepspeed(launcher: str) -> UserError:
+    return UserError(
+        f"Ranks must be started by deepspeed itself, not by {launcher}: deepspeed launch/train.py --config RUN.yaml. "
+        "For several hosts add --hostfile, and use its pdsh launcher or --no_ssh."
+    )
 
 
 def claim_gpu(launch: Launch, share: bool) -> None:

@@ -1,8 +1,10 @@
 """Process groups: one for each role, and one for each pair of ranks between which tensors travel."""
 
+import ctypes
 import os
-from collections.abc import Sequence
-from functools import cache
+import select
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,55 +14,114 @@ from torch import Tensor
 from ds_dflash.pipeline.rendezvous import FOREVER, World
 from ds_dflash.pipeline.topology import Topology
 
+Done = Callable[[], bool]
+"""Says whether something that was given to the device is over."""
+
 _NCCL_BLOCKS = 4
-"""A posted transfer spins on this many of the GPU's processors while it waits, at the cost of the compute beside it."""
+"""A transfer takes this many of the GPU's processors from the compute beside it."""
+_GPU_POLL_MS = 1
+
+
+class PeerGone(ConnectionError):
+    """The process at the other end of a link has ended."""
 
 
 class Link:
-    """Carries tensors one way, in order: by NCCL on GPUs, by gloo on CPUs."""
+    """Carries tensors one way, in order: by NCCL on GPUs, by gloo on CPUs. Its ``line`` carries signals both ways.
+
+    Keep it until every rank is done. NCCL calls a send complete before the network has delivered it, and destroying
+    the group then breaks the receiver.
+    """
 
     def __init__(self, world: World, sender: int, receiver: int, device: torch.device) -> None:
-        self._sends, self._count = world.rank == sender, 0
-        store, side = dist.PrefixStore(f"link/{sender}-{receiver}", world.store), 0 if self._sends else 1
-        self._group: Any
+        self._sends, self._count, name = world.rank == sender, 0, f"link/{sender}-{receiver}"
+        self.line = world.open_line(name, listens=self._sends)
+        store, side = dist.PrefixStore(name, world.store), 0 if self._sends else 1
+        self.group: Any
         if device.type == "cuda":
             options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = FOREVER
             options.config.max_ctas = _NCCL_BLOCKS
-            self._group = dist.ProcessGroupNCCL(store, side, 2, options)
+            self.group = dist.ProcessGroupNCCL(store, side, 2, options)
         else:
-            self._group = dist.ProcessGroupGloo(store, side, 2, FOREVER)
+            self.group = dist.ProcessGroupGloo(store, side, 2, FOREVER)
         # NCCL connects on first use and blocks until the other end does too.
-        finish([self.post(torch.zeros(1, device=device))], device)
+        self.post(torch.zeros(1, device=device)).wait()
+        torch.get_device_module(device).synchronize()
 
     def post(self, tensor: Tensor) -> Any:
-        """Start this end's part of the next transfer. Leave the tensor alone until it is ``finish``ed."""
+        """Start this end's part of the next transfer."""
         self._count += 1
         tag = self._count % 2**30
-        return self._group.send([tensor], 1, tag) if self._sends else self._group.recv([tensor], 0, tag)
+        return self.group.send([tensor], 1, tag) if self._sends else self.group.recv([tensor], 0, tag)
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """From the pool of high priority, so that it is never the stream of a link, which NCCL takes from the other."""
-    return torch.cuda.Stream(device, priority=-1)
+class Links:
+    """A rank's links, by the rank at their other end, and the device on which their transfers run."""
+
+    def __init__(self, links: dict[int, Link], device: torch.device) -> None:
+        self._links, self._device, self._on_gpu = links, device, device.type == "cuda"
+        self._signals: set[int] = set()
+        self._peers = {link.line.fileno(): peer for peer, link in links.items()}
+        self._poll = select.poll()
+        for descriptor in self._peers:
+            self._poll.register(descriptor, select.POLLIN)
+        # A transfer waits for the stream that posts it, so this one stays empty. NCCL takes its own from another pool.
+        self._posting = torch.cuda.stream(torch.cuda.Stream(device, priority=-1)) if self._on_gpu else nullcontext()
+
+    def signal(self, peer: int) -> None:
+        """Say that this end is ready. The two ends take turns, so at most one signal is ever on a line."""
+        self._links[peer].line.sendall(b"!")
+
+    def listen(self, wait: bool) -> None:
+        """Take in the signals that have come. With ``wait``, first sleep until something may have changed."""
+        # A GPU finishes work without telling anyone.
+        longest_ms = _GPU_POLL_MS if self._on_gpu else None
+        for descriptor, _ in self._poll.poll(longest_ms if wait else 0):
+            peer = self._peers[descriptor]
+            if not self._links[peer].line.recv(1):
+                raise PeerGone(f"rank {peer} has closed its link")
+            self._signals.add(peer)
+
+    def take_signal(self, peer: int) -> bool:
+        """Whether ``peer`` has signalled since this was last true."""
+        found = peer in self._signals
+        self._signals.discard(peer)
+        return found
+
+    def post(self, peer: int, tensors: Sequence[Tensor]) -> Done:
+        """Start transfers now, whatever compute is queued. gloo cannot be asked, so its answer waits for their end."""
+        with self._posting:
+            transfers = [self._links[peer].post(tensor) for tensor in tensors]
+
+        def done() -> bool:
+            while transfers and (not self._on_gpu or transfers[0].is_completed()):
+                # Raises if it failed.
+                transfers.pop(0).wait()
+            return not transfers
+
+        return done
+
+    def mark(self) -> Done:
+        """For the compute that has been queued so far."""
+        return torch.cuda.current_stream(self._device).record_event().query if self._on_gpu else lambda: True
+
+    def nccl_error(self) -> str | None:
+        """NCCL's reason, if a transfer or a collective has failed. It launches nothing, so any thread may ask."""
+        if not self._on_gpu:
+            return None
+        role: Any = dist.group.WORLD
+        groups = [role._get_backend(self._device), *(link.group for link in self._links.values())]
+        if all(group.get_error().name == "SUCCESS" for group in groups):
+            return None
+        # torch gives the reason only to a thread that waits for the failed work, and ends the process a minute later.
+        last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+        last_error.restype = ctypes.c_char_p
+        return f"NCCL error: {last_error(None).decode(errors='replace').strip()}"
 
 
-def finish(transfers: Sequence[Any], device: torch.device) -> None:
-    """Block until the transfers are over, but not until the compute that was queued after them is."""
-    aside = _side_stream(device) if device.type == "cuda" else None
-    if aside is None:
-        for transfer in transfers:
-            transfer.wait()
-        return
-    with torch.cuda.stream(aside):
-        for transfer in transfers:
-            transfer.wait()
-    aside.synchronize()
-
-
-def connect(world: World, topology: Topology, device: torch.device) -> dict[int, Link]:
-    """Make this rank's role the default process group, and return its links by the rank at their other end."""
+def connect(world: World, topology: Topology, device: torch.device) -> Links:
+    """Make this rank's role the default process group, and return its links."""
     peers = topology.peers(world.rank)
     # DeepSpeed takes the drafters for the whole world, and reads these variables as well as the group.
     os.environ.update(RANK=str(peers.index(world.rank)), WORLD_SIZE=str(len(peers)), LOCAL_RANK="0")
@@ -71,8 +132,9 @@ def connect(world: World, topology: Topology, device: torch.device) -> dict[int,
         world_size=len(peers),
         timeout=FOREVER,
     )
-    return {
+    links = {
         receiver if sender == world.rank else sender: Link(world, sender, receiver, device)
         for sender, receiver in topology.pairs()
         if world.rank in (sender, receiver)
     }
+    return Links(links, device)

@@ -1,6 +1,7 @@
 """Ranks finding each other, and small exchanges between them through one key-value store."""
 
 import contextlib
+import copy
 import ipaddress
 import json
 import os
@@ -48,7 +49,9 @@ class World:
             raise UserError("Rank 0 left before all ranks had joined. Its host's output says why.") from None
         for store in (self.store, self.side_store):
             store.set_timeout(FOREVER)
-        interface = self._interface()
+        self._address = self._own_address()
+        interfaces = psutil.net_if_addrs().items()
+        interface = next(name for name, found in interfaces if any(a.address == self._address for a in found))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if launch.single_host:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -77,6 +80,24 @@ class World:
                     f"{self.members[0].host}: {found}. Give every host the same."
                 )
 
+    def for_thread(self) -> "World":
+        """The same world over another connection, for a thread whose waits must not hold up this one's."""
+        other = copy.copy(self)
+        other.store = self.store.clone()
+        return other
+
+    def open_line(self, name: str, listens: bool) -> socket.socket:
+        """A socket to the one other rank that gives the same name."""
+        if listens:
+            with socket.create_server((self._address, 0), family=_family(self._address)) as listener:
+                self.put(f"line/{name}", listener.getsockname()[:2])
+                line, _ = listener.accept()
+        else:
+            host, port = self.get(f"line/{name}")
+            line = socket.create_connection((host, port))
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        return line
+
     def _join(self, timeout_s: float) -> list[Member]:
         launch, store = self.launch, self.store
         if int(store.get("ranks")) != launch.ranks or store.add(f"joined/{self.rank}", 1) > 1:
@@ -95,15 +116,14 @@ class World:
             time.sleep(_POLL_S)
         return [Member(**self.get(key)) for key in keys]
 
-    def _interface(self) -> str:
+    def _own_address(self) -> str:
         """The one that reaches rank 0. gloo would pick by host name, which often means loopback."""
         # On rank 0's host its own name may mean loopback too. The other hosts know the address that they can reach.
         masters = [member.master for member in (self.members[self.rank], *self.members)]
         master = next((each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0])
         with socket.socket(_family(master), socket.SOCK_DGRAM) as probe:
             probe.connect((master, self.store.port))
-            own = probe.getsockname()[0]
-        return next(name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found))
+            return probe.getsockname()[0]
 
 
 def abandon(launch: Launch, reason: str) -> None:

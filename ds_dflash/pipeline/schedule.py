@@ -41,15 +41,11 @@ class Schedule:
         start = (step - 1) * self.rows_per_step
         return [Item(number) for number in range(start + (index - start) % count, start + self.rows_per_step, count)]
 
-    def held_out_items(self, index: int, count: int) -> list[Item | None]:
-        """The same for held-out rows, filled up with None so that every ``index`` has as many.
+    def held_out_items(self, index: int, count: int) -> list[Item]:
+        """The same for held-out rows."""
+        return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
-        Drafters that look the same number of items ahead then never wait on each other's receives.
-        """
-        numbers = range(index, self.eval_rows + -self.eval_rows % count, count)
-        return [Item(number, held_out=True) if number < self.eval_rows else None for number in numbers]
-
-    def items(self, index: int, count: int) -> Iterator[Item | None]:
+    def items(self, index: int, count: int) -> Iterator[Item]:
         """All that is left for one of ``count`` pipelines or drafters."""
         if self.evaluates_first:
             yield from self.held_out_items(index, count)

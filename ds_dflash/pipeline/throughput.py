@@ -1,6 +1,9 @@
-"""The rate that a split of the ranks can reach."""
+"""The rate that a use of the ranks can reach."""
 
 from dataclasses import dataclass
+
+_BESIDE_A_TRANSFER = 0.1
+"""The share of its speed that a GPU's compute loses while a transfer runs."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,27 @@ class Costs:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """Seconds that one link takes to carry each of these once."""
+
+    row: float = 0.0
+    gradients: float = 0.0
+    weights: float = 0.0
+    exchanges_per_row: int = 0
+    """How often gradients are exchanged for each row, as under ZeRO stage 2. With 0, they are once a step."""
+
+    def exchange(self, drafters: int, rows_per_step: int) -> float:
+        """A step's seconds in ring collectives: an all-reduce carries the gradients twice, then the weights go once."""
+        reductions = self.exchanges_per_row * rows_per_step // drafters or 1
+        return (2 * reductions * self.gradients + self.weights) * (drafters - 1) / drafters
+
+
+FREE_LINKS = Traffic()
+
+
+@dataclass(frozen=True)
 class Split:
-    """A way to use the ranks, and its rate if transfers hide behind compute."""
+    """A way to use the ranks, and its rate. Without targets, each drafter has both roles."""
 
     targets: int
     drafters: int
@@ -24,17 +46,30 @@ class Split:
     rows_per_s: float
 
 
-def predict(costs: Costs, targets: int, drafters: int, stages: int, rows_per_step: int) -> Split:
-    """The slower role sets the rate. ``rows_per_step`` is rounded up to a multiple of the drafters."""
+def predict(
+    costs: Costs, targets: int, drafters: int, stages: int, rows_per_step: int, traffic: Traffic = FREE_LINKS
+) -> Split:
+    """The slower role sets the rate. ``rows_per_step`` is rounded up to a multiple of the drafters.
+
+    Rows travel beside compute, but the drafters' exchange does not.
+    """
     rows = rows_per_step + -rows_per_step % drafters
-    drafter_row = costs.drafter_row + costs.optimizer_step / rows
+    between_steps = costs.optimizer_step / drafters + traffic.exchange(drafters, rows)
+
+    def drafting(row: float) -> float:
+        return rows / (row * rows / drafters + between_steps)
+
+    def with_transfer(row: float) -> float:
+        return max(row + _BESIDE_A_TRANSFER * traffic.row, traffic.row)
+
     if targets == 0:
-        return Split(0, 1, rows, 1 / (costs.target_row + drafter_row))
-    return Split(targets, drafters, rows, min(targets // stages / costs.target_row, drafters / drafter_row))
+        return Split(0, drafters, rows, drafting(costs.target_row + costs.drafter_row))
+    supply = targets // stages / with_transfer(costs.target_row)
+    return Split(targets, drafters, rows, min(supply, drafting(with_transfer(costs.drafter_row))))
 
 
-def splits(costs: Costs, ranks: int, stages: int, rows_per_step: int) -> list[Split]:
+def splits(costs: Costs, ranks: int, stages: int, rows_per_step: int, traffic: Traffic = FREE_LINKS) -> list[Split]:
     """Every split, fastest first."""
     counts = range(stages, ranks, stages) if ranks > 1 else [0]
-    found = [predict(costs, targets, ranks - targets, stages, rows_per_step) for targets in counts]
+    found = [predict(costs, targets, ranks - targets, stages, rows_per_step, traffic) for targets in counts]
     return sorted(found, key=lambda split: -split.rows_per_s)

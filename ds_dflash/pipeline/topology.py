@@ -12,7 +12,7 @@ from ds_dflash.errors import UserError
 
 @dataclass(frozen=True)
 class Topology:
-    """Row r is made by pipeline r mod P and trained on by drafter r mod D. One rank alone has no pipelines."""
+    """Row r is made by pipeline r mod P and trained on by drafter r mod D. Ranks with both roles have no pipelines."""
 
     hosts: tuple[int, ...]
     """The host of each rank."""
@@ -26,7 +26,7 @@ class Topology:
         return tuple(rank for pipeline in self.pipelines for rank in pipeline)
 
     def role(self, rank: int) -> str:
-        """``target``, ``drafter``, or ``both`` for one rank alone."""
+        """``target``, ``drafter`` or ``both``."""
         return "both" if not self.pipelines else "drafter" if rank in self.drafters else "target"
 
     def peers(self, rank: int) -> tuple[int, ...]:
@@ -45,11 +45,23 @@ class Topology:
         """The rank that trains on a row."""
         return self.drafters[row % len(self.drafters)]
 
+    def sender_for(self, rank: int, row: int) -> int:
+        """The rank from which ``rank`` gets a row."""
+        if rank in self.drafters:
+            return self.pipeline_for(row)[-1]
+        pipeline, stage = self.stage_of(rank)
+        return self.pipelines[pipeline][stage - 1]
+
+    def receiver_for(self, rank: int, row: int) -> int:
+        """The rank to which a target rank passes a row."""
+        pipeline, stage = self.stage_of(rank)
+        return (*self.pipelines[pipeline], self.drafter_for(row))[stage + 1]
+
     def pairs(self) -> list[tuple[int, int]]:
         """Every (sender, receiver), in the order in which all ranks connect them."""
         rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
         between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]
-        return between + [(rank, self.drafter_for(row)) for row in rows for rank in self.pipeline_for(row)]
+        return between + [(self.pipeline_for(row)[-1], self.drafter_for(row)) for row in rows]
 
     def crossing_share(self) -> float:
         """The share of hidden states that go from one host to another."""
@@ -77,8 +89,10 @@ class Topology:
 
 
 def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
-    """How many target and drafter ranks there are."""
+    """How many target and drafter ranks there are. Ranks with both roles count as drafters."""
     targets, drafters, stages = config.target_ranks, config.drafter_ranks, config.target_stages
+    if config.colocate:
+        return 0, ranks
     if targets is None and drafters is None:
         if ranks == stages == 1:
             return 0, 1

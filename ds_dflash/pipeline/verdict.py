@@ -6,6 +6,8 @@ from typing import Literal
 
 from ds_dflash.pipeline.rendezvous import Member
 
+_BEAT_IN_FLIGHT_S, _CAUSE_PATIENCE_S = 0.5, 5
+
 
 @dataclass(frozen=True)
 class Status:
@@ -70,3 +72,17 @@ def judge(
         fault = f"is stuck {{activity}}, and no rank has moved for {limit:g} s (failure.timeout_s)."
         return blame(oldest(range(len(statuses))), fault, lost=False)
     return None
+
+
+def judge_broken_link(
+    members: Sequence[Member], statuses: Sequence[Status], silences: Sequence[float], report: str, age: float
+) -> Outcome | None:
+    """A rank made that ``report`` ``age`` seconds ago. If all ranks live, the link itself is at fault."""
+    silent = [rank for rank, silence in enumerate(silences) if silence > age - _BEAT_IN_FLIGHT_S]
+    if not silent:
+        return Outcome("failed", report)
+    if age < _CAUSE_PATIENCE_S:
+        return None
+    status = statuses[silent[0]]
+    message = f"{describe(silent[0], members, status)} died or was cut off while {status.activity}.\n{report}"
+    return Outcome("failed", message, silent[0], lost=True)

@@ -14,11 +14,13 @@ def warm_up(
     watchdog: Watchdog,
     turns: Sequence[Sequence[int]],
     rehearse: Callable[[], None],
+    announce: Callable[[Sequence[int]], None],
     report: Callable[[dict[str, Any]], None],
 ) -> list[dict[str, Any]]:
     """Call ``rehearse`` in this rank's turn; it must use no collective. Returns every rank's record, by rank."""
     records = {}
     for turn in turns:
+        announce(turn)
         if world.rank in turn:
             watchdog.working("taking its warm-up turn", "warmup.timeout_s")
             started = time.time()

@@ -23,7 +23,7 @@ import psutil
 
 from ds_dflash.pipeline.heartbeat import PERIOD_S, Heartbeat
 from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.pipeline.verdict import Outcome, Status, describe, judge
+from ds_dflash.pipeline.verdict import Outcome, Status, describe, judge, judge_broken_link
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
@@ -42,6 +42,9 @@ class Watchdog:
         """Published with the heartbeat."""
         self.can_save = False
         """Until training starts there is nothing to save, so a stop request ends the job at once."""
+        self.link_error: Callable[[], str | None] = lambda: None
+        """Asked four times a second, since the main thread may never come back from a link that has failed."""
+        self._broken_link: tuple[str, float] | None = None
         self._stop, self._beats = False, itertools.count(1)
         self.working("starting", "failure.startup_timeout_s")
         self._neighbours = {
@@ -70,33 +73,36 @@ class Watchdog:
         """Whether any rank has been asked to stop."""
         return self._stop or any(status.stop for status in self.statuses)
 
+    def propose(self, outcome: Outcome) -> None:
+        """Say how the job ends, unless a rank has done so already. Any thread may."""
+        self._heartbeat.proposal = self._heartbeat.proposal or outcome
+        self._heartbeat.wake.set()
+
     def end(self, outcome: Outcome) -> NoReturn:
         """Propose how the job ends, and wait for the end."""
-        self._propose(outcome)
+        self.propose(outcome)
         self.linger()
 
-    def linger(self) -> NoReturn:
+    def linger(self, activity: str = "waiting for the job to end") -> NoReturn:
         """Wait for the end."""
-        self.waiting("waiting for the job to end")
+        self.waiting(activity)
         while True:
             time.sleep(60)
 
     def fail(self, problem: str, secondhand: bool) -> NoReturn:
         """End the job over an error here. If it is ``secondhand``, as a broken link is, first let its cause show."""
+        if not secondhand:
+            self.end(Outcome("failed", self._report(problem)))
+        self._broken_link = self._broken_link or (self._report(problem), time.monotonic())
+        self.linger(self._activity[0])
+
+    def _report(self, problem: str) -> str:
         status = self._status()
-        if secondhand:
-            self.waiting(status.activity)
-            time.sleep(self._limits["failure.silence_timeout_s"] + _STORE_PATIENCE_S)
-        who = describe(self._world.rank, self._world.members, status)
-        self.end(Outcome("failed", f"{who} failed while {status.activity}: {problem}"))
+        return f"{describe(self._world.rank, self._world.members, status)} failed while {status.activity}: {problem}"
 
     def _status(self) -> Status:
         activity, limit, since = self._activity
         return Status(self.role, activity, limit, time.monotonic() - since, next(self._beats), self._stop, self.figures)
-
-    def _propose(self, outcome: Outcome) -> None:
-        self._heartbeat.proposal = self._heartbeat.proposal or outcome
-        self._heartbeat.wake.set()
 
     def _run(self) -> None:
         heartbeat = self._heartbeat
@@ -106,7 +112,7 @@ class Watchdog:
             while not heartbeat.settled.wait(PERIOD_S) and not heartbeat.proposal:
                 self._rewind_last_resort()
                 if verdict := self._look():
-                    self._propose(verdict)
+                    self.propose(verdict)
             heartbeat.settled.wait(_STORE_PATIENCE_S)
             outcome = heartbeat.outcome or heartbeat.proposal or self._store_lost()
             self._leave(outcome)
@@ -133,6 +139,11 @@ class Watchdog:
         if silences[self._world.rank] > self._limits["failure.silence_timeout_s"] / 2:
             silences = [silences[0]] + [0.0] * (len(silences) - 1)
         verdict = judge(self._world.members, self.statuses, dead, silences, self._limits)
+        if self._broken_link is None and (problem := self.link_error()):
+            self._broken_link = self._report(problem), time.monotonic()
+        if verdict is None and self._broken_link is not None:
+            report, since = self._broken_link
+            verdict = judge_broken_link(self._world.members, self.statuses, silences, report, time.monotonic() - since)
         if verdict is None and self._stop and not self.can_save:
             return Outcome("stopped", "Stopped before training began.")
         return verdict

@@ -90,7 +90,12 @@ class Stage:
 
     @torch.no_grad()
     def run(
-        self, tokens: NDArray[np.int64], positions: NDArray[np.int64], incoming: Tensor | None, features: Tensor
+        self,
+        tokens: NDArray[np.int64],
+        positions: NDArray[np.int64],
+        incoming: Tensor | None,
+        features: Tensor,
+        between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """Fill ``features`` [own taps, tokens, H] and return the residual stream [tokens, H] after the last layer.
 
@@ -105,6 +110,7 @@ class Stage:
         x = self._recorders[0].call[0] if incoming is None else incoming[None]
         masks = {kind: self._mask(kind, positions) for kind in {self._types[index] for index in self._layers}}
         for index, layer in self._layers.items():
+            between_layers()
             kind = self._types[index]
             _, args, kwargs = self._recorders[index].call
             run = _run_layer if kind == RECURRENT_LAYER else self._run_layer

@@ -50,10 +50,14 @@ class Manifest(Section):
     files: dict[str, str]
     """The hash of each."""
 
+    def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
+        """A copy that has these too."""
+        return self.model_copy(update={"metrics": self.metrics | metrics})
+
 
 def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
-    """Write one rank's file and return its hash."""
-    tensors = {f"{kind}/{piece.name}/{piece.start}": values.to("cpu", copy=True) for kind, piece, values in state}
+    """Write one rank's file from host memory, and return its hash."""
+    tensors = {f"{kind}/{piece.name}/{piece.start}": values for kind, piece, values in state}
     try:
         save_file(tensors, path)
     except SafetensorError as error:
@@ -63,11 +67,14 @@ def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Write it last."""
+    """Write it after the files that it vouches for. It replaces an earlier one in a single step."""
     content = manifest.model_dump(mode="json")
     document = {"format_version": FORMAT_VERSION, "hash": _hash_json(content), "checkpoint": content}
-    (folder / MANIFEST).write_text(json.dumps(document, indent=1))
-    sync(folder / MANIFEST)
+    partial = folder / f"{MANIFEST}.partial"
+    partial.write_text(json.dumps(document, indent=1))
+    sync(partial)
+    partial.replace(folder / MANIFEST)
+    sync(folder)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -94,12 +94,11 @@ class DrafterRole:
         if len(self.setup.data.eval):
             self._evaluate_row(self.setup.row(Item(0)), payload, Tally(self.setup.shape.draft_tokens, self.device))
 
-    def evaluate(self, items: Sequence[Item | None], payloads: Iterator[Payload]) -> dict[str, float]:
+    def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:
         """Metrics over all drafters' held-out rows. A collective."""
         tally, walked = Tally(self.setup.shape.draft_tokens, self.device), np.zeros(2, np.int64)
         for item, payload in zip(items, payloads, strict=False):
-            if item is not None:
-                walked += self._evaluate_row(self.setup.row(item), payload, tally)
+            walked += self._evaluate_row(self.setup.row(item), payload, tally)
         totals = torch.from_numpy(walked).to(self.device)
         dist.all_reduce(totals)
         tokens, rounds = totals.tolist()

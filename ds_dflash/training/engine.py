@@ -53,6 +53,8 @@ class Engine:
         )
         # On a CPU, DeepSpeed would spend minutes building a shared-memory all-reduce that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Left to itself, ZeRO makes a second group of the drafters, with torch's timeout and out of our sight.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         settings = checked_settings(config, dist.get_world_size())
         self._engine, *_ = deepspeed.initialize(
             model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False

@@ -10,6 +10,7 @@ import torch
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch
+from ds_dflash.pipeline.links import PeerGone
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.training.output import claim
 from ds_dflash.training.rank import Rank
@@ -38,6 +39,8 @@ def run_rank(config: RunConfig, launch: Launch) -> NoReturn:
             "" if launch.single_host else f"\n(Found by rank {launch.rank} on {rank.world.members[launch.rank].host}.)"
         )
         watchdog.end(Outcome("failed", f"{error}{where}"))
+    except PeerGone as error:
+        watchdog.fail(f"{error}.", secondhand=True)
     except Exception as error:
         _log_traceback()
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):

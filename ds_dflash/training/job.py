@@ -9,17 +9,17 @@ import torch
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.card import serve_command
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.flow import Endpoint, feed
-from ds_dflash.pipeline.links import connect
-from ds_dflash.pipeline.schedule import Schedule
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place
+from ds_dflash.pipeline.schedule import Item
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.pipeline.warmup import warm_up
 from ds_dflash.training.checkpoint import INHERITED_LENGTH, Reader
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.export import export
-from ds_dflash.training.payload import Payload, new_payload, tap_slices, training_dtype
+from ds_dflash.training.payload import Payload, new_payload, training_dtype
 from ds_dflash.training.rank import Rank
 from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.saver import Saver
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.startup import Start, start
 from ds_dflash.training.target_role import TargetRole
@@ -29,16 +29,15 @@ if TYPE_CHECKING:
 
 _OWN_OUTPUT = 0.9
 """Greedy responses agree with the target on all but near-ties."""
+_CHECKING = "comparing the data with the target's own choices"
 
 
 def run(config: RunConfig, rank: Rank) -> Outcome | None:
     """Returns how the job ended on the lead, and None on the other ranks once their part is done."""
     begun = start(config, rank)
-    setup, step = begun.setup, begun.done
-    if step < setup.steps:
-        rank.watchdog.waiting("connecting to the other ranks")
-        links = connect(rank.world, setup.topology, rank.device)
-        end = Endpoint(rank.world.rank, setup.topology, links, rank.device, rank.idle)
+    setup, step = begun.setup, begun.schedule.done
+    if begun.schedule.remaining or begun.schedule.evaluates_first:
+        end = Endpoint(rank.world.rank, setup.topology, rank.connect(setup.topology), rank.idle)
         compiler = Compiler(config.compile.backend, rank.device, config.compile_cache)
         if rank.watchdog.role == "target":
             _be_target(begun, rank, end, compiler)
@@ -55,19 +54,24 @@ def _be_target(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> N
     _warm_up(begun, rank, [target.rehearse])
     if checks:
         _check_responses(target, rank, end)
-    target.serve(end, begun.setup.schedule(begun.done), rank.watchdog.working)
+    target.serve(end, begun.schedule, rank.watchdog.working)
 
 
 def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> int:
     from ds_dflash.training.engine import Engine
     from ds_dflash.training.loop import Loop
 
-    setup, schedule = begun.setup, begun.setup.schedule(begun.done)
+    setup, schedule, drafters = begun.setup, begun.schedule, end.topology.drafters
+    target, checks = None, setup.checks_responses and rank.leads
+    if not setup.topology.pipelines:
+        rank.starting("loading the target")
+        target = TargetRole(setup, 0, checks, rank.device, compiler)
     rank.starting("loading the drafter")
-    target = None if setup.topology.pipelines else TargetRole(setup, 0, setup.checks_responses, rank.device, compiler)
     role = DrafterRole(setup, rank.device, compiler)
     engine = Engine(role.objective, setup.config, training_dtype(setup))
-    figures = _resume(engine, begun) if begun.done else {}
+    figures = _resume(engine, begun, rank) if schedule.done else {}
+    saver = Saver(setup, rank, engine.state())
+    rank.rescue = saver.rescue
     buffers = (
         [target.payload]
         if target
@@ -75,23 +79,26 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
     )
     _warm_up(begun, rank, [*([target.rehearse] if target else []), lambda: role.rehearse(buffers[0])])
     if setup.checks_responses:
-        if target:
+        rank.announce(_CHECKING)
+        if target and checks:
             _check_responses(target, rank, end)
         figures |= _report_agreement(begun, rank)
-    payloads = target.feed(schedule.items(0, 1)) if target else _receive(setup, end, schedule, buffers)
-    return Loop(rank, role, engine, begun.settings, figures).run(schedule, payloads)
+    items = schedule.items(drafters.index(end.rank), len(drafters))
+    payloads = target.feed(items) if target else _receive(end, items, buffers)
+    rank.announce("done; training")
+    return Loop(rank, role, engine, saver, begun.settings, figures).run(schedule, payloads)
 
 
-def _resume(engine: "Engine", begun: Start) -> dict[str, float]:
+def _resume(engine: "Engine", begun: Start, rank: Rank) -> dict[str, float]:
     """Returns the checkpoint's figures that later ones must carry on."""
-    saved = Reader(Checkpoints(begun.setup.config.output_dir).path(begun.done))
+    rank.starting("loading the checkpoint")
+    saved = Reader(Checkpoints(begun.setup.config.output_dir).path(begun.schedule.done))
     engine.restore(saved)
     return {key: value for key, value in saved.manifest.metrics.items() if key == INHERITED_LENGTH}
 
 
-def _receive(setup: Setup, end: Endpoint, schedule: Schedule, buffers: Sequence[Payload]) -> Iterator[Payload]:
-    taps = tap_slices(setup.shape.target_layer_ids, setup.stage_layers())
-    return feed(end, schedule, buffers, lambda payload, stage: payload.tensors(taps[stage], stage == len(taps) - 1))
+def _receive(end: Endpoint, items: Iterator[Item], buffers: Sequence[Payload]) -> Iterator[Payload]:
+    return (payload for _, payload in Flow(end, items, [Place(each, incoming=each.tensors()) for each in buffers]))
 
 
 def _warm_up(begun: Start, rank: Rank, rehearsals: Sequence[Callable[[], None]]) -> None:
@@ -104,6 +111,9 @@ def _warm_up(begun: Start, rank: Rank, rehearsals: Sequence[Callable[[], None]])
             torch.cuda.synchronize()
         rank.publish()
 
+    def announce(turn: Sequence[int]) -> None:
+        rank.announce(f"warming up rank{'s' * (len(turn) > 1)} {', '.join(map(str, turn))}")
+
     def report(record: dict[str, Any]) -> None:
         seconds = record["finished"] - record["started"]
         rank.terminal.say(
@@ -111,19 +121,20 @@ def _warm_up(begun: Start, rank: Rank, rehearsals: Sequence[Callable[[], None]])
             f"{record['graphs']} graphs, {record['cache_hits']} cache hits"
         )
         if rank.tracker:
-            rank.tracker.log(begun.done, {f"warmup/rank_{record['rank']}_s": seconds})
+            rank.tracker.log(begun.schedule.done, {f"warmup/rank_{record['rank']}_s": seconds})
 
     # Loading is over everywhere before the first turn, so that a turn has the machine to itself.
-    rank.watchdog.waiting("waiting for the other ranks to load")
+    rank.awaiting("waiting for the other ranks to load")
     rank.world.gather("loaded")
-    records = warm_up(rank.world, rank.watchdog, begun.setup.topology.turns(config.warmup.order), rehearse, report)
+    turns = begun.setup.topology.turns(config.warmup.order)
+    records = warm_up(rank.world, rank.watchdog, turns, rehearse, announce, report)
     if rank.leads:
         (config.output_dir / "warmup.json").write_text(json.dumps(records, indent=1))
     rank.watchdog.can_save = True
 
 
 def _check_responses(target: TargetRole, rank: Rank, end: Endpoint) -> None:
-    rank.watchdog.working("comparing the data with the target's own choices")
+    rank.watchdog.working(_CHECKING)
     if (share := target.agreement(end)) is not None:
         rank.world.put("agreement", share)
 
@@ -138,7 +149,7 @@ def _report_agreement(begun: Start, rank: Rank) -> dict[str, float]:
             "author wrote them, have the target do so with `ds-dflash generate`."
         )
     if rank.tracker:
-        rank.tracker.log(begun.done, {"data/target_agreement": share})
+        rank.tracker.log(begun.schedule.done, {"data/target_agreement": share})
     return {"data/target_agreement": share}
 
 

@@ -1,7 +1,6 @@
 """The drafter loop."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,14 +9,14 @@ import torch.distributed as dist
 
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.training.checkpoint import INHERITED_LENGTH, Manifest, write_pieces
+from ds_dflash.training.checkpoint import INHERITED_LENGTH, Manifest
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.engine import Engine
 from ds_dflash.training.monitor import Monitor
 from ds_dflash.training.optimizer import learning_rate
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.rank import Rank
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.saver import Saver
 from ds_dflash.training.tally import Tally
 
 
@@ -25,9 +24,16 @@ class Loop:
     """Runs on every drafter rank in step. ``settings`` and ``figures`` go into each checkpoint."""
 
     def __init__(
-        self, rank: Rank, role: DrafterRole, engine: Engine, settings: dict[str, Any], figures: dict[str, float]
+        self,
+        rank: Rank,
+        role: DrafterRole,
+        engine: Engine,
+        saver: Saver,
+        settings: dict[str, Any],
+        figures: dict[str, float],
     ) -> None:
-        self._rank, self._role, self._engine, self._settings, self._figures = rank, role, engine, settings, figures
+        self._rank, self._role, self._engine, self._saver = rank, role, engine, saver
+        self._settings, self._figures = settings, figures
         self._setup, self._config, self._watchdog = role.setup, role.setup.config, rank.watchdog
         self._place = dist.get_rank(), dist.get_world_size()
         self._tally = self._new_tally()
@@ -35,33 +41,39 @@ class Loop:
 
     def run(self, schedule: Schedule, payloads: Iterator[Payload]) -> int:
         """Train to the end, or until asked to stop. Returns the last step taken, which has been saved."""
-        train, saved = self._config.train, schedule.done
         monitor = self._begin(schedule, payloads)
-        held_out: dict[str, float] = {}
+        taken = copied = schedule.done
         for step in schedule.remaining:
             if not self._step(step, schedule, payloads):
-                if saved < step - 1:
-                    self._save(step - 1, held_out)
-                return step - 1
-            last, held_out = step == schedule.steps, {}
-            if step % train.log_every_steps == 0 or last:
+                break
+            taken, last = step, step == schedule.steps
+            if step % self._config.train.log_every_steps == 0 or last:
                 monitor.training(step, self._training_metrics(step))
+            # The copy comes first, so that a failure in the evaluation does not cost the step.
+            saves = step % self._config.checkpoint.every_steps == 0 or last
+            if saves or schedule.evaluates(step):
+                self._saver.copy(self._manifest(step))
+                copied = step
+            if saves:
+                self._saver.write()
+            if last:
+                self._saver.wait()
             if schedule.evaluates(step):
-                held_out = self._evaluate(step, schedule, payloads)
-                monitor.evaluation(step, held_out)
-            if step % self._config.checkpoint.every_steps == 0 or last:
-                self._save(step, held_out)
-                saved = step
-        return schedule.steps
+                monitor.evaluation(step, self._evaluate(step, schedule, payloads))
+        if copied < taken:
+            self._saver.copy(self._manifest(taken))
+        self._saver.write()
+        self._saver.wait()
+        return taken
 
     def _begin(self, schedule: Schedule, payloads: Iterator[Payload]) -> Monitor:
-        """A warm start is measured before the monitor's clock starts."""
-        if not schedule.evaluates_first:
-            return Monitor(self._setup, self._rank, schedule.done, self._figures.get(INHERITED_LENGTH, 0.0))
-        first = self._evaluate(schedule.done, schedule, payloads)
-        self._figures[INHERITED_LENGTH] = first["eval/accepted_length"]
-        monitor = Monitor(self._setup, self._rank, schedule.done, first["eval/accepted_length"])
-        monitor.evaluation(schedule.done, first)
+        """Evaluate a warm start, or a step whose evaluation was cut short, before the monitor's clock starts."""
+        first = self._evaluate(schedule.done, schedule, payloads) if schedule.evaluates_first else {}
+        if first and schedule.done == 0:
+            self._figures[INHERITED_LENGTH] = first["eval/accepted_length"]
+        monitor = Monitor(self._setup, self._rank, schedule.done, self._figures.get(INHERITED_LENGTH, 0.0))
+        if first:
+            monitor.evaluation(schedule.done, first)
         return monitor
 
     def _step(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> bool:
@@ -101,7 +113,10 @@ class Loop:
 
     def _evaluate(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> dict[str, float]:
         self._watchdog.working(f"evaluating after step {step}")
-        return self._role.evaluate(schedule.held_out_items(*self._place), payloads)
+        metrics = self._role.evaluate(schedule.held_out_items(*self._place), payloads)
+        if step:
+            self._saver.add_metrics(step, _finite(metrics))
+        return metrics
 
     def _training_metrics(self, step: int) -> dict[str, float]:
         metrics = self._tally.pooled("train") | {
@@ -111,33 +126,16 @@ class Loop:
         }
         return _finite(metrics)
 
-    def _save(self, step: int, held_out: dict[str, float]) -> None:
-        checkpoints, world = Checkpoints(self._config.output_dir), self._rank.world
-        partial, (index, count) = checkpoints.partial(step), self._place
-        names = [f"drafter-{number}.safetensors" for number in range(count)]
-        try:
-            self._watchdog.working(f"saving the checkpoint of step {step}")
-            partial.mkdir(parents=True, exist_ok=True)
-            world.put(f"saved/{step}/{names[index]}", write_pieces(partial / names[index], self._engine.state()))
-            if self._rank.leads:
-                self._watchdog.waiting(f"waiting for the other drafters to save step {step}")
-                manifest = Manifest(
-                    step=step,
-                    updates=self._engine.updates,
-                    shape=self._setup.shape,
-                    settings=self._settings,
-                    metrics=_finite(self._figures | held_out),
-                    parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
-                    files={name: world.get(f"saved/{step}/{name}") for name in names},
-                )
-                self._watchdog.working(f"completing the checkpoint of step {step}")
-                checkpoints.commit(manifest, self._config.checkpoint.keep)
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
-                f"The checkpoint of step {step} cannot be written in {checkpoints.root}: {error.strerror or error}. "
-                "Earlier ones are whole. Make room, then run the same command to resume."
-            ) from None
+    def _manifest(self, step: int) -> Manifest:
+        return Manifest(
+            step=step,
+            updates=self._engine.updates,
+            shape=self._setup.shape,
+            settings=self._settings,
+            metrics=_finite(self._figures),
+            parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
+            files={},
+        )
 
     def _new_tally(self) -> Tally:
         return Tally(self._setup.shape.draft_tokens, self._role.device)

@@ -1,5 +1,7 @@
 """How much device memory each role needs, by arithmetic."""
 
+from dataclasses import replace
+
 import torch
 
 from ds_dflash.drafter.model import count_parameters
@@ -45,6 +47,17 @@ def stage_bytes(setup: Setup, stages: int) -> list[int]:
     return needs
 
 
+def colocated_bytes(setup: Setup, ranks: int) -> int:
+    """Both roles on one of ``ranks``. They share one buffer, and have no rings."""
+    lone = replace(setup, config=setup.config.updated("topology", rows_ahead=0))
+    return drafter_bytes(lone, ranks) + stage_bytes(lone, 1)[0]
+
+
+def fits(need: int, capacity: int) -> bool:
+    """Whether a GPU of ``capacity`` bytes has room."""
+    return need <= capacity * _USABLE
+
+
 def gpu_capacity(gib: float | None = None) -> int | None:
     """Bytes on one GPU: as given, else as found here, else unknown."""
     if gib is not None:
@@ -55,7 +68,7 @@ def gpu_capacity(gib: float | None = None) -> int | None:
 def stages_needed(setup: Setup, capacity: int) -> int:
     """The configured number of stages if each fits a GPU of ``capacity`` bytes, else the next number that does."""
     for stages in range(setup.config.topology.target_stages, setup.needed_layers + 1):
-        if max(stage_bytes(setup, stages)) <= capacity * _USABLE:
+        if fits(max(stage_bytes(setup, stages)), capacity):
             return stages
     raise UserError(
         f"The target does not fit GPUs of {capacity / GIB:.3g} GiB in any number of stages. Lower data.row_tokens, "
@@ -64,7 +77,13 @@ def stages_needed(setup: Setup, capacity: int) -> int:
 
 
 def check_target_fits(setup: Setup, capacity: int) -> None:
-    """Refuse a target that is too large for its stages, and say how many it needs."""
+    """Refuse a target that is too large for its stages, and say how many it needs; or one too large to colocate."""
+    need = colocated_bytes(setup, len(setup.topology.drafters))
+    if setup.config.topology.colocate and not fits(need, capacity):
+        raise UserError(
+            f"The target and the drafter do not fit one GPU together: they need about {need / GIB:.3g} GiB, and a GPU "
+            f"has {capacity / GIB:.3g}. Set topology.colocate=false, or target.precision=fp8."
+        )
     stages, needed = setup.config.topology.target_stages, stages_needed(setup, capacity)
     if needed > stages:
         raise UserError(

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from ds_dflash.config.schema import TrainConfig
+from ds_dflash.training.muon import Orthogonaliser
+from ds_dflash.training.muon import orthogonalise as orthogonalise
 from ds_dflash.training.partition import Piece
 
 _MOMENTUM = 0.95
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ADAMW_RMS = 0.2
 """The size of a typical AdamW update. Muon's is scaled to it, so that one rate serves both."""
 
@@ -25,18 +24,6 @@ def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
     return train.lr * (1 + math.cos(math.pi * (step - rise - 1) / (steps - rise))) / 2
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring the singular values near 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = x / x.norm().clamp_min(1e-12)
-    linear, cubic, quintic = _NEWTON_SCHULZ
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.T if tall else x
-
-
 class Optimizer(torch.optim.AdamW):
     """AdamW, but Muon for a group marked ``orthogonal``.
 
@@ -47,7 +34,6 @@ class Optimizer(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
         super().__init__(groups, fused=True)
         self._dtype = dtype
-        self._matrices: list[tuple[Piece, bool]] = []
 
     def attach(self, pieces: Sequence[Sequence[Piece]]) -> None:
         """Make the state for ZeRO's partitions, given each group's pieces. A collective."""
@@ -56,9 +42,7 @@ class Optimizer(torch.optim.AdamW):
             kinds = ("momentum",) if group["orthogonal"] else ("exp_avg", "exp_avg_sq")
             self.state[flat] = {kind: torch.zeros_like(flat) for kind in kinds} | {"step": flat.new_zeros(())}
             if group["orthogonal"]:
-                owners = torch.tensor([piece.size > 0 for piece in owned], dtype=torch.int32, device=flat.device)
-                dist.all_reduce(owners)
-                self._matrices = list(zip(owned, (owners > 1).tolist(), strict=True))
+                self._orthogonaliser = Orthogonaliser(owned, flat.device)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -75,18 +59,8 @@ class Optimizer(torch.optim.AdamW):
         state = self.state[flat]
         state["step"] += 1
         state["momentum"].lerp_(flat.grad, 1 - _MOMENTUM)
-        # All exchanges come first, so that the ranks then orthogonalise side by side.
-        directions = []
-        for piece, shared in self._matrices:
-            if piece.size or shared:
-                whole = flat.new_zeros(piece.shape, dtype=self._dtype)
-                ahead = flat.grad[piece.within].lerp(state["momentum"][piece.within], _MOMENTUM)
-                whole.view(-1)[piece.start : piece.start + piece.size] = ahead
-                if shared:
-                    dist.all_reduce(whole)
-                if piece.size:
-                    directions.append((piece, whole))
         flat.mul_(1 - group["lr"] * group["weight_decay"])
-        for piece, whole in directions:
-            update = orthogonalise(whole).flatten()[piece.start : piece.start + piece.size]
+        pieces, momentum = self._orthogonaliser.pieces, state["momentum"]
+        ahead = [flat.grad[piece.within].lerp(momentum[piece.within], _MOMENTUM).to(self._dtype) for piece in pieces]
+        for piece, update in zip(pieces, self._orthogonaliser(ahead), strict=True):
             flat[piece.within].sub_(update, alpha=group["lr"] * _ADAMW_RMS * math.sqrt(max(piece.shape)))

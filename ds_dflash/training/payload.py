@@ -1,6 +1,5 @@
 """What the target makes of a row for the drafter."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,13 +14,12 @@ class Payload:
     """Buffers that are allocated once and filled again and again."""
 
     features: Tensor
-    """[tapped layers, tokens, H]. Layers come first, so that each stage's share is one contiguous message."""
+    """[tapped layers, tokens, H]. Layers come first, so that those of the stages so far are one contiguous message."""
     teacher: Teacher | None
 
-    def tensors(self, taps: slice = slice(None), last_stage: bool = True) -> list[Tensor]:
-        """The messages of one stage, in the order in which they travel."""
-        teacher = self.teacher if last_stage and self.teacher else ()
-        return [tensor for tensor in (self.features[taps], *teacher) if len(tensor)]
+    def tensors(self) -> list[Tensor]:
+        """Its messages, in the order in which they travel."""
+        return [tensor for tensor in (self.features, *(self.teacher or ())) if len(tensor)]
 
 
 def training_dtype(setup: Setup) -> torch.dtype:
@@ -35,16 +33,11 @@ def new_teacher(tokens: int, width: int, device: torch.device) -> Teacher:
 
 
 def new_payload(setup: Setup, device: torch.device, layers: range | None = None) -> Payload:
-    """Room for what ``layers`` of the target yield, or all of them."""
+    """Room for what the target yields up to the end of ``layers``, or in all."""
     layers = layers or range(setup.needed_layers)
     tokens, width = setup.config.data.row_tokens, setup.config.loss.teacher_width
-    taps = sum(tap in layers for tap in setup.shape.target_layer_ids)
+    taps = sum(tap < layers.stop for tap in setup.shape.target_layer_ids)
     features = torch.zeros(taps, tokens, setup.shape.hidden_size, dtype=training_dtype(setup), device=device)
     return Payload(
         features, new_teacher(tokens, width, device) if width and layers.stop == setup.needed_layers else None
     )
-
-
-def tap_slices(taps: Sequence[int], stages: Sequence[range]) -> list[slice]:
-    """Which of the tapped layers each stage holds."""
-    return [slice(sum(tap < layers.start for tap in taps), sum(tap < layers.stop for tap in taps)) for layers in stages]

@@ -4,7 +4,7 @@ import os
 import resource
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,7 +15,9 @@ from ds_dflash.errors import UserError
 from ds_dflash.pipeline.clock import IdleClock
 from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.launch import Launch
+from ds_dflash.pipeline.links import Links, connect
 from ds_dflash.pipeline.rendezvous import World
+from ds_dflash.pipeline.topology import Topology
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.pipeline.watchdog import Watchdog
 from ds_dflash.training.terminal import Terminal
@@ -49,14 +51,35 @@ class Rank:
         self.tracker: Tracker | None = None
         self.tracked = False
         """Whether the lead has opened the MLflow run."""
+        self.rescue: Callable[[Outcome], None] = lambda _: None
+        """Saves what it can when the job has failed."""
         self._idle = IdleClock(self.device)
+        if launch.ranks > 1:
+            self.announce(f"waiting for all {launch.ranks} ranks to join")
         self.world = World(launch, config.failure.join_timeout_s)
         limits = {key: value for key, value in flatten(config).items() if key.endswith("timeout_s")}
         self.watchdog = Watchdog(self.world, limits, self._farewell)
 
+    def announce(self, phase: str) -> None:
+        """Show the user which part of start-up the lead is in."""
+        self.terminal.table([("start-up", phase)])
+
     def starting(self, activity: str) -> None:
-        """Say which part of start-up this rank is in."""
+        """Begin a part of start-up."""
+        self.announce(activity)
         self.watchdog.working(activity, "failure.startup_timeout_s")
+
+    def awaiting(self, activity: str) -> None:
+        """Begin a part of start-up that depends on other ranks."""
+        self.announce(activity)
+        self.watchdog.waiting(activity)
+
+    def connect(self, topology: Topology) -> Links:
+        """The links are kept here so that they last as long as the process, which ends only when all are done."""
+        self.awaiting("connecting to the other ranks")
+        self._links = connect(self.world, topology, self.device)
+        self.watchdog.link_error = self._links.nccl_error
+        return self._links
 
     @contextmanager
     def idle(self, purpose: str) -> Iterator[None]:
@@ -84,6 +107,8 @@ class Rank:
             )
         elif speaks:
             self.terminal.say(outcome.message)
+        if outcome.state == "failed":
+            self.rescue(outcome)
         if self.tracker is not None:
             if not self.tracker.close(status, MLFLOW_PATIENCE_S):
                 self.terminal.say(f"MLflow has not taken all metrics. `ds-dflash sync` on {folder} sends the rest.")

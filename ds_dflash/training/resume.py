@@ -53,11 +53,18 @@ class Checkpoints:
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Give a fully written checkpoint its name. Only then drop all but the newest ``keep`` and the best."""
         write_manifest(self.partial(manifest.step), manifest)
-        sync(self.partial(manifest.step))
         self.partial(manifest.step).rename(self.path(manifest.step))
         sync(self.root)
+        self._thin(keep)
+
+    def add_metrics(self, step: int, metrics: dict[str, float], keep: int) -> None:
+        """A checkpoint is written before its step is evaluated. The result may make it the best."""
+        write_manifest(self.path(step), read_manifest(self.path(step)).with_metrics(metrics))
+        self._thin(keep)
+
+    def _thin(self, keep: int) -> None:
         steps = self.steps()
-        scores = {step: score for step in steps if (score := self._score(step)) is not None}
+        scores = {step: score for step in steps if (score := self.score(step)) is not None}
         best = max(scores, key=lambda step: (scores[step], step), default=None)
         for step in steps[:-keep]:
             if step != best:
@@ -94,7 +101,8 @@ class Checkpoints:
                 return read_manifest(self.path(step)).settings[key]
         return None
 
-    def _score(self, step: int) -> float | None:
+    def score(self, step: int) -> float | None:
+        """Its accepted length on held-out data, if it has been evaluated."""
         try:
             return read_manifest(self.path(step)).metrics.get(BEST)
         except Damaged:

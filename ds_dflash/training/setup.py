@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
 from ds_dflash.config.facts import TargetFacts
@@ -37,11 +37,12 @@ class Setup:
     rows_per_step: int
     steps: int
 
-    def schedule(self, done: int) -> Schedule:
-        """What is left after ``done`` steps. A warm start begins by measuring the drafter that it was given."""
+    def schedule(self, done: int, evaluated: bool = True) -> Schedule:
+        """What is left after ``done`` steps: first any evaluation that is owed, of that step or of a warm start."""
         periods = self.config.train.eval_every_steps, self.config.checkpoint.every_steps
-        baseline = done == 0 and self.config.drafter.init_from is not None and len(self.data.eval) > 0
-        return Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods, baseline)
+        schedule = Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods)
+        owed = not evaluated if done else self.config.drafter.init_from is not None
+        return replace(schedule, evaluates_first=owed and schedule.evaluates(done))
 
     def row(self, item: Item) -> Row:
         """The tokens behind a row's number."""
@@ -79,9 +80,10 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     drafters = len(topology.drafters)
     rows = config.train.rows_per_step or _ROWS_PER_STEP + -_ROWS_PER_STEP % drafters
     if rows % drafters:
+        other_remedy = "set topology.drafter_ranks to" if topology.pipelines else "make the number of ranks"
         raise UserError(
             f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
-            f"set it to {rows + -rows % drafters} (in a new run), or set topology.drafter_ranks to a divisor of it."
+            f"set it to {rows + -rows % drafters} (in a new run), or {other_remedy} a divisor of it."
         )
     config = config.updated("train", rows_per_step=rows).model_copy(update={"deepspeed": read_deepspeed(config)})
     engine_settings(config, drafters)

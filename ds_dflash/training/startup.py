@@ -13,6 +13,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.build import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.mlflow_store import redact
+from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.target.weights import fingerprint
 from ds_dflash.training.memory import check_target_fits
 from ds_dflash.training.output import write_config
@@ -32,7 +33,7 @@ class Start:
     setup: Setup
     settings: dict[str, Any]
     """What a checkpoint records, and a resume is checked against."""
-    done: int
+    schedule: Schedule
 
 
 def start(config: RunConfig, rank: Rank) -> Start:
@@ -50,19 +51,21 @@ def start(config: RunConfig, rank: Rank) -> Start:
         check_target_fits(setup, torch.cuda.get_device_properties(rank.device).total_memory)
     if world.rank in setup.topology.drafters:
         # Only drafters import DeepSpeed, which is slow.
+        rank.starting("importing DeepSpeed")
         from ds_dflash.training.engine import checked_settings
 
         checked_settings(setup.config, len(setup.topology.drafters))
     rank.starting("fetching the target")
     fingerprints = {"data_fingerprint": setup.data.fingerprint, "target_fingerprint": fingerprint(config.target)}
-    rank.watchdog.waiting("waiting for the other ranks to read the data and the target")
+    rank.awaiting("waiting for the other ranks to read the data and the target")
     world.agree("data or target", fingerprints)
     settings = _shown(setup.config) | fingerprints | {"steps": setup.steps}
     if rank.leads:
-        world.put("done", _open_run(setup, settings, rank))
+        done = _open_run(setup, settings, rank)
+        world.put("resume", [done, Checkpoints(config.output_dir).score(done) is not None])
     rank.watchdog.waiting("waiting for rank 0 to look for checkpoints")
-    done, rank.tracked = world.get("done"), True
-    return Start(setup, settings, done)
+    (done, evaluated), rank.tracked = world.get("resume"), True
+    return Start(setup, settings, setup.schedule(done, evaluated))
 
 
 def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
@@ -130,7 +133,6 @@ def _reporter(rank: Rank) -> Progress:
         nonlocal due
         if time.monotonic() > due:
             due = time.monotonic() + _REPORT_EVERY_S
-            rank.starting("preparing the data")
-            rank.terminal.say(f"preparing the data: {stage} {done:,}")
+            rank.starting(f"preparing the data: {stage} {done:,}")
 
     return report

@@ -9,7 +9,7 @@ from ds_dflash.drafter.files import read_shape
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.target.facts import RECURRENT_LAYER
 from ds_dflash.text import plural
-from ds_dflash.training.memory import GIB, drafter_bytes, stage_bytes
+from ds_dflash.training.memory import GIB, colocated_bytes, drafter_bytes, stage_bytes
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.shaping import warm_start_notes
 
@@ -22,9 +22,11 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     target_memory = ", ".join(f"{need / GIB:.1f}" for need in stage_bytes(setup, stages))
     holder = "a target's stages" if stages > 1 else "a target"
     drafter_memory = drafter_bytes(setup, drafters) / GIB
-    split = (
-        f"{len(topology.targets)} target + {drafters} drafter ranks" if topology.pipelines else "one rank, both roles"
-    )
+    split = f"{len(topology.targets)} target + {drafters} drafter ranks"
+    memory = f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"
+    if not topology.pipelines:
+        split = "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
+        memory = f"about {colocated_bytes(setup, drafters) / GIB:.1f} GiB for a target and a drafter together"
     epochs = setup.steps * setup.rows_per_step / stats.rows
     lines = [
         ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
@@ -47,7 +49,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("loss", _loss(config)),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
-        ("memory", f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"),
+        ("memory", memory),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
     ]
     notes = [*setup.data.notes, *engine_warnings(shape)]
@@ -71,14 +73,14 @@ def _loss(config: RunConfig) -> str:
 def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     topology, lines = setup.topology, []
     for host in dict.fromkeys(host_names):
-        roles = {"drafters": topology.drafters, "targets": topology.targets}
+        roles = {"drafters" if topology.pipelines else "both roles": topology.drafters, "targets": topology.targets}
         here = {role: [rank for rank in ranks if host_names[rank] == host] for role, ranks in roles.items()}
         lines.append(("host", f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks)))
     if len(lines) > 1:
-        crossing = [f"{topology.crossing_share():.0%} of the hidden states"]
+        crossing = [f"{topology.crossing_share():.0%} of the hidden states"] if topology.pipelines else []
         if len({topology.hosts[rank] for rank in topology.drafters}) > 1:
             crossing.append("the drafters' gradients and weights")
         if any(len({topology.hosts[rank] for rank in ranks}) > 1 for ranks in topology.pipelines):
-            crossing.append("the stream between some stages")
+            crossing.append("the states between some stages")
         lines.append(("network", f"between hosts go {', '.join(crossing)}"))
     return lines

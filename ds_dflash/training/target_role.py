@@ -1,6 +1,7 @@
 """The target's side of the job: one stage, turning rows into payloads."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 
 from ds_dflash.data.anchors import candidates
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.flow import Endpoint, Outputs, serve
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.target.stage import Stage
 from ds_dflash.training.payload import Payload, new_payload, new_teacher
 from ds_dflash.training.setup import Setup
 
 _CHECKED_ROWS = 4
+_Buffers = tuple[Payload, Tensor | None]
+"""For one row: its payload and, in a pipeline of several stages, its residual stream."""
 
 
 class TargetRole:
@@ -29,16 +32,20 @@ class TargetRole:
         taps = setup.shape.target_layer_ids
         self.stage = Stage(setup.config.target, loaded, taps, head, device, compiler, compiler.sparse)
         self.payload = new_payload(setup, device, self.layers)
+        self._earlier_taps = sum(tap < self.layers.start for tap in taps)
 
     def new_stream(self) -> Tensor:
         """Room for a row's residual stream."""
         size = self.setup.config.data.row_tokens, self.setup.shape.hidden_size
         return torch.zeros(size, dtype=self.stage.dtype, device=self.device)
 
-    def compute(self, item: Item, incoming: Tensor | None, payload: Payload) -> Tensor:
-        """Fill ``payload`` and return the stream for the next stage."""
+    def compute(
+        self, item: Item, incoming: Tensor | None, payload: Payload, between_layers: Callable[[], None] = lambda: None
+    ) -> Tensor:
+        """Fill this stage's part of ``payload`` and return the stream for the next stage."""
         row = self.setup.row(item)
-        stream = self.stage.run(row.tokens, row.positions, incoming, payload.features)
+        features = payload.features[self._earlier_taps :]
+        stream = self.stage.run(row.tokens, row.positions, incoming, features, between_layers)
         if payload.teacher is not None:
             self.stage.predict(stream, *payload.teacher)
         return stream
@@ -49,41 +56,44 @@ class TargetRole:
 
     def agreement(self, end: Endpoint) -> float | None:
         """The share of response tokens that are the target's greedy choice. Only the last stage learns it."""
-        ranks = end.topology.pipelines[0] if end.topology.pipelines else (end.rank,)
-        stage, hits = ranks.index(end.rank), []
-        incoming = self.new_stream() if stage else None
-        teacher = new_teacher(self.setup.config.data.row_tokens, 1, self.device)
-        for item in map(Item, range(_CHECKED_ROWS)):
-            if incoming is not None:
-                end.finish(end.post([(ranks[stage - 1], incoming)]), f"waiting to receive {item}")
-            stream = self.compute(item, incoming, self.payload)
-            if not self._last:
-                end.finish(end.post([(ranks[stage + 1], stream.contiguous())]), f"waiting for {item} to be taken")
-                continue
-            self.stage.predict(stream, *teacher)
-            row = self.setup.row(item)
-            hits.append(teacher.ids.cpu().numpy()[candidates(row), 0] == row.tokens[candidates(row) + 1])
+        teacher, hits = new_teacher(self.setup.config.data.row_tokens, 1, self.device), []
+        place = self._place(self.payload)
+        flow = Flow(end, map(Item, range(_CHECKED_ROWS)), [replace(place, outgoing=()) if self._last else place])
+        for item, buffers in flow:
+            stream = self._pass(item, buffers, flow)
+            if self._last:
+                self.stage.predict(stream, *teacher)
+                row = self.setup.row(item)
+                hits.append(teacher.ids.cpu().numpy()[candidates(row), 0] == row.tokens[candidates(row) + 1])
         if not self.setup.config.loss.teacher_width:
             self.stage.shorten(self.layers.stop)
         return float(np.concatenate(hits).mean()) if hits else None
 
     def serve(self, end: Endpoint, schedule: Schedule, working: Callable[[str], None]) -> None:
-        """The target loop."""
-
-        def work(item: Item, incoming: Tensor | None, slot: Outputs[Payload]) -> None:
-            working(f"running the target on {item}")
-            stream = self.compute(item, incoming, slot.buffer)
-            if slot.stream is not None:
-                slot.stream.copy_(stream)
-
+        """The target loop. It gets ahead of its reader by at most ``topology.rows_ahead`` rows."""
         more = range(self.setup.config.topology.rows_ahead - 1)
         payloads = [self.payload, *(new_payload(self.setup, self.device, self.layers) for _ in more)]
-        slots = [Outputs(each, each.tensors(), None if self._last else self.new_stream()) for each in payloads]
-        serve(end, schedule, [self.new_stream() for _ in range(2 if self.layers.start else 0)], slots, work)
+        pipeline, _ = end.topology.stage_of(end.rank)
+        flow = Flow(end, schedule.items(pipeline, len(end.topology.pipelines)), list(map(self._place, payloads)))
+        for item, buffers in flow:
+            working(f"running the target on {item}")
+            self._pass(item, buffers, flow)
 
-    def feed(self, items: Iterable[Item | None]) -> Iterator[Payload]:
+    def feed(self, items: Iterable[Item]) -> Iterator[Payload]:
         """For a drafter in this same process: each row is computed when it is asked for."""
         for item in items:
-            assert item is not None
             self.compute(item, None, self.payload)
             yield self.payload
+
+    def _place(self, payload: Payload) -> Place[_Buffers]:
+        """A stage passes on the earlier stages' tapped states with its own, so that a row makes one journey."""
+        stream = self.new_stream() if self.layers.start or not self._last else None
+        earlier = Payload(payload.features[: self._earlier_taps], None).tensors()
+        passed = [] if stream is None else [stream]
+        incoming = passed + earlier if self.layers.start else []
+        return Place((payload, stream), incoming, ([] if self._last else passed) + payload.tensors())
+
+    def _pass(self, item: Item, buffers: _Buffers, flow: Flow[_Buffers]) -> Tensor:
+        payload, stream = buffers
+        result = self.compute(item, stream if self.layers.start else None, payload, flow.attend)
+        return result if stream is None or self._last else stream.copy_(result)

@@ -17,7 +17,20 @@ from ds_dflash.pipeline import watchdog as watchdog_module
 from ds_dflash.training.checkpoint import verify
 from ds_dflash.training.resume import Checkpoints
 from ds_dflash.training.target_role import TargetRole
-from tests.faults import ask_to_stop, at, errors, hang, hold, mlflow_run, reached, send, throw, until
+from tests.faults import (
+    ask_to_stop,
+    at,
+    errors,
+    hang,
+    hold,
+    in_write,
+    mlflow_run,
+    once_saved,
+    reached,
+    send,
+    throw,
+    until,
+)
 from tests.jobs import Job, distance, final_weights
 
 HOST = socket.gethostname()
@@ -133,8 +146,8 @@ def test_out_of_memory_names_the_keys_of_the_role(fail, hook, key):
 def poison(rows, rank):
     real = TargetRole.compute
 
-    def compute(self, item, incoming, payload):
-        stream = real(self, item, incoming, payload)
+    def compute(self, item, incoming, payload, *more):
+        stream = real(self, item, incoming, payload, *more)
         if not item.held_out and item.number in rows:
             payload.features[0].view(-1)[0] = torch.nan
         return stream
@@ -163,7 +176,7 @@ def limit_file_size(watchdog):
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(fail, tmp_path):
-    hook = at(1, "saving the checkpoint of step 4", limit_file_size)
+    hook = in_write(1, 4, limit_file_size)
     message = fail(3, hook, *TWO_DRAFTERS, "checkpoint.keep=1")
     assert message.startswith("The checkpoint of step 4 cannot be written")
     assert Checkpoints(tmp_path / "out").steps() == [2]
@@ -189,9 +202,10 @@ def fill(watchdog, folder):
         (folder / "filler").write_bytes(bytes(2**23))
 
 
-@pytest.mark.parametrize("moment", ["training step 3", "saving the checkpoint of step 4"])
+@pytest.mark.parametrize("moment", ["training step 3", "copying the state of step 4"])
 def test_a_full_disk_ends_the_run_and_it_resumes_once_there_is_room(fail, train, run_config, small_disk, moment):
-    message = fail(1, at(0, moment, fill, small_disk), "checkpoint.every_steps=2", "checkpoint.keep=1")
+    hook = at(0, moment, once_saved, small_disk, 2, fill, small_disk)
+    message = fail(1, hook, "checkpoint.every_steps=2", "checkpoint.keep=1")
     assert "Make room, then run the same command to resume." in message
     assert mlflow_run(small_disk).info.status == "FAILED"
     (small_disk / "filler").unlink()
@@ -206,7 +220,7 @@ def test_a_full_disk_ends_the_run_and_it_resumes_once_there_is_room(fail, train,
 )
 def test_a_config_mistake_on_eight_ranks_is_one_short_message(run_config, tmp_path, mistake, key):
     job = Job(run_config, tmp_path / "out", 8, (mistake,)).start().wait(succeeds=False)
-    (line,) = job.output.splitlines()
+    (line,) = (line for line in job.output.splitlines() if not line.startswith("start-up  "))
     assert line.startswith("error: ")
     assert key in line
 

@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from benchmarks.hosts import NoNamespacesError, two_hosts
 from benchmarks.launches import Launched
 from tests import tiny
 from tests.faults import at, die, errors, hold, on_hosts, reached, together
-from tests.jobs import Job, distance, final_weights, join_ranks
+from tests.jobs import REPOSITORY, Job, distance, final_weights, free_port, join_ranks
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
 
@@ -107,6 +109,21 @@ def test_a_host_that_cannot_start_does_not_leave_the_other_waiting(homes, node):
     (homes[node] / "run.yaml").unlink()
     reason = "Cannot read the config run.yaml: No such file or directory."
     assert sorted(refusals(homes)) == [reason, f"Host {(FIRST, SECOND)[node]} cannot start: {reason}"]
+
+
+def test_torchrun_is_refused_on_each_host(run_config, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--local-addr=127.0.0.1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = [REPOSITORY / "launch/train.py", "--config", run_config, f"output_dir={tmp_path}/out"]
+    hosts = [
+        subprocess.Popen([*launcher, f"--node-rank={node}", *script], stderr=subprocess.PIPE, text=True)
+        for node in range(2)
+    ]
+    for host in hosts:
+        (message,) = errors(host.communicate()[1])
+        assert "started by deepspeed itself, not by torchrun" in message
+        assert host.returncode
+    assert not (tmp_path / "out").exists()
 
 
 def stay_away(rank):

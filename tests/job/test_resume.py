@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,26 +13,27 @@ from ds_dflash import cli
 from ds_dflash.training.checkpoint import Reader, read_manifest
 from ds_dflash.training.resume import Checkpoints
 from tests import tiny
-from tests.faults import at, die, errors, hold, reached
+from tests.faults import at, die, errors, hold, in_write, once_saved, reached
 from tests.jobs import Job, distance, final_weights, free_port, rewind
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format-1"
 ZERO2 = "deepspeed={zero_optimization: {stage: 2}}"
 EVERY_STEP = "checkpoint.every_steps=1", "checkpoint.keep=6"
+COLOCATED, SPLIT = (2, "topology.colocate=true"), (3, "topology.drafter_ranks=2")
 
 
 @pytest.mark.parametrize(
-    ("recipe", "victim", "moment"),
+    ("recipe", "moment"),
     [
-        ((), 1, "training step 4"),
-        (("train.optimizer=muon", "train.precision=bf16", ZERO2), 0, "completing the checkpoint of step 4"),
+        ((), partial(at, 1, "training step 4")),
+        (("train.optimizer=muon", "train.precision=bf16", ZERO2), partial(in_write, 1, 4)),
     ],
     ids=["adamw-mid-step", "muon-mid-checkpoint"],
 )
-def test_a_killed_run_resumes_bit_for_bit(train, run_config, tmp_path, recipe, victim, moment):
+def test_a_killed_run_resumes_bit_for_bit(train, run_config, tmp_path, recipe, moment):
     recipe = "topology.target_ranks=1", "checkpoint.every_steps=2", *recipe
     whole, folder = train(3, *recipe), tmp_path / "out"
-    Job(run_config, folder, 3, recipe, at(victim, moment, die)).start().wait(succeeds=False)
+    Job(run_config, folder, 3, recipe, moment(once_saved, folder, 2, die)).start().wait(succeeds=False)
     assert Checkpoints(folder).steps() == [2]
     job = Job(run_config, folder, 3, recipe).start().wait()
     assert "Resuming after step 2 of 6" in job.output
@@ -45,9 +47,15 @@ def test_a_killed_run_resumes_bit_for_bit(train, run_config, tmp_path, recipe, v
 @pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-3), ("bf16", 0.1)])
 def test_a_run_goes_from_eight_ranks_to_four_to_one(train, run_config, tmp_path, precision, rounding):
     recipe, folder = (*EVERY_STEP, f"train.precision={precision}"), tmp_path / "out"
-    Job(run_config, folder, 8, recipe, at(0, "training step 3", die)).start().wait(succeeds=False)
+    Job(run_config, folder, 8, recipe, at(0, "training step 3", once_saved, folder, 2, die)).start().wait(
+        succeeds=False
+    )
     four = *recipe, "topology.target_ranks=2", ZERO2
-    job = Job(run_config, folder, 4, four, at(0, "training step 5", die)).start().wait(succeeds=False)
+    job = (
+        Job(run_config, folder, 4, four, at(0, "training step 5", once_saved, folder, 4, die))
+        .start()
+        .wait(succeeds=False)
+    )
     assert "Resuming after step 2" in job.output
     assert "Resuming after step 4" in Job(run_config, folder, 1, recipe).start().wait().output
     saved = [len(read_manifest(Checkpoints(folder).path(step)).files) for step in (2, 4, 6)]
@@ -67,6 +75,14 @@ def test_the_target_may_be_cut_into_stages_on_resume(train, run_config, tmp_path
     job = Job(run_config, folder, 3, ("topology.target_stages=2",)).start().wait()
     assert "Resuming after step 3" in job.output
     assert distance(final_weights(folder), final_weights(whole)) == 0
+
+
+@pytest.mark.parametrize(("first", "then"), [(COLOCATED, SPLIT), (SPLIT, COLOCATED)], ids=["to-split", "to-colocated"])
+def test_a_run_resumes_between_colocated_and_split_ranks(train, run_config, tmp_path, first, then):
+    whole = train(*first, *EVERY_STEP).folder
+    job = Job(run_config, rewind(whole, tmp_path / "out", 3), then[0], then[1:]).start().wait()
+    assert "Resuming after step 3" in job.output
+    assert distance(final_weights(job.folder), final_weights(whole)) == 0
 
 
 def test_default_rows_per_step_stay_as_the_run_began(train, run_config, tmp_path):

@@ -27,6 +27,25 @@ def test_any_split_gives_the_weights_and_metrics_of_one_rank(train, launch):
         assert job.metric(key) == pytest.approx(alone.metric(key), rel=1e-4)
 
 
+@pytest.mark.parametrize("recipe", [(), ("train.optimizer=muon", ZERO2)], ids=["adamw", "muon-zero2"])
+def test_colocated_ranks_give_the_weights_of_a_split_with_as_many_drafters(train, recipe):
+    apart, job = train(*split(1, 3), *recipe), train(3, "topology.colocate=true", *recipe)
+    assert "3 ranks, each with both roles" in job.output
+    assert distance(final_weights(job.folder), final_weights(apart.folder)) == 0
+    for key in ("train/loss", "eval/accepted_length", "data/target_agreement"):
+        assert job.metric(key) == apart.metric(key)
+    assert {*job.metric("perf/drafter_wait_fraction").values(), *job.metric("perf/target_wait_fraction").values()} == {
+        0
+    }
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_overlapping_the_gradient_exchange_changes_nothing(train, stage):
+    zero = f"deepspeed={{zero_optimization: {{stage: {stage}, overlap_comm: true, reduce_bucket_size: 3000}}}}"
+    job = train(5, "topology.target_stages=3", "topology.drafter_ranks=2", zero)
+    assert distance(final_weights(job.folder), final_weights(train(1).folder)) < ROUNDING
+
+
 def test_the_comparison_would_notice_other_anchors(train):
     other = train(1, "data.anchors_per_row=15")
     assert distance(final_weights(other.folder), final_weights(train(1).folder)) > 100 * ROUNDING

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -143,3 +145,19 @@ def test_one_rank_traces_while_another_runs_compiled_code(train, tmp_path):
     assert (tmp_path / "computed").exists()
     assert all(record["graphs"] for record in json.loads((job.folder / "warmup.json").read_text()))
     assert distance(final_weights(job.folder), final_weights(train(1).folder)) < 1e-4
+
+
+def test_each_phase_of_start_up_is_named_once_and_in_order(train):
+    lines = train(2).output.splitlines()
+    assert lines[0] == "start-up  importing torch on 2 ranks"
+    phases = [line.removeprefix("start-up  ") for line in lines if line.startswith("start-up  ")]
+    expected = ["importing libraries", "importing DeepSpeed", "fetching the target", "connecting to the other ranks"]
+    expected += ["loading the drafter", "warming up rank 0", "warming up rank 1", "done; training"]
+    assert [phase for phase in phases if phase in expected] == expected
+
+
+def test_the_first_line_needs_no_torch(run_config, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch is imported')")
+    command = [sys.executable, "-m", "ds_dflash.train", "--config", str(run_config)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("start-up  importing torch on 1 rank\n", "torch is imported\n")
