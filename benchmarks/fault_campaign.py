@@ -42,6 +42,14 @@ class Trial:
     seconds: float
     """From the fault until every host's launcher has exited."""
     problems: list[str]
+    mid_write: bool
+    """A checkpoint was being written both just before the fault and just after it."""
+
+
+def writing(folder: Path) -> bool:
+    """Whether a new checkpoint has been begun and is not yet whole."""
+    checkpoints = Checkpoints(folder)
+    return checkpoints.partial(max(checkpoints.steps(), default=0) + _CHECKPOINT_EVERY).exists()
 
 
 def reach(job: Launched, moment: str, rng: random.Random) -> None:
@@ -55,13 +63,14 @@ def reach(job: Launched, moment: str, rng: random.Random) -> None:
     if moment == "mid-step":
         time.sleep(rng.uniform(0, 0.05))
     else:
-        job.until(lambda: any(job.folder.glob("checkpoints/partial-*")), 0.0005)
+        job.until(lambda: writing(job.folder), 0.0005)
 
 
 def observe(job: Launched, fault: str, victim: str, cause: Callable[[], None], blamed: list[int]) -> Trial:
     """Cause the fault and see the job out. ``blamed`` is the rank that each host's message must name."""
+    was_writing = writing(job.folder)
     cause()
-    began = time.monotonic()
+    began, mid_write = time.monotonic(), was_writing and writing(job.folder)
     codes = job.wait(10 * _KILL_LIMIT_S)
     seconds = time.monotonic() - began
     messages = [re.findall(r"^error: (.*)", job.output(node), re.MULTILINE) for node in range(len(codes))]
@@ -74,7 +83,7 @@ def observe(job: Launched, fault: str, victim: str, cause: Callable[[], None], b
             for found, rank in zip(messages, blamed, strict=True)
         ),
     }
-    trial = Trial(fault, victim, seconds, [problem for problem, passed in checks.items() if not passed])
+    trial = Trial(fault, victim, seconds, [problem for problem, passed in checks.items() if not passed], mid_write)
     print(f"{fault}, {victim}: {seconds:.1f} s {trial.problems or 'ok'} {messages}", flush=True)
     return trial
 
@@ -114,11 +123,12 @@ def finish(config: Path, folder: Path) -> dict[str, torch.Tensor]:
 
 def tabulate(trials: list[Trial]) -> Table:
     """One line for each kind of fault and victim."""
-    table = Table("Fault", "Victim", "Times", "Longest time to exit", "Problems", box=box.MARKDOWN)
+    table = Table("Fault", "Victim", "Times", "During a write", "Longest time to exit", "Problems", box=box.MARKDOWN)
     for kind in sorted({(trial.fault, trial.victim) for trial in trials}):
         group = [trial for trial in trials if (trial.fault, trial.victim) == kind]
         problems = ", ".join(problem for trial in group for problem in trial.problems) or "none"
-        table.add_row(*kind, str(len(group)), f"{max(trial.seconds for trial in group):.1f} s", problems)
+        counts = str(len(group)), str(sum(trial.mid_write for trial in group))
+        table.add_row(*kind, *counts, f"{max(trial.seconds for trial in group):.1f} s", problems)
     return table
 
 
@@ -145,7 +155,10 @@ def main() -> None:
         same = all(torch.equal(weights[name], value) for name, value in reference.items())
     Console(width=120).print(tabulate(trials))
     print(f"The faults fell in the first {reached} steps. Final weights equal the undisturbed run's: {same}.")
-    sys.exit(0 if same and not any(trial.problems for trial in trials) else 1)
+    missed = "mid-checkpoint" in dict(plan) and not any(trial.mid_write for trial in trials)
+    if missed:
+        print("No kill fell during a write.")
+    sys.exit(0 if same and not missed and not any(trial.problems for trial in trials) else 1)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.runs import free_port
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import connect
 from ds_dflash.pipeline.rendezvous import World
@@ -48,13 +49,13 @@ class Case:
         return len(drafter) / max(drafting, *(stage.sum() / self.pipelines for stage in stages))
 
 
-def run_layers(seconds: float, flow: Flow[None]) -> None:
+def run_layers(seconds: float, attend: Callable[[], None]) -> None:
     """A target attends to its links between layers. That time comes on top of the layers' own."""
     layers = round(seconds / _LAYER_S)
     due = time.perf_counter()
     for _ in range(layers):
         began = time.perf_counter()
-        flow.attend()
+        attend()
         due += time.perf_counter() - began + seconds / layers
         time.sleep(max(due - time.perf_counter(), 0))
 
@@ -76,11 +77,15 @@ def run_rank(case: Case, launch: Launch) -> float:
             dist.barrier()
             marks.append(time.perf_counter())
     else:
-        pipeline, stage = topology.stage_of(launch.rank)
+        _, stage = topology.stage_of(launch.rank)
         places = [Place(None, list(each) if stage else [], list(each)) for each in buffers]
-        flow = Flow(end, schedule.items(pipeline, case.pipelines), places)
-        for item, _ in flow:
-            run_layers(times[stage, item.number], flow)
+        serve(
+            end,
+            schedule,
+            places,
+            work=lambda item, _, attend: run_layers(times[stage, item.number], attend),
+            meet=lambda step: None,
+        )
     world.gather("done")
     timed = marks[_UNTIMED_STEPS - 1 :]
     return _ROWS_PER_STEP * (len(timed) - 1) / (timed[-1] - timed[0]) if timed else 0.0

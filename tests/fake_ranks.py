@@ -41,7 +41,7 @@ class Machine:
     def __init__(self, habits, seed):
         self.habits, self._rng = habits, random.Random(seed)
         self.queues = defaultdict(lambda: defaultdict(deque))
-        self.signals = defaultdict(list)
+        self.signals, self.met = defaultdict(list), defaultdict(int)
         self._shared, self._issued = {}, defaultdict(int)
         self.changes = 0
 
@@ -133,6 +133,11 @@ class FakeLinks:
         if self._machine.habits.waits_for_device:
             self._machine.until(lambda: not any(self._machine.queues[self._rank].values()))
         self._last = self._machine.issue(self._rank, "compute", Work((self._rank,), effect and (lambda _: effect())))
+
+    def meet(self, key, ranks):
+        """A barrier of the hosts."""
+        self._machine.met[key] += 1
+        self._machine.until(lambda: self._machine.met[key] == ranks)
 
     def collective(self, ranks, read):
         """With ``read``, the host waits for the result."""

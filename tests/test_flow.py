@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.pipeline.topology import place
 from tests.fake_ranks import Deadlock, FakeLinks, FakeTensor, Habits, Machine
@@ -34,12 +34,18 @@ def places(count, receives, sends):
 
 def be_target(end, schedule, ring):
     """Each stage signs the row, so a drafter sees where it has been."""
-    pipeline, stage = end.topology.stage_of(end.rank)
-    flow = Flow(end, schedule.items(pipeline, len(end.topology.pipelines)), places(ring, stage > 0, True))
-    for item, buffer in flow:
+    _, stage = end.topology.stage_of(end.rank)
+
+    def work(item, buffer, attend):
         for layer in (buffer.clear if stage == 0 else None, partial(buffer.append, (item, end.rank))):
-            flow.attend()
+            attend()
             end.links.compute(layer)
+
+    serve(end, schedule, places(ring, stage > 0, True), work, partial(meet, end))
+
+
+def meet(end, step):
+    end.links.meet(step, len(end.topology.hosts))
 
 
 def be_drafter(end, schedule, ring, exchanges_every_row, seen):
@@ -55,11 +61,13 @@ def be_drafter(end, schedule, ring, exchanges_every_row, seen):
         end.links.collective(drafters, read=True)
 
     if schedule.evaluates_first:
+        meet(end, schedule.done)
         take(schedule.held_out_items(*among), False)
     for step in schedule.remaining:
         end.links.collective(drafters, read=True)
         take(schedule.training_items(step, *among), exchanges_every_row)
         if schedule.evaluates(step):
+            meet(end, step)
             take(schedule.held_out_items(*among), False)
 
 

@@ -21,7 +21,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from ds_dflash.pipeline.links import Done, Links
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.pipeline.topology import Topology
 
 Buffer = TypeVar("Buffer")
@@ -128,3 +128,25 @@ class Flow(Generic[Buffer]):
             while not condition():
                 self.attend(wait=True)
             self.attend()
+
+
+def serve(
+    end: Endpoint,
+    schedule: Schedule,
+    places: Sequence[Place[Buffer]],
+    work: Callable[[Item, Buffer, Callable[[], None]], object],
+    meet: Callable[[int], None],
+) -> None:
+    """The target loop. ``work`` gets a row, its buffer and ``attend``.
+
+    A stage runs ahead across steps, as far as its ``places`` allow, but it ``meet``s the drafters before each
+    evaluation: if it failed on a held-out row before they had copied that step's state, the step would be lost.
+    """
+    pipeline, _ = end.topology.stage_of(end.rank)
+    for evaluated, items in schedule.stretches(pipeline, len(end.topology.pipelines)):
+        if evaluated is not None:
+            with end.waiting(f"waiting for the drafters to finish step {evaluated}"):
+                meet(evaluated)
+        flow = Flow(end, items, places)
+        for item, buffer in flow:
+            work(item, buffer, flow.attend)

@@ -115,7 +115,10 @@ class Links:
         if all(group.get_error().name == "SUCCESS" for group in groups):
             return None
         # torch gives the reason only to a thread that waits for the failed work, and ends the process a minute later.
-        last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+        try:
+            last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+        except OSError:
+            return "NCCL error. This build of torch gives the reason only in the rank's log."
         last_error.restype = ctypes.c_char_p
         return f"NCCL error: {last_error(None).decode(errors='replace').strip()}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 
@@ -45,11 +46,17 @@ class Schedule:
         """The same for held-out rows."""
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
+    def stretches(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
+        """``items``, cut before each evaluation. Each stretch but the first comes with the step that it evaluates."""
+        cuts = [self.done] * self.evaluates_first + [step for step in self.remaining if self.evaluates(step)]
+
+        def training(after: int, last: int) -> Iterator[Item]:
+            return (item for step in range(after + 1, last + 1) for item in self.training_items(step, index, count))
+
+        yield None, training(self.done, min(cuts, default=self.steps))
+        for step, last in pairwise([*cuts, self.steps]):
+            yield step, chain(self.held_out_items(index, count), training(step, last))
+
     def items(self, index: int, count: int) -> Iterator[Item]:
         """All that is left for one of ``count`` pipelines or drafters."""
-        if self.evaluates_first:
-            yield from self.held_out_items(index, count)
-        for step in self.remaining:
-            yield from self.training_items(step, index, count)
-            if self.evaluates(step):
-                yield from self.held_out_items(index, count)
+        return chain.from_iterable(items for _, items in self.stretches(index, count))

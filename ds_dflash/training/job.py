@@ -54,7 +54,7 @@ def _be_target(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> N
     _warm_up(begun, rank, [target.rehearse])
     if checks:
         _check_responses(target, rank, end)
-    target.serve(end, begun.schedule, rank.watchdog.working)
+    target.serve(end, begun.schedule, rank.watchdog.working, rank.meet_to_evaluate)
 
 
 def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> int:
@@ -84,7 +84,7 @@ def _be_drafter(begun: Start, rank: Rank, end: Endpoint, compiler: Compiler) -> 
             _check_responses(target, rank, end)
         figures |= _report_agreement(begun, rank)
     items = schedule.items(drafters.index(end.rank), len(drafters))
-    payloads = target.feed(items) if target else _receive(end, items, buffers)
+    payloads = target.feed(items, rank.watchdog.working) if target else _receive(end, items, buffers)
     rank.announce("done; training")
     return Loop(rank, role, engine, saver, begun.settings, figures).run(schedule, payloads)
 

@@ -112,6 +112,8 @@ class Loop:
             )
 
     def _evaluate(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> dict[str, float]:
+        self._watchdog.waiting(f"waiting for the other ranks to finish step {step}")
+        self._rank.meet_to_evaluate(step)
         self._watchdog.working(f"evaluating after step {step}")
         metrics = self._role.evaluate(schedule.held_out_items(*self._place), payloads)
         if step:

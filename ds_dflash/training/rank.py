@@ -81,6 +81,10 @@ class Rank:
         self.watchdog.link_error = self._links.nccl_error
         return self._links
 
+    def meet_to_evaluate(self, step: int) -> None:
+        """Wait for all ranks. A drafter comes once it has copied that step's state."""
+        self.world.gather(f"evaluation/{step}")
+
     @contextmanager
     def idle(self, purpose: str) -> Iterator[None]:
         """Wraps a wait for the other role."""

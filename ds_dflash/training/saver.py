@@ -3,9 +3,11 @@
 import contextlib
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,12 @@ from ds_dflash.training.setup import Setup
 
 RESCUE_PATIENCE_S = 25
 """Within the 30 s that the launcher gives a rank before it kills it."""
+
+
+class _Job(NamedTuple):
+    future: Future[Any]
+    announce: Callable[[], None]
+    """Tells the watchdog whom a rank that waits for this job is waiting on."""
 
 
 class Saver:
@@ -37,7 +45,7 @@ class Saver:
         self._unwritten: Manifest | None = None
         """Describes the copy, until it is handed to the thread."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._jobs: list[Future[None]] = []
+        self._jobs: list[_Job] = []
         self._lock = threading.Lock()
         """Keeps the main thread from the copy once ``rescue`` has it."""
 
@@ -62,68 +70,79 @@ class Saver:
             if self._unwritten is not None:
                 self._unwritten = self._unwritten.with_metrics(metrics)
             elif self._rank.leads:
-                self._submit(self._amend, step, metrics)
+                self._submit(step, partial(self._checkpoints.add_metrics, step, metrics, self._keep))
 
     def wait(self) -> None:
         """Until all that was started is on the disk; on the lead, for all ranks."""
-        self._rank.watchdog.working("waiting for the disk to take a checkpoint")
         for job in self._jobs:
-            job.result()
+            job.announce()
+            job.future.result()
         self._jobs = []
 
     def rescue(self, outcome: Outcome) -> None:
         """For the thread that ends a failed job: give the newest copy a little time to reach the disk."""
+        deadline, lines = time.monotonic() + RESCUE_PATIENCE_S, []
         drafters_live = not (outcome.lost and outcome.culprit in self._drafters)
         if drafters_live and self._lock.acquire(timeout=RESCUE_PATIENCE_S):
             self._submit_copy()
-            wait(self._jobs, RESCUE_PATIENCE_S)
-        if steps := self._checkpoints.steps():
-            # The log may be on a disk that has just filled up.
-            with contextlib.suppress(OSError):
-                self._rank.terminal.say(f"The newest checkpoint is {self._checkpoints.path(steps[-1])}.")
+            if wait([job.future for job in self._jobs], deadline - time.monotonic()).not_done:
+                lines.append(f"A checkpoint was given up, as it was not on the disk within {RESCUE_PATIENCE_S} s.")
+        lines += [
+            f"The newest checkpoint is {self._checkpoints.path(step)}." for step in self._checkpoints.steps()[-1:]
+        ]
+        # The log may be on a disk that has just filled up.
+        with contextlib.suppress(OSError):
+            for line in lines:
+                self._rank.terminal.say(line)
 
     def _submit_copy(self) -> None:
-        if self._unwritten is not None:
-            self._submit(self._write, self._unwritten.step, self._unwritten)
-            self._unwritten = None
+        if (manifest := self._unwritten) is None:
+            return
+        self._unwritten, step = None, manifest.step
+        self._submit(step, partial(self._write, step))
+        if self._rank.leads:
+            reports = self._thread.submit(lambda: [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters])
+            activity = f"waiting for the other drafters to save step {step}"
+            self._jobs.append(_Job(reports, partial(self._rank.watchdog.waiting, activity)))
+            self._submit(step, lambda: self._commit(manifest, reports.result()))
 
-    def _submit(self, job: Callable[[int, Any], None], step: int, argument: Any) -> None:
+    def _submit(self, step: int, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                job(step, argument)
+                work()
             except Exception as error:
-                reason = f"{type(error).__name__}: {error}. Earlier ones are whole."
-                if isinstance(error, OSError):
-                    remedy = "Make room, then run the same command to resume."
-                    reason = f"{error.strerror or error}. Earlier ones are whole. {remedy}"
-                message = f"The checkpoint of step {step} cannot be written in {self._checkpoints.root}: {reason}"
+                message = str(error) if isinstance(error, UserError) else self._explain(step, error)
                 # The main thread would not look before the next checkpoint.
                 self._rank.watchdog.propose(Outcome("failed", message))
                 raise UserError(message) from None
 
-        self._jobs.append(self._thread.submit(run))
+        activity = f"saving the checkpoint of step {step}"
+        self._jobs.append(_Job(self._thread.submit(run), partial(self._rank.watchdog.working, activity)))
 
-    def _write(self, step: int, manifest: Manifest) -> None:
-        partial = self._checkpoints.partial(step)
-        names = [f"drafter-{index}.safetensors" for index in range(len(self._drafters))]
-        own = names[self._drafters.index(self._world.rank)]
+    def _write(self, step: int) -> None:
+        """The lead is told of a failure too, so that it removes what the others have written."""
+        folder, name = self._checkpoints.partial(step), f"drafter-{self._drafters.index(self._world.rank)}.safetensors"
         try:
-            partial.mkdir(parents=True, exist_ok=True)
-            report = {"hash": write_pieces(partial / own, self._copy)}
-        except OSError as error:
-            report = {"error": str(error.strerror or error)}
-        self._world.put(f"saved/{step}/{own}", report)
-        if not self._rank.leads:
-            return
-        reports = {name: self._world.get(f"saved/{step}/{name}") for name in names}
+            folder.mkdir(parents=True, exist_ok=True)
+            report = {"name": name, "hash": write_pieces(folder / name, self._copy)}
+        except Exception as error:
+            report = {"error": self._explain(step, error)}
+        self._world.put(f"saved/{step}/{self._world.rank}", report)
+
+    def _commit(self, manifest: Manifest, reports: list[dict[str, str]]) -> None:
         try:
-            if errors := [each["error"] for each in reports.values() if "error" in each]:
-                raise OSError(errors[0])
-            files = {name: each["hash"] for name, each in reports.items()}
+            if errors := [report["error"] for report in reports if "error" in report]:
+                raise UserError(errors[0])
+            files = {report["name"]: report["hash"] for report in reports}
             self._checkpoints.commit(manifest.model_copy(update={"files": files}), self._keep)
-        except OSError:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise
+        finally:
+            shutil.rmtree(self._checkpoints.partial(manifest.step), ignore_errors=True)
 
-    def _amend(self, step: int, metrics: dict[str, float]) -> None:
-        self._checkpoints.add_metrics(step, metrics, self._keep)
+    def _explain(self, step: int, error: Exception) -> str:
+        rank, reason = self._world.rank, f"{type(error).__name__}: {error}. Earlier ones are whole."
+        if isinstance(error, OSError):
+            reason = (
+                f"{error.strerror or error}. Earlier ones are whole. Make room, then run the same command to resume."
+            )
+        place = f"in {self._checkpoints.root} by rank {rank} on {self._world.members[rank].host}"
+        return f"The checkpoint of step {step} cannot be written {place}: {reason}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ds_dflash.data.anchors import candidates
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place
+from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.target.stage import Stage
 from ds_dflash.training.payload import Payload, new_payload, new_teacher
@@ -60,7 +60,7 @@ class TargetRole:
         place = self._place(self.payload)
         flow = Flow(end, map(Item, range(_CHECKED_ROWS)), [replace(place, outgoing=()) if self._last else place])
         for item, buffers in flow:
-            stream = self._pass(item, buffers, flow)
+            stream = self._pass(item, buffers, flow.attend)
             if self._last:
                 self.stage.predict(stream, *teacher)
                 row = self.setup.row(item)
@@ -69,20 +69,25 @@ class TargetRole:
             self.stage.shorten(self.layers.stop)
         return float(np.concatenate(hits).mean()) if hits else None
 
-    def serve(self, end: Endpoint, schedule: Schedule, working: Callable[[str], None]) -> None:
-        """The target loop. It gets ahead of its reader by at most ``topology.rows_ahead`` rows."""
+    def serve(
+        self, end: Endpoint, schedule: Schedule, working: Callable[[str], None], meet: Callable[[int], None]
+    ) -> None:
+        """Make all of this stage's rows, for the ranks after it."""
+
+        def work(item: Item, buffers: _Buffers, attend: Callable[[], None]) -> None:
+            working(f"running the target on {item}")
+            self._pass(item, buffers, attend)
+
         more = range(self.setup.config.topology.rows_ahead - 1)
         payloads = [self.payload, *(new_payload(self.setup, self.device, self.layers) for _ in more)]
-        pipeline, _ = end.topology.stage_of(end.rank)
-        flow = Flow(end, schedule.items(pipeline, len(end.topology.pipelines)), list(map(self._place, payloads)))
-        for item, buffers in flow:
-            working(f"running the target on {item}")
-            self._pass(item, buffers, flow)
+        serve(end, schedule, list(map(self._place, payloads)), work, meet)
 
-    def feed(self, items: Iterable[Item]) -> Iterator[Payload]:
+    def feed(self, items: Iterable[Item], working: Callable[[str], None] = lambda _: None) -> Iterator[Payload]:
         """For a drafter in this same process: each row is computed when it is asked for."""
         for item in items:
+            working(f"running the target on {item}")
             self.compute(item, None, self.payload)
+            working(f"running the drafter on {item}")
             yield self.payload
 
     def _place(self, payload: Payload) -> Place[_Buffers]:
@@ -93,7 +98,7 @@ class TargetRole:
         incoming = passed + earlier if self.layers.start else []
         return Place((payload, stream), incoming, ([] if self._last else passed) + payload.tensors())
 
-    def _pass(self, item: Item, buffers: _Buffers, flow: Flow[_Buffers]) -> Tensor:
+    def _pass(self, item: Item, buffers: _Buffers, attend: Callable[[], None]) -> Tensor:
         payload, stream = buffers
-        result = self.compute(item, stream if self.layers.start else None, payload, flow.attend)
+        result = self.compute(item, stream if self.layers.start else None, payload, attend)
         return result if stream is None or self._last else stream.copy_(result)

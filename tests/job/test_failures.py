@@ -125,6 +125,11 @@ def test_an_error_in_one_rank_is_told_once_with_its_traceback_in_the_log(fail, t
     assert "Traceback" in (tmp_path / "out/logs/rank-1.log").read_text()
 
 
+def test_an_error_in_a_colocated_target_names_its_row(fail):
+    message = fail(2, at(1, "running the target on row 21", throw, KeyError("surprise")), "topology.colocate=true")
+    assert message == f"Rank 1 (both) on {HOST} failed while running the target on row 21: KeyError: 'surprise'"
+
+
 def ask_too_much(watchdog):
     torch.empty(2**60, dtype=torch.uint8)
 
@@ -179,6 +184,8 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(fail, tmp
     hook = in_write(1, 4, limit_file_size)
     message = fail(3, hook, *TWO_DRAFTERS, "checkpoint.keep=1")
     assert message.startswith("The checkpoint of step 4 cannot be written")
+    assert f"by rank 1 on {HOST}" in message
+    assert not Checkpoints(tmp_path / "out").partial(4).exists()
     assert Checkpoints(tmp_path / "out").steps() == [2]
     verify(Checkpoints(tmp_path / "out").path(2))
 

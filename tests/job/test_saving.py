@@ -57,6 +57,40 @@ def test_an_error_in_an_evaluation_does_not_cost_its_step(train, run_config, tmp
     assert distance(final_weights(folder), final_weights(whole.folder)) == 0
 
 
+@pytest.mark.parametrize(
+    ("step", "fault"), [(4, (throw, RuntimeError("on purpose"))), (6, (die,))], ids=["error", "death"]
+)
+def test_a_target_that_fails_on_a_held_out_row_does_not_cost_the_step(run_config, tmp_path, step, fault):
+    # With one row a step, a target could get to the held-out rows three steps early.
+    recipe = "train.rows_per_step=1", f"train.eval_every_steps={step}"
+    job = Job(run_config, tmp_path / "out", 2, recipe, at(1, "running the target on held-out", *fault))
+    assert errors(job.start().wait(succeeds=False).output)[0].startswith("Rank 1 (target)")
+    assert verify(Checkpoints(job.folder).path(step)).step == step
+
+
+def waited_an_hour(watchdog):
+    activity, limit, since = watchdog._activity
+    watchdog._activity = activity, limit, since - 3600
+
+
+def less_patient(rank):
+    saver.RESCUE_PATIENCE_S = 1
+
+
+def test_a_write_that_hangs_is_blamed_on_its_own_rank(run_config, tmp_path):
+    hook = together(
+        less_patient,
+        in_write(1, 3, hold, tmp_path / "never"),
+        at(0, "waiting for the other drafters to save", waited_an_hour),
+        at(1, "saving the checkpoint of step 3", waited_an_hour),
+    )
+    job = Job(run_config, tmp_path / "out", 3, EVERY_THIRD, hook).start().wait(succeeds=False)
+    (message,) = errors(job.output)
+    assert message.startswith("Rank 1 (drafter)")
+    assert "is stuck: saving the checkpoint of step 3" in message
+    assert "A checkpoint was given up" in job.output
+
+
 def test_a_death_in_the_last_evaluation_leaves_only_that_and_the_export_to_do(train, run_config, tmp_path):
     folder, whole = tmp_path / "out", train(3, *EVERY_THIRD)
     Job(run_config, folder, 3, EVERY_THIRD, at(1, "evaluating after step 6", die)).start().wait(succeeds=False)
@@ -88,5 +122,6 @@ def test_a_write_that_fails_ends_the_job_without_waiting_for_the_next(run_config
     until(lambda: not job.processes[0].is_alive())
     (message,) = errors(job.wait(succeeds=False).output)
     assert message.startswith("The checkpoint of step 3 cannot be written")
+    assert "by rank 0 on" in message
     assert error.args[-1] in message
     assert Checkpoints(job.folder).steps() == []
