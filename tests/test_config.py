@@ -180,11 +180,13 @@ def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatc
     assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
     shown = capsys.readouterr().out
     assert "the run's 48 rows" in shown
+    assert "a step must have 8 rows, so the next line is for a new run" in shown
     assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
 
 
 def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_allow(run_config, capsys, monkeypatch):
     monkeypatch.setattr("ds_dflash.training.plan.measure", lambda setup, device: Costs(1.0, 1.3))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     both = ["topology.colocate=true", "train.rows_per_step=24"]
     gib = colocated_bytes(resolve(load_config(run_config, both), EIGHT), 8) / 0.92 / 2**30
 
@@ -201,7 +203,11 @@ def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_al
     heavy = "--gpu-gib", 80, "drafter.intermediate_size=40000"
     assert advice(*heavy).topology.role(0) == "both"
     assert advice(*heavy, "--link-gb-per-s", 1e-3).topology.role(0) == "drafter"
-    assert run("plan", "--link-gb-per-s", 0) == 2
+    assert run("plan", "train.rows_per_step=24") == 0
+    assert "\nFaster, if it fits: topology.colocate=true" in capsys.readouterr().out
+    for flag, value in (("--link-gb-per-s", 0), ("--gpu-gib", 0), ("--gpu-gib", "nan")):
+        assert run("plan", flag, value) == 2
+        assert f"{flag} must be a number above 0" in capsys.readouterr().err
     assert run("check", *both, "--gpu-gib", 1.01 * gib) == 0
     assert run("check", *both, "--gpu-gib", 0.99 * gib) == 2
     assert "do not fit one GPU together" in capsys.readouterr().err

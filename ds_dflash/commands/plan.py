@@ -81,17 +81,25 @@ def _show(result: dict[str, Any], config: RunConfig) -> None:
         f"The rates assume a device like this for every rank, and links of {result['link_gb_per_s']:g} GB/s "
         "(--link-gb-per-s)."
     )
-    if both and both["fits"] and both["rows_per_s"] > best["rows_per_s"]:
-        split = "topology.colocate=true topology.target_ranks=null topology.drafter_ranks=null"
-        print(f"Best: {split} topology.target_stages=1 {_length(both, result['rows'], config)}")
+    faster = both is not None and both["rows_per_s"] > best["rows_per_s"]
+    if faster and both["fits"] is None:
+        _advise("Faster, if it fits", both, result, config)
+    if faster and both["fits"]:
+        _advise("Best", both, result, config)
     elif best["targets"]:
-        split = f"topology.target_ranks={best['targets']} topology.drafter_ranks={best['drafters']}"
-        split = f"topology.colocate=false {split}" if config.topology.colocate else split
-        print(f"Best: {split} topology.target_stages={stages} {_length(best, result['rows'], config)}")
+        _advise("Best", best, result, config)
 
 
-def _length(split: dict[str, Any], rows: int, config: RunConfig) -> str:
-    """More rows a step would otherwise make a run of so many steps longer."""
-    steps = math.ceil(rows / split["rows_per_step"])
-    limit = "" if config.train.max_steps in (None, steps) else f" train.max_steps={steps}"
-    return f"train.rows_per_step={split['rows_per_step']}{limit}"
+def _advise(label: str, split: dict[str, Any], result: dict[str, Any], config: RunConfig) -> None:
+    settings = ["topology.colocate=true", "topology.target_ranks=null", "topology.drafter_ranks=null"]
+    if split["targets"]:
+        settings = ["topology.colocate=false"] if config.topology.colocate else []
+        settings += [f"topology.target_ranks={split['targets']}", f"topology.drafter_ranks={split['drafters']}"]
+    rows = split["rows_per_step"]
+    settings += [f"topology.target_stages={result['target_stages']}", f"train.rows_per_step={rows}"]
+    # More rows a step would otherwise make a run of so many steps longer.
+    if config.train.max_steps not in (None, steps := math.ceil(result["rows"] / rows)):
+        settings.append(f"train.max_steps={steps}")
+    if config.train.rows_per_step not in (None, rows):
+        print(f"With {split['drafters']} drafters a step must have {rows} rows, so the next line is for a new run.")
+    print(f"{label}: {' '.join(settings)}")

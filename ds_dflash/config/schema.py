@@ -53,7 +53,8 @@ class TopologyConfig(Section):
     target_stages: PositiveInt = 1
     """Target ranks that share one copy of the target, each holding a run of its layers."""
     colocate: bool = False
-    """Every rank holds the whole target and a drafter, so no hidden states travel. Leave the three keys above unset."""
+    """Every rank holds the whole target and a drafter, so no hidden states travel.
+    `target_ranks`, `drafter_ranks` and `target_stages` must keep their defaults."""
     rows_ahead: PositiveInt = 3
     """Rows that a rank may hold at once: arriving, being worked on, or waiting to be taken. Each costs one buffer."""
     share_gpu: bool = False

@@ -1,5 +1,6 @@
 """How much device memory each role needs, by arithmetic."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -61,6 +62,8 @@ def fits(need: int, capacity: int) -> bool:
 def gpu_capacity(gib: float | None = None) -> int | None:
     """Bytes on one GPU: as given, else as found here, else unknown."""
     if gib is not None:
+        if not 0 < gib < math.inf:
+            raise UserError("--gpu-gib must be a number above 0.")
         return int(gib * GIB)
     return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
