@@ -3,8 +3,8 @@
 import ctypes
 import os
 import select
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +24,14 @@ _GPU_POLL_MS = 1
 
 class PeerGone(ConnectionError):
     """The process at the other end of a link has ended."""
+
+
+@contextmanager
+def _blaming(peer: int) -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:
+        raise PeerGone(f"rank {peer} has closed its link") from None
 
 
 class Link:
@@ -71,7 +79,8 @@ class Links:
 
     def signal(self, peer: int) -> None:
         """Say that this end is ready. The two ends take turns, so at most one signal is ever on a line."""
-        self._links[peer].line.sendall(b"!")
+        with _blaming(peer):
+            self._links[peer].line.sendall(b"!")
 
     def listen(self, wait: bool) -> None:
         """Take in the signals that have come. With ``wait``, first sleep until something may have changed."""
@@ -79,8 +88,9 @@ class Links:
         longest_ms = _GPU_POLL_MS if self._on_gpu else None
         for descriptor, _ in self._poll.poll(longest_ms if wait else 0):
             peer = self._peers[descriptor]
-            if not self._links[peer].line.recv(1):
-                raise PeerGone(f"rank {peer} has closed its link")
+            with _blaming(peer):
+                if not self._links[peer].line.recv(1):
+                    raise ConnectionError
             self._signals.add(peer)
 
     def take_signal(self, peer: int) -> bool:

@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,6 +77,19 @@ def test_a_link_that_breaks_because_another_host_died_names_that_host(run_config
     assert all(join_ranks([process])[0] for process in job.processes)
     (message,) = errors(job.output)
     assert message.startswith(f"Rank 1 (target) on {HOST} (node 1) died or was cut off while")
+
+
+@pytest.mark.parametrize("unread", [False, True], ids=["closed", "reset"])
+def test_a_peer_that_leaves_is_named_whether_or_not_it_read_its_signal(unread):
+    own, theirs = socket.socketpair()
+    with own:
+        ends = links.Links({3: SimpleNamespace(line=own)}, torch.device("cpu"))
+        if unread:
+            ends.signal(3)
+        theirs.close()
+        for call in (partial(ends.listen, wait=True), partial(ends.signal, 3)):
+            with pytest.raises(links.PeerGone, match="rank 3 has closed"):
+                call()
 
 
 def note_groups(watchdog, file):
