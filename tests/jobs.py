@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import socket
 import sys
 import time
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from unittest import mock
 import torch
 import yaml
 
+from benchmarks.runs import free_port
 from ds_dflash.training.checkpoint import Reader
 from ds_dflash.training.resume import Checkpoints
 
@@ -34,11 +34,6 @@ _PRELOAD = [
     "transformers.models.qwen3.modeling_qwen3",
     "tests.jobs",
 ]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def write_config(path, target, chats, store):
