@@ -1,0 +1,146 @@
+"""Programs, configs and files from the first release, commit 53fb72a, keep working."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from ds_dflash import cli
+from tests import tiny
+from tests.jobs import REPOSITORY, Job, distance
+from tests.released import surface
+
+STORED = REPOSITORY / "tests/fixtures/released"
+PROMISES = json.loads((STORED / "promises.json").read_text())
+ROUNDING = 1e-4
+"""Another CPU adds in another order."""
+REMOVED = {
+    "ds_dflash.pipeline.flow": {"feed", "Outputs", "Route"},
+    "ds_dflash.pipeline.links": {"finish"},
+    "ds_dflash.training.payload": {"tap_slices"},
+}
+"""Names whose thing no longer exists."""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, store):
+    """The working folder of a user of that release."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    return tmp_path
+
+
+def weights(export):
+    return load_file(export / "model.safetensors")
+
+
+def test_every_public_name_is_at_its_old_path_unless_it_is_gone():
+    missing = {}
+    for path, names in PROMISES["names"].items():
+        if path.endswith("_triton") and not importlib.util.find_spec("triton"):
+            assert importlib.util.find_spec(path)
+        elif found := {name for name in names if not hasattr(importlib.import_module(path), name)}:
+            missing[path] = found
+    assert missing == REMOVED
+
+
+@pytest.mark.parametrize("name", PROMISES["parameters"])
+def test_a_promised_call_takes_its_old_arguments_and_needs_no_more(name):
+    old, new = PROMISES["parameters"][name], surface.parameters(name)
+    assert new[: len(old)] == old
+    assert not [added for added, _, default in new[len(old) :] if "_empty" in default]
+
+
+def test_results_keep_their_fields_and_errors_their_bases():
+    for name, fields in PROMISES["result_fields"].items():
+        assert surface.result_fields(name)[: len(fields)] == fields
+    assert issubclass(surface.find("errors:UserError"), ValueError)
+    assert issubclass(surface.find("pipeline.compiler:CompiledCodeError"), RuntimeError)
+
+
+@pytest.mark.parametrize("command", [command for command, flags in PROMISES["flags"].items() if flags])
+def test_a_command_keeps_its_flags(command):
+    assert set(surface.flags(command)) >= set(PROMISES["flags"][command])
+
+
+@pytest.mark.parametrize("command", PROMISES["json_keys"])
+def test_a_command_keeps_its_json_keys(home, command):
+    assert set(surface.json_keys(command)) >= set(PROMISES["json_keys"][command])
+
+
+@pytest.mark.parametrize(
+    ("entry", "shown"),
+    [
+        ([REPOSITORY / "launch/train.py", "--help"], "--config"),
+        (["-m", "ds_dflash.train", "--help"], "--config"),
+        (["-m", "ds_dflash.cli", "--help"], "generate"),
+        (["-m", "ds_dflash.config.reference"], "`train.lr`"),
+    ],
+    ids=["script", "train", "cli", "reference"],
+)
+def test_an_entry_point_starts(entry, shown):
+    assert shown in subprocess.check_output([sys.executable, *entry], cwd=REPOSITORY, text=True)
+
+
+def test_every_config_key_keeps_its_default():
+    assert PROMISES["config_defaults"].items() <= surface.config_defaults().items()
+
+
+@pytest.mark.parametrize("name", ["demo", "qwen3-8b", "qwen3.6-27b"])
+def test_a_released_config_passes_check(home, name):
+    target = tiny.save_target(home / "deep", num_hidden_layers=30)
+    assert (
+        cli.main(["check", "--config", f"ds_configs/{name}.yaml", f"target.model={target}", "data.train=chats.jsonl"])
+        == 0
+    )
+
+
+@pytest.mark.parametrize("variant", PROMISES["variants"])
+def test_a_seeded_run_writes_what_it_wrote_then(home, variant):
+    folder = Job(Path("run.yaml"), home / "out", 1, PROMISES["variants"][variant]).start().wait().folder
+    then = home / "exports" / variant
+    assert distance(weights(folder / "drafter"), weights(then)) < ROUNDING
+    assert (folder / "drafter/config.json").read_text() == (then / "config.json").read_text()
+    assert set(surface.output_files(folder)) >= set(PROMISES["output_files"])
+    assert set(surface.metric_names(folder)) >= set(PROMISES["metric_names"])
+
+
+def test_a_stopped_run_resumes_on_its_own_cache_and_keeps_its_metrics(home):
+    (meta,) = home.glob("cache/data/*/meta.json")
+    written = meta.stat().st_mtime_ns
+    job = Job(Path("run.yaml"), home / "stopped").start().wait()
+    assert "Resuming after step 2 of 4" in job.output
+    assert distance(weights(job.folder / "drafter"), weights(home / "exports/dflash")) < ROUNDING
+    assert [path.stat().st_mtime_ns for path in home.glob("cache/data/*/meta.json")] == [written]
+    assert (job.folder / "metrics.jsonl").read_text().startswith((STORED / "stopped/metrics.jsonl").read_text())
+    assert sorted(job.metric("train/loss")) == [1, 2, 3, 4]
+
+
+def test_a_stopped_run_syncs_and_exports_over_an_old_export(home):
+    assert cli.main(["sync", "stopped"]) == 0
+    assert cli.main(["export", "stopped/checkpoints/step-2", "--out", "exports/dspark"]) == 0
+    assert weights(home / "exports/dspark").keys() == weights(home / "exports/dflash").keys()
+    assert not list(home.glob("exports/dspark/*.edited-*"))
+
+
+@pytest.mark.parametrize("variant", PROMISES["variants"])
+def test_an_export_decodes_and_starts_a_run(home, variant):
+    report = json.loads(surface.printed([*surface.EVAL, "--drafter", f"exports/{variant}"]))
+    assert (report["lossless"], report["rounds"]) == (True, PROMISES["evaluations"][variant])
+    settings = [f"drafter.init_from=exports/{variant}", f"drafter.variant={variant}"]
+    assert cli.main(["check", "--config", "run.yaml", "--ranks", "1", *settings]) == 0
+
+
+def test_generate_resumes_its_journal_and_knows_its_output(home, capsys):
+    for out, told in (("unfinished.jsonl", "3 of 6 prompts are done"), ("finished.jsonl", "already complete")):
+        assert cli.main(["generate", "--config", "run.yaml", "--prompts", "prompts.jsonl", "--out", out]) == 0
+        assert told in capsys.readouterr().err
+        assert (home / out).read_bytes() == (STORED / "finished.jsonl").read_bytes()
+    assert json.loads(surface.printed([*surface.JSON_COMMANDS["prepare"], "data.train=finished.jsonl"]))["skipped"] == 0
