@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import TARGETS, write_run
 from benchmarks.side_by_side import device_name
-from ds_dflash.training.checkpoint import MANIFEST
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import MANIFEST
 
 _ROWS, _TOKENS, _SETTLING = 2, 4096, 5
 

@@ -24,8 +24,8 @@ from rich.table import Table
 from benchmarks.hosts import NoNamespacesError, two_hosts
 from benchmarks.launches import Launched
 from benchmarks.tiny_run import write_tiny_run
-from ds_dflash.training.checkpoint import Reader
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import Reader
 
 _VICTIMS = "rank 0 (drafter)", "rank 1 (drafter)", "rank 2 (target)"
 _MOMENTS = "warm-up", "mid-step", "mid-checkpoint"

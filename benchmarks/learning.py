@@ -16,13 +16,13 @@ from dflash.model import DFlashDraftModel
 from benchmarks.runs import launch, logged
 from ds_dflash import cli
 from ds_dflash.config.load import load_config
-from ds_dflash.data.render import prompt_ids
-from ds_dflash.drafter.files import load_drafter
+from ds_dflash.data.rows.chat_template import prompt_ids
+from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.evaluation.measure import accepted_length
 from ds_dflash.pipeline.device import local_device
+from ds_dflash.target.causal_lm import load_whole, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.whole import load_whole, stop_token_ids
 
 _NEW_TOKENS = 96
 

@@ -19,8 +19,8 @@ from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import connect
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.pipeline.throughput import Costs, predict
 from ds_dflash.pipeline.topology import place
+from ds_dflash.planning.throughput import Costs, predict
 
 _ROWS_PER_STEP, _UNTIMED_STEPS, _MESSAGE = 30, 1, 2**16
 _LAYER_S = 0.01

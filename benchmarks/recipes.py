@@ -10,11 +10,11 @@ from benchmarks.shapes import one_rank
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.schedule import Item
+from ds_dflash.planning.timing import lone_engine, seconds
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.optimizer import learning_rate
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.target_role import TargetRole
-from ds_dflash.training.timing import lone_engine, seconds
 
 # A recipe is some of these, joined by "+".
 PARTS = {

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ds_dflash.pipeline.device import local_device
-from ds_dflash.training.timing import Work, durations
+from ds_dflash.planning.timing import Work, durations
 
 Subject = Callable[[torch.device], Work]
 _WARM_UP, _REPEATS, _ROUNDS = 4, 6, 2

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.side_by_side import processes_context
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.facts import read_facts
-from ds_dflash.target.partition import balance
 from ds_dflash.target.stage import Stage
+from ds_dflash.target.stage_split import balance
 
 _HIDDEN, _LAYERS, _TOKENS, _STAGES = 1024, 24, 16, 3
 _FAMILIES: dict[str, dict[str, Any]] = {

@@ -27,13 +27,13 @@ from ds_dflash.pipeline.device import local_device
 from ds_dflash.pipeline.flow import Endpoint, Flow, Place
 from ds_dflash.pipeline.launch import Launch, claim_gpu
 from ds_dflash.pipeline.links import connect
+from ds_dflash.pipeline.rank import check_precision
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.schedule import Item
+from ds_dflash.planning.timing import drafter_row, durations, random_payload
 from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.rank import check_precision
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.target_role import TargetRole
-from ds_dflash.training.timing import drafter_row, durations, random_payload
 
 _ROLES, _PRECISIONS = ("drafter", "target"), ("bf16", "fp8")
 _SETTLING, _REPEATS = 2, 6

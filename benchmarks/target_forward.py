@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModel
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.training.rank import check_precision
-from ds_dflash.training.timing import Work, target_row
+from ds_dflash.pipeline.rank import check_precision
+from ds_dflash.planning.timing import Work, target_row
 
 
 def ours(config: Path, precision: str, device: torch.device) -> Work:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ds_dflash.errors import UserError
-from ds_dflash.text import write_error
+from ds_dflash.reporting.text import write_error
 
 # Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
 COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")

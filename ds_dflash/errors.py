@@ -1,5 +1,25 @@
 """The error for mistakes that the user can put right."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """Shown as one message with no traceback, so it must name the cause and the remedy."""
+
+
+def reason(error: BaseException) -> str:
+    """What a library's error says, as part of a sentence."""
+    text = getattr(error, "strerror", None) or str(error).strip() or repr(error)
+    return text.splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def explained(problem: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
+    """Turn errors of these ``kinds`` into the ``UserError`` "problem: their reason. remedy"."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, UserError) and UserError not in kinds:
+            raise
+        raise UserError(f"{problem}: {reason(error)}. {remedy}".rstrip()) from None

@@ -11,7 +11,7 @@ from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
-from ds_dflash.text import plural, write_error
+from ds_dflash.reporting.text import plural, write_error
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         elsewhere = "; the first host shows the progress" if launch.rank else ""
         print(f"start-up  importing torch on {plural(launch.local_ranks, 'rank')}{elsewhere}", flush=True)
     # A mistake in the config has been reported by now, without the wait for torch.
-    from ds_dflash.training.guard import run_rank
+    from ds_dflash.job.supervision import run_rank
 
     try:
         run_rank(config, launch)

@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
+from ds_dflash.config.models import TargetConfig
+from ds_dflash.target.causal_lm import load_whole
 from tests import jobs, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -35,6 +37,17 @@ def own_environment():
 def tiny_target(tmp_path_factory):
     """Gives the folder of a tiny target of the named family."""
     return functools.cache(lambda family="qwen3": tiny.save_target(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def target_model(tiny_target):
+    """Gives the loaded tiny target of the named family."""
+
+    @functools.cache
+    def load(family="qwen3"):
+        return load_whole(TargetConfig(model=str(tiny_target(family))), torch.device("cpu"), torch.float32)
+
+    return load
 
 
 @pytest.fixture(scope="session")

@@ -11,10 +11,10 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from benchmarks.hosts import ADDRESSES
+from ds_dflash.pipeline import rank as rank_module
 from ds_dflash.pipeline.watchdog import Watchdog
-from ds_dflash.training import rank as rank_module
-from ds_dflash.training import saver
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints import saver
+from ds_dflash.training.checkpoints.history import Checkpoints
 
 _CLONE_NEWNET = 0x40000000
 

@@ -15,16 +15,16 @@ import torch
 import yaml
 
 from benchmarks.runs import free_port
-from ds_dflash.training.checkpoint import Reader
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import Reader
 
 REPOSITORY = Path(__file__).parent.parent
 CPU_ONLY = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 _PRELOAD = [
     "ds_dflash.train",
-    "ds_dflash.training.guard",
-    "ds_dflash.training.job",
-    "ds_dflash.training.loop",
+    "ds_dflash.job.supervision",
+    "ds_dflash.job.phases",
+    "ds_dflash.training.trainer",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.ops.op_builder.all_ops",
     "torch._inductor.compile_fx",

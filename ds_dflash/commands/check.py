@@ -5,7 +5,7 @@ import argparse
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, planned_ranks
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
-from ds_dflash.text import plural
+from ds_dflash.reporting.text import plural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +17,14 @@ def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     from ds_dflash.commands.quiet import quiet_libraries
     from ds_dflash.pipeline.device import local_device
-    from ds_dflash.training.memory import GIB, check_target_fits, gpu_capacity
-    from ds_dflash.training.rank import check_precision
+    from ds_dflash.pipeline.rank import check_precision
+    from ds_dflash.planning.memory import GIB, check_target_fits, gpu_capacity
+    from ds_dflash.planning.summary import summarise
     from ds_dflash.training.setup import resolve
-    from ds_dflash.training.summary import summarise
 
     ranks = planned_ranks(args, config)
     with quiet_libraries():
-        from ds_dflash.training.engine import checked_settings
+        from ds_dflash.training.zero_engine import checked_settings
 
     setup = resolve(config, [0] * ranks)
     checked_settings(setup.config, len(setup.topology.drafters))

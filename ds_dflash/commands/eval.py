@@ -63,9 +63,9 @@ def run(args: argparse.Namespace) -> None:
 
     from transformers.utils import logging
 
-    from ds_dflash.evaluation.display import show
-    from ds_dflash.evaluation.job import EvalJob, pick_device
-    from ds_dflash.evaluation.tracking import EvalTracker
+    from ds_dflash.evaluation.assessment import EvalJob, pick_device
+    from ds_dflash.evaluation.report_table import show
+    from ds_dflash.evaluation.report_upload import EvalTracker
     from ds_dflash.generation.sampling import Sampling
 
     logging.disable_progress_bar()

@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds_dflash.drafter.card import engine_warnings, serve_command
-    from ds_dflash.training.checkpoint import MANIFEST, verify
-    from ds_dflash.training.export import export
+    from ds_dflash.drafter.export.card import engine_warnings, serve_command
+    from ds_dflash.training.checkpoints.storage import MANIFEST, verify
+    from ds_dflash.training.checkpoints.to_drafter import export
 
     folder = args.checkpoint
     if not (folder / MANIFEST).exists() and not any(folder.glob("drafter-*.safetensors")):

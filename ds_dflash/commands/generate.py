@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
 
     from transformers.utils import logging
 
-    from ds_dflash.generation.job import generate
+    from ds_dflash.generation.responses import generate
 
     logging.disable_progress_bar()
     generate(config, args.prompts, TypeAdapter(Folder).validate_python(args.out))

@@ -13,7 +13,7 @@ from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
-from ds_dflash.text import plural
+from ds_dflash.reporting.text import plural
 
 _SHOWN = 5
 _COLUMNS = {
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> None:
         from transformers.utils import logging
 
         from ds_dflash.pipeline.device import local_device
-        from ds_dflash.training.memory import gpu_capacity
-        from ds_dflash.training.plan import plan
+        from ds_dflash.planning.best_split import plan
+        from ds_dflash.planning.memory import gpu_capacity
 
         logging.disable_progress_bar()
         result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib), args.link_gb_per_s)

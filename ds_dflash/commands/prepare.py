@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
-from ds_dflash.text import printable, printable_lines
+from ds_dflash.reporting.text import printable, printable_lines
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds_dflash.evaluation.mlflow_store import redact
-    from ds_dflash.training.output import CONFIG, lock
-    from ds_dflash.training.tracking import Uploader, end_launch
+    from ds_dflash.job.output_folder import CONFIG, lock
+    from ds_dflash.reporting.mlflow_client import redact
+    from ds_dflash.reporting.tracker import Uploader, end_launch
 
     if not (args.output_dir / CONFIG).is_file():
         raise UserError(f"{args.output_dir} has no {CONFIG}. Name the output_dir of a run.")

@@ -15,12 +15,12 @@ from filelock import FileLock
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.build import Built, Input, Progress, Stats, anchor_rate, build
-from ds_dflash.data.render import Template, encode, tokenizer_id
-from ds_dflash.data.segments import Segmenter
-from ds_dflash.data.sources import resolve
-from ds_dflash.data.store import Rows
-from ds_dflash.data.tally import format_note
+from ds_dflash.data.files.sources import resolve
+from ds_dflash.data.rows.build import Built, Input, Progress, Stats, anchor_rate, build
+from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
+from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.rows.source_report import format_note
+from ds_dflash.data.rows.store import Rows
 from ds_dflash.errors import UserError
 
 # Raise it with any change to the files, or to the rows that the same data gives.

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ds_dflash.config.models import LossConfig
 from ds_dflash.drafter.batch import Batch
-from ds_dflash.drafter.head import FrozenHead, Logits
 from ds_dflash.drafter.heads import CandidateSelector
+from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import decay_weights, default_gamma
 from ds_dflash.kernels.softmax import top_ids, widen

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversation import BadRow, Conversation, RowError
-from ds_dflash.data.read import read_conversations
-from ds_dflash.data.render import encode, prompt_ids, tokenizer_id
+from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
 from ds_dflash.errors import UserError
 
 

@@ -13,11 +13,11 @@ import urllib.request
 from typing import Any
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversation import Message, RowError
-from ds_dflash.data.messages import normalise_messages
+from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.data.conversations.messages import normalise_messages
 from ds_dflash.errors import UserError
-from ds_dflash.generation.answers import Answer, Question, Refusal
-from ds_dflash.text import printable
+from ds_dflash.generation.backend import Answer, Question, Refusal
+from ds_dflash.reporting.text import printable
 
 _ABOUT_THIS_REQUEST = (400, 413, 422)
 _TEMPORARY = (408, 429)

@@ -17,14 +17,14 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError
-from ds_dflash.hashing import hash_files
 
 _EXAMPLES = 5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Entry:
     """What became of one row of the prompts: `row` is None if it was skipped, and `note` locates any problem."""
 
     index: int
@@ -76,9 +76,9 @@ class Journal:
             self.count_done()
             return set(self._done)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, entry: Entry) -> None:
         """Record one row. It survives a kill from here on."""
-        body = b"%d %s" % (outcome.index, json.dumps(asdict(outcome)).encode())
+        body = b"%d %s" % (entry.index, json.dumps(asdict(entry)).encode())
         with self._own.open("ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
 
@@ -126,16 +126,16 @@ class Journal:
             for index in range(self.total):
                 file, start = places[index]
                 file.seek(start)
-                outcome = Outcome(**json.loads(file.readline().split(b" ", 2)[2]))
-                summary.counts.update(outcome.counts)
-                if outcome.row:
+                entry = Entry(**json.loads(file.readline().split(b" ", 2)[2]))
+                summary.counts.update(entry.counts)
+                if entry.row:
                     summary.counts["conversations"] += 1
-                    print(json.dumps(outcome.row, ensure_ascii=False, separators=(",", ":")), file=rows)
-                if outcome.note:
-                    summary.counts["ended_early" if outcome.row else "skipped"] += 1
-                    print(outcome.note, file=notes)
+                    print(json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows)
+                if entry.note:
+                    summary.counts["ended_early" if entry.row else "skipped"] += 1
+                    print(entry.note, file=notes)
                     if len(summary.examples) < _EXAMPLES:
-                        summary.examples.append(outcome.note)
+                        summary.examples.append(entry.note)
             rows.flush()
             os.fsync(rows.fileno())
         return summary

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ds_dflash.generation.answers import Answer, Question, Refusal, assistant_message
+from ds_dflash.generation.backend import Answer, Question, Refusal, assistant_message
 from ds_dflash.generation.engine import Engine
 
 _PROMPT_END_TOKENS = 16

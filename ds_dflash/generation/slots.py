@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from ds_dflash.errors import UserError
-from ds_dflash.generation.attention import IMPLEMENTATION, PADDING, SlotBuffers, SlotPass
+from ds_dflash.generation.slot_attention import IMPLEMENTATION, PADDING, SlotBuffers, SlotPass
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 # cuDNN is left out because it builds a plan for every new shape, and prompts come in all shapes.

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_dflash.config.facts import TargetFacts
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.errors import UserError
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")

@@ -14,7 +14,7 @@ from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
 from ds_dflash.target.facts import RECURRENT_LAYER, fp8_linears, layer_types
-from ds_dflash.target.load import Absent, Parts
+from ds_dflash.target.parts import Absent, Parts
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024

@@ -1,1 +1,1 @@
-"""The job: the two loops, the DeepSpeed engine, checkpoints and tracking."""
+"""The trainer, where its rows come from, the ZeRO engine, the optimizer and checkpoints."""

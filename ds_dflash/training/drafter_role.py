@@ -9,22 +9,22 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ds_dflash.data.anchors import candidates, draw_anchors
-from ds_dflash.data.order import row_rng
-from ds_dflash.data.row import Row
+from ds_dflash.data.rows.anchors import candidates, draw_anchors
+from ds_dflash.data.rows.order import row_rng
+from ds_dflash.data.rows.row import Row
 from ds_dflash.drafter.batch import Batch, labelled, make_batch
-from ds_dflash.drafter.files import read_weights
-from ds_dflash.drafter.head import FrozenHead
+from ds_dflash.drafter.export.served_files import read_weights
+from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
-from ds_dflash.evaluation.walk import walk_rounds
+from ds_dflash.evaluation.rounds import walk_rounds
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.schedule import Item
-from ds_dflash.target.load import load_ends
+from ds_dflash.target.parts import load_ends
+from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.payload import Payload, training_dtype
 from ds_dflash.training.setup import Setup
-from ds_dflash.training.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,11 @@ class DrafterRole:
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
         if len(self.setup.data.eval):
-            self._evaluate_row(self.setup.row(Item(0)), payload, Tally(self.setup.shape.draft_tokens, self.device))
+            self._evaluate_row(self.setup.row(Item(0)), payload, MetricSums(self.setup.shape.draft_tokens, self.device))
 
     def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:
         """Metrics over all drafters' held-out rows. A collective."""
-        tally, walked = Tally(self.setup.shape.draft_tokens, self.device), np.zeros(2, np.int64)
+        tally, walked = MetricSums(self.setup.shape.draft_tokens, self.device), np.zeros(2, np.int64)
         for item, payload in zip(items, payloads, strict=False):
             walked += self._evaluate_row(self.setup.row(item), payload, tally)
         totals = torch.from_numpy(walked).to(self.device)
@@ -105,7 +105,7 @@ class DrafterRole:
         return tally.pooled("eval") | {"eval/accepted_length": tokens / rounds}
 
     @torch.no_grad()
-    def _evaluate_row(self, row: Row, payload: Payload, tally: Tally) -> tuple[int, int]:
+    def _evaluate_row(self, row: Row, payload: Payload, tally: MetricSums) -> tuple[int, int]:
         """Draft at every position of the responses, in batches of the training shape, then walk the rounds."""
         anchors, size, runs = candidates(row), self.setup.config.data.anchors_per_row, []
         self.objective.eval()

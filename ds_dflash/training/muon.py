@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_dflash.training.partition import Piece
+from ds_dflash.training.zero_partition import Piece
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 

@@ -8,8 +8,7 @@ import torch
 
 from ds_dflash.config.schema import TrainConfig
 from ds_dflash.training.muon import Orthogonaliser
-from ds_dflash.training.muon import orthogonalise as orthogonalise
-from ds_dflash.training.partition import Piece
+from ds_dflash.training.zero_partition import Piece
 
 _MOMENTUM = 0.95
 _ADAMW_RMS = 0.2

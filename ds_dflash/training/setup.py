@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
-from ds_dflash.config.facts import TargetFacts
 from ds_dflash.config.models import DrafterConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.build import Progress
-from ds_dflash.data.order import row_index
+from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.row import Row
-from ds_dflash.drafter.files import check_export_folder
+from ds_dflash.data.rows.build import Progress
+from ds_dflash.data.rows.order import row_index
+from ds_dflash.data.rows.row import Row
+from ds_dflash.drafter.export.served_files import check_export_folder
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.pipeline.topology import Topology, place
 from ds_dflash.target.facts import read_facts
-from ds_dflash.target.partition import balance
+from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.training.shaping import resolve_loss, resolve_shape, with_tokens
+from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape, with_tokens
 
 _ROWS_PER_STEP, _EPOCHS = 24, 6
 

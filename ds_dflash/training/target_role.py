@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_dflash.data.anchors import candidates
+from ds_dflash.data.rows.anchors import candidates
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
 from ds_dflash.pipeline.schedule import Item, Schedule

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from ds_dflash.config.load import validate_config
-from ds_dflash.data.conversation import BadRow
-from ds_dflash.data.read import read_conversations
+from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.read import read_conversations
 from tests import tiny
 
 # Importing trl takes seconds, and only its files are needed.

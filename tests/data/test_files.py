@@ -12,9 +12,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from ds_dflash.data.conversation import MAX_ROW_CHARS
-from ds_dflash.data.read import read_conversations
-from ds_dflash.data.sources import resolve
+from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS
+from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.files.sources import resolve
 from ds_dflash.errors import UserError
 from tests.data.helpers import assistant, contents, read, run_config, user, write_lines
 

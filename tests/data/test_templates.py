@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ds_dflash.data.layouts import to_conversation
-from ds_dflash.data.render import TemplateRejection, prompt_ids, tokenizer_id
-from ds_dflash.data.segments import Segmenter
+from ds_dflash.data.conversations.layouts import to_conversation
+from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
+from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.errors import UserError
 from tests import tiny
 from tests.data.helpers import assistant, chat, run_config, template_tokenizer, user

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from ds_dflash.config.load import load_config
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.render import prompt_ids, tokenizer_id
-from ds_dflash.generation.answers import assistant_message
-from ds_dflash.generation.job import _device
+from ds_dflash.data.rows.chat_template import prompt_ids, tokenizer_id
+from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
+from ds_dflash.generation.responses import _device
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny

@@ -12,7 +12,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.generation.engine import Engine
 from ds_dflash.generation.sampling import Sampling
 from ds_dflash.generation.slots import SlotModel
-from ds_dflash.target.whole import load_whole
+from ds_dflash.target.causal_lm import load_whole
 from tests import tiny
 
 # One prompt is shorter than a convolution's kernel, and one response crosses from one buffer width to the next.

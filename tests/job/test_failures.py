@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from ds_dflash.pipeline import watchdog as watchdog_module
-from ds_dflash.training.checkpoint import verify
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import verify
 from ds_dflash.training.target_role import TargetRole
 from tests.faults import (
     ask_to_stop,

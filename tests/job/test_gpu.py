@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import write_run
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
 from tests.jobs import distance, final_weights
 
 pytestmark = pytest.mark.gpu

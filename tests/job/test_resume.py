@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from ds_dflash import cli
-from ds_dflash.training.checkpoint import Reader, read_manifest
-from ds_dflash.training.resume import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import Reader, read_manifest
 from tests import tiny
 from tests.faults import at, die, errors, hold, in_write, once_saved, reached
 from tests.jobs import Job, distance, final_weights, free_port, rewind

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file
 
-from ds_dflash.training import saver
-from ds_dflash.training.checkpoint import read_manifest, verify
-from ds_dflash.training.resume import BEST, Checkpoints
+from ds_dflash.training.checkpoints import saver
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.storage import read_manifest, verify
 from tests.faults import ask_to_stop, at, die, errors, hold, in_write, reached, throw, together, until
 from tests.jobs import Job, distance, final_weights
 

@@ -1,0 +1,1 @@
+"""From records to conversations, whatever the layout."""

@@ -1,0 +1,67 @@
+"""Reading a source as conversations, one at a time."""
+
+import lzma
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.layouts import Columns, known_columns, to_conversation
+from ds_dflash.data.files.json_files import json_records
+from ds_dflash.data.files.sources import Part, resolve
+from ds_dflash.data.files.tables import arrow_records, csv_records
+from ds_dflash.data.files.text_files import numbered_lines, open_text
+from ds_dflash.errors import UserError
+
+
+def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:
+    """Every row of a file, folder, glob or Hub data set. A source that cannot be read at all is a ``UserError``."""
+    for part in resolve(source):
+        yield from read_part(part, config.columns)
+
+
+def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
+    """Every row of one part. Each location starts with the part's name."""
+    try:
+        for place, record in _records(part, columns):
+            location = f"{part.name}, {place}"
+            try:
+                if isinstance(record, RowError):
+                    raise record
+                yield to_conversation(record, location, columns)
+            except RowError as error:
+                yield BadRow(location, str(error))
+    except (EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+        raise UserError(f"{part.name} is damaged or cut short ({error}); copy or write it again.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {part.name}: {error.strerror or error}.") from None
+
+
+def _records(part: Part, columns: Columns) -> Iterator[tuple[str, Any]]:
+    if part.format in ("parquet", "arrow", "hub"):
+        return arrow_records(part, known_columns(columns))
+    path = part.files[0]
+    if part.format == "csv":
+        return csv_records(path, known_columns(columns))
+    if part.format == "json" or _holds_json(path):
+        return json_records(path)
+    if part.format == "text":
+        return _text_records(path)
+    raise UserError(f"The format of {part.name} is not known; end it in .jsonl, .json, .parquet, .arrow, .csv or .txt.")
+
+
+def _holds_json(path: Path) -> bool:
+    """Editors add .txt to a name, and such a file must not be trained on as plain text."""
+    with open_text(path) as file:
+        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
+
+
+def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        for number, line in numbered_lines(file):
+            if isinstance(line, RowError):
+                yield f"line {number}", line
+            elif line.strip():
+                yield f"line {number}", {"text": line.rstrip()}

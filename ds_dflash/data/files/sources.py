@@ -1,0 +1,119 @@
+"""From the name of a source to the files or the Hub data set that it stands for."""
+
+import glob
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ds_dflash.disk import hash_files
+from ds_dflash.errors import UserError
+from ds_dflash.reporting.text import printable
+
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".txt": "text",
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+# What `datasets` saves beside its data.
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_HUB_NAME = re.compile(
+    r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?"
+    r"(:(?P<subset>[\w.-]+))??(:(?P<split>[\w.-]+(\[[-\d%]*:[-\d%]*\])?))?"
+)
+_ENDINGS = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, or one split of a Hub data set."""
+
+    name: str
+    """How messages refer to it."""
+    format: str
+    files: tuple[Path, ...]
+    dataset: Any = None
+    """For the format ``hub``: the memory-mapped ``datasets.Dataset``."""
+
+    def digest(self) -> str:
+        """A hash of what it holds, whatever its path."""
+        # Slices of one Hub split share their files, so there the name counts too.
+        prefix = self.name if self.format == "hub" else self.format
+        try:
+            return hash_files(*self.files, prefix=prefix.encode())
+        except OSError as error:
+            raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
+
+
+def resolve(source: str) -> list[Part]:
+    """The parts of a source, in an order that is the same on every host."""
+    try:
+        path = Path(source).expanduser()
+        if path.is_file():
+            return [_file(path)]
+        if path.is_dir():
+            return _folder(path)
+        if path.exists():
+            raise UserError(f"{source} is a pipe or a device, which cannot be read twice; save it to a file.")
+        # Path.glob takes no absolute pattern.
+        if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+            return _data_files([Path(match) for match in matches], source)
+        hub = _HUB_NAME.fullmatch(source)
+        if not hub or _format(path) or path.suffix.lower() in _COMPRESSED:
+            raise UserError(f"No file matches '{source}'. Relative paths start from {Path.cwd()}.")
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Cannot read {source}: {error}.") from None
+    return [_hub(source, **hub.groupdict())]
+
+
+def _format(path: Path) -> str | None:
+    inner = Path(path.stem) if path.suffix.lower() in _COMPRESSED else path
+    return _FORMATS.get(inner.suffix.lower())
+
+
+def _file(path: Path) -> Part:
+    return Part(printable(str(path), 4096), _format(path) or "unknown", (path,))
+
+
+def _folder(folder: Path) -> list[Part]:
+    if (folder / "dataset_dict.json").exists():
+        splits = sorted(path for path in folder.iterdir() if path.is_dir())
+        if len(splits) > 1:
+            raise UserError(f"{folder} holds several splits; name one of {', '.join(map(str, splits))}.")
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not any(step.startswith((".", "__MACOSX")) for step in path.relative_to(folder).parts)
+        # `datasets` leaves the results of map and filter beside the data that they came from.
+        and not path.match("cache-*.arrow")
+    ]
+    return _data_files(paths, str(folder))
+
+
+def _data_files(paths: list[Path], source: str) -> list[Part]:
+    parts = [_file(path) for path in paths if _format(path) and path.name not in _METADATA and path.is_file()]
+    if not parts:
+        raise UserError(f"{source} has no file that ends in {_ENDINGS}.")
+    # Beside other data, a .txt file is a licence or a note.
+    return [part for part in parts if part.format != "text"] or parts
+
+
+def _hub(source: str, name: str, revision: str | None, subset: str | None, split: str | None) -> Part:
+    import datasets  # It takes seconds to import, and local files do without it.
+
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split or "train", revision=revision, keep_in_memory=False)
+    except Exception as error:  # The network, the Hub and each file format raise errors of their own.
+        raise UserError(
+            f"'{source}' is not a file or folder, and does not load as a Hub data set: {printable(str(error), 400)} "
+            "A data set is named as owner/name, owner/name:split or owner/name:subset:split."
+        ) from None
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()
+    return Part(source, "hub", tuple(Path(entry["filename"]) for entry in dataset.cache_files), dataset)

@@ -1,0 +1,136 @@
+"""The text that the target would have written for an answer, found by probing the chat template.
+
+A template says how a finished conversation is shown, which is not always how it was written: it may drop reasoning,
+leave out the end of the generation prompt, or add text after the token at which the model stops.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
+from ds_dflash.errors import UserError
+
+_MARK = "ProbeAnswer7f3a"
+_NEXT = "ProbeNext7f3a"
+_QUESTION = {"role": "user", "content": "Hello"}
+_MARKED = {"role": "assistant", "content": _MARK}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"value": 1}}}
+_OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
+
+
+class UnshownCall(TemplateRejection):
+    """The template passes over tool calls, as those of models with no tool use do."""
+
+
+class Answers:
+    """Works out answers for one template and tokenizer."""
+
+    def __init__(self, template: Template, tokenizer: Any) -> None:
+        self._template = template
+        self._eos = tokenizer.eos_token or ""
+        controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._knows_tags = "think>" in str(template.source)
+
+    def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> tuple[str, bool]:
+        """What follows ``prompt`` up to the stop token, and whether the answer's reasoning had to be left out."""
+        inline, reasoning, plain = self._split_reasoning(answer)
+        apart = {**plain, "reasoning_content": reasoning} if inline and reasoning else answer
+        whole = self._template.render([*history, apart], tools, prompt=False)
+        text, dropped = whole[len(prompt) :], False
+        # The content may repeat a short reasoning, which must then be there once more.
+        if not whole.startswith(prompt) or (reasoning and text.count(reasoning) <= plain["content"].count(reasoning)):
+            head, text = self._around(history, plain, tools, prompt)
+            if opened := _OPEN_TAG.search(prompt[-64:]):
+                # The prompt has opened the reasoning, so the model has to close it before it answers.
+                tag = f"</{opened[1]}>"
+                closing = re.search(rf"\s*{re.escape(tag)}\s*\Z", head[-64:])
+                text = reasoning + (closing[0] if closing else f"\n{tag}\n\n") + text
+            elif inline and not prompt.rstrip().endswith("</think>"):
+                text = inline + text
+            else:
+                dropped = bool(reasoning)
+        calls = answer.get("tool_calls", ())
+        if any(call["function"]["name"] not in text for call in calls):
+            raise UnshownCall("the chat template has no form for its tool calls")
+        return self._stopped(text, bool(calls)), dropped
+
+    def _split_reasoning(self, answer: Message) -> tuple[str, str, Message]:
+        """The start of the content if that is reasoning in tags, the reasoning itself, and the answer without it."""
+        reasoning, content, inline = answer.get("reasoning_content", ""), answer["content"], ""
+        # The opening tag is missing where the prompt had it.
+        tagged = "</think>" in content and (self._knows_tags or content.lstrip().startswith("<think>"))
+        if tagged and not reasoning:
+            reasoning, _, rest = content.partition("</think>")
+            reasoning = reasoning.strip().removeprefix("<think>")
+            inline, content = content[: len(content) - len(rest.lstrip())], rest.lstrip()
+        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        return inline, reasoning.strip(), {**plain, "content": content}
+
+    def _around(self, history: Sequence[Message], plain: Message, tools: Tools, prompt: str) -> tuple[str, str]:
+        """The rendered conversation, split where an answer without reasoning starts."""
+        whole = self._template.render([*history, plain], tools, prompt=False)
+        if whole.startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        head, found, _ = self._template.render([*history, _MARKED], tools, prompt=False).rpartition(_MARK)
+        # The space that leads into text may be missing before a tool call.
+        if not found or not whole.startswith(head.rstrip()):
+            raise TemplateRejection("the chat template shows its answer in a way that does not follow the prompt")
+        start = _shared_length(head, whole)
+        if not prompt[-1:].isspace() and head.endswith(" "):
+            # A tokenizer joins this space to the first word, so the model writes it.
+            start = len(head.rstrip(" "))
+        return whole[:start], whole[start:]
+
+    def _stopped(self, text: str, calls: bool) -> str:
+        closing, surplus = self._ending
+        if closing:
+            return text.removesuffix(surplus).rstrip()
+        # With no end-of-turn token, the model stops by opening the next turn.
+        return text.removesuffix(surplus) + (self._result_opener if calls else self._user_opener)
+
+    @cached_property
+    def _ending(self) -> tuple[str, str]:
+        """What the template puts after the last answer: the part that the model writes, and the rest."""
+        whole = self._template.render([_QUESTION, _MARKED], None, prompt=False)
+        _, found, tail = whole.rpartition(_MARK)
+        if not found:
+            raise UserError("The chat template does not show an answer's text; give another in data.chat_template.")
+        controls = list(self._control.finditer(tail))
+        if not controls:
+            return tail.rstrip(), tail[len(tail.rstrip()) :]
+        # What closes an answer in mid-conversation too ends the turn. What follows only ends the document.
+        shared = [token for token in controls if self._between_turns.startswith(tail[: token.end()])] or controls
+        # Some templates open another answer whether or not they are asked to.
+        always_opens = whole == self._template.render([_QUESTION, _MARKED], None, prompt=True)
+        end = next((token for token in shared if token[0] == self._eos), shared[0 if always_opens else -1]).end()
+        return tail[:end], tail[end:]
+
+    @cached_property
+    def _between_turns(self) -> str:
+        chat = [_QUESTION, _MARKED, {"role": "user", "content": _NEXT}]
+        return self._template.render(chat, None, prompt=True).partition(_MARK)[2].partition(_NEXT)[0]
+
+    @cached_property
+    def _user_opener(self) -> str:
+        return self._opener(self._between_turns.removeprefix(self._ending[1]))
+
+    @cached_property
+    def _result_opener(self) -> str:
+        chat: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        result = {"role": "tool", "name": "probe", "tool_call_id": _CALL["id"], "content": _NEXT}
+        before = self._template.render(chat, None, prompt=False)
+        after = self._template.render([*chat, result], None, prompt=False)
+        return self._opener(after[_shared_length(before, after) :])
+
+    def _opener(self, text: str) -> str:
+        found = self._control.match(text.lstrip())
+        return found[0] if found else self._eos
+
+
+def _shared_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

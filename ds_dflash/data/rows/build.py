@@ -1,0 +1,185 @@
+"""The work behind a cache entry: read, tokenise, hold out, weigh, pack and write."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.layouts import Columns
+from ds_dflash.data.conversations.read import read_part
+from ds_dflash.data.files.sources import Part
+from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
+from ds_dflash.data.rows.source_report import NO_FORM_FOR_CALLS, Note, SourceReport
+from ds_dflash.data.rows.spool import Spool
+from ds_dflash.data.rows.store import Written, write_rows
+from ds_dflash.errors import UserError
+from ds_dflash.reporting.text import plural
+
+Progress = Callable[[str, int], None]
+"""Is told a stage's name and how many rows it has done."""
+_REPORT_EVERY = 1000
+
+
+@dataclass(frozen=True)
+class Input:
+    """A source, resolved."""
+
+    name: str
+    parts: list[Part]
+    columns: Columns
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The first six count all sources, held-out data included, each conversation once whatever its weight."""
+
+    conversations: int
+    """Those that are usable."""
+    skipped: int
+    truncated: int
+    segments: int
+    """More than the conversations where the template rewrites earlier turns."""
+    tokens: int
+    supervised_tokens: int
+    rows: int
+    """Training rows: one epoch."""
+    train_tokens: int
+    """Tokens in the training rows, without padding."""
+    train_supervised_tokens: int
+    eval_conversations: int
+    eval_rows: int
+    padding_share: float
+    """Of the training rows."""
+    anchors_per_supervised_token: float
+    """In one epoch, with one draw of anchors from each row."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """What is known about the rows that were written."""
+
+    stats: Stats
+    fingerprint: str
+    notes: list[Note]
+    candidates: list[tuple[int, int]]
+    """Numbers of possible anchors, each with how many training rows have it."""
+    used: NDArray[np.bool_]
+    """For each id of the vocabulary, whether it occurs."""
+
+
+def build(
+    folder: Path, inputs: Sequence[Input], segmenter: Segmenter, config: DataConfig, vocab_size: int, progress: Progress
+) -> Built:
+    """Write ``train.bin`` and ``eval.bin``. ``inputs`` are the training sources and then, if given, ``data.eval``."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        spool = Spool(file)
+        spans, tallies = _read(inputs, segmenter, spool, config, progress)
+        training = spans[: len(config.sources)]
+        held = hold_out(spool, range(len(spool)) if config.eval is None else spans[-1], config)
+        usable = _differ(spool.keys(), spool.keys()[held > 0])
+        if not usable[: training[-1].stop].any():
+            raise UserError(
+                "Every conversation of data.train is in data.eval too. Unset data.eval, or give it other data."
+            )
+        used = np.zeros(vocab_size, np.bool_)
+
+        def write(name: str, plan: Iterator[list[int]]) -> Written:
+            return write_rows(folder / name, _fetch(spool, plan, progress), config.row_tokens, used)
+
+        # One conversation alone can have more segments than there may be rows.
+        evaluation = write("eval.bin", islice(plan_rows(spool, held, config), config.max_eval_rows))
+        train = write("train.bin", plan_rows(spool, weigh(spool, training, usable, config), config))
+    candidates = sorted(train.candidates.items())
+    stats = Stats(
+        conversations=len(spool),
+        skipped=sum(tally.skipped for tally in tallies),
+        truncated=sum(tally.truncated for tally in tallies),
+        segments=spool.segments,
+        tokens=spool.tokens,
+        supervised_tokens=spool.supervised_tokens,
+        rows=train.rows,
+        train_tokens=train.tokens,
+        train_supervised_tokens=train.supervised_tokens,
+        eval_conversations=int(held.sum()),
+        eval_rows=evaluation.rows,
+        padding_share=1 - train.tokens / (train.rows * config.row_tokens),
+        anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
+    )
+    leaked = 0 if config.eval is None else int((~usable[: training[-1].stop]).sum())
+    notes = [note for tally in tallies for note in tally.notes()]
+    notes += [[text] for text in _warnings(stats, tallies, leaked, config)]
+    fingerprint = xxhash.xxh3_128_hexdigest(f"{config.row_tokens} {train.digest} {evaluation.digest}".encode())
+    return Built(stats, fingerprint, notes, candidates, used)
+
+
+def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
+    """Anchors drawn in an epoch for each supervised token."""
+    return sum(min(count, config.anchors_per_row) * rows for count, rows in candidates) / supervised_tokens
+
+
+def _read(
+    inputs: Sequence[Input], segmenter: Segmenter, spool: Spool, config: DataConfig, progress: Progress
+) -> tuple[list[range], list[SourceReport]]:
+    """Fill the spool. For each input, the numbers of its conversations and its tally."""
+    names = [part.name for source in inputs for part in source.parts]
+    spans, tallies = [], []
+    part_number = done = 0
+    for source in inputs:
+        first, tally = len(spool), SourceReport(source.name, names, config)
+        for part in source.parts:
+            for row in segmenter.tokenise(read_part(part, source.columns)):
+                tally.count(row, part_number)
+                if not isinstance(row, BadRow) and row.segments:
+                    spool.add(row.segments)
+                done += 1
+                if done % _REPORT_EVERY == 0:
+                    progress("Tokenising", done)
+            part_number += 1
+        tally.check()
+        spans.append(range(first, len(spool)))
+        tallies.append(tally)
+    progress("Tokenising", done)
+    return spans, tallies
+
+
+def _differ(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """Which keys are not among the others. ``np.isin`` would take several times the memory."""
+    others = np.sort(others)
+    return np.searchsorted(others, keys, "left") == np.searchsorted(others, keys, "right")
+
+
+def _fetch(spool: Spool, plan: Iterator[list[int]], progress: Progress) -> Iterator[NDArray[np.uint32]]:
+    for done, segments in enumerate(plan):
+        if done % _REPORT_EVERY == 0:
+            progress("Packing", done)
+        yield spool.read(segments)
+
+
+def _warnings(stats: Stats, tallies: list[SourceReport], leaked: int, config: DataConfig) -> Iterator[str]:
+    if stats.truncated:
+        yield (
+            f"Cut {stats.truncated:,} of {plural(stats.conversations, 'conversation')} at "
+            f"{config.row_tokens:,} tokens; raise data.row_tokens to keep more."
+        )
+    if ended := sum(tally.ended_at_call for tally in tallies):
+        yield f"Ended {plural(ended, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
+    if dropped_reasoning := sum(tally.dropped_reasoning for tally in tallies):
+        yield (
+            f"Left out the reasoning of {plural(dropped_reasoning, 'conversation')}: "
+            "the chat template has no place for it, or data.template_args turns thinking off."
+        )
+    if leaked:
+        yield f"Left {plural(leaked, 'conversation')} out of training for being in data.eval too."
+    # With few rows, the last one's padding alone can be this much.
+    if stats.padding_share > 0.1 and stats.rows > 20:
+        yield f"{stats.padding_share:.0%} of the rows is padding; a larger data.row_tokens packs more tightly."
+    if config.eval_share and not stats.eval_rows:
+        yield "Nothing is held out, since there is only one distinct conversation."

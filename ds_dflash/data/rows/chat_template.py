@@ -1,0 +1,112 @@
+"""The text and token ids that a server gives the target for some messages."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import xxhash
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.data.conversations.messages import REASONING_KEYS
+from ds_dflash.errors import UserError
+from ds_dflash.reporting.text import printable
+
+Tools = list[dict[str, Any]] | None
+
+
+class TemplateRejection(RowError):
+    """The chat template does not take these messages. Other messages may do."""
+
+
+def prompt_ids(tokenizer: Any, messages: Sequence[Message], tools: Tools, config: DataConfig) -> list[int]:
+    """The ids that a server would feed the model to get the next answer.
+
+    Raises ``TemplateRejection`` if the template refuses the messages, and ``UserError`` if it is missing or broken.
+    """
+    return encode(tokenizer, [Template(tokenizer, config).render(messages, tools, prompt=True)])[0]
+
+
+def tokenizer_id(tokenizer: Any) -> str:
+    """A short hash of the vocabulary: where two tokenizers agree on it, their ids mean the same."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
+
+
+def encode(tokenizer: Any, texts: list[str], special_tokens: bool = False) -> list[list[int]]:
+    """Tokenise a batch, which a fast tokenizer spreads over the cores."""
+    if not texts:
+        return []
+    return tokenizer(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+class Template:
+    """The chat template, with the variables that it will be served with."""
+
+    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self._override = _read_template(config.chat_template)
+        self._args = config.template_args
+        self.source = self._override or tokenizer.chat_template
+        """The template's text; a dictionary of them if the tokenizer has several; None if it has none."""
+
+    def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
+        """The messages as text. With ``prompt``, it goes on with the opening of the next answer."""
+        if not self.source:
+            raise UserError("The target's tokenizer has no chat template; give the server's in data.chat_template.")
+        chat = [_for_template(message) for message in messages]
+        try:
+            try:
+                return self._apply(chat, tools, prompt)
+            except TypeError:
+                # Some templates join a call's arguments to other text, so they need them as JSON.
+                return self._apply([_with_text_arguments(message) for message in chat], tools, prompt)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
+                "Give a sound one in data.chat_template."
+            ) from None
+        except (
+            Exception
+        ) as error:  # A template is a program, and may fail in any way on messages that it does not expect.
+            raise TemplateRejection(f"the chat template rejects it: {printable(str(error))}") from None
+
+    def _apply(self, chat: list[Message], tools: Tools, prompt: bool) -> str:
+        return self._tokenizer.apply_chat_template(
+            chat, tools=tools, chat_template=self._override, add_generation_prompt=prompt, tokenize=False, **self._args
+        )
+
+
+def _read_template(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.chat_template: cannot read '{setting}' as a UTF-8 file: {error}.") from None
+    if "messages" not in text:
+        raise UserError(f"data.chat_template: {setting} never uses 'messages'; name a Jinja chat template.")
+    return text
+
+
+def _for_template(message: Message) -> Message:
+    shown = {key: value for key, value in message.items() if key not in ("token_ids", "weight") and value is not None}
+    if "reasoning_content" in shown:
+        # Templates differ in the name that they read it under.
+        shown.update(dict.fromkeys(REASONING_KEYS, shown["reasoning_content"]))
+    return shown
+
+
+def _with_text_arguments(message: Message) -> Message:
+    calls = [
+        {
+            **call,
+            "function": {
+                **call["function"],
+                "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+            },
+        }
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message

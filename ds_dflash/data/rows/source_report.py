@@ -1,0 +1,104 @@
+"""Counting what became of each row, and telling the user."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.rows.segments import Tokenised
+from ds_dflash.errors import UserError
+from ds_dflash.reporting.text import plural
+
+NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
+_ALWAYS_TOLERATED = 10
+_HOPELESS_AFTER = 1000
+_REASONS_KEPT = 100
+_REASONS_SHOWN = 5
+_PLACES_SHOWN = 3
+
+# A note is text with numbers among it. Each stands for the name of that part of the data, which is filled in when the
+# cache is opened, because the same content may have another path by then.
+Note = list[str | int]
+
+
+def format_note(note: Note, names: Sequence[str]) -> str:
+    """The note as text."""
+    return "".join(names[piece] if isinstance(piece, int) else piece for piece in note)
+
+
+@dataclass
+class SourceReport:
+    """The fate of one source's rows."""
+
+    source: str
+    names: Sequence[str]
+    """The names of the parts of all sources."""
+    config: DataConfig
+    usable: int = 0
+    bad: int = 0
+    skipped: int = 0
+    """The bad rows, and the sound ones that have nothing to train on."""
+    truncated: int = 0
+    dropped_reasoning: int = 0
+    ended_at_call: int = 0
+    _reasons: Counter[str] = field(default_factory=Counter)
+    _places: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+
+    def count(self, row: Tokenised | BadRow, part: int) -> None:
+        """Count one row, and give up at once on a source that starts with nothing but bad ones."""
+        if isinstance(row, BadRow):
+            self.bad += 1
+            self._skip(row.reason, row.location, part)
+            if self.bad == _HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:
+                raise self._error(f"None of the first {self.skipped:,} rows of {self.source} can be used.")
+        elif row.segments:
+            self.usable += 1
+            self.truncated += row.truncated
+            self.dropped_reasoning += row.dropped_reasoning
+            self.ended_at_call += row.ended_at_call
+        elif row.ended_at_call:
+            self._skip(f"its first answer is a tool call, {NO_FORM_FOR_CALLS}", row.location, part)
+        elif row.truncated:
+            reason = (
+                f"its prompt leaves no room for the answer in {self.config.row_tokens} tokens; raise data.row_tokens"
+            )
+            self._skip(reason, row.location, part)
+        else:
+            self._skip("it has no two supervised tokens in a row, as when the answer is empty", row.location, part)
+
+    def check(self) -> None:
+        """Refuse a source of which too little is usable."""
+        total, share = self.usable + self.skipped, self.config.max_bad_share
+        if not total:
+            raise UserError(f"{self.source} has no rows.")
+        if not self.usable:
+            raise self._error(f"No row of {self.source} can be used.")
+        if self.bad > share * total and (self.bad > _ALWAYS_TOLERATED or not share):
+            raise self._error(
+                f"{self.bad:,} of the {total:,} rows of {self.source} are bad. "
+                f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
+            )
+
+    def notes(self) -> list[Note]:
+        """The commonest reasons for skipping, each with its first few places."""
+        notes: list[Note] = []
+        rest = self.skipped
+        for reason, count in self._reasons.most_common(_REASONS_SHOWN):
+            note: Note = [f"Skipped {plural(count, 'row')} ("]
+            for index, (part, place) in enumerate(self._places[reason]):
+                note += ["; " if index else "", part, place]
+            notes.append([*note, "; ..." if count > _PLACES_SHOWN else "", f"): {reason.rstrip('.')}."])
+            rest -= count
+        return [*notes, [f"Skipped {plural(rest, 'more row')} for other reasons."]] if rest else notes
+
+    def _skip(self, reason: str, location: str, part: int) -> None:
+        self.skipped += 1
+        # Reasons may quote the row, so there can be as many as there are rows.
+        if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
+            self._reasons[reason] += 1
+            if self._reasons[reason] <= _PLACES_SHOWN:
+                self._places.setdefault(reason, []).append((part, location.removeprefix(self.names[part])))
+
+    def _error(self, summary: str) -> UserError:
+        return UserError("\n  ".join([summary, *(format_note(note, self.names) for note in self.notes())]))

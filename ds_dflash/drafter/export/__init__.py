@@ -1,0 +1,1 @@
+"""The files that serving engines load, and the model card."""

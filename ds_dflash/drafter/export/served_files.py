@@ -1,0 +1,209 @@
+"""Writing the folder that serving engines load, and reading such folders, whoever wrote them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ds_dflash.drafter.export import served_names
+from ds_dflash.drafter.export.served_config import from_config, to_config
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+
+WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
+_STAGING = ".ds-dflash-partial"
+# In the weights' header: marks an export as ours, and holds the digests by which a user's edits are noticed.
+_DIGESTS = "ds_dflash_digests"
+
+
+def save_drafter(
+    folder: Path, shape: DrafterShape, weights: Mapping[str, Tensor], dtype: torch.dtype, card: str
+) -> None:
+    """Write the export from ``Drafter``'s state dict. An earlier one is touched only once the new files are whole.
+
+    Other files in the folder stay, and a config or card that the user has edited is kept under another name.
+    """
+    sizes = {name: like.shape for name, like in served_names.blank_weights(shape).items()}
+    assert {name: tensor.shape for name, tensor in weights.items()} == sizes, "the weights are not of this shape"
+    config = json.dumps(to_config(shape, str(dtype).removeprefix("torch.")), indent=2) + "\n"
+    texts = {CARD: card.encode(errors="backslashreplace"), CONFIG: config.encode()}
+    tensors = {
+        name: tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        for name, tensor in served_names.to_served(weights).items()
+    }
+    earlier = check_export_folder(folder)
+    staging = folder / _STAGING
+    try:
+        staging.mkdir(parents=True, exist_ok=True)
+        digests = json.dumps({name: _digest(text) for name, text in texts.items()})
+        save_file(tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests})
+        for name, text in texts.items():
+            (staging / name).write_bytes(text)
+        # safetensors makes its file private, and a server often runs as another user.
+        shutil.copymode(staging / CONFIG, staging / WEIGHTS)
+        _publish(staging, folder, earlier)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The drafter cannot be written to '{folder}': {error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_export_folder(folder: Path) -> dict[str, str]:
+    """Refuse a place where an export would overwrite something else. Returns an earlier export's digests."""
+    try:
+        if not folder.exists() or all(path.name == _STAGING for path in folder.iterdir()):
+            return {}
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            return json.loads((file.metadata() or {})[_DIGESTS])
+    except (OSError, SafetensorError, KeyError):
+        raise UserError(
+            f"'{folder}' is neither an empty folder nor a drafter that ds-dflash exported, so it is left alone;"
+            " move it, or export to another folder."
+        ) from None
+
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()
+
+
+def _publish(staging: Path, folder: Path, earlier: Mapping[str, str]) -> None:
+    for path in staging.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    for name, digest in earlier.items():
+        path = folder / name
+        if name in (CARD, CONFIG) and path.exists() and _digest(path.read_bytes()) != digest:
+            path.rename(next(kept for n in count(1) if not (kept := folder / f"{name}.edited-{n}").exists()))
+    # A kill between two renames must not leave new weights under a config of another shape.
+    if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (staging / CONFIG).read_bytes():
+        (folder / CONFIG).unlink()
+    for name in (WEIGHTS, CARD, CONFIG):
+        (staging / name).replace(folder / name)
+
+
+def read_shape(source: str) -> DrafterShape:
+    """From the config alone, of a folder or Hub repository in the standard format or speculators'."""
+    with _blaming(source):
+        return from_config(_read_json(_require(source, CONFIG)))
+
+
+def read_weights(source: str) -> dict[str, Tensor]:
+    """A state dict for ``Drafter(read_shape(source))``, on the CPU, as stored.
+
+    A reduced draft vocabulary is widened to the target's, which is what further training needs.
+    """
+    shape = read_shape(source)
+    with _blaming(source):
+        return served_names.from_served(shape, _read_tensors(source))
+
+
+def load_drafter(source: str, device: torch.device | str, dtype: torch.dtype) -> Drafter:
+    """The drafter as engines run it: frozen, and held to its draft vocabulary if it has one."""
+    shape = read_shape(source)
+    with _blaming(source):
+        stored = _read_tensors(source)
+        weights = served_names.from_served(shape, stored)
+        vocabulary = served_names.draft_vocabulary(stored, shape.vocab_size)
+    with torch.device("meta"):
+        drafter = Drafter(shape)
+    drafter.load_state_dict(weights, assign=True)
+    if vocabulary is not None:
+        drafter.never_proposed = torch.ones(shape.vocab_size, dtype=torch.bool).index_fill(0, vocabulary, False)
+    return drafter.to(device, dtype).eval().requires_grad_(False)
+
+
+def check_stored_ends(source: str, embedding: Tensor, head: Tensor) -> None:
+    """Refuse a drafter that brings an embedding or head other than the target's: engines would draft with its own."""
+    with _blaming(source):
+        stored = _read_tensors(source, only=(*served_names.TARGET_COPIES, "d2t"))
+        vocabulary = served_names.draft_vocabulary(stored, len(head))
+        ends = embedding, head if vocabulary is None else head[vocabulary.to(head.device)]
+        for name, ours in zip(served_names.TARGET_COPIES, ends, strict=True):
+            if name in stored and not _equal_in_bf16(stored[name], ours):
+                raise UserError(f"its own {name} differs from the target's; name the target that it was trained for")
+
+
+def _equal_in_bf16(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.bfloat16(), second.detach().bfloat16().cpu())
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError, SafetensorError) as error:
+        raise UserError(f"The drafter '{source}' cannot be used: {str(error).rstrip('.')}.") from None
+
+
+def _find(source: str, name: str) -> Path | None:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
+    if folder.exists():
+        raise UserError("it is a file; name the folder that holds config.json")
+    try:
+        return Path(hf_hub_download(source, name))
+    except EntryNotFoundError:
+        return None
+    except HFValidationError:
+        raise UserError("there is no such folder, and it is not the name of a Hub repository") from None
+    except OSError as error:
+        raise UserError(f"there is no such folder, and the Hub says: {str(error).splitlines()[0]}") from None
+
+
+def _require(source: str, name: str) -> Path:
+    if path := _find(source, name):
+        return path
+    if not Path(source).expanduser().is_dir():
+        raise UserError(f"there is no such folder, and the Hub has no {name} under that name or cannot be reached")
+    hint = f"; the run's drafter is '{Path(source, 'drafter')}'" if Path(source, "drafter", name).exists() else ""
+    raise UserError(f"it has no {name}{hint or '; name the drafter folder of a run, or what ds-dflash export wrote'}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path.name} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path.name} is not a JSON object")
+    return content
+
+
+def _shards(source: str) -> list[Path]:
+    if whole := _find(source, WEIGHTS):
+        return [whole]
+    index = _find(source, f"{WEIGHTS}.index.json")
+    if index is None:
+        raise UserError(f"it has no {WEIGHTS}; pickled weights can run code, so convert them to safetensors first")
+    places = _read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):
+        raise UserError(f"the weight_map of {index.name} must name files beside it")
+    shards = {name: _find(source, name) for name in sorted(set(places.values()))}
+    if missing := [name for name, path in shards.items() if path is None]:
+        raise UserError(f"the shard {missing[0]} is missing; download it again")
+    return [path for path in shards.values() if path]
+
+
+def _read_tensors(source: str, only: Collection[str] | None = None) -> dict[str, Tensor]:
+    if _find(source, "mask_embedding.pt"):
+        raise UserError("it brings its own mask_embedding.pt, but here the mask is a row of the target's embedding")
+    tensors: dict[str, Tensor] = {}
+    for shard in _shards(source):
+        with safe_open(shard, "pt") as file:
+            names = {served_names.standard_name(stored): stored for stored in file.keys()}  # noqa: SIM118
+            tensors |= {name: file.get_tensor(names[name]) for name in names if only is None or name in only}
+    return tensors

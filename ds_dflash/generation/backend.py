@@ -1,0 +1,61 @@
+"""What passes between the conversations and whichever back end answers them."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ds_dflash.data.conversations.conversation import Message
+
+# The tags before and after the reasoning, in the styles of Qwen and DeepSeek, of Mistral, and of gpt-oss.
+_REASONING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+)
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+
+@dataclass(frozen=True)
+class Question:
+    """One turn to answer."""
+
+    messages: list[Message]
+    tools: Any
+    prompt_ids: list[int]
+    max_new_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The assistant's message, and whether the target ended it by itself."""
+
+    message: Message
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why one turn has no answer, where others may still get theirs."""
+
+    reason: str
+
+
+class Backend(Protocol):
+    """Answers many questions at once, in any order."""
+
+    def submit(self, key: int, question: Question) -> None:
+        """Queue a question."""
+
+    def collect(self) -> dict[int, Answer | Refusal]:
+        """Work for a moment, and return what has been settled, if anything."""
+
+
+def assistant_message(text: str, prompt_end: str) -> Message:
+    """Split a decoded response into reasoning and content, as a server would, for the template of the next turn."""
+    for opening, closing in _REASONING_TAGS:
+        # Some templates open the reasoning themselves, at the end of the prompt.
+        if text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening):
+            reasoning, _, content = text.lstrip().removeprefix(opening).partition(closing)
+            content = content.removeprefix(_FINAL_CHANNEL).lstrip("\n")
+            return {"role": "assistant", "content": content, "reasoning_content": reasoning.strip("\n")}
+    return {"role": "assistant", "content": text.removeprefix(_FINAL_CHANNEL)}

@@ -1,0 +1,107 @@
+"""Walking many conversations turn by turn through a back end."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
+from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
+from ds_dflash.generation.journal import Entry
+
+_REPLACED_ROLES = ("assistant", "tool")
+
+
+@dataclass
+class _Dialogue:
+    source: Conversation
+    ahead: deque[Message]
+    written: list[Message] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+class Turns:
+    """Has the back end answer every user turn, with its own earlier answers as the history."""
+
+    def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int) -> None:
+        self._config, self._tokenizer, self._context_tokens = config, tokenizer, context_tokens
+        self._tokenizer_id = tokenizer_id(tokenizer)
+
+    def answer(
+        self,
+        rows: Iterable[tuple[int, Conversation | BadRow]],
+        backend: Backend,
+        at_once: int,
+        tick: Callable[[], None],
+    ) -> Iterator[Entry]:
+        """One entry for each numbered row, as it ends. `tick` is called often, also while nothing ends."""
+        unread = iter(rows)
+        active: dict[int, _Dialogue] = {}
+        while True:
+            while len(active) < at_once and (numbered := next(unread, None)):
+                index, row = numbered
+                if isinstance(row, BadRow):
+                    yield Entry(index, None, {}, f"{row.location}: {row.reason}")
+                    continue
+                kept = deque(message for message in row.messages if message["role"] not in _REPLACED_ROLES)
+                active[index] = _Dialogue(row, kept)
+                active[index].counts["tool_results"] = sum(message["role"] == "tool" for message in row.messages)
+                yield from self._go_on(index, active, backend)
+            if not active:
+                return
+            for index, answer in backend.collect().items():
+                if isinstance(answer, Refusal):
+                    yield self._entry(index, active.pop(index), answer.reason)
+                else:
+                    _record(active[index], answer)
+                    yield from self._go_on(index, active, backend)
+            tick()
+
+    def question(self, messages: list[Message], tools: Any, name: str) -> Question | Refusal:
+        """The question for the last of `messages`, with a seed that follows from the run's seed and `name`."""
+        try:
+            ids = prompt_ids(self._tokenizer, messages, tools, self._config.data)
+        except TemplateRejection as error:
+            return Refusal(str(error))
+        room = self._context_tokens - len(ids)
+        if room < 1:
+            return Refusal(
+                f"its {len(ids)} tokens fill the context of {self._context_tokens} (generate.context_tokens)"
+            )
+        seed = xxhash.xxh64_intdigest(f"{self._config.seed} {name}".encode()) >> 1
+        return Question(messages, tools, ids, min(room, self._config.generate.max_new_tokens), seed)
+
+    def _go_on(self, index: int, active: dict[int, _Dialogue], backend: Backend) -> Iterator[Entry]:
+        """Submit the next user turn, or end the conversation if there is none to submit."""
+        dialogue, problem = active[index], None
+        while dialogue.ahead and not problem:
+            dialogue.written.append(dialogue.ahead.popleft())
+            if dialogue.written[-1]["role"] == "user":
+                name = f"{index} {len(dialogue.written)}"
+                question = self.question(list(dialogue.written), dialogue.source.tools, name)
+                if isinstance(question, Question):
+                    backend.submit(index, question)
+                    return
+                problem = question.reason
+        yield self._entry(index, active.pop(index), problem)
+
+    def _entry(self, index: int, dialogue: _Dialogue, problem: str | None) -> Entry:
+        source, messages, answered = dialogue.source, dialogue.written, dialogue.counts["responses"]
+        if not answered:
+            return Entry(index, None, {}, f"{source.location}: {problem or 'it has no user turn to answer'}")
+        while messages[-1]["role"] != "assistant":
+            messages.pop()
+        row: dict[str, Any] = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
+        row["tokenizer"] = self._tokenizer_id
+        note = problem and f"{source.location}, turn {answered + 1}: {problem}"
+        return Entry(index, row, dict(+dialogue.counts), note)
+
+
+def _record(dialogue: _Dialogue, answer: Answer) -> None:
+    dialogue.written.append(answer.message)
+    ids = answer.message.get("token_ids", ())
+    dialogue.counts.update(responses=1, tokens=len(ids), cut=int(not answer.stopped), without_ids=int(not ids))

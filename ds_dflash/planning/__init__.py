@@ -1,0 +1,1 @@
+"""Memory, time and the best split of the ranks."""

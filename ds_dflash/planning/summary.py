@@ -1,0 +1,86 @@
+"""A run's setup, in words."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.drafter.export.card import engine_warnings
+from ds_dflash.drafter.export.served_files import read_shape
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.planning.memory import GIB, colocated_bytes, drafter_bytes, stage_bytes
+from ds_dflash.reporting.text import plural
+from ds_dflash.target.facts import RECURRENT_LAYER
+from ds_dflash.training.drafter_defaults import warm_start_notes
+from ds_dflash.training.setup import Setup
+
+
+def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
+    """Labelled lines. ``host_names`` has one entry for each rank."""
+    config, shape, stats, topology = setup.config, setup.shape, setup.data.stats, setup.topology
+    stages, drafters = config.topology.target_stages, len(topology.drafters)
+    runs = ", ".join(f"{layers.start}-{layers.stop - 1}" for layers in setup.stage_layers())
+    target_memory = ", ".join(f"{need / GIB:.1f}" for need in stage_bytes(setup, stages))
+    holder = "a target's stages" if stages > 1 else "a target"
+    drafter_memory = drafter_bytes(setup, drafters) / GIB
+    split = f"{len(topology.targets)} target + {drafters} drafter ranks"
+    memory = f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"
+    if not topology.pipelines:
+        split = "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
+        memory = f"about {colocated_bytes(setup, drafters) / GIB:.1f} GiB for a target and a drafter together"
+    epochs = setup.steps * setup.rows_per_step / stats.rows
+    lines = [
+        ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
+        (
+            "drafter",
+            f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, {plural(shape.num_layers, 'layer')}, "
+            f"block {shape.block_size}, reads layers {list(shape.target_layer_ids)}, mask token {shape.mask_token_id}"
+            + (f", starts from {config.drafter.init_from}" if config.drafter.init_from else ""),
+        ),
+        (
+            "data",
+            f"{plural(stats.conversations, 'conversation')} ({stats.skipped:,} skipped) in {plural(stats.rows, 'row')} "
+            f"of {config.data.row_tokens:,} tokens and {plural(stats.eval_rows, 'held-out row')}",
+        ),
+        (
+            "training",
+            f"{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "
+            f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
+        ),
+        ("loss", _loss(config)),
+        ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
+        *_placement(setup, host_names),
+        ("memory", memory),
+        ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
+    ]
+    notes = [*setup.data.notes, *engine_warnings(shape)]
+    if config.drafter.init_from is not None:
+        notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
+    if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:
+        notes.append("The target's recurrent layers run in plain torch; on a GPU, install flash-linear-attention.")
+    if config.target.random_weights:
+        notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
+    return lines + [("note", note) for note in notes]
+
+
+def _loss(config: RunConfig) -> str:
+    loss = config.loss
+    terms = " + ".join(f"{weight:g} {name}" for name in ("ce", "kl", "tv") if (weight := getattr(loss, name)))
+    slots = "sampled slots" if loss.slot_sampling else "all slots"
+    draws = plural(config.train.draws_per_row, "draw")
+    return f"{terms}, {loss.weights} weights, labels from the {loss.labels}, {slots}, {draws} of anchors a row"
+
+
+def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
+    topology, lines = setup.topology, []
+    for host in dict.fromkeys(host_names):
+        roles = {"drafters" if topology.pipelines else "both roles": topology.drafters, "targets": topology.targets}
+        here = {role: [rank for rank in ranks if host_names[rank] == host] for role, ranks in roles.items()}
+        lines.append(("host", f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks)))
+    if len(lines) > 1:
+        crossing = [f"{topology.crossing_share():.0%} of the hidden states"] if topology.pipelines else []
+        if len({topology.hosts[rank] for rank in topology.drafters}) > 1:
+            crossing.append("the drafters' gradients and weights")
+        if any(len({topology.hosts[rank] for rank in ranks}) > 1 for ranks in topology.pipelines):
+            crossing.append("the states between some stages")
+        lines.append(("network", f"between hosts go {', '.join(crossing)}"))
+    return lines

@@ -1,0 +1,102 @@
+"""Timing each role's real work on this device, in one process."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from itertools import count, pairwise
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.pipeline.schedule import Item
+from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.payload import Payload, new_payload, training_dtype
+from ds_dflash.training.setup import Setup
+from ds_dflash.training.target_role import TargetRole
+
+if TYPE_CHECKING:
+    from ds_dflash.training.zero_engine import ZeroEngine
+
+Work = Callable[[], object]
+
+
+def durations(work: Work, device: torch.device, repeats: int) -> list[float]:
+    """Seconds for each of some calls in a row. As in training, the host may run ahead of a GPU."""
+    if device.type == "cpu":
+        times = [time.perf_counter()]
+        for _ in range(repeats):
+            work()
+            times.append(time.perf_counter())
+        return [end - start for start, end in pairwise(times)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        work()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
+
+
+def seconds(work: Work, device: torch.device, repeats: int = 8) -> float:
+    """The median, after a call that compiles."""
+    work()
+    return statistics.median(durations(work, device, repeats))
+
+
+def target_row(setup: Setup, stage: int, device: torch.device, compiler: Compiler) -> Work:
+    """Each call runs one stage on the next row."""
+    target, numbers = TargetRole(setup, stage, False, device, compiler), count()
+    incoming = target.new_stream().normal_() if stage else None
+    return lambda: target.compute(Item(next(numbers)), incoming, target.payload)
+
+
+def random_payload(setup: Setup, device: torch.device) -> Payload:
+    """Zeros would run faster than real states do."""
+    payload = new_payload(setup, device)
+    payload.features.normal_()
+    if payload.teacher is not None:
+        payload.teacher.ids.random_(setup.shape.vocab_size)
+        payload.teacher.probs.fill_(0.9 / payload.teacher.probs.shape[1])
+    return payload
+
+
+def drafter_row(role: DrafterRole, payload: Payload) -> Work:
+    """Each call draws the next row's anchors, builds their masks, and runs forward and backward."""
+    numbers = count()
+    if role.setup.config.train.precision == "fp8":
+        role.drafter.cast_to_fp8()
+
+    def work() -> None:
+        for draw in role.draws(Item(next(numbers))):
+            role.gradients(payload, draw)
+
+    return work
+
+
+def lone_engine(role: DrafterRole, config: RunConfig) -> "ZeroEngine":
+    """A DeepSpeed engine whose world is this process."""
+    from ds_dflash.training.zero_engine import ZeroEngine
+
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if not dist.is_initialized():
+        backend = "nccl" if role.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return ZeroEngine(role.objective, config, training_dtype(role.setup))
+
+
+def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> float:
+    """The median update."""
+    engine = lone_engine(role, role.setup.config.updated("train", rows_per_step=1, draws_per_row=1))
+    device, times = role.device, []
+    for number in range(repeats + 1):
+        draw = role.draws(Item(number))[0]
+        engine.accumulate(payload, role.batch(draw), 1 / max(draw.weight, 1))
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        engine.advance()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

@@ -1,0 +1,1 @@
+"""What the user is told: terminal messages, the progress display, and metrics for MLflow."""

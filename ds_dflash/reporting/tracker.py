@@ -1,0 +1,237 @@
+"""One MLflow run for each output folder. Metrics go to a file first, so MLflow can neither slow nor lose them."""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from ds_dflash.config.schema import MlflowConfig
+from ds_dflash.errors import UserError
+from ds_dflash.reporting.mlflow_client import connect, experiment_id, named_uri, redact, tracking_uri
+
+METRICS, STATE = "metrics.jsonl", "mlflow.json"
+_PERIOD_S, _BATCH = 2.0, 1000
+_SQLITE = "sqlite:///"
+_log = logging.getLogger(__name__)
+
+
+class Uploader:
+    """Brings MLflow level with the folder's metrics file. ``mlflow.json`` has its store, run and progress."""
+
+    def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
+        self._folder, self._experiment = output_dir, config.experiment
+        path = output_dir / STATE
+        self._state: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+        self.uri = self._choose_store(config)
+        try:
+            # Retrying is our job.
+            self._client = connect(self.uri, retries=0)
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise UserError(redact(f"mlflow.tracking_uri: '{self.uri}' cannot be used: {reason}")) from None
+        self._opened = False
+
+    def upload(self) -> None:
+        """Send all that is new. Raises if MLflow is out of reach; calling again is safe."""
+        if not self._opened:
+            self._open()
+        with (self._folder / METRICS).open("rb") as file:
+            file.seek(self._state["sent_bytes"])
+            while lines := [line for line in islice(file, 100) if line.endswith(b"\n")]:
+                self._send(list(_parse(lines)))
+                self._save(sent_bytes=self._state["sent_bytes"] + sum(map(len, lines)))
+                file.seek(self._state["sent_bytes"])
+
+    def end_run(self, status: str) -> None:
+        """Mark the run without going through the file."""
+        self._client.set_terminated(self._state["run_id"], status)
+
+    def _choose_store(self, config: MlflowConfig) -> str:
+        """A run stays in its store, whatever the working folder, until the user names another."""
+        named, last = named_uri(config.tracking_uri), self._state.get("uri")
+        uri = tracking_uri(config.tracking_uri)
+        if (file := _sqlite_file(uri)) is not None:
+            uri = f"{_SQLITE}{file.absolute()}"
+        if last and (not named or (file and redact(named) == self._state["named"])):
+            if ":***@" in last:
+                raise UserError(f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password.")
+            # A folder that was copied to another machine has left its SQLite file behind.
+            if (kept := _sqlite_file(last)) is None or kept.exists():
+                return last
+        self._save(uri=redact(uri), named=named and redact(named))
+        return uri
+
+    def _open(self) -> None:
+        if not self._run_exists():
+            identifier = experiment_id(self._client, self._experiment)
+            run = self._client.create_run(identifier, run_name=self._folder.absolute().name)
+            self._save(run_id=run.info.run_id, sent_bytes=0)
+        self._opened = True
+
+    def _run_exists(self) -> bool:
+        """If not, as in a store that the user has switched to, the new run gets the whole history."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            run_id = self._state.get("run_id")
+            return run_id is not None and self._client.get_run(run_id).info.lifecycle_stage == "active"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def _send(self, records: list[dict[str, Any]]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(key, value, record["time_ms"], record["step"])
+            for record in records
+            for key, value in record.get("metrics", {}).items()
+        ]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(self._state["run_id"], metrics=metrics[start : start + _BATCH])
+        for record in records:
+            if "settings" in record:
+                self._client.update_run(self._state["run_id"], status="RUNNING")
+                self._describe(record["settings"], record["config"])
+            if "status" in record:
+                self.end_run(record["status"])
+
+    def _describe(self, given: Mapping[str, Any], config: str) -> None:
+        """MLflow refuses a second value for a parameter, so one that a later launch changes becomes a tag."""
+        from mlflow.entities import Param, RunTag
+
+        run_id, settings = self._state["run_id"], {key: str(value)[:6000] for key, value in given.items()}
+        first = self._client.get_run(run_id).data.params
+        params = [Param(key, value) for key, value in settings.items() if key not in first]
+        tags = [RunTag(f"resumed.{key}", value) for key, value in settings.items() if first.get(key, value) != value]
+        self._client.log_batch(run_id, params=params, tags=tags)
+        try:
+            self._client.log_text(run_id, config, "config.yaml")
+        except (OSError, ImportError):
+            # A server may name an artifact store that only it can reach; that must not hold back the metrics.
+            _log.exception("The config could not be stored as an MLflow artifact")
+
+    def _save(self, **changes: Any) -> None:
+        self._state |= changes
+        partial = self._folder / f"{STATE}.{os.getpid()}"
+        try:
+            with partial.open("w") as file:
+                json.dump(self._state, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._folder / STATE)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class Tracker:
+    """Appends to the metrics file, and uploads it from a thread of its own."""
+
+    def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
+        self._uploader = Uploader(output_dir, config)
+        self.uri = redact(self._uploader.uri)
+        self.problem: str | None = None
+        """Why the last upload failed, if it did."""
+        self._logged = {key: record["step"] for record in _read(output_dir) for key in record.get("metrics", {})}
+        """The last step at which an earlier launch logged each metric."""
+        self._file = _open_to_append(output_dir)
+        self._unwritten_status: str | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mlflow", daemon=True)
+        self._thread.start()
+
+    def describe(self, settings: Mapping[str, Any], config: str) -> None:
+        """Record this launch's parameters and resolved config."""
+        self._append({"settings": settings, "config": redact(config)})
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record metrics. A step that is done again after a resume keeps its first point, or charts would zigzag."""
+        if new := {key: value for key, value in metrics.items() if step > self._logged.get(key, -1)}:
+            self._append({"step": step, "time_ms": int(time.time() * 1000), "metrics": new})
+
+    def close(self, status: str, patience_s: float) -> bool:
+        """End the run, and say whether MLflow got everything in time."""
+        try:
+            self._append({"status": status})
+        except OSError:
+            # A full disk is one of the things that end a run, and MLflow may be on another.
+            self._unwritten_status = status
+        self._closing.set()
+        self._thread.join(patience_s)
+        return not self._thread.is_alive()
+
+    def _append(self, record: Mapping[str, Any]) -> None:
+        self._file.write(json.dumps(record) + "\n")
+
+    def _run(self) -> None:
+        while True:
+            closing = self._closing.is_set()
+            try:
+                self._uploader.upload()
+                if closing and self._unwritten_status:
+                    self._uploader.end_run(self._unwritten_status)
+            except Exception as error:
+                self.problem = redact(str(error).strip().splitlines()[0][:300] if str(error) else repr(error))
+                _log.warning("MLflow upload failed: %s", self.problem)
+                time.sleep(_PERIOD_S)
+                continue
+            self.problem = None
+            if closing:
+                return
+            self._closing.wait(_PERIOD_S)
+
+
+def last_settings(output_dir: Path) -> dict[str, Any]:
+    """Those of the folder's last launch; none for a new folder."""
+    return [{}, *(record["settings"] for record in _read(output_dir) if "settings" in record)][-1]
+
+
+def set_aside(output_dir: Path) -> Path:
+    """Make the next launch a new MLflow run. Returns the folder that the old one's files are moved to."""
+    folder = output_dir / f"earlier-run-{time.time_ns() // 1_000_000}"
+    folder.mkdir()
+    for name in (STATE, METRICS):
+        with contextlib.suppress(FileNotFoundError):
+            (output_dir / name).rename(folder / name)
+    return folder
+
+
+def end_launch(output_dir: Path, status: str) -> None:
+    """Record how the last launch ended, unless it has done so itself."""
+    marks = [record for record in _read(output_dir) if "metrics" not in record]
+    if marks and "status" not in marks[-1]:
+        with _open_to_append(output_dir) as file:
+            file.write(json.dumps({"status": status}) + "\n")
+
+
+def _open_to_append(output_dir: Path) -> IO[str]:
+    path = output_dir / METRICS
+    if path.exists() and (content := path.read_bytes())[-1:] not in (b"", b"\n"):
+        # A kill or a full disk has left half a line.
+        os.truncate(path, content.rfind(b"\n") + 1)
+    return path.open("a", buffering=1)
+
+
+def _read(output_dir: Path) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), (output_dir / METRICS).open("rb") as file:
+        yield from _parse(file)
+
+
+def _parse(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        try:
+            yield json.loads(line)
+        except ValueError:
+            # A power cut can leave one, and it must not hold back all that follow.
+            _log.warning("A damaged line of %s is left out: %.80r", METRICS, line)
+
+
+def _sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None

@@ -1,0 +1,1 @@
+"""Saving a run, finding where to resume it, and exporting from it."""

@@ -1,0 +1,143 @@
+"""A checkpoint's files: each drafter rank's pieces of the fp32 state, and a manifest that vouches for them.
+
+Pieces are keyed by parameter and offset, not by rank, so any number of ranks can read them back.
+"""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ds_dflash.config.section import Section
+from ds_dflash.disk import hash_files
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+from ds_dflash.training.zero_partition import Piece
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MASTER = "master"
+"""The kind of state that is the weights. The others are the optimizer's."""
+INHERITED_LENGTH = "init_from/accepted_length"
+"""Among a manifest's metrics: what a warm start measured before its first step."""
+
+
+class Damaged(UserError):
+    """A checkpoint is not what was written."""
+
+
+class Manifest(Section):
+    """All but the tensors."""
+
+    step: int
+    updates: int
+    """Steps that were applied, and not skipped."""
+    shape: DrafterShape
+    settings: dict[str, Any]
+    """The resolved config by dotted key, with the run's length and its data's and target's fingerprints."""
+    metrics: dict[str, float]
+    parameters: dict[str, tuple[int, ...]]
+    files: dict[str, str]
+    """The hash of each."""
+
+    def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
+        """A copy that has these too."""
+        return self.model_copy(update={"metrics": self.metrics | metrics})
+
+
+def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
+    """Write one rank's file from host memory, and return its hash."""
+    tensors = {f"{kind}/{piece.name}/{piece.start}": values for kind, piece, values in state}
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    sync(path)
+    return hash_files(path)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write it after the files that it vouches for. It replaces an earlier one in a single step."""
+    content = manifest.model_dump(mode="json")
+    document = {"format_version": FORMAT_VERSION, "hash": _hash_json(content), "checkpoint": content}
+    partial = folder / f"{MANIFEST}.partial"
+    partial.write_text(json.dumps(document, indent=1))
+    sync(partial)
+    partial.replace(folder / MANIFEST)
+    sync(folder)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest, if it is whole."""
+    try:
+        document = json.loads((folder / MANIFEST).read_bytes())
+        if (version := document["format_version"]) != FORMAT_VERSION:
+            raise UserError(f"{folder} has checkpoint format {version}, which needs a later release of ds_dflash.")
+        if document["hash"] != _hash_json(document["checkpoint"]):
+            raise Damaged(f"{folder} is damaged: {MANIFEST} has been changed.")
+        return Manifest.model_validate(document["checkpoint"])
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, ValidationError, KeyError, TypeError):
+        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from None
+
+
+def verify(folder: Path) -> Manifest:
+    """The manifest, once every file has been checked against it."""
+    manifest = read_manifest(folder)
+    for name, expected in manifest.files.items():
+        if not (folder / name).is_file() or hash_files(folder / name) != expected:
+            raise Damaged(f"{folder} is damaged: {name} is missing or is not what was written.")
+    return manifest
+
+
+class Reader:
+    """Reads any run of any parameter, whichever files hold it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.manifest = read_manifest(folder)
+        self._stored: dict[tuple[str, str], list[tuple[int, Any]]] = defaultdict(list)
+        for file in self.manifest.files:
+            opened = safe_open(folder / file, "pt")
+            for key in opened.keys():  # noqa: SIM118
+                kind, name, start = key.split("/")
+                self._stored[kind, name].append((int(start), opened.get_slice(key)))
+
+    def read_into(self, values: Tensor, kind: str, name: str, start: int) -> Tensor:
+        """Fill flat ``values`` with the elements from ``start`` on."""
+        filled = 0
+        for first, stored in self._stored[kind, name]:
+            low, high = max(start, first), min(start + len(values), first + stored.get_shape()[0])
+            if low < high:
+                values[low - start : high - start].copy_(stored[low - first : high - first])
+                filled += high - low
+        assert filled == len(values), f"the checkpoint lacks part of {kind}/{name}"
+        return values
+
+    def weights(self) -> dict[str, Tensor]:
+        """The whole fp32 weights."""
+        return {
+            name: self.read_into(torch.empty(math.prod(shape)), MASTER, name, 0).view(shape)
+            for name, shape in self.manifest.parameters.items()
+        }
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _hash_json(content: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

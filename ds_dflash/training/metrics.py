@@ -1,0 +1,44 @@
+"""Metrics as sums and counts on the device, so that they pool exactly over rows and ranks and cost no sync."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_dflash.drafter.loss import Scores
+
+
+class MetricSums:
+    """Loss, accuracy by slot, and accepted length averaged over anchors."""
+
+    def __init__(self, draft_tokens: int, device: torch.device) -> None:
+        self._loss = torch.zeros(2, dtype=torch.float64, device=device)
+        # By slot: labels, correct tokens, and correct tokens with no mistake before them.
+        self._slots = torch.zeros(3, draft_tokens, dtype=torch.float64, device=device)
+
+    def add(self, scores: Scores, reach: Tensor, weight: float) -> None:
+        """Count one batch."""
+        self._loss[0].add_(scores.loss)
+        self._loss[1].add_(weight)
+        self._slots += torch.stack([reach, reach * scores.correct, reach * scores.correct.cumprod(1)]).sum(1)
+
+    def merge(self, other: "MetricSums") -> None:
+        """Count all that ``other`` has."""
+        self._loss += other._loss
+        self._slots += other._slots
+
+    def pooled(self, prefix: str) -> dict[str, float]:
+        """The metrics of all ranks together, which empties the tally. A collective."""
+        sums = torch.cat([self._loss, self._slots.flatten()])
+        dist.all_reduce(sums)
+        self._loss.zero_()
+        self._slots.zero_()
+        sums = sums.cpu()
+        (loss, weight), (labels, correct, accepted) = sums[:2].tolist(), sums[2:].view(3, -1).tolist()
+        if weight == 0:
+            return {}
+        # The target's own token ends every round.
+        metrics = {f"{prefix}/loss": loss / weight, f"{prefix}/accepted_length": 1 + sum(accepted) / labels[0]}
+        for slot, (right, count) in enumerate(zip(correct, labels, strict=True), 1):
+            if count:
+                metrics[f"{prefix}/accuracy_slot_{slot:02d}"] = right / count
+        return metrics

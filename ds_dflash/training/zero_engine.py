@@ -1,0 +1,108 @@
+"""The drafter inside a DeepSpeed engine whose world is the drafter ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from pydantic import ValidationError
+from torch import Tensor
+
+from ds_dflash.config.deepspeed import engine_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.drafter.batch import Batch
+from ds_dflash.drafter.layers import Projection
+from ds_dflash.drafter.loss import Objective, Scores
+from ds_dflash.errors import UserError
+from ds_dflash.training.checkpoints.storage import MASTER, Reader
+from ds_dflash.training.optimizer import Optimizer
+from ds_dflash.training.payload import Payload
+from ds_dflash.training.zero_partition import Piece, pieces_of
+
+
+def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
+    """The engine's settings, with the ZeRO section put through DeepSpeed's own schema."""
+    settings = engine_settings(config, drafters)
+    try:
+        DeepSpeedZeroConfig(**settings["zero_optimization"])
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UserError(f"deepspeed: zero_optimization.{'.'.join(map(str, detail['loc']))}: {detail['msg']}.") from None
+    return settings
+
+
+class ZeroEngine:
+    """Accumulates rows into steps. Making one, and training with it, are collectives."""
+
+    def __init__(self, objective: Objective, config: RunConfig, dtype: torch.dtype) -> None:
+        self._drafter, self._fp8 = objective.drafter, config.train.precision == "fp8"
+        named = list(self._drafter.named_parameters())
+        matrices = {module.weight for module in self._drafter.modules() if isinstance(module, Projection)}
+        # A parameter of odd size would misalign all that follow it in the flat buffer.
+        rest = sorted((item for item in named if item[1] not in matrices), key=lambda item: item[1].numel() % 8 > 0)
+        groups = [item for item in named if item[1] in matrices], rest
+        options = (
+            {"weight_decay": config.train.weight_decay, "orthogonal": config.train.optimizer == "muon"},
+            {"weight_decay": 0.0, "orthogonal": False},
+        )
+        self._optimizer = Optimizer(
+            [{"params": [tensor for _, tensor in group], **more} for group, more in zip(groups, options, strict=True)],
+            dtype,
+        )
+        # On a CPU, DeepSpeed would spend minutes building a shared-memory all-reduce that only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Left to itself, ZeRO makes a second group of the drafters, with torch's timeout and out of our sight.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+        settings = checked_settings(config, dist.get_world_size())
+        self._engine, *_ = deepspeed.initialize(
+            model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
+        )
+        self._pieces = [pieces_of(group) for group in groups]
+        self._optimizer.attach(self._pieces)
+
+    def set_rate(self, rate: float) -> None:
+        """For the next step."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+
+    def accumulate(self, payload: Payload, batch: Batch, scale: float) -> Scores:
+        """Add ``scale`` times the batch's gradient to the sum over all ranks. Follow it with ``advance``."""
+        scores = self._engine(payload.features, payload.teacher, batch)
+        self._engine.backward(scores.loss * (scale * dist.get_world_size()), scale_wrt_gas=False)
+        return Scores(scores.loss.detach(), scores.correct)
+
+    def advance(self) -> bool:
+        """After a step's last batch, update the weights unless the gradient is not finite. Says whether it did."""
+        self._engine.step()
+        applied = self._engine.was_step_applied()
+        if applied and self._fp8:
+            self._drafter.cast_to_fp8()
+        return applied
+
+    @property
+    def gradient_norm(self) -> float:
+        """Of the last step, before clipping."""
+        return float(self._engine.get_global_grad_norm())
+
+    @property
+    def updates(self) -> int:
+        """Steps that were applied."""
+        return int(next(iter(self._optimizer.state.values()))["step"])
+
+    def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
+        """Views of this rank's fp32 masters and optimizer moments, each with its kind."""
+        for group, pieces in zip(self._optimizer.param_groups, self._pieces, strict=True):
+            (flat,) = group["params"]
+            for kind, values in {MASTER: flat.detach(), **self._optimizer.state[flat]}.items():
+                if kind != "step":
+                    yield from ((kind, piece, values[piece.within]) for piece in pieces if piece.size)
+
+    def restore(self, checkpoint: Reader) -> None:
+        """Take this rank's pieces from a checkpoint of any number of ranks. A collective."""
+        for kind, piece, values in self.state():
+            checkpoint.read_into(values, kind, piece.name, piece.start)
+        for state in self._optimizer.state.values():
+            state["step"].fill_(checkpoint.manifest.updates)
+        self._engine.optimizer.update_lp_params()

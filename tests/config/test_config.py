@@ -1,0 +1,231 @@
+"""A mistake in a config gets one message that names the key, before any weights load."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from ds_dflash import cli
+from ds_dflash.config.deepspeed import engine_settings
+from ds_dflash.config.load import dump_config, load_config
+from ds_dflash.config.reference import reference
+from ds_dflash.errors import UserError
+from ds_dflash.planning.memory import colocated_bytes, stage_bytes
+from ds_dflash.planning.throughput import Costs
+from ds_dflash.training.setup import resolve
+from tests import tiny
+from tests.jobs import REPOSITORY
+
+EIGHT = [0] * 8
+
+
+def test_only_the_target_and_the_data_are_required(tmp_path, tiny_target, chats):
+    path = tmp_path / "run.yaml"
+    path.write_text(f"target: {{model: {tiny_target()}}}\ndata: {{train: {chats}}}\ntrain:\n")
+    config = resolve(load_config(path), EIGHT).config
+    assert (config.topology.target_ranks, config.topology.drafter_ranks, config.train.rows_per_step) == (5, 3, 24)
+    assert (config.drafter.num_layers, config.drafter.block_size, config.drafter.intermediate_size) == (5, 16, 64)
+    assert (config.loss.ce, config.loss.gamma, config.train.lr, config.target.precision) == (1, 7, 6e-4, "bf16")
+    with pytest.raises(ValidationError, match="frozen"):
+        config.train.lr = 1
+
+    path.write_text(dump_config(config))
+    assert resolve(load_config(path), EIGHT).config == config
+
+
+def test_overrides_are_yaml_but_names_stay_text(run_config):
+    overrides = ["train.lr=1e-4", "drafter.target_layer_ids=[0, 2]", "output_dir=007", "mlflow.experiment=no #1: x"]
+    config = load_config(run_config, overrides)
+    assert (config.train.lr, config.drafter.target_layer_ids) == (1e-4, (0, 2))
+    at_home = load_config(run_config, ["output_dir=~/run", "target.model=~/model", "drafter.init_from=12"])
+    assert (at_home.output_dir, Path(at_home.target.model)) == (Path.home() / "run", Path.home() / "model")
+    assert at_home.drafter.init_from == "12"
+    assert (config.output_dir, config.mlflow.experiment) == (Path("007"), "no #1: x")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.max_step=3", "train.max_step: unknown key; did you mean train.max_steps"),
+        ("lr=0.1", "did you mean train.lr"),
+        ("trian.lr=0.1", "did you mean train"),
+        ("train.lr=-1", "train.lr: must be greater than 0"),
+        ("train.lr=.nan", "train.lr: must be a finite number"),
+        ("train.precision=fp16", "train.precision: must be 'fp32', 'bf16' or 'fp8'"),
+        ("train=3", "train: must be a section"),
+        ("train.lr", "section.key=value"),
+        ("loss.ce=0", "loss: every term has weight 0"),
+        ("target.model=/nowhere/model", "target.model: no model config loads"),
+        ("train.rows_per_step=4", r"train.rows_per_step \(4\) must be a multiple of the 3 drafter ranks; set it to 6"),
+        ("topology.target_ranks=8", "topology.target_ranks=8 needs 9 ranks, but the launch has 8"),
+        ("topology={target_ranks: 5, target_stages: 2}", "multiple of topology.target_stages"),
+        ("topology={colocate: true, drafter_ranks: 4}", "topology: colocate .* Pass topology.drafter_ranks=null$"),
+        ("topology={colocate: true, target_stages: 2}", "Pass topology.target_stages=1$"),
+        ("topology.colocate=true", "multiple of the 8 drafter ranks; .* or make the number of ranks a divisor"),
+        ("topology.target_stages=6", "topology.target_stages must be at most 5"),
+        ("warmup.order=[[0, 1], [1, 9]]", r"missing: \[2, 3, 4, 5, 6, 7\]; repeated: \[1\]; not launched: \[9\]"),
+        ("drafter.target_layer_ids=[1, 5]", "drafter.target_layer_ids.*from 0 to 4"),
+        ("drafter.target_layer_ids=[-1, 2]", "drafter.target_layer_ids"),
+        ("drafter.target_layer_ids=[2, 2]", "drafter.target_layer_ids"),
+        ("drafter.target_layer_ids=[]", "drafter.target_layer_ids"),
+        ("drafter.mask_token_id=257", "drafter.mask_token_id: token 257 is the tokenizer's"),
+        ("drafter.mask_token_id=64", "drafter.mask_token_id: token 64 occurs in the data"),
+        ("drafter.mask_token_id=288", "drafter.mask_token_id must be below"),
+        ("drafter.num_heads=3", "multiple of drafter.num_kv_heads"),
+        ("drafter.sliding_window=2", "at least drafter.block_size"),
+        ("drafter.markov_rank=8", "belongs to drafter.variant=dspark"),
+        ("data.anchors_per_row=200", "data.anchors_per_row must be at most"),
+        ("deepspeed=/nowhere.json", "deepspeed: cannot read"),
+        ("deepspeed={gradient_clipping: 5}", "gradient_clipping is 5, but train.max_grad_norm makes it 1.0"),
+        ("deepspeed={bf16: {enabled: true}}", "bf16.enabled is True, but train.precision"),
+        ("deepspeed={optimizer: {type: Muon}}", "'optimizer' clashes with train.optimizer"),
+        ("deepspeed={zero_optimisation: {}}", "did you mean zero_optimization"),
+        ("deepspeed={zero_optimization: {stage: 3}}", "set it to 1 or 2"),
+        ("deepspeed={zero_optimization: {offload_optimizer: {device: cpu}}}", "offload_optimizer is not supported"),
+    ],
+)
+def test_a_mistake_names_its_key(run_config, override, message):
+    with pytest.raises(UserError, match=message):
+        resolve(load_config(run_config, [override]), EIGHT)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "target.model: required.*\ndata.train: required"),
+        ("- a", "must hold sections"),
+        ("seed: 1\ntrain:\n\tlr: 1", "line 3 is not valid YAML"),
+        ("train: {lr: 1}\ntrain: {epochs: 1}", "line 2 is not valid YAML: 'train' is given twice"),
+        ("seed: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_a_broken_file_is_located(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same(run_config, tmp_path, encoding):
+    (tmp_path / "run.yaml").write_text(run_config.read_text(), encoding, newline="\r\n")
+    assert load_config(tmp_path / "run.yaml") == load_config(run_config)
+
+
+def test_the_mask_token_is_an_unused_row(run_config, tmp_path):
+    assert resolve(load_config(run_config), [0]).shape.mask_token_id == 258
+    full = tiny.save_target(tmp_path / "full", vocab_size=258)
+    with pytest.raises(UserError, match="no spare row and no unused special token"):
+        resolve(load_config(run_config, [f"target.model={full}"]), [0])
+    # Its vocabulary has no spare row either, but it has special tokens that chats never use.
+    shape = resolve(
+        load_config(run_config, [f"target.model={tiny.SMOLLM}", "drafter.target_layer_ids=null"]), [0]
+    ).shape
+    assert (shape.mask_token_id, shape.pad_token_id, shape.eos_token_id) == (16, 2, 2)
+    assert shape.target_layer_ids == (1, 8, 14, 20, 27)
+    assert shape.rope_parameters == {"rope_type": "default", "rope_theta": 100000}
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("ds_configs/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("zero", [1, 2])
+def test_the_shipped_configs_are_valid(path, zero):
+    config = load_config(path, ["train.rows_per_step=24", *([f"deepspeed={path.parent}/zero2.json"] * (zero == 2))])
+    settings = engine_settings(config, drafters=3)
+    assert (settings["zero_optimization"]["stage"], settings["gradient_accumulation_steps"]) == (zero, 8)
+
+
+def test_the_reference_is_the_schemas():
+    assert (REPOSITORY / "docs/config.md").read_text() == reference()
+
+
+def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
+    assert cli.main(["check", "warmup.order=leaders", "--config", str(run_config), "--ranks", "8", "seed=1"]) == 0
+    shown = capsys.readouterr().out
+    assert "5 target + 3 drafter ranks" in shown
+    assert "0 > 3 > 1+2+4+5+6+7" in shown
+    assert "GiB for a target" in shown
+    assert "1 ce, decay weights, labels from the data, sampled slots, 1 draw of" in shown
+    assert "cannot run it" not in shown
+
+    assert cli.main(["check", "--config", str(run_config), "deepspeed={zero_optimization: {overlap: 1}}"]) == 2
+    assert "deepspeed: zero_optimization.overlap:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["train"], "deepspeed --module ds_dflash.train"), (["check", "--train.lr", "0.1"], "as section.key=value")],
+)
+def test_a_misshapen_command_line_gets_the_remedy(run_config, capsys, arguments, remedy):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*arguments, "--config", str(run_config)])
+    assert remedy in capsys.readouterr().err
+
+
+def test_sync_asks_for_a_runs_folder(tmp_path, capsys):
+    assert cli.main(["sync", str(tmp_path)]) == 2
+    assert "Name the output_dir of a run" in capsys.readouterr().err
+
+
+def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_config, capsys, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    settings = ["loss={kl: 1, tv: 0.5, slot_sampling: false}", "train.draws_per_row=2", "train.precision=fp8"]
+    assert cli.main(["check", "--config", str(run_config), "--ranks", "2", *settings]) == 0
+    shown = capsys.readouterr().out
+    assert "1 kl + 0.5 tv, decay weights, labels from the data, all slots, 2 draws of" in shown
+    assert "This machine cannot run it: train.precision=fp8 needs a GPU" in shown
+
+
+def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.0))
+    assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
+    shown = capsys.readouterr().out
+    assert "the run's 48 rows" in shown
+    assert "a step must have 8 rows, so the next line is for a new run" in shown
+    assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
+
+
+def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_allow(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.3))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    both = ["topology.colocate=true", "train.rows_per_step=24"]
+    gib = colocated_bytes(resolve(load_config(run_config, both), EIGHT), 8) / 0.92 / 2**30
+
+    def run(command, *more):
+        return cli.main([command, "--config", str(run_config), "--ranks", "8", *map(str, more)])
+
+    def advice(*more):
+        assert run("plan", "train.rows_per_step=24", *more) == 0
+        settings = capsys.readouterr().out.partition("Best: ")[2].split()
+        return resolve(load_config(run_config, [*(word for word in more if "=" in str(word)), *settings]), EIGHT)
+
+    assert advice("--gpu-gib", 1.01 * gib, "topology.drafter_ranks=2").topology.role(0) == "both"
+    assert advice("--gpu-gib", 0.99 * gib, "topology.colocate=true").topology.role(0) == "drafter"
+    heavy = "--gpu-gib", 80, "drafter.intermediate_size=40000"
+    assert advice(*heavy).topology.role(0) == "both"
+    assert advice(*heavy, "--link-gb-per-s", 1e-3).topology.role(0) == "drafter"
+    assert run("plan", "train.rows_per_step=24") == 0
+    assert "\nFaster, if it fits: topology.colocate=true" in capsys.readouterr().out
+    for flag, value in (("--link-gb-per-s", 0), ("--gpu-gib", 0), ("--gpu-gib", "nan")):
+        assert run("plan", flag, value) == 2
+        assert f"{flag} must be a number above 0" in capsys.readouterr().err
+    assert run("check", *both, "--gpu-gib", 1.01 * gib) == 0
+    assert run("check", *both, "--gpu-gib", 0.99 * gib) == 2
+    assert "do not fit one GPU together" in capsys.readouterr().err
+
+
+def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
+    setup = resolve(load_config(run_config), EIGHT)
+    gib = str(max(stage_bytes(setup, 2)) / 0.92 / 2**30 * 1.001)
+    arguments = ["--config", str(run_config), "--ranks", "8", "--gpu-gib", gib]
+    assert cli.main(["check", *arguments]) == 2
+    assert "Set topology.target_stages=2" in capsys.readouterr().err
+    assert cli.main(["check", *arguments, "topology.target_stages=2"]) == 0
+    assert "GiB in 2 stages." in capsys.readouterr().out
+
+    assert cli.main(["plan", *arguments, "--json", "warmup.order=[[0, 1, 2, 3], [4, 5, 6, 7]]"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["target_stages"], plan["colocated"]) == (2, None)
+    assert sorted((split["targets"], split["drafters"]) for split in plan["splits"]) == [(2, 6), (4, 4), (6, 2)]
+    best = plan["splits"][0]
+    assert best["tokens_per_s"] == max(split["tokens_per_s"] for split in plan["splits"])
+    assert best["hours"] == pytest.approx(6 * 6 * 128 / best["tokens_per_s"] / 3600)

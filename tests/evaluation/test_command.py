@@ -1,0 +1,154 @@
+"""``ds-dflash eval`` as a user runs it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from mlflow import MlflowClient
+
+from ds_dflash.cli import main
+from ds_dflash.evaluation import assessment as job
+from tests import tiny
+from tests.exports import export, make_drafter
+
+
+@pytest.fixture
+def run(tiny_target, chats, tmp_path, capsys):
+    drafter = export(make_drafter(), tmp_path / "drafter")
+
+    def run(*flags):
+        target = tiny_target()
+        capsys.readouterr()
+        words = ["eval", "--target", target, "--drafter", drafter, "--prompts", chats, "--max-new-tokens", 6]
+        try:
+            status = main([str(word) for word in [*words, "--limit", 2, *flags]])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def prompts_seen(monkeypatch):
+    seen, real = [], job.evaluate
+
+    def evaluate(target, drafter, prompts, *rest):
+        seen.extend(tiny.byte_tokenizer().batch_decode(prompts))
+        return real(target, drafter, prompts, *rest)
+
+    monkeypatch.setattr(job, "evaluate", evaluate)
+    return seen
+
+
+def write_rows(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def test_json_is_one_object(run):
+    status, out, _ = run("--json")
+    report = json.loads(out)
+    assert (status, report["lossless"], report["prompts"], len(report["acceptance_by_slot"])) == (0, True, 2, 3)
+    assert report["accepted_length"] == (report["tokens"] - 2) / report["rounds"]
+    assert report["speedup"] == report["tokens_per_s"] / report["plain_tokens_per_s"]
+
+
+def test_sampling_explains_why_it_is_not_compared(run):
+    report = json.loads(run("--json", "--temperature", 0.8, "--top-p", 0.9, "--top-k", 9, "--precision", "bf16")[1])
+    assert report["lossless"] is None
+    assert any("keeps the target's distribution" in note for note in report["notes"])
+
+
+def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, prompts_seen):
+    answered = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    rows = [{"messages": 5}, {"messages": answered}, {"prompt": "x" * 1024}, {"turns": ["c", "d"]}, {"text": "e"}]
+    path = write_rows(tmp_path / "[red]rows.jsonl", *rows, {"input_ids": [65, 66, 67], "loss_mask": [0, 1, 1]})
+    template = tmp_path / "chat.jinja"
+    template.write_text(tiny.TEMPLATE + "{% if not enable_thinking %}quick{% endif %}{{ tag }}")
+    flags = ["--chat-template", template, "--template-args", '{"enable_thinking": false, "tag": "!"}']
+    status, out, _ = run("--prompts", path, "--limit", 9, *flags)
+    assert status == 0
+    assert prompts_seen == [*(f"<|start|>user\n{text}<|end|>\n<|start|>assistant\nquick!" for text in "ac"), "e", "b"]
+    assert "Accepted length" in out
+    assert "Rows skipped: 2" in out
+    assert "[red]rows.jsonl, line 1" in out
+
+
+def test_plain_text_is_pointed_out(run, tmp_path):
+    path = tmp_path / "prompts.txt"
+    path.write_text("one\ntwo\n")
+    assert any("no chat template: 2" in note for note in json.loads(run("--json", "--prompts", path)[1])["notes"])
+    assert "no chat template" not in run("--json")[1]
+
+
+@pytest.mark.parametrize("stage", ["load_whole", "evaluate"])
+def test_running_out_of_memory_gets_a_message(run, monkeypatch, stage):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(job, stage, exhaust)
+    status, _, err = run()
+    assert status == 2 and "ran out of memory" in err and "--max-new-tokens" in err
+
+
+def test_folders_may_start_with_a_tilde(run, tiny_target, tmp_path, monkeypatch):
+    shutil.copytree(tiny_target(), tmp_path / "target")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("--target", "~/target", "--drafter", "~/drafter")[0] == 0
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
+def test_the_default_device_follows_the_accelerator(monkeypatch, accelerator):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setenv("DS_ACCELERATOR", accelerator)
+    assert job.pick_device(None).type == accelerator
+
+
+def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    report = json.loads(run("--json", "--mlflow", "--experiment", "trial")[1])
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    (logged,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
+    assert (logged.info.status, logged.data.metrics["eval/accepted_length"]) == ("FINISHED", report["accepted_length"])
+    assert len(client.get_metric_history(logged.info.run_id, "eval/acceptance_by_slot")) == 3
+    assert {file.path for file in client.list_artifacts(logged.info.run_id)} == {
+        "acceptance_by_slot.png",
+        "report.json",
+    }
+
+
+def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
+    assert "scales its own embeddings by 5.657" in run("--target", tiny_target("gemma3_text"))[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--temperature", "nan"], "must be 0 or more"),
+        (["--max-new-tokens", 1], "at least 2"),
+        (["--max-new-tokens", 1024], "context of 1,024"),
+        (["--top-k", 5], "add a --temperature"),
+        (["--template-args", "thinking=no"], "a JSON object"),
+        (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
+        (["--device", "tpu"], "--device"),
+        (["--target", "/no/such/model"], "--target: no model config"),
+        (["--drafter", "/no/such/drafter"], "no such folder"),
+        (["--prompts", "/no/such/file.jsonl"], "/no/such/file.jsonl"),
+        (["--mlflow", "nonsense://store"], "--mlflow: logging failed"),
+    ],
+)
+def test_a_mistake_gets_a_message(run, flags, message):
+    status, out, err = run(*flags)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_mismatch_is_named_before_weights_load(run, tmp_path, tiny_target, monkeypatch):
+    monkeypatch.delattr(job, "load_whole")
+    other = export(make_drafter(hidden_size=64), tmp_path / "other")
+    assert "hidden size 64, not 32" in run("--drafter", other)[2]
+    assert "Qwen3ForCausalLM" in run("--drafter", tiny_target())[2]
+    assert "gives a prompt" in run("--prompts", write_rows(tmp_path / "p.jsonl", {"input_ids": [1, 999]}))[2]

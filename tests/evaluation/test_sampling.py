@@ -1,0 +1,87 @@
+"""Sampled speculative decoding keeps the target's distribution."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import AutoConfig, AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from ds_dflash.evaluation import acceptance
+from ds_dflash.evaluation.decode import speculate
+from ds_dflash.generation.sampling import Sampling
+from tests import tiny
+from tests.exports import PROMPT, VARIANTS, make_drafter
+
+# So few tokens that every whole response can be counted, and a random drafter is often right.
+VOCAB, LENGTH, START = 3, 4, [0, 1, 2, 1]
+
+
+@pytest.fixture(scope="module")
+def target():
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    sizes = {**tiny.SIZES, **ids, "vocab_size": VOCAB, "num_hidden_layers": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)).eval().requires_grad_(False)
+    # Drawn here, so that the test's power does not depend on how a version of transformers initialises.
+    torch.manual_seed(3)
+    for _, weight in sorted(model.named_parameters()):
+        if weight.dim() == 2:
+            weight.normal_(std=0.15)
+    return model
+
+
+def warped(logits, sampling):
+    """By transformers' own rules."""
+    logits = TemperatureLogitsWarper(sampling.temperature)(None, logits)
+    logits = TopKLogitsWarper(sampling.top_k or logits.shape[-1])(None, logits)
+    return TopPLogitsWarper(sampling.top_p)(None, logits).softmax(-1)
+
+
+def fit(target, variant, sampling, draws):
+    """The p-value of whole responses against their exact chances, and how often each count of drafts stood."""
+    sizes = {"vocab_size": VOCAB, "mask_token_id": 0, "num_layers": 1, "target_layer_ids": (0,), "num_target_layers": 2}
+    extras = {"selector_top_k": 2} if variant == "dflash2" else {}
+    drafter = make_drafter(variant, block_size=2 if variant == "dspark" else 3, **sizes, **extras)
+    texts = torch.tensor(list(itertools.product(range(VOCAB), repeat=LENGTH)))
+    logits = target(torch.cat([torch.tensor(START).expand(len(texts), -1), texts], 1)).logits[:, -LENGTH - 1 : -1]
+    chances = warped(logits.flatten(0, 1), sampling).gather(1, texts.view(-1, 1)).view_as(texts).double().prod(1)
+    responses = [speculate(target, drafter, START, LENGTH, (), sampling, seed) for seed in range(draws)]
+    counts = Counter(tuple(response.tokens) for response in responses)
+    seen = torch.tensor([counts[tuple(text)] for text in texts.tolist()]).double()
+    assert not seen[chances == 0].any()
+    # The test needs five expected responses in a group, so the rare ones share one.
+    due = chances / chances.sum() * draws
+    group = torch.arange(1, len(texts) + 1) * (due >= 5)
+    observed, expected = group.bincount(seen), group.bincount(due)
+    runs = Counter(response.rounds[0].accepted for response in responses)
+    return chisquare(observed[expected > 0], expected[expected > 0]).pvalue, runs
+
+
+@pytest.mark.parametrize(
+    ("variant", "sampling"), [*((name, Sampling(0.9)) for name in VARIANTS), ("dflash", Sampling(1.5, 0.9, 2))]
+)
+def test_sampling_keeps_the_targets_distribution(target, variant, sampling):
+    p_value, runs = fit(target, variant, sampling, 400)
+    assert p_value > 0.01
+    assert min(runs[0], runs[1], runs[2]) >= 10, "rejections at each slot and whole drafts must all occur"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("part", "wrong"), [("stands", lambda p, q, uniforms: uniforms * q < 3 * p), ("leftover", lambda p, q: p)]
+)
+def test_a_wrong_acceptance_rule_fails_that_test(target, monkeypatch, variant, part, wrong):
+    monkeypatch.setattr(acceptance, part, wrong)
+    assert fit(target, variant, Sampling(0.9), 400)[0] < 0.001
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 0.8), Sampling(1.0, 1.0, 5), Sampling(2.0, 0.5, 9)])
+def test_filters_equal_those_of_transformers(sampling):
+    logits = 3 * torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(acceptance.distribution(logits, sampling), warped(logits, sampling))
+
+
+def test_a_seed_fixes_the_response(target_model):
+    texts = [speculate(target_model(), make_drafter(), PROMPT, 8, (), Sampling(1.0), seed).tokens for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]

@@ -1,0 +1,79 @@
+"""The folder of checkpoints: what is kept, and what is trusted."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from ds_dflash.errors import UserError
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints, changes_of_meaning
+from ds_dflash.training.checkpoints.storage import MANIFEST, MASTER, read_manifest, write_pieces
+from ds_dflash.training.zero_partition import Piece
+
+TEMPLATE = read_manifest(Path(__file__).parent.parent / "fixtures/format-1/step-2")
+FILE = "drafter-0.safetensors"
+
+
+def saved(folder, scores, keep):
+    """One checkpoint for each held-out score; None is a stop between evaluations."""
+    checkpoints = Checkpoints(folder)
+    for step, score in enumerate(scores, 1):
+        checkpoints.partial(step).mkdir(parents=True)
+        state = [(MASTER, Piece("w", (4,), 0, slice(0, 4)), torch.ones(4))]
+        files = {FILE: write_pieces(checkpoints.partial(step) / FILE, state)}
+        metrics = {} if score is None else {BEST: score}
+        checkpoints.commit(TEMPLATE.model_copy(update={"step": step, "metrics": metrics, "files": files}), keep)
+    return checkpoints
+
+
+@pytest.mark.parametrize(
+    ("scores", "kept"),
+    [
+        ([1, 3, 2, 2, None], [2, 4, 5]),
+        ([3, 1, 1, 4, 1], [4, 5]),
+        ([None] * 11, [10, 11]),
+    ],
+)
+def test_the_newest_and_the_best_are_kept(tmp_path, scores, kept):
+    checkpoints = saved(tmp_path, scores, keep=2)
+    assert checkpoints.steps() == kept
+    assert len(list(checkpoints.root.iterdir())) == len(kept)
+
+
+DAMAGE = {
+    "missing file": lambda folder: (folder / FILE).unlink(),
+    "short file": lambda folder: (folder / FILE).write_bytes((folder / FILE).read_bytes()[:-1]),
+    "missing manifest": lambda folder: (folder / MANIFEST).unlink(),
+    "empty manifest": lambda folder: (folder / MANIFEST).write_text(""),
+    "edited manifest": lambda folder: (folder / MANIFEST).write_text(
+        (folder / MANIFEST).read_text().replace('"updates": 2', '"updates": 3')
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_unless_it_is_the_only_one(tmp_path, damage):
+    checkpoints, reports = saved(tmp_path, [1, 2], keep=2), []
+    DAMAGE[damage](checkpoints.path(2))
+    assert checkpoints.resume_point(TEMPLATE.settings, reports.append) == 1
+    assert "step-2 is damaged" in reports[0]
+    assert sorted(path.name for path in checkpoints.root.iterdir()) == ["damaged-2.0", "step-1"]
+    DAMAGE[damage](checkpoints.path(1))
+    with pytest.raises(UserError, match="No checkpoint is whole"):
+        checkpoints.resume_point(TEMPLATE.settings, reports.append)
+    assert checkpoints.steps() == [1]
+
+
+def test_a_later_format_is_not_taken_for_damage(tmp_path):
+    checkpoints = saved(tmp_path, [1, 2], keep=2)
+    (checkpoints.path(2) / MANIFEST).write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(UserError, match="needs a later release"):
+        checkpoints.resume_point(TEMPLATE.settings, print)
+    assert checkpoints.steps() == [1, 2]
+
+
+def test_paths_and_the_use_of_ranks_may_change():
+    moved = {"target.model": "/elsewhere", "data.train": "moved.jsonl", "drafter.init_from": "/gone"}
+    tuned = {"topology.target_stages": 2, "checkpoint.keep": 9, "compile.backend": "inductor", "deepspeed": {"a": 1}}
+    assert changes_of_meaning(TEMPLATE.settings, TEMPLATE.settings | moved | tuned) == []
