@@ -7,20 +7,27 @@ import xxhash
 from safetensors.torch import load_file, save_file
 
 from ds_dflash.pipeline.schedule import Item
-from ds_dflash.training.target_role import TargetRole
+from ds_dflash.training.payload import Payload
+from ds_dflash.training.row_sources import LocalRows
 
 
-def fill_payload(target: TargetRole, item: Item, folder: Path) -> None:
-    """Processes may share ``folder``, if they have the same model and tapped layers."""
-    row, tensors = target.setup.row(item), target.payload.tensors()
-    name = f"{xxhash.xxh3_64_hexdigest(row.tokens.tobytes())}-{target.setup.config.target.precision}"
-    paths = {folder / f"{name}-{index}-{tensor.shape[-1]}": tensor for index, tensor in enumerate(tensors)}
-    if all(path.exists() for path in paths):
+class KeptRows:
+    """A source of rows. Processes may share ``folder``, if they have the same model and tapped layers."""
+
+    def __init__(self, rows: LocalRows, folder: Path) -> None:
+        self.buffer, self._rows, self._folder = rows.buffer, rows, folder
+
+    def fetch(self, item: Item) -> Payload:
+        setup, tensors = self._rows.target.setup, self.buffer.tensors()
+        name = f"{xxhash.xxh3_64_hexdigest(setup.row(item).tokens.tobytes())}-{setup.config.target.precision}"
+        paths = {self._folder / f"{name}-{index}-{tensor.shape[-1]}": tensor for index, tensor in enumerate(tensors)}
+        if all(path.exists() for path in paths):
+            for path, tensor in paths.items():
+                tensor.copy_(load_file(path)["values"])
+            return self.buffer
+        self._rows.fetch(item)
         for path, tensor in paths.items():
-            tensor.copy_(load_file(path)["values"])
-        return
-    target.compute(item, None, target.payload)
-    for path, tensor in paths.items():
-        draft = path.with_suffix(f".{os.getpid()}")
-        save_file({"values": tensor}, draft)
-        draft.replace(path)
+            draft = path.with_suffix(f".{os.getpid()}")
+            save_file({"values": tensor}, draft)
+            draft.replace(path)
+        return self.buffer

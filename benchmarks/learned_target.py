@@ -18,7 +18,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 
 _VOCAB, _CONTEXT, _PROMPT = 8192, 512, 64
 _PEAK_RATE, _FILE_CHARACTERS, _SAMPLING_BATCH = 2e-3, 40_000, 4096
@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--responses", type=int, default=16384)
     args = parser.parse_args()
-    out, device = args.out.absolute(), local_device()
+    out, device = args.out.absolute(), pick_device()
     torch.manual_seed(0)
     texts = read_sources(args.megabytes)
     tokenizer = train_tokenizer(texts[: len(texts) // 8 + 1])

@@ -20,7 +20,7 @@ from ds_dflash.data.rows.chat_template import prompt_ids
 from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.evaluation.measure import accepted_length
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.target.causal_lm import load_whole, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 
@@ -62,7 +62,7 @@ def main() -> None:
         raise SystemExit(status)
     run = launch(path, out / "-".join(["run", *args.overrides]), args.overrides)
 
-    config, device = load_config(path), local_device()
+    config, device = load_config(path), pick_device()
     tokenizer, target = load_tokenizer(config.target), load_whole(config.target, device, torch.float32)
     chats = [json.loads(line)["messages"] for line in held_out.read_text().splitlines()]
     prompts = [prompt_ids(tokenizer, messages[:-1], None, config.data) for messages in chats]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from benchmarks.runs import free_port
 from ds_dflash.config.schema import TopologyConfig
+from ds_dflash.job.through_launcher import free_port
 from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import connect

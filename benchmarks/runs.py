@@ -1,17 +1,12 @@
 """Launching real training runs from a benchmark, and reading what they logged."""
 
 import json
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-
-def free_port() -> int:
-    """One that nothing on this host listens on."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from ds_dflash.job.through_launcher import free_port
 
 
 def launch(

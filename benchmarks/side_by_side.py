@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.planning.timing import Work, durations
 
 Subject = Callable[[torch.device], Work]
@@ -27,7 +27,7 @@ def processes_context() -> Any:
 
 def compare(subjects: Mapping[str, Subject], profile: bool = False) -> dict[str, dict[str, Any]]:
     """For each subject: median ``ms`` and ``peak_gib``, and if asked its ``kernels`` in ms; or its ``error``."""
-    if profile and local_device().type != "cuda":
+    if profile and pick_device().type != "cuda":
         raise SystemExit("--profile lists GPU kernels, and there is no GPU here.")
     context, pipes, processes = processes_context(), {}, []
     for name, subject in subjects.items():
@@ -70,7 +70,7 @@ def exit_if_failed(results: Mapping[str, Mapping[str, Any]]) -> None:
 
 def device_name() -> str:
     """For a report."""
-    return torch.cuda.get_device_name() if local_device().type == "cuda" else "CPU"
+    return torch.cuda.get_device_name() if pick_device().type == "cuda" else "CPU"
 
 
 def _answer(pipe: Connection) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _answer(pipe: Connection) -> dict[str, Any]:
 
 
 def _serve(subject: Subject, pipe: Connection) -> None:
-    device, times = local_device(), []
+    device, times = pick_device(), []
     try:
         work = subject(device)
         durations(work, device, _WARM_UP)

@@ -18,16 +18,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.runs import free_port
 from benchmarks.shapes import TARGETS, write_run
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.config.load import load_config
+from ds_dflash.job.through_launcher import free_port
+from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.pipeline.flow import Endpoint, Flow, Place
 from ds_dflash.pipeline.launch import Launch, claim_gpu
 from ds_dflash.pipeline.links import connect
-from ds_dflash.pipeline.rank import check_precision
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
@@ -110,7 +110,7 @@ class Pair:
 def run_rank(config: Path, overrides: list[str], launch: Launch, rounds: int) -> list[float]:
     """This rank's median seconds: alone, with the other stalled, and beside a posted transfer."""
     claim_gpu(launch, share=True)
-    setup, device = resolve(load_config(config, overrides), [0, 0]), local_device()
+    setup, device = resolve(load_config(config, overrides), [0, 0]), pick_device()
     check_precision(setup.config, device)
     world = World(launch, 600)
     pair = Pair(setup, world, device)

@@ -15,7 +15,7 @@ from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.kernels.softmax import scaled_softmax
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.planning.timing import seconds
 from ds_dflash.training.drafter_role import DrafterRole
@@ -31,7 +31,7 @@ def probabilities(state: Tensor, head: FrozenHead, batch: Batch) -> None:
 
 def report(config: Path, overrides: list[str]) -> str:
     """For the run's first row. The target's last layers run either way, and are not in the times."""
-    setup, device = one_rank(config, ["loss.kl=1", *overrides]), local_device()
+    setup, device = one_rank(config, ["loss.kl=1", *overrides]), pick_device()
     compiler = Compiler(setup.config.compile.backend, device)
     target, drafter = TargetRole(setup, 0, False, device, compiler), DrafterRole(setup, device, compiler)
     stream, teacher = target.compute(Item(0), None, target.payload), target.payload.teacher

@@ -11,7 +11,7 @@ import torch
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.pipeline.compiler import Compiler, compile_counts
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload
 from ds_dflash.training.target_role import TargetRole
@@ -19,7 +19,7 @@ from ds_dflash.training.target_role import TargetRole
 
 def turn(config: Path, overrides: list[str], role: str) -> str:
     """Load a role, then time what it does in its turn."""
-    setup, device = one_rank(config, overrides), local_device()
+    setup, device = one_rank(config, overrides), pick_device()
     compiler = Compiler(setup.config.compile.backend, device, setup.config.compile_cache)
     loaded = TargetRole(setup, 0, False, device, compiler) if role == "target" else DrafterRole(setup, device, compiler)
     start = time.perf_counter()

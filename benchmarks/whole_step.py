@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.planning.best_split import measure
 
 _ROWS, _STEPS = 8, 8
@@ -31,7 +31,7 @@ def main() -> None:
         launch(config, output, overrides)
         setup, rates = one_rank(config, overrides), logged(output, "perf/tokens_per_s")
         rate = statistics.median(rate for step, rate in rates.items() if step > 2)
-        costs = measure(setup, local_device())
+        costs = measure(setup, pick_device())
         step_s = _ROWS * setup.config.data.row_tokens / rate
         (warmup,) = json.loads((output / "warmup.json").read_text())
         report = {

@@ -1,7 +1,31 @@
-"""Train DFlash drafters for speculative decoding."""
+"""Train DFlash drafters for speculative decoding. docs/python-api.md describes these names, which load on first use."""
 
 import sys
+from importlib import import_module
+from typing import Any
 
 from ds_dflash.old_paths import OldPaths
 
+__version__ = "0.1.0"
+_HOMES = {
+    **dict.fromkeys(("fit", "FitResult", "open_trainer"), "api"),
+    **dict.fromkeys(("check", "prepare", "generate", "plan", "evaluate", "export", "sync"), "api"),
+    "load_config": "config.load",
+    "RunConfig": "config.schema",
+    "load_drafter": "drafter.export.served_files",
+    "Trainer": "training.trainer",
+    "UserError": "errors",
+}
+__all__ = list(_HOMES)
+
 sys.meta_path.insert(0, OldPaths())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ds_dflash' has no attribute '{name}'")
+    return getattr(import_module(f"ds_dflash.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

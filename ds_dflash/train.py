@@ -10,7 +10,7 @@ from typing import NoReturn
 from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
+from ds_dflash.pipeline.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
 from ds_dflash.reporting.text import plural, write_error
 
 
@@ -56,6 +56,7 @@ def _report(error: UserError, launch: Launch) -> None:
     """All ranks of a host meet such an error. The launcher ends them as soon as one exits, so the first goes first."""
     if launch.local_rank > 0:
         time.sleep(60)
+    record_outcome({"state": "failed", "message": str(error), "mistake": True})
     write_error(sys.stderr, error)
 
 

@@ -28,9 +28,11 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_environment():
-    """Code that acts as a rank sets the launcher's variables, which later tests must not inherit."""
+    """Code that acts as a rank sets the launcher's variables and a process group, which later tests must not get."""
     with mock.patch.dict(os.environ):
         yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

@@ -5,49 +5,117 @@ import json
 import os
 import signal
 import time
+import traceback
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from mlflow import MlflowClient
 
 from benchmarks.hosts import ADDRESSES
+from ds_dflash.job import phases
 from ds_dflash.pipeline import rank as rank_module
-from ds_dflash.pipeline.watchdog import Watchdog
+from ds_dflash.pipeline.rank import Rank
 from ds_dflash.training.checkpoints import saver
 from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.target_role import TargetRole
+from ds_dflash.training.trainer import Trainer
 
 _CLONE_NEWNET = 0x40000000
+_made = {}
 
 
-def at(rank, activity, action, *args):
-    """A hook that calls ``action(watchdog, *args)`` when that rank first begins an activity that starts so."""
-    return partial(_at, rank, activity, action, args)
+class Point(NamedTuple):
+    """Just before a call: of a function of that name, at that number of finished steps, or for that row."""
+
+    name: str
+    steps_done: int | None = None
+    row: object = None
 
 
-def _at(victim, start, action, args, rank):
-    pending = [action] if rank == victim else []
-
-    def wrap(method):
-        def announce(self, activity, *more):
-            method(self, activity, *more)
-            if pending and activity.startswith(start):
-                pending.pop()(self, *args)
-
-        return announce
-
-    Watchdog.working, Watchdog.waiting = wrap(Watchdog.working), wrap(Watchdog.waiting)
+_OWNERS = {
+    "__init__": [TargetRole],
+    "rehearse": [TargetRole, DrafterRole],
+    "compute": [TargetRole],
+    "batch": [DrafterRole],
+    "evaluate": [DrafterRole],
+    "copy": [saver.Saver],
+    "export": [phases],
+}
+LOADING_THE_TARGET, WARM_UP, EXPORT = Point("__init__"), Point("rehearse"), Point("export")
 
 
-def in_write(rank, step, action, *args):
+def in_step(number):
+    return Point("batch", number - 1)
+
+
+def evaluation(after):
+    return Point("evaluate", after)
+
+
+def copy_of_step(number):
+    return Point("copy", number)
+
+
+def target_row(number, held_out=False):
+    return Point("compute", row=(number, held_out))
+
+
+def at(rank, point, action, *args):
+    """A hook that calls ``action(its Rank, *args)`` when that rank first gets to the point."""
+    return partial(_at, rank, point, action, args)
+
+
+def remember(kind):
+    """Returns a function that gives this process's instance, once there is one."""
+    real = kind.__init__
+
+    def construct(self, *args):
+        _made[kind] = self
+        real(self, *args)
+
+    kind.__init__ = construct
+    return lambda: _made[kind]
+
+
+def _at(victim, point, action, args, rank):
+    pending, own_rank, trainer = [action] if rank == victim else [], remember(Rank), remember(Trainer)
+
+    def is_here(given):
+        if point.row is not None:
+            # The warm-up and the check of the data run the target too.
+            return given[1] == point.row and not _inside({"rehearse", "agreement"})
+        if point.steps_done is not None:
+            return trainer().steps_done == point.steps_done and not _inside({"rehearse", "_evaluate_row"})
+        return True
+
+    def wrap(real):
+        def call(*given):
+            if pending and is_here(given):
+                pending.pop()(own_rank(), *args)
+            return real(*given)
+
+        return call
+
+    for owner in _OWNERS[point.name]:
+        setattr(owner, point.name, wrap(getattr(owner, point.name)))
+
+
+def _inside(functions):
+    return any(frame.f_code.co_name in functions for frame, _ in traceback.walk_stack(None))
+
+
+def in_write(rank, number, action, *args):
     """A hook that calls ``action(None, *args)`` in the thread that is about to write that rank's file of a step."""
-    return partial(_in_write, rank, step, action, args)
+    return partial(_in_write, rank, number, action, args)
 
 
-def _in_write(victim, step, action, args, rank):
+def _in_write(victim, number, action, args, rank):
     real = saver.write_pieces
 
     def write_pieces(path, state):
-        if rank == victim and path.parent.name == f"partial-{step}":
+        if rank == victim and path.parent.name == f"partial-{number}":
             action(None, *args)
         return real(path, state)
 
@@ -71,44 +139,48 @@ def until(condition):
         time.sleep(0.05)
 
 
-def send(watchdog, number):
+def send(rank, number):
     """Signal this rank, once the others have read what it is doing."""
-    world, activity = watchdog._world, watchdog._status().activity
-    until(lambda: watchdog.statuses[world.rank].activity == activity)
-    for rank, status in enumerate(list(watchdog.statuses)):
-        until(lambda rank=rank, beat=status.beat: watchdog.statuses[rank].beat > beat + 3)
+    activity = rank.status().activity
+    until(lambda: rank.statuses[rank.world.rank].activity == activity)
+    for other, status in enumerate(list(rank.statuses)):
+        until(lambda other=other, beat=status.beat: rank.statuses[other].beat > beat + 3)
     os.kill(os.getpid(), number)
 
 
-def die(watchdog):
+def die(rank):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def once_saved(watchdog, folder, step, action, *args):
+def once_saved(rank, folder, number, action, *args):
     """Checkpoints are written in the background, so a later step can come before one is whole."""
-    until(lambda: Checkpoints(folder).score(step) is not None)
-    action(watchdog, *args)
+    until(lambda: Checkpoints(folder).score(number) is not None)
+    action(rank, *args)
 
 
-def ask_to_stop(watchdog, number):
+def ask_to_stop(rank, number):
     """Signal this rank, and hold it until the request has spread, so that the quick steps cannot outrun it."""
     os.kill(os.getpid(), number)
-    until(lambda: watchdog.statuses[watchdog._world.rank].stop)
-    send(watchdog, 0)
+    until(lambda: rank.statuses[rank.world.rank].stop)
+    send(rank, 0)
 
 
-def hang(watchdog):
-    """As if for an hour already. A real short timeout could blame a rank that is only slow on a busy machine."""
-    activity, limit, since = watchdog._activity
-    watchdog._activity = activity, limit, since - 3600
+def lose_an_hour(rank):
+    """A real short timeout could blame a rank that is only slow on a busy machine."""
+    activity, limit, since = rank._activity
+    rank._activity = activity, limit, since - 3600
+
+
+def hang(rank):
+    lose_an_hour(rank)
     time.sleep(3600)
 
 
-def throw(watchdog, error):
+def throw(rank, error):
     raise error
 
 
-def hold(watchdog, gate):
+def hold(rank, gate):
     """Make ``GATE.reached``, then wait for the test to make ``GATE``."""
     gate.with_suffix(".reached").touch()
     until(gate.exists)

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import yaml
 
-from benchmarks.runs import free_port
+from ds_dflash.job.through_launcher import free_port
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader
 
@@ -24,7 +24,6 @@ _PRELOAD = [
     "ds_dflash.train",
     "ds_dflash.job.supervision",
     "ds_dflash.job.phases",
-    "ds_dflash.training.trainer",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.ops.op_builder.all_ops",
     "torch._inductor.compile_fx",

@@ -2,18 +2,22 @@
 
 import ast
 import re
+from collections import Counter
 
 from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
-    {"errors", "hashing", "text"},
+    {"errors", "disk", "old_paths"},
     {"config"},
-    {"kernels"},
+    {"kernels", "reporting"},
     {"data", "target", "drafter", "pipeline"},
     {"generation"},
     {"evaluation"},
     {"training"},
+    {"planning"},
+    {"job"},
+    {"api"},
     {"commands", "train"},
     {"cli", "__init__"},
 ]
@@ -39,6 +43,19 @@ def test_imports_point_one_way():
     }
     assert ("training", "pipeline") in edges
     assert [(user, used) for user, used in edges if user != used and height[used] >= height[user]] == []
+
+
+def test_no_two_files_or_public_classes_have_one_name():
+    # A command's file has the command's name.
+    files = [path.name for path in SOURCES if path.stem != "__init__" and path.parent.name != "commands"]
+    classes = [name for path in SOURCES for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.MULTILINE)]
+    assert "Trainer" in classes
+    assert [name for name, count in Counter(files + classes).items() if count > 1] == []
+
+
+def test_every_package_has_a_folder_of_tests():
+    packages = {path.parent.name for path in REPOSITORY.glob("ds_dflash/*/__init__.py")}
+    assert packages - {path.parent.name for path in REPOSITORY.glob("tests/*/test_*.py")} == set()
 
 
 def test_nothing_hides_a_compile_fault():

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ds_dflash.errors import UserError
+from ds_dflash import api
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,18 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds_dflash.drafter.export.card import engine_warnings, serve_command
-    from ds_dflash.training.checkpoints.storage import MANIFEST, verify
-    from ds_dflash.training.checkpoints.to_drafter import export
-
-    folder = args.checkpoint
-    if not (folder / MANIFEST).exists() and not any(folder.glob("drafter-*.safetensors")):
-        found = [str(path) for pattern in ("step-*", "checkpoints/step-*") for path in sorted(folder.glob(pattern))]
-        hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
-        raise UserError(f"{folder} is not a checkpoint. {hint}")
-    verify(folder)
-    manifest = export(folder, args.out)
-    for warning in engine_warnings(manifest.shape):
-        print(f"warning: {warning}")
-    print(f"The drafter of step {manifest.step} is in {args.out}. Its README.md has each engine's command; for vLLM:")
-    print(f"  {serve_command(manifest.shape, manifest.settings['target.model'], args.out)}")
+    api.export(args.checkpoint, args.out)

@@ -2,104 +2,29 @@
 
 import argparse
 import json
-import math
-from typing import Any
+import sys
 
-from rich.console import Console
-from rich.table import Table
-
-from ds_dflash.commands.quiet import quiet_libraries
-from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments, planned_ranks
+from ds_dflash import api
+from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments
 from ds_dflash.config.load import load_config
-from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import plural
-
-_SHOWN = 5
-_COLUMNS = {
-    "targets": ("targets", "d"),
-    "drafters": ("drafters", "d"),
-    "tokens_per_s": ("tokens/s", ",.0f"),
-    "hours": ("hours", ".3g"),
-    "target_gib": ("target GiB", ".1f"),
-    "drafter_gib": ("drafter GiB", ".1f"),
-}
+from ds_dflash.planning.advice import show_plan
+from ds_dflash.reporting.terminal import quiet_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_machine_arguments(parser)
-    parser.add_argument(
-        "--link-gb-per-s",
-        type=float,
-        default=LINK_GB_PER_S,
-        metavar="GB",
-        help="gigabytes a second from one GPU to another, over the slowest link (default: %(default)g)",
-    )
+    link = "gigabytes a second from one GPU to another, over the slowest link (default: %(default)g)"
+    parser.add_argument("--link-gb-per-s", type=float, default=LINK_GB_PER_S, metavar="GB", help=link)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
-    ranks = planned_ranks(args, config)
-    if not 0 < args.link_gb_per_s < math.inf:
-        raise UserError("--link-gb-per-s must be a number above 0.")
-    Console(stderr=True).print("Compiling and timing both roles...")
+    print("Compiling and timing both roles...", file=sys.stderr)
     with quiet_libraries():
-        from transformers.utils import logging
-
-        from ds_dflash.pipeline.device import local_device
-        from ds_dflash.planning.best_split import plan
-        from ds_dflash.planning.memory import gpu_capacity
-
-        logging.disable_progress_bar()
-        result = plan(config, ranks, local_device(), gpu_capacity(args.gpu_gib), args.link_gb_per_s)
+        result = api.plan(config, args.ranks, args.gpu_gib, args.link_gb_per_s)
     if args.json:
         print(json.dumps(result))
     else:
-        _show(result, config)
-
-
-def _show(result: dict[str, Any], config: RunConfig) -> None:
-    console, best, stages = Console(markup=False, highlight=False), result["splits"][0], result["target_stages"]
-    times = ", ".join(f"{name.replace('_', ' ')} {value * 1000:,.1f} ms" for name, value in result["seconds"].items())
-    print(f"Measured on {result['device']}: {times}.")
-    if stages > config.topology.target_stages:
-        print(f"The target does not fit in {plural(config.topology.target_stages, 'stage')}; it needs {stages}.")
-    table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
-    for split in result["splits"][:_SHOWN]:
-        table.add_row(*(format(split[key], form) for key, (_, form) in _COLUMNS.items()))
-    console.print(table)
-    if both := result["colocated"]:
-        room = {True: "", False: ", which does not fit", None: "; --gpu-gib tells whether that fits"}[both["fits"]]
-        print(
-            f"Both roles on each of the {both['drafters']} ranks: {both['tokens_per_s']:,.0f} tokens/s, "
-            f"{both['hours']:.3g} hours, {both['both_gib']:.1f} GiB{room}."
-        )
-    print(f"The hours are for the run's {plural(result['rows'], 'row')}. Memory is an estimate.")
-    print(
-        f"The rates assume a device like this for every rank, and links of {result['link_gb_per_s']:g} GB/s "
-        "(--link-gb-per-s)."
-    )
-    faster = both is not None and both["rows_per_s"] > best["rows_per_s"]
-    if faster and both["fits"] is None:
-        _advise("Faster, if it fits", both, result, config)
-    if faster and both["fits"]:
-        _advise("Best", both, result, config)
-    elif best["targets"]:
-        _advise("Best", best, result, config)
-
-
-def _advise(label: str, split: dict[str, Any], result: dict[str, Any], config: RunConfig) -> None:
-    settings = ["topology.colocate=true", "topology.target_ranks=null", "topology.drafter_ranks=null"]
-    if split["targets"]:
-        settings = ["topology.colocate=false"] if config.topology.colocate else []
-        settings += [f"topology.target_ranks={split['targets']}", f"topology.drafter_ranks={split['drafters']}"]
-    rows = split["rows_per_step"]
-    settings += [f"topology.target_stages={result['target_stages']}", f"train.rows_per_step={rows}"]
-    # More rows a step would otherwise make a run of so many steps longer.
-    if config.train.max_steps not in (None, steps := math.ceil(result["rows"] / rows)):
-        settings.append(f"train.max_steps={steps}")
-    if config.train.rows_per_step not in (None, rows):
-        print(f"With {split['drafters']} drafters a step must have {rows} rows, so the next line is for a new run.")
-    print(f"{label}: {' '.join(settings)}")
+        show_plan(result, config)

@@ -1,6 +1,7 @@
 """The command-line arguments that name a run config."""
 
 import argparse
+import math
 from pathlib import Path
 
 from ds_dflash.config.schema import RunConfig
@@ -24,11 +25,16 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="memory of one GPU (default: this machine's)")
 
 
-def planned_ranks(args: argparse.Namespace, config: RunConfig) -> int:
+def rank_count(config: RunConfig, given: int | None) -> int:
     """The value of ``--ranks``, or its default."""
-    if args.ranks is None:
+    if given is None:
         targets, drafters = config.topology.target_ranks, config.topology.drafter_ranks
         return targets + drafters if targets and drafters else 8
-    if args.ranks < 1:
-        raise UserError("--ranks must be at least 1.")
-    return args.ranks
+    if not isinstance(given, int) or given < 1:
+        raise UserError(f"--ranks must be a whole number of at least 1, not {given!r}.")
+    return given
+
+
+def check_positive(flag: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise UserError(f"{flag} must be a number above 0.")

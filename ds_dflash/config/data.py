@@ -1,11 +1,11 @@
 """The ``data`` section of the run config."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, field_validator
 
-from ds_dflash.config.section import Section
+from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section
 
 Column = Literal[
     "messages", "tools", "system", "prompt", "input", "response", "reasoning", "text", "input_ids", "loss_mask"
@@ -16,6 +16,15 @@ _RESERVED_ARGS = {
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
+
+
+def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if reserved := sorted(_RESERVED_ARGS & value.keys()):
+        raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
+    return value
+
+
+TemplateArgs = Annotated[dict[str, JsonValue], AfterValidator(_only_variables)]
 
 
 class Source(Section):
@@ -30,32 +39,32 @@ class Source(Section):
 
 
 class DataConfig(Section):
-    """What to train on, and the static shapes that it is packed into."""
+    """What to train on, and how it is packed."""
 
-    train: str | tuple[Source, ...]
-    """File, folder, glob or Hub data set (`owner/name`, `owner/name:split` or `owner/name:subset:split`).
-    Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
-    eval: str | None = None
-    """Held-out data. Without it, a small share of `train` is held out."""
+    train: Annotated[str | tuple[Source, ...], Resume.SAME_ROWS]
+    """The conversations: a file, folder, glob or Hub data set (`owner/name`, `owner/name:split` or
+    `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
+    eval: Annotated[str | None, Resume.SAME_ROWS] = None
+    """Conversations to evaluate on, named like one source of `train`. Default: a share of `train` is held out."""
     row_tokens: PositiveInt = 4096
-    """Tokens in a packed row. Longer conversations are cut."""
+    """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
     anchors_per_row: PositiveInt = 512
-    """Blocks trained on each row."""
-    eval_share: float = Field(default=0.02, ge=0, le=0.5)
+    """Random response tokens in a row from which a draft is trained. The drafter's time and memory grow with it."""
+    eval_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.02, ge=0, le=0.5)
     """Share of the tokens of `train` that is held out when there is no `eval`. 0 holds out nothing."""
-    max_eval_rows: PositiveInt = 32
-    """Most packed rows of held-out data, so that evaluation stays cheap."""
-    split_seed: NonNegativeInt = 0
-    """Decides which conversations are held out, which a weight keeps, and which share a row."""
-    columns: dict[Column, str] = Field(default={})
+    max_eval_rows: Annotated[PositiveInt, Resume.SAME_ROWS] = 32
+    """Held-out data is limited to this many rows, so that evaluation stays cheap."""
+    split_seed: Annotated[NonNegativeInt, Resume.SAME_ROWS] = 0
+    """Decides which conversations are held out, which a source's weight keeps, and which share a row."""
+    columns: Annotated[dict[Column, str], Resume.SAME_ROWS] = Field(default={})
     """Your names for columns that are not recognised, such as `{prompt: ask, response: reply.text}`."""
-    max_bad_share: float = Field(default=0.1, ge=0, le=1)
-    """A source with a larger share of bad rows, and more than ten of them, is an error. 0 allows none."""
-    chat_template: str | None = None
-    """A Jinja file, or the template itself, if the server will use another than the tokenizer's."""
-    template_args: dict[str, JsonValue] = Field(default={})
+    max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
+    """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0 allows none."""
+    chat_template: Annotated[str | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
+    """A Jinja file or its text, if you will serve with another chat template than the tokenizer's."""
+    template_args: Annotated[TemplateArgs, Resume.SAME_ROWS, DECIDES_RESPONSES] = Field(default={})
     """Variables that the server will give the chat template, such as `{enable_thinking: false}`."""
-    cache_dir: Path | None = None
+    cache_dir: Annotated[Path | None, Resume.FREE] = None
     """Where packed rows are kept. Default: `DS_DFLASH_CACHE`, else `~/.cache/ds_dflash`."""
 
     @field_validator("train", mode="before")
@@ -71,13 +80,6 @@ class DataConfig(Section):
             if isinstance(item, dict) and ("path" not in item or item.keys() - Source.model_fields.keys()):
                 raise ValueError(f"a source has a path, and may have a weight and columns; this one has {list(item)}")
         return [{"path": item} if isinstance(item, str) else item for item in value]
-
-    @field_validator("template_args")
-    @classmethod
-    def _only_variables(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if reserved := sorted(_RESERVED_ARGS & value.keys()):
-            raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
-        return value
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 _TUNABLE = (
     "zero_optimization",
@@ -29,12 +29,8 @@ def read_deepspeed(config: RunConfig) -> dict[str, Any]:
     """The settings as the user gave them."""
     if not isinstance(config.deepspeed, Path):
         return copy.deepcopy(config.deepspeed or {})
-    try:
+    with explained(f"deepspeed: cannot read {config.deepspeed} as JSON", OSError, ValueError):
         settings = json.loads(config.deepspeed.read_bytes())
-    except OSError as error:
-        raise UserError(f"deepspeed: cannot read {config.deepspeed}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(f"deepspeed: {config.deepspeed} is not valid JSON: {error}.") from None
     if not isinstance(settings, dict):
         raise UserError(f"deepspeed: {config.deepspeed} must hold one JSON object.")
     return settings

@@ -1,42 +1,43 @@
 """The ``generate`` section of the run config."""
 
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from ds_dflash.config.section import Section
+from ds_dflash.config.section import Resume, Section
 
 
 class GenerateConfig(Section):
     """How `ds-dflash generate` has the target write responses. Use the sampling settings that will be served."""
 
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy. The target's own `generation_config.json` gives only the stop tokens."""
+    """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop tokens."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability, after `top_k`."""
     top_k: PositiveInt | None = None
     """Sample from this many of the likeliest tokens. Default: all."""
     max_new_tokens: PositiveInt = 2048
-    """Longest response."""
+    """Most tokens in a response."""
     context_tokens: int | None = Field(default=None, ge=2)
-    """Longest prompt plus response. Default: `data.row_tokens`, where training cuts a conversation."""
-    batch_size: PositiveInt | None = None
+    """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a conversation."""
+    batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
     """Responses that each rank has under way at once, locally or at the endpoint. Default: 64; 16 on a CPU."""
-    cuda_graphs: bool = True
+    cuda_graphs: Annotated[bool, Resume.FREE] = True
     """On a GPU, replay the decode step as a CUDA graph. Turn it off for a target that cannot be captured."""
-    endpoint: str | None = None
+    endpoint: Annotated[str | None, Resume.FREE] = None
     """Base URL of an OpenAI-compatible server that runs the target, such as `http://host:8000/v1`.
     Default: the target is loaded here."""
     served_model: str | None = None
     """The target's name at the endpoint. Default: `target.model`."""
-    api_key_env: str | None = None
+    api_key_env: Annotated[str | None, Resume.FREE] = None
     """Name of the environment variable that holds the endpoint's key. Default: no key is sent."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
-    retries: NonNegativeInt = 5
+    retries: Annotated[NonNegativeInt, Resume.FREE] = 5
     """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 429 or 5xx."""
-    timeout_s: PositiveFloat = 600
-    """Longest wait for one response from the endpoint."""
+    timeout_s: Annotated[PositiveFloat, Resume.FREE] = 600
+    """Seconds to wait for one response from the endpoint."""
 
     @field_validator("endpoint")
     @classmethod

@@ -1,7 +1,8 @@
 """From a YAML file and ``section.key=value`` overrides to a validated config."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -9,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained, reason
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,24 +29,22 @@ class _Loader(yaml.SafeLoader):
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
     """Read a run config. Any mistake in it is a ``UserError`` that names the key."""
     path = Path(path)
-    try:
+    with explained(f"Cannot read the config {path}", OSError):
         tree = _parse(path.read_bytes(), str(path)) or {}
-    except OSError as error:
-        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as 'target:' and 'data:'.")
-    tree = {key: value for key, value in tree.items() if value is not None}
     if isinstance(tree.get("deepspeed"), str):
         tree["deepspeed"] = path.parent / tree["deepspeed"]
+    return validate_config(tree, overrides)
+
+
+def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
+    """Validate nested dictionaries as a run config. A path may stand wherever text does."""
+    given = {key: value for key, value in paths_as_text(tree).items() if value is not None}
     for override in overrides:
-        _apply(tree, override)
-    return validate_config(tree)
-
-
-def validate_config(tree: dict[str, Any]) -> RunConfig:
-    """Validate nested dictionaries as a run config."""
+        _apply(given, override)
     try:
-        return RunConfig.model_validate({"target": {}, "data": {}, **tree})
+        return RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for detail in error.errors():
@@ -53,6 +52,29 @@ def validate_config(tree: dict[str, Any]) -> RunConfig:
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
         raise UserError("\n".join(lines)) from None
+
+
+def stand_in_for_data(prompts: Path | str) -> str:
+    """An override for ``generate``, which comes before there is any ``data.train``."""
+    return f"data.train={json.dumps(str(prompts), ensure_ascii=False)}"
+
+
+def paths_as_text(value: Any) -> Any:
+    """Programs give a ``Path`` for a key that may also be a Hub name, and so is text."""
+    if isinstance(value, Mapping):
+        return {key: paths_as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(paths_as_text, value))
+    return str(value) if isinstance(value, Path) else value
+
+
+def describe_fault(detail: Any) -> str:
+    """One of pydantic's errors, in words."""
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    if detail["type"] == "model_type":
+        return f"must be a section with keys, not {detail['input']!r:.60}"
+    return f"{detail['msg'].replace('Input should', 'must')}, not {detail['input']!r:.60}"
 
 
 def dump_config(config: RunConfig) -> str:
@@ -78,7 +100,7 @@ def _parse(text: bytes | str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UserError(f"{origin} is not valid YAML: {reason(error)}.") from None
 
 
 def _apply(tree: dict[str, Any], override: str) -> None:
@@ -91,7 +113,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if not isinstance(tree, dict):
             raise UserError(f"{key}: '{section}' is a value, not a section, so it has no keys to override.")
     # A path or a name stays text even where YAML would read a number, a date or a comment in it.
-    takes_text = any(known == key and _is_text(kind) for known, kind in _keys(RunConfig))
+    takes_text = any(known == key and _is_text(field.annotation) for known, field in RunConfig.dotted_fields())
     literal = takes_text and text != "null" and not text.startswith(("[", "{", '"', "'"))
     tree[name] = text if literal else _parse(text, f"The value of {key}")
 
@@ -100,15 +122,8 @@ def _is_text(kind: Any) -> bool:
     return kind in (str, Path) or (get_origin(kind) is not dict and any(map(_is_text, get_args(kind))))
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, field in model.model_fields.items():
-        yield prefix + name, field.annotation
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
-
-
 def _explain(detail: Any) -> tuple[str, str]:
-    known = [key for key, _ in _keys(RunConfig)]
+    known = [key for key, _ in RunConfig.dotted_fields()]
     parts = [str(part) for part in detail["loc"]]
     if detail["type"] == "extra_forbidden":
         key = ".".join(parts)
@@ -120,8 +135,4 @@ def _explain(detail: Any) -> tuple[str, str]:
     key = ".".join(parts[:2]) if ".".join(parts[:2]) in known else parts[0]
     if detail["type"] == "missing" and len(parts) <= 2:
         return key, f"required; set it in the config or pass {key}=..."
-    if detail["type"] == "value_error":
-        return key, str(detail["ctx"]["error"])
-    if detail["type"] == "model_type":
-        return key, f"must be a section with keys, not {detail['input']!r:.60}"
-    return key, f"{detail['msg'].replace('Input should', 'must')}, not {detail['input']!r:.60}"
+    return key, describe_fault(detail)

@@ -1,10 +1,10 @@
 """The ``target``, ``drafter`` and ``loss`` sections of the run config."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ds_dflash.config.section import NameOrFolder, Section
+from ds_dflash.config.section import DECIDES_RESPONSES, NameOrFolder, Resume, Section
 
 Precision = Literal["fp32", "bf16", "fp8"]
 Variant = Literal["dflash", "dflash2", "dspark"]
@@ -13,16 +13,16 @@ Variant = Literal["dflash", "dflash2", "dspark"]
 class TargetConfig(Section):
     """The frozen model that the drafter will serve."""
 
-    model: NameOrFolder
-    """Hub name or folder."""
+    model: Annotated[NameOrFolder, Resume.SAME_TARGET, DECIDES_RESPONSES]
+    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors weights."""
     precision: Precision | None = None
     """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Resume.FREE] = False
     """Run the Python code that comes with the model."""
-    check_responses: bool = True
-    """At start, run the whole target on a few rows and warn if it would not have written them."""
-    random_weights: bool = False
-    """Read only its config and tokenizer. For speed and memory trials: the drafter is of no use."""
+    check_responses: Annotated[bool, Resume.FREE] = True
+    """Before training, warn if the responses in a few rows are not what the target itself would write."""
+    random_weights: Annotated[bool, DECIDES_RESPONSES] = False
+    """Give the target random weights, so that none are downloaded. For trials of speed and memory only."""
 
 
 class DrafterConfig(Section):
@@ -30,7 +30,7 @@ class DrafterConfig(Section):
 
     variant: Variant = "dflash"
     """Every engine serves `dflash`; the others accept more tokens."""
-    init_from: NameOrFolder | None = None
+    init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
     num_layers: PositiveInt | None = None
     """Default: 5."""
@@ -68,21 +68,23 @@ class LossConfig(Section):
     """The training signal. With no term given, it is `ce: 1`, or `ce: 0.1, tv: 1.8` for `dspark`."""
 
     ce: NonNegativeFloat | None = None
-    """Weight of the cross-entropy with the label."""
+    """Weight of the cross-entropy with each slot's label; see `labels`."""
     kl: NonNegativeFloat | None = None
-    """Weight of the KL divergence from the target's distribution."""
+    """Weight of the KL divergence from the target's next-token distribution."""
     tv: NonNegativeFloat | None = None
-    """Weight of the total variation (half the L1 distance) from the target's distribution."""
+    """Weight of the total variation (half the L1 distance) from the target's next-token distribution."""
     labels: Literal["data", "target"] = "data"
-    """Whether a slot's label is the token in the data or the target's own greedy choice there."""
+    """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy choice there."""
     top_k: PositiveInt = 32
-    """How many of the target's probabilities travel for `kl` and `tv`; the rest count as one outcome."""
+    """`kl` and `tv` compare this many of the target's likeliest tokens, and lump the rest together."""
     weights: Literal["decay", "dpace"] = "decay"
-    """Slot weights: a fixed exponential decay, or D-PACE's, which follow the drafter's confidence."""
+    """How a block's slots are weighted, since late ones are rarely accepted: `decay` falls exponentially along the
+    block; `dpace` (D-PACE) follows the drafter's own chance of getting that far."""
     gamma: PositiveFloat | None = None
-    """Length of the decay. Default: 7, 5 and 4 for blocks of 16, 10 and 8, and in line with those for others."""
+    """`decay` falls by a factor of e over this many slots. Default: 7, 5 and 4 for blocks of 16, 10 and 8, and in line
+    with those for others."""
     slot_sampling: bool = True
-    """Score late slots in only some blocks, reweighted so that the expected gradient is unchanged."""
+    """Compute the loss on a random half of the slots, weighted to be unbiased. Faster, but noisier."""
 
     @model_validator(mode="after")
     def _some_term_counts(self) -> Self:

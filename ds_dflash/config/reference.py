@@ -1,11 +1,11 @@
 """The config reference, made from the schema: python -m ds_dflash.config.reference > docs/config.md"""
 
 import json
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ds_dflash.config.resuming import resume_rule
 from ds_dflash.config.schema import RunConfig
 
 _INTRODUCTION = """# Config reference
@@ -15,34 +15,31 @@ _INTRODUCTION = """# Config reference
 A run config is a YAML file with the sections below. `section.key=value` on the command line replaces a key; the value
 is YAML, and `null` clears a key that has no fixed default. Only `target.model` and `data.train` are required. Paths are
 relative to the working folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says
-what the DeepSpeed JSON may hold."""
+what the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing in the last
+column must keep its value when a run [resumes](long-runs.md#resume)."""
 
 
 def reference() -> str:
     """In Markdown."""
-    sections: dict[str, Any] = {
-        name: field.annotation
-        for name, field in RunConfig.model_fields.items()
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
-    }
-    top = {name: field for name, field in RunConfig.model_fields.items() if name not in sections}
-    parts = [_INTRODUCTION, _table("", top)]
-    for name, section in sections.items():
-        parts += [f"## {name}", _one_line(section.__doc__), _table(f"{name}.", section.model_fields)]
-    return "\n\n".join(parts) + "\n"
+    fields = dict(RunConfig.dotted_fields())
+    sections = dict.fromkeys(key.rpartition(".")[0] for key in fields)
+    lines = [_INTRODUCTION]
+    for section in sections:
+        if section:
+            lines += ["", f"## {section}", "", _one_line(fields.pop(section).annotation.__doc__)]
+        lines += ["", "| Key | Default | Meaning | May change on resuming |", "|---|---|---|---|"]
+        lines += [_row(key, fields[key]) for key in fields if key.rpartition(".")[0] == section and key not in sections]
+    return "\n".join(lines) + "\n"
 
 
-def _table(prefix: str, fields: dict[str, FieldInfo]) -> str:
-    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in fields.items():
-        value = field.get_default(call_default_factory=True)
-        default = "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
-        meaning = _one_line(field.description)
-        choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
-        if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
-            meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
-        lines.append(f"| `{prefix}{name}` | {'required' if field.is_required() else default} | {meaning} |")
-    return "\n".join(lines)
+def _row(key: str, field: FieldInfo) -> str:
+    value, rule = field.get_default(call_default_factory=True), resume_rule(key)
+    default = "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
+    meaning = _one_line(field.description)
+    choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+    if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
+    return f"| `{key}` | {'required' if field.is_required() else default} | {meaning} | {rule.value if rule else ''} |"
 
 
 def _one_line(text: str | None) -> str:

@@ -1,14 +1,14 @@
 """The run config, and its sections on training and on running the job."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
-from ds_dflash.config.section import Folder, Section
+from ds_dflash.config.section import DECIDES_RESPONSES, Folder, Resume, Section
 
 Backend = Literal["inductor", "aot_eager", "none"]
 WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
@@ -17,16 +17,16 @@ WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
 class TrainConfig(Section):
     """The optimisation. The defaults are the DFlash paper's."""
 
-    max_steps: PositiveInt | None = None
-    """Stop after this many steps. With `epochs` too, the shorter wins."""
-    epochs: PositiveFloat | None = None
+    max_steps: Annotated[PositiveInt | None, Resume.SAME_STEPS] = None
+    """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes first."""
+    epochs: Annotated[PositiveFloat | None, Resume.SAME_STEPS] = None
     """Passes over the data. Default: 6, unless `max_steps` is given."""
     rows_per_step: PositiveInt | None = None
-    """A multiple of the drafter ranks. Default: the first such multiple from 24."""
+    """The batch size, in rows over all ranks. A multiple of the drafter ranks. Default: the first such from 24."""
     draws_per_row: PositiveInt = 1
-    """Sets of anchors drawn from each received row. Raise it when the target is the slow side."""
+    """How often each row is trained on, with new anchors each time. Raise it if drafters wait for the target."""
     precision: Precision = "bf16"
-    """`bf16` and `fp8` keep fp32 master weights. `fp8` needs a GPU with FP8 units."""
+    """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada or Hopper."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
     lr: PositiveFloat = 6e-4
@@ -37,9 +37,9 @@ class TrainConfig(Section):
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm."""
-    log_every_steps: PositiveInt = 10
-    """Steps pooled into each logged point."""
-    eval_every_steps: PositiveInt = 500
+    log_every_steps: Annotated[PositiveInt, Resume.FREE] = 10
+    """Training metrics are logged this often, as averages over the steps in between."""
+    eval_every_steps: Annotated[PositiveInt, Resume.FREE] = 500
     """Steps between evaluations on held-out data. The last step and scheduled checkpoints are evaluated too."""
 
 
@@ -47,18 +47,18 @@ class TopologyConfig(Section):
     """How the launched ranks are split. One rank alone runs both roles."""
 
     target_ranks: PositiveInt | None = None
-    """Default: the ranks that `drafter_ranks` leaves, or five in eight."""
+    """Ranks that run the target. Default: those that `drafter_ranks` leaves, or five in eight."""
     drafter_ranks: PositiveInt | None = None
-    """Default: the ranks that `target_ranks` leaves, or three in eight."""
+    """Ranks that train the drafter. Default: those that `target_ranks` leaves, or three in eight."""
     target_stages: PositiveInt = 1
-    """Target ranks that share one copy of the target, each holding a run of its layers."""
+    """Ranks among which one copy of the target's layers is divided. Raise it if the target overflows a GPU."""
     colocate: bool = False
     """Every rank holds the whole target and a drafter, so no hidden states travel.
     `target_ranks`, `drafter_ranks` and `target_stages` must keep their defaults."""
     rows_ahead: PositiveInt = 3
-    """Rows that a rank may hold at once: arriving, being worked on, or waiting to be taken. Each costs one buffer."""
+    """Rows whose hidden states a rank may hold at once. More evens out uneven speeds, and takes more memory."""
     share_gpu: bool = False
-    """Put all of a host's ranks on its first GPU, to try a topology on one card. Slow."""
+    """Put all of a host's ranks on its first GPU, to try a split on one card. Slow."""
 
     @model_validator(mode="after")
     def _colocated_ranks_are_not_split(self) -> Self:
@@ -74,7 +74,8 @@ class CompileConfig(Section):
     """`torch.compile` settings."""
 
     backend: Backend = "inductor"
-    """On a GPU, only `inductor` has block-sparse attention. On a CPU it needs a C++ compiler."""
+    """How the models are compiled; `none` runs them eagerly. On a GPU, only `inductor` has the fast attention kernel.
+    On a CPU it needs a C++ compiler."""
     cache_dir: Folder | None = None
     """Where compiled code is kept. Default: `compile_cache` in `output_dir`, which every host sees."""
 
@@ -83,10 +84,10 @@ class WarmupConfig(Section):
     """Compilation before training, rank by rank."""
 
     order: WarmupOrder = "ranks"
-    """`ranks` (0, 1, 2, ...), `leaders` (each role's first rank on each host, then the rest together),
-    or a list of turns, each a list of ranks, that names every rank once."""
+    """The order in which ranks compile: `ranks` (one by one), `leaders` (each role's first rank on each host, then the
+    rest together), or a list of turns that names every rank once, such as `[[0], [1], [2, 3]]`."""
     timeout_s: PositiveFloat = 900
-    """Longest turn."""
+    """Seconds that one turn of compiling may take."""
 
 
 class CheckpointConfig(Section):
@@ -99,16 +100,16 @@ class CheckpointConfig(Section):
 
 
 class FailureConfig(Section):
-    """When the job gives up."""
+    """How long the job waits for a rank before it ends with an error that names it."""
 
     timeout_s: PositiveFloat = 600
-    """Longest that a rank may spend on one row, step or checkpoint."""
+    """Seconds that a rank may spend on one row, step or checkpoint."""
     startup_timeout_s: PositiveFloat = 7200
-    """Longest that a rank may spend on one part of start-up, such as loading the target or preparing data."""
+    """Seconds that a rank may spend on one part of start-up, such as loading the target or preparing data."""
     join_timeout_s: PositiveFloat = 600
-    """Longest wait for all ranks to be launched."""
+    """Seconds to wait for all ranks to be launched."""
     silence_timeout_s: PositiveFloat = 45
-    """Longest that a rank may go unheard, as when it is paused or its host is cut off."""
+    """Seconds that a rank may send no heartbeat, as when it is paused or its host is cut off."""
     max_skipped_steps: PositiveInt = 3
     """This many steps in a row with a gradient that is not finite stop the run."""
 
@@ -117,37 +118,42 @@ class MlflowConfig(Section):
     """Where metrics go."""
 
     tracking_uri: str | None = None
-    """Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
+    """The MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
     experiment: str = Field(default="ds_dflash", min_length=1)
-    """Made if it does not exist."""
+    """The MLflow experiment that the run is filed under. It is made if it does not exist."""
 
 
 class RunConfig(Section):
     """Everything about one run."""
 
-    output_dir: Folder = Path("runs/drafter")
-    """Where the run writes. With several hosts it must be on a shared file system."""
-    seed: NonNegativeInt = 0
-    """Decides the first weights, the order of rows and the anchors."""
-    deepspeed: Path | dict[str, Any] | None = None
+    output_dir: Annotated[Folder, Resume.FREE] = Path("runs/drafter")
+    """Where checkpoints, logs and the drafter go. With several hosts it must be on a shared file system."""
+    seed: Annotated[NonNegativeInt, DECIDES_RESPONSES] = 0
+    """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s sampling."""
+    deepspeed: Annotated[Path | dict[str, Any] | None, Resume.FREE] = None
     """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
     target: TargetConfig
     data: DataConfig
     drafter: DrafterConfig = DrafterConfig()
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
-    topology: TopologyConfig = TopologyConfig()
-    compile: CompileConfig = CompileConfig()
-    warmup: WarmupConfig = WarmupConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    failure: FailureConfig = FailureConfig()
-    mlflow: MlflowConfig = MlflowConfig()
-    generate: GenerateConfig = GenerateConfig()
+    topology: Annotated[TopologyConfig, Resume.FREE] = TopologyConfig()
+    compile: Annotated[CompileConfig, Resume.FREE] = CompileConfig()
+    warmup: Annotated[WarmupConfig, Resume.FREE] = WarmupConfig()
+    checkpoint: Annotated[CheckpointConfig, Resume.FREE] = CheckpointConfig()
+    failure: Annotated[FailureConfig, Resume.FREE] = FailureConfig()
+    mlflow: Annotated[MlflowConfig, Resume.FREE] = MlflowConfig()
+    generate: Annotated[GenerateConfig, Resume.FREE] = GenerateConfig()
 
     @property
     def compile_cache(self) -> Path:
         """The folder for compiled code."""
         return self.compile.cache_dir or self.output_dir / "compile_cache"
+
+    @property
+    def target_precision(self) -> Precision:
+        """``target.precision``, or its default."""
+        return self.target.precision or ("fp32" if self.train.precision == "fp32" else "bf16")
 
     def updated(self, section: str, **values: Any) -> "RunConfig":
         """A copy with some keys of one section replaced."""

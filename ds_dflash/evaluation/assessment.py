@@ -1,12 +1,17 @@
 """``ds-dflash eval`` from names to a report. Whatever can be checked without the target's weights is checked first."""
 
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict, replace
+from itertools import count
 from math import isclose
 from typing import Any
 
 import torch
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.drafter.export.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.drafter.shape import DrafterShape
@@ -14,71 +19,73 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import check_fit
 from ds_dflash.evaluation.measure import Report, evaluate
 from ds_dflash.evaluation.prompts import read_prompts
-from ds_dflash.evaluation.report_table import progress
+from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.generation.sampling import Sampling
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.pipeline.device import pick_device
+from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole, stop_token_ids
 from ds_dflash.target.facts import read_config
 from ds_dflash.target.tokenizer import load_tokenizer
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# The loaders' messages name keys of a run config, which this command does not take.
+_FLAGS = {
+    "target.trust_remote_code=true": "--trust-remote-code",
+    "target.model": "--target",
+    "data.columns": "--columns",
+    "data.chat_template": "--chat-template",
+    "data.template_args": "--template-args",
+}
 
 
-@dataclass(frozen=True)
-class EvalJob:
-    """What to measure, and where."""
-
-    target: TargetConfig
-    drafter: str
-    prompts: str
-    data: DataConfig
-    limit: int | None
-    max_new_tokens: int
-    sampling: Sampling
-    seed: int
-    device: torch.device
-    precision: str
-
-    def run(self) -> Report:
-        """Load both models and decode every prompt twice."""
+def assess(options: EvalOptions, show: Callable[[Report, dict[str, Any]], None] = lambda *_: None) -> Report:
+    """Decode every prompt twice. ``show`` gets the report and its settings before MLflow does, which may fail."""
+    device, sampling = pick_device(options.device), Sampling(options.temperature, options.top_p, options.top_k)
+    precision = options.precision or ("bf16" if device.type == "cuda" else "fp32")
+    settings = options.model_dump(include={"target", "drafter", "max_new_tokens", "template_args", "seed"})
+    settings |= {"source": options.prompts, **asdict(sampling), "device": str(device), "precision": precision}
+    # Libraries print too, and standard output must hold only the report.
+    with redirect_stdout(sys.stderr):
+        tracker = None if options.mlflow is None else EvalTracker(options.mlflow, options.experiment)
         try:
-            return self._measure()
+            report = _measure(options, sampling, device, DTYPES[precision])
+        except UserError as error:
+            message = str(error)
+            for key, flag in _FLAGS.items():
+                message = message.replace(key, flag)
+            raise UserError(message) from None
         except torch.OutOfMemoryError:
-            smaller = "--precision bf16, " if self.precision == "fp32" else ""
+            smaller = "--precision bf16, " if precision == "fp32" else ""
             raise UserError(
-                f"{self.device} ran out of memory. It must hold the whole target, the drafter and one conversation;"
+                f"{device} ran out of memory. It must hold the whole target, the drafter and one conversation;"
                 f" try {smaller}shorter prompts, a lower --max-new-tokens or another --device."
             ) from None
-
-    def _measure(self) -> Report:
-        config = read_config(self.target)
-        check_fit(read_shape(self.drafter), config)
-        tokenizer, text = load_tokenizer(self.target), config.get_text_config()
-        longest = text.max_position_embeddings - self.max_new_tokens
-        if longest < 1:
-            raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
-        prompts, notes = read_prompts(self.prompts, self.data, tokenizer, text.vocab_size, longest, self.limit)
-        drafter = load_drafter(self.drafter, self.device, DTYPES[self.precision])
-        model = load_whole(self.target, self.device, DTYPES[self.precision])
-        check_stored_ends(self.drafter, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
-        notes += _scale_notes(drafter.shape, model)
-        stop = stop_token_ids(model, tokenizer)
-        with progress(len(prompts)) as advance:
-            report = evaluate(model, drafter, prompts, self.max_new_tokens, stop, self.sampling, self.seed, advance)
-        return replace(report, notes=[*report.notes, *notes])
+    show(report, settings)
+    if tracker is not None:
+        with redirect_stdout(sys.stderr):
+            print(f"Logged as MLflow run {tracker.log(report, settings)}")
+    return report
 
 
-def pick_device(name: str | None) -> torch.device:
-    """The named device, or else the one that training would use."""
-    if not name:
-        return local_device()
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UserError(f"--device: '{name}' is not a device; give cpu, cuda or cuda:N.") from None
-    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
-        raise UserError(f"--device: '{name}' is neither cpu nor one of the {torch.cuda.device_count()} CUDA devices.")
-    return device
+def _measure(options: EvalOptions, sampling: Sampling, device: torch.device, dtype: torch.dtype) -> Report:
+    target = TargetConfig(model=options.target, trust_remote_code=options.trust_remote_code)
+    data = DataConfig(train=options.prompts, **options.model_dump(include=set(DataConfig.model_fields)))
+    config = read_config(target)
+    check_fit(read_shape(options.drafter), config)
+    tokenizer, text, new_tokens = load_tokenizer(target), config.get_text_config(), options.max_new_tokens
+    if (longest := text.max_position_embeddings - new_tokens) < 1:
+        raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
+    prompts, notes = read_prompts(options.prompts, data, tokenizer, text.vocab_size, longest, options.limit)
+    drafter, model = load_drafter(options.drafter, device, dtype), load_whole(target, device, dtype)
+    check_stored_ends(options.drafter, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    stop, done = stop_token_ids(model, tokenizer), count(1)
+    with closing(Terminal(stderr=True)) as terminal:
+
+        def advance() -> None:
+            terminal.progress("prompt", next(done), len(prompts))
+
+        report = evaluate(model, drafter, prompts, new_tokens, stop, sampling, options.seed, advance)
+    return replace(report, notes=[*report.notes, *notes, *_scale_notes(drafter.shape, model)])
 
 
 def _scale_notes(shape: DrafterShape, model: Any) -> list[str]:

@@ -1,34 +1,25 @@
 """Showing an evaluation in the terminal."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import json
+from dataclasses import asdict
+from typing import Any
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
 from ds_dflash.evaluation.measure import Report
 
 _BAR_WIDTH = 30
-_LINES_WHEN_PIPED = 10
 
 
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each prompt. A bar on standard error, or a few lines if that is piped."""
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Decoding", total=total)
+def show_json(report: Report, settings: dict[str, Any]) -> None:
+    print(json.dumps({**asdict(report), "settings": settings}))
 
-        def advance() -> None:
-            bar.advance(task)
-            done = int(bar.tasks[0].completed)
-            if bar.disable and done % -(-total // _LINES_WHEN_PIPED) == 0:
-                console.print(f"Decoded {done} of {total} prompts", highlight=False)
 
-        yield advance
+def show_table(report: Report, settings: dict[str, Any]) -> None:
+    choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+    show(report, "{}, up to {max_new_tokens} tokens, {precision} on {device}".format(choice, **settings))
 
 
 def show(report: Report, setting: str) -> None:

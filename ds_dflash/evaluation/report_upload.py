@@ -1,13 +1,14 @@
 """Logging an evaluation as an MLflow run."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, reason
 from ds_dflash.evaluation.measure import Report
-from ds_dflash.reporting.mlflow_client import connect, experiment_id, redact, tracking_uri
+from ds_dflash.reporting.mlflow_client import MlflowRun, redact, tracking_uri
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 
@@ -17,24 +18,22 @@ class EvalTracker:
 
     def __init__(self, uri: str, experiment: str) -> None:
         with _reported():
-            self._client = connect(tracking_uri(uri), retries=2)
-            self._experiment = experiment_id(self._client, experiment)
+            self._run, self._experiment = MlflowRun(tracking_uri(uri), retries=2), experiment
+            self._run.experiment_id(experiment)
 
-    def log(self, report: Report, parameters: Mapping[str, Any]) -> str:
+    def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
         """Returns the new run's id."""
+        run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
+        figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
         with _reported():
-            run = self._client.create_run(self._experiment, run_name="eval").info.run_id
-            for key, value in parameters.items():
-                self._client.log_param(run, key, value)
-            for key in _METRICS:
-                if (value := getattr(report, key)) is not None:
-                    self._client.log_metric(run, f"eval/{key}", float(value))
-            for slot, share in enumerate(report.acceptance_by_slot, 1):
-                self._client.log_metric(run, "eval/acceptance_by_slot", share, step=slot)
-            self._client.log_dict(run, asdict(report), "report.json")
-            self._client.log_figure(run, _plot(report), "acceptance_by_slot.png")
-            self._client.set_terminated(run)
-        return run
+            run.create(self._experiment, "eval")
+            run.log_settings(parameters)
+            run.log_metrics((f"eval/{key}", value, now, 0) for key, value in figures.items())
+            run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
+            run.client.log_dict(run.id, asdict(report), "report.json")
+            run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
+            run.client.set_terminated(run.id)
+        return run.id
 
 
 @contextmanager
@@ -43,10 +42,8 @@ def _reported() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = redact(str(error).strip().partition("\n")[0])
-        raise UserError(
-            f"--mlflow: logging failed; check the address and --experiment. MLflow says: {reason}"
-        ) from None
+        problem = "--mlflow: logging failed; check the address and --experiment"
+        raise UserError(redact(f"{problem}. MLflow says: {reason(error)}.")) from None
 
 
 def _plot(report: Report) -> Any:

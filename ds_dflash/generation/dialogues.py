@@ -28,8 +28,8 @@ class Turns:
     """Has the back end answer every user turn, with its own earlier answers as the history."""
 
     def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int) -> None:
-        self._config, self._tokenizer, self._context_tokens = config, tokenizer, context_tokens
-        self._tokenizer_id = tokenizer_id(tokenizer)
+        self.config, self.tokenizer, self.context_tokens = config, tokenizer, context_tokens
+        self.tokenizer_id = tokenizer_id(tokenizer)
 
     def answer(
         self,
@@ -64,16 +64,14 @@ class Turns:
     def question(self, messages: list[Message], tools: Any, name: str) -> Question | Refusal:
         """The question for the last of `messages`, with a seed that follows from the run's seed and `name`."""
         try:
-            ids = prompt_ids(self._tokenizer, messages, tools, self._config.data)
+            ids = prompt_ids(self.tokenizer, messages, tools, self.config.data)
         except TemplateRejection as error:
             return Refusal(str(error))
-        room = self._context_tokens - len(ids)
+        room = self.context_tokens - len(ids)
         if room < 1:
-            return Refusal(
-                f"its {len(ids)} tokens fill the context of {self._context_tokens} (generate.context_tokens)"
-            )
-        seed = xxhash.xxh64_intdigest(f"{self._config.seed} {name}".encode()) >> 1
-        return Question(messages, tools, ids, min(room, self._config.generate.max_new_tokens), seed)
+            return Refusal(f"its {len(ids)} tokens fill the context of {self.context_tokens} (generate.context_tokens)")
+        seed = xxhash.xxh64_intdigest(f"{self.config.seed} {name}".encode()) >> 1
+        return Question(messages, tools, ids, min(room, self.config.generate.max_new_tokens), seed)
 
     def _go_on(self, index: int, active: dict[int, _Dialogue], backend: Backend) -> Iterator[Entry]:
         """Submit the next user turn, or end the conversation if there is none to submit."""
@@ -96,7 +94,7 @@ class Turns:
         while messages[-1]["role"] != "assistant":
             messages.pop()
         row: dict[str, Any] = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
-        row["tokenizer"] = self._tokenizer_id
+        row["tokenizer"] = self.tokenizer_id
         note = problem and f"{source.location}, turn {answered + 1}: {problem}"
         return Entry(index, row, dict(+dialogue.counts), note)
 

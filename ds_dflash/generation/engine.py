@@ -10,7 +10,7 @@ import torch
 
 from ds_dflash.errors import UserError
 from ds_dflash.generation.sampling import NOT_FINITE, Sampling
-from ds_dflash.generation.slots import SlotModel
+from ds_dflash.generation.slot_model import SlotModel
 
 # Decode steps between two looks at the tokens. A look stalls the GPU; a response that has ended idles until the next.
 _ROUND_STEPS = 8

@@ -5,7 +5,6 @@ Ranks never talk. Each appends to a file of its own, and the one that finds ever
 
 import contextlib
 import json
-import os
 import uuid
 import zlib
 from collections import Counter
@@ -17,7 +16,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from ds_dflash.disk import hash_files
+from ds_dflash.disk import hash_files, publish, write_whole
 from ds_dflash.errors import UserError
 
 _EXAMPLES = 5
@@ -72,7 +71,7 @@ class Journal:
             if any(self.folder.glob("*.log")):
                 self._require_same_settings(f"delete {self.folder}")
             else:
-                _write_whole(self.folder / "settings", json.dumps(self._settings))
+                write_whole(self.folder / "settings", json.dumps(self._settings))
             self.count_done()
             return set(self._done)
 
@@ -106,8 +105,8 @@ class Journal:
                 raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
             if self.out.exists():
                 raise self._in_the_way()
-            _write_whole(self.folder / "written", hash_files(merged))
-            merged.replace(self.out)
+            write_whole(self.folder / "written", hash_files(merged))
+            publish(merged, self.out)
             self._remove_logs()
             return summary
 
@@ -136,8 +135,6 @@ class Journal:
                     print(entry.note, file=notes)
                     if len(summary.examples) < _EXAMPLES:
                         summary.examples.append(entry.note)
-            rows.flush()
-            os.fsync(rows.fileno())
         return summary
 
     def _require_same_settings(self, remedy: str) -> None:
@@ -169,6 +166,27 @@ class Journal:
             path.unlink()
 
 
+def describe(summary: Summary, journal: Journal) -> str:
+    """What was written, and everything that the user might not expect in it."""
+    counts = summary.counts
+    tokens = "" if counts["without_ids"] else f", {counts['tokens']:,} tokens"
+    lines = [
+        f"Wrote {journal.out}: {counts['conversations']:,} conversations, {counts['responses']:,} responses{tokens}."
+    ]
+    remarks = {
+        "cut": "Responses cut at generate.max_new_tokens or generate.context_tokens",
+        "without_ids": "Responses without exact token ids, whose text will be tokenised again",
+        "tool_results": "Tool results dropped with the calls that they answered",
+        "ended_early": "Conversations ended before their last turn",
+        "skipped": "Rows skipped",
+    }
+    lines += [f"{remark}: {counts[name]:,}" for name, remark in remarks.items() if counts[name]]
+    lines += [f"  {example}" for example in summary.examples]
+    if counts["ended_early"] + counts["skipped"] > len(summary.examples):
+        lines.append(f"  All are listed in {journal.problems}")
+    return "\n".join(lines)
+
+
 def _records(path: Path, start: int) -> Iterator[tuple[int, int, int]]:
     """The row number, start and end of each intact line. The row of a torn or damaged line is simply done again."""
     with path.open("rb") as file:
@@ -178,9 +196,3 @@ def _records(path: Path, start: int) -> Iterator[tuple[int, int, int]]:
             if body and line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(body):
                 yield int(body.partition(b" ")[0]), start, start + len(line)
             start += len(line)
-
-
-def _write_whole(path: Path, text: str) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_text(text)
-    draft.replace(path)

@@ -1,9 +1,6 @@
 """One rank's share of `ds-dflash generate`."""
 
-import contextlib
 import json
-import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,120 +8,92 @@ from typing import Any
 import torch
 import xxhash
 
-from ds_dflash.config.load import flatten
+from ds_dflash.config.generation import GenerateConfig
+from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRow
 from ds_dflash.data.conversations.read import read_conversations
-from ds_dflash.data.rows.chat_template import tokenizer_id
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import Backend, Refusal
 from ds_dflash.generation.dialogues import Turns
-from ds_dflash.generation.display import describe, show_progress
 from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.engine import Engine
-from ds_dflash.generation.journal import Journal
+from ds_dflash.generation.journal import Journal, describe
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.sampling import Sampling
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
+from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole, stop_token_ids
 from ds_dflash.target.facts import read_config
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
 
-# The settings that decide what is written. The rest, such as the batch size and the URL, may change on resuming.
-_DECISIVE = (
-    "seed",
-    "target.model",
-    "target.random_weights",
-    "data.chat_template",
-    "data.template_args",
-    "generate.temperature",
-    "generate.top_p",
-    "generate.top_k",
-    "generate.max_new_tokens",
-    "generate.served_model",
-    "generate.extra_body",
-)
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
 
 
 def generate(config: RunConfig, prompts: str, out: Path) -> None:
     """Answer this rank's share of `prompts`. The last rank to finish writes `out`."""
     launch = Launch.from_environment()
+    terminal = Terminal(launch.rank == 0, stderr=True)
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
-    tokenizer = load_tokenizer(config.target)
-    context_tokens = _context_tokens(config)
+    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config))
     total, digest = _survey(prompts, config)
-    settings = _settings(config, tokenizer, context_tokens) | {"--prompts": f"{total} rows with hash {digest}"}
-    journal = Journal(out, settings, total)
-    try:
+    journal = Journal(out, _settings(turns) | {"--prompts": f"{total} rows with hash {digest}"}, total)
+    with explained(f"--out: cannot write beside {out}", OSError, remedy="Choose another folder."):
         done = journal.start()
-    except OSError as error:
-        raise UserError(f"--out: cannot write beside {out}: {error.strerror}; choose another folder.") from None
     if done is None:
-        _say(launch, f"{out} is already complete.")
+        terminal.say(f"{out} is already complete.")
         return
     if done:
-        _say(launch, f"Resuming: {len(done):,} of {total:,} prompts are done.")
+        terminal.say(f"Resuming: {len(done):,} of {total:,} prompts are done.")
     if share := set(range(launch.rank, total, launch.ranks)) - done:
-        _answer(config, launch, tokenizer, context_tokens, prompts, share, journal)
+        _answer(turns, launch, terminal, prompts, share, journal)
     if summary := journal.finish():
         print(describe(summary, journal), flush=True)
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
-        condition = "" if launch.single_host else ", but only if --out is on a shared file system"
-        print(
-            f"Rank {launch.rank} has done its share. The last rank to finish writes {out}{condition}.",
-            file=sys.stderr,
-            flush=True,
-        )
+        told = f"Rank {launch.rank} has done its share. The last rank to finish writes {out}"
+        Terminal(stderr=True).say(told + ("." if launch.single_host else ", if that is on a shared file system."))
 
 
-def _settings(config: RunConfig, tokenizer: Any, context_tokens: int) -> dict[str, Any]:
+def _settings(turns: Turns) -> dict[str, Any]:
     """All but the prompts that must be the same on resuming."""
-    settings = {key: value for key, value in flatten(config).items() if key in _DECISIVE}
-    settings |= {"generate.context_tokens": context_tokens, "target.precision": _precision(config)}
-    settings["the tokenizer"] = tokenizer_id(tokenizer)
-    if not config.generate.endpoint:
-        settings["the target's weights"] = fingerprint(config.target)
-    return settings
+    config = turns.config
+    resolved = {"generate.context_tokens": turns.context_tokens, "target.precision": _precision(config)}
+    weights = {} if config.generate.endpoint else {"the target's weights": fingerprint(config.target)}
+    return response_settings(config) | resolved | {"the tokenizer": turns.tokenizer_id} | weights
 
 
-def _answer(
-    config: RunConfig,
-    launch: Launch,
-    tokenizer: Any,
-    context_tokens: int,
-    prompts: str,
-    share: set[int],
-    journal: Journal,
-) -> None:
+def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, share: set[int], journal: Journal) -> None:
     """Put the answers to the rows numbered in `share` in the journal."""
-    turns = Turns(config, tokenizer, context_tokens)
+    config = turns.config
     rows = ((index, row) for index, row in enumerate(read_conversations(prompts, config.data)) if index in share)
-    usual = 64 if config.generate.endpoint or local_device().type == "cuda" else 16
+    usual = 64 if config.generate.endpoint or pick_device().type == "cuda" else 16
     batch_size = min(config.generate.batch_size or usual, len(share))
+
+    def tick() -> None:
+        if terminal.progress_is_due:
+            terminal.progress("prompt", journal.count_done(), journal.total)
+
     try:
         if config.generate.endpoint:
-            backend = _connect(config, launch, turns, batch_size)
+            backend = _connect(turns, terminal, batch_size)
         else:
-            backend = _load(config, launch, tokenizer, batch_size, context_tokens)
-        with show_progress(journal) if launch.rank == 0 else contextlib.nullcontext(lambda: None) as tick:
-            # Twice the batch, so that a prompt is waiting whenever a slot comes free.
-            for entry in turns.answer(rows, backend, 2 * batch_size, tick):
-                journal.add(entry)
+            backend = _load(turns, terminal, batch_size, _own_device(config, launch))
+        # Twice the batch, so that a prompt is waiting whenever there is room for one.
+        for entry in turns.answer(rows, backend, 2 * batch_size, tick):
+            journal.add(entry)
+        terminal.progress("prompt", journal.count_done(), journal.total)
     except torch.OutOfMemoryError:
         raise UserError(
-            f"The GPU cannot hold the target with {batch_size} responses of up to {context_tokens} tokens;"
+            f"The GPU cannot hold the target with {batch_size} responses of up to {turns.context_tokens} tokens;"
             " lower generate.batch_size, which keeps finished conversations, or generate.context_tokens."
         ) from None
-
-
-def _say(launch: Launch, text: str) -> None:
-    if launch.rank == 0:
-        print(text, file=sys.stderr, flush=True)
+    finally:
+        terminal.close()
 
 
 def _survey(prompts: str, config: RunConfig) -> tuple[int, str]:
@@ -154,59 +123,53 @@ def _context_tokens(config: RunConfig) -> int:
 
 
 def _precision(config: RunConfig) -> str:
-    return "fp32" if (config.target.precision or config.train.precision) == "fp32" else "bf16"
+    return "bf16" if config.target_precision == "fp8" else config.target_precision
 
 
-def _connect(config: RunConfig, launch: Launch, turns: Turns, batch_size: int) -> Backend:
-    backend = EndpointBackend(config, batch_size)
+def _connect(turns: Turns, terminal: Terminal, batch_size: int) -> Backend:
+    backend, settings = EndpointBackend(turns.config, batch_size), turns.config.generate
     trial = turns.question([{"role": "user", "content": "Hi"}], None, "trial")
     if isinstance(trial, Refusal):
         raise UserError(f"Not even the prompt 'Hi' can be answered: {trial.reason}.")
-    _say(
-        launch, f"Generating through {config.generate.endpoint}, {batch_size} at a time, {_sampling_in_words(config)}."
-    )
+    terminal.say(f"Generating through {settings.endpoint}, {batch_size} at a time, {_sampling_in_words(settings)}.")
     if not backend.probe(replace(trial, max_new_tokens=1)):
-        _say(
-            launch,
+        terminal.say(
             "warning: the endpoint returns no token ids, or renders the prompt unlike the target's own template."
-            " Only the text is kept, and tokenising it again may not give the ids that the target wrote.",
+            " Only the text is kept, and tokenising it again may not give the ids that the target wrote."
         )
     return backend
 
 
-def _load(config: RunConfig, launch: Launch, tokenizer: Any, batch_size: int, context_tokens: int) -> Backend:
-    device, settings, precision = _device(config, launch), config.generate, _precision(config)
-    if config.target.precision == "fp8":
-        _say(launch, "warning: target.precision is fp8, but generate decodes in bf16.")
-    _say(launch, f"Generating on {device.type} in {precision}, {batch_size} at a time, {_sampling_in_words(config)}.")
-    model = load_whole(config.target, device, torch.float32 if precision == "fp32" else torch.bfloat16)
-    stop_ids = stop_token_ids(model, tokenizer)
+def _load(turns: Turns, terminal: Terminal, batch_size: int, device: torch.device) -> Backend:
+    target, settings, precision = turns.config.target, turns.config.generate, _precision(turns.config)
+    if target.precision == "fp8":
+        terminal.say("warning: target.precision is fp8, but generate decodes in bf16.")
+    terminal.say(f"Generating on {device.type} in {precision}, {batch_size} at a time, {_sampling_in_words(settings)}.")
+    model = load_whole(target, device, DTYPES[precision])
+    stop_ids = stop_token_ids(model, turns.tokenizer)
     engine = Engine(
         model,
         batch_size=batch_size,
-        context_tokens=context_tokens,
+        context_tokens=turns.context_tokens,
         sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
         stop_ids=stop_ids,
         cuda_graphs=settings.cuda_graphs,
     )
-    return LocalBackend(engine, tokenizer, stop_ids)
+    return LocalBackend(engine, turns.tokenizer, stop_ids)
 
 
-def _device(config: RunConfig, launch: Launch) -> torch.device:
-    if local_device().type == "cpu":
-        if "OMP_NUM_THREADS" not in os.environ:
-            # The launcher leaves every rank to claim all the cores.
-            torch.set_num_threads(max(1, torch.get_num_threads() // launch.local_ranks))
-        return torch.device("cpu")
+def _own_device(config: RunConfig, launch: Launch) -> torch.device:
+    if (device := pick_device()).type == "cpu":
+        share_cores(launch.local_ranks)
+        return device
     index = 0 if config.topology.share_gpu else launch.local_rank
     if index >= torch.cuda.device_count():
         raise UserError(f"Local rank {index} has no GPU; launch fewer ranks, or set topology.share_gpu=true.")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return pick_device(f"cuda:{index}")
 
 
-def _sampling_in_words(config: RunConfig) -> str:
-    settings = config.generate
+def _sampling_in_words(settings: GenerateConfig) -> str:
     if settings.temperature == 0:
         return "greedy"
     return f"temperature {settings.temperature}, top_p {settings.top_p}, top_k {settings.top_k or 'off'}"

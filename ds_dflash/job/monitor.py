@@ -5,9 +5,15 @@ import time
 
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.planning.throughput import Costs, predict, splits
+from ds_dflash.training.checkpoints.history import BEST
 from ds_dflash.training.setup import Setup
 
 _MOSTLY, _WORTH_IT, _SETTLED_POINTS = 0.5, 1.1, 3
+_SHOWN = {
+    "train/loss": "loss {:.3f}",
+    "train/accepted_length": "accepted {:.2f}",
+    "perf/tokens_per_s": "{:,.0f} tokens/s",
+}
 
 
 def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait: float) -> str | None:
@@ -34,51 +40,44 @@ def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait
 class Monitor:
     """Rates are over the time since the last logged point, evaluation and checkpoints included."""
 
-    def __init__(self, setup: Setup, rank: Rank, step: int, inherited_length: float = 0.0) -> None:
-        self._setup, self._rank = setup, rank
-        self._start = self._last = step, time.perf_counter()
+    def __init__(self, setup: Setup, rank: Rank, step: int) -> None:
+        self._setup, self._rank, self._last = setup, rank, (step, time.perf_counter())
         self._figures = self._read_figures()
         self._waits: dict[int, float] = {}
         self._points, self._hinted, self._warned = 0, False, False
-        self._inherited_length = inherited_length
 
-    def training(self, step: int, metrics: dict[str, float]) -> None:
-        """Log a point of training metrics, with the speed."""
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        """Takes both training metrics and held-out ones. It tells of an MLflow outage once."""
+        rank = self._rank
+        if BEST in metrics:
+            rank.log(step, metrics)
+            rank.terminal.say(f"step {step}: accepted length on held-out data {metrics[BEST]:.3f}")
+            if not self._points and step == self._last[0]:
+                # An evaluation before the first step is no part of any rate.
+                self._last, self._figures = (step, time.perf_counter()), self._read_figures()
+        else:
+            self._report_training(step, metrics)
+        problem = rank.tracker and rank.tracker.problem
+        if problem and not self._warned:
+            rank.terminal.say(f"warning: MLflow takes no metrics; they are kept for later. {problem}")
+        self._warned = bool(problem)
+
+    def _report_training(self, step: int, metrics: dict[str, float]) -> None:
         setup, terminal, now = self._setup, self._rank.terminal, time.perf_counter()
         rows_per_s = (step - self._last[0]) * setup.rows_per_step / (now - self._last[1])
         self._last, self._points = (step, now), self._points + 1
         metrics = metrics | {"perf/tokens_per_s": rows_per_s * setup.config.data.row_tokens} | self._role_metrics()
-        self.log(step, metrics)
-        terminal.progress(
-            step, setup.steps, metrics, (setup.steps - step) * (now - self._start[1]) / (step - self._start[0])
-        )
+        self._rank.log(step, metrics)
+        figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
+        terminal.progress("step", step, setup.steps, figures)
         waits = metrics["perf/target_wait_fraction"], metrics["perf/drafter_wait_fraction"]
         timely = not self._hinted and self._points >= _SETTLED_POINTS and step < setup.steps
         if timely and (hint := split_hint(setup, rows_per_s, *waits)):
             self._hinted = True
             terminal.say(hint)
 
-    def evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        """Log held-out metrics. Those of step 0 are a warm start's."""
-        self.log(step, metrics)
-        length = metrics["eval/accepted_length"]
-        self._rank.terminal.say(f"step {step}: accepted length on held-out data {length:.3f}")
-        if step == self._setup.steps and length < self._inherited_length:
-            self._rank.terminal.say(
-                f"warning: drafter.init_from was better, at {self._inherited_length:.3f}. "
-                "Keep using it, or train again with a lower train.lr or more steps."
-            )
-
-    def log(self, step: int, metrics: dict[str, float]) -> None:
-        """Send metrics on their way, and tell of an outage once."""
-        if (tracker := self._rank.tracker) is not None:
-            tracker.log(step, metrics)
-            if tracker.problem and not self._warned:
-                self._rank.terminal.say(f"warning: MLflow takes no metrics; they are kept for later. {tracker.problem}")
-            self._warned = tracker.problem is not None
-
     def _read_figures(self) -> list[dict[str, float]]:
-        figures = [status.figures for status in self._rank.watchdog.statuses]
+        figures = [status.figures for status in self._rank.statuses]
         figures[self._rank.world.rank] = self._rank.publish()
         return figures
 
@@ -94,8 +93,8 @@ class Monitor:
         stage_waits = [min(self._waits.get(rank, 0.0) for rank in ranks) for ranks in topology.pipelines]
         metrics = {
             "perf/drafter_wait_fraction": max(self._waits.get(rank, 0.0) for rank in topology.drafters),
-            "perf/target_wait_fraction": statistics.fmean(stage_waits or [0.0]),
+            "perf/target_wait_fraction": statistics.fmean(stage_waits),
         }
-        for role, ranks in (("drafter", topology.drafters), ("target", topology.targets or topology.drafters)):
+        for role, ranks in (("drafter", topology.drafters), ("target", topology.targets)):
             metrics[f"memory/{role}_peak_gib"] = max(self._figures[rank].get("peak_gib", 0.0) for rank in ranks)
         return metrics

@@ -1,68 +1,75 @@
-"""Taking the output folder for one job, and making sure that all hosts mean the same one."""
+"""Taking the output folder: for one job, whose hosts must all mean the same one, or to send its metrics."""
 
-import errno
-import fcntl
-import os
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
 
-from ds_dflash.errors import UserError
+from filelock import FileLock, Timeout
+
+from ds_dflash.config.load import load_config
+from ds_dflash.disk import write_whole
+from ds_dflash.errors import UserError, explained
 from ds_dflash.pipeline.rendezvous import World
+from ds_dflash.reporting.mlflow_client import redact
+from ds_dflash.reporting.tracker import Uploader, end_launch
 
 CONFIG = "config.yaml"
 _HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 _PROPAGATION_S = 5
 
 
-def claim(folder: Path, world: World) -> IO[str] | None:
-    """A collective. Rank 0 gets the lock, which lasts while it is kept open and cannot outlive the process."""
-    held = lock(folder, world.job_id) if world.rank == 0 else None
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of the folder. The lock cannot outlive the process."""
+    if (folder / CONFIG).is_file() and not (folder / CONFIG).read_bytes().startswith(_HEADER.encode()):
+        raise UserError(f"output_dir: the run would overwrite your {folder / CONFIG}. Choose another folder.")
+    with explained(f"output_dir: cannot write to {folder}", OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(folder / "lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"output_dir: another job is running in {folder}. Stop it, or choose another.") from None
+    with held:
+        yield
+
+
+def claim(folder: Path, world: World, held: ExitStack) -> None:
+    """A collective. Rank 0 puts the lock in ``held``, and leaves a mark that every host must see."""
+    mark = folder / f"job-{world.job_id}"
+    if world.rank == 0:
+        held.enter_context(lock(folder))
+        mark.touch()
     world.gather("locked")
     deadline = time.monotonic() + _PROPAGATION_S
-    while not (seen := _holder(folder) == world.job_id) and time.monotonic() < deadline:
+    while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-    if blind := {
-        member.host for member, sees in zip(world.members, world.gather("sees", seen), strict=True) if not sees
-    }:
+    seen = zip(world.members, world.gather("sees", mark.exists()), strict=True)
+    if world.rank == 0:
+        mark.unlink()
+    if blind := sorted({member.host for member, sees in seen if not sees}):
         raise UserError(
-            f"output_dir ({folder}) on {', '.join(sorted(blind))} is not the folder that {world.members[0].host} "
+            f"output_dir ({folder}) on {', '.join(blind)} is not the folder that {world.members[0].host} "
             "sees. It must be on a file system that all hosts share."
         )
-    return held
 
 
 def write_config(folder: Path, text: str) -> None:
-    """Replace the last launch's resolved config."""
-    partial = folder / f"{CONFIG}.partial"
     # `ds-dflash sync` needs the password that the MLflow URI may hold, and nobody else does.
-    partial.touch(0o600)
-    partial.write_text(_HEADER + text)
-    partial.replace(folder / CONFIG)
+    write_whole(folder / CONFIG, _HEADER + text, mode=0o600)
 
 
-def lock(folder: Path, holder: str) -> IO[str]:
-    """Keep other jobs out of the folder while the returned file is open."""
-    if (folder / CONFIG).is_file() and not (folder / CONFIG).read_bytes().startswith(_HEADER.encode()):
-        raise UserError(f"output_dir: the run would overwrite your {folder / CONFIG}. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / "lock").open("a")
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        file.truncate(0)
-        file.write(holder)
-        file.flush()
-        # NFS would keep the content from other hosts for as long as the file is open.
-        os.fsync(file.fileno())
-    except OSError as error:
-        if error.errno == errno.EAGAIN:
-            raise UserError(f"output_dir: another job is running in {folder}. Stop it, or choose another.") from None
-        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
-    return file
-
-
-def _holder(folder: Path) -> str | None:
-    try:
-        return (folder / "lock").read_text()
-    except OSError:
-        return None
+def sync_metrics(folder: Path, overrides: Sequence[str]) -> str:
+    """Bring MLflow level with a folder in which no job runs, and return the store's address."""
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} has no {CONFIG}. Name the output_dir of a run.")
+    config = load_config(folder / CONFIG, overrides)
+    with lock(folder):
+        # No job holds the lock, so a launch that has not said how it ended was killed outright.
+        end_launch(folder, "KILLED")
+        uploader = Uploader(folder, config.mlflow)
+        try:
+            uploader.upload()
+        except Exception as error:
+            raise UserError(redact(f"MLflow at {uploader.uri} did not take the metrics: {error}")) from None
+    return redact(uploader.uri)

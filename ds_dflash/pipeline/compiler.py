@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class Compiler:
     """Compiles functions whole: a graph break is an error, not a silent stretch of eager code."""
 
     def __init__(self, backend: Backend, device: torch.device, cache_dir: Path | None = None) -> None:
-        self.backend = backend
+        self.backend, self._codes = backend, set[CodeType]()
         self.sparse = backend == "inductor" and device.type == "cuda"
         """Whether attention can use block masks: only inductor on a GPU has a kernel for them."""
         if cache_dir is not None:
@@ -34,6 +35,7 @@ class Compiler:
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.backend == "none":
             return function
+        self._codes.add(function.__code__)
         options = _INDUCTOR_OPTIONS if self.backend == "inductor" else None
         compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False, options=options)
 
@@ -43,6 +45,11 @@ class Compiler:
             return compiled(*args)
 
         return guarded
+
+    def forget(self) -> None:
+        """Drop the graphs. torch allows each function only a few, which would limit the runs in one process."""
+        for code in self._codes:
+            torch._dynamo.reset_code(code)
 
 
 def forbid_compiling() -> None:

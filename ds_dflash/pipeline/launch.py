@@ -1,24 +1,30 @@
 """What the launcher tells a rank, and the device that follows from it."""
 
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ds_dflash.errors import UserError
 
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
+OUTCOME_FILE = "DS_DFLASH_OUTCOME"
 
 
 @dataclass(frozen=True)
 class Launch:
     """Without a launcher, this is the only rank."""
 
-    rank: int
-    ranks: int
-    node: int
-    local_rank: int
-    local_ranks: int
-    address: str
-    port: int
+    rank: int = 0
+    ranks: int = 1
+    node: int = 0
+    local_rank: int = 0
+    local_ranks: int = 1
+    address: str = "127.0.0.1"
+    port: int = 0
 
     @classmethod
     def from_environment(cls) -> "Launch":
@@ -37,8 +43,25 @@ class Launch:
 
     @property
     def single_host(self) -> bool:
-        """Whether all ranks are on this host."""
         return self.local_ranks == self.ranks
+
+
+@contextmanager
+def kept_environment() -> Iterator[None]:
+    """Undo what a rank, and the libraries that it imports, write into the environment."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def record_outcome(fields: dict[str, Any]) -> None:
+    """``fit`` names a file in which to say how the job ended, as the launcher passes on only a status."""
+    if path := os.environ.get(OUTCOME_FILE):
+        Path(path).write_text(json.dumps(fields))
 
 
 def refuse_other_launchers() -> None:

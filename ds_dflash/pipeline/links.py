@@ -133,18 +133,18 @@ class Links:
         return f"NCCL error: {last_error(None).decode(errors='replace').strip()}"
 
 
-def connect(world: World, topology: Topology, device: torch.device) -> Links:
-    """Make this rank's role the default process group, and return its links."""
-    peers = topology.peers(world.rank)
+def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
+    """Make the ranks of one role the default process group."""
     # DeepSpeed takes the drafters for the whole world, and reads these variables as well as the group.
-    os.environ.update(RANK=str(peers.index(world.rank)), WORLD_SIZE=str(len(peers)), LOCAL_RANK="0")
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(topology.role(world.rank), world.store),
-        rank=peers.index(world.rank),
-        world_size=len(peers),
-        timeout=FOREVER,
-    )
+    os.environ.update(RANK=str(index), WORLD_SIZE=str(count), LOCAL_RANK="0", DS_ACCELERATOR=device.type)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=FOREVER)
+
+
+def connect(world: World, topology: Topology, device: torch.device) -> Links:
+    """Join this rank's role, and return its links."""
+    peers = topology.peers(world.rank)
+    join_role(dist.PrefixStore(topology.role(world.rank), world.store), peers.index(world.rank), len(peers), device)
     links = {
         receiver if sender == world.rank else sender: Link(world, sender, receiver, device)
         for sender, receiver in topology.pairs()

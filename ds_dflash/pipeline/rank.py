@@ -1,25 +1,25 @@
-"""One process's means of taking part in the job."""
+"""One process's part in a job: where it computes, what it is doing, and how it tells the user and the others."""
 
+import itertools
 import os
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
-from ds_dflash.config.load import flatten
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError
 from ds_dflash.pipeline.clock import IdleClock
-from ds_dflash.pipeline.device import local_device
+from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.pipeline.device import pick_device, share_cores
+from ds_dflash.pipeline.flow import Endpoint
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import Links, connect
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.topology import Topology
-from ds_dflash.pipeline.verdict import Outcome
-from ds_dflash.pipeline.watchdog import Watchdog
+from ds_dflash.pipeline.verdict import Outcome, Status
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.reporting.tracker import Tracker, Uploader, end_launch
 
@@ -28,89 +28,93 @@ MLFLOW_PATIENCE_S = 20
 """Within the 30 s that the launcher gives a rank before it kills it."""
 
 
-def check_precision(config: RunConfig, device: torch.device) -> None:
-    """Refuse a precision that the device does not have."""
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    for key, precision in (("train", config.train.precision), ("target", config.target.precision)):
-        if precision == "fp8" and (capability is None or capability < (8, 9)):
-            raise UserError(f"{key}.precision=fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16.")
-        if precision == "bf16" and capability is not None and capability < (8, 0):
-            raise UserError(f"{key}.precision=bf16 needs an Ampere or later GPU; use fp32.")
-
-
 class Rank:
-    """Joins the other ranks and puts itself under the watchdog. Rank 0 leads: it displays and it tracks."""
+    """Making one joins the other ranks. Rank 0 leads: it displays and it tracks."""
 
     def __init__(self, config: RunConfig, launch: Launch) -> None:
-        self._config, self.leads = config, launch.rank == 0
-        self.device = local_device()
+        self.config, self.leads, self.role = config, launch.rank == 0, Status.role
+        self.device, self.terminal = pick_device(), Terminal(self.leads)
         os.environ["DS_ACCELERATOR"] = self.device.type
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.local_ranks))
-        self.terminal = Terminal(self.leads)
+        share_cores(launch.local_ranks)
+        self.compiler = Compiler(config.compile.backend, self.device, config.compile_cache)
         self.tracker: Tracker | None = None
         self.tracked = False
         """Whether the lead has opened the MLflow run."""
+        self.links: Links | None = None
+        """Kept here so that they last as long as the process, which ends only when all are done."""
+        self.stop = self.can_save = False
+        """Until training starts there is nothing to save, so a request to stop ends the job at once."""
         self.rescue: Callable[[Outcome], None] = lambda _: None
         """Saves what it can when the job has failed."""
-        self._idle = IdleClock(self.device)
+        self.proposal: Outcome | None = None
+        self.proposed = threading.Event()
+        self.statuses = [Status()] * launch.ranks
+        """What each rank last said, if a watchdog is there to listen."""
+        self._figures: dict[str, float] = {}
+        self._idle, self._beats = IdleClock(self.device), itertools.count(1)
         if launch.ranks > 1:
             self.announce(f"waiting for all {launch.ranks} ranks to join")
         self.world = World(launch, config.failure.join_timeout_s)
-        limits = {key: value for key, value in flatten(config).items() if key.endswith("timeout_s")}
-        self.watchdog = Watchdog(self.world, limits, self._farewell)
+        self.working("starting", "failure.startup_timeout_s")
+
+    def working(self, activity: str, limit: str | None = "failure.timeout_s") -> None:
+        """Say what this rank is now doing by itself, and which config key bounds it."""
+        self._activity = activity, limit, time.monotonic()
+
+    def waiting(self, activity: str) -> None:
+        """Say that this rank now depends on others."""
+        self.working(activity, None)
 
     def announce(self, phase: str) -> None:
         """Show the user which part of start-up the lead is in."""
-        self.terminal.table([("start-up", phase)])
+        self.terminal.say(f"start-up  {phase}")
 
-    def starting(self, activity: str) -> None:
-        """Begin a part of start-up."""
+    def starting(self, activity: str, limit: str | None = "failure.startup_timeout_s") -> None:
+        """Begin a part of start-up. One that depends on other ranks has no ``limit``."""
         self.announce(activity)
-        self.watchdog.working(activity, "failure.startup_timeout_s")
+        self.working(activity, limit)
 
-    def awaiting(self, activity: str) -> None:
-        """Begin a part of start-up that depends on other ranks."""
-        self.announce(activity)
-        self.watchdog.waiting(activity)
-
-    def connect(self, topology: Topology) -> Links:
-        """The links are kept here so that they last as long as the process, which ends only when all are done."""
-        self.awaiting("connecting to the other ranks")
-        self._links = connect(self.world, topology, self.device)
-        self.watchdog.link_error = self._links.nccl_error
-        return self._links
+    def connect(self, topology: Topology) -> Endpoint:
+        self.links = connect(self.world, topology, self.device)
+        return Endpoint(self.world.rank, topology, self.links, self._idling)
 
     def meet_to_evaluate(self, step: int) -> None:
         """Wait for all ranks. A drafter comes once it has copied that step's state."""
         self.world.gather(f"evaluation/{step}")
 
-    @contextmanager
-    def idle(self, purpose: str) -> Iterator[None]:
-        """Wraps a wait for the other role."""
-        self.watchdog.waiting(purpose)
-        with self._idle.waiting():
-            yield
-        self.watchdog.working("going on with the row that it waited for")
-        self.publish()
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self.tracker is not None:
+            self.tracker.log(step, metrics)
 
     def publish(self) -> dict[str, float]:
-        """This rank's idle seconds, its clock and its peak memory, which the heartbeat then carries."""
+        """This rank's idle seconds, its clock and its peak memory, which its status then carries."""
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if self.device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(self.device)
-        self.watchdog.figures = {"idle_s": self._idle.seconds, "clock_s": time.perf_counter(), "peak_gib": peak / 2**30}
-        return self.watchdog.figures
+        self._figures = {"idle_s": self._idle.seconds, "clock_s": time.perf_counter(), "peak_gib": peak / 2**30}
+        return self._figures
 
-    def _farewell(self, outcome: Outcome, speaks: bool) -> None:
-        folder, status = self._config.output_dir, _STATUS[outcome.state]
-        self.terminal.end_progress()
-        if outcome.state == "failed" and speaks:
-            self.terminal.error(
-                outcome.message + (f"\nEach rank's log is in {folder / 'logs'}." if outcome.culprit is not None else "")
-            )
-        elif speaks:
-            self.terminal.say(outcome.message)
+    def status(self) -> Status:
+        activity, limit, since = self._activity
+        return Status(self.role, activity, limit, time.monotonic() - since, next(self._beats), self.stop, self._figures)
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether any rank has been asked to stop."""
+        return self.stop or any(status.stop for status in self.statuses)
+
+    def propose(self, outcome: Outcome) -> None:
+        """Say how the job ends, unless that has been said. Any thread may."""
+        self.proposal = self.proposal or outcome
+        self.proposed.set()
+
+    def end(self, outcome: Outcome, speaks: bool) -> None:
+        """Tell the user if this rank ``speaks`` for its host, save what can be saved, and close the MLflow run."""
+        folder, status = self.config.output_dir, _STATUS[outcome.state]
+        self.terminal.close()
+        if speaks:
+            logs = "" if outcome.culprit is None else f"\nEach rank's log is in {folder / 'logs'}."
+            (self.terminal.error if outcome.state == "failed" else self.terminal.say)(outcome.message + logs)
         if outcome.state == "failed":
             self.rescue(outcome)
         if self.tracker is not None:
@@ -121,6 +125,14 @@ class Rank:
             closer.start()
             closer.join(MLFLOW_PATIENCE_S)
 
+    @contextmanager
+    def _idling(self, purpose: str) -> Iterator[None]:
+        self.waiting(purpose)
+        with self._idle.waiting():
+            yield
+        self.working("going on with the row that it waited for")
+        self.publish()
+
     def _close_for_the_lead(self, status: str) -> None:
-        end_launch(self._config.output_dir, status)
-        Uploader(self._config.output_dir, self._config.mlflow).upload()
+        end_launch(self.config.output_dir, status)
+        Uploader(self.config.output_dir, self.config.mlflow).upload()

@@ -12,7 +12,7 @@ from ds_dflash.errors import UserError
 
 @dataclass(frozen=True)
 class Topology:
-    """Row r is made by pipeline r mod P and trained on by drafter r mod D. Ranks with both roles have no pipelines."""
+    """Row r is made by pipeline r mod P and trained on by drafter r mod D, which may be the same rank."""
 
     hosts: tuple[int, ...]
     """The host of each rank."""
@@ -22,12 +22,19 @@ class Topology:
 
     @property
     def targets(self) -> tuple[int, ...]:
-        """All target ranks."""
         return tuple(rank for pipeline in self.pipelines for rank in pipeline)
 
+    @property
+    def colocated(self) -> bool:
+        """Whether every rank has both roles."""
+        return self.targets == self.drafters
+
+    def roles(self, rank: int) -> set[str]:
+        return {role for role, ranks in (("target", self.targets), ("drafter", self.drafters)) if rank in ranks}
+
     def role(self, rank: int) -> str:
-        """``target``, ``drafter`` or ``both``."""
-        return "both" if not self.pipelines else "drafter" if rank in self.drafters else "target"
+        """For messages: ``target``, ``drafter`` or ``both``."""
+        return "both" if self.colocated else self.roles(rank).pop()
 
     def peers(self, rank: int) -> tuple[int, ...]:
         """The ranks of the same role."""
@@ -61,7 +68,8 @@ class Topology:
         """Every (sender, receiver), in the order in which all ranks connect them."""
         rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
         between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]
-        return between + [(self.pipeline_for(row)[-1], self.drafter_for(row)) for row in rows]
+        to_drafters = [(self.pipeline_for(row)[-1], self.drafter_for(row)) for row in rows]
+        return between + [(sender, receiver) for sender, receiver in to_drafters if sender != receiver]
 
     def crossing_share(self) -> float:
         """The share of hidden states that go from one host to another."""
@@ -119,7 +127,7 @@ def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
 
     Rank 0 is always a drafter, so that the progress display is on the first host.
     """
-    _, drafters = split_ranks(config, len(hosts))
+    apart, drafters = split_ranks(config, len(hosts))
     slots, stages = Counter(hosts), config.target_stages
     order = sorted(range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -slots[hosts[rank]], rank))
     whole, spare = [], []
@@ -128,6 +136,6 @@ def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
         cut = len(free) - len(free) % stages
         whole += free[:cut]
         spare += free[cut:]
-    targets = whole + spare
+    targets = whole + spare if apart else order
     pipelines = tuple(tuple(targets[start : start + stages]) for start in range(0, len(targets), stages))
     return Topology(tuple(hosts), tuple(order[:drafters]), pipelines)

@@ -33,6 +33,8 @@ class Outcome:
     culprit: int | None = None
     lost: bool = False
     """The culprit is dead or out of reach, so it cannot clean up after itself."""
+    mistake: bool = False
+    """The failure is a ``UserError``."""
 
 
 def describe(rank: int, members: Sequence[Member], status: Status) -> str:

@@ -1,35 +1,44 @@
 """Compiling before training, one turn at a time, so that the first rank of a role fills the cache for the others."""
 
+import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import torch
 
 from ds_dflash.pipeline.compiler import compile_counts, forbid_compiling
-from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.pipeline.watchdog import Watchdog
+from ds_dflash.pipeline.rank import Rank
 
 
-def warm_up(
-    world: World,
-    watchdog: Watchdog,
-    turns: Sequence[Sequence[int]],
-    rehearse: Callable[[], None],
-    announce: Callable[[Sequence[int]], None],
-    report: Callable[[dict[str, Any]], None],
-) -> list[dict[str, Any]]:
-    """Call ``rehearse`` in this rank's turn; it must use no collective. Returns every rank's record, by rank."""
-    records = {}
+def warm_up(rank: Rank, turns: Sequence[Sequence[int]], rehearsals: Sequence[Callable[[], None]], step: int) -> None:
+    """Call the ``rehearsals`` in this rank's turn; they must use no collective. The times are logged at ``step``."""
+    world, records = rank.world, {}
+    # Loading is over everywhere before the first turn, so that a turn has the machine to itself.
+    rank.starting("waiting for the other ranks to load", limit=None)
+    world.gather("loaded")
     for turn in turns:
-        announce(turn)
+        rank.announce(f"warming up rank{'s' * (len(turn) > 1)} {', '.join(map(str, turn))}")
         if world.rank in turn:
-            watchdog.working("taking its warm-up turn", "warmup.timeout_s")
-            started = time.time()
-            rehearse()
-            record = {"rank": world.rank, "role": watchdog.role, "started": started, "finished": time.time()}
-            world.put(f"warmup/{world.rank}", record | compile_counts())
-        for rank in turn:
-            watchdog.waiting(f"waiting for rank {rank} to warm up")
-            records[rank] = world.get(f"warmup/{rank}")
-            report(records[rank])
+            _take_turn(rank, rehearsals)
+        for other in turn:
+            rank.waiting(f"waiting for rank {other} to warm up")
+            record = records[other] = world.get(f"warmup/{other}")
+            seconds, counts = record["finished"] - record["started"], "{graphs} graphs, {cache_hits} cache hits"
+            rank.terminal.say(f"warm-up   rank {other} ({record['role']}): {seconds:.1f} s, {counts.format(**record)}")
+            rank.log(step, {f"warmup/rank_{other}_s": seconds})
     forbid_compiling()
-    return [records[rank] for rank in sorted(records)]
+    if rank.leads:
+        by_rank = [records[other] for other in sorted(records)]
+        (rank.config.output_dir / "warmup.json").write_text(json.dumps(by_rank, indent=1))
+
+
+def _take_turn(rank: Rank, rehearsals: Sequence[Callable[[], None]]) -> None:
+    rank.working("taking its warm-up turn", "warmup.timeout_s")
+    started, before = time.time(), compile_counts()
+    for rehearse in rehearsals:
+        rehearse()
+    torch.get_device_module(rank.device).synchronize()
+    rank.publish()
+    record = {"rank": rank.world.rank, "role": rank.role, "started": started, "finished": time.time()}
+    counts = {key: count - before[key] for key, count in compile_counts().items()}
+    rank.world.put(f"warmup/{rank.world.rank}", record | counts)

@@ -6,7 +6,6 @@ The main thread may be blocked for good inside NCCL, so it is a thread of the wa
 import contextlib
 import ctypes
 import faulthandler
-import itertools
 import os
 import signal
 import socket
@@ -15,15 +14,17 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from ds_dflash.config.load import flatten
 from ds_dflash.pipeline.heartbeat import PERIOD_S, Heartbeat
-from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.pipeline.verdict import Outcome, Status, describe, judge, judge_broken_link
+from ds_dflash.pipeline.launch import record_outcome
+from ds_dflash.pipeline.rank import Rank
+from ds_dflash.pipeline.verdict import Outcome, describe, judge, judge_broken_link
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
@@ -33,59 +34,24 @@ _STORE_PATIENCE_S = 5
 
 
 class Watchdog:
-    """``limits`` are seconds by config key. ``farewell`` gets the outcome and whether this rank speaks for its host."""
+    """Watches a launched rank from outside its work, which never needs to know of it."""
 
-    def __init__(self, world: World, limits: Mapping[str, float], farewell: Callable[[Outcome, bool], None]) -> None:
-        self._world, self._limits, self._farewell = world, limits, farewell
-        self.role = Status.role
-        self.figures: dict[str, float] = {}
-        """Published with the heartbeat."""
-        self.can_save = False
-        """Until training starts there is nothing to save, so a stop request ends the job at once."""
-        self.link_error: Callable[[], str | None] = lambda: None
-        """Asked four times a second, since the main thread may never come back from a link that has failed."""
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._world = rank, rank.world
+        self._limits = {key: value for key, value in flatten(rank.config).items() if key.endswith("timeout_s")}
         self._broken_link: tuple[str, float] | None = None
-        self._stop, self._beats = False, itertools.count(1)
-        self.working("starting", "failure.startup_timeout_s")
-        self._neighbours = {
-            rank: _process(member.pid) for rank, member in enumerate(world.members) if member.node == world.launch.node
-        }
+        members, node = enumerate(rank.world.members), rank.world.launch.node
+        self._neighbours = {number: _process(member.pid) for number, member in members if member.node == node}
         self._launchers = [parent for parent in psutil.Process().parents()[:2] if _is_launcher(parent)]
         self._signals = _catch_stop_signals()
-        self._heartbeat = Heartbeat(world, self._status)
+        self._heartbeat = Heartbeat(rank)
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
-    def working(self, activity: str, limit: str = "failure.timeout_s") -> None:
-        """Say what this rank is now doing by itself, and which config key bounds it."""
-        self._activity: tuple[str, str | None, float] = activity, limit, time.monotonic()
-
-    def waiting(self, activity: str) -> None:
-        """Say that this rank now depends on others."""
-        self._activity = activity, None, time.monotonic()
-
-    @property
-    def statuses(self) -> list[Status]:
-        """What each rank last said."""
-        return self._heartbeat.statuses
-
-    @property
-    def stop_requested(self) -> bool:
-        """Whether any rank has been asked to stop."""
-        return self._stop or any(status.stop for status in self.statuses)
-
-    def propose(self, outcome: Outcome) -> None:
-        """Say how the job ends, unless a rank has done so already. Any thread may."""
-        self._heartbeat.proposal = self._heartbeat.proposal or outcome
-        self._heartbeat.wake.set()
-
-    def end(self, outcome: Outcome) -> NoReturn:
-        """Propose how the job ends, and wait for the end."""
-        self.propose(outcome)
-        self.linger()
-
-    def linger(self, activity: str = "waiting for the job to end") -> NoReturn:
-        """Wait for the end."""
-        self.waiting(activity)
+    def end(self, outcome: Outcome | None, activity: str = "waiting for the job to end") -> NoReturn:
+        """Propose how the job ends, if this rank knows, and wait for the end."""
+        if outcome is not None:
+            self._rank.propose(outcome)
+        self._rank.waiting(activity)
         while True:
             time.sleep(60)
 
@@ -94,27 +60,25 @@ class Watchdog:
         if not secondhand:
             self.end(Outcome("failed", self._report(problem)))
         self._broken_link = self._broken_link or (self._report(problem), time.monotonic())
-        self.linger(self._activity[0])
+        self.end(None, self._rank.status().activity)
 
     def _report(self, problem: str) -> str:
-        status = self._status()
+        status = self._rank.status()
         return f"{describe(self._world.rank, self._world.members, status)} failed while {status.activity}: {problem}"
 
-    def _status(self) -> Status:
-        activity, limit, since = self._activity
-        return Status(self.role, activity, limit, time.monotonic() - since, next(self._beats), self._stop, self.figures)
-
     def _run(self) -> None:
-        heartbeat = self._heartbeat
-        outcome = Outcome("failed")
+        heartbeat, rank, outcome = self._heartbeat, self._rank, Outcome("failed")
         try:
             self._rewind_last_resort()
-            while not heartbeat.settled.wait(PERIOD_S) and not heartbeat.proposal:
+            while not heartbeat.settled.wait(PERIOD_S) and not rank.proposal:
                 self._rewind_last_resort()
                 if verdict := self._look():
-                    self.propose(verdict)
+                    rank.propose(verdict)
             heartbeat.settled.wait(_STORE_PATIENCE_S)
-            outcome = heartbeat.outcome or heartbeat.proposal or self._store_lost()
+            # With neither, the store is gone, and so rank 0.
+            ending = heartbeat.outcome or rank.proposal or judge(self._world.members, rank.statuses, [0], [], {})
+            assert ending is not None
+            outcome = ending
             self._leave(outcome)
         except Exception:
             traceback.print_exc()
@@ -129,29 +93,26 @@ class Watchdog:
         faulthandler.dump_traceback_later(self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True)
 
     def _look(self) -> Outcome | None:
+        rank, members = self._rank, self._world.members
         with contextlib.suppress(BlockingIOError):
-            self._stop |= any(number in STOP_SIGNALS for number in self._signals[0].recv(64))
+            rank.stop |= any(number in STOP_SIGNALS for number in self._signals[0].recv(64))
         # A killed `deepspeed` command passes nothing on to its ranks.
-        self._stop |= not all(map(_alive, self._launchers))
-        dead = [rank for rank, process in self._neighbours.items() if not _alive(process)]
+        rank.stop |= not all(map(_alive, self._launchers))
+        dead = [number for number, process in self._neighbours.items() if not _alive(process)]
         silences = [time.monotonic() - heard for heard in self._heartbeat.heard]
         # Not hearing even itself, a rank has lost the store, and so rank 0; that says nothing of the others.
         if silences[self._world.rank] > self._limits["failure.silence_timeout_s"] / 2:
             silences = [silences[0]] + [0.0] * (len(silences) - 1)
-        verdict = judge(self._world.members, self.statuses, dead, silences, self._limits)
-        if self._broken_link is None and (problem := self.link_error()):
+        verdict = judge(members, rank.statuses, dead, silences, self._limits)
+        # The main thread may never come back from a link that has failed.
+        if self._broken_link is None and rank.links and (problem := rank.links.nccl_error()):
             self._broken_link = self._report(problem), time.monotonic()
         if verdict is None and self._broken_link is not None:
             report, since = self._broken_link
-            verdict = judge_broken_link(self._world.members, self.statuses, silences, report, time.monotonic() - since)
-        if verdict is None and self._stop and not self.can_save:
+            verdict = judge_broken_link(members, rank.statuses, silences, report, time.monotonic() - since)
+        if verdict is None and rank.stop and not rank.can_save:
             return Outcome("stopped", "Stopped before training began.")
         return verdict
-
-    def _store_lost(self) -> Outcome:
-        outcome = judge(self._world.members, self.statuses, [0], [], self._limits)
-        assert outcome is not None
-        return outcome
 
     def _leave(self, outcome: Outcome) -> None:
         rank = self._world.rank
@@ -161,7 +122,9 @@ class Watchdog:
         speaks = rank == 0 if outcome.state != "failed" else self._claim_voice(outcome)
         if speaks and outcome.lost and outcome.culprit != rank:
             _put_down(self._neighbours.get(-1 if outcome.culprit is None else outcome.culprit))
-        self._farewell(outcome, speaks)
+        if speaks:
+            record_outcome(asdict(outcome))
+        self._rank.end(outcome, speaks)
         if rank == 0:
             self._heartbeat.all_told.wait(_STORE_PATIENCE_S)
 

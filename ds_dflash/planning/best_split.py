@@ -11,16 +11,15 @@ from ds_dflash.config.deepspeed import BATCH_KEYS, engine_settings, read_deepspe
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import DTYPES, check_precision
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.rank import check_precision
+from ds_dflash.pipeline.device import device_name
 from ds_dflash.planning import timing
 from ds_dflash.planning.memory import GIB, colocated_bytes, drafter_bytes, fits, stage_bytes, stages_needed
 from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload, training_dtype
 from ds_dflash.training.setup import Setup, resolve
-
-_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 
 def plan(
@@ -60,7 +59,7 @@ def plan(
         colocated = described(predict(costs, 0, ranks, 1, setup.rows_per_step, traffic))
         colocated |= {"both_gib": need / GIB, "fits": fits(need, capacity) if capacity else None}
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "device": device_name(device),
         "target_stages": stages,
         "rows": rows,
         "seconds": asdict(costs),
@@ -74,7 +73,8 @@ def link_traffic(setup: Setup, link_gb_per_s: float) -> Traffic:
     """A row's payload, and the drafter's gradients and weights, over a link of that speed."""
     settings, size = engine_settings(setup.config, 1), training_dtype(setup).itemsize
     row = sum(tensor.nbytes for tensor in new_payload(setup, torch.device("meta")).tensors())
-    gradient_size = _SIZES.get(settings.get("communication_data_type", ""), size)
+    sent_as = settings.get("communication_data_type")
+    gradient_size = size if sent_as is None else DTYPES.get(sent_as, torch.float16).itemsize
     parameters, rate = count_parameters(setup.shape), link_gb_per_s * 1e9
     exchanges_per_row = setup.config.train.draws_per_row if settings["zero_optimization"]["stage"] == 2 else 0
     return Traffic(row / rate, parameters * gradient_size / rate, parameters * size / rate, exchanges_per_row)
@@ -89,4 +89,6 @@ def measure(setup: Setup, device: torch.device) -> Costs:
         gc.collect()
     role, payload = DrafterRole(setup, device, compiler), timing.random_payload(setup, device)
     row = timing.seconds(timing.drafter_row(role, payload), device)
-    return Costs(max(target_times), row, timing.optimizer_seconds(role, payload))
+    costs = Costs(max(target_times), row, timing.optimizer_seconds(role, payload))
+    compiler.forget()
+    return costs

@@ -1,13 +1,15 @@
 """How much device memory each role needs, by arithmetic."""
 
-import math
 from dataclasses import replace
 
 import torch
 
+from ds_dflash.config.arguments import check_positive
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.slots import CHUNK_SLOTS
 from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.pipeline.device import pick_device
 from ds_dflash.training.setup import Setup
 
 GIB = 2**30
@@ -18,7 +20,7 @@ _USABLE = 0.92
 def drafter_bytes(setup: Setup, drafters: int) -> int:
     """Weights, gradients, this rank's share of the optimizer, the head, activations and receive buffers."""
     config, shape = setup.config, setup.shape
-    size = 4 if config.train.precision == "fp32" else 2
+    size = DTYPES[config.train.precision].itemsize
     parameters, head = count_parameters(shape), shape.vocab_size * shape.hidden_size
     # Masters, two moments and an fp32 gradient are shared out.
     state = parameters * (2 * size + 16 // drafters) + head * size
@@ -33,7 +35,7 @@ def drafter_bytes(setup: Setup, drafters: int) -> int:
 def stage_bytes(setup: Setup, stages: int) -> list[int]:
     """For each stage: its weights, one layer's activations and its send buffers."""
     config, facts = setup.config, setup.facts
-    size = 4 if config.target.precision == "fp32" else 2
+    size = DTYPES[config.target_precision].itemsize
     table = facts.vocab_size * facts.hidden_size * size
     activations = config.data.row_tokens * (3 * facts.intermediate_size + 12 * facts.hidden_size)
     needs = []
@@ -62,10 +64,9 @@ def fits(need: int, capacity: int) -> bool:
 def gpu_capacity(gib: float | None = None) -> int | None:
     """Bytes on one GPU: as given, else as found here, else unknown."""
     if gib is not None:
-        if not 0 < gib < math.inf:
-            raise UserError("--gpu-gib must be a number above 0.")
+        check_positive("--gpu-gib", gib)
         return int(gib * GIB)
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+    return torch.cuda.get_device_properties(0).total_memory if pick_device().type == "cuda" else None
 
 
 def stages_needed(setup: Setup, capacity: int) -> int:

@@ -7,11 +7,33 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.export.card import engine_warnings
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.planning.memory import GIB, colocated_bytes, drafter_bytes, stage_bytes
-from ds_dflash.reporting.text import plural
+from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import check_precision
+from ds_dflash.pipeline.device import pick_device
+from ds_dflash.planning.memory import GIB, check_target_fits, colocated_bytes, drafter_bytes, gpu_capacity, stage_bytes
+from ds_dflash.reporting.text import labelled, plural
 from ds_dflash.target.facts import RECURRENT_LAYER
 from ds_dflash.training.drafter_defaults import warm_start_notes
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.training.zero_engine import checked_settings
+
+_ROLE_WORDS = {"drafter": "drafters", "target": "targets", "both": "both roles"}
+
+
+def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
+    """Make all of a launch's checks that need no weights, and describe the run."""
+    setup = resolve(config, [0] * ranks)
+    checked_settings(setup.config, len(setup.topology.drafters))
+    lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."
+    try:
+        check_precision(setup.config, pick_device())
+    except UserError as refusal:
+        # The config may be meant for another machine.
+        lines.append(("note", f"This machine cannot run it: {refusal}"))
+    if capacity := gpu_capacity(gpu_gib):
+        check_target_fits(setup, capacity)
+        fit = f"The target fits GPUs of {capacity / GIB:.3g} GiB in {plural(config.topology.target_stages, 'stage')}."
+    return f"{labelled(lines)}\nThe config and the data are valid. {fit}"
 
 
 def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
@@ -24,7 +46,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     drafter_memory = drafter_bytes(setup, drafters) / GIB
     split = f"{len(topology.targets)} target + {drafters} drafter ranks"
     memory = f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"
-    if not topology.pipelines:
+    if topology.colocated:
         split = "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
         memory = f"about {colocated_bytes(setup, drafters) / GIB:.1f} GiB for a target and a drafter together"
     epochs = setup.steps * setup.rows_per_step / stats.rows
@@ -73,11 +95,11 @@ def _loss(config: RunConfig) -> str:
 def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     topology, lines = setup.topology, []
     for host in dict.fromkeys(host_names):
-        roles = {"drafters" if topology.pipelines else "both roles": topology.drafters, "targets": topology.targets}
-        here = {role: [rank for rank in ranks if host_names[rank] == host] for role, ranks in roles.items()}
+        own = [rank for rank, name in enumerate(host_names) if name == host]
+        here = {words: [rank for rank in own if topology.role(rank) == role] for role, words in _ROLE_WORDS.items()}
         lines.append(("host", f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks)))
     if len(lines) > 1:
-        crossing = [f"{topology.crossing_share():.0%} of the hidden states"] if topology.pipelines else []
+        crossing = [] if topology.colocated else [f"{topology.crossing_share():.0%} of the hidden states"]
         if len({topology.hosts[rank] for rank in topology.drafters}) > 1:
             crossing.append("the drafters' gradients and weights")
         if any(len({topology.hosts[rank] for rank in ranks}) > 1 for ranks in topology.pipelines):

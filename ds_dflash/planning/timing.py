@@ -5,21 +5,19 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import count, pairwise
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.pipeline.links import join_role
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import Payload, new_payload, training_dtype
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.target_role import TargetRole
-
-if TYPE_CHECKING:
-    from ds_dflash.training.zero_engine import ZeroEngine
+from ds_dflash.training.zero_engine import ZeroEngine
 
 Work = Callable[[], object]
 
@@ -76,14 +74,11 @@ def drafter_row(role: DrafterRole, payload: Payload) -> Work:
     return work
 
 
-def lone_engine(role: DrafterRole, config: RunConfig) -> "ZeroEngine":
+def lone_engine(role: DrafterRole, config: RunConfig) -> ZeroEngine:
     """A DeepSpeed engine whose world is this process."""
-    from ds_dflash.training.zero_engine import ZeroEngine
-
-    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not dist.is_initialized():
-        backend = "nccl" if role.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        join_role(dist.HashStore(), 0, 1, role.device)
     return ZeroEngine(role.objective, config, training_dtype(role.setup))
 
 

@@ -1,12 +1,65 @@
-"""Reaching an MLflow store, for training and evaluation alike."""
+"""The MLflow client of training and evaluation alike. Only this file imports MLflow, and only when it is needed."""
 
+import logging
 import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
+_BATCH = 1000
+_log = logging.getLogger(__name__)
+
+
+class MlflowRun:
+    """One run in one store. It gives up on a dead server in seconds, where MLflow's default tries for minutes."""
+
+    def __init__(self, uri: str, retries: int, run_id: str | None = None) -> None:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", str(retries))
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+        # MLflow starts its telemetry on import.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        self._mlflow, self.client, self.id = mlflow, mlflow.MlflowClient(uri), run_id
+
+    def experiment_id(self, name: str) -> str:
+        """Creates the experiment if the store has none of that name."""
+        found = self.client.get_experiment_by_name(name)
+        return found.experiment_id if found else self.client.create_experiment(name)
+
+    def create(self, experiment: str, name: str) -> None:
+        self.id = self.client.create_run(self.experiment_id(experiment), run_name=name).info.run_id
+
+    def exists(self) -> bool:
+        try:
+            return self.id is not None and self.client.get_run(self.id).info.lifecycle_stage == "active"
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def log_metrics(self, points: Iterable[tuple[str, float, int, int]]) -> None:
+        """Each has a name, a value, a time in milliseconds and a step."""
+        metrics = [self._mlflow.entities.Metric(*point) for point in points]
+        for start in range(0, len(metrics), _BATCH):
+            self.client.log_batch(self.id, metrics=metrics[start : start + _BATCH])
+
+    def log_settings(self, given: Mapping[str, Any]) -> None:
+        """MLflow refuses a second value for a parameter, so one that a later launch changes becomes a tag."""
+        entities, first = self._mlflow.entities, self.client.get_run(self.id).data.params
+        settings = {key: str(value)[:6000] for key, value in given.items()}
+        params = [entities.Param(key, value) for key, value in settings.items() if key not in first]
+        changed = {key: value for key, value in settings.items() if first.get(key, value) != value}
+        tags = [entities.RunTag(f"resumed.{key}", value) for key, value in changed.items()]
+        self.client.log_batch(self.id, params=params, tags=tags)
+
+    def log_config(self, text: str) -> None:
+        try:
+            self.client.log_text(self.id, text, "config.yaml")
+        except (OSError, ImportError):
+            # A server may name an artifact store that only it can reach; that must not hold back the metrics.
+            _log.exception("The config could not be stored as an MLflow artifact")
 
 
 def named_uri(configured: str | None) -> str | None:
@@ -17,23 +70,6 @@ def named_uri(configured: str | None) -> str | None:
 def tracking_uri(configured: str | None) -> str:
     """The store that the user has named, else a SQLite file in the working folder."""
     return named_uri(configured) or f"sqlite:///{Path('mlflow.db').absolute()}"
-
-
-def connect(uri: str, retries: int) -> "MlflowClient":
-    """A client that gives up on a dead server in seconds, where MLflow's default tries for minutes."""
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", str(retries))
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
-    # MLflow starts its telemetry on import.
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    from mlflow import MlflowClient
-
-    return MlflowClient(uri)
-
-
-def experiment_id(client: "MlflowClient", name: str) -> str:
-    """Creates the experiment if the store has none of that name."""
-    found = client.get_experiment_by_name(name)
-    return found.experiment_id if found else client.create_experiment(name)
 
 
 def redact(text: str) -> str:

@@ -1,77 +1,107 @@
-"""The job's one voice on the terminal. Whatever else a rank prints goes to its log."""
+"""Our one voice on the terminal: messages, and the progress of whatever takes long."""
 
+import logging
+import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 from ds_dflash.reporting.text import printable_lines, write_error
 
-_SHOWN = {
-    "train/loss": "loss {:.3f}",
-    "train/accepted_length": "accepted {:.2f}",
-    "perf/tokens_per_s": "{:,.0f} tokens/s",
-}
+_BAR_EVERY_S, _LINE_EVERY_S = 0.5, 15.0
 
 
 class Terminal:
-    """Keeps the real standard output and error. Unless it ``leads``, it shows nothing but a failure."""
+    """Writes to standard output, or to ``stderr``. Unless it ``leads``, it shows nothing but a failure."""
 
-    def __init__(self, leads: bool) -> None:
-        output, errors = (os.fdopen(os.dup(descriptor), "w", buffering=1, errors="replace") for descriptor in (1, 2))
+    def __init__(self, leads: bool = True, stderr: bool = False) -> None:
+        self._errors, self._diverted, stream = sys.stderr, False, sys.stderr if stderr else sys.stdout
         self._console = Console(
-            file=output, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not leads
+            file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not leads
         )
-        self._errors = errors
         self._bar: Progress | None = None
+        self._label, self._shown = "", time.monotonic()
 
     def divert(self, log: Path) -> None:
-        """From now on, send all other output, that of C++ libraries too, to a file."""
+        """Keep the real streams for ourselves, and send all other output, that of C++ libraries too, to a file."""
         log.parent.mkdir(exist_ok=True)
+        self._console.file, self._errors = (os.fdopen(os.dup(each), "w", 1, errors="replace") for each in (1, 2))
         with log.open("a") as file:
             for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
                 stream.flush()
                 os.dup2(file.fileno(), descriptor)
+        self._diverted = True
 
     def say(self, text: str) -> None:
-        """One line, which the log gets too."""
-        text = printable_lines(text)
+        """The log gets it too. A user's text may hold what the stream cannot encode."""
+        encoding = self._console.encoding
+        text = printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
         self._console.print(text)
-        if not self._console.quiet and not os.path.sameopenfile(1, self._console.file.fileno()):
+        if self._diverted and not self._console.quiet:
             print(text, flush=True)
 
-    def table(self, lines: Iterable[tuple[str, str]]) -> None:
-        """Labelled lines."""
-        for label, text in lines:
-            self.say(f"{label:<9} {text}")
-
-    def progress(self, step: int, steps: int, metrics: Mapping[str, float], seconds_left: float) -> None:
-        """A live bar on a terminal, else a plain line."""
-        figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
-        text = "  ".join([*figures, f"{timedelta(seconds=round(seconds_left))} left"])
-        if not self._console.is_terminal:
-            self.say(f"step {step}/{steps}  {text}")
-            return
-        if self._bar is None:
-            columns = MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                *columns, console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
-            )
-            self._bar.add_task(text, total=steps, completed=step)
-            self._bar.start()
-            # A killed rank could not show it again.
-            self._console.show_cursor(True)
-        self._bar.update(self._bar.task_ids[0], completed=step, description=text, refresh=True)
-
-    def end_progress(self) -> None:
-        """Leave the bar where it is."""
-        if self._bar is not None:
-            self._bar.stop()
-
     def error(self, text: str) -> None:
-        """Why the job failed."""
         write_error(self._errors, text)
+
+    @property
+    def progress_is_due(self) -> bool:
+        pause = _BAR_EVERY_S if self._console.is_terminal else _LINE_EVERY_S
+        return not self._console.quiet and time.monotonic() > self._shown + pause
+
+    def progress(self, label: str, done: int, total: int | None = None, figures: Sequence[str] = ()) -> None:
+        """A live bar on a terminal, else a plain line. Points without ``figures`` are dropped if they come fast."""
+        if not (figures or done == total or self.progress_is_due):
+            return
+        if self._bar is None or label != self._label:
+            self._bar = self._new_bar(label, done, total)
+        (task,) = self._bar.tasks
+        self._bar.update(task.id, completed=done)
+        left = [f"{timedelta(seconds=task.time_remaining)} left"] if task.time_remaining else []
+        text = "  ".join([f"{label} {done}" + (f"/{total}" if total else ""), *figures, *left])
+        self._bar.update(task.id, description=text, refresh=True)
+        self._shown = time.monotonic()
+        if not self._console.is_terminal:
+            self.say(text)
+
+    def close(self) -> None:
+        """Leave the bar where it is."""
+        if self._bar is not None and self._console.is_terminal:
+            self._bar.stop()
+        self._bar = None
+
+    def _new_bar(self, label: str, done: int, total: int | None) -> Progress:
+        self.close()
+        bar = Progress(
+            *(BarColumn(), TextColumn("{task.description}", markup=False)),
+            console=self._console,
+            auto_refresh=False,
+            speed_estimate_period=math.inf,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+        bar.add_task(label, total=total, completed=done)
+        bar.start()
+        # A killed rank could not show it again.
+        self._console.show_cursor(True)
+        self._label = label
+        return bar
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """DeepSpeed greets on import, and its logger stays bound to whichever stream is standard output then."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,5 +1,6 @@
 """Text for the terminal. What comes from the user's data or another machine must hold nothing that it would obey."""
 
+from collections.abc import Iterable
 from typing import TextIO
 
 
@@ -17,6 +18,10 @@ def printable(text: str, limit: int = 200) -> str:
 def printable_lines(text: str) -> str:
     """A whole text, with its newlines."""
     return "\n".join(printable(line, len(line)) for line in text.split("\n"))
+
+
+def labelled(lines: Iterable[tuple[str, str]]) -> str:
+    return printable_lines("\n".join(f"{label:<9} {text}" for label, text in lines))
 
 
 def write_error(stream: TextIO, message: object) -> None:

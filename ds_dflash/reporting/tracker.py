@@ -12,35 +12,35 @@ from pathlib import Path
 from typing import IO, Any
 
 from ds_dflash.config.schema import MlflowConfig
-from ds_dflash.errors import UserError
-from ds_dflash.reporting.mlflow_client import connect, experiment_id, named_uri, redact, tracking_uri
+from ds_dflash.disk import write_whole
+from ds_dflash.errors import UserError, reason
+from ds_dflash.reporting.mlflow_client import MlflowRun, named_uri, redact, tracking_uri
 
 METRICS, STATE = "metrics.jsonl", "mlflow.json"
-_PERIOD_S, _BATCH = 2.0, 1000
+_PERIOD_S = 2.0
 _SQLITE = "sqlite:///"
 _log = logging.getLogger(__name__)
 
 
 class Uploader:
-    """Brings MLflow level with the folder's metrics file. ``mlflow.json`` has its store, run and progress."""
+    """Brings MLflow level with the folder's metrics file."""
 
     def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
-        self._folder, self._experiment = output_dir, config.experiment
-        path = output_dir / STATE
-        self._state: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
-        self.uri = self._choose_store(config)
+        self._folder, self._experiment, self._state = output_dir, config.experiment, upload_state(output_dir)
+        self.uri, self._opened = self._choose_store(config), False
         try:
             # Retrying is our job.
-            self._client = connect(self.uri, retries=0)
+            self._run = MlflowRun(self.uri, retries=0, run_id=self._state.get("run_id"))
         except Exception as error:
-            reason = str(error).strip().splitlines()[0]
-            raise UserError(redact(f"mlflow.tracking_uri: '{self.uri}' cannot be used: {reason}")) from None
-        self._opened = False
+            raise UserError(redact(f"mlflow.tracking_uri: '{self.uri}' cannot be used: {reason(error)}.")) from None
 
     def upload(self) -> None:
         """Send all that is new. Raises if MLflow is out of reach; calling again is safe."""
-        if not self._opened:
-            self._open()
+        # In a store that the user has switched to, a new run gets the whole history.
+        if not self._opened and not self._run.exists():
+            self._run.create(self._experiment, self._folder.absolute().name)
+            self._save(run_id=self._run.id, sent_bytes=0)
+        self._opened = True
         with (self._folder / METRICS).open("rb") as file:
             file.seek(self._state["sent_bytes"])
             while lines := [line for line in islice(file, 100) if line.endswith(b"\n")]:
@@ -50,7 +50,7 @@ class Uploader:
 
     def end_run(self, status: str) -> None:
         """Mark the run without going through the file."""
-        self._client.set_terminated(self._state["run_id"], status)
+        self._run.client.set_terminated(self._run.id, status)
 
     def _choose_store(self, config: MlflowConfig) -> str:
         """A run stays in its store, whatever the working folder, until the user names another."""
@@ -67,68 +67,23 @@ class Uploader:
         self._save(uri=redact(uri), named=named and redact(named))
         return uri
 
-    def _open(self) -> None:
-        if not self._run_exists():
-            identifier = experiment_id(self._client, self._experiment)
-            run = self._client.create_run(identifier, run_name=self._folder.absolute().name)
-            self._save(run_id=run.info.run_id, sent_bytes=0)
-        self._opened = True
-
-    def _run_exists(self) -> bool:
-        """If not, as in a store that the user has switched to, the new run gets the whole history."""
-        from mlflow.exceptions import MlflowException
-
-        try:
-            run_id = self._state.get("run_id")
-            return run_id is not None and self._client.get_run(run_id).info.lifecycle_stage == "active"
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return False
-
     def _send(self, records: list[dict[str, Any]]) -> None:
-        from mlflow.entities import Metric
-
-        metrics = [
-            Metric(key, value, record["time_ms"], record["step"])
+        self._run.log_metrics(
+            (key, value, record["time_ms"], record["step"])
             for record in records
             for key, value in record.get("metrics", {}).items()
-        ]
-        for start in range(0, len(metrics), _BATCH):
-            self._client.log_batch(self._state["run_id"], metrics=metrics[start : start + _BATCH])
+        )
         for record in records:
             if "settings" in record:
-                self._client.update_run(self._state["run_id"], status="RUNNING")
-                self._describe(record["settings"], record["config"])
+                self._run.client.update_run(self._run.id, status="RUNNING")
+                self._run.log_settings(record["settings"])
+                self._run.log_config(record["config"])
             if "status" in record:
                 self.end_run(record["status"])
 
-    def _describe(self, given: Mapping[str, Any], config: str) -> None:
-        """MLflow refuses a second value for a parameter, so one that a later launch changes becomes a tag."""
-        from mlflow.entities import Param, RunTag
-
-        run_id, settings = self._state["run_id"], {key: str(value)[:6000] for key, value in given.items()}
-        first = self._client.get_run(run_id).data.params
-        params = [Param(key, value) for key, value in settings.items() if key not in first]
-        tags = [RunTag(f"resumed.{key}", value) for key, value in settings.items() if first.get(key, value) != value]
-        self._client.log_batch(run_id, params=params, tags=tags)
-        try:
-            self._client.log_text(run_id, config, "config.yaml")
-        except (OSError, ImportError):
-            # A server may name an artifact store that only it can reach; that must not hold back the metrics.
-            _log.exception("The config could not be stored as an MLflow artifact")
-
     def _save(self, **changes: Any) -> None:
         self._state |= changes
-        partial = self._folder / f"{STATE}.{os.getpid()}"
-        try:
-            with partial.open("w") as file:
-                json.dump(self._state, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._folder / STATE)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(self._folder / STATE, json.dumps(self._state))
 
 
 class Tracker:
@@ -165,27 +120,35 @@ class Tracker:
             self._unwritten_status = status
         self._closing.set()
         self._thread.join(patience_s)
+        with contextlib.suppress(OSError):
+            self._file.close()
         return not self._thread.is_alive()
 
     def _append(self, record: Mapping[str, Any]) -> None:
         self._file.write(json.dumps(record) + "\n")
 
     def _run(self) -> None:
-        while True:
+        while not self._file.closed:
             closing = self._closing.is_set()
             try:
                 self._uploader.upload()
                 if closing and self._unwritten_status:
                     self._uploader.end_run(self._unwritten_status)
             except Exception as error:
-                self.problem = redact(str(error).strip().splitlines()[0][:300] if str(error) else repr(error))
-                _log.warning("MLflow upload failed: %s", self.problem)
+                known, self.problem = self.problem, redact(reason(error))[:300]
+                if not known:
+                    _log.warning("MLflow upload failed: %s", self.problem)
                 time.sleep(_PERIOD_S)
                 continue
             self.problem = None
             if closing:
                 return
             self._closing.wait(_PERIOD_S)
+
+
+def upload_state(output_dir: Path) -> dict[str, Any]:
+    """The folder's store, its ``run_id`` there once there is one, and how much of the metrics file has been sent."""
+    return json.loads((output_dir / STATE).read_text()) if (output_dir / STATE).exists() else {}
 
 
 def last_settings(output_dir: Path) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.kernels.fp8 import FrozenLinear
+from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
 from ds_dflash.target.facts import RECURRENT_LAYER, fp8_linears, layer_types
 from ds_dflash.target.parts import Absent, Parts
 
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024
 
 
@@ -54,11 +54,11 @@ class Stage:
         taps: Sequence[int],
         head: bool,
         device: torch.device,
-        compiler: Compiler,
+        compiler: Callable[[Callable[..., Any]], Callable[..., Any]],
         sparse: bool,
     ) -> None:
         self.device, self.sparse = device, sparse
-        self.dtype = torch.float32 if target.precision == "fp32" else torch.bfloat16
+        self.dtype = DTYPES[target.precision or "bf16"]
         self.taps = [index for index in taps if index in layers]
         parts = Parts(target, self.dtype, device)
         self._model = parts.shell(layers.start == 0, head)

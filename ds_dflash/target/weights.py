@@ -76,10 +76,13 @@ def read_weights(model_class: Any, source: Path | str, config: Any, **options: A
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would list every weight that was left unread on purpose."""
-    level = logging.get_verbosity()
+    """transformers would list every weight that was left unread on purpose, and draw a bar for each layer."""
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ds_dflash.drafter.loss import Teacher
+from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.training.setup import Setup
 
 
@@ -24,7 +25,7 @@ class Payload:
 
 def training_dtype(setup: Setup) -> torch.dtype:
     """The type of the drafter's weights, and of the states that it receives."""
-    return torch.float32 if setup.config.train.precision == "fp32" else torch.bfloat16
+    return DTYPES[setup.config.train.precision]
 
 
 def new_teacher(tokens: int, width: int, device: torch.device) -> Teacher:

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
+from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.target_facts import TargetFacts
@@ -17,9 +20,11 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.pipeline.topology import Topology, place
+from ds_dflash.reporting.mlflow_client import redact
 from ds_dflash.target.facts import read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.weights import fingerprint
 from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape, with_tokens
 
 _ROWS_PER_STEP, _EPOCHS = 24, 6
@@ -36,6 +41,12 @@ class Setup:
     data: Prepared
     rows_per_step: int
     steps: int
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint records, and a resume is checked against. It fetches the target's weights."""
+        contents = {"data_fingerprint": self.data.fingerprint, "target_fingerprint": fingerprint(self.config.target)}
+        return shown_settings(self.config) | contents | {"steps": self.steps}
 
     def schedule(self, done: int, evaluated: bool = True) -> Schedule:
         """What is left after ``done`` steps: first any evaluation that is owed, of that step or of a warm start."""
@@ -73,6 +84,11 @@ class Setup:
         return balance(costs, stages)
 
 
+def shown_settings(config: RunConfig) -> dict[str, Any]:
+    """By dotted key, without passwords."""
+    return {key: redact(value) if isinstance(value, str) else value for key, value in flatten(config).items()}
+
+
 def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None = None) -> Setup:
     """``hosts`` has the host of each rank. The quick checks come first, and the data last."""
     topology = place(config.topology, hosts)
@@ -80,17 +96,16 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     drafters = len(topology.drafters)
     rows = config.train.rows_per_step or _ROWS_PER_STEP + -_ROWS_PER_STEP % drafters
     if rows % drafters:
-        other_remedy = "set topology.drafter_ranks to" if topology.pipelines else "make the number of ranks"
+        other_remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
         raise UserError(
             f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
             f"set it to {rows + -rows % drafters} (in a new run), or {other_remedy} a divisor of it."
         )
     config = config.updated("train", rows_per_step=rows).model_copy(update={"deepspeed": read_deepspeed(config)})
     engine_settings(config, drafters)
-    if topology.pipelines:
+    if not topology.colocated:
         config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
-    precision = config.target.precision or ("fp32" if config.train.precision == "fp32" else "bf16")
-    config = config.updated("target", precision=precision)
+    config = config.updated("target", precision=config.target_precision)
     check_export_folder(config.output_dir / "drafter")
 
     facts = read_facts(config.target)

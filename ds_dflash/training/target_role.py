@@ -1,6 +1,6 @@
 """The target's side of the job: one stage, turning rows into payloads."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,7 @@ class TargetRole:
     """Stage ``index`` of a pipeline. If it ``checks``, it holds what the whole target needs until ``agreement``."""
 
     def __init__(self, setup: Setup, index: int, checks: bool, device: torch.device, compiler: Compiler) -> None:
-        self.setup, self.device = setup, device
+        self.setup, self.device, self.checks = setup, device, checks
         self.layers = setup.stage_layers()[index]
         self._last = self.layers.stop == setup.needed_layers
         head = self._last and (checks or setup.config.loss.teacher_width > 0)
@@ -81,14 +81,6 @@ class TargetRole:
         more = range(self.setup.config.topology.rows_ahead - 1)
         payloads = [self.payload, *(new_payload(self.setup, self.device, self.layers) for _ in more)]
         serve(end, schedule, list(map(self._place, payloads)), work, meet)
-
-    def feed(self, items: Iterable[Item], working: Callable[[str], None] = lambda _: None) -> Iterator[Payload]:
-        """For a drafter in this same process: each row is computed when it is asked for."""
-        for item in items:
-            working(f"running the target on {item}")
-            self.compute(item, None, self.payload)
-            working(f"running the drafter on {item}")
-            yield self.payload
 
     def _place(self, payload: Payload) -> Place[_Buffers]:
         """A stage passes on the earlier stages' tapped states with its own, so that a row makes one journey."""

@@ -1,108 +1,139 @@
-"""The drafter loop."""
+"""The trainer. It needs no launcher: the job, ``fit`` and the benchmarks all train through it."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 from ds_dflash.errors import UserError
-from ds_dflash.job.monitor import Monitor
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.pipeline.schedule import Schedule
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.saver import Saver
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest
+from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
-from ds_dflash.training.payload import Payload
+from ds_dflash.training.payload import training_dtype
+from ds_dflash.training.row_sources import RowSource
+from ds_dflash.training.setup import Setup
 from ds_dflash.training.zero_engine import ZeroEngine
 
+Metrics = dict[str, float]
 
-class Loop:
-    """Runs on every drafter rank in step. ``settings`` and ``figures`` go into each checkpoint."""
 
-    def __init__(
-        self,
-        rank: Rank,
-        role: DrafterRole,
-        engine: ZeroEngine,
-        saver: Saver,
-        settings: dict[str, Any],
-        figures: dict[str, float],
-    ) -> None:
-        self._rank, self._role, self._engine, self._saver = rank, role, engine, saver
-        self._settings, self._figures = settings, figures
-        self._setup, self._config, self._watchdog = role.setup, role.setup.config, rank.watchdog
-        self._place = dist.get_rank(), dist.get_world_size()
-        self._tally = self._new_tally()
-        self._skipped_in_a_row = 0
+class Trainer:
+    """Takes up ``schedule``, from its checkpoint if steps are done. All drafter ranks must make the same calls."""
 
-    def run(self, schedule: Schedule, payloads: Iterator[Payload]) -> int:
-        """Train to the end, or until asked to stop. Returns the last step taken, which has been saved."""
-        monitor = self._begin(schedule, payloads)
-        taken = copied = schedule.done
-        for step in schedule.remaining:
-            if not self._step(step, schedule, payloads):
-                break
-            taken, last = step, step == schedule.steps
-            if step % self._config.train.log_every_steps == 0 or last:
-                monitor.training(step, self._training_metrics(step))
-            # The copy comes first, so that a failure in the evaluation does not cost the step.
-            saves = step % self._config.checkpoint.every_steps == 0 or last
-            if saves or schedule.evaluates(step):
-                self._saver.copy(self._manifest(step))
-                copied = step
-            if saves:
-                self._saver.write()
-            if last:
-                self._saver.wait()
+    def __init__(self, setup: Setup, rank: Rank, rows: RowSource, schedule: Schedule) -> None:
+        self.setup, self.schedule, self.steps_done = setup, schedule, schedule.done
+        self.figures: Metrics = {}
+        """They go into every checkpoint, and from there into the drafter's card."""
+        self._rank, self._rows, self._place = rank, rows, (dist.get_rank(), dist.get_world_size())
+        self._role = DrafterRole(setup, rank.device, rank.compiler)
+        self._engine = ZeroEngine(self._role.objective, setup.config, training_dtype(setup))
+        if schedule.done:
+            saved = Reader(Checkpoints(setup.config.output_dir).path(schedule.done))
+            self._engine.restore(saved)
+            self.figures = {key: value for key, value in saved.manifest.metrics.items() if key == INHERITED_LENGTH}
+        self._saver = Saver(setup, rank, self._engine.state(), schedule.done)
+        self._sums, self._skipped_in_a_row, self._rehearsed = self._new_sums(), 0, False
+        rank.rescue = self._saver.rescue
+
+    def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
+        """Train to the end, or until asked to stop. The last step taken is then on the disk."""
+        config, schedule = self.setup.config, self.schedule
+        if schedule.evaluates_first and self.steps_done == schedule.done:
+            report(self.steps_done, self.evaluate())
+        while self.step():
+            step, last = self.steps_done, self.steps_done == schedule.steps
+            if step % config.train.log_every_steps == 0 or last:
+                report(step, self.metrics())
+            if step % config.checkpoint.every_steps == 0 or last:
+                self.save(wait=last)
             if schedule.evaluates(step):
-                monitor.evaluation(step, self._evaluate(step, schedule, payloads))
-        if copied < taken:
-            self._saver.copy(self._manifest(taken))
-        self._saver.write()
-        self._saver.wait()
-        return taken
+                report(step, self.evaluate())
+        self.save()
 
-    def _begin(self, schedule: Schedule, payloads: Iterator[Payload]) -> Monitor:
-        """Evaluate a warm start, or a step whose evaluation was cut short, before the monitor's clock starts."""
-        first = self._evaluate(schedule.done, schedule, payloads) if schedule.evaluates_first else {}
-        if first and schedule.done == 0:
-            self._figures[INHERITED_LENGTH] = first["eval/accepted_length"]
-        monitor = Monitor(self._setup, self._rank, schedule.done, self._figures.get(INHERITED_LENGTH, 0.0))
-        if first:
-            monitor.evaluation(schedule.done, first)
-        return monitor
-
-    def _step(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> bool:
-        """Returns False, having done nothing, if any rank has been asked to stop."""
-        rows = [self._role.draws(item) for item in schedule.training_items(step, *self._place)]
-        self._watchdog.waiting(f"waiting for the other drafters to begin step {step}")
-        own = [sum(draw.weight for draws in rows for draw in draws), self._watchdog.stop_requested]
-        shared = torch.tensor(own, dtype=torch.float64, device=self._role.device)
-        dist.all_reduce(shared)
-        weight, stop = shared.tolist()
+    def step(self) -> bool:
+        """Take the next optimizer step. Returns False instead if there is none, or any rank has been asked to stop."""
+        step, role, engine = self.steps_done + 1, self._role, self._engine
+        if step > self.schedule.steps:
+            return False
+        self.rehearse()
+        draws = {item: role.draws(item) for item in self.schedule.training_items(step, *self._place)}
+        weight, stop = self._agree(step, sum(draw.weight for row in draws.values() for draw in row))
         if stop:
             return False
-        self._engine.set_rate(learning_rate(self._config.train, step, schedule.steps))
-        tally, applied = self._new_tally(), False
-        for draws, payload in zip(rows, payloads, strict=False):
-            for draw in draws:
-                self._watchdog.working(f"training step {step}")
-                batch = self._role.batch(draw)
-                tally.add(self._engine.accumulate(payload, batch, 1 / max(weight, 1)), batch.reach, draw.weight)
-                self._watchdog.waiting(f"in the optimizer at step {step}")
-                applied = self._engine.advance()
-        self._account(step, tally, applied)
+        engine.set_rate(learning_rate(self.setup.config.train, step, self.schedule.steps))
+        sums, applied = self._new_sums(), False
+        for item in draws:
+            payload = self._rows.fetch(item)
+            for draw in draws[item]:
+                self._rank.working(f"training step {step}")
+                batch = role.batch(draw)
+                sums.add(engine.accumulate(payload, batch, 1 / max(weight, 1)), batch.reach, draw.weight)
+                self._rank.waiting(f"in the optimizer at step {step}")
+                applied = engine.advance()
+        self._account(step, sums, applied)
         return True
 
-    def _account(self, step: int, tally: MetricSums, applied: bool) -> None:
-        self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1
+    def evaluate(self) -> Metrics:
+        """The metrics on the held-out rows. A checkpoint of this step gets them too."""
+        step, rank = self.steps_done, self._rank
+        if not self.schedule.eval_rows:
+            raise UserError("There is no held-out data to evaluate on. Set data.eval, or raise data.eval_share.")
+        self.rehearse()
+        # The copy comes first, so that a failure in the evaluation does not cost the step.
+        self._saver.copy(self._manifest())
+        rank.waiting(f"waiting for the other ranks to finish step {step}")
+        rank.meet_to_evaluate(step)
+        rank.working(f"evaluating after step {step}")
+        items = self.schedule.held_out_items(*self._place)
+        metrics = self._role.evaluate(items, map(self._rows.fetch, items))
+        if step:
+            self._saver.add_metrics(step, _finite(metrics))
+        elif self.setup.config.drafter.init_from is not None:
+            self.figures[INHERITED_LENGTH] = metrics[BEST]
+        return metrics
+
+    def save(self, wait: bool = True) -> None:
+        """Make a checkpoint of the last step, unless there is one. Without ``wait``, it is written beside training."""
+        self._saver.copy(self._manifest())
+        self._saver.write()
+        if wait:
+            self._saver.wait()
+
+    def metrics(self) -> Metrics:
+        """The training metrics, pooled over the steps since the last call."""
+        last_step = {
+            "train/lr": learning_rate(self.setup.config.train, self.steps_done, self.schedule.steps),
+            "train/gradient_norm": self._engine.gradient_norm,
+            "train/skipped_steps": self.steps_done - self._engine.updates,
+        }
+        return _finite(self._sums.pooled("train") | last_step)
+
+    def rehearse(self) -> None:
+        """Compile now, and not in the first step. It is no collective."""
+        if not self._rehearsed:
+            self._role.rehearse(self._rows.buffer)
+        self._rehearsed = True
+
+    def _agree(self, step: int, weight: float) -> list[float]:
+        """The weight of the step's labels on all ranks, which normalises its loss, and whether to stop."""
+        if self._rank.proposal is not None:
+            raise UserError(self._rank.proposal.message)
+        self._rank.waiting(f"waiting for the other drafters to begin step {step}")
+        shared = torch.tensor([weight, self._rank.stop_requested], dtype=torch.float64, device=self._rank.device)
+        dist.all_reduce(shared)
+        return shared.tolist()
+
+    def _account(self, step: int, sums: MetricSums, applied: bool) -> None:
+        self.steps_done, self._skipped_in_a_row = step, 0 if applied else self._skipped_in_a_row + 1
         if applied:
-            self._tally.merge(tally)
-        elif self._skipped_in_a_row < self._config.failure.max_skipped_steps:
+            self._sums.merge(sums)
+        elif self._skipped_in_a_row < self.setup.config.failure.max_skipped_steps:
             self._rank.terminal.say(f"warning: step {step} was skipped, as its gradient was not finite.")
         else:
             raise UserError(
@@ -111,37 +142,20 @@ class Loop:
                 "or train.lr is too high."
             )
 
-    def _evaluate(self, step: int, schedule: Schedule, payloads: Iterator[Payload]) -> dict[str, float]:
-        self._watchdog.waiting(f"waiting for the other ranks to finish step {step}")
-        self._rank.meet_to_evaluate(step)
-        self._watchdog.working(f"evaluating after step {step}")
-        metrics = self._role.evaluate(schedule.held_out_items(*self._place), payloads)
-        if step:
-            self._saver.add_metrics(step, _finite(metrics))
-        return metrics
-
-    def _training_metrics(self, step: int) -> dict[str, float]:
-        metrics = self._tally.pooled("train") | {
-            "train/lr": learning_rate(self._config.train, step, self._setup.steps),
-            "train/gradient_norm": self._engine.gradient_norm,
-            "train/skipped_steps": step - self._engine.updates,
-        }
-        return _finite(metrics)
-
-    def _manifest(self, step: int) -> Manifest:
+    def _manifest(self) -> Manifest:
         return Manifest(
-            step=step,
+            step=self.steps_done,
             updates=self._engine.updates,
-            shape=self._setup.shape,
-            settings=self._settings,
-            metrics=_finite(self._figures),
+            shape=self.setup.shape,
+            settings=self.setup.settings,
+            metrics=_finite(self.figures),
             parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
             files={},
         )
 
-    def _new_tally(self) -> MetricSums:
-        return MetricSums(self._setup.shape.draft_tokens, self._role.device)
+    def _new_sums(self) -> MetricSums:
+        return MetricSums(self.setup.shape.draft_tokens, self._rank.device)
 
 
-def _finite(metrics: dict[str, float]) -> dict[str, float]:
+def _finite(metrics: Metrics) -> Metrics:
     return {key: value for key, value in metrics.items() if math.isfinite(value)}

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -16,6 +14,7 @@ from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
 from ds_dflash.errors import UserError
+from ds_dflash.reporting.terminal import quiet_libraries
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
 from ds_dflash.training.optimizer import Optimizer
 from ds_dflash.training.payload import Payload
@@ -25,6 +24,9 @@ from ds_dflash.training.zero_partition import Piece, pieces_of
 def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     """The engine's settings, with the ZeRO section put through DeepSpeed's own schema."""
     settings = engine_settings(config, drafters)
+    # DeepSpeed is slow to import, and target ranks never need it.
+    with quiet_libraries():
+        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
     try:
         DeepSpeedZeroConfig(**settings["zero_optimization"])
     except ValidationError as error:
@@ -51,11 +53,13 @@ class ZeroEngine:
             [{"params": [tensor for _, tensor in group], **more} for group, more in zip(groups, options, strict=True)],
             dtype,
         )
+        settings = checked_settings(config, dist.get_world_size())
+        import deepspeed
+
         # On a CPU, DeepSpeed would spend minutes building a shared-memory all-reduce that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # Left to itself, ZeRO makes a second group of the drafters, with torch's timeout and out of our sight.
         deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
-        settings = checked_settings(config, dist.get_world_size())
         self._engine, *_ = deepspeed.initialize(
             model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
         )

@@ -127,11 +127,11 @@ def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--temperature", "nan"], "must be 0 or more"),
-        (["--max-new-tokens", 1], "at least 2"),
+        (["--temperature", "nan"], "--temperature: must be a finite number"),
+        (["--max-new-tokens", 1], "--max-new-tokens: must be greater than or equal to 2"),
         (["--max-new-tokens", 1024], "context of 1,024"),
         (["--top-k", 5], "add a --temperature"),
-        (["--template-args", "thinking=no"], "a JSON object"),
+        (["--template-args", "thinking=no"], "--template-args: invalid"),
         (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
         (["--device", "tpu"], "--device"),
         (["--target", "/no/such/model"], "--target: no model config"),

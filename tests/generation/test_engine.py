@@ -11,7 +11,7 @@ from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.generation.engine import Engine
 from ds_dflash.generation.sampling import Sampling
-from ds_dflash.generation.slots import SlotModel
+from ds_dflash.generation.slot_model import SlotModel
 from ds_dflash.target.causal_lm import load_whole
 from tests import tiny
 

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.hosts import NoNamespacesError, two_hosts
 from benchmarks.launches import Launched
 from tests import tiny
-from tests.faults import at, die, errors, hold, on_hosts, reached, together
+from tests.faults import WARM_UP, at, die, errors, hold, in_step, on_hosts, reached, together
 from tests.jobs import REPOSITORY, Job, distance, final_weights, free_port, join_ranks
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
@@ -39,7 +39,7 @@ def test_eight_ranks_on_uneven_hosts_give_the_weights_of_one_host(train, run_con
 
 def test_a_cut_link_ends_the_job_on_both_hosts(run_config, tmp_path, hosts):
     gate = tmp_path / "gate"
-    hook = together(on_hosts((0, 1), hosts=hosts), at(0, "training step 2", hold, gate))
+    hook = together(on_hosts((0, 1), hosts=hosts), at(0, in_step(2), hold, gate))
     job = Job(run_config, tmp_path / "out", 2, ("failure.silence_timeout_s=8",), hook).start()
     reached(gate)
     hosts.cut()
@@ -52,7 +52,7 @@ def test_a_cut_link_ends_the_job_on_both_hosts(run_config, tmp_path, hosts):
 
 @pytest.mark.parametrize(("nodes", "victim", "host"), [((0, 1, 1), 2, SECOND), ((0, 0, 1), 0, FIRST)], ids=["2", "0"])
 def test_a_death_is_told_once_on_each_host(run_config, tmp_path, nodes, victim, host):
-    hook = together(on_hosts(nodes), at(victim, "taking its warm-up turn", die))
+    hook = together(on_hosts(nodes), at(victim, WARM_UP, die))
     job = Job(run_config, tmp_path / "out", 3, hook=hook).start()
     assert all(join_ranks([process])[0] for process in job.processes)
     first, second = errors(job.output)

@@ -13,7 +13,7 @@ from ds_dflash import cli
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest
 from tests import tiny
-from tests.faults import at, die, errors, hold, in_write, once_saved, reached
+from tests.faults import at, die, errors, hold, in_step, in_write, once_saved, reached
 from tests.jobs import Job, distance, final_weights, free_port, rewind
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format-1"
@@ -25,7 +25,7 @@ COLOCATED, SPLIT = (2, "topology.colocate=true"), (3, "topology.drafter_ranks=2"
 @pytest.mark.parametrize(
     ("recipe", "moment"),
     [
-        ((), partial(at, 1, "training step 4")),
+        ((), partial(at, 1, in_step(4))),
         (("train.optimizer=muon", "train.precision=bf16", ZERO2), partial(in_write, 1, 4)),
     ],
     ids=["adamw-mid-step", "muon-mid-checkpoint"],
@@ -47,15 +47,9 @@ def test_a_killed_run_resumes_bit_for_bit(train, run_config, tmp_path, recipe, m
 @pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-3), ("bf16", 0.1)])
 def test_a_run_goes_from_eight_ranks_to_four_to_one(train, run_config, tmp_path, precision, rounding):
     recipe, folder = (*EVERY_STEP, f"train.precision={precision}"), tmp_path / "out"
-    Job(run_config, folder, 8, recipe, at(0, "training step 3", once_saved, folder, 2, die)).start().wait(
-        succeeds=False
-    )
+    Job(run_config, folder, 8, recipe, at(0, in_step(3), once_saved, folder, 2, die)).start().wait(succeeds=False)
     four = *recipe, "topology.target_ranks=2", ZERO2
-    job = (
-        Job(run_config, folder, 4, four, at(0, "training step 5", once_saved, folder, 4, die))
-        .start()
-        .wait(succeeds=False)
-    )
+    job = Job(run_config, folder, 4, four, at(0, in_step(5), once_saved, folder, 4, die)).start().wait(succeeds=False)
     assert "Resuming after step 2" in job.output
     assert "Resuming after step 4" in Job(run_config, folder, 1, recipe).start().wait().output
     saved = [len(read_manifest(Checkpoints(folder).path(step)).files) for step in (2, 4, 6)]
@@ -129,7 +123,7 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(train, 
 
 def test_a_second_job_on_the_folder_or_the_port_is_refused_and_does_no_harm(train, run_config, tmp_path):
     gate, port = tmp_path / "gate", free_port()
-    first = Job(run_config, tmp_path / "out", 2, hook=at(0, "training step 2", hold, gate), port=port).start()
+    first = Job(run_config, tmp_path / "out", 2, hook=at(0, in_step(2), hold, gate), port=port).start()
     try:
         reached(gate)
         same_folder = Job(run_config, first.folder, 2).start().wait(succeeds=False)

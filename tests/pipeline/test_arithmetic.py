@@ -8,17 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.data.rows.order import row_index, row_rng
 from ds_dflash.errors import UserError
-from ds_dflash.job.monitor import split_hint
 from ds_dflash.pipeline.launch import Launch, claim_gpu, refuse_other_launchers
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.pipeline.topology import place, split_ranks
-from ds_dflash.planning.throughput import Costs, Traffic, predict, splits
 from ds_dflash.target.stage_split import balance
-from ds_dflash.training.setup import resolve
 
 
 def random_topology(rng):
@@ -87,35 +83,6 @@ def test_stages_are_balanced_as_well_as_can_be(seed):
     )
     best = min(max(sum(costs[start:stop]) for start, stop in runs) for runs in every)
     assert max(sum(costs[index] for index in layers) for layers in stages) == best
-
-
-def test_the_slower_role_sets_the_rate():
-    costs = Costs(target_row=0.1, drafter_row=0.15, optimizer_step=0.25)
-    assert predict(costs, 1, 5, 1, 24).rows_per_s == pytest.approx(10)
-    assert predict(costs, 6, 5, 1, 24).rows_per_s == pytest.approx(5 / 0.16)
-    assert predict(costs, 0, 1, 1, 25).rows_per_s == pytest.approx(1 / 0.26)
-    best = splits(costs, 8, 1, 24)[0]
-    assert (best.targets, best.drafters, best.rows_per_step) == (3, 5, 25)
-
-
-def test_transfers_slow_a_split_and_the_gradient_exchange_slows_many_drafters():
-    costs = Costs(target_row=0.1, drafter_row=0.1)
-    assert predict(costs, 0, 8, 1, 24).rows_per_s == pytest.approx(predict(costs, 4, 4, 1, 24).rows_per_s)
-    for row, rate in ((0.05, 4 / 0.105), (0.5, 4 / 0.5)):
-        assert predict(costs, 4, 4, 1, 24, Traffic(row=row)).rows_per_s == pytest.approx(rate)
-        assert predict(costs, 0, 8, 1, 24, Traffic(row=row)).rows_per_s == pytest.approx(40)
-    exchange = Traffic(gradients=0.2, weights=0.4)
-    assert predict(costs, 4, 4, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.6))
-    assert predict(costs, 0, 8, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.7))
-    assert predict(costs, 4, 4, 1, 24, replace(exchange, exchanges_per_row=1)).rows_per_s == pytest.approx(24 / 2.7)
-
-
-def test_a_role_that_mostly_waits_gets_the_better_split(run_config):
-    setup = resolve(load_config(run_config), [0] * 8)
-    assert "topology.target_ranks=2 topology.drafter_ranks=6 should be 2.0" in split_hint(setup, 10, 0.8, 0)
-    assert "drafter ranks wait 80%" in split_hint(setup, 10, 0, 0.8)
-    assert split_hint(setup, 10, 0.3, 0) is None
-    assert split_hint(resolve(load_config(run_config), [0] * 2), 10, 0.9, 0) is None
 
 
 def test_every_rank_calls_its_own_gpu_device_zero(monkeypatch):

@@ -20,9 +20,15 @@ PROMISES = json.loads((STORED / "promises.json").read_text())
 ROUNDING = 1e-4
 """Another CPU adds in another order."""
 REMOVED = {
+    "ds_dflash.config.arguments": {"planned_ranks"},
+    "ds_dflash.evaluation.display": {"progress"},
+    "ds_dflash.evaluation.job": {"EvalJob"},
+    "ds_dflash.evaluation.mlflow_store": {"connect", "experiment_id"},
+    "ds_dflash.generation.display": {"show_progress"},
     "ds_dflash.pipeline.flow": {"feed", "Outputs", "Route"},
     "ds_dflash.pipeline.links": {"finish"},
     "ds_dflash.training.payload": {"tap_slices"},
+    "ds_dflash.training.startup": {"Start"},
 }
 """Names whose thing no longer exists."""
 

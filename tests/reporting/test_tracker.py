@@ -17,7 +17,7 @@ from ds_dflash import cli
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.tracker import Tracker, Uploader
-from tests.faults import at, die, hold, impatient, mlflow_run, reached, throw, together, until
+from tests.faults import at, die, hold, impatient, in_step, mlflow_run, reached, throw, together, until
 from tests.jobs import Job, free_port
 
 PUBLIC_METRICS = {
@@ -48,7 +48,7 @@ def runs_of(uri, experiment):
 def test_a_resumed_job_is_one_run_with_one_point_for_each_step(run_config, store, tmp_path):
     recipe, folder = ("mlflow.experiment=resumed", "checkpoint.every_steps=3"), tmp_path / "out"
     # Rank 0 dies, so another has to close the run. Steps 4 and 5 have been logged, and will be done again.
-    Job(run_config, folder, 2, recipe, at(0, "training step 6", die)).start().wait(succeeds=False)
+    Job(run_config, folder, 2, recipe, at(0, in_step(6), die)).start().wait(succeeds=False)
     assert [run.info.status for run in runs_of(store, "resumed")] == ["FAILED"]
     job = Job(run_config, folder, 2, (*recipe, "checkpoint.keep=5")).start().wait()
     (run,) = runs_of(store, "resumed")
@@ -62,7 +62,7 @@ def test_a_resumed_job_is_one_run_with_one_point_for_each_step(run_config, store
 
 def test_a_fresh_start_with_other_settings_is_another_run(run_config, store, tmp_path):
     folder, recipe = tmp_path / "out", ("mlflow.experiment=afresh",)
-    Job(run_config, folder, 1, recipe, at(0, "training step 4", throw, KeyError())).start().wait(succeeds=False)
+    Job(run_config, folder, 1, recipe, at(0, in_step(4), throw, KeyError())).start().wait(succeeds=False)
     job = Job(run_config, folder, 1, (*recipe, "train.lr=0.001")).start().wait()
     found = {run.data.params["train.lr"]: run.info.status for run in runs_of(store, "afresh")}
     assert found == {"0.003": "FAILED", "0.001": "FINISHED"}
@@ -94,7 +94,7 @@ def mlflow_server(store, port, folder):
 def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store, tmp_path):
     port, folder, down, noticed, up = free_port(), *(tmp_path / name for name in ("out", "down", "noticed", "up"))
     uri = f"http://127.0.0.1:{port}"
-    gates = (at(0, f"training step {step}", hold, gate) for step, gate in ((3, down), (4, noticed), (6, up)))
+    gates = (at(0, in_step(step), hold, gate) for step, gate in ((3, down), (4, noticed), (6, up)))
     job = Job(run_config, folder, 2, (f"mlflow.tracking_uri={uri}", "mlflow.experiment=outage"), together(*gates))
     with contextlib.ExitStack() as stack:
         with mlflow_server(store, port, tmp_path):
@@ -128,7 +128,7 @@ def test_sync_sends_a_run_that_never_reached_mlflow(run_config, store, tmp_path,
 
 
 def test_sync_closes_a_run_whose_ranks_were_all_killed(run_config, store, tmp_path):
-    job = Job(run_config, tmp_path / "out", hook=at(0, "training step 3", die)).start().wait(succeeds=False)
+    job = Job(run_config, tmp_path / "out", hook=at(0, in_step(3), die)).start().wait(succeeds=False)
     with (job.folder / "metrics.jsonl").open("ab") as file:
         file.write(b'\0\0\0\n{"step": 3, "ti')
     assert cli.main(["sync", str(job.folder)]) == 0

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints, changes_of_meaning
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.storage import MANIFEST, MASTER, read_manifest, write_pieces
 from ds_dflash.training.zero_partition import Piece
 
@@ -71,9 +71,3 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
     with pytest.raises(UserError, match="needs a later release"):
         checkpoints.resume_point(TEMPLATE.settings, print)
     assert checkpoints.steps() == [1, 2]
-
-
-def test_paths_and_the_use_of_ranks_may_change():
-    moved = {"target.model": "/elsewhere", "data.train": "moved.jsonl", "drafter.init_from": "/gone"}
-    tuned = {"topology.target_stages": 2, "checkpoint.keep": 9, "compile.backend": "inductor", "deepspeed": {"a": 1}}
-    assert changes_of_meaning(TEMPLATE.settings, TEMPLATE.settings | moved | tuned) == []

@@ -7,28 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.resuming import changes_of_meaning
+from ds_dflash.disk import publish
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.storage import Damaged, Manifest, read_manifest, sync, verify, write_manifest
+from ds_dflash.training.checkpoints.storage import Damaged, Manifest, read_manifest, verify, write_manifest
 
 BEST = "eval/accepted_length"
-_TRAIN_KEYS = "rows_per_step", "draws_per_row", "precision", "optimizer", "lr", "lr_warmup_share", "weight_decay"
-_MEANING = (
-    "seed",
-    "target.precision",
-    "target.random_weights",
-    "data.row_tokens",
-    "data.anchors_per_row",
-    "drafter.",
-    "loss.",
-    "train.max_grad_norm",
-    *(f"train.{key}" for key in _TRAIN_KEYS),
-)
-# A path may change, or a length be given in other terms. What it stands for may not.
-_DERIVED = {
-    "target_fingerprint": ("the target's config or weights", ("target.model",)),
-    "data_fingerprint": ("the prepared data", ("data.",)),
-    "steps": ("the number of steps, and so the rate's schedule", ("train.max_steps", "train.epochs")),
-}
 
 
 class Checkpoints:
@@ -53,8 +37,7 @@ class Checkpoints:
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Give a fully written checkpoint its name. Only then drop all but the newest ``keep`` and the best."""
         write_manifest(self.partial(manifest.step), manifest)
-        self.partial(manifest.step).rename(self.path(manifest.step))
-        sync(self.root)
+        publish(self.partial(manifest.step), self.path(manifest.step))
         self._thin(keep)
 
     def add_metrics(self, step: int, metrics: dict[str, float], keep: int) -> None:
@@ -107,18 +90,3 @@ class Checkpoints:
             return read_manifest(self.path(step)).metrics.get(BEST)
         except Damaged:
             return None
-
-
-def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """The changes with which going on would give a run that neither the old settings nor the new describe."""
-    changed = {
-        key: f"{key} was {value!r}, now {current.get(key)!r}"
-        for key, value in saved.items()
-        if current.get(key) != value
-    }
-    faults = [text for key, text in changed.items() if key.startswith(_MEANING) and key != "drafter.init_from"]
-    for key, (what, causes) in _DERIVED.items():
-        if key in changed:
-            why = [text for name, text in changed.items() if name.startswith(causes)]
-            faults.append(f"{what} changed ({'; '.join(why) or 'with the same settings'})")
-    return faults

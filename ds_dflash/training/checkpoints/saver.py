@@ -31,12 +31,12 @@ class _Job(NamedTuple):
 
 
 class Saver:
-    """Every drafter rank makes the same calls. ``state`` must be views, which follow the training."""
+    """Every drafter rank makes the same calls. ``state`` must be views, which follow the training from ``step``."""
 
-    def __init__(self, setup: Setup, rank: Rank, state: Iterable[tuple[str, Piece, Tensor]]) -> None:
+    def __init__(self, setup: Setup, rank: Rank, state: Iterable[tuple[str, Piece, Tensor]], step: int) -> None:
         self._rank, self._world, self._drafters = rank, rank.world.for_thread(), setup.topology.drafters
         self._checkpoints, self._keep = Checkpoints(setup.config.output_dir), setup.config.checkpoint.keep
-        self._state = list(state)
+        self._state, self._copied_step = list(state), step
         # Pinning takes seconds, so it is done once, before training.
         self._copy = [
             (kind, piece, torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda))
@@ -50,14 +50,16 @@ class Saver:
         """Keeps the main thread from the copy once ``rescue`` has it."""
 
     def copy(self, manifest: Manifest) -> None:
-        """Take the state as it is now. There is one copy, so a write that is under way must end first."""
+        """Take the state once for each step. There is one copy, so a write that is under way must end first."""
+        if manifest.step == self._copied_step:
+            return
         self.wait()
-        self._rank.watchdog.working(f"copying the state of step {manifest.step}")
+        self._rank.working(f"copying the state of step {manifest.step}")
         with self._lock:
             self._unwritten = None
             for (*_, values), (*_, copy) in zip(self._state, self._copy, strict=True):
                 copy.copy_(values)
-            self._unwritten = manifest
+            self._unwritten, self._copied_step = manifest, manifest.step
 
     def write(self) -> None:
         """Start to make a checkpoint of the copy, unless that has been done."""
@@ -103,7 +105,7 @@ class Saver:
         if self._rank.leads:
             reports = self._thread.submit(lambda: [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters])
             activity = f"waiting for the other drafters to save step {step}"
-            self._jobs.append(_Job(reports, partial(self._rank.watchdog.waiting, activity)))
+            self._jobs.append(_Job(reports, partial(self._rank.waiting, activity)))
             self._submit(step, lambda: self._commit(manifest, reports.result()))
 
     def _submit(self, step: int, work: Callable[[], None]) -> None:
@@ -113,11 +115,11 @@ class Saver:
             except Exception as error:
                 message = str(error) if isinstance(error, UserError) else self._explain(step, error)
                 # The main thread would not look before the next checkpoint.
-                self._rank.watchdog.propose(Outcome("failed", message))
+                self._rank.propose(Outcome("failed", message, mistake=True))
                 raise UserError(message) from None
 
         activity = f"saving the checkpoint of step {step}"
-        self._jobs.append(_Job(self._thread.submit(run), partial(self._rank.watchdog.working, activity)))
+        self._jobs.append(_Job(self._thread.submit(run), partial(self._rank.working, activity)))
 
     def _write(self, step: int) -> None:
         """The lead is told of a failure too, so that it removes what the others have written."""

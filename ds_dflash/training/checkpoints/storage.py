@@ -5,7 +5,6 @@ Pieces are keyed by parameter and offset, not by rank, so any number of ranks ca
 
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ds_dflash.config.section import Section
-from ds_dflash.disk import hash_files
+from ds_dflash.disk import hash_files, sync, write_whole
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.training.zero_partition import Piece
@@ -70,11 +69,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write it after the files that it vouches for. It replaces an earlier one in a single step."""
     content = manifest.model_dump(mode="json")
     document = {"format_version": FORMAT_VERSION, "hash": _hash_json(content), "checkpoint": content}
-    partial = folder / f"{MANIFEST}.partial"
-    partial.write_text(json.dumps(document, indent=1))
-    sync(partial)
-    partial.replace(folder / MANIFEST)
-    sync(folder)
+    write_whole(folder / MANIFEST, json.dumps(document, indent=1))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -128,15 +123,6 @@ class Reader:
             name: self.read_into(torch.empty(math.prod(shape)), MASTER, name, 0).view(shape)
             for name, shape in self.manifest.parameters.items()
         }
-
-
-def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _hash_json(content: Any) -> str:

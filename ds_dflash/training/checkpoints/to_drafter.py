@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-import torch
-
-from ds_dflash.drafter.export.card import model_card
+from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
 from ds_dflash.drafter.export.served_files import save_drafter
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader
+from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, MANIFEST, Manifest, Reader, verify
 
 _FIGURES = {
     "eval/accepted_length": "Accepted length on held-out data, greedy",
@@ -28,6 +28,23 @@ def export(checkpoint: Path, folder: Path) -> Manifest:
     if source := settings.get("drafter.init_from"):
         figures["Started from"] = source
     card = model_card(manifest.shape, settings["target.model"], folder, figures)
-    dtype = torch.float32 if settings["train.precision"] == "fp32" else torch.bfloat16
-    save_drafter(folder, manifest.shape, reader.weights(), dtype, card)
+    save_drafter(folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card)
     return manifest
+
+
+def export_checked(checkpoint: Path, folder: Path) -> None:
+    """For a folder that the user has named."""
+    if not (checkpoint / MANIFEST).exists() and not any(checkpoint.glob("drafter-*.safetensors")):
+        found = [str(path) for pattern in ("step-*", "checkpoints/step-*") for path in sorted(checkpoint.glob(pattern))]
+        hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
+        raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
+    verify(checkpoint)
+    manifest = export(checkpoint, folder)
+    for warning in engine_warnings(manifest.shape):
+        print(f"warning: {warning}")
+    print(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
+
+
+def how_to_serve(manifest: Manifest, folder: Path) -> str:
+    command = serve_command(manifest.shape, manifest.settings["target.model"], folder)
+    return f"is in {folder}. Its README.md has each engine's command; for vLLM:\n  {command}"

@@ -1,0 +1,55 @@
+"""Which changes of settings a run may resume with, as the schema's fields are marked."""
+
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from ds_dflash.config.load import flatten
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.section import DECIDES_RESPONSES, Resume
+
+# A path may change, or a length be given in other terms. What it stands for is stored beside it, and may not.
+_DERIVED = {
+    "target_fingerprint": (Resume.SAME_TARGET, "the target's config or weights"),
+    "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
+    "steps": (Resume.SAME_STEPS, "the number of steps, and so the rate's schedule"),
+}
+_FIELDS = dict(RunConfig.dotted_fields())
+
+
+def resume_rule(key: str) -> Resume | None:
+    """The mark of a key's section, else its own."""
+    marks = [mark for name in (key.partition(".")[0], key) if name in _FIELDS for mark in _FIELDS[name].metadata]
+    return next((mark for mark in marks if isinstance(mark, Resume)), None)
+
+
+def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """The changes with which going on would give a run that neither the old settings nor the new describe."""
+    changed = {}
+    for key, value in current.items():
+        # A run that began before a key existed had that key's default.
+        before = saved.get(key, _default(key))
+        if value != before:
+            changed[key] = f"{key} was {before!r}, now {value!r}"
+    faults = [text for key, text in changed.items() if key not in _DERIVED and resume_rule(key) is None]
+    for derived, (rule, what) in _DERIVED.items():
+        if derived in changed:
+            causes = [text for key, text in changed.items() if resume_rule(key) is rule]
+            faults.append(f"{what} changed ({'; '.join(causes) or 'with the same settings'})")
+    return faults
+
+
+def response_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that must stay the same when ``generate`` resumes."""
+
+    def decides(key: str) -> bool:
+        marks = _FIELDS[key].metadata if key in _FIELDS else []
+        return Resume.FREE not in marks if key.startswith("generate.") else DECIDES_RESPONSES in marks
+
+    return {key: value for key, value in flatten(config).items() if decides(key)}
+
+
+def _default(key: str) -> Any:
+    if key not in _FIELDS or _FIELDS[key].is_required():
+        return None
+    return to_jsonable_python(_FIELDS[key].get_default(call_default_factory=True))

@@ -1,0 +1,73 @@
+"""Showing prepared data: its figures, and conversations as they are trained."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from itertools import groupby, islice, pairwise
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from ds_dflash.data.prepare import Prepared
+from ds_dflash.reporting.text import printable, printable_lines
+
+# A segment as runs of text, each with whether it is supervised.
+Spans = list[tuple[str, bool]]
+
+
+def show_prepared(prepared: Prepared, tokenizer: Any, row_tokens: int, count: int, as_json: bool) -> None:
+    """With the first ``count`` conversations."""
+    examples = list(islice(_examples(prepared, tokenizer), count))
+    if as_json:
+        print(json.dumps(_as_json(prepared, examples)))
+        return
+    for number, spans in enumerate(examples, 1):
+        _print_example(number, spans)
+    _print_summary(prepared, row_tokens)
+    for note in prepared.notes:
+        print(f"warning: {note}", file=sys.stderr)
+
+
+def _examples(prepared: Prepared, tokenizer: Any) -> Iterator[Spans]:
+    for row in prepared.train:
+        starts = (row.positions == 0).nonzero()[0].tolist()
+        for start, stop in pairwise([*starts, len(row.tokens)]):
+            if row.supervised[start:stop].any():
+                runs = groupby(range(start, stop), key=row.supervised.tolist().__getitem__)
+                yield [(tokenizer.decode(row.tokens[list(places)].tolist()), flag) for flag, places in runs]
+
+
+def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(prepared.stats),
+        "fingerprint": prepared.fingerprint,
+        "cache": str(prepared.folder),
+        "notes": prepared.notes,
+        "examples": [[{"text": text, "supervised": flag} for text, flag in spans] for spans in examples],
+    }
+
+
+def _print_example(number: int, spans: Spans) -> None:
+    console = Console(soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+    text = Text(f"--- Example {number}: supervised tokens are {'green' if coloured else 'between [[ and ]]'} ---\n")
+    for raw, supervised in spans:
+        shown = printable_lines(raw).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        text.append(f"[[{shown}]]" if supervised and not coloured else shown, "bold green" if supervised else "dim")
+    console.print(text, end="\n\n")
+
+
+def _print_summary(prepared: Prepared, row_tokens: int) -> None:
+    stats = prepared.stats
+    lines = {
+        "Conversations": f"{stats.conversations:,} ({stats.skipped:,} more skipped, {stats.truncated:,} truncated)",
+        "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",
+        "Training rows": f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)",
+        "Held-out rows": f"{stats.eval_rows:,} ({stats.eval_conversations:,} of the conversations)",
+        "Anchors": f"{stats.anchors_per_supervised_token:.2f} per supervised token in each epoch",
+        "Cache": printable(str(prepared.folder), 4096),
+    }
+    for name, value in lines.items():
+        print(f"{name:<15}{value}")

@@ -1,0 +1,30 @@
+"""The command line itself."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ds_dflash import cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [(["train"], "deepspeed --module ds_dflash.train"), (["check", "--train.lr", "0.1"], "as section.key=value")],
+)
+def test_a_misshapen_command_line_gets_the_remedy(run_config, capsys, arguments, remedy):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*arguments, "--config", str(run_config)])
+    assert remedy in capsys.readouterr().err
+
+
+def test_sync_asks_for_a_runs_folder(tmp_path, capsys):
+    assert cli.main(["sync", str(tmp_path)]) == 2
+    assert "Name the output_dir of a run" in capsys.readouterr().err
+
+
+def test_help_and_a_mistake_in_the_config_need_no_torch(run_config, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch is imported')")
+    command = [sys.executable, "-m", "ds_dflash.cli", "check", "--config", str(run_config), "train.lrr=1"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (2, "error: train.lrr: unknown key; did you mean train.lr?\n")

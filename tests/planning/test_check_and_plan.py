@@ -1,0 +1,91 @@
+"""``check`` and ``plan`` as a user runs them."""
+
+import json
+
+import pytest
+
+from ds_dflash import cli
+from ds_dflash.config.load import load_config
+from ds_dflash.planning.memory import colocated_bytes, stage_bytes
+from ds_dflash.planning.throughput import Costs
+from ds_dflash.training.setup import resolve
+
+EIGHT = [0] * 8
+
+
+def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
+    assert cli.main(["check", "warmup.order=leaders", "--config", str(run_config), "--ranks", "8", "seed=1"]) == 0
+    shown = capsys.readouterr().out
+    assert "5 target + 3 drafter ranks" in shown
+    assert "0 > 3 > 1+2+4+5+6+7" in shown
+    assert "GiB for a target" in shown
+    assert "1 ce, decay weights, labels from the data, sampled slots, 1 draw of" in shown
+    assert "cannot run it" not in shown
+
+    assert cli.main(["check", "--config", str(run_config), "deepspeed={zero_optimization: {overlap: 1}}"]) == 2
+    assert "deepspeed: zero_optimization.overlap:" in capsys.readouterr().err
+
+
+def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_config, capsys, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    settings = ["loss={kl: 1, tv: 0.5, slot_sampling: false}", "train.draws_per_row=2", "train.precision=fp8"]
+    assert cli.main(["check", "--config", str(run_config), "--ranks", "2", *settings]) == 0
+    shown = capsys.readouterr().out
+    assert "1 kl + 0.5 tv, decay weights, labels from the data, all slots, 2 draws of" in shown
+    assert "This machine cannot run it: train.precision=fp8 needs a GPU" in shown
+
+
+def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.0))
+    assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
+    shown = capsys.readouterr().out
+    assert "the run's 48 rows" in shown
+    assert "a step must have 8 rows, so the next line is for a new run" in shown
+    assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
+
+
+def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_allow(run_config, capsys, monkeypatch):
+    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.3))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    both = ["topology.colocate=true", "train.rows_per_step=24"]
+    gib = colocated_bytes(resolve(load_config(run_config, both), EIGHT), 8) / 0.92 / 2**30
+
+    def run(command, *more):
+        return cli.main([command, "--config", str(run_config), "--ranks", "8", *map(str, more)])
+
+    def advice(*more):
+        assert run("plan", "train.rows_per_step=24", *more) == 0
+        settings = capsys.readouterr().out.partition("Best: ")[2].split()
+        return resolve(load_config(run_config, [*(word for word in more if "=" in str(word)), *settings]), EIGHT)
+
+    assert advice("--gpu-gib", 1.01 * gib, "topology.drafter_ranks=2").topology.role(0) == "both"
+    assert advice("--gpu-gib", 0.99 * gib, "topology.colocate=true").topology.role(0) == "drafter"
+    heavy = "--gpu-gib", 80, "drafter.intermediate_size=40000"
+    assert advice(*heavy).topology.role(0) == "both"
+    assert advice(*heavy, "--link-gb-per-s", 1e-3).topology.role(0) == "drafter"
+    assert run("plan", "train.rows_per_step=24") == 0
+    assert "\nFaster, if it fits: topology.colocate=true" in capsys.readouterr().out
+    for flag, value in (("--link-gb-per-s", 0), ("--gpu-gib", 0), ("--gpu-gib", "nan")):
+        assert run("plan", flag, value) == 2
+        assert f"{flag} must be a number above 0" in capsys.readouterr().err
+    assert run("check", *both, "--gpu-gib", 1.01 * gib) == 0
+    assert run("check", *both, "--gpu-gib", 0.99 * gib) == 2
+    assert "do not fit one GPU together" in capsys.readouterr().err
+
+
+def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
+    setup = resolve(load_config(run_config), EIGHT)
+    gib = str(max(stage_bytes(setup, 2)) / 0.92 / 2**30 * 1.001)
+    arguments = ["--config", str(run_config), "--ranks", "8", "--gpu-gib", gib]
+    assert cli.main(["check", *arguments]) == 2
+    assert "Set topology.target_stages=2" in capsys.readouterr().err
+    assert cli.main(["check", *arguments, "topology.target_stages=2"]) == 0
+    assert "GiB in 2 stages." in capsys.readouterr().out
+
+    assert cli.main(["plan", *arguments, "--json", "warmup.order=[[0, 1, 2, 3], [4, 5, 6, 7]]"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["target_stages"], plan["colocated"]) == (2, None)
+    assert sorted((split["targets"], split["drafters"]) for split in plan["splits"]) == [(2, 6), (4, 4), (6, 2)]
+    best = plan["splits"][0]
+    assert best["tokens_per_s"] == max(split["tokens_per_s"] for split in plan["splits"])
+    assert best["hours"] == pytest.approx(6 * 6 * 128 / best["tokens_per_s"] / 3600)
