@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import tracemalloc
 
 import datasets
@@ -43,6 +44,16 @@ FILES = {
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "a.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "a-zstd-file.jsonl": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "no-ending": lzma.compress(LINES.encode()),
+    "not-compressed.jsonl.gz": LINES.encode(),
+    "bzip2.jsonl.xz": bz2.compress(LINES.encode()),
+    "members.jsonl.gz": b"".join(gzip.compress(bytes([byte])) for byte in LINES.encode("utf-16")),
+    "utf32-unmarked.jsonl": LINES.encode("utf-32-le"),
+    "trailing-comma.json": ("[\n" + LINES.replace("\n", ",\n") + "]").encode(),
+    "cat.json": b"".join(json.dumps([row], indent=1).encode("utf-8-sig") for row in ROWS),
+    "raw-newline.json": json.dumps(ROWS, indent=1).replace("\\n", "\n").encode(),
+    "numbers.json": json.dumps([{**row, "id": 10**30, "scores": [math.nan, -math.inf]} for row in ROWS]).encode(),
     "array.jsonl": json.dumps(ROWS).encode() + b"\n\n",
     "indented.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "row-a-line.json": ("[" + ",\n".join(map(json.dumps, ROWS)) + "\n]").encode(),
@@ -89,6 +100,19 @@ def test_plain_text_has_a_document_on_each_line(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_text_may_start_outside_ascii(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("Été 中\n", encoding)
+    (tmp_path / "a.csv").write_text("Été,prompt\n1,中\n", encoding)
+    assert [row.text for row in read(tmp_path / "a.txt")] == ["Été 中"]
+    assert contents(tmp_path / "a.csv") == [["中"]]
+
+
+def test_numbers_in_an_array_keep_their_digits(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": 10**30, "answer": 0.1}, {"prompt": 1, "answer": math.nan}]))
+    assert contents(tmp_path / "a.json") == [[str(10**30), "0.1"], ["1"]]
+
+
 def test_folders_and_globs_are_read_in_order_without_stray_files(tmp_path):
     for name in ("b.jsonl", "a.JSON", "sub/c.jsonl", ".hidden/d.jsonl", "._a.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -110,10 +134,12 @@ def test_a_file_name_that_looks_like_a_glob_is_taken_as_it_is(tmp_path):
         ("a.jsonl", b'{"prompt": "ok"}\n\n{"prompt": "caf\xe9"}', "line 3", "UTF-8"),
         ("a.jsonl", b"[" * 100_000 + b'\n{"prompt": "ok"}', "line 1", "64 levels"),
         ("a.json", b'[\n {"prompt": "ok"},\n\n {"prompt": {}}\n]', "line 4, row 2", "must be text"),
+        ("a.json", b'[{"prompt": "caf\xe9"}, {"prompt": "ok"}]', "line 1, row 1", "UTF-8"),
+        ("a.json", b'[{"prompt": "ok"}, {"prompt": "\\ud83d"}]', "line 1, row 2", "not valid Unicode"),
         ("a.csv", b'prompt,id\nok,"1\n2"\na,b,c\n', "line 4", "more cells"),
         ("a.csv", b'prompt,id\nok,1\n"never closed,2\n', "line 3", "quotation mark"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_row_is_located(tmp_path, name, content, place, reason):
     (tmp_path / name).write_bytes(content)
@@ -127,6 +153,11 @@ def test_a_row_over_the_limit_is_skipped(tmp_path):
     rows = [{"prompt": "a"}, {"prompt": "x" * MAX_ROW_CHARS}, {"prompt": "b"}]
     expected = [["a"], "it is longer than the limit of 16,000,000 characters", ["b"]]
     assert contents(write_lines(tmp_path / "a.jsonl", rows)) == expected
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    assert contents(tmp_path / "a.json") == expected
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "x" * 2 * MAX_ROW_CHARS}], indent=1))
+    with pytest.raises(UserError, match="line 2: it is longer than the limit"):
+        read(tmp_path / "a.json")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert contents(tmp_path / "a.parquet") == expected
 
@@ -153,6 +184,9 @@ def test_an_array_is_streamed_and_its_lines_stay_right(tmp_path):
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt":\n oops}]', "line 4: it is not valid JSON"),
         ("a.json", b'[\n{"prompt": "a"},\n', "ends before"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:10] + b"\xff" * 40, "damaged"),
+        ("a.jsonl.zst", FILES["a.jsonl.zst"][:-5], "cut short"),
+        ("a.jsonl.zst", FILES["a.jsonl.zst"][:4] + b"\xff" * 40, "damaged"),
         ("a.jsonl", LINES.encode("utf-16")[:-1], "cut short"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"not a table", "not parquet"),
@@ -161,7 +195,7 @@ def test_an_array_is_streamed_and_its_lines_stay_right(tmp_path):
         ("a.csv", b"ask,reply\na,b\n", "data.columns"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

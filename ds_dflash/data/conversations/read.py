@@ -1,7 +1,5 @@
 """Reading a source as conversations, one at a time."""
 
-import lzma
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from ds_dflash.data.files.json_files import json_records
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.files.tables import arrow_records, csv_records
 from ds_dflash.data.files.text_files import numbered_lines, open_text
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 
 def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:
@@ -24,7 +22,7 @@ def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation
 
 def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
     """Every row of one part. Each location starts with the part's name."""
-    try:
+    with explained(f"Cannot read {part.name}", OSError):
         for place, record in _records(part, columns):
             location = f"{part.name}, {place}"
             try:
@@ -33,10 +31,6 @@ def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
                 yield to_conversation(record, location, columns)
             except RowError as error:
                 yield BadRow(location, str(error))
-    except (EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-        raise UserError(f"{part.name} is damaged or cut short ({error}); copy or write it again.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {part.name}: {error.strerror or error}.") from None
 
 
 def _records(part: Part, columns: Columns) -> Iterator[tuple[str, Any]]:

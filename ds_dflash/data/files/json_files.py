@@ -1,4 +1,7 @@
-"""Rows of JSON Lines and of JSON arrays, read one at a time, each with its line."""
+"""Rows of JSON Lines and of JSON arrays, read one at a time, each with its line.
+
+Streaming parsers such as ijson refuse a whole array for one NaN, raw tab or broken character. Python's does not.
+"""
 
 import json
 import re
@@ -12,7 +15,7 @@ from ds_dflash.data.files.text_files import numbered_lines, open_text
 from ds_dflash.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_GAP = re.compile(r"[\s,\ufeff\x1a]+")
 _CHUNK = 1 << 16
 # The names under which exports wrap their array of rows.
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{')
@@ -22,8 +25,8 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row's place and its value, or a ``RowError`` in place of the value. The content decides the form."""
     with open_text(path) as file:
         by_line = _is_json_lines(file)
-    with open_text(path) as file:
-        yield from _lines(file) if by_line else _Document(file, path).records()
+        file.seek(0)
+        yield from _lines(file) if by_line else _document(file, path)
 
 
 def _is_json_lines(file: TextIO) -> bool:
@@ -45,96 +48,61 @@ def _lines(file: TextIO) -> Iterator[tuple[str, Any]]:
         if isinstance(line, RowError):
             yield f"line {number}", line
             continue
-        at = _skip(line, 0)
+        at = 0
         while at < len(line):
-            try:
-                value, at = _DECODER.raw_decode(line, at)
-            except RecursionError:
-                value, at = RowError(TOO_DEEP), len(line)
-            except ValueError as error:
-                value, at = RowError(f"it is not valid JSON ({_problem(error)})"), len(line)
-            yield f"line {number}", value
-            at = _skip(line, at)
+            if gap := _GAP.match(line, at):
+                at = gap.end()
+            else:
+                value, end = _decode(line, at)
+                yield f"line {number}", value
+                at = len(line) if isinstance(value, RowError) else end
 
 
-def _skip(text: str, at: int) -> int:
-    gap = _BETWEEN.match(text, at)
-    assert gap
-    return gap.end()
-
-
-def _problem(error: ValueError) -> str:
-    return (
-        error.msg.removesuffix(" at").removesuffix(" starting")
-        if isinstance(error, json.JSONDecodeError)
-        else "a number is too long"
-    )
-
-
-class _Document:
+def _document(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     """An array of rows, or rows printed over several lines each. After a mistake no next row can be found."""
-
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at, self._line = file.read(_CHUNK), 0, 1
-
-    def records(self) -> Iterator[tuple[str, Any]]:
-        wrapper = _WRAPPER.match(self._text)
-        if wrapper:
-            self._advance(self._text.index("["))
-        count, in_array = 0, False
-        while letter := self._peek():
-            if letter == ("]" if in_array else "["):
-                if in_array and wrapper:
-                    return
-                in_array = not in_array
-                self._advance(self._at + 1)
-            else:
-                count += 1
-                yield f"line {self._line}, row {count}", self._value()
-        if in_array:
-            raise self._error("the file ends before its array does")
-
-    def _peek(self) -> str:
-        """The first letter of whatever comes next, or nothing at the end of the file."""
-        while True:
-            self._advance(_skip(self._text, self._at))
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except RecursionError:
-                raise self._error(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
+    text = file.read(_CHUNK)
+    wrapped = _WRAPPER.match(text)
+    at = text.index("[") if wrapped else 0
+    line, count, in_array = 1 + text.count("\n", 0, at), 0, False
+    while at < len(text):
+        if gap := _GAP.match(text, at):
+            end = gap.end()
+        elif text[at] == ("]" if in_array else "["):
+            if in_array and wrapped:
+                return
+            in_array, end = not in_array, at + 1
+        else:
+            value, end = _decode(text, at)
+            if isinstance(value, RowError):
                 # Only a mistake at the very end of what has been read may go away with more.
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut and len(self._text) - self._at > MAX_ROW_CHARS:
-                    raise self._error(TOO_LARGE) from None
-                if not (cut and self._read_more()):
-                    self._advance(error.pos)
-                    raise self._error(f"it is not valid JSON ({_problem(error)})") from None
-            except ValueError as error:
-                raise self._error(_problem(error)) from None
-            else:
-                too_large = end - self._at > MAX_ROW_CHARS
-                self._advance(end)
-                return RowError(TOO_LARGE) if too_large else value
+                cut = "Unterminated" in str(value) or end > len(text) - 16
+                if cut and len(text) - at > MAX_ROW_CHARS:
+                    raise _unreadable(path, line, TOO_LARGE)
+                # Doubling keeps the time for a long row in proportion to its length.
+                if cut and (more := file.read(max(_CHUNK, len(text) - at))):
+                    text, at = text[at:] + more, 0
+                    continue
+                raise _unreadable(path, line + text.count("\n", at, end), str(value))
+            count += 1
+            yield f"line {line}, row {count}", RowError(TOO_LARGE) if end - at > MAX_ROW_CHARS else value
+        line += text.count("\n", at, end)
+        text, at = (text, end) if end < len(text) else (file.read(_CHUNK), 0)
+    if in_array:
+        raise _unreadable(path, line, "the file ends before its array does")
 
-    def _read_more(self) -> bool:
-        # Doubling keeps the time for a long row in proportion to its length.
-        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
-        if more:
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
+def _decode(text: str, at: int) -> tuple[Any, int]:
+    """The value that starts at ``at`` and its end, or a ``RowError`` and the place of the mistake."""
+    try:
+        return _DECODER.raw_decode(text, at)
+    except RecursionError:
+        return RowError(TOO_DEEP), at
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        return RowError(f"it is not valid JSON ({problem})"), error.pos
+    except ValueError:
+        return RowError("it is not valid JSON (a number is too long)"), at
 
-    def _error(self, reason: str) -> UserError:
-        return UserError(
-            f"{self._path}, line {self._line}: {reason}. Mend it, or use JSON Lines, where a bad row is skipped."
-        )
+
+def _unreadable(path: Path, line: int, reason: str) -> UserError:
+    return UserError(f"{path}, line {line}: {reason}. Mend it, or use JSON Lines, where a bad row is skipped.")

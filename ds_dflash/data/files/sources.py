@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.disk import hash_files
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
 
 _FORMATS = {
@@ -24,7 +24,6 @@ _HUB_NAME = re.compile(
     r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?"
     r"(:(?P<subset>[\w.-]+))??(:(?P<split>[\w.-]+(\[[-\d%]*:[-\d%]*\])?))?"
 )
-_ENDINGS = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt"
 
 
 @dataclass(frozen=True)
@@ -42,15 +41,13 @@ class Part:
         """A hash of what it holds, whatever its path."""
         # Slices of one Hub split share their files, so there the name counts too.
         prefix = self.name if self.format == "hub" else self.format
-        try:
+        with explained(f"Cannot read {self.name}", OSError):
             return hash_files(*self.files, prefix=prefix.encode())
-        except OSError as error:
-            raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
 
 
 def resolve(source: str) -> list[Part]:
     """The parts of a source, in an order that is the same on every host."""
-    try:
+    with explained(f"Cannot read {source}", OSError, RuntimeError):
         path = Path(source).expanduser()
         if path.is_file():
             return [_file(path)]
@@ -64,8 +61,6 @@ def resolve(source: str) -> list[Part]:
         hub = _HUB_NAME.fullmatch(source)
         if not hub or _format(path) or path.suffix.lower() in _COMPRESSED:
             raise UserError(f"No file matches '{source}'. Relative paths start from {Path.cwd()}.")
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Cannot read {source}: {error}.") from None
     return [_hub(source, **hub.groupdict())]
 
 
@@ -96,7 +91,7 @@ def _folder(folder: Path) -> list[Part]:
 def _data_files(paths: list[Path], source: str) -> list[Part]:
     parts = [_file(path) for path in paths if _format(path) and path.name not in _METADATA and path.is_file()]
     if not parts:
-        raise UserError(f"{source} has no file that ends in {_ENDINGS}.")
+        raise UserError(f"{source} has no file that ends in .jsonl, .json, .parquet, .arrow, .csv, .tsv or .txt.")
     # Beside other data, a .txt file is a licence or a note.
     return [part for part in parts if part.format != "text"] or parts
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.files.text_files import numbered_lines, open_text
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
 
 _HEADER_WITHIN_LINES = 20
@@ -29,10 +29,8 @@ def csv_records(path: Path, known: set[str]) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         lines = islice(_csv_lines(file, path), skipped, None)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        try:
+        with explained(f"{path}, line {skipped + 1}: the header is not valid CSV", csv.Error):
             header = [name.strip().lower() for name in next(reader)]
-        except csv.Error as error:
-            raise UserError(f"{path}, line {skipped + 1}: the header is not valid CSV ({error}).") from None
         if repeated := [name for name in header if name in known and header.count(name) > 1]:
             raise UserError(f"{path} has two columns named '{repeated[0]}'; rename one.")
         while True:
