@@ -1,34 +1,21 @@
 """Answers from an OpenAI-compatible server."""
 
-import contextlib
-import http.client
 import json
 import os
 import queue
-import random
 import threading
-import time
-import urllib.error
-import urllib.request
 from typing import Any
 
+from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Message, RowError
-from ds_dflash.data.conversations.messages import normalise_messages
-from ds_dflash.errors import UserError
+from ds_dflash.data.conversations.messages import normalise_messages, with_text_arguments
+from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import Answer, Question, Refusal
 from ds_dflash.reporting.text import printable
 
 _ABOUT_THIS_REQUEST = (400, 413, 422)
-_TEMPORARY = (408, 429)
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the key to a host that the user did not name."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+_TEMPORARY = (408, 409, 429)
 
 
 class EndpointBackend:
@@ -38,7 +25,7 @@ class EndpointBackend:
         self._config, self._settings = config, config.generate
         self._url = f"{self._settings.endpoint}/chat/completions"
         self._key = _read_key(self._settings.api_key_env)
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._client = _client(self._settings, self._key)
         self._permits = threading.Semaphore(concurrency)
         self._settled: queue.SimpleQueue[tuple[int, Answer | Refusal | Exception]] = queue.SimpleQueue()
 
@@ -53,7 +40,6 @@ class EndpointBackend:
         return "token_ids" in answer.message
 
     def submit(self, key: int, question: Question) -> None:
-        """Queue a question."""
         # Unlike a pool's threads, daemons do not hold up Ctrl-C until their responses arrive.
         threading.Thread(target=self._settle, args=(key, question), daemon=True).start()
 
@@ -75,33 +61,23 @@ class EndpointBackend:
                 self._settled.put((key, error))
 
     def _ask(self, question: Question) -> Answer | Refusal:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        request = urllib.request.Request(self._url, json.dumps(self._body(question)).encode(), headers)
-        for attempt in range(self._settings.retries + 1):
-            pause = _FIRST_PAUSE_S * 2 ** min(attempt, 10) * random.uniform(0.5, 1.5)
-            try:
-                with self._opener.open(request, timeout=self._settings.timeout_s) as response:
-                    return self._parse(response.read(), question)
-            except urllib.error.HTTPError as error:
-                with error:
-                    problem = f"HTTP {error.code} {self._excerpt(_error_body(error))}"
-                if error.code in _ABOUT_THIS_REQUEST:
-                    return Refusal(f"the endpoint answered {problem}")
-                if error.code < 500 and error.code not in _TEMPORARY:
-                    keys = (
-                        "api_key_env"
-                        if error.code in (401, 403)
-                        else "endpoint (often .../v1) and generate.served_model"
-                    )
-                    raise UserError(f"{self._url} answered {problem}\nCheck generate.{keys}.") from None
-                with contextlib.suppress(ValueError):
-                    pause = max(pause, int(error.headers.get("Retry-After", "")))
-            except (OSError, http.client.HTTPException) as error:
-                problem = self._excerpt(str(error).encode())
-            if attempt < self._settings.retries:
-                time.sleep(min(pause, _LONGEST_PAUSE_S))
+        import openai
+
+        try:
+            payload = self._client.post(self._url, cast_to=bytes, content=json.dumps(self._body(question)).encode())
+            return self._parse(payload, question)
+        except openai.APIConnectionError as error:
+            problem = self._excerpt(str(error.__cause__ or error))
+        except openai.APIStatusError as error:
+            status = error.status_code
+            problem = f"HTTP {status} {self._excerpt(error.response.text)}"
+            if status in _ABOUT_THIS_REQUEST:
+                return Refusal(f"the endpoint answered {problem}")
+            if status < 500 and status not in _TEMPORARY:
+                keys = "api_key_env" if status in (401, 403) else "endpoint (often .../v1) and generate.served_model"
+                raise UserError(f"{self._url} answered {problem}\nCheck generate.{keys}.") from None
         raise UserError(
-            f"generate.endpoint: {self._url} still fails after {self._settings.retries} retries: {problem}\n"
+            f"generate.endpoint: {self._url} still fails (generate.retries is {self._settings.retries}): {problem}\n"
             "Finished conversations are kept: once the server is up, run the same command again."
         )
 
@@ -128,9 +104,8 @@ class EndpointBackend:
             choice = reply["choices"][0]
             said = {**choice["message"], "role": "assistant", "content": choice["message"].get("content") or ""}
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise UserError(
-                f"generate.endpoint: {self._url} did not send a chat completion, but: {self._excerpt(payload)}"
-            ) from None
+            sent = self._excerpt(payload.decode(errors="replace"))
+            raise UserError(f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}") from None
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         # Ids are exact only after the very prompt that training will put before them.
         if choice.get("token_ids") and prompt_ids in (None, question.prompt_ids):
@@ -141,8 +116,7 @@ class EndpointBackend:
             return Refusal(f"the endpoint's answer is of no use: {error}")
         return Answer(message, stopped=choice.get("finish_reason") != "length")
 
-    def _excerpt(self, payload: bytes) -> str:
-        text = payload.decode(errors="replace")
+    def _excerpt(self, text: str) -> str:
         # Some servers quote the key when they refuse it.
         return printable(" ".join((text.replace(self._key, "***") if self._key else text).split()), 300)
 
@@ -151,7 +125,7 @@ def _read_key(variable: str | None) -> str:
     if variable is None:
         return ""
     key = os.environ.get(variable, "").strip()
-    # http.client's own complaint about a bad header would quote the key.
+    # The HTTP library's own complaint about a bad header would quote the key.
     if not (key and key.isascii() and key.isprintable()):
         raise UserError(
             "generate.api_key_env: the variable that it names must be set to the key, as one line of ASCII."
@@ -159,17 +133,34 @@ def _read_key(variable: str | None) -> str:
     return key
 
 
-def _error_body(error: urllib.error.HTTPError) -> bytes:
-    try:
-        return error.read()
-    except (OSError, http.client.HTTPException):
-        return b""
+def _client(settings: GenerateConfig, key: str) -> Any:
+    import httpx2
+    import openai  # Slow to import, and local generation does without it.
+
+    headers = {"Content-Type": "application/json", "User-Agent": "ds-dflash"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+
+    def replace_headers(request: httpx2.Request) -> None:
+        """The library adds some from OPENAI_* variables, which are meant for another server."""
+        request.headers = httpx2.Request("POST", request.url, headers=headers, content=request.content).headers
+
+    with explained("generate.endpoint: the proxy variables cannot be used", ImportError, ValueError, httpx2.InvalidURL):
+        http = httpx2.Client(
+            # A redirect would carry the key to a host that the user did not name.
+            follow_redirects=False,
+            # The permits are the only limit. An idle connection may be closed just as it is used again.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            event_hooks={"request": [replace_headers]},
+        )
+    return openai.OpenAI(
+        base_url=settings.endpoint,
+        api_key="replaced",
+        max_retries=settings.retries,
+        timeout=settings.timeout_s,
+        http_client=http,
+    )
 
 
 def _for_the_server(message: Message) -> Message:
-    sent = {name: value for name, value in message.items() if name not in ("token_ids", "tool_calls")}
-    for call in message.get("tool_calls", ()):
-        # Templates take a call's arguments as an object, and the API as JSON text.
-        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        sent.setdefault("tool_calls", []).append({**call, "function": function})
-    return sent
+    return with_text_arguments({name: value for name, value in message.items() if name != "token_ids" and value != []})

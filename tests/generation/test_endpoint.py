@@ -1,10 +1,16 @@
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ds_dflash.config.load import load_config
+from ds_dflash.generation.backend import Answer, Question
+from ds_dflash.generation.endpoint import EndpointBackend
 from tests.generation.conftest import chat
+from tests.jobs import REPOSITORY
 
 KEY = "sk-made-up-for-this-test"
 
@@ -14,14 +20,20 @@ def completion(body, **extra):
     return 200, {"choices": [{"message": message, "finish_reason": "stop", "token_ids": [7, 257]}], **extra}
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
+        self.server.headers.append(str(self.headers))
         status, reply = self.server.reply(body)
         if status is not None:
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
+            self.send_header("Retry-After", "0.001")
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
@@ -33,9 +45,8 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("MY_KEY", KEY)
-    monkeypatch.setattr("ds_dflash.generation.endpoint._FIRST_PAUSE_S", 0)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.reply = [], completion
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.headers, server.reply = [], [], completion
         server.settings = [
             f"generate.endpoint=http://127.0.0.1:{server.server_port}/v1/",
             "generate.api_key_env=MY_KEY",
@@ -118,9 +129,10 @@ def test_passing_faults_are_retried_and_a_refused_prompt_is_skipped(job, server,
         (401, "generate.api_key_env", 1),
         (404, "generate.served_model", 1),
         (302, "generate.endpoint", 1),
+        (307, "generate.endpoint", 1),
         (400, "generate.extra_body", 1),
         (200, "did not send a chat completion", 1),
-        (500, "after 2 retries", 3),
+        (500, "generate.retries is 2", 3),
     ],
 )
 def test_a_failing_server_stops_the_job_without_showing_the_key(job, server, capsys, status, remedy, requests):
@@ -147,3 +159,80 @@ def test_a_tool_call_is_kept_and_sent_back_in_the_apis_form(job, server):
     assert job.run(*server.settings) == 0
     assert job.rows()[0]["messages"][1]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": 1}}
     assert server.requests[-1][2]["messages"][1] == {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+@pytest.mark.parametrize("authorization", [None, f"Bearer {KEY}"], ids=["no key", "a key"])
+def test_the_openai_variables_do_not_reach_the_server(job, server, monkeypatch, caplog, authorization):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "ambient")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: ambient\nX-Team: ambient\nUser-Agent: ambient")
+    caplog.set_level("DEBUG")
+    assert job.run(*server.settings[: 2 if authorization else 1]) == 0
+    assert {request[:2] for request in server.requests} == {("/v1/chat/completions", authorization)}
+    assert "ambient" not in "".join(server.headers)
+    assert "/chat/completions" in caplog.text and KEY not in caplog.text
+
+
+def test_a_server_that_never_answers_times_out(job, server, capsys):
+    finished = threading.Event()
+    server.reply = lambda body: (None, finished.wait())
+    assert job.run(*server.settings, "generate.timeout_s=0.05", "generate.retries=0") == 2
+    finished.set()
+    assert "timed out" in capsys.readouterr().err
+
+
+def test_a_proxy_that_cannot_be_used_is_named(job, server, monkeypatch, capsys):
+    monkeypatch.setenv("https_proxy", f"ftp://127.0.0.1:{server.server_port}")
+    assert job.run(*server.settings) == 2
+    assert "proxy variables" in capsys.readouterr().err
+
+
+def test_the_batch_is_not_capped_by_a_connection_pool(job, server):
+    # The HTTP library's pool holds 100 by default.
+    batch = 101
+    everyone = threading.Barrier(batch, timeout=120)
+
+    def wait_for_everyone(body):
+        everyone.wait()
+        return completion(body)
+
+    server.reply = wait_for_everyone
+    config = load_config(job.config, [*server.settings, "data.train=unused", "generate.retries=0"])
+    backend = EndpointBackend(config, batch)
+    for key in range(batch):
+        backend.submit(key, Question(chat("a")["messages"], None, [], 1, 0))
+    answers = {}
+    while len(answers) < batch:
+        answers |= backend.collect()
+    assert all(isinstance(answer, Answer) for answer in answers.values())
+
+
+SUBMIT_AND_EXIT = """
+import sys
+from ds_dflash.config.load import load_config
+from ds_dflash.generation.endpoint import EndpointBackend, Question
+
+assert "openai" not in sys.modules
+EndpointBackend(load_config(sys.argv[1], sys.argv[2:]), 1).submit(0, Question([], None, [], 1, 0))
+sys.stdin.read()
+"""
+
+
+def test_the_client_is_imported_late_and_a_waiting_request_does_not_hold_up_the_exit(job, server):
+    asked, finished = threading.Event(), threading.Event()
+
+    def never_answer(body):
+        asked.set()
+        return None, finished.wait()
+
+    server.reply = never_answer
+    command = [sys.executable, "-c", SUBMIT_AND_EXIT, job.config, *server.settings, "data.train=unused"]
+    with subprocess.Popen(command, cwd=REPOSITORY, stdin=subprocess.PIPE) as process:
+        try:
+            assert asked.wait(100)
+            process.stdin.close()
+            assert process.wait(100) == 0
+        finally:
+            process.kill()
+            finished.set()

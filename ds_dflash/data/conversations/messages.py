@@ -1,6 +1,7 @@
 """From the many spellings of chat messages and tools to the one that chat templates take."""
 
 import json
+from copy import deepcopy
 from typing import Any
 
 from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_object, as_text, present, unpacked
@@ -39,6 +40,14 @@ def normalise_tools(value: Any) -> list[dict[str, Any]] | None:
     return [
         {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool for tool in tools
     ] or None
+
+
+def with_text_arguments(message: Message) -> Message:
+    """The message with the arguments of its tool calls as JSON text, as the OpenAI API has them."""
+    message = deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:

@@ -10,7 +10,7 @@ import xxhash
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import Message, RowError
-from ds_dflash.data.conversations.messages import REASONING_KEYS
+from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
@@ -61,7 +61,7 @@ class Template:
                 return self._apply(chat, tools, prompt)
             except TypeError:
                 # Some templates join a call's arguments to other text, so they need them as JSON.
-                return self._apply([_with_text_arguments(message) for message in chat], tools, prompt)
+                return self._apply([with_text_arguments(message) for message in chat], tools, prompt)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
@@ -96,17 +96,3 @@ def _for_template(message: Message) -> Message:
         # Templates differ in the name that they read it under.
         shown.update(dict.fromkeys(REASONING_KEYS, shown["reasoning_content"]))
     return shown
-
-
-def _with_text_arguments(message: Message) -> Message:
-    calls = [
-        {
-            **call,
-            "function": {
-                **call["function"],
-                "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
-            },
-        }
-        for call in message.get("tool_calls", ())
-    ]
-    return {**message, "tool_calls": calls} if calls else message
