@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 from filelock import FileLock
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.sources import resolve
-from ds_dflash.data.rows.build import Built, Input, Progress, Stats, anchor_rate, build
+from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.source_report import format_note
 from ds_dflash.data.rows.store import Rows
-from ds_dflash.errors import UserError
+from ds_dflash.disk import publish, write_whole
+from ds_dflash.errors import UserError, explained
 
 # Raise it with any change to the files, or to the rows that the same data gives.
 FORMAT_VERSION = 1
@@ -62,34 +62,25 @@ def prepare(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progre
     folder = root / "data" / _key(inputs, data, tokenizer, vocab_size)
     if prepared := _open(folder, names, data):
         return prepared
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if prepared := _open(folder, names, data):
-                return prepared
-            partial = folder.with_suffix(".partial")
-            # Under the lock, whatever is there was left by a killed process or has been damaged.
-            for stale in (partial, folder):
-                shutil.rmtree(stale, ignore_errors=True)
-            partial.mkdir()
-            try:
-                segmenter = Segmenter(tokenizer, data, vocab_size)
-                _describe(partial, build(partial, inputs, segmenter, data, vocab_size, progress or _quiet))
-                if _key(inputs, data, tokenizer, vocab_size) != folder.name:
-                    raise UserError("The data changed while it was being read. Run again once it is fully written.")
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-            return _load(folder, names, data)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the data cache in {root}: {error.strerror or error}. "
-            "Set data.cache_dir to a folder with room that you may write to."
-        ) from None
-
-
-def _quiet(stage: str, done: int) -> None:
-    """The progress callback for callers that show none."""
+    remedy = "Set data.cache_dir to a folder with room that you may write to."
+    with explained(f"Cannot write the data cache in {root}", OSError, remedy=remedy), FileLock(f"{folder}.lock"):
+        if prepared := _open(folder, names, data):
+            return prepared
+        partial = folder.with_suffix(".partial")
+        # Under the lock, whatever is there was left by a killed process or has been damaged.
+        for stale in (partial, folder):
+            shutil.rmtree(stale, ignore_errors=True)
+        partial.mkdir()
+        try:
+            segmenter = Segmenter(tokenizer, data, vocab_size)
+            built = build(partial, inputs, segmenter, data, vocab_size, progress or (lambda stage, done: None))
+            write_whole(partial / "meta.json", json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(built)}))
+            if _key(inputs, data, tokenizer, vocab_size) != folder.name:
+                raise UserError("The data changed while it was being read. Run again once it is fully written.")
+            publish(partial, folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return _load(folder, names, data)
 
 
 def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:
@@ -109,22 +100,8 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
 
 
-def _describe(folder: Path, built: Built) -> None:
-    description = {
-        "version": FORMAT_VERSION,
-        "fingerprint": built.fingerprint,
-        "stats": dataclasses.asdict(built.stats),
-        "notes": built.notes,
-        "candidates": built.candidates,
-        "used_tokens": np.packbits(built.used, bitorder="little").tobytes().hex(),
-    }
-    (folder / "meta.json").write_text(json.dumps(description))
-
-
 def _load(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared:
     description = json.loads((folder / "meta.json").read_text())
-    if description["version"] != FORMAT_VERSION:
-        raise ValueError(f"{folder} has another format version")
     stats = Stats(**description["stats"])
     rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
     return Prepared(

@@ -64,15 +64,15 @@ class Stats:
 
 @dataclass(frozen=True)
 class Built:
-    """What is known about the rows that were written."""
+    """What ``meta.json`` says about the rows."""
 
-    stats: Stats
     fingerprint: str
+    stats: Stats
     notes: list[Note]
     candidates: list[tuple[int, int]]
     """Numbers of possible anchors, each with how many training rows have it."""
-    used: NDArray[np.bool_]
-    """For each id of the vocabulary, whether it occurs."""
+    used_tokens: str
+    """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
 
 
 def build(
@@ -117,7 +117,7 @@ def build(
     notes = [note for tally in tallies for note in tally.notes()]
     notes += [[text] for text in _warnings(stats, tallies, leaked, config)]
     fingerprint = xxhash.xxh3_128_hexdigest(f"{config.row_tokens} {train.digest} {evaluation.digest}".encode())
-    return Built(stats, fingerprint, notes, candidates, used)
+    return Built(fingerprint, stats, notes, candidates, np.packbits(used, bitorder="little").tobytes().hex())
 
 
 def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
