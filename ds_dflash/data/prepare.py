@@ -31,8 +31,6 @@ _NOT_IN_KEY = {"cache_dir", "anchors_per_row", "train", "eval", "columns", "chat
 
 @dataclass(frozen=True)
 class Prepared:
-    """The data of a run."""
-
     train: Rows
     eval: Rows
     fingerprint: str

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,8 @@ from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
 from ds_dflash.data.rows.source_report import NO_FORM_FOR_CALLS, Note, SourceReport
-from ds_dflash.data.rows.spool import Spool
-from ds_dflash.data.rows.store import Written, write_rows
+from ds_dflash.data.rows.store import Spool, write_rows
+from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
 
@@ -30,8 +30,6 @@ _REPORT_EVERY = 1000
 
 @dataclass(frozen=True)
 class Input:
-    """A source, resolved."""
-
     name: str
     parts: list[Part]
     columns: Columns
@@ -79,29 +77,29 @@ def build(
     folder: Path, inputs: Sequence[Input], segmenter: Segmenter, config: DataConfig, vocab_size: int, progress: Progress
 ) -> Built:
     """Write ``train.bin`` and ``eval.bin``. ``inputs`` are the training sources and then, if given, ``data.eval``."""
+    train_file, eval_file = folder / "train.bin", folder / "eval.bin"
+    used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = Spool(file)
-        spans, tallies = _read(inputs, segmenter, spool, config, progress)
+        reports = _read(inputs, segmenter, spool, config, progress)
+        spans = [range(*ends) for ends in pairwise([0, *accumulate(report.usable for report in reports)])]
         training = spans[: len(config.sources)]
         held = hold_out(spool, range(len(spool)) if config.eval is None else spans[-1], config)
-        usable = _differ(spool.keys(), spool.keys()[held > 0])
-        if not usable[: training[-1].stop].any():
+        usable = _differ(spool.keys()[: training[-1].stop], spool.keys()[held > 0])
+        if not usable.any():
             raise UserError(
                 "Every conversation of data.train is in data.eval too. Unset data.eval, or give it other data."
             )
-        used = np.zeros(vocab_size, np.bool_)
-
-        def write(name: str, plan: Iterator[list[int]]) -> Written:
-            return write_rows(folder / name, _fetch(spool, plan, progress), config.row_tokens, used)
-
         # One conversation alone can have more segments than there may be rows.
-        evaluation = write("eval.bin", islice(plan_rows(spool, held, config), config.max_eval_rows))
-        train = write("train.bin", plan_rows(spool, weigh(spool, training, usable, config), config))
+        eval_plan = islice(plan_rows(spool, held, config), config.max_eval_rows)
+        evaluation = write_rows(eval_file, _fetch(spool, eval_plan, progress), config.row_tokens, used)
+        train_plan = plan_rows(spool, weigh(spool, training, usable, config), config)
+        train = write_rows(train_file, _fetch(spool, train_plan, progress), config.row_tokens, used)
     candidates = sorted(train.candidates.items())
     stats = Stats(
         conversations=len(spool),
-        skipped=sum(tally.skipped for tally in tallies),
-        truncated=sum(tally.truncated for tally in tallies),
+        skipped=sum(report.skipped for report in reports),
+        truncated=sum(report.truncated for report in reports),
         segments=spool.segments,
         tokens=spool.tokens,
         supervised_tokens=spool.supervised_tokens,
@@ -113,10 +111,11 @@ def build(
         padding_share=1 - train.tokens / (train.rows * config.row_tokens),
         anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
     )
-    leaked = 0 if config.eval is None else int((~usable[: training[-1].stop]).sum())
-    notes = [note for tally in tallies for note in tally.notes()]
-    notes += [[text] for text in _warnings(stats, tallies, leaked, config)]
-    fingerprint = xxhash.xxh3_128_hexdigest(f"{config.row_tokens} {train.digest} {evaluation.digest}".encode())
+    leaked = 0 if config.eval is None else int((~usable).sum())
+    notes = [note for report in reports for note in report.notes()]
+    notes += [[text] for text in _warnings(stats, reports, leaked, config)]
+    content = f"{config.row_tokens} {hash_files(train_file)} {hash_files(eval_file)}"
+    fingerprint = xxhash.xxh3_128_hexdigest(content.encode())
     return Built(fingerprint, stats, notes, candidates, np.packbits(used, bitorder="little").tobytes().hex())
 
 
@@ -127,27 +126,24 @@ def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, super
 
 def _read(
     inputs: Sequence[Input], segmenter: Segmenter, spool: Spool, config: DataConfig, progress: Progress
-) -> tuple[list[range], list[SourceReport]]:
-    """Fill the spool. For each input, the numbers of its conversations and its tally."""
+) -> list[SourceReport]:
+    """Fill the spool with the usable conversations of each input in turn."""
     names = [part.name for source in inputs for part in source.parts]
-    spans, tallies = [], []
+    reports = [SourceReport(source.name, names, config) for source in inputs]
     part_number = done = 0
-    for source in inputs:
-        first, tally = len(spool), SourceReport(source.name, names, config)
+    for source, report in zip(inputs, reports, strict=True):
         for part in source.parts:
             for row in segmenter.tokenise(read_part(part, source.columns)):
-                tally.count(row, part_number)
+                report.count(row, part_number)
                 if not isinstance(row, BadRow) and row.segments:
                     spool.add(row.segments)
                 done += 1
                 if done % _REPORT_EVERY == 0:
                     progress("Tokenising", done)
             part_number += 1
-        tally.check()
-        spans.append(range(first, len(spool)))
-        tallies.append(tally)
+        report.check()
     progress("Tokenising", done)
-    return spans, tallies
+    return reports
 
 
 def _differ(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
@@ -163,15 +159,15 @@ def _fetch(spool: Spool, plan: Iterator[list[int]], progress: Progress) -> Itera
         yield spool.read(segments)
 
 
-def _warnings(stats: Stats, tallies: list[SourceReport], leaked: int, config: DataConfig) -> Iterator[str]:
+def _warnings(stats: Stats, reports: list[SourceReport], leaked: int, config: DataConfig) -> Iterator[str]:
     if stats.truncated:
         yield (
             f"Cut {stats.truncated:,} of {plural(stats.conversations, 'conversation')} at "
             f"{config.row_tokens:,} tokens; raise data.row_tokens to keep more."
         )
-    if ended := sum(tally.ended_at_call for tally in tallies):
+    if ended := sum(report.ended_at_call for report in reports):
         yield f"Ended {plural(ended, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
-    if dropped_reasoning := sum(tally.dropped_reasoning for tally in tallies):
+    if dropped_reasoning := sum(report.dropped_reasoning for report in reports):
         yield (
             f"Left out the reasoning of {plural(dropped_reasoning, 'conversation')}: "
             "the chat template has no place for it, or data.template_args turns thinking off."

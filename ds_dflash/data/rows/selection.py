@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.rows.pack import pack
-from ds_dflash.data.rows.spool import Spool
+from ds_dflash.data.rows.store import Spool
 
 
 def shuffled(values: NDArray[np.integer], seed: int, purpose: str) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
 
 NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
+_NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _ALWAYS_TOLERATED = 10
 _HOPELESS_AFTER = 1000
 _REASONS_KEPT = 100
@@ -23,7 +24,6 @@ Note = list[str | int]
 
 
 def format_note(note: Note, names: Sequence[str]) -> str:
-    """The note as text."""
     return "".join(names[piece] if isinstance(piece, int) else piece for piece in note)
 
 
@@ -60,10 +60,7 @@ class SourceReport:
         elif row.ended_at_call:
             self._skip(f"its first answer is a tool call, {NO_FORM_FOR_CALLS}", row.location, part)
         elif row.truncated:
-            reason = (
-                f"its prompt leaves no room for the answer in {self.config.row_tokens} tokens; raise data.row_tokens"
-            )
-            self._skip(reason, row.location, part)
+            self._skip(_NO_ROOM.format(self.config.row_tokens), row.location, part)
         else:
             self._skip("it has no two supervised tokens in a row, as when the answer is empty", row.location, part)
 

@@ -1,17 +1,21 @@
-"""Packed rows on disk: one little-endian 32-bit cell for each token, with two flags above the id."""
+"""Tokens on disk, before and after packing: a little-endian 32-bit cell for each, with two flags above the id."""
 
 import operator
 import os
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.segments import Segment
+from ds_dflash.disk import sync
 
 CELL = np.dtype("<u4")
 _SUPERVISED = 1 << 31
@@ -20,11 +24,58 @@ _ID = _START - 1
 
 
 def to_cells(tokens: list[int], supervised: bytes) -> NDArray[np.uint32]:
-    """One segment as cells."""
     cells = np.array(tokens, CELL)
     cells[np.frombuffer(supervised, np.bool_)] |= _SUPERVISED
     cells[0] |= _START
     return cells
+
+
+class Spool:
+    """Segments that wait in a file to be packed, in the order of reading. Memory holds only a few numbers for each."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._starts = array("q", [0])
+        self._first_segments = array("q", [0])
+        self._keys = array("Q")
+        self.segments = self.tokens = self.supervised_tokens = 0
+
+    def __len__(self) -> int:
+        """The number of conversations."""
+        return len(self._keys)
+
+    def add(self, conversation: list[Segment]) -> None:
+        content = b"".join(to_cells(segment.tokens, segment.supervised).tobytes() for segment in conversation)
+        self._file.write(content)
+        for segment in conversation:
+            self.tokens += len(segment.tokens)
+            self.supervised_tokens += segment.supervised.count(1)
+            self._starts.append(self.tokens)
+        self.segments += len(conversation)
+        self._first_segments.append(self.segments)
+        self._keys.append(xxhash.xxh3_64_intdigest(content))
+
+    def keys(self) -> NDArray[np.uint64]:
+        """A hash of each conversation's tokens, so that equal conversations have equal keys."""
+        return np.frombuffer(self._keys, np.uint64)
+
+    def sizes(self) -> NDArray[np.int64]:
+        """Tokens in each conversation."""
+        return np.diff(np.frombuffer(self._starts, np.int64)[np.frombuffer(self._first_segments, np.int64)])
+
+    def segments_of(self, copies: NDArray[np.integer]) -> NDArray[np.int64]:
+        """The numbers of the segments, each as often as ``copies`` says for its conversation."""
+        return np.repeat(np.arange(self.segments), np.repeat(copies, np.diff(self._first_segments)))
+
+    def lengths(self, segments: NDArray[np.int64]) -> NDArray[np.int32]:
+        return np.diff(self._starts).astype(np.int32)[segments]
+
+    def read(self, segments: list[int]) -> NDArray[np.uint32]:
+        """The cells of these segments, end to end."""
+        self._file.flush()
+        spans = ((self._starts[index] * CELL.itemsize, self._starts[index + 1] * CELL.itemsize) for index in segments)
+        # Read, not mapped: pages of a mapping would count as this process's memory.
+        return np.frombuffer(b"".join(os.pread(self._file.fileno(), end - start, start) for start, end in spans), CELL)
 
 
 class Rows:
@@ -51,26 +102,21 @@ class Rows:
 
 @dataclass
 class Written:
-    """What went into one file of rows."""
-
     rows: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
     candidates: Counter[int] = field(default_factory=Counter)
     """For each number of possible anchors, how many rows have it."""
-    digest: str = ""
 
 
 def write_rows(path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]) -> Written:
     """Pad and write the rows, and mark in ``used`` the ids that occur in them."""
-    written, digest = Written(), xxhash.xxh3_128()
+    written = Written()
     with path.open("wb") as file:
         for cells in rows:
-            row = np.zeros(row_tokens, CELL)
-            row[: len(cells)] = cells
-            row[len(cells) : len(cells) + 1] = _START
-            file.write(row.data)
-            digest.update(row.data)
+            padding = np.zeros(row_tokens - len(cells), CELL)
+            padding[:1] = _START
+            file.writelines([cells.data, padding.data])
             used[cells & _ID] = True
             supervised = cells >= _SUPERVISED
             anchors = supervised[:-1] & supervised[1:] & (cells[1:] & _START == 0)
@@ -78,7 +124,5 @@ def write_rows(path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, 
             written.tokens += len(cells)
             written.supervised_tokens += int(supervised.sum())
             written.candidates[int(anchors.sum())] += 1
-        file.flush()
-        os.fsync(file.fileno())
-    written.digest = digest.hexdigest()
+    sync(path)
     return written
