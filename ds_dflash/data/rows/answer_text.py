@@ -26,8 +26,6 @@ class UnshownCall(TemplateRejection):
 
 
 class Answers:
-    """Works out answers for one template and tokenizer."""
-
     def __init__(self, template: Template, tokenizer: Any) -> None:
         self._template = template
         self._eos = tokenizer.eos_token or ""
@@ -90,7 +88,9 @@ class Answers:
         if closing:
             return text.removesuffix(surplus).rstrip()
         # With no end-of-turn token, the model stops by opening the next turn.
-        return text.removesuffix(surplus) + (self._result_opener if calls else self._user_opener)
+        following = self._after_call if calls else self._between_turns.removeprefix(surplus)
+        opener = self._control.match(following.lstrip())
+        return text.removesuffix(surplus) + (opener[0] if opener else self._eos)
 
     @cached_property
     def _ending(self) -> tuple[str, str]:
@@ -115,20 +115,12 @@ class Answers:
         return self._template.render(chat, None, prompt=True).partition(_MARK)[2].partition(_NEXT)[0]
 
     @cached_property
-    def _user_opener(self) -> str:
-        return self._opener(self._between_turns.removeprefix(self._ending[1]))
-
-    @cached_property
-    def _result_opener(self) -> str:
+    def _after_call(self) -> str:
         chat: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         result = {"role": "tool", "name": "probe", "tool_call_id": _CALL["id"], "content": _NEXT}
         before = self._template.render(chat, None, prompt=False)
         after = self._template.render([*chat, result], None, prompt=False)
-        return self._opener(after[_shared_length(before, after) :])
-
-    def _opener(self, text: str) -> str:
-        found = self._control.match(text.lstrip())
-        return found[0] if found else self._eos
+        return after[_shared_length(before, after) :]
 
 
 def _shared_length(first: str, second: str) -> int:

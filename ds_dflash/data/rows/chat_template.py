@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import xxhash
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
 
 Tools = list[dict[str, Any]] | None
@@ -45,10 +46,10 @@ class Template:
     """The chat template, with the variables that it will be served with."""
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
-        self._tokenizer = tokenizer
-        self._override = _read_template(config.chat_template)
+        given = _read_template(config.chat_template)
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=given, tokenize=False)
         self._args = config.template_args
-        self.source = self._override or tokenizer.chat_template
+        self.source = given or tokenizer.chat_template
         """The template's text; a dictionary of them if the tokenizer has several; None if it has none."""
 
     def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
@@ -56,35 +57,27 @@ class Template:
         if not self.source:
             raise UserError("The target's tokenizer has no chat template; give the server's in data.chat_template.")
         chat = [_for_template(message) for message in messages]
+        options = {"tools": tools, "add_generation_prompt": prompt, **self._args}
         try:
             try:
-                return self._apply(chat, tools, prompt)
+                return self._apply(chat, **options)
             except TypeError:
                 # Some templates join a call's arguments to other text, so they need them as JSON.
-                return self._apply([with_text_arguments(message) for message in chat], tools, prompt)
+                return self._apply([with_text_arguments(message) for message in chat], **options)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
                 "Give a sound one in data.chat_template."
             ) from None
-        except (
-            Exception
-        ) as error:  # A template is a program, and may fail in any way on messages that it does not expect.
+        except Exception as error:  # A template is a program, and may fail in any way on unexpected messages.
             raise TemplateRejection(f"the chat template rejects it: {printable(str(error))}") from None
-
-    def _apply(self, chat: list[Message], tools: Tools, prompt: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            chat, tools=tools, chat_template=self._override, add_generation_prompt=prompt, tokenize=False, **self._args
-        )
 
 
 def _read_template(setting: str | None) -> str | None:
     if setting is None or "{{" in setting or "{%" in setting:
         return setting
-    try:
+    with explained(f"data.chat_template: cannot read '{setting}' as a UTF-8 file", OSError, UnicodeError):
         text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"data.chat_template: cannot read '{setting}' as a UTF-8 file: {error}.") from None
     if "messages" not in text:
         raise UserError(f"data.chat_template: {setting} never uses 'messages'; name a Jinja chat template.")
     return text

@@ -1,8 +1,7 @@
 """From conversations to segments: runs of tokens in which each answer stands behind its serving prompt."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
@@ -41,18 +40,11 @@ class Tokenised:
     dropped_reasoning: bool = False
     ended_at_call: bool = False
     """It stops before a tool call that the template cannot show."""
-
-
-@dataclass
-class _Draft:
-    """A conversation that waits for its batch to be tokenised."""
-
-    result: Tokenised
     turns: list[tuple[str, str | list[int]]] = field(default_factory=list)
-    """Each prompt, with its answer as text or as the ids that the target gave."""
+    """What the segments are made from: each prompt, with its answer as text or as the ids that the target gave."""
 
     def size(self) -> int:
-        given = sum(len(segment.tokens) for segment in self.result.segments)
+        given = sum(len(segment.tokens) for segment in self.segments)
         return given + sum(len(prompt) + len(answer) for prompt, answer in self.turns)
 
     def texts(self) -> Iterator[str]:
@@ -64,54 +56,49 @@ class _Draft:
 
 
 class Segmenter:
-    """Tokenises conversations for one target."""
-
     def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int) -> None:
         self._tokenizer, self._row_tokens, self._vocab_size = tokenizer, config.row_tokens, vocab_size
         self._max_chars = _CHARS_PER_TOKEN * config.row_tokens
         self._template = Template(tokenizer, config)
         self._answers = Answers(self._template, tokenizer)
+        self._tokenizer_id = tokenizer_id(tokenizer)
 
     def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
         """One result for each row, in order."""
-        batch: list[_Draft | BadRow] = []
+        batch: list[Tokenised | BadRow] = []
         size = 0
         for row in rows:
             try:
-                draft = row if isinstance(row, BadRow) else self._draft(row)
+                result = row if isinstance(row, BadRow) else self._begin(row)
             except RowError as error:
-                draft = BadRow(row.location, str(error))
-            batch.append(draft)
-            if isinstance(draft, _Draft):
-                size += draft.size()
+                result = BadRow(row.location, str(error))
+            batch.append(result)
+            size += 0 if isinstance(result, BadRow) else result.size()
             if len(batch) == _BATCH_ROWS or size > _BATCH_SIZE:
                 yield from self._finish(batch)
                 batch, size = [], 0
         yield from self._finish(batch)
 
-    @cached_property
-    def _tokenizer_id(self) -> str:
-        return tokenizer_id(self._tokenizer)
-
-    def _draft(self, row: Conversation) -> _Draft:
+    def _begin(self, row: Conversation) -> Tokenised:
+        """A chat's turns, which wait for their batch to be tokenised, or the one segment of any other row."""
         has_ids = row.input_ids is not None or any("token_ids" in message for message in row.messages)
         if has_ids and row.tokenizer not in (None, self._tokenizer_id):
             raise UserError(
                 f"{row.location}: its token ids are from another tokenizer ('{printable(row.tokenizer or '', 40)}') "
                 f"than the target's ('{self._tokenizer_id}'). Run `ds-dflash generate` again with this target."
             )
-        draft = _Draft(Tokenised(row.location))
+        result = Tokenised(row.location)
         if row.messages:
-            self._render_turns(row, draft)
-            return draft
-        ids = self._document(row.text or "", draft) if row.input_ids is None else row.input_ids
-        # Nothing predicts the first token.
-        mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
-        draft.result.segments.append(Segment(ids, bytes(mask)))
-        return draft
+            self._render_turns(row, result)
+        else:
+            ids = self._document(row.text or "", result) if row.input_ids is None else row.input_ids
+            # Nothing predicts the first token.
+            mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
+            result.segments.append(Segment(ids, bytes(mask)))
+        return result
 
-    def _clip(self, text: str, draft: _Draft) -> str:
-        draft.result.truncated |= len(text) > self._max_chars
+    def _clip(self, text: str, result: Tokenised) -> str:
+        result.truncated |= len(text) > self._max_chars
         return text[: self._max_chars]
 
     def _too_long(self, prompt: str) -> bool:
@@ -120,56 +107,53 @@ class Segmenter:
             return True
         return len(prompt) > 4 * self._row_tokens and len(encode(self._tokenizer, [prompt])[0]) >= self._row_tokens
 
-    def _document(self, text: str, draft: _Draft) -> list[int]:
-        ids = encode(self._tokenizer, [self._clip(text, draft)], special_tokens=True)[0]
+    def _document(self, text: str, result: Tokenised) -> list[int]:
+        ids = encode(self._tokenizer, [self._clip(text, result)], special_tokens=True)[0]
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         # Text that was rendered with a template already has the token that the tokenizer adds.
         if ids[:2] == [bos, bos]:
             del ids[0]
-        return ids if eos is None or draft.result.truncated or eos in ids[-2:] else [*ids, eos]
+        return ids if eos is None or result.truncated or eos in ids[-2:] else [*ids, eos]
 
-    def _render_turns(self, row: Conversation, draft: _Draft) -> None:
-        asked = answered = False
-        for index, message in enumerate(row.messages):
-            asked |= message["role"] == "user"
-            # A greeting before the first question is the application's text, not the model's.
-            if message["role"] != "assistant" or not asked:
-                continue
-            answered = True
+    def _render_turns(self, row: Conversation, result: Tokenised) -> None:
+        roles = [message["role"] for message in row.messages]
+        # A greeting before the first question is the application's text, not the model's.
+        answers = [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
+        if not answers:
+            raise RowError(NO_RESPONSE)
+        for index in answers:
+            history, message = row.messages[:index], row.messages[index]
             if message.get("weight") == 0:
                 continue
-            history = row.messages[:index]
             prompt = self._template.render(history, row.tools, prompt=True)
             # Each turn renders all before it, so a long chat must not be followed past the row's end.
             if self._too_long(prompt):
-                draft.result.truncated = True
+                result.truncated = True
                 return
             if "token_ids" in message:
-                draft.turns.append((prompt, message["token_ids"]))
+                result.turns.append((prompt, message["token_ids"]))
                 continue
             try:
                 text, dropped = self._answers.text(history, message, row.tools, prompt)
             except UnshownCall:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
-                draft.result.ended_at_call = True
+                result.ended_at_call = True
                 return
-            draft.turns.append((prompt, self._clip(text, draft)))
-            draft.result.dropped_reasoning |= dropped
-        if not answered:
-            raise RowError(NO_RESPONSE)
+            result.turns.append((prompt, self._clip(text, result)))
+            result.dropped_reasoning |= dropped
 
-    def _finish(self, batch: list[_Draft | BadRow]) -> Iterator[Tokenised | BadRow]:
-        texts = [text for draft in batch if isinstance(draft, _Draft) for text in draft.texts()]
+    def _finish(self, batch: list[Tokenised | BadRow]) -> Iterator[Tokenised | BadRow]:
+        texts = [text for result in batch if isinstance(result, Tokenised) for text in result.texts()]
         encoded = iter(encode(self._tokenizer, texts))
-        for draft in batch:
-            if isinstance(draft, BadRow):
-                yield draft
+        for result in batch:
+            if isinstance(result, BadRow):
+                yield result
                 continue
-            for _, answer in draft.turns:
+            for _, answer in result.turns:
                 prompt = next(encoded)
                 ids = self._answer_ids(prompt, next(encoded), answer) if isinstance(answer, str) else answer
-                _add_turn(draft.result.segments, prompt, ids)
-            yield self._cut(draft.result)
+                _add_turn(result.segments, prompt, ids)
+            yield self._cut(result)
 
     def _answer_ids(self, prompt: list[int], together: list[int], answer: str) -> list[int]:
         if together[: len(prompt)] == prompt:
@@ -188,8 +172,7 @@ class Segmenter:
             end = segment.supervised.rfind(1, 0, self._row_tokens) + 1
             if b"\1\1" in segment.supervised[:end]:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
-        result.segments = kept
-        return result
+        return replace(result, segments=kept)
 
 
 def _add_turn(segments: list[Segment], prompt: list[int], answer: list[int]) -> None:
