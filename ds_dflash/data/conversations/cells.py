@@ -3,6 +3,7 @@
 import ast
 import json
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from ds_dflash.data.conversations.conversation import MAX_DEPTH, TOO_DEEP, RowError
@@ -24,11 +25,10 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     if not isinstance(value, str):
         raise RowError(f"{what} must be text, not {type(value).__name__}")
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise RowError(f"{what} is not valid Unicode; save the file as UTF-8") from None
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise RowError(f"{what} is not valid Unicode; save the file as UTF-8") from None
     return value
 
 
@@ -37,15 +37,13 @@ def unpacked(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value, strict=False)
-    except RecursionError:
-        raise RowError(TOO_DEEP) from None
-    except ValueError:
-        pass
-    try:
+        with suppress(ValueError):
+            return json.loads(value, strict=False)
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except (ValueError, SyntaxError, TypeError, MemoryError):
         raise RowError(f"{what} is text that is not valid JSON") from None
 
 
@@ -66,7 +64,6 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
 
 
 def as_ids(value: Any, what: str) -> list[int]:
-    """A list of token ids."""
     ids = as_list(value, what)
     if not all(type(item) is int and item >= 0 for item in ids):
         raise RowError(f"{what} must hold whole numbers from 0")

@@ -31,8 +31,6 @@ class Conversation:
 
 @dataclass(frozen=True)
 class BadRow:
-    """A row that cannot be used."""
-
     location: str
     reason: str
 

@@ -152,23 +152,19 @@ def _token_row(fields: dict[str, Any]) -> tuple[list[int], list[bool] | None]:
         values = as_list(fields[field], f"'{field}'")
         if len(values) != len(ids):
             raise RowError(f"'{field}' has {len(values)} entries, but 'input_ids' has {len(ids)}")
-        return values
-
-    def flags(field: str) -> list[bool]:
-        values = beside_ids(field)
-        if not all(value in (0, 1) for value in values):
+        if field != "labels" and not all(value in (0, 1) for value in values):
             raise RowError(f"'{field}' must hold only 0 and 1")
-        return [bool(value) for value in values]
+        return values
 
     mask = None
     if "loss_mask" in fields:
-        mask = flags("loss_mask")
+        mask = [bool(flag) for flag in beside_ids("loss_mask")]
     elif "labels" in fields:
         labels = beside_ids("labels")
         if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
             raise RowError("each of 'labels' must be -100 or the token at the same place in 'input_ids'")
         mask = [label != -100 for label in labels]
     if "attention_mask" in fields:
-        real = flags("attention_mask")
+        real = beside_ids("attention_mask")
         ids, mask = list(compress(ids, real)), None if mask is None else list(compress(mask, real))
     return ids, mask

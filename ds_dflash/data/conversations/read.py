@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
@@ -10,7 +9,7 @@ from ds_dflash.data.conversations.layouts import Columns, known_columns, to_conv
 from ds_dflash.data.files.json_files import json_records
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.files.tables import arrow_records, csv_records
-from ds_dflash.data.files.text_files import numbered_lines, open_text
+from ds_dflash.data.files.text_files import Records, line_records, open_text
 from ds_dflash.errors import UserError, explained
 
 
@@ -23,7 +22,7 @@ def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation
 def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
     """Every row of one part. Each location starts with the part's name."""
     with explained(f"Cannot read {part.name}", OSError):
-        for place, record in _records(part, columns):
+        for place, record in _records(part, known_columns(columns)):
             location = f"{part.name}, {place}"
             try:
                 if isinstance(record, RowError):
@@ -33,12 +32,12 @@ def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
                 yield BadRow(location, str(error))
 
 
-def _records(part: Part, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _records(part: Part, known: set[str]) -> Records:
     if part.format in ("parquet", "arrow", "hub"):
-        return arrow_records(part, known_columns(columns))
+        return arrow_records(part, known)
     path = part.files[0]
     if part.format == "csv":
-        return csv_records(path, known_columns(columns))
+        return csv_records(path, known)
     if part.format == "json" or _holds_json(path):
         return json_records(path)
     if part.format == "text":
@@ -52,10 +51,6 @@ def _holds_json(path: Path) -> bool:
         return "".join(file.read(256).split()).startswith(('{"', '[{"'))
 
 
-def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _text_records(path: Path) -> Records:
     with open_text(path) as file:
-        for number, line in numbered_lines(file):
-            if isinstance(line, RowError):
-                yield f"line {number}", line
-            elif line.strip():
-                yield f"line {number}", {"text": line.rstrip()}
+        yield from line_records(file, lambda line: [{"text": line.rstrip()}] if line.strip() else [])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RowError
-from ds_dflash.data.files.text_files import numbered_lines, open_text
+from ds_dflash.data.files.text_files import Records, line_records, open_text
 from ds_dflash.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -21,12 +21,12 @@ _CHUNK = 1 << 16
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{')
 
 
-def json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each row's place and its value, or a ``RowError`` in place of the value. The content decides the form."""
+def json_records(path: Path) -> Records:
+    """The content decides the form, since either ending is used for both."""
     with open_text(path) as file:
         by_line = _is_json_lines(file)
         file.seek(0)
-        yield from _lines(file) if by_line else _document(file, path)
+        yield from line_records(file, _values) if by_line else _document(file, path)
 
 
 def _is_json_lines(file: TextIO) -> bool:
@@ -43,22 +43,18 @@ def _is_json_lines(file: TextIO) -> bool:
     return not (first.lstrip().startswith("{") and first.endswith("\n") and second.lstrip().startswith('"'))
 
 
-def _lines(file: TextIO) -> Iterator[tuple[str, Any]]:
-    for number, line in numbered_lines(file):
-        if isinstance(line, RowError):
-            yield f"line {number}", line
-            continue
-        at = 0
-        while at < len(line):
-            if gap := _GAP.match(line, at):
-                at = gap.end()
-            else:
-                value, end = _decode(line, at)
-                yield f"line {number}", value
-                at = len(line) if isinstance(value, RowError) else end
+def _values(line: str) -> Iterator[Any]:
+    at = 0
+    while at < len(line):
+        if gap := _GAP.match(line, at):
+            at = gap.end()
+        else:
+            value, end = _decode(line, at)
+            yield value
+            at = len(line) if isinstance(value, RowError) else end
 
 
-def _document(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+def _document(file: TextIO, path: Path) -> Records:
     """An array of rows, or rows printed over several lines each. After a mistake no next row can be found."""
     text = file.read(_CHUNK)
     wrapped = _WRAPPER.match(text)

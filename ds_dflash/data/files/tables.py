@@ -2,13 +2,13 @@
 
 import csv
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.sources import Part
-from ds_dflash.data.files.text_files import numbered_lines, open_text
+from ds_dflash.data.files.text_files import Records, numbered_lines, open_text
 from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
 
@@ -16,19 +16,18 @@ _HEADER_WITHIN_LINES = 20
 _BATCH_ROWS = 256
 
 
-def csv_records(path: Path, known: set[str]) -> Iterator[tuple[str, Any]]:
-    """Each row's place and its cells, or a ``RowError``. The header is found by the ``known`` column names."""
+def csv_records(path: Path, known: set[str]) -> Records:
+    """The header is found by the ``known`` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path) as file:
-        start = list(islice(_csv_lines(file, path), _HEADER_WITHIN_LINES))
-    if not "".join(start).strip():
-        return
-    skipped, delimiter = _find_header(start, known, path)
-    # A space after each delimiter is the file's style if the header has it, and else part of the text.
-    spaced = f"{delimiter} " in start[skipped]
-    with open_text(path) as file:
-        lines = islice(_csv_lines(file, path), skipped, None)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        lines = _csv_lines(file, path)
+        start = list(islice(lines, _HEADER_WITHIN_LINES))
+        if not "".join(start).strip():
+            return
+        skipped, delimiter = _find_header(start, known, path)
+        # A space after each delimiter is the file's style if the header has it, and else part of the text.
+        spaced = f"{delimiter} " in start[skipped]
+        reader = csv.reader(chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         with explained(f"{path}, line {skipped + 1}: the header is not valid CSV", csv.Error):
             header = [name.strip().lower() for name in next(reader)]
         if repeated := [name for name in header if name in known and header.count(name) > 1]:
@@ -59,26 +58,25 @@ def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
 def _find_header(lines: list[str], known: set[str], path: Path) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
     for skipped, line in enumerate(lines):
-        names = {
-            delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for delimiter in ",\t;|"
-        }
-        hits = {delimiter: sum(name.strip().lower() in known for name in row) for delimiter, row in names.items()}
-        best = max(hits, key=lambda delimiter: hits[delimiter])
-        if hits[best]:
-            return skipped, best
-    first = printable("".join(lines[:1]).strip())
+        hits = {}
+        for delimiter in ",\t;|":
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            hits[delimiter] = sum(name.strip().lower() in known for name in names)
+        if any(hits.values()):
+            return skipped, max(hits, key=lambda delimiter: hits[delimiter])
+    first = printable(lines[0].strip())
     raise UserError(
         f"{path} has no header with known columns such as 'prompt' and 'response'; it starts with '{first}'. "
         "Add a header, or name the columns in data.columns."
     )
 
 
-def arrow_records(part: Part, known: set[str]) -> Iterator[tuple[str, Any]]:
-    """Each row's place and its cells, or a ``RowError``. Only the ``known`` columns are decoded."""
+def arrow_records(part: Part, known: set[str]) -> Records:
+    """Only the ``known`` columns are decoded."""
     import pyarrow  # Slow to import, and text files do without it.
 
     number = 0
-    try:
+    with explained(f"{part.name} is damaged or is not {part.format}", pyarrow.ArrowException, RecursionError):
         for batch in _batches(part, known):
             columns = batch.select(_wanted(batch.schema.names, known))
             # Arrow files have no checksums, and decoding trusts their offsets.
@@ -89,8 +87,6 @@ def arrow_records(part: Part, known: set[str]) -> Iterator[tuple[str, Any]]:
                     number += 1
                     too_large = rows.nbytes > MAX_ROW_CHARS and rows.slice(index, 1).nbytes > MAX_ROW_CHARS
                     yield f"row {number}", RowError(TOO_LARGE) if too_large else _without_nulls(row)
-    except (pyarrow.ArrowException, RecursionError) as error:
-        raise UserError(f"{part.name} is damaged or is not {part.format}: {printable(str(error))}") from None
 
 
 def _wanted(names: list[str], known: set[str]) -> list[str]:

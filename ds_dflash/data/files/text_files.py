@@ -3,16 +3,18 @@
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from xopen import xopen
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.errors import UserError, explained
 
+Records = Iterator[tuple[str, Any]]
+"""Each row's place in its file, with its value or else a ``RowError``."""
 _NOT_TEXT = {
     b"PK\x03\x04": "is a ZIP archive or a spreadsheet; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet; save it as CSV",
@@ -51,3 +53,10 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:
         yield number, RowError(TOO_LARGE)
         while line and not line.endswith("\n"):
             line = file.readline(1 << 20)
+
+
+def line_records(file: TextIO, parse: Callable[[str], Iterable[Any]]) -> Records:
+    """The rows that ``parse`` finds in each line."""
+    for number, line in numbered_lines(file):
+        for value in [line] if isinstance(line, RowError) else parse(line):
+            yield f"line {number}", value
