@@ -15,6 +15,7 @@ from ds_dflash.generation.backend import Answer, Question, Refusal
 from ds_dflash.reporting.text import printable
 
 _ABOUT_THIS_REQUEST = (400, 413, 422)
+# The client has already retried these, and those from 500.
 _TEMPORARY = (408, 409, 429)
 
 
@@ -127,9 +128,7 @@ def _read_key(variable: str | None) -> str:
     key = os.environ.get(variable, "").strip()
     # The HTTP library's own complaint about a bad header would quote the key.
     if not (key and key.isascii() and key.isprintable()):
-        raise UserError(
-            "generate.api_key_env: the variable that it names must be set to the key, as one line of ASCII."
-        )
+        raise UserError("generate.api_key_env: the variable that it names must hold the key, as one line of ASCII.")
     return key
 
 
@@ -155,7 +154,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
         )
     return openai.OpenAI(
         base_url=settings.endpoint,
-        api_key="replaced",
+        api_key="unused",  # It insists on one, and would else take OPENAI_API_KEY.
         max_retries=settings.retries,
         timeout=settings.timeout_s,
         http_client=http,
