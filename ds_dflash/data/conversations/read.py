@@ -1,10 +1,7 @@
 """Reading a source as conversations, one at a time."""
 
-import lzma
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
@@ -12,8 +9,8 @@ from ds_dflash.data.conversations.layouts import Columns, known_columns, to_conv
 from ds_dflash.data.files.json_files import json_records
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.files.tables import arrow_records, csv_records
-from ds_dflash.data.files.text_files import numbered_lines, open_text
-from ds_dflash.errors import UserError
+from ds_dflash.data.files.text_files import Records, line_records, open_text
+from ds_dflash.errors import UserError, explained
 
 
 def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:
@@ -24,8 +21,8 @@ def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation
 
 def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
     """Every row of one part. Each location starts with the part's name."""
-    try:
-        for place, record in _records(part, columns):
+    with explained(f"Cannot read {part.name}", OSError):
+        for place, record in _records(part, known_columns(columns)):
             location = f"{part.name}, {place}"
             try:
                 if isinstance(record, RowError):
@@ -33,18 +30,14 @@ def read_part(part: Part, columns: Columns) -> Iterator[Conversation | BadRow]:
                 yield to_conversation(record, location, columns)
             except RowError as error:
                 yield BadRow(location, str(error))
-    except (EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-        raise UserError(f"{part.name} is damaged or cut short ({error}); copy or write it again.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {part.name}: {error.strerror or error}.") from None
 
 
-def _records(part: Part, columns: Columns) -> Iterator[tuple[str, Any]]:
+def _records(part: Part, known: set[str]) -> Records:
     if part.format in ("parquet", "arrow", "hub"):
-        return arrow_records(part, known_columns(columns))
+        return arrow_records(part, known)
     path = part.files[0]
     if part.format == "csv":
-        return csv_records(path, known_columns(columns))
+        return csv_records(path, known)
     if part.format == "json" or _holds_json(path):
         return json_records(path)
     if part.format == "text":
@@ -58,10 +51,6 @@ def _holds_json(path: Path) -> bool:
         return "".join(file.read(256).split()).startswith(('{"', '[{"'))
 
 
-def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _text_records(path: Path) -> Records:
     with open_text(path) as file:
-        for number, line in numbered_lines(file):
-            if isinstance(line, RowError):
-                yield f"line {number}", line
-            elif line.strip():
-                yield f"line {number}", {"text": line.rstrip()}
+        yield from line_records(file, lambda line: [{"text": line.rstrip()}] if line.strip() else [])
