@@ -99,7 +99,7 @@ class Case:
         loss, drafter, previous = self.loss, self.drafter, self.row.tokens[at]
         label = int(self.teacher.ids[at, 0] if loss.labels == "target" else self.row.tokens[at + 1])
         logits = self.head @ state
-        if drafter.markov_head:
+        if self.shape.variant == "dspark":
             code = drafter.markov_head.markov_w1.weight[previous]
             logits = logits + drafter.markov_head.markov_w2.weight @ code
         probs = logits.softmax(0)
@@ -110,13 +110,14 @@ class Case:
             )
             term = term + (loss.kl or 0) * (p * (p / q).log()).sum() + (loss.tv or 0) * (p - q).abs().sum() / 2
             overlap = torch.minimum(p, q).sum()
-        if selector := drafter.candidate_selector:
-            offered = logits.topk(selector.top_k).indices.tolist()
+        if self.shape.variant == "dflash2":
+            selector = drafter.candidate_selector
+            offered = logits.topk(self.shape.selector_top_k).indices.tolist()
             offered = offered if label in offered else [*offered[:-1], label]
             query = selector.predecessor_codebook[previous] * (selector.hidden_projection.weight @ state)
             scores = logits[offered] + selector.successor_codebook[offered] @ query
             term = term - scores.log_softmax(0)[offered.index(label)]
-        if drafter.confidence_head:
+        if self.shape.variant == "dspark":
             confidence = drafter.confidence_head.proj(torch.cat([state, code]))[0].sigmoid()
             term = term + F.binary_cross_entropy(confidence, overlap.detach())
         return term, probs[label].item()

@@ -1,13 +1,35 @@
 """The ``target``, ``drafter`` and ``loss`` sections of the run config."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from ds_dflash.config.section import NameOrFolder, Section
 
 Precision = Literal["fp32", "bf16", "fp8"]
-Variant = Literal["dflash", "dflash2", "dspark"]
+# Named and not imported, so that reading a config does not wait for torch.
+VARIANTS = {
+    "dflash": "ds_dflash.drafter.variants.dflash:DFlash",
+    "dflash2": "ds_dflash.drafter.variants.dflash2:DFlash2",
+    "dspark": "ds_dflash.drafter.variants.dspark:DSpark",
+}
+
+
+def _registered(name: str) -> str:
+    if name not in VARIANTS:
+        raise ValueError(f"must be one of {', '.join(VARIANTS)}, not {name!r:.60}")
+    return name
+
+
+Variant = Annotated[str, AfterValidator(_registered)]
 
 
 class TargetConfig(Section):
@@ -28,40 +50,54 @@ class TargetConfig(Section):
 class DrafterConfig(Section):
     """The drafter. A size that is not given follows `init_from` if there is one, else the default named here."""
 
-    variant: Variant = "dflash"
-    """Every engine serves `dflash`; the others accept more tokens."""
+    variant: Variant = Field(
+        default="dflash",
+        description="The drafter's architecture. Every serving engine loads `dflash`; the others reach a higher"
+        f" accepted length. One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
+    )
     init_from: NameOrFolder | None = None
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
     num_layers: PositiveInt | None = None
-    """Default: 5."""
+    """The drafter's transformer layers. Default: 5."""
     block_size: int | None = Field(default=None, ge=2)
-    """Slots in a block, the anchor included. Default: 16."""
+    """Slots in a block, the anchor's included. A round drafts one token fewer, or this many in `dspark`.
+    Default: 16."""
     target_layer_ids: tuple[int, ...] | None = None
-    """Target layers whose outputs the drafter reads. Default: five, evenly spaced from 1 to the third from last."""
+    """The target layers to tap, counted from 0 and ascending; the drafter reads their outputs. The last layer cannot
+    be tapped. Default: five, evenly spaced from 1 to the third from last."""
     mask_token_id: NonNegativeInt | None = None
-    """A row of the target's embedding that text does not use. Default: such a row is looked for."""
+    """The token that fills a block's slots after the anchor. Text must never hold it. Default: a token of the target
+    that neither the data nor the chat template uses."""
     intermediate_size: PositiveInt | None = None
-    """Width of the MLP. Default: the target's; three times the hidden size for a mixture of experts."""
+    """Width of each drafter layer's MLP. Default: the target's; three times the hidden size if the target is a mixture
+    of experts."""
     num_heads: PositiveInt | None = None
-    """Query heads. Default: the target's."""
+    """Attention heads for queries in each drafter layer; a multiple of `num_kv_heads`. Default: the target's."""
     num_kv_heads: PositiveInt | None = None
-    """Key and value heads. Default: the target's."""
+    """Attention heads for keys and values in each drafter layer. Default: the target's."""
     head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
-    """Default: the target's."""
+    """Width of one attention head; an even number. Default: the target's."""
     sliding_window: PositiveInt | None = None
-    """A query of a sliding layer sees keys fewer than this many positions away. Default: no sliding layers."""
+    """In the `sliding_layers`, a slot attends only to tokens fewer than this many positions away. At least
+    `block_size`. Default: no limit."""
     sliding_layers: tuple[NonNegativeInt, ...] | None = None
-    """The drafter layers that use `sliding_window`. Default: all."""
+    """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a window."""
     conv_kernel_size: PositiveInt | None = None
-    """`dflash2`: taps of the convolution. Default: 2."""
+    """`dflash2` mixes each slot with those before it in its block, by convolutions that span this many slots.
+    Default: 2."""
     conv_group_size: PositiveInt | None = None
-    """`dflash2`: channels that share a dynamic tap. Default: 16."""
+    """`dflash2` adjusts its convolutions' weights for each slot; this many channels share one adjustment. It must
+    divide the target's hidden size. Default: 16."""
     selector_rank: PositiveInt | None = None
-    """`dflash2`: width of the selector's codebooks. Default: 256."""
+    """`dflash2` has a selector, which rescores a slot's likeliest tokens given the token before. This is the width of
+    its token embeddings. Default: 256."""
     selector_top_k: PositiveInt | None = None
-    """`dflash2`: candidates that the selector rescores in each slot. Default: 16."""
+    """How many of a slot's likeliest tokens the selector of `dflash2` chooses among. Default: 16."""
     markov_rank: PositiveInt | None = None
-    """`dspark`: width of the previous-token head. Default: 256."""
+    """`dspark` corrects a slot's logits given the token before. This is the width of its embedding of that token.
+    Default: 256."""
+    variant_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
+    """The sizes, by name, of a [variant that you add](variants.md). Default: those in the variant's file."""
 
 
 class LossConfig(Section):

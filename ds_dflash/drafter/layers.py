@@ -36,38 +36,6 @@ class Projection(nn.Module):
         return F.linear(x, self.weight)
 
 
-class BlockConv(nn.Module):
-    """DFlash2's pair of causal convolutions inside a block, before and after a sublayer. Starts as the identity."""
-
-    def __init__(self, hidden: int, taps: int, group: int, block_size: int) -> None:
-        super().__init__()
-        self.taps, self.group, self.block_size = taps, group, block_size
-        base = torch.zeros(2, taps, hidden)
-        base[:, 0] = 1
-        self.base_kernel = nn.Parameter(base)
-        self.kernel_projection = nn.Linear(hidden, 2 * taps * hidden // group, bias=False)
-        nn.init.zeros_(self.kernel_projection.weight)
-
-    def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The sublayer's input, and the dynamic taps for ``leave``."""
-        before, after = self.kernel_projection(x).chunk(2, -1)
-        return self._convolve(x, before, 0), after
-
-    def leave(self, x: Tensor, dynamic: Tensor) -> Tensor:
-        """The sublayer's output."""
-        return self._convolve(x, dynamic, 1)
-
-    def _convolve(self, x: Tensor, dynamic: Tensor, side: int) -> Tensor:
-        values = x.reshape(-1, self.block_size, x.shape[-1] // self.group, self.group)
-        dynamic = dynamic.reshape(len(values), self.block_size, self.taps, -1, 1)
-        base = self.base_kernel[side].view(self.taps, -1, self.group)
-        output = (base[0] + dynamic[:, :, 0]) * values
-        for tap in range(1, self.taps):
-            earlier = F.pad(values, (0, 0, 0, 0, tap, 0))[:, : self.block_size]
-            output = output + (base[tap] + dynamic[:, :, tap]) * earlier
-        return output.reshape(x.shape)
-
-
 def spread(distinct: Tensor, block_size: int) -> Tensor:
     """From one row for each anchor and a last one for the mask token, to a row for each slot of each block."""
     anchors, mask = distinct[:-1, None], distinct[None, -1:]
@@ -84,6 +52,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Layer(nn.Module):
     """Split around the attention kernel, so that the first and last layers can skip work without recompiling it."""
 
+    mixes_slots = False  # outside attention; if it does, no slot's work can be skipped
+
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
         hidden, eps = shape.hidden_size, shape.rms_norm_eps
@@ -97,22 +67,19 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.gate_up_proj = Projection(hidden, 2 * shape.intermediate_size)
         self.down_proj = Projection(shape.intermediate_size, hidden)
-        self.attention_conv: BlockConv | None = None
-        self.mlp_conv: BlockConv | None = None
-        if shape.conv_kernel_size and shape.conv_group_size:
-            sizes = hidden, shape.conv_kernel_size, shape.conv_group_size, shape.block_size
-            self.attention_conv, self.mlp_conv = BlockConv(*sizes), BlockConv(*sizes)
+
+    def enter(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The attention's input, and anything that a variant's layer carries over to ``finish``."""
+        return self.input_layernorm(x), None
 
     def project(
         self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, distinct: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Queries for the slots; keys and values for the context, then the slots; and the taps for ``finish``.
+        """Queries for the slots; keys and values for the context, then the slots; and what ``enter`` carries.
 
         With ``distinct``, ``x`` is what ``spread`` takes, and the mask token is projected once for all its slots.
         """
-        x, taps = self.input_layernorm(x), None
-        if self.attention_conv is not None:
-            x, taps = self.attention_conv.enter(x)
+        x, carried = self.enter(x)
         length = len(context)
         query, both = self.q_proj(x), self.kv_proj(torch.cat([context, x]))
         if distinct:
@@ -121,21 +88,15 @@ class Layer(nn.Module):
         key, value = both.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
         query = rotate(self.q_norm(query.unflatten(-1, (-1, self.head_dim))), cos[length:], sin[length:])
         key = rotate(self.k_norm(key), cos, sin)
-        return query, key, value.contiguous(), taps
+        return query, key, value.contiguous(), carried
 
-    def finish(self, x: Tensor, attended: Tensor, taps: Tensor | None, keep: Tensor | None) -> Tensor:
+    def finish(self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None) -> Tensor:
         """The residual stream after this layer, at the slots in ``keep`` or else at all."""
-        if self.attention_conv is None or self.mlp_conv is None:
-            if keep is not None:
-                x, attended = x[keep], attended[keep]
-            x = x + self.o_proj(attended)
-            return x + self._mlp(self.post_attention_layernorm(x))
-        assert taps is not None
-        x = x + self.attention_conv.leave(self.o_proj(attended), taps)
-        normed, taps = self.mlp_conv.enter(self.post_attention_layernorm(x))
-        x = x + self.mlp_conv.leave(self._mlp(normed), taps)
-        return x if keep is None else x[keep]
+        if keep is not None:
+            x, attended = x[keep], attended[keep]
+        x = x + self.o_proj(attended)
+        return x + self.mlp(self.post_attention_layernorm(x))
 
-    def _mlp(self, x: Tensor) -> Tensor:
+    def mlp(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, -1)
         return self.down_proj(F.silu(gate) * up)

@@ -39,7 +39,7 @@ class Logits:
     """One chunk's logits: ``hidden @ head.T``, plus ``code @ table.T`` if there is a trained ``bias`` (code, table)."""
 
     def __init__(self, head: FrozenHead, hidden: Tensor, bias: tuple[Tensor, Tensor] | None = None) -> None:
-        self._head, self._hidden, self._bias = head, hidden, bias
+        self._head, self.hidden, self.bias = head, hidden, bias
         self._cast = head.cast if hidden.requires_grad else None
         with torch.no_grad():
             if self._cast is None:
@@ -55,7 +55,7 @@ class Logits:
     def pick(self, ids: Tensor) -> Tensor:
         """The logits of ``ids`` [slots, k], which may repeat. Call it once; a loss may use these and ``lse``."""
         self._ids = ids
-        self._picked = widen(self.values.gather(1, ids)).requires_grad_(self._hidden.requires_grad)
+        self._picked = widen(self.values.gather(1, ids)).requires_grad_(self.hidden.requires_grad)
         return self._picked
 
     def connect(self, loss: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Logits:
             for_picked, for_lse = torch.autograd.grad(loss, (self._picked, self.lse), retain_graph=True)
             with torch.no_grad():
                 gradients = self._backward(for_picked, for_lse)
-            for source, gradient in zip((self._hidden, *(self._bias or ())), gradients, strict=True):
+            for source, gradient in zip((self.hidden, *(self.bias or ())), gradients, strict=True):
                 loss = loss + _KnownGradient.apply(source, gradient)
         del self.values
         return loss
@@ -73,13 +73,13 @@ class Logits:
         # Where the two parts nearly cancel, they meet here in fp32, before anything is rounded.
         same = self._ids[:, :, None] == self._ids[:, None, :]
         entries = (same * for_picked[:, None, :]).sum(-1) + for_lse[:, None] * (self._picked - self.lse[:, None]).exp()
-        if self._cast is not None and self._bias is None:
+        if self._cast is not None and self.bias is None:
             return [self._backward_in_fp8(entries, for_lse, self._cast)]
         gradient = scaled_softmax(self.values, self.lse, for_lse, self.values.dtype)
         gradient.scatter_(1, self._ids, entries.to(gradient.dtype))
-        if self._bias is None:
+        if self.bias is None:
             return [gradient @ self._head.weight]
-        code, table = self._bias
+        code, table = self.bias
         return [gradient @ self._head.weight, gradient @ table, gradient.T @ code]
 
     def _backward_in_fp8(self, entries: Tensor, for_lse: Tensor, cast: tuple[Tensor, Tensor, Tensor]) -> Tensor:
@@ -89,4 +89,4 @@ class Logits:
         gradient = scaled_softmax(self.values, self.lse, for_lse / scale, fp8.E4M3)
         gradient.view(torch.uint8).scatter_(1, self._ids, (entries / scale[:, None]).to(fp8.E4M3).view(torch.uint8))
         unscaled = fp8.product(gradient, cast[1], torch.ones_like(cast[2]), cast[2])
-        return (unscaled * scale[:, None]).to(self._hidden.dtype)
+        return (unscaled * scale[:, None]).to(self.hidden.dtype)

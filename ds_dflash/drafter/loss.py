@@ -3,16 +3,15 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_dflash.config.models import LossConfig
 from ds_dflash.drafter.batch import Batch
-from ds_dflash.drafter.heads import CandidateSelector
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import decay_weights, default_gamma
-from ds_dflash.kernels.softmax import top_ids, widen
+from ds_dflash.drafter.variants.dflash import SlotChunk
+from ds_dflash.kernels.softmax import top_ids
 from ds_dflash.kernels.transfer import to_device
 
 DPACE_ALPHA = 0.5
@@ -62,15 +61,14 @@ class Objective(nn.Module):
         return Scores(torch.stack(losses).sum(), correct)
 
     def _chunk(self, hidden: Tensor, teacher: Teacher | None, batch: Batch, part: slice) -> tuple[Tensor, Tensor]:
-        config, markov, selector = self.config, self.drafter.markov_head, self.drafter.candidate_selector
+        config, variant = self.config, self.drafter.variant
         previous, source, written = batch.previous[part], batch.source[part], batch.labels[part]
-        bias = None if markov is None else (markov.markov_w1(previous), markov.markov_w2.weight)
-        logits = Logits(self.head, hidden, bias)
+        logits = Logits(self.head, hidden, variant.logit_bias(previous))
 
         none = written.new_empty(len(written), 0)
         favoured = none if teacher is None else teacher.ids[source].long()
         label = favoured[:, :1] if config.labels == "target" else written[:, None]
-        candidates = none if selector is None else top_ids(logits.values, selector.top_k)
+        candidates = top_ids(logits.values, variant.top_k) if variant.top_k else none
         groups = (label, favoured, candidates)
         at_label, at_favoured, at_candidates = logits.pick(torch.cat(groups, 1)).split([g.shape[1] for g in groups], 1)
 
@@ -80,15 +78,8 @@ class Objective(nn.Module):
             assert teacher is not None
             kl, tv = divergences(teacher.probs[source], at_favoured - logits.lse[:, None])
             terms, overlap = terms + (config.kl or 0.0) * kl + (config.tv or 0.0) * tv, 1 - tv
-        best = logits.best
-        if selector is not None:
-            ids, unary = torch.cat([candidates, label], 1), torch.cat([at_candidates, at_label], 1)
-            selection, best = _select(selector, hidden, previous, ids, unary)
-            terms = terms + selection
-        if self.drafter.confidence_head is not None:
-            assert bias is not None
-            confidence = widen(self.drafter.confidence_head(hidden, bias[0]))
-            terms = terms + F.softplus(confidence) - overlap.detach() * confidence
+        ids, picked = torch.cat([candidates, label], 1), torch.cat([at_candidates, at_label], 1)
+        terms, best = variant.add_loss(terms, SlotChunk(logits, previous, ids, picked, overlap))
         weights = self._weights(batch, batch.cells[part], log_label.detach())
         return logits.connect((weights * terms).sum()), best == written
 
@@ -106,18 +97,6 @@ def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor
     kl = (torch.xlogy(target_probs, target_probs) - target_probs * log_probs).sum(1)
     tv = ((target_probs - probs).abs().sum(1) + (target_tail - tail).abs()) / 2
     return kl + target_tail * (target_tail / tail).log(), tv
-
-
-def _select(
-    selector: CandidateSelector, hidden: Tensor, previous: Tensor, ids: Tensor, logits: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The selector's cross-entropy and its served choice. ``ids`` are the candidates, best first, then the label."""
-    scores = logits + selector(hidden, previous, ids)
-    offered, at_label = scores[:, :-1], scores[:, -1]
-    # A label that was not offered takes the place of the weakest candidate.
-    weakest = torch.where((ids[:, :-1] == ids[:, -1:]).any(1), offered[:, -1], at_label)
-    loss = torch.cat([offered[:, :-1], weakest[:, None]], 1).logsumexp(1) - at_label
-    return loss, ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
 
 
 def _grid(values: Tensor, cells: Tensor, like: Tensor, fill: float) -> Tensor:

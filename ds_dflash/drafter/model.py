@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_dflash.drafter.heads import CandidateSelector, ConfidenceHead, MarkovHead
 from ds_dflash.drafter.layers import Layer, Projection, RMSNorm, spread
 from ds_dflash.drafter.rotary import Rotary
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.kernels import fp8
 from ds_dflash.kernels.attention import Mask, attend
 
@@ -26,8 +26,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
     )
 
 
-def _finish_last(layer: Layer, norm: RMSNorm, x: Tensor, attended: Tensor, taps: Tensor | None, keep: Tensor) -> Tensor:
-    return norm(layer.finish(x, attended, taps, keep))
+def _finish_last(layer: Layer, norm: RMSNorm, *arguments: Any) -> Tensor:
+    return norm(layer.finish(*arguments))
 
 
 class Drafter(nn.Module):
@@ -35,20 +35,13 @@ class Drafter(nn.Module):
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
-        self.shape = shape
-        vocab, hidden = shape.vocab_size, shape.hidden_size
+        self.shape, self.variant = shape, variant_class(shape.variant)(shape)
+        hidden = shape.hidden_size
         self.fc = Projection(len(shape.target_layer_ids) * hidden, hidden)
         self.hidden_norm = RMSNorm(hidden, shape.rms_norm_eps)
-        self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.num_layers))
+        self.layers: Any = nn.ModuleList(self.variant.layer(shape) for _ in range(shape.num_layers))
         self.norm = RMSNorm(hidden, shape.rms_norm_eps)
-        self.candidate_selector: CandidateSelector | None = None
-        self.markov_head: MarkovHead | None = None
-        self.confidence_head: ConfidenceHead | None = None
-        if shape.selector_rank and shape.selector_top_k:
-            self.candidate_selector = CandidateSelector(vocab, hidden, shape.selector_rank, shape.selector_top_k)
-        if shape.markov_rank:
-            self.markov_head = MarkovHead(vocab, shape.markov_rank)
-            self.confidence_head = ConfidenceHead(hidden, shape.markov_rank)
+        self.variant.add_heads(self)
         self.rotary = Rotary(shape)
         # [vocabulary], for decoding with a drafter that was trained elsewhere on a reduced vocabulary.
         self.never_proposed: Tensor | None
@@ -58,9 +51,9 @@ class Drafter(nn.Module):
     def compile_parts(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """Compile functions, not modules, so that all layers share their graphs."""
         self._read_context = compiler(_read_context)
-        self._project = compiler(Layer.project)
+        self._project = compiler(self.variant.layer.project)
         self._attention = compiler(_attention)
-        self._finish = compiler(Layer.finish)
+        self._finish = compiler(self.variant.layer.finish)
         self._finish_last = compiler(_finish_last)
         self._both_layouts = compiler(fp8.both_layouts)
 
@@ -86,14 +79,16 @@ class Drafter(nn.Module):
         # Asking for a gradient that nobody reads costs little, and lets the first layer share the others' graphs.
         x = spread(embeddings, self.shape.block_size).detach().requires_grad_(torch.is_grad_enabled())
         for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
-            distinct = index == 0 and layer.attention_conv is None
-            query, key, value, taps = self._project(layer, embeddings if distinct else x, context, cos, sin, distinct)
+            distinct = index == 0 and not layer.mixes_slots
+            query, key, value, carried = self._project(
+                layer, embeddings if distinct else x, context, cos, sin, distinct
+            )
             if extend is not None:
                 key, value = extend(index, key, value)
             attended = self._attention(query, key, value, mask)
             if layer is not self.layers[-1]:
-                x = self._finish(layer, x, attended, taps, None)
-        return self._finish_last(layer, self.norm, x, attended, taps, keep)
+                x = self._finish(layer, x, attended, carried, None)
+        return self._finish_last(layer, self.norm, x, attended, carried, keep)
 
 
 def count_parameters(shape: DrafterShape) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ds_dflash.drafter.blocks import layer_masks
 from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.variants.dflash import DFlash
 from ds_dflash.kernels.softmax import widen
 
 Choose = Callable[[Tensor], Tensor]
@@ -30,17 +31,12 @@ class Proposer:
         ``features`` [tapped layers, tokens, H] are of the tokens since the last call, up to but without the anchor.
         """
         hidden = self._hidden_states(features, anchor)
-        scores = self._logits(hidden)
-        selector, markov = self.drafter.candidate_selector, self.drafter.markov_head
-        if selector is None and markov is None:
+        scores, variant = self._logits(hidden), self.drafter.variant
+        if type(variant).rescore is DFlash.rescore:  # no slot depends on the token before it
             return choose(scores), scores
         tokens = [anchor]
         for state, row in zip(hidden[:, None], scores[:, None], strict=True):
-            if markov is not None:
-                row += markov.markov_w2(markov.markov_w1(tokens[-1]))
-            if selector is not None:
-                logits, candidates = row.topk(selector.top_k)
-                row.fill_(-torch.inf).scatter_(1, candidates, logits + selector(state, tokens[-1], candidates))
+            variant.rescore(row, state, tokens[-1])
             tokens.append(choose(row))
         return torch.cat(tokens[1:]), scores
 

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from ds_dflash.config.models import Variant
 from ds_dflash.config.section import Section
 
 
-class DrafterShape(Section):
+class DrafterShape(Section, extra="allow"):
     """Stored in checkpoints, and translated to and from the ``config.json`` that serving engines read."""
 
     variant: Variant = "dflash"
@@ -39,12 +41,14 @@ class DrafterShape(Section):
     logit_softcap: float | None = None
     """With the multiplier, applied to the head's logits in decoding. Only drafters trained elsewhere have them."""
 
+    # The variants' sizes. Those of an added variant are extra fields.
+    __pydantic_extra__: dict[str, int] = Field(init=False)
     conv_kernel_size: int | None = None
     conv_group_size: int | None = None
     selector_rank: int | None = None
     selector_top_k: int | None = None
-
     markov_rank: int | None = None
+
     sample_from_anchor: bool = False
     """Slot j predicts the token at p + j + 1, not the one at p + j, so the anchor's slot predicts too."""
 

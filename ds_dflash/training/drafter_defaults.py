@@ -5,43 +5,34 @@ from typing import Any
 
 import torch
 
-from ds_dflash.config.models import DrafterConfig, LossConfig
+from ds_dflash.config.models import VARIANTS, DrafterConfig, LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import default_gamma
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 from ds_dflash.kernels import fp8
 
-_VARIANT_SIZES: dict[str, dict[str, int]] = {
-    "dflash": {},
-    "dflash2": {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
-    "dspark": {"markov_rank": 256},
-}
-_FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers", "selector_top_k")
-_NOT_INHERITED = {"num_target_layers", "embedding_scale", "logit_multiplier", "logit_softcap"}
+_FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers")
+_NOT_INHERITED = {"num_target_layers", "embedding_scale", "causal_layers", "logit_multiplier", "logit_softcap"}
 UNCHOSEN = -1
 """The mask token of a shape, until the data has been read."""
 
 
 def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     """Fill in the drafter's sizes and check them against the target."""
-    wanted = config.drafter
-    given = wanted.model_dump(exclude_none=True, exclude={"init_from"})
-    fields = _defaults(facts, config.train.precision != "fp32") | _VARIANT_SIZES[wanted.variant]
-    for variant, sizes in _VARIANT_SIZES.items():
-        if variant != wanted.variant and (stray := sorted(sizes.keys() & given.keys())):
-            raise UserError(f"drafter.{stray[0]} belongs to drafter.variant={variant}; remove it or set the variant.")
+    wanted, variant = config.drafter, variant_class(config.drafter.variant)
+    given = _given(wanted)
+    fields = _defaults(facts, config.train.precision != "fp32") | variant.default_sizes
     if wanted.init_from is not None:
         fields |= _inherit(read_shape(wanted.init_from), wanted, given, facts)
     fields |= given
     if fields.get("sliding_window") and wanted.sliding_layers is None and not fields.get("sliding_layers"):
         fields["sliding_layers"] = tuple(range(fields["num_layers"]))
-    shape = DrafterShape.model_validate(
-        fields | {"sample_from_anchor": wanted.variant == "dspark", "causal_layers": ()}
-    )
-    if faults := list(_faults(shape, config, facts)):
+    shape = DrafterShape.model_validate(fields | {"sample_from_anchor": variant.sample_from_anchor})
+    if faults := [*_faults(shape, config, facts), *variant(shape).faults()]:
         raise UserError("\n".join(faults))
     return shape
 
@@ -89,11 +80,23 @@ def resolve_loss(loss: LossConfig, shape: DrafterShape) -> LossConfig:
     """Fill in the variant's terms and the decay."""
     terms = {"ce": loss.ce or 0.0, "kl": loss.kl or 0.0, "tv": loss.tv or 0.0}
     if not any(terms.values()):
-        terms |= {"ce": 0.1, "tv": 1.8} if shape.variant == "dspark" else {"ce": 1.0}
+        terms |= variant_class(shape.variant).default_loss
     loss = loss.model_copy(update=terms | {"gamma": loss.gamma or default_gamma(shape.block_size)})
     if loss.teacher_width > shape.vocab_size:
         raise UserError(f"loss.top_k ({loss.top_k}) must be at most the vocabulary's size, {shape.vocab_size}.")
     return loss
+
+
+def _given(wanted: DrafterConfig) -> dict[str, Any]:
+    given = wanted.model_dump(exclude_none=True, exclude={"init_from", "variant_sizes"})
+    sizes = variant_class(wanted.variant).default_sizes.keys()
+    for other in VARIANTS:
+        if stray := sorted(given.keys() & (variant_class(other).default_sizes.keys() - sizes)):
+            raise UserError(f"drafter.{stray[0]} belongs to drafter.variant={other}; remove it or set the variant.")
+    keyless = sorted(sizes - DrafterConfig.model_fields.keys())
+    if stray := sorted(wanted.variant_sizes.keys() - keyless):
+        raise UserError(f"drafter.variant_sizes has {stray[0]}, but {wanted.variant} takes {keyless or 'none'} there.")
+    return given | wanted.variant_sizes
 
 
 def _defaults(facts: TargetFacts, in_bf16: bool) -> dict[str, Any]:
@@ -121,8 +124,9 @@ def _inherit(source: DrafterShape, wanted: DrafterConfig, given: dict[str, Any],
             f"tokens, but this one has {facts.hidden_size} and {facts.vocab_size}."
         )
     fields = source.model_dump(exclude_none=True, exclude=_NOT_INHERITED)
+    free = *_FREE_IN_WARM_START, *variant_class(wanted.variant).free_sizes
     for key, value in given.items():
-        if key not in _FREE_IN_WARM_START and fields.get(key, value) != value:
+        if key not in free and fields.get(key, value) != value:
             raise UserError(f"drafter.{key} is {value}, but drafter.init_from has {fields[key]}. Remove the key.")
     return fields
 
@@ -136,16 +140,12 @@ def _faults(shape: DrafterShape, config: RunConfig, facts: TargetFacts) -> Itera
         )
     if shape.mask_token_id >= shape.vocab_size:
         yield f"drafter.mask_token_id must be below the vocabulary's size, {shape.vocab_size}."
-    if (shape.selector_top_k or 0) > shape.vocab_size:
-        yield f"drafter.selector_top_k must be at most the vocabulary's size, {shape.vocab_size}."
     if shape.num_heads % shape.num_kv_heads:
         yield f"drafter.num_heads must be a multiple of drafter.num_kv_heads ({shape.num_kv_heads})."
     if shape.sliding_layers and (window is None or max(shape.sliding_layers) >= shape.num_layers):
         yield f"drafter.sliding_layers needs drafter.sliding_window, and layers from 0 to {shape.num_layers - 1}."
     if window is not None and window < shape.block_size:
         yield f"drafter.sliding_window ({window}) must be at least drafter.block_size ({shape.block_size})."
-    if shape.hidden_size % (shape.conv_group_size or 1):
-        yield f"drafter.conv_group_size must divide the hidden size, {shape.hidden_size}."
     if config.data.row_tokens <= shape.block_size:
         yield f"data.row_tokens must be above drafter.block_size ({shape.block_size})."
     if config.data.anchors_per_row > config.data.row_tokens:

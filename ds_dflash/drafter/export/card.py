@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ds_dflash.drafter.shape import DrafterShape
-
-_NAMES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
+from ds_dflash.drafter.variants import variant_class
 
 
 def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
@@ -19,22 +18,18 @@ def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
 
 def engine_warnings(shape: DrafterShape) -> list[str]:
     """Where an engine cannot serve this drafter, or computes another function and so accepts fewer tokens."""
-    name, plain = _NAMES[shape.variant], shape.variant == "dflash"
-    warnings = []
-    if shape.variant == "dflash2":
-        warnings.append("transformers cannot serve DFlash2, and vLLM serves it only on a GPU.")
-    if shape.variant == "dspark":
-        warnings.append("transformers and the dflash package cannot serve DSpark, and vLLM serves it only on a GPU.")
-    elif shape.sample_from_anchor:
+    variant = variant_class(shape.variant)
+    name, warnings = variant.title, list(variant.caveats)
+    if shape.sample_from_anchor and not variant.sample_from_anchor:
         warnings.append(f"No engine serves {name} with sample_from_anchor; train it as dspark.")
     if shape.embedding_scale != 1:
-        if shape.variant != "dflash2":
+        if not variant.vllm_scales_embedding:
             warnings.append(
                 f"vLLM 0.33 does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
                 " so it would accept fewer tokens. It applies it for DFlash2."
             )
         warnings.append("If the target is Gemma 2 or 3: vLLM 0.33 and SGLang 0.5.23 cannot tap their layers.")
-    if plain and shape.sliding_layers:
+    if shape.variant == "dflash" and shape.sliding_layers:
         warnings.append("transformers lets sliding layers see one position more than in training.")
     if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:
         warnings.append("transformers and llama.cpp ignore that this drafter's sliding layers are causal in a block.")
@@ -45,10 +40,9 @@ def engine_warnings(shape: DrafterShape) -> list[str]:
 
 def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str]) -> str:
     """The export's README.md."""
-    name = _NAMES[shape.variant]
     sections = [
         f"---\ntags: [speculative-decoding, {shape.variant}]\n---",
-        f"# {name} drafter for {_code(target)}",
+        f"# {variant_class(shape.variant).title} drafter for {_code(target)}",
         f"Trained with ds_dflash. This {shape.num_layers}-layer model proposes {shape.draft_tokens} tokens at a time"
         f" from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}. It uses the target's"
         " embedding and head, and generates no text alone.",
@@ -82,7 +76,7 @@ def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[
 
 
 def _method(shape: DrafterShape) -> str:
-    return "dspark" if shape.variant == "dspark" else "dflash"
+    return variant_class(shape.variant).method
 
 
 def _place(folder: Path) -> str:

@@ -4,18 +4,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ds_dflash.config.models import Variant
+from ds_dflash.config.models import VARIANTS
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 
 Config = dict[str, Any]
 
-ARCHITECTURES: dict[Variant, str] = {
-    "dflash": "DFlashDraftModel",
-    "dflash2": "DFlash2DraftModel",
-    "dspark": "Qwen3DSparkModel",
-}
-_VARIANTS = {name: variant for variant, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}
+ARCHITECTURES = {name: variant_class(name).architectures[0] for name in VARIANTS}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -25,7 +21,6 @@ _SIZES = {
     "num_heads": "num_attention_heads",
     "max_positions": "max_position_embeddings",
 }
-_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Each of these makes some engine compute another function, unless it is absent or has the value given here.
 _FIXED: Config = {
@@ -51,12 +46,14 @@ _FIXED: Config = {
 def to_config(shape: DrafterShape, dtype: str) -> Config:
     """Engines differ in where they look for a key, so some stand both at the top and in ``dflash_config``."""
     assert shape.num_target_layers is not None, "the dflash package cannot load a drafter without it"
+    variant = variant_class(shape.variant)(shape)
+    own, own_nested = variant.served_keys()
     shared: Config = {
         "block_size": shape.block_size,
         "mask_token_id": shape.mask_token_id,
         "target_layer_ids": list(shape.target_layer_ids),
     }
-    nested = shared | {key: getattr(shape, key) for key in _DFLASH2_KEYS if shape.variant == "dflash2"}
+    nested = shared | own_nested
     if shape.embedding_scale != 1:
         nested["input_embedding_scale"] = shape.embedding_scale
     if shape.logit_multiplier != 1:
@@ -64,7 +61,7 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
     if shape.logit_softcap:
         nested["final_logit_softcapping"] = shape.logit_softcap
     config: Config = {
-        "architectures": [ARCHITECTURES[shape.variant]],
+        "architectures": [variant.architectures[0]],
         "model_type": "qwen3",
         "dtype": dtype,
         **{key: getattr(shape, field) for field, key in _SIZES.items()},
@@ -86,16 +83,9 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         "num_target_layers": shape.num_target_layers,
         **shared,
         "dflash_config": nested,
+        **own,
     }
-    if shape.variant == "dspark":
-        config |= {
-            "markov_rank": shape.markov_rank,
-            "markov_head_type": "vanilla",
-            "sample_from_anchor": shape.sample_from_anchor,
-            "enable_confidence_head": True,
-            "confidence_head_with_markov": True,
-        }
-    elif shape.sample_from_anchor:
+    if shape.sample_from_anchor and "sample_from_anchor" not in own:
         config["sample_from_anchor"] = nested["sample_from_anchor"] = True
     return config
 
@@ -134,7 +124,7 @@ def _given(*layers: Config | None) -> Config:
 
 def _from_standard(config: Config) -> tuple[str, Config]:
     names = config.get("architectures") or []
-    variant = next((_VARIANTS[name] for name in names if name in _VARIANTS), None)
+    variant = next((each for name in names for each in VARIANTS if name in variant_class(each).architectures), None)
     if variant is None:
         raise UserError(f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}")
     keys = _given(config, config.get("dflash_config"), config.get("dspark_config"))
@@ -145,8 +135,8 @@ def _from_standard(config: Config) -> tuple[str, Config]:
 
 def _from_speculators(config: Config) -> tuple[str, Config]:
     variant = config["speculators_model_type"]
-    if variant not in ARCHITECTURES:
-        raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(ARCHITECTURES)}")
+    if variant not in VARIANTS:
+        raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(VARIANTS)}")
     outer = {key: value for key, value in config.items() if key != "model_type"}
     keys = _given(config["transformer_layer_config"], outer)
     # speculators counts the embedding as state 0.
@@ -159,7 +149,7 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
     return variant, keys
 
 
-def _shape(variant: Any, keys: Config) -> DrafterShape:
+def _shape(variant: str, keys: Config) -> DrafterShape:
     rope = _rope(keys)
     for key, only in _FIXED.items():
         if (value := rope.pop(key, keys.get(key, only))) != only:
@@ -169,11 +159,10 @@ def _shape(variant: Any, keys: Config) -> DrafterShape:
     layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
     sliding = _sliding_layers(keys)
     causal = keys.get("is_causal", keys.get("causal"))
-    extras = {"dflash": (), "dflash2": _DFLASH2_KEYS, "dspark": ("markov_rank",)}[variant]
     return DrafterShape(
         variant=variant,
         **{field: keys[key] for field, key in _SIZES.items()},
-        **{key: keys[key] for key in extras},
+        **{key: keys[key] for key in variant_class(variant).default_sizes},
         **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
         num_kv_heads=keys.get("num_key_value_heads") or heads,
         head_dim=keys.get(
@@ -191,7 +180,7 @@ def _shape(variant: Any, keys: Config) -> DrafterShape:
         sliding_window=keys.get("swa_window_size") or keys["sliding_window"] if sliding else None,
         sliding_layers=sliding,
         causal_layers=sliding if causal is None else tuple(range(layers if causal else 0)),
-        sample_from_anchor=keys.get("sample_from_anchor", variant == "dspark"),
+        sample_from_anchor=keys.get("sample_from_anchor", variant_class(variant).sample_from_anchor),
     )
 
 
@@ -241,7 +230,7 @@ def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
 
 
 def _check_ranges(shape: DrafterShape) -> None:
-    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *_DFLASH2_KEYS, "markov_rank"):
+    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *variant_class(shape.variant).default_sizes):
         if (size := getattr(shape, field)) is not None and size < 1:
             raise UserError(f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1")
     if shape.draft_tokens < 1:

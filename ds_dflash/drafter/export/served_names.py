@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 
 _PARTS = {
@@ -65,8 +65,7 @@ def from_served(shape: DrafterShape, stored: Mapping[str, Tensor]) -> dict[str, 
     found = {name: tensor for name, tensor in stored.items() if name not in _NOT_THE_DRAFTERS}
     if extra := sorted(found.keys() - expected.keys()):
         raise UserError(f"it has tensors that a {shape.variant} drafter does not compute with, such as {extra[0]}")
-    if shape.markov_rank:
-        _complete_dspark(shape, found, draft_vocabulary(stored, shape.vocab_size))
+    variant_class(shape.variant)(shape).complete(found, draft_vocabulary(stored, shape.vocab_size))
     for name, like in expected.items():
         if name not in found:
             raise UserError(f"the tensor {name} is missing; download or export it again")
@@ -77,17 +76,3 @@ def from_served(shape: DrafterShape, stored: Mapping[str, Tensor]) -> dict[str, 
         if not found[name].isfinite().all():
             raise UserError(f"{name} holds NaN or infinity; export an earlier checkpoint")
     return {name: torch.cat([found[part] for part in _served_names(name)]) for name in blank}
-
-
-def _complete_dspark(shape: DrafterShape, found: dict[str, Tensor], vocabulary: Tensor | None) -> None:
-    """Zeros stand for the optional parts: they add nothing to a logit, and no draft depends on the confidence."""
-    bias = found.get("markov_head.markov_w2.weight")
-    if bias is None:
-        return
-    if vocabulary is not None and len(bias) == len(vocabulary):
-        wide = bias.new_zeros(shape.vocab_size, *bias.shape[1:])
-        found["markov_head.markov_w2.weight"] = wide.index_copy(0, vocabulary, bias)
-    confidence = found.get("confidence_head.proj.weight", bias.new_zeros(1, shape.hidden_size))
-    if confidence.shape[-1] == shape.hidden_size:
-        found["confidence_head.proj.weight"] = F.pad(confidence, (0, bias.shape[-1]))
-    found.setdefault("confidence_head.proj.bias", bias.new_zeros(1))

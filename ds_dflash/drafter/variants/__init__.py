@@ -1,0 +1,10 @@
+"""One file for each variant. docs/variants.md says how to add one."""
+
+from pkgutil import resolve_name
+
+from ds_dflash.config.models import VARIANTS
+from ds_dflash.drafter.variants.dflash import DFlash
+
+
+def variant_class(name: str) -> type[DFlash]:
+    return resolve_name(VARIANTS[name])
