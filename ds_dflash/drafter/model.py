@@ -21,9 +21,8 @@ def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-    return attend(query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], mask)[0].flatten(
-        1
-    )
+    query, key, value = (rows.transpose(0, 1)[None] for rows in (query, key, value))
+    return attend(query, key, value, mask)[0].flatten(1)
 
 
 def _finish_last(layer: Layer, norm: RMSNorm, *arguments: Any) -> Tensor:
@@ -36,11 +35,10 @@ class Drafter(nn.Module):
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
         self.shape, self.variant = shape, variant_class(shape.variant)(shape)
-        hidden = shape.hidden_size
-        self.fc = Projection(len(shape.target_layer_ids) * hidden, hidden)
-        self.hidden_norm = RMSNorm(hidden, shape.rms_norm_eps)
+        self.fc = Projection(len(shape.target_layer_ids) * shape.hidden_size, shape.hidden_size)
+        self.hidden_norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.layers: Any = nn.ModuleList(self.variant.layer(shape) for _ in range(shape.num_layers))
-        self.norm = RMSNorm(hidden, shape.rms_norm_eps)
+        self.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.variant.add_heads(self)
         self.rotary = Rotary(shape)
         # [vocabulary], for decoding with a drafter that was trained elsewhere on a reduced vocabulary.
@@ -80,9 +78,8 @@ class Drafter(nn.Module):
         x = spread(embeddings, self.shape.block_size).detach().requires_grad_(torch.is_grad_enabled())
         for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
             distinct = index == 0 and not layer.mixes_slots
-            query, key, value, carried = self._project(
-                layer, embeddings if distinct else x, context, cos, sin, distinct
-            )
+            rows = embeddings if distinct else x
+            query, key, value, carried = self._project(layer, rows, context, cos, sin, distinct)
             if extend is not None:
                 key, value = extend(index, key, value)
             attended = self._attention(query, key, value, mask)
@@ -91,7 +88,11 @@ class Drafter(nn.Module):
         return self._finish_last(layer, self.norm, x, attended, carried, keep)
 
 
-def count_parameters(shape: DrafterShape) -> int:
-    """Without allocating them."""
+def blank_drafter(shape: DrafterShape) -> Drafter:
+    """Its weights have sizes but no memory."""
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in Drafter(shape).parameters())
+        return Drafter(shape)
+
+
+def count_parameters(shape: DrafterShape) -> int:
+    return sum(parameter.numel() for parameter in blank_drafter(shape).parameters())

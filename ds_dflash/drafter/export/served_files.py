@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_dflash.disk import publish, sync
 from ds_dflash.drafter.export import served_names
 from ds_dflash.drafter.export.served_config import from_config, to_config
-from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained, reason
 
 WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
 _STAGING = ".ds-dflash-partial"
@@ -44,19 +44,17 @@ def save_drafter(
         name: tensor.detach().to("cpu", dtype, copy=True).contiguous()
         for name, tensor in served_names.to_served(weights).items()
     }
-    earlier = check_export_folder(folder)
-    staging = folder / _STAGING
+    digests = json.dumps({name: _digest(text) for name, text in texts.items()})
+    earlier, staging = check_export_folder(folder), folder / _STAGING
     try:
-        staging.mkdir(parents=True, exist_ok=True)
-        digests = json.dumps({name: _digest(text) for name, text in texts.items()})
-        save_file(tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests})
-        for name, text in texts.items():
-            (staging / name).write_bytes(text)
-        # safetensors makes its file private, and a server often runs as another user.
-        shutil.copymode(staging / CONFIG, staging / WEIGHTS)
-        _publish(staging, folder, earlier)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"The drafter cannot be written to '{folder}': {error}") from None
+        with explained(f"The drafter cannot be written to '{folder}'", OSError, SafetensorError):
+            staging.mkdir(parents=True, exist_ok=True)
+            save_file(tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests})
+            for name, text in texts.items():
+                (staging / name).write_bytes(text)
+            # safetensors makes its file private, and a server often runs as another user.
+            shutil.copymode(staging / CONFIG, staging / WEIGHTS)
+            _replace_export(staging, folder, earlier)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -79,10 +77,9 @@ def _digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
-def _publish(staging: Path, folder: Path, earlier: Mapping[str, str]) -> None:
+def _replace_export(staging: Path, folder: Path, earlier: Mapping[str, str]) -> None:
     for path in staging.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(path)
     for name, digest in earlier.items():
         path = folder / name
         if name in (CARD, CONFIG) and path.exists() and _digest(path.read_bytes()) != digest:
@@ -91,7 +88,7 @@ def _publish(staging: Path, folder: Path, earlier: Mapping[str, str]) -> None:
     if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (staging / CONFIG).read_bytes():
         (folder / CONFIG).unlink()
     for name in (WEIGHTS, CARD, CONFIG):
-        (staging / name).replace(folder / name)
+        publish(staging / name, folder / name)
 
 
 def read_shape(source: str) -> DrafterShape:
@@ -114,12 +111,9 @@ def load_drafter(source: str, device: torch.device | str, dtype: torch.dtype) ->
     """The drafter as engines run it: frozen, and held to its draft vocabulary if it has one."""
     shape = read_shape(source)
     with _blaming(source):
-        stored = _read_tensors(source)
-        weights = served_names.from_served(shape, stored)
+        stored, drafter = _read_tensors(source), blank_drafter(shape)
+        drafter.load_state_dict(served_names.from_served(shape, stored), assign=True)
         vocabulary = served_names.draft_vocabulary(stored, shape.vocab_size)
-    with torch.device("meta"):
-        drafter = Drafter(shape)
-    drafter.load_state_dict(weights, assign=True)
     if vocabulary is not None:
         drafter.never_proposed = torch.ones(shape.vocab_size, dtype=torch.bool).index_fill(0, vocabulary, False)
     return drafter.to(device, dtype).eval().requires_grad_(False)
@@ -132,20 +126,12 @@ def check_stored_ends(source: str, embedding: Tensor, head: Tensor) -> None:
         vocabulary = served_names.draft_vocabulary(stored, len(head))
         ends = embedding, head if vocabulary is None else head[vocabulary.to(head.device)]
         for name, ours in zip(served_names.TARGET_COPIES, ends, strict=True):
-            if name in stored and not _equal_in_bf16(stored[name], ours):
+            if name in stored and not torch.equal(stored[name].bfloat16(), ours.bfloat16().cpu()):
                 raise UserError(f"its own {name} differs from the target's; name the target that it was trained for")
 
 
-def _equal_in_bf16(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.bfloat16(), second.detach().bfloat16().cpu())
-
-
-@contextmanager
-def _blaming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError, SafetensorError) as error:
-        raise UserError(f"The drafter '{source}' cannot be used: {str(error).rstrip('.')}.") from None
+def _blaming(source: str) -> AbstractContextManager[None]:
+    return explained(f"The drafter '{source}' cannot be used", UserError, OSError, SafetensorError)
 
 
 def _find(source: str, name: str) -> Path | None:
@@ -161,7 +147,7 @@ def _find(source: str, name: str) -> Path | None:
     except HFValidationError:
         raise UserError("there is no such folder, and it is not the name of a Hub repository") from None
     except OSError as error:
-        raise UserError(f"there is no such folder, and the Hub says: {str(error).splitlines()[0]}") from None
+        raise UserError(f"there is no such folder, and the Hub says: {reason(error)}") from None
 
 
 def _require(source: str, name: str) -> Path:
@@ -174,10 +160,8 @@ def _require(source: str, name: str) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
+    with explained(f"{path.name} is not JSON", ValueError, RecursionError):
         content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path.name} is not JSON: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path.name} is not a JSON object")
     return content
@@ -186,8 +170,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _shards(source: str) -> list[Path]:
     if whole := _find(source, WEIGHTS):
         return [whole]
-    index = _find(source, f"{WEIGHTS}.index.json")
-    if index is None:
+    if (index := _find(source, f"{WEIGHTS}.index.json")) is None:
         raise UserError(f"it has no {WEIGHTS}; pickled weights can run code, so convert them to safetensors first")
     places = _read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
@@ -38,9 +38,7 @@ def to_served(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def blank_weights(shape: DrafterShape) -> dict[str, Tensor]:
-    """The names and sizes of a drafter's tensors, on the meta device."""
-    with torch.device("meta"):
-        return Drafter(shape).state_dict()
+    return blank_drafter(shape).state_dict()
 
 
 def standard_name(stored: str) -> str:
