@@ -30,8 +30,9 @@ def block_spans(anchors: Indices, starts: Indices, context: int, size: int, wind
 def layer_masks(
     shape: DrafterShape, anchors: Indices, starts: Indices, context: int, device: torch.device, sparse: bool
 ) -> Sequence[Mask]:
-    """Each layer's attention mask."""
-    views = [shape.view_of(layer) for layer in range(shape.num_layers)]
+    """Each layer's attention mask. Layers with the same window and causality share one."""
+    windows = dict.fromkeys(shape.sliding_layers, shape.sliding_window)
+    views = [(windows.get(layer), layer in shape.causal_layers) for layer in range(shape.num_layers)]
     keys = context + len(anchors) * shape.block_size
     masks = {
         view: make_mask(block_spans(anchors, starts, context, shape.block_size, *view), keys, device, sparse)

@@ -27,8 +27,6 @@ class Teacher(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What one forward pass yields."""
-
     loss: Tensor
     """A weighted sum over slots. The caller normalises it, over the whole step."""
     correct: Tensor
@@ -41,8 +39,7 @@ class Objective(nn.Module):
     def __init__(self, drafter: Drafter, head: FrozenHead, config: LossConfig) -> None:
         super().__init__()
         self.drafter, self.head, self.config = drafter, head, config
-        shape = drafter.shape
-        self.decay = decay_weights(shape.draft_tokens, config.gamma or default_gamma(shape.block_size))
+        self.decay = decay_weights(drafter.shape.draft_tokens, config.gamma or default_gamma(drafter.shape.block_size))
         self._decay = to_device(self.decay, head.weight.device).float()
 
     def forward(self, features: Tensor, teacher: Teacher | None, batch: Batch) -> Scores:

@@ -13,20 +13,16 @@ class Rotary:
     """Not a module, so that casting the drafter to bf16 cannot round the frequencies."""
 
     def __init__(self, shape: DrafterShape) -> None:
-        kind = shape.rope_parameters["rope_type"]
-        if kind == "default":
+        rope = dict(shape.rope_parameters)
+        if (kind := rope["rope_type"]) == "default":
             exponents = torch.arange(0, shape.head_dim, 2, device="cpu").float() / shape.head_dim
-            self.frequencies, self.amplitude = 1.0 / shape.rope_parameters["rope_theta"] ** exponents, 1.0
+            self.frequencies, self.amplitude = 1.0 / rope["rope_theta"] ** exponents, 1.0
         elif kind in ("linear", "yarn", "llama3"):
-            if "factor" not in shape.rope_parameters:
+            if "factor" not in rope:
                 raise UserError(f"The drafter's rope_parameters are of type '{kind}' but have no factor.")
-            config = Qwen3Config(
-                head_dim=shape.head_dim,
-                max_position_embeddings=shape.max_positions,
-                rope_parameters=dict(shape.rope_parameters),
-            )
+            sizes = {"head_dim": shape.head_dim, "max_position_embeddings": shape.max_positions}
             with torch.device("cpu"):
-                self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+                self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](Qwen3Config(**sizes, rope_parameters=rope))
         else:
             raise UserError(f"The drafter's rope_type '{kind}' is not supported: only default, linear, yarn, llama3.")
 

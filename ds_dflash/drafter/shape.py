@@ -59,9 +59,4 @@ class DrafterShape(Section, extra="allow"):
 
     @property
     def draft_tokens(self) -> int:
-        """Tokens proposed by one block."""
         return self.block_size - self.first_slot
-
-    def view_of(self, layer: int) -> tuple[int | None, bool]:
-        """A layer's window, and whether it is causal inside a block. Layers with equal views share a mask."""
-        return self.sliding_window if layer in self.sliding_layers else None, layer in self.causal_layers

@@ -30,7 +30,6 @@ def decay_weights(draft_tokens: int, gamma: float) -> NDArray[np.float64]:
 
 
 def all_slots(blocks: int, draft_tokens: int) -> Slots:
-    """Score everything."""
     sizes = _chunk_sizes(blocks, draft_tokens)
     return Slots(np.ones((blocks, draft_tokens)), tuple((size, size * draft_tokens) for size in sizes))
 

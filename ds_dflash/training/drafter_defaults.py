@@ -66,14 +66,10 @@ def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:
         "the sliding window": (source.sliding_window, source.sliding_layers)
         != (shape.sliding_window, shape.sliding_layers),
         "the embedding's scale": abs(source.embedding_scale / shape.embedding_scale - 1) > 0.01,
-        "the scaling of logits": (source.logit_multiplier, source.logit_softcap)
-        != (shape.logit_multiplier, shape.logit_softcap),
+        "the scaling of logits": source.logit_multiplier != 1 or source.logit_softcap is not None,
     }
-    return [
-        f"drafter.init_from differs in {what}; it starts below its old quality."
-        for what, differs in differences.items()
-        if differs
-    ]
+    note = "drafter.init_from differs in {}; it starts below its old quality."
+    return [note.format(what) for what, differs in differences.items() if differs]
 
 
 def resolve_loss(loss: LossConfig, shape: DrafterShape) -> LossConfig:

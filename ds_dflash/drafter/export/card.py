@@ -12,7 +12,8 @@ from ds_dflash.drafter.variants import variant_class
 
 def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
     """One vLLM command line."""
-    speculation = {"method": _method(shape), "model": _place(folder), "num_speculative_tokens": shape.draft_tokens}
+    method = variant_class(shape.variant).method
+    speculation = {"method": method, "model": str(folder.absolute()), "num_speculative_tokens": shape.draft_tokens}
     return shlex.join(["vllm", "serve", _locate(target), "--speculative-config", json.dumps(speculation)])
 
 
@@ -39,10 +40,11 @@ def engine_warnings(shape: DrafterShape) -> list[str]:
 
 
 def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str]) -> str:
-    """The export's README.md."""
+    """The export's README.md. Its paths are absolute, so that they work from anywhere and are never read as flags."""
+    variant, drafter = variant_class(shape.variant), str(folder.absolute())
     sections = [
         f"---\ntags: [speculative-decoding, {shape.variant}]\n---",
-        f"# {variant_class(shape.variant).title} drafter for {_code(target)}",
+        f"# {variant.title} drafter for {_code(target)}",
         f"Trained with ds_dflash. This {shape.num_layers}-layer model proposes {shape.draft_tokens} tokens at a time"
         f" from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}. It uses the target's"
         " embedding and head, and generates no text alone.",
@@ -50,7 +52,7 @@ def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[
     if figures:
         rows = [f"| {_cell(key)} | {_figure(value)} |" for key, value in figures.items()]
         sections += ["## Measured", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
-    measure = ["ds-dflash", "eval", "--target", _locate(target), "--drafter", _place(folder), "--prompts", "FILE"]
+    measure = ["ds-dflash", "eval", "--target", _locate(target), "--drafter", drafter, "--prompts", "FILE"]
     sections += [
         "## Measure it on your prompts",
         _fenced("sh", shlex.join(measure)),
@@ -61,61 +63,46 @@ def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[
         _fenced("sh", serve_command(shape, target, folder)),
         "### SGLang",
         "Not run by the ds_dflash project: the flags and file format follow the source of SGLang 0.5.23.",
-        _fenced("sh", _sglang(shape, target, folder)),
+        _fenced("sh", _sglang(target, drafter, variant.method, shape.draft_tokens)),
         "### llama.cpp",
         "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
-        _fenced("sh", _llama_cpp(shape, target, folder)),
+        _fenced("sh", _llama_cpp(target, drafter, variant.method, shape.draft_tokens)),
     ]
     if shape.variant == "dflash":
         sections += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
-            _fenced("python", _transformers(target, folder)),
+            _fenced("python", _transformers(target, drafter)),
         ]
     return "\n\n".join(sections) + "\n"
 
 
-def _method(shape: DrafterShape) -> str:
-    return variant_class(shape.variant).method
-
-
-def _place(folder: Path) -> str:
-    """Absolute, so that a command works from any directory and the path is never read as a flag."""
-    return str(folder.absolute())
-
-
 def _locate(target: str) -> str:
-    return _place(Path(target)) if Path(target).is_dir() else target
+    return str(Path(target).absolute()) if Path(target).is_dir() else target
 
 
-def _sglang(shape: DrafterShape, target: str, folder: Path) -> str:
-    return (
-        f"python -m sglang.launch_server --model-path {shlex.quote(_locate(target))} \\\n"
-        f"  --speculative-algorithm {_method(shape).upper()}"
-        f" --speculative-num-draft-tokens {shape.draft_tokens + 1} \\\n"
-        f"  --speculative-draft-model-path {shlex.quote(_place(folder))}"
-    )
+def _sglang(target: str, drafter: str, method: str, tokens: int) -> str:
+    return rf"""python -m sglang.launch_server --model-path {shlex.quote(_locate(target))} \
+  --speculative-algorithm {method.upper()} --speculative-num-draft-tokens {tokens + 1} \
+  --speculative-draft-model-path {shlex.quote(drafter)}"""
 
 
-def _llama_cpp(shape: DrafterShape, target: str, folder: Path) -> str:
-    local = Path(target).is_dir()
-    target_folder = shlex.quote(_locate(target)) if local else "target"
-    lines = [] if local else [f"hf download {shlex.quote(target)} --local-dir target"]
-    lines += [
-        f"python convert_hf_to_gguf.py {target_folder} --outtype bf16 --outfile target.gguf",
-        f"python convert_hf_to_gguf.py {shlex.quote(_place(folder))} \\",
-        f"  --target-model-dir {target_folder} --outtype bf16 --outfile drafter.gguf",
-        "llama-server -m target.gguf -md drafter.gguf -fa on --jinja \\",
-        f"  --spec-type draft-{_method(shape)} --spec-draft-n-max {shape.draft_tokens}",
-    ]
-    return "\n".join(lines)
+def _llama_cpp(target: str, drafter: str, method: str, tokens: int) -> str:
+    download, folder = f"hf download {shlex.quote(target)} --local-dir target\n", "target"
+    if Path(target).is_dir():
+        download, folder = "", shlex.quote(_locate(target))
+    return rf"""{download}python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile target.gguf
+python convert_hf_to_gguf.py {shlex.quote(drafter)} \
+  --target-model-dir {folder} --outtype bf16 --outfile drafter.gguf
+llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
+  --spec-type draft-{method} --spec-draft-n-max {tokens}"""
 
 
-def _transformers(target: str, folder: Path) -> str:
+def _transformers(target: str, drafter: str) -> str:
     return f"""\
 from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
 
-name, folder = {_locate(target)!r}, {_place(folder)!r}
+name, folder = {_locate(target)!r}, {drafter!r}
 tokenizer = AutoTokenizer.from_pretrained(name)
 target = AutoModelForCausalLM.from_pretrained(name, device_map="auto")
 renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}

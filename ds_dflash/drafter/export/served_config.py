@@ -22,38 +22,24 @@ _SIZES = {
     "max_positions": "max_position_embeddings",
 }
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# Each of these makes some engine compute another function, unless it is absent or has the value given here.
-_FIXED: Config = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_sink_bias": False,
-    "add_swa_attention_sink_bias": False,
-    "attention_value_scale": 1,
-    "use_gemma_norm": False,
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
-    "partial_rotary_factor": 1,
-    "mrope_section": None,
-    "use_aux_hidden_state": True,
-    "markov_head_type": "vanilla",
-    "dspark_draft_topk": None,
-    "logit_scale": 1,
-    "quantization_config": None,
-}
+# Each of these keys makes some engine compute another function, unless it is absent or has the value before it.
+_FIXED = [
+    ("silu", ["hidden_act"]),
+    ("vanilla", ["markov_head_type"]),
+    (False, ["attention_bias", "mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias", "use_gemma_norm"]),
+    (True, ["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state"]),
+    (1, ["attention_value_scale", "partial_rotary_factor", "logit_scale"]),
+    (None, ["mrope_section", "dspark_draft_topk", "quantization_config"]),
+]
 
 
 def to_config(shape: DrafterShape, dtype: str) -> Config:
     """Engines differ in where they look for a key, so some stand both at the top and in ``dflash_config``."""
     assert shape.num_target_layers is not None, "the dflash package cannot load a drafter without it"
     variant = variant_class(shape.variant)(shape)
-    own, own_nested = variant.served_keys()
-    shared: Config = {
-        "block_size": shape.block_size,
-        "mask_token_id": shape.mask_token_id,
-        "target_layer_ids": list(shape.target_layer_ids),
-    }
-    nested = shared | own_nested
+    own, nested = variant.served_keys()
+    shared = shape.model_dump(mode="json", include={"block_size", "mask_token_id", "target_layer_ids"})
+    nested = shared | nested
     if shape.embedding_scale != 1:
         nested["input_embedding_scale"] = shape.embedding_scale
     if shape.logit_multiplier != 1:
@@ -104,8 +90,8 @@ def _causality(shape: DrafterShape) -> Config:
 def from_config(config: Config) -> DrafterShape:
     """Reads the standard format, old or new, and speculators'. Refuses what ``Drafter`` would compute differently."""
     try:
-        variant, keys = _from_speculators(config) if "speculators_model_type" in config else _from_standard(config)
-        shape = _shape(variant, keys)
+        read = _from_speculators if "speculators_model_type" in config else _from_standard
+        return _checked(_shape(*read(config)))
     except KeyError as error:
         raise UserError(f"config.json has no {error}; add the value that the drafter was trained with") from None
     except ValidationError as error:
@@ -113,8 +99,6 @@ def from_config(config: Config) -> DrafterShape:
         raise UserError(f"config.json gives {first['loc'][0]} as {first['input']!r}: {first['msg']}") from None
     except (TypeError, AttributeError) as error:
         raise UserError(f"config.json holds a value of the wrong type: {error}") from None
-    _check_ranges(shape)
-    return shape
 
 
 def _given(*layers: Config | None) -> Config:
@@ -137,8 +121,7 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
     variant = config["speculators_model_type"]
     if variant not in VARIANTS:
         raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(VARIANTS)}")
-    outer = {key: value for key, value in config.items() if key != "model_type"}
-    keys = _given(config["transformer_layer_config"], outer)
+    keys = _given(config["transformer_layer_config"], config | {"model_type": None})
     # speculators counts the embedding as state 0.
     keys["target_layer_ids"] = [index - 1 for index in keys["aux_hidden_state_layer_ids"]]
     keys.setdefault("sample_from_anchor", False)
@@ -151,13 +134,15 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
 
 def _shape(variant: str, keys: Config) -> DrafterShape:
     rope = _rope(keys)
-    for key, only in _FIXED.items():
-        if (value := rope.pop(key, keys.get(key, only))) != only:
-            raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
+    for only, names in _FIXED:
+        for key in names:
+            if (value := rope.pop(key, keys.get(key, only))) != only:
+                raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
     if keys.get("target_hidden_size", keys["hidden_size"]) != keys["hidden_size"]:
         raise UserError("a target_hidden_size other than hidden_size is not supported")
     layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
     sliding = _sliding_layers(keys)
+    implied_head_dim = 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
     causal = keys.get("is_causal", keys.get("causal"))
     return DrafterShape(
         variant=variant,
@@ -165,9 +150,7 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         **{key: keys[key] for key in variant_class(variant).default_sizes},
         **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
         num_kv_heads=keys.get("num_key_value_heads") or heads,
-        head_dim=keys.get(
-            "head_dim", 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
-        ),
+        head_dim=keys.get("head_dim", implied_head_dim),
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
         target_layer_ids=tuple(keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers)),
@@ -211,14 +194,9 @@ def _sliding_layers(keys: Config) -> tuple[int, ...]:
     sliding = tuple(layer for layer in layers if kinds[layer] == _SLIDING)
     if keys.get("use_swa") and not sliding:
         raise UserError("use_swa is not supported, as only vLLM reads it; name the sliding layers in layer_types")
-    if (
-        sliding
-        and keys.get("model_type") == "qwen3"
-        and not (keys.get("use_sliding_window") or "swa_window_size" in keys)
-    ):
-        raise UserError(
-            "layer_types has sliding layers, but engines drop their window unless use_sliding_window is true"
-        )
+    has_window = keys.get("use_sliding_window") or "swa_window_size" in keys
+    if sliding and keys.get("model_type") == "qwen3" and not has_window:
+        raise UserError("layer_types has sliding layers, but engines drop their window without use_sliding_window")
     return sliding
 
 
@@ -229,7 +207,7 @@ def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
     return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
 
 
-def _check_ranges(shape: DrafterShape) -> None:
+def _checked(shape: DrafterShape) -> DrafterShape:
     for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *variant_class(shape.variant).default_sizes):
         if (size := getattr(shape, field)) is not None and size < 1:
             raise UserError(f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1")
@@ -240,3 +218,4 @@ def _check_ranges(shape: DrafterShape) -> None:
     ids = list(shape.target_layer_ids)
     if ids[0] < 0 or ids != sorted(set(ids)):
         raise UserError(f"it taps target layers {ids}; only ascending outputs of decoder layers are supported")
+    return shape

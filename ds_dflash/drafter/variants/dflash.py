@@ -17,7 +17,7 @@ class SlotChunk(NamedTuple):
     previous: Tensor  # [slots]: the token before the label
     ids: Tensor  # [slots, top_k + 1]: the likeliest tokens, best first, then the label
     picked: Tensor  # their logits
-    overlap: Tensor  # [slots]: the chance that a sampled draft token is accepted
+    overlap: Tensor  # [slots]: 1 - total variation from the target; with neither kl nor tv, the label's probability
 
 
 class DFlash:
