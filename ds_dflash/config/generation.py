@@ -35,7 +35,7 @@ class GenerateConfig(Section):
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
     retries: Annotated[NonNegativeInt, Resume.FREE] = 5
-    """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 429 or 5xx."""
+    """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 409, 429 or 5xx."""
     timeout_s: Annotated[PositiveFloat, Resume.FREE] = 600
     """Seconds to wait for one response from the endpoint."""
 

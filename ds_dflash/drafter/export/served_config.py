@@ -4,18 +4,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ds_dflash.config.models import Variant
+from ds_dflash.config.models import VARIANTS
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 
 Config = dict[str, Any]
 
-ARCHITECTURES: dict[Variant, str] = {
-    "dflash": "DFlashDraftModel",
-    "dflash2": "DFlash2DraftModel",
-    "dspark": "Qwen3DSparkModel",
-}
-_VARIANTS = {name: variant for variant, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}
+ARCHITECTURES = {name: variant_class(name).architectures[0] for name in VARIANTS}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -25,38 +21,25 @@ _SIZES = {
     "num_heads": "num_attention_heads",
     "max_positions": "max_position_embeddings",
 }
-_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# Each of these makes some engine compute another function, unless it is absent or has the value given here.
-_FIXED: Config = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_sink_bias": False,
-    "add_swa_attention_sink_bias": False,
-    "attention_value_scale": 1,
-    "use_gemma_norm": False,
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
-    "partial_rotary_factor": 1,
-    "mrope_section": None,
-    "use_aux_hidden_state": True,
-    "markov_head_type": "vanilla",
-    "dspark_draft_topk": None,
-    "logit_scale": 1,
-    "quantization_config": None,
-}
+# Each of these keys makes some engine compute another function, unless it is absent or has the value before it.
+_FIXED = [
+    ("silu", ["hidden_act"]),
+    ("vanilla", ["markov_head_type"]),
+    (False, ["attention_bias", "mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias", "use_gemma_norm"]),
+    (True, ["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state"]),
+    (1, ["attention_value_scale", "partial_rotary_factor", "logit_scale"]),
+    (None, ["mrope_section", "dspark_draft_topk", "quantization_config"]),
+]
 
 
 def to_config(shape: DrafterShape, dtype: str) -> Config:
     """Engines differ in where they look for a key, so some stand both at the top and in ``dflash_config``."""
     assert shape.num_target_layers is not None, "the dflash package cannot load a drafter without it"
-    shared: Config = {
-        "block_size": shape.block_size,
-        "mask_token_id": shape.mask_token_id,
-        "target_layer_ids": list(shape.target_layer_ids),
-    }
-    nested = shared | {key: getattr(shape, key) for key in _DFLASH2_KEYS if shape.variant == "dflash2"}
+    variant = variant_class(shape.variant)(shape)
+    own, nested = variant.served_keys()
+    shared = shape.model_dump(mode="json", include={"block_size", "mask_token_id", "target_layer_ids"})
+    nested = shared | nested
     if shape.embedding_scale != 1:
         nested["input_embedding_scale"] = shape.embedding_scale
     if shape.logit_multiplier != 1:
@@ -64,7 +47,7 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
     if shape.logit_softcap:
         nested["final_logit_softcapping"] = shape.logit_softcap
     config: Config = {
-        "architectures": [ARCHITECTURES[shape.variant]],
+        "architectures": [variant.architectures[0]],
         "model_type": "qwen3",
         "dtype": dtype,
         **{key: getattr(shape, field) for field, key in _SIZES.items()},
@@ -86,16 +69,9 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         "num_target_layers": shape.num_target_layers,
         **shared,
         "dflash_config": nested,
+        **own,
     }
-    if shape.variant == "dspark":
-        config |= {
-            "markov_rank": shape.markov_rank,
-            "markov_head_type": "vanilla",
-            "sample_from_anchor": shape.sample_from_anchor,
-            "enable_confidence_head": True,
-            "confidence_head_with_markov": True,
-        }
-    elif shape.sample_from_anchor:
+    if shape.sample_from_anchor and "sample_from_anchor" not in own:
         config["sample_from_anchor"] = nested["sample_from_anchor"] = True
     return config
 
@@ -114,8 +90,8 @@ def _causality(shape: DrafterShape) -> Config:
 def from_config(config: Config) -> DrafterShape:
     """Reads the standard format, old or new, and speculators'. Refuses what ``Drafter`` would compute differently."""
     try:
-        variant, keys = _from_speculators(config) if "speculators_model_type" in config else _from_standard(config)
-        shape = _shape(variant, keys)
+        read = _from_speculators if "speculators_model_type" in config else _from_standard
+        return _checked(_shape(*read(config)))
     except KeyError as error:
         raise UserError(f"config.json has no {error}; add the value that the drafter was trained with") from None
     except ValidationError as error:
@@ -123,8 +99,6 @@ def from_config(config: Config) -> DrafterShape:
         raise UserError(f"config.json gives {first['loc'][0]} as {first['input']!r}: {first['msg']}") from None
     except (TypeError, AttributeError) as error:
         raise UserError(f"config.json holds a value of the wrong type: {error}") from None
-    _check_ranges(shape)
-    return shape
 
 
 def _given(*layers: Config | None) -> Config:
@@ -134,7 +108,7 @@ def _given(*layers: Config | None) -> Config:
 
 def _from_standard(config: Config) -> tuple[str, Config]:
     names = config.get("architectures") or []
-    variant = next((_VARIANTS[name] for name in names if name in _VARIANTS), None)
+    variant = next((each for name in names for each in VARIANTS if name in variant_class(each).architectures), None)
     if variant is None:
         raise UserError(f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}")
     keys = _given(config, config.get("dflash_config"), config.get("dspark_config"))
@@ -145,10 +119,9 @@ def _from_standard(config: Config) -> tuple[str, Config]:
 
 def _from_speculators(config: Config) -> tuple[str, Config]:
     variant = config["speculators_model_type"]
-    if variant not in ARCHITECTURES:
-        raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(ARCHITECTURES)}")
-    outer = {key: value for key, value in config.items() if key != "model_type"}
-    keys = _given(config["transformer_layer_config"], outer)
+    if variant not in VARIANTS:
+        raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(VARIANTS)}")
+    keys = _given(config["transformer_layer_config"], config | {"model_type": None})
     # speculators counts the embedding as state 0.
     keys["target_layer_ids"] = [index - 1 for index in keys["aux_hidden_state_layer_ids"]]
     keys.setdefault("sample_from_anchor", False)
@@ -159,26 +132,25 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
     return variant, keys
 
 
-def _shape(variant: Any, keys: Config) -> DrafterShape:
+def _shape(variant: str, keys: Config) -> DrafterShape:
     rope = _rope(keys)
-    for key, only in _FIXED.items():
-        if (value := rope.pop(key, keys.get(key, only))) != only:
-            raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
+    for only, names in _FIXED:
+        for key in names:
+            if (value := rope.pop(key, keys.get(key, only))) != only:
+                raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
     if keys.get("target_hidden_size", keys["hidden_size"]) != keys["hidden_size"]:
         raise UserError("a target_hidden_size other than hidden_size is not supported")
     layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
     sliding = _sliding_layers(keys)
+    implied_head_dim = 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
     causal = keys.get("is_causal", keys.get("causal"))
-    extras = {"dflash": (), "dflash2": _DFLASH2_KEYS, "dspark": ("markov_rank",)}[variant]
     return DrafterShape(
         variant=variant,
         **{field: keys[key] for field, key in _SIZES.items()},
-        **{key: keys[key] for key in extras},
+        **{key: keys[key] for key in variant_class(variant).default_sizes},
         **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
         num_kv_heads=keys.get("num_key_value_heads") or heads,
-        head_dim=keys.get(
-            "head_dim", 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
-        ),
+        head_dim=keys.get("head_dim", implied_head_dim),
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
         target_layer_ids=tuple(keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers)),
@@ -191,7 +163,7 @@ def _shape(variant: Any, keys: Config) -> DrafterShape:
         sliding_window=keys.get("swa_window_size") or keys["sliding_window"] if sliding else None,
         sliding_layers=sliding,
         causal_layers=sliding if causal is None else tuple(range(layers if causal else 0)),
-        sample_from_anchor=keys.get("sample_from_anchor", variant == "dspark"),
+        sample_from_anchor=keys.get("sample_from_anchor", variant_class(variant).sample_from_anchor),
     )
 
 
@@ -222,14 +194,9 @@ def _sliding_layers(keys: Config) -> tuple[int, ...]:
     sliding = tuple(layer for layer in layers if kinds[layer] == _SLIDING)
     if keys.get("use_swa") and not sliding:
         raise UserError("use_swa is not supported, as only vLLM reads it; name the sliding layers in layer_types")
-    if (
-        sliding
-        and keys.get("model_type") == "qwen3"
-        and not (keys.get("use_sliding_window") or "swa_window_size" in keys)
-    ):
-        raise UserError(
-            "layer_types has sliding layers, but engines drop their window unless use_sliding_window is true"
-        )
+    has_window = keys.get("use_sliding_window") or "swa_window_size" in keys
+    if sliding and keys.get("model_type") == "qwen3" and not has_window:
+        raise UserError("layer_types has sliding layers, but engines drop their window without use_sliding_window")
     return sliding
 
 
@@ -240,8 +207,8 @@ def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
     return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
 
 
-def _check_ranges(shape: DrafterShape) -> None:
-    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *_DFLASH2_KEYS, "markov_rank"):
+def _checked(shape: DrafterShape) -> DrafterShape:
+    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *variant_class(shape.variant).default_sizes):
         if (size := getattr(shape, field)) is not None and size < 1:
             raise UserError(f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1")
     if shape.draft_tokens < 1:
@@ -251,3 +218,4 @@ def _check_ranges(shape: DrafterShape) -> None:
     ids = list(shape.target_layer_ids)
     if ids[0] < 0 or ids != sorted(set(ids)):
         raise UserError(f"it taps target layers {ids}; only ascending outputs of decoder layers are supported")
+    return shape
