@@ -43,6 +43,8 @@ def _target(config: Path, recipe: str) -> tuple[TargetRole, Rank]:
 
 def _trainer(config: Path, recipe: str, steps: int, rate: float, seed: int, kept: Path | None = None) -> Trainer:
     target, rank = _target(config, recipe)
+    while rank.closers:
+        rank.closers.pop()()
     settings = target.setup.config.updated("train", lr=rate).model_copy(update={"seed": seed})
     setup = target.setup = replace(target.setup, config=settings, steps=steps)
     rows = LocalRows(target, rank)

@@ -1,6 +1,5 @@
 """What a Python program can call, and that its process is afterwards as it was."""
 
-import gc
 import json
 import os
 import signal
@@ -56,7 +55,6 @@ def test_fit_gives_the_launchers_weights_frees_its_models_and_is_done_the_second
     drafters, real = weakref.WeakSet(), Drafter.__init__
     monkeypatch.setattr(Drafter, "__init__", lambda self, shape: (real(self, shape), drafters.add(self))[0])
     result = ds_dflash.fit(config)
-    gc.collect()
     assert not drafters
     assert distance(final_weights(config["output_dir"]), final_weights(train(1).folder)) == 0
     assert ds_dflash.load_drafter(result.drafter).shape.block_size == 4
@@ -114,6 +112,8 @@ def test_a_loop_of_ones_own_trains_as_fit_does_and_fit_takes_it_up(config, train
         length = trainer.evaluate()[BEST]
         trainer.save()
         with pytest.raises(UserError, match="already has a torch"):
+            ds_dflash.fit(config | {"output_dir": config["output_dir"] / "other"})
+        with pytest.raises(UserError, match="another job is running"):
             ds_dflash.fit(config)
     assert Checkpoints(config["output_dir"]).score(2) == length
     with ds_dflash.open_trainer(config) as trainer:

@@ -21,7 +21,7 @@ from ds_dflash.training.trainer import Trainer
 
 def run_here(config: RunConfig) -> Outcome:
     """The whole job. A failure is raised as it is, once the MLflow run is closed."""
-    with lone_rank(config) as rank, lock(config.output_dir), _saving_before_signals(rank):
+    with lock(config.output_dir), lone_rank(config) as rank, _saving_before_signals(rank):
         try:
             outcome = run(config, rank)
         except BaseException as error:
@@ -37,7 +37,7 @@ def run_here(config: RunConfig) -> Outcome:
 @contextmanager
 def bare_trainer(config: RunConfig) -> Iterator[Trainer]:
     """The job's trainer, at the folder's newest checkpoint, with no tracking and no export."""
-    with lone_rank(config) as rank, lock(config.output_dir):
+    with lock(config.output_dir), lone_rank(config) as rank:
         setup, schedule = start(config, rank)
         rank.connect(setup.topology)
         target = TargetRole(setup, 0, False, rank.device, rank.compiler)

@@ -29,6 +29,8 @@ def lone_rank(config: RunConfig) -> Iterator[Rank]:
             with torch.cuda.device(rank.device if gpus else -1), torch.enable_grad():
                 yield rank
         finally:
+            while rank.closers:
+                rank.closers.pop(0)()
             rank.compiler.forget()
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -46,6 +46,8 @@ class Rank:
         """Until training starts there is nothing to save, so a request to stop ends the job at once."""
         self.rescue: Callable[[Outcome], None] = lambda _: None
         """Saves what it can when the job has failed."""
+        self.closers: list[Callable[[], None]] = []
+        """For a process that lives on after the job."""
         self.proposal: Outcome | None = None
         self.proposed = threading.Event()
         self.statuses = [Status()] * launch.ranks

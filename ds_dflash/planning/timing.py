@@ -94,4 +94,5 @@ def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> 
         engine.advance()
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - start)
+    engine.close()
     return statistics.median(times[1:])

@@ -40,6 +40,7 @@ class Trainer:
         self._saver = Saver(setup, rank, self._engine.state(), schedule.done)
         self._sums, self._skipped_in_a_row, self._rehearsed = self._new_sums(), 0, False
         rank.rescue = self._saver.rescue
+        rank.closers += [self._saver.close, self._engine.close]
 
     def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
         """Train to the end, or until asked to stop. The last step taken is then on the disk."""

@@ -60,9 +60,10 @@ class ZeroEngine:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # Left to itself, ZeRO makes a second group of the drafters, with torch's timeout and out of our sight.
         deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
-        self._engine, *_ = deepspeed.initialize(
-            model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
-        )
+        with quiet_libraries():
+            self._engine, *_ = deepspeed.initialize(
+                model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
+            )
         self._pieces = [pieces_of(group) for group in groups]
         self._optimizer.attach(self._pieces)
 
@@ -94,6 +95,10 @@ class ZeroEngine:
     def updates(self) -> int:
         """Steps that were applied."""
         return int(next(iter(self._optimizer.state.values()))["step"])
+
+    def close(self) -> None:
+        """ZeRO's hooks on the parameters would keep all of the state in memory for good."""
+        self._engine.destroy()
 
     def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
         """Views of this rank's fp32 masters and optimizer moments, each with its kind."""

@@ -60,7 +60,9 @@ def test_every_public_name_is_at_its_old_path_unless_it_is_gone():
 @pytest.mark.parametrize("name", PROMISES["parameters"])
 def test_a_promised_call_takes_its_old_arguments_and_needs_no_more(name):
     old, new = PROMISES["parameters"][name], surface.parameters(name)
-    assert new[: len(old)] == old
+    for then, now in zip(old, new[: len(old)], strict=True):
+        # What had to be given may have gained a default.
+        assert now == then or (now[:2] == then[:2] and "_empty" in then[2])
     assert not [added for added, _, default in new[len(old) :] if "_empty" in default]
 
 

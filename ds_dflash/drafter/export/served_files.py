@@ -107,9 +107,9 @@ def read_weights(source: str) -> dict[str, Tensor]:
         return served_names.from_served(shape, _read_tensors(source))
 
 
-def load_drafter(source: str, device: torch.device | str, dtype: torch.dtype) -> Drafter:
+def load_drafter(source: Path | str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Drafter:
     """The drafter as engines run it: frozen, and held to its draft vocabulary if it has one."""
-    shape = read_shape(source)
+    shape = read_shape(source := str(source))
     with _blaming(source):
         stored, drafter = _read_tensors(source), blank_drafter(shape)
         drafter.load_state_dict(served_names.from_served(shape, stored), assign=True)

@@ -81,6 +81,10 @@ class Saver:
             job.future.result()
         self._jobs = []
 
+    def close(self) -> None:
+        """Let a write that is under way end."""
+        self._thread.shutdown()
+
     def rescue(self, outcome: Outcome) -> None:
         """For the thread that ends a failed job: give the newest copy a little time to reach the disk."""
         deadline, lines = time.monotonic() + RESCUE_PATIENCE_S, []
