@@ -20,7 +20,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Run one rank of the job."""
     # Until the watchdog takes over there is nothing to save, and no use in a traceback from every rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launch = Launch.from_environment()

@@ -26,7 +26,6 @@ _BUCKET = 100_000_000
 
 
 def read_deepspeed(config: RunConfig) -> dict[str, Any]:
-    """The settings as the user gave them."""
     if not isinstance(config.deepspeed, Path):
         return copy.deepcopy(config.deepspeed or {})
     with explained(f"deepspeed: cannot read {config.deepspeed} as JSON", OSError, ValueError):

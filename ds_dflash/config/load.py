@@ -69,7 +69,6 @@ def paths_as_text(value: Any) -> Any:
 
 
 def describe_fault(detail: Any) -> str:
-    """One of pydantic's errors, in words."""
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
     if detail["type"] == "model_type":
@@ -78,7 +77,6 @@ def describe_fault(detail: Any) -> str:
 
 
 def dump_config(config: RunConfig) -> str:
-    """The YAML that loads as this config."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 

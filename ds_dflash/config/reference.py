@@ -20,7 +20,6 @@ column must keep its value when a run [resumes](long-runs.md#resume)."""
 
 
 def reference() -> str:
-    """In Markdown."""
     fields = dict(RunConfig.dotted_fields())
     sections = dict.fromkeys(key.rpartition(".")[0] for key in fields)
     lines = [_INTRODUCTION]

@@ -147,7 +147,6 @@ class RunConfig(Section):
 
     @property
     def compile_cache(self) -> Path:
-        """The folder for compiled code."""
         return self.compile.cache_dir or self.output_dir / "compile_cache"
 
     @property

@@ -23,7 +23,6 @@ def show_table(report: Report, settings: dict[str, Any]) -> None:
 
 
 def show(report: Report, setting: str) -> None:
-    """Print the figures, the acceptance by slot and the notes."""
     console = Console(highlight=False)
     figures = Table(show_header=False)
     figures.add_row("Accepted length", f"{report.accepted_length:.3f} tokens per round")

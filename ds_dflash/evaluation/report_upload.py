@@ -22,7 +22,6 @@ class EvalTracker:
             self._run.experiment_id(experiment)
 
     def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
-        """Returns the new run's id."""
         run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
         figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
         with _reported():

@@ -16,8 +16,6 @@ _FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 @dataclass(frozen=True)
 class Question:
-    """One turn to answer."""
-
     messages: list[Message]
     tools: Any
     prompt_ids: list[int]

@@ -9,14 +9,11 @@ _PROMPT_END_TOKENS = 16
 
 
 class LocalBackend:
-    """Turns the engine's token ids into messages."""
-
     def __init__(self, engine: Engine, tokenizer: Any, stop_ids: frozenset[int]) -> None:
         self._engine, self._tokenizer, self._stop_ids = engine, tokenizer, stop_ids
         self._prompt_ends: dict[int, str] = {}
 
     def submit(self, key: int, question: Question) -> None:
-        """Queue a question."""
         self._prompt_ends[key] = self._decode(question.prompt_ids[-_PROMPT_END_TOKENS:])
         self._engine.submit(key, question.prompt_ids, question.max_new_tokens, question.seed)
 

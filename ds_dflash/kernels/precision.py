@@ -10,7 +10,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 def check_precision(config: RunConfig, device: torch.device) -> None:
-    """Refuse a precision that the device does not have."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     for key, precision in (("train", config.train.precision), ("target", config.target.precision)):
         if precision == "fp8" and (capability is None or capability < (8, 9)):

@@ -19,7 +19,6 @@ class IdleClock:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Count the time spent inside."""
         if not self._on_gpu:
             start = time.perf_counter()
             yield

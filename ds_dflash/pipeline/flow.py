@@ -29,8 +29,6 @@ Buffer = TypeVar("Buffer")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A rank's place in the pipeline."""
-
     rank: int
     topology: Topology
     links: Links

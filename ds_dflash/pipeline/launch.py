@@ -28,7 +28,6 @@ class Launch:
 
     @classmethod
     def from_environment(cls) -> "Launch":
-        """Read the variables that ``deepspeed`` sets."""
         env = os.environ
         ranks = int(env.get("WORLD_SIZE", 1))
         return cls(

@@ -102,7 +102,6 @@ class Rank:
 
     @property
     def stop_requested(self) -> bool:
-        """Whether any rank has been asked to stop."""
         return self.stop or any(status.stop for status in self.statuses)
 
     def propose(self, outcome: Outcome) -> None:

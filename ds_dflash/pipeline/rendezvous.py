@@ -57,7 +57,6 @@ class World:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
     def put(self, key: str, value: Any) -> None:
-        """Publish a JSON value."""
         self.store.set(key, json.dumps(value))
 
     def get(self, key: str) -> Any:

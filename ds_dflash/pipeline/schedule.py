@@ -30,7 +30,6 @@ class Schedule:
 
     @property
     def remaining(self) -> range:
-        """The steps still to take."""
         return range(self.done + 1, self.steps + 1)
 
     def evaluates(self, step: int) -> bool:
@@ -43,7 +42,6 @@ class Schedule:
         return [Item(number) for number in range(start + (index - start) % count, start + self.rows_per_step, count)]
 
     def held_out_items(self, index: int, count: int) -> list[Item]:
-        """The same for held-out rows."""
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
     def stretches(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:

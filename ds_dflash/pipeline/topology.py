@@ -26,7 +26,6 @@ class Topology:
 
     @property
     def colocated(self) -> bool:
-        """Whether every rank has both roles."""
         return self.targets == self.drafters
 
     def roles(self, rank: int) -> set[str]:
@@ -41,19 +40,15 @@ class Topology:
         return self.drafters if rank in self.drafters else self.targets
 
     def stage_of(self, rank: int) -> tuple[int, int]:
-        """A target rank's pipeline and stage."""
         return divmod(self.targets.index(rank), len(self.pipelines[0]))
 
     def pipeline_for(self, row: int) -> tuple[int, ...]:
-        """The ranks that make a row."""
         return self.pipelines[row % len(self.pipelines)]
 
     def drafter_for(self, row: int) -> int:
-        """The rank that trains on a row."""
         return self.drafters[row % len(self.drafters)]
 
     def sender_for(self, rank: int, row: int) -> int:
-        """The rank from which ``rank`` gets a row."""
         if rank in self.drafters:
             return self.pipeline_for(row)[-1]
         pipeline, stage = self.stage_of(rank)

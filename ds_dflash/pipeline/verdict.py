@@ -38,7 +38,6 @@ class Outcome:
 
 
 def describe(rank: int, members: Sequence[Member], status: Status) -> str:
-    """Rank, role and host."""
     return f"Rank {rank} ({status.role}) on {members[rank].host}"
 
 

@@ -83,7 +83,6 @@ def lone_engine(role: DrafterRole, config: RunConfig) -> ZeroEngine:
 
 
 def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> float:
-    """The median update."""
     engine = lone_engine(role, role.setup.config.updated("train", rows_per_step=1, draws_per_row=1))
     device, times = role.device, []
     for number in range(repeats + 1):

@@ -5,7 +5,6 @@ from typing import TextIO
 
 
 def plural(count: int, noun: str) -> str:
-    """A count with its noun."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

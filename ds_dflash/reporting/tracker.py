@@ -103,7 +103,6 @@ class Tracker:
         self._thread.start()
 
     def describe(self, settings: Mapping[str, Any], config: str) -> None:
-        """Record this launch's parameters and resolved config."""
         self._append({"settings": settings, "config": redact(config)})
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

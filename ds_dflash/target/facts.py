@@ -1,5 +1,6 @@
 """Reading a target's config, without its weights."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,15 +8,39 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.errors import UserError
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 RECURRENT_LAYER = "linear_attention"
 
 
+@dataclass(frozen=True)
+class TargetFacts:
+    """What the rest of the project needs to know of a target."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    rope_theta: float
+    max_positions: int
+    embedding_scale: float
+    layer_types: tuple[str, ...]
+    layer_parameters: tuple[int, ...]
+    layer_linear_parameters: tuple[int, ...]
+    """Of each layer's parameters, those that ``target.precision: fp8`` stores in one byte."""
+    layer_active_parameters: tuple[int, ...]
+    """Of each layer's parameters, those that one token meets: fewer than all in a mixture of experts."""
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_types)
+
+
 def read_config(target: TargetConfig) -> Any:
-    """The target's transformers config."""
     try:
         return AutoConfig.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -38,7 +63,6 @@ def skeleton(target: TargetConfig, config: Any) -> Any:
 
 
 def layer_types(text_config: Any) -> tuple[str, ...]:
-    """The kind of each decoder layer."""
     uniform = "sliding_attention" if getattr(text_config, "sliding_window", None) else "full_attention"
     return tuple(getattr(text_config, "layer_types", None) or [uniform] * text_config.num_hidden_layers)
 

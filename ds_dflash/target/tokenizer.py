@@ -5,15 +5,12 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 
 def load_tokenizer(target: TargetConfig) -> Any:
-    """The tokenizer that comes with the target."""
-    try:
+    with explained(f"target.model: no tokenizer loads from '{target.model}'", OSError, ValueError):
         tokenizer = AutoTokenizer.from_pretrained(target.model, trust_remote_code=target.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UserError(f"target.model: no tokenizer loads from '{target.model}': {error}") from None
     # With a config but no tokenizer files, transformers builds a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"target.model: '{target.model}' has no tokenizer files; save the tokenizer beside the model.")

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 # The formats that transformers can expand while it loads, with no kernel package.
 _EXPANDABLE = ("fp8", "mxfp4")
@@ -25,10 +25,8 @@ def local_folder(target: TargetConfig) -> Path:
     folder = Path(target.model)
     if not folder.is_dir():
         weights = [] if target.random_weights else [_SHARDS, "model.safetensors.index.json"]
-        try:
+        with explained(f"target.model: cannot download '{target.model}'", OSError):
             folder = Path(snapshot_download(target.model, allow_patterns=["*config.json", *weights]))
-        except OSError as error:
-            raise UserError(f"target.model: cannot download '{target.model}': {error}") from None
     if not target.random_weights and not any(folder.glob(_SHARDS)):
         raise UserError(f"target.model: '{target.model}' has no safetensors weights, and pickled ones can run code.")
     return folder
@@ -56,16 +54,11 @@ def read_weights(model_class: Any, source: Path | str, config: Any, **options: A
                 f"name the unquantised model, or one whose quant_method is {' or '.join(_EXPANDABLE)}."
             )
         config.quantization_config = {**stored, "dequantize": True}
-    try:
-        with _quiet():
-            model, report = model_class.from_pretrained(
-                source, config=config, use_safetensors=True, output_loading_info=True, **options
-            )
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"target.model: no weights load from '{source}'. They must be whole safetensors files, since pickled ones "
-            f"can run code: {str(error).splitlines()[0]}"
-        ) from None
+    remedy = "They must be whole safetensors files, since pickled ones can run code."
+    with explained(f"target.model: no weights load from '{source}'", OSError, SafetensorError, remedy=remedy), _quiet():
+        model, report = model_class.from_pretrained(
+            source, config=config, use_safetensors=True, output_loading_info=True, **options
+        )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"target.model: the checkpoint '{source}' lacks {len(missing)} of the model's weights, such as "

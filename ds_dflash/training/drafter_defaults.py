@@ -7,13 +7,13 @@ import torch
 
 from ds_dflash.config.models import VARIANTS, DrafterConfig, LossConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import default_gamma
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 from ds_dflash.kernels import fp8
+from ds_dflash.target.facts import TargetFacts
 
 _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers")
 _NOT_INHERITED = {"num_target_layers", "embedding_scale", "causal_layers", "logit_multiplier", "logit_softcap"}

@@ -18,11 +18,10 @@ from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
-from ds_dflash.evaluation.rounds import walk_rounds
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.target.parts import load_ends
-from ds_dflash.training.metrics import MetricSums
+from ds_dflash.training.metrics import MetricSums, walk_rounds
 from ds_dflash.training.payload import Payload, training_dtype
 from ds_dflash.training.setup import Setup
 
@@ -69,7 +68,6 @@ class DrafterRole:
         return draws
 
     def batch(self, draw: Draw) -> Batch:
-        """A draw's tensors."""
         return make_batch(
             self.setup.shape,
             draw.row,

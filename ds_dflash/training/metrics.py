@@ -1,7 +1,9 @@
 """Metrics as sums and counts on the device, so that they pool exactly over rows and ranks and cost no sync."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ds_dflash.drafter.loss import Scores
@@ -16,13 +18,11 @@ class MetricSums:
         self._slots = torch.zeros(3, draft_tokens, dtype=torch.float64, device=device)
 
     def add(self, scores: Scores, reach: Tensor, weight: float) -> None:
-        """Count one batch."""
         self._loss[0].add_(scores.loss)
         self._loss[1].add_(weight)
         self._slots += torch.stack([reach, reach * scores.correct, reach * scores.correct.cumprod(1)]).sum(1)
 
     def merge(self, other: "MetricSums") -> None:
-        """Count all that ``other`` has."""
         self._loss += other._loss
         self._slots += other._slots
 
@@ -42,3 +42,16 @@ class MetricSums:
             if count:
                 metrics[f"{prefix}/accuracy_slot_{slot:02d}"] = right / count
         return metrics
+
+
+def walk_rounds(anchors: NDArray[np.int64], runs: NDArray[np.int64]) -> tuple[int, int]:
+    """Tokens produced after each response's first, and the verification rounds that produce them.
+
+    ``anchors`` are all positions of the responses but their last, ascending; ``runs`` count the leading draft tokens
+    at each that equal the response. A round yields those and the target's own next token.
+    """
+    rounds, due = 0, -1
+    for anchor, run, first in zip(anchors, runs, np.diff(anchors, prepend=-2) > 1, strict=True):
+        if first or anchor == due:
+            rounds, due = rounds + 1, anchor + run + 1
+    return len(anchors), rounds

@@ -10,7 +10,6 @@ from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
 from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.config.target_facts import TargetFacts
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.build import Progress
 from ds_dflash.data.rows.order import row_index
@@ -21,7 +20,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.pipeline.topology import Topology, place
 from ds_dflash.reporting.mlflow_client import redact
-from ds_dflash.target.facts import read_facts
+from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
@@ -56,7 +55,6 @@ class Setup:
         return replace(schedule, evaluates_first=owed and schedule.evaluates(done))
 
     def row(self, item: Item) -> Row:
-        """The tokens behind a row's number."""
         if item.held_out:
             return self.data.eval[item.number]
         return self.data.train[row_index(self.config.seed, len(self.data.train), item.number)]

@@ -35,7 +35,6 @@ class TargetRole:
         self._earlier_taps = sum(tap < self.layers.start for tap in taps)
 
     def new_stream(self) -> Tensor:
-        """Room for a row's residual stream."""
         size = self.setup.config.data.row_tokens, self.setup.shape.hidden_size
         return torch.zeros(size, dtype=self.stage.dtype, device=self.device)
 

@@ -68,7 +68,6 @@ class ZeroEngine:
         self._optimizer.attach(self._pieces)
 
     def set_rate(self, rate: float) -> None:
-        """For the next step."""
         for group in self._optimizer.param_groups:
             group["lr"] = rate
 

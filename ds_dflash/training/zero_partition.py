@@ -20,7 +20,6 @@ class Piece:
 
     @property
     def size(self) -> int:
-        """Elements."""
         return self.within.stop - self.within.start
 
 

@@ -11,8 +11,8 @@ from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences
 from ds_dflash.drafter.propose import Proposer
 from ds_dflash.drafter.slots import decay_weights, default_gamma, sample_slots
-from ds_dflash.evaluation.rounds import walk_rounds
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.training.metrics import walk_rounds
 from tests.drafters import VARIANTS, Case, relative_error, small_shape
 
 LOSSES = {

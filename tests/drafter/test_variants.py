@@ -20,9 +20,9 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import decode_plainly, speculate
-from ds_dflash.evaluation.rounds import walk_rounds
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape
+from ds_dflash.training.metrics import walk_rounds
 from tests.exports import PROMPT, export, make_drafter, propose, random_features
 
 PRODUCED = 12

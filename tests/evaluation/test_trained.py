@@ -17,9 +17,9 @@ from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import decode_plainly, speculate
-from ds_dflash.evaluation.rounds import walk_rounds
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_defaults import resolve_shape
+from ds_dflash.training.metrics import walk_rounds
 from tests import tiny
 from tests.exports import PROMPT, VARIANTS, export, make_shape
 

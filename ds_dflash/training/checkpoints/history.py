@@ -22,7 +22,6 @@ class Checkpoints:
         self.root = output_dir / "checkpoints"
 
     def path(self, step: int) -> Path:
-        """Where a whole checkpoint is."""
         return self.root / f"step-{step}"
 
     def partial(self, step: int) -> Path:

@@ -50,7 +50,6 @@ class Manifest(Section):
     """The hash of each."""
 
     def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
-        """A copy that has these too."""
         return self.model_copy(update={"metrics": self.metrics | metrics})
 
 
@@ -118,7 +117,6 @@ class Reader:
         return values
 
     def weights(self) -> dict[str, Tensor]:
-        """The whole fp32 weights."""
         return {
             name: self.read_into(torch.empty(math.prod(shape)), MASTER, name, 0).view(shape)
             for name, shape in self.manifest.parameters.items()
