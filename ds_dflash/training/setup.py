@@ -55,6 +55,7 @@ class Setup:
         return replace(schedule, evaluates_first=owed and schedule.evaluates(done))
 
     def row(self, item: Item) -> Row:
+        """Reads the packed tokens of a row, for the target and the drafter alike."""
         if item.held_out:
             return self.data.eval[item.number]
         return self.data.train[row_index(self.config.seed, len(self.data.train), item.number)]

@@ -70,13 +70,14 @@ class Trainer:
         engine.set_rate(learning_rate(self.setup.config.train, step, self.schedule.steps))
         sums, applied = self._new_sums(), False
         for item in draws:
-            payload = self._rows.fetch(item)
+            payload = self._rows.fetch(item)  # the target's tapped states for this row
             for draw in draws[item]:
                 self._rank.working(f"training step {step}")
                 batch = role.batch(draw)
-                sums.add(engine.accumulate(payload, batch, 1 / max(weight, 1)), batch.reach, draw.weight)
+                scores = engine.accumulate(payload, batch, 1 / max(weight, 1))  # forward and backward
+                sums.add(scores, batch.reach, draw.weight)
                 self._rank.waiting(f"in the optimizer at step {step}")
-                applied = engine.advance()
+                applied = engine.advance()  # the optimizer's update, if that was the step's last batch
         self._account(step, sums, applied)
         return True
 

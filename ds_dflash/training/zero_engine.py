@@ -78,7 +78,7 @@ class ZeroEngine:
         return Scores(scores.loss.detach(), scores.correct)
 
     def advance(self) -> bool:
-        """After a step's last batch, update the weights unless the gradient is not finite. Says whether it did."""
+        """Call it after every batch. After a step's last, it applies the gradient if that is finite, and says so."""
         self._engine.step()
         applied = self._engine.was_step_applied()
         if applied and self._fp8:
