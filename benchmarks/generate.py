@@ -1,109 +1,131 @@
-"""The engine of `ds-dflash generate` against fixed batches through `model.generate`, on responses of uneven length.
+"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prompts included, beside its first release.
 
-Run as `python -m benchmarks.generate`. The weights are random, so set lengths stand in for stop tokens.
+Prompts have 32 to 256 tokens. Responses are log-normal, with a median of 600 and at most 2,048; the weights are
+random, so set lengths stand in for stop tokens. Reaching the steady state would take minutes, so each engine starts in
+it: its first responses are already as far along as those under way at a random moment would be.
 """
 
 import argparse
-import json
+import gc
+import importlib
 import math
 import random
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, Qwen3Config
 
-from ds_dflash.generation.engine import Engine
+from benchmarks.decoding_models import print_profile, random_target
+from benchmarks.shapes import TARGETS
+from benchmarks.side_by_side import device_name
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.old_paths import OldPaths
 
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "num_hidden_layers",
-    "vocab_size",
-)
-SHAPES = {"qwen3-8b": (4096, 12288, 32, 8, 128, 36, 151936), "tiny": (64, 128, 4, 2, 16, 2, 512)}
+_LONGEST, _SETTLING_S = 2048, 1.5
+SUBJECTS = "release", "generate_batch", "bf16", "sampled", "fp8"
 
 
-def workload(count: int, longest: int, vocabulary: int) -> tuple[list[list[int]], list[int]]:
-    """Prompts of 16 to 128 tokens, and log-normal response lengths with a median of a quarter of `longest`."""
-    rng = random.Random(0)
-    prompts = [rng.choices(range(1, vocabulary), k=rng.randint(16, 128)) for _ in range(count)]
-    lengths = [min(longest, math.ceil(rng.lognormvariate(math.log(longest / 4), 0.7))) for _ in range(count)]
-    return prompts, lengths
+def requests(vocabulary: int, under_way: bool) -> Iterator[tuple[list[int], int]]:
+    """Prompts and their responses' lengths. What has been written of one that is ``under_way`` joins its prompt."""
+    rng = random.Random(under_way)
+    while True:
+        length = min(_LONGEST, math.ceil(rng.lognormvariate(math.log(600), 0.7)))
+        written = rng.randrange(_LONGEST) if under_way else 0
+        if written < length:
+            yield rng.choices(range(vocabulary), k=rng.randint(32, 256) + written), length - written
 
 
-def fixed_batches(model: Any, prompts: list[list[int]], lengths: list[int], batch_size: int) -> list[list[int]]:
-    """Each batch runs until its longest response ends, as it would with stop tokens."""
-    responses = []
-    for start in range(0, len(prompts), batch_size):
-        batch, limits = prompts[start : start + batch_size], lengths[start : start + batch_size]
-        width = max(map(len, batch))
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in batch], device=model.device)
-        output = model.generate(
-            ids, attention_mask=(ids != 0).long(), max_new_tokens=max(limits), do_sample=False, pad_token_id=0
-        )
-        responses += [row[:limit] for row, limit in zip(output[:, width:].tolist(), limits, strict=True)]
-    return responses
+class Stream:
+    """Keeps an engine of either release supplied, and counts its tokens."""
+
+    def __init__(self, engine: Any, vocabulary: int, batch_size: int, cache_tokens: float) -> None:
+        self._engine, self._keys, self._new, self._ended = engine, count(), requests(vocabulary, False), 0
+        for _, (prompt, limit) in zip(range(batch_size), requests(vocabulary, True), strict=False):
+            if (cache_tokens := cache_tokens - len(prompt) - 72) > 0:
+                engine.submit(next(self._keys), prompt, limit)
+        for _ in range(batch_size):
+            engine.submit(next(self._keys), *next(self._new))
+        self.run(0)
+        self.run(_SETTLING_S)
+
+    def run(self, seconds: float) -> float:
+        """Tokens a second, over at least that time."""
+        before, started = self._tokens(), time.perf_counter()
+        while True:
+            for response in self._engine.advance().values():
+                self._ended += len(response)
+                self._engine.submit(next(self._keys), *next(self._new))
+            if (taken := time.perf_counter() - started) >= seconds:
+                return (self._tokens() - before) / taken
+
+    def _tokens(self) -> int:
+        running = self._engine._running
+        unfinished = [*(running.values() if isinstance(running, dict) else running), *self._engine._waiting]
+        return self._ended + sum(len(response.tokens) for response in unfinished)
 
 
-def timed(job: Callable[[], list[list[int]]]) -> tuple[list[list[int]], float]:
-    """Both jobs end by reading their tokens on the host, so the device is idle when the clock is read."""
+def released_engine(tree: Path) -> Any:
+    """The class, from another checkout of this package."""
+    finders = [finder for finder in sys.meta_path if not isinstance(finder, OldPaths)]
+    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "ds_dflash"}
+    with mock.patch.multiple(sys, path=[str(tree), *sys.path], meta_path=finders):
+        engine = importlib.import_module("ds_dflash.generation.engine")
+    sys.modules.update(ours)
+    assert Path(engine.__file__ or "").is_relative_to(tree.absolute())
+    return engine.Engine
+
+
+def generate_batch(model: Any, vocabulary: int) -> str:
+    """It cannot start in a steady state, and is given short responses, which favours it."""
+    prompts = [prompt for (prompt, _), _ in zip(requests(vocabulary, False), range(256), strict=False)]
+    settings = transformers.GenerationConfig(max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0)
     started = time.perf_counter()
-    return job(), time.perf_counter() - started
+    outputs = model.generate_batch(prompts, settings, progress_bar=False)
+    tokens = sum(len(output.generated_tokens) for output in outputs.values())
+    return f"{tokens / (time.perf_counter() - started):,.0f} | 256 responses of 40 tokens, with its start"
+
+
+def measure(subject: str, model: Any, args: argparse.Namespace) -> str:
+    vocabulary, started = TARGETS[args.shape]["vocab_size"], time.perf_counter()
+    if subject == "generate_batch":
+        return generate_batch(model, vocabulary)
+    if subject == "release":
+        batch, context = args.release_size
+        old = released_engine(args.release)(model, batch_size=batch, context_tokens=context)
+        return f"{Stream(old, vocabulary, batch, math.inf).run(args.seconds):,.0f} | {batch} at a time"
+    engine = Engine(model, context_tokens=4096, sampling=Sampling(0.7, 0.95) if subject == "sampled" else Sampling())
+    ready = time.perf_counter() - started
+    stream = Stream(engine, vocabulary, engine.batch_size, engine.cache_tokens)
+    rate, at_once = stream.run(args.seconds), len(engine._running)
+    if args.profile:
+        print_profile(lambda: stream.run(1))
+    cache = f"{engine.cache_tokens:,} tokens of cache, {engine.counts.restarts} restarts"
+    return f"{rate:,.0f} | {at_once} at a time, {cache}, ready in {ready:.0f} s {' '.join(engine.notes)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--prompts", type=int, default=256)
-    parser.add_argument("--longest", type=int, default=160, help="the longest response, in tokens")
-    parser.add_argument("--no-cuda-graphs", action="store_true")
+    parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
+    parser.add_argument("--only", nargs="+", choices=SUBJECTS, default=SUBJECTS)
+    parser.add_argument("--release", type=Path, metavar="DIR", help="made by: git archive 53fb72a | tar -x -C DIR")
+    parser.add_argument("--release-size", type=int, nargs=2, default=(64, 4096), metavar=("BATCH", "CONTEXT"))
+    parser.add_argument("--seconds", type=float, default=8, help="timed for each")
+    parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
     args = parser.parse_args()
-
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu and args.shape != "tiny":
-        parser.error("this shape needs a GPU; try --shape tiny")
-    # cuDNN attention builds a plan for each new key length, which would slow the baseline for an unrelated reason.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.manual_seed(0)
-    config = Qwen3Config(**dict(zip(SIZES, SHAPES[args.shape], strict=True)), eos_token_id=None)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).eval()
-    prompts, lengths = workload(args.prompts, args.longest, config.vocab_size)
-
-    def with_engine(limits: list[int]) -> list[list[int]]:
-        context = max(map(len, prompts)) + args.longest
-        engine = Engine(model, batch_size=args.batch_size, context_tokens=context, cuda_graphs=not args.no_cuda_graphs)
-        return engine.generate(prompts[: len(limits)], limits)
-
-    # Both sides load their kernels off the clock. The timed engine is a new one, and pays for its own captures.
-    short = [2] * min(args.batch_size, args.prompts)
-    with_engine(short)
-    fixed_batches(model, prompts[: len(short)], short, args.batch_size)
-    ours, engine_s = timed(lambda: with_engine(lengths))
-    theirs, fixed_s = timed(lambda: fixed_batches(model, prompts, lengths, args.batch_size))
-    assert list(map(len, ours)) == list(map(len, theirs)) == lengths
-    report = {
-        **vars(args),
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "tokens": sum(lengths),
-        "engine_s": round(engine_s, 2),
-        "fixed_batches_s": round(fixed_s, 2),
-        "engine_tokens_per_s": round(sum(lengths) / engine_s),
-        "fixed_batches_tokens_per_s": round(sum(lengths) / fixed_s),
-        "speedup": round(fixed_s / engine_s, 2),
-        # Below 1 in bf16, where random weights give near ties that rounding decides.
-        "equal_first_tokens": round(sum(a[0] == b[0] for a, b in zip(ours, theirs, strict=True)) / len(ours), 3),
-    }
-    print(json.dumps(report))
+    if "release" in args.only and args.release is None:
+        parser.error("give --release, or leave it out with --only")
+    print(f"{args.shape} on {device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    for subject in args.only:
+        print(f"| {subject} | {measure(subject, random_target(args.shape, subject == 'fp8'), args)} |", flush=True)
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

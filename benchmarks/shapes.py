@@ -24,6 +24,14 @@ TARGETS = {
     "tiny": _config("qwen3", 32, 64, 6, 2, 2, 16, 288),
     "wide": _config("qwen3", 1024, 2048, 8, 8, 2, 128, 4096),
     "qwen3-8b": _config("qwen3", 4096, 12288, 36, 32, 8, 128, 151936),
+    "qwen3-30b-a3b": _config(
+        "qwen3_moe",
+        *(2048, 6144, 48, 32, 4, 128, 151936),
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
     "qwen3.6-27b": _config(
         "qwen3_5_text",
         *(5120, 17408, 64, 24, 4, 256, 248320),

@@ -109,12 +109,14 @@ def plan(
 
 
 @kept_environment()
-def evaluate(target: Path | str, drafter: Path | str, prompts: Path | str, **options: Any) -> "Report":
-    """Decode with and without the drafter. The ``options`` are the flags of ``ds-dflash eval``, such as ``top_k``."""
-    valid = validate_options({"target": target, "drafter": drafter, "prompts": prompts, **options})
+def evaluate(target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any) -> "Report | list[Report]":
+    """The arguments are the flags of ``ds-dflash eval``. Lists of drafters, prompts or sizes give a list of reports."""
+    given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
+    valid = validate_options(given)
     from ds_dflash.evaluation.assessment import assess
 
-    return assess(valid)
+    reports = assess(valid)
+    return reports if any(isinstance(value, list | tuple) for value in given.values()) else reports[0]
 
 
 @kept_environment()

@@ -2,11 +2,14 @@
 
 import torch
 
+from ds_dflash.decoding.cache import Cache
+from ds_dflash.decoding.drafting import Drafting
 from ds_dflash.drafter.export.card import model_card
 from ds_dflash.drafter.export.served_files import save_drafter
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.drafter.propose import Proposer
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.kernels.paged import Packing
+from ds_dflash.pipeline.compiler import Compiler
 from tests import tiny
 
 SIZES = {
@@ -69,10 +72,19 @@ def random_features(tokens):
     return torch.randn(2, tokens, SIZES["hidden_size"], generator=torch.Generator().manual_seed(2))
 
 
-def propose(drafter, target, features, anchor):
+def propose(drafter, target, features, anchor, tokens=None):
     """One greedy draft and its scores."""
-    proposer = Proposer(drafter, target.get_input_embeddings().weight, target.get_output_embeddings().weight)
-    return proposer.propose(features, torch.tensor([anchor]), lambda scores: scores.argmax(-1))
+    ends = target.get_input_embeddings().weight, target.get_output_embeddings().weight
+    return propose_with(drafter, *ends, features, anchor, tokens)
+
+
+@torch.no_grad()
+def propose_with(drafter, embedding, head, features, anchor, tokens=None):
+    drafting, cache = Drafting(drafter, embedding, head, Compiler("none", head.device), tokens), Cache(pages=16)
+    table, length = torch.arange(16)[None], torch.tensor([features.shape[1]])
+    drafting.read(cache, Packing.even(table, 0 * length, int(length)), list(features))
+    draft, scores = drafting.propose(cache, table, length, torch.tensor([anchor]), lambda scores, _: scores.argmax(-1))
+    return draft[0], scores[0]
 
 
 def side_by_side(features):

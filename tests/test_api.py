@@ -62,6 +62,8 @@ def test_fit_gives_the_launchers_weights_frees_its_models_and_is_done_the_second
 
 
 def test_ctrl_c_saves_the_step_before_it_reaches_the_caller(config, train, monkeypatch):
+    # A shell has its background jobs ignore it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         before_step(patch, 3, lambda _: signal.raise_signal(signal.SIGINT))
         ds_dflash.fit(config)

@@ -10,7 +10,8 @@ _JSON: dict[str, Any] = {"type": json.loads, "metavar": "JSON"}
 _NOT_PLAIN: dict[str, dict[str, Any]] = {
     "template_args": _JSON,
     "columns": _JSON,
-    "trust_remote_code": {"action": "store_true"},
+    **{name: {"action": "store_true", "default": None} for name in ("trust_remote_code", "no_compile")},
+    **{name: {"action": "extend", "nargs": "+"} for name in ("drafter", "prompts", "draft_tokens", "batch_size")},
     "mlflow": {"nargs": "?", "const": "", "metavar": "URI"},
 }
 
@@ -18,15 +19,13 @@ _NOT_PLAIN: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, field in EvalOptions.model_fields.items():
         default = f" (default: {field.default})" if type(field.default) in (int, float, str) else ""
-        text, required = f"{field.description}{default}", field.is_required()
-        parser.add_argument(flag(name), required=required, help=text, **_NOT_PLAIN.get(name, {}))
+        parser.add_argument(flag(name), help=f"{field.description}{default}", **_NOT_PLAIN.get(name, {}))
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {name: value for name in EvalOptions.model_fields if (value := getattr(args, name)) is not None}
-    options = validate_options(given)
+    options = validate_options({name: getattr(args, name) for name in EvalOptions.model_fields})
     from ds_dflash.evaluation.assessment import assess
-    from ds_dflash.evaluation.report_table import show_json, show_table
+    from ds_dflash.evaluation.report_table import show_json, show_tables
 
-    assess(options, show_json if args.json else show_table)
+    assess(options, show_json if args.json else show_tables)

@@ -8,7 +8,17 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveI
 from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section
 
 Column = Literal[
-    "messages", "tools", "system", "prompt", "input", "response", "reasoning", "text", "input_ids", "loss_mask"
+    "messages",
+    "tools",
+    "system",
+    "prompt",
+    "input",
+    "response",
+    "reasoning",
+    "text",
+    "input_ids",
+    "loss_mask",
+    "category",
 ]
 # These are parameters of apply_chat_template, so they would change how it works and never reach the template.
 _RESERVED_ARGS = {

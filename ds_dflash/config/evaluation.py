@@ -1,25 +1,52 @@
 """What ``eval`` is asked to measure. Each field is a flag of the command and an argument of ``ds_dflash.evaluate``."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ds_dflash.config.data import Column, TemplateArgs
-from ds_dflash.config.load import describe_fault, paths_as_text
-from ds_dflash.config.section import NameOrFolder, Section
+from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
+from ds_dflash.config.models import Precision
+from ds_dflash.config.section import Folder, NameOrFolder, Section
 from ds_dflash.errors import UserError
+
+Item = TypeVar("Item")
+Several = Annotated[
+    list[Item],
+    BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
+    AfterValidator(lambda items: list(dict.fromkeys(items))),
+]
+"""One or more, each once."""
 
 
 class EvalOptions(Section):
-    """A drafter, its target, some prompts, and how to decode them."""
+    """Drafters, their target, sets of prompts, and how to decode them."""
 
+    config: Folder | None = None
+    """a run config, which gives the target, the drafter, data.eval as the prompts, the template and the sampling"""
     target: NameOrFolder
     """the target's Hub name or folder"""
-    drafter: NameOrFolder
-    """the drafter's folder or Hub name"""
-    prompts: str = Field(min_length=1)
-    """a file of prompts, or anything else that data.train can name"""
+    drafter: Several[NameOrFolder] = Field(min_length=1)
+    """a drafter's folder or Hub name, or a checkpoint; may be given again"""
+    prompts: Several[Annotated[str, Field(min_length=1)]] = Field(min_length=1)
+    """a file of prompts, or anything else that data.train can name; may be given again"""
+    draft_tokens: Several[PositiveInt] = Field(default=[])
+    """draft lengths to compare (default: the one that the drafter was trained for)"""
+    batch_size: Several[PositiveInt] = Field(default=[1], min_length=1)
+    """numbers of sequences at a time for which to measure the speed-up (default: 1)"""
+    per_prompt: Folder | None = None
+    """write each prompt's response and accepted length to this JSONL file"""
     limit: PositiveInt | None = None
     """use only this many prompts (default: all)"""
     max_new_tokens: int = Field(default=256, ge=2)
@@ -32,10 +59,12 @@ class EvalOptions(Section):
     """sample from this many of the likeliest tokens (default: all)"""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """for sampling"""
-    precision: Literal["fp32", "bf16"] | None = None
-    """fp32 or bf16 (default: bf16 on a GPU, fp32 on a CPU)"""
+    precision: Precision | None = None
+    """fp32, bf16, or fp8 for the target (default: bf16 on a GPU, fp32 on a CPU)"""
     device: str | None = None
     """cpu, cuda or cuda:N (default: a GPU if there is one)"""
+    no_compile: bool = False
+    """on a GPU, start sooner and decode more slowly"""
     template_args: TemplateArgs = Field(default={})
     """variables for the chat template, as a JSON object such as {"enable_thinking": false}"""
     chat_template: str | None = None
@@ -49,6 +78,13 @@ class EvalOptions(Section):
     experiment: str = Field(default="ds_dflash", min_length=1)
     """the MLflow experiment"""
 
+    @field_validator("per_prompt")
+    @classmethod
+    def _can_be_made(cls, path: Path | None) -> Path | None:
+        if path is not None and (path.exists() or not path.parent.is_dir()):
+            raise ValueError(f"{path} exists already, or its folder does not; name a new file")
+        return path
+
     @model_validator(mode="after")
     def _filters_need_sampling(self) -> Self:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
@@ -57,12 +93,30 @@ class EvalOptions(Section):
 
 
 def validate_options(given: Mapping[str, Any]) -> EvalOptions:
+    """What is None counts as not given."""
+    given = {name: value for name, value in paths_as_text(given).items() if value is not None}
     try:
-        return EvalOptions.model_validate(paths_as_text(given))
+        return EvalOptions.model_validate(_from_config(given) | given)
     except ValidationError as error:
         fault = error.errors()[0]
         named = "".join(f"{flag(str(name))}: " for name in fault["loc"][:1])
-        raise UserError(f"{named}{describe_fault(fault)}.") from None
+        missing = "it is required, unless --config gives it" if fault["type"] == "missing" else None
+        raise UserError(f"{named}{missing or describe_fault(fault)}.") from None
+
+
+def _from_config(given: dict[str, Any]) -> dict[str, Any]:
+    if "config" not in given:
+        return {}
+    config = load_config(Path(given["config"]).expanduser(), [stand_in_for_data("unused")])
+    found = config.data.model_dump(include={"template_args", "chat_template", "columns"})
+    found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
+    found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}
+    found |= {"precision": config.target.precision, "experiment": config.mlflow.experiment}
+    if config.generate.temperature and "temperature" not in given:
+        found |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})
+    if given.get("mlflow") == "":
+        given["mlflow"] = config.mlflow.tracking_uri or ""
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def flag(name: str) -> str:

@@ -22,9 +22,10 @@ class GenerateConfig(Section):
     context_tokens: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a conversation."""
     batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
-    """Responses that each rank has under way at once, locally or at the endpoint. Default: 64; 16 on a CPU."""
+    """Most responses that each rank has under way at once. Default: as many as a GPU's free memory holds, up to 512;
+    16 on a CPU; 64 at an endpoint."""
     cuda_graphs: Annotated[bool, Resume.FREE] = True
-    """On a GPU, replay the decode step as a CUDA graph. Turn it off for a target that cannot be captured."""
+    """On a GPU, replay each round of decoding as a CUDA graph, if the target allows it. Off, it is slower."""
     endpoint: Annotated[str | None, Resume.FREE] = None
     """Base URL of an OpenAI-compatible server that runs the target, such as `http://host:8000/v1`.
     Default: the target is loaded here."""

@@ -85,10 +85,14 @@ class Layer(nn.Module):
         if distinct:
             query = spread(query, self.block_size)
             both = torch.cat([both[:length], spread(both[length:], self.block_size)])
-        key, value = both.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
         query = rotate(self.q_norm(query.unflatten(-1, (-1, self.head_dim))), cos[length:], sin[length:])
-        key = rotate(self.k_norm(key), cos, sin)
+        key, value = self.keys_and_values(both, cos, sin)
         return query, key, value.contiguous(), carried
+
+    def keys_and_values(self, both: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Each [rows, heads, head_dim], from the output of ``kv_proj``."""
+        key, value = both.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
+        return rotate(self.k_norm(key), cos, sin), value
 
     def finish(self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None) -> Tensor:
         """The residual stream after this layer, at the slots in ``keep`` or else at all."""

@@ -13,8 +13,6 @@ from ds_dflash.drafter.variants import variant_class
 from ds_dflash.kernels import fp8
 from ds_dflash.kernels.attention import Mask, attend
 
-KeyValueHook = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-
 
 def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
     return norm(fc(features.transpose(0, 1).flatten(1)))
@@ -69,7 +67,6 @@ class Drafter(nn.Module):
         positions: Tensor,  # [context + blocks * block_size]
         masks: Sequence[Mask],  # one for each layer
         keep: Tensor,  # the slots whose states are wanted, counted over all blocks
-        extend: KeyValueHook | None = None,  # lets a decoder put cached keys and values in front
     ) -> Tensor:
         """The final normed states, [len(keep), H]."""
         cos, sin = self.rotary(positions)
@@ -80,8 +77,6 @@ class Drafter(nn.Module):
             distinct = index == 0 and not layer.mixes_slots
             rows = embeddings if distinct else x
             query, key, value, carried = self._project(layer, rows, context, cos, sin, distinct)
-            if extend is not None:
-                key, value = extend(index, key, value)
             attended = self._attention(query, key, value, mask)
             if layer is not self.layers[-1]:
                 x = self._finish(layer, x, attended, carried, None)

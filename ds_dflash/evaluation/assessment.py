@@ -1,11 +1,14 @@
-"""``ds-dflash eval`` from names to a report. Whatever can be checked without the target's weights is checked first."""
+"""``ds-dflash eval`` from names to reports. Whatever can be checked without the target's weights is checked first."""
 
+import json
 import sys
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import asdict, replace
-from itertools import count
+from itertools import count, product
 from math import isclose
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,79 +16,145 @@ import torch
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
+from ds_dflash.decoding.engine import Request
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.disk import write_whole
 from ds_dflash.drafter.export.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.errors import UserError
-from ds_dflash.evaluation.decode import check_fit
-from ds_dflash.evaluation.measure import Report, evaluate
-from ds_dflash.evaluation.prompts import read_prompts
+from ds_dflash.errors import UserError, explained
+from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
+from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
-from ds_dflash.generation.sampling import Sampling
-from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.kernels.precision import DTYPES, check_has_precision
 from ds_dflash.pipeline.device import pick_device
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole, stop_token_ids
 from ds_dflash.target.facts import read_config
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.training.checkpoints.storage import MANIFEST, verify
+from ds_dflash.training.checkpoints.to_drafter import export
 
-# The loaders' messages name keys of a run config, which this command does not take.
+# The loaders' messages name keys of a run config, where this command has flags.
 _FLAGS = {
     "target.trust_remote_code=true": "--trust-remote-code",
     "target.model": "--target",
     "data.columns": "--columns",
     "data.chat_template": "--chat-template",
     "data.template_args": "--template-args",
+    "generate.context_tokens": "--max-new-tokens",
 }
 
 
-def assess(options: EvalOptions, show: Callable[[Report, dict[str, Any]], None] = lambda *_: None) -> Report:
-    """Decode every prompt twice. ``show`` gets the report and its settings before MLflow does, which may fail."""
-    device, sampling = pick_device(options.device), Sampling(options.temperature, options.top_p, options.top_k)
-    precision = options.precision or ("bf16" if device.type == "cuda" else "fp32")
-    settings = options.model_dump(include={"target", "drafter", "max_new_tokens", "template_args", "seed"})
-    settings |= {"source": options.prompts, **asdict(sampling), "device": str(device), "precision": precision}
-    # Libraries print too, and standard output must hold only the report.
-    with redirect_stdout(sys.stderr):
+def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None) -> list[Report]:
+    """One report for each combination. ``show`` gets them before any file or MLflow does, which may fail."""
+    # Libraries print too, and standard output must hold only the reports.
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         tracker = None if options.mlflow is None else EvalTracker(options.mlflow, options.experiment)
         try:
-            report = _measure(options, sampling, device, DTYPES[precision])
+            assessment = _Assessment(options, stack)
+            reports = _with_recommendations(list(assessment.reports()))
         except UserError as error:
             message = str(error)
             for key, flag in _FLAGS.items():
                 message = message.replace(key, flag)
             raise UserError(message) from None
         except torch.OutOfMemoryError:
-            smaller = "--precision bf16, " if precision == "fp32" else ""
             raise UserError(
-                f"{device} ran out of memory. It must hold the whole target, the drafter and one conversation;"
-                f" try {smaller}shorter prompts, a lower --max-new-tokens or another --device."
+                "The device ran out of memory. It must hold the whole target, a drafter and one conversation; try a"
+                " lower --precision, --batch-size or --max-new-tokens, shorter prompts, or another --device."
             ) from None
-    show(report, settings)
-    if tracker is not None:
-        with redirect_stdout(sys.stderr):
-            print(f"Logged as MLflow run {tracker.log(report, settings)}")
-    return report
+    show(reports)
+    if options.per_prompt is not None:
+        with explained(f"--per-prompt: cannot write {options.per_prompt}", OSError):
+            write_whole(options.per_prompt, "".join(f"{json.dumps(row)}\n" for row in assessment.rows))
+    with redirect_stdout(sys.stderr):
+        for report in reports if tracker else ():
+            print(f"Logged as MLflow run {tracker and tracker.log(report, report.settings)}")
+    return reports
 
 
-def _measure(options: EvalOptions, sampling: Sampling, device: torch.device, dtype: torch.dtype) -> Report:
-    target = TargetConfig(model=options.target, trust_remote_code=options.trust_remote_code)
-    data = DataConfig(train=options.prompts, **options.model_dump(include=set(DataConfig.model_fields)))
-    config = read_config(target)
-    check_fit(read_shape(options.drafter), config)
-    tokenizer, text, new_tokens = load_tokenizer(target), config.get_text_config(), options.max_new_tokens
-    if (longest := text.max_position_embeddings - new_tokens) < 1:
-        raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
-    prompts, notes = read_prompts(options.prompts, data, tokenizer, text.vocab_size, longest, options.limit)
-    drafter, model = load_drafter(options.drafter, device, dtype), load_whole(target, device, dtype)
-    check_stored_ends(options.drafter, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
-    stop, done = stop_token_ids(model, tokenizer), count(1)
-    with closing(Terminal(stderr=True)) as terminal:
+class _Assessment:
+    def __init__(self, options: EvalOptions, stack: ExitStack) -> None:
+        self._options, self._device = options, pick_device(options.device)
+        self._precision = options.precision or ("bf16" if self._device.type == "cuda" else "fp32")
+        check_has_precision("--precision ", self._precision, self._device)
+        self._sampling = Sampling(options.temperature, options.top_p, options.top_k)
+        self._terminal = stack.enter_context(closing(Terminal(stderr=True)))
+        self._folders = {name: _as_export(name, stack) for name in options.drafter}
+        self.rows: list[dict[str, Any]] = []
 
-        def advance() -> None:
-            terminal.progress("prompt", next(done), len(prompts))
+        target = TargetConfig(model=options.target, trust_remote_code=options.trust_remote_code)
+        config = read_config(target)
+        for shape in map(read_shape, self._folders.values()):
+            check_fit(shape, config)
+            for tokens in options.draft_tokens:
+                check_draft_tokens(shape, tokens)
+        self._tokenizer, text = load_tokenizer(target), config.get_text_config()
+        if (longest := text.max_position_embeddings - options.max_new_tokens) < 1:
+            raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
+        data = DataConfig(train=options.prompts[0], **options.model_dump(include=set(DataConfig.model_fields)))
+        limits = self._tokenizer, text.vocab_size, longest, options.limit
+        self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
+        self._model = load_whole(target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8")
 
-        report = evaluate(model, drafter, prompts, new_tokens, stop, sampling, options.seed, advance)
-    return replace(report, notes=[*report.notes, *notes, *_scale_notes(drafter.shape, model)])
+    def reports(self) -> Iterator[Report]:
+        options, model = self._options, self._model
+        lengths: Sequence[int | None] = options.draft_tokens or (None,)
+        shared = options.max_new_tokens, stop_token_ids(model, self._tokenizer), self._sampling, options.seed
+        engine: dict[str, Any] = {"backend": "none"} if options.no_compile else {}
+        comparisons = {
+            source: Comparison(model, found.ids, *shared, found.categories, engine)
+            for source, found in self._sets.items()
+        }
+        total = len(self._folders) * len(lengths) * sum(len(found.ids) for found in self._sets.values())
+        done = count(1)
+        for name, folder in self._folders.items():
+            drafter = load_drafter(folder, self._device, model.dtype)
+            check_stored_ends(folder, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+            for (source, comparison), tokens in product(comparisons.items(), lengths):
+                drafted = comparison.decode(
+                    drafter, tokens, lambda: self._terminal.progress("prompt", next(done), total)
+                )
+                named = {"drafter": name, "source": source, "draft_tokens": check_draft_tokens(drafter.shape, tokens)}
+                self.rows += [named | self._row(source, request) for request in drafted]
+                for batch_size in options.batch_size:
+                    report = comparison.report(drafter, drafted, batch_size)
+                    notes = [*report.notes, *self._sets[source].notes, *_scale_notes(drafter.shape, model)]
+                    yield replace(report, notes=notes, settings=named | {"batch_size": batch_size} | self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        given = self._options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
+        return given | asdict(self._sampling) | {"device": str(self._device), "precision": self._precision}
+
+    def _row(self, source: str, request: Request) -> dict[str, Any]:
+        found = self._sets[source]
+        return {
+            "location": found.locations[request.key],
+            "category": found.categories[request.key],
+            "accepted_length": accepted_length([request]) if request.rounds else None,
+            "tokens": len(request.tokens),
+            "rounds": len(request.rounds),
+            "prompt": self._tokenizer.decode(found.ids[request.key]),
+            "response": self._tokenizer.decode(request.tokens),
+        }
+
+
+def _as_export(name: str, stack: ExitStack) -> str:
+    """A checkpoint is measured as it would be exported."""
+    if not Path(name, MANIFEST).is_file():
+        return name
+    verify(Path(name))
+    export(Path(name), Path(folder := stack.enter_context(TemporaryDirectory())))
+    return folder
+
+
+def _with_recommendations(reports: Sequence[Report]) -> list[Report]:
+    def case(report: Report) -> tuple[Any, ...]:
+        return report.settings["drafter"], report.settings["source"], report.batch_size
+
+    best = {case(each): each.recommended_draft_tokens for each in sorted(reports, key=lambda each: each.speedup)}
+    return [replace(report, recommended_draft_tokens=best[case(report)]) for report in reports]
 
 
 def _scale_notes(shape: DrafterShape, model: Any) -> list[str]:

@@ -1,19 +1,27 @@
-"""Decoding a set of prompts with and without a drafter, and the figures that follow."""
+"""Decoding a set of prompts with and without a drafter, and the figures that follow.
 
+Acceptance is counted over all prompts, decoded together. The pace of the rounds is timed apart, at each batch size.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
 
+from ds_dflash.decoding.engine import Engine, Request
+from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.decode import GREEDY, Response, decode_plainly, next_logits, speculate
-from ds_dflash.generation.sampling import Sampling
+from ds_dflash.evaluation.bandwidth import limit_tokens_per_s
+from ds_dflash.evaluation.decode import Response, next_logits
 
+_TIMED_S, _NEAR_THE_LIMIT = 3.0, 0.6
 # Rounding adds up over the layers, so logits differ by several steps of their own precision.
-_TIE_STEPS = 8
-_SMALLEST_TIE = 1e-3
+_TIE_STEPS, _SMALLEST_TIE, _TIES_CHECKED = 8, 1e-3, 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,14 @@ class Report:
     tokens: int
     rounds: int
     notes: list[str]
+    draft_tokens: int | None = None
+    batch_size: int = 1
+    bandwidth_share: float | None = None
+    """How close plain decoding of one sequence came to the limit that the device's memory sets."""
+    by_category: dict[str, dict[str, float]] = field(default_factory=dict)
+    recommended_draft_tokens: int | None = None
+    """The fastest of those that were tried for this drafter, prompt set and batch size; 0 if plain decoding is."""
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def evaluate(
@@ -45,55 +61,137 @@ def evaluate(
     seed: int = 0,
     advance: Callable[[], None] = lambda: None,
 ) -> Report:
-    """``advance`` is called after each prompt."""
-    # First calls load kernels and page the weights in, and neither side should be charged for that.
-    speculate(target, drafter, prompts[0], 3, (), sampling)
-    decode_plainly(target, prompts[0], 3, (), sampling)
-    drafted, plain = [], []
-    for index, prompt in enumerate(prompts):
-        # Taking turns spreads any change in the machine's speed over both sides.
-        drafted.append(speculate(target, drafter, prompt, max_new_tokens, stop, sampling, seed + index))
-        plain.append(decode_plainly(target, prompt, max_new_tokens, stop, sampling, seed + index))
-        advance()
-    if not any(response.rounds for response in drafted):
-        raise UserError(
-            "Every response ended with its first token, so nothing was drafted."
-            " Check that the prompts and the chat template suit this target."
-        )
-    length, rate, plain_rate = accepted_length(drafted), _rate(drafted), _rate(plain)
-    rounds = [one for response in drafted for one in response.rounds]
-    notes = [] if rate > plain_rate else [_no_speedup(length, rate / plain_rate)]
-    lossless = None
-    if sampling.temperature > 0:
-        notes.append(
-            "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps the target's"
-            " distribution, not its text. Use --temperature 0 to check the text."
-        )
-    elif not (lossless := all(ours.tokens == theirs.tokens for ours, theirs in zip(drafted, plain, strict=True))):
-        notes.append(_explain_differences(target, prompts, drafted, plain))
-    return Report(
-        accepted_length=length,
-        acceptance_by_slot=[
-            sum(one.accepted > slot for one in rounds) / len(rounds) for slot in range(drafter.shape.draft_tokens)
-        ],
-        speedup=rate / plain_rate,
-        lossless=lossless,
-        tokens_per_s=rate,
-        plain_tokens_per_s=plain_rate,
-        prompts=len(prompts),
-        tokens=sum(len(response.tokens) for response in drafted),
-        rounds=len(rounds),
-        notes=notes,
-    )
+    """With the speed-up for one sequence. ``advance`` is called after each prompt."""
+    comparison = Comparison(target, prompts, max_new_tokens, stop, sampling, seed)
+    return comparison.report(drafter, comparison.decode(drafter, None, advance), batch_size=1)
 
 
-def accepted_length(responses: Sequence[Response]) -> float:
+@dataclass
+class Comparison:
+    """One target on one set of prompts. What plain decoding does with them is measured once, for all drafters."""
+
+    target: Any
+    prompts: Sequence[Sequence[int]]
+    max_new_tokens: int
+    stop: Collection[int]
+    sampling: Sampling
+    seed: int
+    categories: Sequence[str | None] = ()
+    engine_options: dict[str, Any] = field(default_factory=dict)
+    _plain_paces: dict[int, float] = field(default_factory=dict)
+    _notes: dict[str, None] = field(default_factory=dict)
+
+    def decode(
+        self, drafter: Drafter | None, draft_tokens: int | None, advance: Callable[[], None] = lambda: None
+    ) -> list[Request]:
+        """Every prompt's response, in order."""
+        engine, ended = self._engine(drafter, draft_tokens, None), []
+        for index in range(len(self.prompts)):
+            self._submit(engine, index)
+        for request in engine.drain():
+            ended.append(request)
+            advance()
+        return sorted(ended, key=lambda request: request.key)
+
+    @cached_property
+    def plain(self) -> list[Request]:
+        return self.decode(None, None)
+
+    def report(self, drafter: Drafter, drafted: Sequence[Request], batch_size: int) -> Report:
+        """``drafted`` is what ``decode`` gave for this drafter."""
+        if not (rounds := [one for response in drafted for one in response.rounds]):
+            raise UserError(
+                "Every response ended with its first token, so nothing was drafted."
+                " Check that the prompts and the chat template suit this target."
+            )
+        length, draft_tokens = accepted_length(drafted), len(rounds[0].draft)
+        lossless, on_the_text = self._compare_texts(drafted)
+        for size in {1, batch_size} - self._plain_paces.keys():
+            self._plain_paces[size] = self._pace(None, None, size)
+        rate, plain_rate = length * self._pace(drafter, draft_tokens, batch_size), self._plain_paces[batch_size]
+        share = self._plain_paces[1] / limit_tokens_per_s(self.target)
+        on_the_speed = [] if rate > plain_rate else [_no_speedup(length, rate / plain_rate)]
+        return Report(
+            accepted_length=length,
+            acceptance_by_slot=[sum(one.accepted > at for one in rounds) / len(rounds) for at in range(draft_tokens)],
+            speedup=rate / plain_rate,
+            lossless=lossless,
+            tokens_per_s=rate,
+            plain_tokens_per_s=plain_rate,
+            prompts=len(drafted),
+            tokens=sum(len(response.tokens) for response in drafted),
+            rounds=len(rounds),
+            notes=[*self._notes, _how_far_to_trust(share), *on_the_speed, *on_the_text],
+            draft_tokens=draft_tokens,
+            batch_size=batch_size,
+            bandwidth_share=share,
+            by_category=self._by_category(drafted),
+            recommended_draft_tokens=draft_tokens if rate > plain_rate else 0,
+        )
+
+    def _engine(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int | None) -> Engine:
+        engine = Engine(
+            self.target,
+            batch_size=batch_size,
+            context_tokens=max(map(len, self.prompts)) + self.max_new_tokens,
+            sampling=self.sampling,
+            stop_ids=self.stop,
+            drafter=drafter,
+            draft_tokens=draft_tokens,
+            **self.engine_options,
+        )
+        self._notes |= dict.fromkeys(engine.notes)
+        return engine
+
+    def _submit(self, engine: Engine, index: int) -> None:
+        engine.submit(index, self.prompts[index % len(self.prompts)], self.max_new_tokens, self.seed + index)
+
+    def _pace(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int) -> float:
+        """Rounds a second, summed over a batch that is kept full by going through the prompts again and again."""
+        engine, numbers, ended = self._engine(drafter, draft_tokens, batch_size), count(), 0
+        for _ in range(2 * batch_size):
+            self._submit(engine, next(numbers))
+        counts = engine.counts
+        while not counts.rounds or (counts.seconds < _TIMED_S and ended < max(len(self.prompts), batch_size)):
+            for _ in engine.step():
+                self._submit(engine, next(numbers))
+                ended += 1
+        torch.get_device_module(self.target.device).synchronize(self.target.device)
+        if engine.batch_size < batch_size or counts.short_of_pages:
+            self._notes[f"The memory does not always hold {batch_size} sequences, so fewer were timed at once."] = None
+        return counts.rounds / counts.seconds
+
+    def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, float]]:
+        groups = defaultdict(list)
+        for category, response in zip(self.categories, drafted, strict=False):
+            if category is not None:
+                groups[category].append(response)
+        return {
+            name: {"prompts": len(group), "accepted_length": accepted_length(group)}
+            for name, group in groups.items()
+            if any(response.rounds for response in group)
+        }
+
+    def _compare_texts(self, drafted: Sequence[Request]) -> tuple[bool | None, list[str]]:
+        if self.sampling.temperature > 0:
+            return None, [
+                "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps the"
+                " target's distribution, not its text. Use --temperature 0 to check the text."
+            ]
+        pairs = [(ours, theirs) for ours, theirs in zip(drafted, self.plain, strict=True) if ours.text != theirs.text]
+        return not pairs, [_explain_differences(self.target, pairs, len(drafted))] if pairs else []
+
+
+def accepted_length(responses: Sequence[Response | Request]) -> float:
     """Tokens produced after the first, over verification rounds, pooled over speculative ``responses``."""
     return sum(len(one.tokens) - 1 for one in responses) / sum(len(one.rounds) for one in responses)
 
 
-def _rate(responses: Sequence[Response]) -> float:
-    return sum(len(one.tokens) - 1 for one in responses) / sum(one.seconds for one in responses)
+def _how_far_to_trust(share: float) -> str:
+    finding = f"Plain decoding of one sequence ran at {share:.0%} of the limit that this device's memory bandwidth sets"
+    if share >= _NEAR_THE_LIMIT:
+        return f"{finding}, so no engine is much faster, and the speed-up should carry over."
+    return f"{finding}, so a faster engine may gain less from the drafter. The accepted length carries over."
 
 
 def _no_speedup(length: float, speedup: float) -> str:
@@ -103,21 +201,17 @@ def _no_speedup(length: float, speedup: float) -> str:
     )
 
 
-def _explain_differences(
-    target: Any, prompts: Sequence[Sequence[int]], drafted: Sequence[Response], plain: Sequence[Response]
-) -> str:
+def _explain_differences(target: Any, pairs: Sequence[tuple[Request, Request]], total: int) -> str:
     gaps, ties = [], []
-    for prompt, ours, theirs in zip(prompts, drafted, plain, strict=True):
-        pairs = enumerate(zip(ours.tokens, theirs.tokens, strict=False))
-        if (at := next((index for index, (one, other) in pairs if one != other), None)) is None:
-            continue
-        logits = next_logits(target, [*prompt, *ours.tokens[:at]]).float()
-        gaps.append(abs(float(logits[ours.tokens[at]] - logits[theirs.tokens[at]])))
+    for ours, theirs in pairs[:_TIES_CHECKED]:
+        at = next(at for at, (one, other) in enumerate(zip(ours.text, theirs.text, strict=False)) if one != other)
+        logits = next_logits(target, ours.text[:at]).float()
+        gaps.append(abs(float(logits[ours.text[at]] - logits[theirs.text[at]])))
         step = torch.finfo(target.dtype).eps * float(logits.abs().max())
         ties.append(gaps[-1] <= max(_TIE_STEPS * step, _SMALLEST_TIE))
     finding = (
-        f"{len(gaps)} of {len(prompts)} responses differ from plain decoding. Where they part, the target's logits for"
-        f" the two tokens are at most {max(gaps):.2g} apart."
+        f"{len(pairs)} of {total} responses differ from plain decoding. Where the first {len(gaps)} part, the target's"
+        f" logits for the two tokens are at most {max(gaps):.2g} apart."
     )
     remedy = "" if target.dtype == torch.float32 else " Use --precision fp32 for an exact check."
     if all(ties):

@@ -1,5 +1,6 @@
 """From the user's file to the token ids of its prompts."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
@@ -9,11 +10,26 @@ from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
 from ds_dflash.errors import UserError
 
 
-def read_prompts(
+@dataclass(frozen=True)
+class PromptSet:
+    ids: list[list[int]]
+    locations: list[str]
+    categories: list[str | None]
+    notes: list[str]
+    """On rows that were skipped, or taken as plain text."""
+
+
+def read_prompts(*arguments: Any, **named: Any) -> tuple[list[list[int]], list[str]]:
+    """The ids and the notes of ``read_prompt_set``."""
+    found = read_prompt_set(*arguments, **named)
+    return found.ids, found.notes
+
+
+def read_prompt_set(
     source: str, data: DataConfig, tokenizer: Any, vocab_size: int, longest: int, limit: int | None
-) -> tuple[list[list[int]], list[str]]:
-    """The first ``limit`` usable prompts, and notes on rows that were skipped or taken as plain text."""
-    prompts: list[list[int]] = []
+) -> PromptSet:
+    """The first ``limit`` usable prompts."""
+    prompts, locations, categories = [], [], []
     skipped, plain, first = 0, 0, ""
     vocabulary = tokenizer_id(tokenizer)
     for row in read_conversations(source, data):
@@ -23,6 +39,8 @@ def read_prompts(
             if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
                 raise RowError("its token ids are another tokenizer's")
             prompts.append(_checked(_prompt(row, tokenizer, data), vocab_size, longest))
+            locations.append(row.location)
+            categories.append(row.category)
             plain += row.text is not None
         except RowError as error:
             skipped, first = skipped + 1, first or f"{row.location}: {str(error).rstrip('.')}."
@@ -38,7 +56,7 @@ def read_prompts(
             f"Prompts continued as plain text, with no chat template: {plain:,}. To have them answered as chats,"
             ' give a .jsonl file with rows such as {"prompt": "..."}.'
         )
-    return prompts, notes
+    return PromptSet(prompts, locations, categories, notes)
 
 
 def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:

@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ds_dflash.errors import UserError, reason
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.reporting.mlflow_client import MlflowRun, redact, tracking_uri
+from ds_dflash.reporting.tracker import upload_state
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 
@@ -25,7 +27,8 @@ class EvalTracker:
         run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
         figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
         with _reported():
-            run.create(self._experiment, "eval")
+            trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
+            run.create(self._experiment, "eval", {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
             run.log_metrics((f"eval/{key}", value, now, 0) for key, value in figures.items())
             run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
@@ -33,6 +36,12 @@ class EvalTracker:
             run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
             run.client.set_terminated(run.id)
         return run.id
+
+
+def _run_folder(drafter: str) -> Path:
+    """Where the run is, if this is its export or one of its checkpoints."""
+    above = Path(drafter).absolute().parent
+    return above.parent if above.name == "checkpoints" else above
 
 
 @contextmanager

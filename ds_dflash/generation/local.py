@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.generation.backend import Answer, Question, Refusal, assistant_message
-from ds_dflash.generation.engine import Engine
 
 _PROMPT_END_TOKENS = 16
 
@@ -15,7 +15,8 @@ class LocalBackend:
 
     def submit(self, key: int, question: Question) -> None:
         self._prompt_ends[key] = self._decode(question.prompt_ids[-_PROMPT_END_TOKENS:])
-        self._engine.submit(key, question.prompt_ids, question.max_new_tokens, question.seed)
+        follows_up = any(message["role"] == "assistant" for message in question.messages)
+        self._engine.submit(key, question.prompt_ids, question.max_new_tokens, question.seed, first=follows_up)
 
     def collect(self) -> dict[int, Answer | Refusal]:
         """Decode a few steps, and return the answers that have ended."""

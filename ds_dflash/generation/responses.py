@@ -1,6 +1,7 @@
 """One rank's share of `ds-dflash generate`."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,20 @@ import torch
 import xxhash
 
 from ds_dflash.config.generation import GenerateConfig
+from ds_dflash.config.models import Precision
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRow
 from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import Backend, Refusal
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.engine import Engine
 from ds_dflash.generation.journal import Journal, describe
 from ds_dflash.generation.local import LocalBackend
-from ds_dflash.generation.sampling import Sampling
-from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
@@ -30,6 +32,7 @@ from ds_dflash.target.facts import read_config
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
 
+_ENDPOINT_BATCH = 64
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
 
 
@@ -49,14 +52,16 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         return
     if done:
         terminal.say(f"Resuming: {len(done):,} of {total:,} prompts are done.")
-    if share := set(range(launch.rank, total, launch.ranks)) - done:
-        _answer(turns, launch, terminal, prompts, share, journal)
+    share = set(range(launch.rank, total, launch.ranks)) - done
+    pace = _answer(turns, launch, terminal, prompts, share, journal) if share else None
     if summary := journal.finish():
         print(describe(summary, journal), flush=True)
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
         told = f"Rank {launch.rank} has done its share. The last rank to finish writes {out}"
         Terminal(stderr=True).say(told + ("." if launch.single_host else ", if that is on a shared file system."))
+    if pace:
+        print(pace, flush=True)
 
 
 def _settings(turns: Turns) -> dict[str, Any]:
@@ -67,12 +72,11 @@ def _settings(turns: Turns) -> dict[str, Any]:
     return response_settings(config) | resolved | {"the tokenizer": turns.tokenizer_id} | weights
 
 
-def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, share: set[int], journal: Journal) -> None:
-    """Put the answers to the rows numbered in `share` in the journal."""
+def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, share: set[int], journal: Journal) -> str:
+    """Put the answers to the rows numbered in `share` in the journal, and say how fast that was."""
     config = turns.config
     rows = ((index, row) for index, row in enumerate(read_conversations(prompts, config.data)) if index in share)
-    usual = 64 if config.generate.endpoint or pick_device().type == "cuda" else 16
-    batch_size = min(config.generate.batch_size or usual, len(share))
+    started, tokens = time.perf_counter(), 0
 
     def tick() -> None:
         if terminal.progress_is_due:
@@ -80,20 +84,27 @@ def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, shar
 
     try:
         if config.generate.endpoint:
+            batch_size = min(config.generate.batch_size or _ENDPOINT_BATCH, len(share))
             backend = _connect(turns, terminal, batch_size)
         else:
-            backend = _load(turns, terminal, batch_size, _own_device(config, launch))
+            backend, batch_size = _load(turns, terminal, launch)
+        ready = time.perf_counter()
         # Twice the batch, so that a prompt is waiting whenever there is room for one.
         for entry in turns.answer(rows, backend, 2 * batch_size, tick):
             journal.add(entry)
+            tokens += entry.counts.get("tokens", 0)
         terminal.progress("prompt", journal.count_done(), journal.total)
     except torch.OutOfMemoryError:
         raise UserError(
-            f"The GPU cannot hold the target with {batch_size} responses of up to {turns.context_tokens} tokens;"
-            " lower generate.batch_size, which keeps finished conversations, or generate.context_tokens."
+            "The GPU ran out of memory; another process may have taken some. Finished conversations are kept: run the "
+            "same command again, with a lower generate.batch_size if it recurs."
         ) from None
     finally:
         terminal.close()
+    seconds = time.perf_counter() - ready
+    who = f"Rank {launch.rank}" if launch.ranks > 1 else "It"
+    rate = f": {tokens / seconds:,.0f} tokens/s" if tokens else ""
+    return f"{who} took {ready - started:,.1f} s to start, and {seconds:,.1f} s for {len(share):,} prompts{rate}."
 
 
 def _survey(prompts: str, config: RunConfig) -> tuple[int, str]:
@@ -122,7 +133,8 @@ def _context_tokens(config: RunConfig) -> int:
     return asked or min(config.data.row_tokens, longest or config.data.row_tokens)
 
 
-def _precision(config: RunConfig) -> str:
+def _precision(config: RunConfig) -> Precision:
+    """A job may resume in FP8 what it began in bf16, as on another kind of GPU."""
     return "bf16" if config.target_precision == "fp8" else config.target_precision
 
 
@@ -140,22 +152,30 @@ def _connect(turns: Turns, terminal: Terminal, batch_size: int) -> Backend:
     return backend
 
 
-def _load(turns: Turns, terminal: Terminal, batch_size: int, device: torch.device) -> Backend:
-    target, settings, precision = turns.config.target, turns.config.generate, _precision(turns.config)
-    if target.precision == "fp8":
-        terminal.say("warning: target.precision is fp8, but generate decodes in bf16.")
-    terminal.say(f"Generating on {device.type} in {precision}, {batch_size} at a time, {_sampling_in_words(settings)}.")
-    model = load_whole(target, device, DTYPES[precision])
-    stop_ids = stop_token_ids(model, turns.tokenizer)
+def _load(turns: Turns, terminal: Terminal, launch: Launch) -> tuple[Backend, int]:
+    """With the responses that it can have under way at once."""
+    config, settings, device = turns.config, turns.config.generate, _own_device(turns.config, launch)
+    precision = config.target_precision if has_fp8(device) else _precision(config)
+    if precision != config.target_precision:
+        terminal.say("warning: target.precision is fp8, but this device has no FP8 units, so generate decodes in bf16.")
+    terminal.say(f"Loading the target on {device.type} in {precision}.")
+    model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
+    stop_ids, on_gpu = stop_token_ids(model, turns.tokenizer), device.type == "cuda"
     engine = Engine(
         model,
-        batch_size=batch_size,
+        batch_size=settings.batch_size,
         context_tokens=turns.context_tokens,
         sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
         stop_ids=stop_ids,
         cuda_graphs=settings.cuda_graphs,
+        backend=config.compile.backend if on_gpu else "none",
+        memory_share=1 if on_gpu and not config.topology.share_gpu else 1 / launch.local_ranks,
     )
-    return LocalBackend(engine, turns.tokenizer, stop_ids)
+    for note in engine.notes:
+        terminal.say(f"warning: {note}")
+    room = f"up to {engine.batch_size} at a time in a cache of {engine.cache_tokens:,} tokens"
+    terminal.say(f"Generating on {device.type} in {precision}, {room}, {_sampling_in_words(settings)}.")
+    return LocalBackend(engine, turns.tokenizer, stop_ids), engine.batch_size
 
 
 def _own_device(config: RunConfig, launch: Launch) -> torch.device:

@@ -10,9 +10,16 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 def check_precision(config: RunConfig, device: torch.device) -> None:
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    for key, precision in (("train", config.train.precision), ("target", config.target.precision)):
-        if precision == "fp8" and (capability is None or capability < (8, 9)):
-            raise UserError(f"{key}.precision=fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16.")
-        if precision == "bf16" and capability is not None and capability < (8, 0):
-            raise UserError(f"{key}.precision=bf16 needs an Ampere or later GPU; use fp32.")
+    check_has_precision("train.precision=", config.train.precision, device)
+    check_has_precision("target.precision=", config.target.precision, device)
+
+
+def check_has_precision(setting: str, precision: str | None, device: torch.device) -> None:
+    if precision == "fp8" and not has_fp8(device):
+        raise UserError(f"{setting}fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16.")
+    if precision == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise UserError(f"{setting}bf16 needs an Ampere or later GPU; use fp32.")
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

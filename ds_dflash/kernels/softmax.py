@@ -33,6 +33,16 @@ def top_ids(logits: Tensor, count: int) -> Tensor:
     return best.gather(1, found // width) * width + found % width
 
 
+def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
+    """[rows, 1]: the least of the fewest fp32 ``probabilities`` that hold ``share``. A GPU finds it without sorting."""
+    if probabilities.is_cuda:
+        from ds_dflash.kernels import softmax_triton
+
+        return softmax_triton.nucleus_floor(probabilities, share)
+    ranked = probabilities.sort(descending=True).values
+    return ranked.gather(1, (ranked[:, :-1].cumsum(-1, dtype=torch.float64) < share).sum(-1, keepdim=True))
+
+
 def widen(values: Tensor) -> Tensor:
     """At least fp32."""
     return values.to(torch.promote_types(values.dtype, torch.float32))

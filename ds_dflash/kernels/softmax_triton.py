@@ -40,6 +40,30 @@ def _scaled_softmax(
     tl.store(output + row * COLUMNS + column, result.to(output.dtype.element_ty), mask=column < COLUMNS)
 
 
+@triton.jit
+def _nucleus_floor(
+    probabilities: tl.tensor, floors: tl.tensor, share: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Positive floats are ordered as their bits are, so each pass over the row settles three more of the floor's."""
+    row, floor = tl.program_id(0).to(tl.int64), 0
+    for settled in range(10):
+        pivots = floor + (tl.arange(0, 8) << (27 - 3 * settled))
+        mass = tl.zeros([8, WIDTH], tl.float32)
+        for start in range(0, COLUMNS, WIDTH):
+            column = start + tl.arange(0, WIDTH)[None, :]
+            values = tl.load(probabilities + row * COLUMNS + column, mask=column < COLUMNS, other=0.0)
+            mass += tl.where(values.to(tl.int32, bitcast=True) >= pivots[:, None], values, 0.0)
+        floor = tl.max(tl.where(tl.sum(mass, 1) >= share, pivots, floor), 0)
+    tl.store(floors + row, floor)
+
+
+def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
+    rows, columns = probabilities.shape
+    floors = probabilities.new_empty(rows, 1, dtype=torch.int32)
+    _nucleus_floor[(rows,)](probabilities.contiguous(), floors, share, columns, _WIDTH, num_warps=16)
+    return floors.view(torch.float32)
+
+
 def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
     """One read of the logits."""
     assert logits.is_contiguous()

@@ -28,16 +28,17 @@ class MlflowRun:
         found = self.client.get_experiment_by_name(name)
         return found.experiment_id if found else self.client.create_experiment(name)
 
-    def create(self, experiment: str, name: str) -> None:
-        self.id = self.client.create_run(self.experiment_id(experiment), run_name=name).info.run_id
+    def create(self, experiment: str, name: str, tags: Mapping[str, str] = {}, parent: str | None = None) -> None:
+        """If this store has the run ``parent``, the new one is nested under it, in its experiment."""
+        tags = {**tags, **({"ds_dflash.training_run_id": parent} if parent else {})}
+        if parent and (found := self._active(parent)):
+            place, tags["mlflow.parentRunId"] = found.info.experiment_id, parent
+        else:
+            place = self.experiment_id(experiment)
+        self.id = self.client.create_run(place, run_name=name, tags=tags).info.run_id
 
     def exists(self) -> bool:
-        try:
-            return self.id is not None and self.client.get_run(self.id).info.lifecycle_stage == "active"
-        except self._mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return False
+        return self.id is not None and self._active(self.id) is not None
 
     def log_metrics(self, points: Iterable[tuple[str, float, int, int]]) -> None:
         """Each has a name, a value, a time in milliseconds and a step."""
@@ -60,6 +61,15 @@ class MlflowRun:
         except (OSError, ImportError):
             # A server may name an artifact store that only it can reach; that must not hold back the metrics.
             _log.exception("The config could not be stored as an MLflow artifact")
+
+    def _active(self, run_id: str) -> Any:
+        try:
+            run = self.client.get_run(run_id)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
 
 
 def named_uri(configured: str | None) -> str | None:

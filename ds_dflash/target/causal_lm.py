@@ -8,12 +8,16 @@ from transformers import AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.target.facts import read_config, skeleton
+from ds_dflash.kernels.fp8 import FrozenLinear
+from ds_dflash.target.facts import fp8_linears, read_config, skeleton
 from ds_dflash.target.weights import read_weights
 
 
-def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype) -> Any:
-    """The target as a frozen transformers causal LM in eval mode, with all its weights on `device` in `dtype`."""
+def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, fp8: bool = False) -> Any:
+    """The target as a frozen transformers causal LM in eval mode, with all its weights on `device` in `dtype`.
+
+    With `fp8`, the linear layers that training runs in FP8 are then converted.
+    """
     config = read_config(target)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": target.trust_remote_code}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
@@ -28,6 +32,9 @@ def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype) -
             model = AutoModelForCausalLM.from_config(config, **options)
     else:
         model = read_weights(AutoModelForCausalLM, target.model, config, device_map=device, **options)
+    for layer in getattr(model.get_decoder(), "layers", ()) if fp8 else ():
+        for name, linear in fp8_linears(layer).items():
+            layer.set_submodule(name, FrozenLinear(linear))
     return model.eval().requires_grad_(False)
 
 

@@ -17,6 +17,7 @@ from ds_dflash.target import packing
 from ds_dflash.target.facts import RECURRENT_LAYER, fp8_linears, layer_types
 from ds_dflash.target.parts import Absent, Parts
 
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024
 
 
@@ -54,7 +55,7 @@ class Stage:
         taps: Sequence[int],
         head: bool,
         device: torch.device,
-        compiler: Callable[[Callable[..., Any]], Callable[..., Any]],
+        compiler: Compiler,
         sparse: bool,
     ) -> None:
         self.device, self.sparse = device, sparse

@@ -9,11 +9,11 @@ from ds_dflash.data.rows.row import Row
 from ds_dflash.drafter import slots as slots_module
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences
-from ds_dflash.drafter.propose import Proposer
 from ds_dflash.drafter.slots import decay_weights, default_gamma, sample_slots
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.training.metrics import walk_rounds
 from tests.drafters import VARIANTS, Case, relative_error, small_shape
+from tests.exports import propose_with
 
 LOSSES = {
     "ce": {"ce": 1},
@@ -58,9 +58,7 @@ def test_packed_training_judges_the_tokens_that_a_decoder_drafts(variant):
     case = Case(small_shape(variant, sliding_window=6, sliding_layers=(0,)), blocks=1)
     width = case.shape.draft_tokens
     case.row = Row(case.row.tokens, np.append(np.arange(20), np.arange(28)), np.ones(48, bool))
-    proposer = Proposer(case.drafter, case.embedding, case.head)
-    anchor = torch.from_numpy(case.row.tokens[35:36])
-    draft, _ = proposer.propose(case.features[:, 20:35], anchor, lambda scores: scores.argmax(-1))
+    draft, _ = propose_with(case.drafter, case.embedding, case.head, case.features[:, 20:35], case.row.tokens[35])
     case.row.tokens[36 : 36 + width] = draft.numpy()
     assert case.objective(case.features, None, case.batch(anchors=[35])).correct.all()
     case.row.tokens[37] ^= 1

@@ -1,5 +1,6 @@
 """``ds-dflash eval`` as a user runs it."""
 
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from ds_dflash.cli import main
 from ds_dflash.evaluation import assessment as job
 from tests import tiny
 from tests.exports import export, make_drafter
+from tests.faults import mlflow_run
 
 
 @pytest.fixture
@@ -20,7 +22,9 @@ def run(tiny_target, chats, tmp_path, capsys):
     def run(*flags):
         target = tiny_target()
         capsys.readouterr()
-        words = ["eval", "--target", target, "--drafter", drafter, "--prompts", chats, "--max-new-tokens", 6]
+        usual = {"--target": target, "--drafter": drafter, "--prompts": chats} if "--config" not in flags else {}
+        words = ["eval", *(word for pair in usual.items() if pair[0] not in flags for word in pair)]
+        words += ["--max-new-tokens", 6]
         try:
             status = main([str(word) for word in [*words, "--limit", 2, *flags]])
         except SystemExit as stop:
@@ -32,13 +36,13 @@ def run(tiny_target, chats, tmp_path, capsys):
 
 @pytest.fixture
 def prompts_seen(monkeypatch):
-    seen, real = [], job.evaluate
+    seen, real = [], job.Comparison
 
-    def evaluate(target, drafter, prompts, *rest):
+    def compare(target, prompts, *rest):
         seen.extend(tiny.byte_tokenizer().batch_decode(prompts))
-        return real(target, drafter, prompts, *rest)
+        return real(target, prompts, *rest)
 
-    monkeypatch.setattr(job, "evaluate", evaluate)
+    monkeypatch.setattr(job, "Comparison", compare)
     return seen
 
 
@@ -83,9 +87,9 @@ def test_plain_text_is_pointed_out(run, tmp_path):
     assert "no chat template" not in run("--json")[1]
 
 
-@pytest.mark.parametrize("stage", ["load_whole", "evaluate"])
+@pytest.mark.parametrize("stage", ["load_whole", "Comparison"])
 def test_running_out_of_memory_gets_a_message(run, monkeypatch, stage):
-    def exhaust(*_):
+    def exhaust(*_, **__):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(job, stage, exhaust)
@@ -120,6 +124,47 @@ def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
     }
 
 
+def test_every_combination_is_measured_with_the_target_loaded_once(run, tmp_path, chats, monkeypatch):
+    loads, real = [], job.load_whole
+    monkeypatch.setattr(job, "load_whole", lambda *args, **named: (loads.append(1), real(*args, **named))[1])
+    other, plain = export(make_drafter("dspark"), tmp_path / "other"), tmp_path / "drafter"
+    topics = write_rows(
+        tmp_path / "topics.jsonl", *({"prompt": f"q{n}", "category": "[b]" * (n % 2) or 7} for n in range(3))
+    )
+    flags = ["--drafter", plain, "--drafter", other, "--prompts", chats, "--prompts", topics, "--limit", 3]
+    flags += ["--draft-tokens", 1, 3, "--batch-size", 1, 2]
+    results = json.loads(run(*flags, "--json", "--per-prompt", tmp_path / "rows.jsonl")[1])["results"]
+    cases = [
+        tuple(each["settings"][key] for key in ("drafter", "source", "draft_tokens", "batch_size")) for each in results
+    ]
+    assert cases == list(itertools.product([str(plain), other], [str(chats), str(topics)], [1, 3], [1, 2]))
+    assert len(loads) == 1 and all(each["lossless"] for each in results)
+    assert [len(each["acceptance_by_slot"]) for each in results[:4]] == [1, 1, 3, 3]
+    best = max(results[0], results[2], key=lambda each: each["speedup"])
+    assert results[0]["recommended_draft_tokens"] == (best["draft_tokens"] if best["speedup"] > 1 else 0)
+    assert results[0]["by_category"] == {}
+    assert {name: each["prompts"] for name, each in results[4]["by_category"].items()} == {"7": 2, "[b]": 1}
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert len(rows) == 2 * 2 * 2 * 3
+    assert sum(row["rounds"] for row in rows[:3]) == results[0]["rounds"]
+    assert (rows[7]["location"], rows[7]["category"], "q1" in rows[7]["prompt"]) == (f"{topics}, line 2", "[b]", True)
+    shown = run(*flags)[1]
+    assert shown.count("Recommended for 2 at a time") == 4 and "[b]" in shown
+
+
+def test_a_run_config_names_all_and_a_checkpoint_is_measured_as_its_export(run, train, store, tmp_path):
+    folder = train(1, f"data.eval={tiny.save_chats(tmp_path / 'held_out.jsonl', seed=1)}").folder
+    flags = "--config", folder / "config.yaml", "--json"
+    exported = json.loads(run(*flags, "--mlflow")[1])
+    saved = json.loads(run(*flags, "--drafter", folder / "checkpoints/step-6", "--mlflow")[1])
+    assert exported["settings"]["drafter"] == str(folder / "drafter")
+    assert (saved["rounds"], saved["acceptance_by_slot"]) == (exported["rounds"], exported["acceptance_by_slot"])
+    trained = mlflow_run(folder).info
+    nested = MlflowClient(store).search_runs([trained.experiment_id], f"tags.mlflow.parentRunId = '{trained.run_id}'")
+    assert [each.data.tags["ds_dflash.kind"] for each in nested] == ["eval", "eval"]
+    assert "--prompts: it is required" in run("--config", train(1).folder / "config.yaml")[2]
+
+
 def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
     assert "scales its own embeddings by 5.657" in run("--target", tiny_target("gemma3_text"))[1]
 
@@ -133,6 +178,10 @@ def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
         (["--top-k", 5], "add a --temperature"),
         (["--template-args", "thinking=no"], "--template-args: invalid"),
         (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
+        (["--draft-tokens", 2, 4], "--draft-tokens must be from 1 to 3"),
+        (["--batch-size", 0], "--batch-size: must be greater than 0"),
+        (["--per-prompt", "/no/such/folder/rows.jsonl"], "--per-prompt: /no/such/folder"),
+        (["--precision", "fp8", "--device", "cpu"], "--precision fp8 needs a GPU"),
         (["--device", "tpu"], "--device"),
         (["--target", "/no/such/model"], "--target: no model config"),
         (["--drafter", "/no/such/drafter"], "no such folder"),

@@ -15,7 +15,7 @@ from ds_dflash.data.rows.chat_template import prompt_ids, tokenizer_id
 from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
-from ds_dflash.generation.responses import _device
+from ds_dflash.generation.responses import _own_device
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny
@@ -189,7 +189,7 @@ def test_a_rank_takes_its_own_gpu_unless_told_otherwise(job, monkeypatch, accele
     monkeypatch.setattr("torch.cuda.set_device", lambda index: None)
     monkeypatch.setenv("DS_ACCELERATOR", accelerator)
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert _device(config, Launch.from_environment()) == torch.device(expected)
+    assert _own_device(config, Launch.from_environment()) == torch.device(expected)
 
 
 def test_an_existing_file_is_never_overwritten(job, capsys):

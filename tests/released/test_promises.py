@@ -21,10 +21,16 @@ ROUNDING = 1e-4
 """Another CPU adds in another order."""
 REMOVED = {
     "ds_dflash.config.arguments": {"planned_ranks"},
+    "ds_dflash.drafter.model": {"KeyValueHook"},
+    "ds_dflash.drafter.propose": {"Choose", "Proposer"},
+    "ds_dflash.evaluation.acceptance": {"Chooser"},
+    "ds_dflash.evaluation.cached_target": {"CachedTarget"},
     "ds_dflash.evaluation.display": {"progress"},
     "ds_dflash.evaluation.job": {"EvalJob"},
     "ds_dflash.evaluation.mlflow_store": {"connect", "experiment_id"},
+    "ds_dflash.generation.attention": {"IMPLEMENTATION", "PADDING", "SlotBuffers", "SlotPass"},
     "ds_dflash.generation.display": {"show_progress"},
+    "ds_dflash.generation.slots": {"SlotModel"},
     "ds_dflash.pipeline.flow": {"feed", "Outputs", "Route"},
     "ds_dflash.pipeline.links": {"finish"},
     "ds_dflash.training.payload": {"tap_slices"},
@@ -52,6 +58,8 @@ def test_every_public_name_is_at_its_old_path_unless_it_is_gone():
     for path, names in PROMISES["names"].items():
         if path.endswith("_triton") and not importlib.util.find_spec("triton"):
             assert importlib.util.find_spec(path)
+        elif not importlib.util.find_spec(path):
+            missing[path] = set(names)
         elif found := {name for name in names if not hasattr(importlib.import_module(path), name)}:
             missing[path] = found
     assert missing == REMOVED

@@ -27,6 +27,8 @@ class Conversation:
     """Which of ``input_ids`` are supervised. None: all but the first."""
     tokenizer: str | None = None
     """The ``tokenizer_id`` that the row's token ids belong to, if it says."""
+    category: str | None = None
+    """``eval`` gives its figures for each."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _NAMES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     "tokenizer": ("tokenizer",),
+    "category": ("category",),
 }
 _FIELDS = {name: (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names)}
 # The fields that make up each layout. The first layout that a row has wins.
@@ -39,7 +40,7 @@ _LAYOUTS = {
     "prompt": ("prompt", "input", "response"),
     "text": ("text",),
 }
-_OPTIONAL = ("tools", "system", "input", "reasoning")
+_OPTIONAL = ("tools", "system", "input", "reasoning", "category")
 
 
 def known_columns(columns: Columns) -> set[str]:
@@ -62,18 +63,21 @@ def to_conversation(record: Any, location: str, columns: Columns) -> Conversatio
                 raise RowError(f"its '{printable(name)}' is empty")
         names = printable(", ".join(map(str, record)))
         raise RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
+    category = str(fields["category"]) if type(fields.get("category")) in (str, int) else None
     if layout == "text":
-        return Conversation(location=location, text=as_text(fields["text"], "the text"))
+        return Conversation(location=location, text=as_text(fields["text"], "the text"), category=category)
     tokenizer = fields["tokenizer"] if isinstance(fields.get("tokenizer"), str) else None
     if layout == "input_ids":
         ids, mask = _token_row(fields)
-        return Conversation(location=location, input_ids=ids, loss_mask=mask, tokenizer=tokenizer)
+        return Conversation(location=location, input_ids=ids, loss_mask=mask, tokenizer=tokenizer, category=category)
     messages = normalise_messages(_raw_messages(layout, fields))
     if not any(message["role"] == "user" for message in messages):
         raise RowError("it has no user message")
     if "system" in fields and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(fields["system"], "the system prompt")})
-    return Conversation(messages, normalise_tools(fields.get("tools")), location, tokenizer=tokenizer)
+    return Conversation(
+        messages, normalise_tools(fields.get("tools")), location, tokenizer=tokenizer, category=category
+    )
 
 
 def _fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def _records(part: Part, known: set[str]) -> Records:
         return arrow_records(part, known)
     path = part.files[0]
     if part.format == "csv":
-        return csv_records(path, known)
+        return csv_records(path, known - {"category"})
     if part.format == "json" or _holds_json(path):
         return json_records(path)
     if part.format == "text":

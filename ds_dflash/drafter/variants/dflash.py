@@ -56,7 +56,7 @@ class DFlash:
         return terms, chunk.logits.best
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
-        """In decoding, change one slot's ``scores`` [1, vocabulary] in place, given the token chosen before it."""
+        """In decoding, change one slot's ``scores`` [sequences, vocabulary] in place, given the tokens before it."""
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """For the top of ``config.json``, and for its ``dflash_config``. Each size must be in one of them."""

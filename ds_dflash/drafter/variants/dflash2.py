@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ds_dflash.drafter.layers import Layer
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants.dflash import DFlash, SlotChunk
+from ds_dflash.kernels.softmax import top_ids
 
 
 class BlockConv(nn.Module):
@@ -103,5 +104,6 @@ class DFlash2(DFlash):
         return terms + selection, chunk.ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
-        logits, candidates = scores.topk(self.top_k)
+        candidates = top_ids(scores, self.top_k)
+        logits = scores.gather(1, candidates)
         scores.fill_(-torch.inf).scatter_(1, candidates, logits + self.selector(hidden, previous, candidates))

@@ -1,4 +1,4 @@
-"""Sampled speculative decoding keeps the target's distribution."""
+"""Sampling keeps the target's distribution, with and without a drafter."""
 
 import itertools
 from collections import Counter
@@ -8,9 +8,10 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ds_dflash.evaluation import acceptance
+from ds_dflash.decoding import sampling as acceptance
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.evaluation.decode import speculate
-from ds_dflash.generation.sampling import Sampling
 from tests import tiny
 from tests.exports import PROMPT, VARIANTS, make_drafter
 
@@ -46,7 +47,10 @@ def fit(target, variant, sampling, draws):
     texts = torch.tensor(list(itertools.product(range(VOCAB), repeat=LENGTH)))
     logits = target(torch.cat([torch.tensor(START).expand(len(texts), -1), texts], 1)).logits[:, -LENGTH - 1 : -1]
     chances = warped(logits.flatten(0, 1), sampling).gather(1, texts.view(-1, 1)).view_as(texts).double().prod(1)
-    responses = [speculate(target, drafter, START, LENGTH, (), sampling, seed) for seed in range(draws)]
+    engine = Engine(target, batch_size=200, context_tokens=8, sampling=sampling, drafter=drafter)
+    for seed in range(draws):
+        engine.submit(seed, START, LENGTH, seed)
+    responses = list(engine.drain())
     counts = Counter(tuple(response.tokens) for response in responses)
     seen = torch.tensor([counts[tuple(text)] for text in texts.tolist()]).double()
     assert not seen[chances == 0].any()
@@ -62,7 +66,7 @@ def fit(target, variant, sampling, draws):
     ("variant", "sampling"), [*((name, Sampling(0.9)) for name in VARIANTS), ("dflash", Sampling(1.5, 0.9, 2))]
 )
 def test_sampling_keeps_the_targets_distribution(target, variant, sampling):
-    p_value, runs = fit(target, variant, sampling, 400)
+    p_value, runs = fit(target, variant, sampling, 2000)
     assert p_value > 0.01
     assert min(runs[0], runs[1], runs[2]) >= 10, "rejections at each slot and whole drafts must all occur"
 
@@ -73,7 +77,7 @@ def test_sampling_keeps_the_targets_distribution(target, variant, sampling):
 )
 def test_a_wrong_acceptance_rule_fails_that_test(target, monkeypatch, variant, part, wrong):
     monkeypatch.setattr(acceptance, part, wrong)
-    assert fit(target, variant, Sampling(0.9), 400)[0] < 0.001
+    assert fit(target, variant, Sampling(0.9), 2000)[0] < 0.001
 
 
 @pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 0.8), Sampling(1.0, 1.0, 5), Sampling(2.0, 0.5, 9)])
@@ -85,3 +89,27 @@ def test_filters_equal_those_of_transformers(sampling):
 def test_a_seed_fixes_the_response(target_model):
     texts = [speculate(target_model(), make_drafter(), PROMPT, 8, (), Sampling(1.0), seed).tokens for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 0.8), Sampling(1.0, 1.0, 4), Sampling(2.0, 0.7, 6)])
+def test_samples_have_the_distribution_of_transformers(sampling):
+    torch.manual_seed(0)
+    logits, draws = torch.randn(1, 12), 20_000
+    warped = TemperatureLogitsWarper(sampling.temperature)(None, logits.double())
+    warped = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 12)(None, warped))
+    expected = {token: share * draws for token, share in enumerate(warped.softmax(-1)[0].tolist()) if share}
+    seen = Counter(sampling.choose(logits.expand(draws, -1), torch.rand(draws, dtype=torch.float64)).tolist())
+    assert seen.keys() == expected.keys()
+    assert chisquare([seen[token] for token in expected], list(expected.values())).pvalue > 0.001
+
+
+def test_a_draw_reaches_the_tail_of_a_large_vocabulary_and_nothing_without_weight():
+    weights = torch.full((1, 150_001), 1e-9).index_fill(1, torch.tensor([0, 5, 150_000]), 0)
+    weights[0, 3] = 1
+    running = weights.double().cumsum(1)[0]
+    wanted = torch.tensor([1, 3, 4, 6, 127, 128, 99_999, 149_999])
+    middles = (running[wanted] - weights[0, wanted] / 2) / running[-1]
+    found = acceptance.draw(weights.expand(10, -1), torch.cat([middles, torch.tensor([0.0, 1.0]).double()]))
+    # A group's own sum is in fp32, which shifts what follows the large weight by a few tiny ones.
+    assert (found[:8] - wanted).abs().max() <= 128
+    assert found[[1, 8, 9]].tolist() == [3, 1, 149_999]

@@ -1,0 +1,237 @@
+"""The engine writes what the target would for each prompt alone, however it batches, shares and restarts."""
+
+import copy
+import functools
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ds_dflash.decoding import capacity, engine
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.errors import UserError
+from ds_dflash.pipeline.compiler import compile_counts
+from tests import tiny
+from tests.exports import PROMPT, VARIANTS, make_drafter, propose
+from tests.scripted import alone, script_drafts
+
+# One prompt is shorter than a convolution's kernel, and most responses cross from one page to the next.
+LENGTHS, LIMITS = [1, 19, 2, 70, 7, 32, 30], [12, 3, 20, 18, 1, 24, 10]
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in LENGTHS]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MIXERS = {key: value for key, value in tiny.HYBRID.items() if key != "rope_parameters"}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 12}
+OTHER_FAMILIES = {
+    "gpt2": {"num_key_value_heads": 4, "head_dim": 8},
+    "mistral": {"sliding_window": 8},
+    "stablelm": {"head_dim": 8},
+    "deepseek_v3": LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 6},
+    "qwen3_next": MIXERS | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+}
+
+
+@pytest.fixture(scope="module")
+def case(target_model):
+    """A family's target on a device, and its own responses to the prompts."""
+
+    @functools.cache
+    def make(family="qwen3", device="cpu"):
+        if family in tiny.FAMILIES:
+            model = copy.deepcopy(target_model(family))
+        else:
+            torch.manual_seed(0)
+            config = AutoConfig.for_model(family, **tiny.SIZES | OTHER_FAMILIES[family])
+            model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+        expected = [alone(model, prompt, limit) for prompt, limit in zip(PROMPTS, LIMITS, strict=True)]
+        return model.to(device), expected
+
+    return make
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    """Prompts are cut across passes, pages run out, and a CPU too runs several rounds at once."""
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", 24)
+    monkeypatch.setattr(engine, "_HEADROOM_PAGES", 0)
+    monkeypatch.setitem(engine.ROUNDS_AT_ONCE, "cpu", engine.ROUNDS_AT_ONCE["cuda"])
+    return {"context_tokens": 88, "cache_tokens": 1, "backend": "none"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *OTHER_FAMILIES])
+def test_greedy_equals_each_prompt_alone(case, family, device):
+    model, expected = case(family, device)
+    decoder = Engine(model, batch_size=3, context_tokens=200, backend="none")
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    assert len(decoder.notes) == (device == "cuda" and family in ("qwen3_moe", "gpt_oss", "qwen3_next"))
+    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "the model is only borrowed"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "speculative"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3_next"])
+def test_it_still_does_with_a_drafter_and_in_too_small_a_cache(case, cramped, monkeypatch, family, drafts, device):
+    model, expected = case(family, device)
+    script_drafts(monkeypatch, PROMPTS, expected, device)
+    decoder = Engine(model, batch_size=8, drafter=make_drafter().to(device) if drafts else None, **cramped)
+    # The short prompts go first, so that many start together and then outgrow the cache.
+    prompts, limits, expected = zip(
+        *sorted(zip(PROMPTS, LIMITS, expected, strict=True), key=lambda each: len(each[0])), strict=True
+    )
+    assert decoder.generate(prompts, limits) == list(expected)
+    assert decoder.counts.restarts > 0
+    assert (decoder.counts.produced > 2 * decoder.counts.rounds) == drafts
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_equal_a_plain_forward_pass_after_rejected_drafts(case, monkeypatch, family):
+    """Greedy tokens alone can hide a small error, such as a window that is one too wide."""
+    (model, expected), found, judge = case(family), [], Sampling.judge
+    monkeypatch.setattr(Sampling, "judge", lambda *args: (found.append(args[3][0, 0]), judge(*args))[1])
+    rounds = script_drafts(monkeypatch, PROMPTS, expected)
+    Engine(model, context_tokens=64, drafter=make_drafter()).generate([PROMPTS[2]], LIMITS[2])
+    whole = model(torch.tensor([PROMPTS[2] + expected[2]])).logits[0]
+    places = torch.cat([lengths for lengths, _ in rounds[1:]])
+    assert places[:5].tolist() == [2, 6, 9, 11, 12]
+    torch.testing.assert_close(torch.stack(found[1:]), whole[places], atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [2, None])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_drafts_in_a_batch_equal_drafts_from_scratch_with_a_block_of_that_size(case, monkeypatch, variant, tokens):
+    (model, expected), shape = (
+        case(),
+        {"sliding_window": 6, "sliding_layers": (0,), "block_size": 4 - (variant == "dspark")},
+    )
+    drafter = make_drafter(variant, **shape)
+    cut = make_drafter(variant, **shape | {"block_size": shape["block_size"] - (tokens is not None)})
+    rounds = script_drafts(monkeypatch, PROMPTS, expected)
+    Engine(model, context_tokens=99, drafter=drafter, draft_tokens=tokens).generate([PROMPTS[3], PROMPTS[5]], 18)
+    monkeypatch.undo()
+    assert len(rounds[3][0]) == 2
+    for lengths, scores in rounds[1:]:
+        for length, own in zip(lengths.tolist(), scores, strict=True):
+            text = PROMPTS[3] + expected[3] if length >= 70 else PROMPTS[5] + expected[5]
+            states = model(torch.tensor([text[:length]]), output_hidden_states=True).hidden_states
+            fresh = propose(cut, model, torch.cat([states[2], states[4]]), text[length])[1]
+            torch.testing.assert_close(own, fresh, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "variant"), [("gemma2", "dflash2"), ("qwen3_5", "dspark")])
+def test_compiled_layers_share_their_graphs_and_change_nothing(case, family, variant, device):
+    model, expected = case(family, device)
+    torch.compiler.reset()
+    backend, before = "inductor" if device == "cuda" else "aot_eager", compile_counts()["graphs"]
+    drafter = make_drafter(variant).to(device)
+    decoder = Engine(model, batch_size=3, context_tokens=200, drafter=drafter, backend=backend)
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    # Two kinds of target layer and two parts of the drafter, for many tokens and for the fewest.
+    assert 4 <= compile_counts()["graphs"] - before <= 9
+    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "joined weights must still serve their owner"
+
+
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "speculative"])
+def test_a_shared_start_and_earlier_turns_are_not_computed_twice(case, drafts):
+    (model, _), system = case(), PROMPTS[3][:64]
+    decoder = Engine(model, context_tokens=200, drafter=make_drafter() if drafts else None)
+    prompts = [system + PROMPTS[4], system + PROMPTS[2], system]
+    responses = decoder.generate(prompts, 30)
+    assert responses == [alone(model, prompt, 30) for prompt in prompts]
+    # A prompt's last token is always read, and so is the rest of its page.
+    assert decoder.counts.prefilled == 71 + 2 + 16
+    chat, fresh = prompts[0] + responses[0] + PROMPTS[2], Engine(model, context_tokens=200, drafter=make_drafter())
+    for each in (decoder, fresh):
+        each.submit(0, chat, 9)
+    (again,), (first,) = decoder.drain(), fresh.drain()
+    assert again.tokens == alone(model, chat, 9)
+    assert decoder.counts.prefilled == 89 + len(chat) - 96
+    assert again.rounds == (first.rounds if drafts else [])
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("variant", [None, "dspark"])
+def test_a_sampled_response_follows_its_seed_and_not_its_neighbours(case, cramped, variant, seed):
+    (model, _), rng = case(), random.Random(seed)
+    prompts = [PROMPTS[3][: rng.randrange(40)] + rng.choice(PROMPTS[:3]) for _ in range(6)] + [PROMPTS[4]] * 2
+    options = {"sampling": Sampling(1.0, 0.95), "drafter": variant and make_drafter(variant), "stop_ids": range(8)}
+    crowded = Engine(model, batch_size=rng.randint(2, 6), **options, **cramped).generate(prompts, 20, seed)
+    single = Engine(model, batch_size=1, context_tokens=88, **options)
+    assert crowded == single.generate(prompts, 20, seed) != single.generate(prompts, 20, seed + 1)
+    assert crowded[-1] != crowded[-2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_graphs_change_nothing_in_bf16(case, family):
+    model, drafter = copy.deepcopy(case(family, "cuda")[0]).bfloat16(), make_drafter("dflash2").cuda().bfloat16()
+    settings = {"batch_size": 2, "context_tokens": 200, "sampling": Sampling(0.7, 0.9, 20), "backend": "none"}
+    replayed, launched = (Engine(model, cuda_graphs=graphs, drafter=drafter, **settings) for graphs in (True, False))
+    assert replayed.generate(PROMPTS, LIMITS) == launched.generate(PROMPTS, LIMITS)
+    assert replayed.notes == []
+
+
+class NoHostReads(TorchDispatchMode):
+    """Refuses on a CPU what a CUDA graph cannot hold. It does not see inside our operators, which have GPU kernels."""
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        assert kernel.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero")
+        return kernel(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("family", "variant"), [("gemma2", "dflash"), ("llama", "dflash2"), ("qwen3", "dspark")])
+def test_a_round_reads_nothing_on_the_host(case, monkeypatch, family, variant):
+    monkeypatch.setattr("ds_dflash.decoding.sampling.nucleus_floor", lambda values, _: values[:, :1])
+    decoder = Engine(case(family)[0], context_tokens=64, sampling=Sampling(1, 0.9, 9), drafter=make_drafter(variant))
+    with NoHostReads():
+        assert decoder._loop._round(2).shape[0] == 2
+
+
+def test_responses_end_at_a_stop_token_or_a_full_context(case):
+    model, _ = case()
+    stop = alone(model, PROMPTS[1], 5)[-1]
+    responses = Engine(model, batch_size=2, context_tokens=33, stop_ids=[stop]).generate([PROMPTS[1], PROMPTS[6]], 12)
+    assert responses == [alone(model, PROMPTS[1], 12, stop), alone(model, PROMPTS[6], 3, stop)]
+    assert responses[0][-1] == stop
+
+
+def test_new_responses_start_while_a_long_one_runs_and_a_follow_up_goes_first(case):
+    decoder = Engine(case()[0], batch_size=2, context_tokens=64)
+    for key, limit in enumerate([40, 4, 4, 4]):
+        decoder.submit(key, PROMPTS[4], limit)
+    assert decoder.advance() == {}
+    decoder.submit(4, PROMPT, 2, first=True)
+    assert [request.key for request in decoder.drain()] == [1, 4, 2, 3, 0]
+
+
+def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case, monkeypatch):
+    model, expected = case("qwen3_5")
+    monkeypatch.setattr(capacity, "_free_bytes", lambda loop, *_: loop.rehearse(1) or 400_000)
+    decoder = Engine(model, context_tokens=100)
+    cache = decoder._loop.cache
+    assert 1 < decoder.batch_size < 16
+    assert 200_000 < cache.pages * cache.page_bytes + cache.seats * cache.seat_bytes <= 400_000
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    with pytest.raises(UserError, match="one full context"):
+        Engine(model, context_tokens=1000)
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom", vocab_size=32, n_layer=1))
+    with pytest.raises(UserError, match="attention interface"):
+        Engine(model, context_tokens=16)
+
+
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "speculative"])
+def test_a_broken_target_is_not_taken_for_token_zero(case, drafts):
+    model = copy.deepcopy(case()[0])
+    decoder = Engine(model, context_tokens=16, sampling=Sampling(1.0, 0.9), drafter=make_drafter() if drafts else None)
+    decoder.submit(0, [1], 9)
+    decoder.advance()
+    model.model.norm.weight[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        list(decoder.drain())
