@@ -24,7 +24,7 @@ def random_target(shape: str, fp8: bool = False) -> Any:
 def print_profile(work: Callable[[], object], rows: int = 14) -> None:
     """Each GPU kernel's share of the time from the first one's start to the last one's end."""
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         work()
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]

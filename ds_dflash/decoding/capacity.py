@@ -53,7 +53,7 @@ def _free_bytes(loop: DeviceLoop, batch_size: int, share: float) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     each = PREFILL_TOKENS // min(batch_size, PREFILL_TOKENS // 8)
     loop.prefill([Work([0] * each, 0, [0] * pages_for(each), 0, [0.0])] * (PREFILL_TOKENS // each))
-    loop.rehearse(batch_size)
+    loop.rehearse(loop.most_rows)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

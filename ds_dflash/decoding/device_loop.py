@@ -22,6 +22,8 @@ from ds_dflash.errors import reason
 from ds_dflash.kernels.paged import PAGE, Packing
 from ds_dflash.kernels.transfer import to_device
 
+FEWEST_TOKENS = 2
+
 
 class Work(NamedTuple):
     """What one sequence is to be fed: ``tokens``, after the ``length`` that the cache has."""
@@ -49,7 +51,9 @@ class DeviceLoop:
         self.cache, self.captures = Cache(), False
         self.width = 1 + (drafting.tokens if drafting else 0)
         """The most tokens that a round yields. It takes ``2 * width - 1`` uniform numbers."""
-        self._most_rows = batch_size
+        # One token alone would need graphs of its own, which take seconds to compile.
+        self._fewest_rows = FEWEST_TOKENS if self.width == 1 else 1
+        self.most_rows = batch_size = max(batch_size, self._fewest_rows)
         self._state = torch.zeros(3, batch_size, dtype=torch.long, device=device)
         self._table = self._state.new_zeros(batch_size, most_pages)
         self._uniforms = torch.zeros(batch_size, 2 * self.width - 1, dtype=torch.float64, device=device)
@@ -80,7 +84,7 @@ class DeviceLoop:
         if not self.captures:
             return sequences
         unit = min(1 << (sequences - 1).bit_length(), 32)
-        rows = min(sequences + -sequences % unit, self._most_rows)
+        rows = min(max(sequences + -sequences % unit, self._fewest_rows), self.most_rows)
         if rows not in self._graphs:
             # Whatever compiles, or is set up on first use, must not do so inside a capture.
             self.rehearse(rows)
@@ -118,7 +122,7 @@ class DeviceLoop:
             return "its recurrent layers have no kernel of ours"
         try:
             with _refusing_to_wait():
-                self.rehearse(self._most_rows)
+                self.rehearse(self.most_rows)
         except RuntimeError as error:
             if "synchroniz" not in reason(error):
                 raise

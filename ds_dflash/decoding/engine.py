@@ -256,29 +256,33 @@ class Engine:
     def _collect(self) -> list[Request]:
         if self._under_way is None:
             return []
-        (batch, results, started), self._under_way, ended = self._under_way, None, []
-        for request, rounds in zip(batch, results.tolist(), strict=True):
-            for *draft, accepted, own in rounds:
-                produced = self._extend(request, [*draft[:accepted], own])
-                self.counts.rounds += 1
-                self.counts.produced += produced
-                if draft:
-                    request.rounds.append(Round(draft, min(accepted, produced), produced))
-                if not request.seat:
-                    ended.append(request)
-                    break
+        (batch, results, started), self._under_way = self._under_way, None
+        width, before = self._loop.width, sum(len(request.text) for request in batch)
+        for request, rounds in zip(batch, (results if width > 1 else results[..., -1]).tolist(), strict=True):
+            self.counts.rounds += self._take_rounds(request, rounds) if width > 1 else self._extend(request, rounds)
+        self.counts.produced += sum(len(request.text) for request in batch) - before
         self.counts.seconds += time.perf_counter() - started
-        return ended
+        return [request for request in batch if not request.seat]
 
-    def _extend(self, request: Request, tokens: Sequence[int]) -> int:
-        """Returns how many it took. A request that ends gives up its seat."""
-        for count, token in enumerate(tokens, 1):
-            if token == NOT_FINITE:
-                raise UserError("The target's logits are not finite; check its weights, or try the precision fp32.")
-            request.text.append(token)
-            if token in self._stop_ids or not request.room:
-                self._unseat(request)
+    def _take_rounds(self, request: Request, rounds: Sequence[Sequence[int]]) -> int:
+        """Returns how many it took."""
+        for count, (*draft, accepted, own) in enumerate(rounds, 1):
+            produced = self._extend(request, [*draft[:accepted], own])
+            request.rounds.append(Round(draft, min(accepted, produced), produced))
+            if not request.seat:
                 return count
+        return len(rounds)
+
+    def _extend(self, request: Request, tokens: list[int]) -> int:
+        """Returns how many it took. A request that ends gives up its seat."""
+        tokens = tokens[: request.room]
+        if not self._stop_ids.isdisjoint(tokens):
+            tokens = tokens[: 1 + min(tokens.index(token) for token in self._stop_ids.intersection(tokens))]
+        if NOT_FINITE in tokens:
+            raise UserError("The target's logits are not finite; check its weights, or try the precision fp32.")
+        request.text += tokens
+        if tokens[-1] in self._stop_ids or not request.room:
+            self._unseat(request)
         return len(tokens)
 
     def _unseat(self, request: Request) -> None:

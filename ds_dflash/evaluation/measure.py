@@ -19,7 +19,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.bandwidth import limit_tokens_per_s
 from ds_dflash.evaluation.decode import Response, next_logits
 
-_TIMED_S, _NEAR_THE_LIMIT = 3.0, 0.6
+_TIMED_S, _NEAR_THE_LIMIT = 2.0, 0.6
 # Rounding adds up over the layers, so logits differ by several steps of their own precision.
 _TIE_STEPS, _SMALLEST_TIE, _TIES_CHECKED = 8, 1e-3, 16
 

@@ -67,7 +67,7 @@ def test_greedy_equals_each_prompt_alone(case, family, device):
     model, expected = case(family, device)
     decoder = Engine(model, batch_size=3, context_tokens=200, backend="none")
     assert decoder.generate(PROMPTS, LIMITS) == expected
-    assert len(decoder.notes) == (device == "cuda" and family in ("qwen3_moe", "gpt_oss", "qwen3_next"))
+    assert len(decoder.notes) == (device == "cuda" and family in ("qwen3_moe", "gpt_oss", "qwen3_next", "gpt2"))
     assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "the model is only borrowed"
 
 

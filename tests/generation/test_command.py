@@ -20,7 +20,7 @@ from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny
 from tests.generation.conftest import chat
-from tests.generation.test_engine import alone, load
+from tests.scripted import alone
 
 SAMPLED = "generate.temperature=1"
 
@@ -47,7 +47,7 @@ def interrupt(job, monkeypatch, after, *overrides):
     assert not job.out.exists()
 
 
-def test_every_user_turn_is_answered_after_the_targets_own_history(job, tiny_target, capsys):
+def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_model, capsys):
     roles = ["system", "user", "assistant", "tool", "assistant", "user", "assistant"]
     tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
     job.write(
@@ -58,7 +58,7 @@ def test_every_user_turn_is_answered_after_the_targets_own_history(job, tiny_tar
     assert [message["role"] for message in first["messages"]] == ["system", "user", "assistant", "user", "assistant"]
     assert first["tools"] == tools and len(second["messages"]) == 4
     config = load_config(job.config, ["data.train=unused"])
-    model, tokenizer = load(tiny_target()), load_tokenizer(config.target)
+    model, tokenizer = target_model(), load_tokenizer(config.target)
     assert first["tokenizer"] == tokenizer_id(tokenizer)
     for turn in (2, 4):
         ids = alone(model, prompt_ids(tokenizer, first["messages"][:turn], tools, config.data), 10, 257)
