@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -64,6 +65,15 @@ def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_m
         ids = alone(model, prompt_ids(tokenizer, first["messages"][:turn], tools, config.data), 10, 257)
         assert first["messages"][turn] == {"role": "assistant", "content": tokenizer.decode(ids), "token_ids": ids}
     assert "Tool results dropped with the calls that they answered: 1" in capsys.readouterr().out
+
+
+def test_it_ends_with_the_time_and_the_rate_of_this_start_alone(job, monkeypatch, capsys):
+    job.write(chat("a"), chat("b"), chat("c"))
+    interrupt(job, monkeypatch, 1, "generate.batch_size=1")
+    monkeypatch.setattr("ds_dflash.generation.responses.time", Mock(perf_counter=Mock(side_effect=[1, 4, 4.5])))
+    assert job.run() == 0
+    tokens = sum(len(row["messages"][1]["token_ids"]) for row in job.rows()[1:])
+    assert capsys.readouterr().out.endswith(f"3.0 s to start, and 0.5 s for 2 prompts: {2 * tokens} tokens/s.\n")
 
 
 def test_training_supervises_exactly_the_generated_ids(job):
