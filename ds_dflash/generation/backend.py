@@ -29,6 +29,8 @@ class Answer:
 
     message: Message
     stopped: bool
+    tokens: int = 0
+    """A server's own count, which stands in where it gives no ids."""
 
 
 @dataclass(frozen=True)

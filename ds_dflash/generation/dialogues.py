@@ -102,4 +102,5 @@ class Turns:
 def _record(dialogue: _Dialogue, answer: Answer) -> None:
     dialogue.written.append(answer.message)
     ids = answer.message.get("token_ids", ())
-    dialogue.counts.update(responses=1, tokens=len(ids), cut=int(not answer.stopped), without_ids=int(not ids))
+    tokens = len(ids) or answer.tokens
+    dialogue.counts.update(responses=1, tokens=tokens, cut=int(not answer.stopped), without_ids=int(not ids))

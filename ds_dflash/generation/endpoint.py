@@ -104,6 +104,7 @@ class EndpointBackend:
             reply = json.loads(payload)
             choice = reply["choices"][0]
             said = {**choice["message"], "role": "assistant", "content": choice["message"].get("content") or ""}
+            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
         except (ValueError, LookupError, TypeError, AttributeError):
             sent = self._excerpt(payload.decode(errors="replace"))
             raise UserError(f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}") from None
@@ -115,7 +116,7 @@ class EndpointBackend:
             (message,) = normalise_messages([said])
         except RowError as error:
             return Refusal(f"the endpoint's answer is of no use: {error}")
-        return Answer(message, stopped=choice.get("finish_reason") != "length")
+        return Answer(message, stopped=choice.get("finish_reason") != "length", tokens=tokens)
 
     def _excerpt(self, text: str) -> str:
         # Some servers quote the key when they refuse it.

@@ -224,7 +224,7 @@ def test_the_launcher_shards_the_prompts(job):
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     assert job.out.read_bytes() == expected
-    assert result.stdout.count("Wrote ") == 1 and "4 at a time" in result.stderr
+    assert result.stdout.count("Wrote ") == 1 and "for 4 prompts" in result.stdout and "for 3 prompts" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 
@@ -94,6 +95,13 @@ def test_it_says_when_ids_are_not_exact(job, server, capsys, reply):
     assert not any("token_ids" in row["messages"][1] for row in job.rows())
     output = capsys.readouterr()
     assert "no token ids" in output.err and "tokenised again: 7" in output.out
+
+
+def test_without_ids_the_rate_comes_from_the_servers_count(job, server, monkeypatch, capsys):
+    server.reply = lambda body: (200, {"choices": [{"message": {"content": "x"}}], "usage": {"completion_tokens": 9}})
+    monkeypatch.setattr("ds_dflash.generation.responses.time", Mock(perf_counter=Mock(side_effect=[0, 1, 4])))
+    assert job.run(*server.settings) == 0
+    assert capsys.readouterr().out.endswith("3.0 s for 7 prompts: 21 tokens/s.\n")
 
 
 def test_requests_overlap_and_the_output_keeps_its_order(job, server):
