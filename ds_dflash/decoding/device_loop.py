@@ -141,7 +141,7 @@ class DeviceLoop:
             for_draft, for_verdict = uniforms.split([self.width - 1, self.width], 1)
 
             def choose(scores: Tensor, slots: int | slice) -> Tensor:
-                return self._sampling.choose(scores, for_draft[:, slots].flatten())
+                return self._sampling.guess(scores, for_draft[:, slots].flatten())
 
             draft, scores = self._drafting.propose(self.cache, table, lengths, anchors, choose)
             logits, states = self._target(torch.cat([anchors[:, None], draft], 1).flatten(), current)

@@ -1,6 +1,6 @@
 """The drafter as a decoder runs it: a block for each sequence, with the context's keys and values cached."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,11 @@ from ds_dflash.decoding.borrowing import borrow, over_any_length
 from ds_dflash.decoding.cache import Cache, Pass, attend_cached
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.drafter.variants.dflash import DFlash
+from ds_dflash.drafter.variants.dflash import Choose
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, Packing
 from ds_dflash.kernels.softmax import widen
 from ds_dflash.pipeline.compiler import Compiler
-
-Choose = Callable[[Tensor, int | slice], Tensor]
-"""From scores [rows, vocabulary], and the draft tokens that they are for, to one token for each row."""
 
 
 def _read_context(drafter: Drafter, states: list[Tensor], cos: Tensor, sin: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -70,14 +67,7 @@ class Drafting:
                 window = shape.sliding_window if index in shape.sliding_layers else None
                 x = self._run_layer(layer, x, cos, sin, window or NO_WINDOW, index in shape.causal_layers)
         hidden = self._drafter.norm(x.view(len(anchors), self._block, -1)[:, shape.first_slot :])
-        scores, variant = self._logits(hidden), self._drafter.variant
-        if type(variant).rescore is DFlash.rescore:  # no slot depends on the token before it
-            return choose(scores.flatten(0, 1), slice(None)).view(len(anchors), -1).clamp(min=0), scores
-        tokens, scores = [anchors], widen(scores)
-        for slot in range(self.tokens):
-            variant.rescore(scores[:, slot], hidden[:, slot], tokens[-1])
-            tokens.append(choose(scores[:, slot], slot).clamp(min=0))
-        return torch.stack(tokens[1:], 1), scores
+        return self._drafter.variant.propose(self._logits(hidden), hidden, anchors, choose)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         shape, logits = self._drafter.shape, F.linear(hidden, self._head)

@@ -30,10 +30,14 @@ class Sampling:
             tokens = draw(distribution(logits, self), uniforms)
         return torch.where(best.isfinite(), tokens, NOT_FINITE)
 
+    def guess(self, scores: Tensor, uniforms: Tensor) -> Tensor:
+        """The same for a draft. It is verified, so an overflow does no harm, and any token will do."""
+        return draw(distribution(scores, self), uniforms) if self.temperature > 0 else scores.argmax(-1)
+
     def judge(self, draft: Tensor, scores: Tensor, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """How many of each sequence's ``draft`` [sequences, k] stand, and the target's token after those.
 
-        ``choose`` took the draft from ``scores``. The target's ``logits`` and the ``uniforms`` have k + 1 for each.
+        ``guess`` took the draft from ``scores``. The target's ``logits`` and the ``uniforms`` have k + 1 for each.
         """
         best, tokens = logits.max(-1)
         if self.temperature == 0:

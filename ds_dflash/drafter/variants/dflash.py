@@ -1,13 +1,18 @@
 """The plain drafter. Every other variant is a subclass that replaces what differs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ds_dflash.drafter.layers import Layer
 from ds_dflash.drafter.logits import Logits
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.kernels.softmax import widen
+
+Choose = Callable[[Tensor, int | slice], Tensor]
+"""From scores [rows, options], and the draft tokens that they are for, to one option for each row."""
 
 
 class SlotChunk(NamedTuple):
@@ -57,6 +62,16 @@ class DFlash:
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
         """In decoding, change one slot's ``scores`` [sequences, vocabulary] in place, given the tokens before it."""
+
+    def propose(self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+        """From [sequences, slots, ...], the drafts and the scores that each token was chosen from."""
+        if type(self).rescore is DFlash.rescore:
+            return choose(logits.flatten(0, 1), slice(None)).view(len(anchors), -1), logits
+        tokens, scores = [anchors], widen(logits)
+        for slot in range(scores.shape[1]):
+            self.rescore(scores[:, slot], hidden[:, slot], tokens[-1])
+            tokens.append(choose(scores[:, slot], slot))
+        return torch.stack(tokens[1:], 1), scores
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """For the top of ``config.json``, and for its ``dflash_config``. Each size must be in one of them."""

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ds_dflash.drafter.layers import Layer
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.drafter.variants.dflash import DFlash, SlotChunk
-from ds_dflash.kernels.softmax import top_ids
+from ds_dflash.drafter.variants.dflash import Choose, DFlash, SlotChunk
+from ds_dflash.kernels.softmax import top_ids, widen
 
 
 class BlockConv(nn.Module):
@@ -103,7 +103,11 @@ class DFlash2(DFlash):
         selection = torch.cat([offered[:, :-1], weakest[:, None]], 1).logsumexp(1) - at_label
         return terms + selection, chunk.ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
 
-    def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
-        candidates = top_ids(scores, self.top_k)
-        logits = scores.gather(1, candidates)
-        scores.fill_(-torch.inf).scatter_(1, candidates, logits + self.selector(hidden, previous, candidates))
+    def propose(self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+        """Only the choice among a slot's candidates has to wait for the token before it."""
+        candidates = top_ids(logits.flatten(0, 1), self.top_k).unflatten(0, logits.shape[:2])
+        tokens, scores = [anchors], widen(logits.gather(2, candidates))
+        for slot, (ids, own) in enumerate(zip(candidates.unbind(1), scores.unbind(1), strict=True)):
+            own += self.selector(hidden[:, slot], tokens[-1], ids)
+            tokens.append(ids.gather(1, choose(own, slot)[:, None])[:, 0])
+        return torch.stack(tokens[1:], 1), scores.new_full(logits.shape, -torch.inf).scatter_(2, candidates, scores)
