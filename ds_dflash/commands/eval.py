@@ -6,7 +6,15 @@ from typing import Any
 
 from ds_dflash.config.evaluation import EvalOptions, flag, validate_options
 
-_JSON: dict[str, Any] = {"type": json.loads, "metavar": "JSON"}
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
+
+
+_JSON: dict[str, Any] = {"type": _json, "metavar": "JSON"}
 _NOT_PLAIN: dict[str, dict[str, Any]] = {
     "template_args": _JSON,
     "columns": _JSON,

@@ -43,7 +43,7 @@ class EvalOptions(Section):
     """a file of prompts, or anything else that data.train can name; may be given again"""
     draft_tokens: Several[PositiveInt] = Field(default=[])
     """draft lengths to compare (default: the one that the drafter was trained for)"""
-    batch_size: Several[PositiveInt] = Field(default=[1], min_length=1)
+    batch_size: Several[Annotated[int, Field(gt=0, le=4096)]] = Field(default=[1], min_length=1)
     """numbers of sequences at a time for which to measure the speed-up (default: 1)"""
     per_prompt: Folder | None = None
     """write each prompt's response and accepted length to this JSONL file"""
@@ -81,8 +81,10 @@ class EvalOptions(Section):
     @field_validator("per_prompt")
     @classmethod
     def _can_be_made(cls, path: Path | None) -> Path | None:
-        if path is not None and (path.exists() or not path.parent.is_dir()):
-            raise ValueError(f"{path} exists already, or its folder does not; name a new file")
+        if path is not None and path.exists():
+            raise ValueError(f"{path} exists already; name a new file")
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"{path.parent} is not a folder")
         return path
 
     @model_validator(mode="after")
@@ -100,8 +102,9 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     except ValidationError as error:
         fault = error.errors()[0]
         named = "".join(f"{flag(str(name))}: " for name in fault["loc"][:1])
-        missing = "it is required, unless --config gives it" if fault["type"] == "missing" else None
-        raise UserError(f"{named}{missing or describe_fault(fault)}.") from None
+        key = " as data.eval" if fault["loc"] == ("prompts",) else ""
+        ours = {"missing": f"it is required, unless --config gives it{key}", "extra_forbidden": "no such option"}
+        raise UserError(f"{named}{ours.get(fault['type']) or describe_fault(fault)}.") from None
 
 
 def _from_config(given: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,8 @@ A run config is a YAML file with the sections below. `section.key=value` on the 
 is YAML, and `null` clears a key that has no fixed default. Only `target.model` and `data.train` are required. Paths are
 relative to the working folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says
 what the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing in the last
-column must keep its value when a run [resumes](long-runs.md#resume)."""
+column must keep its value when training [resumes](long-runs.md#resume); `generate` has
+[rules of its own](generate.md#resuming)."""
 
 
 def reference() -> str:

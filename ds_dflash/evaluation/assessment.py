@@ -86,10 +86,12 @@ class _Assessment:
 
         target = TargetConfig(model=options.target, trust_remote_code=options.trust_remote_code)
         config = read_config(target)
-        for shape in map(read_shape, self._folders.values()):
-            check_fit(shape, config)
-            for tokens in options.draft_tokens:
-                check_draft_tokens(shape, tokens)
+        for name, folder in self._folders.items():
+            shape = read_shape(folder)
+            with explained(f"--drafter {name}", UserError):
+                check_fit(shape, config)
+                for tokens in options.draft_tokens:
+                    check_draft_tokens(shape, tokens)
         self._tokenizer, text = load_tokenizer(target), config.get_text_config()
         if (longest := text.max_position_embeddings - options.max_new_tokens) < 1:
             raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
@@ -119,6 +121,7 @@ class _Assessment:
                 named = {"drafter": name, "source": source, "draft_tokens": check_draft_tokens(drafter.shape, tokens)}
                 self.rows += [named | self._row(source, request) for request in drafted]
                 for batch_size in options.batch_size:
+                    self._terminal.say(f"Timing drafts of {named['draft_tokens']}, {batch_size} at a time.")
                     report = comparison.report(drafter, drafted, batch_size)
                     notes = [*report.notes, *self._sets[source].notes, *_scale_notes(drafter.shape, model)]
                     yield replace(report, notes=notes, settings=named | {"batch_size": batch_size} | self._settings())

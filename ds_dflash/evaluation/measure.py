@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.bandwidth import limit_tokens_per_s
 from ds_dflash.evaluation.decode import Response, next_logits
 
-_TIMED_S, _NEAR_THE_LIMIT = 2.0, 0.6
+_TIMED_S, _NEAR_THE_LIMIT, _STEADY = 2.0, 0.6, 0.15
 # Rounding adds up over the layers, so logits differ by several steps of their own precision.
 _TIE_STEPS, _SMALLEST_TIE, _TIES_CHECKED = 8, 1e-3, 16
 
@@ -51,6 +51,21 @@ class Report:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
+class Pace(NamedTuple):
+    rounds_per_s: float
+    swing: float = 0.0
+    """How much faster one half of the timing was than the other."""
+
+    @classmethod
+    def of(cls, marks: Sequence[tuple[int, float]]) -> "Pace":
+        """From the rounds and the seconds so far, at several moments."""
+        (rounds, seconds), (early_rounds, early_s) = marks[-1], marks[(len(marks) - 1) // 2]
+        if early_rounds in (0, rounds):
+            return cls(rounds / seconds)
+        halves = early_rounds / early_s, (rounds - early_rounds) / (seconds - early_s)
+        return cls(rounds / seconds, max(halves) / min(halves) - 1)
+
+
 def evaluate(
     target: Any,
     drafter: Drafter,
@@ -78,7 +93,7 @@ class Comparison:
     seed: int
     categories: Sequence[str | None] = ()
     engine_options: dict[str, Any] = field(default_factory=dict)
-    _plain_paces: dict[int, float] = field(default_factory=dict)
+    _plain_paces: dict[int, Pace] = field(default_factory=dict)
     _notes: dict[str, None] = field(default_factory=dict)
 
     def decode(
@@ -108,9 +123,13 @@ class Comparison:
         lossless, on_the_text = self._compare_texts(drafted)
         for size in {1, batch_size} - self._plain_paces.keys():
             self._plain_paces[size] = self._pace(None, None, size)
-        rate, plain_rate = length * self._pace(drafter, draft_tokens, batch_size), self._plain_paces[batch_size]
-        share = self._plain_paces[1] / limit_tokens_per_s(self.target)
-        on_the_speed = [] if rate > plain_rate else [_no_speedup(length, rate / plain_rate)]
+        pace, plain_pace = self._pace(drafter, draft_tokens, batch_size), self._plain_paces[batch_size]
+        rate, plain_rate = length * pace.rounds_per_s, plain_pace.rounds_per_s
+        share = self._plain_paces[1].rounds_per_s / limit_tokens_per_s(self.target)
+        case = f"with drafts of {draft_tokens}, {batch_size} at a time"
+        on_the_speed = [] if rate > plain_rate else [_no_speedup(case, length, rate / plain_rate)]
+        if (swing := max(pace.swing, plain_pace.swing)) > _STEADY:
+            on_the_speed.append(f"The speed-up {case} is rough: the pace changed by {swing:.0%} while it was timed.")
         return Report(
             accepted_length=length,
             acceptance_by_slot=[sum(one.accepted > at for one in rounds) / len(rounds) for at in range(draft_tokens)],
@@ -146,20 +165,21 @@ class Comparison:
     def _submit(self, engine: Engine, index: int) -> None:
         engine.submit(index, self.prompts[index % len(self.prompts)], self.max_new_tokens, self.seed + index)
 
-    def _pace(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int) -> float:
-        """Rounds a second, summed over a batch that is kept full by going through the prompts again and again."""
+    def _pace(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int) -> Pace:
+        """Summed over a batch that is kept full by going through the prompts again and again."""
         engine, numbers, ended = self._engine(drafter, draft_tokens, batch_size), count(), 0
         for _ in range(2 * batch_size):
             self._submit(engine, next(numbers))
-        counts = engine.counts
+        counts, marks = engine.counts, []
         while not counts.rounds or (counts.seconds < _TIMED_S and ended < max(len(self.prompts), batch_size)):
             for _ in engine.step():
                 self._submit(engine, next(numbers))
                 ended += 1
+            marks.append((counts.rounds, counts.seconds))
         torch.get_device_module(self.target.device).synchronize(self.target.device)
         if engine.batch_size < batch_size or counts.short_of_pages:
             self._notes[f"The memory does not always hold {batch_size} sequences, so fewer were timed at once."] = None
-        return counts.rounds / counts.seconds
+        return Pace.of(marks)
 
     def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, float]]:
         groups = defaultdict(list)
@@ -194,9 +214,9 @@ def _how_far_to_trust(share: float) -> str:
     return f"{finding}, so a faster engine may gain less from the drafter. The accepted length carries over."
 
 
-def _no_speedup(length: float, speedup: float) -> str:
+def _no_speedup(case: str, length: float, speedup: float) -> str:
     return (
-        f"No speed-up: with this drafter, decoding ran at {speedup:.2f} times the plain speed. On this device a round"
+        f"No speed-up {case}: decoding ran at {speedup:.2f} times the plain speed. On this device a round"
         f" costs {length / speedup:.2f} plain steps, so the accepted length, now {length:.2f}, must exceed that."
     )
 

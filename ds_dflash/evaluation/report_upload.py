@@ -28,7 +28,7 @@ class EvalTracker:
         figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
         with _reported():
             trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
-            run.create(self._experiment, "eval", {"ds_dflash.kind": "eval"}, parent=trained)
+            run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
             run.log_metrics((f"eval/{key}", value, now, 0) for key, value in figures.items())
             run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
@@ -36,6 +36,11 @@ class EvalTracker:
             run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
             run.client.set_terminated(run.id)
         return run.id
+
+
+def _name(report: Report) -> str:
+    case = " on ".join(Path(report.settings[key]).name[:80] for key in ("drafter", "source") if key in report.settings)
+    return f"eval {case}, drafts of {report.draft_tokens}, {report.batch_size} at a time"
 
 
 def _run_folder(drafter: str) -> Path:

@@ -162,7 +162,14 @@ def test_a_run_config_names_all_and_a_checkpoint_is_measured_as_its_export(run, 
     trained = mlflow_run(folder).info
     nested = MlflowClient(store).search_runs([trained.experiment_id], f"tags.mlflow.parentRunId = '{trained.run_id}'")
     assert [each.data.tags["ds_dflash.kind"] for each in nested] == ["eval", "eval"]
-    assert "--prompts: it is required" in run("--config", train(1).folder / "config.yaml")[2]
+    assert {each.info.run_name.partition(",")[0] for each in nested} == {
+        "eval drafter on held_out.jsonl",
+        "eval step-6 on held_out.jsonl",
+    }
+    assert (
+        "--prompts: it is required, unless --config gives it as data.eval"
+        in run("--config", train(1).folder / "config.yaml")[2]
+    )
 
 
 def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
@@ -176,11 +183,13 @@ def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
         (["--max-new-tokens", 1], "--max-new-tokens: must be greater than or equal to 2"),
         (["--max-new-tokens", 1024], "context of 1,024"),
         (["--top-k", 5], "add a --temperature"),
-        (["--template-args", "thinking=no"], "--template-args: invalid"),
+        (["--template-args", "thinking=no"], "--template-args: invalid JSON"),
         (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
-        (["--draft-tokens", 2, 4], "--draft-tokens must be from 1 to 3"),
+        (["--draft-tokens", 2, 4], "/drafter: --draft-tokens must be from 1 to 3"),
         (["--batch-size", 0], "--batch-size: must be greater than 0"),
-        (["--per-prompt", "/no/such/folder/rows.jsonl"], "--per-prompt: /no/such/folder"),
+        (["--batch-size", 10**6], "--batch-size: must be less than or equal to 4096"),
+        (["--per-prompt", "/no/such/folder/rows.jsonl"], "--per-prompt: /no/such/folder is not a folder"),
+        (["--per-prompt", __file__], "exists already"),
         (["--precision", "fp8", "--device", "cpu"], "--precision fp8 needs a GPU"),
         (["--device", "tpu"], "--device"),
         (["--target", "/no/such/model"], "--target: no model config"),

@@ -1,14 +1,17 @@
 """Speculative decoding's counts, and what a report says of them."""
 
 import copy
+import itertools
+from types import SimpleNamespace
 
 import pytest
 
+from ds_dflash.decoding import engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation import bandwidth, measure
 from ds_dflash.evaluation.decode import Response, decode_plainly, speculate
-from ds_dflash.evaluation.measure import Comparison, evaluate
+from ds_dflash.evaluation.measure import Comparison, Pace, evaluate
 from tests import tiny
 from tests.exports import PROMPT, VARIANTS, make_drafter
 from tests.scripted import alone, script_drafts
@@ -44,13 +47,21 @@ def test_a_response_ends_inside_an_accepted_draft(target_model, monkeypatch):
 def test_the_notes_say_if_there_is_no_speedup_and_how_far_to_trust_it(
     target_model, monkeypatch, rounds_per_s, limit, faster, trusted
 ):
-    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: rounds_per_s if drafter else 10)
+    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(rounds_per_s if drafter else 10))
     monkeypatch.setattr(measure, "limit_tokens_per_s", lambda _: limit)
     report = evaluate(target_model(), make_drafter(), [PROMPT], 2)
     assert (report.speedup, report.bandwidth_share) == (rounds_per_s / 10, 10 / limit)
     assert report.recommended_draft_tokens == (3 if faster else 0)
-    assert any(note.startswith("No speed-up") for note in report.notes) != faster
+    assert any(note.startswith("No speed-up with drafts of 3, 1 at a time") for note in report.notes) != faster
     assert any("speed-up should carry over" in note for note in report.notes) == trusted
+
+
+@pytest.mark.parametrize(("slowing", "rough"), [(1.0, False), (1.2, True)])
+def test_an_unsteady_timing_is_pointed_out(target_model, monkeypatch, slowing, rough):
+    clock = itertools.accumulate(1e-4 * slowing**reading for reading in itertools.count())
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    report = evaluate(target_model(), make_drafter(), [PROMPT], 8)
+    assert any("is rough" in note for note in report.notes) == rough
 
 
 def test_a_token_reads_the_layers_its_own_experts_and_the_head_once(target_model):
