@@ -113,3 +113,12 @@ def test_a_draw_reaches_the_tail_of_a_large_vocabulary_and_nothing_without_weigh
     # A group's own sum is in fp32, which shifts what follows the large weight by a few tiny ones.
     assert (found[:8] - wanted).abs().max() <= 128
     assert found[[1, 8, 9]].tolist() == [3, 1, 149_999]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7), Sampling(0.7, top_p=0.9, top_k=5)])
+@pytest.mark.parametrize("overflow", [torch.nan, torch.inf, -torch.inf])
+def test_a_drafter_that_overflows_still_guesses_tokens_that_exist(sampling, overflow):
+    scores = torch.zeros(4, 300)
+    scores[:2], scores[2:, 7] = overflow, overflow
+    tokens = sampling.guess(scores, torch.tensor([0.0, 0.999, 0.0, 0.999]))
+    assert tokens.min() >= 0 and tokens.max() < 300
