@@ -34,6 +34,9 @@ class TargetFacts:
     """Of each layer's parameters, those that ``target.precision: fp8`` stores in one byte."""
     layer_active_parameters: tuple[int, ...]
     """Of each layer's parameters, those that one token meets: fewer than all in a mixture of experts."""
+    model_type: str = ""
+    """As in the published config, which may be that of a multimodal model."""
+    text_model_type: str = ""
 
     @property
     def num_layers(self) -> int:
@@ -81,7 +84,8 @@ def fp8_linears(layer: nn.Module) -> dict[str, nn.Linear]:
 
 def read_facts(target: TargetConfig) -> TargetFacts:
     """Refuses a target whose rows could not be packed, or whose head the drafter could not share."""
-    model = skeleton(target, read_config(target))
+    config = read_config(target)
+    model = skeleton(target, config)
     text = model.config.get_text_config()
     layers = getattr(model.get_decoder(), "layers", None)
     refusal = _refusal(model, text, layers)
@@ -104,6 +108,8 @@ def read_facts(target: TargetConfig) -> TargetFacts:
         layer_parameters=tuple(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
         layer_linear_parameters=tuple(sum(m.weight.numel() for m in fp8_linears(layer).values()) for layer in layers),
         layer_active_parameters=tuple(_active_parameters(layer, text) for layer in layers),
+        model_type=config.model_type,
+        text_model_type=text.model_type,
     )
 
 
