@@ -23,17 +23,19 @@ class RMSNorm(nn.Module):
 
 
 class Projection(nn.Module):
-    """A linear layer without bias. Given an FP8 ``cast`` of its weight it trains in FP8, but evaluates as served."""
+    """A linear layer. Given an FP8 ``cast`` of its weight it trains in FP8, but evaluates as served."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=0.02))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         self.cast: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.cast is not None and self.training:
-            return fp8.trained_linear(x, self.weight, self.cast)
-        return F.linear(x, self.weight)
+            product = fp8.trained_linear(x, self.weight, self.cast)
+            return product if self.bias is None else product + self.bias
+        return F.linear(x, self.weight, self.bias)
 
 
 def spread(distinct: Tensor, block_size: int) -> Tensor:
@@ -56,14 +58,14 @@ class Layer(nn.Module):
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
-        hidden, eps = shape.hidden_size, shape.rms_norm_eps
+        hidden, eps, bias = shape.hidden_size, shape.rms_norm_eps, shape.attention_bias
         self.head_dim, self.block_size = shape.head_dim, shape.block_size
         self.input_layernorm = RMSNorm(hidden, eps)
-        self.q_proj = Projection(hidden, shape.num_heads * shape.head_dim)
-        self.kv_proj = Projection(hidden, 2 * shape.num_kv_heads * shape.head_dim)
+        self.q_proj = Projection(hidden, shape.num_heads * shape.head_dim, bias)
+        self.kv_proj = Projection(hidden, 2 * shape.num_kv_heads * shape.head_dim, bias)
         self.q_norm = RMSNorm(shape.head_dim, eps)
         self.k_norm = RMSNorm(shape.head_dim, eps)
-        self.o_proj = Projection(shape.num_heads * shape.head_dim, hidden)
+        self.o_proj = Projection(shape.num_heads * shape.head_dim, hidden, bias)
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.gate_up_proj = Projection(hidden, 2 * shape.intermediate_size)
         self.down_proj = Projection(shape.intermediate_size, hidden)

@@ -6,7 +6,7 @@ from transformers import Qwen3Config
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 
 class Rotary:
@@ -21,8 +21,11 @@ class Rotary:
             if "factor" not in rope:
                 raise UserError(f"The drafter's rope_parameters are of type '{kind}' but have no factor.")
             sizes = {"head_dim": shape.head_dim, "max_position_embeddings": shape.max_positions}
-            with torch.device("cpu"):
+            problem = f"The drafter's rope_parameters {shape.rope_parameters} cannot be computed"
+            with torch.device("cpu"), explained(problem, Exception):
                 self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](Qwen3Config(**sizes, rope_parameters=rope))
+                if not (self.frequencies * self.amplitude).isfinite().all():
+                    raise ValueError("they give no finite angles")
         else:
             raise UserError(f"The drafter's rope_type '{kind}' is not supported: only default, linear, yarn, llama3.")
 

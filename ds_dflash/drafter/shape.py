@@ -25,6 +25,8 @@ class DrafterShape(Section, extra="allow"):
     num_target_layers: int | None
     """None only as read from speculators' format, which does not record it."""
     rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    """On all four of the attention's projections. Only a drafter that was first trained elsewhere has them."""
     rope_parameters: dict[str, Any]
     """As in transformers: at least ``rope_type`` and ``rope_theta``."""
     max_positions: int

@@ -17,6 +17,7 @@ from ds_dflash.target.facts import TargetFacts
 
 _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers")
 _NOT_INHERITED = {"num_target_layers", "embedding_scale", "causal_layers", "logit_multiplier", "logit_softcap"}
+_INHERITED_WITHOUT_A_KEY = {"rope_parameters", "max_positions", "rms_norm_eps", "attention_bias"}
 UNCHOSEN = -1
 """The mask token of a shape, until the data has been read."""
 
@@ -35,6 +36,14 @@ def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     if faults := [*_faults(shape, config, facts), *variant(shape).faults()]:
         raise UserError("\n".join(faults))
     return shape
+
+
+def as_begun(shape: DrafterShape, saved: DrafterShape) -> DrafterShape:
+    """What a stopped run chose or inherited stays, whatever has since become of the tokenizer or ``init_from``."""
+    kept = saved.model_dump(include=_INHERITED_WITHOUT_A_KEY)
+    if shape.mask_token_id == UNCHOSEN:
+        kept["mask_token_id"] = saved.mask_token_id
+    return shape.model_copy(update=kept)
 
 
 def with_tokens(shape: DrafterShape, tokenizer: Any, in_data: Callable[[int], bool], inherited: bool) -> DrafterShape:

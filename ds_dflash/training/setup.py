@@ -24,7 +24,8 @@ from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
-from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape, with_tokens
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, with_tokens
 
 _ROWS_PER_STEP, _EPOCHS = 24, 6
 
@@ -109,10 +110,12 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
 
     facts = read_facts(config.target)
     shape = resolve_shape(config, facts)
+    if begun := Checkpoints(config.output_dir).newest():
+        shape = as_begun(shape, begun.shape)
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     tokenizer = load_tokenizer(config.target)
     data = prepare(config, tokenizer, facts.vocab_size, progress)
-    shape = with_tokens(shape, tokenizer, data.uses_token, inherited=config.drafter.init_from is not None)
+    shape = with_tokens(shape, tokenizer, data.uses_token, inherited=bool(config.drafter.init_from or begun))
     config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
 
     epochs = config.train.epochs or (None if config.train.max_steps else _EPOCHS)

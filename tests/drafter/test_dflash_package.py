@@ -3,6 +3,8 @@
 Speculative decoding gives the same text whatever is drafted, so these compare the drafts.
 """
 
+import json
+import random
 import re
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,14 +13,21 @@ import pytest
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from ds_dflash.drafter.export.served_files import load_drafter
+from ds_dflash import cli, fit
+from ds_dflash.config.load import load_config
+from ds_dflash.drafter.export.served_config import from_config, to_config
+from ds_dflash.drafter.export.served_files import load_drafter, read_weights
+from ds_dflash.drafter.rotary import Rotary
 from ds_dflash.evaluation.decode import speculate
+from ds_dflash.training.setup import resolve
 from tests.exports import (
     PROMPT,
     VARIANTS,
     export,
     make_drafter,
+    make_shape,
     propose,
     random_features,
     scramble,
@@ -65,7 +74,9 @@ def assert_same_drafts(drafter, peer, target):
         ("llama", "dflash", {"rope_parameters": YARN}),
         ("qwen3", "dflash", WINDOW),
         ("qwen3", "dflash", {**WINDOW, "sliding_layers": (1,)}),
+        ("qwen3", "dflash", {"attention_bias": True}),
         ("qwen3", "dflash2", {}),
+        ("qwen3", "dflash2", {"attention_bias": True}),
         ("qwen3", "dflash2", {**WINDOW, "conv_kernel_size": 3}),
         ("qwen3", "dflash2", {"logit_multiplier": 0.5, "logit_softcap": 1.5}),
         ("gemma3_text", "dflash", {"embedding_scale": 32**0.5}),
@@ -139,3 +150,47 @@ def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_
     ours = speculate(target_model(family), drafter, prompt[0].tolist(), 10)
     assert [to_stop(one.draft) for one in ours.rounds] == [to_stop(one) for one in theirs[1 : 1 + len(ours.rounds)]]
     assert ours.tokens == names["output"][0, prompt.shape[1] :][:10].tolist()
+
+
+def test_every_spelling_of_scaled_rope_gives_the_packages_angles():
+    rng, positions = random.Random(0), torch.arange(0, 1024, 37)
+    kinds = {
+        "linear": {},
+        "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        "yarn": {"beta_fast": 8.0, "truncate": False, "attention_factor": 1.1, "mscale": 0.7, "mscale_all_dim": 1.0},
+    }
+    for _ in range(60):
+        kind, config = rng.choice(list(kinds)), to_config(make_shape(), "float32")
+        rope = {key: value for key, value in kinds[kind].items() if kind == "llama3" or rng.random() < 0.5}
+        rope |= {rng.choice(["type", "rope_type"]): kind, "factor": 4.0, "original_max_position_embeddings": 256}
+        rope |= rng.choice([{}, {"rope_theta": 77.0}])
+        config |= rng.choice([{}, {"rope_parameters": None}]) | {rng.choice(["rope_scaling", "rope_parameters"]): rope}
+        config |= rng.choice([{}, {"original_max_position_embeddings": 64}])
+        ours = Rotary(from_config(config))(positions)
+        theirs = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config))(torch.zeros(1), positions[None])
+        torch.testing.assert_close(ours, tuple(each[0, :, :6] for each in theirs), msg=str(config))
+
+
+def test_yarn_and_biases_survive_a_warm_start_its_checkpoint_and_its_export(target_model, run_config, tmp_path):
+    source, run = tmp_path / "published", tmp_path / "run"
+    config = Qwen3Config.from_dict(to_config(make_shape(attention_bias=True), "float32"))
+    scramble(DFlashDraftModel(config)).save_pretrained(source)
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    stored = json.loads((source / "config.json").read_text()) | {"rope_theta": 321.0, "rope_scaling": scaling}
+    (source / "config.json").write_text(json.dumps(stored))
+    assert_same_drafts(load_drafter(source), DFlashDraftModel.from_pretrained(source), target_model())
+
+    settings = [f"output_dir={run}", "train.max_steps=1", "train.lr=0.001", f"drafter={{init_from: {source}}}"]
+    fit(load_config(run_config, settings))
+    assert cli.main(["export", str(run / "checkpoints/step-1"), "--out", str(tmp_path / "again")]) == 0
+    trained = load_drafter(tmp_path / "again")
+    assert (trained.shape.rope_parameters, trained.shape.attention_bias) == (YARN, True)
+    before = read_weights(str(source))
+    for name in ("q_proj", "kv_proj", "o_proj"):
+        bias = f"layers.0.{name}.bias"
+        assert 0 < (trained.state_dict()[bias] - before[bias]).abs().max() < 0.002
+    assert_same_drafts(trained, DFlashDraftModel.from_pretrained(run / "drafter"), target_model())
+
+    # A resumed run may drop ``init_from``, and no config key holds these.
+    resumed = resolve(load_config(run / "config.yaml", ["drafter.init_from=null", f"output_dir={run}"]), [0]).shape
+    assert (resumed.rope_parameters, resumed.attention_bias, resumed.mask_token_id) == (YARN, True, 280)

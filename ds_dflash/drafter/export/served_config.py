@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ds_dflash.config.models import VARIANTS
+from ds_dflash.drafter.rotary import Rotary
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
@@ -26,11 +27,16 @@ _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _FIXED = [
     ("silu", ["hidden_act"]),
     ("vanilla", ["markov_head_type"]),
-    (False, ["attention_bias", "mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias", "use_gemma_norm"]),
-    (True, ["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state"]),
-    (1, ["attention_value_scale", "partial_rotary_factor", "logit_scale"]),
-    (None, ["mrope_section", "dspark_draft_topk", "quantization_config"]),
+    ("shared", ["context_kv"]),
+    ("none", ["layer_fusion_tap_norm"]),
+    (False, ["mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias", "use_gemma_norm"]),
+    (False, ["use_hc", "mtp_t1_residual", "use_fope"]),
+    (True, ["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "apply_yarn_scaling"]),
+    (1, ["attention_value_scale", "partial_rotary_factor", "logit_scale", "extrapolation_factor", "attn_factor"]),
+    (None, ["mrope_section", "dspark_draft_topk", "quantization_config", "layer_fusion"]),
 ]
+# The keys that name the tapped layers, each with the number that it gives to the first layer's output.
+_TAP_KEYS = {"target_layer_ids": 0, "dspark_target_layer_ids": 0, "layer_ids": 0, "eagle_aux_hidden_state_layer_ids": 1}
 
 
 def to_config(shape: DrafterShape, dtype: str) -> Config:
@@ -54,7 +60,7 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         "num_key_value_heads": shape.num_kv_heads,
         "head_dim": shape.head_dim,
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": shape.attention_bias,
         "attention_dropout": 0.0,
         "rms_norm_eps": shape.rms_norm_eps,
         "tie_word_embeddings": False,
@@ -111,7 +117,7 @@ def _from_standard(config: Config) -> tuple[str, Config]:
     variant = next((each for name in names for each in VARIANTS if name in variant_class(each).architectures), None)
     if variant is None:
         raise UserError(f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}")
-    keys = _given(config, config.get("dflash_config"), config.get("dspark_config"))
+    keys = _given(config, config.get("eagle_config"), config.get("dflash_config"), config.get("dspark_config"))
     if keys.get("projector_type", variant) != variant:
         raise UserError(f"projector_type = {keys['projector_type']!r} is not supported")
     return variant, keys
@@ -134,15 +140,17 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
 
 def _shape(variant: str, keys: Config) -> DrafterShape:
     rope = _rope(keys)
-    for only, names in _FIXED:
-        for key in names:
-            if (value := rope.pop(key, keys.get(key, only))) != only:
-                raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
-    if keys.get("target_hidden_size", keys["hidden_size"]) != keys["hidden_size"]:
-        raise UserError("a target_hidden_size other than hidden_size is not supported")
     layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
     sliding = _sliding_layers(keys)
     implied_head_dim = 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
+    head_dim = keys.get("head_dim", implied_head_dim)
+    for only, names in [*_FIXED, (head_dim, ["rope_dim"]), (keys["hidden_size"], ["target_hidden_size"])]:
+        for key in names:
+            for value in (rope.pop(key, only), keys.get(key, only)):
+                if value != only:
+                    raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
+    if modes := set(keys.get("attention_modes") or [keys.get("attention_mode", "gqa")]) - {"gqa", "mha"}:
+        raise UserError(f"attention_mode = {modes.pop()!r} is not supported: only gqa and mha are")
     causal = keys.get("is_causal", keys.get("causal"))
     return DrafterShape(
         variant=variant,
@@ -150,12 +158,13 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         **{key: keys[key] for key in variant_class(variant).default_sizes},
         **{key: _first(keys.get(key)) for key in _TOKEN_KEYS},
         num_kv_heads=keys.get("num_key_value_heads") or heads,
-        head_dim=keys.get("head_dim", implied_head_dim),
+        head_dim=head_dim,
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
-        target_layer_ids=tuple(keys.get("target_layer_ids") or _implied_layer_ids(keys["num_target_layers"], layers)),
+        target_layer_ids=_named_layer_ids(keys) or tuple(_implied_layer_ids(keys["num_target_layers"], layers)),
         num_target_layers=keys.get("num_target_layers"),
         rms_norm_eps=keys.get("rms_norm_eps", 1e-6),
+        attention_bias=keys.get("attention_bias", False),
         rope_parameters=rope,
         embedding_scale=keys.get("input_embedding_scale", 1.0),
         logit_multiplier=keys.get("output_multiplier", 1.0),
@@ -172,12 +181,17 @@ def _first(token: Any) -> Any:
 
 
 def _rope(keys: Config) -> Config:
-    rope = _given(keys.get("rope_parameters"), keys.get("rope_scaling"))
+    """As transformers reads it for every engine: ``rope_scaling`` takes the place of ``rope_parameters``, whole."""
+    rope = _given(keys.get("rope_scaling") or keys.get("rope_parameters"))
     if by_type := [rope[kind] for kind in (_FULL, _SLIDING) if kind in rope]:
         if by_type[0] != by_type[-1]:
             raise UserError("rope_parameters that differ by layer type are not supported")
         rope = _given(by_type[0])
-    rope.setdefault("rope_type", rope.pop("type", "default"))
+    kind = rope.pop("type", rope.get("rope_type", "default"))
+    if rope.setdefault("rope_type", kind) != kind:
+        raise UserError(f"its RoPE has type = {kind!r} but rope_type = {rope['rope_type']!r}; remove the wrong one")
+    if kind in ("yarn", "llama3") and "original_max_position_embeddings" in keys:
+        rope["original_max_position_embeddings"] = keys["original_max_position_embeddings"]
     # No default: a base that falls back to 10,000 gives a drafter that loads and is never accepted.
     rope["rope_theta"] = rope.get("rope_theta") or keys["rope_theta"]
     if not isinstance(rope["rope_theta"], int | float) or rope["rope_theta"] <= 0:
@@ -200,6 +214,13 @@ def _sliding_layers(keys: Config) -> tuple[int, ...]:
     return sliding
 
 
+def _named_layer_ids(keys: Config) -> tuple[int, ...]:
+    named = {key: tuple(index - first for index in keys[key]) for key, first in _TAP_KEYS.items() if keys.get(key)}
+    if len(set(named.values())) > 1:
+        raise UserError(f"{' and '.join(named)} name different layers of the target, and engines differ in which wins")
+    return next(iter(named.values()), ())
+
+
 def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
     """The first published drafters name no layers. Engines then tap one for each drafter layer, evenly spaced."""
     if layers == 1:
@@ -218,4 +239,5 @@ def _checked(shape: DrafterShape) -> DrafterShape:
     ids = list(shape.target_layer_ids)
     if ids[0] < 0 or ids != sorted(set(ids)):
         raise UserError(f"it taps target layers {ids}; only ascending outputs of decoder layers are supported")
+    Rotary(shape)
     return shape

@@ -25,7 +25,7 @@ def _served_names(name: str) -> list[str]:
     path = name.split(".")
     if path[0] != "layers" or path[2] not in _PARTS:
         return [name]
-    return [f"layers.{path[1]}.{part}.weight" for part in _PARTS[path[2]]]
+    return [f"layers.{path[1]}.{part}.{path[3]}" for part in _PARTS[path[2]]]
 
 
 def to_served(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

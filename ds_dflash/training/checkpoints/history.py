@@ -76,12 +76,16 @@ class Checkpoints:
             raise UserError(f"{' '.join(damaged.values())} No checkpoint is whole; move them away to start afresh.")
         return 0
 
-    def saved_setting(self, key: str) -> Any:
-        """Its value in the newest readable manifest, if there is one."""
+    def newest(self) -> Manifest | None:
+        """The newest readable manifest, if there is one."""
         for step in reversed(self.steps()):
             with contextlib.suppress(Damaged):
-                return read_manifest(self.path(step)).settings[key]
+                return read_manifest(self.path(step))
         return None
+
+    def saved_setting(self, key: str) -> Any:
+        """Its value in the ``newest`` manifest."""
+        return manifest.settings[key] if (manifest := self.newest()) else None
 
     def score(self, step: int) -> float | None:
         """Its accepted length on held-out data, if it has been evaluated."""
