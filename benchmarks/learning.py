@@ -21,7 +21,8 @@ from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.evaluation.measure import accepted_length
 from ds_dflash.pipeline.device import pick_device
-from ds_dflash.target.causal_lm import load_whole, stop_token_ids
+from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 
 _NEW_TOKENS = 96

@@ -31,6 +31,11 @@ _RESERVED_ARGS = {
 def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
     if reserved := sorted(_RESERVED_ARGS & value.keys()):
         raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
+    for key, given in value.items():
+        if given is None and not key.isidentifier():
+            raise ValueError(f"{key!r:.60} is one key with no value; write 'name: value', with a space after the colon")
+        if given is None:
+            raise ValueError(f"{key!r:.60} has no value; give it one, or remove it")
     return value
 
 

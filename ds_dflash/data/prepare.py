@@ -15,11 +15,13 @@ from filelock import FileLock
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.sources import resolve
+from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.source_report import format_note
 from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.disk import publish, write_whole
 from ds_dflash.errors import UserError, explained
 
@@ -48,7 +50,12 @@ class Prepared:
 
 def prepare(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None) -> Prepared:
     """Open the run's rows, building them first if the cache lacks them. Many processes may call it at once."""
-    data = config.data
+    notes = check_template_args(tokenizer, config.data)
+    prepared = _open_or_build(config.data, tokenizer, vocab_size, progress)
+    return dataclasses.replace(prepared, notes=notes + prepared.notes)
+
+
+def _open_or_build(data: DataConfig, tokenizer: Any, vocab_size: int, progress: Progress | None) -> Prepared:
     inputs = [
         Input(source.path, resolve(source.path), data.columns if source.columns is None else source.columns)
         for source in data.sources
@@ -95,6 +102,9 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
         "tokenizer": [backend.to_str() if backend else tokenizer_id(tokenizer), tokenizer.special_tokens_map, sample],
         "vocab_size": vocab_size,
     }
+    if THOUGHT_CLOSING in str(described["template"]):
+        # Entries without this lack Gemma 4's thoughts. A new version would cost all other stopped runs their entries.
+        described["thoughts"] = True
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
 
 

@@ -16,6 +16,7 @@ import torch
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.engine import Request
 from ds_dflash.decoding.sampling import Sampling
@@ -26,11 +27,13 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
+from ds_dflash.generation.replies import Replies
 from ds_dflash.kernels.precision import DTYPES, check_has_precision
 from ds_dflash.pipeline.device import pick_device
 from ds_dflash.reporting.terminal import Terminal
-from ds_dflash.target.causal_lm import load_whole, stop_token_ids
+from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.facts import read_config
+from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 from ds_dflash.training.checkpoints.to_drafter import export
@@ -96,6 +99,7 @@ class _Assessment:
         if (longest := text.max_position_embeddings - options.max_new_tokens) < 1:
             raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
         data = DataConfig(train=options.prompts[0], **options.model_dump(include=set(DataConfig.model_fields)))
+        self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
         self._model = load_whole(target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8")
@@ -103,7 +107,9 @@ class _Assessment:
     def reports(self) -> Iterator[Report]:
         options, model = self._options, self._model
         lengths: Sequence[int | None] = options.draft_tokens or (None,)
-        shared = options.max_new_tokens, stop_token_ids(model, self._tokenizer), self._sampling, options.seed
+        listed = stop_token_ids(model, self._tokenizer)
+        on_template = [*self._notes, *self._replies.stop_notes(listed)]
+        shared = options.max_new_tokens, self._replies.stop_ids(listed), self._sampling, options.seed
         engine: dict[str, Any] = {"backend": "none"} if options.no_compile else {}
         comparisons = {
             source: Comparison(model, found.ids, *shared, found.categories, engine)
@@ -124,6 +130,7 @@ class _Assessment:
                     self._terminal.say(f"Timing drafts of {named['draft_tokens']}, {batch_size} at a time.")
                     report = comparison.report(drafter, drafted, batch_size)
                     notes = [*report.notes, *self._sets[source].notes, *_scale_notes(drafter.shape, model)]
+                    notes += on_template
                     yield replace(report, notes=notes, settings=named | {"batch_size": batch_size} | self._settings())
 
     def _settings(self) -> dict[str, Any]:

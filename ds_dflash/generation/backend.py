@@ -1,14 +1,17 @@
 """What passes between the conversations and whichever back end answers them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING, THOUGHT_OPENING
 
-# The tags before and after the reasoning, in the styles of Qwen and DeepSeek, of Mistral, and of gpt-oss.
+# The tags before and after the reasoning, in the styles of Qwen and DeepSeek, Mistral, Gemma 4 and gpt-oss.
 _REASONING_TAGS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
+    (THOUGHT_OPENING.strip(), THOUGHT_CLOSING),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
 )
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
@@ -50,9 +53,9 @@ class Backend(Protocol):
         """Work for a moment, and return what has been settled, if anything."""
 
 
-def assistant_message(text: str, prompt_end: str) -> Message:
+def assistant_message(text: str, prompt_end: str, more_tags: Iterable[tuple[str, str]] = ()) -> Message:
     """Split a decoded response into reasoning and content, as a server would, for the template of the next turn."""
-    for opening, closing in _REASONING_TAGS:
+    for opening, closing in (*_REASONING_TAGS, *more_tags):
         # Some templates open the reasoning themselves, at the end of the prompt.
         if text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening):
             reasoning, _, content = text.lstrip().removeprefix(opening).partition(closing)

@@ -12,6 +12,7 @@ from ds_dflash.data.conversations.conversation import BadRow, Conversation, Mess
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
 from ds_dflash.generation.journal import Entry
+from ds_dflash.generation.replies import Replies
 
 _REPLACED_ROLES = ("assistant", "tool")
 
@@ -22,6 +23,7 @@ class _Dialogue:
     ahead: deque[Message]
     written: list[Message] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    prompt_ids: list[int] = field(default_factory=list)
 
 
 class Turns:
@@ -29,7 +31,7 @@ class Turns:
 
     def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int) -> None:
         self.config, self.tokenizer, self.context_tokens = config, tokenizer, context_tokens
-        self.tokenizer_id = tokenizer_id(tokenizer)
+        self.tokenizer_id, self.replies = tokenizer_id(tokenizer), Replies(tokenizer, config.data)
 
     def answer(
         self,
@@ -57,7 +59,7 @@ class Turns:
                 if isinstance(answer, Refusal):
                     yield self._entry(index, active.pop(index), answer.reason)
                 else:
-                    _record(active[index], answer)
+                    _record(active[index], self.replies.tidied(answer, active[index].prompt_ids))
                     yield from self._go_on(index, active, backend)
             tick()
 
@@ -82,6 +84,7 @@ class Turns:
                 name = f"{index} {len(dialogue.written)}"
                 question = self.question(list(dialogue.written), dialogue.source.tools, name)
                 if isinstance(question, Question):
+                    dialogue.prompt_ids = question.prompt_ids
                     backend.submit(index, question)
                     return
                 problem = question.reason

@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from ds_dflash.config.generation import GenerateConfig
@@ -20,10 +21,10 @@ _TEMPORARY = (408, 409, 429)
 
 
 class EndpointBackend:
-    """Sends each question to `/chat/completions`, `concurrency` at a time."""
+    """Sends each question to `/chat/completions`, `concurrency` at a time, asking it to stop at `stop_ids` too."""
 
-    def __init__(self, config: RunConfig, concurrency: int) -> None:
-        self._config, self._settings = config, config.generate
+    def __init__(self, config: RunConfig, concurrency: int, stop_ids: Collection[int] = ()) -> None:
+        self._config, self._settings, self._stop_ids = config, config.generate, sorted(stop_ids)
         self._url = f"{self._settings.endpoint}/chat/completions"
         self._key = _read_key(self._settings.api_key_env)
         self._client = _client(self._settings, self._key)
@@ -94,6 +95,7 @@ class EndpointBackend:
             "top_k": (self._settings.top_k or -1) if self._settings.temperature else None,
             "seed": question.seed,
             "chat_template_kwargs": dict(self._config.data.template_args) or None,
+            "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
             **self._settings.extra_body,
         }

@@ -15,6 +15,7 @@ from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRow
 from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError, explained
@@ -27,8 +28,9 @@ from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
-from ds_dflash.target.causal_lm import load_whole, stop_token_ids
+from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.facts import read_config
+from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
 
@@ -43,6 +45,8 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
     turns = Turns(config, load_tokenizer(config.target), _context_tokens(config))
+    for note in check_template_args(turns.tokenizer, config.data):
+        terminal.say(f"warning: {note}")
     total, digest = _survey(prompts, config)
     journal = Journal(out, _settings(turns) | {"--prompts": f"{total} rows with hash {digest}"}, total)
     with explained(f"--out: cannot write beside {out}", OSError, remedy="Choose another folder."):
@@ -138,8 +142,15 @@ def _precision(config: RunConfig) -> Precision:
     return "bf16" if config.target_precision == "fp8" else config.target_precision
 
 
+def _stop_ids(turns: Turns, terminal: Terminal, listed: frozenset[int]) -> frozenset[int]:
+    for note in turns.replies.stop_notes(listed):
+        terminal.say(f"warning: {note}")
+    return turns.replies.stop_ids(listed)
+
+
 def _connect(turns: Turns, terminal: Terminal, batch_size: int) -> Backend:
-    backend, settings = EndpointBackend(turns.config, batch_size), turns.config.generate
+    listed, settings = listed_stop_ids(turns.config.target, turns.tokenizer), turns.config.generate
+    backend = EndpointBackend(turns.config, batch_size, _stop_ids(turns, terminal, listed) - listed)
     trial = turns.question([{"role": "user", "content": "Hi"}], None, "trial")
     if isinstance(trial, Refusal):
         raise UserError(f"Not even the prompt 'Hi' can be answered: {trial.reason}.")
@@ -160,7 +171,7 @@ def _load(turns: Turns, terminal: Terminal, launch: Launch) -> tuple[Backend, in
         terminal.say("warning: target.precision is fp8, but this device has no FP8 units, so generate decodes in bf16.")
     terminal.say(f"Loading the target on {device.type} in {precision}.")
     model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
-    stop_ids, on_gpu = stop_token_ids(model, turns.tokenizer), device.type == "cuda"
+    stop_ids, on_gpu = _stop_ids(turns, terminal, stop_token_ids(model, turns.tokenizer)), device.type == "cuda"
     engine = Engine(
         model,
         batch_size=settings.batch_size,
@@ -175,7 +186,7 @@ def _load(turns: Turns, terminal: Terminal, launch: Launch) -> tuple[Backend, in
         terminal.say(f"warning: {note}")
     room = f"up to {engine.batch_size} at a time in a cache of {engine.cache_tokens:,} tokens"
     terminal.say(f"Generating on {device.type} in {precision}, {room}, {_sampling_in_words(settings)}.")
-    return LocalBackend(engine, turns.tokenizer, stop_ids), engine.batch_size
+    return LocalBackend(engine, turns.replies, stop_ids), engine.batch_size
 
 
 def _own_device(config: RunConfig, launch: Launch) -> torch.device:

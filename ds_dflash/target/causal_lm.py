@@ -47,10 +47,3 @@ def require_room(target: TargetConfig, weight_bytes: int, free_bytes: int) -> No
             "To generate, serve the target on several GPUs and put its OpenAI-compatible URL in generate.endpoint.\n"
             "To evaluate, read the serving engine's own acceptance metrics, or the trainer's eval/accepted_length."
         )
-
-
-def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
-    """The ids that end a response: the generation config's and the tokenizer's end-of-sequence tokens."""
-    listed = model.generation_config.eos_token_id
-    found = [*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id]
-    return frozenset(token for token in found if token is not None)

@@ -1,5 +1,6 @@
 """From the ``drafter`` and ``loss`` sections, with their gaps, to the drafter that will be trained."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from ds_dflash.target.facts import TargetFacts
 _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers")
 _NOT_INHERITED = {"num_target_layers", "embedding_scale", "causal_layers", "logit_multiplier", "logit_softcap"}
 _INHERITED_WITHOUT_A_KEY = {"rope_parameters", "max_positions", "rms_norm_eps", "attention_bias"}
+_PLACEHOLDER = re.compile(r"(reserved|unused|dummy|place.?holder)\D*\d+\W*$", re.IGNORECASE)
 UNCHOSEN = -1
 """The mask token of a shape, until the data has been read."""
 
@@ -46,24 +48,36 @@ def as_begun(shape: DrafterShape, saved: DrafterShape) -> DrafterShape:
     return shape.model_copy(update=kept)
 
 
-def with_tokens(shape: DrafterShape, tokenizer: Any, in_data: Callable[[int], bool], inherited: bool) -> DrafterShape:
-    """Add the tokenizer's special ids, and choose or check the mask token."""
+def with_tokens(
+    shape: DrafterShape, tokenizer: Any, in_data: Callable[[int], bool], inherited: bool, template: object = None
+) -> DrafterShape:
+    """Add the tokenizer's special ids, and choose or check the mask token. ``template`` is the one to serve with."""
     special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     taken, mask = {*special.values(), tokenizer.unk_token_id}, shape.mask_token_id
     if mask == UNCHOSEN:
-        template, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder
-        spare = [index for index, token in added.items() if token.special and token.content not in template]
-        options = [tokenizer.mask_token_id, *range(len(tokenizer), shape.vocab_size), *sorted(spare, reverse=True)]
-        free = (id_ for id_ in options if id_ not in (None, *taken) and id_ < shape.vocab_size and not in_data(id_))
+        options = _mask_options(tokenizer, shape.vocab_size, f"{tokenizer.chat_template} {template}")
+        free = (id_ for id_ in options if id_ not in taken and id_ < shape.vocab_size and not in_data(id_))
         if (mask := next(free, UNCHOSEN)) == UNCHOSEN:
             raise UserError(
-                "drafter.mask_token_id: the target's embedding has no spare row and no unused special token. "
-                "Set it to a token that your text never holds."
+                "drafter.mask_token_id: the target's embedding has no spare row and no unused special token, other "
+                "than tokens that were added for some use. Set it to a token that served text never holds."
             )
     elif not inherited and (mask in taken or in_data(mask)):
         use = "is the tokenizer's BOS, EOS, padding or unknown token" if mask in taken else "occurs in the data"
         raise UserError(f"drafter.mask_token_id: token {mask} {use}. Remove the key to have an unused one chosen.")
     return shape.model_copy(update=special | {"mask_token_id": mask})
+
+
+def _mask_options(tokenizer: Any, rows: int, templates: str) -> Iterator[int]:
+    """Best first. That the data lacks a token does not show that served text will, if it was added for a purpose."""
+    added = tokenizer.added_tokens_decoder
+    idle = {id_: token.content for id_, token in added.items() if token.special and token.content not in templates}
+    if tokenizer.mask_token_id in idle:
+        yield tokenizer.mask_token_id
+    yield from range(max(tokenizer.get_vocab().values()) + 1, rows)
+    yield from (id_ for id_ in sorted(idle, reverse=True) if _PLACEHOLDER.search(idle[id_]))
+    # These were made with the vocabulary itself. All that is added later comes after it.
+    yield from (id_ for id_ in sorted(idle, reverse=True) if id_ < tokenizer.vocab_size)
 
 
 def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:

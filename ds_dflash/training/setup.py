@@ -12,6 +12,7 @@ from ds_dflash.config.models import DrafterConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.build import Progress
+from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.order import row_index
 from ds_dflash.data.rows.row import Row
 from ds_dflash.drafter.export.served_files import check_export_folder
@@ -110,12 +111,15 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
 
     facts = read_facts(config.target)
     shape = resolve_shape(config, facts)
-    if begun := Checkpoints(config.output_dir).newest():
+    inherited = config.drafter.init_from is not None
+    # Another target's checkpoint is refused later, by name.
+    if (begun := Checkpoints(config.output_dir).newest()) and begun.shape.vocab_size == shape.vocab_size:
         shape = as_begun(shape, begun.shape)
+        inherited |= shape.mask_token_id == begun.shape.mask_token_id
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     tokenizer = load_tokenizer(config.target)
     data = prepare(config, tokenizer, facts.vocab_size, progress)
-    shape = with_tokens(shape, tokenizer, data.uses_token, inherited=bool(config.drafter.init_from or begun))
+    shape = with_tokens(shape, tokenizer, data.uses_token, inherited, Template(tokenizer, config.data).source)
     config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
 
     epochs = config.train.epochs or (None if config.train.max_steps else _EPOCHS)

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ds_dflash.config.load import validate_config
 from ds_dflash.data.conversations.conversation import BadRow
 from ds_dflash.data.conversations.read import read_conversations
 from tests import tiny
+from tests.scripted import alone
 
 # Importing trl takes seconds, and only its files are needed.
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -67,3 +69,18 @@ def template_tokenizer(name, eos="</s>"):
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": eos})
     tokenizer.add_tokens(sorted(set(CONTROL.findall(tokenizer.chat_template))))
     return tokenizer
+
+
+def end_turns_with_own_token(target, model, folder, question):
+    """A copy of a tiny target whose template ends answers with a token that it writes, and its answer up to there."""
+    tokenizer = tiny.byte_tokenizer()
+    ids = alone(model, tokenizer.apply_chat_template([user(question)], add_generation_prompt=True)["input_ids"], 20)
+    letters = tokenizer.convert_ids_to_tokens(ids)
+    # An added token must not change how the prompt is read.
+    at = next(at for at, letter in enumerate(letters) if at > 1 and letter and not letter.isascii() and ids[at] < 188)
+    assert ids.index(ids[at]) == at < len(ids) - 1
+    tokenizer.add_special_tokens({"additional_special_tokens": [letters[at]]})
+    closing = "{{ '" + letters[at] + "' if m.role == 'assistant' else '<|end|>' }}"
+    tokenizer.chat_template = tiny.TEMPLATE.replace("<|end|>", closing)
+    tokenizer.save_pretrained(shutil.copytree(target, folder))
+    return folder, ids[: at + 1]

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_dflash.data.conversations.layouts import to_conversation
+from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.errors import UserError
@@ -144,6 +145,42 @@ def test_thinking_on_and_off(name, thinking, expected):
 def test_only_a_rewritten_turn_starts_a_segment(name, segments):
     row = {"messages": [user("Q"), thought(0), user("Q"), thought(1)]}
     assert len(tokenise(template_tokenizer(name), row).segments) == segments
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5", "gemma4_v6", "gemma4_v10"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_gemma_4s_thought_is_supervised_inline_or_from_a_field_if_thinking_is_on(name, thinking):
+    tokenizer, args = template_tokenizer(name), {"enable_thinking": thinking}
+    why = "<|channel>thought\nKeys hang by the door.\n<channel|>"
+    answers = [assistant(f"{why}On the hook."), assistant("On the hook.", reasoning_content="Keys hang by the door.")]
+    messages = [user("Where are the keys?"), answers[0], user("And the spare ones?"), answers[1]]
+    result = tokenise(tokenizer, {"messages": messages}, template_args=args)
+    expected = f"{why * thinking}On the hook.<turn|>"
+    assert trained(tokenizer, result) == [(prompt, expected) for prompt in served(tokenizer, messages, **args)]
+    assert result.dropped_reasoning == (not thinking)
+
+
+@pytest.mark.parametrize(("content", "expected"), [("Rain.", "<channel|>Rain."), ("Wet.<channel|>Rain.", None)])
+def test_a_thought_that_gemma_4s_prompt_opens_after_a_tool_result_is_closed(content, expected):
+    tokenizer = template_tokenizer("gemma4_v5")
+    row = {"messages": [user("Q"), assistant("", tool_calls=[CALL]), RESULT, assistant(content)], "tools": TOOLS}
+    prompt, answer = trained(tokenizer, tokenise(tokenizer, row, template_args={"enable_thinking": True}))[-1]
+    assert tokenizer.decode(prompt).endswith("<|channel>thought\n")
+    assert answer == f"{expected or content}<turn|>"
+
+
+def test_gemma_4s_rows_are_not_taken_from_a_cache_that_lacks_its_thoughts(chats, monkeypatch):
+    tokenizer = template_tokenizer("gemma4_v5")
+    now = prepare(run_config(chats), tokenizer, len(tokenizer)).folder
+    monkeypatch.setattr("ds_dflash.data.prepare.THOUGHT_CLOSING", "unknown to the first release")
+    assert prepare(run_config(chats), tokenizer, len(tokenizer)).folder != now
+
+
+def test_generated_ids_that_run_past_the_templates_end_of_turn_are_cut_there():
+    tokenizer = template_tokenizer("qwen2_5")
+    ids = tokenizer.encode("Yes<|im_end|>\n<|im_start|>user\nMore</s>")
+    result = tokenise(tokenizer, {"messages": [user("Q"), assistant("Yes", token_ids=ids)]})
+    assert [text for _, text in trained(tokenizer, result)] == ["Yes<|im_end|>"]
 
 
 def test_a_real_tokenizer_gives_the_templates_own_ids():

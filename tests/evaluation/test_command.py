@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from ds_dflash.cli import main
 from ds_dflash.evaluation import assessment as job
 from tests import tiny
+from tests.data.helpers import end_turns_with_own_token
 from tests.exports import export, make_drafter
 from tests.faults import mlflow_run
 
@@ -78,6 +79,16 @@ def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, 
     assert "Accepted length" in out
     assert "Rows skipped: 2" in out
     assert "[red]rows.jsonl, line 1" in out
+
+
+def test_the_templates_end_of_turn_ends_a_response_and_its_arguments_are_checked(
+    run, tiny_target, target_model, tmp_path
+):
+    folder, ids = end_turns_with_own_token(tiny_target(), target_model(), tmp_path / "target", "hello")
+    flags = ["--target", folder, "--prompts", write_rows(tmp_path / "rows.jsonl", {"prompt": "hello"}), "--json"]
+    report = json.loads(run(*flags, "--max-new-tokens", 20, "--template-args", '{"mood": "calm"}')[1])
+    assert report["tokens"] == len(ids)
+    assert "does not list as an EOS" in str(report["notes"]) and "does not read 'mood'" in str(report["notes"])
 
 
 def test_plain_text_is_pointed_out(run, tmp_path):

@@ -20,6 +20,7 @@ from ds_dflash.generation.responses import _own_device
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny
+from tests.data.helpers import end_turns_with_own_token
 from tests.generation.conftest import chat
 from tests.scripted import alone
 
@@ -106,6 +107,23 @@ def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, tiny_target, tmp_
     answer, end = job.rows()[0]["messages"][1], ids.index(ids[4])
     tokenizer = load_tokenizer(load_config(job.config, ["data.train=unused"]).target)
     assert (answer["token_ids"], answer["content"]) == (ids[: end + 1], tokenizer.decode(ids[:end]))
+
+
+def test_the_templates_end_of_turn_ends_a_response_though_it_is_no_eos(
+    job, tiny_target, target_model, tmp_path, capsys
+):
+    folder, ids = end_turns_with_own_token(tiny_target(), target_model(), tmp_path / "target", "hello")
+    job.write(chat("hello"))
+    assert job.run(f"target.model={folder}", "generate.max_new_tokens=20") == 0
+    answer, shown = job.rows()[0]["messages"][1], capsys.readouterr()
+    assert (answer["token_ids"], answer["content"]) == (ids, tiny.byte_tokenizer().decode(ids[:-1]))
+    assert "does not list as an EOS" in shown.err and "Responses cut" not in shown.out
+
+
+def test_a_mistake_in_the_templates_arguments_stops_it(job, capsys):
+    template = "data.chat_template='{{ enable_thinking }}" + tiny.TEMPLATE + "'"
+    assert job.run(template, "data.template_args={enable_thinkng: false}") == 2
+    assert "did you mean 'enable_thinking'" in capsys.readouterr().err
 
 
 def test_bad_rows_are_skipped_counted_and_located(job, capsys):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ import pytest
 from ds_dflash.config.load import load_config
 from ds_dflash.generation.backend import Answer, Question
 from ds_dflash.generation.endpoint import EndpointBackend
+from tests.data.helpers import template_tokenizer
 from tests.generation.conftest import chat
 from tests.jobs import REPOSITORY
 
@@ -95,6 +97,24 @@ def test_it_says_when_ids_are_not_exact(job, server, capsys, reply):
     assert not any("token_ids" in row["messages"][1] for row in job.rows())
     output = capsys.readouterr()
     assert "no token ids" in output.err and "tokenised again: 7" in output.out
+
+
+@pytest.mark.parametrize(("listed", "with_ids"), [(False, True), (False, False), (True, True)])
+def test_a_server_is_told_an_unlisted_end_of_turn_and_cut_if_it_writes_past(job, server, tiny_target, listed, with_ids):
+    tokenizer, folder = template_tokenizer("qwen2_5"), shutil.copytree(tiny_target(), job.out.parent / "target")
+    tokenizer.save_pretrained(folder)
+    end, text = tokenizer.convert_tokens_to_ids("<|im_end|>"), "Yes<|im_end|>\n<|im_start|>user\nMore"
+    (folder / "generation_config.json").unlink()
+    if listed:
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [257, end]}))
+    choice = {"message": {"content": text}, "finish_reason": "length", "token_ids": tokenizer.encode(text) * with_ids}
+    server.reply = lambda body: (200, {"choices": [choice]})
+    job.write(chat("a", "b"))
+    assert job.run(*server.settings, f"target.model={folder}") == 0
+    body, answer = server.requests[-1][2], job.rows()[0]["messages"][1]
+    assert body.get("stop_token_ids") == (None if listed else [end])
+    assert body["messages"][1] == {"role": "assistant", "content": "Yes"}
+    assert answer.get("token_ids") == (tokenizer.encode("Yes<|im_end|>") if with_ids else None)
 
 
 def test_without_ids_the_rate_comes_from_the_servers_count(job, server, monkeypatch, capsys):

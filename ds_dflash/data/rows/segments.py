@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.rows.answer_form import read_answer_form
 from ds_dflash.data.rows.answer_text import Answers, UnshownCall
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
 from ds_dflash.errors import UserError
@@ -61,6 +63,7 @@ class Segmenter:
         self._max_chars = _CHARS_PER_TOKEN * config.row_tokens
         self._template = Template(tokenizer, config)
         self._answers = Answers(self._template, tokenizer)
+        self._form = cache(lambda: read_answer_form(tokenizer, config))
         self._tokenizer_id = tokenizer_id(tokenizer)
 
     def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
@@ -131,7 +134,7 @@ class Segmenter:
                 result.truncated = True
                 return
             if "token_ids" in message:
-                result.turns.append((prompt, message["token_ids"]))
+                result.turns.append((prompt, self._form().turn(message["token_ids"])))
                 continue
             try:
                 text, dropped = self._answers.text(history, message, row.tools, prompt)

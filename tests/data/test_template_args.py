@@ -1,0 +1,54 @@
+"""Mistakes in ``data.template_args`` are named."""
+
+import pytest
+import yaml
+
+from ds_dflash.data.prepare import prepare
+from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.errors import UserError
+from tests.data.helpers import run_config, template_tokenizer
+
+
+def check(name, written):
+    return check_template_args(template_tokenizer(name), run_config(template_args=yaml.safe_load(written)).data)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "message"),
+    [
+        ("qwen3", "{enable_thinking:false}", "'enable_thinking:false' is one key with no value.*space after the colon"),
+        ("qwen3", "{enable_thinking: }", "'enable_thinking' has no value"),
+        ("qwen3", "{enable_thinkng: false}", "does not read 'enable_thinkng'; did you mean 'enable_thinking'"),
+        ("qwen3", "{enable-thinking: false}", "did you mean 'enable_thinking'"),
+        ("qwen3_training", "{thinking: false}", "did you mean 'enable_thinking'"),
+        ("deepseekv3_v6", "{enable_thinking: true}", "did you mean 'thinking'"),
+        ("gptoss", "{reasoning_efort: low}", "did you mean 'reasoning_effort'"),
+        ("qwen3", '{enable_thinking: "false"}', "'enable_thinking' is 'false', not a boolean.*write false"),
+        ("qwen3", "{enable_thinking: 0}", "is 0, not a boolean"),
+        ("gemma4_v5", '{enable_thinking: "False"}', "not a boolean"),
+        ("glm5", '{enable_thinking: "off"}', "not a boolean"),
+    ],
+)
+def test_a_mistake_that_changes_the_prompt_is_refused(name, written, message):
+    with pytest.raises(UserError, match=f"data.template_args.*{message}"):
+        check(name, written)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "warning"),
+    [
+        ("qwen3", "{enable_thinking: false}", None),
+        ("gptoss", '{reasoning_effort: "off", model_identity: "No"}', None),
+        ("gptoss", "{enable_thinking: false}", "does not read 'enable_thinking', so it has no effect"),
+        ("qwen3", "{enable_thinking: false, thinking: false}", "does not read 'thinking'"),
+        ("qwen3", '{enable_thinking: "true"}', "not a boolean; write true"),
+    ],
+)
+def test_what_gives_the_prompt_that_was_meant_gets_at_most_a_warning(name, written, warning):
+    assert [warning in note for note in check(name, written)] == [True] * bool(warning)
+
+
+def test_rows_from_the_cache_come_with_the_warning_too(chats):
+    tokenizer, config = template_tokenizer("llama3"), run_config(chats, template_args={"enable_thinking": False})
+    for _ in range(2):
+        assert "does not read 'enable_thinking'" in prepare(config, tokenizer, len(tokenizer)).notes[0]
