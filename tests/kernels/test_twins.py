@@ -167,8 +167,10 @@ def test_fp8_products_are_within_their_rounding(device):
         assert 0 < relative_error(found, expected) < 0.08
 
 
-def test_an_fp8_drafter_trains_in_fp8_and_evaluates_as_served():
-    plain, case = (Case(small_shape(), dtype=torch.bfloat16, fp8=use_fp8) for use_fp8 in (False, True))
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_fp8_drafter_trains_in_fp8_and_evaluates_as_served(bias):
+    shape = small_shape(attention_bias=bias)
+    plain, case = (Case(shape, dtype=torch.bfloat16, fp8=use_fp8) for use_fp8 in (False, True))
     case.drafter.cast_to_fp8()
     assert 0.01 < relative_error(case.fast()[1], plain.fast()[1]) < 0.3
     with torch.no_grad():
