@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.export.card import engine_warnings
+from ds_dflash.drafter.export.engines import verdict
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
@@ -73,8 +74,9 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         *_placement(setup, host_names),
         ("memory", memory),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
+        ("serving", verdict(setup.facts.model_type)),
     ]
-    notes = [*setup.data.notes, *engine_warnings(shape)]
+    notes = [*setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:

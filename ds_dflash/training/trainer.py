@@ -153,6 +153,7 @@ class Trainer:
             metrics=_finite(self.figures),
             parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
             files={},
+            family=self.setup.facts.model_type,
         )
 
     def _new_sums(self) -> MetricSums:

@@ -1,14 +1,18 @@
 """The model card's commands and warnings."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from transformers import CONFIG_MAPPING
 
 from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
+from ds_dflash.drafter.export.engines import family_table
 from tests.exports import make_shape
+from tests.jobs import REPOSITORY
 
 
 def shell_words(card):
@@ -62,4 +66,29 @@ def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
 
 
 def test_the_default_drafter_suits_every_engine():
-    assert engine_warnings(make_shape()) == []
+    assert engine_warnings(make_shape(), "qwen3") == []
+
+
+@pytest.mark.parametrize(
+    ("family", "said", "commands"),
+    [
+        ("qwen3", "vLLM 0.35: yes; SGLang 1.0.1: yes", ["vllm", "python"]),
+        ("qwen2", "SGLang 1.0.1 cannot tap a qwen2 target", ["vllm"]),
+        ("granite", "vLLM 0.35: yes; SGLang 1.0.1: no", ["vllm"]),
+        ("mixtral", "vLLM 0.35 and SGLang 1.0.1 cannot tap a mixtral target", []),
+        ("glm4_moe", "vLLM 0.35: no; SGLang 1.0.1: no", []),
+        ("stablelm", "vLLM 0.35: not known; SGLang 1.0.1: not known (for a stablelm", ["vllm", "python"]),
+        (None, "family was not recorded", ["vllm", "python"]),
+    ],
+)
+def test_the_card_gives_no_command_for_an_engine_that_cannot_tap_the_target(family, said, commands):
+    card = model_card(make_shape(), "owner/model", Path("drafter"), {}, family)
+    assert said in card
+    assert [words[0] for words in shell_words(card)[1:-1]] == commands
+
+
+def test_the_docs_have_the_codes_table_of_families_each_once_and_rightly_spelt():
+    assert family_table() in (REPOSITORY / "docs/serving.md").read_text()
+    names = re.findall(r"`(\w+)`", family_table())[1:]
+    assert len(set(names)) == len(names) > 40
+    assert [name for name in names if name not in CONFIG_MAPPING] == []

@@ -26,6 +26,13 @@ def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
     assert "deepspeed: zero_optimization.overlap:" in capsys.readouterr().err
 
 
+def test_check_says_which_engines_can_serve_the_family(run_config, tiny_target, capsys):
+    assert cli.main(["check", "--config", str(run_config), f"target.model={tiny_target('qwen2')}"]) == 0
+    shown = capsys.readouterr().out
+    assert "vLLM 0.35: yes; SGLang 1.0.1: no (for a qwen2 target; from their source, not from a run)" in shown
+    assert "SGLang 1.0.1 cannot tap a qwen2 target's layers" in shown
+
+
 def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_config, capsys, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     settings = ["loss={kl: 1, tv: 0.5, slot_sampling: false}", "train.draws_per_row=2", "train.precision=fp8"]

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from ds_dflash.drafter.export.engines import SGLANG, VLLM, can_serve, verdict
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 
@@ -17,19 +18,19 @@ def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
     return shlex.join(["vllm", "serve", _locate(target), "--speculative-config", json.dumps(speculation)])
 
 
-def engine_warnings(shape: DrafterShape) -> list[str]:
+def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
     """Where an engine cannot serve this drafter, or computes another function and so accepts fewer tokens."""
     variant = variant_class(shape.variant)
     name, warnings = variant.title, list(variant.caveats)
+    if unable := [engine for engine, can in can_serve(family).items() if can is False]:
+        warnings.append(f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a drafter.")
     if shape.sample_from_anchor and not variant.sample_from_anchor:
         warnings.append(f"No engine serves {name} with sample_from_anchor; train it as dspark.")
-    if shape.embedding_scale != 1:
-        if not variant.vllm_scales_embedding:
-            warnings.append(
-                f"vLLM 0.33 does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
-                " so it would accept fewer tokens. It applies it for DFlash2."
-            )
-        warnings.append("If the target is Gemma 2 or 3: vLLM 0.33 and SGLang 0.5.23 cannot tap their layers.")
+    if shape.embedding_scale != 1 and not variant.vllm_scales_embedding and can_serve(family)[VLLM] is not False:
+        warnings.append(
+            f"{VLLM} does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
+            " so it would accept fewer tokens. It applies it for DFlash2."
+        )
     if shape.variant == "dflash" and shape.sliding_layers:
         warnings.append("transformers lets sliding layers see one position more than in training.")
     if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:
@@ -39,7 +40,9 @@ def engine_warnings(shape: DrafterShape) -> list[str]:
     return warnings
 
 
-def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str]) -> str:
+def model_card(
+    shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str], family: str | None = None
+) -> str:
     """The export's README.md. Its paths are absolute, so that they work from anywhere and are never read as flags."""
     variant, drafter = variant_class(shape.variant), str(folder.absolute())
     sections = [
@@ -57,13 +60,18 @@ def model_card(shape: DrafterShape, target: str, folder: Path, figures: Mapping[
         "## Measure it on your prompts",
         _fenced("sh", shlex.join(measure)),
         "## Serve it",
-        *(f"**Warning.** {warning}" for warning in engine_warnings(shape)),
-        "### vLLM",
-        "Not run by the ds_dflash project: the flags and file format follow the source of vLLM 0.33.",
-        _fenced("sh", serve_command(shape, target, folder)),
-        "### SGLang",
-        "Not run by the ds_dflash project: the flags and file format follow the source of SGLang 0.5.23.",
-        _fenced("sh", _sglang(target, drafter, variant.method, shape.draft_tokens)),
+        f"{verdict(family)}.",
+        *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
+    ]
+    commands = {
+        VLLM: serve_command(shape, target, folder),
+        SGLANG: _sglang(target, drafter, variant.method, shape.draft_tokens),
+    }
+    for engine, command in commands.items():
+        if can_serve(family)[engine] is not False:
+            evidence = f"Not run by the ds_dflash project: the flags and file format follow the source of {engine}."
+            sections += [f"### {engine.split()[0]}", evidence, _fenced("sh", command)]
+    sections += [
         "### llama.cpp",
         "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
         _fenced("sh", _llama_cpp(target, drafter, variant.method, shape.draft_tokens)),

@@ -48,6 +48,8 @@ class Manifest(Section):
     parameters: dict[str, tuple[int, ...]]
     files: dict[str, str]
     """The hash of each."""
+    family: str | None = None
+    """The target's ``model_type``, for the card. The first release did not record it."""
 
     def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
         return self.model_copy(update={"metrics": self.metrics | metrics})

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
+from ds_dflash.drafter.export.engines import VLLM, can_serve
 from ds_dflash.drafter.export.served_files import save_drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
@@ -27,7 +28,7 @@ def export(checkpoint: Path, folder: Path) -> Manifest:
     figures |= {"Training steps": f"{manifest.step} of {settings['steps']}", "Tokens trained on": tokens}
     if source := settings.get("drafter.init_from"):
         figures["Started from"] = source
-    card = model_card(manifest.shape, settings["target.model"], folder, figures)
+    card = model_card(manifest.shape, settings["target.model"], folder, figures, manifest.family)
     save_drafter(folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card)
     return manifest
 
@@ -40,11 +41,13 @@ def export_checked(checkpoint: Path, folder: Path) -> None:
         raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
     verify(checkpoint)
     manifest = export(checkpoint, folder)
-    for warning in engine_warnings(manifest.shape):
+    for warning in engine_warnings(manifest.shape, manifest.family):
         print(f"warning: {warning}")
     print(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
 
 
 def how_to_serve(manifest: Manifest, folder: Path) -> str:
+    if can_serve(manifest.family)[VLLM] is False:
+        return f"is in {folder}. {VLLM} cannot serve it; its README.md has the other engines' commands."
     command = serve_command(manifest.shape, manifest.settings["target.model"], folder)
     return f"is in {folder}. Its README.md has each engine's command; for vLLM:\n  {command}"
