@@ -123,6 +123,14 @@ class Case:
         return term, probs[label].item()
 
 
+def newton_schulz_in_fp64(matrix, coefficients, steps, eps=None):
+    """torch iterates in bf16, whose rounding it blows up wherever a gradient lacks full rank."""
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
+    for _ in range(steps):
+        values = sum(factor * values**power for factor, power in zip(coefficients, (1, 3, 5), strict=True))
+    return (left * values @ right).to(matrix.dtype)
+
+
 def relative_error(found, expected):
     found, expected = (torch.as_tensor(value).detach().double().cpu() for value in (found, expected))
     return ((found - expected).norm() / expected.norm()).item()

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 CHUNK_SLOTS = 2048
 """Slots whose logits exist at once. Fewer would leave part of a large GPU idle in the head's backward product."""
+_CHUNK_LOGITS = 3 << 28
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,13 @@ def decay_weights(draft_tokens: int, gamma: float) -> NDArray[np.float64]:
     return np.exp(-np.arange(draft_tokens) / gamma)
 
 
-def all_slots(blocks: int, draft_tokens: int) -> Slots:
-    sizes = _chunk_sizes(blocks, draft_tokens)
+def chunk_slots(vocab_size: int) -> int:
+    """A small vocabulary leaves room for more slots at once, and needs them to keep a GPU busy."""
+    return max(CHUNK_SLOTS, _CHUNK_LOGITS // vocab_size)
+
+
+def all_slots(blocks: int, draft_tokens: int, vocab_size: int | None = None) -> Slots:
+    sizes = _chunk_sizes(blocks, draft_tokens, chunk_slots(vocab_size) if vocab_size else CHUNK_SLOTS)
     return Slots(np.ones((blocks, draft_tokens)), tuple((size, size * draft_tokens) for size in sizes))
 
 
@@ -42,7 +48,7 @@ def sample_slots(blocks: int, decay: NDArray[np.float64], rng: np.random.Generat
     depth = (len(decay) + 1) // 2
     chance = _chances(decay, depth)
     reach, chunks = [], []
-    for size in _chunk_sizes(blocks, depth):
+    for size in _chunk_sizes(blocks, depth, CHUNK_SLOTS):
         # Rounding the running sum keeps the total exact, and so the products' sizes aligned.
         counts = np.sort(np.diff(np.rint(np.cumsum(size * chance)), prepend=0).clip(1, size))[::-1]
         reach.append((rng.permutation(size)[:, None] < counts) * (size / counts))
@@ -59,6 +65,6 @@ def _chances(decay: NDArray[np.float64], total: int) -> NDArray[np.float64]:
     return np.ones(len(decay))
 
 
-def _chunk_sizes(blocks: int, slots_per_block: int) -> list[int]:
-    size = 1 << max((CHUNK_SLOTS // slots_per_block).bit_length() - 1, 0)
+def _chunk_sizes(blocks: int, slots_per_block: int, most: int) -> list[int]:
+    size = 1 << max((most // slots_per_block).bit_length() - 1, 0)
     return [min(size, blocks - start) for start in range(0, blocks, size)]

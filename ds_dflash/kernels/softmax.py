@@ -28,9 +28,17 @@ def top_ids(logits: Tensor, count: int) -> Tensor:
     """``logits.topk(count).indices``, found by searching only the groups with the largest maxima."""
     width = math.gcd(logits.shape[1], 128)
     groups = logits.unflatten(1, (-1, width))
-    best = groups.amax(-1).topk(min(count, groups.shape[1]), sorted=False).indices
+    best = _maxima(groups).topk(min(count, groups.shape[1]), sorted=False).indices
     found = groups.gather(1, best[..., None].expand(-1, -1, width)).flatten(1).topk(count).indices
     return best.gather(1, found // width) * width + found % width
+
+
+def _maxima(groups: Tensor) -> Tensor:
+    if groups.is_cuda:
+        from ds_dflash.kernels import softmax_triton
+
+        return softmax_triton.maxima(groups)
+    return groups.amax(-1)
 
 
 def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:

@@ -41,6 +41,13 @@ def _scaled_softmax(
 
 
 @triton.jit
+def _maxima(values: tl.tensor, output: tl.tensor, groups: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    tile = tl.load(values + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=group[:, None] < groups)
+    tl.store(output + group, tl.max(tile, 1).to(output.dtype.element_ty), mask=group < groups)
+
+
+@triton.jit
 def _nucleus_floor(
     probabilities: tl.tensor, floors: tl.tensor, share: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
@@ -62,6 +69,14 @@ def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
     floors = probabilities.new_empty(rows, 1, dtype=torch.int32)
     _nucleus_floor[(rows,)](probabilities.contiguous(), floors, share, columns, _WIDTH, num_warps=16)
     return floors.view(torch.float32)
+
+
+def maxima(groups: Tensor) -> Tensor:
+    """Over the last dimension, a small power of two. torch reads such short runs at a fraction of the bandwidth."""
+    output, at_once = groups.new_empty(groups.shape[:-1]), _WIDTH // groups.shape[-1]
+    grid = (triton.cdiv(output.numel(), at_once),)
+    _maxima[grid](groups.contiguous(), output, output.numel(), groups.shape[-1], at_once)
+    return output
 
 
 def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 
 from ds_dflash.config.arguments import check_positive
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.drafter.slots import CHUNK_SLOTS
+from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.pipeline.device import pick_device
@@ -28,7 +28,7 @@ def drafter_bytes(setup: Setup, drafters: int) -> int:
         state += 2 * (parameters + head)
     slots = config.data.anchors_per_row * shape.block_size
     per_slot = 3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * shape.num_heads * shape.head_dim
-    activations = shape.num_layers * slots * per_slot + min(slots, CHUNK_SLOTS) * shape.vocab_size
+    activations = shape.num_layers * slots * per_slot + min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
     return state + size * (activations + (config.topology.rows_ahead + 1) * _features(setup))
 
 

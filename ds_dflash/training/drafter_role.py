@@ -53,7 +53,7 @@ class DrafterRole:
             self.drafter.load_state_dict(self.drafter.state_dict() | read_weights(config.drafter.init_from))
         self.drafter.compile_parts(compiler)
         self.objective = Objective(self.drafter, FrozenHead(head, config.train.precision == "fp8"), config.loss)
-        self._all_slots = all_slots(config.data.anchors_per_row, setup.shape.draft_tokens)
+        self._all_slots = all_slots(config.data.anchors_per_row, setup.shape.draft_tokens, setup.shape.vocab_size)
 
     def draws(self, item: Item) -> list[Draw]:
         """A training row's anchors. They depend on its number only, not on the rank."""

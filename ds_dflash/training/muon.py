@@ -1,7 +1,7 @@
 """Muon's orthogonalisation, for matrices that ZeRO has cut into pieces on several ranks."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,19 +11,45 @@ from torch import Tensor
 
 from ds_dflash.training.zero_partition import Piece
 
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_BATCH = 1 << 25
+"""Elements of equal matrices that are orthogonalised together. Small ones alone would leave a GPU waiting for work."""
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring the singular values near 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = x / x.norm().clamp_min(1e-12)
-    linear, cubic, quintic = _NEWTON_SCHULZ
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.T if tall else x
+    """Five Newton-Schulz steps, which bring the singular values near 1. Leading dimensions are a batch."""
+    tall = matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.reshape(-1, *matrix.shape[-2:])
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x = x.mT if tall else x
+    if x.dtype == torch.bfloat16:
+        # The Gram matrix needs more bits, and from here on no value is large. Most CPUs are very slow in fp16.
+        x = x.half() if x.is_cuda else x.float()
+    # Steps on the Gram matrix save operations only where it is much the smaller. Its rounding errors grow with each.
+    for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
+        x = _newton_schulz(x, steps)
+    return (x.mT if tall else x).to(matrix.dtype).reshape(matrix.shape)
+
+
+def _newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """A step multiplies ``x`` by a polynomial in its Gram matrix, so several can be taken before ``x`` is touched."""
+    gram = x @ x.mT
+    factor = _nonlinear_part(gram)
+    product = factor.clone() if steps > 1 else factor
+    product.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    for _ in range(steps - 1):
+        gram = _step(factor, _step(factor, gram))
+        factor = _nonlinear_part(gram)
+        product = _step(factor, product)
+    return product @ x
+
+
+def _nonlinear_part(gram: Tensor) -> Tensor:
+    return torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+
+
+def _step(factor: Tensor, values: Tensor) -> Tensor:
+    return torch.baddbmm(values, factor, values, beta=_LINEAR)
 
 
 def choose_workers(shapes: Sequence[tuple[int, ...]], owners: Sequence[Sequence[int]]) -> list[int]:
@@ -65,12 +91,16 @@ class Orthogonaliser:
         held = [self._with_room(matrix, values) for matrix, values in zip(self._matrices, directions, strict=True)]
         # The exchanges come before and after all the products, so that the workers compute side by side.
         self._exchange(held, to_workers=True)
-        updates = []
+        updates, by_shape = [], defaultdict(list)
         for matrix, values in zip(self._matrices, held, strict=True):
             if matrix.worker == self._rank:
-                whole = values.view(matrix.piece.shape)
-                whole.copy_(orthogonalise(whole))
+                by_shape[matrix.piece.shape].append(values.view(matrix.piece.shape))
             updates.append(values[matrix.runs[self._rank]] if matrix.worker == self._rank else values)
+        for shape, wholes in by_shape.items():
+            size = max(_BATCH // math.prod(shape), 1)
+            for batch in (wholes[start : start + size] for start in range(0, len(wholes), size)):
+                for whole, update in zip(batch, orthogonalise(torch.stack(batch)), strict=True):
+                    whole.copy_(update)
         self._exchange(held, to_workers=False)
         return updates
 

@@ -5,11 +5,13 @@ import os
 import random
 from itertools import accumulate
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from ds_dflash.training import muon
 from ds_dflash.training.zero_partition import Piece
+from tests.drafters import newton_schulz_in_fp64, relative_error
 from tests.jobs import join_ranks, start_ranks
 
 RANKS = 5
@@ -39,7 +41,7 @@ def orthogonalise_own_pieces(folder):
     expected = [muon.orthogonalise(matrix).flatten() for matrix in matrices()]
     worked_on, sent = [], []
     real, batch = muon.orthogonalise, dist.batch_isend_irecv
-    muon.orthogonalise = lambda matrix: worked_on.append(SHAPES.index(matrix.shape)) or real(matrix)
+    muon.orthogonalise = lambda matrix: worked_on.append(SHAPES.index(matrix.shape[1:])) or real(matrix)
     dist.batch_isend_irecv = lambda ops: sent.extend((op.peer, len(op.tensor)) for op in ops) or batch(ops)
     dist.all_reduce = None
 
@@ -69,6 +71,18 @@ def test_each_matrix_is_orthogonalised_once_and_travels_only_among_its_owners(tm
                 expected[worker] += [[owner, sizes[owner][index]]] * 2
                 expected[owner] += [[worker, sizes[owner][index]]] * 2
     assert [sorted(sent) for _, sent in records] == [sorted(each) for each in expected]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shape", [(48, 48), (48, 64), (48, 200), (200, 48)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.bfloat16, 0.04)])
+def test_a_batch_gets_five_newton_schulz_steps_on_each_matrixs_singular_values(shape, dtype, tolerance, device):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(2, *shape).double(), full_matrices=False)
+    spectra = torch.stack([1e-4 / torch.arange(1, 49), torch.ones(48)])
+    batch = (left * spectra[:, None] @ right).to(dtype)
+    for matrix, found in zip(batch, muon.orthogonalise(batch.to(device)), strict=True):
+        assert relative_error(found, newton_schulz_in_fp64(matrix, (3.4445, -4.775, 2.0315), 5)) < tolerance
 
 
 def test_shared_matrices_go_to_the_owner_with_least_to_do():
