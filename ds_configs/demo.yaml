@@ -1,6 +1,7 @@
 # A few minutes on two CPU cores. launch/demo.sh runs it.
 output_dir: runs/demo
 deepspeed: zero1.json
+recipe: tuned
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -11,13 +12,9 @@ drafter:
   num_layers: 1
   block_size: 4
   target_layer_ids: [1, 14, 27]
-loss:
-  weights: dpace
 train:
   max_steps: 60
   rows_per_step: 3
-  optimizer: muon
-  lr: 0.004
   precision: fp32  # most CPUs are slow in bf16
   log_every_steps: 5
 compile:

@@ -1,6 +1,7 @@
-# Eight GPUs of 80 GB, five to three. docs/recipes.md gives the reasons for the loss and the optimizer.
+# Eight GPUs of 80 GB, five to three. docs/recipes.md says what the recipe chooses.
 output_dir: runs/qwen3.6-27b
 deepspeed: zero1.json
+recipe: tuned
 target:
   model: Qwen/Qwen3.6-27B
 data:
@@ -12,9 +13,5 @@ drafter:
   num_heads: 32
   num_kv_heads: 8
   head_dim: 128
-loss:
-  weights: dpace
-train:
-  optimizer: muon
 warmup:
   order: leaders

@@ -142,4 +142,5 @@ def _valid(config: Config, overrides: Sequence[str] = ()) -> RunConfig:
     if not isinstance(config, Mapping | RunConfig):
         raise UserError(f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}.")
     # One that comes from model_copy has not been validated.
-    return validate_config(config.model_dump(warnings=False) if isinstance(config, RunConfig) else config, overrides)
+    given = config.model_dump(warnings=False, exclude_unset=True) if isinstance(config, RunConfig) else config
+    return validate_config(given, overrides)

@@ -76,8 +76,9 @@ def describe_fault(detail: Any) -> str:
     return f"{detail['msg'].replace('Input should', 'must')}, not {detail['input']!r:.60}"
 
 
-def dump_config(config: RunConfig) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump_config(config: RunConfig, only_given: bool = False) -> str:
+    """With ``only_given``, keys that were left out stay out, for a recipe to fill in."""
+    return yaml.safe_dump(config.model_dump(mode="json", exclude_unset=only_given), sort_keys=False, allow_unicode=True)
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ds_dflash.config.section import DECIDES_RESPONSES, Resume
 _DERIVED = {
     "target_fingerprint": (Resume.SAME_TARGET, "the target's config or weights"),
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
-    "steps": (Resume.SAME_STEPS, "the number of steps, and so the rate's schedule"),
+    "steps": (Resume.SAME_STEPS, "the number of steps, which may only rise and only with train.lr_schedule=flat,"),
 }
 _FIELDS = dict(RunConfig.dotted_fields())
 
@@ -31,6 +31,8 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
         before = saved.get(key, _default(key))
         if value != before:
             changed[key] = f"{key} was {before!r}, now {value!r}"
+    if current.get("train.lr_schedule") == "flat" and current["steps"] > saved["steps"]:
+        del changed["steps"]
     faults = [text for key, text in changed.items() if key not in _DERIVED and resume_rule(key) is None]
     for derived, (rule, what) in _DERIVED.items():
         if derived in changed:

@@ -15,7 +15,7 @@ WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
 
 
 class TrainConfig(Section):
-    """The optimisation. The defaults are the DFlash paper's."""
+    """The optimisation. The defaults are the DFlash paper's; `recipe: tuned` has [others](recipes.md)."""
 
     max_steps: Annotated[PositiveInt | None, Resume.SAME_STEPS] = None
     """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes first."""
@@ -29,10 +29,23 @@ class TrainConfig(Section):
     """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada or Hopper."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
+    momentum: float = Field(default=0.95, ge=0, lt=1)
+    """Muon's momentum."""
+    all_matrices: bool = False
+    """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at a high rate."""
     lr: PositiveFloat = 6e-4
-    """Peak of the learning rate, which then follows a cosine to zero."""
+    """Peak of the learning rate."""
+    lr_schedule: Literal["cosine", "flat"] = "cosine"
+    """After its rise, the rate follows a `cosine` to zero, or stays `flat` and then falls in a straight line. Only a
+    run with a flat rate can be [made longer](long-runs.md#making-a-run-longer)."""
     lr_warmup_share: float = Field(default=0.04, ge=0, lt=1)
     """Share of the steps over which the rate rises to its peak."""
+    lr_warmup_steps: NonNegativeInt | None = None
+    """The same as a number of steps. It takes the place of `lr_warmup_share`."""
+    lr_decay_share: float = Field(default=0.2, ge=0, le=1)
+    """Share of the steps, at the end, over which a `flat` rate falls to zero."""
+    scale_features: bool = False
+    """Divide each channel of the tapped states by its usual size. The export has that folded into its weights."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0
@@ -132,6 +145,9 @@ class RunConfig(Section):
     """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s sampling."""
     deepspeed: Annotated[Path | dict[str, Any] | None, Resume.FREE] = None
     """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
+    recipe: Literal["paper", "tuned"] = "paper"
+    """Fills in the keys that are left out: `paper` with the defaults on this page, `tuned` with
+    [values that learn faster](recipes.md#the-tuned-recipe)."""
     target: TargetConfig
     data: DataConfig
     drafter: DrafterConfig = DrafterConfig()

@@ -24,7 +24,7 @@ class Resume(Enum):
     FREE = "yes"
     SAME_TARGET = "if the target's config and weights stay the same"
     SAME_ROWS = "if the prepared rows stay the same"
-    SAME_STEPS = "if the number of steps stays the same"
+    SAME_STEPS = "if the number of steps stays the same, or rises under a `flat` rate"
 
 
 DECIDES_RESPONSES = "decides responses"

@@ -19,6 +19,7 @@ from ds_dflash.planning.summary import summarise
 from ds_dflash.reporting.text import labelled
 from ds_dflash.reporting.tracker import Tracker, last_settings, set_aside
 from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.recipes import missed_by_default
 from ds_dflash.training.setup import Setup, resolve, shown_settings
 from ds_dflash.training.zero_engine import checked_settings
 
@@ -27,9 +28,6 @@ def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
     """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
     world, checkpoints = rank.world, Checkpoints(config.output_dir)
     _agree_on_launch(config, rank)
-    if config.train.rows_per_step is None:
-        # The default follows the number of drafters, which may have changed since the run began.
-        config = config.updated("train", rows_per_step=checkpoints.saved_setting("train.rows_per_step"))
     setup = _resolve_in_turn(config, rank)
     rank.role, roles = setup.topology.role(world.rank), setup.topology.roles(world.rank)
     check_precision(setup.config, rank.device)
@@ -65,6 +63,8 @@ def open_run(setup: Setup, done: int, rank: Rank) -> None:
     terminal.say(labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")]))
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
+    elif missed := missed_by_default(rank.config):
+        terminal.say(f"hint: {missed}")
 
 
 def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:

@@ -29,7 +29,8 @@ def run_launched(config: RunConfig, ranks: int) -> Outcome:
     slots = base64.urlsafe_b64encode(json.dumps({"localhost": (visible + [""] * ranks)[:ranks]}).encode()).decode()
     with TemporaryDirectory() as folder:
         path, ending = Path(folder, "run.yaml"), Path(folder, "outcome.json")
-        path.write_text(dump_config(config.model_copy(update={"deepspeed": read_deepspeed(config)})), "utf-8")
+        inline = config.model_copy(update={"deepspeed": read_deepspeed(config)})
+        path.write_text(dump_config(inline, only_given=True), "utf-8")
         command = [sys.executable, "-m", "deepspeed.launcher.launch", "--log_level=critical", f"--world_info={slots}"]
         command += [f"--master_port={free_port()}", "--module", "ds_dflash.train", f"--config={path}"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), OUTCOME_FILE: str(ending)}

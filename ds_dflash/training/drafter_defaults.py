@@ -167,8 +167,6 @@ def _faults(shape: DrafterShape, config: RunConfig, facts: TargetFacts) -> Itera
         yield f"drafter.sliding_window ({window}) must be at least drafter.block_size ({shape.block_size})."
     if config.data.row_tokens <= shape.block_size:
         yield f"data.row_tokens must be above drafter.block_size ({shape.block_size})."
-    if config.data.anchors_per_row > config.data.row_tokens:
-        yield f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens})."
     widths = (shape.hidden_size, shape.intermediate_size, shape.num_kv_heads * shape.head_dim, shape.vocab_size)
     if config.train.precision == "fp8" and any(width % fp8.ALIGNMENT for width in widths):
         yield f"train.precision=fp8 needs widths and a vocabulary that are multiples of 16, not {widths}; use bf16."

@@ -10,14 +10,15 @@ from ds_dflash.config.schema import TrainConfig
 from ds_dflash.training.muon import Orthogonaliser
 from ds_dflash.training.zero_partition import Piece
 
-_MOMENTUM = 0.95
 _ADAMW_RMS = 0.2
 """The size of a typical AdamW update. Muon's is scaled to it, so that one rate serves both."""
 
 
 def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
-    """A linear rise, then a cosine that would reach zero one step after the last. Steps count from 1."""
-    rise = math.ceil(train.lr_warmup_share * steps)
+    """A linear rise, and a fall that would reach zero one step after the last. Steps count from 1."""
+    rise = math.ceil(train.lr_warmup_share * steps) if train.lr_warmup_steps is None else train.lr_warmup_steps
+    if train.lr_schedule == "flat":
+        return train.lr * min(step / max(rise, 1), 1, (steps + 1 - step) / (train.lr_decay_share * steps + 1))
     if step <= rise:
         return train.lr * step / rise
     return train.lr * (1 + math.cos(math.pi * (step - rise - 1) / (steps - rise))) / 2
@@ -57,9 +58,9 @@ class Optimizer(torch.optim.AdamW):
         (flat,) = group["params"]
         state = self.state[flat]
         state["step"] += 1
-        state["momentum"].lerp_(flat.grad, 1 - _MOMENTUM)
+        state["momentum"].lerp_(flat.grad, 1 - group["momentum"])
         flat.mul_(1 - group["lr"] * group["weight_decay"])
-        pieces, momentum = self._orthogonaliser.pieces, state["momentum"]
-        ahead = [flat.grad[piece.within].lerp(momentum[piece.within], _MOMENTUM).to(self._dtype) for piece in pieces]
-        for piece, update in zip(pieces, self._orthogonaliser(ahead), strict=True):
+        pieces = self._orthogonaliser.pieces
+        ahead = flat.grad.lerp_(state["momentum"], group["momentum"]).to(self._dtype)
+        for piece, update in zip(pieces, self._orthogonaliser([ahead[piece.within] for piece in pieces]), strict=True):
             flat[piece.within].sub_(update, alpha=group["lr"] * _ADAMW_RMS * math.sqrt(max(piece.shape)))

@@ -25,10 +25,11 @@ from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import fingerprint
+from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, with_tokens
 
-_ROWS_PER_STEP, _EPOCHS = 24, 6
+_EPOCHS = 6
 
 
 @dataclass(frozen=True)
@@ -92,18 +93,14 @@ def shown_settings(config: RunConfig) -> dict[str, Any]:
 
 def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None = None) -> Setup:
     """``hosts`` has the host of each rank. The quick checks come first, and the data last."""
-    topology = place(config.topology, hosts)
+    topology, begun = place(config.topology, hosts), Checkpoints(config.output_dir).newest()
+    began = begun.settings if begun else {}
     topology.turns(config.warmup.order)
     drafters = len(topology.drafters)
-    rows = config.train.rows_per_step or _ROWS_PER_STEP + -_ROWS_PER_STEP % drafters
-    if rows % drafters:
-        other_remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
-        raise UserError(
-            f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
-            f"set it to {rows + -rows % drafters} (in a new run), or {other_remedy} a divisor of it."
-        )
-    config = config.updated("train", rows_per_step=rows).model_copy(update={"deepspeed": read_deepspeed(config)})
-    engine_settings(config, drafters)
+    config = config.model_copy(update={"deepspeed": read_deepspeed(config)})
+    config = recipes.with_rows_per_step(config, None, drafters, began)
+    if config.train.rows_per_step is not None:
+        _checked_rows_per_step(config, topology)
     if not topology.colocated:
         config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
     config = config.updated("target", precision=config.target_precision)
@@ -113,17 +110,37 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     shape = resolve_shape(config, facts)
     inherited = config.drafter.init_from is not None
     # Another target's checkpoint is refused later, by name.
-    if (begun := Checkpoints(config.output_dir).newest()) and begun.shape.vocab_size == shape.vocab_size:
+    if begun and begun.shape.vocab_size == shape.vocab_size:
         shape = as_begun(shape, begun.shape)
         inherited |= shape.mask_token_id == begun.shape.mask_token_id
+    config = recipes.before_the_data(config, shape, began)
+    if config.data.anchors_per_row > config.data.row_tokens:
+        raise UserError(f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}).")
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     tokenizer = load_tokenizer(config.target)
     data = prepare(config, tokenizer, facts.vocab_size, progress)
     shape = with_tokens(shape, tokenizer, data.uses_token, inherited, Template(tokenizer, config.data).source)
     config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
 
+    config = recipes.with_rows_per_step(config, len(data.train), drafters, began)
+    rows = _checked_rows_per_step(config, topology)
     epochs = config.train.epochs or (None if config.train.max_steps else _EPOCHS)
     limits = [config.train.max_steps, epochs and math.ceil(epochs * len(data.train) / rows)]
-    setup = Setup(config, facts, shape, topology, data, rows, int(min(limit for limit in limits if limit)))
+    steps = int(min(limit for limit in limits if limit))
+    config = recipes.with_rates(config, shape.hidden_size, len(data.train) / rows, steps, began)
+    setup = Setup(config, facts, shape, topology, data, rows, steps)
     setup.stage_layers()
     return setup
+
+
+def _checked_rows_per_step(config: RunConfig, topology: Topology) -> int:
+    rows, drafters = config.train.rows_per_step, len(topology.drafters)
+    assert rows is not None
+    if rows % drafters:
+        other_remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
+        raise UserError(
+            f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
+            f"set it to {rows + -rows % drafters} (in a new run), or {other_remedy} a divisor of it."
+        )
+    engine_settings(config, drafters)
+    return rows

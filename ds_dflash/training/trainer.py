@@ -17,6 +17,7 @@ from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
 from ds_dflash.training.payload import training_dtype
 from ds_dflash.training.row_sources import RowSource
+from ds_dflash.training.scaled_rows import ScaledRows
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.zero_engine import ZeroEngine
 
@@ -33,11 +34,16 @@ class Trainer:
         self._rank, self._rows, self._place = rank, rows, (dist.get_rank(), dist.get_world_size())
         self._role = DrafterRole(setup, rank.device, rank.compiler)
         self._engine = ZeroEngine(self._role.objective, setup.config, training_dtype(setup))
+        stateful: list[ZeroEngine | ScaledRows] = [self._engine]
+        if setup.config.train.scale_features:
+            self._rows = ScaledRows(rows, setup, rank, self._role.drafter, self._engine)
+            stateful.append(self._rows)
         if schedule.done:
             saved = Reader(Checkpoints(setup.config.output_dir).path(schedule.done))
-            self._engine.restore(saved)
+            for part in stateful:
+                part.restore(saved)
             self.figures = {key: value for key, value in saved.manifest.metrics.items() if key == INHERITED_LENGTH}
-        self._saver = Saver(setup, rank, self._engine.state(), schedule.done)
+        self._saver = Saver(setup, rank, (entry for part in stateful for entry in part.state()), schedule.done)
         self._sums, self._skipped_in_a_row, self._rehearsed = self._new_sums(), 0, False
         rank.rescue = self._saver.rescue
         rank.closers += [self._saver.close, self._engine.close]

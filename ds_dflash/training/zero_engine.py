@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
+from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.terminal import quiet_libraries
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
@@ -35,18 +36,28 @@ def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     return settings
 
 
+def _matrices(drafter: Drafter, of_variant: bool) -> set[Tensor]:
+    """A variant's table for the vocabulary is no matrix in this sense, nor is a single row."""
+    return {
+        module.weight
+        for module in drafter.modules()
+        if isinstance(module, Projection)
+        or (of_variant and isinstance(module, nn.Linear) and module.out_features not in (1, drafter.shape.vocab_size))
+    }
+
+
 class ZeroEngine:
     """Accumulates rows into steps. Making one, and training with it, are collectives."""
 
     def __init__(self, objective: Objective, config: RunConfig, dtype: torch.dtype) -> None:
         self._drafter, self._fp8 = objective.drafter, config.train.precision == "fp8"
         named = list(self._drafter.named_parameters())
-        matrices = {module.weight for module in self._drafter.modules() if isinstance(module, Projection)}
+        train, matrices = config.train, _matrices(self._drafter, config.train.all_matrices)
         # A parameter of odd size would misalign all that follow it in the flat buffer.
         rest = sorted((item for item in named if item[1] not in matrices), key=lambda item: item[1].numel() % 8 > 0)
         groups = [item for item in named if item[1] in matrices], rest
         options = (
-            {"weight_decay": config.train.weight_decay, "orthogonal": config.train.optimizer == "muon"},
+            {"weight_decay": train.weight_decay, "orthogonal": train.optimizer == "muon", "momentum": train.momentum},
             {"weight_decay": 0.0, "orthogonal": False},
         )
         self._optimizer = Optimizer(
@@ -64,6 +75,8 @@ class ZeroEngine:
             self._engine, *_ = deepspeed.initialize(
                 model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
             )
+        # ZeRO also skips a step whose norm is not finite, which makes this search through every gradient a waste.
+        self._engine.optimizer.check_overflow = lambda partition_gradients: None
         self._pieces = [pieces_of(group) for group in groups]
         self._optimizer.attach(self._pieces)
 
@@ -113,4 +126,10 @@ class ZeroEngine:
             checkpoint.read_into(values, kind, piece.name, piece.start)
         for state in self._optimizer.state.values():
             state["step"].fill_(checkpoint.manifest.updates)
+        self.adopt_masters()
+
+    def adopt_masters(self) -> None:
+        """Compute with the masters, after they have been changed through ``state``. A collective."""
         self._engine.optimizer.update_lp_params()
+        if self._fp8 and self._drafter.fc.cast is not None:
+            self._drafter.cast_to_fp8()

@@ -14,11 +14,12 @@ FIXED_IN_THE_FIRST_RELEASE = (
     *("drafter.", "train.max_grad_norm", "train.rows_per_step", "train.draws_per_row", "train.precision"),
     *("train.optimizer", "train.lr", "train.weight_decay"),
 )
+FIXED_SINCE = "recipe", "train.momentum", "train.all_matrices", "train.scale_features"
 
 
 @pytest.mark.parametrize("key", flatten(CONFIG))
 def test_each_key_may_change_as_in_the_first_release(key):
-    fixed = key.startswith(FIXED_IN_THE_FIRST_RELEASE) and key != "drafter.init_from"
+    fixed = key.startswith(FIXED_IN_THE_FIRST_RELEASE + FIXED_SINCE) and key != "drafter.init_from"
     expected = [f"{key} was {SAVED[key]!r}, now 'other'"] if fixed else []
     assert changes_of_meaning(SAVED, SAVED | {key: "other"}) == expected
 
@@ -26,6 +27,15 @@ def test_each_key_may_change_as_in_the_first_release(key):
 def test_a_change_of_content_names_the_keys_that_may_have_caused_it():
     (fault,) = changes_of_meaning(SAVED, SAVED | {"data_fingerprint": "e", "data.train": "e", "target.model": "n"})
     assert fault == "the prepared data changed (data.train was 'd', now 'e')"
+
+
+@pytest.mark.parametrize(
+    ("schedule", "steps", "allowed"), [("flat", 6, True), ("flat", 4, False), ("cosine", 6, False)]
+)
+def test_only_a_run_with_a_flat_rate_may_grow(schedule, steps, allowed):
+    saved = SAVED | {"train.lr_schedule": schedule}
+    faults = changes_of_meaning(saved, saved | {"steps": steps, "train.max_steps": steps})
+    assert ["train.lr_schedule=flat" in fault for fault in faults] == ([] if allowed else [True])
 
 
 def test_a_key_added_later_is_checked_without_a_list_and_old_runs_had_its_default(monkeypatch):

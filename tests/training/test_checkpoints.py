@@ -67,7 +67,7 @@ def test_a_damaged_checkpoint_is_set_aside_unless_it_is_the_only_one(tmp_path, d
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     checkpoints = saved(tmp_path, [1, 2], keep=2)
-    (checkpoints.path(2) / MANIFEST).write_text(json.dumps({"format_version": 2}))
+    (checkpoints.path(2) / MANIFEST).write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="needs a later release"):
         checkpoints.resume_point(TEMPLATE.settings, print)
     assert checkpoints.steps() == [1, 2]

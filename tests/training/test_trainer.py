@@ -18,7 +18,7 @@ from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
 from ds_dflash.training.setup import resolve
-from tests.drafters import CPU, relative_error
+from tests.drafters import CPU, newton_schulz_in_fp64, relative_error
 from tests.jobs import Job, distance, final_weights, rewind
 
 
@@ -28,20 +28,13 @@ def lone(run_config, *overrides):
     return role, timing.random_payload(setup, CPU)
 
 
-def newton_schulz_in_fp64(matrix, coefficients, steps, eps):
-    """torch iterates in bf16, whose rounding it blows up wherever a gradient lacks full rank."""
-    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
-    for _ in range(steps):
-        values = sum(factor * values**power for factor, power in zip(coefficients, (1, 3, 5), strict=True))
-    return (left * values @ right).float()
-
-
 @pytest.mark.parametrize("stage", [1, 2])
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_steps_are_those_of_torchs_own_optimizers(run_config, monkeypatch, optimizer, stage):
     monkeypatch.setattr("torch.optim._muon._zeropower_via_newtonschulz", newton_schulz_in_fp64)
     tolerance = 1e-3
     overrides = f"train.optimizer={optimizer}", "train.weight_decay=0.5", "train.max_grad_norm=0.05"
+    overrides += ("train.momentum=0.8",)
     role, payload = lone(run_config, *overrides, f"deepspeed={{zero_optimization: {{stage: {stage}}}}}")
     twin, _ = lone(run_config, *overrides)
     before = {name: value.clone() for name, value in twin.drafter.state_dict().items()}
@@ -49,7 +42,7 @@ def test_steps_are_those_of_torchs_own_optimizers(run_config, monkeypatch, optim
     matrices, rest = ([each for each in parameters if each.ndim == ndim] for ndim in (2, 1))
     plain = [torch.optim.AdamW(rest, 0.01, weight_decay=0), torch.optim.AdamW(matrices, 0.01, weight_decay=0.5)]
     if optimizer == "muon":
-        plain[1] = torch.optim.Muon(matrices, 0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+        plain[1] = torch.optim.Muon(matrices, 0.01, weight_decay=0.5, momentum=0.8, adjust_lr_fn="match_rms_adamw")
 
     engine.set_rate(0.01)
     for number in range(3):
@@ -98,6 +91,11 @@ def test_the_rate_rises_then_follows_a_cosine():
     assert rates[:5] == [0.25, 0.5, 0.75, 1, 1]
     assert rates[52] == pytest.approx(0.5)
     assert 0 < rates[-1] < 0.001
+
+
+def test_a_flat_rate_rises_stays_and_falls_in_a_line():
+    train = TrainConfig(lr=1.0, lr_schedule="flat", lr_warmup_steps=2, lr_decay_share=0.3)
+    assert [learning_rate(train, step, 10) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("variant", ["dflash", "dflash2"])

@@ -83,10 +83,6 @@ class Checkpoints:
                 return read_manifest(self.path(step))
         return None
 
-    def saved_setting(self, key: str) -> Any:
-        """Its value in the ``newest`` manifest."""
-        return manifest.settings[key] if (manifest := self.newest()) else None
-
     def score(self, step: int) -> float | None:
         """Its accepted length on held-out data, if it has been evaluated."""
         try:

@@ -24,9 +24,13 @@ from ds_dflash.errors import UserError
 from ds_dflash.training.zero_partition import Piece
 
 FORMAT_VERSION = 1
+_WITH_DIVISORS = 2
+"""The format of a run with scaled features. A release that knows only the first would export it unfolded."""
 MANIFEST = "manifest.json"
 MASTER = "master"
 """The kind of state that is the weights. The others are the optimizer's."""
+DIVISOR, READS_FEATURES = "divisor", "fc.weight"
+"""The kind of state that scales the features, and the parameter whose inputs they are."""
 INHERITED_LENGTH = "init_from/accepted_length"
 """Among a manifest's metrics: what a warm start measured before its first step."""
 
@@ -51,6 +55,10 @@ class Manifest(Section):
     family: str | None = None
     """The target's ``model_type``, for the card. The first release did not record it."""
 
+    @property
+    def scales_features(self) -> bool:
+        return self.settings.get("train.scale_features", False)
+
     def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
         return self.model_copy(update={"metrics": self.metrics | metrics})
 
@@ -69,7 +77,8 @@ def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write it after the files that it vouches for. It replaces an earlier one in a single step."""
     content = manifest.model_dump(mode="json")
-    document = {"format_version": FORMAT_VERSION, "hash": _hash_json(content), "checkpoint": content}
+    version = _WITH_DIVISORS if manifest.scales_features else FORMAT_VERSION
+    document = {"format_version": version, "hash": _hash_json(content), "checkpoint": content}
     write_whole(folder / MANIFEST, json.dumps(document, indent=1))
 
 
@@ -77,7 +86,7 @@ def read_manifest(folder: Path) -> Manifest:
     """The manifest, if it is whole."""
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
-        if (version := document["format_version"]) != FORMAT_VERSION:
+        if (version := document["format_version"]) not in (FORMAT_VERSION, _WITH_DIVISORS):
             raise UserError(f"{folder} has checkpoint format {version}, which needs a later release of ds_dflash.")
         if document["hash"] != _hash_json(document["checkpoint"]):
             raise Damaged(f"{folder} is damaged: {MANIFEST} has been changed.")
@@ -119,10 +128,15 @@ class Reader:
         return values
 
     def weights(self) -> dict[str, Tensor]:
-        return {
+        """For the target's states as they are."""
+        weights = {
             name: self.read_into(torch.empty(math.prod(shape)), MASTER, name, 0).view(shape)
             for name, shape in self.manifest.parameters.items()
         }
+        if self.manifest.scales_features:
+            divisors = torch.empty(weights[READS_FEATURES].shape[1])
+            weights[READS_FEATURES] /= self.read_into(divisors, DIVISOR, READS_FEATURES, 0)
+        return weights
 
 
 def _hash_json(content: Any) -> str:

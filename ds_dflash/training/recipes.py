@@ -1,0 +1,100 @@
+"""Values for the keys that a config leaves out: those that the run began with, else its recipe's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
+from ds_dflash.drafter.variants.dflash import DFlash
+
+_PAPER_ROWS = 24
+_TUNED = {
+    "train.optimizer": "muon",
+    "train.all_matrices": True,
+    "train.scale_features": True,
+    "train.lr_schedule": "flat",
+    "train.lr_decay_share": 0.5,
+    "loss.weights": "dpace",
+    "loss.slot_sampling": False,
+}
+_TERMS = {"loss.ce": 1.0, "loss.kl": 2.0, "loss.tv": 0.0}
+_GAINS = {
+    "train.optimizer": "Muon",
+    "loss.weights": "D-PACE",
+    "train.scale_features": "scaled features",
+    "loss.slot_sampling": "every slot's loss",
+    "train.lr": "a rate that fits the data",
+}
+_HINT = (
+    "On the paper's defaults, this run goes without {}. recipe=tuned reaches the same accepted length in under half of "
+    "the time (docs/recipes.md); recipe=paper hides this hint."
+)
+_MOST_SLOTS = 16384
+"""In a row. They decide the drafter's memory."""
+_SHORTEST_EPOCH = 64
+"""Steps. No shorter one was tried, so it gets the rates of this one."""
+
+
+def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, Any]) -> RunConfig:
+    """The keys that do not depend on the data's size."""
+    if config.recipe == "paper":
+        return config
+    # The terms make one loss, so a single one that is given stands for all. So does a variant's own.
+    own_loss = variant_class(shape.variant).default_loss != DFlash.default_loss
+    terms = _TERMS if not own_loss and all(_is_left_out(config, key) for key in _TERMS) else {}
+    anchors = max(min(2 * config.data.row_tokens, _MOST_SLOTS) // shape.block_size, 1)
+    return _filled(config, began, {**_TUNED, **terms, "data.anchors_per_row": anchors})
+
+
+def with_rows_per_step(config: RunConfig, rows: int | None, drafters: int, began: Mapping[str, Any]) -> RunConfig:
+    """``rows`` are the data's. Until they are known, the tuned recipe cannot choose."""
+    wanted = _PAPER_ROWS
+    if config.recipe == "tuned":
+        if rows is None:
+            return config
+        # A step has six times the square root of the data's tokens.
+        wanted = max(round(6 * math.sqrt(rows / config.data.row_tokens)), 1)
+    return _filled(config, began, {"train.rows_per_step": wanted + -wanted % drafters})
+
+
+def with_rates(config: RunConfig, width: int, epoch: float, steps: int, began: Mapping[str, Any]) -> RunConfig:
+    """For a drafter of hidden size ``width``, with ``epoch`` steps in a pass over the data and ``steps`` in all."""
+    if config.train.lr_schedule == "flat":
+        # As a share, the rise would grow with a run that goes on.
+        config = _filled(config, began, {"train.lr_warmup_steps": math.ceil(config.train.lr_warmup_share * steps)})
+    if config.recipe == "paper":
+        return config
+    epoch = max(epoch, _SHORTEST_EPOCH)
+    pace = epoch**-0.25
+    # At this rate, Muon's update has the same largest singular value at any width.
+    rate = 0.37 * pace / math.sqrt(width)
+    values = {
+        "train.lr": rate if config.drafter.init_from is None else rate / 4,
+        "train.momentum": 1 - pace / 2,
+        "train.weight_decay": 1 / (3 * epoch * rate),  # the weights forget in three epochs
+    }
+    return _filled(config, began, {key: float(f"{value:.2g}") for key, value in values.items()})
+
+
+def missed_by_default(config: RunConfig) -> str | None:
+    """For a config that names no recipe, what the tuned one would change."""
+    if "recipe" in config.model_fields_set:
+        return None
+    missed = [what for key, what in _GAINS.items() if _is_left_out(config, key)]
+    return _HINT.format(", ".join(missed)) if missed else None
+
+
+def _is_left_out(config: RunConfig, key: str) -> bool:
+    name, _, field = key.partition(".")
+    section = getattr(config, name)
+    return field not in section.model_fields_set or getattr(section, field) is None
+
+
+def _filled(config: RunConfig, began: Mapping[str, Any], values: Mapping[str, Any]) -> RunConfig:
+    for key, value in values.items():
+        if _is_left_out(config, key):
+            section, _, field = key.partition(".")
+            config = config.updated(section, **{field: began.get(key, value)})
+    return config

@@ -1,0 +1,148 @@
+"""The tuned recipe, its scaled features, and a run that goes on."""
+
+import json
+
+import pytest
+import torch
+import yaml
+
+import ds_dflash
+from ds_dflash.config.load import dump_config, flatten, load_config, validate_config
+from ds_dflash.drafter.export.served_files import load_drafter, read_weights
+from ds_dflash.pipeline.schedule import Item
+from ds_dflash.training import recipes
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import Reader, read_manifest
+from ds_dflash.training.scaled_rows import usual_sizes
+from ds_dflash.training.setup import resolve
+from tests.jobs import Job, distance, final_weights, rewind
+
+TUNED = "recipe=tuned", "drafter.variant=dflash2", "checkpoint.every_steps=1", "checkpoint.keep=12"
+BARE = {"recipe": "tuned", "target": {"model": "m"}, "data": {"train": "d"}}
+
+
+@pytest.fixture
+def bare_config(run_config, tmp_path):
+    """It gives nothing that a recipe decides."""
+    tree = yaml.safe_load(run_config.read_text()) | {"recipe": "tuned", "output_dir": str(tmp_path / "out")}
+    tree["train"] = {"max_steps": 2, "precision": "fp32"}
+    del tree["data"]["anchors_per_row"]
+    (tmp_path / "bare.yaml").write_text(yaml.safe_dump(tree))
+    return tmp_path / "bare.yaml"
+
+
+def test_tuned_fills_in_only_what_is_left_out(bare_config):
+    def settings(*overrides):
+        return flatten(resolve(load_config(bare_config, overrides), [0]).config)
+
+    paper, tuned = settings("recipe=paper", "data.anchors_per_row=16"), settings()
+    filled = {key for key in tuned if tuned[key] != paper[key]} - {"recipe"}
+    assert {"train.lr", "train.optimizer", "train.rows_per_step", "loss.kl", "data.anchors_per_row"} < filled
+    # A value that is given stays, also where it is the schema's default.
+    for key in filled - {"train.lr_warmup_steps", "loss.kl"}:
+        assert settings(f"{key}={json.dumps(paper[key])}")[key] == paper[key]
+    assert settings("loss.ce=1")["loss.kl"] == settings("drafter.variant=dspark")["loss.kl"] == 0
+
+
+def test_what_is_left_out_stays_so_on_the_way_to_the_ranks(bare_config):
+    config = load_config(bare_config, ["recipe=paper"]).model_copy(update={"recipe": "tuned"})
+    assert "muon at" in ds_dflash.check(config, ranks=1)
+    assert resolve(
+        validate_config(yaml.safe_load(dump_config(config, only_given=True))), [0]
+    ).config.train.scale_features
+
+
+def test_more_data_gets_larger_steps_and_a_wider_drafter_a_lower_rate():
+    def chosen(rows, width, drafters=1):
+        config = recipes.with_rows_per_step(validate_config(BARE), rows, drafters, {})
+        return recipes.with_rates(config, width, rows / config.train.rows_per_step, 1000, {}).train
+
+    few, many = chosen(500, 4096), chosen(400_000, 4096)
+    assert (few.rows_per_step, many.rows_per_step, chosen(400_000, 4096, 8).rows_per_step) == (2, 59, 64)
+    assert chosen(500, 1024).lr == pytest.approx(2 * few.lr, rel=0.05)
+    assert many.lr < few.lr
+    assert few.momentum < many.momentum < 1
+
+
+def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypatch):
+    config = load_config(bare_config)
+    ds_dflash.fit(config)
+    began = Checkpoints(config.output_dir).newest().settings
+    monkeypatch.setitem(recipes._TUNED, "loss.weights", "decay")
+    monkeypatch.setattr(recipes, "_SHORTEST_EPOCH", 1000)
+    longer = load_config(bare_config, ["train.max_steps=100"])
+    now = resolve(longer, [0]).settings
+    assert {key for key in now if now[key] != began[key]} == {"train.max_steps", "steps"}
+    afresh = resolve(longer.model_copy(update={"output_dir": config.output_dir.with_name("new")}), [0]).settings
+    assert {"loss.weights", "train.lr", "train.lr_warmup_steps"} < {key for key in now if now[key] != afresh[key]}
+
+
+def test_a_run_is_told_once_what_the_defaults_lack(train, run_config, tmp_path):
+    assert train(1).output.count("recipe=tuned") == 1
+    assert "recipe=tuned" not in train(1, *TUNED).output
+    assert "recipe=tuned" not in Job(run_config, rewind(train(1).folder, tmp_path / "out", 6)).start().wait().output
+    assert recipes.missed_by_default(load_config(run_config, ["recipe=paper"])) is None
+
+
+def test_muon_takes_the_convolutions_matrices_but_not_the_tables(train):
+    stored = Reader(Checkpoints(train(1, *TUNED).folder).path(6))._stored
+    with_muon = {name for kind, name in stored if kind == "momentum"}
+    assert {"fc.weight", "layers.0.mlp_conv.kernel_projection.weight"} < with_muon
+    assert not any("codebook" in name or "base_kernel" in name for name in with_muon)
+
+
+def test_a_channels_size_ignores_outliers_and_has_a_floor():
+    features = torch.tensor([0.0, 1.1, -3.7, 4.2, 300]).repeat(1, 9, 1)
+    features[0, 0] = 1e4
+    assert usual_sizes(features).tolist() == [[[0.25, 1, 4, 4, 256]]]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_export_computes_from_raw_states_exactly_what_training_did_from_scaled_ones(bare_config, precision):
+    config = load_config(bare_config, [f"train.precision={precision}"])
+    with ds_dflash.open_trainer(config) as trainer:
+        trainer.train()
+        raw = trainer._rows._rows.fetch(Item(3)).features.transpose(0, 1).flatten(1).clone()
+        scaled = trainer._rows.fetch(Item(3)).features.transpose(0, 1).flatten(1)
+        trained = trainer._role.drafter.fc(scaled)
+    assert 0.7 < scaled.abs().median() < 1.4 and not torch.equal(raw, scaled)
+    folder = ds_dflash.export(Checkpoints(config.output_dir).path(2), config.output_dir / "drafter")
+    assert torch.equal(load_drafter(folder, dtype=raw.dtype).fc(raw), trained)
+
+
+def test_states_that_cannot_be_measured_are_refused(bare_config):
+    with ds_dflash.open_trainer(bare_config) as trainer:
+        trainer._rows._rows.target.compute = lambda item, incoming, payload: payload.features.fill_(torch.nan)
+        with pytest.raises(ds_dflash.UserError, match="cannot measure the target's hidden states"):
+            trainer.step()
+
+
+def test_scaled_features_do_not_depend_on_the_split_and_resume_on_another(train, run_config, tmp_path):
+    whole, split = train(1, *TUNED).folder, train(3, *TUNED, "topology.drafter_ranks=2").folder
+    assert distance(final_weights(split), final_weights(whole)) < 0.01
+    moved = Job(run_config, rewind(split, tmp_path / "moved", 3), 1, TUNED).start().wait().folder
+    assert distance(final_weights(moved), final_weights(whole)) < 0.01
+
+
+def test_a_tuned_warm_start_begins_with_the_exports_function(train):
+    source = train(1).folder / "drafter"
+    start = "recipe=tuned", f"drafter.init_from={source}", "topology.drafter_ranks=2"
+    job = train(3, *start, "train.lr=1e-12", "train.max_steps=1")
+    assert distance(final_weights(job.folder), read_weights(str(source))) < 1e-6
+    assert job.metric("eval/loss")[1] == pytest.approx(job.metric("eval/loss")[0], rel=1e-5)
+
+
+def test_a_run_made_longer_before_its_fall_is_the_longer_run(train, run_config, tmp_path):
+    longer = *TUNED, "train.max_steps=9"
+    job = Job(run_config, rewind(train(1, *TUNED).folder, tmp_path / "out", 3), 1, longer).start().wait()
+    assert distance(final_weights(job.folder), final_weights(train(1, *longer).folder)) == 0
+
+
+def test_a_finished_run_goes_on_with_its_optimizer(bare_config):
+    first = ds_dflash.fit(bare_config)
+    before = read_weights(str(first.drafter))
+    second = ds_dflash.fit(load_config(bare_config, ["train.max_steps=null", "train.epochs=1"]))
+    manifest = read_manifest(Checkpoints(second.drafter.parent).path(second.steps))
+    assert manifest.updates == second.steps > first.steps
+    assert second.mlflow_run_id == first.mlflow_run_id
+    assert distance(read_weights(str(second.drafter)), before) > 0.01
