@@ -19,13 +19,14 @@ from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.planning.timing import Work, drafter_row, random_payload
 from ds_dflash.training.drafter_role import DrafterRole
 
+_EVERY_SLOT, _FP8 = "loss.slot_sampling=false", "train.precision=fp8"
 OURS = {
-    "bf16": (),
-    "fp8": ("train.precision=fp8",),
-    "bf16-all-slots": ("loss.slot_sampling=false",),
-    "fp8-all-slots": ("train.precision=fp8", "loss.slot_sampling=false"),
-    "dflash2": ("drafter.variant=dflash2",),
-    "dspark": ("drafter.variant=dspark",),
+    "bf16": (_EVERY_SLOT,),
+    "fp8": (_EVERY_SLOT, _FP8),
+    "bf16-sampled": (),
+    "fp8-sampled": (_FP8,),
+    "dflash2": (_EVERY_SLOT, "drafter.variant=dflash2"),
+    "dspark": (_EVERY_SLOT, "drafter.variant=dspark"),
 }
 _SIDE, _PRODUCTS = 8192, 50
 

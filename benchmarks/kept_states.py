@@ -1,4 +1,4 @@
-"""Computing each row's hidden states once and keeping them on disk, to compare recipes where the target is slow."""
+"""Computing each row's hidden states once and keeping them on disk, for runs that are not timed."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ class KeptRows:
     def fetch(self, item: Item) -> Payload:
         setup, tensors = self._rows.target.setup, self.buffer.tensors()
         name = f"{xxhash.xxh3_64_hexdigest(setup.row(item).tokens.tobytes())}-{setup.config.target.precision}"
-        paths = {self._folder / f"{name}-{index}-{tensor.shape[-1]}": tensor for index, tensor in enumerate(tensors)}
+        paths = {self._folder / f"{name}-{index}-{tensor.numel()}": tensor for index, tensor in enumerate(tensors)}
         if all(path.exists() for path in paths):
             for path, tensor in paths.items():
                 tensor.copy_(load_file(path)["values"])

@@ -1,6 +1,6 @@
-"""The drafter step of SpecForge and of speculators, run through their own training modules with random weights.
+"""The drafter step of NeMo Automodel, SpecForge and speculators, in their own modules with random weights.
 
-Only a few modules of each peer are needed, so neither needs its dependencies installed: see ``INSTALL``.
+Only a few modules of each peer are needed, so none needs its dependencies installed: see ``INSTALL``.
 Run each peer in a process of its own: their packages are imported in part, and compiled code keeps memory.
 """
 
@@ -19,17 +19,26 @@ from torch.nn.attention.flex_attention import create_block_mask
 from transformers import Qwen3Config
 
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants.dflash2 import DFlash2
 
 PEERS: tuple[str, ...] = (
     "specforge",
     "specforge-unchunked",
+    "nemo",
+    "nemo-eager",
     "speculators",
     "speculators-dflash2",
     "speculators-dspark",
 )
-INSTALL = "pip install --no-deps specforge==0.2.0 speculators==0.9.0 hs-connectors==0.9.0 loguru"
+INSTALL = "pip install --no-deps nemo-automodel==0.7.0 specforge==0.2.0 speculators==0.9.0 hs-connectors==0.9.0 loguru"
 CONVERSATIONS = 2
 GAMMA = 7.0
+# Each variant's class, loss and sizes. In speculators' DSpark recipe, the L1 term goes by the name "tv".
+_SPECULATORS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "dflash": ("DFlash", "ce", {}),
+    "dflash2": ("DFlash2", "ce", DFlash2.default_sizes),
+    "dspark": ("DSpark", '{"ce": 0.1, "tv": 0.9}', {"markov_rank": 256, "enable_confidence_head": True}),
+}
 
 Peer = tuple[nn.Module, Callable[[], Tensor]]
 """A training module, and a function that draws fresh anchors and returns the module's loss on them."""
@@ -60,9 +69,23 @@ def build_peer(name: str, shape: DrafterShape, tokens: int, anchors: int, device
     if not 0 < anchors <= tokens - shape.block_size:
         raise ValueError(f"A row of {tokens} tokens takes 1 to {tokens - shape.block_size} anchors, not {anchors}.")
     package, _, setting = name.partition("-")
+    if package == "nemo":
+        return _nemo(shape, tokens, anchors, device, compiled=setting != "eager")
     if package == "specforge":
         return _specforge(shape, tokens, anchors, device, chunked=setting != "unchunked")
     return _speculators(shape, tokens, anchors, device, variant=setting or "dflash")
+
+
+def _nemo(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, compiled: bool) -> Peer:
+    _find("nemo_automodel")
+    core = importlib.import_module("nemo_automodel.components.speculative.dflash.core")
+    with _bf16_on(device):
+        drafter = core.Qwen3DFlashDraftModel(_dflash_config(shape, device))
+        module = core.DFlashTrainerModule(drafter, **_trainer_options(shape, anchors, device))
+        inputs = _random_inputs(shape, (CONVERSATIONS, tokens // CONVERSATIONS))
+    if compiled:
+        drafter.compile()
+    return module, lambda: module(**inputs).loss
 
 
 def _specforge(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, chunked: bool) -> Peer:
@@ -73,50 +96,46 @@ def _specforge(shape: DrafterShape, tokens: int, anchors: int, device: torch.dev
             sys.modules[package] = importlib.util.module_from_spec(_find(package))
     drafts = importlib.import_module("specforge.modeling.draft.dflash")
     training = importlib.import_module("specforge.algorithms.common.dflash_family_model")
-
-    attention = "flex_attention" if device.type == "cuda" else "sdpa"
-    config = _layer_config(shape, attention)
-    config.block_size = shape.block_size
-    config.num_target_layers = shape.num_target_layers or max(shape.target_layer_ids) + 1
-    config.dflash_config = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
-    # SpecForge does not pack: each conversation is a row of the batch, and anchors are counted per row.
-    batch = (CONVERSATIONS, tokens // CONVERSATIONS)
     with _bf16_on(device):
         module = training.OnlineDFlashModel(
-            draft_model=drafts.DFlashDraftModel(config),
-            target_lm_head=_freeze_random(nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)),
-            target_embed_tokens=_freeze_random(nn.Embedding(shape.vocab_size, shape.hidden_size)),
-            mask_token_id=shape.mask_token_id,
-            block_size=shape.block_size,
-            attention_backend=attention,
-            num_anchors=anchors // CONVERSATIONS,
-            loss_decay_gamma=GAMMA,
+            draft_model=drafts.DFlashDraftModel(_dflash_config(shape, device)),
+            **_trainer_options(shape, anchors, device),
             **({} if chunked else {"objective_chunk_blocks": 0}),
         )
-        inputs = _random_inputs(shape, batch)
+        inputs = _random_inputs(shape, (CONVERSATIONS, tokens // CONVERSATIONS))
     return module, lambda: module(**inputs)[0]
 
 
-def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str) -> Peer:
+def _dflash_config(shape: DrafterShape, device: torch.device) -> Qwen3Config:
+    config = _layer_config(shape, "flex_attention" if device.type == "cuda" else "sdpa")
+    config.block_size = shape.block_size
+    config.num_target_layers = shape.num_target_layers or max(shape.target_layer_ids) + 1
+    config.dflash_config = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
+    return config
+
+
+def _trainer_options(shape: DrafterShape, anchors: int, device: torch.device) -> dict[str, Any]:
+    """For NeMo and SpecForge, each conversation is a row of the batch, and anchors are counted per row."""
+    return {
+        "target_lm_head": _freeze_random(nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)),
+        "target_embed_tokens": _freeze_random(nn.Embedding(shape.vocab_size, shape.hidden_size)),
+        "mask_token_id": shape.mask_token_id,
+        "block_size": shape.block_size,
+        "attention_backend": "flex_attention" if device.type == "cuda" else "sdpa",
+        "num_anchors": anchors // CONVERSATIONS,
+        "loss_decay_gamma": GAMMA,
+    }
+
+
+def speculators_module(shape: DrafterShape, variant: str, device: torch.device) -> Any:
+    """Its training module, with random values where the target's weights belong. A variant has its published sizes."""
     _find("speculators")
     # The data loader needs a server client and more. Other model families import it for one type alias.
     loader = ModuleType("speculators.train.data")
     vars(loader)["BatchType"] = dict
     sys.modules.setdefault(loader.__name__, loader)
-    speculators = importlib.import_module("speculators")
-
-    # The variants have their published sizes. In speculators' DSpark recipe, the L1 term goes by the name "tv".
-    recipes: dict[str, tuple[str, str, dict[str, Any]]] = {
-        "dflash": ("DFlash", "ce", {}),
-        "dflash2": (
-            "DFlash2",
-            "ce",
-            {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
-        ),
-        "dspark": ("DSpark", '{"ce": 0.1, "tv": 0.9}', {"markov_rank": 256, "enable_confidence_head": True}),
-    }
-    family, loss, sizes = recipes[variant]
-    flex = device.type == "cuda"
+    speculators, flex = importlib.import_module("speculators"), device.type == "cuda"
+    family, _, sizes = _SPECULATORS[variant]
     config = getattr(speculators, f"{family}SpeculatorConfig")(
         transformer_layer_config=_layer_config(shape, "simple_flex_attention" if flex else "sdpa"),
         draft_vocab_size=shape.vocab_size,
@@ -125,17 +144,22 @@ def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.d
         mask_token_id=shape.mask_token_id,
         **sizes,
     )
-    with _bf16_on(device):
+    with device:
         module = getattr(speculators, f"{family}DraftModel")(config)
-        inputs = _random_inputs(shape, (1, tokens))
-        inputs["verifier_last_hidden_states"] = torch.randn(1, tokens, shape.hidden_size)
     # These start as NaN, waiting for the target's weights. speculators' own loader also keeps the head twice.
     for frozen in (module.embed_tokens, module.lm_head, module.verifier_lm_head):
         _freeze_random(frozen)
     if flex:
         # On torch 2.11 the compiled builder does not finish compiling at the benchmark's shape.
         module._create_mask_fn = create_block_mask
+    return module
 
+
+def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str) -> Peer:
+    with _bf16_on(device):
+        module, loss = speculators_module(shape, variant, device), _SPECULATORS[variant][1]
+        inputs = _random_inputs(shape, (1, tokens))
+        inputs["verifier_last_hidden_states"] = torch.randn(1, tokens, shape.hidden_size)
     place = torch.arange(tokens, device=device)[None]
     length = tokens // CONVERSATIONS
     inputs |= {"document_ids": place // length, "position_ids": place % length}

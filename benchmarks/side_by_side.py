@@ -94,7 +94,7 @@ def _serve(subject: Subject, pipe: Connection) -> None:
             request = pipe.recv()
             durations(work, device, 2)
             if request == "profile":
-                answer = {"kernels": _kernels(work)}
+                answer = {"kernels": kernel_times(work)}
                 continue
             times += durations(work, device, _REPEATS)
             peak = torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
@@ -104,10 +104,13 @@ def _serve(subject: Subject, pipe: Connection) -> None:
         pipe.send({"error": f"{type(error).__name__}: {str(error)[:200]}"})
 
 
-def _kernels(work: Work) -> list[tuple[str, float, int]]:
+def kernel_times(work: Work) -> list[tuple[str, float, int]]:
+    """The ms and the calls of each GPU kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize()
-    rows = [(event.key, event.device_time_total / 1000, event.count) for event in profiler.key_averages()]
+    # An annotation, such as an optimizer's, spans kernels that are listed too.
+    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
+    rows = [(event.key, event.self_device_time_total / 1000, event.count) for event in events]
     rows.sort(key=lambda row: -row[1])
     return [*rows[:40], ("all others", sum(row[1] for row in rows[40:]), sum(row[2] for row in rows[40:]))]

@@ -1,0 +1,43 @@
+"""An export's accepted length in the dflash package's decoder, on the held-out prompts of a race.
+
+It needs: pip install --no-deps dflash==0.1.0
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from dflash import model as dflash
+
+from ds_dflash.config.load import load_config
+from ds_dflash.data.rows.chat_template import prompt_ids
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.pipeline.device import pick_device
+from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.stop_tokens import stop_token_ids
+from ds_dflash.target.tokenizer import load_tokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="the race's run.yaml")
+    parser.add_argument("drafter", type=Path)
+    args = parser.parse_args()
+    config, device = load_config(args.config), pick_device()
+    tokenizer, dtype = load_tokenizer(config.target), DTYPES[config.target_precision]
+    target = load_whole(config.target, device, dtype)
+    (architecture,) = json.loads((args.drafter / "config.json").read_text())["architectures"]
+    drafter = getattr(dflash, architecture).from_pretrained(args.drafter, dtype=dtype).to(device)
+    stop, calls, tokens = list(stop_token_ids(target, tokenizer)), [], 0
+    # Its own statistics need CUDA, so the target's calls are counted: one for the prompt, then one a round.
+    target.register_forward_hook(lambda *_: calls.append(1))
+    for done, line in enumerate(Path(str(config.data.eval)).read_bytes().splitlines(), 1):
+        prompt = prompt_ids(tokenizer, json.loads(line)["messages"][:-1], None, config.data)
+        output = drafter.spec_generate(target, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop)
+        tokens += output.shape[1] - len(prompt) - 1
+        print(f"{done} prompts: accepted length {tokens / max(len(calls) - done, 1):.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Runs of the race. An entrant has a process to itself, so its runs share the target and the compiled code."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.kept_states import KeptRows
+from benchmarks.shapes import one_rank
+from benchmarks.side_by_side import kernel_times
+from ds_dflash.pipeline.device import pick_device
+from ds_dflash.pipeline.launch import Launch
+from ds_dflash.pipeline.rank import Rank
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.to_drafter import export
+from ds_dflash.training.row_sources import LocalRows, RowSource
+from ds_dflash.training.setup import Setup
+from ds_dflash.training.target_role import TargetRole
+from ds_dflash.training.trainer import Trainer
+
+_UNTIMED = 2
+
+
+class Entrant(NamedTuple):
+    config: Path
+    overrides: tuple[str, ...]
+    trainer: str = "benchmarks.race_runs:Ours"
+
+
+class Ours:
+    """Trains through ``Trainer``, on one rank."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.rank = Rank(setup.config, Launch())
+        self.rank.connect(setup.topology)
+        self.target = TargetRole(setup, 0, False, self.rank.device, self.rank.compiler)
+
+    def rows(self, kept: Path | None) -> RowSource:
+        rows = LocalRows(self.target, self.rank)
+        return KeptRows(rows, kept) if kept else rows
+
+    def start(self, setup: Setup, kept: Path | None) -> None:
+        """Begin a new run, with the same target and tapped layers."""
+        while self.rank.closers:
+            self.rank.closers.pop()()
+        self.target.setup = setup
+        self._trainer = Trainer(setup, self.rank, self.rows(kept), setup.schedule(0))
+
+    def step(self) -> None:
+        self._trainer.step()
+
+    def accepted_length(self) -> float:
+        return self._trainer.evaluate()[BEST]
+
+    def export(self, folder: Path) -> None:
+        self._trainer.save()
+        export(Checkpoints(self._trainer.setup.config.output_dir).path(self._trainer.steps_done), folder)
+
+
+@cache
+def _loaded(entrant: Entrant) -> Ours:
+    return resolve_name(entrant.trainer)(one_rank(entrant.config, entrant.overrides))
+
+
+def _started(entrant: Entrant, overrides: Sequence[str], kept: Path | None = None) -> tuple[Ours, Setup]:
+    trainer, setup = _loaded(entrant), one_rank(entrant.config, [*entrant.overrides, *overrides])
+    trainer.start(setup, kept)
+    return trainer, setup
+
+
+def warm_up(entrant: Entrant) -> None:
+    trainer, _ = _started(entrant, [f"train.max_steps={_UNTIMED}"])
+    for _ in range(_UNTIMED):
+        trainer.step()
+
+
+def step_seconds(entrant: Entrant, repeats: int) -> dict[str, float]:
+    """A mean step, with the target's forward pass: by the wall clock and, on a GPU, as the time that kernels run."""
+    (trainer, _), device = _started(entrant, [f"train.max_steps={_UNTIMED + 2 * repeats}"]), pick_device()
+
+    def steps(count: int) -> float:
+        for _ in range(count):
+            trainer.step()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter()
+
+    start = steps(_UNTIMED)
+    seconds = {"wall": (steps(repeats) - start) / repeats}
+    if device.type == "cuda":
+        few = max(repeats // 8, 1)
+        seconds["kernels"] = sum(ms for _, ms, _ in kernel_times(lambda: steps(few))) / few / 1000
+    return seconds
+
+
+def curve(
+    entrant: Entrant, overrides: Sequence[str], kept: Path, points: int, exported: Path | None = None
+) -> dict[int, float]:
+    """The held-out accepted length by step, at even distances."""
+    (trainer, setup), lengths = _started(entrant, overrides, kept), {}
+    for step in range(1, setup.steps + 1):
+        trainer.step()
+        if step * points // setup.steps > (step - 1) * points // setup.steps:
+            lengths[step] = round(trainer.accepted_length(), 4)
+    print(*entrant.overrides, *overrides, lengths, flush=True)
+    if exported:
+        trainer.export(exported)
+    return lengths
