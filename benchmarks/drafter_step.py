@@ -19,15 +19,17 @@ from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.planning.timing import Work, drafter_row, random_payload
 from ds_dflash.training.drafter_role import DrafterRole
 
-_EVERY_SLOT, _FP8 = "loss.slot_sampling=false", "train.precision=fp8"
-OURS = {
-    "bf16": (_EVERY_SLOT,),
-    "fp8": (_EVERY_SLOT, _FP8),
-    "bf16-sampled": (),
-    "fp8-sampled": (_FP8,),
-    "dflash2": (_EVERY_SLOT, "drafter.variant=dflash2"),
-    "dspark": (_EVERY_SLOT, "drafter.variant=dspark"),
+_KINDS = {
+    "bf16": (),
+    "fp8": ("train.precision=fp8",),
+    "dflash2": ("drafter.variant=dflash2",),
+    "dflash2-fp8": ("drafter.variant=dflash2", "train.precision=fp8"),
+    "dspark": ("drafter.variant=dspark",),
 }
+OURS: dict[str, tuple[str, ...]] = {
+    name: (*overrides, "loss.slot_sampling=false") for name, overrides in _KINDS.items()
+}
+OURS |= {f"{name}-sampled": overrides for name, overrides in _KINDS.items()}
 _SIDE, _PRODUCTS = 8192, 50
 
 
@@ -54,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"For the peers: {INSTALL}")
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument("--tokens", type=int, default=4096, help="in a row; one in eight is an anchor")
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="all at once take a GPU of 140 GB")
+    parser.add_argument("--only", nargs="+", choices=names, default=["bf16", "fp8", "nemo", "speculators"])
     parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

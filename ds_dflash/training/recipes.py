@@ -28,8 +28,8 @@ _GAINS = {
     "train.lr": "a rate that fits the data",
 }
 _HINT = (
-    "On the paper's defaults, this run goes without {}. recipe=tuned reaches the same accepted length in under half of "
-    "the time (docs/recipes.md); recipe=paper hides this hint."
+    "On the paper's defaults, this run goes without {}. With recipe=tuned, a small model's drafter learnt twice as "
+    "fast (docs/recipes.md). recipe=paper hides this hint."
 )
 _MOST_SLOTS = 16384
 """In a row. They decide the drafter's memory."""
