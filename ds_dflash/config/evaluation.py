@@ -37,6 +37,8 @@ class EvalOptions(Section):
     """a run config, which gives the target, the drafter, data.eval as the prompts, the template and the sampling"""
     target: NameOrFolder
     """the target's Hub name or folder"""
+    revision: Annotated[str | None, Field(min_length=1)] = None
+    """the target's branch, tag or commit on the Hub (default: its main branch)"""
     drafter: Several[NameOrFolder] = Field(min_length=1)
     """a drafter's folder or Hub name, or a checkpoint; may be given again"""
     prompts: Several[Annotated[str, Field(min_length=1)]] = Field(min_length=1)
@@ -115,6 +117,7 @@ def _from_config(given: dict[str, Any]) -> dict[str, Any]:
     found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
     found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}
     found |= {"precision": config.target.precision, "experiment": config.mlflow.experiment}
+    found |= {} if "target" in given else {"revision": config.target.revision}
     if config.generate.temperature and "temperature" not in given:
         found |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})
     if given.get("mlflow") == "":

@@ -36,7 +36,10 @@ class TargetConfig(Section):
     """The frozen model that the drafter will serve."""
 
     model: Annotated[NameOrFolder, Resume.SAME_TARGET, DECIDES_RESPONSES]
-    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors weights."""
+    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors weights. It may be
+    [quantised, or a LoRA adapter](targets.md)."""
+    revision: Annotated[str | None, Field(min_length=1), Resume.SAME_TARGET] = None
+    """The branch, tag or commit of a target on the Hub. Default: its main branch."""
     precision: Precision | None = None
     """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
     trust_remote_code: Annotated[bool, Resume.FREE] = False

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ds_dflash.config.schema import Backend
 from ds_dflash.decoding.capacity import PREFILL_TOKENS, size_cache
+from ds_dflash.decoding.decoder_check import checked_windows
 from ds_dflash.decoding.device_loop import DeviceLoop, Work
 from ds_dflash.decoding.drafting import Drafting, check_fit
 from ds_dflash.decoding.pages import PagePool, pages_for
@@ -23,6 +24,7 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.target.outline import rope_switch
 
 ROUNDS_AT_ONCE = {"cuda": (8, 4), "cpu": (1, 1)}
 """Between two looks at the tokens, plain and speculative. A look stalls a GPU; a response that has ended idles."""
@@ -114,7 +116,10 @@ class Engine:
             check_fit(drafter.shape, model.config)
             ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
             drafting = Drafting(drafter, *ends, compiler, draft_tokens)
-        target = TargetPass(model, drafter.shape.target_layer_ids if drafter else (), compiler)
+        if context_tokens > (switch := rope_switch(model.config.get_text_config()) or context_tokens):
+            raise UserError(f"The target's rotary angles change beyond {switch:,} tokens, so no context can be longer.")
+        taps = drafter.shape.target_layer_ids if drafter else ()
+        target = TargetPass(model, checked_windows(model), taps, compiler, context_tokens)
         width, self._rounds = 1 + (drafting.tokens if drafting else 0), ROUNDS_AT_ONCE[self._device.type][bool(drafter)]
         usual = min(_BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width)
         batch_size, most_pages = batch_size or usual, pages_for(context_tokens + self._rounds * width)

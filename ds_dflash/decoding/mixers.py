@@ -46,6 +46,8 @@ class ForeignMixer(nn.Module):
         self.mixer, self._config = mixer, config
         # transformers renamed this argument within the versions that we support.
         self._keyword = "cache" if "cache" in inspect.signature(mixer.forward).parameters else "cache_params"
+        # Given several tokens, the first Mamba starts from an empty state whatever the cache has.
+        self._singly = type(mixer).__name__ == "JambaMambaMixer"
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         current = CURRENT_PASS.get()
@@ -55,10 +57,11 @@ class ForeignMixer(nn.Module):
         outputs = []
         for index, (start, stop) in enumerate(pairwise(packing.starts.tolist())):
             name = self, int(seats[index])
-            if packing.ends[index] == stop - start:
+            if fresh := bool(packing.ends[index] == stop - start):
                 caches[name] = DynamicCache(config=self._config)
             cache, stop = (
                 (copy.deepcopy(caches[name]), stop) if kept is None else (caches[name], start + int(kept[index]))
             )
-            outputs.append(self.mixer(x[:, start:stop], **{self._keyword: cache}))
+            pieces = x[:, start:stop].split(stop - start if fresh or not self._singly else 1, 1)
+            outputs += [self.mixer(piece, **{self._keyword: cache}) for piece in pieces]
         return torch.cat(outputs, 1)

@@ -1,6 +1,6 @@
 """A transformers causal LM, run on the packed tokens of many sequences. Its own code does all but the attention."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,18 @@ from ds_dflash.decoding.mixers import DeltaMixer, ForeignMixer
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.target.facts import ATTENTION_LAYERS, RECURRENT_LAYER, layer_types
+from ds_dflash.target.outline import ATTENTION_LAYERS, RECURRENT_LAYER, decodable_tokens, layer_list, layer_types
+from ds_dflash.target.packing import use_attention
 
-_ATTENTION = "ds_dflash_paged"
+_ATTENTION = "cached_pages"
 _MIXER_NAMES = "linear_attn", "mamba", "mixer"
-_USE_A_SERVER = "serve it with another engine, and for generate set generate.endpoint"
+USE_A_SERVER = "Serve it with another engine, and for generate set generate.endpoint."
 
 
 def _paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **given: Any
 ) -> tuple[Tensor, None]:
-    scale, window = given.get("scaling") or query.shape[-1] ** -0.5, given.get("sliding_window") or NO_WINDOW
+    scale, window = given.get("scaling") or query.shape[-1] ** -0.5, module.cached_window
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     return attend_cached(query, key, value, scale, window, True, given.get("softcap"), given.get("s_aux"))[None], None
 
@@ -35,23 +36,35 @@ def _run_layer(layer: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[
     return type(layer).forward(layer, x, *args, **kwargs)
 
 
-class TargetPass:
-    """The model stays usable by its owner."""
+def require_decodable(model: Any) -> None:
+    """What can be told without weights."""
+    config, layers = model.config.get_text_config(), layer_list(model)
+    problem = f"target.model: {config.model_type} models cannot be decoded here"
+    if layers is None or not model._can_set_attn_implementation():
+        raise UserError(f"{problem}: they are no stack of layers on transformers' attention interface. {USE_A_SERVER}")
+    for kind, layer in zip(layer_types(config), layers, strict=False):
+        if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and _mixer_name(layer)):
+            raise UserError(f"{problem}: we keep no cache for their {kind} layers. {USE_A_SERVER}")
+    if not set(layer_types(config)) & set(ATTENTION_LAYERS):
+        raise UserError(f"{problem}: they have no attention layers. {USE_A_SERVER}")
 
-    def __init__(self, model: Any, tapped: Sequence[int], compiler: Compiler) -> None:
+
+class TargetPass:
+    """The model stays usable by its owner. ``windows`` has the sliding window of each layer that has one."""
+
+    def __init__(
+        self, model: Any, windows: Mapping[int, int | None], tapped: Sequence[int], compiler: Compiler, context: int = 0
+    ) -> None:
         self._model, self._tapped = borrow(model), tapped
         self._states: dict[int, Tensor] = {}
-        config = self._model.config.get_text_config()
-        kinds, layers = layer_types(config), getattr(self._model.get_decoder(), "layers", ())
-        if unknown := set(kinds) - {*ATTENTION_LAYERS, RECURRENT_LAYER}:
-            raise UserError(f"The target's {min(unknown)} layers cannot be decoded here; {_USE_A_SERVER}.")
-        if not model._can_set_attn_implementation() or not set(kinds) & set(ATTENTION_LAYERS):
-            raise UserError(f"{type(model).__name__} does not use transformers' attention interface; {_USE_A_SERVER}.")
-        config._attn_implementation = _ATTENTION
-        self.recurrent, self.foreign = RECURRENT_LAYER in kinds, False
-        self._last_position = getattr(config, "max_position_embeddings", NO_WINDOW) - 1
+        config, self.layers = self._model.config.get_text_config(), layer_list(self._model)
+        use_attention(self._model, _ATTENTION)
+        self.recurrent, self.foreign = RECURRENT_LAYER in layer_types(config), False
+        self._last_position = max(decodable_tokens(config) or NO_WINDOW, context) - 1
         compiled = over_any_length(compiler, _run_layer, axis=1)
-        for index, (kind, layer) in enumerate(zip(kinds, layers, strict=False)):
+        for index, (kind, layer) in enumerate(zip(layer_types(config), self.layers, strict=False)):
+            for module in layer.modules():
+                module.cached_window = windows.get(index) or NO_WINDOW
             ours = kind != RECURRENT_LAYER or _replace_mixer(layer, config)
             self.foreign |= not ours
             if ours and compiler.backend != "none":
@@ -69,15 +82,19 @@ class TargetPass:
     def _run(self, index: int, run: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         output = run(x, args, kwargs)
         if index in self._tapped:
-            self._states[index] = (output[0] if isinstance(output, tuple) else output)[0]
+            states = output[0] if isinstance(output, tuple) else output
+            if states.dim() != 3:
+                raise UserError("The target's layers pass on several residual streams, which no drafter can read.")
+            self._states[index] = states[0]
         return output
 
 
 def _replace_mixer(layer: nn.Module, config: Any) -> bool:
     """Returns whether it now runs on our kernel."""
-    name = next((name for name in _MIXER_NAMES if getattr(layer, name, None) is not None), None)
-    if name is None:
-        raise UserError(f"The recurrent layers of {config.model_type} models cannot be decoded here; {_USE_A_SERVER}.")
-    mixer = getattr(layer, name)
+    mixer = getattr(layer, name := _mixer_name(layer))
     setattr(layer, name, DeltaMixer(mixer) if DeltaMixer.suits(mixer) else ForeignMixer(mixer, config))
     return DeltaMixer.suits(mixer)
+
+
+def _mixer_name(layer: nn.Module) -> str:
+    return next((name for name in _MIXER_NAMES if getattr(layer, name, None) is not None), "")

@@ -20,6 +20,7 @@ from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.engine import Request
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.disk import write_whole
 from ds_dflash.drafter.export.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.drafter.shape import DrafterShape
@@ -28,11 +29,12 @@ from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.generation.replies import Replies
+from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.kernels.precision import DTYPES, check_has_precision
 from ds_dflash.pipeline.device import pick_device
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.facts import read_config
+from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
 from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
@@ -42,6 +44,7 @@ from ds_dflash.training.checkpoints.to_drafter import export
 _FLAGS = {
     "target.trust_remote_code=true": "--trust-remote-code",
     "target.model": "--target",
+    "target.revision": "--revision",
     "data.columns": "--columns",
     "data.chat_template": "--chat-template",
     "data.template_args": "--template-args",
@@ -87,8 +90,10 @@ class _Assessment:
         self._folders = {name: _as_export(name, stack) for name in options.drafter}
         self.rows: list[dict[str, Any]] = []
 
-        target = TargetConfig(model=options.target, trust_remote_code=options.trust_remote_code)
-        config = read_config(target)
+        target = TargetConfig(
+            model=options.target, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+        require_decodable(skeleton(target, config := read_config(target)))
         for name, folder in self._folders.items():
             shape = read_shape(folder)
             with explained(f"--drafter {name}", UserError):
@@ -96,8 +101,9 @@ class _Assessment:
                 for tokens in options.draft_tokens:
                     check_draft_tokens(shape, tokens)
         self._tokenizer, text = load_tokenizer(target), config.get_text_config()
-        if (longest := text.max_position_embeddings - options.max_new_tokens) < 1:
-            raise UserError(f"--max-new-tokens must be below the target's context of {text.max_position_embeddings:,}.")
+        context = decodable_tokens(config) or NO_WINDOW
+        if (longest := context - options.max_new_tokens) < 1:
+            raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
         data = DataConfig(train=options.prompts[0], **options.model_dump(include=set(DataConfig.model_fields)))
         self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
         limits = self._tokenizer, text.vocab_size, longest, options.limit
@@ -135,6 +141,7 @@ class _Assessment:
 
     def _settings(self) -> dict[str, Any]:
         given = self._options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
+        given |= self._options.model_dump(include={"revision"}, exclude_none=True)
         return given | asdict(self._sampling) | {"device": str(self._device), "precision": self._precision}
 
     def _row(self, source: str, request: Request) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ds_dflash.kernels.fp8 import FrozenLinear
+from ds_dflash.target.facts import active_values
 
 _COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
 
@@ -20,7 +21,7 @@ def bytes_per_token(model: Any) -> int:
     config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
     casts = sum(module.cast.nbytes for module in model.modules() if isinstance(module, FrozenLinear))
     read = sum(
-        weight.nbytes * config.num_experts_per_tok // len(weight) if _is_stack_of_experts(name) else weight.nbytes
+        active_values(name, weight, config) * weight.itemsize
         for name, weight in model.named_parameters()
         if weight is not embedding or weight is model.get_output_embeddings().weight
     )
@@ -40,7 +41,3 @@ def bytes_per_s(device: torch.device) -> float:
         module.synchronize(device)
         times.append(time.perf_counter() - started)
     return 2 * repeats * source.nbytes / min(times)
-
-
-def _is_stack_of_experts(name: str) -> bool:
-    return name.rpartition(".")[0].endswith(".experts")

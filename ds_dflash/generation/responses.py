@@ -18,6 +18,7 @@ from ds_dflash.data.conversations.read import read_conversations
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import Backend, Refusal
 from ds_dflash.generation.dialogues import Turns
@@ -29,10 +30,10 @@ from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.facts import read_config
+from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
 from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint
+from ds_dflash.target.weights import TargetWeights, fingerprint
 
 _ENDPOINT_BATCH = 64
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
@@ -47,6 +48,9 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     turns = Turns(config, load_tokenizer(config.target), _context_tokens(config))
     for note in check_template_args(turns.tokenizer, config.data):
         terminal.say(f"warning: {note}")
+    if not config.generate.endpoint:
+        require_decodable(skeleton(config.target, read_config(config.target)))
+        TargetWeights(config.target).check()
     total, digest = _survey(prompts, config)
     journal = Journal(out, _settings(turns) | {"--prompts": f"{total} rows with hash {digest}"}, total)
     with explained(f"--out: cannot write beside {out}", OSError, remedy="Choose another folder."):
@@ -131,9 +135,11 @@ def _survey(prompts: str, config: RunConfig) -> tuple[int, str]:
 
 def _context_tokens(config: RunConfig) -> int:
     asked = config.generate.context_tokens
-    longest = getattr(read_config(config.target).get_text_config(), "max_position_embeddings", None)
+    longest = decodable_tokens(read_config(config.target), served=bool(config.generate.endpoint))
     if asked and longest and asked > longest:
-        raise UserError(f"generate.context_tokens: the target has only {longest} positions; set it to at most that.")
+        raise UserError(
+            f"generate.context_tokens: the target can decode only {longest} positions; set it to at most that."
+        )
     return asked or min(config.data.row_tokens, longest or config.data.row_tokens)
 
 

@@ -119,7 +119,8 @@ def attend(
         output = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
     else:
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        scores = capped((query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)).masked_fill(~mask, -torch.inf)
+        scores = capped(query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5))
+        scores = scores.masked_fill(~mask, -torch.inf)
         output, lse = scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
     if sinks is not None:
         output = (output * torch.sigmoid(lse - sinks[:, None].float())[..., None]).to(value.dtype)

@@ -13,7 +13,7 @@ from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.device import pick_device
 from ds_dflash.planning.memory import GIB, check_target_fits, colocated_bytes, drafter_bytes, gpu_capacity, stage_bytes
 from ds_dflash.reporting.text import labelled, plural
-from ds_dflash.target.facts import RECURRENT_LAYER
+from ds_dflash.target.outline import RECURRENT_LAYER
 from ds_dflash.training.drafter_defaults import warm_start_notes
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.zero_engine import checked_settings
@@ -76,7 +76,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
         ("serving", verdict(setup.facts.model_type)),
     ]
-    notes = [*setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
+    notes = [*setup.target_notes, *setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:

@@ -1,16 +1,16 @@
 """Loading the whole target on one device, for the commands that decode with it."""
 
-import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.fp8 import FrozenLinear
-from ds_dflash.target.facts import fp8_linears, read_config, skeleton
-from ds_dflash.target.weights import read_weights
+from ds_dflash.target.facts import fp8_linears
+from ds_dflash.target.outline import keep_text_path, layer_list, skeleton
+from ds_dflash.target.stop_tokens import read_generation_config
+from ds_dflash.target.weights import TargetWeights, local_folder
 
 
 def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, fp8: bool = False) -> Any:
@@ -18,21 +18,24 @@ def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, f
 
     With `fp8`, the linear layers that training runs in FP8 are then converted.
     """
-    config = read_config(target)
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": target.trust_remote_code}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+    weights, options = TargetWeights(target), {}
+    if getattr(weights.config.get_text_config(), "attn_logit_softcapping", None):
         # transformers' SDPA path drops the soft cap without a word.
         options["attn_implementation"] = "eager"
-    outline = skeleton(target, copy.deepcopy(config))
     if device.type == "cuda":
-        require_room(target, outline.num_parameters() * dtype.itemsize, torch.cuda.mem_get_info(device)[0])
+        size = skeleton(target, weights.config).num_parameters() * dtype.itemsize
+        require_room(target, size, torch.cuda.mem_get_info(device)[0])
     if target.random_weights:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(config, **options)
+            model = weights.model_class._from_config(weights.config, dtype=dtype, **options)
+        keep_text_path(model)
     else:
-        model = read_weights(AutoModelForCausalLM, target.model, config, device_map=device, **options)
-    for layer in getattr(model.get_decoder(), "layers", ()) if fp8 else ():
+        weights.check()
+        local_folder(target)
+        model = weights.load(lambda _: None, dtype, device, **options)
+        model.generation_config = read_generation_config(target)
+    for layer in layer_list(model) or () if fp8 else ():
         for name, linear in fp8_linears(layer).items():
             layer.set_submodule(name, FrozenLinear(linear))
     return model.eval().requires_grad_(False)

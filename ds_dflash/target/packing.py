@@ -13,8 +13,9 @@ from ds_dflash.kernels.attention import Mask, attend, is_tuned, make_mask
 from ds_dflash.kernels.causal import attend_causally
 from ds_dflash.kernels.transfer import to_device
 
-ATTENTION = "ds_dflash_packed"
-"""transformers builds no mask for an implementation that it has no mask function for."""
+ATTENTION = "packed_rows"
+"""transformers builds no mask for a name that it has no mask function for. One with "flash" in it would count as
+FlashAttention, for which some models change their code."""
 
 
 class RowMask(NamedTuple):
@@ -50,12 +51,20 @@ def _packed_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: RowMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
     scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
-    if attention_mask.first is not None and softcap is None and sinks is None and is_tuned(query):
+    plain = softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
+    if attention_mask.first is not None and plain and is_tuned(query):
         return attend_causally(query, key, value, attention_mask.first, scale), None
     return attend(query, key, value, attention_mask.general, scale, softcap, sinks), None
 
 
 AttentionInterface.register(ATTENTION, _packed_attention)
+
+
+def use_attention(model: nn.Module, name: str) -> None:
+    """A layer may have a config of its own."""
+    configs: dict[int, Any] = {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}
+    for config in configs.values():
+        config._attn_implementation = name
 
 
 class PerConversation(nn.Module):
@@ -70,3 +79,19 @@ class PerConversation(nn.Module):
 
     def forward(self, hidden_states: Tensor, attention_mask: Sequence[int], **_: Any) -> Tensor:
         return torch.cat([self.mixer(hidden_states=part) for part in hidden_states.split(list(attention_mask), 1)], 1)
+
+
+class AnglesPerConversation(nn.Module):
+    """For a rotary embedding that picks its angles by the largest position that it is given, as LongRoPE does."""
+
+    def __init__(self, rotary: nn.Module) -> None:
+        super().__init__()
+        self.rotary = rotary
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        angles = []
+        for own in position_ids.split(conversation_lengths(position_ids.flatten(0, -2)[0].cpu().numpy()), -1):
+            # Dynamic scaling keeps the angles of the longest sequence so far, until it meets a short one.
+            self.rotary(x, own[..., :1], *args, **kwargs)
+            angles.append(self.rotary(x, own, *args, **kwargs))
+        return tuple(torch.cat(parts, -2) for parts in zip(*angles, strict=True))

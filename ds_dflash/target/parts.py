@@ -1,6 +1,5 @@
 """Loading only the parts of a target that one rank needs."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,9 @@ import xxhash
 from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.facts import read_config, skeleton
-from ds_dflash.target.weights import local_folder, read_weights
-
-
-class Absent(nn.Module):
-    """Stands in for a part that this rank does not hold."""
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x
+from ds_dflash.target.outline import Absent, layer_list, skeleton
+from ds_dflash.target.recorder import Recorder
+from ds_dflash.target.weights import TargetWeights, local_folder
 
 
 class Parts:
@@ -25,46 +18,32 @@ class Parts:
 
     def __init__(self, target: TargetConfig, dtype: torch.dtype, device: torch.device) -> None:
         self._target, self._dtype, self._device = target, dtype, device
-        stored = read_config(target)
-        outline = skeleton(target, copy.deepcopy(stored))
-        self._class, self._config = type(outline), stored
-        if type(outline.config) is not type(stored):
-            # The causal LM is the text part of a larger model, whose config says how the weights are stored.
-            self._config = stored.get_text_config()
-            if quantization := getattr(stored, "quantization_config", None):
-                self._config.quantization_config = quantization
-        self._folder = local_folder(target)
+        local_folder(target)
+        self._weights = TargetWeights(target)
 
     def shell(self, embedding: bool, head: bool) -> Any:
-        """The causal LM without its layers, for the caller to move to a device."""
+        """The causal LM with a recorder in each layer's place, for the caller to move to a device."""
         return self._load(lambda model: _prune(model, None, embedding, head))
 
-    def layer(self, index: int) -> nn.Module:
-        """One layer, on the device. The host never holds more than this one, expanded or merged."""
+    def layer(self, index: int, config: Any = None) -> nn.Module:
+        """One layer, on the device. The host never holds more than this one, expanded or merged.
+
+        Its modules take ``config`` in place of their own copy of the text model's.
+        """
         model = self._load(lambda model: _prune(model, index, False, False))
-        layer = model.get_decoder().layers[index].to(self._device)
-        if self._device.type == "cpu":
-            # One tensor left mapped would keep every page that was read from its shard in memory.
-            for parameter in layer.parameters():
-                parameter.data = parameter.data.clone()
-        return layer
+        layer, own = layer_list(model)[index], model.config.get_text_config()
+        for module in layer.modules():
+            if config is not None and getattr(module, "config", None) is own:
+                module.config = config
+        return layer.to(self._device)
 
     def _load(self, prune: Callable[[Any], None]) -> Any:
-        whole = self._class
-        if self._target.random_weights:
-            model = skeleton(self._target, copy.deepcopy(self._config))
-            prune(model)
-            _randomise(model, self._dtype, self._device)
-            return model.eval().requires_grad_(False)
-
-        def construct(model: Any, *args: Any, **kwargs: Any) -> None:
-            whole.__init__(model, *args, **kwargs)
-            prune(model)
-
-        # Going through from_pretrained keeps its renaming, merging and expanding of stored weights, which it looks up
-        # by the class's name and module.
-        pruned = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
-        return read_weights(pruned, self._folder, self._config, dtype=self._dtype).eval().requires_grad_(False)
+        if not self._target.random_weights:
+            return self._weights.load(prune, self._dtype)
+        model = skeleton(self._target, self._weights.config)
+        prune(model)
+        _randomise(model, self._dtype, self._device)
+        return model.eval().requires_grad_(False)
 
 
 def load_ends(target: TargetConfig, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -74,9 +53,9 @@ def load_ends(target: TargetConfig, dtype: torch.dtype, device: torch.device) ->
 
 
 def _prune(model: Any, layer: int | None, embedding: bool, head: bool) -> None:
-    layers = model.get_decoder().layers
+    layers = layer_list(model)
     for index in set(range(len(layers))) - {layer}:
-        layers[index] = Absent()
+        layers[index] = Recorder(layers[index])
     if not (embedding or (head and getattr(model.config, "tie_word_embeddings", False))):
         model.set_input_embeddings(Absent())
     if not head:
@@ -92,7 +71,7 @@ def _randomise(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     model.to_empty(device=device)
     for prefix, module in model.named_modules():
         if next(module.buffers(recurse=False), None) is not None:
-            model._init_weights(module)
+            model.get_decoder()._init_weights(module)
         for name, parameter in module.named_parameters(prefix, recurse=False):
             generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
             parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)

@@ -1,6 +1,7 @@
 """A run of the target's layers, applied to packed rows."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,19 @@ from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
-from ds_dflash.target.facts import RECURRENT_LAYER, fp8_linears, layer_types
-from ds_dflash.target.parts import Absent, Parts
+from ds_dflash.target.facts import fp8_linears
+from ds_dflash.target.outline import RECURRENT_LAYER, Absent, layer_list, layer_types, rope_switch
+from ds_dflash.target.parts import Parts
+from ds_dflash.target.self_check import LENGTHS, TOKENS, OwnPass, refusing, trial_tokens
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024
+_Sight = int | str | None
+"""How a layer sees earlier tokens: within a window, through a recurrent state, or all of them."""
 
 
-class _Recorder(nn.Module):
-    """Takes a layer's place in the model, to learn what the model would have passed to it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.call: Any = None
-        self.result: Tensor | None = None
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self.call = x, args, kwargs
-        return x if self.result is None else self.result
-
-
-def _run_layer(layer: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return layer.forward(x, *args, **kwargs)
+def _run_layer(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    return layer.forward(x, **arguments)
 
 
 def _run_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
@@ -45,7 +37,8 @@ def _run_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
 class Stage:
     """The model's own code embeds the tokens, computes rotary angles and applies the head; we run the layers.
 
-    ``layers`` may go past the last tapped layer. Those run only when logits are wanted.
+    ``layers`` may go past the last tapped layer. Those run only when logits are wanted. A model whose own forward
+    pass gives something else than this stage does is refused.
     """
 
     def __init__(
@@ -58,36 +51,33 @@ class Stage:
         compiler: Compiler,
         sparse: bool,
     ) -> None:
-        self.device, self.sparse = device, sparse
+        self.device, self.sparse = device, False
         self.dtype = DTYPES[target.precision or "bf16"]
         self.taps = [index for index in taps if index in layers]
         parts = Parts(target, self.dtype, device)
         self._model = parts.shell(layers.start == 0, head)
-        self._decoder = self._model.get_decoder()
-        self._config = self._model.config.get_text_config()
-        self._config._attn_implementation = packing.ATTENTION
-        self._types = layer_types(self._config)
-        self._run_layer, self._run_mlp = compiler(_run_layer), compiler(_run_mlp)
-        self._layers = {index: self._adopt(parts.layer(index), index, target.precision == "fp8") for index in layers}
-        self._recorders = [_Recorder() for _ in self._types]
-        self._decoder.layers = nn.ModuleList(self._recorders)
         if layers.start > 0:
             self._model.set_input_embeddings(Absent())
-        self._model.to(device)
-
-    def _adopt(self, layer: Any, index: int, use_fp8: bool) -> nn.Module:
-        """Layers arrive one at a time, so FP8 never needs room for all of them in bf16."""
-        for module in layer.modules():
-            if hasattr(module, "config"):
-                module.config = self._config
-        if use_fp8:
-            for name, linear in fp8_linears(layer).items():
+        self._decoder, self._config = self._model.to(device).get_decoder(), self._model.config.get_text_config()
+        self._types, self._recorders = layer_types(self._config), list(layer_list(self._model))
+        self._layers: dict[int, Any] = {}
+        for index in layers:
+            # Layers arrive one at a time, so FP8 never needs room for all of them in bf16.
+            self._layers[index] = layer = parts.layer(index, self._config)
+            for name, linear in fp8_linears(layer).items() if target.precision == "fp8" else ():
                 layer.set_submodule(name, FrozenLinear(linear))
-        if self._types[index] == RECURRENT_LAYER:
-            # Conversations differ in length, so of such a layer only the MLP has static shapes to compile.
-            layer.linear_attn = packing.PerConversation(layer.linear_attn)
-            layer.mlp.forward = lambda x: self._run_mlp(layer.mlp, x)
-        return layer
+        # The check runs plain code, since its short row would need graphs of its own.
+        self._run_layer: Callable[..., Any] = _run_layer
+        with refusing(self._config.model_type, "run on packed rows", "See docs/targets.md."):
+            given = self._trial_input(layers.start == 0)
+            own = self._run_own_forward(given)
+            self._adapt_to_rows(own)
+            self._check(own, given, head)
+        self.sparse, self._run_layer, run_mlp = sparse, compiler(_run_layer), compiler(_run_mlp)
+        for index, layer in self._layers.items():
+            if self._types[index] == RECURRENT_LAYER:
+                # Conversations differ in length, so of such a layer only the MLP has static shapes to compile.
+                layer.mlp.forward = partial(run_mlp, layer.mlp)
 
     @torch.no_grad()
     def run(
@@ -108,14 +98,12 @@ class Stage:
             else {"inputs_embeds": incoming[None]}
         )
         self._decoder(**inputs, position_ids=to_device(positions, self.device)[None], use_cache=False)
-        x = self._recorders[0].call[0] if incoming is None else incoming[None]
-        masks = {kind: self._mask(kind, positions) for kind in {self._types[index] for index in self._layers}}
+        x = self._recorders[0].stream if incoming is None else incoming[None]
+        masks = {sight: self._mask(sight, positions) for sight in {self._sights[index] for index in self._layers}}
         for index, layer in self._layers.items():
             between_layers()
-            kind = self._types[index]
-            _, args, kwargs = self._recorders[index].call
-            run = _run_layer if kind == RECURRENT_LAYER else self._run_layer
-            x = run(layer, x, args, {**kwargs, "attention_mask": masks[kind]})
+            run = _run_layer if self._types[index] == RECURRENT_LAYER else self._run_layer
+            x = run(layer, x, self._recorders[index].arguments | {"attention_mask": masks[self._sights[index]]})
             if index in self.taps:
                 features[self.taps.index(index)].copy_(x[0])
         return x[0]
@@ -126,21 +114,64 @@ class Stage:
         for states, some_ids, some_probs in zip(
             *(part.split(_HEAD_CHUNK) for part in (stream, ids, probs)), strict=True
         ):
-            self._recorders[-1].result = states[None]
-            logits = self._model(inputs_embeds=states[None], use_cache=False).logits[0]
+            logits = self._logits(states)
             lse, best = summarise(logits)
             top = best[:, None] if ids.shape[1] == 1 else top_ids(logits, ids.shape[1])
             some_ids.copy_(top)
             some_probs.copy_((logits.gather(1, top) - lse[:, None]).exp())
-        self._recorders[-1].result = None
 
     def shorten(self, stop: int) -> None:
         """Free the head and the layers from ``stop`` on, for a run that needs no more logits."""
         self._layers = {index: layer for index, layer in self._layers.items() if index < stop}
         self._model.set_output_embeddings(Absent())
 
-    def _mask(self, kind: str, positions: NDArray[np.int64]) -> Any:
-        if kind == RECURRENT_LAYER:
+    def _logits(self, states: Tensor) -> Tensor:
+        self._recorders[-1].result = states[None]
+        logits = self._model(inputs_embeds=states[None], use_cache=False).logits[0]
+        self._recorders[-1].result = None
+        return logits
+
+    def _mask(self, sight: _Sight, positions: NDArray[np.int64]) -> Any:
+        if isinstance(sight, str):
             return packing.conversation_lengths(positions)
-        window = self._config.sliding_window if kind == "sliding_attention" else None
-        return packing.row_mask(positions, window, self.device, self.sparse)
+        return packing.row_mask(positions, sight, self.device, self.sparse)
+
+    def _trial_input(self, embeds: bool) -> dict[str, Tensor]:
+        if embeds:
+            return {"input_ids": trial_tokens(self._config.vocab_size, self.device)}
+        stream = torch.randn(TOKENS, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
+        return {"inputs_embeds": stream.to(self.device, self.dtype)}
+
+    def _run_own_forward(self, given: dict[str, Tensor]) -> OwnPass:
+        """With this stage's layers in their places, and the others passing the stream on."""
+        places = layer_list(self._model)
+        for index, layer in self._layers.items():
+            places[index] = layer
+        own = OwnPass(self._model, self._layers, given)
+        packing.use_attention(self._model, packing.ATTENTION)
+        for index in self._layers:
+            places[index] = self._recorders[index]
+        return own
+
+    def _adapt_to_rows(self, own: OwnPass) -> None:
+        self._sights: dict[int, _Sight] = {}
+        for index, layer in self._layers.items():
+            self._sights[index] = own.windows.get(index)
+            if self._types[index] == RECURRENT_LAYER:
+                self._sights[index], layer.linear_attn = RECURRENT_LAYER, packing.PerConversation(layer.linear_attn)
+        if rope_switch(self._config):
+            self._decoder.rotary_emb = packing.AnglesPerConversation(self._decoder.rotary_emb)
+
+    def _check(self, own: OwnPass, given: dict[str, Tensor], head: bool) -> None:
+        tokens, incoming = given.get("input_ids", torch.zeros(TOKENS)).cpu().numpy(), None
+        if "inputs_embeds" in given:
+            # A model may scale the embeddings that it is given.
+            self._decoder(inputs_embeds=given["inputs_embeds"][None], use_cache=False)
+            incoming = self._recorders[0].stream[0]
+        positions = np.concatenate([np.arange(length) for length in LENGTHS])
+        features = torch.empty(len(self.taps), TOKENS, self._config.hidden_size, device=self.device)
+        with own.following(torch.arange(TOKENS, device=self.device)):
+            stream = self.run(tokens, positions, incoming, features)
+        own.compare(f"layer {max(self._layers)}", stream, own.output_of(max(self._layers)))
+        if head:
+            own.compare("the head", self._logits(stream), own.logits)

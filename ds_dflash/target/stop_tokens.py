@@ -5,7 +5,11 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.facts import read_config
+from ds_dflash.errors import explained
+from ds_dflash.target.location import locate, quietly
+from ds_dflash.target.outline import read_config
+
+_FILE = "generation_config.json"
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
@@ -15,11 +19,18 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
 
 def listed_stop_ids(target: TargetConfig, tokenizer: Any) -> frozenset[int]:
     """The same without the weights."""
-    try:
-        return _both(GenerationConfig.from_pretrained(target.model), tokenizer)
-    except OSError:
-        # The file is optional, and transformers then takes them from config.json.
-        return _both(GenerationConfig.from_model_config(read_config(target)), tokenizer)
+    return _both(read_generation_config(target), tokenizer)
+
+
+def read_generation_config(target: TargetConfig) -> Any:
+    """Its file is optional, and transformers then takes it from config.json."""
+    settings = locate(target).holder(_FILE).read_json(_FILE)
+    with explained(f"target.model: {_FILE} of '{target.model}' is not valid", ValueError, TypeError), quietly():
+        return (
+            GenerationConfig.from_dict(settings)
+            if settings
+            else GenerationConfig.from_model_config(read_config(target))
+        )
 
 
 def _both(generation: Any, tokenizer: Any) -> frozenset[int]:

@@ -1,41 +1,49 @@
-"""A target's stored weights: where they are, which they are, and reading them."""
+"""Reading a target's stored weights into its model, with every one of them accounted for."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from transformers.utils import logging
+from torch import Tensor
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError, explained
+from ds_dflash.target.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, Origin, locate, quietly
+from ds_dflash.target.lora import MERGE_IT, Adapter, path_in_text_model
+from ds_dflash.target.outline import Absent, keep_text_path, read_config, skeleton
+from ds_dflash.target.quantised import expand, require_expandable, take_quantisation
+from ds_dflash.target.shards import Stored, Unreadable, Weight, list_tensors, require_files, shard_names
 
-# The formats that transformers can expand while it loads, with no kernel package.
-_EXPANDABLE = ("fp8", "mxfp4")
-_SHARDS = "model*.safetensors"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_META = torch.device("meta")
+_OLD_BUFFERS = re.compile(r"(rotary_emb\.\w+|attn\.(masked_)?bias|attention\.(masked_)?bias)$")
+"""Tables and masks that old versions of transformers saved, and that follow from the config."""
 
 
 def local_folder(target: TargetConfig) -> Path:
     """The folder with the config and, unless they are to be random, the weights. Downloads them if need be."""
-    folder = Path(target.model)
-    if not folder.is_dir():
-        weights = [] if target.random_weights else [_SHARDS, "model.safetensors.index.json"]
-        with explained(f"target.model: cannot download '{target.model}'", OSError):
-            folder = Path(snapshot_download(target.model, allow_patterns=["*config.json", *weights]))
-    if not target.random_weights and not any(folder.glob(_SHARDS)):
-        raise UserError(f"target.model: '{target.model}' has no safetensors weights, and pickled ones can run code.")
-    return folder
+    origin = locate(target)
+    if origin.adapter and not target.random_weights:
+        origin.adapter.fetch([ADAPTER_WEIGHTS])
+    return origin.base.fetch([] if target.random_weights else shard_names(origin.base))
 
 
 def fingerprint(target: TargetConfig) -> str:
     """A hash of the config and of samples from all over each shard, so that not all need be read."""
-    folder, digest = local_folder(target), xxhash.xxh3_64()
-    for path in [folder / "config.json", *([] if target.random_weights else sorted(folder.glob(_SHARDS)))]:
+    origin, folder, digest = locate(target), local_folder(target), xxhash.xxh3_64()
+    if not target.random_weights:
+        require_files(origin.base, shard_names(origin.base))
+    # Checkpoints hold the hash of the files that match this pattern, so other shards count only where none does.
+    shards = sorted(folder.glob("model*.safetensors")) or [folder / name for name in shard_names(origin.base)]
+    if origin.adapter:
+        shards += [origin.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    for path in filter(Path.is_file, [folder / "config.json", *([] if target.random_weights else shards)]):
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -44,38 +52,143 @@ def fingerprint(target: TargetConfig) -> str:
     return digest.hexdigest()
 
 
+def inspect_weights(target: TargetConfig) -> tuple[str, ...]:
+    """Refuse weights that would not load, without fetching or reading them. Returns what the user should know."""
+    origin = locate(target)
+    if target.random_weights:
+        return ()
+    if origin.base.is_local and not any(path.suffix in _WEIGHT_FILES for path in origin.base.folder.iterdir()):
+        return (f"'{origin.base.name}' has no weights here. A launch needs them.",)
+    (weights := TargetWeights(target)).check()
+    notes = {
+        f"The target is a LoRA adapter, and is merged into {origin.base.name} as it loads.": origin.adapter,
+        "The target's whole weights are used, and not the adapter beside them. To apply that to its base, put its "
+        "files in a folder of their own.": not origin.adapter and (origin.base.folder / ADAPTER_CONFIG).is_file(),
+        f"The target's quantised weights ({weights.quantisation.method}) are expanded to target.precision as they "
+        "load. Activations are not rounded as an engine may round them.": weights.quantisation.method,
+    }
+    return tuple(note for note, applies in notes.items() if applies)
+
+
 def read_weights(model_class: Any, source: Path | str, config: Any, **options: Any) -> Any:
-    """``from_pretrained``, but with quantised weights expanded, no pickles, and no missing weight made up."""
-    config = copy.deepcopy(config)
-    if stored := getattr(config, "quantization_config", None):
-        if (method := stored.get("quant_method")) not in _EXPANDABLE:
-            raise UserError(
-                f"target.model: '{source}' is quantised with {method}, which cannot be loaded; "
-                f"name the unquantised model, or one whose quant_method is {' or '.join(_EXPANDABLE)}."
+    """``from_pretrained``, but with quantised weights expanded, no pickles, and no weight made up or left unread."""
+    target = TargetConfig(model=str(source), trust_remote_code=options.pop("trust_remote_code", False))
+    local_folder(target)
+    weights = TargetWeights(target, config)
+    if hasattr(model_class, "config_class"):
+        weights.model_class = model_class
+    return weights.load(lambda _: None, options.pop("dtype", torch.float32), options.pop("device_map", None), **options)
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """What ``from_pretrained`` takes in place of a tensor: it asks for ``[...]`` when it has a use for it."""
+
+    weight: Weight
+    dtype: torch.dtype
+    dry: bool
+    source: str
+
+    def __getitem__(self, _: Any) -> Tensor:
+        if isinstance(self.weight, Unreadable):
+            raise UserError(f"target.model: '{self.source}' cannot be loaded: {self.weight.cause}.")
+        if self.dry:
+            return torch.empty(self.weight.shape, dtype=self.dtype, device=_META)
+        return self.weight.read() if isinstance(self.weight, Stored) else self.weight.compute(self.dtype)
+
+
+class TargetWeights:
+    """A target's weights as the plain model has them: expanded, and with its adapter merged. None is read yet."""
+
+    def __init__(self, target: TargetConfig, config: Any = None) -> None:
+        self._target, self._origin = target, locate(target)
+        self.config = copy.deepcopy(config) if config is not None else read_config(target)
+        self.quantisation = take_quantisation(self._origin.base, self.config)
+        self._outline = skeleton(target, self.config)
+        self.model_class = type(self._outline)
+        if type(self._outline.config) is not type(self.config):
+            # The causal LM is the text part of a larger model.
+            self.config = self.config.get_text_config()
+        self._strays: list[str] = []
+        self._weights, self._absent_files = ({}, []) if target.random_weights else self._list(self._origin)
+
+    def check(self) -> None:
+        """Raise what loading would, from names and shapes alone."""
+        if not self._target.random_weights:
+            self.load(lambda _: None, torch.bfloat16, _META)
+
+    def load(
+        self, prune: Callable[[Any], None], dtype: torch.dtype, device: torch.device | None = None, **options: Any
+    ) -> Any:
+        """The frozen model. Only the parts that ``prune`` leaves in it are read."""
+        whole = self.model_class
+
+        def construct(model: Any, *args: Any, **kwargs: Any) -> None:
+            whole.__init__(model, *args, **kwargs)
+            keep_text_path(model)
+            prune(model)
+
+        # Going through from_pretrained keeps its renaming and merging of stored weights, which it looks up by the
+        # class's name and module.
+        pruned: Any = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
+        source = self._target.model
+        unread = {name: _Unread(weight, dtype, device == _META, source) for name, weight in self._weights.items()}
+        options |= {"dtype": dtype, "device_map": device, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        # transformers would otherwise fetch code for some layers from the Hub.
+        options["use_kernels"] = False
+        problem = f"target.model: the weights of '{source}' do not fit together as its config says"
+        with quietly(), explained(problem, *([RuntimeError] if device == _META else [])):
+            model, report = pruned.from_pretrained(None, config=self.config, state_dict=unread, **options)
+        model.__class__, model.name_or_path = whole, source
+        self._account(model, report)
+        return model.eval().requires_grad_(False)
+
+    def _list(self, origin: Origin) -> tuple[dict[str, Weight], list[str]]:
+        require_expandable(origin.base, self.quantisation)
+        stored, absent = list_tensors(origin.base, shard_names(origin.base))
+        weights = expand(stored, self.quantisation)
+        if origin.adapter:
+            adapter = Adapter.read(origin.adapter)
+            tied = self._outline.get_output_embeddings().weight is self._outline.get_input_embeddings().weight
+            parted = tied and (adapter.touches("embed_tokens") or adapter.touches("lm_head"))
+            self._strays = adapter.strays(weights)
+            weights = adapter.merged(weights, parted)
+            for part in (self.config, self.config.get_text_config()) if parted else ():
+                part.tie_word_embeddings = False
+        return weights, absent
+
+    def _account(self, model: Any, report: dict[str, Any]) -> None:
+        problem = f"target.model: the checkpoint '{self._target.model}'"
+        if mismatched := sorted(report["mismatched_keys"]):
+            (name, stored, wanted), size = mismatched[0], self.config.get_text_config().vocab_size
+            key = (
+                f" Its vocab_size is {size}, and the weights have {stored[0]}."
+                if stored[0] != wanted[0] == size
+                else ""
             )
-        config.quantization_config = {**stored, "dequantize": True}
-    remedy = "They must be whole safetensors files, since pickled ones can run code."
-    with explained(f"target.model: no weights load from '{source}'", OSError, SafetensorError, remedy=remedy), _quiet():
-        model, report = model_class.from_pretrained(
-            source, config=config, use_safetensors=True, output_loading_info=True, **options
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"target.model: the checkpoint '{source}' lacks {len(missing)} of the model's weights, such as "
-            f"{missing[0]}; download or save it again."
-        )
-    return model
+            raise UserError(f"{problem} has {name} as {list(stored)}, but its config gives {list(wanted)}.{key}")
+        if set(report["missing_keys"]) >= set(model.state_dict()) and (other := sorted(report["unexpected_keys"])):
+            raise UserError(f"{problem} has names such as {other[0]}, and none that {type(model).__name__} reads.")
+        if missing := sorted(report["missing_keys"]):
+            files = f"{INDEX} lists {self._absent_files[0]}, which is not there; " if self._absent_files else ""
+            raise UserError(
+                f"{problem} lacks {len(missing)} of the model's weights, such as {missing[0]}; {files}download or "
+                "save it again."
+            )
+        if self._strays:
+            raise UserError(f"{problem} adapts {self._strays[0]}, which is no part of its base. Check its base model.")
+        if unread := sorted(name for name in report["unexpected_keys"] if _is_run(name, model)):
+            remedy = MERGE_IT if self._origin.adapter else "Its config or its quantisation is not one that we read."
+            raise UserError(
+                f"{problem} has {len(unread)} tensors that belong to the model's layers but would go unread, such as "
+                f"{unread[0]}. {remedy}"
+            )
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers would list every weight that was left unread on purpose, and draw a bar for each layer."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
+def _is_run(name: str, model: Any) -> bool:
+    """Whether a tensor of this name lies within a part that ``model`` holds, unlike a tower or an MTP layer."""
+    first, _, rest = path_in_text_model(name.removeprefix(f"{model.base_model_prefix}.")).partition(".")
+    part = dict(model.get_decoder().named_children(), lm_head=model.get_output_embeddings()).get(first)
+    if isinstance(part, torch.nn.ModuleList):
+        part = dict(part.named_children()).get(rest.partition(".")[0])
+    return part is not None and not isinstance(part, Absent) and not _OLD_BUFFERS.search(name)

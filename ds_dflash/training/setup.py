@@ -24,7 +24,7 @@ from ds_dflash.reporting.mlflow_client import redact
 from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint
+from ds_dflash.target.weights import fingerprint, inspect_weights
 from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, with_tokens
@@ -43,6 +43,7 @@ class Setup:
     data: Prepared
     rows_per_step: int
     steps: int
+    target_notes: tuple[str, ...] = ()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     check_export_folder(config.output_dir / "drafter")
 
     facts = read_facts(config.target)
-    shape = resolve_shape(config, facts)
+    shape, notes = resolve_shape(config, facts), inspect_weights(config.target)
     inherited = config.drafter.init_from is not None
     # Another target's checkpoint is refused later, by name.
     if begun and begun.shape.vocab_size == shape.vocab_size:
@@ -128,7 +129,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     limits = [config.train.max_steps, epochs and math.ceil(epochs * len(data.train) / rows)]
     steps = int(min(limit for limit in limits if limit))
     config = recipes.with_rates(config, shape.hidden_size, len(data.train) / rows, steps, began)
-    setup = Setup(config, facts, shape, topology, data, rows, steps)
+    setup = Setup(config, facts, shape, topology, data, rows, steps, notes)
     setup.stage_layers()
     return setup
 

@@ -92,3 +92,10 @@ def test_the_docs_have_the_codes_table_of_families_each_once_and_rightly_spelt()
     names = re.findall(r"`(\w+)`", family_table())[1:]
     assert len(set(names)) == len(names) > 40
     assert [name for name in names if name not in CONFIG_MAPPING] == []
+
+
+def test_every_command_pins_the_targets_revision():
+    card = model_card(make_shape(), "org/model", Path("/d"), {}, "qwen3", "v2; rm")
+    commands = shell_words(card)
+    assert len(commands) == 4 and all("--revision=v2; rm" in words for words in commands)
+    assert card.count("from_pretrained(name, revision='v2; rm'") == 2

@@ -1,10 +1,6 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
@@ -14,6 +10,7 @@ from ds_dflash.target.facts import read_facts
 from ds_dflash.target.parts import load_ends
 from ds_dflash.target.stage import Stage
 from tests import tiny
+from tests.target.checkpoints import rewrite
 
 CPU = torch.device("cpu")
 LENGTHS = (19, 1, 70, 12)
@@ -77,17 +74,6 @@ def test_the_ends_are_the_targets_own(tiny_target, family):
     )
 
 
-def rewrite(source, folder, change):
-    """Copy a checkpoint as one file, with its weights and config passed through ``change``."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
-    weights = {name: value for shard in source.glob("*.safetensors") for name, value in load_file(shard).items()}
-    config = json.loads((source / "config.json").read_text())
-    change(weights, config)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
 def test_the_text_model_inside_a_multimodal_gemma(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("gemma3", text_config=tiny.SIZES | tiny.SLIDING, vision_config=vision)
@@ -139,14 +125,6 @@ def test_weights_published_in_fp8_load(tiny_target, tmp_path, family):
     rounded = rewrite(tiny_target(family), tmp_path / "rounded", lambda *parts: quantise(*parts, store=False))
     features, _ = run(stage_of(stored, range(4), head=False))
     torch.testing.assert_close(features, unpacked(rounded)[0], atol=2e-4, rtol=1e-4)
-
-
-def test_other_quantised_formats_are_refused_by_name(tiny_target, tmp_path):
-    folder = rewrite(
-        tiny_target(), tmp_path / "m", lambda _, config: config.update(quantization_config={"quant_method": "awq"})
-    )
-    with pytest.raises(UserError, match="quantised with awq"):
-        stage_of(folder)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma3_text"])

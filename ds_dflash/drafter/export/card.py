@@ -10,12 +10,15 @@ from ds_dflash.drafter.export.engines import SGLANG, VLLM, can_serve, verdict
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 
+_MERGED = "./merged-target"
 
-def serve_command(shape: DrafterShape, target: str, folder: Path) -> str:
+
+def serve_command(shape: DrafterShape, target: str, folder: Path, revision: str | None = None) -> str:
     """One vLLM command line."""
     method = variant_class(shape.variant).method
     speculation = {"method": method, "model": str(folder.absolute()), "num_speculative_tokens": shape.draft_tokens}
-    return shlex.join(["vllm", "serve", _locate(target), "--speculative-config", json.dumps(speculation)])
+    model = [_locate(target), *_pinned(revision)]
+    return shlex.join(["vllm", "serve", *model, "--speculative-config", json.dumps(speculation)])
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
@@ -41,7 +44,13 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
 
 
 def model_card(
-    shape: DrafterShape, target: str, folder: Path, figures: Mapping[str, float | int | str], family: str | None = None
+    shape: DrafterShape,
+    target: str,
+    folder: Path,
+    figures: Mapping[str, float | int | str],
+    family: str | None = None,
+    revision: str | None = None,
+    adapter: bool = False,
 ) -> str:
     """The export's README.md. Its paths are absolute, so that they work from anywhere and are never read as flags."""
     variant, drafter = variant_class(shape.variant), str(folder.absolute())
@@ -55,7 +64,17 @@ def model_card(
     if figures:
         rows = [f"| {_cell(key)} | {_figure(value)} |" for key, value in figures.items()]
         sections += ["## Measured", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
-    measure = ["ds-dflash", "eval", "--target", _locate(target), "--drafter", drafter, "--prompts", "FILE"]
+    measure = [
+        "ds-dflash",
+        "eval",
+        "--target",
+        _locate(target),
+        *_pinned(revision),
+        "--drafter",
+        drafter,
+        "--prompts",
+        "FILE",
+    ]
     sections += [
         "## Measure it on your prompts",
         _fenced("sh", shlex.join(measure)),
@@ -63,9 +82,15 @@ def model_card(
         f"{verdict(family)}.",
         *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
     ]
+    if adapter:
+        sections.append(
+            "The target is a LoRA adapter. Merge it into its base with peft's `merge_and_unload`, and save that model"
+            f" and its tokenizer in `{_MERGED}`."
+        )
+        target, revision = _MERGED, None
     commands = {
-        VLLM: serve_command(shape, target, folder),
-        SGLANG: _sglang(target, drafter, variant.method, shape.draft_tokens),
+        VLLM: serve_command(shape, target, folder, revision),
+        SGLANG: _sglang(target, revision, drafter, variant.method, shape.draft_tokens),
     }
     for engine, command in commands.items():
         if can_serve(family)[engine] is not False:
@@ -74,13 +99,13 @@ def model_card(
     sections += [
         "### llama.cpp",
         "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
-        _fenced("sh", _llama_cpp(target, drafter, variant.method, shape.draft_tokens)),
+        _fenced("sh", _llama_cpp(target, revision, drafter, variant.method, shape.draft_tokens)),
     ]
     if shape.variant == "dflash":
         sections += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
-            _fenced("python", _transformers(target, drafter)),
+            _fenced("python", _transformers(target, revision, drafter)),
         ]
     return "\n\n".join(sections) + "\n"
 
@@ -89,15 +114,23 @@ def _locate(target: str) -> str:
     return str(Path(target).absolute()) if Path(target).is_dir() else target
 
 
-def _sglang(target: str, drafter: str, method: str, tokens: int) -> str:
-    return rf"""python -m sglang.launch_server --model-path {shlex.quote(_locate(target))} \
+def _pinned(revision: str | None) -> list[str]:
+    return [f"--revision={revision}"] if revision else []
+
+
+def _keyword(revision: str | None) -> str:
+    return f", revision={revision!r}" if revision else ""
+
+
+def _sglang(target: str, revision: str | None, drafter: str, method: str, tokens: int) -> str:
+    return rf"""python -m sglang.launch_server --model-path {shlex.join([_locate(target), *_pinned(revision)])} \
   --speculative-algorithm {method.upper()} --speculative-num-draft-tokens {tokens + 1} \
   --speculative-draft-model-path {shlex.quote(drafter)}"""
 
 
-def _llama_cpp(target: str, drafter: str, method: str, tokens: int) -> str:
-    download, folder = f"hf download {shlex.quote(target)} --local-dir target\n", "target"
-    if Path(target).is_dir():
+def _llama_cpp(target: str, revision: str | None, drafter: str, method: str, tokens: int) -> str:
+    download, folder = f"hf download {shlex.join([target, *_pinned(revision)])} --local-dir target\n", "target"
+    if Path(target).is_dir() or target == _MERGED:
         download, folder = "", shlex.quote(_locate(target))
     return rf"""{download}python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile target.gguf
 python convert_hf_to_gguf.py {shlex.quote(drafter)} \
@@ -106,13 +139,13 @@ llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
   --spec-type draft-{method} --spec-draft-n-max {tokens}"""
 
 
-def _transformers(target: str, drafter: str) -> str:
+def _transformers(target: str, revision: str | None, drafter: str) -> str:
     return f"""\
 from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
 
 name, folder = {_locate(target)!r}, {drafter!r}
-tokenizer = AutoTokenizer.from_pretrained(name)
-target = AutoModelForCausalLM.from_pretrained(name, device_map="auto")
+tokenizer = AutoTokenizer.from_pretrained(name{_keyword(revision)})
+target = AutoModelForCausalLM.from_pretrained(name{_keyword(revision)}, device_map="auto")
 renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
 drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, dtype=target.dtype).to(target.device)
 chat = [{{"role": "user", "content": "Why is the sky blue?"}}]

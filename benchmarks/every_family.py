@@ -1,0 +1,141 @@
+"""Holds a tiny model of every causal-LM type in transformers against transformers itself, on a CPU in fp32.
+
+Each must match or get a one-line refusal, in training and in decoding. It prints the table of docs/targets.md.
+"""
+
+import argparse
+import sys
+import tempfile
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from benchmarks.miniatures import REACH, VOCAB, save_tiny
+from ds_dflash.config.models import TargetConfig
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.target_pass import require_decodable
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+from ds_dflash.evaluation.bandwidth import bytes_per_token
+from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.facts import read_facts
+from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
+from ds_dflash.target.stage import Stage
+from ds_dflash.target.weights import inspect_weights
+
+TEXT_PATHS = ("mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+"""Multimodal types that transformers does not list among its causal LMs."""
+MATCHES = "matches"
+_CPU = torch.device("cpu")
+_LENGTHS, _NEW_TOKENS = (19, 1, REACH + 30, 12), 6
+_TOKENS = np.random.default_rng(0).integers(3, VOCAB - 8, sum(_LENGTHS))
+_CONVERSATIONS = torch.from_numpy(_TOKENS).split(_LENGTHS)
+
+
+def their_model(folder: Path) -> Any:
+    config = AutoConfig.from_pretrained(folder)
+    auto = AutoModelForCausalLM if type(config) in AutoModelForCausalLM._model_mapping else AutoModelForImageTextToText
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False)
+
+
+@torch.no_grad()
+def compare_training(target: TargetConfig, reference: Callable[[], Any]) -> None:
+    """Features and teacher of a packed row through two stages, against each conversation alone."""
+    count = read_facts(target).num_layers
+    inspect_weights(target)
+    stream, found, positions = None, [], np.concatenate([np.arange(length) for length in _LENGTHS])
+    for layers in (range(count // 2), range(count // 2, count)):
+        stage = Stage(target, layers, range(count - 1), layers.stop == count, _CPU, lambda run: run, sparse=False)
+        found.append(torch.empty(len(stage.taps), len(_TOKENS), read_config(target).get_text_config().hidden_size))
+        stream = stage.run(_TOKENS, positions, stream, found[-1])
+    ids, probs = torch.empty(len(_TOKENS), 5, dtype=torch.long), torch.empty(len(_TOKENS), 5)
+    assert stream is not None
+    stage.predict(stream, ids, probs)
+    model = reference()
+    alone = [model(part[None], output_hidden_states=True, use_cache=False) for part in _CONVERSATIONS]
+    features = torch.cat([torch.cat(output.hidden_states[1:count]) for output in alone], 1)
+    _require_close(torch.cat(found), features)
+    theirs = torch.cat([output.logits[0] for output in alone]).softmax(-1)
+    _require_close(probs, theirs.gather(1, ids))
+    _require_close(probs, theirs.topk(5).values)
+
+
+@torch.no_grad()
+def compare_decoding(target: TargetConfig, reference: Callable[[], Any]) -> None:
+    """Each token of a batch's greedy responses, plain or drafted, is the one that the model's forward puts first."""
+    require_decodable(skeleton(target, config := read_config(target)))
+    context = min(decodable_tokens(config) or 128, 128)
+    prompts = [part[: context - _NEW_TOKENS].tolist() for part in _CONVERSATIONS]
+    ours, model = load_whole(target, _CPU, torch.float32), reference()
+    engine = partial(Engine, ours, context_tokens=context, cache_tokens=1024)
+    responses = engine().generate(prompts, _NEW_TOKENS)
+    for prompt, response in zip(prompts, responses, strict=True):
+        logits = model(torch.tensor([prompt + response[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+        assert response == logits.argmax(-1).tolist(), f"after {len(prompt)} tokens, the responses differ"
+    drafted = engine(drafter=_random_drafter(config.get_text_config())).generate(prompts, _NEW_TOKENS)
+    assert drafted == responses, "a drafter changes the responses"
+    assert bytes_per_token(ours) > 0
+
+
+def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
+    """For training and for decoding: ``MATCHES``, or the refusal. Anything else is raised."""
+    verdicts = []
+    for compare in (compare_training, compare_decoding):
+        try:
+            compare(TargetConfig(model=str(folder), precision="fp32"), lambda: their_model(reference or folder))
+            verdicts.append(MATCHES)
+        except UserError as refusal:
+            assert "\n" not in str(refusal), refusal
+            verdicts.append(str(refusal))
+    return verdicts[0], verdicts[1]
+
+
+def _random_drafter(text: Any) -> Drafter:
+    sizes = dict.fromkeys(("intermediate_size", "head_dim"), 16) | dict.fromkeys(("num_heads", "num_kv_heads"), 2)
+    own = {"num_layers": 1, "block_size": 4, "mask_token_id": 0, "target_layer_ids": (0, 1), "max_positions": 128}
+    followed = {"vocab_size": text.vocab_size, "hidden_size": text.hidden_size, "num_target_layers": None}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    return Drafter(DrafterShape.model_validate(sizes | own | followed | rope))
+
+
+def _require_close(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max()
+    assert error < 1e-3, f"off by {error:.2%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *TEXT_PATHS]))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    groups, failed = defaultdict(list), []
+    for model_type in parser.parse_args().types:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                save_tiny(Path(folder), model_type)
+                verdicts = judge(Path(folder))
+            groups[tuple(verdict == MATCHES for verdict in verdicts)].append(model_type)
+            print(model_type, *verdicts, sep=" | ", file=sys.stderr, flush=True)
+        except Exception:
+            failed.append(model_type)
+            print(model_type, "FAILED", traceback.format_exc(), file=sys.stderr, flush=True)
+    print(f"transformers {transformers.__version__}\n\n| Trains | Decodes | Types |\n|---|---|---|")
+    for key, types in sorted(groups.items(), reverse=True):
+        words = " | ".join("yes" if matches else "refused" for matches in key)
+        print(f"| {words} | {len(types)}: {', '.join(types)} |")
+    if failed:
+        sys.exit(f"Crashed or differed: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
