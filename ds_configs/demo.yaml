@@ -12,6 +12,8 @@ drafter:
   num_layers: 1
   block_size: 4
   target_layer_ids: [1, 14, 27]
+loss:
+  ce: 1  # alone, it spares the CPU the target's last layers and head
 train:
   max_steps: 60
   rows_per_step: 3
