@@ -23,8 +23,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="the race's run.yaml")
     parser.add_argument("drafter", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
-    config, device = load_config(args.config), pick_device()
+    config, device = load_config(args.config, args.overrides), pick_device()
     tokenizer, dtype = load_tokenizer(config.target), DTYPES[config.target_precision]
     target = load_whole(config.target, device, dtype)
     (architecture,) = json.loads((args.drafter / "config.json").read_text())["architectures"]
