@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ds_dflash.decoding.cache import CURRENT_PASS, recur_cached
 from ds_dflash.kernels.paged import Packing
+from ds_dflash.target.packed_delta import gates, is_delta_mixer
 
 
 class DeltaMixer(nn.Module):
@@ -24,17 +24,13 @@ class DeltaMixer(nn.Module):
 
     @staticmethod
     def suits(mixer: Any) -> bool:
-        known = type(mixer).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
-        return (
-            known and mixer.activation == "silu" and mixer.head_k_dim.bit_count() == mixer.head_v_dim.bit_count() == 1
-        )
+        return is_delta_mixer(mixer) and mixer.head_k_dim.bit_count() == mixer.head_v_dim.bit_count() == 1
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         mixer, x = self.mixer, hidden_states[0]
-        mixed, gate, beta, step = mixer.in_proj_qkv(x), mixer.in_proj_z(x), mixer.in_proj_b(x), mixer.in_proj_a(x)
-        decay = -mixer.A_log.float().exp() * F.softplus(step.float() + mixer.dt_bias)
+        mixed, gate = mixer.in_proj_qkv(x), mixer.in_proj_z(x)
         sizes = mixer.num_v_heads, mixer.head_v_dim, mixer.head_k_dim
-        output = recur_cached(mixed, decay, beta.sigmoid(), mixer.conv1d.weight[:, 0], sizes)
+        output = recur_cached(mixed, *gates(mixer, x), mixer.conv1d.weight[:, 0], sizes)
         return mixer.out_proj(mixer.norm(output, gate.unflatten(1, sizes[:2])).flatten(1))[None]
 
 

@@ -32,6 +32,8 @@ _HOPPER_OPTIONS = {
     "bwd_num_stages": 3,
     "bwd_num_warps": 4,
 }
+# Heads of 512, as in Gemma 4's full layers, leave little room in shared memory.
+_WIDE_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd_num_warps": 4}
 
 
 @torch.compiler.assume_constant_result
@@ -46,7 +48,8 @@ def is_tuned(query: Tensor) -> bool:
 
 def _kernel_options(query: Tensor) -> Any:
     # Without the backend, fewer than 128 queries would go to a decoding kernel.
-    return {"BACKEND": "TRITON", **(_HOPPER_OPTIONS if is_tuned(query) else {})}
+    tiles = _HOPPER_OPTIONS if is_tuned(query) else _WIDE_OPTIONS if query.shape[-1] > 256 else {}
+    return {"BACKEND": "TRITON", **tiles}
 
 
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:

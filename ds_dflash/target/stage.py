@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
 from ds_dflash.target.facts import fp8_linears
 from ds_dflash.target.outline import RECURRENT_LAYER, Absent, layer_list, layer_types, rope_switch
+from ds_dflash.target.packed_delta import PackedDelta, RowPositions, is_delta_mixer, tune_kernels
 from ds_dflash.target.parts import Parts
 from ds_dflash.target.self_check import LENGTHS, TOKENS, OwnPass, refusing, trial_tokens
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _HEAD_CHUNK = 1024
-_Sight = int | str | None
-"""How a layer sees earlier tokens: within a window, through a recurrent state, or all of them."""
+_Sight = int | type[nn.Module] | None
+"""How a layer sees earlier tokens: within a window, through a recurrent mixer of this kind, or all of them."""
 
 
 def _run_layer(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -69,13 +71,15 @@ class Stage:
         # The check runs plain code, since its short row would need graphs of its own.
         self._run_layer: Callable[..., Any] = _run_layer
         with refusing(self._config.model_type, "run on packed rows", "See docs/targets.md."):
+            for mixer in islice(filter(is_delta_mixer, nn.ModuleList(self._layers.values()).modules()), 1):
+                tune_kernels(mixer)
             given = self._trial_input(layers.start == 0)
             own = self._run_own_forward(given)
             self._adapt_to_rows(own)
             self._check(own, given, head)
         self.sparse, self._run_layer, run_mlp = sparse, compiler(_run_layer), compiler(_run_mlp)
         for index, layer in self._layers.items():
-            if self._types[index] == RECURRENT_LAYER:
+            if self._sights[index] is packing.PerConversation:
                 # Conversations differ in length, so of such a layer only the MLP has static shapes to compile.
                 layer.mlp.forward = partial(run_mlp, layer.mlp)
 
@@ -102,7 +106,7 @@ class Stage:
         masks = {sight: self._mask(sight, positions) for sight in {self._sights[index] for index in self._layers}}
         for index, layer in self._layers.items():
             between_layers()
-            run = _run_layer if self._types[index] == RECURRENT_LAYER else self._run_layer
+            run = _run_layer if self._sights[index] is packing.PerConversation else self._run_layer
             x = run(layer, x, self._recorders[index].arguments | {"attention_mask": masks[self._sights[index]]})
             if index in self.taps:
                 features[self.taps.index(index)].copy_(x[0])
@@ -132,7 +136,9 @@ class Stage:
         return logits
 
     def _mask(self, sight: _Sight, positions: NDArray[np.int64]) -> Any:
-        if isinstance(sight, str):
+        if sight is PackedDelta:
+            return RowPositions(to_device(positions, self.device), torch.tensor(positions))
+        if isinstance(sight, type):
             return packing.conversation_lengths(positions)
         return packing.row_mask(positions, sight, self.device, self.sparse)
 
@@ -158,7 +164,8 @@ class Stage:
         for index, layer in self._layers.items():
             self._sights[index] = own.windows.get(index)
             if self._types[index] == RECURRENT_LAYER:
-                self._sights[index], layer.linear_attn = RECURRENT_LAYER, packing.PerConversation(layer.linear_attn)
+                kind = PackedDelta if is_delta_mixer(layer.linear_attn) else packing.PerConversation
+                self._sights[index], layer.linear_attn = kind, kind(layer.linear_attn)
         if rope_switch(self._config):
             self._decoder.rotary_emb = packing.AnglesPerConversation(self._decoder.rotary_emb)
 
