@@ -95,7 +95,8 @@ def feature_error(folder: Path, reference: Any) -> float:
     stage.predict(stage.run(tokens, np.arange(40), None, features), torch.empty(40, 5, dtype=torch.long), probs)
     output = reference(torch.from_numpy(tokens)[None], output_hidden_states=True)
     pairs = (features, torch.cat(output.hidden_states[1:count])), (probs, output.logits[0].softmax(-1).topk(5).values)
-    return max(float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max()) for ours, theirs in pairs)
+    errors = [(ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-20) for ours, theirs in pairs]
+    return float(torch.cat([error.flatten() for error in errors]).max())
 
 
 def go_through(target: Path, prompts: Path, work: Path, tokens: int, steps: int, drafter: Any = ()) -> tuple[Any, Any]:

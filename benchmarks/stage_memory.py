@@ -2,7 +2,9 @@
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.published_forms import save_compressed, save_lora
 from benchmarks.side_by_side import processes_context
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.facts import read_facts
@@ -21,6 +24,11 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 1024},
     "qwen3_5_text": {"linear_num_key_heads": 8, "linear_num_value_heads": 8},
+}
+_FORMS: dict[str, Callable[[str, Path], Any]] = {
+    "INT4": partial(save_compressed, presets={"Linear": "W4A16"}),
+    "NVFP4": partial(save_compressed, presets={"Linear": "NVFP4A16"}),
+    "LoRA": save_lora,
 }
 
 
@@ -35,6 +43,13 @@ def save_random(folder: str, family: str, layers: int) -> None:
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.data.fill_(0.01)
     model.save_pretrained(folder, max_shard_size="300MB")
+
+
+def _save(folder: Path, family: str, form: str, layers: int) -> TargetConfig:
+    save_random(str(folder), family, layers)
+    if form:
+        _FORMS[form](str(folder), folder / form)
+    return TargetConfig(model=str(folder / form), precision="bf16")
 
 
 def _run(target: TargetConfig, layers: range, head: bool) -> None:
@@ -61,11 +76,9 @@ def peak(target: TargetConfig, layers: range, primer: TargetConfig) -> int:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Target | Layers | Share, MB | Peak, MB | Ratio |\n" + "|---" * 5 + "|")
-    for family in _FAMILIES:
+    for family, form in [*((family, "") for family in _FAMILIES), *(("qwen3", form) for form in _FORMS)]:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as small:
-            save_random(folder, family, _LAYERS)
-            save_random(small, family, 4)
-            target, primer = (TargetConfig(model=path, precision="bf16") for path in (folder, small))
+            target, primer = _save(Path(folder), family, form, _LAYERS), _save(Path(small), family, form, 4)
             facts = read_facts(target)
             for layers in balance(facts.layer_active_parameters, _STAGES):
                 tables = (layers.start == 0) + (layers.stop == _LAYERS)
@@ -74,7 +87,7 @@ def main() -> None:
                     found = process.submit(peak, target, layers, primer).result()
                 cells = f"{share / 1e6:.0f} | {found / 1e6:.0f} | {found / share:.2f}"
                 print(
-                    f"| {family} | {layers[0]}-{layers[-1]} | {cells} |",
+                    f"| {family} {form} | {layers[0]}-{layers[-1]} | {cells} |",
                     flush=True,
                 )
 

@@ -8,7 +8,7 @@ from ds_dflash.old_paths import OldPaths
 
 __version__ = "0.1.0"
 _HOMES = {
-    **dict.fromkeys(("fit", "FitResult", "open_trainer"), "api"),
+    **dict.fromkeys(("fit", "FitResult", "open_trainer", "merge_target"), "api"),
     **dict.fromkeys(("check", "prepare", "generate", "plan", "evaluate", "export", "sync"), "api"),
     "load_config": "config.load",
     "RunConfig": "config.schema",

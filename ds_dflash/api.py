@@ -129,6 +129,16 @@ def export(checkpoint: Path | str, out: Path | str) -> Path:
 
 
 @kept_environment()
+def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
+    """Save a LoRA adapter merged into its base, as training has it. ``settings`` are keys of the ``target`` section."""
+    config = validate_config({"target": {"model": model, **settings}}, [stand_in_for_data("unused")])
+    from ds_dflash.target.merged import save_merged
+
+    save_merged(config.target, folder := Path(out).expanduser())
+    return folder
+
+
+@kept_environment()
 def sync(output_dir: Path | str, *overrides: str) -> str:
     """Send MLflow the metrics that it missed, or with ``mlflow.key=value`` to another store. Returns the store."""
     from ds_dflash.job.output_folder import sync_metrics

@@ -39,14 +39,14 @@ def _run_layer(layer: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[
 def require_decodable(model: Any) -> None:
     """What can be told without weights."""
     config, layers = model.config.get_text_config(), layer_list(model)
-    problem = f"target.model: {config.model_type} models cannot be decoded here"
+    problem = f"target.model: this {config.model_type} model cannot be decoded here"
     if layers is None or not model._can_set_attn_implementation():
-        raise UserError(f"{problem}: they are no stack of layers on transformers' attention interface. {USE_A_SERVER}")
+        raise UserError(f"{problem}: it is no stack of layers on transformers' attention interface. {USE_A_SERVER}")
     for kind, layer in zip(layer_types(config), layers, strict=False):
         if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and _mixer_name(layer)):
-            raise UserError(f"{problem}: we keep no cache for their {kind} layers. {USE_A_SERVER}")
+            raise UserError(f"{problem}: we keep no cache for its {kind} layers. {USE_A_SERVER}")
     if not set(layer_types(config)) & set(ATTENTION_LAYERS):
-        raise UserError(f"{problem}: they have no attention layers. {USE_A_SERVER}")
+        raise UserError(f"{problem}: it has no attention layers. {USE_A_SERVER}")
 
 
 class TargetPass:

@@ -29,7 +29,8 @@ class _Dialogue:
 class Turns:
     """Has the back end answer every user turn, with its own earlier answers as the history."""
 
-    def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int) -> None:
+    def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int, vocab_size: int | None = None) -> None:
+        self._vocab_size = vocab_size or len(tokenizer)
         self.config, self.tokenizer, self.context_tokens = config, tokenizer, context_tokens
         self.tokenizer_id, self.replies = tokenizer_id(tokenizer), Replies(tokenizer, config.data)
 
@@ -69,6 +70,8 @@ class Turns:
             ids = prompt_ids(self.tokenizer, messages, tools, self.config.data)
         except TemplateRejection as error:
             return Refusal(str(error))
+        if (largest := max(ids, default=0)) >= self._vocab_size:
+            return Refusal(f"token id {largest} is outside the target's vocabulary of {self._vocab_size}")
         room = self.context_tokens - len(ids)
         if room < 1:
             return Refusal(f"its {len(ids)} tokens fill the context of {self.context_tokens} (generate.context_tokens)")

@@ -45,7 +45,8 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     terminal = Terminal(launch.rank == 0, stderr=True)
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
-    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config))
+    vocab_size = read_config(config.target).get_text_config().vocab_size
+    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config), vocab_size)
     for note in check_template_args(turns.tokenizer, config.data):
         terminal.say(f"warning: {note}")
     if not config.generate.endpoint:

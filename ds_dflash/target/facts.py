@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.target.location import locate
+from ds_dflash.target.location import Origin, locate
 from ds_dflash.target.outline import (
     ATTENTION_LAYERS,
     RECURRENT_LAYER,
@@ -44,7 +44,8 @@ class TargetFacts:
     """Of each layer's parameters, those that one token meets: fewer than all in a mixture of experts."""
     model_type: str = ""
     """As in the published config, which may be that of a multimodal model."""
-    adapter: bool = False
+    adapter_base: str | None = None
+    """The base's name, if the target is an adapter."""
 
     @property
     def num_layers(self) -> int:
@@ -76,13 +77,13 @@ def read_facts(target: TargetConfig) -> TargetFacts:
     model = skeleton(target, config)
     text, layers = model.config.get_text_config(), layer_list(model)
     if not (refusal := _refusal(model, text, layers)):
-        facts = _facts(config.model_type, locate(target).adapter is not None, model, layers)
+        facts = _facts(config.model_type, locate(target), model, layers)
         if not (refusal := obstacle_to_stages(model, layers)):
             return facts
-    raise UserError(f"target.model: {text.model_type} models are not supported: {refusal}. See docs/targets.md.")
+    raise UserError(f"target.model: this {text.model_type} model is not supported: {refusal}. See docs/targets.md.")
 
 
-def _facts(model_type: str, adapter: bool, model: Any, layers: Any) -> TargetFacts:
+def _facts(model_type: str, origin: Origin, model: Any, layers: Any) -> TargetFacts:
     text, embedding = model.config.get_text_config(), model.get_input_embeddings()
     first = first_layer_config(text)
     mixture = any(".experts." in name for name, _ in layers.named_parameters())
@@ -103,31 +104,32 @@ def _facts(model_type: str, adapter: bool, model: Any, layers: Any) -> TargetFac
         layer_linear_parameters=tuple(sum(m.weight.numel() for m in fp8_linears(layer).values()) for layer in layers),
         layer_active_parameters=tuple(_active_parameters(layer, first) for layer in layers),
         model_type=model_type,
-        adapter=adapter,
+        adapter_base=origin.base.name if origin.adapter else None,
     )
 
 
 def _refusal(model: Any, text: Any, layers: Any) -> str | None:
     if layers is None:
-        return "their decoder is not one stack of layers"
+        return "its decoder is not one stack of layers"
     if not model._can_set_attn_implementation():
-        return "their attention cannot be replaced by one that keeps packed conversations apart"
+        return "its attention cannot be replaced by one that keeps packed conversations apart"
     for kind, layer in zip(layer_types(text), layers, strict=False):
         if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")):
-            return f"packed conversations would leak through their {kind} layers"
-    if getattr(text, "num_kv_shared_layers", 0) or getattr(text, "hidden_size_per_layer_input", 0):
-        return "their layers pass on more than the residual stream"
+            return f"packed conversations would leak through its {kind} layers"
+    for key in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
+        if getattr(text, key, 0):
+            return f"with {key}, its layers pass on more than the residual stream"
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return "this one attends in both directions"
+        return "it attends in both directions"
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if getattr(head, "bias", None) is not None:
-        return "their head has a bias"
+        return "its head has a bias"
     if not isinstance(head, nn.Linear) or not isinstance(embedding, nn.Embedding):
-        return "their embedding or head is not one matrix"
+        return "its embedding or head is not one matrix"
     if not head.weight.shape == embedding.weight.shape == (embedding.num_embeddings, text.hidden_size):
-        return "their embedding and head are not both the vocabulary by the hidden size"
+        return "its embedding and head are not both the vocabulary by the hidden size"
     if _rope_theta(first_layer_config(text)) is None:
-        return "their config has no RoPE base for the drafter to follow"
+        return "its config has no RoPE base for the drafter to follow"
     return None
 
 

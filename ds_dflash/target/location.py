@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
@@ -73,21 +74,30 @@ def locate(target: TargetConfig) -> Origin:
     except (OSError, ValueError) as error:
         if isinstance(error, UserError):
             raise
-        where = f"'{target.model}'" + (f" at target.revision '{target.revision}'" if target.revision else "")
-        raise UserError(
-            f"target.model: no model config loads from {where}: give a Hub name or a folder with config.json "
-            f"({reason(error)})"
-        ) from None
+        problem = f"target.model: no model config loads from '{target.model}'"
+        if target.revision:
+            raise UserError(f"{problem} at target.revision '{target.revision}': check both ({_why(error)})") from None
+        raise UserError(f"{problem}: give a Hub name or a folder with config.json ({_why(error)})") from None
     settings = given.read_json(ADAPTER_CONFIG)
     base = Location(str(settings.get("base_model_name_or_path")), settings.get("revision"))
     problem = f"target.model: '{target.model}' is an adapter, and its base '{base.name}'"
     remedy = f"Put the base's Hub name or folder in base_model_name_or_path of its {ADAPTER_CONFIG}."
     if not settings.get("base_model_name_or_path"):
         raise UserError(f"target.model: '{target.model}' is an adapter that names no base. {remedy}")
-    with explained(f"{problem} cannot be found", OSError, ValueError, remedy=remedy):
-        if _is_adapter(base):
-            raise UserError(f"{problem} is an adapter too. Merge that one into its own base first.")
+    try:
+        stacked = _is_adapter(base)
+    except (OSError, ValueError) as error:
+        pinned = f" Check its revision '{base.revision}' there too." if base.revision else ""
+        raise UserError(f"{problem} cannot be found: {_why(error)}. {remedy}{pinned}") from None
+    if stacked:
+        raise UserError(f"{problem} is an adapter too. Merge that one into its own base first.")
     return Origin(base, given)
+
+
+def refuse_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise UserError(f"target.model: {path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
 
 
 @contextmanager
@@ -102,6 +112,10 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
+
+
+def _why(error: Exception) -> str:
+    return "there is no such folder" if isinstance(error, HFValidationError) else reason(error)
 
 
 def _is_adapter(location: Location) -> bool:

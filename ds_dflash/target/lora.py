@@ -44,7 +44,9 @@ class Adapter:
     def read(cls, location: Location) -> "Adapter":
         settings, problem = location.read_json(ADAPTER_CONFIG), f"target.model: the adapter '{location.name}'"
         if settings.get("peft_type") != "LORA":
-            raise UserError(f"{problem} is {settings.get('peft_type')}, and only LORA is supported. {MERGE_IT}")
+            raise UserError(f"{problem} has peft_type {settings.get('peft_type')}, and only LORA loads. {MERGE_IT}")
+        if settings.get("task_type") not in (None, "CAUSAL_LM"):
+            raise UserError(f"{problem} has task_type {settings['task_type']}, so it is no causal language model.")
         variants = [key for key in settings if re.match(r"use_|.*_config$", key) and key not in _HARMLESS]
         if settings.get("init_lora_weights", True) not in _KEEPS_THE_BASE:
             variants.append("init_lora_weights")
@@ -64,6 +66,12 @@ class Adapter:
         """Its tensors for layers that the base lacks. Those of a tower are let be, as their names vary."""
         layers = {_layer_of(name) for name in base} | {"lm_head"}
         return [name for name in self.tensors if _layer_of(name) not in layers and not _TOWER.search(name)]
+
+    def stops_short(self, layers: int) -> bool:
+        """Whether it leaves out the base's last layer without saying so, as one for a smaller base would."""
+        chosen = self.settings.get("layers_to_transform") or re.search(r"\d", str(self.settings.get("target_modules")))
+        adapted = {_layer_of(name) for name in self.tensors}
+        return not chosen and "layers.0" in adapted and f"layers.{layers - 1}" not in adapted
 
     @property
     def vocab_size(self) -> int | None:
@@ -117,7 +125,9 @@ class Adapter:
         outputs, inputs = (base.shape[-1], base.shape[0]) if lookup else (base.shape[0], base.shape[-1])
         if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             shapes = f"{list(up.shape)} and {list(down.shape)}, but its rank is {rank} and the base's weight"
-            return Unreadable(f"the adapter's matrices for {module} are {shapes} is {list(base.shape)}")
+            return Unreadable(
+                f"the adapter's matrices for {module} are {shapes} is {list(base.shape)}. Check its base model"
+            )
         scale = alpha / (rank**0.5 if self.settings.get("use_rslora") else rank)
 
         def open_rows() -> Rows:

@@ -9,11 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError, explained, reason
-from ds_dflash.target.location import locate, quietly
+from ds_dflash.target.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate, quietly
 from ds_dflash.target.lora import Adapter
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 RECURRENT_LAYER = "linear_attention"
+_OTHER_TASKS = ("Classification", "ForQuestionAnswering", "RewardModel")
 
 
 class Absent(nn.Module):
@@ -37,6 +38,8 @@ def read_config(target: TargetConfig) -> Any:
             cause = "it comes with code of its own; set target.trust_remote_code=true if you trust that code"
         elif (origin.base.folder / "config.json").is_file():
             cause = " ".join(str(error).split())[:300] or reason(error)
+        elif (origin.base.folder / ADAPTER_WEIGHTS).is_file():
+            cause = f"it has an adapter's weights, but no {ADAPTER_CONFIG}"
         else:
             cause = "give a Hub name or a folder with config.json"
         raise UserError(f"target.model: no model config loads from '{origin.base.name}': {cause}") from None
@@ -52,6 +55,8 @@ def skeleton(target: TargetConfig, config: Any) -> Any:
     auto = AutoModelForCausalLM if causal else AutoModelForImageTextToText
     if getattr(config, "is_encoder_decoder", False) or not (causal or type(config) in auto._model_mapping):
         raise UserError(f"target.model: '{target.model}' is a {config.model_type}, not a causal language model.")
+    if other := [name for name in config.architectures or () if name.endswith(_OTHER_TASKS)]:
+        raise UserError(f"target.model: '{target.model}' is a {other[0]}, not a causal language model.")
     problem = f"target.model: transformers builds no model from the config of '{target.model}'"
     with explained(problem, Exception), quietly(), torch.device("meta"):
         model = auto.from_config(copy.deepcopy(config), trust_remote_code=target.trust_remote_code)

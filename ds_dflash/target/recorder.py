@@ -48,10 +48,10 @@ def obstacle_to_stages(skeleton: Any, layers: nn.ModuleList) -> str | None:
         with torch.enable_grad():
             skeleton.get_decoder()(input_ids=tokens, position_ids=torch.arange(3)[None], use_cache=False)
     except Exception as error:
-        return f"their code needs more of a layer than its output ({reason(error)})"
+        return f"its code needs more of a layer than its output ({reason(error)})"
     given = [leaf for recorder in recorders for leaf in tree_leaves(recorder.arguments) if isinstance(leaf, Tensor)]
     if any(leaf.requires_grad or leaf is tokens for leaf in given):
-        return "their layers get more of the tokens than the residual stream"
+        return "its layers get more of the tokens than the residual stream"
     if any(after.stream is not before.result for before, after in pairwise(recorders)):
-        return "their code does not hand a layer's output to the next as it is"
+        return "its code does not hand a layer's output to the next as it is"
     return None

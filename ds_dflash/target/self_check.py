@@ -25,8 +25,8 @@ LENGTHS = (12, 4, 4, 4, 4, 4)
 """A leak between neighbours would show in five tokens at least."""
 TOKENS = sum(LENGTHS)
 _OWN = "own_in_fp32"
-_TOLERANCE = {torch.float32: 2e-3}
-_COARSE_TOLERANCE = 0.08
+_FP32_TOLERANCE, _BF16_TOLERANCE = 0.01, 0.08
+"""Some GPU kernels keep only ten bits of an fp32 value. In bf16, SmolLM2's parts differ by 0.4%."""
 _STRAY_TOKENS = 2
 
 
@@ -41,7 +41,8 @@ class OwnPass:
     """
 
     def __init__(self, model: Any, layers: Mapping[int, nn.Module], given: dict[str, Tensor]) -> None:
-        self.layers, self._tolerance = layers, _TOLERANCE.get(model.dtype, _COARSE_TOLERANCE)
+        in_fp32 = all(weight.itemsize >= 4 for weight in model.parameters())
+        self.layers, self._tolerance = layers, _FP32_TOLERANCE if in_fp32 else _BF16_TOLERANCE
         self._results: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
         self._calls: Counter[str] = Counter()
         logits = []
@@ -143,9 +144,11 @@ def _own_mask(**given: Any) -> Tensor | None:
 
 def _own_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
     """The model's own, in fp32: large scores lose too much in bf16."""
-    if not hasattr(attention_mask, "window"):
+    # A model may pass on a view of the mask.
+    built = attention_mask if getattr(attention_mask, "_base", None) is None else attention_mask._base
+    if not hasattr(built, "window"):
         raise DiffersError("its attention has another mask than a causal one or a sliding window")
-    module._own_window = attention_mask.window
+    module._own_window = built.window
     own = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward", sdpa_attention_forward)
     output, _ = own(module, query.float(), key.float(), value.float(), attention_mask.float(), **given)
     return output.to(query.dtype), None

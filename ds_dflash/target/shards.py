@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ds_dflash.errors import UserError, explained
-from ds_dflash.target.location import INDEX, WEIGHTS, Location
+from ds_dflash.target.location import INDEX, WEIGHTS, Location, refuse_pointer
 
 Rows = Callable[[slice], Tensor]
 """Gives some rows of a weight in fp32. All its dimensions but the last count as rows."""
@@ -114,6 +114,8 @@ def require_files(location: Location, files: Sequence[str]) -> None:
     """At least one of them must be here."""
     if not any((location.folder / name).is_file() for name in files):
         listed = f"has none of the files that {INDEX} lists, such as {files[0]}" if files[1:] else ""
+        if not listed and (shard := min(location.folder.glob("*-[0-9]*.safetensors"), default=None)):
+            listed = f"has shards such as {shard.name}, but no {INDEX} to list them"
         lacking = listed or f"has no safetensors weights ({', '.join(files)}), and pickled ones can run code"
         raise UserError(f"target.model: '{location.name}' {lacking}.")
 
@@ -121,6 +123,7 @@ def require_files(location: Location, files: Sequence[str]) -> None:
 def _header(location: Location, name: str) -> _Header | None:
     path, problem = location.folder / name, f"target.model: no weights load from {name} of '{location.name}'"
     if path.is_file():
+        refuse_pointer(path)
         remedy = "It must be a whole safetensors file; download or save it again."
         with (
             explained(problem, OSError, SafetensorError, remedy=remedy),

@@ -60,14 +60,7 @@ def inspect_weights(target: TargetConfig) -> tuple[str, ...]:
     if origin.base.is_local and not any(path.suffix in _WEIGHT_FILES for path in origin.base.folder.iterdir()):
         return (f"'{origin.base.name}' has no weights here. A launch needs them.",)
     (weights := TargetWeights(target)).check()
-    notes = {
-        f"The target is a LoRA adapter, and is merged into {origin.base.name} as it loads.": origin.adapter,
-        "The target's whole weights are used, and not the adapter beside them. To apply that to its base, put its "
-        "files in a folder of their own.": not origin.adapter and (origin.base.folder / ADAPTER_CONFIG).is_file(),
-        f"The target's quantised weights ({weights.quantisation.method}) are expanded to target.precision as they "
-        "load. Activations are not rounded as an engine may round them.": weights.quantisation.method,
-    }
-    return tuple(note for note, applies in notes.items() if applies)
+    return weights.notes()
 
 
 def read_weights(model_class: Any, source: Path | str, config: Any, **options: Any) -> Any:
@@ -102,7 +95,7 @@ class TargetWeights:
 
     def __init__(self, target: TargetConfig, config: Any = None) -> None:
         self._target, self._origin = target, locate(target)
-        self.config = copy.deepcopy(config) if config is not None else read_config(target)
+        self.whole_config = self.config = copy.deepcopy(config) if config is not None else read_config(target)
         self.quantisation = take_quantisation(self._origin.base, self.config)
         self._outline = skeleton(target, self.config)
         self.model_class = type(self._outline)
@@ -110,12 +103,32 @@ class TargetWeights:
             # The causal LM is the text part of a larger model.
             self.config = self.config.get_text_config()
         self._strays: list[str] = []
-        self._weights, self._absent_files = ({}, []) if target.random_weights else self._list(self._origin)
+        self.by_name, self._absent_files = ({}, []) if target.random_weights else self._list(self._origin)
 
     def check(self) -> None:
         """Raise what loading would, from names and shapes alone."""
         if not self._target.random_weights:
             self.load(lambda _: None, torch.bfloat16, _META)
+
+    def notes(self) -> tuple[str, ...]:
+        """Where the model that runs may not be the one that the user has in mind."""
+        origin, text, method = self._origin, self.config.get_text_config(), self.quantisation.method
+        count, beside = text.num_hidden_layers, (origin.base.folder / ADAPTER_CONFIG).is_file()
+        # Layers for multi-token prediction follow the others.
+        first_extra = count + (getattr(text, "num_nextn_predict_layers", 0) or 0)
+        extra = any(path_in_text_model(name).startswith(f"layers.{first_extra}.") for name in self.by_name)
+        notes = {
+            f"The target is a LoRA adapter, and is merged into {origin.base.name} as it loads.": origin.adapter,
+            "The adapter has nothing for its base's last layer. Check that it names the right base.": (
+                origin.adapter and Adapter.read(origin.adapter).stops_short(count)
+            ),
+            "The target's whole weights are used, and not the adapter beside them. To apply that to its base, put its "
+            "files in a folder of their own.": beside,
+            f"The target's quantised weights ({method}) are expanded to target.precision as they load. Activations "
+            "are not rounded as an engine may round them.": method,
+            f"The target's checkpoint has more layers than the {count} of its config, and they are not run.": extra,
+        }
+        return tuple(note for note, applies in notes.items() if applies)
 
     def load(
         self, prune: Callable[[Any], None], dtype: torch.dtype, device: torch.device | None = None, **options: Any
@@ -132,7 +145,7 @@ class TargetWeights:
         # class's name and module.
         pruned: Any = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
         source = self._target.model
-        unread = {name: _Unread(weight, dtype, device == _META, source) for name, weight in self._weights.items()}
+        unread = {name: _Unread(weight, dtype, device == _META, source) for name, weight in self.by_name.items()}
         options |= {"dtype": dtype, "device_map": device, "ignore_mismatched_sizes": True, "output_loading_info": True}
         # transformers would otherwise fetch code for some layers from the Hub.
         options["use_kernels"] = False
@@ -153,7 +166,7 @@ class TargetWeights:
             parted = tied and (adapter.touches("embed_tokens") or adapter.touches("lm_head"))
             self._strays = adapter.strays(weights)
             weights = adapter.merged(weights, parted)
-            for part in (self.config, self.config.get_text_config()) if parted else ():
+            for part in (self.whole_config, self.whole_config.get_text_config()) if parted else ():
                 part.tie_word_embeddings = False
         return weights, absent
 

@@ -23,7 +23,7 @@ from ds_dflash.pipeline.topology import Topology, place
 from ds_dflash.reporting.mlflow_client import redact
 from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.tokenizer import load_tokenizer, vocabulary_notes
 from ds_dflash.target.weights import fingerprint, inspect_weights
 from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints
@@ -119,6 +119,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
         raise UserError(f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}).")
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     tokenizer = load_tokenizer(config.target)
+    notes += vocabulary_notes(tokenizer, facts.vocab_size)
     data = prepare(config, tokenizer, facts.vocab_size, progress)
     shape = with_tokens(shape, tokenizer, data.uses_token, inherited, Template(tokenizer, config.data).source)
     config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))

@@ -160,7 +160,7 @@ class Trainer:
             parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
             files={},
             family=self.setup.facts.model_type,
-            adapter=self.setup.facts.adapter,
+            adapter_base=self.setup.facts.adapter_base,
         )
 
     def _new_sums(self) -> MetricSums:

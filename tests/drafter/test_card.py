@@ -99,3 +99,8 @@ def test_every_command_pins_the_targets_revision():
     commands = shell_words(card)
     assert len(commands) == 4 and all("--revision=v2; rm" in words for words in commands)
     assert card.count("from_pretrained(name, revision='v2; rm'") == 2
+
+
+def test_no_transformers_snippet_is_given_for_a_target_that_it_could_not_load():
+    cards = [model_card(make_shape(), "org/model", Path("/d"), {}, family) for family in ("qwen3", "qwen3_vl")]
+    assert ["AutoModelForCausalLM" in card for card in cards] == [True, False]

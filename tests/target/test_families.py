@@ -15,6 +15,7 @@ from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.stage import Stage
 from tests import tiny
 from tests.jobs import REPOSITORY
@@ -25,11 +26,13 @@ GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "m
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 SAMPLE = {
     **dict.fromkeys(["gemma4", "gemma4_unified", "mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl"], (MATCHES,) * 2),
-    **dict.fromkeys(["deepseek_v3", "glm4", "glm4_moe", "glm4_moe_lite", "qwen2_moe", "mistral"], (MATCHES,) * 2),
+    **dict.fromkeys(
+        ["deepseek_v3", "glm4", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen2_moe", "mistral"], (MATCHES,) * 2
+    ),
     **dict.fromkeys(["stablelm", "nemotron", "minimax_m2", "granite", "cohere2", "ministral3"], (MATCHES,) * 2),
     "falcon": ("does not hand a layer's output|cannot be replaced", f"{MATCHES}|attention interface"),
     "opt": ("no RoPE base", MATCHES),
-    "minimax": ("leak through their linear_attention", "no cache for their linear_attention"),
+    "minimax": ("leak through its linear_attention", "no cache for its linear_attention"),
     "llama4_text": ("chunked_attention",) * 2,
     "gemma3n_text": ("more than the residual stream", "several residual streams"),
     "jamba": ("leak through", MATCHES),
@@ -51,7 +54,8 @@ def test_a_type_matches_transformers_or_is_refused_as_the_docs_say(tmp_path, mod
     save_tiny(tmp_path, model_type)
     verdicts = judge(tmp_path)
     assert all(map(re.search, SAMPLE[model_type], verdicts)), verdicts
-    assert listed()[model_type] == [verdict == MATCHES for verdict in verdicts]
+    # Older releases of transformers have Falcon's attention in a form of its own.
+    assert model_type == "falcon" or listed()[model_type] == [verdict == MATCHES for verdict in verdicts]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,12 @@ def test_a_type_matches_transformers_or_is_refused_as_the_docs_say(tmp_path, mod
 def test_a_variant_matches_transformers(tmp_path, model_type, changes):
     save_tiny(tmp_path, model_type, **changes)
     assert judge(tmp_path) == (MATCHES, MATCHES)
+
+
+def test_gemma_4_with_shared_keys_decodes_but_does_not_train(tmp_path):
+    save_tiny(tmp_path, "gemma4_text", num_kv_shared_layers=2, hidden_size_per_layer_input=8)
+    training, decoding = judge(tmp_path)
+    assert "with num_kv_shared_layers" in training and decoding == MATCHES
 
 
 def test_no_context_is_decoded_beyond_a_change_of_angles(tmp_path, chats):
@@ -90,8 +100,9 @@ def test_a_multimodal_target_generates_trains_and_is_measured(tmp_path, chats, m
     assert result.steps == 2 and report.accepted_length >= 1
 
 
-def test_gemma_4s_layers_compile_once(tmp_path):
-    save_tiny(tmp_path, "gemma4")
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_5_text"])
+def test_one_rows_graphs_serve_other_conversations(tmp_path, model_type):
+    save_tiny(tmp_path, model_type)
     compiler, positions = Compiler("aot_eager", CPU), np.arange(20)
     stages = [
         Stage(TargetConfig(model=str(tmp_path)), range(4), (), False, CPU, each, False)
@@ -151,3 +162,34 @@ def test_weights_that_are_not_finite_are_named(tiny_target):
     model.model.layers[2].mlp.up_proj.weight[0, 0] = torch.nan
     with pytest.raises(UserError, match="mlp of layer 2 is not finite"):
         Engine(model, context_tokens=64)
+
+
+REAL_HEADS = {
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 1, **GEMMA4_MOE},
+    "deepseek_v3": {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128},
+    "mistral3": {"head_dim": 128},
+    "qwen3_vl": {"head_dim": 128},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", ["stage", "decoder"])
+@pytest.mark.parametrize("model_type", REAL_HEADS)
+def test_published_head_sizes_run_compiled_on_a_gpu(tmp_path, model_type, part):
+    torch.compiler.reset()
+    save_tiny(tmp_path, model_type, **REAL_HEADS[model_type])
+    target, gpu, tokens = TargetConfig(model=str(tmp_path)), torch.device("cuda"), np.arange(3, 259)
+    model = load_whole(target, gpu, torch.bfloat16)
+    if part == "stage":
+        stage = Stage(target, range(4), (0,), False, gpu, Compiler("inductor", gpu), sparse=True)
+        stage.run(tokens, np.arange(256) % 128, None, features := torch.empty(1, 256, 64, device=gpu))
+        theirs = model(torch.tensor(tokens, device=gpu).view(2, 128), output_hidden_states=True).hidden_states[1]
+        assert ((features[0] - theirs.flatten(0, 1)).norm(dim=1) / theirs.flatten(0, 1).norm(dim=1)).median() < 0.08
+    else:
+        prompts = tokens.reshape(4, 64).tolist()
+        responses = Engine(model, context_tokens=128, batch_size=4, cache_tokens=1024).generate(prompts, 8)
+        both = torch.tensor(
+            [prompt + response for prompt, response in zip(prompts, responses, strict=True)], device=gpu
+        )
+        # Rounding reorders near ties.
+        assert (model(both).logits[:, 63:-1].topk(3).indices == both[:, 64:, None]).any(-1).float().mean() > 0.8

@@ -5,11 +5,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 import ds_dflash
-from benchmarks.published_forms import feature_error, go_through, load_plain, save_lora
+from benchmarks.published_forms import feature_error, go_through, load_plain, save_compressed, save_lora
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
+from ds_dflash.target import merged
 from ds_dflash.target.facts import read_facts
 from ds_dflash.target.parts import load_ends
 from ds_dflash.target.tokenizer import load_tokenizer
@@ -55,13 +57,41 @@ def test_an_adapter_of_a_text_path_or_a_scaled_embedding(tiny_target, tmp_path, 
     assert feature_error(tmp_path, reference) < 1e-4 < 0.01 < feature_error(tiny_target(family), reference)
 
 
-def test_an_adapter_of_a_quantised_base(tiny_target, tmp_path):
-    from benchmarks.published_forms import save_compressed
-
+def test_an_adapter_of_a_quantised_base(tiny_target, tmp_path, monkeypatch):
     save_compressed(tiny_target(), tmp_path / "int8", {"Linear": "W8A8"}).save_pretrained(tmp_path / "plain")
     reference = save_lora(tmp_path / "plain", tmp_path / "adapter")
     edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(tmp_path / "int8"))
     assert feature_error(tmp_path / "adapter", reference) < 1e-4
+    monkeypatch.setattr(merged, "_SHARD_VALUES", 20_000)
+    served = load_plain(ds_dflash.merge_target(tmp_path / "adapter", tmp_path / "merged"))
+    torch.testing.assert_close(served.state_dict(), reference.merge_and_unload().state_dict())
+
+
+def test_a_merged_multimodal_target_keeps_its_tower(tiny_target, tmp_path):
+    save_lora(tiny_target("qwen3_5"), tmp_path / "adapter")
+    folder = ds_dflash.merge_target(tmp_path / "adapter", tmp_path / "merged")
+    _, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"] and feature_error(tmp_path / "adapter", load_plain(folder)) < 1e-4
+
+
+def test_tokens_without_an_embedding_are_noted_and_their_prompts_skipped(adapter, run_config, tmp_path, capsys):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens([f"<new{number}>" for number in range(32)])
+    tokenizer.save_pretrained(adapter)
+    config = ds_dflash.load_config(
+        run_config, [f"target.model={adapter}", "generate.max_new_tokens=2", "drafter.mask_token_id=287"]
+    )
+    assert "has 290 tokens, but the target's embedding only 288" in " ".join(ds_dflash.check(config, ranks=2).split())
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}\n{"prompt": "<new31>"}\n')
+    assert len(ds_dflash.generate(config, tmp_path / "p.jsonl", tmp_path / "out.jsonl").read_text().splitlines()) == 1
+    assert "token id 289 is outside the target's vocabulary of 288" in capsys.readouterr().out
+
+
+def test_an_adapter_of_a_shallower_base_is_noted(adapter, tmp_path):
+    assert len(inspect_weights(TargetConfig(model=str(adapter)))) == 1
+    deeper = tiny.save_target(tmp_path / "deeper", num_hidden_layers=7)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(deeper))
+    assert "nothing for its base's last layer" in inspect_weights(TargetConfig(model=str(adapter)))[1]
 
 
 def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypatch, capsys):
@@ -74,7 +104,13 @@ def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypa
     result, report = go_through(tmp_path / "lora", chats, tmp_path, 12, 2, {"mask_token_id": tiny.VOCAB + 2})
     assert ds_dflash.load_drafter(result.drafter).shape.vocab_size == tiny.VOCAB + 3 and report.accepted_length >= 1
     card = (result.drafter / "README.md").read_text()
-    assert "merge_and_unload" in card and "vllm serve ./merged-target " in card
+    assert "vllm serve ./merged-target " in card and f"adapter of `{tiny_target('llama')}`" in card
+    monkeypatch.chdir(tmp_path)
+    exec(card.partition("```python")[2].partition("```")[0], {})
+    assert feature_error(tmp_path / "lora", load_plain("merged-target")) < 1e-4
+    assert len(load_tokenizer(TargetConfig(model="merged-target"))) == tiny.VOCAB + 3
+    with pytest.raises(UserError, match="exists already"):
+        ds_dflash.merge_target("lora", "merged-target")
     assert "is a LoRA adapter" in capsys.readouterr().out
 
 
@@ -93,7 +129,8 @@ def test_whole_weights_beside_an_adapter_are_used_and_that_is_said(tiny_target, 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"peft_type": "IA3"}, "is IA3, and only LORA"),
+        ({"peft_type": "IA3"}, "peft_type IA3, and only LORA"),
+        ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'.*merge_and_unload"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"use_something_new": True}, "use_something_new"),
@@ -101,7 +138,10 @@ def test_whole_weights_beside_an_adapter_are_used_and_that_is_said(tiny_target, 
         ({"r": 5}, r"matrices for .* its rank is 5"),
         ({"lora_alpha": None}, "no number for lora_alpha"),
         ({"base_model_name_or_path": None}, "names no base"),
-        ({"base_model_name_or_path": "/moved/away"}, "base '/moved/away' cannot be found.*base_model_name_or_path"),
+        (
+            {"base_model_name_or_path": "/moved/away"},
+            "base '/moved/away' cannot be found: there is no such folder.*base_model_name_or_path",
+        ),
     ],
 )
 def test_what_cannot_be_merged_is_refused_before_loading(adapter, settings, message):

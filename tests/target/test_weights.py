@@ -46,6 +46,8 @@ def with_other_shard_names(source, folder):
 
 def test_shards_are_those_that_the_index_names(tiny_target, target_model, tmp_path):
     folder = with_other_shard_names(tiny_target(), tmp_path / "m")
+    assert "more layers than the 6 of its config" in check(folder)[0]
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
     before = fingerprint(TargetConfig(model=str(folder)))
     for _ in ("with the unused file", "without"):
         assert check(folder) == ()
@@ -54,6 +56,9 @@ def test_shards_are_those_that_the_index_names(tiny_target, target_model, tmp_pa
     assert fingerprint(TargetConfig(model=str(folder))) != before
     (folder / "layers-1.safetensors").unlink()
     with pytest.raises(UserError, match=r"lacks \d+ .*lists layers-1\.safetensors, which is not there"):
+        check(folder)
+    (folder / INDEX).unlink()
+    with pytest.raises(UserError, match=f"has shards such as .*, but no {INDEX}"):
         check(folder)
 
 
@@ -65,7 +70,9 @@ def test_shards_are_those_that_the_index_names(tiny_target, target_model, tmp_pa
         (INDEX, "{}", "has no weight_map"),
         (INDEX, '{"weight_map": {"a": "../other.safetensors"}}', "outside its folder"),
         (INDEX, '{"weight_map": {"a": "x.safetensors", "b": "y.safetensors"}}', "none of the files"),
-        ("layers-0.safetensors", "version https://git-lfs", "layers-0.safetensors.*must be a whole safetensors file"),
+        ("layers-0.safetensors", "cut short", "layers-0.safetensors.*must be a whole safetensors file"),
+        ("layers-0.safetensors", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("config.json", '{"model_type": "qwen3", "architectures": ["AForSequenceClassification"]}', "not a causal"),
         ("config.json", '{"model_type": "qwen3", "hidden_size": "wide"}', "no model config loads.*hidden_size"),
     ],
 )

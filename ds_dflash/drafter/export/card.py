@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from ds_dflash.drafter.export.engines import SGLANG, VLLM, can_serve, verdict
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
@@ -50,7 +52,7 @@ def model_card(
     figures: Mapping[str, float | int | str],
     family: str | None = None,
     revision: str | None = None,
-    adapter: bool = False,
+    adapter_base: str | None = None,
 ) -> str:
     """The export's README.md. Its paths are absolute, so that they work from anywhere and are never read as flags."""
     variant, drafter = variant_class(shape.variant), str(folder.absolute())
@@ -82,11 +84,11 @@ def model_card(
         f"{verdict(family)}.",
         *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
     ]
-    if adapter:
-        sections.append(
-            "The target is a LoRA adapter. Merge it into its base with peft's `merge_and_unload`, and save that model"
-            f" and its tokenizer in `{_MERGED}`."
-        )
+    if adapter_base:
+        sections += [
+            f"The target is a LoRA adapter of {_code(adapter_base)}. Serve the two merged, as they were in training:",
+            _fenced("python", _merge(target, revision)),
+        ]
         target, revision = _MERGED, None
     commands = {
         VLLM: serve_command(shape, target, folder, revision),
@@ -101,7 +103,7 @@ def model_card(
         "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
         _fenced("sh", _llama_cpp(target, revision, drafter, variant.method, shape.draft_tokens)),
     ]
-    if shape.variant == "dflash":
+    if shape.variant == "dflash" and _is_causal_lm(family):
         sections += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
@@ -120,6 +122,18 @@ def _pinned(revision: str | None) -> list[str]:
 
 def _keyword(revision: str | None) -> str:
     return f", revision={revision!r}" if revision else ""
+
+
+def _is_causal_lm(family: str | None) -> bool:
+    """Whether ``AutoModelForCausalLM`` loads it. It did so for all targets whose family was not recorded."""
+    return family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _merge(adapter: str, revision: str | None) -> str:
+    return f"""\
+import ds_dflash
+
+ds_dflash.merge_target({_locate(adapter)!r}, {_MERGED!r}{_keyword(revision)})"""
 
 
 def _sglang(target: str, revision: str | None, drafter: str, method: str, tokens: int) -> str:

@@ -54,8 +54,8 @@ class Manifest(Section):
     """The hash of each."""
     family: str | None = None
     """The target's ``model_type``, for the card. The first release did not record it."""
-    adapter: bool = False
-    """Whether the target is a LoRA adapter, for the card."""
+    adapter_base: str | None = None
+    """The base's name if the target is a LoRA adapter, for the card."""
 
     @property
     def scales_features(self) -> bool:

@@ -28,7 +28,7 @@ def export(checkpoint: Path, folder: Path) -> Manifest:
     figures |= {"Training steps": f"{manifest.step} of {settings['steps']}", "Tokens trained on": tokens}
     if source := settings.get("drafter.init_from"):
         figures["Started from"] = source
-    about = manifest.family, settings.get("target.revision"), manifest.adapter
+    about = manifest.family, settings.get("target.revision"), manifest.adapter_base
     card = model_card(manifest.shape, settings["target.model"], folder, figures, *about)
     save_drafter(folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card)
     return manifest
@@ -51,7 +51,7 @@ def how_to_serve(manifest: Manifest, folder: Path) -> str:
     if can_serve(manifest.family)[VLLM] is False:
         return f"is in {folder}. {VLLM} cannot serve it; its README.md has the other engines' commands."
     target, revision = manifest.settings["target.model"], manifest.settings.get("target.revision")
-    if manifest.adapter:
+    if manifest.adapter_base:
         return f"is in {folder}. Its README.md says how to serve it with the adapter merged."
     command = serve_command(manifest.shape, target, folder, revision)
     return f"is in {folder}. Its README.md has each engine's command; for vLLM:\n  {command}"
