@@ -50,11 +50,11 @@ def their_model(folder: Path) -> Any:
 
 @torch.no_grad()
 def compare_training(target: TargetConfig, reference: Callable[[], Any]) -> None:
-    """Features and teacher of a packed row through two stages, against each conversation alone."""
+    """Features and teacher of a packed row through three stages, against each conversation alone."""
     count = read_facts(target).num_layers
     inspect_weights(target)
     stream, found, positions = None, [], np.concatenate([np.arange(length) for length in _LENGTHS])
-    for layers in (range(count // 2), range(count // 2, count)):
+    for layers in (range(1), range(1, 2), range(2, count)):
         stage = Stage(target, layers, range(count - 1), layers.stop == count, _CPU, lambda run: run, sparse=False)
         found.append(torch.empty(len(stage.taps), len(_TOKENS), read_config(target).get_text_config().hidden_size))
         stream = stage.run(_TOKENS, positions, stream, found[-1])

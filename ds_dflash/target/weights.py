@@ -103,7 +103,8 @@ class TargetWeights:
             # The causal LM is the text part of a larger model.
             self.config = self.config.get_text_config()
         self._strays: list[str] = []
-        self.by_name, self._absent_files = ({}, []) if target.random_weights else self._list(self._origin)
+        self.by_name, absent = ({}, []) if target.random_weights else self._list(self._origin)
+        self._absence = f"{INDEX} lists {absent[0]}, which is not there; download it." if absent else ""
 
     def check(self) -> None:
         """Raise what loading would, from names and shapes alone."""
@@ -150,7 +151,7 @@ class TargetWeights:
         # transformers would otherwise fetch code for some layers from the Hub.
         options["use_kernels"] = False
         problem = f"target.model: the weights of '{source}' do not fit together as its config says"
-        with quietly(), explained(problem, *([RuntimeError] if device == _META else [])):
+        with quietly(), explained(problem, *([RuntimeError] if device == _META else []), remedy=self._absence):
             model, report = pruned.from_pretrained(None, config=self.config, state_dict=unread, **options)
         model.__class__, model.name_or_path = whole, source
         self._account(model, report)
@@ -172,25 +173,22 @@ class TargetWeights:
 
     def _account(self, model: Any, report: dict[str, Any]) -> None:
         problem = f"target.model: the checkpoint '{self._target.model}'"
+        missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
         if mismatched := sorted(report["mismatched_keys"]):
             (name, stored, wanted), size = mismatched[0], self.config.get_text_config().vocab_size
-            key = (
-                f" Its vocab_size is {size}, and the weights have {stored[0]}."
-                if stored[0] != wanted[0] == size
-                else ""
-            )
-            raise UserError(f"{problem} has {name} as {list(stored)}, but its config gives {list(wanted)}.{key}")
-        if set(report["missing_keys"]) >= set(model.state_dict()) and (other := sorted(report["unexpected_keys"])):
-            raise UserError(f"{problem} has names such as {other[0]}, and none that {type(model).__name__} reads.")
-        if missing := sorted(report["missing_keys"]):
-            files = f"{INDEX} lists {self._absent_files[0]}, which is not there; " if self._absent_files else ""
+            sizes = f"Its vocab_size is {size}, and the weights have {stored[0]}."
+            cause = sizes if stored[0] != wanted[0] == size else self._absence
             raise UserError(
-                f"{problem} lacks {len(missing)} of the model's weights, such as {missing[0]}; {files}download or "
-                "save it again."
+                f"{problem} has {name} as {list(stored)}, but its config gives {list(wanted)}. {cause}".strip()
             )
+        if missing and unexpected and len(missing) == len(model.state_dict()):
+            raise UserError(f"{problem} has names such as {unexpected[0]}, and none that {type(model).__name__} reads.")
+        if missing:
+            remedy = self._absence or "Download or save it again."
+            raise UserError(f"{problem} lacks {len(missing)} of the model's weights, such as {missing[0]}. {remedy}")
         if self._strays:
             raise UserError(f"{problem} adapts {self._strays[0]}, which is no part of its base. Check its base model.")
-        if unread := sorted(name for name in report["unexpected_keys"] if _is_run(name, model)):
+        if unread := [name for name in unexpected if _is_run(name, model)]:
             remedy = MERGE_IT if self._origin.adapter else "Its config or its quantisation is not one that we read."
             raise UserError(
                 f"{problem} has {len(unread)} tensors that belong to the model's layers but would go unread, such as "

@@ -29,7 +29,7 @@ SAMPLE = {
     **dict.fromkeys(
         ["deepseek_v3", "glm4", "glm4_moe", "glm4_moe_lite", "qwen3_next", "qwen2_moe", "mistral"], (MATCHES,) * 2
     ),
-    **dict.fromkeys(["stablelm", "nemotron", "minimax_m2", "granite", "cohere2", "ministral3"], (MATCHES,) * 2),
+    **dict.fromkeys(["stablelm", "nemotron", "minimax_m2", "granite", "olmo", "cohere2", "ministral3"], (MATCHES,) * 2),
     "falcon": ("does not hand a layer's output|cannot be replaced", f"{MATCHES}|attention interface"),
     "opt": ("no RoPE base", MATCHES),
     "minimax": ("leak through its linear_attention", "no cache for its linear_attention"),

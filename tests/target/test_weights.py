@@ -7,9 +7,11 @@ import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_dflash
 from benchmarks.miniatures import save_tiny
+from benchmarks.published_forms import feature_error, load_plain
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.target import location
@@ -17,7 +19,7 @@ from ds_dflash.target.facts import read_facts
 from ds_dflash.target.parts import Parts
 from ds_dflash.target.stop_tokens import listed_stop_ids
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint, inspect_weights
+from ds_dflash.target.weights import fingerprint, inspect_weights, read_weights
 from tests import tiny
 from tests.target.checkpoints import edit_json, load, rewrite
 
@@ -119,6 +121,37 @@ def test_a_tensor_of_a_part_that_runs_may_not_go_unread(tiny_target, tmp_path, f
     for attempt in (lambda: check(folder), lambda: parts.layer(2) if "layers" in name else parts.shell(True, True)):
         with pytest.raises(UserError, match=f"1 tensors .* unread, such as .*{name[-16:]}"):
             attempt()
+
+
+@pytest.mark.parametrize("factor", [1, 2], ids=["equal", "different"])
+def test_a_tied_head_that_is_stored_too_is_treated_as_transformers_does(tiny_target, tmp_path, factor):
+    def store_head(weights, _):
+        weights["lm_head.weight"] = factor * weights["model.embed_tokens.weight"]
+
+    folder = rewrite(tiny_target("llama"), tmp_path / "m", store_head)
+    assert check(folder) == () and feature_error(folder, load_plain(folder)) < 1e-4
+    torch.testing.assert_close(load(folder).state_dict(), load_plain(folder).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lost", ["experts.1.", "experts.1.up_proj"])
+def test_a_lost_shard_of_experts_is_named(tiny_target, tmp_path, lost):
+    def lose(weights, _):
+        files = {name: "lost.safetensors" if lost in name else "kept.safetensors" for name in weights}
+        (tmp_path / "m" / INDEX).write_text(json.dumps({"weight_map": files}))
+        for name in [name for name in weights if lost in name]:
+            del weights[name]
+
+    folder = rewrite(tiny_target("qwen3_moe"), tmp_path / "m", lose)
+    (folder / "model.safetensors").rename(folder / "kept.safetensors")
+    with pytest.raises(UserError, match=r"lists lost\.safetensors, which is not there"):
+        check(folder)
+
+
+def test_read_weights_takes_what_from_pretrained_does(tiny_target):
+    model = read_weights(
+        AutoModelForCausalLM, tiny_target(), AutoConfig.from_pretrained(tiny_target()), dtype=torch.half
+    )
+    torch.testing.assert_close(model.state_dict(), load_plain(tiny_target()).half().state_dict(), rtol=0, atol=0)
 
 
 def test_towers_are_neither_held_nor_accounted_for(tmp_path):
