@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
 from ds_dflash.kernels.attention import Mask, attend, is_tuned, make_mask
 from ds_dflash.kernels.causal import attend_causally
@@ -62,8 +62,8 @@ AttentionInterface.register(ATTENTION, _packed_attention)
 
 def use_attention(model: nn.Module, name: str) -> None:
     """A layer may have a config of its own."""
-    configs: dict[int, Any] = {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}
-    for config in configs.values():
+    found = (getattr(part, "config", None) for part in model.modules())
+    for config in {id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values():
         config._attn_implementation = name
 
 

@@ -81,6 +81,11 @@ def test_gemma_4_with_shared_keys_decodes_but_does_not_train(tmp_path):
     assert "with num_kv_shared_layers" in training and decoding == MATCHES
 
 
+def test_a_module_whose_config_is_a_number_is_no_crash(tmp_path):
+    save_tiny(tmp_path, "idefics")
+    assert all(verdict == MATCHES or verdict.startswith("target.model: this idefics") for verdict in judge(tmp_path))
+
+
 def test_no_context_is_decoded_beyond_a_change_of_angles(tmp_path, chats):
     save_tiny(tmp_path, "phi3", rope_parameters=LONGROPE, original_max_position_embeddings=REACH)
     tiny.byte_tokenizer().save_pretrained(tmp_path)
