@@ -45,13 +45,14 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     terminal = Terminal(launch.rank == 0, stderr=True)
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
-    vocab_size = read_config(config.target).get_text_config().vocab_size
-    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config), vocab_size)
+    described = read_config(config.target)
+    vocab_size = described.get_text_config().vocab_size
+    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config, described), vocab_size)
     for note in check_template_args(turns.tokenizer, config.data):
         terminal.say(f"warning: {note}")
     if not config.generate.endpoint:
-        require_decodable(skeleton(config.target, read_config(config.target)))
-        TargetWeights(config.target).check()
+        require_decodable(skeleton(config.target, described))
+        TargetWeights(config.target, described).check()
     total, digest = _survey(prompts, config)
     journal = Journal(out, _settings(turns) | {"--prompts": f"{total} rows with hash {digest}"}, total)
     with explained(f"--out: cannot write beside {out}", OSError, remedy="Choose another folder."):
@@ -134,9 +135,9 @@ def _survey(prompts: str, config: RunConfig) -> tuple[int, str]:
     return total, digest.hexdigest()
 
 
-def _context_tokens(config: RunConfig) -> int:
+def _context_tokens(config: RunConfig, described: Any) -> int:
     asked = config.generate.context_tokens
-    longest = decodable_tokens(read_config(config.target), served=bool(config.generate.endpoint))
+    longest = decodable_tokens(described, served=bool(config.generate.endpoint))
     if asked and longest and asked > longest:
         raise UserError(
             f"generate.context_tokens: the target can decode only {longest} positions; set it to at most that."

@@ -8,7 +8,7 @@ from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.fp8 import FrozenLinear
 from ds_dflash.target.facts import fp8_linears
-from ds_dflash.target.outline import keep_text_path, layer_list, skeleton
+from ds_dflash.target.outline import keep_text_path, layer_list
 from ds_dflash.target.stop_tokens import read_generation_config
 from ds_dflash.target.weights import TargetWeights, local_folder
 
@@ -23,8 +23,7 @@ def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, f
         # transformers' SDPA path drops the soft cap without a word.
         options["attn_implementation"] = "eager"
     if device.type == "cuda":
-        size = skeleton(target, weights.config).num_parameters() * dtype.itemsize
-        require_room(target, size, torch.cuda.mem_get_info(device)[0])
+        require_room(target, weights.outline.num_parameters() * dtype.itemsize, torch.cuda.mem_get_info(device)[0])
     if target.random_weights:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)

@@ -97,9 +97,9 @@ class TargetWeights:
         self._target, self._origin = target, locate(target)
         self.whole_config = self.config = copy.deepcopy(config) if config is not None else read_config(target)
         self.quantisation = take_quantisation(self._origin.base, self.config)
-        self._outline = skeleton(target, self.config)
-        self.model_class = type(self._outline)
-        if type(self._outline.config) is not type(self.config):
+        self.outline = skeleton(target, self.config)
+        self.model_class = type(self.outline)
+        if type(self.outline.config) is not type(self.config):
             # The causal LM is the text part of a larger model.
             self.config = self.config.get_text_config()
         self._strays: list[str] = []
@@ -163,7 +163,7 @@ class TargetWeights:
         weights = expand(stored, self.quantisation)
         if origin.adapter:
             adapter = Adapter.read(origin.adapter)
-            tied = self._outline.get_output_embeddings().weight is self._outline.get_input_embeddings().weight
+            tied = self.outline.get_output_embeddings().weight is self.outline.get_input_embeddings().weight
             parted = tied and (adapter.touches("embed_tokens") or adapter.touches("lm_head"))
             self._strays = adapter.strays(weights)
             weights = adapter.merged(weights, parted)

@@ -7,15 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.target.causal_lm import load_whole, require_room
+from ds_dflash.target.causal_lm import require_room
 from ds_dflash.target.stop_tokens import stop_token_ids
 from tests import tiny
-
-CPU = torch.device("cpu")
-
-
-def load(folder, dtype=torch.float32, **settings):
-    return load_whole(TargetConfig(model=str(folder), **settings), CPU, dtype)
+from tests.target.checkpoints import load
 
 
 def take_weights(source, folder):
