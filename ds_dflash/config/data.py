@@ -21,7 +21,7 @@ Column = Literal[
     "category",
 ]
 # These are parameters of apply_chat_template, so they would change how it works and never reach the template.
-_RESERVED_ARGS = {
+RESERVED_ARGS = {
     *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
@@ -29,7 +29,7 @@ _RESERVED_ARGS = {
 
 
 def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if reserved := sorted(_RESERVED_ARGS & value.keys()):
+    if reserved := sorted(RESERVED_ARGS & value.keys()):
         raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
     for key, given in value.items():
         if given is None and not key.isidentifier():
@@ -40,6 +40,17 @@ def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 TemplateArgs = Annotated[dict[str, JsonValue], AfterValidator(_only_variables)]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"text".decode(name, "surrogateescape")
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r:.60} is no known encoding; name one such as cp1252, gb18030 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
 
 
 class Source(Section):
@@ -73,6 +84,10 @@ class DataConfig(Section):
     """Decides which conversations are held out, which a source's weight keeps, and which share a row."""
     columns: Annotated[dict[Column, str], Resume.SAME_ROWS] = Field(default={})
     """Your names for columns that are not recognised, such as `{prompt: ask, response: reply.text}`."""
+    system: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
+    """A system prompt for every chat that has none of its own."""
+    encoding: Annotated[Encoding | None, Resume.SAME_ROWS] = None
+    """The encoding of the text files that are not Unicode, such as `cp1252`."""
     max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
     """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0 allows none."""
     chat_template: Annotated[str | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None

@@ -93,11 +93,13 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
     # Encoding also clears any padding and truncation that the last caller left in the tokenizer's state.
     sample = encode(tokenizer, ["Hello, wörld 123\n"], special_tokens=True)
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    # Entries from before these keys existed must keep their names.
+    unset = {key for key in ("system", "encoding") if getattr(data, key) is None}
     described = {
         "version": FORMAT_VERSION,
         "inputs": [[source.columns, [part.digest() for part in source.parts]] for source in inputs],
         "weights": [source.weight for source in data.sources],
-        "settings": data.model_dump(mode="json", exclude=_NOT_IN_KEY),
+        "settings": data.model_dump(mode="json", exclude=_NOT_IN_KEY | unset),
         "template": Template(tokenizer, data).source,
         "tokenizer": [backend.to_str() if backend else tokenizer_id(tokenizer), tokenizer.special_tokens_map, sample],
         "vocab_size": vocab_size,

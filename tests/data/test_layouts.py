@@ -132,3 +132,14 @@ def test_a_bad_row_says_why_and_spoils_no_other(tmp_path, row, reason):
     before, bad, after = contents(write_lines(tmp_path / "a.jsonl", [chat("a", "b"), row, chat("c", "d")]))
     assert (before, after) == (["a", "b"], ["c", "d"])
     assert reason in bad
+
+
+def test_a_row_has_its_own_template_arguments_but_not_its_own_template(one):
+    row = {"messages": PLAIN, "chat_template_kwargs": {"enable_thinking": False, "absent": None}}
+    assert one(row).template_args == {"enable_thinking": False}
+    assert "'chat_template'" in one({**row, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}).reason
+
+
+def test_data_system_goes_before_chats_that_have_none(one):
+    assert one({"messages": PLAIN}, system="S").messages == [{"role": "system", "content": "S"}, *PLAIN]
+    assert one({"messages": PLAIN, "system": "own"}, system="S").messages[0]["content"] == "own"

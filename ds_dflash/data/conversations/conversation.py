@@ -29,6 +29,8 @@ class Conversation:
     """The ``tokenizer_id`` that the row's token ids belong to, if it says."""
     category: str | None = None
     """``eval`` gives its figures for each."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template. They win over ``data.template_args``, as a request's do."""
 
 
 @dataclass(frozen=True)

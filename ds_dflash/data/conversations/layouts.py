@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
-from ds_dflash.config.data import Column
-from ds_dflash.data.conversations.cells import as_ids, as_list, as_text, present
+from ds_dflash.config.data import RESERVED_ARGS, Column
+from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_text, present
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
 from ds_dflash.data.conversations.messages import normalise_messages, normalise_tools
 from ds_dflash.reporting.text import printable
@@ -30,6 +30,7 @@ _NAMES = {
     "attention_mask": ("attention_mask",),
     "tokenizer": ("tokenizer",),
     "category": ("category",),
+    "template_args": ("chat_template_kwargs", "chat_template_args", "template_kwargs", "template_args"),
 }
 _FIELDS = {name: (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names)}
 # The fields that make up each layout. The first layout that a row has wins.
@@ -75,9 +76,15 @@ def to_conversation(record: Any, location: str, columns: Columns) -> Conversatio
         raise RowError("it has no user message")
     if "system" in fields and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(fields["system"], "the system prompt")})
-    return Conversation(
-        messages, normalise_tools(fields.get("tools")), location, tokenizer=tokenizer, category=category
-    )
+    tools, args = normalise_tools(fields.get("tools")), _template_args(fields.get("template_args", {}))
+    return Conversation(messages, tools, location, tokenizer=tokenizer, category=category, template_args=args)
+
+
+def _template_args(value: Any) -> dict[str, Any]:
+    args = {str(key): item for key, item in as_json(value, "'chat_template_kwargs'").items() if item is not None}
+    if reserved := sorted(RESERVED_ARGS & args.keys()):
+        raise RowError(f"its template arguments set '{reserved[0]}', which only the trainer may")
+    return args
 
 
 def _fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:

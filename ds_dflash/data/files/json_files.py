@@ -21,9 +21,9 @@ _CHUNK = 1 << 16
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{')
 
 
-def json_records(path: Path) -> Records:
+def json_records(path: Path, encoding: str | None = None) -> Records:
     """The content decides the form, since either ending is used for both."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         by_line = _is_json_lines(file)
         file.seek(0)
         yield from line_records(file, _values) if by_line else _document(file, path)

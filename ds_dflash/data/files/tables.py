@@ -16,10 +16,10 @@ _HEADER_WITHIN_LINES = 20
 _BATCH_ROWS = 256
 
 
-def csv_records(path: Path, known: set[str]) -> Records:
+def csv_records(path: Path, known: set[str], encoding: str | None = None) -> Records:
     """The header is found by the ``known`` column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         lines = _csv_lines(file, path)
         start = list(islice(lines, _HEADER_WITHIN_LINES))
         if not "".join(start).strip():

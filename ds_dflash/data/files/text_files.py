@@ -24,7 +24,7 @@ _NOT_TEXT = {
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """The file's text with plain line ends. Bytes that are not UTF-8 become surrogates, which spoil only their row."""
     with (
         # Given a name, xopen would trust its ending over the content.
@@ -38,7 +38,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             if head.startswith(start):
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
-        yield io.TextIOWrapper(file, json.detect_encoding(head), errors="surrogateescape")
+        yield io.TextIOWrapper(file, encoding or json.detect_encoding(head), errors="surrogateescape")
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:

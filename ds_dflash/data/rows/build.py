@@ -133,7 +133,7 @@ def _read(
     part_number = done = 0
     for source, report in zip(inputs, reports, strict=True):
         for part in source.parts:
-            for row in segmenter.tokenise(read_part(part, source.columns)):
+            for row in segmenter.tokenise(read_part(part, source.columns, config)):
                 report.count(row, part_number)
                 if not isinstance(row, BadRow) and row.segments:
                     spool.add(row.segments)
