@@ -4,9 +4,10 @@ import pytest
 import yaml
 
 from ds_dflash.data.prepare import prepare
+from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.errors import UserError
-from tests.data.helpers import run_config, template_tokenizer
+from tests.data.helpers import run_config, template_tokenizer, user
 
 
 def check(name, written):
@@ -52,3 +53,25 @@ def test_rows_from_the_cache_come_with_the_warning_too(chats):
     tokenizer, config = template_tokenizer("llama3"), run_config(chats, template_args={"enable_thinking": False})
     for _ in range(2):
         assert "does not read 'enable_thinking'" in prepare(config, tokenizer, len(tokenizer)).notes[0]
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_rows_own_arguments_go_over_those_of_the_run(thinking):
+    tokenizer, data = template_tokenizer("qwen3"), run_config(template_args={"enable_thinking": not thinking}).data
+    served = tokenizer.apply_chat_template([user("Q")], add_generation_prompt=True, enable_thinking=thinking)
+    assert prompt_ids(tokenizer, [user("Q")], None, data, {"enable_thinking": thinking}) == served["input_ids"]
+    assert prompt_ids(tokenizer, [user("Q")], None, data) != served["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"enable_thinkng": False}, "did you mean 'enable_thinking'"),
+        ({"enable_thinking": "false"}, "not a boolean"),
+        ({"chat_template": "{{ 1 }}"}, "'chat_template' is set by the trainer"),
+    ],
+)
+def test_a_mistake_in_a_rows_own_arguments_rejects_that_row(args, message):
+    data = run_config(template_args={"enable_thinking": True}).data
+    with pytest.raises(TemplateRejection, match=f"in its template arguments.*{message}"):
+        prompt_ids(template_tokenizer("qwen3"), [user("Q")], None, data, args)

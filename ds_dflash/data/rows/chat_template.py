@@ -1,33 +1,50 @@
 """The text and token ids that a server gives the target for some messages."""
 
+import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import xxhash
+from pydantic import TypeAdapter, ValidationError
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import DataConfig, TemplateArgs
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
+from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
 
 Tools = list[dict[str, Any]] | None
+_ARGS: TypeAdapter[dict[str, Any]] = TypeAdapter(TemplateArgs)
+_TRIAL_CHAT: list[Message] = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hello", "reasoning_content": "A greeting."},
+    {"role": "user", "content": "Go on"},
+]
 
 
 class TemplateRejection(RowError):
     """The chat template does not take these messages. Other messages may do."""
 
 
-def prompt_ids(tokenizer: Any, messages: Sequence[Message], tools: Tools, config: DataConfig) -> list[int]:
-    """The ids that a server would feed the model to get the next answer.
+def prompt_ids(
+    tokenizer: Any,
+    messages: Sequence[Message],
+    tools: Tools,
+    config: DataConfig,
+    template_args: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """The ids that a server would feed the model to get the next answer. ``template_args`` are the row's own.
 
-    Raises ``TemplateRejection`` if the template refuses the messages, and ``UserError`` if it is missing or broken.
+    Raises ``TemplateRejection`` if the template refuses the messages or the row's arguments have a mistake, and
+    ``UserError`` if the template is missing or broken.
     """
-    return encode(tokenizer, [Template(tokenizer, config).render(messages, tools, prompt=True)])[0]
+    template, _ = Template(tokenizer, config).for_row(template_args or {})
+    return encode(tokenizer, [template.render(messages, tools, prompt=True)])[0]
 
 
 def tokenizer_id(tokenizer: Any) -> str:
@@ -51,6 +68,30 @@ class Template:
         self._args = config.template_args
         self.source = given or tokenizer.chat_template
         """The template's text; a dictionary of them if the tokenizer has several; None if it has none."""
+
+    def for_row(self, args: Mapping[str, Any]) -> tuple["Template", list[str]]:
+        """The template with a row's own arguments over the run's, and their harmless mistakes. Others reject it."""
+        try:
+            template = self._with(_ARGS.validate_python(args))
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise TemplateRejection(f"in its template arguments, {printable(problem)}") from None
+        serious, harmless = find_mistakes(args, self.source, template.trial)
+        if serious:
+            raise TemplateRejection(f"in its template arguments, {serious[0]}")
+        return template, harmless
+
+    def trial(self, changes: dict[str, Any]) -> str:
+        """The prompt for a short chat with these arguments changed, or why there is none."""
+        try:
+            return self._with(changes).render(_TRIAL_CHAT, None, prompt=True)
+        except TemplateRejection as error:
+            return str(error)
+
+    def _with(self, args: dict[str, Any]) -> "Template":
+        template = copy.copy(self)
+        template._args = self._args | args
+        return template
 
     def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
         """The messages as text. With ``prompt``, it goes on with the opening of the next answer."""
