@@ -64,9 +64,10 @@ def open_trainer(config: Config) -> Iterator["Trainer"]:
 def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None) -> str:
     """Validate the config and its data, and describe the run."""
     config = _valid(config)
+    ranks = rank_count(config, ranks)
     from ds_dflash.planning.summary import check_run
 
-    return check_run(config, rank_count(config, ranks), gpu_gib)
+    return check_run(config, ranks, gpu_gib)
 
 
 @kept_environment()

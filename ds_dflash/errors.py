@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ds_dflash.redaction import redact
+
 
 class UserError(ValueError):
     """Shown as one message with no traceback, so it must name the cause and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 def reason(error: BaseException) -> str:

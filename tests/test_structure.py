@@ -8,6 +8,7 @@ from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
+    {"redaction"},
     {"errors", "disk", "old_paths"},
     {"config"},
     {"kernels", "reporting"},

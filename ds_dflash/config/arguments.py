@@ -1,12 +1,12 @@
 """The command-line arguments that name a run config."""
 
 import argparse
-import math
 from pathlib import Path
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 
+MOST_RANKS = 4096
 LINK_GB_PER_S = 100.0
 """What ``plan`` takes a link between two GPUs to carry unless it is told: between PCIe's speed and NVLink's."""
 
@@ -29,12 +29,14 @@ def rank_count(config: RunConfig, given: int | None) -> int:
     """The value of ``--ranks``, or its default."""
     if given is None:
         targets, drafters = config.topology.target_ranks, config.topology.drafter_ranks
-        return targets + drafters if targets and drafters else 8
+        given = targets + drafters if targets and drafters else 8
     if not isinstance(given, int) or given < 1:
         raise UserError(f"--ranks must be a whole number of at least 1, not {given!r}.")
+    if given > MOST_RANKS:
+        raise UserError(f"A job may have at most {MOST_RANKS:,} ranks; lower --ranks, or those in topology.")
     return given
 
 
 def check_positive(flag: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise UserError(f"{flag} must be a number above 0.")
+    if not 0 < value <= 10**9:
+        raise UserError(f"{flag} must be a number above 0, and at most a billion.")

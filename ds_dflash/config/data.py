@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator
 
-from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section
+from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section, Seed, Size, Steps
 
 Column = Literal[
     "messages",
@@ -72,15 +72,15 @@ class DataConfig(Section):
     `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
     eval: Annotated[str | None, Resume.SAME_ROWS] = None
     """Conversations to evaluate on, named like one source of `train`. Default: a share of `train` is held out."""
-    row_tokens: PositiveInt = 4096
+    row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
-    anchors_per_row: PositiveInt = 512
+    anchors_per_row: Size = 512
     """Random response tokens in a row from which a draft is trained. The drafter's time and memory grow with it."""
     eval_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.02, ge=0, le=0.5)
     """Share of the tokens of `train` that is held out when there is no `eval`. 0 holds out nothing."""
-    max_eval_rows: Annotated[PositiveInt, Resume.SAME_ROWS] = 32
+    max_eval_rows: Annotated[Steps, Resume.SAME_ROWS] = 32
     """Held-out data is limited to this many rows, so that evaluation stays cheap."""
-    split_seed: Annotated[NonNegativeInt, Resume.SAME_ROWS] = 0
+    split_seed: Annotated[Seed, Resume.SAME_ROWS] = 0
     """Decides which conversations are held out, which a source's weight keeps, and which share a row."""
     columns: Annotated[dict[Column, str], Resume.SAME_ROWS] = Field(default={})
     """Your names for columns that are not recognised, such as `{prompt: ask, response: reply.text}`."""

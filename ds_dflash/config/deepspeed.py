@@ -2,12 +2,12 @@
 
 import copy
 import difflib
-import json
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.parsing import read_json
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError, explained
+from ds_dflash.errors import UserError
 
 _TUNABLE = (
     "zero_optimization",
@@ -28,11 +28,7 @@ _BUCKET = 100_000_000
 def read_deepspeed(config: RunConfig) -> dict[str, Any]:
     if not isinstance(config.deepspeed, Path):
         return copy.deepcopy(config.deepspeed or {})
-    with explained(f"deepspeed: cannot read {config.deepspeed} as JSON", OSError, ValueError):
-        settings = json.loads(config.deepspeed.read_bytes())
-    if not isinstance(settings, dict):
-        raise UserError(f"deepspeed: {config.deepspeed} must hold one JSON object.")
-    return settings
+    return read_json(config.deepspeed, "deepspeed")
 
 
 def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
@@ -83,6 +79,6 @@ def _refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
         if key in _REPLACED:
             raise UserError(f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings.")
         if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
+            close = difflib.get_close_matches(key[:100], known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(_TUNABLE)}."
-            raise UserError(f"deepspeed: '{key}' is not supported; {hint}")
+            raise UserError(f"deepspeed: '{key:.100}' is not supported; {hint}")

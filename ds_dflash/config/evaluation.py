@@ -18,7 +18,7 @@ from pydantic import (
 from ds_dflash.config.data import Column, TemplateArgs
 from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
 from ds_dflash.config.models import Precision
-from ds_dflash.config.section import Folder, NameOrFolder, Section
+from ds_dflash.config.section import Folder, NameOrFolder, Section, Tokens
 from ds_dflash.errors import UserError
 
 Item = TypeVar("Item")
@@ -57,7 +57,7 @@ class EvalOptions(Section):
     """0 is greedy"""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """sample from the fewest tokens that hold this much probability"""
-    top_k: PositiveInt | None = None
+    top_k: Tokens | None = None
     """sample from this many of the likeliest tokens (default: all)"""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """for sampling"""
@@ -75,7 +75,7 @@ class EvalOptions(Section):
     """your column names, as a JSON object such as {"prompt": "ask"}"""
     trust_remote_code: bool = False
     """run the Python code that comes with the target"""
-    mlflow: str | None = None
+    mlflow: str | None = Field(default=None, repr=False)
     """log to this MLflow store; if empty, to MLFLOW_TRACKING_URI or ./mlflow.db"""
     experiment: str = Field(default="ds_dflash", min_length=1)
     """the MLflow experiment"""

@@ -3,9 +3,10 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
-from ds_dflash.config.section import Resume, Section
+from ds_dflash.config.section import Resume, Seconds, Section, Size, Tokens
+from ds_dflash.redaction import split_secrets
 
 
 class GenerateConfig(Section):
@@ -15,13 +16,13 @@ class GenerateConfig(Section):
     """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop tokens."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability, after `top_k`."""
-    top_k: PositiveInt | None = None
+    top_k: Tokens | None = None
     """Sample from this many of the likeliest tokens. Default: all."""
-    max_new_tokens: PositiveInt = 2048
+    max_new_tokens: Tokens = 2048
     """Most tokens in a response."""
-    context_tokens: int | None = Field(default=None, ge=2)
+    context_tokens: int | None = Field(default=None, ge=2, lt=2**31)
     """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a conversation."""
-    batch_size: Annotated[PositiveInt | None, Resume.FREE] = None
+    batch_size: Annotated[Size | None, Resume.FREE] = None
     """Most responses that each rank has under way at once. Default: as many as a GPU's free memory holds, up to 512;
     16 on a CPU; 64 at an endpoint."""
     cuda_graphs: Annotated[bool, Resume.FREE] = True
@@ -33,11 +34,11 @@ class GenerateConfig(Section):
     """The target's name at the endpoint. Default: `target.model`."""
     api_key_env: Annotated[str | None, Resume.FREE] = None
     """Name of the environment variable that holds the endpoint's key. Default: no key is sent."""
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
     """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
     retries: Annotated[NonNegativeInt, Resume.FREE] = 5
     """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 409, 429 or 5xx."""
-    timeout_s: Annotated[PositiveFloat, Resume.FREE] = 600
+    timeout_s: Annotated[Seconds, Resume.FREE] = 600
     """Seconds to wait for one response from the endpoint."""
 
     @field_validator("endpoint")
@@ -46,7 +47,7 @@ class GenerateConfig(Section):
         if endpoint is None:
             return None
         url = urlsplit(endpoint)
-        if url.username or url.password or url.query:
+        if split_secrets(endpoint)[1] or url.username or url.query:
             # The config is saved and logged, so it must not hold a secret.
             raise ValueError("must have no user, password or query; name the key's variable in generate.api_key_env")
         if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -9,45 +10,61 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from ds_dflash.config.parsing import check_size, parse_yaml, read_json, read_limited
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.config.section import expand_home
+from ds_dflash.errors import UserError, explained
+from ds_dflash.redaction import shown_setting, split_secrets
 
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where PyYAML would drop the first without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+_MOST_FAULTS = 20
+# What other trainers call them, where spelling gives no hint.
+_OTHER_NAMES = {
+    **dict.fromkeys(("learning_rate", "max_lr", "peak_lr"), "train.lr"),
+    **dict.fromkeys(("num_train_epochs", "num_epochs"), "train.epochs"),
+    **dict.fromkeys(("batch_size", "global_batch_size", "per_device_train_batch_size"), "train.rows_per_step"),
+    **dict.fromkeys(("train_batch_size", "gradient_accumulation_steps"), "train.rows_per_step"),
+    **dict.fromkeys(("max_length", "max_seq_length", "max_seq_len", "sequence_len", "seq_len"), "data.row_tokens"),
+    **dict.fromkeys(("model_name_or_path", "model_name", "base_model"), "target.model"),
+    **dict.fromkeys(("dataset", "train_file", "data_path"), "data.train"),
+    **dict.fromkeys(("lr_scheduler", "lr_scheduler_type", "scheduler"), "train.lr_schedule"),
+    "warmup_ratio": "train.lr_warmup_share",
+    "warmup_steps": "train.lr_warmup_steps",
+    "logging_steps": "train.log_every_steps",
+    "eval_steps": "train.eval_every_steps",
+    "save_steps": "checkpoint.every_steps",
+    "save_total_limit": "checkpoint.keep",
+    "api_key": "generate.api_key_env",
+}
 
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
     """Read a run config. Any mistake in it is a ``UserError`` that names the key."""
-    path = Path(path)
+    return validate_config(read_tree(Path(expand_home(str(path)))), overrides)
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    """A config file's sections, not yet validated."""
     with explained(f"Cannot read the config {path}", OSError):
-        tree = _parse(path.read_bytes(), str(path)) or {}
+        tree = parse_yaml(read_limited(path), str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as 'target:' and 'data:'.")
     if isinstance(tree.get("deepspeed"), str):
-        tree["deepspeed"] = path.parent / tree["deepspeed"]
-    return validate_config(tree, overrides)
+        tree["deepspeed"] = path.parent / expand_home(tree["deepspeed"])
+    return tree
 
 
 def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
     """Validate nested dictionaries as a run config. A path may stand wherever text does."""
+    check_size(tree, "The config")
     given = {key: value for key, value in paths_as_text(tree).items() if value is not None}
     for override in overrides:
         _apply(given, override)
+    check_size(given, "The config, with its overrides,")
     try:
         return RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in error.errors():
+        for detail in error.errors()[:_MOST_FAULTS]:
             key, problem = _explain(detail)
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
@@ -71,9 +88,13 @@ def paths_as_text(value: Any) -> Any:
 def describe_fault(detail: Any) -> str:
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
-    if detail["type"] == "model_type":
-        return f"must be a section with keys, not {detail['input']!r:.60}"
-    return f"{detail['msg'].replace('Input should', 'must')}, not {detail['input']!r:.60}"
+    wanted = "must be a section with keys" if detail["type"] == "model_type" else detail["msg"]
+    place, given = ".".join(map(str, detail["loc"])), detail["input"]
+    if isinstance(given, int) and abs(given) > 10**60:
+        given = math.inf if given > 0 else -math.inf
+    # Where the form is wrong, there is no telling which part is the secret.
+    private = place.startswith(("mlflow", "generate.extra_body", "generate.api_key_env")) or place == "generate"
+    return wanted.replace("Input should", "must") + ("" if private else f", not {shown_setting(place, given)!r:.60}")
 
 
 def dump_config(config: RunConfig, only_given: bool = False) -> str:
@@ -92,21 +113,13 @@ def flatten(config: RunConfig) -> dict[str, Any]:
     return flat
 
 
-def _parse(text: bytes | str, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {reason(error)}.") from None
-
-
 def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise UserError(f"The override '{override}' must have the form section.key=value.")
+    if not equals or not key or "://" in key:
+        raise UserError(f"The override '{split_secrets(override)[0]}' must have the form section.key=value.")
     *sections, name = key.split(".")
+    if sections[:1] == ["deepspeed"] and isinstance(tree.get("deepspeed"), str):
+        tree["deepspeed"] = read_json(Path(expand_home(tree["deepspeed"])), "deepspeed")
     for section in sections:
         tree = tree.setdefault(section, {})
         if not isinstance(tree, dict):
@@ -114,7 +127,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     # A path or a name stays text even where YAML would read a number, a date or a comment in it.
     takes_text = any(known == key and _is_text(field.annotation) for known, field in RunConfig.dotted_fields())
     literal = takes_text and text != "null" and not text.startswith(("[", "{", '"', "'"))
-    tree[name] = text if literal else _parse(text, f"The value of {key}")
+    tree[name] = text if literal else parse_yaml(text, f"The value of {key}")
 
 
 def _is_text(kind: Any) -> bool:
@@ -125,13 +138,19 @@ def _explain(detail: Any) -> tuple[str, str]:
     known = [key for key, _ in RunConfig.dotted_fields()]
     parts = [str(part) for part in detail["loc"]]
     if detail["type"] == "extra_forbidden":
-        key = ".".join(parts)
-        elsewhere = [name for name in known if name.rpartition(".")[2] == parts[-1]]
-        close = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-        hint = f"did you mean {' or '.join(close)}?" if close else "docs/config.md lists the keys"
-        return key, f"unknown key; {hint}"
+        key = ".".join(parts)[:100]
+        return key, f"unknown key; {_hint(key, known)}"
     # Past the key, pydantic's location goes on with the names of union members.
     key = ".".join(parts[:2]) if ".".join(parts[:2]) in known else parts[0]
     if detail["type"] == "missing" and len(parts) <= 2:
         return key, f"required; set it in the config or pass {key}=..."
     return key, describe_fault(detail)
+
+
+def _hint(key: str, known: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    if key in known or key.startswith(tuple(f"{each}." for each in known if "." in each or each == "deepspeed")):
+        return f"only an override has dots. In a file or a dict, put '{name}' inside '{section}'"
+    elsewhere = [each for each in known if each.rpartition(".")[2] == name or each == _OTHER_NAMES.get(name)]
+    close = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+    return f"did you mean {' or '.join(close)}?" if close else "docs/config.md lists the keys"

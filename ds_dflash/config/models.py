@@ -5,14 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     AfterValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
-from ds_dflash.config.section import DECIDES_RESPONSES, NameOrFolder, Resume, Section
+from ds_dflash.config.section import DECIDES_RESPONSES, NameOrFolder, Resume, Section, Size, SmallSize, Tokens, Weight
 
 Precision = Literal["fp32", "bf16", "fp8"]
 # Named and not imported, so that reading a config does not wait for torch.
@@ -60,9 +59,9 @@ class DrafterConfig(Section):
     )
     init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
-    num_layers: PositiveInt | None = None
+    num_layers: SmallSize | None = None
     """The drafter's transformer layers. Default: 5."""
-    block_size: int | None = Field(default=None, ge=2)
+    block_size: int | None = Field(default=None, ge=2, le=1024)
     """Slots in a block, the anchor's included. A round drafts one token fewer, or this many in `dspark`.
     Default: 16."""
     target_layer_ids: tuple[int, ...] | None = None
@@ -71,46 +70,46 @@ class DrafterConfig(Section):
     mask_token_id: NonNegativeInt | None = None
     """The token that fills a block's slots after the anchor. Text must never hold it. Default: a token of the target
     that neither the data nor the chat template uses."""
-    intermediate_size: PositiveInt | None = None
+    intermediate_size: Size | None = None
     """Width of each drafter layer's MLP. Default: the target's; three times the hidden size if the target is a mixture
     of experts."""
-    num_heads: PositiveInt | None = None
+    num_heads: SmallSize | None = None
     """Attention heads for queries in each drafter layer; a multiple of `num_kv_heads`. Default: the target's."""
-    num_kv_heads: PositiveInt | None = None
+    num_kv_heads: SmallSize | None = None
     """Attention heads for keys and values in each drafter layer. Default: the target's."""
-    head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
+    head_dim: int | None = Field(default=None, gt=0, le=4096, multiple_of=2)
     """Width of one attention head; an even number. Default: the target's."""
-    sliding_window: PositiveInt | None = None
+    sliding_window: Tokens | None = None
     """In the `sliding_layers`, a slot attends only to tokens fewer than this many positions away. At least
     `block_size`. Default: no limit."""
     sliding_layers: tuple[NonNegativeInt, ...] | None = None
     """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a window."""
-    conv_kernel_size: PositiveInt | None = None
+    conv_kernel_size: SmallSize | None = None
     """`dflash2` mixes each slot with those before it in its block, by convolutions that span this many slots.
     Default: 2."""
-    conv_group_size: PositiveInt | None = None
+    conv_group_size: Size | None = None
     """`dflash2` adjusts its convolutions' weights for each slot; this many channels share one adjustment. It must
     divide the target's hidden size. Default: 16."""
-    selector_rank: PositiveInt | None = None
+    selector_rank: Size | None = None
     """`dflash2` has a selector, which rescores a slot's likeliest tokens given the token before. This is the width of
     its token embeddings. Default: 256."""
-    selector_top_k: PositiveInt | None = None
+    selector_top_k: Size | None = None
     """How many of a slot's likeliest tokens the selector of `dflash2` chooses among. Default: 16."""
-    markov_rank: PositiveInt | None = None
+    markov_rank: Size | None = None
     """`dspark` corrects a slot's logits given the token before. This is the width of its embedding of that token.
     Default: 256."""
-    variant_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
+    variant_sizes: dict[str, Size] = Field(default_factory=dict)
     """The sizes, by name, of a [variant that you add](variants.md). Default: those in the variant's file."""
 
 
 class LossConfig(Section):
     """The training signal. With no term given, it is `ce: 1`, or `ce: 0.1, tv: 1.8` for `dspark`."""
 
-    ce: NonNegativeFloat | None = None
+    ce: Weight | None = None
     """Weight of the cross-entropy with each slot's label; see `labels`."""
-    kl: NonNegativeFloat | None = None
+    kl: Weight | None = None
     """Weight of the KL divergence from the target's next-token distribution."""
-    tv: NonNegativeFloat | None = None
+    tv: Weight | None = None
     """Weight of the total variation (half the L1 distance) from the target's next-token distribution."""
     labels: Literal["data", "target"] = "data"
     """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy choice there."""

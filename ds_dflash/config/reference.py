@@ -1,14 +1,19 @@
 """The config reference, made from the schema: python -m ds_dflash.config.reference > docs/config.md"""
 
 import json
+import math
+import re
 from typing import Literal, get_args, get_origin
 
+from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
+from ds_dflash.config.arguments import MOST_RANKS
+from ds_dflash.config.parsing import MOST_BYTES, MOST_DEPTH, MOST_VALUES
 from ds_dflash.config.resuming import resume_rule
 from ds_dflash.config.schema import RunConfig
 
-_INTRODUCTION = """# Config reference
+_INTRODUCTION = f"""# Config reference
 
 <!-- Made by `python -m ds_dflash.config.reference > docs/config.md`. Edit the schema, not this page. -->
 
@@ -17,7 +22,11 @@ is YAML, and `null` clears a key that has no fixed default. Only `target.model` 
 relative to the working folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says
 what the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing in the last
 column must keep its value when training [resumes](long-runs.md#resume); `generate` has
-[rules of its own](generate.md#resuming)."""
+[rules of its own](generate.md#resuming).
+
+A config, and its DeepSpeed JSON, may each have {MOST_BYTES // 1024} KiB and {MOST_VALUES:,} keys and values, nested
+{MOST_DEPTH} deep. A YAML alias counts at each use. A job may have {MOST_RANKS:,} ranks. A key that is given twice is
+refused, and so is a number that YAML would read as octal, such as `0100`."""
 
 
 def reference() -> str:
@@ -39,7 +48,18 @@ def _row(key: str, field: FieldInfo) -> str:
     choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
         meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
+    meaning += _limit(field)
     return f"| `{key}` | {'required' if field.is_required() else default} | {meaning} | {rule.value if rule else ''} |"
+
+
+def _limit(field: FieldInfo) -> str:
+    schema = json.dumps(TypeAdapter(field.rebuild_annotation()).json_schema())
+    found = re.search(r'"(maximum|exclusiveMaximum)": ([\d.]+)', schema)
+    if not found or "$defs" in schema:
+        return ""
+    most = json.loads(found[2])
+    shown = f"2^{math.log2(most):.0f}" if most > 10**9 else f"{most:,}"
+    return f" {'At most' if found[1] == 'maximum' else 'Below'} {shown}."
 
 
 def _one_line(text: str | None) -> str:

@@ -3,12 +3,23 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
-from ds_dflash.config.section import DECIDES_RESPONSES, Folder, Resume, Section
+from ds_dflash.config.section import (
+    DECIDES_RESPONSES,
+    Folder,
+    Resume,
+    Seconds,
+    Section,
+    Seed,
+    Size,
+    SmallSize,
+    Steps,
+    Weight,
+)
 
 Backend = Literal["inductor", "aot_eager", "none"]
 WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
@@ -17,13 +28,13 @@ WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
 class TrainConfig(Section):
     """The optimisation. The defaults are the DFlash paper's; `recipe: tuned` has [others](recipes.md)."""
 
-    max_steps: Annotated[PositiveInt | None, Resume.SAME_STEPS] = None
+    max_steps: Annotated[Steps | None, Resume.SAME_STEPS] = None
     """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes first."""
-    epochs: Annotated[PositiveFloat | None, Resume.SAME_STEPS] = None
+    epochs: Annotated[float | None, Resume.SAME_STEPS] = Field(default=None, gt=0, le=10**9)
     """Passes over the data. Default: 6, unless `max_steps` is given."""
-    rows_per_step: PositiveInt | None = None
+    rows_per_step: Size | None = None
     """The batch size, in rows over all ranks. A multiple of the drafter ranks. Default: the first such from 24."""
-    draws_per_row: PositiveInt = 1
+    draws_per_row: SmallSize = 1
     """How often each row is trained on, with new anchors each time. Raise it if drafters wait for the target."""
     precision: Precision = "bf16"
     """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada or Hopper."""
@@ -33,20 +44,20 @@ class TrainConfig(Section):
     """Muon's momentum."""
     all_matrices: bool = False
     """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at a high rate."""
-    lr: PositiveFloat = 6e-4
+    lr: float = Field(default=6e-4, gt=0, le=10**6)
     """Peak of the learning rate."""
     lr_schedule: Literal["cosine", "flat"] = "cosine"
     """After its rise, the rate follows a `cosine` to zero, or stays `flat` and then falls in a straight line. Only a
     run with a flat rate can be [made longer](long-runs.md#making-a-run-longer)."""
     lr_warmup_share: float = Field(default=0.04, ge=0, lt=1)
     """Share of the steps over which the rate rises to its peak."""
-    lr_warmup_steps: NonNegativeInt | None = None
+    lr_warmup_steps: int | None = Field(default=None, ge=0, lt=2**63)
     """The same as a number of steps. It takes the place of `lr_warmup_share`."""
     lr_decay_share: float = Field(default=0.2, ge=0, le=1)
     """Share of the steps, at the end, over which a `flat` rate falls to zero."""
     scale_features: bool = False
     """Divide each channel of the tapped states by its usual size. The export has that folded into its weights."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: Weight = 0.0
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm."""
@@ -63,12 +74,12 @@ class TopologyConfig(Section):
     """Ranks that run the target. Default: those that `drafter_ranks` leaves, or five in eight."""
     drafter_ranks: PositiveInt | None = None
     """Ranks that train the drafter. Default: those that `target_ranks` leaves, or three in eight."""
-    target_stages: PositiveInt = 1
+    target_stages: SmallSize = 1
     """Ranks among which one copy of the target's layers is divided. Raise it if the target overflows a GPU."""
     colocate: bool = False
     """Every rank holds the whole target and a drafter, so no hidden states travel.
     `target_ranks`, `drafter_ranks` and `target_stages` must keep their defaults."""
-    rows_ahead: PositiveInt = 3
+    rows_ahead: SmallSize = 3
     """Rows whose hidden states a rank may hold at once. More evens out uneven speeds, and takes more memory."""
     share_gpu: bool = False
     """Put all of a host's ranks on its first GPU, to try a split on one card. Slow."""
@@ -119,9 +130,9 @@ class FailureConfig(Section):
     """Seconds that a rank may spend on one row, step or checkpoint."""
     startup_timeout_s: PositiveFloat = 7200
     """Seconds that a rank may spend on one part of start-up, such as loading the target or preparing data."""
-    join_timeout_s: PositiveFloat = 600
+    join_timeout_s: Seconds = 600
     """Seconds to wait for all ranks to be launched."""
-    silence_timeout_s: PositiveFloat = 45
+    silence_timeout_s: Seconds = 45
     """Seconds that a rank may send no heartbeat, as when it is paused or its host is cut off."""
     max_skipped_steps: PositiveInt = 3
     """This many steps in a row with a gradient that is not finite stop the run."""
@@ -130,7 +141,7 @@ class FailureConfig(Section):
 class MlflowConfig(Section):
     """Where metrics go."""
 
-    tracking_uri: str | None = None
+    tracking_uri: str | None = Field(default=None, repr=False)
     """The MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
     experiment: str = Field(default="ds_dflash", min_length=1)
     """The MLflow experiment that the run is filed under. It is made if it does not exist."""
@@ -141,9 +152,9 @@ class RunConfig(Section):
 
     output_dir: Annotated[Folder, Resume.FREE] = Path("runs/drafter")
     """Where checkpoints, logs and the drafter go. With several hosts it must be on a shared file system."""
-    seed: Annotated[NonNegativeInt, DECIDES_RESPONSES] = 0
+    seed: Annotated[Seed, DECIDES_RESPONSES] = 0
     """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s sampling."""
-    deepspeed: Annotated[Path | dict[str, Any] | None, Resume.FREE] = None
+    deepspeed: Annotated[Folder | dict[str, Any] | None, Resume.FREE] = None
     """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
     recipe: Literal["paper", "tuned"] = "paper"
     """Fills in the keys that are left out: `paper` with the defaults on this page, `tuned` with

@@ -3,19 +3,28 @@
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 
-def _expand_home(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~/") else name
+def expand_home(name: str) -> str:
+    return str(Path(name).expanduser()) if name == "~" or name.startswith("~/") else name
 
 
 # A shell does not expand ~ in a YAML file, and not always after the = of an override.
-Folder = Annotated[Path, AfterValidator(lambda path: Path(_expand_home(str(path))))]
-NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+Folder = Annotated[Path, AfterValidator(lambda path: Path(expand_home(str(path))))]
+NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(expand_home)]
+
+# Each limit is far above any use, and below where a library would overflow or a check would take long.
+Steps = Annotated[int, Field(gt=0, lt=2**63)]
+Tokens = Annotated[int, Field(gt=0, lt=2**31)]
+Size = Annotated[int, Field(gt=0, le=2**20)]
+SmallSize = Annotated[int, Field(gt=0, le=1024)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Weight = Annotated[float, Field(ge=0, le=10**6)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 class Resume(Enum):
@@ -34,7 +43,18 @@ DECIDES_RESPONSES = "decides responses"
 class Section(BaseModel):
     """Frozen and closed to unknown keys. A field's docstring is its entry in the config reference."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _yes_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads yes and on as true, which would pass for 1."""
+        field = cls.model_fields.get(info.field_name or "")
+        if value is True and field and bool not in (field.annotation, *get_args(field.annotation)):
+            raise ValueError("is no switch, so it cannot be true, yes or on")
+        return value
 
     @classmethod
     def dotted_fields(cls) -> Iterator[tuple[str, FieldInfo]]:

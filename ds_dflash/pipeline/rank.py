@@ -73,7 +73,8 @@ class Rank:
 
     def starting(self, activity: str, limit: str | None = "failure.startup_timeout_s") -> None:
         """Begin a part of start-up. One that depends on other ranks has no ``limit``."""
-        self.announce(activity)
+        if limit or len(self.statuses) > 1:
+            self.announce(activity)
         self.working(activity, limit)
 
     def connect(self, topology: Topology) -> Endpoint:

@@ -23,7 +23,7 @@ def drafter_bytes(setup: Setup, drafters: int) -> int:
     size = DTYPES[config.train.precision].itemsize
     parameters, head = count_parameters(shape), shape.vocab_size * shape.hidden_size
     # Masters, two moments and an fp32 gradient are shared out.
-    state = parameters * (2 * size + 16 // drafters) + head * size
+    state = parameters * 2 * size + parameters * 16 // drafters + head * size
     if config.train.precision == "fp8":
         state += 2 * (parameters + head)
     slots = config.data.anchors_per_row * shape.block_size

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.drafter.export.card import engine_warnings
 from ds_dflash.drafter.export.engines import verdict
 from ds_dflash.drafter.export.served_files import read_shape
@@ -77,6 +77,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("serving", verdict(setup.facts.model_type)),
     ]
     notes = [*setup.target_notes, *setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
+    notes += _idle_keys(config)
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:
@@ -84,6 +85,20 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     if config.target.random_weights:
         notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
     return lines + [("note", note) for note in notes]
+
+
+def _idle_keys(config: RunConfig) -> list[str]:
+    """A recipe fills some of them in, so they are told apart only where none does."""
+    train, usual = config.train, TrainConfig()
+    needs = {
+        "momentum": ("train.optimizer=muon", train.optimizer == "muon"),
+        "lr_decay_share": ("train.lr_schedule=flat", train.lr_schedule == "flat"),
+    }
+    return [
+        f"train.{key} has no effect without {need}."
+        for key, (need, met) in needs.items()
+        if not met and config.recipe == "paper" and getattr(train, key) != getattr(usual, key)
+    ]
 
 
 def _loss(config: RunConfig) -> str:

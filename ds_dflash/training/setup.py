@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
 from ds_dflash.config.load import flatten
-from ds_dflash.config.models import DrafterConfig
+from ds_dflash.config.models import DrafterConfig, LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.build import Progress
@@ -20,7 +20,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
 from ds_dflash.pipeline.topology import Topology, place
-from ds_dflash.reporting.mlflow_client import redact
+from ds_dflash.redaction import shown_setting
 from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer, vocabulary_notes
@@ -89,7 +89,7 @@ class Setup:
 
 def shown_settings(config: RunConfig) -> dict[str, Any]:
     """By dotted key, without passwords."""
-    return {key: redact(value) if isinstance(value, str) else value for key, value in flatten(config).items()}
+    return shown_setting("", flatten(config))
 
 
 def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None = None) -> Setup:
@@ -118,6 +118,9 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     if config.data.anchors_per_row > config.data.row_tokens:
         raise UserError(f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}).")
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
+    # A run that began with it has to keep it.
+    if not (config.loss.kl or config.loss.tv or config.loss.top_k in (LossConfig().top_k, began.get("loss.top_k"))):
+        raise UserError("loss.top_k has no effect without loss.kl or loss.tv; remove it, or give one of them a weight.")
     tokenizer = load_tokenizer(config.target)
     notes += vocabulary_notes(tokenizer, facts.vocab_size)
     data = prepare(config, tokenizer, facts.vocab_size, progress)

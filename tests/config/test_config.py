@@ -9,9 +9,11 @@ from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.load import dump_config, load_config
 from ds_dflash.config.reference import reference
 from ds_dflash.errors import UserError
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import read_manifest, write_manifest
 from ds_dflash.training.setup import resolve
 from tests import tiny
-from tests.jobs import REPOSITORY
+from tests.jobs import REPOSITORY, rewind
 
 EIGHT = [0] * 8
 
@@ -45,6 +47,10 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
     [
         ("train.max_step=3", "train.max_step: unknown key; did you mean train.max_steps"),
         ("lr=0.1", "did you mean train.lr"),
+        ("train.learning_rate=0.1", "did you mean train.lr"),
+        ("checkpoint.keep=yes", "checkpoint.keep: is no switch"),
+        ("train.max_steps=0100", "would be read as octal"),
+        ("loss.top_k=8", "loss.top_k has no effect without loss.kl or loss.tv"),
         ("trian.lr=0.1", "did you mean train"),
         ("train.lr=-1", "train.lr: must be greater than 0"),
         ("train.lr=.nan", "train.lr: must be a finite number"),
@@ -90,6 +96,8 @@ def test_a_mistake_names_its_key(run_config, override, message):
     ("text", "message"),
     [
         ("", "target.model: required.*\ndata.train: required"),
+        ("train.lr: 1", "train.lr: unknown key; only an override has dots. .* put 'lr' inside 'train'"),
+        ("seed: !!bool perhaps", "not valid YAML"),
         ("- a", "must hold sections"),
         ("seed: 1\ntrain:\n\tlr: 1", "line 3 is not valid YAML"),
         ("train: {lr: 1}\ntrain: {epochs: 1}", "line 2 is not valid YAML: 'train' is given twice"),
@@ -100,6 +108,34 @@ def test_a_broken_file_is_located(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "run.yaml")
+
+
+def test_a_top_k_that_a_term_uses_or_a_run_began_with_is_kept(run_config, train, tmp_path):
+    assert resolve(load_config(run_config, ["loss.top_k=8", "drafter.variant=dspark"]), [0]).config.loss.top_k == 8
+    checkpoint = Checkpoints(rewind(train(1).folder, tmp_path, 6)).path(6)
+    manifest = read_manifest(checkpoint)
+    write_manifest(checkpoint, manifest.model_copy(update={"settings": manifest.settings | {"loss.top_k": 8}}))
+    assert resolve(load_config(run_config, ["loss.top_k=8", f"output_dir={tmp_path}"]), [0]).config.loss.top_k == 8
+
+
+def test_the_deepspeed_file_may_be_at_home_and_overridden_key_by_key(run_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 1, "overlap_comm": true}}')
+    (tmp_path / "run.yaml").write_text(f"{run_config.read_text()}deepspeed: ~/zero.json")
+    for path, named in (("~/run.yaml", []), (run_config, ["deepspeed=~/zero.json"])):
+        assert load_config(path, named).deepspeed == tmp_path / "zero.json"
+        changed = load_config(path, [*named, "deepspeed.zero_optimization.stage=2"])
+        assert changed.deepspeed == {"zero_optimization": {"stage": 2, "overlap_comm": True}}
+    (tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}, "zero_optimization": {}}')
+    with pytest.raises(UserError, match="'zero_optimization' is given twice"):
+        engine_settings(load_config("~/run.yaml"), 1)
+
+
+def test_aliases_and_merges_are_read(run_config, tmp_path):
+    more = "failure: &wait {timeout_s: 007}\nwarmup: {<<: *wait, order: leaders}\ngenerate: {<<: *wait, timeout_s: 9}"
+    (tmp_path / "run.yaml").write_text(run_config.read_text() + more)
+    config = load_config(tmp_path / "run.yaml")
+    assert (config.failure.timeout_s, config.warmup.timeout_s, config.generate.timeout_s) == (7, 7, 9)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

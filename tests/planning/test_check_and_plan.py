@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+import ds_dflash
 from ds_dflash import cli
 from ds_dflash.config.load import load_config
-from ds_dflash.planning.memory import colocated_bytes, stage_bytes
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.planning.memory import colocated_bytes, drafter_bytes, stage_bytes
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.training.setup import resolve
 
@@ -96,3 +98,14 @@ def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
     best = plan["splits"][0]
     assert best["tokens_per_s"] == max(split["tokens_per_s"] for split in plan["splits"])
     assert best["hours"] == pytest.approx(6 * 6 * 128 / best["tokens_per_s"] / 3600)
+
+
+def test_the_optimizers_share_of_memory_stays_with_many_drafters(run_config):
+    setup = resolve(load_config(run_config), [0])
+    assert drafter_bytes(setup, 32) - drafter_bytes(setup, 64) == count_parameters(setup.shape) // 4
+
+
+def test_check_notes_a_key_that_has_no_effect(run_config):
+    note = "train.momentum has no effect without train.optimizer=muon"
+    assert note in ds_dflash.check(load_config(run_config, ["train.momentum=0.5"]))
+    assert note not in ds_dflash.check(load_config(run_config, ["train.momentum=0.5", "train.optimizer=muon"]))

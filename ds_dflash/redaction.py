@@ -1,0 +1,72 @@
+"""Keeping passwords and keys out of messages, files and trackers. Only this file looks for them in a URI."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+HIDDEN = "***"
+# Drivers and gateways have many names for a secret, so it is the others that are listed.
+_PLAIN_OPTIONS = {
+    *("application_name", "charset", "check_same_thread", "connect_timeout", "driver", "host", "mode", "port"),
+    *("ssl_ca", "sslcert", "sslmode", "sslrootcert", "timeout", "unix_socket", "uri", "user"),
+}
+_URI = re.compile(r"(?:https?)?://\S+", re.IGNORECASE)
+_PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
+
+
+def split_secrets(uri: str) -> tuple[str, list[str]]:
+    """The URI as it may be shown, and what was taken out of it."""
+    scheme, mark, rest = uri.partition("://")
+    # People leave / ? # and @ in a password unescaped, and a parser would take what follows for the host or the path.
+    login, at, place = ("", "", rest) if rest.startswith("/") else rest.rpartition("@")
+    try:
+        query = urlsplit(f"//{quote(login, errors='replace')}{at}{place}", allow_fragments=False).query
+    except ValueError:
+        return f"{scheme}{mark}{HIDDEN}", [rest]
+    if "=" in login.partition("?")[2]:
+        # Either the password has a ?, or an option has an @.
+        return f"{scheme}{mark}{HIDDEN}", [login.partition(":")[2], rest.partition("?")[2].partition("=")[2]]
+    secrets = []
+    user, colon, password = login.partition(":")
+    if colon:
+        login, secrets = f"{user}:{HIDDEN}", [password]
+    elif user and "/" not in user and scheme.lower() in ("http", "https"):
+        login, secrets = HIDDEN, [user]  # a token in the user's place
+    if options := [pair for pair in parse_qsl(query, keep_blank_values=True) if pair[0] not in _PLAIN_OPTIONS]:
+        place = f"{place.partition('?')[0]}?{HIDDEN}"
+        secrets += [value or name for name, value in options]
+    return f"{scheme}{mark}{login}{at}{place}", secrets
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """Without the secrets of any URIs in it, and without ``secrets``, of which a library may quote a part."""
+    text = _URI.sub(lambda found: split_secrets(found[0])[0], text)
+    forms = {form for each in secrets for form in (each, unquote(each), json.dumps(each)[1:-1]) if len(form) > 2}
+    for secret in sorted(forms | {part for form in forms for part in _PARTS.findall(form)}, key=len, reverse=True):
+        text = re.sub(re.escape(secret), HIDDEN, text, flags=re.IGNORECASE)
+    return text
+
+
+def shown_setting(key: str, value: Any) -> Any:
+    """A JSON value of the run config, under its dotted key, as others may see it."""
+    if isinstance(value, dict):
+        return {name: shown_setting(f"{key}.{name}" if key else name, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [shown_setting(key, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    # A server may want its key in any field, and some keys pass for the name of a variable.
+    if key.startswith("generate.extra_body") or (key == "generate.api_key_env" and not value.isupper()):
+        return HIDDEN
+    return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """All text among the values of some JSON."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
