@@ -14,6 +14,7 @@ from ds_dflash.drafter.blocks import Indices, layer_masks
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import Slots
 from ds_dflash.kernels.attention import Mask
+from ds_dflash.kernels.runs import Runs
 from ds_dflash.kernels.transfer import to_device
 
 
@@ -34,7 +35,7 @@ class Batch:
 
     embeddings: Tensor
     positions: Tensor
-    masks: Sequence[Mask]
+    masks: Sequence[Mask | Runs]
     keep: Tensor
     """The scored slots, as the model counts slots."""
     cells: Tensor
@@ -77,7 +78,7 @@ def make_batch(
     return Batch(
         embeddings=put(embedding.index_select(0, tokens)) * shape.embedding_scale,
         positions=put(np.append(row.positions, position[:, None] + np.arange(shape.block_size))),
-        masks=layer_masks(shape, anchors, anchors - position, length, device, sparse),
+        masks=layer_masks(shape, anchors, anchors - position, length, device, sparse, embedding.dtype),
         keep=put(block * shape.block_size + shape.first_slot + offset),
         cells=put(block * width + offset),
         chunks=slots.chunks,

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.kernels import runs
 from ds_dflash.kernels.attention import Mask, Spans, make_mask
 
 Indices = NDArray[np.int64]
@@ -28,14 +29,23 @@ def block_spans(anchors: Indices, starts: Indices, context: int, size: int, wind
 
 
 def layer_masks(
-    shape: DrafterShape, anchors: Indices, starts: Indices, context: int, device: torch.device, sparse: bool
-) -> Sequence[Mask]:
-    """Each layer's attention mask. Layers with the same window and causality share one."""
+    shape: DrafterShape,
+    anchors: Indices,
+    starts: Indices,
+    context: int,
+    device: torch.device,
+    sparse: bool,
+    dtype: torch.dtype = torch.float32,
+) -> Sequence[Mask | runs.Runs]:
+    """Each layer's attention mask, in the form that its kernel takes. Layers that see the same share one."""
     windows = dict.fromkeys(shape.sliding_layers, shape.sliding_window)
     views = [(windows.get(layer), layer in shape.causal_layers) for layer in range(shape.num_layers)]
     keys = context + len(anchors) * shape.block_size
-    masks = {
-        view: make_mask(block_spans(anchors, starts, context, shape.block_size, *view), keys, device, sparse)
-        for view in set(views)
-    }
+
+    def mask(spans: Spans) -> Mask | runs.Runs:
+        if sparse and runs.is_tuned(shape.head_dim, dtype):
+            return runs.make_runs(spans, keys, shape.head_dim, device)
+        return make_mask(spans, keys, device, sparse)
+
+    masks = {view: mask(block_spans(anchors, starts, context, shape.block_size, *view)) for view in set(views)}
     return [masks[view] for view in views]

@@ -12,6 +12,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.kernels import fp8
 from ds_dflash.kernels.attention import Mask, attend
+from ds_dflash.kernels.runs import Runs, attend_runs
 
 
 def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ class Drafter(nn.Module):
         features: Tensor,  # [tapped layers, context, H]
         embeddings: Tensor,  # [blocks + 1, H]: each anchor's, then the mask token's
         positions: Tensor,  # [context + blocks * block_size]
-        masks: Sequence[Mask],  # one for each layer
+        masks: Sequence[Mask | Runs],  # one for each layer
         keep: Tensor,  # the slots whose states are wanted, counted over all blocks
     ) -> Tensor:
         """The final normed states, [len(keep), H]."""
@@ -77,7 +78,8 @@ class Drafter(nn.Module):
             distinct = index == 0 and not layer.mixes_slots
             rows = embeddings if distinct else x
             query, key, value, carried = self._project(layer, rows, context, cos, sin, distinct)
-            attended = self._attention(query, key, value, mask)
+            attention: Callable[..., Tensor] = attend_runs if isinstance(mask, Runs) else self._attention
+            attended = attention(query, key, value, mask)
             if layer is not self.layers[-1]:
                 x = self._finish(layer, x, attended, carried, None)
         return self._finish_last(layer, self.norm, x, attended, carried, keep)

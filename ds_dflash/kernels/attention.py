@@ -37,13 +37,13 @@ _WIDE_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd
 
 
 @torch.compiler.assume_constant_result
-def _on_hopper() -> bool:
+def on_hopper() -> bool:
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
 def is_tuned(query: Tensor) -> bool:
     """Whether these heads and this GPU are the kind on which tile sizes were measured."""
-    return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and _on_hopper()
+    return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and on_hopper()
 
 
 def _kernel_options(query: Tensor) -> Any:
