@@ -6,8 +6,7 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.fp8 import FrozenLinear
-from ds_dflash.target.facts import fp8_linears
+from ds_dflash.target.fp8_layers import cast_to_fp8
 from ds_dflash.target.outline import keep_text_path, layer_list
 from ds_dflash.target.stop_tokens import read_generation_config
 from ds_dflash.target.weights import TargetWeights, local_folder
@@ -16,7 +15,7 @@ from ds_dflash.target.weights import TargetWeights, local_folder
 def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, fp8: bool = False) -> Any:
     """The target as a frozen transformers causal LM in eval mode, with all its weights on `device` in `dtype`.
 
-    With `fp8`, the linear layers that training runs in FP8 are then converted.
+    With `fp8`, the parts that training runs in FP8 are then converted.
     """
     weights, options = TargetWeights(target), {}
     if getattr(weights.config.get_text_config(), "attn_logit_softcapping", None):
@@ -35,8 +34,7 @@ def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, f
         model = weights.load(lambda _: None, dtype, device, **options)
         model.generation_config = read_generation_config(target)
     for layer in layer_list(model) or () if fp8 else ():
-        for name, linear in fp8_linears(layer).items():
-            layer.set_submodule(name, FrozenLinear(linear))
+        cast_to_fp8(layer)
     return model.eval().requires_grad_(False)
 
 

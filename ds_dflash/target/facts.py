@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
+from ds_dflash.target.fp8_layers import fp8_values
 from ds_dflash.target.location import Origin, locate
 from ds_dflash.target.outline import (
     ATTENTION_LAYERS,
@@ -52,17 +53,6 @@ class TargetFacts:
         return len(self.layer_types)
 
 
-def fp8_linears(layer: nn.Module) -> dict[str, nn.Linear]:
-    """The linear layers that run in FP8 when asked: not routers, which are narrow, nor those of recurrent mixers."""
-    return {
-        name: module
-        for name, module in layer.named_modules()
-        if type(module) is nn.Linear
-        and {"linear_attn", "gate", "router"}.isdisjoint(name.split("."))
-        and module.in_features % 16 == module.out_features % 16 == 0
-    }
-
-
 def active_values(name: str, weight: Tensor, text_config: Any) -> int:
     """How many of a weight's values one token meets: of a stack of experts, only the chosen ones'."""
     settings = (getattr(first_layer_config(text_config), key, None) for key in _CHOSEN_EXPERTS)
@@ -101,7 +91,7 @@ def _facts(model_type: str, origin: Origin, model: Any, layers: Any) -> TargetFa
         embedding_scale=float(getattr(embedding, "scalar_embed_scale", 1.0)),
         layer_types=layer_types(text),
         layer_parameters=tuple(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
-        layer_linear_parameters=tuple(sum(m.weight.numel() for m in fp8_linears(layer).values()) for layer in layers),
+        layer_linear_parameters=tuple(map(fp8_values, layers)),
         layer_active_parameters=tuple(_active_parameters(layer, first) for layer in layers),
         model_type=model_type,
         adapter_base=origin.base.name if origin.adapter else None,

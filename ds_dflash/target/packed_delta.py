@@ -55,10 +55,10 @@ class PackedDelta(nn.Module):
 
 def tune_kernels(mixer: Any) -> None:
     """flash-linear-attention keeps the tile sizes that suit its first input, which must not be the check's."""
-    weight = mixer.out_proj.weight
+    weight = mixer.conv1d.weight
     if _uses_fla(weight):
         positions = torch.arange(_TUNING_TOKENS)
-        stream = weight.new_ones(1, _TUNING_TOKENS, len(weight))
+        stream = weight.new_ones(1, _TUNING_TOKENS, mixer.hidden_size)
         PackedDelta(mixer)(stream, RowPositions(positions.to(weight.device), positions))
 
 

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.kernels.fp8 import FrozenLinear
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
-from ds_dflash.target.facts import fp8_linears
+from ds_dflash.target.fp8_layers import cast_to_fp8
 from ds_dflash.target.outline import RECURRENT_LAYER, Absent, layer_list, layer_types, rope_switch
 from ds_dflash.target.packed_delta import PackedDelta, RowPositions, is_delta_mixer, tune_kernels
 from ds_dflash.target.parts import Parts
 from ds_dflash.target.self_check import LENGTHS, TOKENS, OwnPass, refusing, trial_tokens
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-_HEAD_CHUNK = 1024
+_HEAD_CHUNK, _HEAD_LOGITS = 1024, 1 << 28
+"""Tokens whose logits exist at once. A small vocabulary gets a multiple, within so many logits."""
 _Sight = int | type[nn.Module] | None
 """How a layer sees earlier tokens: within a window, through a recurrent mixer of this kind, or all of them."""
 
@@ -66,8 +66,8 @@ class Stage:
         for index in layers:
             # Layers arrive one at a time, so FP8 never needs room for all of them in bf16.
             self._layers[index] = layer = parts.layer(index, self._config)
-            for name, linear in fp8_linears(layer).items() if target.precision == "fp8" else ():
-                layer.set_submodule(name, FrozenLinear(linear))
+            if target.precision == "fp8":
+                cast_to_fp8(layer)
         # The check runs plain code, since its short row would need graphs of its own.
         self._run_layer: Callable[..., Any] = _run_layer
         with refusing(self._config.model_type, "run on packed rows", "See docs/targets.md."):
@@ -115,9 +115,8 @@ class Stage:
     @torch.no_grad()
     def predict(self, stream: Tensor, ids: Tensor, probs: Tensor) -> None:
         """Fill ``ids`` and ``probs`` [tokens, k] with the most likely next tokens, given the last layer's output."""
-        for states, some_ids, some_probs in zip(
-            *(part.split(_HEAD_CHUNK) for part in (stream, ids, probs)), strict=True
-        ):
+        chunk = _HEAD_CHUNK * max(_HEAD_LOGITS // (_HEAD_CHUNK * self._config.vocab_size), 1)
+        for states, some_ids, some_probs in zip(*(part.split(chunk) for part in (stream, ids, probs)), strict=True):
             logits = self._logits(states)
             lse, best = summarise(logits)
             top = best[:, None] if ids.shape[1] == 1 else top_ids(logits, ids.shape[1])

@@ -9,11 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding import capacity, engine
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.compiler import compile_counts
+from ds_dflash.target.causal_lm import load_whole
 from tests import tiny
 from tests.exports import PROMPT, VARIANTS, make_drafter, propose
 from tests.scripted import alone, script_drafts
@@ -173,6 +175,19 @@ def test_graphs_change_nothing_in_bf16(case, family):
     replayed, launched = (Engine(model, cuda_graphs=graphs, drafter=drafter, **settings) for graphs in (True, False))
     assert replayed.generate(PROMPTS, LIMITS) == launched.generate(PROMPTS, LIMITS)
     assert replayed.notes == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5"])
+def test_experts_and_recurrent_mixers_decode_in_fp8(tiny_target, family, device):
+    torch.compiler.reset()
+    model = load_whole(TargetConfig(model=str(tiny_target(family))), torch.device(device), torch.bfloat16, fp8=True)
+    decoder = Engine(model, batch_size=2, context_tokens=64, backend="inductor" if device == "cuda" else "none")
+    prompts = [random.Random(seed).choices(range(256), k=9) for seed in range(3)]
+    both = torch.cat([torch.tensor(prompts), torch.tensor(decoder.generate(prompts, 8))], 1).to(device)
+    # Rounding reorders near ties.
+    assert (model(both).logits[:, 8:-1].topk(5).indices == both[:, 9:, None]).any(-1).float().mean() > 0.8
+    assert decoder.notes == []
 
 
 class NoHostReads(TorchDispatchMode):

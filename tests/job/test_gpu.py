@@ -1,4 +1,4 @@
-"""The real launcher on one GPU, with inductor, flex_attention, bf16 and NCCL."""
+"""The real launcher on one GPU, with inductor, the attention kernels, bf16 and NCCL."""
 
 import json
 
@@ -21,7 +21,7 @@ def wide_run(tmp_path_factory):
         *("topology.share_gpu=true", "warmup.order=leaders", f"compile.cache_dir={folder}/cache"),
         *("drafter.num_layers=2", "data.anchors_per_row=256", "train.lr=0.002", "train.rows_per_step=6"),
         *("train.max_steps=10", "train.log_every_steps=1", "checkpoint.every_steps=5"),
-        *("train.optimizer=muon", "data.eval_share=0.1"),
+        *("train.optimizer=muon", "train.scale_features=true", "data.eval_share=0.1"),
     ]
     return config, settings, launch(config, folder / "out", settings, ranks=8)
 

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from ds_dflash.data.rows.anchors import draw_anchors
 from ds_dflash.drafter.blocks import block_spans
-from ds_dflash.kernels import fp8
+from ds_dflash.kernels import fp8, runs
 from ds_dflash.kernels.attention import TILE, attend, classify_tiles, make_mask
 from ds_dflash.kernels.causal import attend_causally
+from ds_dflash.kernels.experts import grouped_product
 from ds_dflash.kernels.softmax import scaled_softmax, summarise, top_ids
 from ds_dflash.target.packing import causal_mask, row_mask
 from tests.drafters import CPU, Case, random_row, relative_error, small_shape
@@ -114,6 +115,54 @@ def test_attention_agrees_with_the_tiles_tuned_for_wide_heads_in_bf16(seed):
     gradients = (torch.autograd.grad(out, inputs, upstream.to(out.dtype)) for out in (fast, plain))
     for found, expected in zip(*gradients, strict=True):
         assert relative_error(found, expected) < 0.02
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_each_tile_of_keys_meets_all_who_see_it_and_skips_the_mask_only_where_all_do(seed):
+    *_, spans, keys = random_blocks(seed)
+    tiling, mask = runs.TILINGS[128][2], runs.make_runs(spans, keys, 128, CPU)
+    dense, covered = make_mask(mask.spans.numpy(), keys, CPU, sparse=False), []
+    assert torch.equal(dense[: spans.shape[-1]], make_mask(spans, keys, CPU, sparse=False))
+    for run, first, end, begin, inner, outer, finish in mask.key_tiles.tolist():
+        tiles = dense[:, first:end].reshape(len(dense) // tiling.queries, -1)
+        assert run == (first >= keys - spans.shape[-1])
+        assert begin <= inner <= outer <= finish
+        assert tiles[inner:outer].all()
+        assert tiles[begin:finish].sum() == tiles.sum()
+        covered += range(first, end)
+    assert sorted(covered) == list(range(keys))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(8))
+def test_the_drafters_kernel_equals_dense_attention_and_repeats_exactly(seed):
+    torch.manual_seed(seed)
+    *_, spans, keys = random_blocks(seed)
+    device, width = torch.device("cuda"), (64, 128)[seed // 4]
+    sizes, mask = ((spans.shape[-1], 6), (keys, 2), (keys, 2)), runs.make_runs(spans, keys, width, device)
+    inputs = [torch.randn(*size, width, device=device, dtype=torch.bfloat16, requires_grad=True) for size in sizes]
+    fast, again = (runs.attend_runs(*inputs, mask) for _ in range(2))
+    plain = attend(*(part.double().transpose(0, 1)[None] for part in inputs), make_mask(spans, keys, device, False))
+    plain, upstream = plain[0].flatten(1), torch.randn_like(fast)
+    results = ((out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))) for out in (fast, again, plain))
+    for found, repeated, expected in zip(*results, strict=True):
+        assert relative_error(found, expected) < 0.01
+        assert torch.equal(found, repeated)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("rows", "each", "experts"), [(1, 2, 5), (37, 1, 12), (700, 3, 5)])
+def test_the_experts_product_takes_each_rows_own_weights(device, rows, each, experts):
+    torch.manual_seed(0)
+    # The second expert is never chosen.
+    chosen = torch.tensor([0, *range(2, experts)], device=device)[torch.randint(experts - 1, (rows * each,))]
+    x, x_scale = fp8.quantise(torch.randn(rows, 176, device=device), per_row=True)
+    weights, scale = fp8.quantise(torch.randn(experts, 144, 176, device=device), per_row=True)
+    ends = chosen.bincount(minlength=experts).cumsum(0).int()
+    found = grouped_product(x, x_scale, weights, scale, chosen.argsort(), ends)
+    expected = (weights.double() * scale)[chosen] @ (x.double() * x_scale).repeat_interleave(each, 0)[..., None]
+    assert ((found - expected[..., 0]).norm(dim=1) / expected.norm(dim=(1, 2))).max() < 0.01
 
 
 @pytest.mark.gpu

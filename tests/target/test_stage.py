@@ -153,12 +153,29 @@ def test_the_rope_base_is_found_by_layer_type_and_in_a_text_config(tiny_target):
     assert read_facts(TargetConfig(model=str(tiny_target("qwen3_5")))).rope_theta == 1e7
 
 
+@pytest.mark.parametrize(("family", "least"), [("qwen3_moe", 0.95), ("gpt_oss", 0.95), ("qwen3_5", 0.9)])
+def test_fp8_covers_experts_and_recurrent_mixers_as_the_plan_counts_them(tiny_target, family, least):
+    stage, facts = (
+        stage_of(tiny_target(family), precision="fp8"),
+        read_facts(TargetConfig(model=str(tiny_target(family)))),
+    )
+    for index, layer in stage._layers.items():
+        casts = [module.cast for module in layer.modules() if hasattr(module, "cast")]
+        assert sum(cast.nbytes for cast in casts) == facts.layer_linear_parameters[index]
+        assert facts.layer_linear_parameters[index] > least * facts.layer_parameters[index]
+        assert all(
+            weight.dim() < 3 or weight.itemsize == 1 or "conv" in name for name, weight in layer.named_parameters()
+        )
+    expected, _ = unpacked(tiny_target(family))
+    assert 0.02 < ((run(stage)[0] - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.25
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "precision", "tolerance"),
     [
         *((family, "bf16", 0.08) for family in ("qwen3", "qwen3_moe", "qwen3_5", "gemma2", "gpt_oss")),
-        ("qwen2", "fp8", 0.25),
+        *((family, "fp8", 0.25) for family in ("qwen2", "qwen3_moe", "qwen3_5", "gpt_oss")),
     ],
 )
 def test_the_compiled_gpu_path_matches_transformers(tiny_target, family, precision, tolerance):
