@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,21 @@ def publish(draft: Path, path: Path) -> None:
     sync(draft)
     draft.replace(path)
     sync(path.parent)
+
+
+def unused_path(stem: Path, suffix: str = "") -> Path:
+    """The first of ``stem-1``, ``stem-2`` and so on that is free."""
+    paths = (stem.with_name(f"{stem.name}-{number}{suffix}") for number in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+@contextmanager
+def usual_mode(path: Path) -> Iterator[None]:
+    """For writing ``path`` with safetensors, which makes it private. A server often runs as another user."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield
+    path.chmod(mode)
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -12,6 +13,7 @@ _PLAIN_OPTIONS = {
     *("application_name", "charset", "check_same_thread", "connect_timeout", "driver", "host", "mode", "port"),
     *("ssl_ca", "sslcert", "sslmode", "sslrootcert", "timeout", "unix_socket", "uri", "user"),
 }
+_SECRET_NAME = re.compile(r"(key|secret|password|authorization|(^|api|access|auth)[-_]?token)$", re.IGNORECASE)
 _URI = re.compile(r"(?:https?)?://\S+", re.IGNORECASE)
 _PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
 
@@ -56,11 +58,22 @@ def shown_setting(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [shown_setting(key, item) for item in value]
     if not isinstance(value, str):
-        return value
+        return HIDDEN if value and key.startswith("generate.extra_body.") and _SECRET_NAME.search(key) else value
     # A server may want its key in any field, and some keys pass for the name of a variable.
     if key.startswith("generate.extra_body") or (key == "generate.api_key_env" and not value.isupper()):
         return HIDDEN
     return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
+
+
+def comparable(value: Any, name: str = "") -> Any:
+    """Some JSON with a short hash in place of each text, so that a change shows. A key may be renewed unnoticed."""
+    if _SECRET_NAME.search(name):
+        return HIDDEN
+    if isinstance(value, dict):
+        return {key: comparable(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    return f"text {zlib.crc32(json.dumps(value).encode()):08x}" if isinstance(value, str) else value
 
 
 def texts_in(value: Any) -> Iterator[str]:

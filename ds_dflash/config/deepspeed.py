@@ -3,22 +3,27 @@
 import copy
 import difflib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
+from ds_dflash.config.load import describe_fault
 from ds_dflash.config.parsing import read_json
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 
-_TUNABLE = (
-    "zero_optimization",
-    "data_types",
-    "communication_data_type",
-    "prescale_gradients",
-    "gradient_predivide_factor",
-    "steps_per_print",
-    "wall_clock_breakdown",
-    "comms_logger",
-)
+_FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "half"
+# DeepSpeed takes these unchecked, so that "false" would be true, and other mistakes would show only in training.
+_TUNABLE: dict[str, Any] = {
+    "zero_optimization": dict[str, Any],
+    "data_types": dict[str, Annotated[str, Field(pattern=rf"^(torch\.)?({'|'.join(_FLOATS)})$")] | None],
+    "communication_data_type": Annotated[str, Field(pattern="(?i)^(fp32|bf16|fp16)$")] | None,
+    "prescale_gradients": bool | None,
+    "gradient_predivide_factor": PositiveFloat,
+    "steps_per_print": PositiveInt | None,
+    "wall_clock_breakdown": bool | None,
+    "comms_logger": dict[str, Any],
+}
 BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
 _REPLACED = {"optimizer": "train.optimizer and train.lr", "scheduler": "train.lr and train.lr_warmup_share"}
 _BUCKET = 100_000_000
@@ -46,6 +51,7 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
         "fp16.enabled": (False, "train.precision"),
     }
     _refuse_unknown(settings, [*_TUNABLE, *(key.partition(".")[0] for key in decided)])
+    settings |= {key: _typed(key, value) for key, value in settings.items() if key in _TUNABLE}
     for key, (value, owner) in decided.items():
         section, _, name = key.rpartition(".")
         table = _table(settings, section) if section else settings
@@ -66,6 +72,13 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     # The throughput timer would wait for the whole device around every row.
     fixed = {"zero_allow_untested_optimizer": True, "timers": {"throughput": {"enabled": False}}}
     return settings | fixed | {"zero_optimization": zero}
+
+
+def _typed(key: str, value: Any) -> Any:
+    try:
+        return TypeAdapter(_TUNABLE[key]).validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"deepspeed: {key}: {describe_fault(error.errors()[0])}.") from None
 
 
 def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:

@@ -6,7 +6,10 @@ from typing import Any, Protocol
 
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING, THOUGHT_OPENING
+from ds_dflash.errors import UserError
 
+BY_THE_SERVER = "the endpoint"
+"""Starts each refusal that a server is the cause of. Stored journals know by it which rows to ask again."""
 # The tags before and after the reasoning, in the styles of Qwen and DeepSeek, Mistral, Gemma 4 and gpt-oss.
 _REASONING_TAGS = (
     ("<think>", "</think>"),
@@ -41,6 +44,10 @@ class Refusal:
     """Why one turn has no answer, where others may still get theirs."""
 
     reason: str
+
+
+class ServerFailure(UserError):
+    """The server answers nothing more for now."""
 
 
 class Backend(Protocol):

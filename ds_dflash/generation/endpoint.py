@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import threading
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -12,12 +13,17 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.messages import normalise_messages, with_text_arguments
 from ds_dflash.errors import UserError, explained
-from ds_dflash.generation.backend import Answer, Question, Refusal
+from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
+from ds_dflash.redaction import redact, texts_in
 from ds_dflash.reporting.text import printable
 
 _ABOUT_THIS_REQUEST = (400, 413, 422)
 # The client has already retried these, and those from 500.
 _TEMPORARY = (408, 409, 429)
+# Values of finish_reason.
+_BROKEN_OFF = ("abort", "error", "cancelled")
+_CUT = ("length", "model_length", "repetition")
+_PAUSE_S = 0.25
 
 
 class EndpointBackend:
@@ -28,16 +34,24 @@ class EndpointBackend:
         self._url = f"{self._settings.endpoint}/chat/completions"
         self._key = _read_key(self._settings.api_key_env)
         self._client = _client(self._settings, self._key)
+        self._secrets = [self._key, *texts_in(self._settings.extra_body)]
+        self.neutral = {"repetition_penalty": 1.0, **({"min_p": 0.0} if self._settings.temperature else {})}
+        """Left out, vLLM and SGLang take these from the model's generation_config.json, as they do top_k."""
         self._permits = threading.Semaphore(concurrency)
         self._settled: queue.SimpleQueue[tuple[int, Answer | Refusal | Exception]] = queue.SimpleQueue()
 
     def probe(self, question: Question) -> bool:
         """Whether the server gives exact ids. Refusing a plain question means wrong settings, so it is fatal."""
         answer = self._ask(question)
+        if isinstance(answer, Refusal) and any(name in answer.reason for name in self.neutral):
+            # A server that does not know these fields has no defaults for them.
+            self.neutral = {}
+            answer = self._ask(question)
         if isinstance(answer, Refusal):
-            raise UserError(
+            raise ServerFailure(
                 f"generate.endpoint: a trial request failed: {answer.reason}\nIf the server does not know a field,"
-                " remove it, as in generate.extra_body='{return_token_ids: null}'."
+                " remove it, as in generate.extra_body='{return_token_ids: null}'. Finished conversations are kept: "
+                "the same command resumes."
             )
         return "token_ids" in answer.message
 
@@ -63,6 +77,14 @@ class EndpointBackend:
                 self._settled.put((key, error))
 
     def _ask(self, question: Question) -> Answer | Refusal:
+        for tries in range(self._settings.retries + 1):
+            time.sleep(min(tries * _PAUSE_S, 10))
+            if answer := self._request(question):
+                return answer
+        return Refusal(f"{BY_THE_SERVER} broke off its answer (generate.retries is {self._settings.retries})")
+
+    def _request(self, question: Question) -> Answer | Refusal | None:
+        """None if the server gave up half way."""
         import openai
 
         try:
@@ -74,11 +96,11 @@ class EndpointBackend:
             status = error.status_code
             problem = f"HTTP {status} {self._excerpt(error.response.text)}"
             if status in _ABOUT_THIS_REQUEST:
-                return Refusal(f"the endpoint answered {problem}")
+                return Refusal(f"{BY_THE_SERVER} answered {problem}")
             if status < 500 and status not in _TEMPORARY:
                 keys = "api_key_env" if status in (401, 403) else "endpoint (often .../v1) and generate.served_model"
-                raise UserError(f"{self._url} answered {problem}\nCheck generate.{keys}.") from None
-        raise UserError(
+                raise ServerFailure(f"{self._url} answered {problem}\nCheck generate.{keys}.") from None
+        raise ServerFailure(
             f"generate.endpoint: {self._url} still fails (generate.retries is {self._settings.retries}): {problem}\n"
             "Finished conversations are kept: once the server is up, run the same command again."
         )
@@ -91,8 +113,8 @@ class EndpointBackend:
             "max_tokens": question.max_new_tokens,
             "temperature": self._settings.temperature,
             "top_p": self._settings.top_p,
-            # Left out, it would come from the server's copy of generation_config.json.
             "top_k": (self._settings.top_k or -1) if self._settings.temperature else None,
+            **self.neutral,
             "seed": question.seed,
             "chat_template_kwargs": dict(self._config.data.template_args) or None,
             "stop_token_ids": self._stop_ids or None,
@@ -101,28 +123,33 @@ class EndpointBackend:
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    def _parse(self, payload: bytes, question: Question) -> Answer | Refusal:
+    def _parse(self, payload: bytes, question: Question) -> Answer | Refusal | None:
         try:
             reply = json.loads(payload)
             choice = reply["choices"][0]
+            if (ending := choice.get("finish_reason")) in _BROKEN_OFF:
+                return None
+            if ending == "content_filter":
+                return Refusal(f"{BY_THE_SERVER}'s content filter cut its answer")
             said = {**choice["message"], "role": "assistant", "content": choice["message"].get("content") or ""}
             tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
         except (ValueError, LookupError, TypeError, AttributeError):
             sent = self._excerpt(payload.decode(errors="replace"))
-            raise UserError(f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}") from None
+            raise ServerFailure(f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}") from None
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         # Ids are exact only after the very prompt that training will put before them.
-        if choice.get("token_ids") and prompt_ids in (None, question.prompt_ids):
-            said["token_ids"] = choice["token_ids"]
+        ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
+        if ids and prompt_ids in (None, question.prompt_ids):
+            said["token_ids"] = ids
         try:
             (message,) = normalise_messages([said])
         except RowError as error:
-            return Refusal(f"the endpoint's answer is of no use: {error}")
-        return Answer(message, stopped=choice.get("finish_reason") != "length", tokens=tokens)
+            return Refusal(f"{BY_THE_SERVER}'s answer is of no use: {self._excerpt(str(error))}")
+        return Answer(message, stopped=ending not in _CUT, tokens=tokens)
 
     def _excerpt(self, text: str) -> str:
-        # Some servers quote the key when they refuse it.
-        return printable(" ".join((text.replace(self._key, "***") if self._key else text).split()), 300)
+        # Some servers quote the key, or the whole request, when they refuse it.
+        return printable(" ".join(redact(text, self._secrets).split()), 300)
 
 
 def _read_key(variable: str | None) -> str:

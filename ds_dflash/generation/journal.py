@@ -8,17 +8,22 @@ import json
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from filelock import FileLock
 
-from ds_dflash.disk import hash_files, publish, write_whole
+from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
+from ds_dflash.generation.backend import BY_THE_SERVER
+from ds_dflash.redaction import comparable
+from ds_dflash.reporting.text import plural, printable_lines
 
+TEMPLATE = "the chat template"
+_EXTRA_BODY = "generate.extra_body"
 _EXAMPLES = 5
 
 
@@ -31,6 +36,11 @@ class Entry:
     counts: dict[str, int]
     note: str | None
 
+    @property
+    def failed(self) -> bool:
+        """Whether a server is the cause of its problem, so that asking again may help."""
+        return f": {BY_THE_SERVER}" in (self.note or "")
+
 
 @dataclass
 class Summary:
@@ -38,6 +48,17 @@ class Summary:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
+    replaced: Path | None = None
+    """Where the output now is that this one has taken the place of."""
+
+
+class _Place(NamedTuple):
+    """The better of two entries for a row sorts first."""
+
+    failed: bool
+    minus_responses: int
+    log: Path
+    start: int
 
 
 class Journal:
@@ -47,38 +68,37 @@ class Journal:
         self.out, self.total = out, total
         self.folder = out.with_name(f".{out.name}.progress")
         self.problems = self.folder / "problems"
-        self._settings = json.loads(json.dumps(settings))
+        self._gaps = self.folder / "gaps"
+        """Marks an output that lacks what a server failed. Its logs are kept, so that the rest need not be redone."""
+        self._settings = _without_secrets(json.loads(json.dumps(settings)))
         # In the file names, so that two jobs started together with different settings cannot mix their rows.
-        self._job = xxhash.xxh64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+        self._job = _job_name(self._settings)
         # A new file for each attempt, so nothing is ever appended to a torn line.
-        self._own = self.folder / f"{self._job}-{uuid.uuid4().hex}.log"
+        self._attempt = uuid.uuid4().hex
         self._lock = FileLock(self.folder / "lock")
         self._seen: dict[Path, int] = {}
         self._done: set[int] = set()
 
     def start(self) -> set[int] | None:
-        """The rows that are done, or None if the output is already this job's whole result."""
+        """The rows that need not be asked again, or None if the output is already this job's whole result."""
         if self.out.exists() and not (self.folder / "written").exists():
             raise self._in_the_way()
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            if self.out.exists():
-                if not self._wrote_the_output():
-                    raise self._in_the_way()
-                self._require_same_settings(f"delete {self.out}")
+            whole, begun = self._output_is_whole(), any(self.folder.glob("*.log"))
+            if self.out.exists() or begun:
+                ours = [self.out] * self.out.exists() + [self.folder] * (not whole)
+                self._job = self._require_same_settings(f"delete {' and '.join(map(str, ours))}")
+            if whole:
                 self._remove_logs()
                 return None
-            if any(self.folder.glob("*.log")):
-                self._require_same_settings(f"delete {self.folder}")
-            else:
-                write_whole(self.folder / "settings", json.dumps(self._settings))
-            self.count_done()
-            return set(self._done)
+            write_whole(self.folder / "settings", json.dumps(self._settings | {"job": self._job}))
+            return {index for index, place in self._places().items() if not place.failed}
 
     def add(self, entry: Entry) -> None:
         """Record one row. It survives a kill from here on."""
         body = b"%d %s" % (entry.index, json.dumps(asdict(entry)).encode())
-        with self._own.open("ab") as file:
+        with (self.folder / f"{self._job}-{self._attempt}.log").open("ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
 
     def count_done(self) -> int:
@@ -86,47 +106,77 @@ class Journal:
         for path in self._logs():
             # The last rank removes the logs, maybe while another is still counting.
             with contextlib.suppress(FileNotFoundError):
-                for index, _, end in _records(path, self._seen.get(path, 0)):
+                for index, _, end, _ in _records(path, self._seen.get(path, 0)):
                     self._done.add(index)
                     self._seen[path] = end
         return len(self._done)
 
-    def finish(self) -> Summary | None:
+    def finish(self, share: Collection[int] = ()) -> Summary | None:
         """Write the output in prompt order, unless some rank is still at work or has already done so."""
         with self._lock:
-            if self.out.exists() and self._wrote_the_output():
+            if self._output_is_whole():
                 return None
-            if self.count_done() < self.total:
+            places = self._places()
+            if lost := sum(index not in places for index in share):
+                raise UserError(f"{self.folder} has lost {plural(lost, 'finished row')}. The same command resumes.")
+            # Another job has begun on the same output, and none of its ranks will write this one's.
+            self._require_same_settings(f"delete {self.folder}")
+            if len(places) < self.total:
                 return None
             merged = self.folder / "merged"
-            summary = self._merge(merged)
-            if not summary.counts["conversations"]:
-                self._remove_logs()
-                raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
-            if self.out.exists():
-                raise self._in_the_way()
-            write_whole(self.folder / "written", hash_files(merged))
-            publish(merged, self.out)
-            self._remove_logs()
+            try:
+                summary = self._merge(places, merged)
+                if not summary.counts["conversations"]:
+                    self._remove_logs()
+                    raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
+                self._publish(merged, summary)
+            finally:
+                merged.unlink(missing_ok=True)
             return summary
 
-    def _merge(self, merged: Path) -> Summary:
+    def _publish(self, merged: Path, summary: Summary) -> None:
+        written = hash_files(merged)
+        if self.out.exists():
+            if not self._wrote_the_output():
+                raise self._in_the_way()
+            if written != hash_files(self.out):
+                # A run that trains on it can resume on nothing else.
+                summary.replaced = self.out.rename(unused_path(self.folder / "earlier", ".jsonl"))
+        write_whole(self.folder / "written", written)
+        if summary.counts["failed"]:
+            write_whole(self._gaps, "")
+        else:
+            self._gaps.unlink(missing_ok=True)
+        publish(merged, self.out)
+        if not summary.counts["failed"]:
+            self._remove_logs()
+
+    def _places(self) -> dict[int, _Place]:
+        """Where each row's entry is, read and checked anew. Of several, it is the one that got furthest."""
+        places: dict[int, _Place] = {}
+        for path in self._logs():
+            for index, start, _, line in _records(path, 0):
+                # Most rows have no problem, and need not be parsed.
+                entry = None if line.endswith(b'"note": null}\n') else _entry(line)
+                failed, responses = (entry.failed, entry.counts.get("responses", 0)) if entry else (False, 0)
+                place = _Place(failed, -responses, path, start)
+                places[index] = min(place, places.get(index, place))
+        return places
+
+    def _merge(self, places: dict[int, _Place], merged: Path) -> Summary:
         summary = Summary()
         with contextlib.ExitStack() as stack:
-            places = {}
-            for path in self._logs():
-                file = stack.enter_context(path.open("rb"))
-                places.update({index: (file, start) for index, start, _ in _records(path, 0)})
+            files = {path: stack.enter_context(path.open("rb")) for path in self._logs()}
             # JSON can hold half of a surrogate pair, and UTF-8 cannot; this writes it as the same JSON escape.
             rows, notes = (
                 stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace"))
                 for path in (merged, self.problems)
             )
             for index in range(self.total):
-                file, start = places[index]
-                file.seek(start)
-                entry = Entry(**json.loads(file.readline().split(b" ", 2)[2]))
-                summary.counts.update(entry.counts)
+                file = files[places[index].log]
+                file.seek(places[index].start)
+                entry = _entry(file.readline())
+                summary.counts.update(entry.counts, failed=entry.failed)
                 if entry.row:
                     summary.counts["conversations"] += 1
                     print(json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows)
@@ -137,11 +187,15 @@ class Journal:
                         summary.examples.append(entry.note)
         return summary
 
-    def _require_same_settings(self, remedy: str) -> None:
+    def _require_same_settings(self, remedy: str) -> str:
+        """Returns the job's name in its logs."""
         try:
-            earlier = json.loads((self.folder / "settings").read_text())
-        except (FileNotFoundError, ValueError):
+            earlier = dict(json.loads((self.folder / "settings").read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
             raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
+        if (job := earlier.pop("job", None)) is None:
+            # Earlier releases recorded no template, and extra_body as it was given.
+            job, earlier = _job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(earlier)
         changes = [
             f"  {key}: was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
             for key in {**earlier, **self._settings}
@@ -150,10 +204,16 @@ class Journal:
         if changes:
             advice = f"Put them back, choose another --out, or {remedy} to start again."
             raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
+        return job
+
+    def _output_is_whole(self) -> bool:
+        if self.out.exists() and not self._wrote_the_output():
+            raise self._in_the_way()
+        return self.out.exists() and not self._gaps.exists()
 
     def _wrote_the_output(self) -> bool:
         written = self.folder / "written"
-        return self.out.is_file() and written.exists() and written.read_text() == hash_files(self.out)
+        return self.out.is_file() and written.exists() and written.read_bytes() == hash_files(self.out).encode()
 
     def _in_the_way(self) -> UserError:
         return UserError(f"{self.out} exists and is not as this command wrote it; move it, or choose another --out.")
@@ -184,15 +244,31 @@ def describe(summary: Summary, journal: Journal) -> str:
     lines += [f"  {example}" for example in summary.examples]
     if counts["ended_early"] + counts["skipped"] > len(summary.examples):
         lines.append(f"  All are listed in {journal.problems}")
-    return "\n".join(lines)
+    if counts["failed"]:
+        lines.append(f"The endpoint failed {counts['failed']:,} of these. The same command asks for them again.")
+    if summary.replaced:
+        lines.append(f"The earlier output is now {summary.replaced}")
+    return printable_lines("\n".join(lines))
 
 
-def _records(path: Path, start: int) -> Iterator[tuple[int, int, int]]:
-    """The row number, start and end of each intact line. The row of a torn or damaged line is simply done again."""
+def _job_name(settings: dict[str, Any]) -> str:
+    return xxhash.xxh64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+
+
+def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: comparable(value) if key == _EXTRA_BODY else value for key, value in settings.items()}
+
+
+def _entry(line: bytes) -> Entry:
+    return Entry(**json.loads(line.split(b" ", 2)[2]))
+
+
+def _records(path: Path, start: int) -> Iterator[tuple[int, int, int, bytes]]:
+    """Each intact line, after its row number, start and end. The row of a torn or damaged one is done again."""
     with path.open("rb") as file:
         file.seek(start)
         for line in file:
             body = line[9:-1]
             if body and line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(body):
-                yield int(body.partition(b" ")[0]), start, start + len(line)
+                yield int(body.partition(b" ")[0]), start, start + len(line), line
             start += len(line)

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,23 @@ from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import Precision
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import BadRow
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.errors import UserError, explained
-from ds_dflash.generation.backend import Backend, Refusal
+from ds_dflash.generation.backend import Backend, Question, Refusal, ServerFailure
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import Journal, describe
+from ds_dflash.generation.journal import TEMPLATE, Entry, Journal, describe
 from ds_dflash.generation.local import LocalBackend
+from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
+from ds_dflash.reporting.text import plural
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
 from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
@@ -36,7 +39,8 @@ from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import TargetWeights, fingerprint
 
 _ENDPOINT_BATCH = 64
-_PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
+_FEW = 10
+_KEPT = "Finished conversations are kept, and the same command resumes."
 
 
 def generate(config: RunConfig, prompts: str, out: Path) -> None:
@@ -47,15 +51,21 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
     described = read_config(config.target)
     vocab_size = described.get_text_config().vocab_size
-    turns = Turns(config, load_tokenizer(config.target), _context_tokens(config, described), vocab_size)
+    tokenizer = load_tokenizer(config.target)
+    template = Template(tokenizer, config.data).source
+    # With the template's text in place of its file, which would be read again for every turn.
+    fixed = config.updated("data", chat_template=config.data.chat_template and template)
+    turns = Turns(fixed, tokenizer, _context_tokens(config, described), vocab_size)
     for note in check_template_args(turns.tokenizer, config.data):
         terminal.say(f"warning: {note}")
+    if not config.generate.temperature and (config.generate.top_k or config.generate.top_p < 1):
+        terminal.say("warning: generate.top_p and generate.top_k have no effect while generate.temperature is 0.")
     if not config.generate.endpoint:
         require_decodable(skeleton(config.target, described))
         TargetWeights(config.target, described).check()
-    total, digest = _survey(prompts, config)
-    journal = Journal(out, _settings(turns) | {"--prompts": f"{total} rows with hash {digest}"}, total)
-    with explained(f"--out: cannot write beside {out}", OSError, remedy="Choose another folder."):
+    source = PromptFile(prompts, config.data)
+    journal, total = Journal(out, _settings(config, turns, source), source.total), source.total
+    with explained(f"--out: cannot write beside {out}", OSError, remedy="Make room, or choose another folder."):
         done = journal.start()
     if done is None:
         terminal.say(f"{out} is already complete.")
@@ -63,8 +73,20 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     if done:
         terminal.say(f"Resuming: {len(done):,} of {total:,} prompts are done.")
     share = set(range(launch.rank, total, launch.ranks)) - done
-    pace = _answer(turns, launch, terminal, prompts, share, journal) if share else None
-    if summary := journal.finish():
+    try:
+        pace = _answer(turns, launch, terminal, source, share, journal) if share else None
+    except ServerFailure as error:
+        if not out.exists():
+            raise
+        # An earlier run has accepted the output with these gaps, and a script may run this again without its server.
+        pace = None
+        Terminal(stderr=True).say(f"warning: {out} keeps the gaps that the endpoint left. {error}")
+    source.require_unchanged()
+    if Template(tokenizer, config.data).source != template:
+        raise UserError(f"data.chat_template changed while the prompts were answered. Put it back. {_KEPT}")
+    with _writing(out):
+        summary = journal.finish(share)
+    if summary:
         print(describe(summary, journal), flush=True)
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
@@ -74,18 +96,26 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         print(pace, flush=True)
 
 
-def _settings(turns: Turns) -> dict[str, Any]:
-    """All but the prompts that must be the same on resuming."""
-    config = turns.config
+def _writing(out: Path) -> AbstractContextManager[None]:
+    return explained(f"--out: cannot write beside {out}", OSError, remedy=f"Make room, or put that right. {_KEPT}")
+
+
+def _settings(config: RunConfig, turns: Turns, source: PromptFile) -> dict[str, Any]:
+    """All that must be the same on resuming."""
+    template = json.dumps(Template(turns.tokenizer, turns.config.data).source).encode()
+    contents = {"the tokenizer": turns.tokenizer_id, TEMPLATE: xxhash.xxh64_hexdigest(template)}
+    contents["--prompts"] = f"{source.total} rows with hash {source.digest}"
     resolved = {"generate.context_tokens": turns.context_tokens, "target.precision": _precision(config)}
     weights = {} if config.generate.endpoint else {"the target's weights": fingerprint(config.target)}
-    return response_settings(config) | resolved | {"the tokenizer": turns.tokenizer_id} | weights
+    return response_settings(config) | resolved | contents | weights
 
 
-def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, share: set[int], journal: Journal) -> str:
+def _answer(
+    turns: Turns, launch: Launch, terminal: Terminal, source: PromptFile, share: set[int], journal: Journal
+) -> str:
     """Put the answers to the rows numbered in `share` in the journal, and say how fast that was."""
     config = turns.config
-    rows = ((index, row) for index, row in enumerate(read_conversations(prompts, config.data)) if index in share)
+    rows = ((index, row) for index, row in source.rows() if index in share)
     started, tokens = time.perf_counter(), 0
 
     def tick() -> None:
@@ -100,8 +130,12 @@ def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, shar
             backend, batch_size = _load(turns, terminal, launch)
         ready = time.perf_counter()
         # Twice the batch, so that a prompt is waiting whenever there is room for one.
-        for entry in turns.answer(rows, backend, 2 * batch_size, tick):
-            journal.add(entry)
+        entries = turns.answer(rows, backend, 2 * batch_size, tick)
+        if isinstance(backend, EndpointBackend):
+            entries = _while_the_server_works(entries, backend, turns, journal.total / launch.ranks)
+        for entry in entries:
+            with _writing(journal.out):
+                journal.add(entry)
             tokens += entry.counts.get("tokens", 0)
         terminal.progress("prompt", journal.count_done(), journal.total)
     except torch.OutOfMemoryError:
@@ -117,22 +151,24 @@ def _answer(turns: Turns, launch: Launch, terminal: Terminal, prompts: str, shar
     return f"{who} took {ready - started:,.1f} s to start, and {seconds:,.1f} s for {len(share):,} prompts{rate}."
 
 
-def _survey(prompts: str, config: RunConfig) -> tuple[int, str]:
-    """Count and hash the rows, and find out before the target loads whether any is of use."""
-    digest, total, usable, example = xxhash.xxh64(), 0, False, None
-    for row in read_conversations(prompts, config.data):
-        total += 1
-        if isinstance(row, BadRow):
-            example = example or f"{row.location}: {row.reason}"
-            digest.update(b"bad")
-        else:
-            if row.text is not None:
-                example = example or f"{row.location}: {_PLAIN_TEXT}"
-            usable = usable or any(message["role"] == "user" for message in row.messages)
-            digest.update(json.dumps([row.messages, row.tools], default=str).encode())
-    if not usable:
-        raise UserError(f"--prompts: no row of {prompts} has a user turn to answer. {example or ''}".strip())
-    return total, digest.hexdigest()
+def _while_the_server_works(
+    entries: Iterator[Entry], backend: EndpointBackend, turns: Turns, rows: float
+) -> Iterator[Entry]:
+    """Those that it failed come last, and only if the rows are to blame: they are few, and it still answers others."""
+    share, failed = turns.config.data.max_bad_share, []
+    for entry in entries:
+        if not entry.failed:
+            yield entry
+            continue
+        failed.append(entry)
+        if not share or len(failed) > max(share * rows, _FEW):
+            raise ServerFailure(
+                f"generate.endpoint failed {plural(len(failed), 'row')}, more than data.max_bad_share ({share:g}) "
+                f"allows. The first is {failed[0].note}\nMend the server, or raise that share to go without them. {_KEPT}"
+            )
+    if failed:
+        backend.probe(_trial(turns))
+    yield from failed
 
 
 def _context_tokens(config: RunConfig, described: Any) -> int:
@@ -159,16 +195,23 @@ def _stop_ids(turns: Turns, terminal: Terminal, listed: frozenset[int]) -> froze
 def _connect(turns: Turns, terminal: Terminal, batch_size: int) -> Backend:
     listed, settings = listed_stop_ids(turns.config.target, turns.tokenizer), turns.config.generate
     backend = EndpointBackend(turns.config, batch_size, _stop_ids(turns, terminal, listed) - listed)
-    trial = turns.question([{"role": "user", "content": "Hi"}], None, "trial")
-    if isinstance(trial, Refusal):
-        raise UserError(f"Not even the prompt 'Hi' can be answered: {trial.reason}.")
+    trial = _trial(turns)
     terminal.say(f"Generating through {settings.endpoint}, {batch_size} at a time, {_sampling_in_words(settings)}.")
-    if not backend.probe(replace(trial, max_new_tokens=1)):
+    if not backend.probe(trial):
         terminal.say(
             "warning: the endpoint returns no token ids, or renders the prompt unlike the target's own template."
             " Only the text is kept, and tokenising it again may not give the ids that the target wrote."
         )
+    if not backend.neutral:
+        terminal.say("warning: the endpoint refuses repetition_penalty or min_p, so they are left to its defaults.")
     return backend
+
+
+def _trial(turns: Turns) -> Question:
+    trial = turns.question([{"role": "user", "content": "Hi"}], None, "trial")
+    if isinstance(trial, Refusal):
+        raise UserError(f"Not even the prompt 'Hi' can be answered: {trial.reason}.")
+    return replace(trial, max_new_tokens=1)
 
 
 def _load(turns: Turns, terminal: Terminal, launch: Launch) -> tuple[Backend, int]:

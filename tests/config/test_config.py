@@ -82,6 +82,8 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
         ("deepspeed={gradient_clipping: 5}", "gradient_clipping is 5, but train.max_grad_norm makes it 1.0"),
         ("deepspeed={bf16: {enabled: true}}", "bf16.enabled is True, but train.precision"),
         ("deepspeed={optimizer: {type: Muon}}", "'optimizer' clashes with train.optimizer"),
+        ("deepspeed={gradient_predivide_factor: n/a}", "gradient_predivide_factor: must be a valid number"),
+        ("deepspeed={data_types: {grad_accum_dtype: fp23}}", "deepspeed: data_types: .*not 'fp23'"),
         ("deepspeed={zero_optimisation: {}}", "did you mean zero_optimization"),
         ("deepspeed={zero_optimization: {stage: 3}}", "set it to 1 or 2"),
         ("deepspeed={zero_optimization: {offload_optimizer: {device: cpu}}}", "offload_optimizer is not supported"),
@@ -129,6 +131,11 @@ def test_the_deepspeed_file_may_be_at_home_and_overridden_key_by_key(run_config,
     (tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}, "zero_optimization": {}}')
     with pytest.raises(UserError, match="'zero_optimization' is given twice"):
         engine_settings(load_config("~/run.yaml"), 1)
+
+
+def test_a_quoted_switch_reaches_deepspeed_as_a_switch(run_config):
+    config = load_config(run_config, ["deepspeed={prescale_gradients: 'false'}"])
+    assert engine_settings(config, 1)["prescale_gradients"] is False
 
 
 def test_aliases_and_merges_are_read(run_config, tmp_path):

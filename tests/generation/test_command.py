@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -166,6 +167,69 @@ def test_a_change_is_refused_by_name(job, monkeypatch, capsys, change):
         job.prompts.write_text(job.prompts.read_text().replace("question 5", "question five"))
     assert job.run(*[change] * ("=" in change)) == 2
     assert f"  {change.partition('=')[0]}: was" in capsys.readouterr().err
+
+
+def after_first_row(monkeypatch, action):
+    add, pending = Journal.add, [action]
+    monkeypatch.setattr(Journal, "add", lambda *args: (add(*args), pending and pending.pop()()))
+
+
+@pytest.mark.parametrize("running", [False, True])
+@pytest.mark.parametrize("own", [False, True], ids=["data.chat_template", "the target's"])
+def test_a_changed_template_file_never_mixes_into_the_output(job, tiny_target, monkeypatch, capsys, running, own):
+    folder = shutil.copytree(tiny_target(), job.out.parent / "target")
+    file = folder / "chat_template.jinja"
+    settings = "generate.batch_size=1", f"target.model={folder}", *[f"data.chat_template={file}"] * (not own)
+    expected = reference(job, *settings)
+    if running:
+        after_first_row(monkeypatch, lambda: file.write_text(f"Other {tiny.TEMPLATE}"))
+    else:
+        interrupt(job, monkeypatch, 2, *settings)
+        file.write_text(f"Other {tiny.TEMPLATE}")
+    # The target's files are read once.
+    if not (running and own):
+        assert job.run(*settings) == 2 and not job.out.exists()
+        assert ("data.chat_template changed" if running else "the chat template: was") in capsys.readouterr().err
+        file.write_text(tiny.TEMPLATE)
+    assert job.run(*settings) == 0 and job.out.read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda text: text[: len(text) // 2], lambda text: text * 2, lambda text: text.replace("question", "QUESTION")],
+    ids=["cut", "grown", "edited"],
+)
+def test_prompts_that_change_under_a_running_job_stop_it(job, monkeypatch, capsys, change):
+    # Rows long enough that the file is not read in one piece.
+    job.write(*(chat(f"question {index}") | {"id": "0" * 20_000} for index in range(7)))
+    expected, text = reference(job), job.prompts.read_text()
+    after_first_row(monkeypatch, lambda: job.prompts.write_text(change(text)))
+    assert job.run("generate.batch_size=1") == 2 and not job.out.exists()
+    assert "changed while it was being answered" in capsys.readouterr().err
+    job.prompts.write_text(text)
+    assert job.run() == 0 and job.out.read_bytes() == expected
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda log: log.write_bytes(log.read_bytes().replace(b"q", b"Q"))])
+def test_a_journal_damaged_under_a_running_job_is_no_success(job, monkeypatch, capsys, damage):
+    expected = reference(job)
+    after_first_row(monkeypatch, lambda: damage(next(job.out.parent.glob(".*/*.log"))))
+    assert job.run() == 2 and "has lost 1 finished row" in capsys.readouterr().err
+    assert job.run() == 0 and job.out.read_bytes() == expected
+
+
+@pytest.mark.parametrize("name", ["*.log", "merged"])
+def test_a_full_disk_stops_it_with_a_message_and_it_resumes(job, monkeypatch, capsys, name):
+    expected, real = reference(job), Path.open
+
+    def full(path, mode="r", *args, **options):
+        return real(Path("/dev/full") if path.match(name) and "r" not in mode else path, mode, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", full)
+        assert job.run() == 2 and not job.out.exists()
+    assert "No space left on device. Make room" in capsys.readouterr().err
+    assert job.run() == 0 and job.out.read_bytes() == expected
 
 
 @pytest.mark.parametrize("finished", [False, True])

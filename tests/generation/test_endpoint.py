@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 
 import pytest
+import xxhash
 
 from ds_dflash.config.load import load_config
 from ds_dflash.generation.backend import Answer, Question
@@ -76,6 +77,7 @@ def test_settings_and_history_go_out_and_ids_come_back(job, server):
             "top_p": 1.0,
             "top_k": 20,
             "min_p": 0.1,
+            "repetition_penalty": 1.0,
             "chat_template_kwargs": {"think": True},
             "return_token_ids": True,
         },
@@ -149,6 +151,121 @@ def test_passing_faults_are_retried_and_a_refused_prompt_is_skipped(job, server,
     assert job.run(*server.settings, "generate.retries=3") == 0
     assert [row["messages"][0]["content"][-1] for row in job.rows()] == list("013456")
     assert f'{job.prompts}, line 3: the endpoint answered HTTP 400 "not this one"' in capsys.readouterr().out
+
+
+def refusing(*questions):
+    return lambda body: (400, "no") if body["messages"][-1]["content"] in questions else completion(body)
+
+
+def asked(server):
+    """The questions since the last call, without the trials."""
+    questions = [body["messages"][-1]["content"] for *_, body in server.requests]
+    server.requests.clear()
+    return sorted(question for question in questions if question != "Hi")
+
+
+@pytest.mark.parametrize(("total", "good"), [(200, 20), (7, 2)], ids=["many", "few"])
+def test_a_server_that_starts_to_refuse_all_stops_the_job_which_resumes(job, server, capsys, total, good):
+    job.write(*(chat(f"q{index}") for index in range(total)))
+    answers = iter(range(good + 1))
+    server.reply = lambda body: (400, "gone") if next(answers, None) is None else completion(body)
+    assert job.run(*server.settings, "generate.batch_size=1") == 2
+    assert "the same command resumes" in capsys.readouterr().err and not job.out.exists()
+    assert len(asked(server)) < 50
+    server.reply = completion
+    assert job.run(*server.settings) == 0
+    assert [row["messages"][1]["content"] for row in job.rows()] == [f"Q{index}" for index in range(total)]
+    assert len(asked(server)) == total - good
+
+
+def test_many_refused_rows_need_a_higher_share(job, server, capsys):
+    job.write(chat("short"), *[chat("long")] * 11)
+    server.reply = refusing("long")
+    assert job.run(*server.settings) == 2 and "data.max_bad_share" in capsys.readouterr().err
+    assert job.run(*server.settings, "data.max_bad_share=1") == 0 and len(job.rows()) == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_rows_that_a_server_failed_are_asked_again_and_no_others(job, server, monkeypatch, capsys, ranks):
+    def run(*overrides):
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        for rank in range(ranks):
+            monkeypatch.setenv("RANK", str(rank))
+            assert job.run(*server.settings, *overrides) == 0
+        return [[message["content"] for message in row["messages"][1::2]] for row in job.rows()]
+
+    job.write(chat("a"), chat("b"), chat("c", "d"))
+    server.reply = refusing("b", "d")
+    assert run() == [["A"], ["C"]] and "The same command asks for them again" in capsys.readouterr().out
+    first, server.reply = job.out.read_bytes(), refusing("b", "c")
+    assert run() == [["A"], ["C"]] and not list(job.out.parent.glob(".*/earlier-*"))
+    server.reply = lambda body: (503, "down")
+    assert run("generate.retries=0") == [["A"], ["C"]] and "keeps the gaps" in capsys.readouterr().err
+    server.reply, _ = completion, asked(server)
+    assert run() == [["A"], ["B"], ["C", "D"]] and asked(server) == ["b", "c", "d"]
+    assert next(job.out.parent.glob(".*/earlier-1.jsonl")).read_bytes() == first
+    assert run() and "already complete" in capsys.readouterr().err and not server.requests
+    assert not list(job.out.parent.glob(".*/*.log"))
+
+
+def test_an_answer_that_was_broken_off_is_asked_again_and_never_kept(job, server, capsys):
+    endings = {"a": ["abort"], "b": ["error", "abort"], "c": ["content_filter"], "d": ["repetition"]}
+
+    def reply(body):
+        if left := endings.get(body["messages"][0]["content"]):
+            return 200, {"choices": [{"message": {"content": "half"}, "finish_reason": left.pop()}]}
+        return completion(body)
+
+    job.write(*map(chat, "abcd"))
+    server.reply = reply
+    assert job.run(*server.settings, "generate.retries=1") == 0
+    assert [row["messages"][1]["content"] for row in job.rows()] == ["A", "half"]
+    told = capsys.readouterr().out
+    assert "line 2: the endpoint broke off" in told and "content filter" in told and "context_tokens: 1" in told
+
+
+def test_sglangs_ids_are_kept(job, server):
+    server.reply = lambda body: (200, {"choices": [{"message": {"content": "x"}, "response_token_ids": [87, 257]}]})
+    assert job.run(*server.settings) == 0
+    assert job.rows()[0]["messages"][1]["token_ids"] == [87, 257]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_models_own_penalties_are_turned_off_unless_the_server_knows_none(job, server, capsys, strict):
+    server.reply = lambda body: (400, "unknown: min_p") if strict and "min_p" in body else completion(body)
+    assert job.run(*server.settings, "generate.temperature=1") == 0
+    body = server.requests[-1][2]
+    assert (body.get("repetition_penalty"), body.get("min_p")) == ((None, None) if strict else (1, 0))
+    assert ("refuses repetition_penalty or min_p" in capsys.readouterr().err) == strict
+
+
+def test_a_key_in_the_body_may_be_renewed_but_another_text_may_not_change(job, server, capsys):
+    def run(key, effort):
+        return job.run(*server.settings, f"generate.extra_body={{api_key: {key}, reasoning_effort: {effort}}}")
+
+    server.reply = refusing("question 3")
+    assert run("first", "high") == 0
+    server.reply = completion
+    assert run("first", "low") == 2 and "generate.extra_body: was" in capsys.readouterr().err
+    assert run("second", "high") == 0 and len(job.rows()) == 7
+
+
+def test_an_earlier_releases_journal_loses_its_key_and_has_its_failed_rows_asked_again(job, server, monkeypatch):
+    settings = *server.settings, f"generate.extra_body={{api_key: {KEY}}}"
+    server.reply = refusing("question 3")
+    assert job.run(*settings) == 0
+    folder = job.out.with_name(".chats.jsonl.progress")
+    then = json.loads((folder / "settings").read_text()) | {"generate.extra_body": {"api_key": KEY}}
+    del then["job"], then["the chat template"]
+    (folder / "settings").write_text(json.dumps(then))
+    name = xxhash.xxh64_hexdigest(json.dumps(then, sort_keys=True).encode())
+    next(folder.glob("*.log")).rename(folder / f"{name}-0.log")
+    for path in job.out, folder / "gaps", folder / "written":
+        path.unlink()
+    server.reply, _ = completion, asked(server)
+    assert job.run(*settings) == 0
+    assert asked(server) == ["question 3"] and len(job.rows()) == 7
+    assert KEY not in (folder / "settings").read_text()
 
 
 @pytest.mark.parametrize(
