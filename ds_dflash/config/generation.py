@@ -37,7 +37,8 @@ class GenerateConfig(Section):
     extra_body: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
     """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
     retries: Annotated[NonNegativeInt, Resume.FREE] = 5
-    """Further tries of a request after a lost connection, a timeout, or HTTP status 408, 409, 429 or 5xx."""
+    """Further tries of a request after a lost connection, a timeout, HTTP status 408, 409, 429 or 5xx, or an answer
+    that the server broke off."""
     timeout_s: Annotated[Seconds, Resume.FREE] = 600
     """Seconds to wait for one response from the endpoint."""
 

@@ -164,7 +164,8 @@ def _while_the_server_works(
         if not share or len(failed) > max(share * rows, _FEW):
             raise ServerFailure(
                 f"generate.endpoint failed {plural(len(failed), 'row')}, more than data.max_bad_share ({share:g}) "
-                f"allows. The first is {failed[0].note}\nMend the server, or raise that share to go without them. {_KEPT}"
+                f"allows. The first is {failed[0].note}\n"
+                f"Mend the server, or raise that share to go without them. {_KEPT}"
             )
     if failed:
         backend.probe(_trial(turns))
