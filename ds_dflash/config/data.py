@@ -19,6 +19,7 @@ Column = Literal[
     "input_ids",
     "loss_mask",
     "category",
+    "template_args",
 ]
 # These are parameters of apply_chat_template, so they would change how it works and never reach the template.
 RESERVED_ARGS = {
@@ -60,7 +61,7 @@ class Source(Section):
     """File, folder, glob or Hub data set."""
     weight: float = Field(default=1.0, gt=0, le=1000)
     """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter of it."""
-    columns: dict[Column, str] | None = None
+    columns: dict[Column, str | None] | None = None
     """Replaces `data.columns` for this source."""
 
 
@@ -82,8 +83,8 @@ class DataConfig(Section):
     """Held-out data is limited to this many rows, so that evaluation stays cheap."""
     split_seed: Annotated[Seed, Resume.SAME_ROWS] = 0
     """Decides which conversations are held out, which a source's weight keeps, and which share a row."""
-    columns: Annotated[dict[Column, str], Resume.SAME_ROWS] = Field(default={})
-    """Your names for columns that are not recognised, such as `{prompt: ask, response: reply.text}`."""
+    columns: Annotated[dict[Column, str | None], Resume.SAME_ROWS] = Field(default={})
+    """Your names for columns, such as `{prompt: ask, response: reply.text}`. With `null`, none is read as that."""
     system: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
     """A system prompt for every chat that has none of its own."""
     encoding: Annotated[Encoding | None, Resume.SAME_ROWS] = None

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from ds_dflash.config.data import Column, TemplateArgs
+from ds_dflash.config.data import Column, Encoding, TemplateArgs
 from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
 from ds_dflash.config.models import Precision
 from ds_dflash.config.section import Folder, NameOrFolder, Section, Tokens
@@ -71,8 +71,14 @@ class EvalOptions(Section):
     """variables for the chat template, as a JSON object such as {"enable_thinking": false}"""
     chat_template: str | None = None
     """a Jinja file to use in place of the tokenizer's template"""
-    columns: dict[Column, str] = Field(default={})
+    columns: dict[Column, str | None] = Field(default={})
     """your column names, as a JSON object such as {"prompt": "ask"}"""
+    system: Annotated[str | None, Field(min_length=1)] = None
+    """a system prompt for every chat that has none of its own"""
+    encoding: Encoding | None = None
+    """the encoding of the files of prompts that are not Unicode, such as cp1252"""
+    max_bad_share: float = Field(default=0.1, ge=0, le=1)
+    """stop if more than this share of the rows that are read, and over ten, are bad; 0 allows none"""
     trust_remote_code: bool = False
     """run the Python code that comes with the target"""
     mlflow: str | None = Field(default=None, repr=False)
@@ -113,7 +119,7 @@ def _from_config(given: dict[str, Any]) -> dict[str, Any]:
     if "config" not in given:
         return {}
     config = load_config(Path(given["config"]).expanduser(), [stand_in_for_data("unused")])
-    found = config.data.model_dump(include={"template_args", "chat_template", "columns"})
+    found = config.data.model_dump(include=set(EvalOptions.model_fields))
     found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
     found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}
     found |= {"precision": config.target.precision, "experiment": config.mlflow.experiment}

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build
@@ -27,6 +28,9 @@ from ds_dflash.errors import UserError, explained
 
 # Raise it with any change to the files, or to the rows that the same data gives.
 FORMAT_VERSION = 1
+# Raise it when the reader is mended. New runs then read their data again, and stopped ones keep their entries.
+READING = 2
+_READ_BEFORE = "The run goes on with the rows that an earlier version read for it. A new run reads the data again."
 # These do not change the rows, or enter the key by their content.
 _NOT_IN_KEY = {"cache_dir", "anchors_per_row", "train", "eval", "columns", "chat_template"}
 
@@ -42,34 +46,56 @@ class Prepared:
     """Warnings for the user."""
     folder: Path
     _used: bytes = field(repr=False)
+    accounts: Sequence[tuple[str, Account]] = ()
+    """Each source's name, and how it was read."""
 
     def uses_token(self, token_id: int) -> bool:
         """Whether the id occurs in the training or held-out rows, padding aside."""
         return 0 <= token_id < 8 * len(self._used) and bool(self._used[token_id // 8] >> token_id % 8 & 1)
 
 
-def prepare(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None) -> Prepared:
-    """Open the run's rows, building them first if the cache lacks them. Many processes may call it at once."""
+def prepare(
+    config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None, resumes: str | None = None
+) -> Prepared:
+    """Open the run's rows, building them first if the cache lacks them. Many processes may call it at once.
+
+    ``resumes`` is the fingerprint of the rows that a stopped run began with.
+    """
     notes = check_template_args(tokenizer, config.data)
-    prepared = _open_or_build(config.data, tokenizer, vocab_size, progress)
+    inputs = _inputs(config.data, notes.append)
+    prepared = _open_or_build(inputs, config.data, tokenizer, vocab_size, progress, resumes)
     return dataclasses.replace(prepared, notes=notes + prepared.notes)
 
 
-def _open_or_build(data: DataConfig, tokenizer: Any, vocab_size: int, progress: Progress | None) -> Prepared:
+def _inputs(data: DataConfig, say: Callable[[str], None]) -> list[Input]:
     inputs = [
-        Input(source.path, resolve(source.path), data.columns if source.columns is None else source.columns)
+        Input(source.path, resolve(source.path, say), data.columns if source.columns is None else source.columns)
         for source in data.sources
     ]
     if data.eval is not None:
-        inputs.append(Input(data.eval, resolve(data.eval), data.columns))
-    names = [part.name for source in inputs for part in source.parts]
+        inputs.append(Input(data.eval, resolve(data.eval, say), data.columns))
+    return inputs
+
+
+def _open_or_build(
+    inputs: list[Input],
+    data: DataConfig,
+    tokenizer: Any,
+    vocab_size: int,
+    progress: Progress | None,
+    resumes: str | None,
+) -> Prepared:
     root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
-    folder = root / "data" / _key(inputs, data, tokenizer, vocab_size)
-    if prepared := _open(folder, names, data):
+    key = _key(inputs, data, tokenizer, vocab_size)
+    folder = root / "data" / f"{key}-{READING}"
+    for earlier in (key, *(f"{key}-{reading}" for reading in range(2, READING))) if resumes else ():
+        if (prepared := _open(folder.with_name(earlier), inputs, data)) and prepared.fingerprint == resumes:
+            return dataclasses.replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
+    if prepared := _open(folder, inputs, data):
         return prepared
     remedy = "Set data.cache_dir to a folder with room that you may write to."
     with explained(f"Cannot write the data cache in {root}", OSError, remedy=remedy), FileLock(f"{folder}.lock"):
-        if prepared := _open(folder, names, data):
+        if prepared := _open(folder, inputs, data):
             return prepared
         partial = folder.with_suffix(".partial")
         # Under the lock, whatever is there was left by a killed process or has been damaged.
@@ -80,12 +106,12 @@ def _open_or_build(data: DataConfig, tokenizer: Any, vocab_size: int, progress: 
             segmenter = Segmenter(tokenizer, data, vocab_size)
             built = build(partial, inputs, segmenter, data, vocab_size, progress or (lambda stage, done: None))
             write_whole(partial / "meta.json", json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(built)}))
-            if _key(inputs, data, tokenizer, vocab_size) != folder.name:
+            if _key(inputs, data, tokenizer, vocab_size) != key:
                 raise UserError("The data changed while it was being read. Run again once it is fully written.")
             publish(partial, folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return _load(folder, names, data)
+        return _load(folder, inputs, data)
 
 
 def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:
@@ -110,24 +136,29 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
 
 
-def _load(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared:
+def _load(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared:
+    names = [part.name for source in inputs for part in source.parts]
     description = json.loads((folder / "meta.json").read_text())
     stats = Stats(**description["stats"])
     rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
+    stored = description.get("accounts", ())
+    accounts = [(source.name, Account(**account)) for source, account in zip(inputs, stored, strict=False)]
+    notes = [format_note(note, names) for note in description["notes"]]
     return Prepared(
         Rows(folder / "train.bin", stats.rows, data.row_tokens),
         Rows(folder / "eval.bin", stats.eval_rows, data.row_tokens),
         description["fingerprint"],
         dataclasses.replace(stats, anchors_per_supervised_token=rate),
-        [format_note(note, names) for note in description["notes"]],
+        notes + [warning for name, account in accounts for warning in account.warnings(name)],
         folder,
         bytes.fromhex(description["used_tokens"]),
+        accounts,
     )
 
 
-def _open(folder: Path, names: Sequence[str], data: DataConfig) -> Prepared | None:
+def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared | None:
     """The cache entry, or None if it is missing or not whole."""
     try:
-        return _load(folder, names, data)
+        return _load(folder, inputs, data)
     except (OSError, ValueError, KeyError, TypeError):
         return None

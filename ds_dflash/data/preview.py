@@ -45,6 +45,10 @@ def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
         "fingerprint": prepared.fingerprint,
         "cache": str(prepared.folder),
         "notes": prepared.notes,
+        "sources": [
+            {"source": name, "layouts": account.layouts, "used": account.used, "left": account.left}
+            for name, account in prepared.accounts
+        ],
         "examples": [[{"text": text, "supervised": flag} for text, flag in spans] for spans in examples],
     }
 
@@ -61,6 +65,8 @@ def _print_example(number: int, spans: Spans) -> None:
 
 def _print_summary(prepared: Prepared, row_tokens: int) -> None:
     stats = prepared.stats
+    for name, account in prepared.accounts:
+        print(f"{'Read':<15}{account.describe(name)}")
     lines = {
         "Conversations": f"{stats.conversations:,} ({stats.skipped:,} more skipped, {stats.truncated:,} truncated)",
         "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",

@@ -46,6 +46,8 @@ _FLAGS = {
     "target.model": "--target",
     "target.revision": "--revision",
     "data.columns": "--columns",
+    "data.encoding": "--encoding",
+    "data.max_bad_share": "--max-bad-share",
     "data.chat_template": "--chat-template",
     "data.template_args": "--template-args",
     "generate.context_tokens": "--max-new-tokens",
@@ -108,6 +110,8 @@ class _Assessment:
         self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
+        for found in self._sets.values():
+            self._terminal.say(f"Read {found.reading}.")
         self._model = load_whole(target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8")
 
     def reports(self) -> Iterator[Report]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
-from ds_dflash.errors import UserError
+from ds_dflash.data.rows.source_report import SourceReport
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,9 @@ class PromptSet:
     locations: list[str]
     categories: list[str | None]
     notes: list[str]
-    """On rows that were skipped, or taken as plain text."""
+    """On rows that were skipped, or taken as plain text, and on text that was left out."""
+    reading: str
+    """The layout and the columns, in one line."""
 
 
 def read_prompts(*arguments: Any, **named: Any) -> tuple[list[list[int]], list[str]]:
@@ -30,33 +32,36 @@ def read_prompt_set(
 ) -> PromptSet:
     """The first ``limit`` usable prompts."""
     prompts, locations, categories = [], [], []
-    skipped, plain, first = 0, 0, ""
-    vocabulary = tokenizer_id(tokenizer)
-    for row in read_conversations(source, data):
+    reader, vocabulary, plain = SourceReader.of(source, data, prompts_only=True), tokenizer_id(tokenizer), 0
+    report = SourceReport.of(source, reader)
+    for row in reader:
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.reason)
             if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
                 raise RowError("its token ids are another tokenizer's")
-            prompts.append(_checked(_prompt(row, tokenizer, data), vocab_size, longest))
-            locations.append(row.location)
-            categories.append(row.category)
-            plain += row.text is not None
+            prompt = _checked(_prompt(row, tokenizer, data), vocab_size)
         except RowError as error:
-            skipped, first = skipped + 1, first or f"{row.location}: {str(error).rstrip('.')}."
+            report.count(BadRow(row.location, str(error)))
+            continue
+        if len(prompt) > longest:
+            report.skip("its tokens leave no room for --max-new-tokens in the target's context", row.location)
+            continue
+        prompts.append(prompt)
+        locations.append(row.location)
+        categories.append(row.category)
+        plain += row.text is not None
+        report.usable += 1
         if len(prompts) == limit:
             break
-    if not prompts:
-        raise UserError(
-            f"No row of {source} gives a prompt. The first: {first}" if skipped else f"{source} has no rows."
-        )
-    notes = [f"Rows skipped: {skipped:,}. The first: {first}"] if skipped else []
+    report.check()
+    notes = report.warnings()
     if plain:
         notes.append(
             f"Prompts continued as plain text, with no chat template: {plain:,}. To have them answered as chats,"
             ' give a .jsonl file with rows such as {"prompt": "..."}.'
         )
-    return PromptSet(prompts, locations, categories, notes)
+    return PromptSet(prompts, locations, categories, notes, reader.account.describe(source))
 
 
 def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
@@ -66,16 +71,12 @@ def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
     if row.text is not None:
         return encode(tokenizer, [row.text], special_tokens=True)[0]
     roles = [message["role"] for message in row.messages]
-    if "user" not in roles:
-        raise RowError("it has no user turn to answer")
-    return prompt_ids(tokenizer, row.messages[: roles.index("user") + 1], row.tools, data)
+    return prompt_ids(tokenizer, row.messages[: roles.index("user") + 1], row.tools, data, row.template_args)
 
 
-def _checked(prompt: list[int], vocab_size: int, longest: int) -> list[int]:
+def _checked(prompt: list[int], vocab_size: int) -> list[int]:
     if not prompt:
         raise RowError("its prompt has no tokens")
-    if len(prompt) > longest:
-        raise RowError(f"its {len(prompt):,} tokens leave no room for --max-new-tokens in the target's context")
     if not 0 <= min(prompt) <= max(prompt) < vocab_size:
         raise RowError(f"it has token ids outside the target's vocabulary of {vocab_size:,}")
     return prompt

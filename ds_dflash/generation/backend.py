@@ -1,7 +1,7 @@
 """What passes between the conversations and whichever back end answers them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ds_dflash.data.conversations.conversation import Message
@@ -27,6 +27,8 @@ class Question:
     prompt_ids: list[int]
     max_new_tokens: int
     seed: int
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """The row's own."""
 
 
 @dataclass(frozen=True)

@@ -64,10 +64,12 @@ class Turns:
                     yield from self._go_on(index, active, backend)
             tick()
 
-    def question(self, messages: list[Message], tools: Any, name: str) -> Question | Refusal:
+    def question(
+        self, messages: list[Message], tools: Any, name: str, template_args: dict[str, Any] | None = None
+    ) -> Question | Refusal:
         """The question for the last of `messages`, with a seed that follows from the run's seed and `name`."""
         try:
-            ids = prompt_ids(self.tokenizer, messages, tools, self.config.data)
+            ids = prompt_ids(self.tokenizer, messages, tools, self.config.data, template_args)
         except TemplateRejection as error:
             return Refusal(str(error))
         if (largest := max(ids, default=0)) >= self._vocab_size:
@@ -76,7 +78,7 @@ class Turns:
         if room < 1:
             return Refusal(f"its {len(ids)} tokens fill the context of {self.context_tokens} (generate.context_tokens)")
         seed = xxhash.xxh64_intdigest(f"{self.config.seed} {name}".encode()) >> 1
-        return Question(messages, tools, ids, min(room, self.config.generate.max_new_tokens), seed)
+        return Question(messages, tools, ids, min(room, self.config.generate.max_new_tokens), seed, template_args or {})
 
     def _go_on(self, index: int, active: dict[int, _Dialogue], backend: Backend) -> Iterator[Entry]:
         """Submit the next user turn, or end the conversation if there is none to submit."""
@@ -85,7 +87,8 @@ class Turns:
             dialogue.written.append(dialogue.ahead.popleft())
             if dialogue.written[-1]["role"] == "user":
                 name = f"{index} {len(dialogue.written)}"
-                question = self.question(list(dialogue.written), dialogue.source.tools, name)
+                source = dialogue.source
+                question = self.question(list(dialogue.written), source.tools, name, source.template_args)
                 if isinstance(question, Question):
                     dialogue.prompt_ids = question.prompt_ids
                     backend.submit(index, question)
@@ -100,6 +103,7 @@ class Turns:
         while messages[-1]["role"] != "assistant":
             messages.pop()
         row: dict[str, Any] = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
+        row |= {"chat_template_kwargs": source.template_args} if source.template_args else {}
         row["tokenizer"] = self.tokenizer_id
         note = problem and f"{source.location}, turn {answered + 1}: {problem}"
         return Entry(index, row, dict(+dialogue.counts), note)

@@ -116,7 +116,7 @@ class EndpointBackend:
             "top_k": (self._settings.top_k or -1) if self._settings.temperature else None,
             **self.neutral,
             "seed": question.seed,
-            "chat_template_kwargs": dict(self._config.data.template_args) or None,
+            "chat_template_kwargs": self._config.data.template_args | question.template_args or None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
             **self._settings.extra_body,

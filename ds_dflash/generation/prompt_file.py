@@ -9,36 +9,36 @@ import xxhash
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.rows.source_report import SourceReport
 from ds_dflash.errors import UserError
 
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
+_TOKEN_IDS = "it is token ids, which have no user turn to answer"
 
 
 class PromptFile:
-    """Making one counts and hashes the rows, and finds out before the target loads whether any is of use."""
+    """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
 
     def __init__(self, source: str, data: DataConfig) -> None:
         self._source, self._data, self._hashes = source, data, array("Q")
-        digest, usable, example = xxhash.xxh64(), False, None
-        for row in read_conversations(source, data):
+        digest, reader = xxhash.xxh64(), self._reader()
+        self.report = SourceReport.of(source, reader)
+        for row in reader:
             digest.update(content := _content(row))
             self._hashes.append(xxhash.xxh64_intdigest(content))
             if isinstance(row, BadRow):
-                example = example or f"{row.location}: {row.reason}"
-                continue
-            if row.text is not None:
-                example = example or f"{row.location}: {_PLAIN_TEXT}"
-            usable = usable or any(message["role"] == "user" for message in row.messages)
-        if not usable:
-            raise UserError(f"--prompts: no row of {source} has a user turn to answer. {example or ''}".strip())
+                self.report.count(row)
+            elif row.messages:
+                self.report.usable += 1
+            else:
+                self.report.count(BadRow(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
+        self.report.check()
         self.total, self.digest = len(self._hashes), digest.hexdigest()
 
     def rows(self) -> Iterator[tuple[int, Conversation | BadRow]]:
         """Each with its number."""
-        for index, (row, expected) in enumerate(
-            zip_longest(read_conversations(self._source, self._data), self._hashes)
-        ):
+        for index, (row, expected) in enumerate(zip_longest(self._reader(), self._hashes)):
             if row is None or xxhash.xxh64_intdigest(_content(row)) != expected:
                 raise UserError(
                     f"--prompts: {self._source} changed while it was being answered, at row {index + 1:,}. Finished "
@@ -50,7 +50,12 @@ class PromptFile:
         for _ in self.rows():
             pass
 
+    def _reader(self) -> SourceReader:
+        return SourceReader.of(self._source, self._data, prompts_only=True)
+
 
 def _content(row: Conversation | BadRow) -> bytes:
     """Stored journals hold a hash of it, so it must stay the same for the same row."""
-    return b"bad" if isinstance(row, BadRow) else json.dumps([row.messages, row.tools], default=str).encode()
+    if isinstance(row, BadRow):
+        return b"bad"
+    return json.dumps([row.messages, row.tools, *filter(None, [row.template_args])], default=str).encode()

@@ -64,6 +64,9 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         require_decodable(skeleton(config.target, described))
         TargetWeights(config.target, described).check()
     source = PromptFile(prompts, config.data)
+    terminal.say(f"Read {source.report.account.describe(prompts)}.")
+    for note in source.report.warnings():
+        terminal.say(f"warning: {note}")
     journal, total = Journal(out, _settings(config, turns, source), source.total), source.total
     with explained(f"--out: cannot write beside {out}", OSError, remedy="Make room, or choose another folder."):
         done = journal.start()

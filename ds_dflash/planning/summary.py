@@ -64,6 +64,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
             f"{plural(stats.conversations, 'conversation')} ({stats.skipped:,} skipped) in {plural(stats.rows, 'row')} "
             f"of {config.data.row_tokens:,} tokens and {plural(stats.eval_rows, 'held-out row')}",
         ),
+        *(("read", account.describe(name)) for name, account in setup.data.accounts),
         (
             "training",
             f"{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "

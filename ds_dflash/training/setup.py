@@ -123,7 +123,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
         raise UserError("loss.top_k has no effect without loss.kl or loss.tv; remove it, or give one of them a weight.")
     tokenizer = load_tokenizer(config.target)
     notes += vocabulary_notes(tokenizer, facts.vocab_size)
-    data = prepare(config, tokenizer, facts.vocab_size, progress)
+    data = prepare(config, tokenizer, facts.vocab_size, progress, began.get("data_fingerprint"))
     shape = with_tokens(shape, tokenizer, data.uses_token, inherited, Template(tokenizer, config.data).source)
     config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
 

@@ -190,7 +190,7 @@ def test_an_array_is_streamed_and_its_lines_stay_right(tmp_path):
         ("a.jsonl", LINES.encode("utf-16")[:-1], "cut short"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"not a table", "not parquet"),
-        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "no workbook"),
         ("a.pkl", b"\x80\x04", "format of"),
         ("a.csv", b"ask,reply\na,b\n", "data.columns"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),

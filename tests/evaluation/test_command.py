@@ -77,7 +77,7 @@ def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, 
     assert status == 0
     assert prompts_seen == [*(f"<|start|>user\n{text}<|end|>\n<|start|>assistant\nquick!" for text in "ac"), "e", "b"]
     assert "Accepted length" in out
-    assert "Rows skipped: 2" in out
+    assert out.count("Skipped 1 row") == 2
     assert "[red]rows.jsonl, line 1" in out
 
 
@@ -220,4 +220,7 @@ def test_a_mismatch_is_named_before_weights_load(run, tmp_path, tiny_target, mon
     other = export(make_drafter(hidden_size=64), tmp_path / "other")
     assert "hidden size 64, not 32" in run("--drafter", other)[2]
     assert "Qwen3ForCausalLM" in run("--drafter", tiny_target())[2]
-    assert "gives a prompt" in run("--prompts", write_rows(tmp_path / "p.jsonl", {"input_ids": [1, 999]}))[2]
+    assert (
+        "outside the target's vocabulary"
+        in run("--prompts", write_rows(tmp_path / "p.jsonl", {"input_ids": [1, 999]}))[2]
+    )

@@ -2,11 +2,50 @@
 
 import ast
 import json
+import re
 import warnings
 from contextlib import suppress
 from typing import Any
 
-from ds_dflash.data.conversations.conversation import MAX_DEPTH, TOO_DEEP, RowError
+from ds_dflash.data.conversations.conversation import MAX_DEPTH, MAX_ITEMS, ROLES, TOO_DEEP, RowError
+
+UNREAD = object()
+"""Stands for the value in a column that was not decoded."""
+MAX_LITERAL_MARKS = 200_000
+"""Characters outside the strings of a Python literal. Python's parser takes a kilobyte for each."""
+_STRING = re.compile(r"""u?(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
+# What is left of a literal without its strings. A prefix or a triple quote would hide more from the count.
+_MARKS = re.compile(r"(?:[\s\d\[\]{}(),:.+\-eE]|True|False|None|'(?!'))*+")
+_STRUCTURE = re.compile(
+    r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|type|text|id|object|model|choices|created|status_code|index)["']"""
+)
+_NOT_SAID = ("role", "from", "type", "id", "tool_call_id", "token_ids")
+_SWITCHES = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values under one key, JSON parsers keep the last. Here neither can be used."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        found |= {key: RowError("is given twice") for key, value in pairs if found[key] != value}
+    return found
+
+
+DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
+def has_value(value: Any) -> bool:
+    """An empty cell is an absent one."""
+    return value is not None and value == value and value != ""
+
+
+def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """The first value that is not empty text, else empty text if there is one, else None."""
+    found = None
+    for key in keys:
+        if key in fields and (found := fields[key]) != "":
+            break
+    return found
 
 
 def present(mapping: dict[Any, Any]) -> dict[str, Any]:
@@ -23,12 +62,16 @@ def as_text(value: Any, what: str) -> str:
     """Text that a tokenizer will take. A number counts, since an answer often is one."""
     if type(value) in (int, float):
         return str(value)
+    if isinstance(value, RowError):
+        raise RowError(f"{what} {value}")
     if not isinstance(value, str):
         raise RowError(f"{what} must be text, not {type(value).__name__}")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise RowError(f"{what} is not valid Unicode; save the file as UTF-8") from None
+        raise RowError(
+            f"{what} is not valid Unicode; if the file is not UTF-8, set data.encoding, as to cp1252"
+        ) from None
     return value
 
 
@@ -38,20 +81,75 @@ def unpacked(value: Any, what: str) -> Any:
         return value
     try:
         with suppress(ValueError):
-            return json.loads(value, strict=False)
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(value.strip())
+            return DECODER.decode(value)
+        marks = _STRING.sub("'", value, count=MAX_LITERAL_MARKS)
+        if len(marks) <= MAX_LITERAL_MARKS and _MARKS.fullmatch(marks):
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError), warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(value.strip())
     except RecursionError:
         raise RowError(TOO_DEEP) from None
-    except (ValueError, SyntaxError, TypeError, MemoryError):
-        raise RowError(f"{what} is text that is not valid JSON") from None
+    limit = f", and is past the limit for a Python literal of {MAX_LITERAL_MARKS:,} characters outside its strings"
+    raise RowError(f"{what} is text that is not valid JSON{limit * (len(marks) > MAX_LITERAL_MARKS)}")
 
 
-def as_list(value: Any, what: str) -> list[Any]:
+def structured(value: Any) -> Any:
+    """The messages, parts or API reply that a cell holds as text. Any other value, JSON included, stays as it is."""
+    if not isinstance(value, str) or not _STRUCTURE.match(value):
+        return value
+    try:
+        found = unpacked(value, "")
+    except RowError:
+        return value
+    items = found if isinstance(found, list) else [found]
+    return found if all(_is_message_or_reply(item) for item in items[:MAX_ITEMS]) else value
+
+
+def _is_message_or_reply(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    speaker = item.get("role", item.get("from"))
+    if isinstance(speaker, str) and speaker.lower() in ROLES:
+        return not item.keys().isdisjoint(("content", "value", "tool_calls"))
+    first = item["choices"][:1] if isinstance(item.get("choices"), list) else []
+    chosen = any(isinstance(choice, dict) and choice.keys() & {"message", "finish_reason"} for choice in first)
+    return chosen or item.get("object") == "response" or {"status_code", "body", "request_id"} <= item.keys()
+
+
+def texts_in(value: Any) -> list[str]:
+    """What is said anywhere inside a value, in order, without the roles and the like."""
+    found: list[str] = []
+    waiting = [value]
+    while waiting and len(found) < MAX_ITEMS:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            waiting += [inner for key, inner in reversed(item.items()) if key not in _NOT_SAID]
+        elif isinstance(item, list):
+            waiting += reversed(item[:MAX_ITEMS])
+        elif isinstance(item, str) and (text := item.strip()):
+            found.append(text)
+    return found
+
+
+def as_switch(value: Any, what: str) -> bool:
+    """True or false, also as a table spells them."""
+    switch = _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    if switch is None:
+        raise RowError(f"{what} must be true or false")
+    return switch
+
+
+def one_or_many(value: Any, what: str) -> list[Any]:
+    value = unpacked(value, what) if value else None
+    return [value] if isinstance(value, dict) else as_list(value or [], what)
+
+
+def as_list(value: Any, what: str, most: int | None = MAX_ITEMS) -> list[Any]:
     """A list, also from a cell that holds one as text."""
     value = unpacked(value, what)
     if not isinstance(value, list):
         raise RowError(f"{what} must be a list, not {type(value).__name__}")
+    if most and len(value) > most:
+        raise RowError(f"there are more entries in {what} than the limit of {most:,}")
     return value
 
 
@@ -64,7 +162,7 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
 
 
 def as_ids(value: Any, what: str) -> list[int]:
-    ids = as_list(value, what)
+    ids = as_list(value, what, None)
     if not all(type(item) is int and item >= 0 for item in ids):
         raise RowError(f"{what} must hold whole numbers from 0")
     return ids

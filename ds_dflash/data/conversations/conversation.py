@@ -4,9 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+"""The role that each spelling stands for. A ``call`` is part of an assistant's turn."""
 
 MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
+MAX_ITEMS = 100_000
+"""Messages, parts, tools or calls in one list."""
 TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 

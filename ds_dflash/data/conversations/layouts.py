@@ -1,38 +1,20 @@
-"""Recognising a row's layout from the names of its columns."""
+"""Recognising a row's layout from its fields, and making a conversation of them."""
 
-from collections.abc import Mapping
+import re
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
-from ds_dflash.config.data import RESERVED_ARGS, Column
-from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_text, present
+from ds_dflash.config.data import RESERVED_ARGS
+from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_switch, as_text, structured
+from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
+from ds_dflash.data.conversations.fields import REFERENCES, Fields
+from ds_dflash.data.conversations.logged_replies import failure, is_logged_reply, reply_messages
 from ds_dflash.data.conversations.messages import normalise_messages, normalise_tools
+from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
-Columns = Mapping[Column, str]
-
-# Each field, and the columns that may hold it, best first.
-_NAMES = {
-    "messages": ("messages", "conversations", "conversation"),
-    "turns": ("turns",),
-    "tools": ("tools", "functions"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "prompt": ("instruction", "prompt", "question", "query", "problem"),
-    "input": ("input", "context"),
-    "response": ("response", "completion", "output", "solution", "answer", "chosen"),
-    "reasoning": ("reasoning_content", "reasoning", "thinking"),
-    "text": ("text",),
-    "input_ids": ("input_ids", "token_ids"),
-    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
-    "labels": ("labels",),
-    "attention_mask": ("attention_mask",),
-    "tokenizer": ("tokenizer",),
-    "category": ("category",),
-    "template_args": ("chat_template_kwargs", "chat_template_args", "template_kwargs", "template_args"),
-}
-_FIELDS = {name: (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names)}
 # The fields that make up each layout. The first layout that a row has wins.
 _LAYOUTS = {
     "messages": ("messages",),
@@ -41,126 +23,196 @@ _LAYOUTS = {
     "prompt": ("prompt", "input", "response"),
     "text": ("text",),
 }
-_OPTIONAL = ("tools", "system", "input", "reasoning", "category")
-
-
-def known_columns(columns: Columns) -> set[str]:
-    """The lower-case names of all columns that are read."""
-    mapped = [name.strip().lower() for name in columns.values()]
-    return {*_FIELDS, *mapped, *(name.partition(".")[0] for name in mapped)}
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def to_conversation(record: Any, location: str, columns: Columns) -> Conversation:
     """Interpret one row, or raise ``RowError``."""
+    return interpret(record, location, columns)[0]
+
+
+def interpret(
+    record: Any, location: str, columns: Columns, prompts_only: bool = False
+) -> tuple[Conversation, str, Fields]:
+    """The conversation, the name of its layout, and the fields with a record of their use."""
     if isinstance(record, list):
         record = {"messages": record}
     if not isinstance(record, dict):
         raise RowError(f"a row must be an object with named columns, not {type(record).__name__}")
-    fields = _fields(record, columns)
-    layout = _layout(fields, columns)
+    fields = Fields(record, location, columns, prompts_only)
+    layout = _layout(fields)
     if layout is None:
-        for name in record:
-            if _FIELDS.get(str(name).strip().lower(), ("", 0))[0] in _LAYOUTS:
-                raise RowError(f"its '{printable(name)}' is empty")
-        names = printable(", ".join(map(str, record)))
-        raise RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
-    category = str(fields["category"]) if type(fields.get("category")) in (str, int) else None
+        raise _no_layout(record)
+    category = str(fields.take("category")) if type(fields.peek("category")) in (str, int) else None
     if layout == "text":
-        return Conversation(location=location, text=as_text(fields["text"], "the text"), category=category)
-    tokenizer = fields["tokenizer"] if isinstance(fields.get("tokenizer"), str) else None
+        text = as_text(fields.take("text"), "the text")
+        return Conversation(location=location, text=text, category=category), "plain text", fields
+    tokenizer = fields.take("tokenizer") if isinstance(fields.peek("tokenizer"), str) else None
     if layout == "input_ids":
         ids, mask = _token_row(fields)
-        return Conversation(location=location, input_ids=ids, loss_mask=mask, tokenizer=tokenizer, category=category)
-    messages = normalise_messages(_raw_messages(layout, fields))
+        row = Conversation(location=location, input_ids=ids, loss_mask=mask, tokenizer=tokenizer, category=category)
+        return row, "token ids", fields
+    messages, layout = _chat(layout, fields)
+    tools, args = normalise_tools(fields.take("tools")), _template_args(fields)
+    row = Conversation(messages, tools, location, tokenizer=tokenizer, category=category, template_args=args)
+    return row, layout, fields
+
+
+def _layout(fields: Fields) -> str | None:
+    # `turns` is also a common name for a count of turns.
+    if isinstance(turns := fields.peek("turns"), int | float) or (isinstance(turns, str) and turns.isdecimal()):
+        fields.forget("turns")
+    named = [layout for layout, parts in _LAYOUTS.items() if any(fields.columns.get(part) for part in parts)]
+    for layout in named or _LAYOUTS:
+        if layout in fields or (layout == "prompt" and "input" in fields):
+            return layout
+    if "messages" in fields and named == ["prompt"]:
+        return "messages"
+    whole = structured(fields.peek("response"))
+    has_prompt = isinstance(whole, list) or (isinstance(whole, str) and _SPEAKER.match(whole))
+    return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
+
+
+def _no_layout(record: dict[Any, Any]) -> RowError:
+    for name in record:
+        if column_key(str(name)) in MAIN_KEYS:
+            return RowError(f"its '{printable(name)}' is empty")
+    names = printable(", ".join(map(str, record)))
+    return RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
+
+
+def _chat(layout: str, fields: Fields) -> tuple[list[Message], str]:
+    if layout == "preference":
+        messages = _messages(fields, "response", _transcript(fields.take("response")))
+    elif layout == "prompt":
+        messages = _prompt(fields)
+    elif layout == "turns":
+        messages = _messages(fields, "turns", _turns(as_list(fields.take("turns"), "'turns'")))
+    else:
+        messages = _messages(fields, "messages", fields.take("messages"))
+    if layout in ("messages", "prompt") and (answered := _answered(messages, fields, layout)):
+        messages = answered
+        layout += "" if fields.prompts_only else " and response"
     if not any(message["role"] == "user" for message in messages):
         raise RowError("it has no user message")
-    if "system" in fields and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": as_text(fields["system"], "the system prompt")})
-    tools, args = normalise_tools(fields.get("tools")), _template_args(fields.get("template_args", {}))
-    return Conversation(messages, tools, location, tokenizer=tokenizer, category=category, template_args=args)
+    # OpenAI's Responses API has `instructions` beside `input`.
+    system = "instructions" if "system" not in fields and "input" in fields and "prompt" not in fields else "system"
+    if system in fields and messages[0]["role"] != "system":
+        messages[:0] = normalise_messages([{"role": "system", "content": structured(fields.take(system))}])
+    return messages, layout
 
 
-def _template_args(value: Any) -> dict[str, Any]:
-    args = {str(key): item for key, item in as_json(value, "'chat_template_kwargs'").items() if item is not None}
+def _messages(fields: Fields, field: str, given: Any, before: list[Message] | None = None) -> list[Message]:
+    """Normalised. Keys of a message that mean nothing to us count as columns that are left."""
+    unread: dict[str, Any] = {}
+    messages = normalise_messages(given, unread, before)
+    fields.cells |= {f"{fields.name(field)}.*.{key}": value for key, value in unread.items()}
+    return messages
+
+
+def _prompt(fields: Fields) -> list[Message]:
+    history = []
+    for pair in as_list(fields.take("history") or [], "'history'"):
+        if isinstance(pair, list) and len(pair) == 2:
+            history += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+        else:
+            history.append(pair)
+    parts = [field for field in ("prompt", "input") if field in fields]
+    if isinstance(turns := structured(fields.take(parts[0])), list):
+        return _messages(fields, parts[0], history + _turns(turns))
+    text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
+    return _messages(fields, "history" if history else parts[0], [*history, {"role": "user", "content": text}])
+
+
+def _answered(messages: list[Message], fields: Fields, layout: str) -> list[Message] | None:
+    """The messages with the reply that stands beside them, if there is one to use."""
+    if fields.prompts_only:
+        if layout == "prompt" and "response" in fields:
+            # It is of no use but that `chosen` may hold the whole chat, and that journals have a hash of it.
+            with suppress(RowError):
+                return _with_reply(messages, fields, "response", fields.peek("response"))
+        return None
+    waits = not messages or messages[-1]["role"] != "assistant"
+    for field in ("response", "reply", "result"):
+        trusted = field == "response" or (field == "reply" and layout == "messages" and waits)
+        if field in fields and (trusted or is_logged_reply(structured(fields.peek(field)))):
+            if waits or layout == "prompt":
+                return _with_reply(messages, fields, field, fields.take(field))
+            return _with_second_reply(messages, fields, field)
+    if waits and fields.peek("error"):
+        raise failure(fields.peek("error"))
+    return None
+
+
+def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any) -> list[Message]:
+    said, others = reply_messages(structured(value))
+    if others:
+        fields.cells[f"{fields.name(field)}.choices after the first"] = others
+    # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
+    if not (reply := normalise_messages(said)):
+        raise RowError("its response is empty")
+    if reply[0]["role"] != "assistant":
+        return _messages(fields, field, said)
+    if "reasoning" in fields and "reasoning_content" not in reply[0] and not isinstance(fields.peek("reasoning"), dict):
+        said = [{**reply[0], "reasoning_content": fields.take("reasoning")}, *reply[1:]]
+    return _messages(fields, field, said, messages)
+
+
+def _with_second_reply(messages: list[Message], fields: Fields, field: str) -> list[Message] | None:
+    """For a chat that ends with an answer already."""
+    last, value = messages[-1], fields.peek(field)
+    if fields.columns.get("response") or not (last["content"] or "tool_calls" in last or "token_ids" in last):
+        return _with_reply(messages[:-1], fields, field, fields.take(field))
+    if column_key(fields.name(field)) in REFERENCES or type(value) in (int, float):
+        return None
+    try:
+        reply = normalise_messages(reply_messages(structured(value))[0])[-1]
+    except (RowError, IndexError):
+        return None
+    if reply["content"].strip() in last["content"] and (reply["content"] or "tool_calls" in last):
+        return None
+    chat, other = printable(fields.name("messages")), printable(fields.name(field))
+    problem = (
+        f"'{chat}' ends with an answer, and '{other}' holds another. Set data.columns to {{response: null}} to keep"
+        f" the first, or to {{messages: {chat}, response: {other}}} to put the second in its place"
+    )
+    # Any log has a few requests that begin the answer for the model.
+    if is_logged_reply(structured(value)):
+        raise RowError(problem)
+    raise UserError(f"{fields.location}: {problem}.")
+
+
+def _turns(turns: list[Any]) -> list[Message]:
+    return [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in as_list(turns, "a chat")]
+
+
+def _transcript(value: Any) -> Any:
+    """Messages as they are, or from a text in which each starts with ``Human:`` or ``Assistant:``."""
+    if not isinstance(value := structured(value), str):
+        return value
+    pieces = _SPEAKER.split(value)
+    return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
+
+
+def _template_args(fields: Fields) -> dict[str, Any]:
+    args: dict[str, Any] = {}
+    if "enable_thinking" in fields:
+        args["enable_thinking"] = as_switch(fields.take("enable_thinking"), "'enable_thinking'")
+    if "reasoning_effort" in fields:
+        args["reasoning_effort"] = as_text(fields.take("reasoning_effort"), "'reasoning_effort'")
+    if "template_args" in fields:
+        given = as_json(fields.take("template_args"), f"'{printable(fields.name('template_args'))}'")
+        args |= {str(key): item for key, item in given.items() if item is not None}
     if reserved := sorted(RESERVED_ARGS & args.keys()):
         raise RowError(f"its template arguments set '{reserved[0]}', which only the trainer may")
     return args
 
 
-def _fields(record: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    # An empty cell is an absent one, and a flag such as `thinking: true` is not content.
-    cells = {name: value for name, value in present(record).items() if value != "" and not isinstance(value, bool)}
-    taken = {name.strip().lower() for name in columns.values()}
-    found = sorted((_FIELDS[name], name) for name in cells if name in _FIELDS and name not in taken)
-    fields = {field: cells[name] for (field, _), name in reversed(found) if field not in columns}
-    for field, name in columns.items():
-        value = _look_up(cells, name.strip().lower())
-        if value is not None:
-            fields[field] = value
-        elif field not in _OPTIONAL:
-            names = printable(", ".join(cells))
-            raise RowError(f"data.columns names '{name}', but the columns with a value are: {names}")
-    return fields
-
-
-def _look_up(cells: dict[str, Any], name: str) -> Any:
-    if name in cells:
-        return cells[name]
-    value: Any = cells
-    for step in name.split("."):
-        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            value = present(value).get(step) if isinstance(value, dict) else None
-    return value
-
-
-def _layout(fields: dict[str, Any], columns: Columns) -> str | None:
-    if "prompt" not in fields and "input" in fields:
-        fields["prompt"] = fields.pop("input")
-    named = [layout for layout, parts in _LAYOUTS.items() if any(part in columns for part in parts)]
-    # `turns` is also a common name for a count of turns.
-    if isinstance(fields.get("turns"), int | float):
-        del fields["turns"]
-    return next((layout for layout in named or _LAYOUTS if layout in fields), None)
-
-
-def _raw_messages(layout: str, fields: dict[str, Any]) -> Any:
-    if layout == "messages":
-        return fields["messages"]
-    if layout == "turns":
-        return _turns(as_list(fields["turns"], "'turns'"))
-    messages = []
-    for pair in as_list(fields.get("history", []), "'history'"):
-        if isinstance(pair, list) and len(pair) == 2:
-            messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        else:
-            messages.append(pair)
-    prompt, response = fields["prompt"], fields.get("response")
-    if isinstance(prompt, list):
-        messages += _turns(prompt)
-    else:
-        parts = [as_text(fields[field], f"the {field}") for field in ("prompt", "input") if field in fields]
-        messages.append({"role": "user", "content": "\n\n".join(parts)})
-    if isinstance(response, list) and response and all(isinstance(item, dict) for item in response):
-        # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
-        return response if normalise_messages(response)[0]["role"] != "assistant" else messages + response
-    if response is not None:
-        messages.append(
-            {"role": "assistant", "content": as_text(response, "the response"), "reasoning": fields.get("reasoning")}
-        )
-    return messages
-
-
-def _turns(turns: list[Any]) -> list[Message]:
-    return [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in turns]
-
-
-def _token_row(fields: dict[str, Any]) -> tuple[list[int], list[bool] | None]:
-    ids = as_ids(fields["input_ids"], "'input_ids'")
+def _token_row(fields: Fields) -> tuple[list[int], list[bool] | None]:
+    ids = as_ids(fields.take("input_ids"), "'input_ids'")
 
     def beside_ids(field: str) -> list[Any]:
-        values = as_list(fields[field], f"'{field}'")
+        values = as_list(fields.take(field), f"'{field}'", None)
         if len(values) != len(ids):
             raise RowError(f"'{field}' has {len(values)} entries, but 'input_ids' has {len(ids)}")
         if field != "labels" and not all(value in (0, 1) for value in values):

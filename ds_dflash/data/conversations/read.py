@@ -1,60 +1,110 @@
-"""Reading a source as conversations, one at a time."""
+"""The one reader of the user's data: a source as conversations, one at a time, with an account of what was left."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.account import Account
+from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
+from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
-from ds_dflash.data.conversations.layouts import Columns, known_columns, to_conversation
-from ds_dflash.data.files.json_files import json_records
+from ds_dflash.data.conversations.layouts import interpret
+from ds_dflash.data.files.records import records
 from ds_dflash.data.files.sources import Part, resolve
-from ds_dflash.data.files.tables import arrow_records, csv_records
-from ds_dflash.data.files.text_files import Records, line_records, open_text
+from ds_dflash.data.files.text_files import Say, unsaid
 from ds_dflash.errors import UserError, explained
+
+_REMARKS_KEPT = 20
+_ROWS_THAT_TELL = 3
+
+
+class SourceReader:
+    """Reads one source once. With ``prompts_only``, the replies beside the prompts need not be sound."""
+
+    def __init__(
+        self, parts: Sequence[Part], config: DataConfig, columns: Columns | None = None, prompts_only: bool = False
+    ) -> None:
+        self._parts, self.config, self._prompts_only = parts, config, prompts_only
+        self._columns = config.columns if columns is None else columns
+        self.account = Account.begin(self._columns)
+        self.remarks: list[tuple[str, str]] = []
+        """On what is in no row, each after the name of its file."""
+
+    @classmethod
+    def of(cls, source: str, config: DataConfig, prompts_only: bool = False) -> "SourceReader":
+        """For a file, folder, glob or Hub data set."""
+        left: list[str] = []
+        reader = cls(resolve(source, left.append), config, prompts_only=prompts_only)
+        reader.remarks += [("", remark) for remark in left]
+        return reader
+
+    def __iter__(self) -> Iterator[Conversation | BadRow]:
+        for part in self._parts:
+            yield from self.read(part)
+
+    def read(self, part: Part) -> Iterator[Conversation | BadRow]:
+        """Every row of one part. Each location starts with the part's name."""
+
+        def say(remark: str) -> None:
+            if len(self.remarks) < _REMARKS_KEPT and (part.name, remark) not in self.remarks:
+                self.remarks.append((part.name, remark))
+
+        if self._prompts_only and part in self._reply_parts:
+            say(": left out, since it holds a batch's replies and no prompts.")
+            return
+        for location, record in self._records(part, say):
+            if self._replies and (record := self._replies.joined(record)) is None:
+                continue
+            try:
+                yield self._conversation(record, location)
+            except RowError as error:
+                yield BadRow(location, str(error))
+
+    def _conversation(self, record: Any, location: str) -> Conversation:
+        if isinstance(record, RowError):
+            raise record
+        row, layout, fields = interpret(record, location, self._columns, self._prompts_only)
+        if self.config.system and row.messages and row.messages[0]["role"] != "system":
+            row.messages.insert(0, {"role": "system", "content": self.config.system})
+        self.account.add(row, layout, fields)
+        return row
+
+    def _records(self, part: Part, say: Say = unsaid) -> Iterator[tuple[str, Any]]:
+        with explained(f"Cannot read {part.name}", OSError):
+            for place, record in records(part, self._columns, self.config.encoding, say):
+                yield f"{part.name}, {place}", record
+
+    @cached_property
+    def _reply_parts(self) -> list[Part]:
+        """The output files of a batch job."""
+        found = []
+        for part in self._parts if not self._columns.get("prompt") and not self._columns.get("text") else ():
+            # A file that cannot be read says so when its turn comes.
+            with suppress(UserError):
+                start = islice(self._records(part), _ROWS_THAT_TELL) if part.format == "json" else ()
+                found += [part] if any(is_batch_reply(record) for _, record in start) else []
+        if len(found) == len(self._parts):
+            raise UserError(
+                f"{found[0].name} holds a batch's replies, but not its prompts. Name a folder or glob that has the "
+                "batch's input file too."
+            )
+        return found
+
+    @cached_property
+    def _replies(self) -> BatchReplies | None:
+        if self._prompts_only or not self._reply_parts:
+            return None
+        return BatchReplies(found for part in self._parts for found in self._records(part))
 
 
 def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:
     """Every row of a file, folder, glob or Hub data set. A source that cannot be read at all is a ``UserError``."""
-    for part in resolve(source):
-        yield from read_part(part, config.columns, config)
+    yield from SourceReader.of(source, config)
 
 
 def read_part(part: Part, columns: Columns, config: DataConfig | None = None) -> Iterator[Conversation | BadRow]:
-    """Every row of one part. Each location starts with the part's name."""
-    system, encoding = (config.system, config.encoding) if config else (None, None)
-    with explained(f"Cannot read {part.name}", OSError):
-        for place, record in _records(part, known_columns(columns), encoding):
-            location = f"{part.name}, {place}"
-            try:
-                if isinstance(record, RowError):
-                    raise record
-                row = to_conversation(record, location, columns)
-                if system and row.messages and row.messages[0]["role"] != "system":
-                    row.messages.insert(0, {"role": "system", "content": system})
-                yield row
-            except RowError as error:
-                yield BadRow(location, str(error))
-
-
-def _records(part: Part, known: set[str], encoding: str | None) -> Records:
-    if part.format in ("parquet", "arrow", "hub"):
-        return arrow_records(part, known)
-    path = part.files[0]
-    if part.format == "csv":
-        return csv_records(path, known - {"category"}, encoding)
-    if part.format == "json" or _holds_json(path):
-        return json_records(path, encoding)
-    if part.format == "text":
-        return _text_records(path, encoding)
-    raise UserError(f"The format of {part.name} is not known; end it in .jsonl, .json, .parquet, .arrow, .csv or .txt.")
-
-
-def _holds_json(path: Path) -> bool:
-    """Editors add .txt to a name, and such a file must not be trained on as plain text."""
-    with open_text(path) as file:
-        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
-
-
-def _text_records(path: Path, encoding: str | None) -> Records:
-    with open_text(path, encoding) as file:
-        yield from line_records(file, lambda line: [{"text": line.rstrip()}] if line.strip() else [])
+    """Every row of a part that is a source by itself."""
+    return SourceReader([part], config or DataConfig(train=part.name), columns).read(part)

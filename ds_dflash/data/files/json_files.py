@@ -10,23 +10,25 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ds_dflash.data.conversations.cells import DECODER
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RowError
-from ds_dflash.data.files.text_files import Records, line_records, open_text
+from ds_dflash.data.files.text_files import Records, Say, line_records, open_text, unsaid
 from ds_dflash.errors import UserError
+from ds_dflash.reporting.text import printable
 
-_DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a]+")
+_ROW_ENDS = re.compile(r"[\s,\ufeff\x1a\0]*+([{\[]|\]?\s*$|//|#)")
 _CHUNK = 1 << 16
 # The names under which exports wrap their array of rows.
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{')
 
 
-def json_records(path: Path, encoding: str | None = None) -> Records:
+def json_records(path: Path, encoding: str | None = None, say: Say = unsaid) -> Records:
     """The content decides the form, since either ending is used for both."""
     with open_text(path, encoding) as file:
         by_line = _is_json_lines(file)
         file.seek(0)
-        yield from line_records(file, _values) if by_line else _document(file, path)
+        yield from line_records(file, _values) if by_line else _document(file, path, say)
 
 
 def _is_json_lines(file: TextIO) -> bool:
@@ -50,11 +52,14 @@ def _values(line: str) -> Iterator[Any]:
             at = gap.end()
         else:
             value, end = _decode(line, at)
+            # An object that a stray brace has ended too soon must not pass for the row.
+            if not isinstance(value, RowError) and not _ROW_ENDS.match(line, end):
+                value = RowError("it is not valid JSON (Extra data)")
             yield value
             at = len(line) if isinstance(value, RowError) else end
 
 
-def _document(file: TextIO, path: Path) -> Records:
+def _document(file: TextIO, path: Path, say: Say) -> Records:
     """An array of rows, or rows printed over several lines each. After a mistake no next row can be found."""
     text = file.read(_CHUNK)
     wrapped = _WRAPPER.match(text)
@@ -65,6 +70,9 @@ def _document(file: TextIO, path: Path) -> Records:
             end = gap.end()
         elif text[at] == ("]" if in_array else "["):
             if in_array and wrapped:
+                if "[" in (rest := text[at + 1 :] + file.read(_CHUNK)):
+                    shown = printable(" ".join(rest[:200].split()).lstrip(", "), 40)
+                    say(f", line {line}: only '{wrapped[1]}' is read; left out what follows it, from {shown}")
                 return
             in_array, end = not in_array, at + 1
         else:
@@ -90,7 +98,7 @@ def _document(file: TextIO, path: Path) -> Records:
 def _decode(text: str, at: int) -> tuple[Any, int]:
     """The value that starts at ``at`` and its end, or a ``RowError`` and the place of the mistake."""
     try:
-        return _DECODER.raw_decode(text, at)
+        return DECODER.raw_decode(text, at)
     except RecursionError:
         return RowError(TOO_DEEP), at
     except json.JSONDecodeError as error:

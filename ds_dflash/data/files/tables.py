@@ -1,50 +1,46 @@
 """Rows of CSV, Parquet and Arrow tables."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ds_dflash.data.conversations.cells import UNREAD
+from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
+from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, hits, named_rows, no_header
 from ds_dflash.data.files.sources import Part
-from ds_dflash.data.files.text_files import Records, numbered_lines, open_text
+from ds_dflash.data.files.text_files import Records, Say, numbered_lines, open_text, unsaid
 from ds_dflash.errors import UserError, explained
-from ds_dflash.reporting.text import printable
 
-_HEADER_WITHIN_LINES = 20
+MAX_ROW_LINES = 500_000
 _BATCH_ROWS = 256
 
 
-def csv_records(path: Path, known: set[str], encoding: str | None = None) -> Records:
-    """The header is found by the ``known`` column names."""
+def csv_records(
+    path: Path, known: set[str], encoding: str | None = None, named: Collection[str] = (), say: Say = unsaid
+) -> Records:
+    """The header is found by the ``known`` column names, of which the user has given the ``named``."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    known = set(map(column_key, known))
     with open_text(path, encoding) as file:
         lines = _csv_lines(file, path)
-        start = list(islice(lines, _HEADER_WITHIN_LINES))
+        start = list(islice(lines, HEADER_WITHIN))
         if not "".join(start).strip():
+            # Blank lines, however many, hide no header.
+            if rest := next((line for line in lines if line.strip()), None):
+                raise no_header(str(path), rest.strip())
             return
-        skipped, delimiter = _find_header(start, known, path)
+        skipped, delimiter = _find_header(start, named, known, path)
+        check_header([_cells(line, delimiter) for line in start[: skipped + 1]], named, str(path), say)
         # A space after each delimiter is the file's style if the header has it, and else part of the text.
         spaced = f"{delimiter} " in start[skipped]
-        reader = csv.reader(chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        with explained(f"{path}, line {skipped + 1}: the header is not valid CSV", csv.Error):
-            header = [name.strip().lower() for name in next(reader)]
-        if repeated := [name for name in header if name in known and header.count(name) > 1]:
-            raise UserError(f"{path} has two columns named '{repeated[0]}'; rename one.")
-        while True:
-            place = f"line {skipped + reader.line_num + 1}"
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield place, RowError(f"it is not valid CSV ({error}); look for a stray quotation mark")
-                continue
-            if any(cell.strip() for cell in cells[len(header) :]):
-                yield place, RowError(f"it has more cells than the header; quote cells that hold {delimiter!r}")
-            elif any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != header:
-                yield place, dict(zip(header, cells, strict=False))
+        rows = _csv_rows(chain(start[skipped:], lines), skipped + 1, delimiter, spaced, path, say)
+        place, header = next(rows)
+        if isinstance(header, RowError):
+            raise UserError(f"{path}, {place}, the header: {header}.")
+        yield from named_rows(header, rows, known, str(path), say)
 
 
 def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -55,62 +51,116 @@ def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _find_header(lines: list[str], known: set[str], path: Path) -> tuple[int, str]:
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Of one line alone. A quoted cell that goes on keeps its line end."""
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(lines: list[str], named: Collection[str], known: set[str], path: Path) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
-    for skipped, line in enumerate(lines):
-        hits = {}
-        for delimiter in ",\t;|":
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            hits[delimiter] = sum(name.strip().lower() in known for name in names)
-        if any(hits.values()):
-            return skipped, max(hits, key=lambda delimiter: hits[delimiter])
-    first = printable(lines[0].strip())
-    raise UserError(
-        f"{path} has no header with known columns such as 'prompt' and 'response'; it starts with '{first}'. "
-        "Add a header, or name the columns in data.columns."
-    )
+    for names in (named, known):
+        for skipped, line in enumerate(lines):
+            split = {delimiter: _cells(line, delimiter) for delimiter in ",\t;|"}
+            if any(hits(cells, names) for cells in split.values()):
+                return skipped, max(split, key=lambda delimiter: hits(split[delimiter], known))
+    raise no_header(str(path), "".join(lines).strip().partition("\n")[0])
+
+
+def _csv_rows(lines: Iterator[str], number: int, delimiter: str, spaced: bool, path: Path, say: Say) -> Records:
+    """The cells of each row, from line ``number`` on. It stops where the start of the next row is in doubt."""
+    held: list[str] = []
+
+    def feed() -> Iterable[str]:
+        size = 0
+        for line in lines:
+            size = size * bool(held) + len(line)
+            held.append(line)
+            if size > MAX_ROW_CHARS + 1 or len(held) > MAX_ROW_LINES:
+                problem = TOO_LARGE if size > MAX_ROW_CHARS else f"it is past the limit of {MAX_ROW_LINES:,} lines"
+                raise UserError(f"{path}, line {number}: {problem}. Look for a stray quotation mark, or remove it.")
+            yield line
+
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        number += len(held)
+        held.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if len(held) > 1 or (held[0].count('"') % 2 and any(line.strip() for line in lines)):
+                raise UserError(
+                    f"{path}, line {number}: a quotation mark opens a cell that is not closed rightly ({error}), so "
+                    "the rows after it cannot be told apart. Quote the whole cell, and double the marks inside it."
+                ) from None
+            yield f"line {number}", RowError(f"it is not valid CSV ({error}); look for a stray quotation mark")
+            continue
+        if len(held) > 1 and len(cells) > 1 and _each_is_a_row(held, delimiter, len(cells)):
+            say(
+                f", line {number}: a quoted cell runs to line {number + len(held) - 1}, though each of those lines"
+                " looks like a row. If they are rows, remove the stray quotation marks."
+            )
+        yield f"line {number}", cells
+
+
+def _each_is_a_row(lines: list[str], delimiter: str, width: int) -> bool:
+    """Two stray quotation marks make valid CSV, in which one cell has swallowed the rows between them."""
+    # In prose, a space follows a comma.
+    return all(line.count(delimiter) - line.count(f"{delimiter} ") == width - 1 for line in lines)
 
 
 def arrow_records(part: Part, known: set[str]) -> Records:
-    """Only the ``known`` columns are decoded."""
+    """Only the usual columns and the ``known`` are decoded."""
     import pyarrow  # Slow to import, and text files do without it.
 
-    number = 0
-    with explained(f"{part.name} is damaged or is not {part.format}", pyarrow.ArrowException, RecursionError):
-        for batch in _batches(part, known):
-            columns = batch.select(_wanted(batch.schema.names, known))
+    number, known = 0, set(map(column_key, known))
+    with explained(f"{part.name} is damaged or is not {part.format}", pyarrow.ArrowException, RecursionError, KeyError):
+        for names, batch in _batches(part, known):
+            columns = batch.select(wanted := _wanted(names, known))
+            unread = dict.fromkeys((name for name in names if name not in wanted), UNREAD)
             # Arrow files have no checksums, and decoding trusts their offsets.
             columns.validate(full=True)
             for start in range(0, batch.num_rows, _BATCH_ROWS):
-                rows = columns.slice(start, _BATCH_ROWS)
-                for index, row in enumerate(rows.to_pylist()):
+                for row in _decoded(columns.slice(start, _BATCH_ROWS)):
                     number += 1
-                    too_large = rows.nbytes > MAX_ROW_CHARS and rows.slice(index, 1).nbytes > MAX_ROW_CHARS
-                    yield f"row {number}", RowError(TOO_LARGE) if too_large else _without_nulls(row)
+                    yield f"row {number}", RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread
+
+
+def _decoded(rows: Any) -> Iterable[dict[str, Any] | None]:
+    """None for a row that is too large."""
+    if rows.nbytes <= MAX_ROW_CHARS:
+        return rows.to_pylist()
+    single = (rows.slice(index, 1) for index in range(rows.num_rows))
+    return (row.to_pylist()[0] if row.nbytes <= MAX_ROW_CHARS else None for row in single)
 
 
 def _wanted(names: list[str], known: set[str]) -> list[str]:
-    # With no known column, all are read so that the error can list them.
-    return [name for name in names if name.strip().lower() in known] or names
+    wanted = [name for name in names if column_key(name) in known or column_key(name) in FIELDS]
+    # Without a main column, a request may be nested in any other.
+    return wanted if any(column_key(name) in known | MAIN_KEYS for name in wanted) else names
 
 
-def _batches(part: Part, known: set[str]) -> Iterator[Any]:
+def _batches(part: Part, known: set[str]) -> Iterator[tuple[list[str], Any]]:
+    """Each with the names of all columns, of which it may have only those that are wanted."""
     import pyarrow.ipc
     import pyarrow.parquet
 
     if part.format == "hub":
-        yield from part.dataset.with_format("arrow").iter(_BATCH_ROWS)
+        yield from ((batch.schema.names, batch) for batch in part.dataset.with_format("arrow").iter(_BATCH_ROWS))
     elif part.format == "parquet":
         # With a buffer size, a row group is streamed and not read whole.
         with pyarrow.parquet.ParquetFile(part.files[0], buffer_size=1 << 20, pre_buffer=False) as table:
-            yield from table.iter_batches(_BATCH_ROWS, columns=_wanted(table.schema_arrow.names, known))
+            names = table.schema_arrow.names
+            yield from ((names, batch) for batch in table.iter_batches(_BATCH_ROWS, columns=_wanted(names, known)))
     else:
         with pyarrow.memory_map(str(part.files[0])) as file:
             if file.read_at(6, 0) == b"ARROW1":
                 reader = pyarrow.ipc.open_file(file)
-                yield from (reader.get_batch(index) for index in range(reader.num_record_batches))
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                yield from pyarrow.ipc.open_stream(file)
+                batches = pyarrow.ipc.open_stream(file)
+            yield from ((batch.schema.names, batch) for batch in batches)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -11,9 +11,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.account import Account
+from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import BadRow
-from ds_dflash.data.conversations.layouts import Columns
-from ds_dflash.data.conversations.read import read_part
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
@@ -71,6 +72,8 @@ class Built:
     """Numbers of possible anchors, each with how many training rows have it."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
+    accounts: Sequence[Account] = ()
+    """How each input was read."""
 
 
 def build(
@@ -116,7 +119,8 @@ def build(
     notes += [[text] for text in _warnings(stats, reports, leaked, config)]
     content = f"{config.row_tokens} {hash_files(train_file)} {hash_files(eval_file)}"
     fingerprint = xxhash.xxh3_128_hexdigest(content.encode())
-    return Built(fingerprint, stats, notes, candidates, np.packbits(used, bitorder="little").tobytes().hex())
+    used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
+    return Built(fingerprint, stats, notes, candidates, used_tokens, [report.account for report in reports])
 
 
 def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
@@ -129,11 +133,12 @@ def _read(
 ) -> list[SourceReport]:
     """Fill the spool with the usable conversations of each input in turn."""
     names = [part.name for source in inputs for part in source.parts]
-    reports = [SourceReport(source.name, names, config) for source in inputs]
+    readers = [SourceReader(source.parts, config, source.columns) for source in inputs]
+    reports = [SourceReport.of(source.name, reader, names) for source, reader in zip(inputs, readers, strict=True)]
     part_number = done = 0
-    for source, report in zip(inputs, reports, strict=True):
+    for source, reader, report in zip(inputs, readers, reports, strict=True):
         for part in source.parts:
-            for row in segmenter.tokenise(read_part(part, source.columns, config)):
+            for row in segmenter.tokenise(reader.read(part)):
                 report.count(row, part_number)
                 if not isinstance(row, BadRow) and row.segments:
                     spool.add(row.segments)

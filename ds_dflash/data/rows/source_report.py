@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.segments import Tokenised
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
@@ -29,7 +31,7 @@ def format_note(note: Note, names: Sequence[str]) -> str:
 
 @dataclass
 class SourceReport:
-    """The fate of one source's rows."""
+    """The fate of one source's rows. Every command that reads data stops by its rule."""
 
     source: str
     names: Sequence[str]
@@ -42,14 +44,22 @@ class SourceReport:
     truncated: int = 0
     dropped_reasoning: int = 0
     ended_at_call: int = 0
+    account: Account = field(default_factory=Account)
+    remarks: list[tuple[str, str]] = field(default_factory=list)
+    """With ``account``, the reader's."""
     _reasons: Counter[str] = field(default_factory=Counter)
     _places: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
-    def count(self, row: Tokenised | BadRow, part: int) -> None:
+    @classmethod
+    def of(cls, source: str, reader: SourceReader, names: Sequence[str] = ("",)) -> "SourceReport":
+        """Without ``names``, for notes that are not stored."""
+        return cls(source, names, reader.config, account=reader.account, remarks=reader.remarks)
+
+    def count(self, row: Tokenised | BadRow, part: int = 0) -> None:
         """Count one row, and give up at once on a source that starts with nothing but bad ones."""
         if isinstance(row, BadRow):
             self.bad += 1
-            self._skip(row.reason, row.location, part)
+            self.skip(row.reason, row.location, part)
             if self.bad == _HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:
                 raise self._error(f"None of the first {self.skipped:,} rows of {self.source} can be used.")
         elif row.segments:
@@ -58,11 +68,11 @@ class SourceReport:
             self.dropped_reasoning += row.dropped_reasoning
             self.ended_at_call += row.ended_at_call
         elif row.ended_at_call:
-            self._skip(f"its first answer is a tool call, {NO_FORM_FOR_CALLS}", row.location, part)
+            self.skip(f"its first answer is a tool call, {NO_FORM_FOR_CALLS}", row.location, part)
         elif row.truncated:
-            self._skip(_NO_ROOM.format(self.config.row_tokens), row.location, part)
+            self.skip(_NO_ROOM.format(self.config.row_tokens), row.location, part)
         else:
-            self._skip("it has no two supervised tokens in a row, as when the answer is empty", row.location, part)
+            self.skip("it has no two supervised tokens in a row, as when the answer is empty", row.location, part)
 
     def check(self) -> None:
         """Refuse a source of which too little is usable."""
@@ -78,7 +88,7 @@ class SourceReport:
             )
 
     def notes(self) -> list[Note]:
-        """The commonest reasons for skipping, each with its first few places."""
+        """The commonest reasons for skipping, each with its first few places, and then what was in no row."""
         notes: list[Note] = []
         rest = self.skipped
         for reason, count in self._reasons.most_common(_REASONS_SHOWN):
@@ -87,9 +97,15 @@ class SourceReport:
                 note += ["; " if index else "", part, place]
             notes.append([*note, "; ..." if count > _PLACES_SHOWN else "", f"): {reason.rstrip('.')}."])
             rest -= count
-        return [*notes, [f"Skipped {plural(rest, 'more row')} for other reasons."]] if rest else notes
+        notes += [[f"Skipped {plural(rest, 'more row')} for other reasons."]] if rest else []
+        return notes + [[self.names.index(name) if name in self.names else name, text] for name, text in self.remarks]
 
-    def _skip(self, reason: str, location: str, part: int) -> None:
+    def warnings(self) -> list[str]:
+        """All that the user might not expect."""
+        return [format_note(note, self.names) for note in self.notes()] + self.account.warnings(self.source)
+
+    def skip(self, reason: str, location: str, part: int = 0) -> None:
+        """Count a sound row that this command has no use for."""
         self.skipped += 1
         # Reasons may quote the row, so there can be as many as there are rows.
         if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
@@ -98,4 +114,4 @@ class SourceReport:
                 self._places.setdefault(reason, []).append((part, location.removeprefix(self.names[part])))
 
     def _error(self, summary: str) -> UserError:
-        return UserError("\n  ".join([summary, *(format_note(note, self.names) for note in self.notes())]))
+        return UserError("\n  ".join([summary, *self.warnings()]))

@@ -1,0 +1,80 @@
+"""What one message says, from text or from parts in the forms of OpenAI, Anthropic and others."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from ds_dflash.data.conversations.cells import (
+    as_json,
+    as_list,
+    as_object,
+    as_text,
+    first_of,
+    one_or_many,
+    present,
+    unpacked,
+)
+from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.reporting.text import printable
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_KEYS = ("text", "value", "content")
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    """Anthropic puts the results of tools inside the user's message."""
+
+
+def read_content(value: Any, inside_result: bool = False) -> Content:
+    if not isinstance(value, list):
+        return Content("" if value is None else as_text(value, "a message's content"))
+    content, text, reasoning = Content(), [], []
+    for part in as_list(value, "a message's content"):
+        fields = present(part) if isinstance(part, dict) else {"text": part}
+        kind = as_text(fields.get("type", "text"), "a part's type").lower()
+        if fields.get("train") is False or fields.get("weight") == 0:
+            raise RowError("a part of a message is masked, and only whole messages can be")
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            text.append(as_text(first_of(fields, (*_TEXT_KEYS, "refusal")), "a text part"))
+        elif kind in (*REASONING_KEYS, "reasoning_text"):
+            reasoning.append(as_text(first_of(fields, (kind, *_TEXT_KEYS)), "a reasoning part"))
+        elif kind in ("tool_use", "tool_call"):
+            content.calls += read_calls(fields.get("value", fields))
+        elif kind == "tool_result" and not inside_result:
+            result = {"role": "tool", "content": result_text(first_of(fields, _TEXT_KEYS))}
+            if "tool_use_id" in fields:
+                result["tool_call_id"] = as_text(fields["tool_use_id"], "'tool_use_id'")
+            content.results.append(result)
+        # Redacted thinking is encrypted, so it holds no text.
+        elif kind != "redacted_thinking":
+            raise RowError(f"a message has a part of type '{printable(kind, 40)}', and only text is supported")
+    content.text, content.reasoning = "".join(text), "".join(reasoning)
+    return content
+
+
+def result_text(value: Any) -> str:
+    """A tool's result, which is text, text parts, or a JSON value of its own."""
+    parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    if isinstance(value, dict | bool | list) and not parts:
+        return json.dumps(as_json({"result": value}, "a tool result")["result"], ensure_ascii=False)
+    return read_content(value, inside_result=True).text
+
+
+def read_calls(value: Any) -> list[dict[str, Any]]:
+    calls = []
+    for item in one_or_many(value, "a tool call"):
+        call = present(as_object(item, "a tool call"))
+        function = present(as_object(call.get("function", call), "a tool call"))
+        name = as_text(function.get("name"), "a tool call's name")
+        what = "a tool call's 'arguments'"
+        # Some loggers encode the API's JSON text once more.
+        given = unpacked(first_of(function, ("arguments", "parameters", "input", "args")) or {}, what)
+        arguments = as_json(given or {}, what)
+        identifier = as_text(call.get("call_id", call.get("id", "")), "a tool call's id")
+        calls.append({"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}})
+    return calls

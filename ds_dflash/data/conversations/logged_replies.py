@@ -1,0 +1,72 @@
+"""The messages in a reply, which may be text, a message, or all that an API sent."""
+
+from typing import Any
+
+from ds_dflash.data.conversations.cells import as_list, as_text, present, structured, texts_in
+from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.reporting.text import printable
+
+# What batch files, gateways and the APIs themselves put around a reply.
+_WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message")
+_UNFINISHED = ("abort", "error", "content_filter")
+_DEPTH = 6
+
+
+def is_logged_reply(value: Any) -> bool:
+    """Whether it is plainly an API's reply, or the choices of one."""
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], dict) and not {"message", "finish_reason"}.isdisjoint(value[0])
+    if not isinstance(value, dict):
+        return False
+    typed = value.get("type") in ("message", "succeeded", "errored", "expired", "canceled")
+    return typed or value.get("object") == "response" or "choices" in value or "status_code" in value
+
+
+def failure(error: Any) -> RowError:
+    said = error.get("message") or error if isinstance(error, dict) else error
+    return RowError(f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})")
+
+
+def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
+    """The reply's messages, not yet normalised, and any further choices, which are not used."""
+    others: list[Any] = []
+    for _ in range(_DEPTH):
+        if isinstance(value, list) and is_logged_reply(value):
+            value, *others = value
+        elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            parts = value and value[0].get("type") in ("text", "thinking", "tool_use")
+            return [{"role": "assistant", "content": value}] if parts else as_list(value, "the response"), others
+        elif not isinstance(value, dict):
+            return [{"role": "assistant", "content": as_text(value, "the response")}], others
+        else:
+            reply = present(value)
+            _require_success(reply)
+            if "role" in reply or "from" in reply:
+                return [_only_message(reply)], others
+            inner = next((reply[key] for key in ("choices", *_WRAPPERS) if reply.get(key)), None)
+            if inner is None and "finish_reason" in reply:
+                inner = reply.get("text")
+            if inner is None and ("content" in reply or "tool_calls" in reply):
+                return [{**reply, "role": "assistant"}], others
+            if inner is None:
+                break
+            value = structured(inner)
+    if isinstance(value, dict) and "delta" in value:
+        raise RowError("its response is a piece of a stream; log the assembled reply")
+    raise RowError("the response must be text, a message or an API's reply; else name its text in data.columns")
+
+
+def _require_success(reply: dict[str, Any]) -> None:
+    status = reply.get("status_code", 200)
+    if reply.get("error"):
+        raise failure(reply["error"])
+    if isinstance(status, int) and not 200 <= status < 300:
+        raise failure(f"HTTP {status}")
+    for key, bad in (("finish_reason", _UNFINISHED), ("type", ("expired", "canceled")), ("status", ("failed",))):
+        if reply.get(key) in bad:
+            raise failure(f"{key} is {reply[key]}")
+
+
+def _only_message(reply: dict[str, Any]) -> dict[str, Any]:
+    """Anthropic's reply is a message with the API's own keys mixed in."""
+    return {key: item for key, item in reply.items() if key not in ("model", "usage", "stop_reason", "stop_sequence")}
