@@ -266,14 +266,15 @@ def test_a_missing_or_broken_template_stops_the_run(template, message):
     [{"text": "ab" * 50_000}, chat("Q", "ab" * 50_000), {"messages": [user("Q"), assistant("abab")] * 5000}],
     ids=["text", "answer", "turns"],
 )
-def test_work_on_a_huge_conversation_stops_near_the_end_of_the_row(row, monkeypatch):
+def test_work_on_a_huge_conversation_stops_near_the_end_of_the_row(row):
     tokenizer, sizes = tiny.byte_tokenizer(), []
-    encode = type(tokenizer).__call__
-    monkeypatch.setattr(
-        type(tokenizer),
-        "__call__",
-        lambda self, texts, **options: sizes.extend(map(len, texts)) or encode(self, texts, **options),
-    )
+
+    def counting(self, texts, **options):
+        sizes.extend(map(len, texts))
+        return PreTrainedTokenizerFast.__call__(self, texts, **options)
+
+    # A tokenizer with code of its own is always called through that.
+    tokenizer.__class__ = type("Counting", (PreTrainedTokenizerFast,), {"__call__": counting})
     result = tokenise(tokenizer, row, row_tokens=50)
     assert result.truncated and [len(segment.tokens) for segment in result.segments] == [50]
     assert 0 < sum(sizes) < 5000

@@ -21,7 +21,7 @@ CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "ar
 _OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
 THOUGHT_OPENING, THOUGHT_CLOSING = "<|channel>thought\n", "<channel|>"
 """Gemma 4's tags around reasoning."""
-_THINKING_IS_ON = "<|think|>"
+THINKING_IS_ON = "<|think|>"
 
 
 class UnshownCall(TemplateRejection):
@@ -56,7 +56,7 @@ class Answers:
         _, text = self._around(history, plain, tools, prompt)
         if opened:
             return thought + THOUGHT_CLOSING + text, False
-        if (thought or tagged) and _THINKING_IS_ON in prompt:
+        if (thought or tagged) and THINKING_IS_ON in prompt:
             return THOUGHT_OPENING + thought + THOUGHT_CLOSING + text, False
         return text, bool(thought.strip())
 

@@ -1,15 +1,19 @@
 """From conversations to segments: runs of tokens in which each answer stands behind its serving prompt."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
-from ds_dflash.data.rows.answer_form import read_answer_form
+from ds_dflash.data.rows.answer_form import AnswerForm, read_answer_form
 from ds_dflash.data.rows.answer_text import Answers, UnshownCall
-from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
+from ds_dflash.data.rows.chat_prompts import NeedsWholeChat, Prompts
+from ds_dflash.data.rows.chat_template import Template, TemplateRejection, encode, tokenizer_id
+from ds_dflash.data.rows.growing_chat import GrowingChat, Segment
+from ds_dflash.data.rows.pieces import PieceEncoder
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
@@ -17,19 +21,9 @@ NO_RESPONSE = (
     "it has a prompt but no response; run `ds-dflash generate` to have the target write the responses, "
     "or name their column in data.columns"
 )
-_BATCH_ROWS = 512
-_BATCH_SIZE = 2_000_000
 # Far above any real text's average, so text past this many characters for each token of a row is cut in any case.
 # Tokenising it would only take time and gigabytes.
 _CHARS_PER_TOKEN = 64
-
-
-@dataclass
-class Segment:
-    """Tokens that attend to each other, and for each a byte that is 1 where it is supervised."""
-
-    tokens: list[int]
-    supervised: bytes
 
 
 @dataclass
@@ -42,73 +36,54 @@ class Tokenised:
     dropped_reasoning: bool = False
     ended_at_call: bool = False
     """It stops before a tool call that the template cannot show."""
-    turns: list[tuple[str, str | list[int]]] = field(default_factory=list)
-    """What the segments are made from: each prompt, with its answer as text or as the ids that the target gave."""
+    argument_mistakes: Sequence[str] = ()
+    """The harmless ones in the row's own template arguments."""
 
-    def size(self) -> int:
-        given = sum(len(segment.tokens) for segment in self.segments)
-        return given + sum(len(prompt) + len(answer) for prompt, answer in self.turns)
 
-    def texts(self) -> Iterator[str]:
-        for prompt, answer in self.turns:
-            yield prompt
-            if isinstance(answer, str):
-                # Alone, an answer would start a text, where SentencePiece puts a space that the model does not.
-                yield prompt + answer
+@dataclass(frozen=True)
+class _Serving:
+    """How chats are served under one set of template arguments."""
+
+    template: Template
+    answers: Answers
+    form: Callable[[], AnswerForm]
+    mistakes: list[str]
 
 
 class Segmenter:
     def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int) -> None:
-        self._tokenizer, self._row_tokens, self._vocab_size = tokenizer, config.row_tokens, vocab_size
-        self._max_chars = _CHARS_PER_TOKEN * config.row_tokens
+        self._tokenizer, self._config, self._vocab_size = tokenizer, config, vocab_size
+        self._row_tokens, self._max_chars = config.row_tokens, _CHARS_PER_TOKEN * config.row_tokens
         self._template = Template(tokenizer, config)
-        self._answers = Answers(self._template, tokenizer)
-        self._form = cache(lambda: read_answer_form(tokenizer, config))
+        self._encoder = PieceEncoder(tokenizer, str(self._template.source))
+        self._serving = lru_cache(self._find_serving)
         self._tokenizer_id = tokenizer_id(tokenizer)
 
     def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
         """One result for each row, in order."""
-        batch: list[Tokenised | BadRow] = []
-        size = 0
-        for row in rows:
-            try:
-                result = row if isinstance(row, BadRow) else self._begin(row)
-            except RowError as error:
-                result = BadRow(row.location, str(error))
-            batch.append(result)
-            size += 0 if isinstance(result, BadRow) else result.size()
-            if len(batch) == _BATCH_ROWS or size > _BATCH_SIZE:
-                yield from self._finish(batch)
-                batch, size = [], 0
-        yield from self._finish(batch)
+        return map(self.tokenise_row, rows)
 
-    def _begin(self, row: Conversation) -> Tokenised:
-        """A chat's turns, which wait for their batch to be tokenised, or the one segment of any other row."""
+    def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
+        if isinstance(row, BadRow):
+            return row
         has_ids = row.input_ids is not None or any("token_ids" in message for message in row.messages)
         if has_ids and row.tokenizer not in (None, self._tokenizer_id):
             raise UserError(
                 f"{row.location}: its token ids are from another tokenizer ('{printable(row.tokenizer or '', 40)}') "
                 f"than the target's ('{self._tokenizer_id}'). Run `ds-dflash generate` again with this target."
             )
+        try:
+            return self._cut(self._chat(row) if row.messages else self._plain(row))
+        except RowError as error:
+            return BadRow(row.location, str(error))
+
+    def _plain(self, row: Conversation) -> Tokenised:
         result = Tokenised(row.location)
-        if row.messages:
-            self._render_turns(row, result)
-        else:
-            ids = self._document(row.text or "", result) if row.input_ids is None else row.input_ids
-            # Nothing predicts the first token.
-            mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
-            result.segments.append(Segment(ids, bytes(mask)))
+        ids = self._document(row.text or "", result) if row.input_ids is None else row.input_ids
+        # Nothing predicts the first token.
+        mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
+        result.segments.append(Segment(ids, bytes(mask)))
         return result
-
-    def _clip(self, text: str, result: Tokenised) -> str:
-        result.truncated |= len(text) > self._max_chars
-        return text[: self._max_chars]
-
-    def _too_long(self, prompt: str) -> bool:
-        """Whether a prompt is known to fill the row. Short ones are left to be tokenised in a batch."""
-        if len(prompt) > self._max_chars:
-            return True
-        return len(prompt) > 4 * self._row_tokens and len(encode(self._tokenizer, [prompt])[0]) >= self._row_tokens
 
     def _document(self, text: str, result: Tokenised) -> list[int]:
         ids = encode(self._tokenizer, [self._clip(text, result)], special_tokens=True)[0]
@@ -118,51 +93,58 @@ class Segmenter:
             del ids[0]
         return ids if eos is None or result.truncated or eos in ids[-2:] else [*ids, eos]
 
-    def _render_turns(self, row: Conversation, result: Tokenised) -> None:
+    def _clip(self, text: str, result: Tokenised) -> str:
+        result.truncated |= len(text) > self._max_chars
+        return text[: self._max_chars]
+
+    def _find_serving(self, row_args: str) -> _Serving:
+        template, mistakes = self._template.for_row(args := json.loads(row_args))
+        config = self._config.model_copy(update={"template_args": self._config.template_args | args})
+        form = cache(lambda: read_answer_form(self._tokenizer, config))
+        return _Serving(template, Answers(template, self._tokenizer), form, mistakes)
+
+    def _chat(self, row: Conversation) -> Tokenised:
         roles = [message["role"] for message in row.messages]
         # A greeting before the first question is the application's text, not the model's.
         answers = [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
         if not answers:
             raise RowError(NO_RESPONSE)
-        for index in answers:
-            history, message = row.messages[:index], row.messages[index]
-            if message.get("weight") == 0:
-                continue
-            prompt = self._template.render(history, row.tools, prompt=True)
-            # Each turn renders all before it, so a long chat must not be followed past the row's end.
-            if self._too_long(prompt):
+        supervised = [index for index in answers if row.messages[index].get("weight") != 0]
+        serving = self._serving(json.dumps(row.template_args))
+        self._encoder.trim()
+        prompts = Prompts(serving.template, row.messages, row.tools, answers[0], shorten=True)
+        try:
+            return self._turns(row, supervised, serving, prompts)
+        except (NeedsWholeChat, TemplateRejection):
+            if not prompts.guessed:
+                raise
+        prompts = Prompts(serving.template, row.messages, row.tools, answers[0], shorten=False)
+        return self._turns(row, supervised, serving, prompts)
+
+    def _turns(self, row: Conversation, supervised: list[int], serving: _Serving, prompts: Prompts) -> Tokenised:
+        result, chat = Tokenised(row.location, argument_mistakes=serving.mistakes), GrowingChat(self._encoder)
+        for index in supervised:
+            prompt, message = prompts.before(index, final=index == supervised[-1]), row.messages[index]
+            # A long chat is not followed far past the row's end.
+            if prompt.chars > self._max_chars or (
+                chat.measure(prompt) >= self._row_tokens and prompt.chars > 4 * self._row_tokens
+            ):
                 result.truncated = True
-                return
+                break
             if "token_ids" in message:
-                result.turns.append((prompt, self._form().turn(message["token_ids"])))
+                chat.add(serving.form().turn(message["token_ids"]))
                 continue
             try:
-                text, dropped = self._answers.text(history, message, row.tools, prompt)
+                text, dropped = serving.answers.text(prompt.history, message, row.tools, prompt.text)
             except UnshownCall:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 result.ended_at_call = True
-                return
-            result.turns.append((prompt, self._clip(text, result)))
+                break
+            chat.add(self._clip(text, result))
             result.dropped_reasoning |= dropped
-
-    def _finish(self, batch: list[Tokenised | BadRow]) -> Iterator[Tokenised | BadRow]:
-        texts = [text for result in batch if isinstance(result, Tokenised) for text in result.texts()]
-        encoded = iter(encode(self._tokenizer, texts))
-        for result in batch:
-            if isinstance(result, BadRow):
-                yield result
-                continue
-            for _, answer in result.turns:
-                prompt = next(encoded)
-                ids = self._answer_ids(prompt, next(encoded), answer) if isinstance(answer, str) else answer
-                _add_turn(result.segments, prompt, ids)
-            yield self._cut(result)
-
-    def _answer_ids(self, prompt: list[int], together: list[int], answer: str) -> list[int]:
-        if together[: len(prompt)] == prompt:
-            return together[len(prompt) :]
-        # A token spans the seam, but the model can only write after the prompt's last token.
-        return encode(self._tokenizer, [answer])[0]
+        prompts.confirm()
+        result.segments = chat.segments()
+        return result
 
     def _cut(self, result: Tokenised) -> Tokenised | BadRow:
         kept = []
@@ -176,11 +158,3 @@ class Segmenter:
             if b"\1\1" in segment.supervised[:end]:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
         return replace(result, segments=kept)
-
-
-def _add_turn(segments: list[Segment], prompt: list[int], answer: list[int]) -> None:
-    """Extend the last segment if the prompt starts with exactly its tokens, else start another."""
-    known = b""
-    if segments and prompt[: len(segments[-1].tokens)] == segments[-1].tokens:
-        known = segments.pop().supervised
-    segments.append(Segment(prompt + answer, known.ljust(len(prompt), b"\0") + b"\1" * len(answer)))

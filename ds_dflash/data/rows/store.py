@@ -4,7 +4,7 @@ import operator
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -23,7 +23,7 @@ _START = 1 << 30
 _ID = _START - 1
 
 
-def to_cells(tokens: list[int], supervised: bytes) -> NDArray[np.uint32]:
+def to_cells(tokens: Sequence[int], supervised: bytes) -> NDArray[np.uint32]:
     cells = np.array(tokens, CELL)
     cells[np.frombuffer(supervised, np.bool_)] |= _SUPERVISED
     cells[0] |= _START
