@@ -1,71 +1,114 @@
-"""Time and peak memory of `prepare` as the number of conversations grows: python -m benchmarks.prepare_scale"""
+"""How `prepare` scales with turns, cores and data: python -m benchmarks.prepare_scale"""
 
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ds_dflash.config.load import validate_config
+from ds_dflash.config.models import TargetConfig
 from ds_dflash.data.prepare import prepare
 from ds_dflash.target.tokenizer import load_tokenizer
 
-WORDS = ("the", "a", "drafter", "target", "reads", "writes", "long", "short", "rows", "of", "tokens", "and", "then")
+_REPEATS = 3
 
 
-def write_chats(path: Path, count: int) -> None:
-    """Distinct one-turn conversations of uneven length."""
+def write_chats(path: Path, words: list[str], count: int, turns: int) -> None:
+    """Distinct chats of about 375 tokens a turn, in words whose frequencies fall off as a language's do."""
     rng = random.Random(0)
+
+    def text(least: int, most: int) -> str:
+        return " ".join(words[int(len(words) ** rng.random()) - 1] for _ in range(rng.randint(least, most))) + "."
+
     with path.open("w") as file:
-        for number in range(count):
-            question = f"Question {number}: {' '.join(rng.choices(WORDS, k=rng.randint(3, 12)))}?"
-            answer = " ".join(rng.choices(WORDS, k=rng.randint(5, 40)))
-            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for _ in range(count):
+            pairs = [(("user", text(20, 80)), ("assistant", text(150, 470))) for _ in range(turns)]
+            messages = [{"role": role, "content": content} for pair in pairs for role, content in pair]
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def peak_megabytes() -> float:
-    """This process's largest resident size so far. Linux gives it in KiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+def cpu_seconds() -> float:
+    """Of this process and the workers that it has ended."""
+    return sum(os.times()[:4])
 
 
-def measure(model: str, count: int) -> dict[str, float]:
-    """Prepare that many conversations, then open them again from the cache."""
+def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int) -> dict[str, Any]:
+    """Prepare the file on that many cores, then open it again from the cache."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "chats.jsonl")
-        write_chats(path, count)
-        config = validate_config({"target": {"model": model}, "data": {"train": str(path), "cache_dir": folder}})
-        tokenizer = load_tokenizer(config.target)
-        before = peak_megabytes()
-        start, cpu_start = time.perf_counter(), time.process_time()
-        stats = prepare(config, tokenizer, len(tokenizer)).stats
-        built, cpu_built = time.perf_counter(), time.process_time()
+        data = {"train": str(path), "cache_dir": folder, "row_tokens": row_tokens}
+        config = validate_config({"target": {"model": model}, "data": data})
+        start, cpu_start = time.perf_counter(), cpu_seconds()
+        prepared = prepare(config, tokenizer, len(tokenizer))
+        built, cpu = time.perf_counter(), cpu_seconds() - cpu_start
         prepare(config, tokenizer, len(tokenizer))
-        return {
-            "conversations": stats.conversations,
-            "tokens": stats.tokens,
-            "seconds": round(built - start, 1),
-            "cpu_seconds": round(cpu_built - cpu_start, 1),
-            "cache_hit_seconds": round(time.perf_counter() - built, 2),
-            "peak_mb_before": round(before),
-            "peak_mb": round(peak_megabytes()),
-            "padding_share": round(stats.padding_share, 5),
-        }
+    assert not prepared.stats.truncated
+    peaks = [resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return {
+        "cores": cores,
+        "conversations": prepared.stats.conversations,
+        "tokens": prepared.stats.tokens,
+        "seconds": round(built - start, 2),
+        "cpu_seconds": round(cpu, 2),
+        "cache_hit_seconds": round(time.perf_counter() - built, 2),
+        # Linux gives them in KiB.
+        "peak_mb": round(peaks[0] * 1024 / 1e6),
+        "worker_peak_mb": round(peaks[1] * 1024 / 1e6),
+        "fingerprint": prepared.fingerprint,
+    }
+
+
+def best_of(*runs: Callable[[], dict[str, Any]], by: str, repeats: int = _REPEATS) -> list[dict[str, Any]]:
+    """The runs take turns, so that a busy minute does not fall on one of them alone."""
+    rounds = [[apart(run) for run in runs] for _ in range(repeats)]
+    best = [min(results, key=lambda result: result[by]) for results in zip(*rounds, strict=True)]
+    print(*map(json.dumps, best), sep="\n", flush=True)
+    return best
+
+
+def apart(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """In a process of its own, since a process's peak never falls."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
+        return pool.submit(run).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("counts", nargs="*", type=int, default=[100_000, 1_000_000], help="numbers of conversations")
+    parser.add_argument("--chats", type=int, default=4000, help="of four turns; memory is also taken at ten times that")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
     args = parser.parse_args()
-    for count in args.counts:
-        # A process for each size, since a process's peak never falls.
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-            print(json.dumps(pool.submit(measure, args.model, count).result()), flush=True)
+    tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
+    pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
+    words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
+    with tempfile.TemporaryDirectory() as folder:
+
+        def case(count: int, turns: int, cores: int, row_tokens: int = 4096) -> Callable[[], dict[str, Any]]:
+            if not (path := Path(folder, f"{count}x{turns}.jsonl")).exists():
+                write_chats(path, words, count, turns)
+            return partial(measure, args.model, tokenizer, path, cores, row_tokens)
+
+        runs = best_of(*(case(args.chats, 4, count) for count in sorted({1, min(2, cores), cores})), by="seconds")
+        one, every = runs[0], runs[-1]
+        assert len({run["fingerprint"] for run in runs}) == 1
+        print(f"Four turns: {one['tokens'] / one['cpu_seconds']:,.0f} tokens a CPU second on one core")
+        for run in runs[1:]:
+            print(f"{run['cores']} cores: {one['seconds'] / run['seconds']:.2f} times as fast as one, with equal rows")
+        # The same number of tokens on both sides, so that a run's fixed cost does not flatter the longer chats.
+        costs = best_of(*(case(4000 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds")
+        for turns, short, long in zip((4, 40), costs, costs[1:], strict=False):
+            ratio = 10 * long["cpu_seconds"] / short["cpu_seconds"]
+            print(f"A chat of {10 * turns} turns costs {ratio:.1f} times as much as one of {turns}")
+        (large,) = best_of(case(10 * args.chats, 4, cores), by="seconds", repeats=1)
+        print(f"Ten times the data: a peak of {large['peak_mb']} MB, against {every['peak_mb']} MB")
 
 
 if __name__ == "__main__":

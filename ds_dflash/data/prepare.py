@@ -3,27 +3,25 @@
 import dataclasses
 import json
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
-from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build
+from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build, cost_of_segments
+from ds_dflash.data.rows.cache_entry import DamagedEntry, describe, open_or_fill, read_entry
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.source_report import format_note
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.data.rows.template_args import check_template_args
-from ds_dflash.disk import publish, write_whole
 from ds_dflash.errors import UserError, explained
 
 # Raise it with any change to the files, or to the rows that the same data gives.
@@ -87,31 +85,25 @@ def _open_or_build(
 ) -> Prepared:
     root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
     key = _key(inputs, data, tokenizer, vocab_size)
-    folder = root / "data" / f"{key}-{READING}"
+    folder, notes = root / "data" / f"{key}-{READING}", []
     for earlier in (key, *(f"{key}-{reading}" for reading in range(2, READING))) if resumes else ():
-        if (prepared := _open(folder.with_name(earlier), inputs, data)) and prepared.fingerprint == resumes:
-            return dataclasses.replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
-    if prepared := _open(folder, inputs, data):
-        return prepared
-    remedy = "Set data.cache_dir to a folder with room that you may write to."
-    with explained(f"Cannot write the data cache in {root}", OSError, remedy=remedy), FileLock(f"{folder}.lock"):
-        if prepared := _open(folder, inputs, data):
-            return prepared
-        partial = folder.with_suffix(".partial")
-        # Under the lock, whatever is there was left by a killed process or has been damaged.
-        for stale in (partial, folder):
-            shutil.rmtree(stale, ignore_errors=True)
-        partial.mkdir()
         try:
-            segmenter = Segmenter(tokenizer, data, vocab_size)
-            built = build(partial, inputs, segmenter, data, vocab_size, progress or (lambda stage, done: None))
-            write_whole(partial / "meta.json", json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(built)}))
-            if _key(inputs, data, tokenizer, vocab_size) != key:
-                raise UserError("The data changed while it was being read. Run again once it is fully written.")
-            publish(partial, folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        return _load(folder, inputs, data)
+            if (prepared := _open(folder.with_name(earlier), inputs, data)) and prepared.fingerprint == resumes:
+                return dataclasses.replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
+        except DamagedEntry as damage:
+            notes.append(f"The data cache in {folder.with_name(earlier)} is damaged ({damage}), so it is not used.")
+
+    def fill() -> None:
+        segmenter = Segmenter(tokenizer, data, vocab_size)
+        built = build(folder, inputs, segmenter, data, vocab_size, progress or (lambda stage, done: None))
+        if _key(inputs, data, tokenizer, vocab_size) != key:
+            raise UserError("The data changed while it was being read. Run again once it is fully written.")
+        describe(folder, {"version": FORMAT_VERSION, **dataclasses.asdict(built)})
+
+    remedy = "Set data.cache_dir to a folder with room that you may write to."
+    with explained(f"Cannot write the data cache in {root}", OSError, DamagedEntry, remedy=remedy):
+        prepared = open_or_fill(folder, lambda: _open(folder, inputs, data), fill, notes.append)
+    return dataclasses.replace(prepared, notes=notes + prepared.notes)
 
 
 def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:
@@ -136,29 +128,24 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
 
 
-def _load(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared:
-    names = [part.name for source in inputs for part in source.parts]
-    description = json.loads((folder / "meta.json").read_text())
-    stats = Stats(**description["stats"])
-    rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
-    stored = description.get("accounts", ())
-    accounts = [(source.name, Account(**account)) for source, account in zip(inputs, stored, strict=False)]
-    notes = [format_note(note, names) for note in description["notes"]]
-    return Prepared(
-        Rows(folder / "train.bin", stats.rows, data.row_tokens),
-        Rows(folder / "eval.bin", stats.eval_rows, data.row_tokens),
-        description["fingerprint"],
-        dataclasses.replace(stats, anchors_per_supervised_token=rate),
-        notes + [warning for name, account in accounts for warning in account.warnings(name)],
-        folder,
-        bytes.fromhex(description["used_tokens"]),
-        accounts,
-    )
-
-
 def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared | None:
-    """The cache entry, or None if it is missing or not whole."""
-    try:
-        return _load(folder, inputs, data)
-    except (OSError, ValueError, KeyError, TypeError):
+    """The cache entry, or None if there is none."""
+    # It may be sound and someone else's, so it is not rebuilt.
+    with explained(f"Cannot read the data cache in {folder}", OSError, remedy="Delete it, or set data.cache_dir."):
+        entry = read_entry(folder, data.row_tokens)
+    if entry is None:
         return None
+    (description, train, held), names = entry, [part.name for source in inputs for part in source.parts]
+    try:
+        stats = Stats(**description["stats"])
+        rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
+        stored = description.get("accounts", ())
+        accounts = [(source.name, Account(**account)) for source, account in zip(inputs, stored, strict=False)]
+        notes = [format_note(note, names) for note in description["notes"]]
+        used = bytes.fromhex(description["used_tokens"])
+    except (ValueError, KeyError, TypeError):
+        raise DamagedEntry("its description is incomplete") from None
+    notes += cost_of_segments(stats, description.get("repeated_tokens"))
+    notes += [warning for name, account in accounts for warning in account.warnings(name)]
+    stats = dataclasses.replace(stats, anchors_per_supervised_token=rate)
+    return Prepared(train, held, description["fingerprint"], stats, notes, folder, used, accounts)

@@ -1,25 +1,30 @@
 """The work behind a cache entry: read, tokenise, hold out, weigh, pack and write."""
 
 import tempfile
+from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.conversation import BadRow, Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
-from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.rows.cache_entry import EVAL, TRAIN, fingerprint
+from ds_dflash.data.rows.segments import Segmenter, Tokenised
 from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
 from ds_dflash.data.rows.source_report import NO_FORM_FOR_CALLS, Note, SourceReport
 from ds_dflash.data.rows.store import Spool, write_rows
+from ds_dflash.data.rows.workers import in_parallel
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
@@ -27,6 +32,7 @@ from ds_dflash.reporting.text import plural
 Progress = Callable[[str, int], None]
 """Is told a stage's name and how many rows it has done."""
 _REPORT_EVERY = 1000
+_MISTAKES_KEPT = 5
 
 
 @dataclass(frozen=True)
@@ -74,17 +80,18 @@ class Built:
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
     accounts: Sequence[Account] = ()
     """How each input was read."""
+    repeated_tokens: int = 0
 
 
 def build(
     folder: Path, inputs: Sequence[Input], segmenter: Segmenter, config: DataConfig, vocab_size: int, progress: Progress
 ) -> Built:
     """Write ``train.bin`` and ``eval.bin``. ``inputs`` are the training sources and then, if given, ``data.eval``."""
-    train_file, eval_file = folder / "train.bin", folder / "eval.bin"
+    train_file, eval_file = folder / TRAIN, folder / EVAL
     used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = Spool(file)
-        reports = _read(inputs, segmenter, spool, config, progress)
+        reports, mistakes = _read(inputs, segmenter, spool, config, progress)
         spans = [range(*ends) for ends in pairwise([0, *accumulate(report.usable for report in reports)])]
         training = spans[: len(config.sources)]
         held = hold_out(spool, range(len(spool)) if config.eval is None else spans[-1], config)
@@ -117,10 +124,11 @@ def build(
     leaked = 0 if config.eval is None else int((~usable).sum())
     notes = [note for report in reports for note in report.notes()]
     notes += [[text] for text in _warnings(stats, reports, leaked, config)]
-    content = f"{config.row_tokens} {hash_files(train_file)} {hash_files(eval_file)}"
-    fingerprint = xxhash.xxh3_128_hexdigest(content.encode())
+    notes += [[f"In the template arguments of {plural(count, 'row')}, {text}"] for text, count in mistakes.items()]
+    content = fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file))
     used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
-    return Built(fingerprint, stats, notes, candidates, used_tokens, [report.account for report in reports])
+    accounts = [report.account for report in reports]
+    return Built(content, stats, notes, candidates, used_tokens, accounts, spool.repeated_tokens)
 
 
 def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
@@ -128,27 +136,56 @@ def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, super
     return sum(min(count, config.anchors_per_row) * rows for count, rows in candidates) / supervised_tokens
 
 
+def cost_of_segments(stats: Stats, repeated_tokens: int | None) -> list[str]:
+    """A warning if earlier turns are often repeated. Entries of the first release did not count those tokens."""
+    if repeated_tokens is None:
+        factor, cost = stats.segments / stats.conversations, "more tokens"
+    else:
+        factor = stats.tokens / (stats.tokens - repeated_tokens)
+        cost = f"about {factor:.1f} times the tokens"
+    warning = (
+        f"Training takes {cost}: {plural(stats.conversations, 'conversation')} became {stats.segments:,} segments, "
+        "since a later prompt shows earlier answers otherwise than they were written, as under Qwen3's template, and "
+        "so repeats them. That is what the server will do too. For a shorter epoch, use chats with fewer turns, or "
+        "give earlier answers `weight: 0`."
+    )
+    return [warning] if factor >= 1.1 else []
+
+
 def _read(
     inputs: Sequence[Input], segmenter: Segmenter, spool: Spool, config: DataConfig, progress: Progress
-) -> list[SourceReport]:
-    """Fill the spool with the usable conversations of each input in turn."""
+) -> tuple[list[SourceReport], Counter[str]]:
+    """Fill the spool with the usable conversations of each input in turn. Also counts mistakes in rows' arguments."""
     names = [part.name for source in inputs for part in source.parts]
     readers = [SourceReader(source.parts, config, source.columns) for source in inputs]
     reports = [SourceReport.of(source.name, reader, names) for source, reader in zip(inputs, readers, strict=True)]
-    part_number = done = 0
+    mistakes: Counter[str] = Counter()
+    first_part = done = 0
     for source, reader, report in zip(inputs, readers, reports, strict=True):
-        for part in source.parts:
-            for row in segmenter.tokenise(reader.read(part)):
+        rows = ((number, row) for number, part in enumerate(source.parts, first_part) for row in reader.read(part))
+        with closing(in_parallel(partial(_tokenise, segmenter), rows)) as results:
+            for part_number, row in results:
                 report.count(row, part_number)
                 if not isinstance(row, BadRow) and row.segments:
                     spool.add(row.segments)
+                    for mistake in row.argument_mistakes:
+                        if mistake in mistakes or len(mistakes) < _MISTAKES_KEPT:
+                            mistakes[mistake] += 1
                 done += 1
                 if done % _REPORT_EVERY == 0:
                     progress("Tokenising", done)
-            part_number += 1
+        first_part += len(source.parts)
         report.check()
     progress("Tokenising", done)
-    return reports
+    return reports, mistakes
+
+
+def _tokenise(segmenter: Segmenter, numbered: tuple[int, Conversation | BadRow]) -> tuple[int, Tokenised | BadRow]:
+    result = segmenter.tokenise_row(numbered[1])
+    # Lists would cost the one process that takes all results several times as much.
+    for segment in [] if isinstance(result, BadRow) else result.segments:
+        segment.tokens = array("I", segment.tokens)
+    return numbered[0], result
 
 
 def _differ(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:

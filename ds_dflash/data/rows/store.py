@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,9 +14,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ds_dflash.data.rows.growing_chat import Segment
 from ds_dflash.data.rows.row import Row
-from ds_dflash.data.rows.segments import Segment
 from ds_dflash.disk import sync
+from ds_dflash.errors import UserError
 
 CELL = np.dtype("<u4")
 _SUPERVISED = 1 << 31
@@ -39,6 +41,8 @@ class Spool:
         self._first_segments = array("q", [0])
         self._keys = array("Q")
         self.segments = self.tokens = self.supervised_tokens = 0
+        self.repeated_tokens = 0
+        """About how many of the tokens are earlier turns, shown again at the start of a later segment."""
 
     def __len__(self) -> int:
         """The number of conversations."""
@@ -51,6 +55,8 @@ class Spool:
             self.tokens += len(segment.tokens)
             self.supervised_tokens += segment.supervised.count(1)
             self._starts.append(self.tokens)
+        for earlier, later in pairwise(conversation):
+            self.repeated_tokens += min(len(earlier.tokens), later.supervised.index(1))
         self.segments += len(conversation)
         self._first_segments.append(self.segments)
         self._keys.append(xxhash.xxh3_64_intdigest(content))
@@ -79,19 +85,30 @@ class Spool:
 
 
 class Rows:
-    """A memory-mapped sequence of rows."""
+    """A memory-mapped sequence of rows. Opening reads them all, and each is refused later if it has changed since."""
 
     def __init__(self, path: Path, count: int, row_tokens: int) -> None:
+        self._path, self._hashes, whole = path, array("Q"), xxhash.xxh3_128()
         if path.stat().st_size != count * row_tokens * CELL.itemsize:
             raise ValueError(f"{path} has the wrong size")
-        # An empty file cannot be mapped.
-        self._cells = np.memmap(path, CELL, "r", shape=(count, row_tokens)) if count else np.empty((0, 0), CELL)
+        # Read, not mapped: pages of a mapping would count as this process's memory.
+        with path.open("rb", buffering=1 << 20) as file:
+            while row := file.read(row_tokens * CELL.itemsize):
+                whole.update(row)
+                self._hashes.append(xxhash.xxh3_64_intdigest(row))
+            # An empty file cannot be mapped.
+            self._cells = np.memmap(file, CELL, "r", shape=(count, row_tokens)) if count else np.empty((0, 0), CELL)
+        self.digest = whole.hexdigest()
+        """What ``hash_files`` gives for the file."""
 
     def __len__(self) -> int:
         return len(self._cells)
 
     def __getitem__(self, index: int) -> Row:
-        cells = np.asarray(self._cells[operator.index(index)])
+        content = self._cells[operator.index(index)].tobytes()
+        if xxhash.xxh3_64_intdigest(content) != self._hashes[index]:
+            raise UserError(f"The cached rows in {self._path} changed while in use. Run again to have them rebuilt.")
+        cells = np.frombuffer(content, CELL)
         places = np.arange(len(cells), dtype=np.int64)
         starts = np.maximum.accumulate(np.where(cells & _START, places, 0))
         return Row((cells & _ID).astype(np.int64), places - starts, cells >= _SUPERVISED)

@@ -1,0 +1,174 @@
+"""``map`` on every core, in forked processes.
+
+A fork starts in milliseconds, shares the tokenizer whatever its class, and does not run the user's script again. The
+child touches only its pipe and the function, so the threads that it lacks, such as CUDA's and NCCL's, are not missed.
+The standard pools will not do: they outlive a killed parent, or hang when a worker is killed as it writes.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn, TypeVar, cast
+
+from ds_dflash.errors import UserError, explained
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Done = tuple[list[Any], Exception | None]
+"""A batch's results, up to the error that ended it."""
+_BATCH_BYTES = 256_000
+_BATCHES_AHEAD = 4
+"""For each worker. It bounds the results that wait behind a slow batch."""
+_FEWER = "To use fewer cores, start the command with `taskset`."
+_PR_SET_PDEATHSIG = 1
+
+
+def usable_cores() -> int:
+    """Those that the process's affinity and its container's quota allow."""
+    import joblib  # Opening a cached entry does without it.
+
+    return joblib.cpu_count()
+
+
+def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result]:
+    """The results, and any error, in the order in which ``map`` gives them. Closing it ends the workers."""
+    if (cores := usable_cores()) == 1:
+        yield from map(function, items)
+        return
+    with contextlib.closing(_Pool(function, cores)) as pool:
+        for results, error in pool.run(_batches(items)):
+            yield from results
+            if error:
+                raise error
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[bytes] | Exception]:
+    """An error in reading ahead is passed on as an item, so that it waits for its turn."""
+    batch, size = [], 0
+    try:
+        for item in items:
+            batch.append(pickle.dumps(item))
+            size += len(batch[-1])
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    except Exception as error:
+        yield from (batch, error)
+    else:
+        yield batch
+
+
+def _work(function: Callable[[Any], Any], batch: list[bytes]) -> _Done:
+    results = []
+    try:
+        for item in batch:
+            results.append(function(pickle.loads(item)))
+    except Exception as error:
+        if not isinstance(error, UserError):
+            error.add_note(traceback.format_exc())  # The traceback itself cannot leave the process.
+        return results, error
+    return results, None
+
+
+class _Pool:
+    """A worker has one batch at a time, so neither end of its pipe ever waits for the other to stop writing."""
+
+    def __init__(self, function: Callable[[Any], Any], cores: int) -> None:
+        self._function, self._cores = function, cores
+        self._pids: dict[Connection, int] = {}
+        self._busy: dict[Connection, int] = {}
+        """The number of the batch at each pipe."""
+        self._done: dict[int, _Done] = {}
+
+    def run(self, batches: Iterator[list[bytes] | Exception]) -> Iterator[_Done]:
+        due = 0
+        for number, batch in enumerate(batches):
+            if isinstance(batch, Exception):
+                self._done[number] = [], batch
+            elif number == 0:
+                # Small data needs no worker, and all of them inherit what this has compiled.
+                self._done[number] = _work(self._function, batch)
+            else:
+                self._send(batch, number)
+            while due not in self._done and number - due >= _BATCHES_AHEAD * self._cores:
+                self._collect(None)
+            while due in self._done:
+                yield self._done.pop(due)
+                due += 1
+        while self._busy or self._done:
+            while due not in self._done:
+                self._collect(None)
+            yield self._done.pop(due)
+            due += 1
+
+    def close(self) -> None:
+        for pipe in list(self._pids):
+            self._end(pipe)
+
+    def _send(self, batch: list[bytes], number: int) -> None:
+        self._collect(None if len(self._busy) == self._cores else 0)
+        pipe = next((pipe for pipe in self._pids if pipe not in self._busy), None) or self._start()
+        with self._alive(pipe):
+            pipe.send(batch)
+        self._busy[pipe] = number
+
+    def _collect(self, timeout: float | None) -> None:
+        for pipe in cast(list[Connection], wait(list(self._busy), timeout)):
+            with self._alive(pipe):
+                self._done[self._busy.pop(pipe)] = pipe.recv()
+
+    @contextlib.contextmanager
+    def _alive(self, pipe: Connection) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            code = self._end(pipe)
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else "failed"
+            raise UserError(f"A process that tokenises the data {how}. Memory may have run out. {_FEWER}") from None
+
+    def _start(self) -> Connection:
+        # The child keeps them all blocked. Ctrl-C and a scheduler's warning reach it too, but are for the parent.
+        parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with explained("Cannot start a process to tokenise the data", OSError, remedy=_FEWER):
+                ours, theirs = Pipe()
+                pid = os.fork()
+            if not pid:
+                _serve(self._function, theirs, parent)
+            self._pids[ours] = pid
+            theirs.close()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return ours
+
+    def _end(self, pipe: Connection) -> int:
+        """Kill a worker, unless it is dead, and give its exit code."""
+        pid, status = self._pids.pop(pipe), 0
+        # A program that ignores SIGCHLD has its children removed for it.
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGKILL)
+            _, status = os.waitpid(pid, 0)
+        pipe.close()
+        return os.waitstatus_to_exitcode(status)
+
+
+def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> NoReturn:
+    try:
+        # Collecting the parent's objects would copy its memory, and could free a tensor on its GPU.
+        gc.freeze()
+        # The tokenizer's own threads were not forked.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        while os.getppid() == parent:
+            pipe.send(_work(function, pipe.recv()))
+    except BaseException:
+        # Past sys.stderr, which may be a display whose lock another thread held at the fork.
+        os.write(2, traceback.format_exc().encode())
+    finally:
+        os._exit(1)
