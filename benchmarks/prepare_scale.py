@@ -83,7 +83,7 @@ def apart(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=4000, help="of four turns; memory is also taken at ten times that")
+    parser.add_argument("--chats", type=int, default=2000, help="of four turns; memory is also taken at ten times that")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
     args = parser.parse_args()
     tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
@@ -103,7 +103,7 @@ def main() -> None:
         for run in runs[1:]:
             print(f"{run['cores']} cores: {one['seconds'] / run['seconds']:.2f} times as fast as one, with equal rows")
         # The same number of tokens on both sides, so that a run's fixed cost does not flatter the longer chats.
-        costs = best_of(*(case(4000 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds")
+        costs = best_of(*(case(2400 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds")
         for turns, short, long in zip((4, 40), costs, costs[1:], strict=False):
             ratio = 10 * long["cpu_seconds"] / short["cpu_seconds"]
             print(f"A chat of {10 * turns} turns costs {ratio:.1f} times as much as one of {turns}")

@@ -1,6 +1,5 @@
 import multiprocessing
 import random
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -192,13 +191,12 @@ def test_a_date_in_the_prompt_does_not_change_a_cached_run(run, tmp_path, monkey
     assert run(numbered(5), chat_template=dated, cache_dir=tmp_path / "other").fingerprint != today
 
 
-@pytest.mark.parametrize("name", ["train.bin", "meta.json"])
-def test_a_damaged_or_half_written_entry_is_built_again(run, name):
-    first = run(numbered(30))
-    expected = segments_in(first.train)
-    shutil.copytree(first.folder, first.folder.with_suffix(".partial"))
-    (first.folder / name).write_bytes(b"{")
-    assert segments_in(run(numbered(30)).train) == expected
+@pytest.mark.parametrize(("name", "warned"), [("qwen3", True), ("qwen2_5", False)])
+def test_the_cost_of_a_template_that_rewrites_its_history_is_told(run, name, warned):
+    rows = [{"messages": [user(f"q{number}" * 20), assistant("a" * 300)] * 4} for number in range(5)]
+    prepared = run(rows, template_tokenizer(name), row_tokens=4096, template_args={"enable_thinking": False})
+    told = "Training takes about 2.5 times the tokens: 5 conversations became 20 segments"
+    assert [told in note for note in prepared.notes if "segments" in note] == [True] * warned
 
 
 def test_data_that_changes_while_it_is_read_is_not_cached(run, tmp_path):

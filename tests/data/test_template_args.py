@@ -1,5 +1,7 @@
 """Mistakes in ``data.template_args`` are named."""
 
+from itertools import compress
+
 import pytest
 import yaml
 
@@ -7,7 +9,7 @@ from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.errors import UserError
-from tests.data.helpers import run_config, template_tokenizer, user
+from tests.data.helpers import chat, run_config, segments_in, template_tokenizer, user, write_lines
 
 
 def check(name, written):
@@ -75,3 +77,21 @@ def test_a_mistake_in_a_rows_own_arguments_rejects_that_row(args, message):
     data = run_config(template_args={"enable_thinking": True}).data
     with pytest.raises(TemplateRejection, match=f"in its template arguments.*{message}"):
         prompt_ids(template_tokenizer("qwen3"), [user("Q")], None, data, args)
+
+
+def test_each_row_is_trained_under_its_own_arguments(tmp_path):
+    given = [{"enable_thinking": True}, {}, {"enable_thinkng": True}, {"colour": "red"}, {"colour": "blue"}]
+    rows = [{**chat(f"Q{at}", "Up."), "chat_template_kwargs": args} for at, args in enumerate(given)]
+    tokenizer, path = template_tokenizer("qwen3"), write_lines(tmp_path / "chats.jsonl", rows)
+    config = run_config(path, template_args={"enable_thinking": False}, eval_share=0)
+    prepared = prepare(config, tokenizer, len(tokenizer))
+    answers = {
+        tokenizer.decode(list(ids)).split()[1][:2]: tokenizer.decode(list(compress(ids, flags)))
+        for ids, flags in segments_in(prepared.train)
+    }
+    assert answers == {"Q0": "<think>\n\n</think>\n\nUp.<|im_end|>"} | dict.fromkeys(
+        ["Q1", "Q3", "Q4"], "Up.<|im_end|>"
+    )
+    skipped, unread = prepared.notes
+    assert "line 3): in its template arguments" in skipped and "did you mean 'enable_thinking'" in skipped
+    assert unread.startswith("In the template arguments of 2 rows, the chat template does not read 'colour'")

@@ -6,13 +6,14 @@ out to see what it adds. A template is a program, so that is a guess, which one 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.rows.answer_text import THINKING_IS_ON
 from ds_dflash.data.rows.chat_template import Template, Tools
 
-_WINDOW = 4
-"""Answers after which the middle is left out anew."""
+_WHOLE_ANSWERS = 4
+"""Up to this many, leaving out the middle would save nothing."""
 
 
 class NeedsWholeChat(Exception):
@@ -38,45 +39,42 @@ class Prompts:
 
     def __init__(self, template: Template, messages: list[Message], tools: Tools, opening: int, shorten: bool) -> None:
         self._template, self._messages, self._tools, self._shorten = template, messages, tools, shorten
-        self._opening = self._resumes = opening
-        self._last, self._chars = "", 0
-        self._answers: list[int] = []
+        self._opening = messages[:opening]
         self._added: list[str] = []
-        self.guessed = False
+        """What each prompt added, back to the last one that did not continue."""
+        self._index = self._chars = 0
+        self._unconfirmed = self.guessed = False
 
     def before(self, index: int, final: bool) -> Prompt:
         """The prompt for the answer at this index, which must be later than the last one asked for."""
-        if final:
-            # No later prompt would show that its answer rewrites the middle.
-            self._resumes, self._last = self._opening, "".join(self._added)
-        elif self._shorten and self._answers and len(self._answers) % _WINDOW == 0:
-            # From one answer further back, since a template may show a turn by its neighbour.
-            self._resumes, self.guessed = self._answers[-2], True
-            self._last = self._render(self._history(self._answers[-1]))
-            if not self._last.endswith(self._added[-1]):
-                raise NeedsWholeChat
-        history = self._history(index)
+        # The final answer is rendered whole, since no later prompt would show that it rewrites the middle.
+        self._unconfirmed = self._shorten and len(self._added) >= _WHOLE_ANSWERS and not final
+        self.guessed |= self._unconfirmed
+        if self._unconfirmed:
+            history, last = self._opening + self._messages[self._index : index], self._first
+        else:
+            history, last = self._messages[:index], "".join(self._added)
         text = self._render(history)
-        if not (continues := text.startswith(self._last)):
-            self._last, self._chars, self._added = "", 0, []
-        new = text[len(self._last) :]
+        if not (continues := text.startswith(last)):
+            last, self._chars, self._added = "", 0, []
+        new = text[len(last) :]
         # An answer's form goes by that mark wherever in the prompt it stands.
-        if not continues or (self._answers and THINKING_IS_ON in new):
+        if not continues or (self._added and THINKING_IS_ON in new):
             if self.guessed:
                 raise NeedsWholeChat
             self._shorten = False
-        self._last, self._chars = text, self._chars + len(new)
-        self._answers.append(index)
+        self._index, self._chars = index, self._chars + len(new)
         self._added.append(new)
         return Prompt(history, text, continues, new, self._chars)
 
     def confirm(self) -> None:
         """For a chat that is left before its final answer: check that the prompts so far add up to the true one."""
-        if self._resumes > self._opening and "".join(self._added) != self._render(self._messages[: self._answers[-1]]):
+        if self._unconfirmed and "".join(self._added) != self._render(self._messages[: self._index]):
             raise NeedsWholeChat
 
-    def _history(self, index: int) -> list[Message]:
-        return self._messages[: self._opening] + self._messages[self._resumes : index]
+    @cached_property
+    def _first(self) -> str:
+        return self._render(self._opening)
 
     def _render(self, history: list[Message]) -> str:
         return self._template.render(history, self._tools, prompt=True)

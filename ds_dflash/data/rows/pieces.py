@@ -7,7 +7,7 @@ a token, and each piece be tokenised once, with the same ids as the whole.
 import json
 import re
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from ds_dflash.data.rows.chat_template import encode
@@ -29,21 +29,25 @@ class PieceEncoder:
             fast = tokenizer.backend_tokenizer.encode_batch_fast
             self._encode = lambda text: fast([text], add_special_tokens=False)[0].ids
             cuts = _cuts(tokenizer, template_source)
-        self._cut = re.compile(f"(?={'|'.join(map(re.escape, cuts)) or '(?!)'})")
+        self._cut = re.compile("|".join(map(re.escape, cuts)) or "(?!)")
         self._known: dict[str, list[int]] = {}
         self._chars = 0
 
     def encode(self, text: str) -> list[int]:
-        return list(chain.from_iterable(map(self._piece, self._cut.split(text))))
+        return list(chain.from_iterable(map(self._piece, self._split(text))))
 
     def open_end(self, text: str) -> str:
         """The last piece: the only one whose ids can change if more text follows."""
-        return self._cut.split(text)[-1]
+        return self._split(text)[-1]
 
     def trim(self) -> None:
         """Bound the memory. Call it between chats, so that none is tokenised twice."""
         if self._chars > _REMEMBERED_CHARS:
             self._known, self._chars = {}, 0
+
+    def _split(self, text: str) -> list[str]:
+        starts = [match.start() for match in self._cut.finditer(text)]
+        return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
     def _piece(self, text: str) -> list[int]:
         if (ids := self._known.get(text)) is None:
