@@ -65,8 +65,10 @@ def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None
     """Validate the config and its data, and describe the run."""
     config = _valid(config)
     ranks = rank_count(config, ranks)
+    from ds_dflash.job.output_folder import check_own_files
     from ds_dflash.planning.summary import check_run
 
+    check_own_files(config.output_dir)
     return check_run(config, ranks, gpu_gib)
 
 

@@ -42,6 +42,12 @@ def split_secrets(uri: str) -> tuple[str, list[str]]:
     return f"{scheme}{mark}{login}{at}{place}", secrets
 
 
+def has_unescaped_password(uri: str) -> bool:
+    """Whether a strict parser would end the login before the last @."""
+    login = uri.partition("://")[2].rpartition("@")[0]
+    return ":" in login and any(mark in login for mark in "/?#")
+
+
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Without the secrets of any URIs in it, and without ``secrets``, of which a library may quote a part."""
     text = _URI.sub(lambda found: split_secrets(found[0])[0], text)
@@ -74,6 +80,11 @@ def comparable(value: Any, name: str = "") -> Any:
     if isinstance(value, list):
         return list(map(comparable, value))
     return f"text {zlib.crc32(json.dumps(value).encode()):08x}" if isinstance(value, str) else value
+
+
+def without_values(words: Iterable[str]) -> str:
+    """Words of a command line that were not understood, and so may hold anything: only the names among them."""
+    return " ".join(word.partition("=")[0] for word in words if word.startswith("-")) or "a word that follows no flag"
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -11,6 +11,7 @@ from ds_dflash.config.arguments import add_config_arguments
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
+from ds_dflash.redaction import without_values
 from ds_dflash.reporting.text import plural, write_error
 
 
@@ -28,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     try:
         refuse_other_launchers()
-        args = parser.parse_intermixed_args(argv)
+        args, rest = parser.parse_known_intermixed_args(argv)
+        if rest:
+            parser.error(f"unrecognized arguments: {without_values(rest)}")
         config = load_config(args.config, args.overrides)
     except UserError as error:
         _report(error, launch)

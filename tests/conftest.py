@@ -7,7 +7,7 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.causal_lm import load_whole
-from tests import jobs, tiny
+from tests import chat_server, jobs, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -55,6 +55,12 @@ def target_model(tiny_target):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return tiny.save_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with chat_server.serving(monkeypatch) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ds_dflash import api
+from ds_dflash.reporting.text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,4 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(f"MLflow at {api.sync(args.output_dir, *args.overrides)} has all of the run's metrics.")
+    show(f"MLflow at {api.sync(args.output_dir, *args.overrides)} has all of the run's metrics.")

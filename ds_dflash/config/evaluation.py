@@ -1,5 +1,6 @@
 """What ``eval`` is asked to measure. Each field is a flag of the command and an argument of ``ds_dflash.evaluate``."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -10,6 +11,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveInt,
+    PrivateAttr,
     ValidationError,
     field_validator,
     model_validator,
@@ -20,6 +22,7 @@ from ds_dflash.config.load import describe_fault, load_config, paths_as_text, st
 from ds_dflash.config.models import Precision
 from ds_dflash.config.section import Folder, NameOrFolder, Section, Tokens
 from ds_dflash.errors import UserError
+from ds_dflash.redaction import texts_in
 
 Item = TypeVar("Item")
 Several = Annotated[
@@ -28,6 +31,14 @@ Several = Annotated[
     AfterValidator(lambda items: list(dict.fromkeys(items))),
 ]
 """One or more, each once."""
+# What ``--config`` may give, and its key there.
+_KEYS = {
+    **{name: f"data.{name}" for name in ("template_args", "chat_template", "columns", "system", "encoding")},
+    **{name: f"target.{name}" for name in ("revision", "trust_remote_code", "precision")},
+    **{name: f"generate.{name}" for name in ("temperature", "top_p", "top_k")},
+    **{"target": "target.model", "drafter": "output_dir", "prompts": "data.eval", "seed": "seed"},
+    **{"max_bad_share": "data.max_bad_share", "experiment": "mlflow.experiment", "mlflow": "mlflow.tracking_uri"},
+}
 
 
 class EvalOptions(Section):
@@ -85,6 +96,22 @@ class EvalOptions(Section):
     """log to this MLflow store; if empty, to MLFLOW_TRACKING_URI or ./mlflow.db"""
     experiment: str = Field(default="ds_dflash", min_length=1)
     """the MLflow experiment"""
+    _keys: dict[str, str] = PrivateAttr(default={})
+
+    def name(self, option: str) -> str:
+        """Where the user would change it: the config's key, or the flag."""
+        return self._keys.get(option) or flag(option)
+
+    def with_flags(self, message: str) -> str:
+        """The loaders name the keys of a run config, also for what was given as a flag."""
+        names = {key: self.name(option) for option, key in _KEYS.items() if "." in key}
+        names["generate.context_tokens"] = "--max-new-tokens"
+        if "trust_remote_code" not in self._keys:
+            names["target.trust_remote_code=true"] = "--trust-remote-code"
+        # A longer match wins, so what the user typed stays as it is.
+        typed = [text for text in texts_in(self.model_dump(mode="json")) if any(key in text for key in names)]
+        words = "|".join(map(re.escape, sorted([*typed, *names], key=len, reverse=True)))
+        return re.sub(rf"(?<![\w/.-])({words})(?![\w/-]|\.\w)", lambda found: names.get(found[0], found[0]), message)
 
     @field_validator("per_prompt")
     @classmethod
@@ -105,14 +132,20 @@ class EvalOptions(Section):
 def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     """What is None counts as not given."""
     given = {name: value for name, value in paths_as_text(given).items() if value is not None}
+    flagged = {name for name, value in given.items() if (name, value) != ("mlflow", "")}
+    flagged |= {"revision"} if "target" in given else set()
+    keys = {name: key for name, key in _KEYS.items() if "config" in given and name not in flagged}
     try:
-        return EvalOptions.model_validate(_from_config(given) | given)
+        options = EvalOptions.model_validate(_from_config(given) | given)
     except ValidationError as error:
         fault = error.errors()[0]
-        named = "".join(f"{flag(str(name))}: " for name in fault["loc"][:1])
+        given_as = {} if fault["type"] == "missing" else keys
+        named = "".join(f"{given_as.get(name) or flag(name)}: " for name in map(str, fault["loc"][:1]))
         key = " as data.eval" if fault["loc"] == ("prompts",) else ""
         ours = {"missing": f"it is required, unless --config gives it{key}", "extra_forbidden": "no such option"}
         raise UserError(f"{named}{ours.get(fault['type']) or describe_fault(fault)}.") from None
+    options._keys = keys
+    return options
 
 
 def _from_config(given: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,14 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
     return faults
 
 
+def defining_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those of a checkpoint that tell its run from others, whichever release wrote it and however it resumed."""
+    # A path may change, so init_from may; but it is all that tells two warm starts apart.
+    keys = {key for key in saved if resume_rule(key) is None or key == "drafter.init_from"}
+    keys -= {"steps"} if saved.get("train.lr_schedule") == "flat" else set()
+    return {key: saved[key] for key in keys if saved[key] != _default(key)}
+
+
 def response_settings(config: RunConfig) -> dict[str, Any]:
     """Those that must stay the same when ``generate`` resumes."""
 

@@ -21,7 +21,7 @@ from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.engine import Request
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.target_pass import require_decodable
-from ds_dflash.disk import write_whole
+from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.drafter.export.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained
@@ -40,33 +40,18 @@ from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 from ds_dflash.training.checkpoints.to_drafter import export
 
-# The loaders' messages name keys of a run config, where this command has flags.
-_FLAGS = {
-    "target.trust_remote_code=true": "--trust-remote-code",
-    "target.model": "--target",
-    "target.revision": "--revision",
-    "data.columns": "--columns",
-    "data.encoding": "--encoding",
-    "data.max_bad_share": "--max-bad-share",
-    "data.chat_template": "--chat-template",
-    "data.template_args": "--template-args",
-    "generate.context_tokens": "--max-new-tokens",
-}
-
 
 def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None) -> list[Report]:
     """One report for each combination. ``show`` gets them before any file or MLflow does, which may fail."""
     # Libraries print too, and standard output must hold only the reports.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
-        tracker = None if options.mlflow is None else EvalTracker(options.mlflow, options.experiment)
+        names = options.name("mlflow"), options.name("experiment")
+        tracker = None if options.mlflow is None else EvalTracker(options.mlflow, options.experiment, names)
         try:
             assessment = _Assessment(options, stack)
             reports = _with_recommendations(list(assessment.reports()))
         except UserError as error:
-            message = str(error)
-            for key, flag in _FLAGS.items():
-                message = message.replace(key, flag)
-            raise UserError(message) from None
+            raise UserError(options.with_flags(str(error))) from None
         except torch.OutOfMemoryError:
             raise UserError(
                 "The device ran out of memory. It must hold the whole target, a drafter and one conversation; try a"
@@ -74,19 +59,28 @@ def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _
             ) from None
     show(reports)
     if options.per_prompt is not None:
-        with explained(f"--per-prompt: cannot write {options.per_prompt}", OSError):
-            write_whole(options.per_prompt, "".join(f"{json.dumps(row)}\n" for row in assessment.rows))
-    with redirect_stdout(sys.stderr):
-        for report in reports if tracker else ():
-            print(f"Logged as MLflow run {tracker and tracker.log(report, report.settings)}")
+        _write_rows(options.per_prompt, assessment.rows)
+    if tracker:
+        with redirect_stdout(sys.stderr):
+            for report in reports:
+                print(f"Logged as MLflow run {tracker.log(report, report.settings)}")
+        tracker.require_artifacts()
     return reports
+
+
+def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    if path.exists():
+        taken, path = path, unused_path(path.with_suffix(""), path.suffix)
+        Terminal(stderr=True).say(f"warning: {taken} has appeared meanwhile, so the rows go to {path}.")
+    with explained(f"--per-prompt: cannot write {path}", OSError):
+        write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 class _Assessment:
     def __init__(self, options: EvalOptions, stack: ExitStack) -> None:
         self._options, self._device = options, pick_device(options.device)
         self._precision = options.precision or ("bf16" if self._device.type == "cuda" else "fp32")
-        check_has_precision("--precision ", self._precision, self._device)
+        check_has_precision(f"{options.name('precision')} ", self._precision, self._device)
         self._sampling = Sampling(options.temperature, options.top_p, options.top_k)
         self._terminal = stack.enter_context(closing(Terminal(stderr=True)))
         self._folders = {name: _as_export(name, stack) for name in options.drafter}
@@ -98,7 +92,7 @@ class _Assessment:
         require_decodable(skeleton(target, config := read_config(target)))
         for name, folder in self._folders.items():
             shape = read_shape(folder)
-            with explained(f"--drafter {name}", UserError):
+            with explained(f"{options.name('drafter')} {name}", UserError):
                 check_fit(shape, config)
                 for tokens in options.draft_tokens:
                     check_draft_tokens(shape, tokens)

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ds_dflash.errors import UserError, reason
+from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
-from ds_dflash.reporting.mlflow_client import MlflowRun, redact, tracking_uri
+from ds_dflash.reporting.mlflow_client import MlflowRun, explain, tracking_uri
 from ds_dflash.reporting.tracker import upload_state
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
@@ -18,24 +18,44 @@ _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tok
 class EvalTracker:
     """Made before decoding, so that a wrong address costs no wait. An empty ``uri`` means the trainer's default."""
 
-    def __init__(self, uri: str, experiment: str) -> None:
-        with _reported():
-            self._run, self._experiment = MlflowRun(tracking_uri(uri), retries=2), experiment
+    def __init__(self, uri: str, experiment: str, names: tuple[str, str] = ("--mlflow", "--experiment")) -> None:
+        self._uri, self._experiment, self._names = tracking_uri(uri), experiment, names
+        self._lost: UserError | None = None
+        with self._reported():
+            self._run = MlflowRun(self._uri, retries=2)
             self._run.experiment_id(experiment)
 
     def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
         run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
         figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
-        with _reported():
+        with self._reported():
             trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
             run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
             run.log_metrics((f"eval/{key}", value, now, 0) for key, value in figures.items())
             run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
-            run.client.log_dict(run.id, asdict(report), "report.json")
-            run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
+            try:
+                run.client.log_dict(run.id, asdict(report), "report.json")
+                run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
+            except Exception as error:
+                cause = explain(error, self._uri)
+                self._lost = UserError(f"MLflow has the figures, but its artifact store took no report: {cause}.")
             run.client.set_terminated(run.id)
         return run.id
+
+    def require_artifacts(self) -> None:
+        """After all reports, so that a failure holds back none of their figures."""
+        if self._lost:
+            raise self._lost
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        # Each kind of store raises its own library's errors.
+        try:
+            yield
+        except Exception as error:
+            problem = "{}: logging failed; check the address and {}".format(*self._names)
+            raise UserError(f"{problem}. MLflow says: {explain(error, self._uri)}.") from None
 
 
 def _name(report: Report) -> str:
@@ -47,16 +67,6 @@ def _run_folder(drafter: str) -> Path:
     """Where the run is, if this is its export or one of its checkpoints."""
     above = Path(drafter).absolute().parent
     return above.parent if above.name == "checkpoints" else above
-
-
-@contextmanager
-def _reported() -> Iterator[None]:
-    # Each kind of store raises its own library's errors.
-    try:
-        yield
-    except Exception as error:
-        problem = "--mlflow: logging failed; check the address and --experiment"
-        raise UserError(redact(f"{problem}. MLflow says: {reason(error)}.")) from None
 
 
 def _plot(report: Report) -> Any:

@@ -1,5 +1,6 @@
 """Taking the output folder: for one job, whose hosts must all mean the same one, or to send its metrics."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,23 +8,48 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ds_dflash.config.load import load_config
+from ds_dflash.config.load import read_tree, stand_in_for_data, validate_config
 from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.reporting.mlflow_client import redact
-from ds_dflash.reporting.tracker import Uploader, end_launch
+from ds_dflash.reporting.tracker import METRICS, STATE, Uploader, end_launch
 
 CONFIG = "config.yaml"
 _HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 _PROPAGATION_S = 5
+# How each file has begun in every release.
+_BEGINNINGS = {
+    CONFIG: re.escape(_HEADER.encode()),
+    METRICS: rb'\{"settings": \{"output_dir"|\{"step": \d+, "time_ms"|\{"status": "[A-Z]+"\}',
+    STATE: rb'\{"uri": ',
+    "warmup.json": rb'\[\n \{\n  "rank": ',
+    "lock": rb"([0-9a-f]{32}|sync)\Z",
+}
+
+
+def check_own_files(folder: Path) -> None:
+    """All that a run would replace or append to must be from a run."""
+    with explained(f"output_dir: cannot read {folder}", OSError):
+        others = [folder / name for name in _BEGINNINGS if (folder / name).exists() and not _is_ours(folder / name)]
+        if not any((folder / name).exists() for name in ("lock", CONFIG)):
+            others += folder.glob("logs/rank-*.log")
+    if others:
+        raise UserError(f"output_dir: the run would overwrite your {others[0]}. Move it, or choose another folder.")
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(100)
+    # A kill leaves an empty file, and a power cut may leave zeros.
+    return start[:1] in (b"", b"\0") or bool(re.match(_BEGINNINGS[path.name], start))
 
 
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Keep other jobs out of the folder. The lock cannot outlive the process."""
-    if (folder / CONFIG).is_file() and not (folder / CONFIG).read_bytes().startswith(_HEADER.encode()):
-        raise UserError(f"output_dir: the run would overwrite your {folder / CONFIG}. Choose another folder.")
+    check_own_files(folder)
     with explained(f"output_dir: cannot write to {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -63,7 +89,9 @@ def sync_metrics(folder: Path, overrides: Sequence[str]) -> str:
     """Bring MLflow level with a folder in which no job runs, and return the store's address."""
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} has no {CONFIG}. Name the output_dir of a run.")
-    config = load_config(folder / CONFIG, overrides)
+    # Only this section, as the rest may name files that are gone, or be past limits that came later.
+    tree = {"target": {"model": "unused"}, "mlflow": read_tree(folder / CONFIG).get("mlflow")}
+    config = validate_config(tree, [stand_in_for_data("unused"), *overrides])
     with lock(folder):
         # No job holds the lock, so a launch that has not said how it ended was killed outright.
         end_launch(folder, "KILLED")
@@ -71,5 +99,5 @@ def sync_metrics(folder: Path, overrides: Sequence[str]) -> str:
         try:
             uploader.upload()
         except Exception as error:
-            raise UserError(redact(f"MLflow at {uploader.uri} did not take the metrics: {error}")) from None
-    return redact(uploader.uri)
+            raise UserError(f"MLflow at {uploader.shown} did not take the metrics: {uploader.explain(error)}") from None
+    return uploader.shown

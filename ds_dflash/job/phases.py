@@ -82,7 +82,7 @@ def _conclude(setup: Setup, step: int, rank: Rank) -> Outcome:
         saved = f", saved in {checkpoint}" if step else ""
         return Outcome("stopped", f"Stopped after step {step} of {setup.steps}{saved}. The same command resumes.")
     rank.working("exporting the drafter")
-    manifest = export(checkpoint, folder)
+    manifest = export(checkpoint, folder, rank.terminal.say)
     if manifest.metrics.get(BEST, 0) < (inherited := manifest.metrics.get(INHERITED_LENGTH, 0)):
         rank.terminal.say(
             f"warning: drafter.init_from was better, at {inherited:.3f}. "

@@ -19,6 +19,7 @@ from ds_dflash.planning.summary import summarise
 from ds_dflash.reporting.text import labelled
 from ds_dflash.reporting.tracker import Tracker, last_settings, set_aside
 from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.recipes import missed_by_default
 from ds_dflash.training.setup import Setup, resolve, shown_settings
 from ds_dflash.training.zero_engine import checked_settings
@@ -28,6 +29,8 @@ def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
     """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
     world, checkpoints = rank.world, Checkpoints(config.output_dir)
     _agree_on_launch(config, rank)
+    if rank.leads:
+        check_place_for_export(config.output_dir)
     setup = _resolve_in_turn(config, rank)
     rank.role, roles = setup.topology.role(world.rank), setup.topology.roles(world.rank)
     check_precision(setup.config, rank.device)

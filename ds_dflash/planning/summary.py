@@ -13,7 +13,10 @@ from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.device import pick_device
 from ds_dflash.planning.memory import GIB, check_target_fits, colocated_bytes, drafter_bytes, gpu_capacity, stage_bytes
 from ds_dflash.reporting.text import labelled, plural
+from ds_dflash.reporting.tracker import choose_store
 from ds_dflash.target.outline import RECURRENT_LAYER
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.zero_engine import checked_settings
@@ -22,10 +25,13 @@ _ROLE_WORDS = {"drafter": "drafters", "target": "targets", "both": "both roles"}
 
 
 def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
-    """Make all of a launch's checks that need no weights, and describe the run."""
+    """Make all of a launch's checks that load no weights, and describe the run."""
+    check_place_for_export(config.output_dir)
+    choose_store(config.output_dir, config.mlflow)
     setup = resolve(config, [0] * ranks)
     checked_settings(setup.config, len(setup.topology.drafters))
     lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."
+    lines += _resumption(setup)
     try:
         check_precision(setup.config, pick_device())
     except UserError as refusal:
@@ -35,6 +41,14 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
         check_target_fits(setup, capacity)
         fit = f"The target fits GPUs of {capacity / GIB:.3g} GiB in {plural(config.topology.target_stages, 'stage')}."
     return f"{labelled(lines)}\nThe config and the data are valid. {fit}"
+
+
+def _resumption(setup: Setup) -> list[tuple[str, str]]:
+    checkpoints = Checkpoints(setup.config.output_dir)
+    # Only a comparison needs the settings, which fetch the target's weights.
+    done, damaged = checkpoints.find_resume_point(setup.settings if checkpoints.steps() else {})
+    notes = [("note", fault) for fault in damaged.values()]
+    return [*notes, ("resume", f"after step {done} of {setup.steps}")] if done else []
 
 
 def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:

@@ -2,12 +2,16 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.section import expand_home
+from ds_dflash.errors import UserError, reason
+from ds_dflash.redaction import has_unescaped_password, redact, split_secrets
+
 _BATCH = 1000
+_SQLITE = "sqlite:///"
 _log = logging.getLogger(__name__)
 
 
@@ -21,6 +25,8 @@ class MlflowRun:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
+        _hide_in_logs(split_secrets(uri)[1])
+        self._uri = uri
         self._mlflow, self.client, self.id = mlflow, mlflow.MlflowClient(uri), run_id
 
     def experiment_id(self, name: str) -> str:
@@ -58,9 +64,9 @@ class MlflowRun:
     def log_config(self, text: str) -> None:
         try:
             self.client.log_text(self.id, text, "config.yaml")
-        except (OSError, ImportError):
+        except Exception as error:  # Each kind of artifact store raises its own library's.
             # A server may name an artifact store that only it can reach; that must not hold back the metrics.
-            _log.exception("The config could not be stored as an MLflow artifact")
+            _log.warning("The config could not be stored as an MLflow artifact: %s", explain(error, self._uri))
 
     def _active(self, run_id: str) -> Any:
         try:
@@ -78,10 +84,32 @@ def named_uri(configured: str | None) -> str | None:
 
 
 def tracking_uri(configured: str | None) -> str:
-    """The store that the user has named, else a SQLite file in the working folder."""
-    return named_uri(configured) or f"sqlite:///{Path('mlflow.db').absolute()}"
+    """The store that the user has named, else a SQLite file in the working folder. A file's path is absolute."""
+    uri = expand_home(named_uri(configured) or f"{_SQLITE}mlflow.db")
+    if (file := sqlite_file(uri)) is not None:
+        return f"{_SQLITE}{Path(expand_home(str(file))).absolute()}"
+    # The HTTP library would take a part of the password for a host or a path, and send it there.
+    if uri.lower().startswith("http") and has_unescaped_password(uri):
+        raise UserError(f"In the password of {split_secrets(uri)[0]} write /, ? and # as %2F, %3F and %23.")
+    return uri
 
 
-def redact(text: str) -> str:
-    """Without the passwords of any URIs in it."""
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+
+
+def explain(error: Exception, uri: str) -> str:
+    """What MLflow says, which may quote any part of the URI."""
+    return redact(reason(error).replace(uri, split_secrets(uri)[0]), split_secrets(uri)[1])
+
+
+def _hide_in_logs(secrets: list[str]) -> None:
+    """MLflow logs the errors of its drivers on a handler of its own."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redact(record.getMessage(), secrets), None
+        record.exc_info = None
+        return True
+
+    for handler in logging.getLogger("mlflow").handlers if secrets else ():
+        handler.addFilter(hide)

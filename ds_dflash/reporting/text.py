@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TextIO
 
+from ds_dflash.redaction import redact
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -23,6 +25,11 @@ def labelled(lines: Iterable[tuple[str, str]]) -> str:
     return printable_lines("\n".join(f"{label:<9} {text}" for label, text in lines))
 
 
+def show(text: str) -> None:
+    """Print a text that may hold the user's paths."""
+    print(printable_lines(text), flush=True)
+
+
 def write_error(stream: TextIO, message: object) -> None:
     """It is one write, since the messages of several ranks or hosts may go to one file."""
-    stream.write(f"error: {printable_lines(str(message))}\n")
+    stream.write(f"error: {printable_lines(redact(str(message)))}\n")

@@ -11,14 +11,16 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import yaml
+
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.disk import write_whole
-from ds_dflash.errors import UserError, reason
-from ds_dflash.reporting.mlflow_client import MlflowRun, named_uri, redact, tracking_uri
+from ds_dflash.errors import UserError, explained
+from ds_dflash.redaction import HIDDEN, shown_setting, split_secrets
+from ds_dflash.reporting.mlflow_client import MlflowRun, explain, named_uri, sqlite_file, tracking_uri
 
 METRICS, STATE = "metrics.jsonl", "mlflow.json"
 _PERIOD_S = 2.0
-_SQLITE = "sqlite:///"
 _log = logging.getLogger(__name__)
 
 
@@ -27,12 +29,18 @@ class Uploader:
 
     def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
         self._folder, self._experiment, self._state = output_dir, config.experiment, upload_state(output_dir)
-        self.uri, self._opened = self._choose_store(config), False
+        self.uri, self._opened = choose_store(output_dir, config), False
+        self.shown, named = split_secrets(self.uri)[0], named_uri(config.tracking_uri)
         try:
             # Retrying is our job.
             self._run = MlflowRun(self.uri, retries=0, run_id=self._state.get("run_id"))
         except Exception as error:
-            raise UserError(redact(f"mlflow.tracking_uri: '{self.uri}' cannot be used: {reason(error)}.")) from None
+            raise UserError(f"mlflow.tracking_uri: '{self.shown}' cannot be used: {self.explain(error)}.") from None
+        if named or self.uri != self._state.get("uri"):
+            self._save(uri=self.shown, named=named and split_secrets(named)[0])
+
+    def explain(self, error: Exception) -> str:
+        return explain(error, self.uri)
 
     def upload(self) -> None:
         """Send all that is new. Raises if MLflow is out of reach; calling again is safe."""
@@ -52,21 +60,6 @@ class Uploader:
         """Mark the run without going through the file."""
         self._run.client.set_terminated(self._run.id, status)
 
-    def _choose_store(self, config: MlflowConfig) -> str:
-        """A run stays in its store, whatever the working folder, until the user names another."""
-        named, last = named_uri(config.tracking_uri), self._state.get("uri")
-        uri = tracking_uri(config.tracking_uri)
-        if (file := _sqlite_file(uri)) is not None:
-            uri = f"{_SQLITE}{file.absolute()}"
-        if last and (not named or (file and redact(named) == self._state["named"])):
-            if ":***@" in last:
-                raise UserError(f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password.")
-            # A folder that was copied to another machine has left its SQLite file behind.
-            if (kept := _sqlite_file(last)) is None or kept.exists():
-                return last
-        self._save(uri=redact(uri), named=named and redact(named))
-        return uri
-
     def _send(self, records: list[dict[str, Any]]) -> None:
         self._run.log_metrics(
             (key, value, record["time_ms"], record["step"])
@@ -76,8 +69,10 @@ class Uploader:
         for record in records:
             if "settings" in record:
                 self._run.client.update_run(self._run.id, status="RUNNING")
-                self._run.log_settings(record["settings"])
-                self._run.log_config(record["config"])
+                # Earlier releases left some secrets in the file.
+                shown = _shown(record)
+                self._run.log_settings(shown["settings"])
+                self._run.log_config(shown["config"])
             if "status" in record:
                 self.end_run(record["status"])
 
@@ -91,7 +86,7 @@ class Tracker:
 
     def __init__(self, output_dir: Path, config: MlflowConfig) -> None:
         self._uploader = Uploader(output_dir, config)
-        self.uri = redact(self._uploader.uri)
+        self.uri = self._uploader.shown
         self.problem: str | None = None
         """Why the last upload failed, if it did."""
         self._logged = {key: record["step"] for record in _read(output_dir) for key in record.get("metrics", {})}
@@ -103,7 +98,7 @@ class Tracker:
         self._thread.start()
 
     def describe(self, settings: Mapping[str, Any], config: str) -> None:
-        self._append({"settings": settings, "config": redact(config)})
+        self._append(_shown({"settings": settings, "config": config}))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record metrics. A step that is done again after a resume keeps its first point, or charts would zigzag."""
@@ -134,7 +129,7 @@ class Tracker:
                 if closing and self._unwritten_status:
                     self._uploader.end_run(self._unwritten_status)
             except Exception as error:
-                known, self.problem = self.problem, redact(reason(error))[:300]
+                known, self.problem = self.problem, self._uploader.explain(error)[:300]
                 if not known:
                     _log.warning("MLflow upload failed: %s", self.problem)
                 time.sleep(_PERIOD_S)
@@ -147,7 +142,21 @@ class Tracker:
 
 def upload_state(output_dir: Path) -> dict[str, Any]:
     """The folder's store, its ``run_id`` there once there is one, and how much of the metrics file has been sent."""
-    return json.loads((output_dir / STATE).read_text()) if (output_dir / STATE).exists() else {}
+    path, remedy = output_dir / STATE, "If it is a run's, delete it, and a new MLflow run gets all the metrics."
+    with explained(f"{path} cannot be read", OSError, ValueError, TypeError, remedy=remedy):
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def choose_store(output_dir: Path, config: MlflowConfig) -> str:
+    """A run stays in its store, whatever the working folder, until the user names another."""
+    state, named, uri = upload_state(output_dir), named_uri(config.tracking_uri), tracking_uri(config.tracking_uri)
+    last = state.get("uri")
+    if not last or (named and not (sqlite_file(uri) and named == state["named"])):
+        return uri
+    if HIDDEN in last:
+        raise UserError(f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password.")
+    # A folder that was copied to another machine has left its SQLite file behind.
+    return last if (kept := sqlite_file(last)) is None or kept.exists() else uri
 
 
 def last_settings(output_dir: Path) -> dict[str, Any]:
@@ -159,7 +168,7 @@ def set_aside(output_dir: Path) -> Path:
     """Make the next launch a new MLflow run. Returns the folder that the old one's files are moved to."""
     folder = output_dir / f"earlier-run-{time.time_ns() // 1_000_000}"
     folder.mkdir()
-    for name in (STATE, METRICS):
+    for name in (STATE, METRICS, "config.yaml"):
         with contextlib.suppress(FileNotFoundError):
             (output_dir / name).rename(folder / name)
     return folder
@@ -189,11 +198,14 @@ def _read(output_dir: Path) -> Iterator[dict[str, Any]]:
 def _parse(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for line in lines:
         try:
-            yield json.loads(line)
-        except ValueError:
+            yield dict(json.loads(line))
+        except (ValueError, TypeError):
             # A power cut can leave one, and it must not hold back all that follow.
-            _log.warning("A damaged line of %s is left out: %.80r", METRICS, line)
+            _log.warning("A damaged line of %s is left out", METRICS)
 
 
-def _sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+def _shown(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A launch's settings and config, without secrets."""
+    tree = shown_setting("", yaml.safe_load(record["config"]))
+    config = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return {"settings": shown_setting("", dict(record["settings"])), "config": config}

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.disk import usual_mode
 from ds_dflash.errors import UserError, explained
 from ds_dflash.target.location import INDEX, locate
 from ds_dflash.target.shards import Stored, Unreadable, Weight
@@ -33,7 +34,8 @@ def save_merged(target: TargetConfig, folder: Path) -> None:
     with explained(f"Cannot write {folder}", OSError), TemporaryDirectory(dir=folder.parent) as scratch:
         (draft := Path(scratch, "model")).mkdir()
         for number, shard in enumerate(_shards(weights.by_name, dtype), 1):
-            save_file(shard, draft / (name := f"model-{number:05}.safetensors"), {"format": "pt"})
+            with usual_mode(draft / (name := f"model-{number:05}.safetensors")):
+                save_file(shard, draft / name, {"format": "pt"})
             files |= dict.fromkeys(shard, name)
         (draft / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
         for path in locate(target).base.folder.glob("*processor_config.json"):

@@ -15,7 +15,6 @@ from ds_dflash.data.rows.build import Progress
 from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.order import row_index
 from ds_dflash.data.rows.row import Row
-from ds_dflash.drafter.export.served_files import check_export_folder
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
@@ -105,7 +104,6 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     if not topology.colocated:
         config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
     config = config.updated("target", precision=config.target_precision)
-    check_export_folder(config.output_dir / "drafter")
 
     facts = read_facts(config.target)
     shape, notes = resolve_shape(config, facts), inspect_weights(config.target)

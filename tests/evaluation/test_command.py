@@ -183,6 +183,36 @@ def test_a_run_config_names_all_and_a_checkpoint_is_measured_as_its_export(run, 
     )
 
 
+def test_an_error_names_the_key_or_the_flag_that_was_used_and_keeps_paths(run, run_config, chats, tmp_path):
+    config, missing = tmp_path / "run.yaml", "/no/target.model/data.columns x"
+    config.write_text(json.dumps({"target": {"model": missing}}))
+    flags = "--config", config, "--prompts", chats
+    for name, more in ("target.model", ()), ("--target", ("--target", missing)):
+        error = run(*flags, *more)[2]
+        assert error.startswith(f"error: {name}: ") and missing in error
+    assert "'my target.model'" in run("--target", "my target.model")[2]
+    config.write_text(json.dumps({"target": {"model": missing, "precision": "fp8"}}))
+    assert "target.precision fp8 needs a GPU" in run(*flags, "--device", "cpu")[2]
+    config.write_text(json.dumps({"target": {"model": missing}, "seed": 2**63}))
+    assert run(*flags)[2].startswith("error: seed: must be less")
+
+
+def test_a_file_that_appears_meanwhile_is_not_overwritten(run, tmp_path, monkeypatch):
+    real, path = job.load_whole, tmp_path / "rows.jsonl"
+    monkeypatch.setattr(job, "load_whole", lambda *args, **more: (path.write_text("mine"), real(*args, **more))[1])
+    assert "rows-1.jsonl" in run("--per-prompt", path)[2]
+    assert path.read_text() == "mine" and len((tmp_path / "rows-1.jsonl").read_text().splitlines()) == 2
+
+
+def test_an_artifact_store_that_fails_costs_no_figures(run, store, monkeypatch):
+    monkeypatch.setattr(MlflowClient, "log_dict", lambda *_: 1 / 0)
+    status, _, error = run("--mlflow", store, "--experiment", "no bucket", "--draft-tokens", 1, 2)
+    assert status == 2 and "its artifact store took no report" in error
+    client = MlflowClient(store)
+    runs = client.search_runs([client.get_experiment_by_name("no bucket").experiment_id])
+    assert [(each.info.status, "eval/speedup" in each.data.metrics) for each in runs] == [("FINISHED", True)] * 2
+
+
 def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
     assert "scales its own embeddings by 5.657" in run("--target", tiny_target("gemma3_text"))[1]
 

@@ -8,10 +8,11 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 
 from ds_dflash import cli
 from ds_dflash.config.schema import MlflowConfig
@@ -156,3 +157,17 @@ def test_a_password_is_not_remembered(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with pytest.raises(UserError, match="with its password"):
         Uploader(tmp_path, MlflowConfig())
+
+
+def test_an_artifact_store_that_fails_holds_back_no_metric(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(MlflowClient, "log_text", Mock(side_effect=MlflowException("no bucket")))
+    tracker = Tracker(tmp_path, MlflowConfig(tracking_uri=store))
+    tracker.describe({"seed": 0}, "seed: 0")
+    tracker.log(1, {"x": 2})
+    assert tracker.close("FINISHED", 300)
+    assert history(store, tmp_path, "x") == [(1, 2)] and mlflow_run(tmp_path).info.status == "FINISHED"
+
+
+def test_an_sqlite_file_may_be_at_home(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path(store.removeprefix("sqlite:///")).parent))
+    assert Uploader(tmp_path, MlflowConfig(tracking_uri="sqlite:///~/mlflow.db")).uri == store

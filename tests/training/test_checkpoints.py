@@ -1,6 +1,8 @@
 """The folder of checkpoints: what is kept, and what is trusted."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,30 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
     with pytest.raises(UserError, match="needs a later release"):
         checkpoints.resume_point(TEMPLATE.settings, print)
     assert checkpoints.steps() == [1, 2]
+
+
+def test_thinning_spares_what_this_run_did_not_write(tmp_path):
+    checkpoints = saved(tmp_path / "ours", [None] * 4, keep=4)
+    (checkpoints.path(1) / "notes.txt").write_text("mine")
+    shutil.rmtree(checkpoints.path(2))
+    saved(tmp_path / "theirs", [None, 9], keep=1).path(2).rename(checkpoints.path(2))
+    checkpoints.add_metrics(4, {BEST: 1}, keep=1)
+    assert checkpoints.steps() == [1, 2, 4]
+
+
+def test_only_our_own_half_written_checkpoints_are_removed(tmp_path):
+    checkpoints = saved(tmp_path, [1], keep=1)
+    for name in ("partial-results/table.csv", "partial-2/" + FILE, "partial-2/.tmpAb3xYz", "step-final/model.bin"):
+        (checkpoints.root / name).parent.mkdir(exist_ok=True)
+        (checkpoints.root / name).write_text("half")
+    assert checkpoints.resume_point(TEMPLATE.settings, print) == 1
+    assert sorted(path.name for path in checkpoints.root.iterdir()) == ["partial-results", "step-1", "step-final"]
+
+
+def test_tensor_files_are_as_readable_as_their_manifest(tmp_path):
+    before = os.umask(0o027)
+    try:
+        folder = saved(tmp_path, [1], keep=1).path(1)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o640, 0o640]

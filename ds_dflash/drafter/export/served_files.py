@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ds_dflash.disk import publish, sync
+from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.export import served_names
 from ds_dflash.drafter.export.served_config import from_config, to_config
 from ds_dflash.drafter.model import Drafter, blank_drafter
@@ -27,14 +26,21 @@ WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
 _STAGING = ".ds-dflash-partial"
 # In the weights' header: marks an export as ours, and holds the digests by which a user's edits are noticed.
 _DIGESTS = "ds_dflash_digests"
+_RUN = "ds_dflash_run"
 
 
 def save_drafter(
-    folder: Path, shape: DrafterShape, weights: Mapping[str, Tensor], dtype: torch.dtype, card: str
-) -> None:
+    folder: Path,
+    shape: DrafterShape,
+    weights: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    card: str,
+    run: str | None = None,
+) -> Path | None:
     """Write the export from ``Drafter``'s state dict. An earlier one is touched only once the new files are whole.
 
     Other files in the folder stay, and a config or card that the user has edited is kept under another name.
+    Another ``run``'s export is refused. Where that cannot be told, it is copied to the folder that is returned.
     """
     sizes = {name: like.shape for name, like in served_names.blank_weights(shape).items()}
     assert {name: tensor.shape for name, tensor in weights.items()} == sizes, "the weights are not of this shape"
@@ -45,32 +51,58 @@ def save_drafter(
         for name, tensor in served_names.to_served(weights).items()
     }
     digests = json.dumps({name: _digest(text) for name, text in texts.items()})
-    earlier, staging = check_export_folder(folder), folder / _STAGING
+    earlier, staging = check_export_folder(folder, run), folder / _STAGING
     try:
         with explained(f"The drafter cannot be written to '{folder}'", OSError, SafetensorError):
             staging.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests})
+            with usual_mode(staging / WEIGHTS):
+                save_file(
+                    tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests, **({_RUN: run} if run else {})}
+                )
             for name, text in texts.items():
                 (staging / name).write_bytes(text)
-            # safetensors makes its file private, and a server often runs as another user.
-            shutil.copymode(staging / CONFIG, staging / WEIGHTS)
+            unsure = earlier and _marks(folder).get(_RUN) != run and not _holds(folder, tensors)
+            kept = _keep_copy(folder) if unsure else None
             _replace_export(staging, folder, earlier)
+            return kept
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def check_export_folder(folder: Path) -> dict[str, str]:
+def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
     """Refuse a place where an export would overwrite something else. Returns an earlier export's digests."""
     try:
         if not folder.exists() or all(path.name == _STAGING for path in folder.iterdir()):
             return {}
-        with safe_open(folder / WEIGHTS, "pt") as file:
-            return json.loads((file.metadata() or {})[_DIGESTS])
+        digests = json.loads((marks := _marks(folder))[_DIGESTS])
     except (OSError, SafetensorError, KeyError):
         raise UserError(
             f"'{folder}' is neither an empty folder nor a drafter that ds-dflash exported, so it is left alone;"
             " move it, or export to another folder."
         ) from None
+    if run and marks.get(_RUN, run) != run:
+        raise UserError(f"'{folder}' holds another run's drafter, so it is left alone; move it, or name another.")
+    return digests
+
+
+def _marks(folder: Path) -> dict[str, str]:
+    with safe_open(folder / WEIGHTS, "pt") as file:
+        return file.metadata() or {}
+
+
+def _holds(folder: Path, tensors: Mapping[str, Tensor]) -> bool:
+    with safe_open(folder / WEIGHTS, "pt") as file:
+        return set(file.keys()) == set(tensors) and all(file.get_tensor(name).equal(tensors[name]) for name in tensors)
+
+
+def _keep_copy(folder: Path) -> Path:
+    (draft := folder / _STAGING / "earlier").mkdir(exist_ok=True)
+    for name in (WEIGHTS, CARD, CONFIG):
+        if (folder / name).exists():
+            shutil.copy2(folder / name, draft / name)
+            sync(draft / name)
+    publish(draft, kept := unused_path(folder / "earlier"))
+    return kept
 
 
 def _digest(text: bytes) -> str:
@@ -83,7 +115,7 @@ def _replace_export(staging: Path, folder: Path, earlier: Mapping[str, str]) -> 
     for name, digest in earlier.items():
         path = folder / name
         if name in (CARD, CONFIG) and path.exists() and _digest(path.read_bytes()) != digest:
-            path.rename(next(kept for n in count(1) if not (kept := folder / f"{name}.edited-{n}").exists()))
+            path.rename(unused_path(folder / f"{name}.edited"))
     # A kill between two renames must not leave new weights under a config of another shape.
     if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (staging / CONFIG).read_bytes():
         (folder / CONFIG).unlink()

@@ -3,16 +3,27 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ds_dflash.config.resuming import changes_of_meaning
 from ds_dflash.disk import publish
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.storage import Damaged, Manifest, read_manifest, verify, write_manifest
+from ds_dflash.training.checkpoints.storage import (
+    Damaged,
+    Manifest,
+    is_checkpoint,
+    read_manifest,
+    verify,
+    write_manifest,
+)
 
 BEST = "eval/accepted_length"
+# With what an interrupted write of ours, of safetensors or of NFS leaves.
+_OURS = re.compile(r"drafter-\d+\.safetensors|manifest\.json(\.\d+\.partial)?|\.tmp\w{6}|\.nfs[0-9a-f]+")
 
 
 class Checkpoints:
@@ -30,12 +41,12 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Oldest first."""
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        return self._numbers("step")
 
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Give a fully written checkpoint its name. Only then drop all but the newest ``keep`` and the best."""
-        write_manifest(self.partial(manifest.step), manifest)
+        run = before.run_id if (before := self.newest()) else uuid.uuid4().hex
+        write_manifest(self.partial(manifest.step), manifest.model_copy(update={"run": run}))
         publish(self.partial(manifest.step), self.path(manifest.step))
         self._thin(keep)
 
@@ -45,17 +56,28 @@ class Checkpoints:
         self._thin(keep)
 
     def _thin(self, keep: int) -> None:
-        steps = self.steps()
-        scores = {step: score for step in steps if (score := self.score(step)) is not None}
+        """What another run wrote stays, and so does a checkpoint in which the user has put something."""
+        found = dict(self._manifests())
+        steps = sorted(step for step in found if found[step].run_id == found[max(found)].run_id)
+        scores = {step: found[step].metrics[BEST] for step in steps if BEST in found[step].metrics}
         best = max(scores, key=lambda step: (scores[step], step), default=None)
         for step in steps[:-keep]:
-            if step != best:
+            if step != best and _holds_only_ours(self.path(step)):
                 shutil.rmtree(self.path(step).rename(self.partial(step)))
 
     def resume_point(self, settings: dict[str, Any], report: Callable[[str], None]) -> int:
         """The newest whole checkpoint's step, or 0 for a new run. Damaged ones are set aside, not deleted."""
-        for partial in self.root.glob("partial-*"):
+        step, damaged = self.find_resume_point(settings)
+        for partial in map(self.partial, self._numbers("partial")):
             shutil.rmtree(partial)
+        for later, fault in damaged.items():
+            aside = next(path for n in count() if not (path := self.root / f"damaged-{later}.{n}").exists())
+            report(f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}.")
+        return step
+
+    def find_resume_point(self, settings: dict[str, Any]) -> tuple[int, dict[int, str]]:
+        """With the faults of the later checkpoints. It changes nothing."""
+        self._require_no_strangers()
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             try:
@@ -68,20 +90,14 @@ class Checkpoints:
                     f"Cannot resume from {self.path(step)}: {'; '.join(changes)}. Restore that, or choose another "
                     "output_dir; drafter.init_from can start a new run from an export."
                 )
-            for later, fault in damaged.items():
-                aside = self.root / f"damaged-{later}.{len(list(self.root.glob('damaged-*')))}"
-                report(f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}.")
-            return step
+            return step, damaged
         if damaged:
             raise UserError(f"{' '.join(damaged.values())} No checkpoint is whole; move them away to start afresh.")
-        return 0
+        return 0, {}
 
     def newest(self) -> Manifest | None:
         """The newest readable manifest, if there is one."""
-        for step in reversed(self.steps()):
-            with contextlib.suppress(Damaged):
-                return read_manifest(self.path(step))
-        return None
+        return next((manifest for _, manifest in self._manifests()), None)
 
     def score(self, step: int) -> float | None:
         """Its accepted length on held-out data, if it has been evaluated."""
@@ -89,3 +105,27 @@ class Checkpoints:
             return read_manifest(self.path(step)).metrics.get(BEST)
         except Damaged:
             return None
+
+    def _manifests(self) -> Iterator[tuple[int, Manifest]]:
+        """The readable ones, newest first."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(Damaged, NotADirectoryError):
+                yield step, read_manifest(self.path(step))
+
+    def _numbers(self, kind: str) -> list[int]:
+        matches = (re.fullmatch(rf"{kind}-([1-9][0-9]*)", path.name) for path in self.root.glob(f"{kind}-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _require_no_strangers(self) -> None:
+        """Under our names, which we would delete, rename or write to."""
+        partials, wholes = map(self.partial, self._numbers("partial")), map(self.path, self.steps())
+        strangers = [path for path in partials if not _holds_only_ours(path)]
+        strangers += [path for path in wholes if not (_holds_only_ours(path) or is_checkpoint(path))]
+        if self.root.exists() and not self.root.is_dir():
+            strangers.append(self.root)
+        if strangers:
+            raise UserError(f"output_dir: ds-dflash did not write {strangers[0]}. Move it, or choose another folder.")
+
+
+def _holds_only_ours(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink() and all(_OURS.fullmatch(each.name) for each in folder.iterdir())

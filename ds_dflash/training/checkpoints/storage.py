@@ -17,8 +17,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_dflash.config.resuming import defining_settings
 from ds_dflash.config.section import Section
-from ds_dflash.disk import hash_files, sync, write_whole
+from ds_dflash.disk import hash_files, sync, usual_mode, write_whole
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.training.zero_partition import Piece
@@ -56,6 +57,12 @@ class Manifest(Section):
     """The target's ``model_type``, for the card. The first release did not record it."""
     adapter_base: str | None = None
     """The base's name if the target is a LoRA adapter, for the card."""
+    run: str | None = None
+    """The same in all of a run's checkpoints. Earlier releases did not record it."""
+
+    @property
+    def run_id(self) -> str:
+        return self.run or _hash_json(defining_settings(self.settings))
 
     @property
     def scales_features(self) -> bool:
@@ -69,7 +76,8 @@ def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
     """Write one rank's file from host memory, and return its hash."""
     tensors = {f"{kind}/{piece.name}/{piece.start}": values for kind, piece, values in state}
     try:
-        save_file(tensors, path)
+        with usual_mode(path):
+            save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     sync(path)
@@ -82,6 +90,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     version = _WITH_DIVISORS if manifest.scales_features else FORMAT_VERSION
     document = {"format_version": version, "hash": _hash_json(content), "checkpoint": content}
     write_whole(folder / MANIFEST, json.dumps(document, indent=1))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether whole or not."""
+    return (folder / MANIFEST).exists() or any(folder.glob("drafter-*.safetensors"))
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,13 +1,16 @@
 """From a checkpoint to a drafter that engines can serve. It needs neither a GPU nor the target."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
 from ds_dflash.drafter.export.engines import VLLM, can_serve
-from ds_dflash.drafter.export.served_files import save_drafter
+from ds_dflash.drafter.export.served_files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, MANIFEST, Manifest, Reader, verify
+from ds_dflash.reporting.text import show
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader, is_checkpoint, verify
 
 _FIGURES = {
     "eval/accepted_length": "Accepted length on held-out data, greedy",
@@ -17,7 +20,7 @@ _FIGURES = {
 }
 
 
-def export(checkpoint: Path, folder: Path) -> Manifest:
+def export(checkpoint: Path, folder: Path, say: Callable[[str], None] = show) -> Manifest:
     """Write the drafter in the training precision, or bf16 for FP8."""
     reader = Reader(checkpoint)
     manifest, settings = reader.manifest, reader.manifest.settings
@@ -30,21 +33,36 @@ def export(checkpoint: Path, folder: Path) -> Manifest:
         figures["Started from"] = source
     about = manifest.family, settings.get("target.revision"), manifest.adapter_base
     card = model_card(manifest.shape, settings["target.model"], folder, figures, *about)
-    save_drafter(folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card)
+    kept = save_drafter(
+        folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card, manifest.run_id
+    )
+    if kept:
+        say(f"warning: the drafter that was in {folder} may be another run's. It is now in {kept}.")
     return manifest
+
+
+def check_place_for_export(output_dir: Path) -> None:
+    """Before a run spends any time: its drafter must replace none but its own."""
+    checkpoints, folder = Checkpoints(output_dir), output_dir / "drafter"
+    check_export_folder(folder, begun.run_id if (begun := checkpoints.newest()) else None)
+    if (folder / WEIGHTS).exists() and not checkpoints.steps():
+        raise UserError(
+            f"output_dir: {folder} holds the drafter of a run whose checkpoints are gone, and a new run would replace "
+            "it. Move it, or choose another folder."
+        )
 
 
 def export_checked(checkpoint: Path, folder: Path) -> None:
     """For a folder that the user has named."""
-    if not (checkpoint / MANIFEST).exists() and not any(checkpoint.glob("drafter-*.safetensors")):
+    if not is_checkpoint(checkpoint):
         found = [str(path) for pattern in ("step-*", "checkpoints/step-*") for path in sorted(checkpoint.glob(pattern))]
         hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
         raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
     verify(checkpoint)
     manifest = export(checkpoint, folder)
     for warning in engine_warnings(manifest.shape, manifest.family):
-        print(f"warning: {warning}")
-    print(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
+        show(f"warning: {warning}")
+    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
 
 
 def how_to_serve(manifest: Manifest, folder: Path) -> str:
