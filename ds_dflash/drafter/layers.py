@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.kernels import fp8
+from ds_dflash.kernels.gated import gate, mlp_in_fp8
 from ds_dflash.kernels.softmax import widen
 
 
@@ -104,5 +105,7 @@ class Layer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
     def mlp(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, -1)
-        return self.down_proj(F.silu(gate) * up)
+        first, second = self.gate_up_proj, self.down_proj
+        if self.training and first.cast is not None and second.cast is not None:
+            return mlp_in_fp8(x, first.weight, second.weight, (first.cast, second.cast))
+        return second(gate(first(x)))

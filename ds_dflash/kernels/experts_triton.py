@@ -1,6 +1,6 @@
 """The GPU kernel behind ``ds_dflash.kernels.experts``. It reads and writes rows in place, so none is ever sorted."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,8 +16,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# For decoding, which waits for the weights, and for whole rows.
-_FEW, _MANY = Tiling(64, 64, 128, 4, 4), Tiling(128, 128, 128, 8, 3)
+# The fastest on an H100: for decoding, which waits for the weights, and for whole rows.
+_FEW, _MANY = Tiling(16, 64, 128, 4, 4), Tiling(128, 256, 128, 8, 4)
+# Ada and the small Blackwells have 99 KB of shared memory.
+_MANY_IN_LITTLE_ROOM, _ROOM = Tiling(64, 128, 128, 4, 3), 200_000
 
 
 @triton.jit
@@ -64,7 +66,9 @@ def _grouped_product(
 def grouped_product(x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, ends: Tensor) -> Tensor:
     """All tensors are contiguous."""
     experts, outputs, _ = weights.shape
-    tiling = _MANY if len(order) > _FEW.rows * experts else _FEW
+    properties: Any = torch.cuda.get_device_properties(x.device)
+    roomy = properties.shared_memory_per_block_optin > _ROOM
+    tiling = _FEW if len(order) <= 2 * _FEW.rows * experts else _MANY if roomy else _MANY_IN_LITTLE_ROOM
     output = x.new_empty(len(order), outputs, dtype=torch.bfloat16)
     # The host does not know the groups' sizes, so it allows each a tile that is not full.
     grid = triton.cdiv(outputs, tiling.outputs), len(order) // tiling.rows + min(experts, len(order))

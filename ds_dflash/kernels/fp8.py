@@ -17,9 +17,12 @@ def quantise(values: Tensor, dtype: torch.dtype = E4M3, per_row: bool = False) -
     largest = values.abs().amax(-1, keepdim=True)
     if not per_row:
         largest = largest.amax()
-    limit = torch.finfo(dtype).max
-    scale = largest.float().clamp_min(1e-20) / limit
+    limit, scale = torch.finfo(dtype).max, scale_for(largest, dtype)
     return (values.float() * scale.reciprocal()).clamp(-limit, limit).to(dtype), scale
+
+
+def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return largest.float().clamp_min(1e-20) / torch.finfo(dtype).max
 
 
 def product(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool = False) -> Tensor:

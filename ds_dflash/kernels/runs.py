@@ -21,9 +21,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the size of a head: for the output, the queries' gradient, and the keys' and values' gradients.
+# The fastest of a dozen on an H100. By the size of a head: for the output, the queries' gradient, and the keys'
+# and values' gradients.
 TILINGS = {
-    64: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    64: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 3)),
     128: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
 }
 _LARGEST_TILE = 128

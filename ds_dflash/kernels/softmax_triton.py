@@ -6,27 +6,32 @@ import triton.language as tl
 from torch import Tensor
 
 _WIDTH = 4096
+_DEPTH, _WARPS = 4, 4
+"""For ``_summarise``, in which a thread has eight lanes and reads so many logits for each at a time."""
 
 
 @triton.jit
-def _summarise(logits: tl.tensor, lse: tl.tensor, best: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _summarise(
+    logits: tl.tensor, lse: tl.tensor, best: tl.tensor, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
-    lane = tl.arange(0, WIDTH)
+    tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     # Each lane keeps its own running maximum and sum, so the lanes meet only once, after the loop.
-    top = tl.full([WIDTH], -1e30, tl.float32)
-    total = tl.zeros([WIDTH], tl.float32)
-    found = tl.zeros([WIDTH], tl.int32)
-    for start in range(0, COLUMNS, WIDTH):
-        column = start + lane
-        values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf")).to(tl.float32)
-        higher = values > top
-        ratio = tl.exp(-tl.abs(values - top))
-        total = tl.where(higher, total * ratio + 1.0, total + ratio)
-        found = tl.where(higher, column, found)
-        top = tl.where(higher, values, top)
+    top = tl.full([LANES], -1e30, tl.float32)
+    total = tl.zeros([LANES], tl.float32)
+    found = tl.zeros([LANES], tl.int32)
+    for start in range(0, COLUMNS, DEPTH * LANES):
+        values = tl.load(logits + row * COLUMNS + start + tile, mask=start + tile < COLUMNS, other=float("-inf"))
+        higher = tl.maximum(top, tl.max(values.to(tl.float32), 0))
+        total = total * tl.exp(top - higher) + tl.sum(tl.exp(values.to(tl.float32) - higher[None, :]), 0)
+        found = tl.where(higher > top, start, found)
+        top = higher
     overall = tl.max(top, 0)
     tl.store(lse + row, overall + tl.log(tl.sum(total * tl.exp(top - overall), 0)))
-    tl.store(best + row, tl.min(tl.where(top == overall, found, COLUMNS - 1), 0).to(tl.int64))
+    # Only the tile in which the maximum first stood is searched for it.
+    column = tl.multiple_of(tl.min(tl.where(top == overall, found, COLUMNS), 0), LANES) + tile
+    again = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf"))
+    tl.store(best + row, tl.min(tl.where(again.to(tl.float32) == overall, column, COLUMNS - 1)).to(tl.int64))
 
 
 @triton.jit
@@ -85,7 +90,7 @@ def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = logits.shape
     lse = logits.new_empty(rows, dtype=torch.float32)
     best = logits.new_empty(rows, dtype=torch.int64)
-    _summarise[(rows,)](logits, lse, best, columns, _WIDTH, num_warps=8)
+    _summarise[(rows,)](logits, lse, best, columns, _DEPTH, 32 * 8 * _WARPS, num_warps=_WARPS)
     return lse, best
 
 

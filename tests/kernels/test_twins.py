@@ -11,6 +11,7 @@ from ds_dflash.kernels import fp8, runs
 from ds_dflash.kernels.attention import TILE, attend, classify_tiles, make_mask
 from ds_dflash.kernels.causal import attend_causally
 from ds_dflash.kernels.experts import grouped_product
+from ds_dflash.kernels.gated import gate, mlp_in_fp8
 from ds_dflash.kernels.softmax import scaled_softmax, summarise, top_ids
 from ds_dflash.target.packing import causal_mask, row_mask
 from tests.drafters import CPU, Case, random_row, relative_error, small_shape
@@ -185,7 +186,7 @@ def test_the_causal_kernel_equals_dense_attention(seed):
 def test_passes_over_logits(device, columns):
     torch.manual_seed(0)
     logits = (4 * torch.randn(19, columns, device=device)).bfloat16()
-    logits[0, [5, 60]] = 50
+    logits[0, [5, 60]] = logits[1, [columns // 3, columns - 1]] = logits[2, -1] = 50
     exact, factor = logits.double(), torch.randn(19, device=device)
     lse, best = summarise(logits)
     assert (lse - exact.logsumexp(-1)).abs().max() < 1e-5
@@ -214,6 +215,24 @@ def test_fp8_products_are_within_their_rounding(device):
         *(torch.autograd.grad(out, (x, linear.weight), upstream) for out in (fast, plain)), strict=True
     ):
         assert 0 < relative_error(found, expected) < 0.08
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [37, 256])
+def test_the_gated_mlp_is_the_plain_one_within_rounding(device, rows):
+    torch.manual_seed(0)
+    sizes = (rows, 64), (2 * 80, 64), (64, 80)
+    x, first, second = inputs = [(torch.randn(size, device=device) / 2).bfloat16().requires_grad_() for size in sizes]
+    opening, values = F.linear(x.double(), first.double()).chunk(2, 1)
+    plain = F.linear(F.silu(opening) * values, second.double())
+    casts = [fp8.both_layouts(weight.detach()) for weight in (first, second)]
+    upstream = torch.randn_like(x) * torch.logspace(-9, -6, rows, device=device).bfloat16()[:, None]
+    expected = plain, *torch.autograd.grad(plain, inputs, upstream.double())
+    for fast, tolerance in ((F.linear(gate(F.linear(x, first)), second), 0.01), (mlp_in_fp8(*inputs, casts), 0.12)):
+        found = fast, *torch.autograd.grad(fast, inputs, upstream)
+        assert max(map(relative_error, found, expected)) < tolerance
+        # A row whose gradient is a thousandth of another's keeps its precision.
+        assert relative_error(found[1][0], expected[1][0]) < 2 * tolerance
 
 
 @pytest.mark.parametrize("bias", [False, True])
