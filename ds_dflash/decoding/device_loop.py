@@ -120,6 +120,7 @@ class DeviceLoop:
         """Why a round cannot be a CUDA graph, if it cannot. A failed capture would leave CUDA in a bad state."""
         if self._target.foreign:
             return "its recurrent layers have no kernel of ours"
+        self.rehearse(self.most_rows)  # the compiler itself reads tensors
         try:
             with _refusing_to_wait():
                 self.rehearse(self.most_rows)
