@@ -1,5 +1,6 @@
 """The mixer of Qwen3.5's and Qwen3.6's recurrent layers on a whole packed row, so that its layer compiles as one."""
 
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -69,9 +70,7 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
     if _uses_fla(query):
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        starts = np.cumsum([0, *lengths])
-        bounds = {"cu_seqlens": to_device(starts, query.device), "cu_seqlens_cpu": torch.from_numpy(starts)}
-        return chunk_gated_delta_rule(*given, use_qk_l2norm_in_kernel=True, **bounds)[0][0]
+        return chunk_gated_delta_rule(*given, use_qk_l2norm_in_kernel=True, **_bounds(query.device, *lengths))[0][0]
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
     conversations = zip(*(part.split(lengths, 1) for part in given), strict=True)
@@ -79,6 +78,13 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
 
 
 delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
+
+
+@lru_cache(maxsize=1)
+def _bounds(device: torch.device, *lengths: int) -> dict[str, Tensor]:
+    """flash-linear-attention waits for the GPU whenever these are new tensors, so a row's layers share them."""
+    starts = np.cumsum([0, *lengths])
+    return {"cu_seqlens": to_device(starts, device), "cu_seqlens_cpu": torch.from_numpy(starts)}
 
 
 def _uses_fla(tensor: Tensor) -> bool:
