@@ -8,6 +8,7 @@ the device.
 import argparse
 import json
 import statistics
+import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import asdict, dataclass
@@ -31,7 +32,7 @@ RECIPES = {
     FP8: ("recipe=tuned", _DFLASH2, "train.precision=fp8"),
     PEER: (_DFLASH2,),
 }
-_ENTRIES = ["tuned-dflash2:1", "tuned-dflash2:0.25", "tuned-dflash:1", f"{PEER}:1"]
+_ENTRIES = ["tuned-dflash2:1", "tuned-dflash2:0.33", "tuned-dflash2:0.25", "tuned-dflash:1", f"{PEER}:1"]
 _POINTS = 4
 Seconds = Mapping[str, float]
 """For one step, by each clock."""
@@ -113,7 +114,14 @@ def race(config: Path, args: argparse.Namespace, kept: Path) -> list[Result]:
         runs[recipe, share] = start(recipe, share, steps_within(share, args.steps, times[BASELINE], own))
     for pool in (pool for pools in lanes.values() for pool in pools.values()):
         pool.shutdown(wait=False)  # its process frees its memory after its last run
-    return [Result(name, share, times[name], [run.result() for run in runs[name, share]]) for name, share in entries]
+    return [Result(name, share, times[name], list(map(_finished, runs[name, share]))) for name, share in entries]
+
+
+def _finished(run: Future[dict[int, float]]) -> dict[int, float]:
+    """A failed run has an empty curve, and does not cost the others theirs."""
+    if error := run.exception():
+        traceback.print_exception(error)
+    return {} if error else run.result()
 
 
 def time_steps(pools: Mapping[Entrant, ProcessPoolExecutor], repeats: int) -> list[Seconds]:
@@ -151,7 +159,7 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
             times = [step * result.step_seconds[clock] for step in result.curves[0]]
             color, whole = f"C{list(RECIPES).index(result.recipe)}", result.share == 1
             label = result.recipe if whole else f"{result.recipe}, {result.share:g} of the time"
-            style = "o-" if whole else "s--"
+            style = "o-" if whole else "s--" if result.share > 0.25 else "^:"
             axes.plot(times, list(map(statistics.fmean, points)), style, color=color, markersize=4, label=label)
             axes.fill_between(times, list(map(min, points)), list(map(max, points)), color=color, alpha=0.2, lw=0)
         axes.set(xlabel=f"seconds on {device} ({clock})", xlim=(0, None))
@@ -184,9 +192,12 @@ def main() -> None:
     config = write_workload(args)
     with TemporaryDirectory() as kept:
         results = race(config, args, Path(kept))
-    print(f"\n{device_name()}\n{table(results)}", flush=True)
     (args.out / "results.json").write_text(json.dumps(list(map(asdict, results)), indent=1))
-    plot(results, device_name(), args.out / "race.png")
+    if whole := [result for result in results if all(result.curves)]:
+        print(f"\n{device_name()}\n{table(whole)}", flush=True)
+        plot(whole, device_name(), args.out / "race.png")
+    if len(whole) < len(results):
+        raise SystemExit(f"Some runs failed. {args.out / 'results.json'} has the others of their entries.")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def warm_up(entrant: Entrant) -> None:
     trainer, _ = _started(entrant, [f"train.max_steps={_UNTIMED}"])
     for _ in range(_UNTIMED):
         trainer.step()
+    torch.cuda.empty_cache()
 
 
 def step_seconds(entrant: Entrant, repeats: int) -> dict[str, float]:
