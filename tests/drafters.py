@@ -58,6 +58,8 @@ class Case:
         probs = top.values.to(device, torch.promote_types(dtype, torch.float32))
         self.teacher = Teacher(top.indices.to(device, torch.int32), probs) if self.loss.teacher_width else None
         self.objective = Objective(self.drafter, FrozenHead(self.head, fp8), self.loss)
+        if self.loss.features:
+            self.objective.feature_head.weight.data = put(torch.randn(shape.hidden_size, shape.hidden_size) / 9)
         self.row = random_row(rng, length)
         self.anchors, _ = draw_anchors(self.row, blocks, rng)
 
@@ -71,7 +73,7 @@ class Case:
         return states.unflatten(0, (-1, self.shape.draft_tokens))
 
     def gradient(self, loss):
-        parts = torch.autograd.grad(loss, list(self.drafter.parameters()))
+        parts = torch.autograd.grad(loss, list(self.objective.parameters()))
         return torch.cat([part.flatten() for part in parts]).double().cpu()
 
     def fast(self, **options):
@@ -110,13 +112,20 @@ class Case:
             )
             term = term + (loss.kl or 0) * (p * (p / q).log()).sum() + (loss.tv or 0) * (p - q).abs().sum() / 2
             overlap = torch.minimum(p, q).sum()
+        if loss.features:
+            guess, tapped = self.objective.feature_head(state / state.square().mean().sqrt()), self.features[-1, at]
+            wanted = (tapped - tapped.mean()) / (tapped.var(correction=0) + 1e-5).sqrt()
+            term = term + loss.features * F.mse_loss(guess, wanted)
         if self.shape.variant == "dflash2":
             selector = drafter.candidate_selector
             offered = logits.topk(self.shape.selector_top_k).indices.tolist()
             offered = offered if label in offered else [*offered[:-1], label]
             query = selector.predecessor_codebook[previous] * (selector.hidden_projection.weight @ state)
             scores = logits[offered] + selector.successor_codebook[offered] @ query
-            term = term - scores.log_softmax(0)[offered.index(label)]
+            term = term - (1 - loss.selector_soft) * scores.log_softmax(0)[offered.index(label)]
+            for token, prob in zip(*(part[at] for part in self.teacher), strict=True) if loss.selector_soft else ():
+                if token in offered:
+                    term = term - loss.selector_soft * prob * scores.log_softmax(0)[offered.index(token)]
         if self.shape.variant == "dspark":
             confidence = drafter.confidence_head.proj(torch.cat([state, code]))[0].sigmoid()
             term = term + F.binary_cross_entropy(confidence, overlap.detach())

@@ -111,6 +111,12 @@ class LossConfig(Section):
     """Weight of the KL divergence from the target's next-token distribution."""
     tv: Weight | None = None
     """Weight of the total variation (half the L1 distance) from the target's next-token distribution."""
+    features: Weight = 0.0
+    """Weight of a term in which each slot also predicts the last tapped layer's state, through a matrix that is not
+    exported. Use it with `train.scale_features`."""
+    selector_soft: float = Field(default=0.0, ge=0, le=1)
+    """For `dflash2`: the share of its selector's loss that has the target's probabilities in place of the label. It
+    needs `kl` or `tv`."""
     labels: Literal["data", "target"] = "data"
     """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy choice there."""
     top_k: PositiveInt = 32

@@ -44,6 +44,8 @@ class TrainConfig(Section):
     """Muon's momentum."""
     all_matrices: bool = False
     """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at a high rate."""
+    conv_lr_share: float = Field(default=1.0, gt=0, le=1)
+    """With Muon and `all_matrices`, the matrices behind `dflash2`'s convolutions get this share of the rate."""
     lr: float = Field(default=6e-4, gt=0, le=10**6)
     """Peak of the learning rate."""
     lr_schedule: Literal["cosine", "flat"] = "cosine"
@@ -57,6 +59,8 @@ class TrainConfig(Section):
     """Share of the steps, at the end, over which a `flat` rate falls to zero."""
     scale_features: bool = False
     """Divide each channel of the tapped states by its usual size. The export has that folded into its weights."""
+    scale_logits: bool = False
+    """A new drafter's last norm starts at a size that suits the target's head, so that its first logits are small."""
     weight_decay: Weight = 0.0
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0

@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_dflash.config.models import LossConfig
 from ds_dflash.drafter.batch import Batch
+from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import decay_weights, default_gamma
 from ds_dflash.drafter.variants.dflash import SlotChunk
-from ds_dflash.kernels.softmax import top_ids
+from ds_dflash.kernels.softmax import top_ids, widen
 from ds_dflash.kernels.transfer import to_device
 
 DPACE_ALPHA = 0.5
@@ -41,6 +43,14 @@ class Objective(nn.Module):
         self.drafter, self.head, self.config = drafter, head, config
         self.decay = decay_weights(drafter.shape.draft_tokens, config.gamma or default_gamma(drafter.shape.block_size))
         self._decay = to_device(self.decay, head.weight.device).float()
+        self.feature_head = None
+        if config.features:
+            self.feature_head = Projection(drafter.shape.hidden_size, drafter.shape.hidden_size).to(head.weight)
+            nn.init.zeros_(self.feature_head.weight)
+
+    def trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        """The drafter's under their own names, and the one that only the loss has."""
+        return [(name.removeprefix("drafter."), parameter) for name, parameter in self.named_parameters()]
 
     def forward(self, features: Tensor, teacher: Teacher | None, batch: Batch) -> Scores:
         wanted = torch.is_grad_enabled()
@@ -50,14 +60,16 @@ class Objective(nn.Module):
         hidden = hidden if wanted else hidden.detach()
         losses, hits, start = [], [], 0
         for states in hidden.split([slots for _, slots in batch.chunks]):
-            loss, hit = self._chunk(states, teacher, batch, slice(start, start + len(states)))
+            loss, hit = self._chunk(states, features[-1], teacher, batch, slice(start, start + len(states)))
             losses.append(loss)
             hits.append(hit)
             start += len(states)
         correct = _grid(torch.cat(hits), batch.cells, batch.reach, False) & (batch.reach > 0)
         return Scores(torch.stack(losses).sum(), correct)
 
-    def _chunk(self, hidden: Tensor, teacher: Teacher | None, batch: Batch, part: slice) -> tuple[Tensor, Tensor]:
+    def _chunk(
+        self, hidden: Tensor, tapped: Tensor, teacher: Teacher | None, batch: Batch, part: slice
+    ) -> tuple[Tensor, Tensor]:
         config, variant = self.config, self.drafter.variant
         previous, source, written = batch.previous[part], batch.source[part], batch.labels[part]
         logits = Logits(self.head, hidden, variant.logit_bias(previous))
@@ -75,8 +87,14 @@ class Objective(nn.Module):
             assert teacher is not None
             kl, tv = divergences(teacher.probs[source], at_favoured - logits.lse[:, None])
             terms, overlap = terms + (config.kl or 0.0) * kl + (config.tv or 0.0) * tv, 1 - tv
-        ids, picked = torch.cat([candidates, label], 1), torch.cat([at_candidates, at_label], 1)
-        terms, best = variant.add_loss(terms, SlotChunk(logits, previous, ids, picked, overlap))
+        if self.feature_head is not None:
+            terms = terms + config.features * _feature_error(self.feature_head, hidden, tapped[source])
+        ids, picked, soft = torch.cat([candidates, label], 1), torch.cat([at_candidates, at_label], 1), None
+        if config.selector_soft:
+            assert teacher is not None
+            soft = ((ids[:, :, None] == favoured[:, None]) * teacher.probs[source][:, None]).sum(2)
+        chunk = SlotChunk(logits, previous, ids, picked, overlap, config.selector_soft, soft)
+        terms, best = variant.add_loss(terms, chunk)
         weights = self._weights(batch, batch.cells[part], log_label.detach())
         return logits.connect((weights * terms).sum()), best == written
 
@@ -94,6 +112,12 @@ def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor
     kl = (torch.xlogy(target_probs, target_probs) - target_probs * log_probs).sum(1)
     tv = ((target_probs - probs).abs().sum(1) + (target_tail - tail).abs()) / 2
     return kl + target_tail * (target_tail / tail).log(), tv
+
+
+def _feature_error(head: Projection, hidden: Tensor, states: Tensor) -> Tensor:
+    """The mean squared error in each of the target's normalised ``states`` [slots, H]."""
+    width = hidden.shape[1:]
+    return widen(head(F.rms_norm(hidden, width, eps=1e-6)) - F.layer_norm(states, width)).square().mean(1)
 
 
 def _grid(values: Tensor, cells: Tensor, like: Tensor, fill: float) -> Tensor:

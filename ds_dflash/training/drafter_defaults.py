@@ -101,6 +101,8 @@ def resolve_loss(loss: LossConfig, shape: DrafterShape) -> LossConfig:
     if not any(terms.values()):
         terms |= variant_class(shape.variant).default_loss
     loss = loss.model_copy(update=terms | {"gamma": loss.gamma or default_gamma(shape.block_size)})
+    if loss.selector_soft and not (shape.selector_rank and (loss.kl or loss.tv)):
+        raise UserError("loss.selector_soft needs drafter.variant=dflash2, and a weight for loss.kl or loss.tv.")
     if loss.teacher_width > shape.vocab_size:
         raise UserError(f"loss.top_k ({loss.top_k}) must be at most the vocabulary's size, {shape.vocab_size}.")
     return loss

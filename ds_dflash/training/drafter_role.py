@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_dflash.data.rows.anchors import candidates, draw_anchors
 from ds_dflash.data.rows.order import row_rng
@@ -24,6 +24,9 @@ from ds_dflash.target.parts import load_ends
 from ds_dflash.training.metrics import MetricSums, walk_rounds
 from ds_dflash.training.payload import Payload, training_dtype
 from ds_dflash.training.setup import Setup
+
+_FIRST_SPREAD = 0.6
+"""The standard deviation of a new drafter's logits, with ``train.scale_logits``."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class DrafterRole:
         if config.drafter.init_from is not None:
             # What a plain drafter lacks of a larger variant starts out changing nothing.
             self.drafter.load_state_dict(self.drafter.state_dict() | read_weights(config.drafter.init_from))
+        elif config.train.scale_logits:
+            nn.init.constant_(self.drafter.norm.weight, _FIRST_SPREAD / float(head.var(0).float().sum().sqrt()))
         self.drafter.compile_parts(compiler)
         self.objective = Objective(self.drafter, FrozenHead(head, config.train.precision == "fp8"), config.loss)
         self._all_slots = all_slots(config.data.anchors_per_row, setup.shape.draft_tokens, setup.shape.vocab_size)
@@ -82,7 +87,7 @@ class DrafterRole:
     def gradients(self, payload: Payload, draw: Draw) -> tuple[Tensor, ...]:
         """Forward and backward alone. Nothing accumulates, so DeepSpeed's hooks do not fire."""
         loss = self.objective(payload.features, payload.teacher, self.batch(draw)).loss
-        return torch.autograd.grad(loss / max(draw.weight, 1), list(self.drafter.parameters()))
+        return torch.autograd.grad(loss / max(draw.weight, 1), list(self.objective.parameters()))
 
     def rehearse(self, payload: Payload) -> None:
         """Run every mode once, to compile."""

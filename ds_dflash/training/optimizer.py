@@ -1,7 +1,7 @@
 """AdamW and Muon on ZeRO's flat partitions, and the learning-rate schedule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +31,12 @@ class Optimizer(torch.optim.AdamW):
     for any optimizer, and the matrices are found again inside the flat partition that it hands over.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], dtype: torch.dtype, shares: Mapping[str, float] | None = None
+    ) -> None:
+        """``shares`` names the matrices whose Muon updates get only a share of the rate."""
         super().__init__(groups, fused=True)
-        self._dtype = dtype
+        self._dtype, self._shares = dtype, shares or {}
 
     def attach(self, pieces: Sequence[Sequence[Piece]]) -> None:
         """Make the state for ZeRO's partitions, given each group's pieces. A collective."""
@@ -63,4 +66,5 @@ class Optimizer(torch.optim.AdamW):
         pieces = self._orthogonaliser.pieces
         ahead = flat.grad.lerp_(state["momentum"], group["momentum"]).to(self._dtype)
         for piece, update in zip(pieces, self._orthogonaliser([ahead[piece.within] for piece in pieces]), strict=True):
-            flat[piece.within].sub_(update, alpha=group["lr"] * _ADAMW_RMS * math.sqrt(max(piece.shape)))
+            rate = group["lr"] * self._shares.get(piece.name, 1)
+            flat[piece.within].sub_(update, alpha=rate * _ADAMW_RMS * math.sqrt(max(piece.shape)))

@@ -13,9 +13,13 @@ _PAPER_ROWS = 24
 _TUNED = {
     "train.optimizer": "muon",
     "train.all_matrices": True,
+    "train.conv_lr_share": 0.3,
     "train.scale_features": True,
+    "train.scale_logits": True,
     "train.lr_schedule": "flat",
+    "train.lr_warmup_share": 0.01,
     "train.lr_decay_share": 0.5,
+    "loss.features": 6.0,
     "loss.weights": "dpace",
     "loss.slot_sampling": False,
 }
@@ -42,8 +46,10 @@ def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, 
     if config.recipe == "paper":
         return config
     # The terms make one loss, so a single one that is given stands for all. So does a variant's own.
+    terms: dict[str, float] = {}
     own_loss = variant_class(shape.variant).default_loss != DFlash.default_loss
-    terms = _TERMS if not own_loss and all(_is_left_out(config, key) for key in _TERMS) else {}
+    if not own_loss and all(_is_left_out(config, key) for key in _TERMS):
+        terms = _TERMS | {"loss.top_k": 8} | ({"loss.selector_soft": 0.67} if shape.selector_rank else {})
     anchors = max(min(2 * config.data.row_tokens, _MOST_SLOTS) // shape.block_size, 1)
     return _filled(config, began, {**_TUNED, **terms, "data.anchors_per_row": anchors})
 
@@ -69,10 +75,10 @@ def with_rates(config: RunConfig, width: int, epoch: float, steps: int, began: M
     epoch = max(epoch, _SHORTEST_EPOCH)
     pace = epoch**-0.25
     # At this rate, Muon's update has the same largest singular value at any width.
-    rate = 0.37 * pace / math.sqrt(width)
+    rate = 0.5 * pace / math.sqrt(width)
     values = {
         "train.lr": rate if config.drafter.init_from is None else rate / 4,
-        "train.momentum": 1 - pace / 2,
+        "train.momentum": 1 - 0.7 * pace,
         "train.weight_decay": 1 / (3 * epoch * rate),  # the weights forget in three epochs
     }
     return _filled(config, began, {key: float(f"{value:.2g}") for key, value in values.items()})
@@ -94,7 +100,8 @@ def _is_left_out(config: RunConfig, key: str) -> bool:
 
 def _filled(config: RunConfig, began: Mapping[str, Any], values: Mapping[str, Any]) -> RunConfig:
     for key, value in values.items():
-        if _is_left_out(config, key):
+        # A run that began before a key existed had that key's default.
+        if _is_left_out(config, key) and (key in began or not began):
             section, _, field = key.partition(".")
             config = config.updated(section, **{field: began.get(key, value)})
     return config

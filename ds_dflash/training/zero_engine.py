@@ -13,7 +13,6 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
-from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.terminal import quiet_libraries
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
@@ -36,13 +35,14 @@ def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     return settings
 
 
-def _matrices(drafter: Drafter, of_variant: bool) -> set[Tensor]:
+def _matrices(objective: Objective, of_variant: bool) -> set[Tensor]:
     """A variant's table for the vocabulary is no matrix in this sense, nor is a single row."""
+    vocab_size = objective.drafter.shape.vocab_size
     return {
         module.weight
-        for module in drafter.modules()
+        for module in objective.modules()
         if isinstance(module, Projection)
-        or (of_variant and isinstance(module, nn.Linear) and module.out_features not in (1, drafter.shape.vocab_size))
+        or (of_variant and isinstance(module, nn.Linear) and module.out_features not in (1, vocab_size))
     }
 
 
@@ -51,8 +51,8 @@ class ZeroEngine:
 
     def __init__(self, objective: Objective, config: RunConfig, dtype: torch.dtype) -> None:
         self._drafter, self._fp8 = objective.drafter, config.train.precision == "fp8"
-        named = list(self._drafter.named_parameters())
-        train, matrices = config.train, _matrices(self._drafter, config.train.all_matrices)
+        named = objective.trained_parameters()
+        train, matrices = config.train, _matrices(objective, config.train.all_matrices)
         # A parameter of odd size would misalign all that follow it in the flat buffer.
         rest = sorted((item for item in named if item[1] not in matrices), key=lambda item: item[1].numel() % 8 > 0)
         groups = [item for item in named if item[1] in matrices], rest
@@ -63,6 +63,7 @@ class ZeroEngine:
         self._optimizer = Optimizer(
             [{"params": [tensor for _, tensor in group], **more} for group, more in zip(groups, options, strict=True)],
             dtype,
+            {name: train.conv_lr_share for name, _ in named if "_conv." in name},
         )
         settings = checked_settings(config, dist.get_world_size())
         import deepspeed

@@ -20,6 +20,7 @@ LOSSES = {
     "own-labels-dpace": {"ce": 1, "labels": "target", "weights": "dpace"},
     "kl": {"kl": 1},
     "mixed-dpace": {"ce": 0.1, "kl": 0.3, "tv": 1.8, "weights": "dpace"},
+    "tuned": {"ce": 1, "kl": 2, "features": 6, "selector_soft": 0.67, "top_k": 30, "weights": "dpace"},
 }
 
 
@@ -165,6 +166,7 @@ def test_the_walk_takes_a_decoders_rounds(seed):
         ("dflash", "ce", "fp32", 2e-3),
         ("dflash", "kl", "bf16", 0.04),
         ("dflash2", "own-labels-dpace", "bf16", 0.1),
+        ("dflash2", "tuned", "bf16", 0.1),
         ("dspark", "mixed-dpace", "bf16", 0.1),
         ("dflash", "ce", "fp8", 0.3),
     ],

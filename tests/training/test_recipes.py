@@ -70,11 +70,37 @@ def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypa
     began = Checkpoints(config.output_dir).newest().settings
     monkeypatch.setitem(recipes._TUNED, "loss.weights", "decay")
     monkeypatch.setattr(recipes, "_SHORTEST_EPOCH", 1000)
-    longer = load_config(bare_config, ["train.max_steps=100"])
+    longer = load_config(bare_config, ["train.max_steps=1000"])
     now = resolve(longer, [0]).settings
     assert {key for key in now if now[key] != began[key]} == {"train.max_steps", "steps"}
     afresh = resolve(longer.model_copy(update={"output_dir": config.output_dir.with_name("new")}), [0]).settings
     assert {"loss.weights", "train.lr", "train.lr_warmup_steps"} < {key for key in now if now[key] != afresh[key]}
+
+
+def test_a_run_that_began_before_a_key_existed_keeps_its_default(bare_config):
+    config = load_config(bare_config)
+    setup = resolve(config, [0])
+    began = {key: value for key, value in setup.settings.items() if key != "loss.features"}
+    assert setup.config.loss.features > 0 == recipes.before_the_data(config, setup.shape, began).loss.features
+
+
+@pytest.mark.parametrize("more", ["loss.kl=1", "drafter.variant=dflash2"])
+def test_soft_labels_need_a_selector_and_the_targets_probabilities(run_config, more):
+    with pytest.raises(ds_dflash.UserError, match=r"loss\.selector_soft needs"):
+        resolve(load_config(run_config, ["loss.selector_soft=0.5", more]), [0])
+
+
+def test_the_first_logits_are_small_and_the_first_step_is_gentle_on_the_convolutions(bare_config):
+    def after_a_step(*overrides):
+        with ds_dflash.open_trainer(load_config(bare_config, ["drafter.variant=dflash2", *overrides])) as trainer:
+            drafter, head = trainer._role.drafter, trainer._role.objective.head.weight
+            spread = (drafter.norm(torch.randn(99, head.shape[1])) @ head.T).std().item()
+            trainer.step()
+            return spread, drafter.layers[0].mlp_conv.kernel_projection.weight.norm().item()
+
+    spread, moved = after_a_step()
+    assert spread == pytest.approx(0.6, rel=0.1)
+    assert moved == pytest.approx(0.3 * after_a_step("train.conv_lr_share=1")[1], rel=1e-3)
 
 
 def test_a_run_is_told_once_what_the_defaults_lack(train, run_config, tmp_path):
@@ -87,7 +113,8 @@ def test_a_run_is_told_once_what_the_defaults_lack(train, run_config, tmp_path):
 def test_muon_takes_the_convolutions_matrices_but_not_the_tables(train):
     stored = Reader(Checkpoints(train(1, *TUNED).folder).path(6))._stored
     with_muon = {name for kind, name in stored if kind == "momentum"}
-    assert {"fc.weight", "layers.0.mlp_conv.kernel_projection.weight"} < with_muon
+    assert {"fc.weight", "layers.0.mlp_conv.kernel_projection.weight", "feature_head.weight"} < with_muon
+    assert not any("feature_head" in name for name in read_weights(str(train(1, *TUNED).folder / "drafter")))
     assert not any("codebook" in name or "base_kernel" in name for name in with_muon)
 
 

@@ -23,6 +23,8 @@ class SlotChunk(NamedTuple):
     ids: Tensor  # [slots, top_k + 1]: the likeliest tokens, best first, then the label
     picked: Tensor  # their logits
     overlap: Tensor  # [slots]: 1 - total variation from the target; with neither kl nor tv, the label's probability
+    soft_share: float = 0.0  # ``loss.selector_soft``
+    target_probs: Tensor | None = None  # of ``ids``, if that share is not 0
 
 
 class DFlash:

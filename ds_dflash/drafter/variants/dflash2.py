@@ -98,9 +98,16 @@ class DFlash2(DFlash):
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
         """A cross-entropy over the candidates. A label that is not among them takes the place of the weakest."""
         scores = chunk.picked + self.selector(chunk.logits.hidden, chunk.previous, chunk.ids)
-        offered, at_label = scores[:, :-1], scores[:, -1]
-        weakest = torch.where((chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1), offered[:, -1], at_label)
-        selection = torch.cat([offered[:, :-1], weakest[:, None]], 1).logsumexp(1) - at_label
+        offered, among = scores[:, :-1], (chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1, keepdim=True)
+
+        def contested(values: Tensor) -> Tensor:
+            return torch.cat([values[:, :-2], torch.where(among, values[:, -2:-1], values[:, -1:])], 1)
+
+        rivals = contested(scores)
+        lse = rivals.logsumexp(1, keepdim=True)
+        selection = lse[:, 0] - scores[:, -1]
+        if chunk.target_probs is not None:
+            selection = selection.lerp((contested(chunk.target_probs) * (lse - rivals)).sum(1), chunk.soft_share)
         return terms + selection, chunk.ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
 
     def propose(self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
