@@ -7,9 +7,12 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import openpyxl
+
 from ds_dflash.config.load import validate_config
 from ds_dflash.data.conversations.conversation import BadRow
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.conversations.read import SourceReader, read_conversations
+from ds_dflash.data.rows.source_report import SourceReport
 from tests import tiny
 from tests.scripted import alone
 
@@ -84,3 +87,21 @@ def end_turns_with_own_token(target, model, folder, question):
     tokenizer.chat_template = tiny.TEMPLATE.replace("<|end|>", closing)
     tokenizer.save_pretrained(shutil.copytree(target, folder))
     return folder, ids[: at + 1]
+
+
+def report_on(source, prompts_only=False, **data):
+    """The rows, and what a command would say of them."""
+    reader = SourceReader.of(str(source), run_config(**data).data, prompts_only)
+    report = SourceReport.of("SOURCE", reader)
+    return list(reader), report
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path

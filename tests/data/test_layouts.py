@@ -2,15 +2,10 @@ import json
 
 import pytest
 
-from tests.data.helpers import assistant, chat, contents, read, user, write_lines
+from tests.data.helpers import assistant, chat, contents, user, write_lines
 
 PLAIN = [user("Q"), assistant("A")]
 SCHEMA = {"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
-
-
-@pytest.fixture
-def one(tmp_path):
-    return lambda row, **data: read(write_lines(tmp_path / "a.jsonl", [row]), **data)[0]
 
 
 @pytest.mark.parametrize(

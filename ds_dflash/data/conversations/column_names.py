@@ -40,7 +40,7 @@ _SEPARATORS = re.compile(r"[\s_-]+")
 _SPEECH = re.compile(
     r"(prompt|question|query|problem|instruction|input|context|request|system|persona|preamble|message|conversation"
     r"|dialog|dialogue|history|response|reply|replies|answer|completion|output|solution|chosen|choice|option|assistant"
-    r"|human|generation|reasoning|thinking|thought|text|content|body|document|passage|^code|^target|summary)"
+    r"|human|generation|reasoning|thinking|thought|text|content|body|document|passage|^code|^target|^value|summary)"
     r"s?(json|str|[ab]|\d+)?$"
 )
 
@@ -72,7 +72,7 @@ def named_keys(columns: Columns) -> set[str]:
 
 def known_columns(columns: Columns) -> set[str]:
     """The keys of the columns by which a table's header is known."""
-    return FIELDS.keys() - _NO_SIGN_OF_A_HEADER | {"request", "requestbody"} | named_keys(columns)
+    return FIELDS.keys() - _NO_SIGN_OF_A_HEADER | {"request", "requestbody", "customid"} | named_keys(columns)
 
 
 @lru_cache(4096)

@@ -170,6 +170,7 @@ def _with_second_reply(messages: list[Message], fields: Fields, field: str) -> l
     except (RowError, IndexError):
         return None
     if reply["content"].strip() in last["content"] and (reply["content"] or "tool_calls" in last):
+        fields.used[fields.name(field)] = None
         return None
     chat, other = printable(fields.name("messages")), printable(fields.name(field))
     problem = (

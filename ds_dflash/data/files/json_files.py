@@ -86,7 +86,8 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
                 if cut and (more := file.read(max(_CHUNK, len(text) - at))):
                     text, at = text[at:] + more, 0
                     continue
-                raise _unreadable(path, line + text.count("\n", at, end), str(value))
+                within = text.count("\n", at, end)
+                raise _unreadable(path, line + within, f"{value}{f', in the row from line {line}' if within else ''}")
             count += 1
             yield f"line {line}, row {count}", RowError(TOO_LARGE) if end - at > MAX_ROW_CHARS else value
         line += text.count("\n", at, end)

@@ -58,9 +58,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _find_header(lines: list[str], named: Collection[str], known: set[str], path: Path) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
+    # A header of one column fits them all, and the first wins.
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
     for names in (named, known):
         for skipped, line in enumerate(lines):
-            split = {delimiter: _cells(line, delimiter) for delimiter in ",\t;|"}
+            split = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
             if any(hits(cells, names) for cells in split.values()):
                 return skipped, max(split, key=lambda delimiter: hits(split[delimiter], known))
     raise no_header(str(path), "".join(lines).strip().partition("\n")[0])

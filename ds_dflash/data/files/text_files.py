@@ -49,7 +49,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             if head.startswith(start):
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
-        found = json.detect_encoding(head)
+        # A crash leaves zeroed blocks, which are no sign of UTF-32.
+        found = json.detect_encoding(b"" if head.startswith(bytes(4)) else head)
         if found != "utf-8" or not encoding or _is_utf8(file):
             encoding = found
         file.seek(0)
