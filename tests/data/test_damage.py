@@ -200,3 +200,13 @@ def test_a_table_locates_an_emptied_row_and_names_a_cut_file(tmp_path, layout, n
         path.write_bytes(path.read_bytes()[: rng.randrange(8, path.stat().st_size)])
         with pytest.raises(UserError, match="damaged"):
             read(path)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_plain_text_loses_only_its_damaged_line(tmp_path, seed):
+    rng = random.Random(seed)
+    truth = [text(rng).replace("\n", " ") for _ in range(9)]
+    at = rng.randrange(len(truth))
+    (tmp_path / "a.txt").write_text("\n".join([*truth[:at], "\udce9", *truth[at:]]), "utf-8", "surrogateescape")
+    found = read(tmp_path / "a.txt")
+    assert said(found) == truth and found[at].location.endswith(f"line {at + 1}")

@@ -39,6 +39,7 @@ ANSWERED = {
     "merged": {**REQUEST, **completion()},
     "nested": {"at": 3, "request": REQUEST, "response": completion()},
     "nested as text": {"request": json.dumps(REQUEST), "response": json.dumps(completion())},
+    "sorted as text": {**REQUEST, "response": json.dumps({"body": completion(), "status_code": 200}, sort_keys=True)},
     "nested as Python": {"requestBody": repr(REQUEST), "responseBody": repr(completion())},
     "HTTP": {"request": {"url": "/v1", "body": REQUEST}, "response": {"status_code": 200, "body": completion()}},
     "in an envelope": {"level": "info", "entry": {"request": REQUEST, "response": completion()}},
@@ -120,13 +121,20 @@ def test_tools_have_one_form(one, row):
         ({"response": {"status_code": 500, "body": "Oops"}}, "HTTP 500"),
         ({"response": completion("Half", "abort")}, "finish_reason is abort"),
         ({"response": {"choices": [{"delta": {"content": "A"}, "finish_reason": None}]}}, "piece of a stream"),
-        ({"response": {"answer": "A"}}, "data.columns"),
+        ({"response": json.dumps({"error": {"message": "Overloaded", "type": "server"}})}, "failed (Overloaded)"),
+        ({"response": '{"id": "chatcmpl-1", "choices": [{"mess'}, "not valid JSON"),
+        ({"response": {"result": "A", "why": "B"}}, "data.columns"),
     ],
 )
 def test_a_failed_request_is_no_answer_but_is_a_prompt(tmp_path, beside, reason):
     path = write_lines(tmp_path / "a.jsonl", [{**REQUEST, **beside}])
     assert reason in read(path)[0].reason
     assert report_on(path, prompts_only=True)[0][0].messages == ASKED
+
+
+def test_a_table_holds_parts_and_messages_as_text(one):
+    assert one({"system": json.dumps(anthropic_request()["system"]), "prompt": "Q"}).messages == [SYSTEM, user("Q")]
+    assert "starts as messages" in one({"prompt": json.dumps(ASKED)[:-9], "response": "A"}).reason
 
 
 def test_further_choices_are_named(tmp_path):

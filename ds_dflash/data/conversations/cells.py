@@ -7,7 +7,15 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ds_dflash.data.conversations.conversation import MAX_DEPTH, MAX_ITEMS, ROLES, TOO_DEEP, RowError
+from ds_dflash.data.conversations.conversation import (
+    MAX_BRACKETS,
+    MAX_DEPTH,
+    MAX_ITEMS,
+    ROLES,
+    TOO_DEEP,
+    TOO_MANY,
+    RowError,
+)
 
 UNREAD = object()
 """Stands for the value in a column that was not decoded."""
@@ -16,9 +24,8 @@ MAX_LITERAL_MARKS = 200_000
 _STRING = re.compile(r"""u?(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
 # What is left of a literal without its strings. A prefix or a triple quote would hide more from the count.
 _MARKS = re.compile(r"(?:[\s\d\[\]{}(),:.+\-eE]|True|False|None|'(?!'))*+")
-_STRUCTURE = re.compile(
-    r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|type|text|id|object|model|choices|created|status_code|index)["']"""
-)
+_OBJECTS = re.compile(r"""\s*+(\[\s*+)?\{\s*+["']""")
+_PLAINLY_STRUCTURE = re.compile(r"""\[\{["'](role|from)["']:|\{["']id["']: ?["'](chatcmpl|msg_|resp_)""")
 _NOT_SAID = ("role", "from", "type", "id", "tool_call_id", "token_ids")
 _SWITCHES = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
@@ -32,6 +39,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
+def too_many_brackets(text: str) -> bool:
+    """Millions of empty lists fit in a row, and take seconds and gigabytes to parse."""
+    return len(text) > MAX_BRACKETS and text.count("[") + text.count("{") > MAX_BRACKETS
 
 
 def has_value(value: Any) -> bool:
@@ -79,6 +91,8 @@ def unpacked(value: Any, what: str) -> Any:
     """The list or object that a cell holds as JSON, or as the Python literal that pandas writes to CSV."""
     if not isinstance(value, str):
         return value
+    if too_many_brackets(value):
+        raise RowError(TOO_MANY)
     try:
         with suppress(ValueError):
             return DECODER.decode(value)
@@ -93,26 +107,34 @@ def unpacked(value: Any, what: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """The messages, parts or API reply that a cell holds as text. Any other value, JSON included, stays as it is."""
-    if not isinstance(value, str) or not _STRUCTURE.match(value):
+    """The messages or API reply that a cell holds as text, or why they are broken. Other values stay, JSON included."""
+    if not isinstance(value, str) or not _OBJECTS.match(value):
         return value
     try:
-        found = unpacked(value, "")
-    except RowError:
-        return value
+        found = unpacked(value, "it")
+    except RowError as error:
+        # Loggers and spreadsheets cut long cells.
+        return (
+            RowError(f"starts as messages or an API's reply, but {error}") if _PLAINLY_STRUCTURE.match(value) else value
+        )
     items = found if isinstance(found, list) else [found]
     return found if all(_is_message_or_reply(item) for item in items[:MAX_ITEMS]) else value
 
 
-def _is_message_or_reply(item: Any) -> bool:
-    if not isinstance(item, dict):
+def _is_message_or_reply(item: Any, depth: int = 3) -> bool:
+    if not isinstance(item, dict) or not depth:
         return False
-    speaker = item.get("role", item.get("from"))
+    speaker, error = item.get("role", item.get("from")), item.get("error")
     if isinstance(speaker, str) and speaker.lower() in ROLES:
         return not item.keys().isdisjoint(("content", "value", "tool_calls"))
-    first = item["choices"][:1] if isinstance(item.get("choices"), list) else []
-    chosen = any(isinstance(choice, dict) and choice.keys() & {"message", "finish_reason"} for choice in first)
-    return chosen or item.get("object") == "response" or {"status_code", "body", "request_id"} <= item.keys()
+    if item.get("type") == "reasoning" and "summary" in item:
+        return True
+    if "call_id" in item or "finish_reason" in item or item.get("object") == "response":
+        return not item.keys().isdisjoint(("arguments", "output", "message", "delta", "index"))
+    if isinstance(error, dict) and error.keys() >= {"message", "type"}:
+        return item.keys() <= {"error", "type", "request_id"}
+    inner = [*item["choices"][:1]] if isinstance(item.get("choices"), list) else [item.get("body"), item.get("message")]
+    return any(_is_message_or_reply(each, depth - 1) for each in inner)
 
 
 def texts_in(value: Any) -> list[str]:
@@ -146,6 +168,8 @@ def one_or_many(value: Any, what: str) -> list[Any]:
 def as_list(value: Any, what: str, most: int | None = MAX_ITEMS) -> list[Any]:
     """A list, also from a cell that holds one as text."""
     value = unpacked(value, what)
+    if isinstance(value, RowError):
+        raise RowError(f"{what} {value}")
     if not isinstance(value, list):
         raise RowError(f"{what} must be a list, not {type(value).__name__}")
     if most and len(value) > most:

@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any
 
 from ds_dflash.config.data import RESERVED_ARGS
-from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_switch, as_text, structured
+from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_switch, as_text, structured, unpacked
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
@@ -23,6 +23,7 @@ _LAYOUTS = {
     "prompt": ("prompt", "input", "response"),
     "text": ("text",),
 }
+_TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -69,7 +70,7 @@ def _layout(fields: Fields) -> str | None:
     if "messages" in fields and named == ["prompt"]:
         return "messages"
     whole = structured(fields.peek("response"))
-    has_prompt = isinstance(whole, list) or (isinstance(whole, str) and _SPEAKER.match(whole))
+    has_prompt = isinstance(whole, list | RowError) or (isinstance(whole, str) and _SPEAKER.match(whole))
     return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
 
 
@@ -98,7 +99,7 @@ def _chat(layout: str, fields: Fields) -> tuple[list[Message], str]:
     # OpenAI's Responses API has `instructions` beside `input`.
     system = "instructions" if "system" not in fields and "input" in fields and "prompt" not in fields else "system"
     if system in fields and messages[0]["role"] != "system":
-        messages[:0] = normalise_messages([{"role": "system", "content": structured(fields.take(system))}])
+        messages[:0] = normalise_messages([{"role": "system", "content": _system(fields.take(system))}])
     return messages, layout
 
 
@@ -118,7 +119,9 @@ def _prompt(fields: Fields) -> list[Message]:
         else:
             history.append(pair)
     parts = [field for field in ("prompt", "input") if field in fields]
-    if isinstance(turns := structured(fields.take(parts[0])), list):
+    if isinstance(turns := structured(fields.take(parts[0])), RowError):
+        raise RowError(f"the prompt {turns}")
+    if isinstance(turns, list):
         return _messages(fields, parts[0], history + _turns(turns))
     text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
     return _messages(fields, "history" if history else parts[0], [*history, {"role": "user", "content": text}])
@@ -187,6 +190,11 @@ def _turns(turns: list[Any]) -> list[Message]:
     return [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in as_list(turns, "a chat")]
 
 
+def _system(value: Any) -> Any:
+    """Anthropic's is a list of text parts, which a table holds as text."""
+    return unpacked(value, "the system prompt") if isinstance(value, str) and _TEXT_PARTS.match(value) else value
+
+
 def _transcript(value: Any) -> Any:
     """Messages as they are, or from a text in which each starts with ``Human:`` or ``Assistant:``."""
     if not isinstance(value := structured(value), str):
@@ -202,7 +210,7 @@ def _template_args(fields: Fields) -> dict[str, Any]:
     if "reasoning_effort" in fields:
         args["reasoning_effort"] = as_text(fields.take("reasoning_effort"), "'reasoning_effort'")
     if "template_args" in fields:
-        given = as_json(fields.take("template_args"), f"'{printable(fields.name('template_args'))}'")
+        given = as_json(fields.take("template_args") or {}, f"'{printable(fields.name('template_args'))}'")
         args |= {str(key): item for key, item in given.items() if item is not None}
     if reserved := sorted(RESERVED_ARGS & args.keys()):
         raise RowError(f"its template arguments set '{reserved[0]}', which only the trainer may")

@@ -43,14 +43,16 @@ def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
             _require_success(reply)
             if "role" in reply or "from" in reply:
                 return [_only_message(reply)], others
-            inner = next((reply[key] for key in ("choices", *_WRAPPERS) if reply.get(key)), None)
+            # Plain text under such a key may be one field of a structured answer.
+            wrapped = (structured(reply[key]) for key in ("choices", *_WRAPPERS) if reply.get(key))
+            inner = next((item for item in wrapped if isinstance(item, dict | list)), None)
             if inner is None and "finish_reason" in reply:
                 inner = reply.get("text")
             if inner is None and ("content" in reply or "tool_calls" in reply):
                 return [{**reply, "role": "assistant"}], others
             if inner is None:
                 break
-            value = structured(inner)
+            value = inner
     if isinstance(value, dict) and "delta" in value:
         raise RowError("its response is a piece of a stream; log the assembled reply")
     raise RowError("the response must be text, a message or an API's reply; else name its text in data.columns")

@@ -12,6 +12,7 @@ from ds_dflash.reporting.text import plural, printable
 
 HEADER_WITHIN = 20
 """Lines from the top."""
+MAX_COLUMNS = 16_384
 
 
 def hits(cells: Sequence[Any], known: Collection[str]) -> int:
@@ -46,6 +47,8 @@ def named_rows(
     header: Sequence[Any], rows: Iterable[tuple[str, Any]], known: Collection[str], where: str, say: Say
 ) -> Records:
     """Each row's cells under the header's names. A column with no name, or a taken one, is named by its number."""
+    if len(header) > MAX_COLUMNS:
+        raise UserError(f"{where}: the header is past the limit of {MAX_COLUMNS:,} columns.")
     given = [str(name).strip() if _filled(name) else "" for name in header]
     keys = [column_key(name) for name in given]
     counts = Counter(keys)

@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from ds_dflash.data.conversations.cells import DECODER
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RowError
+from ds_dflash.data.conversations.cells import DECODER, too_many_brackets
+from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, TOO_MANY, RowError
 from ds_dflash.data.files.text_files import Records, Say, line_records, open_text, unsaid
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
@@ -46,6 +46,9 @@ def _is_json_lines(file: TextIO) -> bool:
 
 
 def _values(line: str) -> Iterator[Any]:
+    if too_many_brackets(line):
+        yield RowError(TOO_MANY)
+        return
     at = 0
     while at < len(line):
         if gap := _GAP.match(line, at):
@@ -82,6 +85,8 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
                 cut = "Unterminated" in str(value) or end > len(text) - 16
                 if cut and len(text) - at > MAX_ROW_CHARS:
                     raise _unreadable(path, line, TOO_LARGE)
+                if cut and too_many_brackets(text[at:]):
+                    raise _unreadable(path, line, TOO_MANY)
                 # Doubling keeps the time for a long row in proportion to its length.
                 if cut and (more := file.read(max(_CHUNK, len(text) - at))):
                     text, at = text[at:] + more, 0

@@ -153,8 +153,9 @@ def _batches(part: Part, known: set[str]) -> Iterator[tuple[list[str], Any]]:
     elif part.format == "parquet":
         # With a buffer size, a row group is streamed and not read whole.
         with pyarrow.parquet.ParquetFile(part.files[0], buffer_size=1 << 20, pre_buffer=False) as table:
-            names = table.schema_arrow.names
-            yield from ((names, batch) for batch in table.iter_batches(_BATCH_ROWS, columns=_wanted(names, known)))
+            wanted = _wanted(names := table.schema_arrow.names, known)
+            _check_row_groups(table.metadata, wanted, part)
+            yield from ((names, batch) for batch in table.iter_batches(_BATCH_ROWS, columns=wanted))
     else:
         with pyarrow.memory_map(str(part.files[0])) as file:
             if file.read_at(6, 0) == b"ARROW1":
@@ -163,6 +164,17 @@ def _batches(part: Part, known: set[str]) -> Iterator[tuple[list[str], Any]]:
             else:
                 batches = pyarrow.ipc.open_stream(file)
             yield from ((batch.schema.names, batch) for batch in batches)
+
+
+def _check_row_groups(metadata: Any, wanted: list[str], part: Part) -> None:
+    """A page is unpacked whole, so a huge cell can be refused quickly only by the size that is stated for it."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            too_large = column.total_uncompressed_size > 2 * MAX_ROW_CHARS * max(group.num_rows, 1)
+            if too_large and column.path_in_schema.partition(".")[0] in wanted:
+                raise UserError(f"{part.name}, a row from {first:,} to {first + group.num_rows - 1:,}: {TOO_LARGE}.")
+        first += group.num_rows
 
 
 def _without_nulls(value: Any) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, hits, named_rows, no_header
+from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, hits, named_rows, no_header
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
@@ -18,6 +18,7 @@ from ds_dflash.reporting.text import printable
 MAX_UNPACKED_BYTES = 500_000_000
 """A workbook's texts are all held in memory."""
 _SHEET_ROWS = 1 << 20
+_UNNAMED = 26
 
 
 def workbook_records(path: Path, known: Collection[str], named: Collection[str], say: Say) -> Records:
@@ -55,7 +56,7 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
             below = enumerate(chain(top[at + 1 :], rows), at + 2)
             placed = ((f"{name}, row {number}", _bounded(cells)) for number, cells in below)
             # A cell to the right of the header is no sign of a lost quotation mark here.
-            yield from named_rows([*top[at], *[None] * 16], placed, known, where, remark)
+            yield from named_rows([*top[at], *[None] * _UNNAMED][:MAX_COLUMNS], placed, known, where, remark)
     if start and not found:
         raise no_header(str(path), start)
 
