@@ -338,3 +338,9 @@ def test_the_client_is_imported_late_and_a_waiting_request_does_not_hold_up_the_
         finally:
             process.kill()
             finished.set()
+
+
+def test_a_rows_template_arguments_go_out_over_the_runs(job, server):
+    job.write({**chat("a"), "extra_body": {"chat_template_kwargs": {"think": False}}})
+    assert job.run(*server.settings, "data.template_args={think: true, tone: dry}") == 0
+    assert server.requests[-1][2]["chat_template_kwargs"] == {"think": False, "tone": "dry"}
