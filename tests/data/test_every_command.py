@@ -65,7 +65,7 @@ def test_too_many_bad_rows_stop_each_and_name_the_key(run, tmp_path, command):
     source = spreadsheet(tmp_path, 11)
     status, said = run(command, source)
     assert status == 2 and "11 of the 14 rows" in said and not (tmp_path / "out.jsonl").exists()
-    assert ("--encoding" if command == "eval" else "data.encoding") in said
+    assert "data.encoding" in said
     status, said = run(command, source, encoding="cp1252")
     assert status == 0 and "Skipped" not in said
     if command in ("generate", "eval"):
