@@ -124,6 +124,16 @@ def test_two_stray_quotes_that_swallow_rows_are_named(tmp_path):
     assert "line 2: a quoted cell runs to line 4" in warning
 
 
+def test_a_cell_that_a_line_break_has_split_is_located(tmp_path):
+    (warning,) = report_on(text_file(tmp_path, "prompt,response,\nQ,A\n\nR,one\ntwo\nS\n"))[1].warnings()
+    assert "line 5: this is the first row with fewer cells" in warning
+
+
+def test_a_category_is_a_printable_label(one):
+    found = [one({"prompt": "Q", "category": label}).category for label in (" bills ", " ", 7, "caf\udce9")]
+    assert found == ["bills", None, "7", "caf\\udce9"]
+
+
 @pytest.mark.parametrize("rest", ["Hello,Hi\nquestion,answer\n", 'Hello,"Hi\n\ntext\n"\n'])
 def test_a_row_that_looks_like_a_header_does_not_become_one(tmp_path, rest):
     path = text_file(tmp_path, f"ask,reply\n{rest}Q,A\n")

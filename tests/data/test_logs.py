@@ -56,6 +56,12 @@ ANSWERED = {
     "TRL's preference": {"prompt": ASKED, "chosen": [assistant("A")], "rejected": [assistant("B")]},
     "TRL's in CSV": {"prompt": repr(ASKED), "chosen": repr([assistant("A")])},
     "an implicit prompt": {"chosen": [*ASKED, assistant("A")], "rejected": [*ASKED, assistant("B")]},
+    "OpenAI's preference": {
+        "input": {"messages": ASKED},
+        "preferred_output": [assistant("A")],
+        "non_preferred_output": [assistant("B")],
+    },
+    "flat, with its status": {**REQUEST, "response": "A", "status_code": "200", "error": "None", "tool_calls": 0},
     "a transcript": {"chosen": "\n\nHuman: Q\n\nAssistant: earlier\n\nHuman: And?\n\nAssistant: A", "rejected": "B"},
 }
 
@@ -119,6 +125,12 @@ def test_tools_have_one_form(one, row):
         ({"response": {"error": {"message": "Rate limit"}}}, "failed (Rate limit)"),
         ({"response": None, "error": "Timed out"}, "failed (Timed out)"),
         ({"response": {"status_code": 500, "body": "Oops"}}, "HTTP 500"),
+        ({"response": "Bad Gateway", "status_code": 502}, "HTTP 502"),
+        ({"response": "Slow down", "HTTP Status": "429.0"}, "HTTP 429"),
+        ({"response": "Slow down", "error": "rate_limit"}, "failed (rate_limit)"),
+        ({"response": "Half", "finish_reason": "abort"}, "finish_reason is abort"),
+        ({"response": 'data: {"id": "x", "choices": [{"delta": {"content": "A"}}]}\n\n'}, "piece of a stream"),
+        ({"response": 'event: message_start\ndata: {"type": "message_start"}'}, "piece of a stream"),
         ({"response": completion("Half", "abort")}, "finish_reason is abort"),
         ({"response": {"choices": [{"delta": {"content": "A"}, "finish_reason": None}]}}, "piece of a stream"),
         ({"response": json.dumps({"error": {"message": "Overloaded", "type": "server"}})}, "failed (Overloaded)"),
@@ -130,6 +142,17 @@ def test_a_failed_request_is_no_answer_but_is_a_prompt(tmp_path, beside, reason)
     path = write_lines(tmp_path / "a.jsonl", [{**REQUEST, **beside}])
     assert reason in read(path)[0].reason
     assert report_on(path, prompts_only=True)[0][0].messages == ASKED
+
+
+def test_an_error_beside_a_prompt_and_its_response_is_no_failure(one):
+    assert one({"prompt": "Q", "error": "KeyError", "response": "A"}).messages == [user("Q"), assistant("A")]
+
+
+@pytest.mark.parametrize("text", ["On it.", ""])
+@pytest.mark.parametrize("calls", [[CALL], json.dumps([CALL])])
+def test_calls_beside_a_flat_reply_are_part_of_it(one, text, calls):
+    row = one({**REQUEST, "response": text, "tool_calls": calls, "reasoning": "R"})
+    assert row.messages == [*ASKED, assistant(text, reasoning_content="R", tool_calls=[CALL])]
 
 
 def test_a_table_holds_parts_and_messages_as_text(one):

@@ -14,7 +14,7 @@ _NAMES_KEPT = 200
 _NAMES_SHOWN = 20
 _WORDS_OF_PROSE = 12
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
-_LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "error", "errorstr")
+_LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error", "errorstr")
 
 
 @dataclass

@@ -20,9 +20,15 @@ _NAMES = {
     "input": ("input", "context"),
     "response": ("response", "completion", "output", "solution", "answer", "chosen"),
     # Names that are too common to be trusted, unless a chat waits for its answer or they hold an API's reply.
-    "reply": ("reply", "response_body", "model_output", "model_response", "assistant_response", "assistant"),
+    "reply": (
+        *("reply", "response_body", "model_output", "model_response", "assistant_response", "assistant"),
+        *("preferred_output", "chosen_response"),
+    ),
     "result": ("choices", "result", "completion_message"),
     "error": ("error", "error_str"),
+    "status_code": ("status_code", "http_status"),
+    "finish_reason": ("finish_reason",),
+    "calls": ("tool_calls",),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
     "text": ("text",),
     "input_ids": ("input_ids", "token_ids"),
@@ -61,7 +67,9 @@ def keys_of(*fields: str) -> set[str]:
 
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
 """A row with one of these needs no search for a request inside its other columns."""
-_NO_SIGN_OF_A_HEADER = keys_of("category", "reply", "result", "error", "instructions")
+_NO_SIGN_OF_A_HEADER = keys_of(
+    "category", "reply", "result", "error", "status_code", "finish_reason", "calls", "instructions"
+)
 
 
 def named_keys(columns: Columns) -> set[str]:

@@ -10,7 +10,7 @@ from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_swit
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
-from ds_dflash.data.conversations.logged_replies import failure, is_logged_reply, reply_messages
+from ds_dflash.data.conversations.logged_replies import is_logged_reply, reply_messages, require_success
 from ds_dflash.data.conversations.messages import normalise_messages, normalise_tools
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
@@ -24,6 +24,7 @@ _LAYOUTS = {
     "text": ("text",),
 }
 _TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")
+_OBJECT_LIST = re.compile(r"\[\s*\{")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -44,7 +45,7 @@ def interpret(
     layout = _layout(fields)
     if layout is None:
         raise _no_layout(record)
-    category = str(fields.take("category")) if type(fields.peek("category")) in (str, int) else None
+    category = _category(fields)
     if layout == "text":
         text = as_text(fields.take("text"), "the text")
         return Conversation(location=location, text=text, category=category), "plain text", fields
@@ -72,6 +73,13 @@ def _layout(fields: Fields) -> str | None:
     whole = structured(fields.peek("response"))
     has_prompt = isinstance(whole, list | RowError) or (isinstance(whole, str) and _SPEAKER.match(whole))
     return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
+
+
+def _category(fields: Fields) -> str | None:
+    if type(fields.peek("category")) not in (str, int):
+        return None
+    # It is only a label, so bytes that were not decoded need not cost the row.
+    return str(fields.take("category")).strip().encode(errors="backslashreplace").decode() or None
 
 
 def _no_layout(record: dict[Any, Any]) -> RowError:
@@ -136,18 +144,39 @@ def _answered(messages: list[Message], fields: Fields, layout: str) -> list[Mess
                 return _with_reply(messages, fields, "response", fields.peek("response"))
         return None
     waits = not messages or messages[-1]["role"] != "assistant"
+    if waits:
+        _require_answer(fields, layout)
     for field in ("response", "reply", "result"):
         trusted = field == "response" or (field == "reply" and layout == "messages" and waits)
         if field in fields and (trusted or is_logged_reply(structured(fields.peek(field)))):
             if waits or layout == "prompt":
-                return _with_reply(messages, fields, field, fields.take(field))
+                return _with_reply(messages, fields, field, fields.take(field), _calls(fields))
             return _with_second_reply(messages, fields, field)
-    if waits and fields.peek("error"):
-        raise failure(fields.peek("error"))
-    return None
+    return _with_reply(messages, fields, "calls", "", calls) if waits and (calls := _calls(fields)) else None
 
 
-def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any) -> list[Message]:
+def _require_answer(fields: Fields, layout: str) -> None:
+    """A flat log has the server's complaint where the reply would be, and the signs of that in other columns."""
+    signs = {field: fields.peek(field) for field in ("status_code", "finish_reason", "error")}
+    # Beside a prompt and its response, `error` may as well be the subject of the task.
+    if (layout == "prompt" and "response" in fields) or _is_nothing(signs["error"]):
+        del signs["error"]
+    require_success(signs)
+
+
+def _is_nothing(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in ("none", "null", "nan", "false", "0", "{}")
+
+
+def _calls(fields: Fields) -> Any:
+    """Those that a flat log has beside the reply's text. The column may also hold a count, or names."""
+    calls = fields.peek("calls")
+    if isinstance(calls, str) and _OBJECT_LIST.match(calls):
+        return fields.take("calls")
+    return fields.take("calls") if isinstance(calls, list) and calls and isinstance(calls[0], dict) else None
+
+
+def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any, calls: Any = None) -> list[Message]:
     said, others = reply_messages(structured(value))
     if others:
         fields.cells[f"{fields.name(field)}.choices after the first"] = others
@@ -156,9 +185,10 @@ def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any)
         raise RowError("its response is empty")
     if reply[0]["role"] != "assistant":
         return _messages(fields, field, said)
+    beside = {"tool_calls": calls} if calls and not any("tool_calls" in message for message in reply) else {}
     if "reasoning" in fields and "reasoning_content" not in reply[0] and not isinstance(fields.peek("reasoning"), dict):
-        said = [{**reply[0], "reasoning_content": fields.take("reasoning")}, *reply[1:]]
-    return _messages(fields, field, said, messages)
+        beside["reasoning_content"] = fields.take("reasoning")
+    return _messages(fields, field, [reply[0] | beside, *reply[1:]] if beside else said, messages)
 
 
 def _with_second_reply(messages: list[Message], fields: Fields, field: str) -> list[Message] | None:

@@ -1,5 +1,6 @@
 """The messages in a reply, which may be text, a message, or all that an API sent."""
 
+import re
 from typing import Any
 
 from ds_dflash.data.conversations.cells import as_list, as_text, present, structured, texts_in
@@ -10,6 +11,8 @@ from ds_dflash.reporting.text import printable
 _WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message")
 _UNFINISHED = ("abort", "error", "content_filter")
 _DEPTH = 6
+_EVENTS = re.compile(r'\s*(event: (message_start|response\.created)\s|data: ?\{[^\n]{0,1000}"delta")')
+_STREAMED = "its response is a piece of a stream; log the assembled reply"
 
 
 def is_logged_reply(value: Any) -> bool:
@@ -22,7 +25,7 @@ def is_logged_reply(value: Any) -> bool:
     return typed or value.get("object") == "response" or "choices" in value or "status_code" in value
 
 
-def failure(error: Any) -> RowError:
+def _failure(error: Any) -> RowError:
     said = error.get("message") or error if isinstance(error, dict) else error
     return RowError(f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})")
 
@@ -36,11 +39,13 @@ def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
         elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
             parts = value and value[0].get("type") in ("text", "thinking", "tool_use")
             return [{"role": "assistant", "content": value}] if parts else as_list(value, "the response"), others
+        elif isinstance(value, str) and _EVENTS.match(value):
+            raise RowError(_STREAMED)
         elif not isinstance(value, dict):
             return [{"role": "assistant", "content": as_text(value, "the response")}], others
         else:
             reply = present(value)
-            _require_success(reply)
+            require_success(reply)
             if "role" in reply or "from" in reply:
                 return [_only_message(reply)], others
             # Plain text under such a key may be one field of a structured answer.
@@ -54,19 +59,21 @@ def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
                 break
             value = inner
     if isinstance(value, dict) and "delta" in value:
-        raise RowError("its response is a piece of a stream; log the assembled reply")
+        raise RowError(_STREAMED)
     raise RowError("the response must be text, a message or an API's reply; else name its text in data.columns")
 
 
-def _require_success(reply: dict[str, Any]) -> None:
-    status = reply.get("status_code", 200)
+def require_success(reply: dict[str, Any]) -> None:
+    """Raise ``RowError`` if the keys beside a reply say that its request failed."""
+    status = reply.get("status_code")
     if reply.get("error"):
-        raise failure(reply["error"])
-    if isinstance(status, int) and not 200 <= status < 300:
-        raise failure(f"HTTP {status}")
+        raise _failure(reply["error"])
+    # A table holds it as text, or as a fraction.
+    if isinstance(status, str | int | float) and re.fullmatch(r"[345]\d\d(\.0)?", str(status)):
+        raise _failure(f"HTTP {status}")
     for key, bad in (("finish_reason", _UNFINISHED), ("type", ("expired", "canceled")), ("status", ("failed",))):
         if reply.get(key) in bad:
-            raise failure(f"{key} is {reply[key]}")
+            raise _failure(f"{key} is {reply[key]}")
 
 
 def _only_message(reply: dict[str, Any]) -> dict[str, Any]:

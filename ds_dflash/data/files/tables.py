@@ -40,7 +40,20 @@ def csv_records(
         place, header = next(rows)
         if isinstance(header, RowError):
             raise UserError(f"{path}, {place}, the header: {header}.")
-        yield from named_rows(header, rows, known, str(path), say)
+        yield from named_rows(header, _noting_short(rows, header, say), known, str(path), say)
+
+
+def _noting_short(rows: Records, header: list[str], say: Say) -> Records:
+    """Some programs drop a row's empty last cells, but a line break outside quotation marks looks the same."""
+    width, said = max((number for number, name in enumerate(header, 1) if name.strip()), default=0), False
+    for place, cells in rows:
+        if not said and isinstance(cells, list) and len(cells) < width and "".join(cells).strip():
+            said = True
+            say(
+                f", {place}: this is the first row with fewer cells than the header. The rest are taken as empty; "
+                "if a line break has split a cell, quote that cell."
+            )
+        yield place, cells
 
 
 def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
