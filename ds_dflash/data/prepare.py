@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,9 +86,9 @@ def _open_or_build(
     root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
     key = _key(inputs, data, tokenizer, vocab_size)
     folder, notes = root / "data" / f"{key}-{READING}", []
-    for earlier in (key, *(f"{key}-{reading}" for reading in range(2, READING))) if resumes else ():
+    for earlier, then in _earlier_entries(key, inputs, data, tokenizer, vocab_size) if resumes else ():
         try:
-            if (prepared := _open(folder.with_name(earlier), inputs, data)) and prepared.fingerprint == resumes:
+            if (prepared := _open(folder.with_name(earlier), then, data)) and prepared.fingerprint == resumes:
                 return dataclasses.replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
         except DamagedEntry as damage:
             notes.append(f"The data cache in {folder.with_name(earlier)} is damaged ({damage}), so it is not used.")
@@ -104,6 +104,17 @@ def _open_or_build(
     with explained(f"Cannot write the data cache in {root}", OSError, DamagedEntry, remedy=remedy):
         prepared = open_or_fill(folder, lambda: _open(folder, inputs, data), fill, notes.append)
     return dataclasses.replace(prepared, notes=notes + prepared.notes)
+
+
+def _earlier_entries(
+    key: str, inputs: list[Input], data: DataConfig, tokenizer: Any, vocab_size: int
+) -> Iterator[tuple[str, list[Input]]]:
+    """The names that earlier readers gave their entries for this data, each with the files that it took."""
+    yield from ((name, inputs) for name in (key, *(f"{key}-{reading}" for reading in range(2, READING))))
+    # The first passed over a folder's workbooks.
+    fewer = [Input(each.name, [part for part in each.parts if part.format != "xlsx"], each.columns) for each in inputs]
+    if fewer != inputs:
+        yield _key(fewer, data, tokenizer, vocab_size), fewer
 
 
 def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:

@@ -8,7 +8,7 @@ import json
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from ds_dflash.redaction import comparable
 from ds_dflash.reporting.text import plural, printable_lines
 
 TEMPLATE = "the chat template"
+PROMPTS = "--prompts"
 _EXTRA_BODY = "generate.extra_body"
 _EXAMPLES = 5
 
@@ -79,8 +80,11 @@ class Journal:
         self._seen: dict[Path, int] = {}
         self._done: set[int] = set()
 
-    def start(self) -> set[int] | None:
-        """The rows that need not be asked again, or None if the output is already this job's whole result."""
+    def start(self, fits: Callable[[Entry], bool] | None = None) -> set[int] | None:
+        """The rows that need not be asked again, or None if the output is already this job's whole result.
+
+        `fits` says whether an entry answers its row as that is read now.
+        """
         if self.out.exists() and not (self.folder / "written").exists():
             raise self._in_the_way()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +92,9 @@ class Journal:
             whole, begun = self._output_is_whole(), any(self.folder.glob("*.log"))
             if self.out.exists() or begun:
                 ours = [self.out] * self.out.exists() + [self.folder] * (not whole)
-                self._job = self._require_same_settings(f"delete {' and '.join(map(str, ours))}")
+                remedy = f"delete {' and '.join(map(str, ours))}"
+                if not (fits and not self.out.exists() and self._carry_over(fits, remedy)):
+                    self._job = self._require_same_settings(remedy)
             if whole:
                 self._remove_logs()
                 return None
@@ -187,24 +193,43 @@ class Journal:
                         summary.examples.append(entry.note)
         return summary
 
-    def _require_same_settings(self, remedy: str) -> str:
-        """Returns the job's name in its logs."""
+    def _carry_over(self, fits: Callable[[Entry], bool], remedy: str) -> bool:
+        """Take over what fits from an earlier release's job, which may have read the same prompts otherwise."""
+        job, earlier, is_old = self._recorded(remedy)
+        if not is_old or self._changed(earlier) != [PROMPTS]:
+            return False
+        entries = (_entry(line) for path in self.folder.glob(f"{job}-*.log") for *_, line in _records(path, 0))
+        for entry in filter(fits, entries):
+            self.add(entry)
+        return bool(self._logs())
+
+    def _recorded(self, remedy: str) -> tuple[str, dict[str, Any], bool]:
+        """The name and settings of the job that began here, and whether that was under an earlier release."""
         try:
             earlier = dict(json.loads((self.folder / "settings").read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
-        if (job := earlier.pop("job", None)) is None:
-            # Earlier releases recorded no template, and extra_body as it was given.
-            job, earlier = _job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(earlier)
+        if "job" in earlier:
+            return earlier.pop("job"), earlier, False
+        # Earlier releases recorded no template, and extra_body as it was given.
+        return _job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(earlier), True
+
+    def _require_same_settings(self, remedy: str) -> str:
+        """Returns the job's name in its logs."""
+        job, earlier, is_old = self._recorded(remedy)
         changes = [
             f"  {key}: was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
-            for key in {**earlier, **self._settings}
-            if earlier.get(key) != self._settings.get(key)
+            for key in self._changed(earlier)
         ]
         if changes:
             advice = f"Put them back, choose another --out, or {remedy} to start again."
+            if is_old and PROMPTS in self._changed(earlier):
+                changes.append("  An earlier version began it, and may have misread the same prompts.")
             raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
         return job
+
+    def _changed(self, earlier: dict[str, Any]) -> list[str]:
+        return [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
 
     def _output_is_whole(self) -> bool:
         if self.out.exists() and not self._wrote_the_output():

@@ -2,16 +2,19 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import zip_longest
+from typing import Any
 
 import xxhash
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.source_report import SourceReport
 from ds_dflash.errors import UserError
+from ds_dflash.generation.journal import Entry
 
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
 _TOKEN_IDS = "it is token ids, which have no user turn to answer"
@@ -50,8 +53,28 @@ class PromptFile:
         for _ in self.rows():
             pass
 
+    def is_answered_by(self, entry: Entry) -> bool:
+        """Whether the entry has all the turns of its row, and the same tools and template arguments."""
+        if entry.row is None or entry.index >= self.total:
+            return False
+        row = entry.row
+        return self._asked[entry.index] == _asking(row["messages"], row.get("tools"), row.get("chat_template_kwargs"))
+
+    @cached_property
+    def _asked(self) -> Sequence[int]:
+        rows = (row for _, row in self.rows())
+        return array(
+            "Q", (0 if isinstance(row, BadRow) else _asking(row.messages, row.tools, row.template_args) for row in rows)
+        )
+
     def _reader(self) -> SourceReader:
         return SourceReader.of(self._source, self._data, prompts_only=True)
+
+
+def _asking(messages: list[Message], tools: Any, template_args: Any) -> int:
+    """A hash of all in a conversation that its answers depend on."""
+    asked = [message for message in messages if message["role"] in ("system", "user")]
+    return xxhash.xxh64_intdigest(json.dumps([asked, tools or None, template_args or None]).encode())
 
 
 def _content(row: Conversation | BadRow) -> bytes:

@@ -24,7 +24,7 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import Backend, Question, Refusal, ServerFailure
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import TEMPLATE, Entry, Journal, describe
+from ds_dflash.generation.journal import PROMPTS, TEMPLATE, Entry, Journal, describe
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.kernels.precision import DTYPES, has_fp8
@@ -69,7 +69,7 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
         terminal.say(f"warning: {note}")
     journal, total = Journal(out, _settings(config, turns, source), source.total), source.total
     with explained(f"--out: cannot write beside {out}", OSError, remedy="Make room, or choose another folder."):
-        done = journal.start()
+        done = journal.start(source.is_answered_by)
     if done is None:
         terminal.say(f"{out} is already complete.")
         return
@@ -107,7 +107,7 @@ def _settings(config: RunConfig, turns: Turns, source: PromptFile) -> dict[str, 
     """All that must be the same on resuming."""
     template = json.dumps(Template(turns.tokenizer, turns.config.data).source).encode()
     contents = {"the tokenizer": turns.tokenizer_id, TEMPLATE: xxhash.xxh64_hexdigest(template)}
-    contents["--prompts"] = f"{source.total} rows with hash {source.digest}"
+    contents[PROMPTS] = f"{source.total} rows with hash {source.digest}"
     resolved = {"generate.context_tokens": turns.context_tokens, "target.precision": _precision(config)}
     weights = {} if config.generate.endpoint else {"the target's weights": fingerprint(config.target)}
     return response_settings(config) | resolved | contents | weights

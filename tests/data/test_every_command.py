@@ -7,7 +7,7 @@ import pytest
 from ds_dflash.cli import main
 from ds_dflash.data import prepare as cache
 from tests import tiny
-from tests.data.helpers import assistant, run_config, segments_in, user, write_lines
+from tests.data.helpers import assistant, run_config, segments_in, user, write_lines, write_workbook
 from tests.exports import export, make_drafter
 
 COMMANDS = ["prepare", "check", "generate", "eval"]
@@ -104,3 +104,14 @@ def test_a_stopped_run_keeps_a_misread_entry_and_a_new_run_does_not(tmp_path, mo
     resumed = cache.prepare(config, tokenizer, 400, resumes=old.fingerprint)
     assert (resumed.folder, resumed.fingerprint) == (entry, old.fingerprint) and "earlier version" in resumed.notes[-1]
     assert cache.prepare(config, tokenizer, 400, resumes=new.fingerprint).folder == new.folder
+
+
+def test_a_stopped_run_resumes_though_its_folders_workbook_is_read_now(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    write_lines(folder / "a.jsonl", [{"prompt": "Q", "response": "A"}])
+    config, tokenizer = run_config(folder, cache_dir=tmp_path / "cache", eval_share=0), tiny.byte_tokenizer()
+    old = cache.prepare(config, tokenizer, 400)
+    entry = old.folder.rename(old.folder.with_name(old.folder.name.partition("-")[0]))
+    write_workbook(folder / "b.xlsx", rows=[["prompt", "response"], ["R", "B"]])
+    assert cache.prepare(config, tokenizer, 400, resumes=old.fingerprint).folder == entry
+    assert cache.prepare(config, tokenizer, 400).stats.conversations == 2

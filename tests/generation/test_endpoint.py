@@ -207,18 +207,42 @@ def test_a_key_in_the_body_may_be_renewed_but_another_text_may_not_change(job, s
     assert run("second", "high") == 0 and len(job.rows()) == 7
 
 
-def test_an_earlier_releases_journal_loses_its_key_and_has_its_failed_rows_asked_again(job, server, monkeypatch):
-    settings = *server.settings, f"generate.extra_body={{api_key: {KEY}}}"
-    server.reply = refusing("question 3")
-    assert job.run(*settings) == 0
+def as_begun_by_an_earlier_release(job, changes):
+    """From a job whose server has failed a row."""
     folder = job.out.with_name(".chats.jsonl.progress")
-    then = json.loads((folder / "settings").read_text()) | {"generate.extra_body": {"api_key": KEY}}
+    then = json.loads((folder / "settings").read_text()) | changes
     del then["job"], then["the chat template"]
     (folder / "settings").write_text(json.dumps(then))
     name = xxhash.xxh64_hexdigest(json.dumps(then, sort_keys=True).encode())
     next(folder.glob("*.log")).rename(folder / f"{name}-0.log")
     for path in job.out, folder / "gaps", folder / "written":
         path.unlink()
+    return folder
+
+
+def test_an_earlier_releases_journal_keeps_only_the_rows_that_it_read_rightly(job, server, capsys):
+    rows = [{"prompt": f"question {index}"} for index in range(7)]
+    job.write(*rows[:4], "unread then", *rows[5:])
+    server.reply = refusing("question 3")
+    assert job.run(*server.settings) == 0
+    as_begun_by_an_earlier_release(job, {})
+    server.reply, _ = completion, asked(server)
+    job.write(*({**row, "System Prompt": "S"} for row in rows))
+    assert job.run(*server.settings) == 2 and "may have misread" in capsys.readouterr().err
+    rows[1]["System Prompt"], rows[5]["chat_template_kwargs"] = "S", {"think": False}
+    job.write(*rows)
+    assert job.run(*server.settings, "seed=1") == 2
+    assert job.run(*server.settings) == 0
+    assert asked(server) == [f"question {index}" for index in (1, 3, 4, 5)]
+    assert [row["messages"][-2]["content"] for row in job.rows()] == [row["prompt"] for row in rows]
+    assert job.rows()[1]["messages"][0]["content"] == "S"
+
+
+def test_an_earlier_releases_journal_loses_its_key_and_has_its_failed_rows_asked_again(job, server, monkeypatch):
+    settings = *server.settings, f"generate.extra_body={{api_key: {KEY}}}"
+    server.reply = refusing("question 3")
+    assert job.run(*settings) == 0
+    folder = as_begun_by_an_earlier_release(job, {"generate.extra_body": {"api_key": KEY}})
     server.reply, _ = completion, asked(server)
     assert job.run(*settings) == 0
     assert asked(server) == ["question 3"] and len(job.rows()) == 7
