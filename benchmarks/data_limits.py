@@ -99,7 +99,9 @@ CASES = {
     "10 GB of lines in a cell": Case("a.csv.gz", "500,000 lines", _packed(b'prompt\n"', b"\n" * _MILLION)),
     "20 MB in a Parquet cell": Case("a.parquet", _ROW, _parquet([20 * _MILLION])),
     "500 MB in a Parquet cell": Case("a.parquet", _ROW, _parquet([1, 500 * _MILLION]), quick=False),
-    "20 MB in a workbook's cell": Case("a.xlsx", _ROW, _workbook(20), quick=False),
+    "the same, among 1,000 rows": Case("a.parquet", _ROW, _parquet([500 * _MILLION, *[1] * 999]), quick=False),
+    "20 MB in a workbook's cell": Case("a.xlsx", _ROW, _workbook(20)),
+    "400 MB in a workbook's cell": Case("a.xlsx", _ROW, _workbook(400), quick=False),
     "600 MB in a workbook's cell": Case("a.xlsx", "unpacks to more", _workbook(600), quick=False),
 }
 

@@ -17,7 +17,7 @@ class PromptSet:
     categories: list[str | None]
     notes: list[str]
     """On rows that were skipped, or taken as plain text, and on text that was left out."""
-    reading: str
+    reading: str = ""
     """The layout and the columns, in one line."""
 
 

@@ -131,15 +131,21 @@ def arrow_records(part: Part, known: set[str]) -> Records:
 
     number, known = 0, set(map(column_key, known))
     with explained(f"{part.name} is damaged or is not {part.format}", pyarrow.ArrowException, RecursionError, KeyError):
-        for names, batch in _batches(part, known):
-            columns = batch.select(wanted := _wanted(names, known))
-            unread = dict.fromkeys((name for name in names if name not in wanted), UNREAD)
-            # Arrow files have no checksums, and decoding trusts their offsets.
-            columns.validate(full=True)
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                for row in _decoded(columns.slice(start, _BATCH_ROWS)):
-                    number += 1
-                    yield f"row {number}", RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread
+        try:
+            for names, batch in _batches(part, known):
+                columns = batch.select(wanted := _wanted(names, known))
+                unread = dict.fromkeys((name for name in names if name not in wanted), UNREAD)
+                # Arrow files have no checksums, and decoding trusts their offsets.
+                columns.validate(full=True)
+                for start in range(0, batch.num_rows, _BATCH_ROWS):
+                    for row in _decoded(columns.slice(start, _BATCH_ROWS)):
+                        number += 1
+                        yield f"row {number}", RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread
+        except MemoryError:
+            raise UserError(
+                f"{part.name}, from row {number + 1:,}: there is not enough memory to unpack it. Look for a cell past "
+                f"the limit of {MAX_ROW_CHARS:,} characters."
+            ) from None
 
 
 def _decoded(rows: Any) -> Iterable[dict[str, Any] | None]:

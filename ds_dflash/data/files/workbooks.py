@@ -28,9 +28,7 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
     found, start = False, ""
     # The ZIP, XML and workbook layers each have errors of their own.
     with explained(f"{path} is damaged, encrypted or no workbook", Exception), ExitStack() as stack:
-        with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes; save as CSV.")
+        _check_sizes(path)
         # It warns of styles and extensions that it would lose in saving.
         with warnings.catch_warnings(action="ignore"):
             values, formulas = (
@@ -59,6 +57,20 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
             yield from named_rows([*top[at], *[None] * _UNNAMED][:MAX_COLUMNS], placed, known, where, remark)
     if start and not found:
         raise no_header(str(path), start)
+
+
+def _check_sizes(path: Path) -> None:
+    """Before the XML is parsed, which takes each cell whole."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes; save as CSV.")
+        for entry in archive.infolist():
+            with archive.open(entry) as file:
+                without_tags = 0
+                while entry.filename.endswith(".xml") and (chunk := file.read(1 << 20)):
+                    without_tags = 0 if b"<" in chunk else without_tags + len(chunk)
+                    if without_tags > MAX_ROW_CHARS:
+                        raise UserError(f"{path}, a cell in {printable(entry.filename)}: {TOO_LARGE}.")
 
 
 def _rows(sheet: Any, as_typed: Any) -> Iterator[list[Any]]:
