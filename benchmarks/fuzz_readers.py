@@ -14,7 +14,7 @@ from typing import Any
 
 import atheris
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import Column, DataConfig
 
 with atheris.instrument_imports(include=["ds_dflash"]):
     from ds_dflash.data.conversations.conversation import BadRow
@@ -45,7 +45,12 @@ _WORDS = (
 )
 _LEAVES = [*_WORDS.split(), "", " ", "\ud800", "{", 0, 1, -100, 0.5, float("nan"), 10**30, True, False, None]
 _ENDINGS = (".jsonl", ".csv", ".tsv", ".txt")
-_COLUMNS = ({}, {"prompt": "ask.it.0"}, {"messages": "request.messages", "response": "response"}, {"response": None})
+_COLUMNS: list[dict[Column, str | None]] = [
+    {},
+    {"prompt": "ask.it.0"},
+    {"messages": "request.messages", "response": "response"},
+    {"response": None},
+]
 
 
 def _seed_files() -> list[bytes]:
