@@ -30,10 +30,28 @@ def product(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor
     return torch._scaled_mm(left, right.t(), left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
-def both_layouts(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A weight in FP8, its transpose for the backward pass, and their scale."""
-    values, scale = quantise(weight)
-    return values, values.t().contiguous(), scale
+def both_layouts(weight: Tensor, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor, Tensor]:
+    """A matrix in FP8, its transpose for the backward pass, and their scale."""
+    scale = scale_for(weight.abs().amax(-1).amax(), dtype)
+    cast, transposed = _cast_twice(weight, scale, dtype)
+    return cast, transposed, scale
+
+
+@torch.library.custom_op("ds_dflash::cast_twice", mutates_args=())
+def _cast_twice(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Kept from the compiler, whose kernel for it can corrupt the transpose (triton-lang/triton#11111)."""
+    cast, transposed = _blanks(values, scale, dtype)
+    if values.is_cuda:
+        from ds_dflash.kernels import fp8_triton
+
+        fp8_triton.fill(cast, transposed, values.contiguous(), scale)
+        return cast, transposed
+    return cast.copy_(values.float() * scale.reciprocal()), transposed.copy_(cast.T)
+
+
+@_cast_twice.register_fake
+def _blanks(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return values.new_empty(values.shape, dtype=dtype), values.new_empty(values.shape[::-1], dtype=dtype)
 
 
 class TrainedProduct(torch.autograd.Function):
@@ -41,16 +59,16 @@ class TrainedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, cast_transposed: Tensor, scale: Tensor) -> Tensor:
-        x_cast, x_scale = quantise(x)
-        ctx.save_for_backward(x_cast, x_scale, cast_transposed, scale)
+        x_cast, x_transposed, x_scale = both_layouts(x)
+        ctx.save_for_backward(x_transposed, x_scale, cast_transposed, scale)
         return product(x_cast, cast, x_scale, scale, fast=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x_cast, x_scale, cast_transposed, scale = ctx.saved_tensors
-        cast, cast_scale = quantise(gradient, E5M2)
+        x_transposed, x_scale, cast_transposed, scale = ctx.saved_tensors
+        cast, transposed, cast_scale = both_layouts(gradient, E5M2)
         for_x = product(cast, cast_transposed, cast_scale, scale) if ctx.needs_input_grad[0] else None
-        return for_x, product(cast.t().contiguous(), x_cast.t().contiguous(), cast_scale, x_scale), None, None, None
+        return for_x, product(transposed, x_transposed, cast_scale, x_scale), None, None, None
 
 
 def trained_linear(x: Tensor, weight: Tensor, cast: tuple[Tensor, Tensor, Tensor]) -> Tensor:

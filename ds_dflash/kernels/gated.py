@@ -73,26 +73,26 @@ class _Fp8Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, *casts: Tensor) -> Tensor:
         first, first_t, first_scale, second, second_t, second_scale = casts
-        x_cast, x_scale = fp8.quantise(x)
+        x_cast, x_t, x_scale = fp8.both_layouts(x)
         both = fp8.product(x_cast, first, x_scale, first_scale, fast=True)
-        largest = torch.maximum(*both.abs().chunk(2, -1)).amax(-1).amax()
-        scale = fp8.scale_for(_plain_gate(both.float()).abs().amax(-1).amax(), fp8.E4M3)
+        by_row = torch.maximum(*both.float().abs().chunk(2, -1)).amax(-1), _plain_gate(both.float()).abs().amax(-1)
+        # As one tensor, or the compiler leaves the first to the backward pass, which would read ``both`` again.
+        largest = torch.stack(by_row).amax(-1)
+        scale = fp8.scale_for(largest[1], fp8.E4M3)
         gated, gated_t = gate_pass(both, None, scale)
-        ctx.save_for_backward(
-            x_cast, x_scale, both, largest, gated_t, scale, first_t, first_scale, second_t, second_scale
-        )
+        ctx.save_for_backward(x_t, x_scale, both, largest, gated_t, scale, first_t, first_scale, second_t, second_scale)
         return fp8.product(gated, second, scale, second_scale, fast=True)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x_cast, x_scale, both, largest, gated_t, gated_scale, first_t, first_scale, second_t, second_scale = (
+        x_t, x_scale, both, largest, gated_t, gated_scale, first_t, first_scale, second_t, second_scale = (
             ctx.saved_tensors
         )
-        cast, scale = fp8.quantise(upstream, fp8.E5M2)
+        cast, cast_t, scale = fp8.both_layouts(upstream, fp8.E5M2)
         for_gated = fp8.product(cast, second_t, scale, second_scale)
-        for_down = fp8.product(cast.t().contiguous(), gated_t, scale, gated_scale)
+        for_down = fp8.product(cast_t, gated_t, scale, gated_scale)
         # A bound saves a pass over the gradient. It wastes a few of the 30 powers of two that the format spans.
-        scale = fp8.scale_for(for_gated.abs().amax(-1).amax().float() * largest * _STEEPEST, fp8.E5M2)
+        scale = fp8.scale_for(for_gated.abs().amax(-1).amax().float() * largest[0] * _STEEPEST, fp8.E5M2)
         cast, cast_t = gate_pass(both, for_gated, scale)
-        for_gate_up = fp8.product(cast_t, x_cast.t().contiguous(), scale, x_scale)
+        for_gate_up = fp8.product(cast_t, x_t, scale, x_scale)
         return fp8.product(cast, first_t, scale, first_scale), for_gate_up, for_down, *[None] * 6

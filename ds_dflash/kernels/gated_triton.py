@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE, _WARPS = (64, 64), 4
+from ds_dflash.kernels.fp8_triton import TILE, WARPS, store_cast
 
 
 @triton.jit
@@ -31,14 +31,16 @@ def _gate_pass(
         given = tl.load(upstream + row * WIDTH + column, mask=inside).to(tl.float32) * share
         halves = (given * values * (1 + opening - opening * share), given * opening)  # type: ignore[assignment]
     for half in tl.static_range(len(halves)):
-        result = (halves[half] if scale is None else halves[half] * (1 / tl.load(scale))).to(output.dtype.element_ty)
-        tl.store(output + (row * len(halves) + half) * WIDTH + column, result, mask=inside)
-        if scale is not None:
-            tl.store(transposed + (half * WIDTH + column) * HEIGHT + row, result, mask=inside)
+        places = output + (row * len(halves) + half) * WIDTH + column
+        if scale is None:
+            tl.store(places, halves[half].to(output.dtype.element_ty), mask=inside)
+        else:
+            store_cast(places, halves[half], scale, inside)
+            store_cast(transposed + (half * WIDTH + column) * HEIGHT + row, halves[half], scale, inside)
 
 
 def fill(results: list[Tensor], both: Tensor, upstream: Tensor | None, scale: Tensor | None) -> None:
     """All tensors are contiguous."""
     height, width = both.shape[0], both.shape[1] // 2
-    grid = triton.cdiv(width, _TILE[1]), triton.cdiv(height, _TILE[0])
-    _gate_pass[grid](both, upstream, scale, results[0], results[-1], height, width, *_TILE, num_warps=_WARPS)
+    grid = triton.cdiv(width, TILE[1]), triton.cdiv(height, TILE[0])
+    _gate_pass[grid](both, upstream, scale, results[0], results[-1], height, width, *TILE, num_warps=WARPS)

@@ -11,7 +11,7 @@ from ds_dflash.kernels import fp8, runs
 from ds_dflash.kernels.attention import TILE, attend, classify_tiles, make_mask
 from ds_dflash.kernels.causal import attend_causally
 from ds_dflash.kernels.experts import grouped_product
-from ds_dflash.kernels.gated import gate, mlp_in_fp8
+from ds_dflash.kernels.gated import gate, gate_pass, mlp_in_fp8
 from ds_dflash.kernels.softmax import scaled_softmax, summarise, top_ids
 from ds_dflash.target.packing import causal_mask, row_mask
 from tests.drafters import CPU, Case, random_row, relative_error, small_shape
@@ -215,6 +215,20 @@ def test_fp8_products_are_within_their_rounding(device):
         *(torch.autograd.grad(out, (x, linear.weight), upstream) for out in (fast, plain)), strict=True
     ):
         assert 0 < relative_error(found, expected) < 0.08
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [(37, 50), (48, 160), (1024, 4096)])
+def test_the_two_layouts_of_a_cast_hold_the_same_bytes(device, size):
+    torch.manual_seed(0)
+    values = torch.randn(size, device=device).bfloat16()
+    for dtype in (fp8.E4M3, fp8.E5M2):
+        cast, transposed, scale = fp8.both_layouts(values, dtype)
+        assert relative_error(cast.float(), fp8.quantise(values, dtype)[0].float()) < 0.01
+        assert torch.equal(cast.view(torch.uint8).T, transposed.view(torch.uint8))
+    for upstream in (None, torch.randn_like(values[:, : size[1] // 2])):
+        cast, transposed = gate_pass(values, upstream, torch.full_like(scale, 0.1))
+        assert torch.equal(cast.view(torch.uint8).T, transposed.view(torch.uint8))
 
 
 @pytest.mark.parametrize("device", DEVICES)
