@@ -14,15 +14,17 @@ _PLAIN_OPTIONS = {
     *("ssl_ca", "sslcert", "sslmode", "sslrootcert", "timeout", "unix_socket", "uri", "user"),
 }
 _SECRET_NAME = re.compile(r"(key|secret|password|authorization|(^|api|access|auth)[-_]?token)$", re.IGNORECASE)
-_URI = re.compile(r"(?:https?)?://\S+", re.IGNORECASE)
+# Taken for a path, a URI loses one of its slashes.
+_URI = re.compile(r"(https?:/|://)\S*[^\s'\",.:;)]", re.IGNORECASE)
 _PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
 
 
 def split_secrets(uri: str) -> tuple[str, list[str]]:
     """The URI as it may be shown, and what was taken out of it."""
-    scheme, mark, rest = uri.partition("://")
+    # The scheme may have been forgotten or mistyped.
+    scheme, mark, rest = uri.partition("://") if "://" in uri else ("", "", uri)
     # People leave / ? # and @ in a password unescaped, and a parser would take what follows for the host or the path.
-    login, at, place = ("", "", rest) if rest.startswith("/") else rest.rpartition("@")
+    login, at, place = ("", "", rest) if rest.startswith(("/", "file:")) else rest.rpartition("@")
     try:
         query = urlsplit(f"//{quote(login, errors='replace')}{at}{place}", allow_fragments=False).query
     except ValueError:

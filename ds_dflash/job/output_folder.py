@@ -30,6 +30,8 @@ _BEGINNINGS = {
 def check_own_files(folder: Path) -> None:
     """All that a run would replace or append to must be from a run."""
     with explained(f"output_dir: cannot read {folder}", OSError):
+        if not (nearest := next(each for each in (folder, *folder.parents) if each.exists())).is_dir():
+            raise UserError(f"output_dir: {nearest} is a file. Choose another folder.")
         others = [folder / name for name in _BEGINNINGS if (folder / name).exists() and not _is_ours(folder / name)]
         if not any((folder / name).exists() for name in ("lock", CONFIG)):
             others += folder.glob("logs/rank-*.log")

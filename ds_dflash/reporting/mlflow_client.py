@@ -25,7 +25,8 @@ class MlflowRun:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
-        _hide_in_logs(split_secrets(uri)[1])
+        if secrets := split_secrets(uri)[1]:
+            _hide_in_logs(secrets)
         self._uri = uri
         self._mlflow, self.client, self.id = mlflow, mlflow.MlflowClient(uri), run_id
 
@@ -104,12 +105,13 @@ def explain(error: Exception, uri: str) -> str:
 
 
 def _hide_in_logs(secrets: list[str]) -> None:
-    """MLflow logs the errors of its drivers on a handler of its own."""
+    """MLflow prints a link to each run that ends, and logs its drivers' errors on a handler of its own."""
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
 
     def hide(record: logging.LogRecord) -> bool:
         record.msg, record.args = redact(record.getMessage(), secrets), None
         record.exc_info = None
         return True
 
-    for handler in logging.getLogger("mlflow").handlers if secrets else ():
+    for handler in logging.getLogger("mlflow").handlers:
         handler.addFilter(hide)

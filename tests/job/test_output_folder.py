@@ -58,6 +58,11 @@ def test_a_file_of_the_users_under_one_of_our_names_is_untouched(refused, tmp_pa
     assert (tmp_path / name).read_text() == text
 
 
+def test_a_file_is_no_output_folder(refused, tmp_path):
+    (tmp_path / "file").touch()
+    refused(tmp_path / "file/run", "file is a file")
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_drafter_whose_checkpoints_are_gone_is_kept(refused, finished, seed):
     shutil.rmtree(finished / "checkpoints")

@@ -128,7 +128,8 @@ def test_a_store_that_fails_is_named_without_its_password(command, closed_port, 
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     # Whichever database drivers this machine has, none connects, and the failure quotes all that it was given.
-    monkeypatch.setattr("sqlalchemy.create_engine", lambda uri, **_: int(uri.replace("://", " ")))
+    monkeypatch.setattr("mlflow.store.db.utils.create_sqlalchemy_engine", lambda uri: uri)
+    monkeypatch.setattr("sqlalchemy.inspect", lambda uri: int(uri.replace("://", " ")))
     monkeypatch.setattr("mlflow.store.db.utils.MAX_RETRY_COUNT", 2)
     folder = shutil.copytree(REPOSITORY / "tests/fixtures/released/stopped", tmp_path / "out")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", form.format(SECRET, scheme=scheme, host=closed_port))
@@ -143,6 +144,19 @@ def test_a_misplaced_secret_is_refused_without_being_shown(command, run_config, 
     mistakes += [uri, f"mlflow.tracking_uri=['{uri}']", f"generate.extra_body={SECRET}", f"--api-key={SECRET}"]
     assert {command("check", "--config", run_config, mistake) for mistake in mistakes} == {2}
     assert command(uri) == command("check", "--config", run_config, "--api-key", SECRET) == 2
+
+
+@pytest.mark.parametrize("start", ["", "http:/"])
+def test_a_mistyped_store_is_named_without_its_password(command, closed_port, tmp_path, monkeypatch, start):
+    monkeypatch.chdir(shutil.copytree(REPOSITORY / "tests/fixtures/released/stopped", tmp_path / "out"))
+    assert command("sync", ".", f"mlflow.tracking_uri={start}me:{SECRET}@{closed_port}") == 2
+    assert closed_port in command.said and leaking_files(tmp_path) == []
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.eval", "data.chat_template", "drafter.init_from", "deepspeed"])
+def test_an_address_in_place_of_a_file_is_named_without_its_password(command, run_config, closed_port, key):
+    assert command("check", "--config", run_config, f"{key}=http://me:{SECRET}@{closed_port}/file.json") == 2
+    assert closed_port in command.said
 
 
 def test_what_an_earlier_release_left_in_the_metrics_file_does_not_reach_mlflow(store, tmp_path):

@@ -20,6 +20,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.reporting.tracker import Tracker, Uploader
 from tests.faults import at, die, hold, impatient, in_step, mlflow_run, reached, throw, together, until
 from tests.jobs import Job, free_port
+from tests.reporting.test_secrets import SECRET, leaking_files
 
 PUBLIC_METRICS = {
     *("train/loss", "train/accepted_length", "eval/accepted_length"),
@@ -96,7 +97,8 @@ def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store,
     port, folder, down, noticed, up = free_port(), *(tmp_path / name for name in ("out", "down", "noticed", "up"))
     uri = f"http://127.0.0.1:{port}"
     gates = (at(0, in_step(step), hold, gate) for step, gate in ((3, down), (4, noticed), (6, up)))
-    job = Job(run_config, folder, 2, (f"mlflow.tracking_uri={uri}", "mlflow.experiment=outage"), together(*gates))
+    login = uri.replace("//", f"//me:{SECRET}@")
+    job = Job(run_config, folder, 2, (f"mlflow.tracking_uri={login}", "mlflow.experiment=outage"), together(*gates))
     with contextlib.ExitStack() as stack:
         with mlflow_server(store, port, tmp_path):
             for process in job.start().processes:
@@ -114,6 +116,7 @@ def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store,
             assert job.wait().output.count("warning: MLflow takes no metrics") == 1
             assert_complete(uri, job)
             assert [run.info.status for run in runs_of(uri, "outage")] == ["FINISHED"]
+    assert leaking_files(tmp_path) == [folder / "config.yaml"]
 
 
 def test_sync_sends_a_run_that_never_reached_mlflow(run_config, store, tmp_path, capsys):
