@@ -10,7 +10,7 @@ from ds_dflash.config.evaluation import EvalOptions, flag, validate_options
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
 
 

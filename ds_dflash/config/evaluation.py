@@ -20,6 +20,7 @@ from pydantic import (
 from ds_dflash.config.data import Column, Encoding, TemplateArgs
 from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
 from ds_dflash.config.models import Precision
+from ds_dflash.config.parsing import check_size
 from ds_dflash.config.section import Folder, NameOrFolder, Section, Tokens
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import texts_in
@@ -131,6 +132,7 @@ class EvalOptions(Section):
 
 def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     """What is None counts as not given."""
+    check_size(given, "The list of options")
     given = {name: value for name, value in paths_as_text(given).items() if value is not None}
     flagged = {name for name, value in given.items() if (name, value) != ("mlflow", "")}
     flagged |= {"revision"} if "target" in given else set()

@@ -16,6 +16,7 @@ from ds_dflash.config.models import Precision
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.rows.chat_template import Template
+from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
@@ -39,7 +40,6 @@ from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import TargetWeights, fingerprint
 
 _ENDPOINT_BATCH = 64
-_FEW = 10
 _KEPT = "Finished conversations are kept, and the same command resumes."
 
 
@@ -164,7 +164,7 @@ def _while_the_server_works(
             yield entry
             continue
         failed.append(entry)
-        if not share or len(failed) > max(share * rows, _FEW):
+        if too_many(len(failed), rows, share):
             raise ServerFailure(
                 f"generate.endpoint failed {plural(len(failed), 'row')}, more than data.max_bad_share ({share:g}) "
                 f"allows. The first is {failed[0].note}\n"

@@ -100,6 +100,6 @@ def sync_metrics(folder: Path, overrides: Sequence[str]) -> str:
         uploader = Uploader(folder, config.mlflow)
         try:
             uploader.upload()
-        except Exception as error:
-            raise UserError(f"MLflow at {uploader.shown} did not take the metrics: {uploader.explain(error)}") from None
+        except ConnectionError as error:
+            raise UserError(f"MLflow at {uploader.shown} did not take the metrics: {error}") from None
     return uploader.shown

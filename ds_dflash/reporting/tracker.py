@@ -44,6 +44,13 @@ class Uploader:
 
     def upload(self) -> None:
         """Send all that is new. Raises if MLflow is out of reach; calling again is safe."""
+        try:
+            self._upload()
+        except Exception as error:
+            # Its traceback may end up in a log, and MLflow's own errors quote the password.
+            raise ConnectionError(self.explain(error)) from None
+
+    def _upload(self) -> None:
         # In a store that the user has switched to, a new run gets the whole history.
         if not self._opened and not self._run.exists():
             self._run.create(self._experiment, self._folder.absolute().name)

@@ -1,7 +1,9 @@
 """The command line itself."""
 
+import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +30,16 @@ def test_help_and_a_mistake_in_the_config_need_no_torch(run_config, tmp_path):
     command = [sys.executable, "-m", "ds_dflash.cli", "check", "--config", str(run_config), "train.lrr=1"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (2, "error: train.lrr: unknown key; did you mean train.lr?\n")
+
+
+@pytest.mark.parametrize("words", [["\x1b[2J"], ["sync", "\x1b[2J"], ["check", "--config", "\x1b[2J", "-\x1b[2J"]])
+def test_terminal_escapes_in_the_arguments_are_not_obeyed(words, capsys):
+    with contextlib.suppress(SystemExit):
+        cli.main(words)
+    said = capsys.readouterr().err
+    assert "[2J" in said and "\x1b" not in said
+
+
+def test_a_full_disk_gets_a_message_from_any_command(monkeypatch, capsys):
+    monkeypatch.setattr("ds_dflash.api.sync", lambda _: Path("/dev/full").write_text("x"))
+    assert cli.main(["sync", "folder"]) == 2 and "The disk is full" in capsys.readouterr().err

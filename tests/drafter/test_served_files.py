@@ -205,6 +205,7 @@ def test_older_configs_are_read(folder, without, changes, expected):
         ([], {"dflash_config": {"attention_modes": ["gqa", "mla"]}}, "attention_mode = 'mla'"),
         ([], {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ([], {"eagle_aux_hidden_state_layer_ids": [1, 3]}, "name different layers"),
+        (["layer_types"], {"num_hidden_layers": 10**8}, "over the limit of 1,024"),
         ([], {"hidden_act": "gelu"}, "hidden_act"),
         ([], {"partial_rotary_factor": 0.25}, "partial_rotary_factor"),
         ([], {"rope_parameters": {"mrope_section": [2, 2, 2]}}, "mrope_section"),

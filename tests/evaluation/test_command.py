@@ -226,6 +226,8 @@ def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
         (["--top-k", 5], "add a --temperature"),
         (["--template-args", "thinking=no"], "--template-args: invalid JSON"),
         (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
+        (["--template-args", "[" * 5000], "--template-args: invalid JSON"),
+        (["--template-args", "[" * 600 + "]" * 600], "nested over 32 deep"),
         (["--draft-tokens", 2, 4], "/drafter: --draft-tokens must be from 1 to 3"),
         (["--batch-size", 0], "--batch-size: must be greater than 0"),
         (["--batch-size", 10**6], "--batch-size: must be less than or equal to 4096"),

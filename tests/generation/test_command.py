@@ -264,6 +264,14 @@ def test_plain_text_is_refused_with_the_remedy(job, capsys):
     assert '.jsonl file, with rows such as {"prompt"' in capsys.readouterr().err
 
 
+def test_terminal_escapes_in_the_paths_are_not_obeyed(job, capsys):
+    job.prompts, job.out = (path.with_stem(f"{path.stem}\x1b]0;") for path in (job.prompts, job.out))
+    job.write(chat("a"), "{not json")
+    assert job.run() == 0
+    said = "".join(capsys.readouterr())
+    assert "Wrote" in said and "\x1b" not in said
+
+
 def test_out_may_start_with_a_tilde(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

@@ -5,6 +5,7 @@ import random
 import shutil
 import socket
 import string
+import traceback
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,7 +15,9 @@ from mlflow import MlflowClient
 
 from ds_dflash import cli
 from ds_dflash.config.load import load_config
+from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.redaction import redact, split_secrets
+from ds_dflash.reporting.tracker import Uploader
 from tests.chat_server import completion
 from tests.faults import impatient, mlflow_run
 from tests.jobs import REPOSITORY, Job
@@ -157,6 +160,12 @@ def test_a_mistyped_store_is_named_without_its_password(command, closed_port, tm
 def test_an_address_in_place_of_a_file_is_named_without_its_password(command, run_config, closed_port, key):
     assert command("check", "--config", run_config, f"{key}=http://me:{SECRET}@{closed_port}/file.json") == 2
     assert closed_port in command.said
+
+
+def test_the_traceback_of_a_failed_upload_has_no_password(closed_port, tmp_path):
+    with pytest.raises(ConnectionError) as failure:
+        Uploader(tmp_path, MlflowConfig(tracking_uri=f"http://me:{SECRET}@{closed_port}")).upload()
+    assert not leaks("".join(traceback.format_exception(failure.value)))
 
 
 def test_what_an_earlier_release_left_in_the_metrics_file_does_not_reach_mlflow(store, tmp_path):

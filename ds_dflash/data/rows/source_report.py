@@ -81,7 +81,7 @@ class SourceReport:
             raise UserError(f"{self.source} has no rows.")
         if not self.usable:
             raise self._error(f"No row of {self.source} can be used.")
-        if self.bad > share * total and (self.bad > _ALWAYS_TOLERATED or not share):
+        if too_many(self.bad, total, share):
             raise self._error(
                 f"{self.bad:,} of the {total:,} rows of {self.source} are bad. "
                 f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
@@ -115,3 +115,8 @@ class SourceReport:
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))
+
+
+def too_many(bad: int, total: float, share: float) -> bool:
+    """The rule of ``data.max_bad_share``."""
+    return bad > share * total and (bad > _ALWAYS_TOLERATED or not share)

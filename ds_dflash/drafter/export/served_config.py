@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ds_dflash.config.models import VARIANTS
+from ds_dflash.config.section import SMALL_LIMIT
 from ds_dflash.drafter.rotary import Rotary
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
@@ -141,6 +142,8 @@ def _from_speculators(config: Config) -> tuple[str, Config]:
 def _shape(variant: str, keys: Config) -> DrafterShape:
     rope = _rope(keys)
     layers, heads = keys["num_hidden_layers"], keys["num_attention_heads"]
+    if isinstance(layers, int) and layers > SMALL_LIMIT:
+        raise UserError(f"num_hidden_layers = {layers} is over the limit of {SMALL_LIMIT:,}")
     sliding = _sliding_layers(keys)
     implied_head_dim = 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
     head_dim = keys.get("head_dim", implied_head_dim)
