@@ -5,6 +5,7 @@ import argparse
 from ds_dflash import api
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments
 from ds_dflash.config.load import load_config
+from ds_dflash.reporting.text import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,4 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(api.check(load_config(args.config, args.overrides), args.ranks, args.gpu_gib))
+    show(api.check(load_config(args.config, args.overrides), args.ranks, args.gpu_gib))

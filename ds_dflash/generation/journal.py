@@ -20,7 +20,7 @@ from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import BY_THE_SERVER
 from ds_dflash.redaction import comparable
-from ds_dflash.reporting.text import plural, printable_lines
+from ds_dflash.reporting.text import plural
 
 TEMPLATE = "the chat template"
 PROMPTS = "--prompts"
@@ -273,7 +273,7 @@ def describe(summary: Summary, journal: Journal) -> str:
         lines.append(f"The endpoint failed {counts['failed']:,} of these. The same command asks for them again.")
     if summary.replaced:
         lines.append(f"The earlier output is now {summary.replaced}")
-    return printable_lines("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _job_name(settings: dict[str, Any]) -> str:

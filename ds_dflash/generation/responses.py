@@ -32,7 +32,7 @@ from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
-from ds_dflash.reporting.text import plural
+from ds_dflash.reporting.text import plural, show
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
 from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
@@ -90,7 +90,7 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     with _writing(out):
         summary = journal.finish(share)
     if summary:
-        print(describe(summary, journal), flush=True)
+        show(describe(summary, journal))
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
         told = f"Rank {launch.rank} has done its share. The last rank to finish writes {out}"

@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ds_dflash.reporting.text import printable_lines, write_error
+from ds_dflash.reporting.text import encodable, printable_lines, write_error
 
 _BAR_EVERY_S, _LINE_EVERY_S = 0.5, 15.0
 
@@ -40,9 +40,8 @@ class Terminal:
         self._diverted = True
 
     def say(self, text: str) -> None:
-        """The log gets it too. A user's text may hold what the stream cannot encode."""
-        encoding = self._console.encoding
-        text = printable_lines(text).encode(encoding, "backslashreplace").decode(encoding)
+        """The log gets it too."""
+        text = encodable(printable_lines(text), self._console.encoding)
         self._console.print(text)
         if self._diverted and not self._console.quiet:
             print(text, flush=True)

@@ -1,5 +1,6 @@
 """Text for the terminal. What comes from the user's data or another machine must hold nothing that it would obey."""
 
+import sys
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -25,9 +26,14 @@ def labelled(lines: Iterable[tuple[str, str]]) -> str:
     return printable_lines("\n".join(f"{label:<9} {text}" for label, text in lines))
 
 
+def encodable(text: str, encoding: str | None) -> str:
+    """A user's text may hold what a stream cannot encode."""
+    return text.encode(encoding, "backslashreplace").decode(encoding) if encoding else text
+
+
 def show(text: str) -> None:
     """Print a text that may hold the user's paths."""
-    print(printable_lines(text), flush=True)
+    print(encodable(printable_lines(text), sys.stdout.encoding), flush=True)
 
 
 def write_error(stream: TextIO, message: object) -> None:

@@ -1,6 +1,7 @@
 """The command line itself."""
 
 import contextlib
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,12 @@ def test_terminal_escapes_in_the_arguments_are_not_obeyed(words, capsys):
         cli.main(words)
     said = capsys.readouterr().err
     assert "[2J" in said and "\x1b" not in said
+
+
+def test_a_path_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr("ds_dflash.api.sync", lambda folder: folder)
+    with contextlib.redirect_stdout(io.TextIOWrapper(said := io.BytesIO(), "ascii")):
+        assert cli.main(["sync", "démo"]) == 0 and rb"d\xe9mo" in said.getvalue()
 
 
 def test_a_full_disk_gets_a_message_from_any_command(monkeypatch, capsys):
