@@ -1,6 +1,7 @@
 """Keeping passwords and keys out of messages, files and trackers. Only this file looks for them in a URI."""
 
 import json
+import logging
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -59,6 +60,18 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     return text
 
 
+class LogFilter:
+    """Redacts what a library logs on a handler of its own."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._secrets = list(secrets)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = redact(record.getMessage(), self._secrets), None
+        record.exc_info = None
+        return True
+
+
 def shown_setting(key: str, value: Any) -> Any:
     """A JSON value of the run config, under its dotted key, as others may see it."""
     if isinstance(value, dict):
@@ -87,6 +100,11 @@ def comparable(value: Any, name: str = "") -> Any:
 def without_values(words: Iterable[str]) -> str:
     """Words of a command line that were not understood, and so may hold anything: only the names among them."""
     return " ".join(word.partition("=")[0] for word in words if word.startswith("-")) or "a word that follows no flag"
+
+
+def without_value(key: str) -> str:
+    """A config's key that has run into its value, as one does where a colon has no space after it."""
+    return re.sub(r"([:=]).+", rf"\1{HIDDEN}", key, count=1, flags=re.DOTALL)
 
 
 def texts_in(value: Any) -> Iterator[str]:

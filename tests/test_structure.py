@@ -10,7 +10,7 @@ from tests.jobs import REPOSITORY
 LAYERS = [
     {"redaction"},
     {"errors", "disk", "old_paths"},
-    {"config"},
+    {"config", "network"},
     {"kernels", "reporting"},
     {"data", "target", "drafter", "pipeline"},
     {"decoding"},

@@ -2,10 +2,11 @@
 
 import copy
 import difflib
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from ds_dflash.config.load import describe_fault
 from ds_dflash.config.parsing import read_json
@@ -19,7 +20,7 @@ _TUNABLE: dict[str, Any] = {
     "data_types": dict[str, Annotated[str, Field(pattern=rf"^(torch\.)?({'|'.join(_FLOATS)})$")] | None],
     "communication_data_type": Annotated[str, Field(pattern="(?i)^(fp32|bf16|fp16)$")] | None,
     "prescale_gradients": bool | None,
-    "gradient_predivide_factor": PositiveFloat,
+    "gradient_predivide_factor": Annotated[float, Field(gt=0, allow_inf_nan=False)],
     "steps_per_print": PositiveInt | None,
     "wall_clock_breakdown": bool | None,
     "comms_logger": dict[str, Any],
@@ -62,7 +63,7 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
             )
         table[name] = value
     zero = {"stage": 1, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
-    zero |= _table(settings, "zero_optimization")
+    zero |= {key: _as_in_json(value) for key, value in _table(settings, "zero_optimization").items()}
     if zero["stage"] not in (1, 2):
         raise UserError(f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2.")
     if offloads := [
@@ -72,6 +73,11 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     # The throughput timer would wait for the whole device around every row.
     fixed = {"zero_allow_untested_optimizer": True, "timers": {"throughput": {"enabled": False}}}
     return settings | fixed | {"zero_optimization": zero}
+
+
+def _as_in_json(value: Any) -> Any:
+    """DeepSpeed's docs write sizes as 5e8, which YAML takes for text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
 
 
 def _typed(key: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
 from ds_dflash.config.section import Resume, Seconds, Section, Size, Tokens
-from ds_dflash.redaction import split_secrets
+from ds_dflash.redaction import split_secrets, without_value
 
 
 class GenerateConfig(Section):
@@ -47,13 +47,28 @@ class GenerateConfig(Section):
     def _is_a_plain_url(cls, endpoint: str | None) -> str | None:
         if endpoint is None:
             return None
-        url = urlsplit(endpoint)
-        if split_secrets(endpoint)[1] or url.username or url.query:
+        try:
+            url = urlsplit(endpoint)
+            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.fragment
+        except ValueError:  # It quotes the part that it cannot read.
+            valid = False
+        if split_secrets(endpoint)[1] or (valid and (url.username or url.query)):
             # The config is saved and logged, so it must not hold a secret.
             raise ValueError("must have no user, password or query; name the key's variable in generate.api_key_env")
-        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        if not valid:
             raise ValueError("must be a URL such as http://host:8000/v1")
         return endpoint.rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("extra_body")
+    @classmethod
+    def _keys_have_values(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """YAML reads ``{min_p:0.1}`` as one key with a null, which would be left out of the request."""
+        for key, value in body.items():
+            if value is None and (shown := without_value(key)) != key:
+                raise ValueError(f"{shown!r:.60} is one key with no value; write a colon and a space after the name")
+            if isinstance(value, dict):
+                cls._keys_have_values(value)
+        return body
 
     @field_validator("api_key_env")
     @classmethod

@@ -14,7 +14,7 @@ from ds_dflash.config.parsing import check_size, parse_yaml, read_json, read_lim
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import expand_home
 from ds_dflash.errors import UserError, explained
-from ds_dflash.redaction import shown_setting, split_secrets
+from ds_dflash.redaction import shown_setting, without_value
 
 _MOST_FAULTS = 20
 # What other trainers call them, where spelling gives no hint.
@@ -64,7 +64,7 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
         return RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in error.errors()[:_MOST_FAULTS]:
+        for detail in _without_other_forms(error.errors()[: 2 * _MOST_FAULTS])[:_MOST_FAULTS]:
             key, problem = _explain(detail)
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
@@ -116,7 +116,7 @@ def flatten(config: RunConfig) -> dict[str, Any]:
 def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key or "://" in key:
-        raise UserError(f"The override '{split_secrets(override)[0]}' must have the form section.key=value.")
+        raise UserError(f"The override '{without_value(override):.100}' must have the form section.key=value.")
     *sections, name = key.split(".")
     if sections[:1] == ["deepspeed"] and isinstance(tree.get("deepspeed"), str):
         tree["deepspeed"] = read_json(Path(expand_home(tree["deepspeed"])), "deepspeed")
@@ -134,16 +134,26 @@ def _is_text(kind: Any) -> bool:
     return kind in (str, Path) or (get_origin(kind) is not dict and any(map(_is_text, get_args(kind))))
 
 
+def _without_other_forms(faults: list[Any]) -> list[Any]:
+    """Where a key takes text or a list, and the fault is inside the list, it is no fault that it is not text."""
+    inside = {fault["loc"][:2] for fault in faults if len(fault["loc"]) > 3}
+    return [fault for fault in faults if len(fault["loc"]) != 3 or fault["loc"][:2] not in inside]
+
+
 def _explain(detail: Any) -> tuple[str, str]:
     known = [key for key, _ in RunConfig.dotted_fields()]
     parts = [str(part) for part in detail["loc"]]
     if detail["type"] == "extra_forbidden":
         key = ".".join(parts)[:100]
+        if (shown := without_value(key)) != key:
+            return shown, "unknown key; write a colon and a space between a key and its value"
         return key, f"unknown key; {_hint(key, known)}"
     # Past the key, pydantic's location goes on with the names of union members.
     key = ".".join(parts[:2]) if ".".join(parts[:2]) in known else parts[0]
     if detail["type"] == "missing" and len(parts) <= 2:
         return key, f"required; set it in the config or pass {key}=..."
+    if key == "data.train" and len(parts) > 4:
+        return key, f"source {int(parts[3]) + 1}, {parts[4]}: {describe_fault(detail)}"
     return key, describe_fault(detail)
 
 

@@ -30,7 +30,12 @@ class _Loader(yaml.SafeLoader):
         self._nodes, self._depth = self._nodes + 1, self._depth + 1
         if self._nodes > MOST_VALUES or self._depth > MOST_DEPTH:
             raise UserError(f"{self._origin} {_TOO_MANY if self._nodes > MOST_VALUES else _TOO_DEEP}.")
+        # PyYAML's own messages would quote it, and it may be a password.
+        if self.check_event(yaml.AliasEvent) and (alias := self.peek_event()).anchor not in self.anchors:
+            raise _fault(alias, "a * starts an alias, and this one is not defined; if it is text, put it in quotes")
         node = super().compose_node(parent, index)
+        if node.tag not in self.yaml_constructors and not node.tag.endswith((":merge", ":value")):
+            raise _fault(node, "a ! starts a tag, and this one is not known; if it is text, put it in quotes")
         self._depth -= 1
         return node
 
@@ -49,7 +54,14 @@ class _Loader(yaml.SafeLoader):
                 raise _fault(node, f"a number may have at most {_MOST_DIGITS} digits")
             if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
                 raise _fault(node, "a number that starts with 0 would be read as octal; remove the 0, or quote it")
-        return super().construct_object(node, deep)
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):
+            raise _fault(node, f"this is no {node.tag.rpartition(':')[2]}; if it is text, put it in quotes") from None
+
+    def construct_scalar(self, node: Any) -> str:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        return super().construct_scalar(node).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
 def read_limited(path: Path) -> bytes:
@@ -73,7 +85,7 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem:.200}.") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last three are for a wrong !!tag.
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two are for an escape beyond Unicode.
         raise UserError(f"{origin} is not valid YAML: {reason(error):.200}.") from None
 
 
@@ -111,5 +123,5 @@ def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+def _fault(node: yaml.Node | yaml.Event, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

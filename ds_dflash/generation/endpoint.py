@@ -8,12 +8,15 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+import httpx2
+
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.messages import normalise_messages, with_text_arguments
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
+from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact, texts_in
 from ds_dflash.reporting.text import printable
 
@@ -163,7 +166,6 @@ def _read_key(variable: str | None) -> str:
 
 
 def _client(settings: GenerateConfig, key: str) -> Any:
-    import httpx2
     import openai  # Slow to import, and local generation does without it.
 
     headers = {"Content-Type": "application/json", "User-Agent": "ds-dflash"}
@@ -174,7 +176,10 @@ def _client(settings: GenerateConfig, key: str) -> Any:
         """The library adds some from OPENAI_* variables, which are meant for another server."""
         request.headers = httpx2.Request("POST", request.url, headers=headers, content=request.content).headers
 
-    with explained("generate.endpoint: the proxy variables cannot be used", ImportError, ValueError, httpx2.InvalidURL):
+    with (
+        explained("generate.endpoint: the proxy variables cannot be used", ImportError, ValueError),
+        quoting_no_password(),
+    ):
         http = httpx2.Client(
             # A redirect would carry the key to a host that the user did not name.
             follow_redirects=False,

@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_dflash.config.section import expand_home
 from ds_dflash.errors import UserError, reason
-from ds_dflash.redaction import has_unescaped_password, redact, split_secrets
+from ds_dflash.redaction import LogFilter, has_unescaped_password, redact, split_secrets
 
 _BATCH = 1000
 _SQLITE = "sqlite:///"
@@ -107,11 +107,5 @@ def explain(error: Exception, uri: str) -> str:
 def _hide_in_logs(secrets: list[str]) -> None:
     """MLflow prints a link to each run that ends, and logs its drivers' errors on a handler of its own."""
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
-
-    def hide(record: logging.LogRecord) -> bool:
-        record.msg, record.args = redact(record.getMessage(), secrets), None
-        record.exc_info = None
-        return True
-
     for handler in logging.getLogger("mlflow").handlers:
-        handler.addFilter(hide)
+        handler.addFilter(LogFilter(secrets))

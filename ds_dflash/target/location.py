@@ -14,6 +14,7 @@ from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.network import quoting_no_password
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -39,7 +40,7 @@ class Location:
         """Download those of these files that exist. Returns their folder."""
         if self.is_local or all((self.folder / name).is_file() for name in names):
             return self.folder
-        with explained(f"target.model: cannot download '{self.name}'", OSError):
+        with explained(f"target.model: cannot download '{self.name}'", OSError), quoting_no_password():
             return Path(snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names)))
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -128,5 +129,5 @@ def _is_adapter(location: Location) -> bool:
 @functools.cache
 def _small_files(name: str, revision: str | None) -> Path:
     """Asked once, so that a branch that moves cannot give a process files of two commits."""
-    with quietly():
+    with quietly(), quoting_no_password():
         return Path(snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX]))

@@ -1,5 +1,6 @@
 """A mistake in a config gets one message that names the key, before any weights load."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,11 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
         ("deepspeed={optimizer: {type: Muon}}", "'optimizer' clashes with train.optimizer"),
         ("deepspeed={gradient_predivide_factor: n/a}", "gradient_predivide_factor: must be a valid number"),
         ("deepspeed={data_types: {grad_accum_dtype: fp23}}", "deepspeed: data_types: .*not 'fp23'"),
+        ("deepspeed={gradient_predivide_factor: .inf}", "gradient_predivide_factor: must be a finite number"),
+        ("data.train=[a, {path: b, weight: n/a}]", "^data.train: source 2, weight: must be a valid number[^;]*$"),
+        ("data.train=[a, 3]", "^data.train: must be a section with keys, not 3$"),
+        ("generate.extra_body={min_p:0.1}", "generate.extra_body: 'min_p:.*' is one key with no value"),
+        ("train={lr:0.1}", "train.lr:.* a colon and a space"),
         ("deepspeed={zero_optimisation: {}}", "did you mean zero_optimization"),
         ("deepspeed={zero_optimization: {stage: 3}}", "set it to 1 or 2"),
         ("deepspeed={zero_optimization: {offload_optimizer: {device: cpu}}}", "offload_optimizer is not supported"),
@@ -100,6 +106,9 @@ def test_a_mistake_names_its_key(run_config, override, message):
         ("", "target.model: required.*\ndata.train: required"),
         ("train.lr: 1", "train.lr: unknown key; only an override has dots. .* put 'lr' inside 'train'"),
         ("seed: !!bool perhaps", "not valid YAML"),
+        ("seed: 1\nseeds: 2024-13-01", "line 2 is not valid YAML: this is no timestamp"),
+        ("seed: *a", "line 1 .* put it in quotes"),
+        ('seed: "\\UFFFFFFFF"', "not valid YAML"),
         ("- a", "must hold sections"),
         ("seed: 1\ntrain:\n\tlr: 1", "line 3 is not valid YAML"),
         ("train: {lr: 1}\ntrain: {epochs: 1}", "line 2 is not valid YAML: 'train' is given twice"),
@@ -136,6 +145,17 @@ def test_the_deepspeed_file_may_be_at_home_and_overridden_key_by_key(run_config,
 def test_a_quoted_switch_reaches_deepspeed_as_a_switch(run_config):
     config = load_config(run_config, ["deepspeed={prescale_gradients: 'false'}"])
     assert engine_settings(config, 1)["prescale_gradients"] is False
+
+
+def test_a_size_may_be_written_as_in_deepspeeds_docs(run_config):
+    config = load_config(run_config, ["deepspeed.zero_optimization.reduce_bucket_size=5e8"])
+    assert engine_settings(config, 1)["zero_optimization"]["reduce_bucket_size"] == 500_000_000
+
+
+def test_a_config_written_as_json_keeps_its_emoji(tmp_path):
+    data = {"train": "d", "system": "Be kind \U0001f44d", "template_args": {"\U0001f44d": "\U0001f44d"}}
+    (tmp_path / "run.json").write_text(json.dumps({"target": {"model": "m"}, "data": data}))
+    assert load_config(tmp_path / "run.json").data.model_dump(include=set(data)) == data
 
 
 def test_aliases_and_merges_are_read(run_config, tmp_path):

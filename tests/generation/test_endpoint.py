@@ -308,10 +308,11 @@ def test_a_server_that_never_answers_times_out(job, server, capsys):
     assert "timed out" in capsys.readouterr().err
 
 
-def test_a_proxy_that_cannot_be_used_is_named(job, server, monkeypatch, capsys):
-    monkeypatch.setenv("https_proxy", f"ftp://127.0.0.1:{server.server_port}")
+@pytest.mark.parametrize("start", [f"ftp://me:{KEY}", f"http://me:{KEY}/a"])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(job, server, monkeypatch, capsys, start):
+    monkeypatch.setenv("https_proxy", f"{start}@127.0.0.1:{server.server_port}")
     assert job.run(*server.settings) == 2
-    assert "proxy variables" in capsys.readouterr().err
+    assert "proxy variables" in (said := capsys.readouterr().err) and KEY not in said
 
 
 def test_the_batch_is_not_capped_by_a_connection_pool(job, server):

@@ -1,6 +1,9 @@
 """A password may be in the config, the environment or a command line. Only the run's config.yaml keeps it."""
 
+import io
 import json
+import logging
+import os
 import random
 import shutil
 import socket
@@ -11,6 +14,7 @@ from urllib.parse import quote
 
 import pytest
 import yaml
+from huggingface_hub import close_session
 from mlflow import MlflowClient
 
 from ds_dflash import cli
@@ -40,6 +44,11 @@ def leaks(text):
 def leaking_files(*folders):
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
     return [path for path in files if leaks(path.read_bytes().decode("latin-1"))]
+
+
+def only_loopback(host, *rest, real=socket.getaddrinfo, **options):
+    assert host == "127.0.0.1"
+    return real(host, *rest, **options)
 
 
 @pytest.fixture
@@ -125,10 +134,6 @@ def test_no_command_lets_out_a_secret_of_the_config_or_the_environment(
 @pytest.mark.parametrize("scheme", ["http", "postgresql", "unknown"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_store_that_fails_is_named_without_its_password(command, closed_port, tmp_path, monkeypatch, scheme, form):
-    def only_loopback(host, *rest, real=socket.getaddrinfo, **options):
-        assert host == "127.0.0.1"
-        return real(host, *rest, **options)
-
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     # Whichever database drivers this machine has, none connects, and the failure quotes all that it was given.
     monkeypatch.setattr("mlflow.store.db.utils.create_sqlalchemy_engine", lambda uri: uri)
@@ -147,6 +152,48 @@ def test_a_misplaced_secret_is_refused_without_being_shown(command, run_config, 
     mistakes += [uri, f"mlflow.tracking_uri=['{uri}']", f"generate.extra_body={SECRET}", f"--api-key={SECRET}"]
     assert {command("check", "--config", run_config, mistake) for mistake in mistakes} == {2}
     assert command(uri) == command("check", "--config", run_config, "--api-key", SECRET) == 2
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        *("generate.extra_body={api_key:S}", "generate.extra_body={a: {key=S}}", "generate.extra_body.api_key:S"),
+        *("generate={api_key:S}", "mlflow={password=S}", "generate.extra_body=api_key: *S"),
+        *("generate.extra_body=api_key: !S", "generate.extra_body=api_key: !!int S"),
+        *("generate.endpoint=http://127.0.0.1:S", "generate.endpoint=http://127.0.0.1:1/v1#S"),
+    ],
+)
+def test_a_slip_beside_a_secret_is_refused_without_showing_it(command, run_config, mistake):
+    assert command("check", "--config", run_config, mistake.replace("S", SECRET)) == 2
+    assert mistake.partition(".")[0].partition("=")[0] in command.said
+
+
+@pytest.mark.parametrize("key", ["target.model", "drafter.init_from", "data.train"])
+@pytest.mark.parametrize("bad_proxy", [False, True])
+def test_the_hubs_address_and_a_proxys_keep_their_passwords(
+    command, run_config, closed_port, tmp_path, monkeypatch, request, key, bad_proxy
+):
+    hub, log = f"http://me:{SECRET}@{closed_port}", io.StringIO()
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    if bad_proxy:
+        monkeypatch.setenv("http_proxy", f"http://me:{SECRET}/a@{closed_port}")
+    # The libraries read their variables on import.
+    for module in "huggingface_hub.constants", "datasets.config":
+        monkeypatch.setattr(f"{module}.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", hub)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    template = hub + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [logging.StreamHandler(log)])
+    close_session()
+    request.addfinalizer(close_session)
+    assert command("check", "--config", run_config, f"{key}=nobody/nothing") == 2 and not leaks(log.getvalue())
+    assert ("In a password, write" in command.said) == bad_proxy
+    assert bad_proxy or key == "target.model" or closed_port in log.getvalue()
 
 
 @pytest.mark.parametrize("start", ["", "http:/"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError, explained
+from ds_dflash.network import quoting_no_password
 from ds_dflash.reporting.text import plural, printable
 
 _FORMATS = {
@@ -121,7 +122,10 @@ def _hub(source: str, name: str, revision: str | None, subset: str | None, split
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
-        dataset = datasets.load_dataset(name, subset, split=split or "train", revision=revision, keep_in_memory=False)
+        with quoting_no_password():
+            dataset = datasets.load_dataset(
+                name, subset, split=split or "train", revision=revision, keep_in_memory=False
+            )
     except Exception as error:  # The network, the Hub and each file format raise errors of their own.
         raise UserError(
             f"'{source}' is not a file or folder, and does not load as a Hub data set: {printable(str(error), 400)} "

@@ -21,6 +21,7 @@ from ds_dflash.drafter.export.served_config import from_config, to_config
 from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.network import quoting_no_password
 
 WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
 _STAGING = ".ds-dflash-partial"
@@ -173,7 +174,8 @@ def _find(source: str, name: str) -> Path | None:
     if folder.exists():
         raise UserError("it is a file; name the folder that holds config.json")
     try:
-        return Path(hf_hub_download(source, name))
+        with quoting_no_password():
+            return Path(hf_hub_download(source, name))
     except EntryNotFoundError:
         return None
     except HFValidationError:
