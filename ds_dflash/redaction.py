@@ -1,4 +1,4 @@
-"""Keeping passwords and keys out of messages, files and trackers. Only this file looks for them in a URI."""
+"""Keeping passwords and keys out of messages, files and trackers. Only this file parses a URI."""
 
 import json
 import logging
@@ -49,6 +49,15 @@ def has_unescaped_password(uri: str) -> bool:
     """Whether a strict parser would end the login before the last @."""
     login = uri.partition("://")[2].rpartition("@")[0]
     return ":" in login and any(mark in login for mark in "/?#")
+
+
+def is_http_url(uri: str) -> bool:
+    """With a host, a usable port if any, and no fragment."""
+    try:
+        url = urlsplit(uri)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and not url.fragment
+    except ValueError:  # It quotes the part that it cannot read.
+        return False
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

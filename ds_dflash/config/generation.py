@@ -1,12 +1,11 @@
 """The ``generate`` section of the run config."""
 
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
 from ds_dflash.config.section import Resume, Seconds, Section, Size, Tokens
-from ds_dflash.redaction import split_secrets, without_value
+from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
 
 class GenerateConfig(Section):
@@ -47,15 +46,10 @@ class GenerateConfig(Section):
     def _is_a_plain_url(cls, endpoint: str | None) -> str | None:
         if endpoint is None:
             return None
-        try:
-            url = urlsplit(endpoint)
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.fragment
-        except ValueError:  # It quotes the part that it cannot read.
-            valid = False
-        if split_secrets(endpoint)[1] or (valid and (url.username or url.query)):
+        if split_secrets(endpoint)[1] or "?" in endpoint.rstrip("?"):
             # The config is saved and logged, so it must not hold a secret.
             raise ValueError("must have no user, password or query; name the key's variable in generate.api_key_env")
-        if not valid:
+        if not is_http_url(endpoint):
             raise ValueError("must be a URL such as http://host:8000/v1")
         return endpoint.rstrip("/").removesuffix("/chat/completions")
 
