@@ -123,5 +123,6 @@ def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _fault(node: yaml.Node | yaml.Event, problem: str) -> yaml.MarkedYAMLError:
+def _fault(node: Any, problem: str) -> yaml.MarkedYAMLError:
+    """At the line of a node or an event."""
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
