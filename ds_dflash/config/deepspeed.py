@@ -65,7 +65,7 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
     zero = {"stage": 1, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
     zero |= {key: _as_in_json(value) for key, value in _table(settings, "zero_optimization").items()}
     if zero["stage"] not in (1, 2):
-        raise UserError(f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2.")
+        raise UserError(f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2, unquoted.")
     if offloads := [
         key for key, value in zero.items() if "offload" in key and value not in (False, {"device": "none"})
     ]:

@@ -142,7 +142,8 @@ def _without_other_forms(faults: list[Any]) -> list[Any]:
 
 def _explain(detail: Any) -> tuple[str, str]:
     known = [key for key, _ in RunConfig.dotted_fields()]
-    parts = [str(part) for part in detail["loc"]]
+    # A key that is not Unicode is blamed on what holds it, and at the top nothing does.
+    parts = [str(part) for part in detail["loc"]] or ["A key"]
     if detail["type"] == "extra_forbidden":
         key = ".".join(parts)[:100]
         if (shown := without_value(key)) != key:

@@ -89,6 +89,7 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
         ("data.train=[a, {path: b, weight: n/a}]", "^data.train: source 2, weight: must be a valid number[^;]*$"),
         ("data.train=[a, 3]", "^data.train: must be a section with keys, not 3$"),
         ("generate.extra_body={min_p:0.1}", "generate.extra_body: 'min_p:.*' is one key with no value"),
+        ("s\udce9ed=1", "A key: .* not 's.udce9ed'"),
         ("train={lr:0.1}", "train.lr:.* a colon and a space"),
         ("deepspeed={zero_optimisation: {}}", "did you mean zero_optimization"),
         ("deepspeed={zero_optimization: {stage: 3}}", "set it to 1 or 2"),
