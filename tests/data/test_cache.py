@@ -1,7 +1,10 @@
 """What is read back from the data cache is what was written, and only that is ever removed."""
 
+import copy
 import json
+import multiprocessing
 import os
+import signal
 import stat
 
 import pytest
@@ -64,12 +67,19 @@ def test_a_stopped_runs_entry_from_the_first_release_is_verified_too(run, damage
     assert (again.folder != old) == any("is damaged" in note for note in again.notes) == damaged
 
 
-def test_a_row_that_changes_during_the_run_is_refused(run):
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_row_that_changes_during_the_run_is_refused(run, damage):
     prepared = run()
-    DAMAGE["one bit"](prepared.folder / "train.bin")
-    assert prepared.train[0].supervised.any()
+    assert prepared.train[-1].supervised.any()
+    DAMAGE[damage](prepared.folder / "train.bin")
     with pytest.raises(UserError, match=r"train\.bin changed while in use"):
         prepared.train[-1]
+
+
+def test_a_copy_of_the_rows_outlives_the_first(run):
+    copied = copy.deepcopy(run().train)
+    found = segments_in(copied)
+    assert found and found == segments_in(run().train)
 
 
 def test_a_rebuild_spares_other_files_and_the_rows_that_a_run_has_open(run):
@@ -88,6 +98,20 @@ def test_a_rebuild_spares_other_files_and_the_rows_that_a_run_has_open(run):
         run(progress=interrupt)
     assert segments_in(first.train) == segments_in(run().train) == expected
     assert [path.read_text() for path in own] == ["mine"] * 3
+
+
+def test_a_build_that_is_killed_leaves_nothing_that_is_taken_for_an_entry(run, tmp_path):
+    def die(stage, done):
+        if any(tmp_path.rglob("train.bin")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    process = multiprocessing.get_context("fork").Process(target=lambda: run(progress=die))
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    again = run()
+    assert len(segments_in([*again.train, *again.eval])) == 30 and again.notes == []
+    assert sorted(path.name for path in again.folder.iterdir()) == ["eval.bin", "meta.json", "train.bin"]
 
 
 def test_an_entry_that_cannot_be_read_is_left_alone(run):

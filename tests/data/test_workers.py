@@ -41,7 +41,7 @@ def three_cores(monkeypatch):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(workers, "_BATCH_BYTES", 10)
+    monkeypatch.setattr(workers, "_BATCH_BYTES", 3)
 
 
 def test_the_rows_and_notes_do_not_depend_on_the_number_of_workers(tmp_path, monkeypatch):
@@ -92,9 +92,16 @@ def test_the_first_error_comes_after_all_results_before_it(small_batches, bad_it
     assert results == list(range(21))
 
 
+def test_a_fault_in_a_worker_keeps_its_kind_and_its_traceback(small_batches):
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(in_parallel(lambda number: 1 / (number - 20), range(30)))
+    assert caught.traceback[-1].name == "<lambda>"
+
+
 def test_a_killed_worker_is_named(small_batches):
+    parent = os.getpid()
     with pytest.raises(UserError, match=r"ended by signal 9 .*taskset"):
-        list(in_parallel(lambda number: number == 9 and os.kill(os.getpid(), signal.SIGKILL), range(30)))
+        list(in_parallel(lambda _: os.getpid() != parent and os.kill(os.getpid(), signal.SIGKILL), range(30)))
 
 
 def test_leaving_early_ends_the_workers(small_batches):

@@ -1,12 +1,10 @@
 """The work behind a cache entry: read, tokenise, hold out, weigh, pack and write."""
 
 import tempfile
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
@@ -16,15 +14,15 @@ from numpy.typing import NDArray
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRow
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.cache_entry import EVAL, TRAIN, fingerprint
-from ds_dflash.data.rows.segments import Segmenter, Tokenised
+from ds_dflash.data.rows.parallel_segments import tokenise_on_every_core
+from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
 from ds_dflash.data.rows.source_report import NO_FORM_FOR_CALLS, Note, SourceReport
 from ds_dflash.data.rows.store import Spool, write_rows
-from ds_dflash.data.rows.workers import in_parallel
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
@@ -163,7 +161,7 @@ def _read(
     first_part = done = 0
     for source, reader, report in zip(inputs, readers, reports, strict=True):
         rows = ((number, row) for number, part in enumerate(source.parts, first_part) for row in reader.read(part))
-        with closing(in_parallel(partial(_tokenise, segmenter), rows)) as results:
+        with closing(tokenise_on_every_core(segmenter, rows)) as results:
             for part_number, row in results:
                 report.count(row, part_number)
                 if not isinstance(row, BadRow) and row.segments:
@@ -178,14 +176,6 @@ def _read(
         report.check()
     progress("Tokenising", done)
     return reports, mistakes
-
-
-def _tokenise(segmenter: Segmenter, numbered: tuple[int, Conversation | BadRow]) -> tuple[int, Tokenised | BadRow]:
-    result = segmenter.tokenise_row(numbered[1])
-    # Lists would cost the one process that takes all results several times as much.
-    for segment in [] if isinstance(result, BadRow) else result.segments:
-        segment.tokens = array("I", segment.tokens)
-    return numbered[0], result
 
 
 def _differ(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from ds_dflash.data.rows.growing_chat import Segment
 from ds_dflash.data.rows.row import Row
 from ds_dflash.disk import sync
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 
 CELL = np.dtype("<u4")
 _SUPERVISED = 1 << 31
@@ -85,27 +86,34 @@ class Spool:
 
 
 class Rows:
-    """A memory-mapped sequence of rows. Opening reads them all, and each is refused later if it has changed since."""
+    """A sequence of rows in a file. Opening reads them all, and each is refused later if it has changed since."""
 
     def __init__(self, path: Path, count: int, row_tokens: int) -> None:
-        self._path, self._hashes, whole = path, array("Q"), xxhash.xxh3_128()
-        if path.stat().st_size != count * row_tokens * CELL.itemsize:
+        self._path, self._row_bytes = path, row_tokens * CELL.itemsize
+        if path.stat().st_size != count * self._row_bytes:
             raise ValueError(f"{path} has the wrong size")
-        # Read, not mapped: pages of a mapping would count as this process's memory.
-        with path.open("rb", buffering=1 << 20) as file:
-            while row := file.read(row_tokens * CELL.itemsize):
+        self._hashes, whole = array("Q"), xxhash.xxh3_128()
+        # Read, not mapped: a mapped file that is cut short, or lost by its server, ends the process with SIGBUS.
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        with open(self._descriptor, "rb", buffering=1 << 20, closefd=False) as file:
+            while row := file.read(self._row_bytes):
                 whole.update(row)
                 self._hashes.append(xxhash.xxh3_64_intdigest(row))
-            # An empty file cannot be mapped.
-            self._cells = np.memmap(file, CELL, "r", shape=(count, row_tokens)) if count else np.empty((0, 0), CELL)
         self.digest = whole.hexdigest()
         """What ``hash_files`` gives for the file."""
 
+    def __reduce__(self) -> tuple[type["Rows"], tuple[Path, int, int]]:
+        """A copy opens the file for itself."""
+        return Rows, (self._path, len(self), self._row_bytes // CELL.itemsize)
+
     def __len__(self) -> int:
-        return len(self._cells)
+        return len(self._hashes)
 
     def __getitem__(self, index: int) -> Row:
-        content = self._cells[operator.index(index)].tobytes()
+        index = range(len(self))[operator.index(index)]
+        with explained(f"Cannot read the cached rows in {self._path}", OSError):
+            content = os.pread(self._descriptor, self._row_bytes, index * self._row_bytes)
         if xxhash.xxh3_64_intdigest(content) != self._hashes[index]:
             raise UserError(f"The cached rows in {self._path} changed while in use. Run again to have them rebuilt.")
         cells = np.frombuffer(content, CELL)

@@ -1,4 +1,4 @@
-"""``map`` on every core, in forked processes.
+"""``map`` over JSON values on every core, in forked processes.
 
 A fork starts in milliseconds, shares the tokenizer whatever its class, and does not run the user's script again. The
 child touches only its pipe and the function, so the threads that it lacks, such as CUDA's and NCCL's, are not missed.
@@ -8,20 +8,16 @@ The standard pools will not do: they outlive a killed parent, or hang when a wor
 import contextlib
 import ctypes
 import gc
+import json
 import os
-import pickle
 import signal
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 from ds_dflash.errors import UserError, explained
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-_Done = tuple[list[Any], Exception | None]
-"""A batch's results, up to the error that ended it."""
 _BATCH_BYTES = 256_000
 _BATCHES_AHEAD = 4
 """For each worker. It bounds the results that wait behind a slow batch."""
@@ -36,44 +32,28 @@ def usable_cores() -> int:
     return joblib.cpu_count()
 
 
-def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result]:
+def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any]:
     """The results, and any error, in the order in which ``map`` gives them. Closing it ends the workers."""
-    if (cores := usable_cores()) == 1:
-        yield from map(function, items)
-        return
-    with contextlib.closing(_Pool(function, cores)) as pool:
-        for results, error in pool.run(_batches(items)):
+    with contextlib.closing(_Pool(function, usable_cores())) as pool:
+        for results in pool.run(_batches(items)):
+            if isinstance(results, Exception):
+                raise results
             yield from results
-            if error:
-                raise error
 
 
-def _batches(items: Iterable[Any]) -> Iterator[list[bytes] | Exception]:
-    """An error in reading ahead is passed on as an item, so that it waits for its turn."""
-    batch, size = [], 0
+def _batches(items: Iterable[Any]) -> Iterator[bytes | Exception]:
+    """Each is a JSON list. An error in reading ahead is passed on too, so that it waits for its turn."""
+    batch, size, errors = [], 0, []
     try:
         for item in items:
-            batch.append(pickle.dumps(item))
+            batch.append(json.dumps(item))
             size += len(batch[-1])
             if size >= _BATCH_BYTES:
-                yield batch
+                yield f"[{','.join(batch)}]".encode()
                 batch, size = [], 0
     except Exception as error:
-        yield from (batch, error)
-    else:
-        yield batch
-
-
-def _work(function: Callable[[Any], Any], batch: list[bytes]) -> _Done:
-    results = []
-    try:
-        for item in batch:
-            results.append(function(pickle.loads(item)))
-    except Exception as error:
-        if not isinstance(error, UserError):
-            error.add_note(traceback.format_exc())  # The traceback itself cannot leave the process.
-        return results, error
-    return results, None
+        errors.append(error)
+    yield from (f"[{','.join(batch)}]".encode(), *errors)
 
 
 class _Pool:
@@ -82,18 +62,18 @@ class _Pool:
     def __init__(self, function: Callable[[Any], Any], cores: int) -> None:
         self._function, self._cores = function, cores
         self._pids: dict[Connection, int] = {}
-        self._busy: dict[Connection, int] = {}
-        """The number of the batch at each pipe."""
-        self._done: dict[int, _Done] = {}
+        self._busy: dict[Connection, tuple[int, bytes]] = {}
+        """The batch at each pipe, after its number."""
+        self._done: dict[int, Iterable[Any] | Exception] = {}
 
-    def run(self, batches: Iterator[list[bytes] | Exception]) -> Iterator[_Done]:
+    def run(self, batches: Iterator[bytes | Exception]) -> Iterator[Iterable[Any] | Exception]:
         due = 0
         for number, batch in enumerate(batches):
             if isinstance(batch, Exception):
-                self._done[number] = [], batch
-            elif number == 0:
-                # Small data needs no worker, and all of them inherit what this has compiled.
-                self._done[number] = _work(self._function, batch)
+                self._done[number] = batch
+            elif number == 0 or self._cores == 1:
+                # Small data needs no worker, and all of them inherit what the first batch has compiled.
+                self._done[number] = map(self._function, json.loads(batch))
             else:
                 self._send(batch, number)
             while due not in self._done and number - due >= _BATCHES_AHEAD * self._cores:
@@ -111,17 +91,20 @@ class _Pool:
         for pipe in list(self._pids):
             self._end(pipe)
 
-    def _send(self, batch: list[bytes], number: int) -> None:
+    def _send(self, batch: bytes, number: int) -> None:
         self._collect(None if len(self._busy) == self._cores else 0)
         pipe = next((pipe for pipe in self._pids if pipe not in self._busy), None) or self._start()
         with self._alive(pipe):
-            pipe.send(batch)
-        self._busy[pipe] = number
+            pipe.send_bytes(batch)
+        self._busy[pipe] = number, batch
 
     def _collect(self, timeout: float | None) -> None:
         for pipe in cast(list[Connection], wait(list(self._busy), timeout)):
             with self._alive(pipe):
-                self._done[self._busy.pop(pipe)] = pipe.recv()
+                reply = pipe.recv_bytes()
+            number, batch = self._busy.pop(pipe)
+            # A batch that failed is done again here, in its turn, which raises the error itself with its traceback.
+            self._done[number] = json.loads(reply) if reply else map(self._function, json.loads(batch))
 
     @contextlib.contextmanager
     def _alive(self, pipe: Connection) -> Iterator[None]:
@@ -166,7 +149,12 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> NoR
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         while os.getppid() == parent:
-            pipe.send(_work(function, pipe.recv()))
+            batch = json.loads(pipe.recv_bytes())
+            try:
+                reply = json.dumps([function(item) for item in batch]).encode()
+            except Exception:
+                reply = b""
+            pipe.send_bytes(reply)
     except BaseException:
         # Past sys.stderr, which may be a display whose lock another thread held at the fork.
         os.write(2, traceback.format_exc().encode())
