@@ -47,9 +47,9 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
     with tempfile.TemporaryDirectory() as folder:
         data = {"train": str(path), "cache_dir": folder, "row_tokens": row_tokens}
         config = validate_config({"target": {"model": model}, "data": data})
-        start, cpu_start = time.perf_counter(), cpu_seconds()
+        start, cpu_start, own_start = time.perf_counter(), cpu_seconds(), time.process_time()
         prepared = prepare(config, tokenizer, len(tokenizer))
-        built, cpu = time.perf_counter(), cpu_seconds() - cpu_start
+        built, cpu, own = time.perf_counter(), cpu_seconds() - cpu_start, time.process_time() - own_start
         prepare(config, tokenizer, len(tokenizer))
     assert not prepared.stats.truncated
     peaks = [resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
@@ -59,6 +59,8 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
         "tokens": prepared.stats.tokens,
         "seconds": round(built - start, 2),
         "cpu_seconds": round(cpu, 2),
+        # More cores do not shorten this part.
+        "parent_cpu_seconds": round(own, 2),
         "cache_hit_seconds": round(time.perf_counter() - built, 2),
         # Linux gives them in KiB.
         "peak_mb": round(peaks[0] * 1024 / 1e6),
@@ -85,6 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chats", type=int, default=2000, help="of four turns; memory is also taken at ten times that")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
+    parser.add_argument("--cores-only", action="store_true", help="stop after comparing the numbers of cores")
     args = parser.parse_args()
     tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
@@ -102,6 +105,8 @@ def main() -> None:
         print(f"Four turns: {one['tokens'] / one['cpu_seconds']:,.0f} tokens a CPU second on one core")
         for run in runs[1:]:
             print(f"{run['cores']} cores: {one['seconds'] / run['seconds']:.2f} times as fast as one, with equal rows")
+        if args.cores_only:
+            return
         # The same number of tokens on both sides, so that a run's fixed cost does not flatter the longer chats.
         costs = best_of(*(case(2400 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds")
         for turns, short, long in zip((4, 40), costs, costs[1:], strict=False):
