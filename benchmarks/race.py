@@ -184,8 +184,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1200, help="the baseline's")
     parser.add_argument("--anchors", type=int, default=1024, help="in a row, for all but the tuned recipe")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer-rates", nargs="+", type=float, default=[0.001, 0.003, 0.008])
-    parser.add_argument("--timed-steps", type=int, default=32)
+    parser.add_argument("--peer-rates", nargs="+", type=float, default=[0.0015, 0.004])
+    parser.add_argument("--timed-steps", type=int, default=24)
     args = parser.parse_args()
     if FP8 in dict(args.entries) and "tuned-dflash2" not in dict(args.entries):
         parser.error(f"{FP8} takes the steps of tuned-dflash2, so enter that too")

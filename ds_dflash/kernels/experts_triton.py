@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Tiling(NamedTuple):
+class _Tiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
@@ -17,9 +17,9 @@ class Tiling(NamedTuple):
 
 
 # The fastest on an H100: for decoding, which waits for the weights, and for whole rows.
-_FEW, _MANY = Tiling(16, 64, 128, 4, 4), Tiling(128, 256, 128, 8, 4)
+_FEW, _MANY = _Tiling(16, 64, 128, 4, 4), _Tiling(128, 256, 128, 8, 4)
 # Ada and the small Blackwells have 99 KB of shared memory.
-_MANY_IN_LITTLE_ROOM, _ROOM = Tiling(64, 128, 128, 4, 3), 200_000
+_MANY_IN_LITTLE_ROOM, _ROOM = _Tiling(64, 128, 128, 4, 3), 200_000
 
 
 @triton.jit

@@ -32,8 +32,8 @@ _GAINS = {
     "train.lr": "a rate that fits the data",
 }
 _HINT = (
-    "On the paper's defaults, this run goes without {}. With recipe=tuned, a small model's drafter learnt twice as "
-    "fast (docs/recipes.md). recipe=paper hides this hint."
+    "On the paper's defaults, this run goes without {}. With recipe=tuned, small models' drafters learnt several "
+    "times as fast (docs/recipes.md). recipe=paper hides this hint."
 )
 _MOST_SLOTS = 16384
 """In a row. They decide the drafter's memory."""

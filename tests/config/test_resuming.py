@@ -14,7 +14,10 @@ FIXED_IN_THE_FIRST_RELEASE = (
     *("drafter.", "train.max_grad_norm", "train.rows_per_step", "train.draws_per_row", "train.precision"),
     *("train.optimizer", "train.lr", "train.weight_decay"),
 )
-FIXED_SINCE = "recipe", "train.momentum", "train.all_matrices", "train.scale_features"
+FIXED_SINCE = (
+    *("recipe", "train.momentum", "train.all_matrices", "train.conv_lr_share"),
+    *("train.scale_features", "train.scale_logits"),
+)
 
 
 @pytest.mark.parametrize("key", flatten(CONFIG))
