@@ -164,7 +164,8 @@ def _while_the_server_works(
             yield entry
             continue
         failed.append(entry)
-        if too_many(len(failed), rows, share):
+        # A short job in which most rows fail is no success either.
+        if too_many(len(failed), rows, share) or len(failed) > max(1, rows * max(share, 0.5)):
             raise ServerFailure(
                 f"generate.endpoint failed {plural(len(failed), 'row')}, more than data.max_bad_share ({share:g}) "
                 f"allows. The first is {failed[0].note}\n"

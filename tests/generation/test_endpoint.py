@@ -135,8 +135,9 @@ def test_a_server_that_starts_to_refuse_all_stops_the_job_which_resumes(job, ser
     assert f"Resuming: {good} of {total} prompts are done" in capsys.readouterr().err
 
 
-def test_many_refused_rows_need_a_higher_share(job, server, capsys):
-    job.write(chat("short"), *[chat("long")] * 11)
+@pytest.mark.parametrize("refused", [4, 11])
+def test_many_refused_rows_need_a_higher_share(job, server, capsys, refused):
+    job.write(chat("short"), *[chat("long")] * refused)
     server.reply = refusing("long")
     assert job.run(*server.settings) == 2 and "data.max_bad_share" in capsys.readouterr().err
     assert job.run(*server.settings, "data.max_bad_share=1") == 0 and len(job.rows()) == 1
@@ -148,7 +149,7 @@ def test_the_rows_that_a_server_failed_are_asked_again_and_no_others(job, server
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
         for rank in range(ranks):
             monkeypatch.setenv("RANK", str(rank))
-            assert job.run(*server.settings, *overrides) == 0
+            assert job.run(*server.settings, "data.max_bad_share=1", *overrides) == 0
         return [[message["content"] for message in row["messages"][1::2]] for row in job.rows()]
 
     job.write(chat("a"), chat("b"), chat("c", "d"))
