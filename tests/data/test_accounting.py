@@ -205,6 +205,21 @@ def test_a_workbooks_cells_sheets_and_formulas(tmp_path):
         read(write_workbook(path, only=[["ask", "said"], ["Q", "A"]]))
 
 
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    rows = [["Title"], ["Question", "Answer", "System"], ["a", "A", "S"], ["b", "B"], [], ["c", "C"], ["d", "D"]]
+    book = openpyxl.load_workbook(path := write_workbook(tmp_path / "a.xlsx", only=rows))
+    for cells in ("A1:C1", "C3:D6"):
+        book["only"].merge_cells(cells)
+    book.save(path)
+    assert contents(path) == [["S", "a", "A"], ["S", "b", "B"], ["S", "c", "C"], ["d", "D"]]
+
+
+@pytest.mark.parametrize("name", ["Instructions (system)", "Persona:", "System prompt [EN]", "Notes (system)"])
+def test_a_remark_in_a_header_does_not_hide_what_it_names(tmp_path, name):
+    (warning,) = report_on(text_file(tmp_path, f"{name},Question,Answer\nBe brief.,Q,A\n"))[1].warnings()
+    assert f"left out '{name}'" in warning
+
+
 def test_a_reply_in_json_stays_text(one):
     for text in ('{"id": 1, "choices": ["a"]}', '[{"type": "text", "text": "A"}]', '{"role": "cook", "content": "A"}'):
         assert one({"prompt": text, "response": text}).messages == [user(text), assistant(text)]

@@ -62,6 +62,7 @@ ANSWERED = {
         "non_preferred_output": [assistant("B")],
     },
     "flat, with its status": {**REQUEST, "response": "A", "status_code": "200", "error": "None", "tool_calls": 0},
+    "flat, and well": {**REQUEST, "response": "A", "status": "ok", "success": True, "metadata": {"status": 200}},
     "a transcript": {"chosen": "\n\nHuman: Q\n\nAssistant: earlier\n\nHuman: And?\n\nAssistant: A", "rejected": "B"},
 }
 
@@ -127,6 +128,14 @@ def test_tools_have_one_form(one, row):
         ({"response": {"status_code": 500, "body": "Oops"}}, "HTTP 500"),
         ({"response": "Bad Gateway", "status_code": 502}, "HTTP 502"),
         ({"response": "Slow down", "HTTP Status": "429.0"}, "HTTP 429"),
+        ({"response": "Oops", "status": 500}, "HTTP 500"),
+        ({"response": "Oops", "responseStatus": "504 Gateway Timeout"}, "HTTP 504"),
+        ({"response": "Oops", "metadata": {"status_code": 429}}, "HTTP 429"),
+        ({"response": {"status": 503, "body": "no healthy upstream"}}, "HTTP 503"),
+        ({"response": "Oops", "status": "Failure"}, "status is Failure"),
+        ({"response": "Oops", "success": False}, "success is False"),
+        ({"response": "Oops", "error_message": "Timed out"}, "failed (Timed out)"),
+        ({"response": json.dumps({"error": {"message": "Overloaded"}})}, "failed (Overloaded)"),
         ({"response": "Slow down", "error": "rate_limit"}, "failed (rate_limit)"),
         ({"response": "Half", "finish_reason": "abort"}, "finish_reason is abort"),
         ({"response": 'data: {"id": "x", "choices": [{"delta": {"content": "A"}}]}\n\n'}, "piece of a stream"),
@@ -144,8 +153,9 @@ def test_a_failed_request_is_no_answer_but_is_a_prompt(tmp_path, beside, reason)
     assert report_on(path, prompts_only=True)[0][0].messages == ASKED
 
 
-def test_an_error_beside_a_prompt_and_its_response_is_no_failure(one):
-    assert one({"prompt": "Q", "error": "KeyError", "response": "A"}).messages == [user("Q"), assistant("A")]
+@pytest.mark.parametrize("beside", [{"error": "KeyError"}, {"status": "cancelled"}, {"success": False}])
+def test_an_error_beside_a_prompt_and_its_response_is_no_failure(one, beside):
+    assert one({"prompt": "Q", **beside, "response": "A"}).messages == [user("Q"), assistant("A")]
 
 
 @pytest.mark.parametrize("text", ["On it.", ""])

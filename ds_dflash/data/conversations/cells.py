@@ -131,7 +131,7 @@ def _is_message_or_reply(item: Any, depth: int = 3) -> bool:
         return True
     if "call_id" in item or "finish_reason" in item or item.get("object") == "response":
         return not item.keys().isdisjoint(("arguments", "output", "message", "delta", "index"))
-    if isinstance(error, dict) and error.keys() >= {"message", "type"}:
+    if isinstance(error, dict) and "message" in error:
         return item.keys() <= {"error", "type", "request_id"}
     inner = [*item["choices"][:1]] if isinstance(item.get("choices"), list) else [item.get("body"), item.get("message")]
     return any(_is_message_or_reply(each, depth - 1) for each in inner)

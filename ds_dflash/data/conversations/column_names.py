@@ -25,8 +25,9 @@ _NAMES = {
         *("preferred_output", "chosen_response"),
     ),
     "result": ("choices", "result", "completion_message"),
-    "error": ("error", "error_str"),
-    "status_code": ("status_code", "http_status"),
+    "error": ("error", "error_str", "error_message", "error_msg", "exception"),
+    "status_code": ("status_code", "http_status", "http_status_code", "status", "response_status", "response_code"),
+    "success": ("success", "succeeded"),
     "finish_reason": ("finish_reason",),
     "calls": ("tool_calls",),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
@@ -43,6 +44,8 @@ _NAMES = {
     "settings": ("extra_body", "model_parameters", "optional_params"),
 }
 _SEPARATORS = re.compile(r"[\s_-]+")
+_REMARKS = re.compile(r"[()\[\]:*?]")
+"""What a header may have beside its name, as in ``Prompt (English):``."""
 _SPEECH = re.compile(
     r"(prompt|question|query|problem|instruction|input|context|request|system|persona|preamble|message|conversation"
     r"|dialog|dialogue|history|response|reply|replies|answer|completion|output|solution|chosen|choice|option|assistant"
@@ -68,7 +71,7 @@ def keys_of(*fields: str) -> set[str]:
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
 """A row with one of these needs no search for a request inside its other columns."""
 _NO_SIGN_OF_A_HEADER = keys_of(
-    "category", "reply", "result", "error", "status_code", "finish_reason", "calls", "instructions"
+    "category", "reply", "result", "error", "status_code", "success", "finish_reason", "calls", "instructions"
 )
 
 
@@ -86,4 +89,4 @@ def known_columns(columns: Columns) -> set[str]:
 @lru_cache(4096)
 def names_speech(name: str) -> bool:
     """Whether a column of this name is likely to hold a prompt, a system message or a reply."""
-    return bool(_SPEECH.search(column_key(name.rpartition(".")[2][-60:])))
+    return any(map(_SPEECH.search, _REMARKS.split(column_key(name.rpartition(".")[2][-60:]))))

@@ -9,8 +9,9 @@ from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_switch, as_text, structured, unpacked
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
+from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
-from ds_dflash.data.conversations.logged_replies import is_logged_reply, reply_messages, require_success
+from ds_dflash.data.conversations.logged_replies import is_logged_reply, reply_messages
 from ds_dflash.data.conversations.messages import normalise_messages, normalise_tools
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
@@ -145,7 +146,7 @@ def _answered(messages: list[Message], fields: Fields, layout: str) -> list[Mess
         return None
     waits = not messages or messages[-1]["role"] != "assistant"
     if waits:
-        _require_answer(fields, layout)
+        require_success(fields.cells, surely_a_log=layout != "prompt" or "response" not in fields)
     for field in ("response", "reply", "result"):
         trusted = field == "response" or (field == "reply" and layout == "messages" and waits)
         if field in fields and (trusted or is_logged_reply(structured(fields.peek(field)))):
@@ -153,19 +154,6 @@ def _answered(messages: list[Message], fields: Fields, layout: str) -> list[Mess
                 return _with_reply(messages, fields, field, fields.take(field), _calls(fields))
             return _with_second_reply(messages, fields, field)
     return _with_reply(messages, fields, "calls", "", calls) if waits and (calls := _calls(fields)) else None
-
-
-def _require_answer(fields: Fields, layout: str) -> None:
-    """A flat log has the server's complaint where the reply would be, and the signs of that in other columns."""
-    signs = {field: fields.peek(field) for field in ("status_code", "finish_reason", "error")}
-    # Beside a prompt and its response, `error` may as well be the subject of the task.
-    if (layout == "prompt" and "response" in fields) or _is_nothing(signs["error"]):
-        del signs["error"]
-    require_success(signs)
-
-
-def _is_nothing(value: Any) -> bool:
-    return isinstance(value, str) and value.lower() in ("none", "null", "nan", "false", "0", "{}")
 
 
 def _calls(fields: Fields) -> Any:

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from ds_dflash.data.conversations.cells import as_list, as_text, present, structured, texts_in
+from ds_dflash.data.conversations.cells import as_list, as_text, present, structured
 from ds_dflash.data.conversations.conversation import RowError
-from ds_dflash.reporting.text import printable
+from ds_dflash.data.conversations.failures import require_success
 
 # What batch files, gateways and the APIs themselves put around a reply.
 _WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message")
-_UNFINISHED = ("abort", "error", "content_filter")
 _DEPTH = 6
 _EVENTS = re.compile(r'\s*(event: (message_start|response\.created)\s|data: ?\{[^\n]{0,1000}"delta")')
 _STREAMED = "its response is a piece of a stream; log the assembled reply"
@@ -23,11 +22,6 @@ def is_logged_reply(value: Any) -> bool:
         return False
     typed = value.get("type") in ("message", "succeeded", "errored", "expired", "canceled")
     return typed or value.get("object") == "response" or "choices" in value or "status_code" in value
-
-
-def _failure(error: Any) -> RowError:
-    said = error.get("message") or error if isinstance(error, dict) else error
-    return RowError(f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})")
 
 
 def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
@@ -61,19 +55,6 @@ def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
     if isinstance(value, dict) and "delta" in value:
         raise RowError(_STREAMED)
     raise RowError("the response must be text, a message or an API's reply; else name its text in data.columns")
-
-
-def require_success(reply: dict[str, Any]) -> None:
-    """Raise ``RowError`` if the keys beside a reply say that its request failed."""
-    status = reply.get("status_code")
-    if reply.get("error"):
-        raise _failure(reply["error"])
-    # A table holds it as text, or as a fraction.
-    if isinstance(status, str | int | float) and re.fullmatch(r"[345]\d\d(\.0)?", str(status)):
-        raise _failure(f"HTTP {status}")
-    for key, bad in (("finish_reason", _UNFINISHED), ("type", ("expired", "canceled")), ("status", ("failed",))):
-        if reply.get(key) in bad:
-            raise _failure(f"{key} is {reply[key]}")
 
 
 def _only_message(reply: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import datetime
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, hits, named_rows, no_header
@@ -51,7 +52,7 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
                 say(f", {name}{text}")
 
             check_header(top[: at + 1], named, where, remark)
-            below = enumerate(chain(top[at + 1 :], rows), at + 2)
+            below = _unmerged(enumerate(chain(top[at + 1 :], rows), at + 2), _merged(sheet))
             placed = ((f"{name}, row {number}", _bounded(cells)) for number, cells in below)
             # A cell to the right of the header is no sign of a lost quotation mark here.
             yield from named_rows([*top[at], *[None] * _UNNAMED][:MAX_COLUMNS], placed, known, where, remark)
@@ -81,6 +82,39 @@ def _rows(sheet: Any, as_typed: Any) -> Iterator[list[Any]]:
         if number == _SHEET_ROWS:
             raise ValueError(f"a sheet has more than {_SHEET_ROWS:,} rows")
         yield list(map(_value, cells, typed))
+
+
+def _merged(sheet: Any) -> dict[int, dict[int, int]]:
+    """By first row and column, the last row of each merged cell. openpyxl gives them only with the sheet in memory."""
+    from openpyxl.utils import range_boundaries
+
+    def note(tag: str, attributes: dict[str, str]) -> None:
+        if tag.endswith(" mergeCell"):
+            column, first, _, last = range_boundaries(attributes["ref"])
+            found.setdefault(first, {})[column - 1] = last
+
+    found: dict[int, dict[int, int]] = {}
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = note
+    with sheet._get_source() as file:
+        parser.ParseFile(file)
+    return found
+
+
+def _unmerged(
+    rows: Iterable[tuple[int, list[Any]]], merged: dict[int, dict[int, int]]
+) -> Iterator[tuple[int, list[Any]]]:
+    """A merged cell is stored in its first row, but holds for each that has anything else."""
+    spanning: dict[int, tuple[int, Any]] = {}
+    for number, cells in rows:
+        spanning = {column: span for column, span in spanning.items() if span[0] >= number}
+        for column, (_, value) in spanning.items() if any(cell is not None for cell in cells) else ():
+            cells += [None] * (column + 1 - len(cells))
+            cells[column] = value
+        for column, last in merged.get(number, {}).items():
+            if column < len(cells):
+                spanning[column] = last, cells[column]
+        yield number, cells
 
 
 def _value(cell: Any, typed: Any) -> Any:

@@ -53,7 +53,8 @@ def _batches(items: Iterable[Any]) -> Iterator[bytes | Exception]:
                 batch, size = [], 0
     except Exception as error:
         errors.append(error)
-    yield from (f"[{','.join(batch)}]".encode(), *errors)
+    yield f"[{','.join(batch)}]".encode()
+    yield from errors
 
 
 class _Pool:
