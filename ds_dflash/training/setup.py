@@ -114,7 +114,10 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
         inherited |= shape.mask_token_id == begun.shape.mask_token_id
     config = recipes.before_the_data(config, shape, began)
     if config.data.anchors_per_row > config.data.row_tokens:
-        raise UserError(f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}).")
+        raise UserError(
+            f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}), "
+            f"but is {config.data.anchors_per_row}. Set it, or use recipe=tuned and leave it out."
+        )
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     # A run that began with it has to keep it.
     if not (config.loss.kl or config.loss.tv or config.loss.top_k in (LossConfig().top_k, began.get("loss.top_k"))):
