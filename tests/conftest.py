@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from unittest import mock
 
@@ -12,6 +13,11 @@ from tests import chat_server, jobs, tiny
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection the walk through the imported libraries."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -20,19 +20,6 @@ from ds_dflash.training.checkpoints.storage import Reader
 
 REPOSITORY = Path(__file__).parent.parent
 CPU_ONLY = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-_PRELOAD = [
-    "ds_dflash.train",
-    "ds_dflash.job.supervision",
-    "ds_dflash.job.phases",
-    "deepspeed.module_inject.auto_ep_layer",
-    "deepspeed.ops.op_builder.all_ops",
-    "torch._inductor.compile_fx",
-    "alembic.command",
-    "sqlalchemy.dialects.sqlite",
-    "mlflow.store.tracking.sqlalchemy_store",
-    "transformers.models.qwen3.modeling_qwen3",
-    "tests.jobs",
-]
 
 
 def write_config(path, target, chats, store):
@@ -52,7 +39,7 @@ def write_config(path, target, chats, store):
 def start_ranks(ranks, function, *args, output, port=None):
     """Call ``function(*args)`` in processes with the launcher's environment, all printing to ``output``."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context.set_forkserver_preload(["tests.forked"])
     with mock.patch.dict(os.environ, CPU_ONLY | {"PYTHONPATH": os.pathsep.join([str(REPOSITORY), *sys.path])}):
         forkserver.ensure_running()
     shared = {"WORLD_SIZE": ranks, "LOCAL_SIZE": ranks, "MASTER_PORT": port or free_port(), **os.environ, **CPU_ONLY}
