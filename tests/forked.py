@@ -3,6 +3,7 @@
 import gc
 from importlib import import_module
 
+gc.disable()
 for module in (
     "ds_dflash.train",
     "ds_dflash.job.supervision",
@@ -23,3 +24,4 @@ _ = import_module("deepspeed.ops").__compatible_ops__
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("qwen3")
 # A collection in a rank would copy each page that it visits.
 gc.freeze()
+gc.enable()

@@ -24,10 +24,16 @@ ORDER = [[3], [1], [0, 2]]
 AOT = "compile.backend=aot_eager"
 
 
+def scalar_kernels(rank):
+    """They build much sooner, and no rank has to try out the CPU's vector instructions."""
+    torch._inductor.config.cpp.vec_isa_ok = False
+
+
 def test_turns_follow_the_order_and_later_ranks_hit_the_cache(train):
     # 52 varied rows and two evaluations follow the warm-up, and any recompile would end the job.
     recipe = "drafter.num_layers=1", "train.rows_per_step=2", "train.max_steps=26", "train.eval_every_steps=13"
-    job = train(4, "topology.drafter_ranks=2", "compile.backend=inductor", f"warmup.order={ORDER}", *recipe)
+    launch = "topology.drafter_ranks=2", "compile.backend=inductor", f"warmup.order={ORDER}"
+    job = train(4, *launch, *recipe, hook=scalar_kernels)
     records = json.loads((job.folder / "warmup.json").read_text())
     assert [(record["rank"], record["role"]) for record in records] == list(enumerate(["drafter"] * 2 + ["target"] * 2))
     for earlier, later in pairwise(ORDER):
