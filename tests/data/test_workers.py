@@ -23,6 +23,8 @@ import os, signal, time
 from ds_dflash.data.rows import workers
 workers.usable_cores, workers._BATCH_BYTES = lambda: 2, 1
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"handled\\n"))
+# A shell's background job inherits it ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def work(number):
     if number:
         os.write(1, b"%d\\n" % os.getpid())
