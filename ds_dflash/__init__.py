@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 _HOMES = {
     **dict.fromkeys(("fit", "FitResult", "open_trainer", "merge_target"), "api"),
     **dict.fromkeys(("check", "prepare", "generate", "plan", "evaluate", "export", "sync"), "api"),
+    **dict.fromkeys(("init", "push"), "api"),
     "load_config": "config.load",
     "RunConfig": "config.schema",
     "load_drafter": "drafter.export.served_files",

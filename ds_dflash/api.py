@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +32,19 @@ class FitResult:
     steps: int
     mlflow_run_id: str | None
     """None if MLflow was never reached."""
+    best: Path | None = None
+    """The export of the checkpoint with the highest accepted length."""
+    best_step: int | None = None
+    decoded_accepted_length: float | None = None
+    """Of ``drafter``, from the proof's real decoding; None without that phase, as is ``speedup``."""
+    speedup: float | None = None
+    gpu_hours: Mapping[str, float] = field(default_factory=dict)
+    """By phase, over all launches in ``output_dir``; empty on CPUs and for a stopped run."""
 
 
 @kept_environment()
 def fit(config: Config, ranks: int = 1) -> FitResult:
-    """Train, or resume, and export. One rank runs in this process; more go through DeepSpeed's launcher."""
+    """Run the job, or resume it. One rank runs in this process; more go through DeepSpeed's launcher."""
     config = _valid(config)
     ranks = rank_count(config, ranks)
     from ds_dflash.job.in_process import run_here
@@ -46,7 +54,8 @@ def fit(config: Config, ranks: int = 1) -> FitResult:
     outcome = run_here(config) if ranks == 1 else run_launched(config, ranks)
     folder, checkpoints = config.output_dir, Checkpoints(config.output_dir)
     steps, drafter = max(checkpoints.steps(), default=0), folder / "drafter" if outcome.state == "finished" else None
-    return FitResult(drafter, checkpoints.score(steps), steps, upload_state(folder).get("run_id"))
+    best, run_id = folder / "best" if "best_step" in outcome.figures else None, upload_state(folder).get("run_id")
+    return FitResult(drafter, checkpoints.score(steps), steps, run_id, best, **outcome.figures)
 
 
 @contextmanager
@@ -86,29 +95,56 @@ def prepare(config: Config) -> "Prepared":
 
 
 @kept_environment()
-def generate(config: Config, prompts: Path | str, out: Path | str) -> Path:
-    """Have the target answer ``prompts``, into the JSONL file ``out``. The config needs no ``data.train``."""
-    config, out = _valid(config, [stand_in_for_data(prompts)]), Path(out).expanduser()
-    from ds_dflash.generation.responses import generate
+def generate(config: Config, prompts: Path | str | None = None, out: Path | str | None = None) -> Path:
+    """Have the target answer ``prompts``, into the JSONL file ``out``. With neither, it is a launch's first phase."""
+    if (prompts is None) != (out is None):
+        raise UserError("Give both --prompts and --out; or neither, to answer data.prompts into output_dir.")
+    config = _valid(config, [] if prompts is None else [stand_in_for_data(prompts)])
+    if out is None and not config.data.prompts:
+        raise UserError("The config has no data.prompts to answer. Set it, or give --prompts and --out.")
+    from ds_dflash.generation.responses import generate, generate_for_run
 
-    generate(config, str(prompts), out)
-    return out
+    if out is None:
+        from ds_dflash.training.checkpoints.history import has_checkpoints
+
+        generate_for_run(config, has_checkpoints(config.output_dir))
+        return config.prompt_files["data.prompts"][1]
+    generate(config, str(prompts), path := Path(out).expanduser())
+    return path
 
 
 @kept_environment()
 def plan(
-    config: Config, ranks: int | None = None, gpu_gib: float | None = None, link_gb_per_s: float = LINK_GB_PER_S
+    config: Config,
+    ranks: int | None = None,
+    gpu_gib: float | None = None,
+    link_gb_per_s: float = LINK_GB_PER_S,
+    *,
+    gpu: str | None = None,
+    conversations: int | None = None,
+    prompt_tokens: int | None = None,
+    response_tokens: int | None = None,
+    on_cpu: bool = False,
 ) -> dict[str, Any]:
-    """Time both roles here, and rank the splits. The keys are those of ``ds-dflash plan --json``."""
-    config = _valid(config)
-    ranks = rank_count(config, ranks)
+    """The job's hours and the best splits, timed here or estimated for ``gpu``: ``ds-dflash plan --json``."""
+    from ds_dflash.config.arguments import GivenSizes, with_or_without_data
+    from ds_dflash.planning.gpus import find_gpu
+
+    given = GivenSizes(conversations, prompt_tokens, response_tokens)
+    valid = with_or_without_data(lambda more: _valid(config, more)) if gpu or conversations else _valid(config)
+    ranks = rank_count(valid, ranks)
     check_positive("--link-gb-per-s", link_gb_per_s)
+    named = None if gpu is None else find_gpu(gpu, gpu_gib)
+    if named and on_cpu:
+        raise UserError("--on-cpu times this machine, and --gpu times nothing. Give one of them.")
     from ds_dflash.pipeline.lone import lone_rank
-    from ds_dflash.planning.best_split import plan
+    from ds_dflash.planning.best_split import plan, plan_for
     from ds_dflash.planning.memory import gpu_capacity
 
-    with lone_rank(config) as rank:
-        return plan(config, ranks, rank.device, gpu_capacity(gpu_gib), link_gb_per_s)
+    if named:
+        return plan_for(valid, ranks, named, link_gb_per_s, given)
+    with lone_rank(valid) as rank:
+        return plan(valid, ranks, rank.device, gpu_capacity(gpu_gib), link_gb_per_s, given, on_cpu)
 
 
 @kept_environment()
@@ -147,6 +183,35 @@ def sync(output_dir: Path | str, *overrides: str) -> str:
     from ds_dflash.job.output_folder import sync_metrics
 
     return sync_metrics(Path(output_dir).expanduser(), overrides)
+
+
+@kept_environment()
+def init(
+    model: Path | str,
+    prompts: Path | str,
+    out: Path | str = "run.yaml",
+    overrides: Sequence[str] = (),
+    hardware: str | None = None,
+) -> Path:
+    """Write a commented config to the new file ``out``. ``hardware`` is cpu or gpu; by default, what is here."""
+    given = {"target": {"model": model}, "data": {"prompts": prompts}}
+    validate_config(given, overrides)
+    if hardware not in (None, "cpu", "gpu"):
+        raise UserError(f"hardware must be 'cpu' or 'gpu', not {hardware!r}.")
+    from ds_dflash.planning.starter import write_starter
+
+    write_starter(given, overrides, path := Path(out).expanduser(), hardware)
+    return path
+
+
+@kept_environment()
+def push(folder: Path | str, repo: str, public: bool = False) -> str:
+    """Upload an export to a repository of the Hub, which is private unless ``public``. Returns its address."""
+    if not isinstance(public, bool):
+        raise UserError(f"public must be True or False, not {public!r}.")
+    from ds_dflash.drafter.export.hub_upload import upload_export
+
+    return upload_export(Path(folder).expanduser(), repo, public)
 
 
 def _valid(config: Config, overrides: Sequence[str] = ()) -> RunConfig:

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import ds_dflash
+from ds_dflash.completion import add_completion
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import redact, without_values
 from ds_dflash.reporting.text import printable_lines, write_error
 
 # Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
-COMMANDS = ("check", "prepare", "generate", "plan", "eval", "export", "sync")
+COMMANDS = ("init", "check", "prepare", "generate", "plan", "eval", "export", "push", "sync")
 _TRAINING = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
 
 
@@ -26,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
     parser = _Parser(prog="ds-dflash", description="Tools around training a DFlash drafter.", epilog=_TRAINING)
+    parser.add_argument("--version", action="version", version=f"ds-dflash {ds_dflash.__version__}")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
@@ -33,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    add_completion(parser, commands.choices.values())
     if argv and argv[0] == "train":
         parser.error(_TRAINING)
     args, rest = parser.parse_known_args(argv)

@@ -16,7 +16,9 @@ class UserError(ValueError):
 def reason(error: BaseException) -> str:
     """What a library's error says, as part of a sentence."""
     text = getattr(error, "strerror", None) or str(error).strip() or repr(error)
-    return text.splitlines()[0].rstrip(".")
+    first, *rest = (line.strip() for line in text.splitlines() if line.strip())
+    # A line that ends in a colon only introduces the cause.
+    return " ".join([first, *rest[: first.endswith(":")]]).rstrip(".,")
 
 
 @contextmanager

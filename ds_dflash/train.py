@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     # Until the watchdog takes over there is nothing to save, and no use in a traceback from every rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    launch = Launch.from_environment()
+    launch, began = Launch.from_environment(), time.monotonic()
     parser = _Parser(description=__doc__)
     add_config_arguments(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     from ds_dflash.job.supervision import run_rank
 
     try:
-        run_rank(config, launch)
+        run_rank(config, launch, began)
     except UserError as error:
         _report(error, launch)
         sys.exit(2)

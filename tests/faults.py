@@ -13,7 +13,10 @@ from typing import NamedTuple
 from mlflow import MlflowClient
 
 from benchmarks.hosts import ADDRESSES
-from ds_dflash.job import phases
+from ds_dflash.data.rows import build
+from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.generation.journal import Journal
+from ds_dflash.job import ending
 from ds_dflash.pipeline import rank as rank_module
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.training.checkpoints import saver
@@ -41,9 +44,13 @@ _OWNERS = {
     "batch": [DrafterRole],
     "evaluate": [DrafterRole],
     "copy": [saver.Saver],
-    "export": [phases],
+    "export": [ending],
+    "write_rows": [build],
+    "_pace": [Comparison],
+    "add": [Journal],
 }
 LOADING_THE_TARGET, WARM_UP, EXPORT = Point("__init__"), Point("rehearse"), Point("export")
+PACKING, TIMING_THE_PROOF = Point("write_rows"), Point("_pace")
 
 
 def in_step(number):
@@ -56,6 +63,11 @@ def evaluation(after):
 
 def copy_of_step(number):
     return Point("copy", number)
+
+
+def response(index):
+    """As it is about to be recorded."""
+    return Point("add", row=index)
 
 
 def target_row(number, held_out=False):
@@ -83,6 +95,8 @@ def _at(victim, point, action, args, rank):
     pending, own_rank, trainer = [action] if rank == victim else [], remember(Rank), remember(Trainer)
 
     def is_here(given):
+        if point.name == "add":
+            return given[1].index == point.row
         if point.row is not None:
             # The warm-up and the check of the data run the target too.
             return given[1] == point.row and not _inside({"rehearse", "agreement"})
@@ -91,10 +105,10 @@ def _at(victim, point, action, args, rank):
         return True
 
     def wrap(real):
-        def call(*given):
+        def call(*given, **named):
             if pending and is_here(given):
                 pending.pop()(own_rank(), *args)
-            return real(*given)
+            return real(*given, **named)
 
         return call
 

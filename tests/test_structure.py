@@ -18,8 +18,9 @@ LAYERS = [
     {"evaluation", "planning"},
     {"job"},
     {"api"},
-    {"commands", "train"},
+    {"commands", "completion", "train"},
     {"cli", "__init__"},
+    {"__main__"},
 ]
 SOURCES = sorted((REPOSITORY / "ds_dflash").rglob("*.py"))
 

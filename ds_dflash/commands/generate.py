@@ -9,9 +9,10 @@ from ds_dflash.config.load import load_config, stand_in_for_data
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--prompts", required=True, metavar="FILE", help="anything that data.train can name")
-    parser.add_argument("--out", required=True, metavar="FILE", help="the JSONL file to write")
+    parser.add_argument("--prompts", metavar="FILE", help="anything that data.train can name (default: data.prompts)")
+    parser.add_argument("--out", metavar="FILE", help="the JSONL file to write; it goes with --prompts")
 
 
 def run(args: argparse.Namespace) -> None:
-    api.generate(load_config(args.config, [stand_in_for_data(args.prompts), *args.overrides]), args.prompts, args.out)
+    for_data = [] if args.prompts is None else [stand_in_for_data(args.prompts)]
+    api.generate(load_config(args.config, [*for_data, *args.overrides]), args.prompts, args.out)

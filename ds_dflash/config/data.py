@@ -1,9 +1,9 @@
 """The ``data`` section of the run config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section, Seed, Size, Steps
 
@@ -27,6 +27,7 @@ RESERVED_ARGS = {
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
+NO_DATA = "required, unless data.prompts names prompts for the target to answer; set one of them"
 
 
 def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -68,17 +69,21 @@ class Source(Section):
 class DataConfig(Section):
     """What to train on, and how it is packed."""
 
-    train: Annotated[str | tuple[Source, ...], Resume.SAME_ROWS]
-    """The conversations: a file, folder, glob or Hub data set (`owner/name`, `owner/name:split` or
-    `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
+    prompts: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
+    """Prompts for the target to answer, named like one source of `train`. The launch writes `responses.jsonl` in
+    `output_dir`, and trains on that, beside any `train`."""
+    train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
+    """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`, `owner/name:split`
+    or `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
     eval: Annotated[str | None, Resume.SAME_ROWS] = None
-    """Conversations to evaluate on, named like one source of `train`. Default: a share of `train` is held out."""
+    """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target answers these too.
+    Default: a share of the training data is held out."""
     row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
     anchors_per_row: Size = 512
     """Random response tokens in a row from which a draft is trained. The drafter's time and memory grow with it."""
     eval_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.02, ge=0, le=0.5)
-    """Share of the tokens of `train` that is held out when there is no `eval`. 0 holds out nothing."""
+    """Share of the training tokens that is held out when there is no `eval`. 0 holds out nothing."""
     max_eval_rows: Annotated[Steps, Resume.SAME_ROWS] = 32
     """Held-out data is limited to this many rows, so that evaluation stays cheap."""
     split_seed: Annotated[Seed, Resume.SAME_ROWS] = 0
@@ -112,7 +117,13 @@ class DataConfig(Section):
                 raise ValueError(f"a source has a path, and may have a weight and columns; this one has {list(item)}")
         return [{"path": item} if isinstance(item, str) else item for item in value]
 
+    @model_validator(mode="after")
+    def _names_some_data(self) -> Self:
+        if self.train is None and self.prompts is None:
+            raise ValueError(NO_DATA)
+        return self
+
     @property
     def sources(self) -> tuple[Source, ...]:
         """``train`` as a list, however it was written."""
-        return (Source(path=self.train),) if isinstance(self.train, str) else self.train
+        return (Source(path=self.train),) if isinstance(self.train, str) else self.train or ()

@@ -25,7 +25,9 @@ _TUNABLE: dict[str, Any] = {
     "wall_clock_breakdown": bool | None,
     "comms_logger": dict[str, Any],
 }
+_MONITORS = ("tensorboard", "csv_monitor", "wandb")
 BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
+_DECIDED = (*BATCH_KEYS, "train_micro_batch_size_per_gpu", "gradient_clipping", "bf16", "fp16")
 _REPLACED = {"optimizer": "train.optimizer and train.lr", "scheduler": "train.lr and train.lr_warmup_share"}
 _BUCKET = 100_000_000
 """Elements. DeepSpeed's own default takes five times the memory."""
@@ -35,6 +37,13 @@ def read_deepspeed(config: RunConfig) -> dict[str, Any]:
     if not isinstance(config.deepspeed, Path):
         return copy.deepcopy(config.deepspeed or {})
     return read_json(config.deepspeed, "deepspeed")
+
+
+def monitor_sections(config: RunConfig) -> dict[str, dict[str, Any]]:
+    """The sections on trackers. The job writes to those itself, so the engine never gets them."""
+    settings = read_deepspeed(config)
+    _refuse_unknown(settings)
+    return {key: _table(settings, key) for key in _MONITORS if key in settings}
 
 
 def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
@@ -51,7 +60,8 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
         "bf16.check_grad_overflow": (True, "failure.max_skipped_steps"),
         "fp16.enabled": (False, "train.precision"),
     }
-    _refuse_unknown(settings, [*_TUNABLE, *(key.partition(".")[0] for key in decided)])
+    _refuse_unknown(settings)
+    settings = {key: value for key, value in settings.items() if key not in _MONITORS}
     settings |= {key: _typed(key, value) for key, value in settings.items() if key in _TUNABLE}
     for key, (value, owner) in decided.items():
         section, _, name = key.rpartition(".")
@@ -93,11 +103,13 @@ def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:
     return settings[key]
 
 
-def _refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
+def _refuse_unknown(settings: dict[str, Any]) -> None:
+    free = [*_TUNABLE, *_MONITORS]
+    known = [*free, *_DECIDED]
     for key in settings:
         if key in _REPLACED:
             raise UserError(f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings.")
         if key not in known:
             close = difflib.get_close_matches(key[:100], known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(_TUNABLE)}."
+            hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(free)}."
             raise UserError(f"deepspeed: '{key:.100}' is not supported; {hint}")

@@ -96,7 +96,7 @@ class EvalOptions(Section):
     mlflow: str | None = Field(default=None, repr=False)
     """log to this MLflow store; if empty, to MLFLOW_TRACKING_URI or ./mlflow.db"""
     experiment: str = Field(default="ds_dflash", min_length=1)
-    """the MLflow experiment"""
+    """the MLflow experiment; if left out, MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID may name it"""
     _keys: dict[str, str] = PrivateAttr(default={})
 
     def name(self, option: str) -> str:
@@ -157,7 +157,8 @@ def _from_config(given: dict[str, Any]) -> dict[str, Any]:
     found = config.data.model_dump(include=set(EvalOptions.model_fields))
     found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
     found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}
-    found |= {"precision": config.target.precision, "experiment": config.mlflow.experiment}
+    found |= {"precision": config.target.precision}
+    found |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
     found |= {} if "target" in given else {"revision": config.target.revision}
     if config.generate.temperature and "temperature" not in given:
         found |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})

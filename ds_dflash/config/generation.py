@@ -9,7 +9,7 @@ from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
 
 class GenerateConfig(Section):
-    """How `ds-dflash generate` has the target write responses. Use the sampling settings that will be served."""
+    """How the target writes responses, in a launch or in `ds-dflash generate`. Sample as it will be served."""
 
     temperature: NonNegativeFloat = 0.0
     """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop tokens."""

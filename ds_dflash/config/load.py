@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from ds_dflash.config.data import NO_DATA
 from ds_dflash.config.parsing import check_size, parse_yaml, read_json, read_limited
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import expand_home
@@ -151,6 +152,8 @@ def _explain(detail: Any) -> tuple[str, str]:
         return key, f"unknown key; {_hint(key, known)}"
     # Past the key, pydantic's location goes on with the names of union members.
     key = ".".join(parts[:2]) if ".".join(parts[:2]) in known else parts[0]
+    if key == "data" and describe_fault(detail) == NO_DATA:
+        return "data.train", NO_DATA
     if detail["type"] == "missing" and len(parts) <= 2:
         return key, f"required; set it in the config or pass {key}=..."
     if key == "data.train" and len(parts) > 4:

@@ -18,11 +18,11 @@ _INTRODUCTION = f"""# Config reference
 <!-- Made by `python -m ds_dflash.config.reference > docs/config.md`. Edit the schema, not this page. -->
 
 A run config is a YAML file with the sections below. `section.key=value` on the command line replaces a key; the value
-is YAML, and `null` clears a key that has no fixed default. Only `target.model` and `data.train` are required. Paths are
-relative to the working folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says
-what the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing in the last
-column must keep its value when training [resumes](long-runs.md#resume); `generate` has
-[rules of its own](generate.md#resuming).
+is YAML, and `null` clears a key that has no fixed default. Only `target.model` is required, with `data.prompts` or
+`data.train`. Paths are relative to the working folder, except that of `deepspeed` in a file.
+[Training](training.md#deepspeed-settings) says what the DeepSpeed JSON may hold, and the [glossary](glossary.md)
+defines the terms. A key with nothing in the last column must keep its value when training
+[resumes](long-runs.md#resume); `generate` has [rules of its own](generate.md#resuming).
 
 A config, and its DeepSpeed JSON, may each have {MOST_BYTES // 1024} KiB and {MOST_VALUES:,} keys and values, nested
 {MOST_DEPTH} deep. A YAML alias counts at each use. A job may have {MOST_RANKS:,} ranks. A key that is given twice is

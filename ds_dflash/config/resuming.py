@@ -12,7 +12,7 @@ from ds_dflash.config.section import DECIDES_RESPONSES, Resume
 _DERIVED = {
     "target_fingerprint": (Resume.SAME_TARGET, "the target's config or weights"),
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
-    "steps": (Resume.SAME_STEPS, "the number of steps, which may only rise and only with train.lr_schedule=flat,"),
+    "steps": (Resume.SAME_STEPS, "the number of steps (which may only rise, and only with train.lr_schedule=flat)"),
 }
 _FIELDS = dict(RunConfig.dotted_fields())
 

@@ -20,6 +20,7 @@ from ds_dflash.config.section import (
     Steps,
     Weight,
 )
+from ds_dflash.config.tags import RunName, Tags
 
 Backend = Literal["inductor", "aot_eager", "none"]
 WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
@@ -142,13 +143,25 @@ class FailureConfig(Section):
     """This many steps in a row with a gradient that is not finite stop the run."""
 
 
+class ProofConfig(Section):
+    """The job's last phase: decoding held-out prompts with and without the drafter, as `generate` would."""
+
+    max_prompts: int | None = Field(default=None, ge=0, le=2**20)
+    """Most held-out prompts to decode; 0 leaves the phase out. Default: 200 with `data.prompts`, else 0."""
+
+
 class MlflowConfig(Section):
-    """Where metrics go."""
+    """Where metrics go. [Tracking](tracking.md) has MLflow's environment variables, and other trackers."""
 
     tracking_uri: str | None = Field(default=None, repr=False)
     """The MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
     experiment: str = Field(default="ds_dflash", min_length=1)
-    """The MLflow experiment that the run is filed under. It is made if it does not exist."""
+    """The MLflow experiment that the run is filed under. It is made if it does not exist. If this key is left out,
+    `MLFLOW_EXPERIMENT_NAME` and `MLFLOW_EXPERIMENT_ID` come before its default."""
+    run_name: RunName | None = None
+    """The run's name, in W&B too. Default: that of `output_dir`."""
+    tags: Tags = Field(default_factory=dict)
+    """The run's tags, such as `{team: search}`. Numbers and switches become text."""
 
 
 class RunConfig(Section):
@@ -175,6 +188,22 @@ class RunConfig(Section):
     failure: Annotated[FailureConfig, Resume.FREE] = FailureConfig()
     mlflow: Annotated[MlflowConfig, Resume.FREE] = MlflowConfig()
     generate: Annotated[GenerateConfig, Resume.FREE] = GenerateConfig()
+    proof: Annotated[ProofConfig, Resume.FREE] = ProofConfig()
+
+    @property
+    def prompt_files(self) -> dict[str, tuple[str, Path]]:
+        """By their keys, the sources that the target is to answer, each with the file for its responses."""
+        sources = {"data.prompts": (self.data.prompts, "responses"), "data.eval": (self.data.eval, "eval_responses")}
+        return {
+            key: (source, self.output_dir / f"{name}.jsonl")
+            for key, (source, name) in sources.items()
+            if source and self.data.prompts
+        }
+
+    @property
+    def proof_prompts(self) -> int:
+        """``proof.max_prompts``, or its default."""
+        return (200 if self.data.prompts else 0) if self.proof.max_prompts is None else self.proof.max_prompts
 
     @property
     def compile_cache(self) -> Path:

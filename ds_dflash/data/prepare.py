@@ -10,9 +10,10 @@ from typing import Any
 
 import xxhash
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
+from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build, cost_of_segments
@@ -30,7 +31,7 @@ FORMAT_VERSION = 1
 READING = 2
 _READ_BEFORE = "The run goes on with the rows that an earlier version read for it. A new run reads the data again."
 # These do not change the rows, or enter the key by their content.
-_NOT_IN_KEY = {"cache_dir", "anchors_per_row", "train", "eval", "columns", "chat_template"}
+_NOT_IN_KEY = {"cache_dir", "anchors_per_row", "prompts", "train", "eval", "columns", "chat_template"}
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,33 @@ def prepare(
     ``resumes`` is the fingerprint of the rows that a stopped run began with.
     """
     notes = check_template_args(tokenizer, config.data)
-    inputs = _inputs(config.data, notes.append)
-    prepared = _open_or_build(inputs, config.data, tokenizer, vocab_size, progress, resumes)
+    data = _with_responses(config)
+    inputs = _inputs(data, notes.append)
+    prepared = _open_or_build(inputs, data, tokenizer, vocab_size, progress, resumes)
     return dataclasses.replace(prepared, notes=notes + prepared.notes)
 
 
+def _with_responses(config: RunConfig) -> DataConfig:
+    """With the target's answers in place of any prompts. The user's names for columns do not hold in those."""
+    data, answers = config.data, {key: out for key, (_, out) in config.prompt_files.items()}
+    if not answers:
+        return data
+    if unanswered := [key for key, out in answers.items() if not out.exists()]:
+        raise UserError(
+            f"{unanswered[0]} has not been answered yet. The launch does that first, and so does "
+            "`ds-dflash generate --config RUN.yaml`."
+        )
+    own = (source.model_copy(update={"columns": _columns(source, data)}) for source in data.sources)
+    train, held = (Source(path=str(answers["data.prompts"])), *own), data.eval and str(answers["data.eval"])
+    return data.model_copy(update={"train": train, "eval": held, "columns": {}})
+
+
+def _columns(source: Source, data: DataConfig) -> Columns:
+    return data.columns if source.columns is None else source.columns
+
+
 def _inputs(data: DataConfig, say: Callable[[str], None]) -> list[Input]:
-    inputs = [
-        Input(source.path, resolve(source.path, say), data.columns if source.columns is None else source.columns)
-        for source in data.sources
-    ]
+    inputs = [Input(source.path, resolve(source.path, say), _columns(source, data)) for source in data.sources]
     if data.eval is not None:
         inputs.append(Input(data.eval, resolve(data.eval, say), data.columns))
     return inputs

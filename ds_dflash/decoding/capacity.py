@@ -11,7 +11,7 @@ from ds_dflash.errors import UserError
 
 PREFILL_TOKENS = 4096
 """The most that one pass over prompts reads."""
-_USUAL_TOKENS = 768
+USUAL_TOKENS = 768
 """Where recurrent states and pages compete, each sequence is given pages for this many."""
 _SPARE_BYTES, _PEAKS = 3 << 28, 3
 """Besides the cache, the GPU holds a prefill, the graphs' own memory, the rehearsal of a new graph, and CUDA's."""
@@ -28,7 +28,7 @@ def size_cache(loop: DeviceLoop, batch_size: int, most_pages: int, tokens: int |
         cache.resize(1 + max(pages_for(tokens), most_pages), 1 + batch_size)
         return batch_size
     free = _free_bytes(loop, batch_size, share)
-    usual = cache.seat_bytes + cache.page_bytes * min(pages_for(_USUAL_TOKENS), most_pages)
+    usual = cache.seat_bytes + cache.page_bytes * min(pages_for(USUAL_TOKENS), most_pages)
     if cache.seat_bytes:
         room = free - cache.seat_bytes - cache.page_bytes * (most_pages + 1)
         batch_size = max(1, min(batch_size, room // usual))

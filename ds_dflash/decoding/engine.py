@@ -28,10 +28,10 @@ from ds_dflash.target.outline import rope_switch
 
 ROUNDS_AT_ONCE = {"cuda": (8, 4), "cpu": (1, 1)}
 """Between two looks at the tokens, plain and speculative. A look stalls a GPU; a response that has ended idles."""
-_BATCH_SIZE = {"cuda": 512, "cpu": 16}
+BATCH_SIZE = {"cuda": 512, "cpu": 16}
 """Beyond this, the products are bound by arithmetic, and more at once are no faster."""
 _ROUND_TOKENS = 1024
-_REFILL_ONE_IN = 32
+REFILL_ONE_IN = 32
 """A pass over a few prompts costs as much as a round, so it waits for this share of the batch."""
 _HEADROOM_PAGES = 4
 """No sequence is admitted unless those under way can each grow by this much."""
@@ -121,7 +121,7 @@ class Engine:
         taps = drafter.shape.target_layer_ids if drafter else ()
         target = TargetPass(model, checked_windows(model), taps, compiler, context_tokens)
         width, self._rounds = 1 + (drafting.tokens if drafting else 0), ROUNDS_AT_ONCE[self._device.type][bool(drafter)]
-        usual = min(_BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width)
+        usual = min(BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width)
         batch_size, most_pages = batch_size or usual, pages_for(context_tokens + self._rounds * width)
         self._loop = DeviceLoop(target, drafting, sampling, self._device, batch_size, most_pages)
         self.notes: list[str] = []
@@ -186,7 +186,7 @@ class Engine:
             yield
 
     def _admit(self) -> list[Request]:
-        wanted = min(len(self._waiting), len(self._running) // _REFILL_ONE_IN)
+        wanted = min(len(self._waiting), len(self._running) // REFILL_ONE_IN)
         pages = sum(pages_for(len(request.text)) for request in islice(self._waiting, wanted))
         worthwhile, admitted = wanted <= 1 or (wanted <= len(self._seats) and pages <= self._spare_pages()), []
         self.counts.short_of_pages += not worthwhile and wanted <= len(self._seats)

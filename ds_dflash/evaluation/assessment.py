@@ -46,7 +46,8 @@ def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _
     # Libraries print too, and standard output must hold only the reports.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         names = options.name("mlflow"), options.name("experiment")
-        tracker = None if options.mlflow is None else EvalTracker(options.mlflow, options.experiment, names)
+        experiment = options.experiment if "experiment" in options.model_fields_set else None
+        tracker = None if options.mlflow is None else EvalTracker(options.mlflow, experiment, names)
         try:
             assessment = _Assessment(options, stack)
             reports = _with_recommendations(list(assessment.reports()))
@@ -100,7 +101,8 @@ class _Assessment:
         context = decodable_tokens(config) or NO_WINDOW
         if (longest := context - options.max_new_tokens) < 1:
             raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
-        data = DataConfig(train=options.prompts[0], **options.model_dump(include=set(DataConfig.model_fields)))
+        reading = options.model_dump(include=DataConfig.model_fields.keys() - {"prompts"})
+        data = DataConfig(train=options.prompts[0], **reading)
         self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}

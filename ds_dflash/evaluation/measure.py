@@ -93,6 +93,8 @@ class Comparison:
     seed: int
     categories: Sequence[str | None] = ()
     engine_options: dict[str, Any] = field(default_factory=dict)
+    context_tokens: int | None = None
+    """A response also ends when it and its prompt have this many."""
     _plain_paces: dict[int, Pace] = field(default_factory=dict)
     _notes: dict[str, None] = field(default_factory=dict)
 
@@ -149,10 +151,11 @@ class Comparison:
         )
 
     def _engine(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int | None) -> Engine:
+        needed = max(map(len, self.prompts)) + self.max_new_tokens
         engine = Engine(
             self.target,
             batch_size=batch_size,
-            context_tokens=max(map(len, self.prompts)) + self.max_new_tokens,
+            context_tokens=min(needed, self.context_tokens or needed),
             sampling=self.sampling,
             stop_ids=self.stop,
             drafter=drafter,

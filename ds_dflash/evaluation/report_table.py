@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ds_dflash.evaluation.measure import Report
-from ds_dflash.reporting.text import printable, printable_lines
+from ds_dflash.reporting.text import plural, printable, printable_lines
 
 _BAR_WIDTH = 30
 _UNCHANGED = {True: "yes", False: "no", None: "not compared"}
@@ -35,7 +35,8 @@ def show(report: Report, setting: str) -> None:
     figures.add_row("Accepted length", f"{report.accepted_length:.3f} tokens per round")
     figures.add_row("Speed-up", f"{report.speedup:.2f}x ({rates}), {report.batch_size} at a time")
     figures.add_row("Output unchanged", _UNCHANGED[report.lossless])
-    figures.add_row("Decoded", f"{report.prompts:,} prompts, {report.tokens:,} tokens, {report.rounds:,} rounds")
+    counts = plural(report.prompts, "prompt"), plural(report.tokens, "token"), plural(report.rounds, "round")
+    figures.add_row("Decoded", ", ".join(counts))
     figures.add_row("Setting", setting)
     slots = Table("Slot", "Accepted", "")
     mark = "#" if console.options.ascii_only else "█"
@@ -56,7 +57,7 @@ def _compare(reports: Sequence[Report], setting: str) -> None:
             sizes = f"{each.draft_tokens}", f"{each.batch_size}"
             table.add_row(*sizes, f"{each.accepted_length:.3f}", *rates, _UNCHANGED[each.lossless])
         advice = dict.fromkeys(map(_advice, own))
-        console.print(f"{case}: {own[0].prompts:,} prompts, {setting}", soft_wrap=True)
+        console.print(f"{case}: {plural(own[0].prompts, 'prompt')}, {setting}", soft_wrap=True)
         console.print(table, *_categories(own))
         for note in [*advice, *dict.fromkeys(note for each in own for note in each.notes), ""]:
             console.print(printable_lines(note), soft_wrap=True)

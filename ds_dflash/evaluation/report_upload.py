@@ -3,40 +3,49 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
-from ds_dflash.reporting.mlflow_client import MlflowRun, explain, tracking_uri
+from ds_dflash.redaction import split_secrets
+from ds_dflash.reporting.destination import Destination
+from ds_dflash.reporting.mlflow_client import MlflowRun, explain, overrules_environment, tracking_uri
 from ds_dflash.reporting.tracker import upload_state
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 
 
 class EvalTracker:
-    """Made before decoding, so that a wrong address costs no wait. An empty ``uri`` means the trainer's default."""
+    """Made before decoding, so that a wrong address costs no wait. What is empty is found as the trainer finds it."""
 
-    def __init__(self, uri: str, experiment: str, names: tuple[str, str] = ("--mlflow", "--experiment")) -> None:
-        self._uri, self._experiment, self._names = tracking_uri(uri), experiment, names
+    def __init__(self, uri: str, experiment: str | None, names: tuple[str, str] = ("--mlflow", "--experiment")) -> None:
+        self._uri, self._names = tracking_uri(uri), names
         self._lost: UserError | None = None
+        config = MlflowConfig(experiment=experiment) if experiment else MlflowConfig()
+        # Each report is a run of its own, so none can be the one that MLFLOW_RUN_ID names.
+        destination = replace(Destination.of_launch(config), run_id=None)
+        if overrules_environment(uri):
+            destination = replace(destination, experiment_id=None)
         with self._reported():
             self._run = MlflowRun(self._uri, retries=2)
-            self._run.experiment_id(experiment)
+            destination.check(self._run, split_secrets(self._uri)[0])
+            self._experiment = destination.experiment(self._run)
+            self._run.experiment_id(self._experiment)
 
     def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
         run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
-        figures = {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
         with self._reported():
             trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
             run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
-            run.log_metrics((f"eval/{key}", value, now, 0) for key, value in figures.items())
+            run.log_metrics((f"eval/{key}", value, now, 0) for key, value in report_metrics(report).items())
             run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
             try:
                 run.client.log_dict(run.id, asdict(report), "report.json")
-                run.client.log_figure(run.id, _plot(report), "acceptance_by_slot.png")
+                run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
             except Exception as error:
                 cause = explain(error, self._uri)
                 self._lost = UserError(f"MLflow has the figures, but its artifact store took no report: {cause}.")
@@ -53,9 +62,15 @@ class EvalTracker:
         # Each kind of store raises its own library's errors.
         try:
             yield
+        except UserError:
+            raise
         except Exception as error:
             problem = "{}: logging failed; check the address and {}".format(*self._names)
             raise UserError(f"{problem}. MLflow says: {explain(error, self._uri)}.") from None
+
+
+def report_metrics(report: Report) -> dict[str, float]:
+    return {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
 
 
 def _name(report: Report) -> str:
@@ -69,7 +84,7 @@ def _run_folder(drafter: str) -> Path:
     return above.parent if above.name == "checkpoints" else above
 
 
-def _plot(report: Report) -> Any:
+def acceptance_plot(report: Report) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")

@@ -23,9 +23,22 @@ from ds_dflash.redaction import comparable
 from ds_dflash.reporting.text import plural
 
 TEMPLATE = "the chat template"
+WEIGHTS = "the target's weights"
 PROMPTS = "--prompts"
 _EXTRA_BODY = "generate.extra_body"
 _EXAMPLES = 5
+
+
+class Naming(NamedTuple):
+    """The flags or keys by which the user has named the prompts and the output's place."""
+
+    prompts: str
+    place: str
+    trained_on: bool = False
+    """Whether that place has checkpoints, which resume on no other responses."""
+
+
+FLAGS = Naming(PROMPTS, "--out")
 
 
 @dataclass(frozen=True)
@@ -65,9 +78,9 @@ class _Place(NamedTuple):
 class Journal:
     """Lives in a hidden folder beside the output."""
 
-    def __init__(self, out: Path, settings: dict[str, Any], total: int) -> None:
-        self.out, self.total = out, total
-        self.folder = out.with_name(f".{out.name}.progress")
+    def __init__(self, out: Path, settings: dict[str, Any], total: int, naming: Naming = FLAGS) -> None:
+        self.out, self.total, self._naming = out, total, naming
+        self.folder = journal_folder(out)
         self.problems = self.folder / "problems"
         self._gaps = self.folder / "gaps"
         """Marks an output that lacks what a server failed. Its logs are kept, so that the rest need not be redone."""
@@ -89,10 +102,9 @@ class Journal:
             raise self._in_the_way()
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            whole, begun = self._output_is_whole(), any(self.folder.glob("*.log"))
-            if self.out.exists() or begun:
-                ours = [self.out] * self.out.exists() + [self.folder] * (not whole)
-                remedy = f"delete {' and '.join(map(str, ours))}"
+            whole = self._output_is_whole()
+            if self._has_begun():
+                remedy = self._deleting(whole)
                 if not (fits and not self.out.exists() and self._carry_over(fits, remedy)):
                     self._job = self._require_same_settings(remedy)
             if whole:
@@ -100,6 +112,12 @@ class Journal:
                 return None
             write_whole(self.folder / "settings", json.dumps(self._settings | {"job": self._job}))
             return {index for index, place in self._places().items() if not place.failed}
+
+    def check(self) -> None:
+        """Refuse what ``start`` would, and write nothing."""
+        whole = self._output_is_whole()
+        if self._has_begun():
+            self._require_same_settings(self._deleting(whole))
 
     def add(self, entry: Entry) -> None:
         """Record one row. It survives a kill from here on."""
@@ -139,6 +157,14 @@ class Journal:
             finally:
                 merged.unlink(missing_ok=True)
             return summary
+
+    def _has_begun(self) -> bool:
+        bound = self._naming.trained_on and (self.folder / "settings").exists()
+        return bound or self.out.exists() or any(self.folder.glob("*.log"))
+
+    def _deleting(self, whole: bool) -> str:
+        ours = [self.out] * self.out.exists() + [self.folder] * (not whole)
+        return f"delete {' and '.join(map(str, ours))}"
 
     def _publish(self, merged: Path, summary: Summary) -> None:
         written = hash_files(merged)
@@ -218,18 +244,26 @@ class Journal:
         """Returns the job's name in its logs."""
         job, earlier, is_old = self._recorded(remedy)
         changes = [
-            f"  {key}: was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
+            f"  {self._naming.prompts if key == PROMPTS else key}: "
+            f"was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
             for key in self._changed(earlier)
         ]
         if changes:
-            advice = f"Put them back, choose another --out, or {remedy} to start again."
+            advice = f"Put them back, choose another {self._naming.place}, or {remedy} to start again."
+            if self._naming.trained_on:
+                advice = (
+                    "The checkpoints resume on no other responses. Put the settings back, or choose another "
+                    f"{self._naming.place}, where data.train can name these responses and drafter.init_from an export."
+                )
             if is_old and PROMPTS in self._changed(earlier):
                 changes.append("  An earlier version began it, and may have misread the same prompts.")
             raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
         return job
 
     def _changed(self, earlier: dict[str, Any]) -> list[str]:
-        return [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
+        changed = [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
+        # The same weights may have moved.
+        return [key for key in changed if key != "target.model" or WEIGHTS in changed or WEIGHTS not in earlier]
 
     def _output_is_whole(self) -> bool:
         if self.out.exists() and not self._wrote_the_output():
@@ -241,7 +275,8 @@ class Journal:
         return self.out.is_file() and written.exists() and written.read_bytes() == hash_files(self.out).encode()
 
     def _in_the_way(self) -> UserError:
-        return UserError(f"{self.out} exists and is not as this command wrote it; move it, or choose another --out.")
+        remedy = f"move it, or choose another {self._naming.place}"
+        return UserError(f"{self.out} exists and is not as this command wrote it; {remedy}.")
 
     def _logs(self) -> list[Path]:
         return sorted(self.folder.glob(f"{self._job}-*.log"))
@@ -251,29 +286,8 @@ class Journal:
             path.unlink()
 
 
-def describe(summary: Summary, journal: Journal) -> str:
-    """What was written, and everything that the user might not expect in it."""
-    counts = summary.counts
-    tokens = "" if counts["without_ids"] else f", {counts['tokens']:,} tokens"
-    lines = [
-        f"Wrote {journal.out}: {counts['conversations']:,} conversations, {counts['responses']:,} responses{tokens}."
-    ]
-    remarks = {
-        "cut": "Responses cut at generate.max_new_tokens or generate.context_tokens",
-        "without_ids": "Responses without exact token ids, whose text will be tokenised again",
-        "tool_results": "Tool results dropped with the calls that they answered",
-        "ended_early": "Conversations ended before their last turn",
-        "skipped": "Rows skipped",
-    }
-    lines += [f"{remark}: {counts[name]:,}" for name, remark in remarks.items() if counts[name]]
-    lines += [f"  {example}" for example in summary.examples]
-    if counts["ended_early"] + counts["skipped"] > len(summary.examples):
-        lines.append(f"  All are listed in {journal.problems}")
-    if counts["failed"]:
-        lines.append(f"The endpoint failed {counts['failed']:,} of these. The same command asks for them again.")
-    if summary.replaced:
-        lines.append(f"The earlier output is now {summary.replaced}")
-    return "\n".join(lines)
+def journal_folder(out: Path) -> Path:
+    return out.with_name(f".{out.name}.progress")
 
 
 def _job_name(settings: dict[str, Any]) -> str:

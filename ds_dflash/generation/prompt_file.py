@@ -14,7 +14,7 @@ from ds_dflash.data.conversations.conversation import BadRow, Conversation, Mess
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.source_report import SourceReport
 from ds_dflash.errors import UserError
-from ds_dflash.generation.journal import Entry
+from ds_dflash.generation.journal import PROMPTS, Entry
 
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
 _TOKEN_IDS = "it is token ids, which have no user turn to answer"
@@ -23,8 +23,8 @@ _TOKEN_IDS = "it is token ids, which have no user turn to answer"
 class PromptFile:
     """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
 
-    def __init__(self, source: str, data: DataConfig) -> None:
-        self._source, self._data, self._hashes = source, data, array("Q")
+    def __init__(self, source: str, data: DataConfig, key: str = PROMPTS) -> None:
+        self._source, self._data, self._key, self._hashes = source, data, key, array("Q")
         digest, reader = xxhash.xxh64(), self._reader()
         self.report = SourceReport.of(source, reader)
         for row in reader:
@@ -44,7 +44,7 @@ class PromptFile:
         for index, (row, expected) in enumerate(zip_longest(self._reader(), self._hashes)):
             if row is None or xxhash.xxh64_intdigest(_content(row)) != expected:
                 raise UserError(
-                    f"--prompts: {self._source} changed while it was being answered, at row {index + 1:,}. Finished "
+                    f"{self._key}: {self._source} changed while it was being answered, at row {index + 1:,}. Finished "
                     "conversations are kept: put it back, and run the same command again."
                 )
             yield index, row

@@ -14,15 +14,18 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.reporting.tracker import METRICS, STATE, Uploader, end_launch
 
-CONFIG = "config.yaml"
+CONFIG, SECONDS, PROOF, PLOT = "config.yaml", "phase_seconds.json", "proof.json", "proof_acceptance.png"
 _HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 _PROPAGATION_S = 5
 # How each file has begun in every release.
 _BEGINNINGS = {
     CONFIG: re.escape(_HEADER.encode()),
-    METRICS: rb'\{"settings": \{"output_dir"|\{"step": \d+, "time_ms"|\{"status": "[A-Z]+"\}',
+    METRICS: rb'\{"launch": \{"job"|\{"settings": \{"output_dir"|\{"step": \d+, "time_ms"|\{"status": "[A-Z]+"\}',
     STATE: rb'\{"uri": ',
     "warmup.json": rb'\[\n \{\n  "rank": ',
+    SECONDS: rb'\{"seconds": ',
+    PROOF: rb'\{\n "measured": ',
+    PLOT: rb"(?s)\x89PNG.*ds_dflash",
     "lock": rb"([0-9a-f]{32}|sync)\Z",
 }
 

@@ -1,15 +1,15 @@
-"""One rank's way through the job: settle the run, load its roles, warm up in turn, train or serve, and export."""
+"""One rank's way through the job: answer the prompts, settle the run, warm up in turn, train or serve, and conclude."""
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.job.answering import answer_prompts
+from ds_dflash.job.bill import Bill
+from ds_dflash.job.ending import conclude
 from ds_dflash.job.monitor import Monitor
-from ds_dflash.job.startup import open_run, start
+from ds_dflash.job.startup import check_launch, open_run, settle
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.pipeline.warmup import warm_up
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH
-from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
 from ds_dflash.training.row_sources import LocalRows, RemoteRows
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.target_role import TargetRole
@@ -19,19 +19,27 @@ _OWN_OUTPUT = 0.9
 """Greedy responses agree with the target on all but near-ties."""
 
 
-def run(config: RunConfig, rank: Rank) -> Outcome | None:
+def run(config: RunConfig, rank: Rank, began: float | None = None) -> Outcome | None:
     """Returns how the job ended on the lead, and None on the other ranks once their part is done."""
-    setup, schedule = start(config, rank)
-    if rank.leads:
-        open_run(setup, schedule.done, rank)
-    rank.waiting("waiting for rank 0 to open MLflow")
-    rank.world.gather("tracked")
-    rank.tracked = True
-    step = _play_roles(setup, schedule, rank) if schedule.remaining or schedule.evaluates_first else schedule.done
-    return _conclude(setup, step, rank) if rank.leads else None
+    with Bill(rank, began) as bill:
+        check_launch(config, rank)
+        if config.data.prompts:
+            answer_prompts(config, rank, bill)
+        bill.enter("preparing")
+        setup, schedule = settle(config, rank)
+        bill.enter("start-up")
+        if rank.leads:
+            open_run(setup, schedule.done, rank)
+        rank.waiting("waiting for rank 0 to open MLflow")
+        rank.world.gather("tracked")
+        step = schedule.done
+        if schedule.remaining or schedule.evaluates_first:
+            step = _play_roles(setup, schedule, rank, bill)
+        rank.if_stopped = "Stopped after training. The same command does the rest."
+        return conclude(setup, step, rank, bill) if rank.leads else None
 
 
-def _play_roles(setup: Setup, schedule: Schedule, rank: Rank) -> int:
+def _play_roles(setup: Setup, schedule: Schedule, rank: Rank, bill: Bill) -> int:
     """Returns the steps that this rank knows to be done."""
     topology, roles, target, trainer = setup.topology, setup.topology.roles(rank.world.rank), None, None
     rank.starting("connecting to the other ranks", limit=None)
@@ -46,6 +54,7 @@ def _play_roles(setup: Setup, schedule: Schedule, rank: Rank) -> int:
         trainer = Trainer(setup, rank, rows, schedule)
 
     rehearsals = [role.rehearse for role in (target, trainer) if role]
+    bill.enter("warm-up")
     warm_up(rank, topology.turns(setup.config.warmup.order), rehearsals, schedule.done)
     rank.can_save = True
     if setup.checks_responses:
@@ -55,6 +64,7 @@ def _play_roles(setup: Setup, schedule: Schedule, rank: Rank) -> int:
         if trainer:
             trainer.figures |= _report_agreement(rank, schedule.done)
 
+    bill.enter("training")
     if trainer:
         rank.announce("done; training")
         trainer.train(Monitor(setup, rank, schedule.done).report)
@@ -74,18 +84,3 @@ def _report_agreement(rank: Rank, step: int) -> dict[str, float]:
         )
     rank.log(step, {"data/target_agreement": share})
     return {"data/target_agreement": share}
-
-
-def _conclude(setup: Setup, step: int, rank: Rank) -> Outcome:
-    checkpoint, folder = Checkpoints(setup.config.output_dir).path(step), setup.config.output_dir / "drafter"
-    if step < setup.steps:
-        saved = f", saved in {checkpoint}" if step else ""
-        return Outcome("stopped", f"Stopped after step {step} of {setup.steps}{saved}. The same command resumes.")
-    rank.working("exporting the drafter")
-    manifest = export(checkpoint, folder, rank.terminal.say)
-    if manifest.metrics.get(BEST, 0) < (inherited := manifest.metrics.get(INHERITED_LENGTH, 0)):
-        rank.terminal.say(
-            f"warning: drafter.init_from was better, at {inherited:.3f}. "
-            "Keep using it, or train again with a lower train.lr or more steps."
-        )
-    return Outcome("finished", f"The drafter {how_to_serve(manifest, folder)}")

@@ -10,6 +10,7 @@ from ds_dflash.config.resuming import changes_of_meaning
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.job.output_folder import write_config
+from ds_dflash.job.tracking import open_tracker, start_afresh
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.device import device_name
 from ds_dflash.pipeline.rank import Rank
@@ -17,7 +18,7 @@ from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.planning.memory import check_target_fits
 from ds_dflash.planning.summary import summarise
 from ds_dflash.reporting.text import labelled
-from ds_dflash.reporting.tracker import Tracker, last_settings, set_aside
+from ds_dflash.reporting.tracker import last_settings
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.recipes import missed_by_default
@@ -27,10 +28,20 @@ from ds_dflash.training.zero_engine import checked_settings
 
 def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
     """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
-    world, checkpoints = rank.world, Checkpoints(config.output_dir)
+    check_launch(config, rank)
+    return settle(config, rank)
+
+
+def check_launch(config: RunConfig, rank: Rank) -> None:
+    """The part that needs no data."""
     _agree_on_launch(config, rank)
     if rank.leads:
         check_place_for_export(config.output_dir)
+
+
+def settle(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
+    """The rest, which prepares the data."""
+    world, checkpoints = rank.world, Checkpoints(config.output_dir)
     setup = _resolve_in_turn(config, rank)
     rank.role, roles = setup.topology.role(world.rank), setup.topology.roles(world.rank)
     check_precision(setup.config, rank.device)
@@ -54,15 +65,14 @@ def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
 def open_run(setup: Setup, done: int, rank: Rank) -> None:
     """On the lead, open the MLflow run, record the config, and show the user what is about to happen."""
     config, terminal, lead = setup.config, rank.terminal, rank.world.members[0]
-    rank.starting("opening MLflow")
     if not done and (last := last_settings(config.output_dir)) and changes_of_meaning(last, setup.settings):
-        kept = set_aside(config.output_dir)
+        kept = start_afresh(rank)
         terminal.say(f"The last launch had other settings and left no checkpoint. Its metrics are now in {kept}.")
-    rank.tracker = Tracker(config.output_dir, config.mlflow)
+    tracker = rank.tracker or open_tracker(rank)
     write_config(config.output_dir, dump_config(config))
-    rank.tracker.describe(setup.settings, dump_config(config))
+    tracker.describe(setup.settings, dump_config(config))
     lines = summarise(setup, [member.host for member in rank.world.members])
-    lines += [("device", device_name(rank.device)), ("mlflow", rank.tracker.uri), ("output", str(config.output_dir))]
+    lines += [("device", device_name(rank.device)), ("mlflow", tracker.uri), ("output", str(config.output_dir))]
     terminal.say(labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")]))
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")

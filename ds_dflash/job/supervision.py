@@ -25,8 +25,8 @@ _LESS_MEMORY = {
 }
 
 
-def run_rank(config: RunConfig, launch: Launch) -> NoReturn:
-    """The watchdog ends the process."""
+def run_rank(config: RunConfig, launch: Launch, began: float | None = None) -> NoReturn:
+    """The watchdog ends the process. It ``began`` at that monotonic time."""
     rank, log = Rank(config, launch), config.output_dir / "logs" / f"rank-{launch.rank}.log"
     watchdog, held_to_the_end = Watchdog(rank), contextlib.ExitStack()
     try:
@@ -36,7 +36,7 @@ def run_rank(config: RunConfig, launch: Launch) -> NoReturn:
         rank.starting("importing libraries")
         from ds_dflash.job.phases import run
 
-        watchdog.end(run(config, rank))
+        watchdog.end(run(config, rank, began))
     except UserError as error:
         finder = f"\n(Found by rank {launch.rank} on {rank.world.members[launch.rank].host}.)"
         watchdog.end(Outcome("failed", f"{error}{'' if launch.single_host else finder}", mistake=True))

@@ -25,5 +25,11 @@ def device_name(device: torch.device) -> str:
 
 def share_cores(local_ranks: int) -> None:
     """The launcher leaves every rank to claim all the cores."""
-    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
+    if local_ranks > 1:
+        divide_cores(local_ranks)
+
+
+def divide_cores(ranks: int) -> None:
+    """Among so many, unless the user has set the number of threads."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))

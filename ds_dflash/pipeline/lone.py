@@ -1,6 +1,5 @@
 """Acting as the only rank inside someone else's process, which is left as it was found."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,12 +28,6 @@ def lone_rank(config: RunConfig) -> Iterator[Rank]:
             with torch.cuda.device(rank.device if gpus else -1), torch.enable_grad():
                 yield rank
         finally:
-            while rank.closers:
-                rank.closers.pop(0)()
-            rank.compiler.forget()
+            rank.release()
             if dist.is_initialized():
                 dist.destroy_process_group()
-            # The trainer's parts refer to each other, and would keep the GPU's memory from the caller.
-            rank.rescue = lambda _: None
-            gc.collect()
-            torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """One process's part in a job: where it computes, what it is doing, and how it tells the user and the others."""
 
+import gc
 import itertools
 import os
 import resource
@@ -20,6 +21,7 @@ from ds_dflash.pipeline.links import Links, connect
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.pipeline.topology import Topology
 from ds_dflash.pipeline.verdict import Outcome, Status
+from ds_dflash.reporting.metrics_file import last_job
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.reporting.tracker import Tracker, Uploader, end_launch
 
@@ -38,16 +40,16 @@ class Rank:
         share_cores(launch.local_ranks)
         self.compiler = Compiler(config.compile.backend, self.device, config.compile_cache)
         self.tracker: Tracker | None = None
-        self.tracked = False
-        """Whether the lead has opened the MLflow run."""
         self.links: Links | None = None
         """Kept here so that they last as long as the process, which ends only when all are done."""
         self.stop = self.can_save = False
-        """Until training starts there is nothing to save, so a request to stop ends the job at once."""
+        """Outside training there is nothing to save, so a request to stop ends the job at once."""
+        self.if_stopped = "Stopped before training began."
+        """What the user is then told."""
         self.rescue: Callable[[Outcome], None] = lambda _: None
         """Saves what it can when the job has failed."""
         self.closers: list[Callable[[], None]] = []
-        """For a process that lives on after the job."""
+        """For a process that lives on after the phase."""
         self.proposal: Outcome | None = None
         self.proposed = threading.Event()
         self.statuses = [Status()] * launch.ranks
@@ -110,6 +112,16 @@ class Rank:
         self.proposal = self.proposal or outcome
         self.proposed.set()
 
+    def release(self) -> None:
+        """Give up the last phase's memory and compiled code."""
+        while self.closers:
+            self.closers.pop(0)()
+        self.compiler.forget()
+        # The trainer's parts refer to each other.
+        self.rescue = lambda _: None
+        gc.collect()
+        torch.cuda.empty_cache()
+
     def end(self, outcome: Outcome, speaks: bool) -> None:
         """Tell the user if this rank ``speaks`` for its host, save what can be saved, and close the MLflow run."""
         folder, status = self.config.output_dir, _STATUS[outcome.state]
@@ -120,9 +132,10 @@ class Rank:
         if outcome.state == "failed":
             self.rescue(outcome)
         if self.tracker is not None:
-            if not self.tracker.close(status, MLFLOW_PATIENCE_S):
-                self.terminal.say(f"MLflow has not taken all metrics. `ds-dflash sync` on {folder} sends the rest.")
-        elif speaks and outcome.lost and outcome.culprit == 0 and self.tracked:
+            if not self.tracker.close(status, MLFLOW_PATIENCE_S) or self.tracker.unsent:
+                missing = "all metrics" if self.tracker.problem else ", ".join(self.tracker.unsent) or "all metrics"
+                self.terminal.say(f"MLflow has not taken {missing}. `ds-dflash sync` on {folder} sends the rest.")
+        elif speaks and outcome.lost and outcome.culprit == 0:
             closer = threading.Thread(target=self._close_for_the_lead, args=(status,), daemon=True)
             closer.start()
             closer.join(MLFLOW_PATIENCE_S)
@@ -136,5 +149,7 @@ class Rank:
         self.publish()
 
     def _close_for_the_lead(self, status: str) -> None:
-        end_launch(self.config.output_dir, status)
-        Uploader(self.config.output_dir, self.config.mlflow).upload()
+        # The lead may have died before it opened the run, or even before it had the folder.
+        if last_job(self.config.output_dir) == self.world.job_id:
+            end_launch(self.config.output_dir, status)
+            Uploader(self.config.output_dir, self.config.mlflow).upload()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ds_dflash.pipeline.rendezvous import Member
 
@@ -35,6 +35,8 @@ class Outcome:
     """The culprit is dead or out of reach, so it cannot clean up after itself."""
     mistake: bool = False
     """The failure is a ``UserError``."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What a finished job has found, for ``fit``'s result."""
 
 
 def describe(rank: int, members: Sequence[Member], status: Status) -> str:

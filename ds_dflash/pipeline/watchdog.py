@@ -111,7 +111,7 @@ class Watchdog:
             report, since = self._broken_link
             verdict = judge_broken_link(members, rank.statuses, silences, report, time.monotonic() - since)
         if verdict is None and rank.stop and not rank.can_save:
-            return Outcome("stopped", "Stopped before training began.")
+            return Outcome("stopped", rank.if_stopped)
         return verdict
 
     def _leave(self, outcome: Outcome) -> None:

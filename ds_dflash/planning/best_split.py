@@ -1,12 +1,14 @@
-"""Measuring both roles here, to say how a number of ranks is best used."""
+"""What a job costs and how its ranks are best used, measured here or estimated for a named GPU."""
 
 import gc
+import math
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from ds_dflash.config.arguments import LINK_GB_PER_S
+from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
 from ds_dflash.config.deepspeed import BATCH_KEYS, engine_settings, read_deepspeed
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.model import count_parameters
@@ -14,59 +16,168 @@ from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES, check_precision
 from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.pipeline.device import device_name
+from ds_dflash.pipeline.topology import split_ranks
 from ds_dflash.planning import timing
-from ds_dflash.planning.memory import GIB, colocated_bytes, drafter_bytes, fits, stage_bytes, stages_needed
+from ds_dflash.planning.estimate import estimate_costs, estimate_pace
+from ds_dflash.planning.forecast import Decoder, Forecast, typical
+from ds_dflash.planning.foresight import obstacle_to_decoding
+from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.memory import (
+    GIB,
+    WholeTarget,
+    colocated_bytes,
+    drafter_bytes,
+    fits,
+    gpu_capacity,
+    layout_bytes,
+    stage_bytes,
+    stages_needed,
+    unanswered,
+)
+from ds_dflash.planning.survey import best_guess, survey
 from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
+from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload, training_dtype
-from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.training.setup import Setup, resolve, sketch
+from ds_dflash.training.stand_in import StandIn
+
+_MOST_ON_A_CPU = 10**9
+"""Parameters."""
+_SERVER_WEIGHTS = 2 / 3
+"""Of its memory, at most. The rest is for the cache."""
 
 
 def plan(
-    config: RunConfig, ranks: int, device: torch.device, capacity: int | None, link_gb_per_s: float = LINK_GB_PER_S
+    config: RunConfig,
+    ranks: int,
+    device: torch.device,
+    capacity: int | None,
+    link_gb_per_s: float = LINK_GB_PER_S,
+    given: GivenSizes = NO_SIZES,
+    on_cpu: bool = False,
 ) -> dict[str, Any]:
-    """The costs, every split, fastest first, and both roles on every rank, if one stage holds the target.
+    """The costs, every split, fastest first, both roles on every rank, if one stage holds the target, and the phases.
 
     The target's weights are random, so none are downloaded.
     """
-    config = config.updated("target", random_weights=True)
+    if device.type == "cpu" and not on_cpu:
+        _refuse_a_large_target(config)
+    expected = unanswered(config) or given != NO_SIZES
+    lone = _with_one_of_each(config).updated("target", random_weights=True)
+    setup = resolve(lone, _hosts(lone), stand_in=partial(survey, given=given) if expected else None)
+    check_precision(setup.config, device)
+    setup = _in_stages(setup, ranks, capacity)
+    costs, obstacle, decoder = measure(setup, device), obstacle_to_decoding(setup, capacity), None
+    writes = isinstance(setup.data, StandIn) and setup.data.unanswered and not config.generate.endpoint
+    gpus = 0 if device.type == "cpu" else 1 if config.topology.share_gpu else ranks
+    if (writes or config.proof_prompts) and not (obstacle or obstacle_to_decoding(setup, gpu_capacity())):
+        # Loading looks at the memory that is free, which what torch keeps from the roles is not.
+        gc.collect()
+        torch.cuda.empty_cache()
+        corpus = typical(setup)
+        decoder = Decoder(
+            timing.decoding_pace(setup, device, corpus, math.ceil(corpus.conversations / ranks)), ranks, gpus
+        )
+    result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
+    forecast = Forecast(_as_launched(setup, config), layout, costs, decoder, obstacle, "measured", gpus, capacity)
+    return {"device": device_name(device), **result, **forecast.describe(), "calibrated": None}
+
+
+def plan_for(
+    config: RunConfig, ranks: int, gpu: Gpu, link_gb_per_s: float = LINK_GB_PER_S, given: GivenSizes = NO_SIZES
+) -> dict[str, Any]:
+    """The same by arithmetic. It needs only the target's config, and writes nothing."""
+    lone, capacity = _with_one_of_each(config), int(gpu.gib * GIB)
+    setup = _in_stages(sketch(lone, _hosts(lone), partial(best_guess, given=given)), ranks, capacity)
+    costs, obstacle, corpus, together = (
+        estimate_costs(setup, gpu),
+        obstacle_to_decoding(setup, capacity),
+        typical(setup),
+        1,
+    )
+    while obstacle and WholeTarget.of(setup).least > _SERVER_WEIGHTS * together * capacity:
+        together *= 2
+    copies = max(ranks // together, 1)
+    pace = estimate_pace(setup, gpu.times(together), corpus, math.ceil(corpus.conversations / copies))
+    result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
+    decoder = Decoder(pace, copies, copies * together)
+    forecast = Forecast(_as_launched(setup, config), layout, costs, decoder, obstacle, "estimated", ranks, capacity)
+    return {"device": gpu.title, **result, **forecast.describe(), "calibrated": gpu.calibrated}
+
+
+def _refuse_a_large_target(config: RunConfig) -> None:
+    facts = read_facts(config.target)
+    if (parameters := sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size) > _MOST_ON_A_CPU:
+        raise UserError(
+            f"There is no GPU here, and timing would load the target's {parameters / 1e9:.1f} billion parameters onto "
+            "the CPU. For an estimate that loads nothing, name a GPU, as in --gpu h100. To go on, add --on-cpu."
+        )
+
+
+def _with_one_of_each(config: RunConfig) -> RunConfig:
     config = config.updated("topology", target_ranks=None, drafter_ranks=1, colocate=False)
     # These describe the real launch, not the one rank of each kind that is timed here.
     tunable = {key: value for key, value in read_deepspeed(config).items() if key not in BATCH_KEYS}
-    config = config.updated("warmup", order="ranks").model_copy(update={"deepspeed": tunable})
-    setup = resolve(config, [0] * (config.topology.target_stages + 1))
-    check_precision(setup.config, device)
-    # The real run holds more of the target at its start, which must fit too.
-    real = replace(setup, config=setup.config.updated("target", random_weights=False))
-    stages = stages_needed(real, capacity) if capacity else config.topology.target_stages
+    return config.updated("warmup", order="ranks").model_copy(update={"deepspeed": tunable})
+
+
+def _hosts(config: RunConfig) -> list[int]:
+    return [0] * (config.topology.target_stages + 1)
+
+
+def _as_launched(setup: Setup, config: RunConfig) -> Setup:
+    """The real run holds more of the target at its start, which must fit too."""
+    real = setup.config.updated("target", random_weights=False)
+    return replace(setup, config=real.updated("warmup", order=config.warmup.order))
+
+
+def _in_stages(setup: Setup, ranks: int, capacity: int | None) -> Setup:
+    stages = (
+        stages_needed(_as_launched(setup, setup.config), capacity) if capacity else setup.config.topology.target_stages
+    )
     if stages > 1 and ranks <= stages:
         raise UserError(f"The target takes {stages} stages, and the drafter a rank too: --ranks {ranks} is too few.")
-    costs = measure(replace(setup, config=setup.config.updated("topology", target_stages=stages)), device)
+    return replace(setup, config=setup.config.updated("topology", target_stages=stages))
+
+
+def _ranked(
+    config: RunConfig, setup: Setup, ranks: int, costs: Costs, capacity: int | None, link_gb_per_s: float
+) -> tuple[dict[str, Any], Split]:
+    """With the layout that the config asks for or, if these ranks cannot have that, the best split."""
+    setup, stages = _as_launched(setup, config), setup.config.topology.target_stages
     rows, traffic = setup.steps * setup.rows_per_step, link_traffic(setup, link_gb_per_s)
 
     def described(split: Split) -> dict[str, Any]:
         return asdict(split) | {
             "tokens_per_s": split.rows_per_s * config.data.row_tokens,
             "hours": rows / split.rows_per_s / 3600,
-            "target_gib": max(stage_bytes(real, stages)) / GIB,
+            "target_gib": max(stage_bytes(setup, stages)) / GIB,
             "drafter_gib": drafter_bytes(setup, split.drafters) / GIB,
+            "fits": fits(layout_bytes(setup, split.targets, split.drafters), capacity) if capacity else None,
         }
 
     options = [described(split) for split in splits(costs, ranks, stages, setup.rows_per_step, traffic)]
     colocated = None
     if stages == 1 and ranks > 1:
-        need = colocated_bytes(real, ranks)
         colocated = described(predict(costs, 0, ranks, 1, setup.rows_per_step, traffic))
-        colocated |= {"both_gib": need / GIB, "fits": fits(need, capacity) if capacity else None}
-    return {
-        "device": device_name(device),
+        colocated["both_gib"] = colocated_bytes(setup, ranks) / GIB
+    try:
+        wanted = split_ranks(config.topology, ranks) if stages == config.topology.target_stages else None
+    except UserError:
+        wanted = None
+    asked = [each for each in (*options, colocated) if each and (each["targets"], each["drafters"]) == wanted]
+    chosen = (asked or [each for each in options if each["fits"]] or options)[0]
+    result = {
         "target_stages": stages,
         "rows": rows,
         "seconds": asdict(costs),
         "link_gb_per_s": link_gb_per_s,
         "splits": options,
         "colocated": colocated,
+        "layout": chosen | {"configured": bool(asked)},
     }
+    return result, Split(*(chosen[name] for name in Split.__dataclass_fields__))
 
 
 def link_traffic(setup: Setup, link_gb_per_s: float) -> Traffic:

@@ -9,42 +9,81 @@ from ds_dflash.drafter.export.engines import verdict
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
+from ds_dflash.generation.responses import check_responses
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.device import pick_device
-from ds_dflash.planning.memory import GIB, check_target_fits, colocated_bytes, drafter_bytes, gpu_capacity, stage_bytes
+from ds_dflash.planning.foresight import foresee, obstacle_to_decoding
+from ds_dflash.planning.memory import (
+    GIB,
+    WholeTarget,
+    check_generation_fits,
+    check_target_fits,
+    colocated_bytes,
+    drafter_bytes,
+    gpu_capacity,
+    stage_bytes,
+    unanswered,
+)
 from ds_dflash.reporting.text import labelled, plural
 from ds_dflash.reporting.tracker import choose_store
 from ds_dflash.target.outline import RECURRENT_LAYER
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints, has_checkpoints
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes
 from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.training.stand_in import StandIn
 from ds_dflash.training.zero_engine import checked_settings
 
 _ROLE_WORDS = {"drafter": "drafters", "target": "targets", "both": "both roles"}
+_EXPECTED = "Until the responses exist, the rows, the steps, the mask token and a recipe's rates are expectations."
 
 
 def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     """Make all of a launch's checks that load no weights, and describe the run."""
     check_place_for_export(config.output_dir)
     choose_store(config.output_dir, config.mlflow)
-    setup = resolve(config, [0] * ranks)
+    check_responses(config, has_checkpoints(config.output_dir))
+    setup, capacity = (foresee if unanswered(config) else resolve)(config, [0] * ranks), gpu_capacity(gpu_gib)
     checked_settings(setup.config, len(setup.topology.drafters))
     lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."
-    lines += _resumption(setup)
+    lines += _resumption(setup) + _phases(setup, capacity)
     try:
         check_precision(setup.config, pick_device())
     except UserError as refusal:
         # The config may be meant for another machine.
         lines.append(("note", f"This machine cannot run it: {refusal}"))
-    if capacity := gpu_capacity(gpu_gib):
+    if capacity:
+        check_generation_fits(setup, capacity)
         check_target_fits(setup, capacity)
         fit = f"The target fits GPUs of {capacity / GIB:.3g} GiB in {plural(config.topology.target_stages, 'stage')}."
     return f"{labelled(lines)}\nThe config and the data are valid. {fit}"
 
 
+def _phases(setup: Setup, capacity: int | None) -> list[tuple[str, str]]:
+    config, proves = setup.config, setup.config.proof_prompts > 0
+    if not (config.data.prompts or proves):
+        return []
+    phases, notes, obstacle = ["preparing", "training", "export"], [], obstacle_to_decoding(setup, capacity)
+    if unanswered(config):
+        here = f"on every rank, each with the whole target in at least {WholeTarget.of(setup).least / GIB:.1f} GiB"
+        phases.insert(0, f"responses ({'through generate.endpoint' if config.generate.endpoint else here})")
+    elif config.data.prompts:
+        phases.insert(0, "responses (done)")
+    if proves and obstacle:
+        notes.append(f"The proof is left out: {obstacle}.")
+    elif proves and not len(setup.data.eval):
+        notes.append("The proof is left out: nothing is held out. Set data.eval, or raise data.eval_share.")
+    elif proves:
+        phases.append(f"proof (up to {plural(config.proof_prompts, 'held-out prompt')})")
+    return [("phases", " > ".join(phases)), *(("note", note) for note in notes)]
+
+
 def _resumption(setup: Setup) -> list[tuple[str, str]]:
     checkpoints = Checkpoints(setup.config.output_dir)
+    if isinstance(setup.data, StandIn) and checkpoints.steps():
+        return [
+            ("note", "output_dir has checkpoints but not their responses. They resume only if those come out the same.")
+        ]
     # Only a comparison needs the settings, which fetch the target's weights.
     done, damaged = checkpoints.find_resume_point(setup.settings if checkpoints.steps() else {})
     notes = [("note", fault) for fault in damaged.values()]
@@ -65,6 +104,8 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         split = "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
         memory = f"about {colocated_bytes(setup, drafters) / GIB:.1f} GiB for a target and a drafter together"
     epochs = setup.steps * setup.rows_per_step / stats.rows
+    expected, about = (setup.data.basis, "about ") if isinstance(setup.data, StandIn) else ((), "")
+    skipped = "" if about else f" ({stats.skipped:,} skipped)"
     lines = [
         ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
         (
@@ -75,15 +116,16 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ),
         (
             "data",
-            f"{plural(stats.conversations, 'conversation')} ({stats.skipped:,} skipped) in {plural(stats.rows, 'row')} "
+            f"{plural(stats.conversations, 'conversation')}{skipped} in {about}{plural(stats.rows, 'row')} "
             f"of {config.data.row_tokens:,} tokens and {plural(stats.eval_rows, 'held-out row')}",
         ),
         *(("read", account.describe(name)) for name, account in setup.data.accounts),
         (
             "training",
-            f"{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "
+            f"{about}{plural(setup.steps, 'step')} of {plural(setup.rows_per_step, 'row')} ({epochs:.3g} "
             f"epochs), {config.train.optimizer} at {config.train.lr:g}, {config.train.precision}",
         ),
+        *(("expected", text) for text in ([_EXPECTED, *expected] if about else ())),
         ("loss", _loss(config)),
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
@@ -118,7 +160,8 @@ def _idle_keys(config: RunConfig) -> list[str]:
 
 def _loss(config: RunConfig) -> str:
     loss = config.loss
-    terms = " + ".join(f"{weight:g} {name}" for name in ("ce", "kl", "tv") if (weight := getattr(loss, name)))
+    names = "ce", "kl", "tv", "features"
+    terms = " + ".join(f"{weight:g} {name}" for name in names if (weight := getattr(loss, name)))
     slots = "sampled slots" if loss.slot_sampling else "all slots"
     draws = plural(config.train.draws_per_row, "draw")
     return f"{terms}, {loss.weights} weights, labels from the {loss.labels}, {slots}, {draws} of anchors a row"

@@ -1,6 +1,8 @@
 """The rate that a use of the ranks can reach."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 _BESIDE_A_TRANSFER = 0.1
 """The share of its speed that a GPU's compute loses while a transfer runs."""
@@ -73,3 +75,24 @@ def splits(costs: Costs, ranks: int, stages: int, rows_per_step: int, traffic: T
     counts = range(stages, ranks, stages) if ranks > 1 else [0]
     found = [predict(costs, targets, ranks - targets, stages, rows_per_step, traffic) for targets in counts]
     return sorted(found, key=lambda split: -split.rows_per_s)
+
+
+@dataclass(frozen=True)
+class DecodingPace:
+    """One engine."""
+
+    tokens_per_s: float
+    """With a full batch, and the reading of prompts included."""
+    at_once: int
+    lone_step: float
+    """Seconds for a token of one sequence alone."""
+
+    def seconds(self, count: float, lengths: Sequence[float]) -> float:
+        """For so many responses, of these equally likely ``lengths``, ascending.
+
+        A step costs what a lone one does, and more for each token. The last batch drains for as long as its longest.
+        """
+        mean, last = fmean(lengths), min(count, self.at_once)
+        steps = (count - last) * mean / self.at_once + lengths[int(len(lengths) * last / (last + 1))]
+        each_step = min(self.lone_step, self.at_once / self.tokens_per_s)
+        return steps * each_step + count * mean * (1 / self.tokens_per_s - each_step / self.at_once)

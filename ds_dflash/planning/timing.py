@@ -1,6 +1,7 @@
 """Timing each role's real work on this device, in one process."""
 
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -10,16 +11,27 @@ import torch
 import torch.distributed as dist
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.generation.responder import engine_options
+from ds_dflash.kernels.paged import PAGE
+from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.links import join_role
 from ds_dflash.pipeline.schedule import Item
+from ds_dflash.planning.memory import decoding_context
+from ds_dflash.planning.throughput import DecodingPace
+from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import Payload, new_payload, training_dtype
 from ds_dflash.training.setup import Setup
+from ds_dflash.training.stand_in import Corpus
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.zero_engine import ZeroEngine
 
 Work = Callable[[], object]
+_DECODING_S, _DECODING_STEPS, _LONE_TOKENS = 4.0, 32, 17
 
 
 def durations(work: Work, device: torch.device, repeats: int) -> list[float]:
@@ -95,3 +107,49 @@ def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> 
         times.append(time.perf_counter() - start)
     engine.close()
     return statistics.median(times[1:])
+
+
+def decoding_pace(setup: Setup, device: torch.device, corpus: Corpus, most_at_once: int) -> DecodingPace:
+    """The real engine, on random prompts. Set lengths stand in for stop tokens."""
+    config, settings, context = setup.config, setup.config.generate, decoding_context(setup.config)
+    model = load_whole(config.target, device, DTYPES[config.target_precision], config.target_precision == "fp8")
+    engine = Engine(
+        model,
+        batch_size=settings.batch_size,
+        context_tokens=context,
+        sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
+        **engine_options(config, device, Launch()),
+    )
+    rng, keys, counts, lengths = random.Random(0), count(), engine.counts, list(corpus.responses / corpus.turns)
+    # A later turn finds the earlier ones in the cache, so only its own part of the prompts is read.
+    prompt = max(round(corpus.prompt_tokens / corpus.turns), 1)
+
+    def submit(length: float, written: float = 0) -> int:
+        tokens = min(prompt + int(written), context - 1)
+        engine.submit(next(keys), rng.choices(range(setup.facts.vocab_size), k=tokens), max(int(length - written), 1))
+        return tokens
+
+    def rate(seconds: float, steps: int) -> float:
+        """Over at least that time and so many steps, or until a whole batch has ended."""
+        start, before, ended, tokens = time.perf_counter(), counts.produced, 0, 0
+        while ended < at_once and (time.perf_counter() - start < seconds or tokens < steps * at_once):
+            for _ in engine.step():
+                ended += 1
+                submit(rng.choice(lengths))
+            # The engine does not count a response's first token.
+            tokens = counts.produced - before + ended
+        return tokens / (time.perf_counter() - start)
+
+    submit(_LONE_TOKENS)
+    list(engine.drain())
+    lone_step, room, at_once = counts.seconds / max(counts.rounds, 1), engine.cache_tokens, 0
+    # The steady state would take minutes to reach, so the batch starts as far along as it would then be.
+    for length in rng.choices(lengths, lengths, k=min(engine.batch_size, most_at_once)):
+        room, at_once = room - submit(length, rng.random() * length) - PAGE, at_once + 1
+        if room < context:
+            break
+    rate(0, 1)
+    rate(_DECODING_S / 4, 1)
+    tokens_per_s = rate(_DECODING_S, _DECODING_STEPS)
+    torch.get_device_module(device).synchronize()
+    return DecodingPace(tokens_per_s, at_once, lone_step)

@@ -1,18 +1,23 @@
 """The MLflow client of training and evaluation alike. Only this file imports MLflow, and only when it is needed."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Mapping
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ds_dflash.config.section import expand_home
-from ds_dflash.errors import UserError, reason
+from ds_dflash.errors import UserError, explained, reason
 from ds_dflash.redaction import LogFilter, has_unescaped_password, redact, split_secrets
 
 _BATCH = 1000
 _SQLITE = "sqlite:///"
-_log = logging.getLogger(__name__)
+_MONITOR_PAUSE_S = 30.0
 
 
 class MlflowRun:
@@ -35,17 +40,30 @@ class MlflowRun:
         found = self.client.get_experiment_by_name(name)
         return found.experiment_id if found else self.client.create_experiment(name)
 
+    def experiment_name(self, experiment_id: str) -> str | None:
+        """None unless the store has it, undeleted."""
+        found = self._found(self.client.get_experiment, experiment_id)
+        return found.name if found and found.lifecycle_stage == "active" else None
+
+    def active(self, run_id: str) -> Any:
+        """The run, if the store has it, undeleted."""
+        found = self._found(self.client.get_run, run_id)
+        return found if found and found.info.lifecycle_stage == "active" else None
+
     def create(self, experiment: str, name: str, tags: Mapping[str, str] = {}, parent: str | None = None) -> None:
         """If this store has the run ``parent``, the new one is nested under it, in its experiment."""
         tags = {**tags, **({"ds_dflash.training_run_id": parent} if parent else {})}
-        if parent and (found := self._active(parent)):
+        if parent and (found := self.active(parent)):
             place, tags["mlflow.parentRunId"] = found.info.experiment_id, parent
         else:
             place = self.experiment_id(experiment)
-        self.id = self.client.create_run(place, run_name=name, tags=tags).info.run_id
+        self.create_in(place, name, tags)
+
+    def create_in(self, experiment_id: str, name: str, tags: Mapping[str, str]) -> None:
+        self.id = self.client.create_run(experiment_id, run_name=name, tags=tags).info.run_id
 
     def exists(self) -> bool:
-        return self.id is not None and self._active(self.id) is not None
+        return self.id is not None and self.active(self.id) is not None
 
     def log_metrics(self, points: Iterable[tuple[str, float, int, int]]) -> None:
         """Each has a name, a value, a time in milliseconds and a step."""
@@ -62,26 +80,68 @@ class MlflowRun:
         tags = [entities.RunTag(f"resumed.{key}", value) for key, value in changed.items()]
         self.client.log_batch(self.id, params=params, tags=tags)
 
-    def log_config(self, text: str) -> None:
-        try:
-            self.client.log_text(self.id, text, "config.yaml")
-        except Exception as error:  # Each kind of artifact store raises its own library's.
-            # A server may name an artifact store that only it can reach; that must not hold back the metrics.
-            _log.warning("The config could not be stored as an MLflow artifact: %s", explain(error, self._uri))
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        self.client.log_batch(self.id, tags=[self._mlflow.entities.RunTag(*tag) for tag in tags.items()])
 
-    def _active(self, run_id: str) -> Any:
+    def log_file(self, path: Path, name: str) -> None:
+        """MLflow names an artifact after its file."""
+        with TemporaryDirectory() as folder:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, Path(folder, name))
+            self.client.log_artifacts(self.id, folder)
+
+    @contextmanager
+    def system_metrics(self) -> Iterator[None]:
+        """Meanwhile MLflow's own thread logs them, straight to the store."""
+        from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+        done = threading.Event()
+
+        class Lasting(SystemMetricsMonitor):
+            def monitor(self) -> None:
+                """MLflow's gives up for good at the first call that fails."""
+                while not done.is_set():
+                    super().monitor()
+                    done.wait(_MONITOR_PAUSE_S)
+
+        monitor = Lasting(self.id, resume_logging=True, tracking_uri=self._uri)
+        monitor.start()
         try:
-            run = self.client.get_run(run_id)
+            yield
+        finally:
+            done.set()
+            monitor.finish()
+
+    def _found(self, get: Callable[[str], Any], key: str) -> Any:
+        try:
+            return get(key)
         except self._mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise
             return None
-        return run if run.info.lifecycle_stage == "active" else None
+
+
+def wants_system_metrics() -> bool:
+    """By MLflow's variables, which its monitor would read too late for a mistake to be reported."""
+    from mlflow import environment_variables as known
+
+    with explained("MLflow's settings for system metrics cannot be used", ValueError):
+        if not known.MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING.get():
+            return False
+        for each in known.MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL, known.MLFLOW_SYSTEM_METRICS_SAMPLES_BEFORE_LOGGING:
+            if not 0 <= (each.get() or 0) < math.inf:
+                raise ValueError(f"{each.name} must be a positive number")
+    return True
 
 
 def named_uri(configured: str | None) -> str | None:
     """The configured store, else the environment's."""
     return configured or os.environ.get("MLFLOW_TRACKING_URI")
+
+
+def overrules_environment(configured: str | None) -> bool:
+    """Whether it is another store than the environment's, whose IDs then mean nothing."""
+    return bool(configured) and named_uri(None) not in (None, "", configured)
 
 
 def tracking_uri(configured: str | None) -> str:

@@ -1,15 +1,15 @@
 """A config, checked against the launch, the target and the data, with every default filled in. No weights load."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
 from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig
-from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.build import Progress
 from ds_dflash.data.rows.chat_template import Template
@@ -29,6 +29,8 @@ from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, with_tokens
 
 _EPOCHS = 6
+MakeData = Callable[[RunConfig, Any, int], Prepared]
+"""From the config, the tokenizer and the vocabulary's size."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,51 @@ def shown_settings(config: RunConfig) -> dict[str, Any]:
     return shown_setting("", flatten(config))
 
 
-def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None = None) -> Setup:
-    """``hosts`` has the host of each rank. The quick checks come first, and the data last."""
+def resolve(
+    config: RunConfig, hosts: Sequence[int], progress: Progress | None = None, stand_in: MakeData | None = None
+) -> Setup:
+    """``hosts`` has the host of each rank. The quick checks come first, and the data last.
+
+    With ``stand_in``, no data is prepared, and nothing is written.
+    """
+    draft = _before_the_data(config, hosts)
+    config, vocab_size, notes = draft.config, draft.facts.vocab_size, inspect_weights(draft.config.target)
+    tokenizer = load_tokenizer(config.target)
+    notes += vocabulary_notes(tokenizer, vocab_size)
+    if stand_in:
+        data = stand_in(config, tokenizer, vocab_size)
+    else:
+        data = prepare(config, tokenizer, vocab_size, progress, draft.began.get("data_fingerprint"))
+    template = Template(tokenizer, config.data).source
+    shape = with_tokens(draft.shape, tokenizer, data.uses_token, draft.inherits_mask, template)
+    return _with_the_data(draft._replace(shape=shape), data, notes)
+
+
+def sketch(config: RunConfig, hosts: Sequence[int], stand_in: Callable[[RunConfig, int], Prepared]) -> Setup:
+    """From the target's config alone. It is for arithmetic, so any token will do as the mask."""
+    draft = _before_the_data(config, hosts)
+    shape = draft.shape.model_copy(update={"mask_token_id": max(draft.shape.mask_token_id, 0)})
+    return _with_the_data(draft._replace(shape=shape), stand_in(draft.config, draft.facts.vocab_size), ())
+
+
+def count_steps(train: TrainConfig, rows: int, rows_per_step: int) -> int:
+    """For data of so many ``rows``."""
+    epochs = train.epochs or (None if train.max_steps else _EPOCHS)
+    limits = [train.max_steps, epochs and math.ceil(epochs * rows / rows_per_step)]
+    return int(min(limit for limit in limits if limit))
+
+
+class _Draft(NamedTuple):
+    config: RunConfig
+    facts: TargetFacts
+    shape: DrafterShape
+    topology: Topology
+    began: dict[str, Any]
+    """The settings of the run's newest checkpoint."""
+    inherits_mask: bool
+
+
+def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:
     topology, begun = place(config.topology, hosts), Checkpoints(config.output_dir).newest()
     began = begun.settings if begun else {}
     topology.turns(config.warmup.order)
@@ -106,7 +151,7 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     config = config.updated("target", precision=config.target_precision)
 
     facts = read_facts(config.target)
-    shape, notes = resolve_shape(config, facts), inspect_weights(config.target)
+    shape = resolve_shape(config, facts)
     inherited = config.drafter.init_from is not None
     # Another target's checkpoint is refused later, by name.
     if begun and begun.shape.vocab_size == shape.vocab_size:
@@ -122,17 +167,15 @@ def resolve(config: RunConfig, hosts: Sequence[int], progress: Progress | None =
     # A run that began with it has to keep it.
     if not (config.loss.kl or config.loss.tv or config.loss.top_k in (LossConfig().top_k, began.get("loss.top_k"))):
         raise UserError("loss.top_k has no effect without loss.kl or loss.tv; remove it, or give one of them a weight.")
-    tokenizer = load_tokenizer(config.target)
-    notes += vocabulary_notes(tokenizer, facts.vocab_size)
-    data = prepare(config, tokenizer, facts.vocab_size, progress, began.get("data_fingerprint"))
-    shape = with_tokens(shape, tokenizer, data.uses_token, inherited, Template(tokenizer, config.data).source)
-    config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
+    return _Draft(config, facts, shape, topology, began, inherited)
 
-    config = recipes.with_rows_per_step(config, len(data.train), drafters, began)
+
+def _with_the_data(draft: _Draft, data: Prepared, notes: tuple[str, ...]) -> Setup:
+    config, facts, shape, topology, began, _ = draft
+    config = config.updated("drafter", **shape.model_dump(include=set(DrafterConfig.model_fields)))
+    config = recipes.with_rows_per_step(config, len(data.train), len(topology.drafters), began)
     rows = _checked_rows_per_step(config, topology)
-    epochs = config.train.epochs or (None if config.train.max_steps else _EPOCHS)
-    limits = [config.train.max_steps, epochs and math.ceil(epochs * len(data.train) / rows)]
-    steps = int(min(limit for limit in limits if limit))
+    steps = count_steps(config.train, len(data.train), rows)
     config = recipes.with_rates(config, shape.hidden_size, len(data.train) / rows, steps, began)
     setup = Setup(config, facts, shape, topology, data, rows, steps, notes)
     setup.stage_layers()

@@ -14,6 +14,7 @@ from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
 from ds_dflash.errors import UserError
+from ds_dflash.reporting.mirrors import enabled_sections
 from ds_dflash.reporting.terminal import quiet_libraries
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
 from ds_dflash.training.optimizer import Optimizer
@@ -22,8 +23,9 @@ from ds_dflash.training.zero_partition import Piece, pieces_of
 
 
 def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
-    """The engine's settings, with the ZeRO section put through DeepSpeed's own schema."""
+    """The engine's settings, once the sections on ZeRO and on trackers have passed DeepSpeed's own schemas."""
     settings = engine_settings(config, drafters)
+    enabled_sections(config)
     # DeepSpeed is slow to import, and target ranks never need it.
     with quiet_libraries():
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig

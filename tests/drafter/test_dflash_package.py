@@ -135,7 +135,11 @@ def test_a_sharded_checkpoint_of_the_package_loads(target_model, tmp_path, varia
 @pytest.mark.parametrize(
     ("family", "changes"), [("qwen3", {}), ("gemma3_text", {"embedding_scale": 32**0.5}), ("qwen3", WINDOW)]
 )
-def test_the_cards_transformers_code_gives_our_draft_tokens(tiny_target, target_model, tmp_path, family, changes):
+def test_the_cards_transformers_code_gives_our_draft_tokens(
+    tiny_target, target_model, tmp_path, monkeypatch, family, changes
+):
+    monkeypatch.setenv("DRAFTER", str(tmp_path))
+    monkeypatch.setenv("TARGET", str(tiny_target(family)))
     drafter = make_drafter(**changes)
     card = Path(export(drafter, tmp_path, tiny_target(family)), "README.md").read_text()
     code = re.search("```python\n(.*?)\n```", card, re.DOTALL)[1].replace('device_map="auto"', 'device_map="cpu"')

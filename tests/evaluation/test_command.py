@@ -135,6 +135,32 @@ def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
     }
 
 
+def test_mlflows_variables_name_the_experiment_unless_the_user_does(
+    run, run_config, chats, store, tmp_path, monkeypatch
+):
+    client, flags = MlflowClient(store), ("--limit", 1, "--mlflow", store)
+
+    def experiment(*more):
+        run_id = run(*flags, *more)[2].partition("Logged as MLflow run ")[2].split()[0]
+        return client.get_experiment(client.get_run(run_id).info.experiment_id).name
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "eval by name")
+    assert (
+        experiment()
+        == experiment("--config", run_config, "--drafter", tmp_path / "drafter", "--prompts", chats)
+        == "eval by name"
+    )
+    assert experiment("--experiment", "ds_dflash") == "ds_dflash"
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("eval by id"))
+    assert experiment() == "eval by id"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///another.db")
+    assert experiment() == "ds_dflash"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "987654")
+    assert run(*flags)[2].startswith("error: MLFLOW_EXPERIMENT_ID: ")
+
+
 def test_every_combination_is_measured_with_the_target_loaded_once(run, tmp_path, chats, monkeypatch):
     loads, real = [], job.load_whole
     monkeypatch.setattr(job, "load_whole", lambda *args, **named: (loads.append(1), real(*args, **named))[1])

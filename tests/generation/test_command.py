@@ -17,7 +17,7 @@ from ds_dflash.data.rows.chat_template import prompt_ids, tokenizer_id
 from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
-from ds_dflash.generation.responses import _own_device
+from ds_dflash.generation.responder import _own_device
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny

@@ -6,10 +6,17 @@ import subprocess
 import sys
 
 from benchmarks.runs import logged
-from tests.jobs import CPU_ONLY, REPOSITORY, distance, final_weights, free_port
+from tests.jobs import CPU_ONLY, REPOSITORY, free_port
+
+# In one process, as each would import torch.
+INIT_AND_PLAN = """
+import sys, ds_dflash.cli
+assert ds_dflash.__file__.startswith(sys.argv[1])
+sys.exit(ds_dflash.cli.main(["init", *sys.argv[2:]]) or ds_dflash.cli.main("plan --config run.yaml --gpu h100".split()))
+"""
 
 
-def test_an_installed_wheel_trains(train, run_config, tmp_path):
+def test_an_installed_wheel_goes_from_prompts_to_a_proof(tiny_target, chats, store, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(REPOSITORY / "ds_dflash", source / "ds_dflash")
     for name in ("pyproject.toml", "README.md"):
@@ -22,13 +29,17 @@ def test_an_installed_wheel_trains(train, run_config, tmp_path):
         path.relative_to(REPOSITORY) for path in REPOSITORY.glob("ds_dflash/**/*.py")
     }
 
-    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
-    job = ["--module", "ds_dflash.train", "--config", run_config, "output_dir=out"]
-    environment = os.environ | CPU_ONLY | {"PYTHONPATH": str(site)}
-    done = subprocess.run([*launcher, *job], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("step 6/6") == 1
-    assert "The drafter is in out/drafter" in done.stdout
-    assert "Loading weights" not in done.stdout + done.stderr
-    assert len(logged(tmp_path / "out", "train/loss")) == 6
-    assert distance(final_weights(tmp_path / "out"), final_weights(train(1).folder)) < 1e-4
+    def python(*words):
+        environment = os.environ | CPU_ONLY | {"PYTHONPATH": str(site), "MLFLOW_TRACKING_URI": store}
+        done = subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    given = ["--model", tiny_target(), "--prompts", chats, "train.max_steps=6", "generate.max_new_tokens=8"]
+    assert "GPU hours" in python("-c", INIT_AND_PLAN, site, *given)
+    launcher = ["-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
+    output = python(*launcher, "--module", "ds_dflash.train", "--config", "run.yaml")
+    assert output.count("step 6/6") == 1
+    assert "The drafter is in runs/run/drafter" in output
+    assert "Loading weights" not in output
+    assert logged(tmp_path / "runs/run", "proof/accepted_length")[6] >= 1

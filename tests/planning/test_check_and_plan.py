@@ -109,3 +109,54 @@ def test_check_notes_a_key_that_has_no_effect(run_config):
     note = "train.momentum has no effect without train.optimizer=muon"
     assert note in ds_dflash.check(load_config(run_config, ["train.momentum=0.5"]))
     assert note not in ds_dflash.check(load_config(run_config, ["train.momentum=0.5", "train.optimizer=muon"]))
+
+
+def test_plan_answers_for_a_70b_config_alone_and_never_loads_it_unasked(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    (tmp_path / "run.yaml").write_text(f"target: {{model: {tmp_path}}}")
+
+    assert cli.main(["plan", "--config", "run.yaml", "--gpu", "h100"]) == 0
+    shown = capsys.readouterr().out
+    assert "Generation needs a server, whose URL goes in generate.endpoint" in shown
+    assert "topology.target_stages=2" in shown
+    for flag in ("--conversations", "--prompt-tokens", "--response-tokens"):
+        assert flag in shown
+    given = ["--conversations", "1000", "--prompt-tokens", "100", "--response-tokens", "400"]
+    assert cli.main(["plan", "--config", "run.yaml", "--gpu", "b200", "--json", *given]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["target_stages"], plan["generation"]["needs_server"], plan["calibrated"]) == (1, None, False)
+    assert (plan["data"]["tokens"], plan["assumptions"]) == (500_000, [])
+    assert plan["gpu_hours"] == pytest.approx(8 * plan["hours"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "run.yaml"]
+
+    assert cli.main(["plan", "--config", "run.yaml", *given]) == 2
+    assert "69.5 billion parameters onto the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("--gpu tpu", "--gpu must be one of a100,"),
+        ("--gpu a100 train.precision=fp8", "has no FP8 units"),
+        ("--gpu h100 --conversations 0", "--conversations must be a whole number"),
+        ("--gpu h100 --prompt-tokens 128", "--prompt-tokens leaves no room"),
+        ("--gpu h100 --on-cpu", "Give one of them"),
+    ],
+)
+def test_plan_refuses_what_it_cannot_estimate(run_config, capsys, words, told):
+    assert cli.main(["plan", "--config", str(run_config), *words.split()]) == 2
+    assert told in capsys.readouterr().err
+
+
+def test_the_bill_is_for_the_configured_layout(run_config):
+    def layout(ranks, *settings):
+        found = ds_dflash.plan(load_config(run_config, settings), ranks, gpu="h100")["layout"]
+        return found["targets"], found["drafters"], found["configured"]
+
+    assert layout(8) == (5, 3, True)
+    assert layout(8, "topology.colocate=true") == (0, 8, True)
+    assert layout(2, "topology.drafter_ranks=4") == (1, 1, False)

@@ -22,6 +22,7 @@ from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.redaction import redact, split_secrets
 from ds_dflash.reporting.tracker import Uploader
+from tests import hub_server
 from tests.chat_server import completion
 from tests.faults import impatient, mlflow_run
 from tests.jobs import REPOSITORY, Job
@@ -77,6 +78,7 @@ def command(capfd, caplog):
 
 def test_no_command_lets_out_a_secret_of_the_config_or_the_environment(
     run_config,
+    tiny_target,
     store,
     chats,
     server,
@@ -115,6 +117,18 @@ def test_no_command_lets_out_a_secret_of_the_config_or_the_environment(
         (0, "generate", "--config", config, "--prompts", chats, "--out", "responses.jsonl"),
         (2, "generate", "--config", config, "--prompts", chats, "--out", "responses.jsonl", "generate.extra_body={}"),
         (0, "export", out / "checkpoints/step-6", "--out", "export"),
+        (2, "push", "export", "drafter"),
+        (
+            0,
+            "init",
+            "--model",
+            tiny_target(),
+            "--prompts",
+            chats,
+            "--out",
+            "../first.yaml",
+            f"mlflow.tracking_uri={uri}",
+        ),
         (2, "sync", out),
         (0, "sync", out, f"mlflow.tracking_uri={store}"),
         (2, *measure, "--mlflow"),
@@ -122,7 +136,11 @@ def test_no_command_lets_out_a_secret_of_the_config_or_the_environment(
     ]
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     assert {words[1] for words in lines} == set(cli.COMMANDS)
-    assert [command(*words) for _, *words in lines] == [status for status, *_ in lines]
+    with hub_server.serving(monkeypatch, tmp_path / "home") as hub:
+        monkeypatch.setenv("HF_TOKEN", SECRET)
+        hub.before["whoami"] = lambda: (401, {"error": f"{SECRET} is no token"})
+        assert [command(*words) for _, *words in lines] == [status for status, *_ in lines]
+    assert hub.calls and (tmp_path / "first.yaml").stat().st_mode & 0o077 == 0
     assert server.requests[-1][2]["api_key"] == SECRET
     assert "HTTP 400" in (work / ".responses.jsonl.progress/problems").read_text()
     artifacts = Path(mlflow_run(out).info.artifact_uri.removeprefix("file://"))

@@ -104,7 +104,9 @@ def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypa
     result, report = go_through(tmp_path / "lora", chats, tmp_path, 12, 2, {"mask_token_id": tiny.VOCAB + 2})
     assert ds_dflash.load_drafter(result.drafter).shape.vocab_size == tiny.VOCAB + 3 and report.accepted_length >= 1
     card = (result.drafter / "README.md").read_text()
-    assert "vllm serve ./merged-target " in card and f"adapter of `{tiny_target('llama')}`" in card
+    assert "vllm serve ./merged-target " in card and "adapter of a local model" in card
+    assert tmp_path.parent.name not in card
+    monkeypatch.setenv("TARGET", str(tmp_path / "lora"))
     monkeypatch.chdir(tmp_path)
     exec(card.partition("```python")[2].partition("```")[0], {})
     assert feature_error(tmp_path / "lora", load_plain("merged-target")) < 1e-4

@@ -131,7 +131,7 @@ def test_a_resumed_warm_start_remembers_what_it_started_from(train, run_config, 
     assert f"warning: drafter.init_from was better, at {inherited:.3f}" in job.output
     card = (folder / "drafter/README.md").read_text()
     assert f"that it started from | {inherited:.4g} |" in card
-    assert f"| Started from | {source} |" in card.replace("`", "")
+    assert "| Started from | a local drafter |" in card and str(source) not in card
 
 
 def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsys):

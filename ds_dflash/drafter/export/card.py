@@ -1,26 +1,54 @@
-"""The model card of an export: what was measured, how to serve it, and where an engine will disagree."""
+"""The model card of an export: what was measured, how to serve it, and where an engine will disagree.
+
+It is made to be published, so it names no local folder. Its commands take those from two variables.
+"""
 
 import json
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import yaml
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ds_dflash.drafter.export.engines import SGLANG, VLLM, can_serve, verdict
+import ds_dflash
+from ds_dflash.drafter.export.engines import LLAMA_CPP, SGLANG, VLLM, can_serve, verdict
+from ds_dflash.drafter.export.hub_names import hub_name
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 
 _MERGED = "./merged-target"
+_DRAFTER = '"$DRAFTER"'
+_FIND_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
+
+
+@dataclass(frozen=True)
+class _Target:
+    """As the commands name it. With no name, it is the folder in the variable TARGET."""
+
+    name: str | None = None
+    revision: str | None = None
+
+    @property
+    def in_shell(self) -> str:
+        return shlex.join([self.name, *_pinned(self.revision)]) if self.name else '"$TARGET"'
+
+    @property
+    def in_python(self) -> str:
+        return repr(self.name) if self.name else 'os.environ["TARGET"]'
+
+    @property
+    def keyword(self) -> str:
+        return f", revision={self.revision!r}" if self.revision else ""
 
 
 def serve_command(shape: DrafterShape, target: str, folder: Path, revision: str | None = None) -> str:
-    """One vLLM command line."""
-    method = variant_class(shape.variant).method
-    speculation = {"method": method, "model": str(folder.absolute()), "num_speculative_tokens": shape.draft_tokens}
-    model = [_locate(target), *_pinned(revision)]
-    return shlex.join(["vllm", "serve", *model, "--speculative-config", json.dumps(speculation)])
+    """One vLLM command line for this machine. Its paths are absolute, so that they are never read as flags."""
+    model = [str(Path(target).absolute()) if Path(target).is_dir() else target, *_pinned(revision)]
+    return shlex.join(["vllm", "serve", *model, "--speculative-config", _speculation(shape, str(folder.absolute()))])
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
@@ -53,75 +81,75 @@ def model_card(
     family: str | None = None,
     revision: str | None = None,
     adapter_base: str | None = None,
+    settings: Mapping[str, Any] = {},
 ) -> str:
-    """The export's README.md. Its paths are absolute, so that they work from anywhere and are never read as flags."""
-    variant, drafter = variant_class(shape.variant), str(folder.absolute())
+    """The export's README.md, which is the same in any ``folder``. ``settings`` are shown as they are."""
+    variant, model = variant_class(shape.variant), _Target(*hub_name(target, revision) or ())
+    about = {"base_model": model.name} if model.name else {}
+    about_text = yaml.safe_dump(about | {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]})
+    unnamed = f"a local {family} model" if family else "a local model"
     sections = [
-        f"---\ntags: [speculative-decoding, {shape.variant}]\n---",
-        f"# {variant.title} drafter for {_code(target)}",
-        f"Trained with ds_dflash. This {shape.num_layers}-layer model proposes {shape.draft_tokens} tokens at a time"
-        f" from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}. It uses the target's"
-        " embedding and head, and generates no text alone.",
+        f"---\n{about_text}---",
+        f"# {variant.title} drafter for {_code(model.name) if model.name else unnamed}",
+        f"From ds_dflash {ds_dflash.__version__}. This {shape.num_layers}-layer model proposes {shape.draft_tokens}"
+        f" tokens at a time from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}."
+        " It uses the target's embedding and head, and generates no text alone.",
     ]
     if figures:
-        rows = [f"| {_cell(key)} | {_figure(value)} |" for key, value in figures.items()]
-        sections += ["## Measured", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
-    measure = [
-        "ds-dflash",
-        "eval",
-        "--target",
-        _locate(target),
-        *_pinned(revision),
-        "--drafter",
-        drafter,
-        "--prompts",
-        "FILE",
-    ]
+        sections += ["## Measured", _table("Figure", {_cell(key): _figure(value) for key, value in figures.items()})]
+        sections.append(
+            "These figures hold for prompts like those of its training. On others it accepts less, and may be slower"
+            " than no drafter. A faster engine may gain less from it."
+        )
+    if settings:
+        cells = {_code(key): _setting(value) for key, value in settings.items()}
+        sections += ["## Training", _table("Setting", cells)]
     sections += [
+        "## Before you run a command",
+        "The commands below find the drafter through a variable.",
+        _fenced("sh", _FIND_DRAFTER),
+        *([] if model.name else ["Export `TARGET` too, as the folder of the model that the drafter was trained for."]),
         "## Measure it on your prompts",
-        _fenced("sh", shlex.join(measure)),
+        _fenced("sh", f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"),
         "## Serve it",
         f"{verdict(family)}.",
         *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
     ]
     if adapter_base:
+        base = _code(found[0]) if (found := hub_name(adapter_base)) else "a local model"
         sections += [
-            f"The target is a LoRA adapter of {_code(adapter_base)}. Serve the two merged, as they were in training:",
-            _fenced("python", _merge(target, revision)),
+            f"The target is a LoRA adapter of {base}. Serve the two merged, as they were in training:",
+            _fenced("python", _merge(model)),
         ]
-        target, revision = _MERGED, None
-    commands = {
-        VLLM: serve_command(shape, target, folder, revision),
-        SGLANG: _sglang(target, revision, drafter, variant.method, shape.draft_tokens),
-    }
+        model = _Target(_MERGED)
+    commands = {VLLM: _vllm(model, shape), SGLANG: _sglang(model, variant.method, shape.draft_tokens)}
     for engine, command in commands.items():
         if can_serve(family)[engine] is not False:
             evidence = f"Not run by the ds_dflash project: the flags and file format follow the source of {engine}."
             sections += [f"### {engine.split()[0]}", evidence, _fenced("sh", command)]
     sections += [
         "### llama.cpp",
-        "Not run by the ds_dflash project: the flags follow llama.cpp's documentation.",
-        _fenced("sh", _llama_cpp(target, revision, drafter, variant.method, shape.draft_tokens)),
+        f"The ds_dflash tests ran these commands with {LLAMA_CPP} on a CPU, for SmolLM2-135M-Instruct and each variant."
+        " On equal responses, its accepted length was within 2% of ds-dflash eval's. This drafter was not among them.",
+        _fenced("sh", _llama_cpp(model, variant.method, shape.draft_tokens)),
     ]
     if shape.variant == "dflash" and _is_causal_lm(family):
         sections += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
-            _fenced("python", _transformers(target, revision, drafter)),
+            _fenced("python", _transformers(model)),
         ]
     return "\n\n".join(sections) + "\n"
 
 
-def _locate(target: str) -> str:
-    return str(Path(target).absolute()) if Path(target).is_dir() else target
+def naming_repository(card: str, repo: str) -> str:
+    """For readers on the Hub, who have no folder yet."""
+    download = f'hf download {shlex.quote(repo)} --local-dir drafter\nexport DRAFTER="$PWD/drafter"'
+    return card.replace(_FIND_DRAFTER, download)
 
 
 def _pinned(revision: str | None) -> list[str]:
     return [f"--revision={revision}"] if revision else []
-
-
-def _keyword(revision: str | None) -> str:
-    return f", revision={revision!r}" if revision else ""
 
 
 def _is_causal_lm(family: str | None) -> bool:
@@ -129,43 +157,58 @@ def _is_causal_lm(family: str | None) -> bool:
     return family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
-def _merge(adapter: str, revision: str | None) -> str:
-    return f"""\
-import ds_dflash
-
-ds_dflash.merge_target({_locate(adapter)!r}, {_MERGED!r}{_keyword(revision)})"""
+def _speculation(shape: DrafterShape, drafter: str) -> str:
+    method = variant_class(shape.variant).method
+    return json.dumps({"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens})
 
 
-def _sglang(target: str, revision: str | None, drafter: str, method: str, tokens: int) -> str:
-    return rf"""python -m sglang.launch_server --model-path {shlex.join([_locate(target), *_pinned(revision)])} \
+def _merge(adapter: _Target) -> str:
+    imports = "import ds_dflash" if adapter.name else "import os\n\nimport ds_dflash"
+    return f"{imports}\n\nds_dflash.merge_target({adapter.in_python}, {_MERGED!r}{adapter.keyword})"
+
+
+def _vllm(target: _Target, shape: DrafterShape) -> str:
+    speculation = _DRAFTER.join(map(shlex.quote, _speculation(shape, "$DRAFTER").split("$DRAFTER")))
+    return f"vllm serve {target.in_shell} --speculative-config {speculation}"
+
+
+def _sglang(target: _Target, method: str, tokens: int) -> str:
+    return rf"""python -m sglang.launch_server --model-path {target.in_shell} \
   --speculative-algorithm {method.upper()} --speculative-num-draft-tokens {tokens + 1} \
-  --speculative-draft-model-path {shlex.quote(drafter)}"""
+  --speculative-draft-model-path {_DRAFTER}"""
 
 
-def _llama_cpp(target: str, revision: str | None, drafter: str, method: str, tokens: int) -> str:
-    download, folder = f"hf download {shlex.join([target, *_pinned(revision)])} --local-dir target\n", "target"
-    if Path(target).is_dir() or target == _MERGED:
-        download, folder = "", shlex.quote(_locate(target))
+def _llama_cpp(target: _Target, method: str, tokens: int) -> str:
+    download, folder = f"hf download {target.in_shell} --local-dir target\n", "target"
+    if target.name in (None, _MERGED):
+        download, folder = "", target.in_shell
     return rf"""{download}python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile target.gguf
-python convert_hf_to_gguf.py {shlex.quote(drafter)} \
+python convert_hf_to_gguf.py {_DRAFTER} \
   --target-model-dir {folder} --outtype bf16 --outfile drafter.gguf
 llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
   --spec-type draft-{method} --spec-draft-n-max {tokens}"""
 
 
-def _transformers(target: str, revision: str | None, drafter: str) -> str:
+def _transformers(target: _Target) -> str:
     return f"""\
+import os
+
 from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
 
-name, folder = {_locate(target)!r}, {drafter!r}
-tokenizer = AutoTokenizer.from_pretrained(name{_keyword(revision)})
-target = AutoModelForCausalLM.from_pretrained(name{_keyword(revision)}, device_map="auto")
+name, folder = {target.in_python}, os.environ["DRAFTER"]
+tokenizer = AutoTokenizer.from_pretrained(name{target.keyword})
+target = AutoModelForCausalLM.from_pretrained(name{target.keyword}, device_map="auto")
 renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
 drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, dtype=target.dtype).to(target.device)
 chat = [{{"role": "user", "content": "Why is the sky blue?"}}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(target.device)
 output = target.generate(**inputs, assistant_model=drafter, speculation_type="dflash", max_new_tokens=64)
 print(tokenizer.decode(output[0]))"""
+
+
+def _table(heading: str, cells: Mapping[str, str]) -> str:
+    rows = [f"| {key} | {cell} |" for key, cell in cells.items()]
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *rows])
 
 
 def _ticks(text: str, fewest: int) -> str:
@@ -192,3 +235,7 @@ def _figure(value: float | int | str) -> str:
     if isinstance(value, str):
         return _cell(value)
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _setting(value: Any) -> str:
+    return _cell(value if isinstance(value, str) else json.dumps(value))

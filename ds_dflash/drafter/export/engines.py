@@ -1,6 +1,7 @@
 """Which serving engines can hand a target's hidden states to a drafter. Each has its own class for each family."""
 
 VLLM, SGLANG = "vLLM 0.35", "SGLang 1.0.1"
+LLAMA_CPP = "llama.cpp 1.0.0-dev (commit f5e6915)"  # the build that tests/drafter/test_llama_cpp.py last ran with
 # By the ``model_type`` at the top of the target's config: whether vLLM can, and whether SGLang can. vLLM's class
 # must implement ``SupportsEagle3``, and SGLang's ``set_dflash_layers_to_capture``, down to the decoder.
 _FAMILIES: dict[tuple[bool | None, bool | None], str] = {

@@ -57,11 +57,8 @@ class Checkpoints:
 
     def _thin(self, keep: int) -> None:
         """What another run wrote stays, and so does a checkpoint in which the user has put something."""
-        found = dict(self._manifests())
-        steps = sorted(step for step in found if found[step].run_id == found[max(found)].run_id)
-        scores = {step: found[step].metrics[BEST] for step in steps if BEST in found[step].metrics}
-        best = max(scores, key=lambda step: (scores[step], step), default=None)
-        for step in steps[:-keep]:
+        best = self.best()
+        for step in sorted(self._of_this_run())[:-keep]:
             if step != best and _holds_only_ours(self.path(step)):
                 shutil.rmtree(self.path(step).rename(self.partial(step)))
 
@@ -99,12 +96,21 @@ class Checkpoints:
         """The newest readable manifest, if there is one."""
         return next((manifest for _, manifest in self._manifests()), None)
 
+    def best(self) -> int | None:
+        """The step with the highest accepted length on held-out data, if any has been evaluated."""
+        scores = {step: found.metrics[BEST] for step, found in self._of_this_run().items() if BEST in found.metrics}
+        return max(scores, key=lambda step: (scores[step], step), default=None)
+
     def score(self, step: int) -> float | None:
         """Its accepted length on held-out data, if it has been evaluated."""
         try:
             return read_manifest(self.path(step)).metrics.get(BEST)
         except Damaged:
             return None
+
+    def _of_this_run(self) -> dict[int, Manifest]:
+        found = dict(self._manifests())
+        return {step: manifest for step, manifest in found.items() if manifest.run_id == found[max(found)].run_id}
 
     def _manifests(self) -> Iterator[tuple[int, Manifest]]:
         """The readable ones, newest first."""
@@ -129,3 +135,7 @@ class Checkpoints:
 
 def _holds_only_ours(folder: Path) -> bool:
     return folder.is_dir() and not folder.is_symlink() and all(_OURS.fullmatch(each.name) for each in folder.iterdir())
+
+
+def has_checkpoints(output_dir: Path) -> bool:
+    return bool(Checkpoints(output_dir).steps())

@@ -1,10 +1,13 @@
 """From a checkpoint to a drafter that engines can serve. It needs neither a GPU nor the target."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
 from ds_dflash.drafter.export.engines import VLLM, can_serve
+from ds_dflash.drafter.export.hub_names import hub_name
 from ds_dflash.drafter.export.served_files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
@@ -18,27 +21,66 @@ _FIGURES = {
     "eval/loss": "Loss on held-out data",
     "data/target_agreement": "Share of response tokens that are the target's greedy choice",
 }
+# The card is published, so it shows only keys that cannot hold a path or a secret.
+_SHOWN = (
+    *("train.optimizer", "train.lr", "train.lr_schedule", "train.precision", "target.precision", "train.rows_per_step"),
+    *("data.row_tokens", "data.anchors_per_row", "loss.ce", "loss.kl", "loss.tv", "loss.features", "loss.weights"),
+    "seed",
+)
+_SAMPLING = "generate.temperature", "generate.top_p", "generate.top_k", "generate.max_new_tokens"
 
 
-def export(checkpoint: Path, folder: Path, say: Callable[[str], None] = show) -> Manifest:
-    """Write the drafter in the training precision, or bf16 for FP8."""
+def export(
+    checkpoint: Path,
+    folder: Path,
+    say: Callable[[str], None] = show,
+    measured: Mapping[str, float | int | str] = {},
+    mark: str = "",
+) -> Manifest:
+    """Write the drafter in the training precision, or bf16 for FP8.
+
+    What has been ``measured`` heads the card's figures. An export replaces only one of its run with the same ``mark``.
+    """
     reader = Reader(checkpoint)
     manifest, settings = reader.manifest, reader.manifest.settings
-    figures: dict[str, float | int | str] = {
-        label: manifest.metrics[key] for key, label in _FIGURES.items() if key in manifest.metrics
+    figures = {
+        **measured,
+        **{label: manifest.metrics[key] for key, label in _FIGURES.items() if key in manifest.metrics},
     }
     tokens = manifest.step * settings["train.rows_per_step"] * settings["data.row_tokens"]
-    figures |= {"Training steps": f"{manifest.step} of {settings['steps']}", "Tokens trained on": tokens}
+    figures["Training steps"] = f"{manifest.step} of {settings['steps']}"
+    figures["Tokens trained on, with repeats and padding"] = tokens
     if source := settings.get("drafter.init_from"):
-        figures["Started from"] = source
-    about = manifest.family, settings.get("target.revision"), manifest.adapter_base
-    card = model_card(manifest.shape, settings["target.model"], folder, figures, *about)
+        figures["Started from"] = found[0] if (found := hub_name(_in_run(source, checkpoint))) else "a local drafter"
+    target, base = _in_run(settings["target.model"], checkpoint), manifest.adapter_base
+    about = manifest.family, settings.get("target.revision"), base and _in_run(base, checkpoint)
+    card = model_card(manifest.shape, target, folder, figures, *about, _card_settings(settings))
     kept = save_drafter(
-        folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card, manifest.run_id
+        folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card, manifest.run_id + mark
     )
     if kept:
         say(f"warning: the drafter that was in {folder} may be another run's. It is now in {kept}.")
     return manifest
+
+
+def _in_run(name: str, checkpoint: Path) -> str:
+    """Away from the run's working folder, most often one above it, ``models/qwen`` would pass for a Hub name."""
+    # Unlike Path.is_dir, it takes a folder that may not be entered for none.
+    places = (str(above / name) for above in checkpoint.resolve().parents)
+    return next(filter(os.path.isdir, places), name)
+
+
+def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    # Responses from data.train may have been sampled in any way.
+    keys = (*_SHOWN, *(_SAMPLING if settings.get("data.prompts") else ()))
+    # The first release had no other recipe.
+    shown = {"recipe": settings.get("recipe", "paper")}
+    shown |= {key: settings[key] for key in keys if settings.get(key) is not None}
+    if settings.get("data.system"):
+        shown["data.system"] = "set, and not shown"
+    if switches := {name: value for name, value in settings["data.template_args"].items() if isinstance(value, bool)}:
+        shown["data.template_args"] = switches
+    return shown | ({"target.random_weights": True} if settings["target.random_weights"] else {})
 
 
 def check_place_for_export(output_dir: Path) -> None:
