@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from benchmarks.runs import logged
-from tests.jobs import CPU_ONLY, REPOSITORY, free_port
+from tests.jobs import CPU_ONLY, REPOSITORY, Job, distance, final_weights, free_port
 
 # In one process, as each would import torch.
 INIT_AND_PLAN = """
@@ -36,10 +36,14 @@ def test_an_installed_wheel_goes_from_prompts_to_a_proof(tiny_target, chats, sto
         return done.stdout + done.stderr
 
     given = ["--model", tiny_target(), "--prompts", chats, "train.max_steps=6", "generate.max_new_tokens=8"]
-    assert "GPU hours" in python("-c", INIT_AND_PLAN, site, *given)
+    assert "GPU hours" in python("-c", INIT_AND_PLAN, site, *given, "train.log_every_steps=1")
     launcher = ["-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
     output = python(*launcher, "--module", "ds_dflash.train", "--config", "run.yaml")
     assert output.count("step 6/6") == 1
     assert "The drafter is in runs/run/drafter" in output
     assert "Loading weights" not in output
     assert logged(tmp_path / "runs/run", "proof/accepted_length")[6] >= 1
+    assert len(logged(tmp_path / "runs/run", "train/loss")) == 6
+    settings = f"mlflow.tracking_uri={store}", "proof.max_prompts=0"
+    lone = Job(tmp_path / "run.yaml", tmp_path / "lone", 1, settings).start().wait()
+    assert distance(final_weights(tmp_path / "runs/run"), final_weights(lone.folder)) < 1e-4
