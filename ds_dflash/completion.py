@@ -46,7 +46,5 @@ def _describe(action: Any) -> None:
     elif action.dest == "gpu":
         action.choices = sorted(GPUS)
     elif action.dest == "overrides":
-        keys = [key for key, _ in RunConfig.dotted_fields()]
-        sections = {key.rpartition(".")[0] for key in keys}
-        words = " ".join(f"{key}=" for key in keys if key not in sections)
+        words = " ".join(f"{key}=" for key in RunConfig.value_keys())
         action.complete = {"bash": "_ds_dflash_keys", "preamble": {"bash": _BASH_KEYS % words}}

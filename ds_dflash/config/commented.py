@@ -41,9 +41,7 @@ def commented_yaml(config: RunConfig, suggestions: Sequence[Suggestion]) -> str:
     """The keys that are set, in the schema's order. One that differs from its suggestion goes without the reason."""
     tree, by_key = config.model_dump(mode="json", exclude_unset=True), {each.key: each for each in suggestions}
     sections: dict[str, list[str]] = {"": []}
-    keys = [key for key, _ in RunConfig.dotted_fields()]
-    holders = {key.rpartition(".")[0] for key in keys}
-    for key in (key for key in keys if key not in holders):
+    for key in RunConfig.value_keys():
         section, _, name = key.rpartition(".")
         values, idea = tree.get(section, {}) if section else tree, by_key.get(key)
         if name in values:

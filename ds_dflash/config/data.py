@@ -127,3 +127,6 @@ class DataConfig(Section):
     def sources(self) -> tuple[Source, ...]:
         """``train`` as a list, however it was written."""
         return (Source(path=self.train),) if isinstance(self.train, str) else self.train or ()
+
+    def columns_of(self, source: Source) -> dict[Column, str | None]:
+        return self.columns if source.columns is None else source.columns

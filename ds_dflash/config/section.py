@@ -64,3 +64,10 @@ class Section(BaseModel):
             yield name, field
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
                 yield from ((f"{name}.{key}", inner) for key, inner in field.annotation.dotted_fields())
+
+    @classmethod
+    def value_keys(cls) -> list[str]:
+        """The dotted keys that are no sections."""
+        keys = [key for key, _ in cls.dotted_fields()]
+        sections = {key.rpartition(".")[0] for key in keys}
+        return [key for key in keys if key not in sections]

@@ -13,7 +13,6 @@ import xxhash
 from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build, cost_of_segments
@@ -77,17 +76,13 @@ def _with_responses(config: RunConfig) -> DataConfig:
             f"{unanswered[0]} has not been answered yet. The launch does that first, and so does "
             "`ds-dflash generate --config RUN.yaml`."
         )
-    own = (source.model_copy(update={"columns": _columns(source, data)}) for source in data.sources)
+    own = (source.model_copy(update={"columns": data.columns_of(source)}) for source in data.sources)
     train, held = (Source(path=str(answers["data.prompts"])), *own), data.eval and str(answers["data.eval"])
     return data.model_copy(update={"train": train, "eval": held, "columns": {}})
 
 
-def _columns(source: Source, data: DataConfig) -> Columns:
-    return data.columns if source.columns is None else source.columns
-
-
 def _inputs(data: DataConfig, say: Callable[[str], None]) -> list[Input]:
-    inputs = [Input(source.path, resolve(source.path, say), _columns(source, data)) for source in data.sources]
+    inputs = [Input(source.path, resolve(source.path, say), data.columns_of(source)) for source in data.sources]
     if data.eval is not None:
         inputs.append(Input(data.eval, resolve(data.eval, say), data.columns))
     return inputs

@@ -116,19 +116,32 @@ class Responder:
         say(f"Loading the target on {device.type} in {precision}.")
         model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
         stop_ids = self._stop_ids(stop_token_ids(model, self.turns.tokenizer))
-        engine = Engine(
-            model,
-            batch_size=settings.batch_size,
-            context_tokens=self.turns.context_tokens,
-            sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
-            stop_ids=stop_ids,
-            **engine_options(config, device, self.launch),
-        )
+        engine = response_engine(model, config, self.turns.context_tokens, device, self.launch, stop_ids)
         for note in engine.notes:
             say(f"warning: {note}")
         room = f"up to {engine.batch_size} at a time in a cache of {engine.cache_tokens:,} tokens"
         say(f"Generating on {device.type} in {precision}, {room}, {_sampling_in_words(settings)}.")
         return LocalBackend(engine, self.turns.replies, stop_ids), engine.batch_size
+
+
+def response_engine(
+    model: Any,
+    config: RunConfig,
+    context: int,
+    device: torch.device,
+    launch: Launch,
+    stop_ids: frozenset[int] = frozenset(),
+) -> Engine:
+    """The one that writes the responses, and that ``plan`` times."""
+    settings = config.generate
+    return Engine(
+        model,
+        batch_size=settings.batch_size,
+        context_tokens=context,
+        sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
+        stop_ids=stop_ids,
+        **engine_options(config, device, launch),
+    )
 
 
 def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> dict[str, Any]:

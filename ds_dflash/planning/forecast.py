@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from ds_dflash.drafter.model import count_parameters
@@ -72,6 +73,10 @@ class Forecast:
             **{key: sum(phase[key] or 0 for phase in phases) for key in ("hours", "gpu_hours")},
         }
 
+    @cached_property
+    def _whole(self) -> WholeTarget:
+        return WholeTarget.of(self.setup)
+
     @property
     def _unanswered(self) -> list[Corpus]:
         return self.setup.data.unanswered if isinstance(self.setup.data, StandIn) else []
@@ -94,7 +99,7 @@ class Forecast:
 
     def _start_up(self) -> dict[str, Any]:
         config, layout = self.setup.config, self.layout
-        loading = WholeTarget.of(self.setup).loaded / _DISK_BYTES_PER_S
+        loading = self._whole.loaded / _DISK_BYTES_PER_S
         seconds = _LAUNCH + loading / config.topology.target_stages
         compiles = config.compile.backend == "inductor"
         if self._unanswered and not self._served:
@@ -120,7 +125,7 @@ class Forecast:
         if self._served:
             note += f", on a server with {decoder.gpus} such GPUs"
             return self._phase("responses", "estimated", note, seconds, gpus=decoder.gpus)
-        note += f"; it can do with {WholeTarget.of(self.setup).least / GIB:.1f} GiB"
+        note += f"; it can do with {self._whole.least / GIB:.1f} GiB"
         return self._phase("responses", self.basis, note, seconds, self._engine_bytes(pace.at_once))
 
     def _preparing(self) -> dict[str, Any]:
@@ -159,7 +164,7 @@ class Forecast:
             return self._phase("proof", "left out", self.obstacle if prompts and self.obstacle else "no prompts for it")
         if self.decoder is None:
             return self._phase("proof", "unknown", "this device cannot hold the whole target", None)
-        pace, whole = self.decoder.pace, WholeTarget.of(setup)
+        pace, whole = self.decoder.pace, self._whole
         compiles = setup.config.compile.backend == "inductor" and self.gpus > 0
         seconds = whole.loaded / _DISK_BYTES_PER_S + _COMPILING_THE_ENGINE * compiles + _TIMING_THE_PROOF
         seconds += 2 * pace.seconds(prompts, typical(setup).responses.tolist())
@@ -170,7 +175,7 @@ class Forecast:
 
     def _engine_bytes(self, at_once: int, parameters: int = 0) -> float:
         """Its cache takes the memory that is free, up to a full context for each sequence."""
-        whole, size = WholeTarget.of(self.setup), DTYPES[self.setup.config.target_precision].itemsize
+        whole, size = self._whole, DTYPES[self.setup.config.target_precision].itemsize
         wanted = whole.weights + size * parameters + at_once * (whole.seat + whole.token * whole.context_tokens)
         return min(wanted, self.capacity or math.inf)
 

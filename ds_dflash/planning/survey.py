@@ -12,7 +12,6 @@ from ds_dflash.config.arguments import NO_SIZES, UNNAMED, GivenSizes
 from ds_dflash.config.data import Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.parallel_segments import tokenise_on_every_core
@@ -76,8 +75,8 @@ class _Surveyor:
         self._notes += check_template_args(self._tokenizer, data) if self._tokenizer else []
         asked = {key: self._asked(source, out) for key, (source, out) in files.items()}
         corpora = [asked["data.prompts"]] if files else []
-        corpora += [self._answered(source, data.columns) for source in data.sources]
-        held = asked.get("data.eval") or (self._answered(Source(path=data.eval), data.columns) if data.eval else None)
+        corpora += [self._answered(source) for source in data.sources]
+        held = asked.get("data.eval") or (self._answered(Source(path=data.eval)) if data.eval else None)
         if self._given.conversations:
             corpora = [replace(corpora[0], conversations=self._given.conversations, answered=False)]
         return self._stand_in(corpora, held)
@@ -115,7 +114,7 @@ class _Surveyor:
 
     def _asked(self, source: str, responses: Path) -> Corpus:
         if responses.exists():
-            return self._answered(Source(path=str(responses)), {})
+            return self._answered(Source(path=str(responses), columns={}))
         file, sample, count, turns = PromptFile(source, self._config.data), _Reservoir(), 0, 0
         self._tell(file.report)
         for _, row in file.rows():
@@ -152,8 +151,8 @@ class _Surveyor:
         # A template that rewrites earlier turns makes each answer a segment with all that came before it.
         return len(ids), 1 if ids[: len(first.prompt_ids)] == first.prompt_ids else (len(ends) + 1) / 2
 
-    def _answered(self, source: Source, columns: Columns) -> Corpus:
-        data = self._config.data.model_copy(update={"columns": columns if source.columns is None else source.columns})
+    def _answered(self, source: Source) -> Corpus:
+        data = self._config.data.model_copy(update={"columns": self._config.data.columns_of(source)})
         reader, sample = SourceReader.of(source.path, data), _Reservoir()
         report = SourceReport.of(source.path, reader)
         for row in reader:

@@ -11,9 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.decoding.engine import Engine
-from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.generation.responder import engine_options
+from ds_dflash.generation.responder import response_engine
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.pipeline.compiler import Compiler
@@ -111,15 +109,9 @@ def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> 
 
 def decoding_pace(setup: Setup, device: torch.device, corpus: Corpus, most_at_once: int) -> DecodingPace:
     """The real engine, on random prompts. Set lengths stand in for stop tokens."""
-    config, settings, context = setup.config, setup.config.generate, decoding_context(setup.config)
+    config, context = setup.config, decoding_context(setup.config)
     model = load_whole(config.target, device, DTYPES[config.target_precision], config.target_precision == "fp8")
-    engine = Engine(
-        model,
-        batch_size=settings.batch_size,
-        context_tokens=context,
-        sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
-        **engine_options(config, device, Launch()),
-    )
+    engine = response_engine(model, config, context, device, Launch())
     rng, keys, counts, lengths = random.Random(0), count(), engine.counts, list(corpus.responses / corpus.turns)
     # A later turn finds the earlier ones in the cache, so only its own part of the prompts is read.
     prompt = max(round(corpus.prompt_tokens / corpus.turns), 1)
