@@ -30,6 +30,7 @@ from ds_dflash.target.outline import RECURRENT_LAYER
 from ds_dflash.training.checkpoints.history import Checkpoints, has_checkpoints
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes
+from ds_dflash.training.recipes import oversized_step_notes
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.stand_in import StandIn
 from ds_dflash.training.zero_engine import checked_settings
@@ -134,7 +135,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("serving", verdict(setup.facts.model_type)),
     ]
     notes = [*setup.target_notes, *setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
-    notes += _idle_keys(config)
+    notes += _idle_keys(config) + oversized_step_notes(config, stats.rows, drafters)
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:

@@ -39,6 +39,8 @@ _MOST_SLOTS = 16384
 """In a row. They decide the drafter's memory."""
 _SHORTEST_EPOCH = 64
 """Steps. No shorter one was tried, so it gets the rates of this one."""
+_MOST_EXCESS = 4
+"""A step's size over the recipe's. On GSM8K, 3 trained well and 9 did not."""
 
 
 def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, Any]) -> RunConfig:
@@ -60,9 +62,20 @@ def with_rows_per_step(config: RunConfig, rows: int | None, drafters: int, began
     if config.recipe == "tuned":
         if rows is None:
             return config
-        # A step has six times the square root of the data's tokens.
-        wanted = max(round(6 * math.sqrt(rows / config.data.row_tokens)), 1)
+        wanted = max(round(_fitting_rows(config, rows)), 1)
     return _filled(config, began, {"train.rows_per_step": wanted + -wanted % drafters})
+
+
+def oversized_step_notes(config: RunConfig, rows: int, drafters: int) -> list[str]:
+    """A step has a row for each drafter rank, which can be far more than the tuned recipe would choose."""
+    fitting, length = _fitting_rows(config, rows), config.data.row_tokens
+    if config.recipe != "tuned" or config.train.rows_per_step != drafters or drafters <= _MOST_EXCESS * fitting:
+        return []
+    fewer = ", use fewer drafter ranks," if drafters > 1 else ""
+    return [
+        f"A step has {drafters * length:,} tokens, where about {fitting * length:,.0f} suit so little data. "
+        f"Fewer, larger steps train a weaker drafter: add data{fewer} or lower data.row_tokens."
+    ]
 
 
 def with_rates(config: RunConfig, width: int, epoch: float, steps: int, began: Mapping[str, Any]) -> RunConfig:
@@ -90,6 +103,11 @@ def missed_by_default(config: RunConfig) -> str | None:
         return None
     missed = [what for key, what in _GAINS.items() if _is_left_out(config, key)]
     return _HINT.format(", ".join(missed)) if missed else None
+
+
+def _fitting_rows(config: RunConfig, rows: int) -> float:
+    """A step has six times the square root of the data's tokens."""
+    return 6 * math.sqrt(rows / config.data.row_tokens)
 
 
 def _is_left_out(config: RunConfig, key: str) -> bool:

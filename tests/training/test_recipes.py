@@ -64,6 +64,18 @@ def test_more_data_gets_larger_steps_and_a_wider_drafter_a_lower_rate():
     assert few.momentum < many.momentum < 1
 
 
+def test_check_says_when_a_row_for_each_drafter_is_too_large_a_step(bare_config):
+    def shown(ranks, *overrides):
+        return " ".join(ds_dflash.check(load_config(bare_config, ["data.row_tokens=512", *overrides]), ranks).split())
+
+    assert "suit so little data" not in shown(1)
+    crowded = shown(8, "topology.colocate=true")
+    assert "A step has 4,096 tokens" in crowded
+    assert "use fewer drafter ranks" in crowded
+    assert "suit so little data" not in shown(8, "topology.colocate=true", "data.row_tokens=96")
+    assert "suit so little data" not in shown(8, "topology.colocate=true", "recipe=paper", "train.rows_per_step=8")
+
+
 def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypatch):
     config = load_config(bare_config)
     ds_dflash.fit(config)
