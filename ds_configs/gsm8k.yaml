@@ -6,8 +6,8 @@ target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   prompts: gsm8k.jsonl  # its answers are not used
-  row_tokens: 24576  # so small a model keeps a GPU busy only with long rows
-  anchors_per_row: 6144
+  row_tokens: 8192
+  anchors_per_row: 2048
 generate:
   max_new_tokens: 256
   context_tokens: 512
@@ -17,6 +17,7 @@ drafter:
   block_size: 8
 train:
   epochs: 3
+  rows_per_step: 3  # one drafter rank then takes the same steps as three
   log_every_steps: 25
 warmup:
   order: leaders

@@ -15,7 +15,7 @@ from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest
 from ds_dflash.training.scaled_rows import usual_sizes
 from ds_dflash.training.setup import resolve
-from tests.jobs import Job, distance, final_weights, rewind
+from tests.jobs import REPOSITORY, Job, distance, final_weights, rewind
 
 TUNED = "recipe=tuned", "drafter.variant=dflash2", "checkpoint.every_steps=1", "checkpoint.keep=12"
 BARE = {"recipe": "tuned", "target": {"model": "m"}, "data": {"train": "d"}}
@@ -74,6 +74,14 @@ def test_check_says_when_a_row_for_each_drafter_is_too_large_a_step(bare_config)
     assert "use fewer drafter ranks" in crowded
     assert "suit so little data" not in shown(8, "topology.colocate=true", "data.row_tokens=96")
     assert "suit so little data" not in shown(8, "topology.colocate=true", "recipe=paper", "train.rows_per_step=8")
+
+
+def test_the_gsm8k_config_takes_the_same_steps_on_one_gpu_and_on_eight():
+    config = load_config(REPOSITORY / "ds_configs/gsm8k.yaml")
+    rows = 1_800_000 // config.data.row_tokens
+    one, eight = (recipes.with_rows_per_step(config, rows, drafters, {}) for drafters in (1, 3))
+    assert one.train.rows_per_step == eight.train.rows_per_step
+    assert not recipes.oversized_step_notes(eight, rows, 3)
 
 
 def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypatch):
