@@ -6,6 +6,7 @@ import time
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.planning.throughput import Costs, predict, splits
 from ds_dflash.training.checkpoints.history import BEST
+from ds_dflash.training.recipes import is_oversized
 from ds_dflash.training.setup import Setup
 
 _MOSTLY, _WORTH_IT, _SETTLED_POINTS = 0.5, 1.1, 3
@@ -26,7 +27,13 @@ def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait
         max(1 - drafter_wait, 1e-3) * len(topology.drafters) / rows_per_s,
     )
     now = predict(costs, len(topology.targets), len(topology.drafters), stages, setup.rows_per_step)
-    best = splits(costs, len(topology.hosts), stages, setup.rows_per_step)[0]
+    harmless = (
+        split
+        for split in splits(costs, len(topology.hosts), stages, setup.rows_per_step)
+        if split.rows_per_step == setup.rows_per_step
+        or not is_oversized(setup.config, setup.data.stats.rows, split.rows_per_step)
+    )
+    best = next(harmless, now)
     if best.rows_per_s < _WORTH_IT * now.rows_per_s:
         return None
     role, wait = ("target", target_wait) if target_wait > drafter_wait else ("drafter", drafter_wait)

@@ -135,7 +135,7 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("serving", verdict(setup.facts.model_type)),
     ]
     notes = [*setup.target_notes, *setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
-    notes += _idle_keys(config) + oversized_step_notes(config, stats.rows, drafters)
+    notes += _idle_keys(config) + oversized_step_notes(config, stats.rows, setup.rows_per_step)
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:

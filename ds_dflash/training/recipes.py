@@ -66,15 +66,19 @@ def with_rows_per_step(config: RunConfig, rows: int | None, drafters: int, began
     return _filled(config, began, {"train.rows_per_step": wanted + -wanted % drafters})
 
 
-def oversized_step_notes(config: RunConfig, rows: int, drafters: int) -> list[str]:
-    """A step has a row for each drafter rank, which can be far more than the tuned recipe would choose."""
-    fitting, length = _fitting_rows(config, rows), config.data.row_tokens
-    if config.recipe != "tuned" or config.train.rows_per_step != drafters or drafters <= _MOST_EXCESS * fitting:
+def is_oversized(config: RunConfig, rows: float, rows_per_step: int) -> bool:
+    """Whether such a step is far larger than the tuned recipe would choose for data of so many ``rows``."""
+    return config.recipe == "tuned" and rows_per_step > _MOST_EXCESS * _fitting_rows(config, rows)
+
+
+def oversized_step_notes(config: RunConfig, rows: int, rows_per_step: int) -> list[str]:
+    if not is_oversized(config, rows, rows_per_step):
         return []
-    fewer = ", use fewer drafter ranks," if drafters > 1 else ""
+    length = config.data.row_tokens
+    fewer = " or train.rows_per_step, which is at least the number of drafter ranks" if rows_per_step > 1 else ""
     return [
-        f"A step has {drafters * length:,} tokens, where about {fitting * length:,.0f} suit so little data. "
-        f"Fewer, larger steps train a weaker drafter: add data{fewer} or lower data.row_tokens."
+        f"A step has {rows_per_step * length:,} tokens, where about {_fitting_rows(config, rows) * length:,.0f} suit "
+        f"so little data. Fewer, larger steps train a weaker drafter: add data, or lower data.row_tokens{fewer}."
     ]
 
 
@@ -105,7 +109,7 @@ def missed_by_default(config: RunConfig) -> str | None:
     return _HINT.format(", ".join(missed)) if missed else None
 
 
-def _fitting_rows(config: RunConfig, rows: int) -> float:
+def _fitting_rows(config: RunConfig, rows: float) -> float:
     """A step has six times the square root of the data's tokens."""
     return 6 * math.sqrt(rows / config.data.row_tokens)
 

@@ -7,8 +7,10 @@ import torch
 import yaml
 
 import ds_dflash
+from ds_dflash import cli
 from ds_dflash.config.load import dump_config, flatten, load_config, validate_config
 from ds_dflash.drafter.export.served_files import load_drafter, read_weights
+from ds_dflash.job.monitor import split_hint
 from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints
@@ -64,16 +66,31 @@ def test_more_data_gets_larger_steps_and_a_wider_drafter_a_lower_rate():
     assert few.momentum < many.momentum < 1
 
 
-def test_check_says_when_a_row_for_each_drafter_is_too_large_a_step(bare_config):
+def test_check_says_when_a_step_is_too_large_for_the_data(bare_config):
     def shown(ranks, *overrides):
         return " ".join(ds_dflash.check(load_config(bare_config, ["data.row_tokens=512", *overrides]), ranks).split())
 
     assert "suit so little data" not in shown(1)
     crowded = shown(8, "topology.colocate=true")
     assert "A step has 4,096 tokens" in crowded
-    assert "use fewer drafter ranks" in crowded
+    assert "or train.rows_per_step" in crowded
+    assert "A step has 4,096 tokens" in shown(1, "train.rows_per_step=8")
     assert "suit so little data" not in shown(8, "topology.colocate=true", "data.row_tokens=96")
     assert "suit so little data" not in shown(8, "topology.colocate=true", "recipe=paper", "train.rows_per_step=8")
+
+
+def test_neither_plan_nor_the_hint_advises_a_step_that_is_too_large(bare_config, capsys):
+    def advised(recipe):
+        settings = [f"recipe={recipe}", "data.row_tokens=256", "data.anchors_per_row=16", "train.rows_per_step=3"]
+        assert cli.main(["plan", "--config", str(bare_config), "--ranks", "8", "--gpu", "h100", *settings]) == 0
+        plan, _, best = capsys.readouterr().out.partition("Best: ")
+        hint = split_hint(resolve(load_config(bare_config, settings), [0] * 8), 10, 0.8, 0)
+        return "weaker" in plan, load_config(bare_config, best.split()).train.rows_per_step > 4, hint or ""
+
+    warned, larger, hint = advised("paper")
+    assert (warned, larger, "train.rows_per_step=6" in hint) == (False, True, True)
+    warned, larger, hint = advised("tuned")
+    assert (warned, larger, "train.rows_per_step=6" in hint) == (True, False, False)
 
 
 def test_the_gsm8k_config_takes_the_same_steps_on_one_gpu_and_on_eight():
