@@ -9,7 +9,6 @@ from ds_dflash import api
 from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments, with_or_without_data
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.planning.advice import show_plan
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.reporting.terminal import quiet_libraries
 
@@ -49,4 +48,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(result))
     else:
+        from ds_dflash.planning.advice import show_plan  # it imports torch, which --help does without
+
         show_plan(result, config)
