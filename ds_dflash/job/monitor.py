@@ -30,8 +30,7 @@ def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait
     harmless = (
         split
         for split in splits(costs, len(topology.hosts), stages, setup.rows_per_step)
-        if split.rows_per_step == setup.rows_per_step
-        or not is_oversized(setup.config, setup.data.stats.rows, split.rows_per_step)
+        if not is_oversized(setup.config, setup.data.stats.rows, split.rows_per_step, setup.rows_per_step)
     )
     best = next(harmless, now)
     if best.rows_per_s < _WORTH_IT * now.rows_per_s:

@@ -69,8 +69,8 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
 
 def _coarsens(split: dict[str, Any], result: dict[str, Any], config: RunConfig) -> bool:
     """Whether its drafter ranks force a larger step on the run than suits the data."""
-    rows, data_rows = split["rows_per_step"], result["data"]["tokens"] / config.data.row_tokens
-    return rows > result["layout"]["rows_per_step"] and is_oversized(config, data_rows, rows)
+    rows = result["data"]["tokens"] / config.data.row_tokens
+    return is_oversized(config, rows, split["rows_per_step"], result["layout"]["rows_per_step"])
 
 
 def _show_job(result: dict[str, Any], config: RunConfig) -> None:

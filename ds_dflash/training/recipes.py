@@ -66,9 +66,12 @@ def with_rows_per_step(config: RunConfig, rows: int | None, drafters: int, began
     return _filled(config, began, {"train.rows_per_step": wanted + -wanted % drafters})
 
 
-def is_oversized(config: RunConfig, rows: float, rows_per_step: int) -> bool:
-    """Whether such a step is far larger than the tuned recipe would choose for data of so many ``rows``."""
-    return config.recipe == "tuned" and rows_per_step > _MOST_EXCESS * _fitting_rows(config, rows)
+def is_oversized(config: RunConfig, rows: float, rows_per_step: int, accepted: int = 0) -> bool:
+    """Whether such a step is far larger than the tuned recipe would choose for data of so many ``rows``.
+
+    One of up to ``accepted`` rows never is, so that advice can keep the step that a run already has.
+    """
+    return config.recipe == "tuned" and rows_per_step > max(accepted, _MOST_EXCESS * _fitting_rows(config, rows))
 
 
 def oversized_step_notes(config: RunConfig, rows: int, rows_per_step: int) -> list[str]:
