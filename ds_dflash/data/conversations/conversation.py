@@ -13,6 +13,9 @@ ROLES = {
 }
 """The role that each spelling stands for. A ``call`` is part of an assistant's turn."""
 
+MARKS = ("token_ids", "weight", "stopped", "prefill", "calls_masked")
+"""The keys of an assistant's message that say how it was written. See ``Conversation.messages``."""
+
 MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000
@@ -29,7 +32,14 @@ class Conversation:
 
     messages: list[Message] = field(default_factory=list)
     """Each has a ``role`` (system, user, assistant or tool) and a ``content`` that is text. An assistant's may have
-    ``reasoning_content``, ``tool_calls`` (whose arguments are a dictionary), ``token_ids`` and ``weight: 0``."""
+    ``reasoning_content``, ``tool_calls`` (whose arguments are a dictionary), and these, which no template sees:
+
+    - ``token_ids``: exactly what the target wrote.
+    - ``weight: 0``: it is context, and not supervised.
+    - ``stopped: False``: a limit or a stop string ended it, so the target wrote no stop token.
+    - ``prefill``: the start of its ``content``, which the target was given and did not write.
+    - ``calls_masked: True``: its reasoning and content are supervised, and its calls are context.
+    """
     tools: list[dict[str, Any]] | None = None
     location: str = ""
     text: str | None = None
@@ -43,6 +53,10 @@ class Conversation:
     """``eval`` gives its figures for each."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """The row's own variables for the chat template. They win over ``data.template_args``, as a request's do."""
+    history: int = 0
+    """In a logged request, how many of the messages were sent with it. The answers among those are context."""
+    rejected: bool = False
+    """Its own label marks the answer as a bad example."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from ds_dflash.config.data import DataConfig, TemplateArgs
-from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
 from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
 from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.errors import UserError, explained
@@ -125,7 +125,7 @@ def _read_template(setting: str | None) -> str | None:
 
 
 def _for_template(message: Message) -> Message:
-    shown = {key: value for key, value in message.items() if key not in ("token_ids", "weight") and value is not None}
+    shown = {key: value for key, value in message.items() if key not in MARKS and value is not None}
     if "reasoning_content" in shown:
         # Templates differ in the name that they read it under.
         shown.update(dict.fromkeys(REASONING_KEYS, shown["reasoning_content"]))
