@@ -18,6 +18,9 @@ from tests.scripted import alone
 
 # Importing trl takes seconds, and only its files are needed.
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+OWN_TEMPLATES = Path(__file__).parent / "templates"
+KINDS = ("plain", "open_reasoning", "channels", "wrapped", "reasoning_part")
+"""The templates in that folder, one of each kind."""
 CONTROL = re.compile(r"<\|?/?[A-Za-z_]+\|?>|<\uff5c[^<>\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]")
 
 
@@ -66,9 +69,10 @@ def segments_in(rows):
 
 
 def template_tokenizer(name, eos="</s>"):
-    """A tokenizer of bytes with a real template, whose control strings are single tokens as in the real one."""
+    """A tokenizer of bytes with a published template or one of ``KINDS``, whose control strings are single tokens."""
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text("utf-8")
+    folder = OWN_TEMPLATES if name in KINDS else TEMPLATES
+    tokenizer.chat_template = (folder / f"{name}.jinja").read_text("utf-8")
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": eos})
     tokenizer.add_tokens(sorted(set(CONTROL.findall(tokenizer.chat_template))))
     return tokenizer
