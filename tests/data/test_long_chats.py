@@ -27,7 +27,7 @@ def plainly(tokenizer, data, messages, tools):
             continue
         try:
             prompt = template.render(history, tools, prompt=True)
-            text = "" if "token_ids" in message else answers.text(history, message, tools, prompt)[0]
+            text = "" if "token_ids" in message else answers.text(history, message, tools, prompt).written
         except UnshownCall:
             break
         except TemplateRejection:

@@ -39,7 +39,7 @@ def read_answer_form(tokenizer: Any, config: DataConfig) -> AnswerForm:
 
     def written(content: str, **more: Any) -> str:
         message: Message = {"role": "assistant", "content": content, **more}
-        return answers.text([QUESTION], message, None, template.render([QUESTION], None, prompt=True))[0]
+        return answers.text([QUESTION], message, None, template.render([QUESTION], None, prompt=True)).written
 
     try:
         plain, reasoned = written(MARK), written(MARK, reasoning_content=_WHY)

@@ -7,7 +7,7 @@ leave out the end of the generation prompt, or add text after the token at which
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
@@ -28,6 +28,16 @@ class UnshownCall(TemplateRejection):
     """The template passes over tool calls, as those of models with no tool use do."""
 
 
+class AnswerText(NamedTuple):
+    """What follows an answer's prompt."""
+
+    given: str
+    """The start of the answer, where the request carried that."""
+    written: str
+    """What the target wrote, with the stop token if it stopped."""
+    dropped_reasoning: bool
+
+
 class Answers:
     def __init__(self, template: Template, tokenizer: Any) -> None:
         self._template = template
@@ -37,14 +47,13 @@ class Answers:
         self._knows_tags = "think>" in str(template.source)
         self._has_thoughts = THOUGHT_CLOSING in str(template.source)
 
-    def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> tuple[str, bool]:
-        """What follows ``prompt`` up to the stop token, and whether the answer's reasoning had to be left out."""
+    def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
         write = self._with_thought if self._has_thoughts else self._with_reasoning
         text, dropped = write(history, answer, tools, prompt)
         calls = answer.get("tool_calls", ())
         if any(call["function"]["name"] not in text for call in calls):
             raise UnshownCall("the chat template has no form for its tool calls")
-        return self._stopped(text, bool(calls)), dropped
+        return AnswerText("", self._stopped(text, bool(calls)), dropped)
 
     def _with_thought(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> tuple[str, bool]:
         """Gemma 4's templates cut a thought out of the content, and most show a reasoning field only before a call."""

@@ -36,24 +36,32 @@ class GrowingChat:
         self._rest, self._open_end = self._encoder.encode(text), self._encoder.open_end(text)
         return self._settled + len(self._rest)
 
-    def add(self, answer: str | list[int]) -> None:
-        """Answer that prompt. It extends the last segment if it starts with exactly its tokens, else starts another."""
-        shared, end = len(self._tokens) - self._settled, self._encoder.encode(self._open_end)
-        if self._rest[:shared] != self._tokens[self._settled :]:
+    def add(self, answer: str | list[int], given: str = "") -> None:
+        """Answer that prompt, which ends with the ``given`` start of the answer.
+
+        It extends the last segment if it starts with exactly its tokens, else starts another.
+        """
+        end = self._encoder.encode(self._open_end)
+        settled = self._settled + len(self._rest) - len(end)
+        prefilled = self._encoder.encode(self._open_end + given)
+        rest = self._rest[: len(self._rest) - len(end)] + prefilled
+        shared = len(self._tokens) - self._settled
+        if rest[:shared] != self._tokens[self._settled :]:
             self._closed = self.segments()
             self._tokens, self._supervised, shared = self._tokens[: self._settled], bytearray(), 0
-        ids = self._answer_ids(end, answer) if isinstance(answer, str) else answer
-        self._tokens += self._rest[shared:]
-        self._settled = len(self._tokens) - len(end)
+        ids = self._answer_ids(self._open_end + given, answer) if isinstance(answer, str) else answer
+        self._tokens += rest[shared:]
+        self._settled = settled
         self._supervised += bytes(len(self._tokens) - len(self._supervised)) + b"\1" * len(ids)
         self._tokens += ids
 
     def segments(self) -> list[Segment]:
         return [*self._closed, Segment(self._tokens, bytes(self._supervised))]
 
-    def _answer_ids(self, end: list[int], answer: str) -> list[int]:
+    def _answer_ids(self, before: str, answer: str) -> list[int]:
+        end = self._encoder.encode(before)
         # Alone, an answer would start a text, where SentencePiece puts a space that the model does not.
-        together = self._encoder.encode(self._open_end + answer)
+        together = self._encoder.encode(before + answer)
         if together[: len(end)] == end:
             return together[len(end) :]
         # A token spans the seam, but the model can only write after the prompt's last token.

@@ -135,13 +135,13 @@ class Segmenter:
                 chat.add(serving.form().turn(message["token_ids"]))
                 continue
             try:
-                text, dropped = serving.answers.text(prompt.history, message, row.tools, prompt.text)
+                answer = serving.answers.text(prompt.history, message, row.tools, prompt.text)
             except UnshownCall:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 result.ended_at_call = True
                 break
-            chat.add(self._clip(text, result))
-            result.dropped_reasoning |= dropped
+            chat.add(self._clip(answer.written, result), self._clip(answer.given, result))
+            result.dropped_reasoning |= answer.dropped_reasoning
         prompts.confirm()
         result.segments = chat.segments()
         return result

@@ -86,6 +86,8 @@ class SourceReport:
                 f"{self.bad:,} of the {total:,} rows of {self.source} are bad. "
                 f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
             )
+        if most_is_lost(self.skipped, total, share):
+            raise self._error(f"{self.skipped:,} of the {total:,} rows of {self.source} would be left out.")
 
     def notes(self) -> list[Note]:
         """The commonest reasons for skipping, each with its first few places, and then what was in no row."""
@@ -120,3 +122,8 @@ class SourceReport:
 def too_many(bad: int, total: float, share: float) -> bool:
     """The rule of ``data.max_bad_share``."""
     return bad > share * total and (bad > _ALWAYS_TOLERATED or not share)
+
+
+def most_is_lost(lost: float, total: float, max_bad_share: float) -> bool:
+    """Whether so many of the answers are lost that the command must stop, whatever the reason."""
+    return lost > _ALWAYS_TOLERATED and lost > max(0.5, max_bad_share) * total
