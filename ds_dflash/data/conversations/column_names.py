@@ -68,6 +68,9 @@ def keys_of(*fields: str) -> set[str]:
     return {key for key, (field, _) in FIELDS.items() if field in fields}
 
 
+LABEL_KEYS = ("label", "ktotag")
+SIGN_KEYS = {*LABEL_KEYS, "stopreason", "donereason", "matchedstop"}
+"""Columns that hold no part of a conversation, but say how to take it."""
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
 """A row with one of these needs no search for a request inside its other columns."""
 _NO_SIGN_OF_A_HEADER = keys_of(

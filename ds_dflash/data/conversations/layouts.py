@@ -2,13 +2,15 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.cells import as_ids, as_json, as_list, as_switch, as_text, structured, unpacked
-from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns, column_key
+from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, Message, RowError
+from ds_dflash.data.conversations.endings import was_cut
 from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
 from ds_dflash.data.conversations.logged_replies import is_logged_reply, reply_messages
@@ -55,10 +57,15 @@ def interpret(
         ids, mask = _token_row(fields)
         row = Conversation(location=location, input_ids=ids, loss_mask=mask, tokenizer=tokenizer, category=category)
         return row, "token ids", fields
-    messages, layout = _chat(layout, fields)
+    messages, layout, history = _chat(layout, fields)
     tools, args = normalise_tools(fields.take("tools")), _template_args(fields)
     row = Conversation(messages, tools, location, tokenizer=tokenizer, category=category, template_args=args)
-    return row, layout, fields
+    return replace(row, history=history, rejected=_is_rejected(fields)), layout, fields
+
+
+def _is_rejected(fields: Fields) -> bool:
+    labels = (value for name, value in fields.cells.items() if column_key(name) in LABEL_KEYS)
+    return not fields.prompts_only and any(str(value).strip().lower() == "false" for value in labels)
 
 
 def _layout(fields: Fields) -> str | None:
@@ -91,7 +98,7 @@ def _no_layout(record: dict[Any, Any]) -> RowError:
     return RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
 
 
-def _chat(layout: str, fields: Fields) -> tuple[list[Message], str]:
+def _chat(layout: str, fields: Fields) -> tuple[list[Message], str, int]:
     if layout == "preference":
         messages = _messages(fields, "response", _transcript(fields.take("response")))
     elif layout == "prompt":
@@ -100,7 +107,10 @@ def _chat(layout: str, fields: Fields) -> tuple[list[Message], str]:
         messages = _messages(fields, "turns", _turns(as_list(fields.take("turns"), "'turns'")))
     else:
         messages = _messages(fields, "messages", fields.take("messages"))
+    history = 0
     if layout in ("messages", "prompt") and (answered := _answered(messages, fields, layout)):
+        if "history" not in fields and len(answered) > len(messages):
+            history = len(messages)
         messages = answered
         layout += "" if fields.prompts_only else " and response"
     if not any(message["role"] == "user" for message in messages):
@@ -109,7 +119,11 @@ def _chat(layout: str, fields: Fields) -> tuple[list[Message], str]:
     system = "instructions" if "system" not in fields and "input" in fields and "prompt" not in fields else "system"
     if system in fields and messages[0]["role"] != "system":
         messages[:0] = normalise_messages([{"role": "system", "content": _system(fields.take(system))}])
-    return messages, layout
+        if history:
+            history += 1
+    if not fields.prompts_only and messages[-1]["role"] == "assistant" and was_cut(fields.cells):
+        messages[-1]["stopped"] = False
+    return messages, layout, history
 
 
 def _messages(fields: Fields, field: str, given: Any, before: list[Message] | None = None) -> list[Message]:
@@ -165,7 +179,7 @@ def _calls(fields: Fields) -> Any:
 
 
 def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any, calls: Any = None) -> list[Message]:
-    said, others = reply_messages(structured(value))
+    said, others, cut = reply_messages(structured(value))
     if others:
         fields.cells[f"{fields.name(field)}.choices after the first"] = others
     # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
@@ -176,7 +190,10 @@ def _with_reply(messages: list[Message], fields: Fields, field: str, value: Any,
     beside = {"tool_calls": calls} if calls and not any("tool_calls" in message for message in reply) else {}
     if "reasoning" in fields and "reasoning_content" not in reply[0] and not isinstance(fields.peek("reasoning"), dict):
         beside["reasoning_content"] = fields.take("reasoning")
-    return _messages(fields, field, [reply[0] | beside, *reply[1:]] if beside else said, messages)
+    messages = _messages(fields, field, [reply[0] | beside, *reply[1:]] if beside else said, messages)
+    if cut and not fields.prompts_only:
+        messages[-1]["stopped"] = False
+    return messages
 
 
 def _with_second_reply(messages: list[Message], fields: Fields, field: str) -> list[Message] | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ds_dflash.data.conversations.cells import as_list, as_text, present, structured
 from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.data.conversations.endings import was_cut
 from ds_dflash.data.conversations.failures import require_success
 
 # What batch files, gateways and the APIs themselves put around a reply.
@@ -24,31 +25,33 @@ def is_logged_reply(value: Any) -> bool:
     return typed or value.get("object") == "response" or "choices" in value or "status_code" in value
 
 
-def reply_messages(value: Any) -> tuple[list[Any], list[Any]]:
-    """The reply's messages, not yet normalised, and any further choices, which are not used."""
+def reply_messages(value: Any) -> tuple[list[Any], list[Any], bool]:
+    """The reply's messages, not yet normalised, any further choices, which are not used, and whether it was cut."""
     others: list[Any] = []
+    cut = False
     for _ in range(_DEPTH):
         if isinstance(value, list) and is_logged_reply(value):
             value, *others = value
         elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
             parts = value and value[0].get("type") in ("text", "thinking", "tool_use")
-            return [{"role": "assistant", "content": value}] if parts else as_list(value, "the response"), others
+            return [{"role": "assistant", "content": value}] if parts else as_list(value, "the response"), others, cut
         elif isinstance(value, str) and _EVENTS.match(value):
             raise RowError(_STREAMED)
         elif not isinstance(value, dict):
-            return [{"role": "assistant", "content": as_text(value, "the response")}], others
+            return [{"role": "assistant", "content": as_text(value, "the response")}], others, cut
         else:
             reply = present(value)
             require_success(reply)
+            cut |= was_cut(reply)
             if "role" in reply or "from" in reply:
-                return [_only_message(reply)], others
+                return [_only_message(reply)], others, cut
             # Plain text under such a key may be one field of a structured answer.
             wrapped = (structured(reply[key]) for key in ("choices", *_WRAPPERS) if reply.get(key))
             inner = next((item for item in wrapped if isinstance(item, dict | list)), None)
             if inner is None and "finish_reason" in reply:
                 inner = reply.get("text")
             if inner is None and ("content" in reply or "tool_calls" in reply):
-                return [{**reply, "role": "assistant"}], others
+                return [{**reply, "role": "assistant"}], others, cut
             if inner is None:
                 break
             value = inner

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -69,6 +70,8 @@ class SourceReader:
         row, layout, fields = interpret(record, location, self._columns, self._prompts_only)
         if self.config.system and row.messages and row.messages[0]["role"] != "system":
             row.messages.insert(0, {"role": "system", "content": self.config.system})
+            if row.history:
+                row = replace(row, history=row.history + 1)
         self.account.add(row, layout, fields)
         return row
 

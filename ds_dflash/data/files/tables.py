@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ds_dflash.data.conversations.cells import UNREAD
-from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, column_key
+from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, SIGN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, hits, named_rows, no_header
 from ds_dflash.data.files.sources import Part
@@ -157,7 +157,7 @@ def _decoded(rows: Any) -> Iterable[dict[str, Any] | None]:
 
 
 def _wanted(names: list[str], known: set[str]) -> list[str]:
-    wanted = [name for name in names if column_key(name) in known or column_key(name) in FIELDS]
+    wanted = [name for name in names if column_key(name) in known | SIGN_KEYS or column_key(name) in FIELDS]
     # Without a main column, a request may be nested in any other.
     return wanted if any(column_key(name) in known | MAIN_KEYS for name in wanted) else names
 
