@@ -102,6 +102,8 @@ def feature_error(folder: Path, reference: Any) -> float:
 def go_through(target: Path, prompts: Path, work: Path, tokens: int, steps: int, drafter: Any = ()) -> tuple[Any, Any]:
     """Generate, train and evaluate. Returns the last two's results."""
     config = {
+        "recipe": "paper",
+        "proof": {"max_prompts": 0},
         "target": {"model": str(target)},
         "data": {"train": str(work / "responses.jsonl"), "row_tokens": 256, "anchors_per_row": 32},
         "generate": {"max_new_tokens": tokens},

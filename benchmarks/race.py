@@ -25,12 +25,12 @@ from benchmarks.side_by_side import device_name, processes_context
 BASELINE, PEER, FP8 = "baseline", "speculators", "tuned-fp8"
 _DFLASH2 = "drafter.variant=dflash2"
 RECIPES = {
-    BASELINE: (_DFLASH2, "train.optimizer=muon", "loss.weights=dpace"),
-    "paper": (),
+    BASELINE: ("recipe=paper", _DFLASH2, "train.optimizer=muon", "loss.weights=dpace"),
+    "paper": ("recipe=paper",),
     "tuned-dflash2": ("recipe=tuned", _DFLASH2),
     "tuned-dflash": ("recipe=tuned",),
     FP8: ("recipe=tuned", _DFLASH2, "train.precision=fp8"),
-    PEER: (_DFLASH2,),
+    PEER: ("recipe=paper", _DFLASH2),
 }
 _ENTRIES = ["tuned-dflash2:1", "tuned-dflash2:0.33", "tuned-dflash2:0.25", "tuned-dflash:1", f"{PEER}:1"]
 _POINTS = 4

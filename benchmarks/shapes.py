@@ -66,10 +66,12 @@ def write_token_rows(path: Path, count: int, length: int, vocab: int) -> Path:
 
 
 def write_run(folder: Path, name: str, tokens: int = 4096) -> Path:
-    """A run config whose rows hold two conversations, with an anchor for every eight tokens."""
+    """A run of the paper's recipe whose rows hold two conversations, with an anchor for every eight tokens."""
     vocab = TARGETS[name]["vocab_size"]
     config = {
         "output_dir": str(folder / "out"),
+        "recipe": "paper",
+        "proof": {"max_prompts": 0},
         "target": {"model": str(write_target(folder / "target", name)), "random_weights": True},
         "data": {
             "train": str(write_token_rows(folder / "rows.jsonl", 100, tokens // 2, vocab)),

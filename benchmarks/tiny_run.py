@@ -13,6 +13,8 @@ def write_tiny_run(folder: Path, steps: int, checkpoint_every: int, log_every: i
     write_target(folder / "target", "tiny")
     write_token_rows(folder / "rows.jsonl", 100, 64, 250)
     config = {
+        "recipe": "paper",
+        "proof": {"max_prompts": 0},
         "target": {"model": str(folder / "target"), "random_weights": True},
         "data": {
             "train": str(folder / "rows.jsonl"),

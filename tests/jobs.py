@@ -23,8 +23,10 @@ CPU_ONLY = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREAD
 
 
 def write_config(path, target, chats, store):
-    """A run of six quick steps in fp32."""
+    """A run of six quick steps in fp32, with the paper's plain recipe and no proof."""
     config = {
+        "recipe": "paper",
+        "proof": {"max_prompts": 0},
         "target": {"model": str(target)},
         "data": {"train": str(chats), "row_tokens": 128, "anchors_per_row": 16},
         "drafter": {"num_layers": 2, "block_size": 4, "target_layer_ids": [1, 2, 4]},

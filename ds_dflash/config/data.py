@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section, Seed, Size, Steps
+from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section, Seed, Size, Steps, Tuned
 
 Column = Literal[
     "messages",
@@ -80,7 +80,7 @@ class DataConfig(Section):
     Default: a share of the training data is held out."""
     row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
-    anchors_per_row: Size = 512
+    anchors_per_row: Annotated[Size, Tuned()] = 512
     """Random response tokens in a row from which a draft is trained. The drafter's time and memory grow with it."""
     eval_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.02, ge=0, le=0.5)
     """Share of the training tokens that is held out when there is no `eval`. 0 holds out nothing."""

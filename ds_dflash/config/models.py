@@ -11,7 +11,17 @@ from pydantic import (
     model_validator,
 )
 
-from ds_dflash.config.section import DECIDES_RESPONSES, NameOrFolder, Resume, Section, Size, SmallSize, Tokens, Weight
+from ds_dflash.config.section import (
+    DECIDES_RESPONSES,
+    NameOrFolder,
+    Resume,
+    Section,
+    Size,
+    SmallSize,
+    Tokens,
+    Tuned,
+    Weight,
+)
 
 Precision = Literal["fp32", "bf16", "fp8"]
 # Named and not imported, so that reading a config does not wait for torch.
@@ -103,31 +113,32 @@ class DrafterConfig(Section):
 
 
 class LossConfig(Section):
-    """The training signal. With no term given, it is `ce: 1`, or `ce: 0.1, tv: 1.8` for `dspark`."""
+    """The training signal. With none of `ce`, `kl` and `tv` given, it is `ce: 1, kl: 2, top_k: 8`, or `ce: 1` with
+    `recipe: paper`; for `dspark`, `ce: 0.1, tv: 1.8`. Once one is given, the others are 0."""
 
-    ce: Weight | None = None
+    ce: Annotated[Weight | None, Tuned()] = None
     """Weight of the cross-entropy with each slot's label; see `labels`."""
-    kl: Weight | None = None
+    kl: Annotated[Weight | None, Tuned()] = None
     """Weight of the KL divergence from the target's next-token distribution."""
     tv: Weight | None = None
     """Weight of the total variation (half the L1 distance) from the target's next-token distribution."""
-    features: Weight = 0.0
+    features: Annotated[Weight, Tuned(6.0)] = 0.0
     """Weight of a term in which each slot also predicts the last tapped layer's state, through a matrix that is not
     exported. Use it with `train.scale_features`."""
-    selector_soft: float = Field(default=0.0, ge=0, le=1)
+    selector_soft: Annotated[float, Tuned()] = Field(default=0.0, ge=0, le=1)
     """For `dflash2`: the share of its selector's loss that has the target's probabilities in place of the label. It
     needs `kl` or `tv`."""
     labels: Literal["data", "target"] = "data"
     """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy choice there."""
-    top_k: PositiveInt = 32
+    top_k: Annotated[PositiveInt, Tuned()] = 32
     """`kl` and `tv` compare this many of the target's likeliest tokens, and lump the rest together."""
-    weights: Literal["decay", "dpace"] = "decay"
+    weights: Annotated[Literal["decay", "dpace"], Tuned("dpace")] = "decay"
     """How a block's slots are weighted, since late ones are rarely accepted: `decay` falls exponentially along the
     block; `dpace` (D-PACE) follows the drafter's own chance of getting that far."""
     gamma: PositiveFloat | None = None
     """`decay` falls by a factor of e over this many slots. Default: 7, 5 and 4 for blocks of 16, 10 and 8, and in line
     with those for others."""
-    slot_sampling: bool = True
+    slot_sampling: Annotated[bool, Tuned(False)] = True
     """Compute the loss on a random half of the slots, weighted to be unbiased. Faster, but noisier."""
 
     @model_validator(mode="after")

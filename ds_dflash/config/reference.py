@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
@@ -12,6 +12,7 @@ from ds_dflash.config.arguments import MOST_RANKS
 from ds_dflash.config.parsing import MOST_BYTES, MOST_DEPTH, MOST_VALUES
 from ds_dflash.config.resuming import resume_rule
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.section import Tuned
 
 _INTRODUCTION = f"""# Config reference
 
@@ -23,6 +24,8 @@ is YAML, and `null` clears a key that has no fixed default. Only `target.model` 
 [Training](training.md#deepspeed-settings) says what the DeepSpeed JSON may hold, and the [glossary](glossary.md)
 defines the terms. A key with nothing in the last column must keep its value when training
 [resumes](long-runs.md#resume); `generate` has [rules of its own](generate.md#resuming).
+
+The defaults are those of `recipe: tuned`. Where `recipe: paper` has another, it follows in brackets.
 
 A config, and its DeepSpeed JSON, may each have {MOST_BYTES // 1024} KiB and {MOST_VALUES:,} keys and values, nested
 {MOST_DEPTH} deep. A YAML alias counts at each use. A job may have {MOST_RANKS:,} ranks. A key that is given twice is
@@ -42,14 +45,28 @@ def reference() -> str:
 
 
 def _row(key: str, field: FieldInfo) -> str:
-    value, rule = field.get_default(call_default_factory=True), resume_rule(key)
-    default = "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
+    rule = resume_rule(key)
     meaning = _one_line(field.description)
     choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
     if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
         meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
     meaning += _limit(field)
-    return f"| `{key}` | {'required' if field.is_required() else default} | {meaning} | {rule.value if rule else ''} |"
+    return f"| `{key}` | {_default(field)} | {meaning} | {rule.value if rule else ''} |"
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    own = _shown(field.get_default(call_default_factory=True))
+    mark = next((mark for mark in field.metadata if isinstance(mark, Tuned)), None)
+    if mark is None:
+        return own
+    tuned = _shown(mark.value) or "[by the recipe](recipes.md#the-tuned-recipe)"
+    return f"{tuned} ({own})" if own else tuned
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
 
 
 def _limit(field: FieldInfo) -> str:

@@ -27,8 +27,7 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
     """The changes with which going on would give a run that neither the old settings nor the new describe."""
     changed = {}
     for key, value in current.items():
-        # A run that began before a key existed had that key's default.
-        before = saved.get(key, _default(key))
+        before = saved.get(key, value_before_it_existed(key))
         if value != before:
             changed[key] = f"{key} was {before!r}, now {value!r}"
     if current.get("train.lr_schedule") == "flat" and current["steps"] > saved["steps"]:
@@ -46,7 +45,7 @@ def defining_settings(saved: dict[str, Any]) -> dict[str, Any]:
     # A path may change, so init_from may; but it is all that tells two warm starts apart.
     keys = {key for key in saved if resume_rule(key) is None or key == "drafter.init_from"}
     keys -= {"steps"} if saved.get("train.lr_schedule") == "flat" else set()
-    return {key: saved[key] for key in keys if saved[key] != _default(key)}
+    return {key: saved[key] for key in keys if saved[key] != value_before_it_existed(key)}
 
 
 def response_settings(config: RunConfig) -> dict[str, Any]:
@@ -59,7 +58,10 @@ def response_settings(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if decides(key)}
 
 
-def _default(key: str) -> Any:
+def value_before_it_existed(key: str) -> Any:
+    """What a run had whose checkpoints lack the key."""
+    if key == "recipe":
+        return "paper"
     if key not in _FIELDS or _FIELDS[key].is_required():
         return None
     return to_jsonable_python(_FIELDS[key].get_default(call_default_factory=True))

@@ -18,6 +18,7 @@ from ds_dflash.config.section import (
     Size,
     SmallSize,
     Steps,
+    Tuned,
     Weight,
 )
 from ds_dflash.config.tags import RunName, Tags
@@ -27,42 +28,42 @@ WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
 
 
 class TrainConfig(Section):
-    """The optimisation. The defaults are the DFlash paper's; `recipe: tuned` has [others](recipes.md)."""
+    """The optimisation."""
 
     max_steps: Annotated[Steps | None, Resume.SAME_STEPS] = None
     """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes first."""
     epochs: Annotated[float | None, Resume.SAME_STEPS] = Field(default=None, gt=0, le=10**9)
     """Passes over the data. Default: 6, unless `max_steps` is given."""
-    rows_per_step: Size | None = None
-    """The batch size, in rows over all ranks. A multiple of the drafter ranks. Default: the first such from 24."""
+    rows_per_step: Annotated[Size | None, Tuned()] = None
+    """The batch size, in rows over all ranks. A multiple of the drafter ranks. With `paper`, the first from 24."""
     draws_per_row: SmallSize = 1
     """How often each row is trained on, with new anchors each time. Raise it if drafters wait for the target."""
     precision: Precision = "bf16"
     """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada or Hopper."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Annotated[Literal["adamw", "muon"], Tuned("muon")] = "adamw"
     """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
-    momentum: float = Field(default=0.95, ge=0, lt=1)
+    momentum: Annotated[float, Tuned()] = Field(default=0.95, ge=0, lt=1)
     """Muon's momentum."""
-    all_matrices: bool = False
+    all_matrices: Annotated[bool, Tuned(True)] = False
     """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at a high rate."""
-    conv_lr_share: float = Field(default=1.0, gt=0, le=1)
+    conv_lr_share: Annotated[float, Tuned(0.3)] = Field(default=1.0, gt=0, le=1)
     """With Muon and `all_matrices`, the matrices behind `dflash2`'s convolutions get this share of the rate."""
-    lr: float = Field(default=6e-4, gt=0, le=10**6)
-    """Peak of the learning rate."""
-    lr_schedule: Literal["cosine", "flat"] = "cosine"
+    lr: Annotated[float, Tuned()] = Field(default=6e-4, gt=0, le=10**6)
+    """Peak of the learning rate. The tuned one suits Muon, so give your own with `adamw`."""
+    lr_schedule: Annotated[Literal["cosine", "flat"], Tuned("flat")] = "cosine"
     """After its rise, the rate follows a `cosine` to zero, or stays `flat` and then falls in a straight line. Only a
     run with a flat rate can be [made longer](long-runs.md#making-a-run-longer)."""
-    lr_warmup_share: float = Field(default=0.04, ge=0, lt=1)
+    lr_warmup_share: Annotated[float, Tuned(0.01)] = Field(default=0.04, ge=0, lt=1)
     """Share of the steps over which the rate rises to its peak."""
     lr_warmup_steps: int | None = Field(default=None, ge=0, lt=2**63)
     """The same as a number of steps. It takes the place of `lr_warmup_share`."""
-    lr_decay_share: float = Field(default=0.2, ge=0, le=1)
+    lr_decay_share: Annotated[float, Tuned(0.5)] = Field(default=0.2, ge=0, le=1)
     """Share of the steps, at the end, over which a `flat` rate falls to zero."""
-    scale_features: bool = False
+    scale_features: Annotated[bool, Tuned(True)] = False
     """Divide each channel of the tapped states by its usual size. The export has that folded into its weights."""
-    scale_logits: bool = False
+    scale_logits: Annotated[bool, Tuned(True)] = False
     """A new drafter's last norm starts at a size that suits the target's head, so that its first logits are small."""
-    weight_decay: Weight = 0.0
+    weight_decay: Annotated[Weight, Tuned()] = 0.0
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm."""
@@ -147,7 +148,7 @@ class ProofConfig(Section):
     """The job's last phase: decoding held-out prompts with and without the drafter, as `generate` would."""
 
     max_prompts: int | None = Field(default=None, ge=0, le=2**20)
-    """Most held-out prompts to decode; 0 leaves the phase out. Default: 200 with `data.prompts`, else 0."""
+    """Most held-out prompts to decode; 0 leaves the phase out. Default: 200."""
 
 
 class MlflowConfig(Section):
@@ -173,9 +174,9 @@ class RunConfig(Section):
     """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s sampling."""
     deepspeed: Annotated[Folder | dict[str, Any] | None, Resume.FREE] = None
     """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
-    recipe: Literal["paper", "tuned"] = "paper"
-    """Fills in the keys that are left out: `paper` with the defaults on this page, `tuned` with
-    [values that learn faster](recipes.md#the-tuned-recipe)."""
+    recipe: Literal["paper", "tuned"] = "tuned"
+    """Fills in the keys that are left out: `tuned` with [values that suit the data](recipes.md#the-tuned-recipe),
+    `paper` with the DFlash paper's. If it is left out, a run that has checkpoints keeps the recipe it began with."""
     target: TargetConfig
     data: DataConfig
     drafter: DrafterConfig = DrafterConfig()
@@ -203,7 +204,7 @@ class RunConfig(Section):
     @property
     def proof_prompts(self) -> int:
         """``proof.max_prompts``, or its default."""
-        return (200 if self.data.prompts else 0) if self.proof.max_prompts is None else self.proof.max_prompts
+        return 200 if self.proof.max_prompts is None else self.proof.max_prompts
 
     @property
     def compile_cache(self) -> Path:

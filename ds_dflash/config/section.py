@@ -1,6 +1,7 @@
 """The base of every part of the run config, and the types and marks that they share."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -35,6 +36,14 @@ class Resume(Enum):
     SAME_TARGET = "if the target's config and weights stay the same"
     SAME_ROWS = "if the prepared rows stay the same"
     SAME_STEPS = "if the number of steps stays the same, or rises under a `flat` rate"
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """Marks a key that the tuned recipe fills in. The field's own default is then that of the paper's recipe."""
+
+    value: Any = None
+    """None where it depends on the data, the drafter or other keys."""
 
 
 DECIDES_RESPONSES = "decides responses"

@@ -21,7 +21,6 @@ from ds_dflash.reporting.text import labelled
 from ds_dflash.reporting.tracker import last_settings
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
-from ds_dflash.training.recipes import missed_by_default
 from ds_dflash.training.setup import Setup, resolve, shown_settings
 from ds_dflash.training.zero_engine import checked_settings
 
@@ -76,8 +75,6 @@ def open_run(setup: Setup, done: int, rank: Rank) -> None:
     terminal.say(labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")]))
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
-    elif missed := missed_by_default(rank.config):
-        terminal.say(f"hint: {missed}")
 
 
 def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:

@@ -62,8 +62,6 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
 
 def _phases(setup: Setup, capacity: int | None) -> list[tuple[str, str]]:
     config, proves = setup.config, setup.config.proof_prompts > 0
-    if not (config.data.prompts or proves):
-        return []
     phases, notes, obstacle = ["preparing", "training", "export"], [], obstacle_to_decoding(setup, capacity)
     if unanswered(config):
         here = f"on every rank, each with the whole target in at least {WholeTarget.of(setup).least / GIB:.1f} GiB"

@@ -4,43 +4,34 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ds_dflash.config.resuming import value_before_it_existed
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.section import Tuned
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash import DFlash
 
 _PAPER_ROWS = 24
 _TUNED = {
-    "train.optimizer": "muon",
-    "train.all_matrices": True,
-    "train.conv_lr_share": 0.3,
-    "train.scale_features": True,
-    "train.scale_logits": True,
-    "train.lr_schedule": "flat",
-    "train.lr_warmup_share": 0.01,
-    "train.lr_decay_share": 0.5,
-    "loss.features": 6.0,
-    "loss.weights": "dpace",
-    "loss.slot_sampling": False,
+    key: mark.value
+    for key, field in RunConfig.dotted_fields()
+    for mark in field.metadata
+    if isinstance(mark, Tuned) and mark.value is not None
 }
 _TERMS = {"loss.ce": 1.0, "loss.kl": 2.0, "loss.tv": 0.0}
-_GAINS = {
-    "train.optimizer": "Muon",
-    "loss.weights": "D-PACE",
-    "train.scale_features": "scaled features",
-    "loss.slot_sampling": "every slot's loss",
-    "train.lr": "a rate that fits the data",
-}
-_HINT = (
-    "On the paper's defaults, this run goes without {}. With recipe=tuned, small models' drafters learnt several "
-    "times as fast (docs/recipes.md). recipe=paper hides this hint."
-)
 _MOST_SLOTS = 16384
 """In a row. They decide the drafter's memory."""
 _SHORTEST_EPOCH = 64
 """Steps. No shorter one was tried, so it gets the rates of this one."""
 _MOST_EXCESS = 4
 """A step's size over the recipe's. On GSM8K, 3 trained well and 9 did not."""
+
+
+def with_recipe(config: RunConfig, began: Mapping[str, Any]) -> RunConfig:
+    """A config that names no recipe goes on with the one that its run began with."""
+    if not began or "recipe" in config.model_fields_set:
+        return config
+    return config.model_copy(update={"recipe": began.get("recipe", value_before_it_existed("recipe"))})
 
 
 def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, Any]) -> RunConfig:
@@ -102,14 +93,6 @@ def with_rates(config: RunConfig, width: int, epoch: float, steps: int, began: M
         "train.weight_decay": 1 / (3 * epoch * rate),  # the weights forget in three epochs
     }
     return _filled(config, began, {key: float(f"{value:.2g}") for key, value in values.items()})
-
-
-def missed_by_default(config: RunConfig) -> str | None:
-    """For a config that names no recipe, what the tuned one would change."""
-    if "recipe" in config.model_fields_set:
-        return None
-    missed = [what for key, what in _GAINS.items() if _is_left_out(config, key)]
-    return _HINT.format(", ".join(missed)) if missed else None
 
 
 def _fitting_rows(config: RunConfig, rows: float) -> float:

@@ -143,6 +143,7 @@ def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:
     topology.turns(config.warmup.order)
     drafters = len(topology.drafters)
     config = config.model_copy(update={"deepspeed": read_deepspeed(config)})
+    config = recipes.with_recipe(config, began)
     config = recipes.with_rows_per_step(config, None, drafters, began)
     if config.train.rows_per_step is not None:
         _checked_rows_per_step(config, topology)
@@ -161,7 +162,7 @@ def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:
     if config.data.anchors_per_row > config.data.row_tokens:
         raise UserError(
             f"data.anchors_per_row must be at most data.row_tokens ({config.data.row_tokens}), "
-            f"but is {config.data.anchors_per_row}. Set it, or use recipe=tuned and leave it out."
+            f"but is {config.data.anchors_per_row}. Lower it, or leave it to the tuned recipe."
         )
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     # A run that began with it has to keep it.

@@ -23,9 +23,12 @@ def test_only_the_target_and_the_data_are_required(tmp_path, tiny_target, chats)
     path = tmp_path / "run.yaml"
     path.write_text(f"target: {{model: {tiny_target()}}}\ndata: {{train: {chats}}}\ntrain:\n")
     config = resolve(load_config(path), EIGHT).config
-    assert (config.topology.target_ranks, config.topology.drafter_ranks, config.train.rows_per_step) == (5, 3, 24)
+    assert (config.topology.target_ranks, config.topology.drafter_ranks, config.train.rows_per_step) == (5, 3, 3)
     assert (config.drafter.num_layers, config.drafter.block_size, config.drafter.intermediate_size) == (5, 16, 64)
-    assert (config.loss.ce, config.loss.gamma, config.train.lr, config.target.precision) == (1, 7, 6e-4, "bf16")
+    assert (config.recipe, config.train.optimizer, config.loss.kl, config.proof_prompts) == ("tuned", "muon", 2, 200)
+    paper = resolve(load_config(path, ["recipe=paper"]), EIGHT).config
+    assert (paper.train.optimizer, paper.train.rows_per_step, paper.loss.kl) == ("adamw", 24, 0)
+    assert (paper.loss.ce, paper.loss.gamma, paper.train.lr, paper.target.precision) == (1, 7, 6e-4, "bf16")
     with pytest.raises(ValidationError, match="frozen"):
         config.train.lr = 1
 

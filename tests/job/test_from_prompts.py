@@ -41,6 +41,7 @@ def config(run_config, tmp_path_factory):
     prompts = write_prompts(folder / "prompts.jsonl", range(40))
     tree["data"] |= {"train": None, "prompts": str(prompts), "columns": {"prompt": "ask"}, "eval_share": 0.1}
     tree |= {"generate": {"max_new_tokens": 12, "batch_size": 4, "temperature": 1}, "checkpoint": {"every_steps": 2}}
+    del tree["proof"]
     (folder / "run.yaml").write_text(yaml.safe_dump(tree))
     return folder / "run.yaml"
 

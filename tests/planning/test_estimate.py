@@ -39,7 +39,7 @@ def configured(tmp_path_factory):
 
     def config(name, *overrides):
         tree = {"target": {"model": root / name}, "data": {"prompts": "none"}, "drafter": _DRAFTERS.get(name, {})}
-        return validate_config(tree | {"output_dir": root / "out"}, overrides)
+        return validate_config(tree | {"output_dir": root / "out", "recipe": "paper"}, overrides)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(

@@ -120,7 +120,8 @@ def test_a_released_config_passes_check(home, name):
 
 @pytest.mark.parametrize("variant", PROMISES["variants"])
 def test_a_seeded_run_writes_what_it_wrote_then(home, variant):
-    folder = Job(Path("run.yaml"), home / "out", 1, PROMISES["variants"][variant]).start().wait().folder
+    settings = "recipe=paper", "proof.max_prompts=0", *PROMISES["variants"][variant]
+    folder = Job(Path("run.yaml"), home / "out", 1, settings).start().wait().folder
     then = home / "exports" / variant
     assert distance(weights(folder / "drafter"), weights(then)) < ROUNDING
     assert (folder / "drafter/config.json").read_text() == (then / "config.json").read_text()

@@ -9,6 +9,8 @@ import yaml
 import ds_dflash
 from ds_dflash import cli
 from ds_dflash.config.load import dump_config, flatten, load_config, validate_config
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.section import Tuned
 from ds_dflash.drafter.export.served_files import load_drafter, read_weights
 from ds_dflash.job.monitor import split_hint
 from ds_dflash.pipeline.schedule import Item
@@ -20,13 +22,14 @@ from ds_dflash.training.setup import resolve
 from tests.jobs import REPOSITORY, Job, distance, final_weights, rewind
 
 TUNED = "recipe=tuned", "drafter.variant=dflash2", "checkpoint.every_steps=1", "checkpoint.keep=12"
-BARE = {"recipe": "tuned", "target": {"model": "m"}, "data": {"train": "d"}}
+BARE = {"target": {"model": "m"}, "data": {"train": "d"}}
 
 
 @pytest.fixture
 def bare_config(run_config, tmp_path):
     """It gives nothing that a recipe decides."""
-    tree = yaml.safe_load(run_config.read_text()) | {"recipe": "tuned", "output_dir": str(tmp_path / "out")}
+    tree = yaml.safe_load(run_config.read_text()) | {"output_dir": str(tmp_path / "out")}
+    del tree["recipe"]
     tree["train"] = {"max_steps": 2, "precision": "fp32"}
     del tree["data"]["anchors_per_row"]
     (tmp_path / "bare.yaml").write_text(yaml.safe_dump(tree))
@@ -40,6 +43,9 @@ def test_tuned_fills_in_only_what_is_left_out(bare_config):
     paper, tuned = settings("recipe=paper", "data.anchors_per_row=16"), settings()
     filled = {key for key in tuned if tuned[key] != paper[key]} - {"recipe"}
     assert {"train.lr", "train.optimizer", "train.rows_per_step", "loss.kl", "data.anchors_per_row"} < filled
+    # The reference gives these keys' defaults from their marks.
+    marked = {key for key, field in RunConfig.dotted_fields() if any(type(mark) is Tuned for mark in field.metadata)}
+    assert filled - marked == {"train.lr_warmup_steps"}
     # A value that is given stays, also where it is the schema's default.
     for key in filled - {"train.lr_warmup_steps", "loss.kl"}:
         assert settings(f"{key}={json.dumps(paper[key])}")[key] == paper[key]
@@ -140,11 +146,25 @@ def test_the_first_logits_are_small_and_the_first_step_is_gentle_on_the_convolut
     assert moved == pytest.approx(0.3 * after_a_step("train.conv_lr_share=1")[1], rel=1e-3)
 
 
-def test_a_run_is_told_once_what_the_defaults_lack(train, run_config, tmp_path):
-    assert train(1).output.count("recipe=tuned") == 1
-    assert "recipe=tuned" not in train(1, *TUNED).output
-    assert "recipe=tuned" not in Job(run_config, rewind(train(1).folder, tmp_path / "out", 6)).start().wait().output
-    assert recipes.missed_by_default(load_config(run_config, ["recipe=paper"])) is None
+def test_a_run_on_answered_chats_is_tuned_and_proven_by_default(bare_config):
+    tree = yaml.safe_load(bare_config.read_text()) | {"generate": {"max_new_tokens": 4}}
+    del tree["proof"]
+    result = ds_dflash.fit(tree)
+    assert "| `recipe` | tuned |" in (result.drafter / "README.md").read_text()
+    assert result.decoded_accepted_length >= 1
+
+
+def test_a_run_of_the_papers_recipe_goes_on_with_it_though_its_config_names_none(train, run_config, tmp_path):
+    whole = train(1, "checkpoint.every_steps=3").folder
+    tree = yaml.safe_load(run_config.read_text()) | {"output_dir": rewind(whole, tmp_path / "out", 3)}
+    del tree["recipe"]
+    assert "adamw at 0.003" in ds_dflash.check(tree, ranks=1)
+    named = tree | {"recipe": "paper"}
+    assert ds_dflash.plan(tree, ranks=1, gpu="h100") == ds_dflash.plan(named, ranks=1, gpu="h100")
+    with pytest.raises(ds_dflash.UserError, match="recipe was 'paper', now 'tuned'"):
+        ds_dflash.check(tree | {"recipe": "tuned"}, ranks=1)
+    ds_dflash.fit(tree)
+    assert distance(final_weights(tmp_path / "out"), final_weights(whole)) == 0
 
 
 def test_muon_takes_the_convolutions_matrices_but_not_the_tables(train):
