@@ -8,7 +8,7 @@ import torch
 import ds_dflash
 from ds_dflash import UserError, cli
 from ds_dflash.drafter.export.served_files import save_drafter
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.storage import read_manifest, write_manifest
 from tests.jobs import REPOSITORY, rewind
 
@@ -83,6 +83,36 @@ def test_a_runs_steps_replace_each_other(train, tmp_path):
     checkpoints = Checkpoints(train(1, "checkpoint.every_steps=1", "checkpoint.keep=6", "train.precision=fp32").folder)
     weights = [(ds_dflash.export(checkpoints.path(n), tmp_path) / "model.safetensors").read_bytes() for n in (6, 2)]
     assert weights[0][-99:] != weights[1][-99:] and len(contents(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("fate", ["removed", "damaged", "still training"])
+def test_an_export_whose_checkpoint_does_not_last_is_kept(train, tmp_path, fate):
+    run = train(1, "checkpoint.every_steps=1", "checkpoint.keep=6", "train.precision=fp32")
+    checkpoints = Checkpoints(shutil.copytree(run.folder, tmp_path / "out"))
+    folder = ds_dflash.export(checkpoints.path(2), tmp_path / "served")
+    first = {path.name: content for path, content in contents(folder).items()}
+    if fate == "damaged":
+        (checkpoints.path(2) / "drafter-0.safetensors").write_text("rot")
+    else:
+        shutil.rmtree(checkpoints.path(2 if fate == "removed" else 6))
+    ds_dflash.export(checkpoints.path(4), folder)
+    assert {path.name: content for path, content in contents(folder / "earlier-1").items()} == first
+    assert (folder / "model.safetensors").read_bytes() != first["model.safetensors"]
+
+
+def test_a_run_that_is_made_longer_keeps_its_earlier_exports(run_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+    def fit(steps):
+        settings = [f"output_dir={tmp_path}", "train.lr_schedule=flat", f"train.max_steps={steps}"]
+        return ds_dflash.fit(ds_dflash.load_config(run_config, [*settings, "proof.max_prompts=0"]))
+
+    first = (fit(1).drafter / "model.safetensors").read_bytes()
+    first_best = (tmp_path / "best/model.safetensors").read_bytes()
+    Checkpoints(tmp_path).add_metrics(1, {BEST: 0.5}, keep=2)
+    assert fit(2).best_step == fit(2).best_step == 2
+    assert [path.read_bytes() for path in tmp_path.glob("drafter/earlier-*/model.safetensors")] == [first]
+    assert [path.read_bytes() for path in tmp_path.glob("best/earlier-*/model.safetensors")] == [first_best]
 
 
 def test_an_export_that_names_no_run_is_copied_aside_unless_it_is_the_same(tmp_path, capsys):

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +38,19 @@ def save_drafter(
     dtype: torch.dtype,
     card: str,
     run: str | None = None,
+    reproducible: Iterable[Mapping[str, Tensor]] = (),
 ) -> Path | None:
     """Write the export from ``Drafter``'s state dict. An earlier one is touched only once the new files are whole.
 
     Other files in the folder stay, and a config or card that the user has edited is kept under another name.
-    Another ``run``'s export is refused. Where that cannot be told, it is copied to the folder that is returned.
+    With a ``run``, another run's export is refused, and any other with different weights is first copied to the folder
+    that is returned, unless those are among the ``reproducible`` state dicts.
     """
     sizes = {name: like.shape for name, like in served_names.blank_weights(shape).items()}
     assert {name: tensor.shape for name, tensor in weights.items()} == sizes, "the weights are not of this shape"
     config = json.dumps(to_config(shape, str(dtype).removeprefix("torch.")), indent=2) + "\n"
     texts = {CARD: card.encode(errors="backslashreplace"), CONFIG: config.encode()}
-    tensors = {
-        name: tensor.detach().to("cpu", dtype, copy=True).contiguous()
-        for name, tensor in served_names.to_served(weights).items()
-    }
+    tensors = _served_tensors(weights, dtype)
     digests = json.dumps({name: _digest(text) for name, text in texts.items()})
     earlier, staging = check_export_folder(folder, run), folder / _STAGING
     try:
@@ -62,8 +62,10 @@ def save_drafter(
                 )
             for name, text in texts.items():
                 (staging / name).write_bytes(text)
-            unsure = earlier and _marks(folder).get(_RUN) != run and not _holds(folder, tensors)
-            kept = _keep_copy(folder) if unsure else None
+            safe = chain([tensors], (_served_tensors(each, dtype) for each in reproducible))
+            kept = None
+            if earlier and run and not any(_holds(folder, each) for each in safe):
+                kept = _keep_copy(folder)
             _replace_export(staging, folder, earlier)
             return kept
     finally:
@@ -84,6 +86,13 @@ def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
     if run and marks.get(_RUN, run) != run:
         raise UserError(f"'{folder}' holds another run's drafter, so it is left alone; move it, or name another.")
     return digests
+
+
+def _served_tensors(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        for name, tensor in served_names.to_served(weights).items()
+    }
 
 
 def _marks(folder: Path) -> dict[str, str]:

@@ -1,9 +1,11 @@
 """From a checkpoint to a drafter that engines can serve. It needs neither a GPU nor the target."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
 from ds_dflash.drafter.export.engines import VLLM, can_serve
@@ -13,7 +15,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.reporting.text import show
 from ds_dflash.training.checkpoints.history import Checkpoints
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader, is_checkpoint, verify
+from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Damaged, Manifest, Reader, is_checkpoint, verify
 
 _FIGURES = {
     "eval/accepted_length": "Accepted length on held-out data, greedy",
@@ -36,10 +38,12 @@ def export(
     say: Callable[[str], None] = show,
     measured: Mapping[str, float | int | str] = {},
     mark: str = "",
+    reproducible: Iterable[Mapping[str, Tensor]] = (),
 ) -> Manifest:
     """Write the drafter in the training precision, or bf16 for FP8.
 
-    What has been ``measured`` heads the card's figures. An export replaces only one of its run with the same ``mark``.
+    What has been ``measured`` heads the card's figures. An export replaces only one of its run with the same ``mark``,
+    and keeps a copy of that unless its weights are ``reproducible``.
     """
     reader = Reader(checkpoint)
     manifest, settings = reader.manifest, reader.manifest.settings
@@ -55,11 +59,10 @@ def export(
     target, base = _in_run(settings["target.model"], checkpoint), manifest.adapter_base
     about = manifest.family, settings.get("target.revision"), base and _in_run(base, checkpoint)
     card = model_card(manifest.shape, target, folder, figures, *about, _card_settings(settings))
-    kept = save_drafter(
-        folder, manifest.shape, reader.weights(), DTYPES[settings["train.precision"]], card, manifest.run_id + mark
-    )
+    dtype = DTYPES[settings["train.precision"]]
+    kept = save_drafter(folder, manifest.shape, reader.weights(), dtype, card, manifest.run_id + mark, reproducible)
     if kept:
-        say(f"warning: the drafter that was in {folder} may be another run's. It is now in {kept}.")
+        say(f"The drafter that was in {folder} has no checkpoint that will last. It is now in {kept}.")
     return manifest
 
 
@@ -101,10 +104,24 @@ def export_checked(checkpoint: Path, folder: Path) -> None:
         hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
         raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
     verify(checkpoint)
-    manifest = export(checkpoint, folder)
+    manifest = export(checkpoint, folder, reproducible=_lasting_weights(checkpoint))
     for warning in engine_warnings(manifest.shape, manifest.family):
         show(f"warning: {warning}")
     show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
+
+
+def _lasting_weights(checkpoint: Path) -> Iterator[dict[str, Tensor]]:
+    """Those of the whole checkpoints of its run, if that has finished. A run that goes on will remove them."""
+    checkpoints = Checkpoints(checkpoint.absolute().parent.parent)
+    newest = checkpoints.newest()
+    if newest is None or newest.step < newest.settings["steps"]:
+        return
+    for step in reversed(checkpoints.steps()):
+        try:
+            verify(checkpoints.path(step))
+        except Damaged:
+            continue
+        yield Reader(checkpoints.path(step)).weights()
 
 
 def how_to_serve(manifest: Manifest, folder: Path) -> str:
