@@ -4,11 +4,14 @@ import ast
 import re
 from collections import Counter
 
+import torch
+import torch.distributed as dist
+
 from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
-    {"redaction"},
+    {"redaction", "torch_private"},
     {"errors", "disk", "old_paths"},
     {"config", "network"},
     {"kernels", "reporting"},
@@ -57,6 +60,30 @@ def test_no_two_files_or_public_classes_have_one_name():
 def test_every_package_has_a_folder_of_tests():
     packages = {path.parent.name for path in REPOSITORY.glob("ds_dflash/*/__init__.py")}
     assert packages - {path.parent.name for path in REPOSITORY.glob("tests/*/test_*.py")} == set()
+
+
+def private_names(path):
+    """Dotted names with a private part that the file imports or uses, also by way of ``getattr`` and its like."""
+    names = list(imported_modules(path))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+            names.append(ast.unparse(node))
+        elif isinstance(node, ast.Call) and re.fullmatch(r".*(attr|import_module)", ast.unparse(node.func)):
+            names.append(".".join(ast.unparse(argument).strip("'") for argument in node.args[:2]))
+    return {name for name in names if re.search(r"\._[A-Za-z]", name)}
+
+
+def test_the_private_names_of_torch_are_in_one_module():
+    # The type of a variable is not known here, so its members are told by their names.
+    kinds = torch.Tensor, torch.nn.Module(), dist.ProcessGroup, dist.ProcessGroupGloo, dist.ProcessGroupGloo._Options
+    members = {name for kind in kinds for name in dir(kind) if re.match("_[A-Za-z]", name)}
+
+    def is_of_torch(name):
+        owner, _, member = name.rpartition(".")
+        return name.split(".")[0] in ("torch", "dist", "nn", "F") or (owner != "self" and member in members)
+
+    users = {path.name for path in SOURCES if any(map(is_of_torch, private_names(path)))}
+    assert users == {"torch_private.py"}
 
 
 def test_nothing_hides_a_compile_fault():

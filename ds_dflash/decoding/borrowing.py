@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ds_dflash.kernels.fp8 import FrozenLinear
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.torch_private import mark_dynamic, tensors_in
 
 Model = TypeVar("Model", bound=nn.Module)
 _SAME_INPUT = [
@@ -35,9 +35,9 @@ def over_any_length(compiler: Compiler, function: Callable[..., Any], axis: int)
     compiled = compiler(function)
 
     def call(*args: Any) -> Any:
-        for leaf in tree_leaves(args):
-            if isinstance(leaf, Tensor) and leaf.dim() > axis:
-                torch._dynamo.maybe_mark_dynamic(leaf, axis)
+        for tensor in tensors_in(args):
+            if tensor.dim() > axis:
+                mark_dynamic(tensor, axis)
         return compiled(*args)
 
     return call

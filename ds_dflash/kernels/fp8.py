@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ds_dflash.torch_private import scaled_mm
+
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
 ALIGNMENT = 16
@@ -27,7 +29,7 @@ def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
 
 def product(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool = False) -> Tensor:
     """``left @ right.T`` for row-major FP8 matrices. ``fast`` accumulates coarsely, which long sums cannot afford."""
-    return torch._scaled_mm(left, right.t(), left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    return scaled_mm(left, right.t(), left_scale, right_scale, fast)
 
 
 def both_layouts(weight: Tensor, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,9 +9,9 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
 
 from ds_dflash.config.schema import Backend
+from ds_dflash.torch_private import drop_graphs, is_fx_tracing
 
 # It would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel several times slower than the two.
 _INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
@@ -49,23 +49,12 @@ class Compiler:
     def forget(self) -> None:
         """Drop the graphs. torch allows each function only a few, which would limit the runs in one process."""
         for code in self._codes:
-            torch._dynamo.reset_code(code)
+            drop_graphs(code)
 
 
 def forbid_compiling() -> None:
     """From now on a call that no compiled graph fits raises an error, which names the guard that failed."""
     torch.compiler.set_stance("fail_on_recompile")
-
-
-def compile_counts() -> dict[str, int]:
-    """Graphs traced by this process so far, and how often generated code was, or was not, found in the cache."""
-    from torch._dynamo.utils import counters
-
-    return {
-        "graphs": counters["stats"]["unique_graphs"],
-        "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
-        "cache_misses": counters["inductor"]["fxgraph_cache_miss"],
-    }
 
 
 def _check_entry(name: str) -> None:
@@ -76,9 +65,8 @@ def _check_entry(name: str) -> None:
             "process-wide state, so one thread's FX tracing breaks another's compiled code. Call it from the main "
             "thread, and give concurrent work a process of its own."
         )
-    if _symbolic_trace._is_fx_tracing_flag:
+    if is_fx_tracing():
         raise CompiledCodeError(
             f"The compiled function {name} was called while an FX trace is running in this process, perhaps in "
-            "another thread: the flag that marks tracing is process-wide. Finish the trace first, or move it to "
-            "another process."
+            "another thread. Finish the trace first, or move it to another process."
         )

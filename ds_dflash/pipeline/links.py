@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ds_dflash.pipeline.rendezvous import FOREVER, World
 from ds_dflash.pipeline.topology import Topology
+from ds_dflash.torch_private import backend_of
 
 Done = Callable[[], bool]
 """Says whether something that was given to the device is over."""
@@ -48,9 +49,9 @@ class Link:
         self.group: Any
         if device.type == "cuda":
             options: Any = dist.ProcessGroupNCCL.Options()
-            options._timeout = FOREVER
             options.config.max_ctas = _NCCL_BLOCKS
             self.group = dist.ProcessGroupNCCL(store, side, 2, options)
+            self.group.set_timeout(FOREVER)
         else:
             self.group = dist.ProcessGroupGloo(store, side, 2, FOREVER)
         # NCCL connects on first use and blocks until the other end does too.
@@ -120,8 +121,7 @@ class Links:
         """NCCL's reason, if a transfer or a collective has failed. It launches nothing, so any thread may ask."""
         if not self._on_gpu:
             return None
-        role: Any = dist.group.WORLD
-        groups = [role._get_backend(self._device), *(link.group for link in self._links.values())]
+        groups = [backend_of(dist.group.WORLD, self._device), *(link.group for link in self._links.values())]
         if all(group.get_error().name == "SUCCESS" for group in groups):
             return None
         # torch gives the reason only to a thread that waits for the failed work, and ends the process a minute later.

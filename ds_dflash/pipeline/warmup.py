@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ds_dflash.pipeline.compiler import compile_counts, forbid_compiling
+from ds_dflash.pipeline.compiler import forbid_compiling
 from ds_dflash.pipeline.rank import Rank
+from ds_dflash.torch_private import compile_counts
 
 
 def warm_up(rank: Rank, turns: Sequence[Sequence[int]], rehearsals: Sequence[Callable[[], None]], step: int) -> None:

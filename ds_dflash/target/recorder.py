@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ds_dflash.errors import reason
 from ds_dflash.target.outline import Absent
 from ds_dflash.target.packing import ATTENTION, use_attention
+from ds_dflash.torch_private import tensors_in
 
 
 class Recorder(Absent):
@@ -49,7 +49,7 @@ def obstacle_to_stages(skeleton: Any, layers: nn.ModuleList) -> str | None:
             skeleton.get_decoder()(input_ids=tokens, position_ids=torch.arange(3)[None], use_cache=False)
     except Exception as error:
         return f"its code needs more of a layer than its output ({reason(error)})"
-    given = [leaf for recorder in recorders for leaf in tree_leaves(recorder.arguments) if isinstance(leaf, Tensor)]
+    given = tensors_in([recorder.arguments for recorder in recorders])
     if any(leaf.requires_grad or leaf is tokens for leaf in given):
         return "its layers get more of the tokens than the residual stream"
     if any(after.stream is not before.result for before, after in pairwise(recorders)):

@@ -20,6 +20,7 @@ from transformers.masking_utils import eager_mask
 from ds_dflash.errors import UserError, reason
 from ds_dflash.target.location import quietly
 from ds_dflash.target.packing import use_attention
+from ds_dflash.torch_private import base_of
 
 LENGTHS = (12, 4, 4, 4, 4, 4)
 """A leak between neighbours would show in five tokens at least."""
@@ -145,7 +146,7 @@ def _own_mask(**given: Any) -> Tensor | None:
 def _own_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
     """The model's own, in fp32: large scores lose too much in bf16."""
     # A model may pass on a view of the mask.
-    built = attention_mask if getattr(attention_mask, "_base", None) is None else attention_mask._base
+    built = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
     if not hasattr(built, "window"):
         raise DiffersError("its attention has another mask than a causal one or a sliding window")
     module._own_window = built.window

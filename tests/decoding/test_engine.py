@@ -14,8 +14,8 @@ from ds_dflash.decoding import capacity, engine
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.compiler import compile_counts
 from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.torch_private import compile_counts
 from tests import tiny
 from tests.exports import PROMPT, VARIANTS, make_drafter, propose
 from tests.scripted import alone, script_drafts

@@ -111,10 +111,16 @@ def test_threads_meet_the_fx_tracing_race_and_our_wrapper_explains_it():
     plain, ours = torch.compile(double, backend="aot_eager"), Compiler("aot_eager", x.device)(double)
     assert plain(x).tolist() == ours(x).tolist() == [2, 2]
     with another_thread_traces():
-        with pytest.raises(RuntimeError, match="FX to symbolically trace"):
-            plain(x)
-        with pytest.raises(CompiledCodeError, match="while an FX trace is running in this process"):
-            ours(x)
+        if torch.__version__ >= "2.14":
+            # Each thread has a flag of its own.
+            assert plain(x).tolist() == ours(x).tolist() == [2, 2]
+        else:
+            with pytest.raises(RuntimeError, match="FX to symbolically trace"):
+                plain(x)
+            with pytest.raises(CompiledCodeError, match="while an FX trace is running in this process"):
+                ours(x)
+    with pytest.raises(CompiledCodeError, match="while an FX trace is running in this process"):
+        make_fx(lambda traced: ours(traced))(x)
     with ThreadPoolExecutor(1) as pool, pytest.raises(CompiledCodeError, match="Call it from the main thread"):
         pool.submit(ours, x).result()
 
