@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ds_dflash.config.arguments import LINK_GB_PER_S, check_positive, rank_count
 from ds_dflash.config.evaluation import validate_options
 from ds_dflash.config.load import load_config, stand_in_for_data, validate_config
+from ds_dflash.config.places import local_path
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import kept_environment
@@ -109,7 +110,8 @@ def generate(config: Config, prompts: Path | str | None = None, out: Path | str 
 
         generate_for_run(config, has_checkpoints(config.output_dir))
         return config.prompt_files["data.prompts"][1]
-    generate(config, str(prompts), path := Path(out).expanduser())
+    path = local_path("--out", out)
+    generate(config, str(prompts), path)
     return path
 
 
@@ -163,7 +165,8 @@ def export(checkpoint: Path | str, out: Path | str) -> Path:
     """Turn a folder ``OUTPUT_DIR/checkpoints/step-N`` into a drafter."""
     from ds_dflash.training.checkpoints.to_drafter import export_checked
 
-    export_checked(Path(checkpoint).expanduser(), folder := Path(out).expanduser())
+    folder = local_path("--out", out)
+    export_checked(local_path("CHECKPOINT", checkpoint), folder)
     return folder
 
 
@@ -173,7 +176,8 @@ def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
     config = validate_config({"target": {"model": model, **settings}}, [stand_in_for_data("unused")])
     from ds_dflash.target.merged import save_merged
 
-    save_merged(config.target, folder := Path(out).expanduser())
+    folder = local_path("out", out)
+    save_merged(config.target, folder)
     return folder
 
 
@@ -182,7 +186,7 @@ def sync(output_dir: Path | str, *overrides: str) -> str:
     """Send MLflow the metrics that it missed, or with ``mlflow.key=value`` to another store. Returns the store."""
     from ds_dflash.job.output_folder import sync_metrics
 
-    return sync_metrics(Path(output_dir).expanduser(), overrides)
+    return sync_metrics(local_path("OUTPUT_DIR", output_dir), overrides)
 
 
 @kept_environment()
@@ -200,7 +204,8 @@ def init(
         raise UserError(f"hardware must be 'cpu' or 'gpu', not {hardware!r}.")
     from ds_dflash.planning.starter import write_starter
 
-    write_starter(given, overrides, path := Path(out).expanduser(), hardware)
+    path = local_path("--out", out)
+    write_starter(given, overrides, path, hardware)
     return path
 
 
@@ -211,7 +216,7 @@ def push(folder: Path | str, repo: str, public: bool = False) -> str:
         raise UserError(f"public must be True or False, not {public!r}.")
     from ds_dflash.drafter.export.hub_upload import upload_export
 
-    return upload_export(Path(folder).expanduser(), repo, public)
+    return upload_export(local_path("FOLDER", folder), repo, public)
 
 
 def _valid(config: Config, overrides: Sequence[str] = ()) -> RunConfig:

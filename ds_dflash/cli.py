@@ -3,12 +3,14 @@
 import argparse
 import errno
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import ds_dflash
 from ds_dflash.completion import add_completion
+from ds_dflash.config.arguments import refuse_secrets
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import redact, without_values
 from ds_dflash.reporting.text import printable_lines, write_error
@@ -47,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         args.overrides += rest
     try:
+        if "LOCAL_RANK" in os.environ:
+            refuse_secrets(getattr(args, "overrides", ()))
         args.run(args)
     except UserError as error:
         write_error(sys.stderr, error)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,8 @@ _PLAIN_OPTIONS = {
 _SECRET_NAME = re.compile(r"(key|secret|password|authorization|(^|api|access|auth)[-_]?token)$", re.IGNORECASE)
 # Taken for a path, a URI loses one of its slashes.
 _URI = re.compile(r"(https?:/|://)\S*[^\s'\",.:;)]", re.IGNORECASE)
+_WHOLE_URI = re.compile(r"\b[a-z]{2,20}://\S+", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"\bBearer \S")
 _PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
 
 
@@ -81,6 +84,11 @@ class LogFilter:
         return True
 
 
+def is_template_text(setting: str) -> bool:
+    """Whether ``data.chat_template`` is the template itself, and not the name of its file."""
+    return "{{" in setting or "{%" in setting
+
+
 def shown_setting(key: str, value: Any) -> Any:
     """A JSON value of the run config, under its dotted key, as others may see it."""
     if isinstance(value, dict):
@@ -93,6 +101,31 @@ def shown_setting(key: str, value: Any) -> Any:
     if key.startswith("generate.extra_body") or (key == "generate.api_key_env" and not value.isupper()):
         return HIDDEN
     return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
+
+
+def holds_secret(key: str, value: Any) -> bool:
+    """Whether a value of the run config, under its dotted key, is known to have a password or key in it."""
+    if isinstance(value, dict):
+        return any(holds_secret(f"{key}.{name}" if key else name, item) for name, item in value.items())
+    if isinstance(value, list):
+        return any(holds_secret(key, item) for item in value)
+    if key.startswith("generate.extra_body.") and _SECRET_NAME.search(key.rpartition(".")[2]):
+        return bool(value)
+    if not isinstance(value, str):
+        return False
+    if key == "mlflow.tracking_uri":
+        return bool(split_secrets(value)[1])
+    if key == "generate.api_key_env":
+        return not value.isupper() and value not in os.environ
+    if key.startswith("generate.extra_body.") and _CREDENTIALS.search(value):
+        return True
+    return any(_has_login_or_key(found[0]) for found in _WHOLE_URI.finditer(value))
+
+
+def _has_login_or_key(uri: str) -> bool:
+    """Most options of a link, such as one in a system prompt, are no secret."""
+    place, _, query = uri.partition("?")
+    return bool(split_secrets(place)[1]) or any(_SECRET_NAME.search(name) for name, _ in parse_qsl(query))
 
 
 def comparable(value: Any, name: str = "") -> Any:

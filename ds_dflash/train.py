@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ds_dflash.config.arguments import add_config_arguments
+from ds_dflash.config.arguments import add_config_arguments, refuse_secrets
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if rest:
             parser.error(f"unrecognized arguments: {without_values(rest)}")
         config = load_config(args.config, args.overrides)
+        refuse_secrets(args.overrides)
     except UserError as error:
         _report(error, launch)
         if not launch.single_host:

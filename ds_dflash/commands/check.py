@@ -3,7 +3,7 @@
 import argparse
 
 from ds_dflash import api
-from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments
+from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, refuse_secrets
 from ds_dflash.config.load import load_config
 from ds_dflash.reporting.text import show
 
@@ -14,4 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    show(api.check(load_config(args.config, args.overrides), args.ranks, args.gpu_gib))
+    config = load_config(args.config, args.overrides)
+    refuse_secrets(args.overrides)
+    show(api.check(config, args.ranks, args.gpu_gib))

@@ -4,16 +4,24 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ds_dflash.config.data import NO_DATA
+from ds_dflash.config.load import apply_override
+from ds_dflash.config.parsing import check_size
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
+from ds_dflash.redaction import holds_secret
 
 MOST_RANKS = 4096
 LINK_GB_PER_S = 100.0
 """What ``plan`` takes a link between two GPUs to carry unless it is told: between PCIe's speed and NVLink's."""
 UNNAMED = "(no data)"
 """Stands in ``data.prompts`` where ``plan`` is given a config without data."""
+_WAYS_TO_GIVE_A_SECRET = {
+    "mlflow": "Put it in the config file, or the whole URI in the variable MLFLOW_TRACKING_URI.",
+    "generate": "Put an endpoint's key in a variable that generate.api_key_env names, and others in the config file.",
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,25 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add ``--config`` and the overrides, to be given to ``load_config``."""
     parser.add_argument("--config", type=Path, required=True, metavar="RUN.yaml", help="the run config")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="settings that replace the file's")
+
+
+def refuse_secrets(overrides: Sequence[str]) -> None:
+    """For a command line that DeepSpeed's launcher has been given, or will be."""
+    for override in overrides:
+        given: dict[str, Any] = {}
+        apply_override(given, override)
+        check_size(given, "An override")
+        if not holds_secret("", given):
+            continue
+        (section,) = given
+        # An unknown key may be a part of the secret.
+        keys = [key for key, _ in RunConfig.dotted_fields() if override.startswith((f"{key}=", f"{key}."))]
+        raise UserError(
+            f"{keys[-1] if keys else 'An unknown key'}: a password or key may not be given in an override, since "
+            "DeepSpeed's launcher prints its command line, even with --quiet. "
+            f"{_WAYS_TO_GIVE_A_SECRET.get(section, 'Put it in the config file.')} "
+            "If the launcher has printed this one where others can read it, change it."
+        )
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:

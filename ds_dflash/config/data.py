@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from ds_dflash.config.section import DECIDES_RESPONSES, Resume, Section, Seed, Size, Steps, Tuned
+from ds_dflash.config.places import not_a_url
+from ds_dflash.config.section import DECIDES_RESPONSES, NoUrl, Resume, Section, Seed, Size, SourceName, Steps, Tuned
+from ds_dflash.redaction import is_template_text
 
 Column = Literal[
     "messages",
@@ -44,6 +46,13 @@ def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
 TemplateArgs = Annotated[dict[str, JsonValue], AfterValidator(_only_variables)]
 
 
+def _text_or_local_file(template: str) -> str:
+    return template if is_template_text(template) else not_a_url(template)
+
+
+ChatTemplate = Annotated[str, AfterValidator(_text_or_local_file)]
+
+
 def _text_encoding(name: str) -> str:
     try:
         b"text".decode(name, "surrogateescape")
@@ -58,7 +67,7 @@ Encoding = Annotated[str, AfterValidator(_text_encoding)]
 class Source(Section):
     """One of several sources of training data."""
 
-    path: str = Field(min_length=1)
+    path: SourceName
     """File, folder, glob or Hub data set."""
     weight: float = Field(default=1.0, gt=0, le=1000)
     """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter of it."""
@@ -69,13 +78,13 @@ class Source(Section):
 class DataConfig(Section):
     """What to train on, and how it is packed."""
 
-    prompts: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
+    prompts: Annotated[SourceName | None, Resume.SAME_ROWS] = None
     """Prompts for the target to answer, named like one source of `train`. The launch writes `responses.jsonl` in
     `output_dir`, and trains on that, beside any `train`."""
     train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
     """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`, `owner/name:split`
     or `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
-    eval: Annotated[str | None, Resume.SAME_ROWS] = None
+    eval: Annotated[Annotated[str, NoUrl] | None, Resume.SAME_ROWS] = None
     """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target answers these too.
     Default: a share of the training data is held out."""
     row_tokens: Size = 4096
@@ -96,11 +105,11 @@ class DataConfig(Section):
     """The encoding of the text files that are not Unicode, such as `cp1252`."""
     max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
     """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0 allows none."""
-    chat_template: Annotated[str | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
+    chat_template: Annotated[ChatTemplate | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
     """A Jinja file or its text, if you will serve with another chat template than the tokenizer's."""
     template_args: Annotated[TemplateArgs, Resume.SAME_ROWS, DECIDES_RESPONSES] = Field(default={})
     """Variables that the server will give the chat template, such as `{enable_thinking: false}`."""
-    cache_dir: Annotated[Path | None, Resume.FREE] = None
+    cache_dir: Annotated[Annotated[Path, NoUrl] | None, Resume.FREE] = None
     """Where packed rows are kept. Default: `DS_DFLASH_CACHE`, else `~/.cache/ds_dflash`."""
 
     @field_validator("train", mode="before")
@@ -110,6 +119,8 @@ class DataConfig(Section):
             value = [value]
         if isinstance(value, str | list | tuple) and not value:
             raise ValueError("is empty; name a file, folder, glob or Hub data set")
+        if isinstance(value, str):
+            not_a_url(value)
         if not isinstance(value, list | tuple):
             return value
         for item in value:

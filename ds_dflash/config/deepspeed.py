@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from ds_dflash.config.load import describe_fault
 from ds_dflash.config.parsing import read_json
+from ds_dflash.config.places import local_path
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 
@@ -43,7 +45,13 @@ def monitor_sections(config: RunConfig) -> dict[str, dict[str, Any]]:
     """The sections on trackers. The job writes to those itself, so the engine never gets them."""
     settings = read_deepspeed(config)
     _refuse_unknown(settings)
-    return {key: _table(settings, key) for key in _MONITORS if key in settings}
+    sections = {key: _table(settings, key) for key in _MONITORS if key in settings}
+    for name, section in sections.items():
+        for key in ("output_path", "job_name") if section.get("enabled") else ():
+            local_path(f"deepspeed: {name}.{key}", str(section.get(key, "")))
+    if sections.get("wandb", {}).get("enabled"):
+        local_path("WANDB_DIR", os.environ.get("WANDB_DIR", ""))
+    return sections
 
 
 def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:

@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-from ds_dflash.config.data import Column, Encoding, TemplateArgs
+from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
 from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
 from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
-from ds_dflash.config.section import Folder, NameOrFolder, Section, Tokens
+from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName, Tokens
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import texts_in
 
@@ -53,7 +53,7 @@ class EvalOptions(Section):
     """the target's branch, tag or commit on the Hub (default: its main branch)"""
     drafter: Several[NameOrFolder] = Field(min_length=1)
     """a drafter's folder or Hub name, or a checkpoint; may be given again"""
-    prompts: Several[Annotated[str, Field(min_length=1)]] = Field(min_length=1)
+    prompts: Several[SourceName] = Field(min_length=1)
     """a file of prompts, or anything else that data.train can name; may be given again"""
     draft_tokens: Several[PositiveInt] = Field(default=[])
     """draft lengths to compare (default: the one that the drafter was trained for)"""
@@ -81,7 +81,7 @@ class EvalOptions(Section):
     """on a GPU, start sooner and decode more slowly"""
     template_args: TemplateArgs = Field(default={})
     """variables for the chat template, as a JSON object such as {"enable_thinking": false}"""
-    chat_template: str | None = None
+    chat_template: ChatTemplate | None = None
     """a Jinja file to use in place of the tokenizer's template"""
     columns: dict[Column, str | None] = Field(default={})
     """your column names, as a JSON object such as {"prompt": "ask"}"""
@@ -153,7 +153,7 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
 def _from_config(given: dict[str, Any]) -> dict[str, Any]:
     if "config" not in given:
         return {}
-    config = load_config(Path(given["config"]).expanduser(), [stand_in_for_data("unused")])
+    config = load_config(given["config"], [stand_in_for_data("unused")])
     found = config.data.model_dump(include=set(EvalOptions.model_fields))
     found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
     found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}

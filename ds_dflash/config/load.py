@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -12,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from ds_dflash.config.data import NO_DATA
 from ds_dflash.config.parsing import check_size, parse_yaml, read_json, read_limited
+from ds_dflash.config.places import CACHE_VARIABLE, local_path
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.config.section import expand_home
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import shown_setting, without_value
 
@@ -40,7 +41,7 @@ _OTHER_NAMES = {
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
     """Read a run config. Any mistake in it is a ``UserError`` that names the key."""
-    return validate_config(read_tree(Path(expand_home(str(path)))), overrides)
+    return validate_config(read_tree(local_path("--config", path)), overrides)
 
 
 def read_tree(path: Path) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def read_tree(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as 'target:' and 'data:'.")
     if isinstance(tree.get("deepspeed"), str):
-        tree["deepspeed"] = path.parent / expand_home(tree["deepspeed"])
+        tree["deepspeed"] = path.parent / local_path("deepspeed", tree["deepspeed"])
     return tree
 
 
@@ -59,10 +60,10 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
     check_size(tree, "The config")
     given = {key: value for key, value in paths_as_text(tree).items() if value is not None}
     for override in overrides:
-        _apply(given, override)
+        apply_override(given, override)
     check_size(given, "The config, with its overrides,")
     try:
-        return RunConfig.model_validate({"target": {}, "data": {}, **given})
+        config = RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for detail in _without_other_forms(error.errors()[: 2 * _MOST_FAULTS])[:_MOST_FAULTS]:
@@ -70,10 +71,14 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
         raise UserError("\n".join(lines)) from None
+    if config.data.cache_dir is None:
+        local_path(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))
+    return config
 
 
 def stand_in_for_data(prompts: Path | str) -> str:
     """An override for ``generate``, which comes before there is any ``data.train``."""
+    local_path("--prompts", prompts)
     return f"data.train={json.dumps(str(prompts), ensure_ascii=False)}"
 
 
@@ -114,13 +119,13 @@ def flatten(config: RunConfig) -> dict[str, Any]:
     return flat
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key or "://" in key:
         raise UserError(f"The override '{without_value(override):.100}' must have the form section.key=value.")
     *sections, name = key.split(".")
     if sections[:1] == ["deepspeed"] and isinstance(tree.get("deepspeed"), str):
-        tree["deepspeed"] = read_json(Path(expand_home(tree["deepspeed"])), "deepspeed")
+        tree["deepspeed"] = read_json(local_path("deepspeed", tree["deepspeed"]), "deepspeed")
     for section in sections:
         tree = tree.setdefault(section, {})
         if not isinstance(tree, dict):

@@ -9,14 +9,13 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
+from ds_dflash.config.places import expand_home, not_a_url
 
-def expand_home(name: str) -> str:
-    return str(Path(name).expanduser()) if name == "~" or name.startswith("~/") else name
-
-
+NoUrl = AfterValidator(not_a_url)
 # A shell does not expand ~ in a YAML file, and not always after the = of an override.
-Folder = Annotated[Path, AfterValidator(lambda path: Path(expand_home(str(path))))]
-NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(expand_home)]
+Folder = Annotated[Path, NoUrl, AfterValidator(lambda path: Path(expand_home(str(path))))]
+NameOrFolder = Annotated[str, Field(min_length=1), NoUrl, AfterValidator(expand_home)]
+SourceName = Annotated[str, Field(min_length=1), NoUrl]
 
 # Each limit is far above any use, and below where a library would overflow or a check would take long.
 Steps = Annotated[int, Field(gt=0, lt=2**63)]

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import torch
 
-from ds_dflash.config.deepspeed import read_deepspeed
+from ds_dflash.config.deepspeed import monitor_sections, read_deepspeed
 from ds_dflash.config.load import dump_config
 from ds_dflash.config.resuming import changes_of_meaning
 from ds_dflash.config.schema import RunConfig
@@ -34,6 +34,7 @@ def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
 def check_launch(config: RunConfig, rank: Rank) -> None:
     """The part that needs no data."""
     _agree_on_launch(config, rank)
+    monitor_sections(config)
     if rank.leads:
         check_place_for_export(config.output_dir)
 

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ds_dflash.config.deepspeed import monitor_sections
+from ds_dflash.config.places import expand_home
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.config.section import expand_home
 from ds_dflash.errors import UserError, reason
 from ds_dflash.redaction import redact
 from ds_dflash.reporting.metrics_file import read_records

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ds_dflash.config.section import expand_home
+from ds_dflash.config.places import expand_home, local_path
 from ds_dflash.errors import UserError, explained, reason
 from ds_dflash.redaction import LogFilter, has_unescaped_password, redact, split_secrets
 
@@ -148,7 +148,7 @@ def tracking_uri(configured: str | None) -> str:
     """The store that the user has named, else a SQLite file in the working folder. A file's path is absolute."""
     uri = expand_home(named_uri(configured) or f"{_SQLITE}mlflow.db")
     if (file := sqlite_file(uri)) is not None:
-        return f"{_SQLITE}{Path(expand_home(str(file))).absolute()}"
+        return f"{_SQLITE}{local_path('The SQLite file of MLflow', file).absolute()}"
     # The HTTP library would take a part of the password for a host or a path, and send it there.
     if uri.lower().startswith("http") and has_unescaped_password(uri):
         raise UserError(f"In the password of {split_secrets(uri)[0]} write /, ? and # as %2F, %3F and %23.")

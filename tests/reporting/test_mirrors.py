@@ -74,7 +74,7 @@ def log_again(rank):
 def test_a_resumed_job_gives_all_three_its_metrics_once(run_config, tmp_path):
     folder = tmp_path / "out"
     sections = {"tensorboard": {"enabled": True}, "wandb": {"enabled": True, "project": "p", "group": "g"}}
-    recipe = [f"deepspeed={json.dumps(sections)}", "mlflow.run_name=named", f"generate.extra_body.key={SECRET}"]
+    recipe = [f"deepspeed={json.dumps(sections)}", "mlflow.run_name=named", f"generate.extra_body.user={SECRET}"]
     stopped = Job(run_config, folder, 1, recipe, at(0, in_step(3), send, signal.SIGUSR1)).start().wait()
     assert "Stopped after step" in stopped.output
     recipe.append(f"deepspeed.csv_monitor={{enabled: true, output_path: {tmp_path}}}")

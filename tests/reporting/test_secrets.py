@@ -17,7 +17,7 @@ import yaml
 from huggingface_hub import close_session
 from mlflow import MlflowClient
 
-from ds_dflash import cli
+from ds_dflash import cli, train
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.redaction import redact, split_secrets
@@ -184,6 +184,42 @@ def test_a_misplaced_secret_is_refused_without_being_shown(command, run_config, 
 def test_a_slip_beside_a_secret_is_refused_without_showing_it(command, run_config, mistake):
     assert command("check", "--config", run_config, mistake.replace("S", SECRET)) == 2
     assert mistake.partition(".")[0].partition("=")[0] in command.said
+
+
+@pytest.mark.parametrize(
+    ("override", "way"),
+    [
+        *((f"mlflow.tracking_uri={form.format('<', scheme='db', host='h')}", "MLFLOW_TRACKING_URI") for form in FORMS),
+        ("mlflow={tracking_uri: 'https://<@127.0.0.1'}", "MLFLOW_TRACKING_URI"),
+        ("mlflow.tags.board=https://127.0.0.1/board?api_key=<", "config file"),
+        ("generate.extra_body.api_key=<", "generate.api_key_env"),
+        ("generate.extra_body={gateway: {headers: [Bearer <]}}", "generate.api_key_env"),
+        ("generate={extra_body: {Authorization: <}}", "generate.api_key_env"),
+        ("generate.api_key_env=key_<", "in a variable"),
+        ("data.system=Log in at https://me:<@127.0.0.1/", "config file"),
+    ],
+)
+def test_a_secret_in_an_override_is_refused_wherever_the_launcher_prints_it(
+    command, run_config, tmp_path, monkeypatch, capfd, override, way
+):
+    words = ["--config", str(run_config), f"output_dir={tmp_path / 'out'}", override.replace("<", SECRET)]
+    assert command("check", *words) == 2
+    assert way in command.said and "launcher prints" in command.said
+    refusal = command.said
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    assert command("generate", *words) == 2 and command.said == refusal
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="2"):
+        train.main(words)
+    assert capfd.readouterr().err == refusal
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_only_resembles_a_secret_may_be_an_override(command, run_config, store):
+    overrides = [f"mlflow.tracking_uri={store}", "generate.api_key_env=MY_KEY", "mlflow.tags.jira_key=A-1"]
+    overrides += ["data.system=See https://127.0.0.1/a?page=2, or ask me@home."]
+    overrides += ["generate.extra_body={reasoning_effort: low, eos_token: x, api_key: null}"]
+    assert command("check", "--config", run_config, "data.row_tokens=512", *overrides) == 0
 
 
 @pytest.mark.parametrize("key", ["target.model", "drafter.init_from", "data.train"])

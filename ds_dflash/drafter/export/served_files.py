@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_dflash.config.places import not_a_url
 from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.export import served_names
 from ds_dflash.drafter.export.served_config import from_config, to_config
@@ -177,7 +178,7 @@ def _blaming(source: str) -> AbstractContextManager[None]:
 
 
 def _find(source: str, name: str) -> Path | None:
-    folder = Path(source).expanduser()
+    folder = Path(not_a_url(source)).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
     if folder.exists():
