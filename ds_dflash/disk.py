@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -51,10 +52,19 @@ def usual_mode(path: Path) -> Iterator[None]:
     path.chmod(mode)
 
 
+def narrow_mode(path: Path, allowed: int) -> None:
+    """Take away the permissions that are not among the ``allowed``."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if excess := mode & 0o777 & ~allowed:
+        path.chmod(mode & ~excess)
+
+
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     """Whatever happens, ``path`` holds either all of ``text`` or what it held before."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
+        # One that a killed process has left would keep its mode.
+        draft.unlink(missing_ok=True)
         draft.touch(mode)
         draft.write_text(text, "utf-8")
         publish(draft, path)

@@ -1,4 +1,4 @@
-"""Keeping passwords and keys out of messages, files and trackers. Only this file parses a URI."""
+"""Keeping passwords, keys and the user's text out of messages, files and trackers."""
 
 import json
 import logging
@@ -20,6 +20,7 @@ _SECRET_NAME = re.compile(r"(key|secret|password|authorization|(^|api|access|aut
 _URI = re.compile(r"(https?:/|://)\S*[^\s'\",.:;)]", re.IGNORECASE)
 _WHOLE_URI = re.compile(r"\b[a-z]{2,20}://\S+", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"\bBearer \S")
+_TEXT_HASH = re.compile(r"text [0-9a-f]{8}")
 _PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
 
 
@@ -89,8 +90,31 @@ def is_template_text(setting: str) -> bool:
     return "{{" in setting or "{%" in setting
 
 
+def without_text(value: Any, key: str = "") -> Any:
+    """Settings, nested or by dotted key, with a hash in place of the user's own text. A hash stays as it is."""
+    if _is_users_text(key, value):
+        return value if _TEXT_HASH.fullmatch(str(value)) else _text_hash(value)
+    if isinstance(value, dict):
+        return {name: without_text(item, f"{key}.{name}" if key else name) for name, item in value.items()}
+    return value
+
+
+def _is_users_text(key: str, value: Any) -> bool:
+    if key.startswith("data.template_args."):
+        return isinstance(value, str | list | dict)
+    if key == "data.chat_template":
+        return isinstance(value, str) and is_template_text(value)
+    return key == "data.system" and isinstance(value, str)
+
+
+def _text_hash(value: Any) -> str:
+    return f"text {zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
+
+
 def shown_setting(key: str, value: Any) -> Any:
     """A JSON value of the run config, under its dotted key, as others may see it."""
+    if _is_users_text(key, value):
+        return without_text(value, key)
     if isinstance(value, dict):
         return {name: shown_setting(f"{key}.{name}" if key else name, item) for name, item in value.items()}
     if isinstance(value, list):
@@ -136,7 +160,7 @@ def comparable(value: Any, name: str = "") -> Any:
         return {key: comparable(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(comparable, value))
-    return f"text {zlib.crc32(json.dumps(value).encode()):08x}" if isinstance(value, str) else value
+    return _text_hash(value) if isinstance(value, str) else value
 
 
 def without_values(words: Iterable[str]) -> str:

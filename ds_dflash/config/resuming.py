@@ -7,6 +7,7 @@ from pydantic_core import to_jsonable_python
 from ds_dflash.config.load import flatten
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import DECIDES_RESPONSES, Resume
+from ds_dflash.redaction import without_text
 
 # A path may change, or a length be given in other terms. What it stands for is stored beside it, and may not.
 _DERIVED = {
@@ -25,6 +26,8 @@ def resume_rule(key: str) -> Resume | None:
 
 def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """The changes with which going on would give a run that neither the old settings nor the new describe."""
+    # Earlier releases stored the user's text as it was given.
+    saved = without_text(saved)
     changed = {}
     for key, value in current.items():
         before = saved.get(key, value_before_it_existed(key))

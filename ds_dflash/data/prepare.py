@@ -13,6 +13,7 @@ import xxhash
 from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
+from ds_dflash.data.files.permissions import Audience
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build, cost_of_segments
@@ -99,10 +100,12 @@ def _open_or_build(
     root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
     key = _key(inputs, data, tokenizer, vocab_size)
     folder, notes = root / "data" / f"{key}-{READING}", []
+    audience = Audience.of((part for source in inputs for part in source.parts), data, folder.parent)
+    notes += audience.restrict(*folder.parent.glob(f"{key}*"))
     for earlier, then in _earlier_entries(key, inputs, data, tokenizer, vocab_size) if resumes else ():
         try:
             if (prepared := _open(folder.with_name(earlier), then, data)) and prepared.fingerprint == resumes:
-                return dataclasses.replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
+                return dataclasses.replace(prepared, notes=[*notes, *prepared.notes, _READ_BEFORE])
         except DamagedEntry as damage:
             notes.append(f"The data cache in {folder.with_name(earlier)} is damaged ({damage}), so it is not used.")
 
@@ -115,7 +118,7 @@ def _open_or_build(
 
     remedy = "Set data.cache_dir to a folder with room that you may write to."
     with explained(f"Cannot write the data cache in {root}", OSError, DamagedEntry, remedy=remedy):
-        prepared = open_or_fill(folder, lambda: _open(folder, inputs, data), fill, notes.append)
+        prepared = open_or_fill(folder, lambda: _open(folder, inputs, data), fill, notes.append, audience)
     return dataclasses.replace(prepared, notes=notes + prepared.notes)
 
 

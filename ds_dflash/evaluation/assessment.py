@@ -16,6 +16,8 @@ import torch
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.engine import Request
@@ -32,6 +34,7 @@ from ds_dflash.generation.replies import Replies
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.kernels.precision import DTYPES, check_has_precision
 from ds_dflash.pipeline.device import pick_device
+from ds_dflash.redaction import without_text
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
@@ -60,21 +63,22 @@ def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _
             ) from None
     show(reports)
     if options.per_prompt is not None:
-        _write_rows(options.per_prompt, assessment.rows)
+        _write_rows(options.per_prompt, assessment.rows, assessment.audience)
     if tracker:
         with redirect_stdout(sys.stderr):
             for report in reports:
-                print(f"Logged as MLflow run {tracker.log(report, report.settings)}")
+                shown = assessment.for_others(report)
+                print(f"Logged as MLflow run {tracker.log(shown, shown.settings)}")
         tracker.require_artifacts()
     return reports
 
 
-def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+def _write_rows(path: Path, rows: list[dict[str, Any]], audience: Audience) -> None:
     if path.exists():
         taken, path = path, unused_path(path.with_suffix(""), path.suffix)
         Terminal(stderr=True).say(f"warning: {taken} has appeared meanwhile, so the rows go to {path}.")
     with explained(f"--per-prompt: cannot write {path}", OSError):
-        write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows))
+        write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows), audience.file_mode(path.parent))
 
 
 class _Assessment:
@@ -106,6 +110,11 @@ class _Assessment:
         self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
+        self.audience = Audience()
+        """Who may read the ``rows``."""
+        if options.per_prompt is not None:
+            parts = [part for source in options.prompts for part in resolve(source)]
+            self.audience = Audience.of(parts, data, options.per_prompt.parent)
         for found in self._sets.values():
             self._terminal.say(f"Read {found.reading}.")
         self._model = load_whole(target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8")
@@ -138,6 +147,13 @@ class _Assessment:
                     notes = [*report.notes, *self._sets[source].notes, *_scale_notes(drafter.shape, model)]
                     notes += on_template
                     yield replace(report, notes=notes, settings=named | {"batch_size": batch_size} | self._settings())
+
+    def for_others(self, report: Report) -> Report:
+        """Without the user's text, which notes on the prompts may quote."""
+        on_prompts = self._sets[report.settings["source"]].notes
+        arguments = without_text(report.settings["template_args"], "data.template_args")
+        notes = [note for note in report.notes if note not in on_prompts]
+        return replace(report, notes=notes, settings=report.settings | {"template_args": arguments})
 
     def _settings(self) -> dict[str, Any]:
         given = self._options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})

@@ -10,16 +10,18 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 from filelock import FileLock
 
+from ds_dflash.data.files.permissions import Audience
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import BY_THE_SERVER
-from ds_dflash.redaction import comparable
+from ds_dflash.redaction import comparable, without_text
 from ds_dflash.reporting.text import plural
 
 TEMPLATE = "the chat template"
@@ -78,8 +80,11 @@ class _Place(NamedTuple):
 class Journal:
     """Lives in a hidden folder beside the output."""
 
-    def __init__(self, out: Path, settings: dict[str, Any], total: int, naming: Naming = FLAGS) -> None:
-        self.out, self.total, self._naming = out, total, naming
+    def __init__(self, out: Path, settings: dict[str, Any], total: int, naming: Naming, audience: Audience) -> None:
+        self.out = out
+        self.total = total
+        self._naming = naming
+        self._audience = audience
         self.folder = journal_folder(out)
         self.problems = self.folder / "problems"
         self._gaps = self.folder / "gaps"
@@ -87,8 +92,6 @@ class Journal:
         self._settings = _without_secrets(json.loads(json.dumps(settings)))
         # In the file names, so that two jobs started together with different settings cannot mix their rows.
         self._job = _job_name(self._settings)
-        # A new file for each attempt, so nothing is ever appended to a torn line.
-        self._attempt = uuid.uuid4().hex
         self._lock = FileLock(self.folder / "lock")
         self._seen: dict[Path, int] = {}
         self._done: set[int] = set()
@@ -100,7 +103,8 @@ class Journal:
         """
         if self.out.exists() and not (self.folder / "written").exists():
             raise self._in_the_way()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.out.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(self._audience.folder_mode(self.out.parent), exist_ok=True)
         with self._lock:
             whole = self._output_is_whole()
             if self._has_begun():
@@ -110,8 +114,12 @@ class Journal:
             if whole:
                 self._remove_logs()
                 return None
-            write_whole(self.folder / "settings", json.dumps(self._settings | {"job": self._job}))
+            self._write(self.folder / "settings", json.dumps(self._settings | {"job": self._job}))
             return {index for index, place in self._places().items() if not place.failed}
+
+    def restrict(self) -> list[str]:
+        """The prompts may have been made private since an earlier start. Returns warnings."""
+        return self._audience.restrict(self.folder, self.out)
 
     def check(self) -> None:
         """Refuse what ``start`` would, and write nothing."""
@@ -122,7 +130,7 @@ class Journal:
     def add(self, entry: Entry) -> None:
         """Record one row. It survives a kill from here on."""
         body = b"%d %s" % (entry.index, json.dumps(asdict(entry)).encode())
-        with (self.folder / f"{self._job}-{self._attempt}.log").open("ab") as file:
+        with self._own_log.open("ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
 
     def count_done(self) -> int:
@@ -158,6 +166,18 @@ class Journal:
                 merged.unlink(missing_ok=True)
             return summary
 
+    @cached_property
+    def _own_log(self) -> Path:
+        """A new file for each attempt, so nothing is ever appended to a torn line."""
+        return self._created(self.folder / f"{self._job}-{uuid.uuid4().hex}.log")
+
+    def _created(self, path: Path) -> Path:
+        path.touch(self._audience.file_mode(self.folder))
+        return path
+
+    def _write(self, path: Path, text: str) -> None:
+        write_whole(path, text, self._audience.file_mode(self.folder))
+
     def _has_begun(self) -> bool:
         bound = self._naming.trained_on and (self.folder / "settings").exists()
         return bound or self.out.exists() or any(self.folder.glob("*.log"))
@@ -174,9 +194,9 @@ class Journal:
             if written != hash_files(self.out):
                 # A run that trains on it can resume on nothing else.
                 summary.replaced = self.out.rename(unused_path(self.folder / "earlier", ".jsonl"))
-        write_whole(self.folder / "written", written)
+        self._write(self.folder / "written", written)
         if summary.counts["failed"]:
-            write_whole(self._gaps, "")
+            self._write(self._gaps, "")
         else:
             self._gaps.unlink(missing_ok=True)
         publish(merged, self.out)
@@ -201,7 +221,7 @@ class Journal:
             files = {path: stack.enter_context(path.open("rb")) for path in self._logs()}
             # JSON can hold half of a surrogate pair, and UTF-8 cannot; this writes it as the same JSON escape.
             rows, notes = (
-                stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace"))
+                stack.enter_context(self._created(path).open("w", encoding="utf-8", errors="backslashreplace"))
                 for path in (merged, self.problems)
             )
             for index in range(self.total):
@@ -236,7 +256,7 @@ class Journal:
         except (FileNotFoundError, ValueError, TypeError):
             raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
         if "job" in earlier:
-            return earlier.pop("job"), earlier, False
+            return earlier.pop("job"), without_text(earlier), False
         # Earlier releases recorded no template, and extra_body as it was given.
         return _job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(earlier), True
 
@@ -295,7 +315,7 @@ def _job_name(settings: dict[str, Any]) -> str:
 
 
 def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: comparable(value) if key == _EXTRA_BODY else value for key, value in settings.items()}
+    return {key: comparable(value) if key == _EXTRA_BODY else value for key, value in without_text(settings).items()}
 
 
 def _entry(line: bytes) -> Entry:

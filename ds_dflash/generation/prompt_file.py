@@ -24,7 +24,10 @@ class PromptFile:
     """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
 
     def __init__(self, source: str, data: DataConfig, key: str = PROMPTS) -> None:
-        self._source, self._data, self._key, self._hashes = source, data, key, array("Q")
+        self.name = source
+        self._data = data
+        self._key = key
+        self._hashes = array("Q")
         digest, reader = xxhash.xxh64(), self._reader()
         self.report = SourceReport.of(source, reader)
         for row in reader:
@@ -44,7 +47,7 @@ class PromptFile:
         for index, (row, expected) in enumerate(zip_longest(self._reader(), self._hashes)):
             if row is None or xxhash.xxh64_intdigest(_content(row)) != expected:
                 raise UserError(
-                    f"{self._key}: {self._source} changed while it was being answered, at row {index + 1:,}. Finished "
+                    f"{self._key}: {self.name} changed while it was being answered, at row {index + 1:,}. Finished "
                     "conversations are kept: put it back, and run the same command again."
                 )
             yield index, row
@@ -68,7 +71,7 @@ class PromptFile:
         )
 
     def _reader(self) -> SourceReader:
-        return SourceReader.of(self._source, self._data, prompts_only=True)
+        return SourceReader.of(self.name, self._data, prompts_only=True)
 
 
 def _asking(messages: list[Message], tools: Any, template_args: Any) -> int:

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
@@ -56,7 +58,8 @@ def _files(config: RunConfig, trained_on: bool) -> list[tuple[str, Path, Naming]
 
 def _journal(responder: Responder, source: PromptFile, out: Path, naming: Naming) -> Journal:
     settings = responder.settings | {PROMPTS: f"{source.total} rows with hash {source.digest}"}
-    return Journal(out, settings, source.total, naming)
+    audience = Audience.of(resolve(source.name), responder.config.data, out.parent)
+    return Journal(out, settings, source.total, naming, audience)
 
 
 class Assignment:
@@ -72,6 +75,8 @@ class Assignment:
         self._journal = _journal(responder, source, out, naming)
         with self._writing("Make room, or choose another folder."):
             done = self._journal.start(source.is_answered_by)
+        for note in self._journal.restrict():
+            say(f"warning: {note}")
         self.complete = done is None
         self.share = set() if done is None else set(range(launch.rank, source.total, launch.ranks)) - done
         self.tokens, self.seconds = 0, 0.0

@@ -62,10 +62,12 @@ def end_launch(output_dir: Path, status: str) -> None:
 
 
 def shown_description(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A launch's settings and config, without secrets."""
-    tree = shown_setting("", yaml.safe_load(record["config"]))
-    config = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-    return {"settings": shown_setting("", dict(record["settings"])), "config": config}
+    """A launch's settings and config, without secrets or the user's text."""
+    return {"settings": shown_setting("", dict(record["settings"])), "config": shown_config(record["config"])}
+
+
+def shown_config(text: str) -> str:
+    return yaml.safe_dump(shown_setting("", yaml.safe_load(text)), sort_keys=False, allow_unicode=True)
 
 
 def _last(output_dir: Path, kind: str) -> Any:

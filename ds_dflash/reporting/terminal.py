@@ -13,6 +13,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ds_dflash.disk import narrow_mode
+from ds_dflash.errors import reason
 from ds_dflash.reporting.text import encodable, printable_lines, write_error
 
 _BAR_EVERY_S, _LINE_EVERY_S = 0.5, 15.0
@@ -32,6 +34,12 @@ class Terminal:
     def divert(self, log: Path) -> None:
         """Keep the real streams for ourselves, and send all other output, that of C++ libraries too, to a file."""
         log.parent.mkdir(exist_ok=True)
+        # Messages on bad records, and tracebacks, may quote the user's text.
+        log.touch(0o600)
+        try:
+            narrow_mode(log, 0o600)
+        except OSError as error:
+            self.say(f"warning: {log} cannot be made private: {reason(error)}.")
         self._console.file, self._errors = (os.fdopen(os.dup(each), "w", 1, errors="replace") for each in (1, 2))
         with log.open("a") as file:
             for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):

@@ -15,7 +15,7 @@ from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import HIDDEN, redact, split_secrets
 from ds_dflash.reporting.destination import TRAINING_TAGS, Destination
-from ds_dflash.reporting.metrics_file import METRICS, parse_records, shown_description
+from ds_dflash.reporting.metrics_file import METRICS, parse_records, shown_config, shown_description
 from ds_dflash.reporting.mlflow_client import (
     MlflowRun,
     explain,
@@ -99,7 +99,8 @@ class Uploader:
         for name, source in self.unsent.items():
             try:
                 if "text" in source:
-                    self.run.client.log_text(self.run.id, source["text"], name)
+                    # It is the config, which an earlier release may have queued with the user's text in it.
+                    self.run.client.log_text(self.run.id, shown_config(source["text"]), name)
                 elif (path := self._folder / inner_path(source["path"])).exists():
                     self.run.log_file(path, inner_path(name))
                 else:

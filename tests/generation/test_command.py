@@ -292,6 +292,30 @@ def test_a_rank_takes_its_own_gpu_unless_told_otherwise(job, monkeypatch, accele
     assert _own_device(config, Launch.from_environment()) == torch.device(expected)
 
 
+def open_to_others(job):
+    paths = [job.out, *job.out.parent.glob(".*.progress"), *job.out.parent.glob(".*.progress/*")]
+    return {path.name for path in paths if path.exists() and path.name != "lock" and path.stat().st_mode & 0o077}
+
+
+def test_the_responses_to_private_prompts_are_private_from_the_start(job, monkeypatch):
+    job.prompts.chmod(0o600)
+    seen = []
+    after_first_row(monkeypatch, lambda: seen.append(open_to_others(job)))
+    assert job.run() == 0
+    assert seen == [set()] and open_to_others(job) == set()
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_responses_are_closed_once_their_prompts_are(job, monkeypatch, finished):
+    if finished:
+        assert job.run() == 0
+    else:
+        interrupt(job, monkeypatch, 2)
+    assert "settings" in open_to_others(job) and (job.out.name in open_to_others(job)) == finished
+    job.prompts.chmod(0o600)
+    assert job.run() == 0 and open_to_others(job) == set()
+
+
 def test_an_existing_file_is_never_overwritten(job, capsys):
     job.out.write_text("mine")
     assert job.run() == 2 and job.out.read_text() == "mine"

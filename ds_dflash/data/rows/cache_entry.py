@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 from filelock import FileLock
 
+from ds_dflash.data.files.permissions import Audience
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.disk import sync, write_whole
 
@@ -53,7 +54,11 @@ def read_entry(folder: Path, row_tokens: int) -> tuple[dict[str, Any], Rows, Row
 
 
 def open_or_fill(
-    folder: Path, open_entry: Callable[[], _Opened | None], fill: Callable[[], None], warn: Callable[[str], None]
+    folder: Path,
+    open_entry: Callable[[], _Opened | None],
+    fill: Callable[[], None],
+    warn: Callable[[str], None],
+    audience: Audience,
 ) -> _Opened:
     """Of many processes, one fills a missing or damaged entry while the others wait."""
     with contextlib.suppress(DamagedEntry):  # or just being rebuilt
@@ -68,8 +73,11 @@ def open_or_fill(
         # Under the lock, whatever is there was left by a killed process or is damaged.
         _clear(folder)
         try:
-            folder.mkdir(exist_ok=True)
+            # Its mode guards whatever is written in it, temporary files too.
+            folder.mkdir(audience.folder_mode(folder.parent), exist_ok=True)
             fill()
+            for warning in audience.restrict(folder, Path(f"{folder}.lock")):
+                warn(warning)
         except BaseException:
             _clear(folder)
             raise

@@ -16,6 +16,7 @@ from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
 from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
 from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.errors import UserError, explained
+from ds_dflash.redaction import is_template_text
 from ds_dflash.reporting.text import printable
 
 Tools = list[dict[str, Any]] | None
@@ -115,7 +116,7 @@ class Template:
 
 
 def _read_template(setting: str | None) -> str | None:
-    if setting is None or "{{" in setting or "{%" in setting:
+    if setting is None or is_template_text(setting):
         return setting
     with explained(f"data.chat_template: cannot read '{setting}' as a UTF-8 file", OSError, UnicodeError):
         text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
