@@ -15,6 +15,10 @@ _DERIVED = {
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
     "steps": (Resume.SAME_STEPS, "the number of steps (which may only rise, and only with train.lr_schedule=flat)"),
 }
+_NO_CAUSE = {
+    "data_fingerprint": "with the same settings; if the files are the same too, the data cache has lost the run's "
+    "rows, and `ds-dflash prepare` of the release that began it makes them again"
+}
 _FIELDS = dict(RunConfig.dotted_fields())
 
 
@@ -39,7 +43,7 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
     for derived, (rule, what) in _DERIVED.items():
         if derived in changed:
             causes = [text for key, text in changed.items() if resume_rule(key) is rule]
-            faults.append(f"{what} changed ({'; '.join(causes) or 'with the same settings'})")
+            faults.append(f"{what} changed ({'; '.join(causes) or _NO_CAUSE.get(derived, 'with the same settings')})")
     return faults
 
 

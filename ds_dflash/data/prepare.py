@@ -1,10 +1,10 @@
 """The run's packed rows, built once and then opened from the cache."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,29 @@ import xxhash
 
 from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data import earlier_rows
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
-from ds_dflash.data.rows.build import Input, Progress, Stats, anchor_rate, build, cost_of_segments
+from ds_dflash.data.rows.build import Rules, Stats, anchor_rate, build, cost_of_segments
 from ds_dflash.data.rows.cache_entry import DamagedEntry, describe, open_or_fill, read_entry
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id
+from ds_dflash.data.rows.held_out import HeldOut, Use
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.source_report import format_note
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.rows.tokenising import Input, Progress
 from ds_dflash.errors import UserError, explained
+from ds_dflash.reporting.text import plural
 
 # Raise it with any change to the files, or to the rows that the same data gives.
 FORMAT_VERSION = 1
 # Raise it when the reader is mended. New runs then read their data again, and stopped ones keep their entries.
-READING = 2
+READING = 3
+_REBUILT = "earlier"
+"""In place of that number, for rows that were built again by the rules of earlier releases."""
 _READ_BEFORE = "The run goes on with the rows that an earlier version read for it. A new run reads the data again."
 # These do not change the rows, or enter the key by their content.
 _NOT_IN_KEY = {"cache_dir", "anchors_per_row", "prompts", "train", "eval", "columns", "chat_template"}
@@ -47,6 +53,12 @@ class Prepared:
     _used: bytes = field(repr=False)
     accounts: Sequence[tuple[str, Account]] = ()
     """Each source's name, and how it was read."""
+    eval_uses: Sequence[Sequence[int]] = field(default=(), kw_only=True, repr=False)
+    """The ``Use`` of each segment of each held-out row."""
+
+    def held_out(self, divided: bool) -> HeldOut:
+        """If ``divided``, the proof gets conversations that training does not evaluate, where there are any."""
+        return HeldOut(self.eval, self.eval_uses, divided and any(Use.PROOF in row for row in self.eval_uses))
 
     def uses_token(self, token_id: int) -> bool:
         """Whether the id occurs in the training or held-out rows, padding aside."""
@@ -63,8 +75,9 @@ def prepare(
     notes = check_template_args(tokenizer, config.data)
     data = _with_responses(config)
     inputs = _inputs(data, notes.append)
-    prepared = _open_or_build(inputs, data, tokenizer, vocab_size, progress, resumes)
-    return dataclasses.replace(prepared, notes=notes + prepared.notes)
+    cache = _Cache(inputs, data, tokenizer, vocab_size, progress or (lambda stage, done: None))
+    prepared = cache.begun_with(resumes) if resumes else cache.current()
+    return replace(prepared, notes=notes + cache.notes + prepared.notes)
 
 
 def _with_responses(config: RunConfig) -> DataConfig:
@@ -89,48 +102,84 @@ def _inputs(data: DataConfig, say: Callable[[str], None]) -> list[Input]:
     return inputs
 
 
-def _open_or_build(
-    inputs: list[Input],
-    data: DataConfig,
-    tokenizer: Any,
-    vocab_size: int,
-    progress: Progress | None,
-    resumes: str | None,
-) -> Prepared:
-    root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
-    key = _key(inputs, data, tokenizer, vocab_size)
-    folder, notes = root / "data" / f"{key}-{READING}", []
-    audience = Audience.of((part for source in inputs for part in source.parts), data, folder.parent)
-    notes += audience.restrict(*folder.parent.glob(f"{key}*"))
-    for earlier, then in _earlier_entries(key, inputs, data, tokenizer, vocab_size) if resumes else ():
-        try:
-            if (prepared := _open(folder.with_name(earlier), then, data)) and prepared.fingerprint == resumes:
-                return dataclasses.replace(prepared, notes=[*notes, *prepared.notes, _READ_BEFORE])
-        except DamagedEntry as damage:
-            notes.append(f"The data cache in {folder.with_name(earlier)} is damaged ({damage}), so it is not used.")
+class _Cache:
+    """The entries for one run's data."""
 
-    def fill() -> None:
-        segmenter = Segmenter(tokenizer, data, vocab_size)
-        built = build(folder, inputs, segmenter, data, vocab_size, progress or (lambda stage, done: None))
-        if _key(inputs, data, tokenizer, vocab_size) != key:
-            raise UserError("The data changed while it was being read. Run again once it is fully written.")
-        describe(folder, {"version": FORMAT_VERSION, **dataclasses.asdict(built)})
+    def __init__(
+        self, inputs: list[Input], data: DataConfig, tokenizer: Any, vocab_size: int, progress: Progress
+    ) -> None:
+        self._inputs = inputs
+        self._data = data
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._progress = progress
+        self._root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
+        self._key = self._key_of(inputs)
+        entries = self._root / "data"
+        self._audience = Audience.of((part for source in inputs for part in source.parts), data, entries)
+        self.notes = list(self._audience.restrict(*entries.glob(f"{self._key}*")))
 
-    remedy = "Set data.cache_dir to a folder with room that you may write to."
-    with explained(f"Cannot write the data cache in {root}", OSError, DamagedEntry, remedy=remedy):
-        prepared = open_or_fill(folder, lambda: _open(folder, inputs, data), fill, notes.append, audience)
-    return dataclasses.replace(prepared, notes=notes + prepared.notes)
+    def current(self) -> Prepared:
+        """The rows as this release makes them."""
+        return self._open_or_build(f"{self._key}-{READING}", self._data, Rules())
 
+    def begun_with(self, fingerprint: str) -> Prepared:
+        """The rows of a stopped run. If none have its fingerprint, they are the current ones, which it will refuse."""
+        for name, inputs in self._earlier_entries():
+            folder = self._root / "data" / name
+            try:
+                prepared = _open(folder, inputs, self._data)
+            except DamagedEntry as damage:
+                self.notes.append(f"The data cache in {folder} is damaged ({damage}), so it is not used.")
+                continue
+            if prepared and prepared.fingerprint == fingerprint:
+                self.notes.append(_READ_BEFORE)
+                return prepared
+        with suppress(UserError):
+            prepared = self.current()
+            if prepared.fingerprint == fingerprint:
+                return prepared
+        with suppress(UserError):
+            # The run has accepted whatever is lost.
+            tolerant = self._data.model_copy(update={"max_bad_share": 1.0})
+            prepared = self._open_or_build(f"{self._key}-{_REBUILT}", tolerant, earlier_rows.RULES)
+            if prepared.fingerprint == fingerprint:
+                self.notes.append(_READ_BEFORE)
+                return prepared
+        return self.current()
 
-def _earlier_entries(
-    key: str, inputs: list[Input], data: DataConfig, tokenizer: Any, vocab_size: int
-) -> Iterator[tuple[str, list[Input]]]:
-    """The names that earlier readers gave their entries for this data, each with the files that it took."""
-    yield from ((name, inputs) for name in (key, *(f"{key}-{reading}" for reading in range(2, READING))))
-    # The first passed over a folder's workbooks.
-    fewer = [Input(each.name, [part for part in each.parts if part.format != "xlsx"], each.columns) for each in inputs]
-    if fewer != inputs:
-        yield _key(fewer, data, tokenizer, vocab_size), fewer
+    def _earlier_entries(self) -> Iterator[tuple[str, list[Input]]]:
+        """The names that earlier readers gave their entries for this data, each with the files that it took."""
+        inputs = self._inputs
+        yield self._key, inputs
+        yield from ((f"{self._key}-{reading}", inputs) for reading in (*range(2, READING), _REBUILT))
+        # The first passed over a folder's workbooks.
+        fewer = [replace(each, parts=[part for part in each.parts if part.format != "xlsx"]) for each in inputs]
+        if fewer != inputs:
+            yield self._key_of(fewer), fewer
+
+    def _open_or_build(self, name: str, data: DataConfig, rules: Rules) -> Prepared:
+        folder = self._root / "data" / name
+
+        def fill() -> None:
+            segmenter = Segmenter(self._tokenizer, data, self._vocab_size)
+            built = build(folder, self._inputs, segmenter, data, self._vocab_size, self._progress, rules)
+            if self._key_of(self._inputs) != self._key:
+                raise UserError("The data changed while it was being read. Run again once it is fully written.")
+            description = {"version": FORMAT_VERSION, **asdict(built)}
+            if rules is earlier_rows.RULES:
+                # Those rules did not keep a conversation on one side, so the rows have to show what is unseen.
+                del description["eval_uses"]
+            describe(folder, description)
+
+        remedy = "Set data.cache_dir to a folder with room that you may write to."
+        with explained(f"Cannot write the data cache in {self._root}", OSError, DamagedEntry, remedy=remedy):
+            return open_or_fill(
+                folder, lambda: _open(folder, self._inputs, data), fill, self.notes.append, self._audience
+            )
+
+    def _key_of(self, inputs: Sequence[Input]) -> str:
+        return _key(inputs, self._data, self._tokenizer, self._vocab_size)
 
 
 def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: int) -> str:
@@ -174,5 +223,8 @@ def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared |
         raise DamagedEntry("its description is incomplete") from None
     notes += cost_of_segments(stats, description.get("repeated_tokens"))
     notes += [warning for name, account in accounts for warning in account.warnings(name)]
-    stats = dataclasses.replace(stats, anchors_per_supervised_token=rate)
-    return Prepared(train, held, description["fingerprint"], stats, notes, folder, used, accounts)
+    stats = replace(stats, anchors_per_supervised_token=rate)
+    uses = description["eval_uses"] if "eval_uses" in description else earlier_rows.uses_of_held_out(train, held)
+    if seen := sum(row.count(Use.NONE) for row in uses):
+        notes.append(f"No figure counts {plural(seen, 'held-out segment')} with a prompt that is trained on too.")
+    return Prepared(train, held, description["fingerprint"], stats, notes, folder, used, accounts, eval_uses=uses)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ds_dflash.data.prepare import Prepared
-from ds_dflash.reporting.text import printable, printable_lines
+from ds_dflash.reporting.text import plural, printable, printable_lines
 
 # A segment as runs of text, each with whether it is supervised.
 Spans = list[tuple[str, bool]]
@@ -67,8 +67,10 @@ def _print_summary(prepared: Prepared, row_tokens: int) -> None:
     stats = prepared.stats
     for name, account in prepared.accounts:
         print(f"{'Read':<15}{account.describe(name)}")
+    requests = f", of {plural(stats.requests, 'request')}" if stats.requests else ""
     lines = {
-        "Conversations": f"{stats.conversations:,} ({stats.skipped:,} more skipped, {stats.truncated:,} truncated)",
+        "Conversations": f"{stats.conversations:,}{requests}",
+        "Records": f"{stats.skipped:,} skipped, {stats.truncated:,} truncated, {stats.duplicates:,} duplicates",
         "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",
         "Training rows": f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)",
         "Held-out rows": f"{stats.eval_rows:,} ({stats.eval_conversations:,} of the conversations)",

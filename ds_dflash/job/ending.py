@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.data.rows.held_out import Use
 from ds_dflash.drafter.export.served_files import CARD
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
@@ -50,14 +51,20 @@ class _Ending:
         self._folder, self._step, self._rank = setup.config.output_dir, step, rank
         self.last, self._best = self._folder / "drafter", self._folder / "best"
         self._checkpoints = Checkpoints(self._folder)
-        self._best_step = self._checkpoints.best()
+        self._best_step = best = self._checkpoints.best()
+        held_out = setup.held_out
+        # An earlier launch may have evaluated it on other conversations than this one would.
+        scored_alike = best is not None and self._checkpoints.evaluated_share(best) == held_out.validation_share
+        self._proves_best = scored_alike and held_out.divided
+        if held_out.has(Use.NONE) and not scored_alike:
+            self._best_step = None
         self._proof = Proof(setup, rank, read_manifest(self._checkpoints.path(step)).run_id)
         self._unproven: str | None = None
 
     def unmeasured(self) -> dict[int, Path]:
         """The exports that the proof has no report on, by step."""
         exports = {self._step: self.last}
-        if self._best_step is not None:
+        if self._best_step is not None and self._proves_best:
             exports.setdefault(self._best_step, self._best)
         return {step: folder for step, folder in exports.items() if step not in self._proof.reports}
 
@@ -106,7 +113,11 @@ class _Ending:
             lines.append(("warning", f"The proof is not complete. {self._unproven}"))
         if (best := self._best_step) is not None:
             found = f"step {best}, accepted length {self._checkpoints.score(best):.2f} as logged, is in {self._best}"
-            decoded = f"; {_in_words(reports[best])}" if best != self._step and best in reports else ""
+            decoded = ""
+            if best != self._step and best in reports:
+                decoded = f"; {_in_words(reports[best])}"
+            elif best != self._step and reports and not self._proves_best:
+                decoded = "; it is not decoded, as all held-out conversations had a part in choosing it"
             lines.append(("best", found + decoded))
         return lines
 

@@ -13,7 +13,6 @@ from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.disk import write_whole
 from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.held_out import unseen_prompts
 from ds_dflash.evaluation.measure import Comparison, Report
 from ds_dflash.generation.replies import Replies
 from ds_dflash.generation.responder import context_tokens, engine_options
@@ -39,6 +38,9 @@ class Proof:
         decoding = {"temperature", "top_p", "top_k", "max_new_tokens", "context_tokens", "cuda_graphs"}
         self._way: dict[str, Any] = config.generate.model_dump(include=decoding) | {
             "run": run,
+            "target": setup.settings["target_fingerprint"],
+            "held_out": "reserved" if setup.held_out.divided else "all",
+            "split_seed": config.data.split_seed,
             "max_prompts": config.proof_prompts,
             "device": device_name(rank.device),
             "precision": config.target_precision,
@@ -67,7 +69,8 @@ class Proof:
             raise UserError("The GPU ran out of memory; it must hold the whole target and the drafter.") from None
 
     def _reports(self, exports: Mapping[int, Path]) -> Iterator[tuple[int, Report]]:
-        rank, (comparison, notes) = self._rank, self._comparison()
+        rank = self._rank
+        comparison = self._comparison()
         for step, folder in exports.items():
             rank.terminal.say(
                 f"Decoding {plural(len(comparison.prompts), 'held-out prompt')} with {folder}, and without."
@@ -77,25 +80,24 @@ class Proof:
                 drafter, None, lambda: rank.working("measuring the drafter", "failure.startup_timeout_s")
             )
             report = comparison.report(drafter, drafted, batch_size=1)
-            yield step, replace(report, notes=report.notes + notes, settings=self._way)
+            yield step, replace(report, settings=self._way)
 
-    def _comparison(self) -> tuple[Comparison, list[str]]:
-        config, data, device = self._setup.config, self._setup.data, self._rank.device
+    def _comparison(self) -> Comparison:
+        config, device = self._setup.config, self._rank.device
         described, tokenizer = read_config(config.target), load_tokenizer(config.target)
         capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
         if obstacle := obstacle_to_decoding(self._setup, capacity):
             raise UserError(f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics.")
         context, settings = context_tokens(config.updated("generate", endpoint=None), described), config.generate
-        prompts, seen = unseen_prompts(data.eval, data.train)
-        if not (prompts := [prompt for prompt in prompts if len(prompt) < context - 1][: config.proof_prompts]):
+        prompts = self._setup.held_out.proof_prompts(context - 2, config.proof_prompts, config.data.split_seed)
+        if not prompts:
             raise UserError("No prompt is held out that it has not been trained on. `ds-dflash eval` takes others.")
         precision = config.target_precision
         model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
         stop_ids = Replies(tokenizer, config.data).stop_ids(stop_token_ids(model, tokenizer))
-        comparison = Comparison(
+        return Comparison(
             *(model, prompts, settings.max_new_tokens, stop_ids),
             *(Sampling(settings.temperature, settings.top_p, settings.top_k), config.seed),
             engine_options=engine_options(config, device, self._rank.world.launch),
             context_tokens=context,
         )
-        return comparison, [f"Left out {plural(seen, 'held-out prompt')} that it was also trained on."] * bool(seen)

@@ -14,7 +14,6 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.rows.parallel_segments import tokenise_on_every_core
 from ds_dflash.data.rows.segments import Segmenter, Tokenised
 from ds_dflash.data.rows.source_report import SourceReport
 from ds_dflash.data.rows.template_args import check_template_args
@@ -203,7 +202,7 @@ class _Reservoir:
 def _tokenise_all(segmenter: Segmenter, rows: Iterable[Conversation | BadRow], report: SourceReport) -> list[Tokenised]:
     """Refuses the source if preparing it would. Returns a sample of the usable rows."""
     sample = _Reservoir()
-    with closing(tokenise_on_every_core(segmenter, ((0, row) for row in rows))) as results:
+    with closing((0, row) for row in segmenter.tokenise(rows)) as results:
         for _, row in results:
             report.count(row)
             if isinstance(row, Tokenised) and row.segments:

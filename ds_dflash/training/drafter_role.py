@@ -94,7 +94,7 @@ class DrafterRole:
         if self.setup.config.train.precision == "fp8":
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
-        if len(self.setup.data.eval):
+        if len(self.setup.held_out):
             self._evaluate_row(self.setup.row(Item(0)), payload, MetricSums(self.setup.shape.draft_tokens, self.device))
 
     def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:

@@ -11,10 +11,11 @@ from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig
 from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.rows.build import Progress
 from ds_dflash.data.rows.chat_template import Template
+from ds_dflash.data.rows.held_out import HeldOut
 from ds_dflash.data.rows.order import row_index
 from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.tokenising import Progress
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.schedule import Item, Schedule
@@ -52,17 +53,26 @@ class Setup:
         contents = {"data_fingerprint": self.data.fingerprint, "target_fingerprint": fingerprint(self.config.target)}
         return shown_settings(self.config) | contents | {"steps": self.steps}
 
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """Where evaluation chooses among several steps, the proof needs conversations that had no part in that."""
+        chooses = min(self._eval_periods) < self.steps
+        return self.data.held_out(divided=chooses and self.config.proof_prompts > 0)
+
+    @property
+    def _eval_periods(self) -> tuple[int, int]:
+        return self.config.train.eval_every_steps, self.config.checkpoint.every_steps
+
     def schedule(self, done: int, evaluated: bool = True) -> Schedule:
         """What is left after ``done`` steps: first any evaluation that is owed, of that step or of a warm start."""
-        periods = self.config.train.eval_every_steps, self.config.checkpoint.every_steps
-        schedule = Schedule(done, self.steps, self.rows_per_step, len(self.data.eval), periods)
+        schedule = Schedule(done, self.steps, self.rows_per_step, len(self.held_out), self._eval_periods)
         owed = not evaluated if done else self.config.drafter.init_from is not None
         return replace(schedule, evaluates_first=owed and schedule.evaluates(done))
 
     def row(self, item: Item) -> Row:
         """Reads the packed tokens of a row, for the target and the drafter alike."""
         if item.held_out:
-            return self.data.eval[item.number]
+            return self.held_out.validation_row(item.number)
         return self.data.train[row_index(self.config.seed, len(self.data.train), item.number)]
 
     @property

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.history import BEST, EVALUATED_SHARE, Checkpoints
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader
 from ds_dflash.training.drafter_role import DrafterRole
@@ -100,6 +100,8 @@ class Trainer:
         rank.working(f"evaluating after step {step}")
         items = self.schedule.held_out_items(*self._place)
         metrics = self._role.evaluate(items, map(self._rows.fetch, items))
+        if self.setup.held_out.validation_share < 1:
+            metrics[EVALUATED_SHARE] = self.setup.held_out.validation_share
         if step:
             self._saver.add_metrics(step, _finite(metrics))
         elif self.setup.config.drafter.init_from is not None:

@@ -50,7 +50,7 @@ def test_rows_hold_exactly_the_segments_that_have_an_anchor(run, seed):
         kept = "".join("01"[flag] for flag in mask[:row_tokens]).rstrip("0")
         if "11" in kept:
             expected[tuple(ids[: len(kept)]), tuple(mask[: len(kept)])] += 1
-    prepared = run(rows, row_tokens=row_tokens, anchors_per_row=3, eval_share=0.1)
+    prepared = run(rows, row_tokens=row_tokens, anchors_per_row=3, eval_share=0.1, max_bad_share=1)
     assert Counter(segments_in([*prepared.train, *prepared.eval])) == expected
     stats = prepared.stats
     assert (stats.conversations, stats.skipped) == (expected.total(), 150 - expected.total())
@@ -69,7 +69,7 @@ def test_rows_hold_exactly_the_segments_that_have_an_anchor(run, seed):
 
 
 def test_a_sorted_file_is_mixed_across_rows(run):
-    prepared = run([{"input_ids": [token] * 8} for token in (1, 2) for _ in range(400)], eval_share=0)
+    prepared = run([{"input_ids": [token] * 7 + [last]} for token in (1, 2) for last in range(3, 400)], eval_share=0)
     assert all({1, 2} <= set(row.tokens.tolist()) for row in prepared.train)
 
 
@@ -92,8 +92,8 @@ def test_nothing_is_on_both_sides(run, seed):
     )
     assert not train.keys() & held.keys() and len(train) + len(held) == 40
     assert len(held) in (9, 10)
-    # Two segments each, and three copies in training.
-    assert (set(train.values()), set(held.values())) == ({6}, {2})
+    # Two segments each, once for the three copies.
+    assert (set(train.values()), set(held.values())) == ({2}, {2})
 
 
 def test_the_cap_on_held_out_rows_gives_the_rest_to_training(run):
@@ -103,11 +103,12 @@ def test_the_cap_on_held_out_rows_gives_the_rest_to_training(run):
 
 
 @pytest.mark.parametrize(
-    ("rows", "share", "held"), [(numbered(2), 0.02, 1), (numbered(1) * 5, 0.02, 0), (numbered(50), 0, 0)]
+    ("rows", "share", "sides"),
+    [(numbered(2), 0.02, (1, 1)), (numbered(1) * 5, 0.02, (0, 1)), (numbered(50), 0, (0, 50))],
 )
-def test_something_is_held_out_whenever_it_can_be(run, rows, share, held):
+def test_something_is_held_out_whenever_it_can_be(run, rows, share, sides):
     prepared = run(rows, eval_share=share)
-    assert (len(segments_in(prepared.eval)), len(segments_in(prepared.train))) == (held, len(rows) - held)
+    assert (len(segments_in(prepared.eval)), len(segments_in(prepared.train))) == sides
 
 
 def test_given_held_out_data_is_taken_out_of_training(run, tmp_path):

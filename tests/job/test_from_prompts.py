@@ -5,7 +5,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 from mlflow.artifacts import download_artifacts
@@ -14,9 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.load import load_config
-from ds_dflash.data.rows.row import Row
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.held_out import unseen_prompts
 from ds_dflash.generation import responder
 from ds_dflash.job import proof as proof_module
 from ds_dflash.training import drafter_role
@@ -190,7 +187,7 @@ def test_generate_does_the_first_phase_and_the_proof_is_what_eval_measures(confi
     with pytest.raises(UserError, match=r"data\.prompts has not been answered"):
         ds_dflash.prepare(run := load_config(config, settings))
     assert main(["generate", "--config", str(config), *settings]) == 0
-    assert ds_dflash.prepare(run).stats.conversations == 40 + 40 + 7
+    assert ds_dflash.prepare(run).stats.conversations == 40 + 40 + 7 - 2  # two are in data.eval too
     capsys.readouterr()
     result = ds_dflash.fit(run)
     assert "Loading the target" not in capsys.readouterr().out
@@ -225,14 +222,3 @@ def test_no_phase_keeps_the_models_of_the_one_before(config, tmp_path, monkeypat
     monkeypatch.setattr(drafter_role, "Objective", watching(drafter_role.Objective))
     ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}", "train.max_steps=1"]))
     assert seen == [[], [True], [True, True]]
-
-
-def test_a_prompt_that_was_trained_on_with_another_response_is_no_proof():
-    def row(*conversations):
-        tokens = [token for prompt, answer in conversations for token in prompt + answer]
-        positions = [at for prompt, answer in conversations for at in range(len(prompt + answer))]
-        supervised = [at >= len(prompt) for prompt, answer in conversations for at in range(len(prompt + answer))]
-        return Row(*map(np.array, (tokens, positions, supervised)))
-
-    held_out = [row(([1, 2], [3]), ([4], [5, 6]), ([0, 0], [])), row(([1, 2], [7]), ([], [8, 9]), ([1, 2, 3], [4]))]
-    assert unseen_prompts(held_out, [row(([9], [9]), ([4], [7]))]) == ([[1, 2], [1, 2, 3]], 1)

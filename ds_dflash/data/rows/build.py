@@ -1,43 +1,36 @@
-"""The work behind a cache entry: read, tokenise, hold out, weigh, pack and write."""
+"""The work behind a cache entry: tokenise, select, pack and write."""
 
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRow
-from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.cache_entry import EVAL, TRAIN, fingerprint
-from ds_dflash.data.rows.parallel_segments import tokenise_on_every_core
+from ds_dflash.data.rows.held_out import Use
+from ds_dflash.data.rows.last_answers import LastAnswers
+from ds_dflash.data.rows.merging import SegmentTable
+from ds_dflash.data.rows.requests import Spool
 from ds_dflash.data.rows.segments import Segmenter
-from ds_dflash.data.rows.selection import hold_out, plan_rows, weigh
-from ds_dflash.data.rows.source_report import NO_FORM_FOR_CALLS, Note, SourceReport
-from ds_dflash.data.rows.store import Spool, write_rows
+from ds_dflash.data.rows.selection import Selection, plan_rows, select
+from ds_dflash.data.rows.source_report import Note
+from ds_dflash.data.rows.store import write_rows
+from ds_dflash.data.rows.tokenising import REPORT_EVERY, Input, Place, Progress, tokenise_inputs
 from ds_dflash.disk import hash_files
-from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import plural
 
-Progress = Callable[[str, int], None]
-"""Is told a stage's name and how many rows it has done."""
-_REPORT_EVERY = 1000
-_MISTAKES_KEPT = 5
 
+class Rules(NamedTuple):
+    """Which answers of a record are supervised, and what becomes of the requests. Earlier releases had others."""
 
-@dataclass(frozen=True)
-class Input:
-    name: str
-    parts: list[Part]
-    columns: Columns
+    place: Place = LastAnswers.place
+    select: Callable[[Spool, Sequence[int], DataConfig], Selection] = select
 
 
 @dataclass(frozen=True)
@@ -48,6 +41,7 @@ class Stats:
     """Those that are usable."""
     skipped: int
     truncated: int
+    """With ``skipped``, records."""
     segments: int
     """More than the conversations where the template rewrites earlier turns."""
     tokens: int
@@ -63,6 +57,10 @@ class Stats:
     """Of the training rows."""
     anchors_per_supervised_token: float
     """In one epoch, with one draw of anchors from each row."""
+    requests: int | None = None
+    """The distinct ones in all conversations. None where it is not known."""
+    duplicates: int = 0
+    """Records that only repeat others."""
 
 
 @dataclass(frozen=True)
@@ -76,57 +74,63 @@ class Built:
     """Numbers of possible anchors, each with how many training rows have it."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
-    accounts: Sequence[Account] = ()
+    accounts: Sequence[Account]
     """How each input was read."""
-    repeated_tokens: int = 0
+    repeated_tokens: int
+    eval_uses: list[list[Use]]
+    """By held-out row and segment."""
 
 
 def build(
-    folder: Path, inputs: Sequence[Input], segmenter: Segmenter, config: DataConfig, vocab_size: int, progress: Progress
+    folder: Path,
+    inputs: Sequence[Input],
+    segmenter: Segmenter,
+    config: DataConfig,
+    vocab_size: int,
+    progress: Progress,
+    rules: Rules,
 ) -> Built:
     """Write ``train.bin`` and ``eval.bin``. ``inputs`` are the training sources and then, if given, ``data.eval``."""
     train_file, eval_file = folder / TRAIN, folder / EVAL
     used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = Spool(file)
-        reports, mistakes = _read(inputs, segmenter, spool, config, progress)
-        spans = [range(*ends) for ends in pairwise([0, *accumulate(report.usable for report in reports)])]
-        training = spans[: len(config.sources)]
-        held = hold_out(spool, range(len(spool)) if config.eval is None else spans[-1], config)
-        usable = _differ(spool.keys()[: training[-1].stop], spool.keys()[held > 0])
-        if not usable.any():
-            raise UserError(
-                "Every conversation of data.train is in data.eval too. Unset data.eval, or give it other data."
-            )
+        reports, mistakes = tokenise_inputs(inputs, segmenter, rules.place, spool, folder, config, progress)
+        selection = rules.select(spool, [report.usable + report.skipped for report in reports], config)
+        segments = selection.segments
+        held = (selection.held_out >= 0).astype(np.int32)
         # One conversation alone can have more segments than there may be rows.
-        eval_plan = islice(plan_rows(spool, held, config), config.max_eval_rows)
-        evaluation = write_rows(eval_file, _fetch(spool, eval_plan, progress), config.row_tokens, used)
-        train_plan = plan_rows(spool, weigh(spool, training, usable, config), config)
-        train = write_rows(train_file, _fetch(spool, train_plan, progress), config.row_tokens, used)
+        eval_plan = list(islice(plan_rows(segments, held, config), config.max_eval_rows))
+        evaluation = write_rows(eval_file, _fetch(segments, eval_plan, progress), config.row_tokens, used)
+        train_plan = plan_rows(segments, selection.copies, config)
+        train = write_rows(train_file, _fetch(segments, train_plan, progress), config.row_tokens, used)
     candidates = sorted(train.candidates.items())
     stats = Stats(
-        conversations=len(spool),
+        conversations=int(np.count_nonzero(segments.sizes)),
         skipped=sum(report.skipped for report in reports),
         truncated=sum(report.truncated for report in reports),
-        segments=spool.segments,
-        tokens=spool.tokens,
-        supervised_tokens=spool.supervised_tokens,
+        segments=len(segments),
+        tokens=int(segments.sizes.sum()),
+        supervised_tokens=segments.supervised_tokens,
         rows=train.rows,
         train_tokens=train.tokens,
         train_supervised_tokens=train.supervised_tokens,
-        eval_conversations=int(held.sum()),
+        eval_conversations=int(np.count_nonzero(held * segments.sizes)),
         eval_rows=evaluation.rows,
         padding_share=1 - train.tokens / (train.rows * config.row_tokens),
         anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
+        requests=segments.requests,
+        duplicates=selection.duplicates,
     )
-    leaked = 0 if config.eval is None else int((~usable).sum())
     notes = [note for report in reports for note in report.notes()]
-    notes += [[text] for text in _warnings(stats, reports, leaked, config)]
+    notes += [[text] for text in _warnings(stats, selection.in_eval_too, config)]
     notes += [[f"In the template arguments of {plural(count, 'row')}, {text}"] for text, count in mistakes.items()]
     content = fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file))
     used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
     accounts = [report.account for report in reports]
-    return Built(content, stats, notes, candidates, used_tokens, accounts, spool.repeated_tokens)
+    places = (selection.held_out[segments.conversation[row]] for row in eval_plan)
+    uses = [[Use.PROOF if place % 2 else Use.VALIDATION for place in row] for row in places]
+    return Built(content, stats, notes, candidates, used_tokens, accounts, segments.repeated_tokens(), uses)
 
 
 def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
@@ -143,71 +147,30 @@ def cost_of_segments(stats: Stats, repeated_tokens: int | None) -> list[str]:
         cost = f"about {factor:.1f} times the tokens"
     warning = (
         f"Training takes {cost}: {plural(stats.conversations, 'conversation')} became {stats.segments:,} segments, "
-        "since a later prompt shows earlier answers otherwise than they were written, as under Qwen3's template, and "
-        "so repeats them. That is what the server will do too. For a shorter epoch, use chats with fewer turns, or "
-        "give earlier answers `weight: 0`."
+        "since a later prompt shows earlier answers otherwise than they were written, as under Qwen3's template, or "
+        "branches off, and so repeats them. That is what the server will do too. For a shorter epoch, use chats with "
+        "fewer turns, or give earlier answers `weight: 0`."
     )
     return [warning] if factor >= 1.1 else []
 
 
-def _read(
-    inputs: Sequence[Input], segmenter: Segmenter, spool: Spool, config: DataConfig, progress: Progress
-) -> tuple[list[SourceReport], Counter[str]]:
-    """Fill the spool with the usable conversations of each input in turn. Also counts mistakes in rows' arguments."""
-    names = [part.name for source in inputs for part in source.parts]
-    readers = [SourceReader(source.parts, config, source.columns) for source in inputs]
-    reports = [SourceReport.of(source.name, reader, names) for source, reader in zip(inputs, readers, strict=True)]
-    mistakes: Counter[str] = Counter()
-    first_part = done = 0
-    for source, reader, report in zip(inputs, readers, reports, strict=True):
-        rows = ((number, row) for number, part in enumerate(source.parts, first_part) for row in reader.read(part))
-        with closing(tokenise_on_every_core(segmenter, rows)) as results:
-            for part_number, row in results:
-                report.count(row, part_number)
-                if not isinstance(row, BadRow) and row.segments:
-                    spool.add(row.segments)
-                    for mistake in row.argument_mistakes:
-                        if mistake in mistakes or len(mistakes) < _MISTAKES_KEPT:
-                            mistakes[mistake] += 1
-                done += 1
-                if done % _REPORT_EVERY == 0:
-                    progress("Tokenising", done)
-        first_part += len(source.parts)
-        report.check()
-    progress("Tokenising", done)
-    return reports, mistakes
-
-
-def _differ(keys: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    """Which keys are not among the others. ``np.isin`` would take several times the memory."""
-    others = np.sort(others)
-    return np.searchsorted(others, keys, "left") == np.searchsorted(others, keys, "right")
-
-
-def _fetch(spool: Spool, plan: Iterator[list[int]], progress: Progress) -> Iterator[NDArray[np.uint32]]:
-    for done, segments in enumerate(plan):
-        if done % _REPORT_EVERY == 0:
+def _fetch(segments: SegmentTable, plan: Iterable[list[int]], progress: Progress) -> Iterator[NDArray[np.uint32]]:
+    for done, row in enumerate(plan):
+        if done % REPORT_EVERY == 0:
             progress("Packing", done)
-        yield spool.read(segments)
+        yield np.concatenate([segments.cells(segment) for segment in row])
 
 
-def _warnings(stats: Stats, reports: list[SourceReport], leaked: int, config: DataConfig) -> Iterator[str]:
-    if stats.truncated:
+def _warnings(stats: Stats, in_eval_too: int, config: DataConfig) -> Iterator[str]:
+    if stats.duplicates:
         yield (
-            f"Cut {stats.truncated:,} of {plural(stats.conversations, 'conversation')} at "
-            f"{config.row_tokens:,} tokens; raise data.row_tokens to keep more."
+            f"Left out {plural(stats.duplicates, 'duplicate')}: a request is trained once, however many records have "
+            "it. To repeat data, give its source a weight."
         )
-    if ended := sum(report.ended_at_call for report in reports):
-        yield f"Ended {plural(ended, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
-    if dropped_reasoning := sum(report.dropped_reasoning for report in reports):
-        yield (
-            f"Left out the reasoning of {plural(dropped_reasoning, 'conversation')}: "
-            "the chat template has no place for it, or data.template_args turns thinking off."
-        )
-    if leaked:
-        yield f"Left {plural(leaked, 'conversation')} out of training for being in data.eval too."
+    if in_eval_too:
+        yield f"Left {plural(in_eval_too, 'conversation')} out of training for being in data.eval too."
     # With few rows, the last one's padding alone can be this much.
     if stats.padding_share > 0.1 and stats.rows > 20:
         yield f"{stats.padding_share:.0%} of the rows is padding; a larger data.row_tokens packs more tightly."
     if config.eval_share and not stats.eval_rows:
-        yield "Nothing is held out, since there is only one distinct conversation."
+        yield "Nothing is held out, since the data is one conversation, or all its conversations share a prompt."

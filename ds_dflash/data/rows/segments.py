@@ -1,4 +1,4 @@
-"""From conversations to segments: runs of tokens in which each answer stands behind its serving prompt."""
+"""From a record to segments: runs of tokens in which each answer stands behind its serving prompt."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +14,7 @@ from ds_dflash.data.rows.chat_prompts import NeedsWholeChat, Prompts
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, encode, tokenizer_id
 from ds_dflash.data.rows.growing_chat import GrowingChat, Segment
 from ds_dflash.data.rows.pieces import PieceEncoder
+from ds_dflash.data.rows.requests import replies
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
@@ -28,10 +29,15 @@ _CHARS_PER_TOKEN = 64
 
 @dataclass
 class Tokenised:
-    """One conversation, cut to the row length. Segments with no anchor are gone, so there may be none."""
+    """One record, cut to the row length. Segments with no anchor are gone, so there may be none."""
 
     location: str
     segments: list[Segment] = field(default_factory=list)
+    answers: int = 1
+    """Those that the record offers for training."""
+    kept: float = 0
+    """Those that are in the segments. One that is cut counts by the share that is left."""
+    rejected: bool = False
     truncated: bool = False
     dropped_reasoning: bool = False
     ended_at_call: bool = False
@@ -66,6 +72,8 @@ class Segmenter:
     def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
         if isinstance(row, BadRow):
             return row
+        if row.rejected:
+            return Tokenised(row.location, rejected=True)
         has_ids = row.input_ids is not None or any("token_ids" in message for message in row.messages)
         if has_ids and row.tokenizer not in (None, self._tokenizer_id):
             raise UserError(
@@ -83,6 +91,7 @@ class Segmenter:
         # Nothing predicts the first token.
         mask = [index > 0 for index in range(len(ids))] if row.loss_mask is None else row.loss_mask
         result.segments.append(Segment(ids, bytes(mask)))
+        result.answers = len(list(replies(bytes(mask))))
         return result
 
     def _document(self, text: str, result: Tokenised) -> list[int]:
@@ -109,7 +118,8 @@ class Segmenter:
         answers = [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
         if not answers:
             raise RowError(NO_RESPONSE)
-        supervised = [index for index in answers if row.messages[index].get("weight") != 0]
+        # The answers that a logged request carried were written behind other prompts, if by the target at all.
+        supervised = [index for index in answers if index >= row.history and row.messages[index].get("weight") != 0]
         serving = self._serving(json.dumps(row.template_args))
         self._encoder.trim()
         prompts = Prompts(serving.template, row.messages, row.tools, answers[0], shorten=True)
@@ -122,7 +132,8 @@ class Segmenter:
         return self._turns(row, supervised, serving, prompts)
 
     def _turns(self, row: Conversation, supervised: list[int], serving: _Serving, prompts: Prompts) -> Tokenised:
-        result, chat = Tokenised(row.location, argument_mistakes=serving.mistakes), GrowingChat(self._encoder)
+        result = Tokenised(row.location, answers=len(supervised), argument_mistakes=serving.mistakes)
+        chat = GrowingChat(self._encoder)
         for index in supervised:
             prompt, message = prompts.before(index, final=index == supervised[-1]), row.messages[index]
             # A long chat is not followed far past the row's end.
@@ -157,4 +168,6 @@ class Segmenter:
             end = segment.supervised.rfind(1, 0, self._row_tokens) + 1
             if b"\1\1" in segment.supervised[:end]:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
+                spans = replies(segment.supervised)
+                result.kept += sum((min(stop, end) - start) / (stop - start) for start, stop in spans if start < end)
         return replace(result, segments=kept)

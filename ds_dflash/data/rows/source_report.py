@@ -1,7 +1,7 @@
 """Counting what became of each row, and telling the user."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ds_dflash.config.data import DataConfig
@@ -15,7 +15,7 @@ from ds_dflash.reporting.text import plural
 NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
 _NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _ALWAYS_TOLERATED = 10
-_HOPELESS_AFTER = 1000
+HOPELESS_AFTER = 1000
 _REASONS_KEPT = 100
 _REASONS_SHOWN = 5
 _PLACES_SHOWN = 3
@@ -41,12 +41,17 @@ class SourceReport:
     bad: int = 0
     skipped: int = 0
     """The bad rows, and the sound ones that have nothing to train on."""
+    answers: int = 0
+    """Those that the tokenised rows offer for training."""
+    kept: float = 0
+    """How many of those are left."""
     truncated: int = 0
     dropped_reasoning: int = 0
     ended_at_call: int = 0
     account: Account = field(default_factory=Account)
     remarks: list[tuple[str, str]] = field(default_factory=list)
     """With ``account``, the reader's."""
+    _tokenised: int = 0
     _reasons: Counter[str] = field(default_factory=Counter)
     _places: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
@@ -60,8 +65,14 @@ class SourceReport:
         if isinstance(row, BadRow):
             self.bad += 1
             self.skip(row.reason, row.location, part)
-            if self.bad == _HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:
+            if self.bad == HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:
                 raise self._error(f"None of the first {self.skipped:,} rows of {self.source} can be used.")
+            return
+        self._tokenised += 1
+        self.answers += 0 if row.rejected else max(row.answers, 1)
+        self.kept += row.kept
+        if row.rejected:
+            self.skip("its label marks the answer as a bad one", row.location, part)
         elif row.segments:
             self.usable += 1
             self.truncated += row.truncated
@@ -86,8 +97,14 @@ class SourceReport:
                 f"{self.bad:,} of the {total:,} rows of {self.source} are bad. "
                 f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
             )
-        if most_is_lost(self.skipped, total, share):
-            raise self._error(f"{self.skipped:,} of the {total:,} rows of {self.source} would be left out.")
+        # A row that was not tokenised counts as one answer.
+        answers = self.answers + total - self._tokenised
+        lost = answers - (self.kept if self._tokenised else self.usable)
+        if most_is_lost(lost, answers, share):
+            raise self._error(
+                f"{lost / answers:.0%} of the {answers:,} answers of {self.source} would be lost. To go on with the "
+                f"rest, raise data.max_bad_share (now {share:g}) above that share."
+            )
 
     def notes(self) -> list[Note]:
         """The commonest reasons for skipping, each with its first few places, and then what was in no row."""
@@ -100,6 +117,7 @@ class SourceReport:
             notes.append([*note, "; ..." if count > _PLACES_SHOWN else "", f"): {reason.rstrip('.')}."])
             rest -= count
         notes += [[f"Skipped {plural(rest, 'more row')} for other reasons."]] if rest else []
+        notes += [[text] for text in self._shortened()]
         return notes + [[self.names.index(name) if name in self.names else name, text] for name, text in self.remarks]
 
     def warnings(self) -> list[str]:
@@ -114,6 +132,21 @@ class SourceReport:
             self._reasons[reason] += 1
             if self._reasons[reason] <= _PLACES_SHOWN:
                 self._places.setdefault(reason, []).append((part, location.removeprefix(self.names[part])))
+
+    def _shortened(self) -> Iterator[str]:
+        """On rows of which only a part is used."""
+        if self.truncated:
+            yield (
+                f"Cut {self.truncated:,} of {plural(self.usable, 'conversation')} at "
+                f"{self.config.row_tokens:,} tokens; raise data.row_tokens to keep more."
+            )
+        if self.ended_at_call:
+            yield f"Ended {plural(self.ended_at_call, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
+        if self.dropped_reasoning:
+            yield (
+                f"Left out the reasoning of {plural(self.dropped_reasoning, 'conversation')}: "
+                "the chat template has no place for it, or data.template_args turns thinking off."
+            )
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))

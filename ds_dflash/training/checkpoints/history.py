@@ -22,6 +22,8 @@ from ds_dflash.training.checkpoints.storage import (
 )
 
 BEST = "eval/accepted_length"
+EVALUATED_SHARE = "eval/held_out_share"
+"""Of the held-out segments, where an evaluation has left some out."""
 # With what an interrupted write of ours, of safetensors or of NFS leaves.
 _OURS = re.compile(r"drafter-\d+\.safetensors|manifest\.json(\.\d+\.partial)?|\.tmp\w{6}|\.nfs[0-9a-f]+")
 
@@ -97,8 +99,13 @@ class Checkpoints:
         return next((manifest for _, manifest in self._manifests()), None)
 
     def best(self) -> int | None:
-        """The step with the highest accepted length on held-out data, if any has been evaluated."""
-        scores = {step: found.metrics[BEST] for step, found in self._of_this_run().items() if BEST in found.metrics}
+        """The step with the highest accepted length on held-out data, if any has been evaluated.
+
+        Only those count that were evaluated on the same data as the newest.
+        """
+        evaluated = {step: found.metrics for step, found in self._of_this_run().items() if BEST in found.metrics}
+        shares = {step: metrics.get(EVALUATED_SHARE) for step, metrics in evaluated.items()}
+        scores = {step: evaluated[step][BEST] for step, share in shares.items() if share == shares[max(shares)]}
         return max(scores, key=lambda step: (scores[step], step), default=None)
 
     def score(self, step: int) -> float | None:
@@ -107,6 +114,9 @@ class Checkpoints:
             return read_manifest(self.path(step)).metrics.get(BEST)
         except Damaged:
             return None
+
+    def evaluated_share(self, step: int) -> float:
+        return read_manifest(self.path(step)).metrics.get(EVALUATED_SHARE, 1.0)
 
     def _of_this_run(self) -> dict[int, Manifest]:
         found = dict(self._manifests())

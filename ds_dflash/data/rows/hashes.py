@@ -1,0 +1,38 @@
+"""64-bit hashes in arrays. Unlike NumPy's generators, they are the same in every version."""
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A hash of each value, in place: the finaliser of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    return values
+
+
+def shuffled(values: NDArray[np.integer], seed: int, purpose: str) -> NDArray[np.int64]:
+    """The order that sorts the values by a seeded hash."""
+    salt = np.uint64(xxhash.xxh3_64_intdigest(f"{purpose} {seed}".encode()))
+    return np.argsort(mixed(values.astype(np.uint64) + salt), kind="stable")
+
+
+def prefix_hashes(tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Entry ``n`` is a hash of the first ``n + 1`` tokens."""
+    places = np.arange(1, len(tokens) + 1, dtype=np.uint64)
+    return mixed(places << np.uint64(32) | tokens.astype(np.uint64)).cumsum()
+
+
+class HashIndex:
+    """Finds where hashes stand in a list of them."""
+
+    def __init__(self, hashes: ArrayLike) -> None:
+        self._sorted, self._places = np.unique(np.asarray(hashes, np.uint64), return_index=True)
+
+    def find(self, hashes: ArrayLike) -> NDArray[np.int64]:
+        """The first place of each, or -1."""
+        wanted = np.asarray(hashes, np.uint64)
+        nearest = self._sorted.searchsorted(wanted).clip(max=len(self._sorted) - 1)
+        return np.where(self._sorted[nearest] == wanted, self._places[nearest], -1)
