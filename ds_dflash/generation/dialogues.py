@@ -102,15 +102,23 @@ class Turns:
             return Entry(index, None, {}, f"{source.location}: {problem or 'it has no user turn to answer'}")
         while messages[-1]["role"] != "assistant":
             messages.pop()
-        row: dict[str, Any] = {"messages": messages, **({"tools": source.tools} if source.tools else {})}
+        row: dict[str, Any] = {"messages": [_as_stored(message) for message in messages]}
+        row |= {"tools": source.tools} if source.tools else {}
         row |= {"chat_template_kwargs": source.template_args} if source.template_args else {}
         row["tokenizer"] = self.tokenizer_id
         note = problem and f"{source.location}, turn {answered + 1}: {problem}"
         return Entry(index, row, dict(+dialogue.counts), note)
 
 
+def _as_stored(message: Message) -> Message:
+    """A cut answer says so in the words of OpenAI's API, which other programs know too."""
+    stored = {key: value for key, value in message.items() if key != "stopped"}
+    return stored | {"finish_reason": "length"} if "stopped" in message else stored
+
+
 def _record(dialogue: _Dialogue, answer: Answer) -> None:
-    dialogue.written.append(answer.message)
     ids = answer.message.get("token_ids", ())
+    # Ids show by themselves whether they end in a stop token.
+    dialogue.written.append(answer.message if answer.stopped or ids else answer.message | {"stopped": False})
     tokens = len(ids) or answer.tokens
     dialogue.counts.update(responses=1, tokens=tokens, cut=int(not answer.stopped), without_ids=int(not ids))

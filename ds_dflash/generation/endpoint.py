@@ -12,7 +12,8 @@ import httpx2
 
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
+from ds_dflash.data.conversations.endings import was_cut
 from ds_dflash.data.conversations.messages import normalise_messages, with_text_arguments
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
@@ -25,7 +26,6 @@ _ABOUT_THIS_REQUEST = (400, 413, 422)
 _TEMPORARY = (408, 409, 429)
 # Values of finish_reason.
 _BROKEN_OFF = ("abort", "error", "cancelled")
-_CUT = ("length", "model_length", "repetition")
 _PAUSE_S = 0.25
 
 
@@ -148,7 +148,7 @@ class EndpointBackend:
             (message,) = normalise_messages([said])
         except RowError as error:
             return Refusal(f"{BY_THE_SERVER}'s answer is of no use: {self._excerpt(str(error))}")
-        return Answer(message, stopped=ending not in _CUT, tokens=tokens)
+        return Answer(message, stopped=not was_cut(choice), tokens=tokens)
 
     def _excerpt(self, text: str) -> str:
         # Some servers quote the key, or the whole request, when they refuse it.
@@ -197,4 +197,4 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
 
 def _for_the_server(message: Message) -> Message:
-    return with_text_arguments({name: value for name, value in message.items() if name != "token_ids" and value != []})
+    return with_text_arguments({name: value for name, value in message.items() if name not in MARKS and value != []})

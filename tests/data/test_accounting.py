@@ -83,8 +83,8 @@ def test_parquet_lists_the_columns_that_it_does_not_decode_and_finds_a_nested_re
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
         return tmp_path / "a.parquet"
 
-    report = report_on(table({"prompt": "Q", "image": b"\xff", "Teacher Reply": "A"}))[1]
-    assert list(report.account.left) == ["image", "Teacher Reply"] and "'Teacher Reply'" in report.warnings()[0]
+    report = report_on(table({"prompt": "Q", "blob": b"\xff", "Teacher Reply": "A"}))[1]
+    assert list(report.account.left) == ["blob", "Teacher Reply"] and "'Teacher Reply'" in report.warnings()[0]
     assert contents(table({"entry": {"messages": [user("Q")]}, "response": "A"})) == [["Q", "A"]]
 
 

@@ -96,7 +96,7 @@ def test_a_stopped_run_keeps_a_misread_entry_and_a_new_run_does_not(tmp_path, mo
     row = {"messages": [user("Q"), assistant("earlier"), user("And?")], "response": "logged"}
     config, tokenizer = run_config(write_lines(tmp_path / "a.jsonl", [row]), cache_dir=tmp_path), tiny.byte_tokenizer()
     with monkeypatch.context() as patch:
-        patch.setattr("ds_dflash.data.conversations.layouts._answered", lambda *_: None)
+        patch.setattr("ds_dflash.data.conversations.exchanges._reply_field", lambda *_, **__: None)
         old = cache.prepare(config, tokenizer, 400)
     entry = old.folder.rename(old.folder.with_name(old.folder.name.partition("-")[0]))
     new = cache.prepare(config, tokenizer, 400)

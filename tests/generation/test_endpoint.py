@@ -12,7 +12,7 @@ from ds_dflash.config.load import load_config
 from ds_dflash.generation.backend import Answer, Question
 from ds_dflash.generation.endpoint import EndpointBackend
 from tests.chat_server import KEY, completion
-from tests.data.helpers import template_tokenizer
+from tests.data.helpers import assistant, read, template_tokenizer, user
 from tests.generation.conftest import chat
 from tests.jobs import REPOSITORY
 
@@ -74,6 +74,29 @@ def test_a_server_is_told_an_unlisted_end_of_turn_and_cut_if_it_writes_past(job,
     assert body.get("stop_token_ids") == (None if listed else [end])
     assert body["messages"][1] == {"role": "assistant", "content": "Yes"}
     assert answer.get("token_ids") == (tokenizer.encode("Yes<|im_end|>") if with_ids else None)
+
+
+@pytest.mark.parametrize(
+    ("ending", "stored"),
+    [
+        ({"finish_reason": "length"}, {"finish_reason": "length"}),
+        ({"finish_reason": "stop", "stop_reason": "###"}, {"finish_reason": "length"}),
+        ({"finish_reason": "stop", "stop_reason": 257}, {}),
+    ],
+)
+def test_a_cut_reply_without_ids_is_stored_as_cut_and_no_mark_is_sent(job, server, ending, stored):
+    server.reply = lambda body: (200, {"choices": [{"message": {"content": "x"}, **ending}]})
+    job.write(chat("a", "b"))
+    assert job.run(*server.settings) == 0
+    assert job.rows()[0]["messages"][1::2] == [assistant("x", **stored)] * 2
+    assert server.requests[-1][2]["messages"][1] == assistant("x")
+    assert [message.get("stopped", True) for message in read(job.out)[0].messages[1::2]] == [not stored] * 2
+
+
+def test_a_prefill_is_not_kept_as_an_answer(job, server):
+    job.write({"messages": [user("a"), assistant("It is", prefix=True)], "continue_final_message": True})
+    assert job.run(*server.settings) == 0
+    assert [message["content"] for message in job.rows()[0]["messages"]] == ["a", "A"]
 
 
 def test_without_ids_the_rate_comes_from_the_servers_count(job, server, monkeypatch, capsys):

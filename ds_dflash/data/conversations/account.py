@@ -14,6 +14,7 @@ _NAMES_KEPT = 200
 _NAMES_SHOWN = 20
 _WORDS_OF_PROSE = 12
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
+_COPIED_KEYS = keys_of("messages", "system", "instructions", "prompt", "input", "result") | _REPLY_KEYS
 _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error", "errorstr")
 
 
@@ -83,6 +84,9 @@ def _is_overlooked(name: str, value: Any, row: Conversation, fields: Fields) -> 
     if key in _LEFT_ON_PURPOSE or (fields.prompts_only and key in _REPLY_KEYS):
         return False
     if any(given is None and key in keys_of(field) for field, given in fields.columns.items()):
+        return False
+    # Beside ids, these hold the readable copy.
+    if row.loss_mask is not None and key in _COPIED_KEYS:
         return False
     if value is UNREAD:
         return names_speech(name)

@@ -126,14 +126,21 @@ def _is_message_or_reply(item: Any, depth: int = 3) -> bool:
         return False
     speaker, error = item.get("role", item.get("from")), item.get("error")
     if isinstance(speaker, str) and speaker.lower() in ROLES:
-        return not item.keys().isdisjoint(("content", "value", "tool_calls"))
+        return not item.keys().isdisjoint(("content", "value", "tool_calls", "parts"))
+    if "outputBodyJson" in item or ("stopReason" in item and "output" in item):
+        return True
+    if isinstance(item.get("parts"), list) and item.keys() <= {"parts", "role"}:
+        return any(isinstance(part, dict) and "text" in part for part in item["parts"][:1])
+    if ("finishReason" in item or "finish_reason" in item) and _is_message_or_reply(item.get("content"), depth - 1):
+        return True
     if item.get("type") == "reasoning" and "summary" in item:
         return True
     if "call_id" in item or "finish_reason" in item or item.get("object") == "response":
         return not item.keys().isdisjoint(("arguments", "output", "message", "delta", "index"))
     if isinstance(error, dict) and "message" in error:
         return item.keys() <= {"error", "type", "request_id"}
-    inner = [*item["choices"][:1]] if isinstance(item.get("choices"), list) else [item.get("body"), item.get("message")]
+    choices = item.get("choices", item.get("candidates"))
+    inner = choices[:1] if isinstance(choices, list) else [item.get("body"), item.get("message")]
     return any(_is_message_or_reply(each, depth - 1) for each in inner)
 
 

@@ -24,7 +24,7 @@ _NAMES = {
         *("reply", "response_body", "model_output", "model_response", "assistant_response", "assistant"),
         *("preferred_output", "chosen_response"),
     ),
-    "result": ("choices", "result", "completion_message"),
+    "result": ("choices", "result", "completion_message", "candidates"),
     "error": ("error", "error_str", "error_message", "error_msg", "exception"),
     "status_code": ("status_code", "http_status", "http_status_code", "status", "response_status", "response_code"),
     "success": ("success", "succeeded"),
@@ -41,7 +41,7 @@ _NAMES = {
     "template_args": ("chat_template_kwargs", "chat_template_args", "template_kwargs", "template_args"),
     "enable_thinking": ("enable_thinking",),
     "reasoning_effort": ("reasoning_effort",),
-    "settings": ("extra_body", "model_parameters", "optional_params"),
+    "settings": ("extra_body", "model_parameters", "optional_params", "tool_config"),
 }
 _SEPARATORS = re.compile(r"[\s_-]+")
 _REMARKS = re.compile(r"[()\[\]:*?]")
@@ -69,8 +69,23 @@ def keys_of(*fields: str) -> set[str]:
 
 
 LABEL_KEYS = ("label", "ktotag")
-SIGN_KEYS = {*LABEL_KEYS, "stopreason", "donereason", "matchedstop"}
-"""Columns that hold no part of a conversation, but say how to take it."""
+MEDIA_KEYS = {
+    *(kind + end for kind in ("image", "video", "audio") for end in ("", "s", "url", "urls", "path", "paths")),
+    *("pixelvalues", "multimodaldata", "multimodalinputs"),
+}
+PROMPT_ID_KEYS = ("prompttokenids", "promptids", "inputtokenids")
+REPLY_ID_KEYS = tuple(kind + end for kind in ("output", "completion", "response") for end in ("tokenids", "ids"))
+SERVER_STATE_KEYS = ("cachedcontent", "previousinteractionid")
+SIGN_KEYS = {
+    *LABEL_KEYS,
+    *MEDIA_KEYS,
+    *PROMPT_ID_KEYS,
+    *REPLY_ID_KEYS,
+    *SERVER_STATE_KEYS,
+    *("stopreason", "donereason", "matchedstop", "responsemask"),
+    *("continuefinalmessage", "echo", "previousresponseid", "responseid", "id"),
+}
+"""Further columns that are read. They are looked up by key, and no header is known by them."""
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
 """A row with one of these needs no search for a request inside its other columns."""
 _NO_SIGN_OF_A_HEADER = keys_of(

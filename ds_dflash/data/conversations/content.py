@@ -14,7 +14,8 @@ from ds_dflash.data.conversations.cells import (
     present,
     unpacked,
 )
-from ds_dflash.data.conversations.conversation import Message, RowError
+from ds_dflash.data.conversations.conversation import MediaError, Message, RowError
+from ds_dflash.data.conversations.other_apis import typed_part
 from ds_dflash.reporting.text import printable
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -23,38 +24,53 @@ _TEXT_KEYS = ("text", "value", "content")
 
 @dataclass
 class Content:
-    text: str = ""
+    texts: list[str] = field(default_factory=list)
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Anthropic puts the results of tools inside the user's message."""
 
+    @property
+    def text(self) -> str:
+        """As vLLM gives the parts of a request's message to the template."""
+        return "\n".join(self.texts)
+
 
 def read_content(value: Any, inside_result: bool = False) -> Content:
     if not isinstance(value, list):
-        return Content("" if value is None else as_text(value, "a message's content"))
-    content, text, reasoning = Content(), [], []
+        return Content([] if value is None else [as_text(value, "a message's content")])
+    content = Content()
+    reasoning = []
     for part in as_list(value, "a message's content"):
-        fields = present(part) if isinstance(part, dict) else {"text": part}
-        kind = as_text(fields.get("type", "text"), "a part's type").lower()
+        fields = typed_part(present(part)) if isinstance(part, dict) else {"type": "text", "text": part}
+        kind = as_text(fields["type"], "a part's type").lower()
         if fields.get("train") is False or fields.get("weight") == 0:
             raise RowError("a part of a message is masked, and only whole messages can be")
         if kind in ("text", "input_text", "output_text", "refusal"):
-            text.append(as_text(first_of(fields, (*_TEXT_KEYS, "refusal")), "a text part"))
+            content.texts.append(as_text(first_of(fields, (*_TEXT_KEYS, "refusal")), "a text part"))
         elif kind in (*REASONING_KEYS, "reasoning_text"):
-            reasoning.append(as_text(first_of(fields, (kind, *_TEXT_KEYS)), "a reasoning part"))
+            reasoning.append(read_thought(first_of(fields, (kind, *_TEXT_KEYS))))
         elif kind in ("tool_use", "tool_call"):
             content.calls += read_calls(fields.get("value", fields))
         elif kind == "tool_result" and not inside_result:
             result = {"role": "tool", "content": result_text(first_of(fields, _TEXT_KEYS))}
             if "tool_use_id" in fields:
                 result["tool_call_id"] = as_text(fields["tool_use_id"], "'tool_use_id'")
+            if "name" in fields and "type" not in part:
+                result["name"] = as_text(fields["name"], "a tool result's name")
             content.results.append(result)
         # Redacted thinking is encrypted, so it holds no text.
-        elif kind != "redacted_thinking":
-            raise RowError(f"a message has a part of type '{printable(kind, 40)}', and only text is supported")
-    content.text, content.reasoning = "".join(text), "".join(reasoning)
+        elif kind not in ("redacted_thinking", "empty"):
+            raise MediaError(f"a message has a part of type '{printable(kind, 40)}', and only text is supported")
+    content.reasoning = "".join(reasoning)
     return content
+
+
+def read_thought(value: Any) -> str:
+    """Mistral's reasoning is a list of text parts in turn."""
+    parts = as_list(value, "the reasoning") if isinstance(value, list) else [value]
+    texts = (first_of(part, (*_TEXT_KEYS, "thinking")) if isinstance(part, dict) else part for part in parts)
+    return "".join(as_text(text, "the reasoning") for text in texts)
 
 
 def result_text(value: Any) -> str:

@@ -67,3 +67,7 @@ class BadRow:
 
 class RowError(ValueError):
     """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRow``."""
+
+
+class MediaError(RowError):
+    """The target was given more than text, so even the row's token ids are not its whole prompt."""

@@ -14,7 +14,11 @@ _ERRORS, _STATUSES = keys_of("error"), keys_of("status_code")
 _BAD_CODE = re.compile(r"([345]\d\d)(\.0| [a-z ]+)?")
 _BAD_STATUS = ("failed", "failure", "error", "errored", "timeout", "aborted", "canceled", "cancelled", "expired")
 _BAD_VALUES = {
-    "finishreason": ("abort", "error", "content_filter"),
+    "finishreason": (
+        *("abort", "error", "content_filter"),
+        *("safety", "recitation", "blocklist", "prohibited_content", "spii", "malformed_function_call"),
+    ),
+    "stopreason": ("guardrail_intervened", "content_filtered"),
     "type": ("expired", "canceled"),
     **dict.fromkeys(_STATUSES, _BAD_STATUS),
     **dict.fromkeys(keys_of("success"), ("false", "0")),

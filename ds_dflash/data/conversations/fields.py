@@ -7,6 +7,7 @@ from typing import Any
 from ds_dflash.data.conversations.cells import has_value, structured, texts_in, unpacked
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.data.conversations.other_apis import is_gemini_chat
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
@@ -15,6 +16,7 @@ _SPOKEN = ("messages", "system", "prompt", "input", "response")
 REFERENCES = ("solution", "answer")
 """Beside a model's response, these hold what it is marked against."""
 _REQUEST_DEPTH = 3
+_GEMINI_FIELDS = {"contents": "messages", "config": "settings"}
 
 
 class Fields:
@@ -24,6 +26,8 @@ class Fields:
         self.location, self.columns, self.prompts_only = location, columns, prompts_only
         self.cells: dict[str, Any] = {}
         """The columns that have a value, by dotted name."""
+        self.unread: dict[str, Any] = {}
+        """What was passed over inside the columns that were used."""
         self.used: dict[str, None] = {}
         self._names: dict[str, list[str]] = {}
         searched = not any(columns.get(field) for field in ("prompt", "text", "input_ids"))
@@ -32,6 +36,8 @@ class Fields:
             self._names.setdefault(field, []).append(name)
         if columns:
             self._follow_names(record)
+        self._keys = {column_key(name.rpartition(".")[2]): name for name in self.cells}
+        self._parsed: dict[str, Any] = {}
 
     def __contains__(self, field: str) -> bool:
         return field in self._names
@@ -42,6 +48,20 @@ class Fields:
     def peek(self, field: str) -> Any:
         """The field's value or None, without using it."""
         return self.cells[self.name(field)] if field in self._names else None
+
+    def parsed(self, field: str) -> Any:
+        """Like ``peek``, but messages or an API's reply in the form of text are parsed."""
+        if field not in self._parsed:
+            self._parsed[field] = structured(self.peek(field))
+        return self._parsed[field]
+
+    def column(self, *keys: str) -> str:
+        """The name of the first column that has one of these keys, or empty text."""
+        return next((self._keys[key] for key in keys if key in self._keys), "")
+
+    def sign(self, *keys: str) -> Any:
+        """That column's value, or None."""
+        return self.cells[name] if (name := self.column(*keys)) else None
 
     def take(self, field: str) -> Any:
         """The field's value or None. It stops the reading if another column has as good a claim."""
@@ -69,17 +89,20 @@ class Fields:
         for name in self.used if left else ():
             while name := name.rpartition(".")[0]:
                 left.pop(name, None)
-        return left
+        return left | self.unread
 
     def _open(self, record: dict[Any, Any], prefix: str, searched: bool) -> Iterator[tuple[tuple[str, int], str]]:
         """Gather the cells, also those of a request that a log has nested, and yield each known one's field."""
         cells = {str(name): value for name, value in record.items() if has_value(value)}
-        if searched and not MAIN_KEYS.isdisjoint(map(column_key, cells)):
+        gemini = is_gemini_chat(structured(cells.get("contents")))
+        if searched and (gemini or not MAIN_KEYS.isdisjoint(map(column_key, cells))):
             searched = False
         elif searched and isinstance(given := cells.get("input"), str):
             searched = _holds_request(given, _REQUEST_DEPTH)
         for name, value in cells.items():
             field, rank = FIELDS.get(column_key(name), ("", 0))
+            if gemini and name in _GEMINI_FIELDS:
+                field = _GEMINI_FIELDS[name]
             if field == "settings" and prefix.count(".") < _REQUEST_DEPTH and (inner := _object(value)):
                 yield from self._open(inner, f"{prefix}{name}.", False)
             elif searched and field != "response" and _holds_request(value, _REQUEST_DEPTH - prefix.count(".")):
@@ -142,7 +165,9 @@ def _object(value: Any) -> dict[Any, Any]:
 def _holds_request(value: Any, depth: int) -> bool:
     if depth < 1 or not (inner := _object(value)):
         return False
-    if "messages" in inner or ("model" in inner and ("prompt" in inner or "input" in inner)):
+    if "messages" in inner or is_gemini_chat(inner.get("contents")):
+        return True
+    if ("model" in inner or "previous_response_id" in inner) and ("prompt" in inner or "input" in inner):
         return True
     return any(_holds_request(item, depth - 1) for item in inner.values())
 

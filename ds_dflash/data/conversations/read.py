@@ -12,7 +12,9 @@ from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
 from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.entries import Entry
 from ds_dflash.data.conversations.layouts import interpret
+from ds_dflash.data.conversations.stored_responses import StoredResponses
 from ds_dflash.data.files.records import records
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.files.text_files import Say, unsaid
@@ -20,6 +22,7 @@ from ds_dflash.errors import UserError, explained
 
 _REMARKS_KEPT = 20
 _ROWS_THAT_TELL = 3
+_ROWS_SEARCHED = 100
 
 
 class SourceReader:
@@ -57,7 +60,7 @@ class SourceReader:
             say(": left out, since it holds a batch's replies and no prompts.")
             return
         for location, record in self._records(part, say):
-            if self._replies and (record := self._replies.joined(record)) is None:
+            if not self._prompts_only and self._replies and (record := self._replies.joined(record)) is None:
                 continue
             try:
                 yield self._conversation(record, location)
@@ -67,7 +70,7 @@ class SourceReader:
     def _conversation(self, record: Any, location: str) -> Conversation:
         if isinstance(record, RowError):
             raise record
-        row, layout, fields = interpret(record, location, self._columns, self._prompts_only)
+        row, layout, fields = interpret(record, location, self._columns, self._prompts_only, self._before)
         if self.config.system and row.messages and row.messages[0]["role"] != "system":
             row.messages.insert(0, {"role": "system", "content": self.config.system})
             if row.history:
@@ -87,8 +90,9 @@ class SourceReader:
         for part in self._parts if not self._columns.get("prompt") and not self._columns.get("text") else ():
             # A file that cannot be read says so when its turn comes.
             with suppress(UserError):
-                start = islice(self._records(part), _ROWS_THAT_TELL) if part.format == "json" else ()
-                found += [part] if any(is_batch_reply(record) for _, record in start) else []
+                start = islice(self._records(part), _ROWS_SEARCHED) if part.format == "json" else ()
+                sound = (record for _, record in start if isinstance(record, dict))
+                found += [part] if any(map(is_batch_reply, islice(sound, _ROWS_THAT_TELL))) else []
         if len(found) == len(self._parts):
             raise UserError(
                 f"{found[0].name} holds a batch's replies, but not its prompts. Name a folder or glob that has the "
@@ -98,9 +102,21 @@ class SourceReader:
 
     @cached_property
     def _replies(self) -> BatchReplies | None:
-        if self._prompts_only or not self._reply_parts:
-            return None
-        return BatchReplies(found for part in self._parts for found in self._records(part))
+        return BatchReplies(self._all_records()) if self._reply_parts else None
+
+    def _all_records(self) -> Iterator[tuple[str, Any]]:
+        return (found for part in self._parts for found in self._records(part))
+
+    def _before(self, response_id: str) -> list[Entry]:
+        return self._stored.conversation(response_id)
+
+    @cached_property
+    def _stored(self) -> StoredResponses:
+        """It costs another pass over the source, which few sources need."""
+        found = self._all_records()
+        if replies := self._replies:
+            found = ((location, replies.joined(record)) for location, record in found)
+        return StoredResponses(found, self._columns)
 
 
 def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:

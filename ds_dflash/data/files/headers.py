@@ -1,10 +1,11 @@
 """Finding the header of a CSV file or a sheet, and naming the cells below it."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ds_dflash.data.conversations.column_names import FIELDS, column_key
+from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import RowError
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError
@@ -13,14 +14,36 @@ from ds_dflash.reporting.text import plural, printable
 HEADER_WITHIN = 20
 """Lines from the top."""
 MAX_COLUMNS = 16_384
+_NAME = re.compile(r"\s*[^\W\d][\w()#-]*( [\w()#-]+){0,2}\s*")
 
 
 def hits(cells: Sequence[Any], known: Collection[str]) -> int:
     return sum(isinstance(cell, str) and len(cell) < 1000 and column_key(cell) in known for cell in cells)
 
 
+def find_header(top: Sequence[Sequence[Any]], named: Collection[str], known: Collection[str]) -> int | None:
+    """Which of the first rows may be the header. ``check_header`` says whether the rows above it leave a doubt."""
+    if (at := next((at for at, cells in enumerate(top) if hits(cells, named)), None)) is not None:
+        return at
+    found = None
+    for at, cells in enumerate(top):
+        if hits(cells, known) and (found is None or _outweighs(cells, top[found], known)):
+            found = at
+    return found
+
+
+def _outweighs(later: Sequence[Any], first: Sequence[Any], known: Collection[str]) -> bool:
+    """A title may hold a word such as ``text`` too."""
+    if hits(later, known) != hits(first, known) or hits(first, known) > 1:
+        return hits(later, known) > hits(first, known)
+    names = [cell for cell in later if _filled(cell)]
+    is_slight = hits(first, {"text"}) or sum(map(_filled, first)) == 1
+    are_names = len(names) > 1 and all(isinstance(cell, str) and _NAME.fullmatch(cell) for cell in names)
+    return bool(is_slight and are_names and hits(names, MAIN_KEYS)) and names != list(filter(_filled, first))
+
+
 def check_header(top: Sequence[Sequence[Any]], named: Collection[str], where: str, say: Say) -> None:
-    """``top`` ends with the first line that has a known name. It is the header only if those above are titles."""
+    """``top`` ends with the line that ``find_header`` gave. It is the header only if those above are titles."""
     *above, header = ([cell for cell in cells if _filled(cell)] for cells in top)
     titles = [(number, cells) for number, cells in enumerate(above, 1) if cells and not _is_setting(cells)]
     if not titles:

@@ -6,7 +6,7 @@ Streaming parsers such as ijson refuse a whole array for one NaN, raw tab or bro
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +19,8 @@ from ds_dflash.reporting.text import printable
 _GAP = re.compile(r"[\s,\ufeff\x1a]+")
 _ROW_ENDS = re.compile(r"[\s,\ufeff\x1a\0]*+([{\[]|\]?\s*$|//|#)")
 _CHUNK = 1 << 16
+_LINES_THAT_TELL = 100
+_ARRAY = re.compile(r'\s*\[\s*([{\[\]"]|$)')
 # The names under which exports wrap their array of rows.
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{')
 
@@ -32,17 +34,37 @@ def json_records(path: Path, encoding: str | None = None, say: Say = unsaid) -> 
 
 
 def _is_json_lines(file: TextIO) -> bool:
-    start = list(islice((line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip()), 2))
-    first, second = [*start, "", ""][:2]
-    if first.lstrip().startswith("["):
-        # A row may be a list of messages, or broken. In an array, a comma or a bracket follows each row.
-        open_ended = first.strip() == "[" or first.rstrip().endswith(",")
-        whole_line = first.endswith("\n") and bool(second)
-        return whole_line and (first.rstrip().endswith("]") or (not open_ended and second.rstrip().endswith("}")))
-    if _WRAPPER.match(first):
-        return bool(second) and first.endswith("\n") and first.rstrip().endswith("}")
+    """Else it is one document, in which a mistake cannot be skipped. No single line decides, as any may be damaged."""
+    lines = (line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip())
+    first = next(lines, "")
+    is_array = bool(_ARRAY.match(first) or _WRAPPER.match(first))
+    second = next(lines, "") if first.endswith("\n") else ""
+    if not second:
+        return not is_array
     # An object printed over several lines goes on with a key.
-    return not (first.lstrip().startswith("{") and first.endswith("\n") and second.lstrip().startswith('"'))
+    is_object = first.lstrip().startswith("{") and second.lstrip().startswith('"')
+    if _is_whole(first) or not (is_array or is_object):
+        return True
+    if first.strip() == "{" and second[0].isspace():
+        return False
+    # In a document, a comma or a closing bracket follows each row.
+    last = first
+    size = 0
+    for line in islice(chain([second], lines), _LINES_THAT_TELL):
+        if _is_whole(last) and _is_whole(line):
+            return True
+        last = line
+        size += len(line)
+        if size > MAX_ROW_CHARS:
+            return False
+    cut_array = is_array and (first.strip() == "[" or first.rstrip().endswith("},"))
+    return _is_whole(last) and not cut_array and not next(lines, "")
+
+
+def _is_whole(line: str) -> bool:
+    """Whether it starts and ends as a row on a line of its own does."""
+    line = line.strip()
+    return line[0] + line[-1] in ("{}", "[]")
 
 
 def _values(line: str) -> Iterator[Any]:

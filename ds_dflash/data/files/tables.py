@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from ds_dflash.data.conversations.cells import UNREAD
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, SIGN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, hits, named_rows, no_header
+from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, find_header, hits, named_rows, no_header
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.files.text_files import Records, Say, numbered_lines, open_text, unsaid
 from ds_dflash.errors import UserError, explained
@@ -72,13 +72,43 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _find_header(lines: list[str], named: Collection[str], known: set[str], path: Path) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
     # A header of one column fits them all, and the first wins.
-    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
-    for names in (named, known):
-        for skipped, line in enumerate(lines):
-            split = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
-            if any(hits(cells, names) for cells in split.values()):
-                return skipped, max(split, key=lambda delimiter: hits(split[delimiter], known))
-    raise no_header(str(path), "".join(lines).strip().partition("\n")[0])
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() or ".txt" in path.name.lower() else ",\t;|"
+    best: list[str] = []
+    rows: list[list[str]] = []
+    quoted = False
+    for line in lines:
+        split = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
+        best.append(max(split, key=lambda delimiter: hits(split[delimiter], known)))
+        rows.append([] if quoted else split[best[-1]])
+        # Below a header, a line inside a quoted cell is no rival to it.
+        if any(hits(cells, known) for cells in rows) and line.count('"') % 2:
+            quoted = not quoted
+    skipped = find_header(rows, named, known)
+    if skipped is None:
+        raise no_header(str(path), "".join(lines).strip().partition("\n")[0])
+    return skipped, best[skipped]
+
+
+def is_table(lines: list[str], known: Collection[str]) -> bool:
+    """Whether the first lines of a .txt file are a table's, as those of a spreadsheet saved as text are."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    lines = [line for line in lines if line.strip()]
+    tabbed = [_cells(line, "\t") for line in lines]
+    if any(len(cells) > 1 and cells[0].strip() and hits(cells, known) for cells in tabbed):
+        return True
+    if lines and hits(tabbed[0], MAIN_KEYS):
+        return True
+    # Prose has commas too, so there every line must have the same number of them, or the first only names.
+    for delimiter in "\t,;|":
+        rows = list(csv.reader((line[:100_000] for line in lines), delimiter=delimiter))
+        header = next((cells for cells in rows if sum(map(bool, map(str.strip, cells))) > 1), None)
+        if header is None or len(rows) < 2:
+            continue
+        # The last row may go on past these lines.
+        is_even = all(len(cells) == len(header) for cells in rows[: max(2, len(rows) - 1)])
+        if hits(header, known) == len(header) or (is_even and (delimiter == "\t" or hits(header, known))):
+            return True
+    return False
 
 
 def _csv_rows(lines: Iterator[str], number: int, delimiter: str, spaced: bool, path: Path, say: Say) -> Records:

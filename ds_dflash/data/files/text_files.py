@@ -27,6 +27,7 @@ _NOT_TEXT = {
 }
 # xopen goes by the first three bytes, which a text may start with too.
 _NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
+_LINES_IN_UTF8 = re.compile(rb'[}\]]\r?\n(\{"|\[\{)')
 _LONGEST_SKIPPED = 8 * MAX_ROW_CHARS
 
 
@@ -44,13 +45,13 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         explained(f"{path} is damaged or cut short", Exception, remedy="Copy or write it again."),
         nullcontext(nameless) if _NOT_BZIP2.match(nameless.peek(10)) else xopen(nameless, "rb", threads=0) as file,
     ):
-        head = file.read(32)
+        head = file.read(1 << 16)
         for start, problem in _NOT_TEXT.items():
             if head.startswith(start):
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
-        # A crash leaves zeroed blocks, which are no sign of UTF-32.
-        found = json.detect_encoding(b"" if head.startswith(bytes(4)) else head)
+        # A crash leaves zeroed bytes, which are no sign of UTF-16 or UTF-32.
+        found = json.detect_encoding(b"" if head.startswith(bytes(4)) or _LINES_IN_UTF8.search(head) else head)
         if found != "utf-8" or not encoding or _is_utf8(file):
             encoding = found
         file.seek(0)

@@ -11,7 +11,7 @@ from typing import Any
 from xml.parsers import expat
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, hits, named_rows, no_header
+from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, find_header, named_rows, no_header
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError, explained
 from ds_dflash.reporting.text import printable
@@ -39,7 +39,7 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
         for sheet, as_typed in zip(values.worksheets, formulas.worksheets, strict=True):
             name, rows = f"sheet '{printable(sheet.title)}'", _rows(sheet, as_typed)
             top = list(islice(rows, HEADER_WITHIN))
-            at = next((at for at, cells in enumerate(top) if hits(cells, known)), None)
+            at = find_header(top, named, known)
             filled = [str(cell) for cells in top for cell in cells if cell is not None]
             if at is None or sheet.sheet_state != "visible":
                 start = start or ", ".join(filled[:5])

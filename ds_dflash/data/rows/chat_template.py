@@ -12,8 +12,9 @@ import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from ds_dflash.config.data import DataConfig, TemplateArgs
+from ds_dflash.data.conversations.content import REASONING_KEYS
 from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
-from ds_dflash.data.conversations.messages import REASONING_KEYS, with_text_arguments
+from ds_dflash.data.conversations.messages import with_text_arguments
 from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import is_template_text
