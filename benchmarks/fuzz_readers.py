@@ -41,7 +41,9 @@ _WORDS = (
     "category template_args enable_thinking reasoning_effort extra_body request body model custom_id role from content "
     "value type user assistant tool function_call function_call_output tool_calls function name arguments id "
     "tool_call_id token_ids weight train mask loss tool_use tool_result tool_use_id tool_call thinking message delta "
-    "finish_reason status_code status object abort refusal input_schema ask it"
+    "finish_reason status_code status object abort refusal input_schema ask it "
+    "contents parts candidates functionCall functionResponse functionDeclarations toolUse toolResult toolSpec json "
+    "channel analysis final recipient prefix loss_scale developer previous_response_id prompt_token_ids images label"
 )
 _LEAVES = [*_WORDS.split(), "", " ", "\ud800", "{", 0, 1, -100, 0.5, float("nan"), 10**30, True, False, None]
 _ENDINGS = (".jsonl", ".csv", ".tsv", ".txt")

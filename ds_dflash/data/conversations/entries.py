@@ -40,7 +40,7 @@ _READ_KEYS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class ChatEntry:
     message: Message
     """What it says, as if it were a turn by itself."""
     kind: str = "message"
@@ -65,9 +65,9 @@ class Entry:
         return str(self.message["role"])
 
 
-def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[Entry]:
+def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[ChatEntry]:
     """``unread`` gets the keys that were passed over, each with a value."""
-    entries: list[Entry] = []
+    entries: list[ChatEntry] = []
     for item in as_list(value, "the messages"):
         fields = present(as_object(item, "a message"))
         entries += _entries(fields) if "role" in fields or "from" in fields else _without_role(fields)
@@ -76,13 +76,13 @@ def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[Entry
     return entries
 
 
-def _without_role(fields: dict[str, Any]) -> list[Entry]:
+def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
     """The Responses API's items have a type in place of a role, and Gemini's only question needs none."""
     kind = fields.get("type")
     if kind == "reasoning":
         thought = read_content(fields.pop("content", None)).reasoning
         message = {"role": "assistant", "content": "", "reasoning_content": thought}
-        return [Entry(message, "thought", item=True)] if thought else []
+        return [ChatEntry(message, "thought", item=True)] if thought else []
     if kind == "function_call":
         (entry,) = _entries({"role": "function_call", "content": dict(fields)})
         fields.clear()
@@ -99,7 +99,7 @@ def _without_role(fields: dict[str, Any]) -> list[Entry]:
     return _entries(fields)
 
 
-def _entries(fields: dict[str, Any]) -> list[Entry]:
+def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
     """Those that one message stands for. Its content is taken out of ``fields``."""
     name = as_text(first_of(fields, ("role", "from")), "a role")
     role = ROLES.get(name.strip().lower())
@@ -113,7 +113,9 @@ def _entries(fields: dict[str, Any]) -> list[Entry]:
         if key in fields and fields[key] == given:
             del fields[key]
     if role == "call":
-        return [Entry({"role": "assistant", "content": "", "tool_calls": read_calls(given), **_weight(fields)}, "call")]
+        return [
+            ChatEntry({"role": "assistant", "content": "", "tool_calls": read_calls(given), **_weight(fields)}, "call")
+        ]
     content = read_content(result_text(given) if role == "tool" else given)
     # The parts of an answer are pieces of one text, such as those on each side of a citation.
     message: Message = {"role": role, "content": "".join(content.texts) if role == "assistant" else content.text}
@@ -129,17 +131,17 @@ def _entries(fields: dict[str, Any]) -> list[Entry]:
     if role == "assistant":
         return [_answer(message, fields, content.texts)]
     if role == "tool" and "recipient" in fields and "name" in message:
-        return [Entry(message, recipient="assistant")]
-    results = [Entry(result) for result in content.results]
-    own = Entry(message, "developer" if name.strip().lower() == "developer" else "message")
+        return [ChatEntry(message, recipient="assistant")]
+    results = [ChatEntry(result) for result in content.results]
+    own = ChatEntry(message, "developer" if name.strip().lower() == "developer" else "message")
     return results if results and not any(content.texts) else [*results, own]
 
 
-def _answer(message: Message, fields: dict[str, Any], texts: list[str]) -> Entry:
+def _answer(message: Message, fields: dict[str, Any], texts: list[str]) -> ChatEntry:
     channel = fields.get("channel")
     # Chat programs have channels too.
     is_harmony = channel in ("analysis", "commentary", "final")
-    return Entry(
+    return ChatEntry(
         message,
         texts=texts,
         item=fields.get("type") == "message",

@@ -9,7 +9,7 @@ from ds_dflash.data.conversations.cells import as_list, as_text, structured, unp
 from ds_dflash.data.conversations.column_names import column_key
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.endings import was_cut
-from ds_dflash.data.conversations.entries import Entry, read_entries
+from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
 from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply, read_reply
@@ -25,9 +25,9 @@ _OBJECT_LIST = re.compile(r"\[\s*\{")
 
 @dataclass(frozen=True)
 class Exchange:
-    sent: list[Entry]
+    sent: list[ChatEntry]
     """Empty for a whole chat, all of whose answers count as written."""
-    written: list[Entry]
+    written: list[ChatEntry]
     replied: bool = False
     """A reply stood beside the messages."""
     response_id: str = ""
@@ -74,11 +74,11 @@ def with_system(exchange: Exchange, fields: Fields) -> Exchange:
     if len(systems) > 1 and (instructed or any(entry.kind == "developer" for entry in systems)):
         text = "\n\n".join(entry.message["content"] for entry in systems if entry.message["content"])
         others = [entry for entry in entries[:end] if entry.role != "system"]
-        entries = [Entry({"role": "system", "content": text}), *others, *entries[end:]]
+        entries = [ChatEntry({"role": "system", "content": text}), *others, *entries[end:]]
     return replace(exchange, sent=entries) if exchange.sent else replace(exchange, written=entries)
 
 
-def _entries(fields: Fields, field: str, given: Any) -> list[Entry]:
+def _entries(fields: Fields, field: str, given: Any) -> list[ChatEntry]:
     """Keys of a message that mean nothing to us count as columns that are left."""
     unread: dict[str, Any] = {}
     entries = read_entries(given, unread)
@@ -86,7 +86,7 @@ def _entries(fields: Fields, field: str, given: Any) -> list[Entry]:
     return entries
 
 
-def _prompt(fields: Fields) -> list[Entry]:
+def _prompt(fields: Fields) -> list[ChatEntry]:
     history = []
     for pair in as_list(fields.take("history") or [], "'history'"):
         if isinstance(pair, list) and len(pair) == 2:
@@ -111,7 +111,7 @@ def _reply_field(fields: Fields, expected: bool) -> str | None:
     return None
 
 
-def _asked(entries: list[Entry], fields: Fields, layout: str) -> Exchange:
+def _asked(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
     """For a reader of prompts, to which a reply need not be sound."""
     if layout == "prompt" and "response" in fields:
         # It is of no use but that `chosen` may hold the whole chat, and that journals have a hash of it.
@@ -124,7 +124,7 @@ def _asked(entries: list[Entry], fields: Fields, layout: str) -> Exchange:
     return Exchange([], entries)
 
 
-def _answered(entries: list[Entry], fields: Fields, layout: str) -> Exchange:
+def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
     """With the reply that stands beside the entries, if there is one to use."""
     prefilled = _asks_to_continue(entries, fields)
     waits = prefilled or not entries or entries[-1].role != "assistant"
@@ -158,7 +158,7 @@ def _calls(fields: Fields) -> Any:
     return fields.take("calls") if isinstance(calls, list) and calls and isinstance(calls[0], dict) else None
 
 
-def _with_reply(sent: list[Entry], fields: Fields, field: str, reply: Reply, calls: Any = None) -> Exchange:
+def _with_reply(sent: list[ChatEntry], fields: Fields, field: str, reply: Reply, calls: Any = None) -> Exchange:
     if reply.others:
         fields.unread[f"{fields.name(field)}.choices after the first"] = reply.others
     written = _entries(fields, field, reply.said)
@@ -182,11 +182,11 @@ def _with_reply(sent: list[Entry], fields: Fields, field: str, reply: Reply, cal
     return Exchange(sent, written, True, reply.id, reply.previous_id)
 
 
-def _cut(written: list[Entry]) -> list[Entry]:
+def _cut(written: list[ChatEntry]) -> list[ChatEntry]:
     return [*written[:-1], replace(written[-1], cut=True)]
 
 
-def _with_second_reply(entries: list[Entry], fields: Fields, field: str) -> Exchange:
+def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> Exchange:
     """For a chat that ends with an answer already."""
     whole = Exchange([], entries)
     last = listed_turns(entries)[-1]
@@ -224,12 +224,12 @@ def _with_second_reply(entries: list[Entry], fields: Fields, field: str) -> Exch
     raise UserError(f"{fields.location}: {problem}.")
 
 
-def _last_turn(entries: list[Entry]) -> int:
+def _last_turn(entries: list[ChatEntry]) -> int:
     """Where the answer at the end starts."""
     return max((at + 1 for at, entry in enumerate(entries) if entry.role != "assistant"), default=0)
 
 
-def _with_copy(entries: list[Entry], said: Message, reply: Reply) -> Exchange:
+def _with_copy(entries: list[ChatEntry], said: Message, reply: Reply) -> Exchange:
     """The logger has added the reply to the request's messages, maybe without its reasoning."""
     start = _last_turn(entries)
     written = entries[start:]
@@ -242,11 +242,11 @@ def _is_set(value: Any, to: str = "true") -> bool:
     return isinstance(value, bool | str) and str(value).lower() == to
 
 
-def _ends_with_text(entries: list[Entry]) -> bool:
+def _ends_with_text(entries: list[ChatEntry]) -> bool:
     return bool(entries) and entries[-1].role == "assistant" and "tool_calls" not in entries[-1].message
 
 
-def _asks_to_continue(entries: list[Entry], fields: Fields) -> bool:
+def _asks_to_continue(entries: list[ChatEntry], fields: Fields) -> bool:
     if not entries or entries[-1].role != "assistant":
         return False
     return entries[-1].prefix or _is_set(fields.sign("continuefinalmessage"))
@@ -263,7 +263,7 @@ def _continued(exchange: Exchange, fields: Fields) -> Exchange:
     echoed = start.prefix or _is_set(fields.sign("echo"))
     content = first.message["content"].removeprefix(text) if echoed else first.message["content"]
     written = [
-        Entry(start.message | {"content": text}, prefix=True),
+        ChatEntry(start.message | {"content": text}, prefix=True),
         replace(first, message=first.message | {"content": content}),
     ]
     return replace(exchange, sent=sent, written=written + rest)

@@ -8,7 +8,7 @@ from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.cells import as_json, as_switch, as_text
 from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import Conversation, MediaError, RowError
-from ds_dflash.data.conversations.entries import Entry, read_entries
+from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.exchanges import SPEAKER, read_exchange, with_system
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.messages import normalise_tools
@@ -26,7 +26,7 @@ _LAYOUTS = {
     "text": ("text",),
 }
 CHAT_LAYOUTS = ("messages", "turns", "prompt", "preference")
-Earlier = Callable[[str], list[Entry]]
+Earlier = Callable[[str], list[ChatEntry]]
 """Gives the conversation up to the end of the response that has this id."""
 
 

@@ -12,7 +12,7 @@ from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
 from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
-from ds_dflash.data.conversations.entries import Entry
+from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.data.conversations.layouts import interpret
 from ds_dflash.data.conversations.stored_responses import StoredResponses
 from ds_dflash.data.files.records import records
@@ -107,7 +107,7 @@ class SourceReader:
     def _all_records(self) -> Iterator[tuple[str, Any]]:
         return (found for part in self._parts for found in self._records(part))
 
-    def _before(self, response_id: str) -> list[Entry]:
+    def _before(self, response_id: str) -> list[ChatEntry]:
         return self._stored.conversation(response_id)
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import Any
 from ds_dflash.data.conversations.cells import as_text
 from ds_dflash.data.conversations.column_names import Columns
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.conversations.entries import Entry
+from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.data.conversations.exchanges import read_exchange
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.layouts import CHAT_LAYOUTS, find_layout
@@ -32,7 +32,7 @@ class StoredResponses:
                 with suppress(RowError, UserError):
                     self._add(Fields(record, location, columns))
 
-    def conversation(self, response_id: str) -> list[Entry]:
+    def conversation(self, response_id: str) -> list[ChatEntry]:
         """All entries up to the end of this response, without the instructions, which a server does not keep."""
         texts: dict[str, str] = {}
         size = 0
@@ -50,7 +50,7 @@ class StoredResponses:
                 raise RowError(f"with its previous responses, {TOO_LARGE}")
             texts[response_id] = text
             response_id = previous
-        return [Entry(**entry) for text in reversed(texts.values()) for entry in json.loads(text)]
+        return [ChatEntry(**entry) for text in reversed(texts.values()) for entry in json.loads(text)]
 
     def _add(self, fields: Fields) -> None:
         layout = find_layout(fields)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ds_dflash.data.conversations.content import read_calls
 from ds_dflash.data.conversations.conversation import Message, RowError
-from ds_dflash.data.conversations.entries import Entry
+from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.reporting.text import printable
 
 _FUNCTIONS = "functions."
@@ -19,13 +19,13 @@ _MASKED_START = re.compile(r"r*t+T*C*")
 _ONLY_A_THOUGHT = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOTALL)
 
 
-def written_turns(entries: list[Entry]) -> list[Message]:
+def written_turns(entries: list[ChatEntry]) -> list[Message]:
     """Turns to train on, with the marks that say how each answer was written."""
     groups = _grouped(entries, _continues_as_written)
     return [_written(pieces) if pieces[0].role == "assistant" else pieces[0].message for pieces in groups]
 
 
-def sent_turns(entries: list[Entry]) -> list[Message]:
+def sent_turns(entries: list[ChatEntry]) -> list[Message]:
     """The turns of a request, as a server gives them to the template."""
     parted = (
         replace(entry, message=entry.message | {"content": "\n".join(entry.texts)}) if entry.texts[1:] else entry
@@ -34,7 +34,7 @@ def sent_turns(entries: list[Entry]) -> list[Message]:
     return [_joined(pieces) for pieces in _grouped(list(parted), _continues)]
 
 
-def listed_turns(entries: list[Entry]) -> list[Message]:
+def listed_turns(entries: list[ChatEntry]) -> list[Message]:
     """A turn for each entry but calls and thoughts, with no new marks. Journals of ``generate`` hold a hash of them."""
     messages: list[Message] = []
     thought = ""
@@ -73,8 +73,8 @@ def link_results(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _grouped(entries: list[Entry], continues: Callable[[Entry, Entry], bool]) -> Iterator[list[Entry]]:
-    pieces: list[Entry] = []
+def _grouped(entries: list[ChatEntry], continues: Callable[[ChatEntry, ChatEntry], bool]) -> Iterator[list[ChatEntry]]:
+    pieces: list[ChatEntry] = []
     for entry in map(_by_channel, entries):
         if pieces and not (pieces[-1].role == entry.role == "assistant" and continues(pieces[-1], entry)):
             yield pieces
@@ -84,7 +84,7 @@ def _grouped(entries: list[Entry], continues: Callable[[Entry, Entry], bool]) ->
         yield pieces
 
 
-def _by_channel(entry: Entry) -> Entry:
+def _by_channel(entry: ChatEntry) -> ChatEntry:
     """In harmony, the channel and the recipient say whether a text is reasoning, a call or the answer."""
     message = entry.message
     if entry.role == "tool" and "name" in message and entry.recipient:
@@ -99,14 +99,14 @@ def _by_channel(entry: Entry) -> Entry:
     return entry
 
 
-def _continues(last: Entry, entry: Entry) -> bool:
+def _continues(last: ChatEntry, entry: ChatEntry) -> bool:
     """Whether the form of two assistant's entries makes them one turn."""
     if entry.kind == "call" or last.kind == "thought" or last.prefix:
         return True
     return not last.ended and (last.channel in ("analysis", "commentary") or (last.item and entry.item))
 
 
-def _continues_as_written(last: Entry, entry: Entry) -> bool:
+def _continues_as_written(last: ChatEntry, entry: ChatEntry) -> bool:
     """Whether that, or what they say, does. Two plain texts stay two answers."""
     if _continues(last, entry):
         return True
@@ -124,7 +124,7 @@ def _letters(message: Message) -> str:
     return "".join(letter for key, letter in _PARTS.items() if message.get(key))
 
 
-def _joined(pieces: list[Entry]) -> Message:
+def _joined(pieces: list[ChatEntry]) -> Message:
     if len(pieces) == 1:
         return pieces[0].message
     messages = [piece.message for piece in pieces]
@@ -141,7 +141,7 @@ def _joined(pieces: list[Entry]) -> Message:
     return joined
 
 
-def _written(pieces: list[Entry]) -> Message:
+def _written(pieces: list[ChatEntry]) -> Message:
     turn = _joined(pieces) | _mask(pieces)
     if "weight" not in turn:
         _require_one_answer(pieces)
@@ -153,7 +153,7 @@ def _written(pieces: list[Entry]) -> Message:
     return turn
 
 
-def _require_one_answer(pieces: list[Entry]) -> None:
+def _require_one_answer(pieces: list[ChatEntry]) -> None:
     if not _IN_ORDER.fullmatch("".join(_letters(piece.message) for piece in pieces)):
         raise RowError("an answer has reasoning after its text, or text after a call, which one message cannot hold")
     for first, second in pairwise(pieces):
@@ -161,7 +161,7 @@ def _require_one_answer(pieces: list[Entry]) -> None:
             raise RowError("an answer has two messages of reasoning or of text in a row, which one message cannot hold")
 
 
-def _mask(pieces: list[Entry]) -> Message:
+def _mask(pieces: list[ChatEntry]) -> Message:
     """The marks for the pieces that are masked, or that the target was given."""
     masked = [piece.prefix or piece.message.get("weight") == 0 for piece in pieces]
     if not any(masked):
