@@ -106,9 +106,9 @@ def generate(config: Config, prompts: Path | str | None = None, out: Path | str 
     from ds_dflash.generation.responses import generate, generate_for_run
 
     if out is None:
-        from ds_dflash.training.checkpoints.history import has_checkpoints
+        from ds_dflash.training.checkpoints.history import checkpoint_settings
 
-        generate_for_run(config, has_checkpoints(config.output_dir))
+        generate_for_run(config, checkpoint_settings(config.output_dir))
         return config.prompt_files["data.prompts"][1]
     path = local_path("--out", out)
     generate(config, str(prompts), path)

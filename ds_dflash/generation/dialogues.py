@@ -11,7 +11,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
-from ds_dflash.generation.journal import Entry
+from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.replies import Replies
 
 _REPLACED_ROLES = ("assistant", "tool")

@@ -6,10 +6,9 @@ Ranks never talk. Each appends to a file of its own, and the one that finds ever
 import contextlib
 import json
 import uuid
-import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +19,18 @@ from filelock import FileLock
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
-from ds_dflash.generation.backend import BY_THE_SERVER
+from ds_dflash.generation.journal_log import Entry, append_entry, intact_lines, parse_entry
+from ds_dflash.generation.matching import Matcher
+from ds_dflash.generation.prompt_file import PROMPTS
 from ds_dflash.redaction import comparable, without_text
 from ds_dflash.reporting.text import plural
 
 TEMPLATE = "the chat template"
 WEIGHTS = "the target's weights"
-PROMPTS = "--prompts"
-_EXTRA_BODY = "generate.extra_body"
+EXTRA_BODY = "generate.extra_body"
 _EXAMPLES = 5
+_READING = 2
+"""Raise it when the same prompts give other rows. Journals of an earlier reading are then compared row by row."""
 
 
 class Naming(NamedTuple):
@@ -39,23 +41,12 @@ class Naming(NamedTuple):
     trained_on: bool = False
     """Whether that place has checkpoints, which resume on no other responses."""
 
+    @property
+    def is_run(self) -> bool:
+        return self.place == "output_dir"
+
 
 FLAGS = Naming(PROMPTS, "--out")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What became of one row of the prompts: `row` is None if it was skipped, and `note` locates any problem."""
-
-    index: int
-    row: dict[str, Any] | None
-    counts: dict[str, int]
-    note: str | None
-
-    @property
-    def failed(self) -> bool:
-        """Whether a server is the cause of its problem, so that asking again may help."""
-        return f": {BY_THE_SERVER}" in (self.note or "")
 
 
 @dataclass
@@ -77,15 +68,27 @@ class _Place(NamedTuple):
     start: int
 
 
-class Journal:
-    """Lives in a hidden folder beside the output."""
+class _Recorded(NamedTuple):
+    """What the journal says of the job that began it."""
 
-    def __init__(self, out: Path, settings: dict[str, Any], total: int, naming: Naming, audience: Audience) -> None:
+    job: str
+    settings: dict[str, Any]
+    reading: int
+    """0 for the first release, and 1 for the second."""
+
+
+class Journal:
+    """Lives in a folder beside the output."""
+
+    def __init__(
+        self, out: Path, settings: dict[str, Any], total: int, naming: Naming, audience: Audience, matcher: Matcher
+    ) -> None:
         self.out = out
         self.total = total
         self._naming = naming
         self._audience = audience
-        self.folder = journal_folder(out)
+        self._matcher = matcher
+        self.folder = journal_folder(out, naming)
         self.problems = self.folder / "problems"
         self._gaps = self.folder / "gaps"
         """Marks an output that lacks what a server failed. Its logs are kept, so that the rest need not be redone."""
@@ -96,11 +99,8 @@ class Journal:
         self._seen: dict[Path, int] = {}
         self._done: set[int] = set()
 
-    def start(self, fits: Callable[[Entry], bool] | None = None) -> set[int] | None:
-        """The rows that need not be asked again, or None if the output is already this job's whole result.
-
-        `fits` says whether an entry answers its row as that is read now.
-        """
+    def start(self) -> set[int] | None:
+        """The rows that need not be asked again, or None if the output is already this job's whole result."""
         if self.out.exists() and not (self.folder / "written").exists():
             raise self._in_the_way()
         self.out.parent.mkdir(parents=True, exist_ok=True)
@@ -108,14 +108,19 @@ class Journal:
         with self._lock:
             whole = self._output_is_whole()
             if self._has_begun():
-                remedy = self._deleting(whole)
-                if not (fits and not self.out.exists() and self._carry_over(fits, remedy)):
-                    self._job = self._require_same_settings(remedy)
+                begun = self._recorded(self._deleting(whole))
+                if not self._was_read_otherwise(begun):
+                    self._job = self._require_same_settings(self._deleting(whole))
+                elif whole or (self.out.exists() and self._naming.trained_on):
+                    return None
+                else:
+                    for entry in filter(self._matcher.fits, self._entries(begun.job)):
+                        self.add(entry)
             if whole:
                 self._remove_logs()
                 return None
-            self._write(self.folder / "settings", json.dumps(self._settings | {"job": self._job}))
-            return {index for index, place in self._places().items() if not place.failed}
+            self._write(self.folder / "settings", json.dumps(self._settings | {"job": self._job, "reading": _READING}))
+            return {index for index, place in self._places(self._job).items() if not place.failed}
 
     def restrict(self) -> list[str]:
         """The prompts may have been made private since an earlier start. Returns warnings."""
@@ -124,21 +129,31 @@ class Journal:
     def check(self) -> None:
         """Refuse what ``start`` would, and write nothing."""
         whole = self._output_is_whole()
-        if self._has_begun():
+        if self._has_begun() and not self._was_read_otherwise(self._recorded(self._deleting(whole))):
             self._require_same_settings(self._deleting(whole))
+
+    @property
+    def was_left_behind(self) -> bool:
+        """Earlier releases hid a run's journal, so ``cp -r RUN/*`` copied the responses without it."""
+        return self._naming.is_run and self.out.is_file() and not (self.folder / "written").exists()
+
+    def check_without_it(self, known: dict[str, Any]) -> None:
+        """Refuse an output that is not this job's, by those of its settings that are ``known``, and by its rows."""
+        remedy = f"move {self.out} away"
+        self._refuse(self._changes(self._settings | _without_secrets(known)), remedy)
+        if sign := self._matcher.in_output(self.out):
+            self._refuse([f"  {self._naming.prompts}: {sign}"], remedy)
 
     def add(self, entry: Entry) -> None:
         """Record one row. It survives a kill from here on."""
-        body = b"%d %s" % (entry.index, json.dumps(asdict(entry)).encode())
-        with self._own_log.open("ab") as file:
-            file.write(b"%08x %s\n" % (zlib.crc32(body), body))
+        append_entry(self._own_log, entry)
 
     def count_done(self) -> int:
         """How many rows all ranks have finished. Reads only what is new since the last call."""
         for path in self._logs():
             # The last rank removes the logs, maybe while another is still counting.
             with contextlib.suppress(FileNotFoundError):
-                for index, _, end, _ in _records(path, self._seen.get(path, 0)):
+                for index, _, end, _ in intact_lines(path, self._seen.get(path, 0)):
                     self._done.add(index)
                     self._seen[path] = end
         return len(self._done)
@@ -148,7 +163,7 @@ class Journal:
         with self._lock:
             if self._output_is_whole():
                 return None
-            places = self._places()
+            places = self._places(self._job)
             if lost := sum(index not in places for index in share):
                 raise UserError(f"{self.folder} has lost {plural(lost, 'finished row')}. The same command resumes.")
             # Another job has begun on the same output, and none of its ranks will write this one's.
@@ -203,13 +218,13 @@ class Journal:
         if not summary.counts["failed"]:
             self._remove_logs()
 
-    def _places(self) -> dict[int, _Place]:
+    def _places(self, job: str) -> dict[int, _Place]:
         """Where each row's entry is, read and checked anew. Of several, it is the one that got furthest."""
         places: dict[int, _Place] = {}
-        for path in self._logs():
-            for index, start, _, line in _records(path, 0):
+        for path in self._logs(job):
+            for index, start, _, line in intact_lines(path, 0):
                 # Most rows have no problem, and need not be parsed.
-                entry = None if line.endswith(b'"note": null}\n') else _entry(line)
+                entry = None if line.endswith(b'"note": null}\n') else parse_entry(line)
                 failed, responses = (entry.failed, entry.counts.get("responses", 0)) if entry else (False, 0)
                 place = _Place(failed, -responses, path, start)
                 places[index] = min(place, places.get(index, place))
@@ -218,16 +233,12 @@ class Journal:
     def _merge(self, places: dict[int, _Place], merged: Path) -> Summary:
         summary = Summary()
         with contextlib.ExitStack() as stack:
-            files = {path: stack.enter_context(path.open("rb")) for path in self._logs()}
             # JSON can hold half of a surrogate pair, and UTF-8 cannot; this writes it as the same JSON escape.
             rows, notes = (
                 stack.enter_context(self._created(path).open("w", encoding="utf-8", errors="backslashreplace"))
                 for path in (merged, self.problems)
             )
-            for index in range(self.total):
-                file = files[places[index].log]
-                file.seek(places[index].start)
-                entry = _entry(file.readline())
+            for entry in _in_order(places):
                 summary.counts.update(entry.counts, failed=entry.failed)
                 if entry.row:
                     summary.counts["conversations"] += 1
@@ -239,46 +250,59 @@ class Journal:
                         summary.examples.append(entry.note)
         return summary
 
-    def _carry_over(self, fits: Callable[[Entry], bool], remedy: str) -> bool:
-        """Take over what fits from an earlier release's job, which may have read the same prompts otherwise."""
-        job, earlier, is_old = self._recorded(remedy)
-        if not is_old or self._changed(earlier) != [PROMPTS]:
-            return False
-        entries = (_entry(line) for path in self.folder.glob(f"{job}-*.log") for *_, line in _records(path, 0))
-        for entry in filter(fits, entries):
-            self.add(entry)
-        return bool(self._logs())
+    def _entries(self, job: str) -> Iterator[Entry]:
+        return _in_order(self._places(job))
 
-    def _recorded(self, remedy: str) -> tuple[str, dict[str, Any], bool]:
-        """The name and settings of the job that began here, and whether that was under an earlier release."""
+    def _was_read_otherwise(self, begun: _Recorded) -> bool:
+        """Whether the only change is that an earlier release made other rows of the same prompts."""
+        if begun.reading >= _READING or self._changed(begun.settings) != [PROMPTS]:
+            return False
+        same_count = begun.settings[PROMPTS].startswith(f"{self.total} ")
+        if self.out.exists():
+            return same_count and not self._matcher.in_output(self.out)
+        if not begun.reading and any(map(self._matcher.fits, self._entries(begun.job))):
+            # It passed over whole columns, so a row that differs is no sign of a change.
+            return True
+        return same_count and bool(self._logs(begun.job)) and not self._matcher.in_journal(self._entries(begun.job))
+
+    def _recorded(self, remedy: str) -> _Recorded:
         try:
             earlier = dict(json.loads((self.folder / "settings").read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
+        settings = {key: value for key, value in earlier.items() if key not in ("job", "reading")}
         if "job" in earlier:
-            return earlier.pop("job"), without_text(earlier), False
-        # Earlier releases recorded no template, and extra_body as it was given.
-        return _job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(earlier), True
+            return _Recorded(earlier["job"], without_text(settings), earlier.get("reading", 1))
+        # The first release recorded no template, and extra_body as it was given.
+        return _Recorded(_job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(settings), 0)
 
     def _require_same_settings(self, remedy: str) -> str:
         """Returns the job's name in its logs."""
-        job, earlier, is_old = self._recorded(remedy)
-        changes = [
+        begun = self._recorded(remedy)
+        changes = self._changes(begun.settings)
+        if not begun.reading and PROMPTS in self._changed(begun.settings):
+            changes.append("  An earlier version began it, and may have misread the same prompts.")
+        self._refuse(changes, remedy)
+        return begun.job
+
+    def _refuse(self, changes: list[str], remedy: str) -> None:
+        """Unless there are no ``changes``."""
+        if not changes:
+            return
+        advice = f"Put them back, choose another {self._naming.place}, or {remedy} to start again."
+        if self._naming.trained_on:
+            advice = (
+                "The checkpoints resume on no other responses. Put the settings back, or choose another "
+                f"{self._naming.place}, where data.train can name these responses and drafter.init_from an export."
+            )
+        raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
+
+    def _changes(self, earlier: dict[str, Any]) -> list[str]:
+        return [
             f"  {self._naming.prompts if key == PROMPTS else key}: "
             f"was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
             for key in self._changed(earlier)
         ]
-        if changes:
-            advice = f"Put them back, choose another {self._naming.place}, or {remedy} to start again."
-            if self._naming.trained_on:
-                advice = (
-                    "The checkpoints resume on no other responses. Put the settings back, or choose another "
-                    f"{self._naming.place}, where data.train can name these responses and drafter.init_from an export."
-                )
-            if is_old and PROMPTS in self._changed(earlier):
-                changes.append("  An earlier version began it, and may have misread the same prompts.")
-            raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
-        return job
 
     def _changed(self, earlier: dict[str, Any]) -> list[str]:
         changed = [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
@@ -298,16 +322,27 @@ class Journal:
         remedy = f"move it, or choose another {self._naming.place}"
         return UserError(f"{self.out} exists and is not as this command wrote it; {remedy}.")
 
-    def _logs(self) -> list[Path]:
-        return sorted(self.folder.glob(f"{self._job}-*.log"))
+    def _logs(self, job: str | None = None) -> list[Path]:
+        return sorted(self.folder.glob(f"{job or self._job}-*.log"))
 
     def _remove_logs(self) -> None:
         for path in self._logs():
             path.unlink()
 
 
-def journal_folder(out: Path) -> Path:
-    return out.with_name(f".{out.name}.progress")
+def journal_folder(out: Path, naming: Naming) -> Path:
+    """The one that exists. A run's new one is not hidden, so that a copy of the run's files has it."""
+    hidden = out.with_name(f".{out.name}.progress")
+    visible = out.with_name(f"{out.name}.progress")
+    return visible if visible.exists() or (naming.is_run and not hidden.exists()) else hidden
+
+
+def _in_order(places: dict[int, _Place]) -> Iterator[Entry]:
+    with contextlib.ExitStack() as stack:
+        files = {log: stack.enter_context(log.open("rb")) for log in {place.log for place in places.values()}}
+        for _, place in sorted(places.items()):
+            files[place.log].seek(place.start)
+            yield parse_entry(files[place.log].readline())
 
 
 def _job_name(settings: dict[str, Any]) -> str:
@@ -315,19 +350,4 @@ def _job_name(settings: dict[str, Any]) -> str:
 
 
 def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: comparable(value) if key == _EXTRA_BODY else value for key, value in without_text(settings).items()}
-
-
-def _entry(line: bytes) -> Entry:
-    return Entry(**json.loads(line.split(b" ", 2)[2]))
-
-
-def _records(path: Path, start: int) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each intact line, after its row number, start and end. The row of a torn or damaged one is done again."""
-    with path.open("rb") as file:
-        file.seek(start)
-        for line in file:
-            body = line[9:-1]
-            if body and line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(body):
-                yield int(body.partition(b" ")[0]), start, start + len(line), line
-            start += len(line)
+    return {key: comparable(value) if key == EXTRA_BODY else value for key, value in without_text(settings).items()}

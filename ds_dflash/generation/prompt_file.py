@@ -14,8 +14,9 @@ from ds_dflash.data.conversations.conversation import BadRow, Conversation, Mess
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.source_report import SourceReport
 from ds_dflash.errors import UserError
-from ds_dflash.generation.journal import PROMPTS, Entry
+from ds_dflash.generation.journal_log import Entry
 
+PROMPTS = "--prompts"
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
 _TOKEN_IDS = "it is token ids, which have no user turn to answer"
 
@@ -23,9 +24,10 @@ _TOKEN_IDS = "it is token ids, which have no user turn to answer"
 class PromptFile:
     """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
 
-    def __init__(self, source: str, data: DataConfig, key: str = PROMPTS) -> None:
+    def __init__(self, source: str, data: DataConfig, key: str = PROMPTS, answered: bool = False) -> None:
+        """Bad rows are no obstacle if the file has been ``answered``, as an earlier release may have read them."""
         self.name = source
-        self._data = data
+        self._data = data.model_copy(update={"max_bad_share": 1}) if answered else data
         self._key = key
         self._hashes = array("Q")
         digest, reader = xxhash.xxh64(), self._reader()
@@ -39,7 +41,8 @@ class PromptFile:
                 self.report.usable += 1
             else:
                 self.report.count(BadRow(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
-        self.report.check()
+        if not answered:
+            self.report.check()
         self.total, self.digest = len(self._hashes), digest.hexdigest()
 
     def rows(self) -> Iterator[tuple[int, Conversation | BadRow]]:
@@ -51,6 +54,10 @@ class PromptFile:
                     "conversations are kept: put it back, and run the same command again."
                 )
             yield index, row
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        """As they are in the files, each with its row's location."""
+        return self._reader().all_records()
 
     def require_unchanged(self) -> None:
         for _ in self.rows():

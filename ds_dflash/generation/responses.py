@@ -1,9 +1,10 @@
 """One rank's share of the responses to a file of prompts."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,15 +15,20 @@ from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import FLAGS, PROMPTS, Entry, Journal, Naming, journal_folder
+from ds_dflash.generation.journal import FLAGS, Journal, Naming, journal_folder
+from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.journal_summary import describe
-from ds_dflash.generation.prompt_file import PromptFile
+from ds_dflash.generation.matching import Matcher
+from ds_dflash.generation.prompt_file import PROMPTS, PromptFile
 from ds_dflash.generation.responder import Responder
+from ds_dflash.generation.run_record import as_in_journal, recorded_settings
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.reporting.text import plural, show
 
 _KEPT = "Finished conversations are kept, and the same command resumes."
+Checkpointed = Mapping[str, Any] | None
+"""The settings of the run's newest checkpoint. None if it has no checkpoints."""
 
 
 def generate(config: RunConfig, prompts: str, out: Path) -> None:
@@ -32,49 +38,78 @@ def generate(config: RunConfig, prompts: str, out: Path) -> None:
     _work_alone(Assignment(_responder(config), prompts, out))
 
 
-def generate_for_run(config: RunConfig, trained_on: bool) -> None:
+def generate_for_run(config: RunConfig, checkpointed: Checkpointed) -> None:
     """The same for the files that a launch would begin by writing."""
     responder = _responder(config)
-    for assignment in assignments(responder, trained_on):
+    for assignment in assignments(responder, checkpointed):
         _work_alone(assignment)
 
 
-def assignments(responder: Responder, trained_on: bool) -> list["Assignment"]:
+def assignments(responder: Responder, checkpointed: Checkpointed) -> list["Assignment"]:
     """For ``data.prompts``, and for any ``data.eval`` beside it."""
-    return [Assignment(responder, *each) for each in _files(responder.config, trained_on)]
+    return [Assignment(responder, *each, checkpointed) for each in _files(responder.config, checkpointed)]
 
 
-def check_responses(config: RunConfig, trained_on: bool) -> None:
+def check_responses(config: RunConfig, checkpointed: Checkpointed) -> None:
     """Refuse the responses in output_dir, whole or not, if a launch would. Nothing is written."""
-    if begun := [each for each in _files(config, trained_on) if each[1].exists() or journal_folder(each[1]).exists()]:
-        responder = Responder(config, Launch(), Terminal(leads=False))
-        for prompts, out, naming in begun:
-            _journal(responder, PromptFile(prompts, config.data, naming.prompts), out, naming).check()
+    for prompts, out, naming in _files(config, checkpointed):
+        if out.exists() or journal_folder(out, naming).exists():
+            responder = Responder(config, Launch(), Terminal(leads=False))
+            files = _Files(responder, prompts, out, naming, checkpointed)
+            if not files.accept_without_journal():
+                files.journal.check()
 
 
-def _files(config: RunConfig, trained_on: bool) -> list[tuple[str, Path, Naming]]:
+def _files(config: RunConfig, checkpointed: Checkpointed) -> list[tuple[str, Path, Naming]]:
+    trained_on = checkpointed is not None
     return [(*file, Naming(key, "output_dir", trained_on)) for key, file in config.prompt_files.items()]
 
 
-def _journal(responder: Responder, source: PromptFile, out: Path, naming: Naming) -> Journal:
-    settings = responder.settings | {PROMPTS: f"{source.total} rows with hash {source.digest}"}
-    audience = Audience.of(resolve(source.name), responder.config.data, out.parent)
-    return Journal(out, settings, source.total, naming, audience)
+class _Files:
+    """A file of prompts, and what is stored of its responses. Making one writes nothing."""
+
+    def __init__(
+        self, responder: Responder, prompts: str, out: Path, naming: Naming, checkpointed: Checkpointed
+    ) -> None:
+        self._responder = responder
+        config = responder.config
+        self.source = PromptFile(prompts, config.data, naming.prompts, answered=out.exists())
+        self._recorded = recorded_settings(config, checkpointed) if naming.is_run else {}
+        served = bool(config.generate.endpoint or self._recorded.get("generate.endpoint"))
+        self.matcher = Matcher(self.source, responder.turns, served)
+        settings = responder.settings | {PROMPTS: f"{self.source.total} rows with hash {self.source.digest}"}
+        audience = Audience.of(resolve(prompts), config.data, out.parent)
+        self.journal = Journal(out, settings, self.source.total, naming, audience, self.matcher)
+
+    def accept_without_journal(self) -> bool:
+        """False if the journal is there to decide."""
+        if not self.journal.was_left_behind:
+            return False
+        self.journal.check_without_it(as_in_journal(self._recorded, self._responder.config))
+        if not self._recorded:
+            self._responder.terminal.say(
+                f"warning: {self.journal.out} answers these prompts, but no file there says with which target and "
+                "sampling. It is taken for this config's; if it is not, move it away."
+            )
+        return True
 
 
 class Assignment:
     """Making one reads the prompts, and finds out which of this rank's are still to be answered."""
 
-    def __init__(self, responder: Responder, prompts: str, out: Path, naming: Naming = FLAGS) -> None:
+    def __init__(
+        self, responder: Responder, prompts: str, out: Path, naming: Naming = FLAGS, checkpointed: Checkpointed = None
+    ) -> None:
         self._responder, self.out, self._naming = responder, out, naming
         launch, say = responder.launch, responder.terminal.say
-        self._source = source = PromptFile(prompts, responder.config.data, naming.prompts)
+        files = _Files(responder, prompts, out, naming, checkpointed)
+        self._source = source = files.source
+        self._journal = files.journal
         say(f"Read {source.report.account.describe(prompts)}.")
         for note in source.report.warnings():
             say(f"warning: {note}")
-        self._journal = _journal(responder, source, out, naming)
         with self._writing("Make room, or choose another folder."):
-            done = self._journal.start(source.is_answered_by)
+            done = None if files.accept_without_journal() else self._journal.start()
         for note in self._journal.restrict():
             say(f"warning: {note}")
         self.complete = done is None
@@ -83,6 +118,8 @@ class Assignment:
         """What ``answer`` has written, and the time that it took once the target was ready."""
         if done is None:
             say(f"{out} is already complete.")
+            if unanswered := files.matcher.unanswered:
+                say(f"warning: it has no response to {plural(unanswered, 'prompt')} that could now be answered.")
         elif done:
             say(f"Resuming: {len(done):,} of {source.total:,} prompts are done.")
 
@@ -104,6 +141,8 @@ class Assignment:
 
     def finish(self, all_have_answered: bool = False) -> str | None:
         """Write the output and describe it, unless some rank is still at work or has already done so."""
+        if self.complete:
+            return None
         with self._writing():
             summary = self._journal.finish(range(self._source.total) if all_have_answered else self.share)
         return describe(summary, self._journal) if summary else None

@@ -15,7 +15,7 @@ from ds_dflash.pipeline.rank import Rank
 from ds_dflash.planning.foresight import foresee
 from ds_dflash.planning.memory import check_generation_fits, check_target_fits
 from ds_dflash.reporting.tracker import last_settings, set_aside
-from ds_dflash.training.checkpoints.history import has_checkpoints
+from ds_dflash.training.checkpoints.history import checkpoint_settings, has_checkpoints
 from ds_dflash.training.zero_engine import checked_settings
 
 _POLL_S = 0.2
@@ -64,7 +64,7 @@ def _open_run(config: RunConfig, rank: Rank) -> None:
 
 def _check_ahead(config: RunConfig, rank: Rank) -> None:
     """No hour should go into responses for a run that cannot train."""
-    check_responses(config, has_checkpoints(config.output_dir))
+    check_responses(config, checkpoint_settings(config.output_dir))
     setup = foresee(config, [member.node for member in rank.world.members])
     check_precision(setup.config, rank.device)
     checked_settings(setup.config, len(setup.topology.drafters))
@@ -77,7 +77,7 @@ def _check_ahead(config: RunConfig, rank: Rank) -> None:
 def _answer_together(config: RunConfig, rank: Rank) -> None:
     rank.starting("reading the prompts")
     responder = Responder(config, rank.world.launch, rank.terminal, rank.device)
-    files = assignments(responder, has_checkpoints(config.output_dir))
+    files = assignments(responder, checkpoint_settings(config.output_dir))
     for each in files:
         rank.working("loading the target to write responses", "failure.startup_timeout_s")
         each.answer(lambda: rank.working("writing responses"))
@@ -96,8 +96,8 @@ def _answer_together(config: RunConfig, rank: Rank) -> None:
 def _check_answers(config: RunConfig, rank: Rank) -> None:
     """The files must be this config's. What a server failed is asked again, unless training has begun without it."""
     rank.starting("comparing the responses with the prompts")
-    trained_on = has_checkpoints(config.output_dir)
-    for each in assignments(Responder(config, Launch(), rank.terminal, rank.device), trained_on):
-        if not each.complete and not trained_on:
+    checkpointed = checkpoint_settings(config.output_dir)
+    for each in assignments(Responder(config, Launch(), rank.terminal, rank.device), checkpointed):
+        if not each.complete and checkpointed is None:
             each.answer(lambda: rank.working("writing responses"))
             rank.terminal.say(each.finish() or "")

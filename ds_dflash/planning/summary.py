@@ -27,7 +27,7 @@ from ds_dflash.planning.memory import (
 from ds_dflash.reporting.text import labelled, plural
 from ds_dflash.reporting.tracker import choose_store
 from ds_dflash.target.outline import RECURRENT_LAYER
-from ds_dflash.training.checkpoints.history import Checkpoints, has_checkpoints
+from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes
 from ds_dflash.training.recipes import oversized_step_notes
@@ -43,7 +43,7 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     """Make all of a launch's checks that load no weights, and describe the run."""
     check_place_for_export(config.output_dir)
     choose_store(config.output_dir, config.mlflow)
-    check_responses(config, has_checkpoints(config.output_dir))
+    check_responses(config, checkpoint_settings(config.output_dir))
     setup, capacity = (foresee if unanswered(config) else resolve)(config, [0] * ranks), gpu_capacity(gpu_gib)
     checked_settings(setup.config, len(setup.topology.drafters))
     lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."

@@ -18,7 +18,7 @@ from ds_dflash.generation import responder
 from ds_dflash.job import proof as proof_module
 from ds_dflash.training import drafter_role
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from tests import faults
+from tests import faults, tiny
 from tests.faults import EXPORT, PACKING, TIMING_THE_PROOF, at, errors, in_step, mlflow_run, on_hosts, response
 from tests.job.test_hosts import hosts  # noqa: F401
 from tests.job.test_output_folder import contents
@@ -143,6 +143,28 @@ def test_other_prompts_or_sampling_are_refused_by_name_before_any_work(copy, tmp
     assert contents(folder) == before
     # Checkpoints would be of no use without their responses.
     assert ["delete" in message for message in said] == ["checkpoints" in gone]
+
+
+def test_a_copy_without_the_journal_resumes(copy, whole, tmp_path, capsys):
+    folder = tmp_path / "out"
+    for name in ("responses.jsonl.progress", "checkpoints/step-6", "drafter", "best"):
+        shutil.rmtree(folder / name)
+    ds_dflash.fit(copy("proof.max_prompts=0"))
+    said = capsys.readouterr().out
+    assert "Resuming after step 4" in said and "Loading the target" not in said
+    assert distance(final_weights(folder), final_weights(whole.folder)) < 1e-5
+
+
+@pytest.mark.parametrize("record", ["checkpoints", "metrics.jsonl", "config.yaml"])
+def test_any_record_of_the_run_stands_in_for_a_journal_that_was_left_behind(config, whole, tmp_path, record):
+    (folder := tmp_path / "out").mkdir()
+    for name in record, "responses.jsonl":
+        (shutil.copytree if name == "checkpoints" else shutil.copy)(whole.folder / name, folder / name)
+    other = tiny.save_target(tmp_path / "other", num_hidden_layers=7)
+    ds_dflash.generate(load_config(config, [f"output_dir={folder}"]))
+    for change in "generate.temperature=0", "seed=1", "generate.context_tokens=99", f"target.model={other}":
+        with pytest.raises(UserError, match=f"  {change.partition('=')[0]}: was"):
+            ds_dflash.check(load_config(config, [f"output_dir={folder}", change]))
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,9 @@ class SourceReader:
 
     @cached_property
     def _replies(self) -> BatchReplies | None:
-        return BatchReplies(self._all_records()) if self._reply_parts else None
+        return BatchReplies(self.all_records()) if self._reply_parts else None
 
-    def _all_records(self) -> Iterator[tuple[str, Any]]:
+    def all_records(self) -> Iterator[tuple[str, Any]]:
         return (found for part in self._parts for found in self._records(part))
 
     def _before(self, response_id: str) -> list[ChatEntry]:
@@ -113,7 +113,7 @@ class SourceReader:
     @cached_property
     def _stored(self) -> StoredResponses:
         """It costs another pass over the source, which few sources need."""
-        found = self._all_records()
+        found = self.all_records()
         if replies := self._replies:
             found = ((location, replies.joined(record)) for location, record in found)
         return StoredResponses(found, self._columns)

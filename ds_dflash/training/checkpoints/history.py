@@ -147,5 +147,13 @@ def _holds_only_ours(folder: Path) -> bool:
     return folder.is_dir() and not folder.is_symlink() and all(_OURS.fullmatch(each.name) for each in folder.iterdir())
 
 
+def checkpoint_settings(output_dir: Path) -> dict[str, Any] | None:
+    """Those of the newest. None if there is no checkpoint, and empty if none can be read."""
+    if not has_checkpoints(output_dir):
+        return None
+    newest = Checkpoints(output_dir).newest()
+    return newest.settings if newest else {}
+
+
 def has_checkpoints(output_dir: Path) -> bool:
     return bool(Checkpoints(output_dir).steps())
