@@ -71,6 +71,7 @@ def test_history_counts_what_the_request_carried(one, name):
 def test_history_of_other_layouts(one, tmp_path):
     assert one({**REQUEST, "system": "S", "response": "A"}).history == 4
     assert one({"prompt": ASKED, "chosen": [*ASKED, assistant("A")]}).history == 3
+    assert one({"prompt": ASKED[:2], "chosen": [*ASKED, assistant("A")]}).messages == [*ASKED, assistant("A")]
     assert one({"history": [["q", "a"]], "instruction": "Q", "output": "A"}).history == 0
     assert one({"messages": [*ASKED, assistant("A")], "answer": "4"}).history == 0
     assert prompts(tmp_path, ANSWERED["nested"])[0].history == 3
@@ -437,6 +438,7 @@ BEGUN = [user("Q"), assistant("It is")]
         {"messages": [user("Q"), assistant("It is", prefix=True)], "response": completion("It is noon.")},
         {"messages": BEGUN, "response": anthropic_reply(" noon.")},
         {"messages": BEGUN, "response": bedrock_reply({"text": " noon."})},
+        {"input": BEGUN, "output": anthropic_reply(" noon.")},
         {"prompt": BEGUN, "completion": [assistant(" noon.")]},
     ],
 )

@@ -69,11 +69,21 @@ def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[ChatE
     """``unread`` gets the keys that were passed over, each with a value."""
     entries: list[ChatEntry] = []
     for item in as_list(value, "the messages"):
+        # Nearly all messages are like this, and one process reads for all that tokenise.
+        if _is_plain(item):
+            message = {"role": item["role"], "content": as_text(item["content"], "a message's content")}
+            entries.append(ChatEntry(message, texts=[message["content"]]))
+            continue
         fields = present(as_object(item, "a message"))
         entries += _entries(fields) if "role" in fields or "from" in fields else _without_role(fields)
         if unread is not None:
             unread |= {key: item for key, item in fields.items() if key not in _READ_KEYS and has_value(item)}
     return entries
+
+
+def _is_plain(item: Any) -> bool:
+    has_two_keys = isinstance(item, dict) and len(item) == 2
+    return has_two_keys and item.get("role") in ("system", "user", "assistant") and isinstance(item.get("content"), str)
 
 
 def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
@@ -150,7 +160,8 @@ def _answer(message: Message, fields: dict[str, Any], texts: list[str]) -> ChatE
         scaled="loss_scale" in fields or "loss" in fields,
         prefix=any(fields.get(key) is True for key in _PREFIXES),
         ended="token_ids" in message or any(has_value(fields.get(key)) for key in _ENDINGS),
-        cut=was_cut(fields) or fields.get("status") == "incomplete",
+        cut=(not fields.keys().isdisjoint((*_ENDINGS, "matched_stop")) and was_cut(fields))
+        or fields.get("status") == "incomplete",
     )
 
 

@@ -116,7 +116,7 @@ def _asked(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
     if layout == "prompt" and "response" in fields:
         # It is of no use but that `chosen` may hold the whole chat, and that journals have a hash of it.
         with suppress(RowError):
-            return _with_reply(entries, fields, "response", read_reply(fields.parsed("response")))
+            return _with_reply(entries, fields, "response", fields.reply("response"))
     waits = not entries or entries[-1].role != "assistant"
     field = _reply_field(fields, expected=layout == "messages" and waits)
     if field and waits:
@@ -132,9 +132,10 @@ def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange
         require_success(fields.cells, surely_a_log=layout != "prompt" or "response" not in fields)
     field = _reply_field(fields, expected=layout == "messages" and waits)
     if field and (waits or layout == "prompt"):
-        exchange = _with_reply(entries, fields, field, _take_reply(fields, field), _calls(fields))
+        reply = _take_reply(fields, field)
+        exchange = _with_reply(entries, fields, field, reply, _calls(fields))
         # TRL continues a prompt that ends with an answer.
-        implied = layout == "prompt" and not is_logged_reply(fields.parsed(field)) and _ends_with_text(exchange.sent)
+        implied = _ends_with_text(exchange.sent) and (reply.continues or not is_logged_reply(fields.parsed(field)))
         return _continued(exchange, fields) if prefilled or implied else exchange
     if field:
         return _with_second_reply(entries, fields, field)
@@ -147,7 +148,7 @@ def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange
 
 def _take_reply(fields: Fields, field: str) -> Reply:
     fields.take(field)
-    return read_reply(fields.parsed(field))
+    return fields.reply(field)
 
 
 def _calls(fields: Fields) -> Any:
@@ -197,12 +198,16 @@ def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> 
     if column_key(fields.name(field)) in REFERENCES or type(value) in (int, float):
         return whole
     try:
-        reply = read_reply(value)
-        said = listed_turns(read_entries(reply.said))[-1]
-    except (RowError, IndexError):
+        reply = fields.reply(field)
+        turns = listed_turns(read_entries(reply.said))
+        if not turns:
+            raise RowError("its response is empty")
+    except RowError:
+        # The chat's last message may be a prefill whose request failed.
         if logged or (isinstance(value, dict) and "error" in value):
-            _with_reply(entries, fields, field, _take_reply(fields, field))
+            raise
         return whole
+    said = turns[-1]
     text = said["content"].strip()
     repeats = text == last["content"].strip() if reply.continues else text in last["content"]
     if repeats and (text or "tool_calls" in last):
@@ -254,7 +259,7 @@ def _asks_to_continue(entries: list[ChatEntry], fields: Fields) -> bool:
 
 def _continued(exchange: Exchange, fields: Fields) -> Exchange:
     """The request's last message is the start of the reply."""
-    if not exchange.sent or not exchange.written:
+    if not exchange.sent or not exchange.written or exchange.written[0].role != "assistant":
         return exchange
     *sent, start = exchange.sent
     first, *rest = exchange.written

@@ -7,6 +7,7 @@ from typing import Any
 from ds_dflash.data.conversations.cells import has_value, structured, texts_in, unpacked
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, Columns, column_key
 from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.data.conversations.logged_replies import Reply, read_reply
 from ds_dflash.data.conversations.other_apis import is_gemini_chat
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
@@ -38,6 +39,7 @@ class Fields:
             self._follow_names(record)
         self._keys = {column_key(name.rpartition(".")[2]): name for name in self.cells}
         self._parsed: dict[str, Any] = {}
+        self._replies: dict[str, Reply] = {}
 
     def __contains__(self, field: str) -> bool:
         return field in self._names
@@ -54,6 +56,12 @@ class Fields:
         if field not in self._parsed:
             self._parsed[field] = structured(self.peek(field))
         return self._parsed[field]
+
+    def reply(self, field: str) -> Reply:
+        """The reply that the field holds, or ``RowError``."""
+        if field not in self._replies:
+            self._replies[field] = read_reply(self.parsed(field))
+        return self._replies[field]
 
     def column(self, *keys: str) -> str:
         """The name of the first column that has one of these keys, or empty text."""

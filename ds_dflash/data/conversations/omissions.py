@@ -50,7 +50,8 @@ def require_whole_text(messages: list[Message], logged: bool) -> None:
             if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text.strip()):
                 raise RowError(f"a logger has put '{printable(text.strip())}' in place of a message's text")
             # An agent shortens the results of tools before the target sees them.
-            at_end = logged and message["role"] != "tool" and _SHORTENED.search(text[-_LONGEST_MARK:])
+            may_be_shortened = logged and message["role"] != "tool" and text.endswith(("]", ">", ")"))
+            at_end = may_be_shortened and _SHORTENED.search(text[-_LONGEST_MARK:])
             if at_end or _SHORTENED_BY_LITELLM in text:
                 raise RowError("a logger has shortened a message's text")
 

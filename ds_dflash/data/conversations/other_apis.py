@@ -77,7 +77,7 @@ def _result(result: dict[str, Any]) -> dict[str, Any]:
 
 def _function(declared: Any) -> dict[str, Any]:
     fields = _by_key(as_object(declared, "a tool"))
-    function = {key: fields[key] for key in ("name", "description") if key in fields}
+    function: dict[str, Any] = {key: fields[key] for key in ("name", "description") if key in fields}
     if "inputschema" in fields:
         function["parameters"] = as_object(fields["inputschema"], "a tool's schema").get("json", {})
     elif "parametersjsonschema" in fields:

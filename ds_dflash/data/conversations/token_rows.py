@@ -9,7 +9,7 @@ from ds_dflash.data.conversations.column_names import PROMPT_ID_KEYS, REPLY_ID_K
 from ds_dflash.data.conversations.conversation import RowError
 from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply, read_reply
+from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply
 
 _REPLY_FIELDS = ("response", "reply", "result")
 
@@ -61,7 +61,7 @@ def _ids(value: Any) -> list[int]:
 
 def _logged_tokens(fields: Fields) -> Tokens | None:
     field = next((field for field in _REPLY_FIELDS if is_logged_reply(fields.parsed(field))), None)
-    reply = read_reply(fields.parsed(field)) if field else Reply([])
+    reply = fields.reply(field) if field else Reply([])
     prompt = _ids(reply.prompt_ids) or _ids(fields.sign(*PROMPT_ID_KEYS))
     written = reply_ids(fields, reply)
     column = _ids(fields.peek("input_ids"))
