@@ -86,13 +86,10 @@ def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None
 def prepare(config: Config) -> "Prepared":
     """Tokenise and pack the data, unless the cache has it."""
     config = _valid(config)
-    from ds_dflash.data.prepare import prepare
-    from ds_dflash.target.facts import read_facts
-    from ds_dflash.target.tokenizer import load_tokenizer
+    from ds_dflash.training.setup import prepare_alone
 
-    vocab_size, tokenizer = read_facts(config.target).vocab_size, load_tokenizer(config.target)
     with closing(Terminal(stderr=True)) as terminal:
-        return prepare(config, tokenizer, vocab_size, lambda stage, done: terminal.progress(f"{stage}, row", done))
+        return prepare_alone(config, lambda stage, done: terminal.progress(f"{stage}, row", done))
 
 
 @kept_environment()
@@ -192,13 +189,17 @@ def sync(output_dir: Path | str, *overrides: str) -> str:
 @kept_environment()
 def init(
     model: Path | str,
-    prompts: Path | str,
+    prompts: Path | str | None = None,
     out: Path | str = "run.yaml",
     overrides: Sequence[str] = (),
     hardware: str | None = None,
+    train: Path | str | None = None,
 ) -> Path:
     """Write a commented config to the new file ``out``. ``hardware`` is cpu or gpu; by default, what is here."""
-    given = {"target": {"model": model}, "data": {"prompts": prompts}}
+    data = {key: source for key, source in (("prompts", prompts), ("train", train)) if source is not None}
+    if not data:
+        raise UserError("Give --prompts for the target to answer, --train for what it has answered, or both.")
+    given = {"target": {"model": model}, "data": data}
     validate_config(given, overrides)
     if hardware not in (None, "cpu", "gpu"):
         raise UserError(f"hardware must be 'cpu' or 'gpu', not {hardware!r}.")

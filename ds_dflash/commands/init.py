@@ -1,4 +1,4 @@
-"""Write a commented starter config for a model and a file of prompts."""
+"""Write a commented starter config for a model and its prompts, answered chats or logs."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,10 @@ from ds_dflash import api
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="NAME", help="the target's Hub name or folder")
-    parser.add_argument("--prompts", required=True, metavar="FILE", help="a file, folder, glob or Hub data set")
+    prompts = "prompts for the target to answer: a file, folder, glob or Hub data set"
+    parser.add_argument("--prompts", metavar="FILE", help=prompts)
+    train = "chats or a server's log that the target has answered; in place of --prompts, or beside it"
+    parser.add_argument("--train", metavar="FILE", help=train)
     out = "the file to write, which must be new (default: %(default)s)"
     parser.add_argument("--out", type=Path, default="run.yaml", metavar="RUN.yaml", help=out)
     hardware = "what the run will train on (default: gpu if this machine has one)"
@@ -17,4 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    api.init(args.model, args.prompts, args.out, args.overrides, args.hardware)
+    api.init(args.model, args.prompts, args.out, args.overrides, args.hardware, args.train)

@@ -1,5 +1,6 @@
 """Walking many conversations turn by turn through a back end."""
 
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.conversations.asked_answers import request_ends
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
@@ -15,6 +17,7 @@ from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.replies import Replies
 
 _REPLACED_ROLES = ("assistant", "tool")
+_SHORTEST_ANSWER: Message = {"role": "assistant", "content": "."}
 
 
 @dataclass
@@ -48,7 +51,7 @@ class Turns:
             while len(active) < at_once and (numbered := next(unread, None)):
                 index, row = numbered
                 if isinstance(row, BadRow):
-                    yield Entry(index, None, {}, f"{row.location}: {row.reason}")
+                    yield Entry(index, None, {"lost": 1}, f"{row.location}: {row.reason}")
                     continue
                 kept = deque(message for message in row.messages if message["role"] not in _REPLACED_ROLES)
                 active[index] = _Dialogue(row, kept)
@@ -80,6 +83,19 @@ class Turns:
         seed = xxhash.xxh64_intdigest(f"{self.config.seed} {name}".encode()) >> 1
         return Question(messages, tools, ids, min(room, self.config.generate.max_new_tokens), seed, template_args or {})
 
+    def answerable(self, row: Conversation) -> tuple[int, str | None]:
+        """How many user turns can be asked at best, if the answers are short, and what stops the next."""
+        chat, ends = outline(row)
+
+        def problem(end: int) -> str | None:
+            question = self.question(chat[:end], row.tools, "", row.template_args)
+            return question.reason if isinstance(question, Refusal) else None
+
+        if problem(ends[-1]) is None:
+            return len(ends), None
+        count = bisect_left(ends, True, hi=len(ends) - 1, key=lambda end: problem(end) is not None)
+        return count, problem(ends[count])
+
     def _go_on(self, index: int, active: dict[int, _Dialogue], backend: Backend) -> Iterator[Entry]:
         """Submit the next user turn, or end the conversation if there is none to submit."""
         dialogue, problem = active[index], None
@@ -98,8 +114,10 @@ class Turns:
 
     def _entry(self, index: int, dialogue: _Dialogue, problem: str | None) -> Entry:
         source, messages, answered = dialogue.source, dialogue.written, dialogue.counts["responses"]
+        dialogue.counts["lost"] = count_lost(source, answered)
         if not answered:
-            return Entry(index, None, {}, f"{source.location}: {problem or 'it has no user turn to answer'}")
+            reason = problem or "it has no user turn to answer"
+            return Entry(index, None, {"lost": dialogue.counts["lost"]}, f"{source.location}: {reason}")
         while messages[-1]["role"] != "assistant":
             messages.pop()
         row: dict[str, Any] = {"messages": [_as_stored(message) for message in messages]}
@@ -114,6 +132,23 @@ def _as_stored(message: Message) -> Message:
     """A cut answer says so in the words of OpenAI's API, which other programs know too."""
     stored = {key: value for key, value in message.items() if key != "stopped"}
     return stored | {"finish_reason": "length"} if "stopped" in message else stored
+
+
+def outline(row: Conversation) -> tuple[list[Message], list[int]]:
+    """The chat that will be written, with the shortest of answers, and the place of each of them."""
+    chat: list[Message] = []
+    for message in row.messages:
+        if message["role"] not in _REPLACED_ROLES:
+            chat.append(message)
+        if message["role"] == "user":
+            chat.append(_SHORTEST_ANSWER)
+    return chat, [index for index, message in enumerate(chat) if message is _SHORTEST_ANSWER]
+
+
+def count_lost(row: Conversation, answered: int | None = None) -> int:
+    """Its requests that stay without an answer, once the first ``answered`` user turns have theirs; by default, all."""
+    users = [index for index, message in enumerate(row.messages) if message["role"] == "user"]
+    return len(set(request_ends(row.messages)) - set(users[:answered]))
 
 
 def _record(dialogue: _Dialogue, answer: Answer) -> None:

@@ -35,7 +35,7 @@ class EndpointBackend:
     def __init__(self, config: RunConfig, concurrency: int, stop_ids: Collection[int] = ()) -> None:
         self._config, self._settings, self._stop_ids = config, config.generate, sorted(stop_ids)
         self._url = f"{self._settings.endpoint}/chat/completions"
-        self._key = _read_key(self._settings.api_key_env)
+        self._key = read_key(self._settings.api_key_env)
         self._client = _client(self._settings, self._key)
         self._secrets = [self._key, *texts_in(self._settings.extra_body)]
         self.neutral = {"repetition_penalty": 1.0, **({"min_p": 0.0} if self._settings.temperature else {})}
@@ -155,7 +155,7 @@ class EndpointBackend:
         return printable(" ".join(redact(text, self._secrets).split()), 300)
 
 
-def _read_key(variable: str | None) -> str:
+def read_key(variable: str | None) -> str:
     if variable is None:
         return ""
     key = os.environ.get(variable, "").strip()

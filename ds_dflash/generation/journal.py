@@ -7,7 +7,7 @@ import contextlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -57,6 +57,11 @@ class Summary:
     examples: list[str] = field(default_factory=list)
     replaced: Path | None = None
     """Where the output now is that this one has taken the place of."""
+
+    def add(self, entry: Entry) -> None:
+        self.counts.update(entry.counts, failed=entry.failed)
+        if entry.note and len(self.examples) < _EXAMPLES:
+            self.examples.append(entry.note)
 
 
 class _Place(NamedTuple):
@@ -158,8 +163,11 @@ class Journal:
                     self._seen[path] = end
         return len(self._done)
 
-    def finish(self, share: Collection[int] = ()) -> Summary | None:
-        """Write the output in prompt order, unless some rank is still at work or has already done so."""
+    def finish(self, share: Collection[int] = (), accept: Callable[[Summary], None] = lambda _: None) -> Summary | None:
+        """Write the output in prompt order, unless some rank is still at work or has already done so.
+
+        If ``accept`` raises, there is no output, and the finished rows stay.
+        """
         with self._lock:
             if self._output_is_whole():
                 return None
@@ -176,6 +184,7 @@ class Journal:
                 if not summary.counts["conversations"]:
                     self._remove_logs()
                     raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
+                accept(summary)
                 self._publish(merged, summary)
             finally:
                 merged.unlink(missing_ok=True)
@@ -239,15 +248,13 @@ class Journal:
                 for path in (merged, self.problems)
             )
             for entry in _in_order(places):
-                summary.counts.update(entry.counts, failed=entry.failed)
+                summary.add(entry)
                 if entry.row:
                     summary.counts["conversations"] += 1
                     print(json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows)
                 if entry.note:
                     summary.counts["ended_early" if entry.row else "skipped"] += 1
                     print(entry.note, file=notes)
-                    if len(summary.examples) < _EXAMPLES:
-                        summary.examples.append(entry.note)
         return summary
 
     def _entries(self, job: str) -> Iterator[Entry]:

@@ -10,15 +10,21 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.asked_answers import request_ends
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.rows.source_report import SourceReport
+from ds_dflash.data.reservoir import Reservoir
+from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
+from ds_dflash.generation.dialogues import Turns, count_lost
 from ds_dflash.generation.journal_log import Entry
 
 PROMPTS = "--prompts"
 _PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
-_TOKEN_IDS = "it is token ids, which have no user turn to answer"
+_TOKEN_IDS = "it is token ids, which have no user turn to answer; answered data belongs in data.train (init --train)"
+_FEW_LOST = 0.3
+"""Of a sample. With fewer, it is all but certain that the whole file keeps more than half."""
+_EXAMPLES = 3
 
 
 class PromptFile:
@@ -32,18 +38,68 @@ class PromptFile:
         self._hashes = array("Q")
         digest, reader = xxhash.xxh64(), self._reader()
         self.report = SourceReport.of(source, reader)
+        self.user_turns = 0
+        self.requests = 0
+        """The answers that the usable rows ask for."""
+        self.tool_requests = 0
+        """Those among them that follow a tool's result, and so are never asked."""
+        self.first_tool_result: str | None = None
+        """The location of the first row that has one."""
+        self._sample = Reservoir[Conversation]()
         for row in reader:
             digest.update(content := _content(row))
             self._hashes.append(xxhash.xxh64_intdigest(content))
             if isinstance(row, BadRow):
                 self.report.count(row)
             elif row.messages:
-                self.report.usable += 1
+                self._count(row)
             else:
                 self.report.count(BadRow(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
         if not answered:
             self.report.check()
         self.total, self.digest = len(self._hashes), digest.hexdigest()
+
+    @property
+    def sample(self) -> list[Conversation]:
+        """Usable rows from all over the file."""
+        return self._sample.items
+
+    def require_answerable(self, turns: Turns) -> None:
+        """Stop if it is certain, before any response, that most answers will be lost."""
+        self.check_lost(self.report.skipped + self.tool_requests)
+        if not self.sample:
+            return
+        sampled = sum(len(request_ends(row.messages)) for row in self.sample)
+        lost_share = sum(count_lost(row, turns.answerable(row)[0]) for row in self.sample) / sampled
+        if self.report.skipped + lost_share * self.requests < _FEW_LOST * self._answers:
+            return
+        # A sample cannot tell on which side of the limit the file is.
+        lost = self.report.skipped
+        problems: list[str] = []
+        for _, row in self.rows():
+            if isinstance(row, Conversation) and row.messages:
+                answered, problem = turns.answerable(row)
+                lost += count_lost(row, answered)
+                if problem and len(problems) < _EXAMPLES:
+                    problems.append(f"{row.location}, turn {answered + 1}: {problem}")
+                self.check_lost(lost, problems)
+
+    def check_lost(self, lost: int, problems: Sequence[str] = (), kept: str = "") -> None:
+        """Stop if so many are most of the answers. ``problems`` are examples, and ``kept`` says what is not lost."""
+        share = self._data.max_bad_share
+        if not most_is_lost(lost, self._answers, share):
+            return
+        lines = [f"At least {lost:,} of the {self._answers:,} answers that {self.name} asks for would be lost."]
+        if self.tool_requests:
+            lines.append(
+                f"{self.tool_requests:,} follow a tool's result, and generate drops those turns. To train on a log as "
+                "it was answered, name it in data.train (init --train)."
+            )
+        lines += [*self.report.warnings(), *problems[:_EXAMPLES]]
+        if problems:
+            lines.append("For turns that do not fit, raise data.row_tokens, and generate.context_tokens if it is set.")
+        lines.append(f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1. {kept}".strip())
+        raise UserError("\n  ".join(lines))
 
     def rows(self) -> Iterator[tuple[int, Conversation | BadRow]]:
         """Each with its number."""
@@ -76,6 +132,21 @@ class PromptFile:
         return array(
             "Q", (0 if isinstance(row, BadRow) else _asking(row.messages, row.tools, row.template_args) for row in rows)
         )
+
+    @property
+    def _answers(self) -> int:
+        """A row that cannot be used counts as one."""
+        return self.requests + self.report.skipped
+
+    def _count(self, row: Conversation) -> None:
+        roles = [message["role"] for message in row.messages]
+        self.report.usable += 1
+        self.user_turns += roles.count("user")
+        self.requests += len(request_ends(row.messages))
+        self.tool_requests += count_lost(row)
+        if "tool" in roles and self.first_tool_result is None:
+            self.first_tool_result = row.location
+        self._sample.offer(row)
 
     def _reader(self) -> SourceReader:
         return SourceReader.of(self.name, self._data, prompts_only=True)

@@ -15,7 +15,7 @@ from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import FLAGS, Journal, Naming, journal_folder
+from ds_dflash.generation.journal import FLAGS, Journal, Naming, Summary, journal_folder
 from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.journal_summary import describe
 from ds_dflash.generation.matching import Matcher
@@ -74,6 +74,9 @@ class _Files:
         self._responder = responder
         config = responder.config
         self.source = PromptFile(prompts, config.data, naming.prompts, answered=out.exists())
+        # A run that has trained on its responses has accepted what they lack.
+        if not naming.trained_on:
+            self.source.require_answerable(responder.turns)
         self._recorded = recorded_settings(config, checkpointed) if naming.is_run else {}
         served = bool(config.generate.endpoint or self._recorded.get("generate.endpoint"))
         self.matcher = Matcher(self.source, responder.turns, served)
@@ -144,8 +147,13 @@ class Assignment:
         if self.complete:
             return None
         with self._writing():
-            summary = self._journal.finish(range(self._source.total) if all_have_answered else self.share)
+            summary = self._journal.finish(range(self._source.total) if all_have_answered else self.share, self._accept)
         return describe(summary, self._journal) if summary else None
+
+    def _accept(self, summary: Summary) -> None:
+        """Only the responses' own lengths tell how many later turns fit."""
+        if not self._naming.trained_on:
+            self._source.check_lost(summary.counts["lost"], summary.examples, _KEPT)
 
     def _answer(self, moving: Callable[[], None]) -> str:
         responder, journal, started = self._responder, self._journal, time.perf_counter()
@@ -164,10 +172,13 @@ class Assignment:
             entries = responder.turns.answer(rows, backend, 2 * batch_size, tick)
             if isinstance(backend, EndpointBackend):
                 entries = _while_the_server_works(entries, backend, responder, journal.total / launch.ranks)
+            so_far = Summary()
             for entry in entries:
                 with self._writing():
                     journal.add(entry)
                 self.tokens += entry.counts.get("tokens", 0)
+                so_far.add(entry)
+                self._accept(so_far)
             terminal.progress("prompt", journal.count_done(), journal.total)
         except torch.OutOfMemoryError:
             raise UserError(

@@ -1,6 +1,7 @@
 """The job's first phase: every rank has the target answer its share of the prompts."""
 
 import time
+from functools import partial
 
 import torch
 
@@ -8,15 +9,15 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.generation.responder import Responder
 from ds_dflash.generation.responses import assignments, check_responses
 from ds_dflash.job.bill import Bill
+from ds_dflash.job.startup import show_preparing
 from ds_dflash.job.tracking import open_tracker
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.planning.foresight import foresee
-from ds_dflash.planning.memory import check_generation_fits, check_target_fits
+from ds_dflash.planning.preflight import preflight
 from ds_dflash.reporting.tracker import last_settings, set_aside
 from ds_dflash.training.checkpoints.history import checkpoint_settings, has_checkpoints
-from ds_dflash.training.zero_engine import checked_settings
 
 _POLL_S = 0.2
 
@@ -65,13 +66,11 @@ def _open_run(config: RunConfig, rank: Rank) -> None:
 def _check_ahead(config: RunConfig, rank: Rank) -> None:
     """No hour should go into responses for a run that cannot train."""
     check_responses(config, checkpoint_settings(config.output_dir))
-    setup = foresee(config, [member.node for member in rank.world.members])
+    setup = foresee(config, [member.node for member in rank.world.members], progress=partial(show_preparing, rank))
+    rank.terminal.close()
     check_precision(setup.config, rank.device)
-    checked_settings(setup.config, len(setup.topology.drafters))
-    if rank.device.type == "cuda":
-        capacity = torch.cuda.get_device_properties(rank.device).total_memory
-        check_generation_fits(setup, capacity)
-        check_target_fits(setup, capacity)
+    on_gpu = rank.device.type == "cuda"
+    preflight(setup, torch.cuda.get_device_properties(rank.device).total_memory if on_gpu else None)
 
 
 def _answer_together(config: RunConfig, rank: Rank) -> None:

@@ -1,5 +1,6 @@
 """What all ranks settle together before any weights load."""
 
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -16,6 +17,7 @@ from ds_dflash.pipeline.device import device_name
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.planning.memory import check_target_fits
+from ds_dflash.planning.preflight import check_warm_start
 from ds_dflash.planning.summary import summarise
 from ds_dflash.reporting.text import labelled
 from ds_dflash.reporting.tracker import last_settings
@@ -50,6 +52,9 @@ def settle(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
     if "drafter" in roles:
         rank.starting("importing DeepSpeed")
         checked_settings(setup.config, len(setup.topology.drafters))
+    if rank.leads and config.drafter.init_from is not None:
+        rank.starting("reading drafter.init_from")
+        check_warm_start(config)
     rank.starting("fetching the target")
     fingerprints = {key: value for key, value in setup.settings.items() if key.endswith("_fingerprint")}
     rank.starting("waiting for the other ranks to read the data and the target", limit=None)
@@ -78,6 +83,11 @@ def open_run(setup: Setup, done: int, rank: Rank) -> None:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
 
 
+def show_preparing(rank: Rank, stage: str, done: int) -> None:
+    rank.working("preparing the data", "failure.startup_timeout_s")
+    rank.terminal.progress(f"{stage}, row", done)
+
+
 def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
     """Rank 0 prepares the data, then each other host's first rank unless it finds it done. The rest only open it."""
     world, hosts = rank.world, [member.node for member in rank.world.members]
@@ -86,13 +96,8 @@ def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
         before = 0 if first == world.rank else first
         rank.waiting(f"waiting for rank {before} to prepare the data")
         world.get(f"prepared/{before}")
-
-    def progress(stage: str, done: int) -> None:
-        rank.working("preparing the data", "failure.startup_timeout_s")
-        rank.terminal.progress(f"{stage}, row", done)
-
     rank.starting("checking the config and preparing the data")
-    setup = resolve(config, hosts, progress)
+    setup = resolve(config, hosts, partial(show_preparing, rank))
     rank.terminal.close()
     world.put(f"prepared/{world.rank}", True)
     return setup

@@ -9,7 +9,6 @@ from rich.table import Table
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.reporting.text import plural, show
-from ds_dflash.training.recipes import is_oversized
 
 _SHOWN = 5
 _COLUMNS = {
@@ -29,7 +28,7 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
         result["basis"] == "measured",
     )
     # Those that fit come first, and of them those that train as good a drafter.
-    splits = sorted(result["splits"], key=lambda split: (split["fits"] is False, _coarsens(split, result, config)))
+    splits = sorted(result["splits"], key=lambda split: (split["fits"] is False, split["weaker"]))
     best = splits[0]
     _show_job(result, config)
     times = ", ".join(f"{name.replace('_', ' ')} {value * 1000:,.1f} ms" for name, value in result["seconds"].items())
@@ -39,17 +38,21 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
     table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
     for split in splits[:_SHOWN]:
         cells = [format(split[key], form) for key, (_, form) in _COLUMNS.items()]
-        faults = ["does not fit"] * (split["fits"] is False) + ["weaker drafter"] * _coarsens(split, result, config)
-        table.add_row(*cells, *faults[:1])
+        if split["fits"] is False:
+            cells.append("does not fit")
+        elif split["weaker"]:
+            cells.append("weaker drafter")
+        table.add_row(*cells)
     console.print(table)
     if both := result["colocated"]:
         room = {True: "", False: ", which does not fit", None: "; --gpu-gib tells whether that fits"}[both["fits"]]
-        room += "; a weaker drafter" * _coarsens(both, result, config)
+        if both["weaker"]:
+            room += "; a weaker drafter"
         print(
             f"Both roles on each of the {both['drafters']} ranks: {both['tokens_per_s']:,.0f} tokens/s, "
             f"{both['hours']:.3g} hours, {both['both_gib']:.1f} GiB{room}."
         )
-    if any(each and _coarsens(each, result, config) for each in (*splits[:_SHOWN], both)):
+    if any(each and each["weaker"] for each in (*splits[:_SHOWN], both)):
         print("The weaker ones need too large a step for so little data. A lower data.row_tokens avoids that.")
     print(f"These hours are for training on the run's {plural(result['rows'], 'row')}. Memory is an estimate.")
     print(
@@ -57,7 +60,7 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
         "(--link-gb-per-s)."
     )
     faster = both is not None and (
-        best["fits"] is False or (both["rows_per_s"] > best["rows_per_s"] and not _coarsens(both, result, config))
+        best["fits"] is False or (both["rows_per_s"] > best["rows_per_s"] and not both["weaker"])
     )
     if faster and both["fits"] is None:
         _advise("Faster, if it fits", both, result, config)
@@ -65,12 +68,6 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
         _advise("Best", both, result, config)
     elif best["targets"]:
         _advise("Fastest, but too large for this GPU" if best["fits"] is False else "Best", best, result, config)
-
-
-def _coarsens(split: dict[str, Any], result: dict[str, Any], config: RunConfig) -> bool:
-    """Whether its drafter ranks force a larger step on the run than suits the data."""
-    rows = result["data"]["tokens"] / config.data.row_tokens
-    return is_oversized(config, rows, split["rows_per_step"], result["layout"]["rows_per_step"])
 
 
 def _show_job(result: dict[str, Any], config: RunConfig) -> None:

@@ -32,14 +32,14 @@ from ds_dflash.planning.memory import (
     layout_bytes,
     stage_bytes,
     stages_needed,
-    unanswered,
 )
 from ds_dflash.planning.survey import best_guess, survey
 from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload, training_dtype
-from ds_dflash.training.setup import Setup, resolve, sketch
+from ds_dflash.training.recipes import is_oversized
+from ds_dflash.training.setup import Setup, count_steps, resolve, sketch
 from ds_dflash.training.stand_in import StandIn
 
 _MOST_ON_A_CPU = 10**9
@@ -63,9 +63,8 @@ def plan(
     """
     if device.type == "cpu" and not on_cpu:
         _refuse_a_large_target(config)
-    expected = unanswered(config) or given != NO_SIZES
     lone = _with_one_of_each(config).updated("target", random_weights=True)
-    setup = resolve(lone, _hosts(lone), stand_in=partial(survey, given=given) if expected else None)
+    setup = resolve(lone, _hosts(lone), stand_in=partial(survey, given=given))
     check_precision(setup.config, device)
     setup = _in_stages(setup, ranks, capacity)
     costs, obstacle, decoder = measure(setup, device), obstacle_to_decoding(setup, capacity), None
@@ -80,14 +79,16 @@ def plan(
             timing.decoding_pace(setup, device, corpus, math.ceil(corpus.conversations / ranks)), ranks, gpus
         )
     result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
-    forecast = Forecast(_as_launched(setup, config), layout, costs, decoder, obstacle, "measured", gpus, capacity)
+    forecast = Forecast(
+        _as_launched(setup, config), layout, result["steps"], costs, decoder, obstacle, "measured", gpus, capacity
+    )
     return {"device": device_name(device), **result, **forecast.describe(), "calibrated": None}
 
 
 def plan_for(
     config: RunConfig, ranks: int, gpu: Gpu, link_gb_per_s: float = LINK_GB_PER_S, given: GivenSizes = NO_SIZES
 ) -> dict[str, Any]:
-    """The same by arithmetic. It needs only the target's config, and writes nothing."""
+    """The same by arithmetic. It needs only the target's config, but prepares any answered data that it can."""
     lone, capacity = _with_one_of_each(config), int(gpu.gib * GIB)
     setup = _in_stages(sketch(lone, _hosts(lone), partial(best_guess, given=given)), ranks, capacity)
     costs, obstacle, corpus, together = (
@@ -102,7 +103,9 @@ def plan_for(
     pace = estimate_pace(setup, gpu.times(together), corpus, math.ceil(corpus.conversations / copies))
     result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
     decoder = Decoder(pace, copies, copies * together)
-    forecast = Forecast(_as_launched(setup, config), layout, costs, decoder, obstacle, "estimated", ranks, capacity)
+    forecast = Forecast(
+        _as_launched(setup, config), layout, result["steps"], costs, decoder, obstacle, "estimated", ranks, capacity
+    )
     return {"device": gpu.title, **result, **forecast.describe(), "calibrated": gpu.calibrated}
 
 
@@ -144,40 +147,57 @@ def _in_stages(setup: Setup, ranks: int, capacity: int | None) -> Setup:
 def _ranked(
     config: RunConfig, setup: Setup, ranks: int, costs: Costs, capacity: int | None, link_gb_per_s: float
 ) -> tuple[dict[str, Any], Split]:
-    """With the layout that the config asks for or, if these ranks cannot have that, the best split."""
-    setup, stages = _as_launched(setup, config), setup.config.topology.target_stages
-    rows, traffic = setup.steps * setup.rows_per_step, link_traffic(setup, link_gb_per_s)
+    """Every layout is timed for the rows that a launch of the chosen one trains on."""
+    setup = _as_launched(setup, config)
+    stages = setup.config.topology.target_stages
+    traffic = link_traffic(setup, link_gb_per_s)
+    options = splits(costs, ranks, stages, setup.rows_per_step, traffic)
+    both = predict(costs, 0, ranks, 1, setup.rows_per_step, traffic) if stages == 1 and ranks > 1 else None
+
+    def has_room(split: Split) -> bool | None:
+        return fits(layout_bytes(setup, split.targets, split.drafters), capacity) if capacity else None
+
+    wanted = _configured_split(config, ranks, stages)
+    asked = [each for each in (*options, both) if each and (each.targets, each.drafters) == wanted]
+    chosen = (asked or list(filter(has_room, options)) or options)[0]
+    epoch = len(setup.data.train)
+    # A recipe's step grows with the drafter ranks. One that is given sets the run's length whatever the layout.
+    step = config.train.rows_per_step or chosen.rows_per_step
+    rows = step * count_steps(setup.config.train, epoch, step)
 
     def described(split: Split) -> dict[str, Any]:
+        together = {"both_gib": colocated_bytes(setup, ranks) / GIB} if split is both else {}
         return asdict(split) | {
+            **together,
             "tokens_per_s": split.rows_per_s * config.data.row_tokens,
             "hours": rows / split.rows_per_s / 3600,
             "target_gib": max(stage_bytes(setup, stages)) / GIB,
             "drafter_gib": drafter_bytes(setup, split.drafters) / GIB,
-            "fits": fits(layout_bytes(setup, split.targets, split.drafters), capacity) if capacity else None,
+            "fits": has_room(split),
+            "weaker": is_oversized(setup.config, epoch, split.rows_per_step, chosen.rows_per_step),
         }
 
-    options = [described(split) for split in splits(costs, ranks, stages, setup.rows_per_step, traffic)]
-    colocated = None
-    if stages == 1 and ranks > 1:
-        colocated = described(predict(costs, 0, ranks, 1, setup.rows_per_step, traffic))
-        colocated["both_gib"] = colocated_bytes(setup, ranks) / GIB
-    try:
-        wanted = split_ranks(config.topology, ranks) if stages == config.topology.target_stages else None
-    except UserError:
-        wanted = None
-    asked = [each for each in (*options, colocated) if each and (each["targets"], each["drafters"]) == wanted]
-    chosen = (asked or [each for each in options if each["fits"]] or options)[0]
     result = {
         "target_stages": stages,
         "rows": rows,
+        "steps": math.ceil(rows / chosen.rows_per_step),
         "seconds": asdict(costs),
         "link_gb_per_s": link_gb_per_s,
-        "splits": options,
-        "colocated": colocated,
-        "layout": chosen | {"configured": bool(asked)},
+        "splits": list(map(described, options)),
+        "colocated": described(both) if both else None,
+        "layout": described(chosen) | {"configured": bool(asked)},
     }
-    return result, Split(*(chosen[name] for name in Split.__dataclass_fields__))
+    return result, chosen
+
+
+def _configured_split(config: RunConfig, ranks: int, stages: int) -> tuple[int, int] | None:
+    """Its target and drafter ranks, or None if these ranks and this target cannot have it."""
+    if stages != config.topology.target_stages:
+        return None
+    try:
+        return split_ranks(config.topology, ranks)
+    except UserError:
+        return None
 
 
 def link_traffic(setup: Setup, link_gb_per_s: float) -> Traffic:

@@ -11,7 +11,7 @@ from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.planning.memory import GIB, WholeTarget, layout_bytes
 from ds_dflash.planning.throughput import Costs, DecodingPace, Split
 from ds_dflash.reporting.text import plural
-from ds_dflash.training.setup import Setup, count_steps
+from ds_dflash.training.setup import Setup
 from ds_dflash.training.stand_in import Corpus, StandIn
 
 # Seconds. docs/planning.md says which measurement gave each.
@@ -40,6 +40,7 @@ class Forecast:
 
     setup: Setup
     layout: Split
+    steps: int
     costs: Costs
     decoder: Decoder | None
     obstacle: str | None
@@ -138,7 +139,8 @@ class Forecast:
 
     def _training(self) -> dict[str, Any]:
         setup, layout, config = self.setup, self.layout, self.setup.config
-        steps, stats = count_steps(config.train, len(setup.data.train), layout.rows_per_step), setup.data.stats
+        steps = self.steps
+        stats = setup.data.stats
         seconds = steps * layout.rows_per_step / layout.rows_per_s
         periods = config.train.eval_every_steps, config.checkpoint.every_steps
         evaluations = sum((steps - 1) // period for period in periods) - (steps - 1) // math.lcm(*periods) + 1

@@ -5,6 +5,7 @@ from functools import partial
 
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.rows.tokenising import Progress
 from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.errors import UserError
 from ds_dflash.planning.memory import unanswered, whole_target_fits
@@ -13,9 +14,11 @@ from ds_dflash.target.outline import read_config, skeleton
 from ds_dflash.training.setup import Setup, resolve
 
 
-def foresee(config: RunConfig, hosts: Sequence[int], given: GivenSizes = NO_SIZES) -> Setup:
-    """Make every check that needs no responses. The setup's data is a ``StandIn``, and nothing is written."""
-    setup = resolve(config, hosts, stand_in=partial(survey, given=given))
+def foresee(
+    config: RunConfig, hosts: Sequence[int], given: GivenSizes = NO_SIZES, progress: Progress | None = None
+) -> Setup:
+    """Make every check that needs no responses. Until they exist, the setup's data is a ``StandIn``."""
+    setup = resolve(config, hosts, stand_in=partial(survey, given=given, progress=progress))
     if unanswered(config) and not config.generate.endpoint:
         require_decodable(skeleton(config.target, read_config(config.target)))
     return setup

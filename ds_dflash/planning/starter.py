@@ -1,9 +1,8 @@
-"""A first config that fits the target, the prompts and the machine. No weights load."""
+"""A first config that fits the target, the data and the machine. No weights load."""
 
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,15 @@ from ds_dflash.config.commented import Suggestion, commented_yaml, suggested_tre
 from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.parsing import parse_yaml
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import Conversation
-from ds_dflash.data.rows.chat_template import Template, TemplateRejection, prompt_ids
+from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.errors import UserError, explained
-from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.pipeline.device import pick_device
+from ds_dflash.planning.starting_data import StartingData
 from ds_dflash.redaction import shown_setting
-from ds_dflash.reporting.text import plural, show
+from ds_dflash.reporting.text import show
 from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.outline import read_config, skeleton
 from ds_dflash.target.tokenizer import load_tokenizer
@@ -32,80 +30,59 @@ _HEADING = """\
 # A ds_dflash run {}. Relative paths start from the folder in which you run the commands.
 # `python -m ds_dflash.config.reference` describes every key.
 """
-_SAMPLED_PROMPTS, _SHARE_THAT_FITS = 256, 0.95
 _CPU_NEW_TOKENS, _CPU_ROW_TOKENS, _ROW_MULTIPLE = 64, 256, 128
 _MOST_FOR_A_CPU = 10**9
 """Parameters in the target's layers."""
 
 
 def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None) -> None:
-    """Check the target and the prompts that are ``given``, write the config, and say what comes next."""
+    """Check the target and the data that are ``given``, write the config, and say what comes next."""
     if os.path.lexists(out):
         raise UserError(f"{out} exists already, and is left alone. Name another file with --out.")
     asked = validate_config(given, overrides)
-    if asked.data.prompts is None:
-        raise UserError("data.prompts is what init starts from, so an override may not remove it.")
+    for key in given["data"]:
+        if getattr(asked.data, key) is None:
+            raise UserError(f"data.{key} is what init starts from, so an override may not remove it.")
     gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
     on_cpu = hardware == "cpu" if hardware else not gpus
-    prompts = PromptFile(asked.data.prompts, asked.data)
-    facts, tokenizer = read_facts(asked.target), load_tokenizer(asked.target)
-    if not asked.generate.endpoint:
+    data = StartingData(asked, train_must_exist="train" in given["data"])
+    facts = read_facts(asked.target)
+    tokenizer = load_tokenizer(asked.target)
+    if asked.data.prompts and not asked.generate.endpoint:
         require_decodable(skeleton(asked.target, read_config(asked.target)))
-    notes = [*prompts.report.warnings(), *check_template_args(tokenizer, asked.data)]
-    lengths = _prompt_lengths(prompts, tokenizer, asked)
+    notes = check_template_args(tokenizer, asked.data)
 
+    chosen = "max_new_tokens" in asked.generate.model_fields_set
+    response = _CPU_NEW_TOKENS if on_cpu and not chosen else asked.generate.max_new_tokens
+    needed = data.tokens_needed(tokenizer, response, facts.max_positions)
     suggestions = [
         Suggestion(
             "output_dir", f"runs/{out.stem}", "responses, checkpoints and the drafter; the same command resumes"
         ),
         Suggestion("recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"),
-        *_row_size(asked, lengths, facts, on_cpu),
+        *_row_size(asked, needed, on_cpu),
         *(_for_a_cpu(asked, facts) if on_cpu else _for_gpus(asked)),
-        *_decisions(str(Template(tokenizer, asked.data).source)),
+        *_decisions(asked, str(Template(tokenizer, asked.data).source)),
     ]
     config = validate_config(suggested_tree(given, suggestions), overrides)
     resolve_shape(config, facts)
-    _check_room(config, lengths[0], facts)
+    amount = data.check(config, tokenizer, facts)
     _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
     if on_cpu and sum(facts.layer_parameters) > _MOST_FOR_A_CPU:
         notes.append("A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu.")
-    for note in notes:
+    for note in dict.fromkeys(data.notes + notes):
         show(f"warning: {note}")
     kind = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
-    show(f"Wrote {out}, for {plural(prompts.report.usable, 'prompt')} and {kind}. Read it, then plan and train:")
+    show(f"Wrote {out}, for {amount} and {kind}. Read it, then plan and train:")
     for command in _next_commands(out, on_cpu, gpus):
         show(f"  {command}")
 
 
-def _prompt_lengths(prompts: PromptFile, tokenizer: Any, config: RunConfig) -> list[int]:
-    """Of the first chats, in ascending order. The answers that they came with will be replaced."""
-    lengths, problem = [], None
-    chats = (row for _, row in prompts.rows() if isinstance(row, Conversation) and row.messages)
-    for chat in islice(chats, _SAMPLED_PROMPTS):
-        roles = [message["role"] for message in chat.messages]
-        if "user" not in roles:
-            problem = problem or f"{chat.location}: it has no user turn to answer"
-            continue
-        try:
-            opening = chat.messages[: roles.index("user") + 1]
-            lengths.append(len(prompt_ids(tokenizer, opening, chat.tools, config.data, chat.template_args)))
-        except TemplateRejection as error:
-            problem = problem or f"{chat.location}: {error}"
-    if not lengths:
-        raise UserError(f"None of the first prompts can be answered. {problem}.")
-    return sorted(lengths)
-
-
-def _row_size(asked: RunConfig, lengths: Sequence[int], facts: TargetFacts, on_cpu: bool) -> Iterator[Suggestion]:
-    chosen = "max_new_tokens" in asked.generate.model_fields_set
-    response = _CPU_NEW_TOKENS if on_cpu and not chosen else asked.generate.max_new_tokens
-    prompt = lengths[int(_SHARE_THAT_FITS * len(lengths))]
-    needed = min(prompt + response, facts.max_positions)
-    needed += -needed % _ROW_MULTIPLE
-    why = f"holds a long prompt of yours ({prompt:,} tokens) and its response"
+def _row_size(asked: RunConfig, needed: int, on_cpu: bool) -> Iterator[Suggestion]:
     if on_cpu or needed > asked.data.row_tokens:
-        yield Suggestion("data.row_tokens", max(needed, _CPU_ROW_TOKENS), why)
+        rounded = max(needed + -needed % _ROW_MULTIPLE, _CPU_ROW_TOKENS)
+        yield Suggestion("data.row_tokens", rounded, f"holds a long conversation of yours (about {needed:,} tokens)")
 
 
 def _for_a_cpu(asked: RunConfig, facts: TargetFacts) -> Iterator[Suggestion]:
@@ -135,35 +112,22 @@ def _for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
         why = "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`"
         yield Suggestion("drafter.variant", "dflash2", why)
     yield Suggestion("warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code")
-    why = "a server that runs the target; needed if it does not fit one GPU"
-    yield Suggestion("generate.endpoint", "http://localhost:8000/v1", why, active=False)
+    if asked.data.prompts:
+        why = "a server that runs the target; needed if it does not fit one GPU"
+        yield Suggestion("generate.endpoint", "http://localhost:8000/v1", why, active=False)
 
 
 def _inherited_variant(source: str) -> Suggestion:
     return Suggestion("drafter.variant", read_shape(source).variant, "that of init_from, which also gives the sizes")
 
 
-def _decisions(template: str) -> Iterator[Suggestion]:
+def _decisions(asked: RunConfig, template: str) -> Iterator[Suggestion]:
     yield Suggestion("generate.temperature", 0.7, "as you will serve; the default, 0, is greedy", active=False)
-    why = "prompts to measure on; by default, some of the others are held out"
+    why = f"{'prompts' if asked.data.prompts else 'chats'} to measure on; by default, some of the others are held out"
     yield Suggestion("data.eval", "held_out.jsonl", why, active=False)
     if "enable_thinking" in template:
         why = "this model can think first; set it as you will serve"
         yield Suggestion("data.template_args", {"enable_thinking": False}, why, active=False)
-
-
-def _check_room(config: RunConfig, shortest: int, facts: TargetFacts) -> None:
-    limits = {
-        "the target's context": facts.max_positions,
-        "data.row_tokens": config.data.row_tokens,
-        "generate.context_tokens": config.generate.context_tokens,
-    }
-    for name, limit in limits.items():
-        if limit and shortest >= limit:
-            raise UserError(
-                f"The shortest of the first prompts has {shortest:,} tokens, which leaves no room for a response in "
-                f"{name} ({limit:,})."
-            )
 
 
 def _write(out: Path, config: RunConfig, suggestions: Sequence[Suggestion], purpose: str) -> None:

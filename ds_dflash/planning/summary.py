@@ -9,6 +9,7 @@ from ds_dflash.drafter.export.engines import verdict
 from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
+from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.responses import check_responses
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.pipeline.device import pick_device
@@ -16,14 +17,13 @@ from ds_dflash.planning.foresight import foresee, obstacle_to_decoding
 from ds_dflash.planning.memory import (
     GIB,
     WholeTarget,
-    check_generation_fits,
-    check_target_fits,
     colocated_bytes,
     drafter_bytes,
     gpu_capacity,
     stage_bytes,
     unanswered,
 )
+from ds_dflash.planning.preflight import preflight
 from ds_dflash.reporting.text import labelled, plural
 from ds_dflash.reporting.tracker import choose_store
 from ds_dflash.target.outline import RECURRENT_LAYER
@@ -31,9 +31,8 @@ from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_setti
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes
 from ds_dflash.training.recipes import oversized_step_notes
-from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.training.setup import Setup
 from ds_dflash.training.stand_in import StandIn
-from ds_dflash.training.zero_engine import checked_settings
 
 _ROLE_WORDS = {"drafter": "drafters", "target": "targets", "both": "both roles"}
 _EXPECTED = "Until the responses exist, the rows, the steps, the mask token and a recipe's rates are expectations."
@@ -44,18 +43,19 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     check_place_for_export(config.output_dir)
     choose_store(config.output_dir, config.mlflow)
     check_responses(config, checkpoint_settings(config.output_dir))
-    setup, capacity = (foresee if unanswered(config) else resolve)(config, [0] * ranks), gpu_capacity(gpu_gib)
-    checked_settings(setup.config, len(setup.topology.drafters))
+    setup = foresee(config, [0] * ranks)
+    capacity = gpu_capacity(gpu_gib)
+    preflight(setup, capacity)
     lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."
     lines += _resumption(setup) + _phases(setup, capacity)
     try:
         check_precision(setup.config, pick_device())
+        if unanswered(config) and config.generate.endpoint:
+            read_key(config.generate.api_key_env)
     except UserError as refusal:
         # The config may be meant for another machine.
         lines.append(("note", f"This machine cannot run it: {refusal}"))
     if capacity:
-        check_generation_fits(setup, capacity)
-        check_target_fits(setup, capacity)
         fit = f"The target fits GPUs of {capacity / GIB:.3g} GiB in {plural(config.topology.target_stages, 'stage')}."
     return f"{labelled(lines)}\nThe config and the data are valid. {fit}"
 

@@ -1,8 +1,6 @@
-"""How large a run's data will be. Every row is read and checked, but only a sample is tokenised."""
+"""How large a run's data will be. What has its answers is prepared, and of the prompts a sample is tokenised."""
 
-import random
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,34 +10,39 @@ from ds_dflash.config.arguments import NO_SIZES, UNNAMED, GivenSizes
 from ds_dflash.config.data import Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.rows.segments import Segmenter, Tokenised
-from ds_dflash.data.rows.source_report import SourceReport
+from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.rows.tokenising import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Question, Refusal
-from ds_dflash.generation.dialogues import Turns
+from ds_dflash.generation.dialogues import Turns, outline
 from ds_dflash.generation.prompt_file import PromptFile
-from ds_dflash.planning.memory import decoding_context
+from ds_dflash.planning.memory import decoding_context, unanswered
 from ds_dflash.reporting.text import plural
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.training.checkpoints.history import has_checkpoints
+from ds_dflash.training.setup import open_rows
 from ds_dflash.training.stand_in import Corpus, StandIn, spread_lengths
 
-_SAMPLE = 256
 _USUAL_CONVERSATIONS, _USUAL_PROMPT, _MEDIAN_RESPONSE = 100_000, 150, 600
-_ANSWER: Message = {"role": "assistant", "content": "."}
 
 
-def survey(config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes = NO_SIZES) -> StandIn:
-    """The data is not read if every size is given."""
-    surveyor = _Surveyor(config, tokenizer, vocab_size, given)
+def survey(
+    config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes = NO_SIZES, progress: Progress | None = None
+) -> Prepared:
+    """The run's own rows, if all answers exist and no size is given. Else a ``StandIn``."""
+    if tokenizer and given == NO_SIZES and not unanswered(config):
+        return open_rows(config, tokenizer, vocab_size, progress)
+    surveyor = _Surveyor(config, tokenizer, vocab_size, given, progress)
     return surveyor.without_data() if _needs_no_data(config, given) else surveyor.of_the_data()
 
 
-def best_guess(config: RunConfig, vocab_size: int, given: GivenSizes) -> StandIn:
+def best_guess(config: RunConfig, vocab_size: int, given: GivenSizes) -> Prepared:
     """For an estimate, which does without a tokenizer and data, and says so."""
-    tokenizer, lacks = None, []
+    tokenizer = None
+    lacks = []
     if not _needs_no_data(config, given):
         try:
             tokenizer = load_tokenizer(config.target)
@@ -50,7 +53,21 @@ def best_guess(config: RunConfig, vocab_size: int, given: GivenSizes) -> StandIn
     except UserError as error:
         lacks = [f"The data gives no sizes. {' '.join(str(error).split())}"]
         data = _Surveyor(config, None, vocab_size, given).without_data()
-    return replace(data, basis=[*lacks, *data.basis])
+    return replace(data, basis=[*lacks, *data.basis]) if isinstance(data, StandIn) else data
+
+
+def own_sources(config: RunConfig) -> list[Source]:
+    """``data.train``, each source with its columns."""
+    data = config.data
+    return [source.model_copy(update={"columns": data.columns_of(source)}) for source in data.sources]
+
+
+def prepare_part(
+    config: RunConfig, sources: Sequence[Source], tokenizer: Any, vocab_size: int, progress: Progress | None = None
+) -> Prepared:
+    """Some sources alone, with nothing held out, as that is decided for all of a run's data together."""
+    part = config.updated("data", train=tuple(sources), prompts=None, eval=None, eval_share=0.0)
+    return prepare(part, tokenizer, vocab_size, progress)
 
 
 def _needs_no_data(config: RunConfig, given: GivenSizes) -> bool:
@@ -58,10 +75,16 @@ def _needs_no_data(config: RunConfig, given: GivenSizes) -> bool:
 
 
 class _Surveyor:
-    """Writes nothing. Without a ``tokenizer`` it counts the rows, and assumes their lengths."""
+    """Without a ``tokenizer`` it counts the records, and assumes their lengths."""
 
-    def __init__(self, config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes) -> None:
-        self._config, self._tokenizer, self._vocab_size, self._given = config, tokenizer, vocab_size, given
+    def __init__(
+        self, config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes, progress: Progress | None = None
+    ) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._given = given
+        self._progress = progress
         self._context = decoding_context(config)
         self._notes: list[str] = []
         self._accounts: list[tuple[str, Account]] = []
@@ -69,13 +92,16 @@ class _Surveyor:
         self._used: set[int] = set()
 
     def of_the_data(self) -> StandIn:
-        """With ``--conversations``, so many like those of the first source, and none answered yet."""
+        """With ``--conversations``, so many like the prompts, or else like ``data.train``, and none answered yet."""
         data, files = self._config.data, self._config.prompt_files
         self._notes += check_template_args(self._tokenizer, data) if self._tokenizer else []
         asked = {key: self._asked(source, out) for key, (source, out) in files.items()}
         corpora = [asked["data.prompts"]] if files else []
-        corpora += [self._answered(source) for source in data.sources]
-        held = asked.get("data.eval") or (self._answered(Source(path=data.eval)) if data.eval else None)
+        if data.sources:
+            corpora.append(self._answered(own_sources(self._config)))
+        held = asked.get("data.eval")
+        if data.eval and not held:
+            held = self._answered([Source(path=data.eval, columns=data.columns)])
         if self._given.conversations:
             corpora = [replace(corpora[0], conversations=self._given.conversations, answered=False)]
         return self._stand_in(corpora, held)
@@ -87,7 +113,8 @@ class _Surveyor:
 
     def _stand_in(self, corpora: list[Corpus], held: Corpus | None) -> StandIn:
         made = StandIn.of(self._config, self._vocab_size, corpora, held, self._used)
-        return replace(made, notes=self._notes, accounts=self._accounts, basis=list(dict.fromkeys(self._basis)))
+        notes = list(dict.fromkeys(self._notes))
+        return replace(made, notes=notes, accounts=self._accounts, basis=list(dict.fromkeys(self._basis)))
 
     def _corpus(self, count: int, prompt: float = 0, response: float = 0, turns: float = 1) -> Corpus:
         """What is given wins over what was found, and that over an assumption."""
@@ -113,34 +140,32 @@ class _Surveyor:
 
     def _asked(self, source: str, responses: Path) -> Corpus:
         if responses.exists():
-            return self._answered(Source(path=str(responses), columns={}))
-        file, sample, count, turns = PromptFile(source, self._config.data), _Reservoir(), 0, 0
-        self._tell(file.report)
-        for _, row in file.rows():
-            if isinstance(row, Conversation) and (asked := sum(each["role"] == "user" for each in row.messages)):
-                count, turns = count + 1, turns + asked
-                sample.offer(row)
-        if not count:
-            raise UserError(f"No row of {source} has a user turn to answer.")
+            return self._answered([Source(path=str(responses), columns={})])
+        file = PromptFile(source, self._config.data)
+        self._accounts.append((source, file.report.account))
+        self._notes += file.report.warnings()
+        count = file.report.usable
+        turns = file.user_turns / count
         if not self._tokenizer:
-            return self._corpus(count, turns=turns / count)
-        asker = Turns(self._config, self._tokenizer, self._context, self._vocab_size)
-        results = [self._prompt(asker, row) for row in sample.rows]
+            return self._corpus(count, turns=turns)
+        # A prompt that fills a row is lost to training, even where it can be answered.
+        room = min(self._context, self._config.data.row_tokens)
+        asker = Turns(self._config, self._tokenizer, room, self._vocab_size)
+        if not has_checkpoints(self._config.output_dir):
+            file.require_answerable(asker)
+        results = [self._prompt(asker, row) for row in file.sample]
         refused = [each.reason for each in results if isinstance(each, Refusal)]
         if not (sizes := [each for each in results if not isinstance(each, Refusal)]):
             raise UserError(f"None of {plural(len(results), 'prompt')} of {source} can be answered:\n  {refused[0]}")
         if refused:
             self._notes.append(f"{len(refused)} of {len(results)} sampled prompts will be skipped, as {refused[0]}.")
         prompt, repeats = map(fmean, zip(*sizes, strict=True))
-        corpus = self._corpus(round(count * len(sizes) / len(results)), prompt, turns=turns / count)
+        corpus = self._corpus(round(count * len(sizes) / len(results)), prompt, turns=turns)
         return replace(corpus, repeats=repeats)
 
     def _prompt(self, asker: Turns, row: Conversation) -> tuple[int, float] | Refusal:
         """The tokens of all its turns without their answers, and how often training will meet each."""
-        chat: list[Message] = []
-        for message in (message for message in row.messages if message["role"] in ("system", "user")):
-            chat += [message, _ANSWER] if message["role"] == "user" else [message]
-        ends = [index for index, message in enumerate(chat) if message is _ANSWER]
+        chat, ends = outline(row)
         asked = {end: asker.question(chat[:end], row.tools, "", row.template_args) for end in {ends[0], ends[-1]}}
         first, last = asked[ends[0]], asked[ends[-1]]
         if isinstance(first, Refusal):
@@ -150,62 +175,27 @@ class _Surveyor:
         # A template that rewrites earlier turns makes each answer a segment with all that came before it.
         return len(ids), 1 if ids[: len(first.prompt_ids)] == first.prompt_ids else (len(ends) + 1) / 2
 
-    def _answered(self, source: Source) -> Corpus:
-        data = self._config.data.model_copy(update={"columns": self._config.data.columns_of(source)})
-        reader, sample = SourceReader.of(source.path, data), _Reservoir()
-        report = SourceReport.of(source.path, reader)
-        for row in reader:
-            if isinstance(row, BadRow):
-                report.count(row)
-            else:
-                report.usable += 1
-                sample.offer(row)
-        report.check()
-        self._tell(report)
+    def _answered(self, sources: Sequence[Source]) -> Corpus:
         if not self._tokenizer:
-            return replace(self._corpus(report.usable), repeats=source.weight, answered=True)
-        segmenter = Segmenter(self._tokenizer, data, self._vocab_size)
-        usable = [each for each in segmenter.tokenise(sample.rows) if isinstance(each, Tokenised) and each.segments]
-        share = len(usable) / len(sample.rows)
-        if not usable or 1 - share * report.usable / (report.usable + report.bad) > data.max_bad_share / 2:
-            # A sample cannot tell on which side of the limit the source is.
-            again = SourceReader.of(source.path, data)
-            whole = SourceReport.of(source.path, again)
-            usable, share = _tokenise_all(segmenter, again, whole), whole.usable / report.usable
-        segments = [segment for each in usable for segment in each.segments]
-        self._used.update(token for segment in segments for token in segment.tokens)
-        response = sum(segment.supervised.count(1) for segment in segments) / len(usable)
-        prompt = max(sum(len(segment.tokens) for segment in segments) / len(usable) - response, 1)
-        corpus = self._corpus(max(round(report.usable * share), 1), prompt, response)
-        return replace(corpus, repeats=source.weight, answered=True)
+            return self._counted(sources)
+        prepared = prepare_part(self._config, sources, self._tokenizer, self._vocab_size, self._progress)
+        self._accounts += prepared.accounts
+        self._notes += prepared.notes
+        self._used.update(filter(prepared.uses_token, range(self._vocab_size)))
+        stats = prepared.stats
+        response = stats.supervised_tokens / stats.conversations
+        prompt = max(stats.tokens / stats.conversations - response, 1)
+        once = Corpus(stats.conversations, prompt, response, response).tokens(self._config.data.row_tokens)
+        corpus = self._corpus(stats.conversations, prompt, response)
+        return replace(corpus, repeats=stats.train_tokens / once, answered=True)
 
-    def _tell(self, report: SourceReport) -> None:
-        self._accounts.append((report.source, report.account))
-        self._notes += report.warnings()
-
-
-class _Reservoir:
-    """An even sample of all that is offered."""
-
-    def __init__(self) -> None:
-        self.rows: list[Any] = []
-        self._offered, self._rng = 0, random.Random(0)
-
-    def offer(self, row: Any) -> None:
-        self._offered += 1
-        if self._offered <= _SAMPLE:
-            self.rows.append(row)
-        elif (place := self._rng.randrange(self._offered)) < _SAMPLE:
-            self.rows[place] = row
-
-
-def _tokenise_all(segmenter: Segmenter, rows: Iterable[Conversation | BadRow], report: SourceReport) -> list[Tokenised]:
-    """Refuses the source if preparing it would. Returns a sample of the usable rows."""
-    sample = _Reservoir()
-    with closing((0, row) for row in segmenter.tokenise(rows)) as results:
-        for _, row in results:
-            report.count(row)
-            if isinstance(row, Tokenised) and row.segments:
-                sample.offer(row)
-    report.check()
-    return sample.rows
+    def _counted(self, sources: Sequence[Source]) -> Corpus:
+        """Each record is taken for a conversation."""
+        counts = []
+        for source in sources:
+            data = self._config.data.model_copy(update={"columns": source.columns})
+            counts.append(sum(isinstance(row, Conversation) for row in SourceReader.of(source.path, data)))
+            if not counts[-1]:
+                raise UserError(f"No row of {source.path} can be used.")
+        repeats = fmean([source.weight for source in sources], counts)
+        return replace(self._corpus(sum(counts)), repeats=repeats, answered=True)

@@ -26,6 +26,14 @@ UNCHOSEN = -1
 
 def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     """Fill in the drafter's sizes and check them against the target."""
+    shape = unchecked_shape(config, facts)
+    if faults := [*_faults(shape, config, facts), *variant_class(shape.variant)(shape).faults()]:
+        raise UserError("\n".join(faults))
+    return shape
+
+
+def unchecked_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
+    """The sizes as given, else as inherited, else their defaults."""
     wanted, variant = config.drafter, variant_class(config.drafter.variant)
     given = _given(wanted)
     fields = _defaults(facts, config.train.precision != "fp32") | variant.default_sizes
@@ -34,10 +42,7 @@ def resolve_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     fields |= given
     if fields.get("sliding_window") and wanted.sliding_layers is None and not fields.get("sliding_layers"):
         fields["sliding_layers"] = tuple(range(fields["num_layers"]))
-    shape = DrafterShape.model_validate(fields | {"sample_from_anchor": variant.sample_from_anchor})
-    if faults := [*_faults(shape, config, facts), *variant(shape).faults()]:
-        raise UserError("\n".join(faults))
-    return shape
+    return DrafterShape.model_validate(fields | {"sample_from_anchor": variant.sample_from_anchor})
 
 
 def as_begun(shape: DrafterShape, saved: DrafterShape) -> DrafterShape:

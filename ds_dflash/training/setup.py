@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
@@ -26,8 +26,8 @@ from ds_dflash.target.stage_split import balance
 from ds_dflash.target.tokenizer import load_tokenizer, vocabulary_notes
 from ds_dflash.target.weights import fingerprint, inspect_weights
 from ds_dflash.training import recipes
-from ds_dflash.training.checkpoints.history import Checkpoints
-from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, with_tokens
+from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
+from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, unchecked_shape, with_tokens
 
 _EPOCHS = 6
 MakeData = Callable[[RunConfig, Any, int], Prepared]
@@ -108,19 +108,31 @@ def resolve(
 ) -> Setup:
     """``hosts`` has the host of each rank. The quick checks come first, and the data last.
 
-    With ``stand_in``, no data is prepared, and nothing is written.
+    ``stand_in`` takes the place of the prepared data.
     """
     draft = _before_the_data(config, hosts)
     config, vocab_size, notes = draft.config, draft.facts.vocab_size, inspect_weights(draft.config.target)
     tokenizer = load_tokenizer(config.target)
     notes += vocabulary_notes(tokenizer, vocab_size)
-    if stand_in:
-        data = stand_in(config, tokenizer, vocab_size)
-    else:
-        data = prepare(config, tokenizer, vocab_size, progress, draft.began.get("data_fingerprint"))
+    make_data = stand_in or partial(open_rows, progress=progress)
+    data = make_data(config, tokenizer, vocab_size)
     template = Template(tokenizer, config.data).source
     shape = with_tokens(draft.shape, tokenizer, data.uses_token, draft.inherits_mask, template)
     return _with_the_data(draft._replace(shape=shape), data, notes)
+
+
+def open_rows(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None) -> Prepared:
+    """The prepared data. A run that is under way gets the rows that it began with."""
+    return prepare(config, tokenizer, vocab_size, progress, _began(config).get("data_fingerprint"))
+
+
+def prepare_alone(config: RunConfig, progress: Progress) -> Prepared:
+    """The data as a launch would have it, and with its anchors, whatever the ranks."""
+    facts = read_facts(config.target)
+    began = _began(config)
+    config = recipes.with_recipe(config, began)
+    config = recipes.before_the_data(config, unchecked_shape(config, facts), began)
+    return open_rows(config, load_tokenizer(config.target), facts.vocab_size, progress)
 
 
 def sketch(config: RunConfig, hosts: Sequence[int], stand_in: Callable[[RunConfig, int], Prepared]) -> Setup:
@@ -145,6 +157,10 @@ class _Draft(NamedTuple):
     began: dict[str, Any]
     """The settings of the run's newest checkpoint."""
     inherits_mask: bool
+
+
+def _began(config: RunConfig) -> dict[str, Any]:
+    return checkpoint_settings(config.output_dir) or {}
 
 
 def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:

@@ -13,6 +13,8 @@ import ds_dflash
 from ds_dflash import UserError, cli, load_config
 from tests import hub_server, tiny
 from tests.exports import export, make_drafter
+from tests.jobs import REPOSITORY
+from tests.logs import agent_chat, as_requests, user_chat, write_records
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +130,83 @@ def test_a_warm_start_keeps_its_own_variant_and_sizes():
     export(make_drafter("dspark"), Path("first"))
     assert init("drafter.init_from=first") == 0
     assert load_config("run.yaml").drafter.model_dump(exclude_unset=True) == {"variant": "dspark", "init_from": "first"}
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_rows_hold_the_longest_request_of_a_log_though_it_is_one_of_many_and_the_last(hardware):
+    edit_config(max_position_embeddings=8192)
+    chats = [*(user_chat(number, 1) for number in range(1, 600)), user_chat(0, 5, 500)]
+    write_records("log.jsonl", as_requests(chats))
+    assert cli.main(["init", "--model=model", "--train=log.jsonl", f"--for={hardware}"]) == 0
+    config = load_config("run.yaml")
+    assert (config.data.train, config.data.prompts, config.data.row_tokens) == ("log.jsonl", None, 5248)
+    stats = ds_dflash.prepare(config).stats
+    assert (stats.skipped, stats.truncated) == (0, 0)
+
+
+def test_rows_hold_an_earlier_answers_reasoning_that_later_prompts_drop():
+    chat = user_chat(0, 3)
+    chat[1]["reasoning_content"] = "hm " * 200
+    write_records("chats.jsonl", [{"messages": chat}])
+    assert load_config(ds_dflash.init("model", train="chats.jsonl")).data.row_tokens == 768
+
+
+def test_rows_grow_no_further_than_the_targets_context(capsys):
+    write_records("log.jsonl", as_requests([user_chat(0, 3, 200)]))
+    assert load_config(ds_dflash.init("model", train="log.jsonl")).data.row_tokens == 1024
+    assert "may not fit the target's context of 1,024" in capsys.readouterr().out
+
+
+def test_the_cpu_config_goes_from_an_agents_log_to_a_proof(tiny_target, store):
+    write_records("log.jsonl", as_requests(agent_chat(number) for number in range(20)))
+    settings = ["generate.max_new_tokens=4", "train.max_steps=2", f"mlflow.tracking_uri={store}"]
+    settings.append(f"data.chat_template={REPOSITORY / 'tests/data/templates/plain.jinja'}")
+    config = ds_dflash.init(tiny_target(), train="log.jsonl", overrides=settings)
+    assert "(0 skipped)" in ds_dflash.check(config, ranks=1)
+    assert ds_dflash.fit(config).decoded_accepted_length >= 1
+
+
+def test_prompts_and_a_log_may_both_be_given(tiny_target):
+    write_records("log.jsonl", as_requests([user_chat(0, 3, 100)]))
+    assert init("--train=log.jsonl", model=tiny_target()) == 0
+    config = load_config("run.yaml")
+    assert (config.data.prompts, config.data.train, config.data.row_tokens) == ("prompts.jsonl", "log.jsonl", 768)
+    assert "are valid" in ds_dflash.check(config)
+
+
+def test_rows_allow_for_a_response_to_every_turn_of_the_last_prompts():
+    chats = [*(user_chat(number, 1) for number in range(300)), user_chat(0, 8)]
+    write_records("prompts.jsonl", ({"messages": chat} for chat in chats))
+    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 768
+
+
+def test_one_huge_prompt_does_not_set_the_size_of_all_rows(capsys):
+    edit_config(max_position_embeddings=32768)
+    write_prompts("prompts.jsonl", *["short"] * 99, "a" * 20000)
+    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 4096
+    assert "would be cut or skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flag", "records", "said"),
+    [
+        ("--prompts", as_requests([agent_chat(0)]), "Give the file as --train"),
+        ("--prompts", [{"prompt": "Why?"}] * 400 + [{"messages": agent_chat(0, 1)}], "line 401 has a tool's result"),
+        ("--prompts", [{"input_ids": [1, 2, 3]}], "init --train"),
+        ("--prompts", [{"prompt": "Why?"}] + [{"prompt": "?" * 1100}] * 11, "would be lost"),
+        ("--train", [{"prompt": "Why?"}], "Give the file as --prompts"),
+        ("--train", [{"prompt": "?" * 1100, "response": "Because."}], "No row of data.jsonl can be used"),
+    ],
+)
+def test_data_that_would_be_thrown_away_is_refused(capsys, flag, records, said):
+    assert cli.main(["init", "--model=model", flag, write_records("data.jsonl", records)]) == 2
+    assert said in capsys.readouterr().err
+    assert not Path("run.yaml").exists()
+
+
+def test_some_data_must_be_named(capsys):
+    assert cli.main(["init", "--model=model"]) == 2
+    assert "Give --prompts" in capsys.readouterr().err
 
 
 def test_no_file_is_overwritten(capsys):

@@ -34,6 +34,7 @@ def write_rows(path, rows):
 def asking(run_config, tmp_path):
     """Gives the overrides for a run on some prompts, of which the later half are longer."""
     own = [f"output_dir={tmp_path}/out", f"data.cache_dir={tmp_path}/cache", "generate.max_new_tokens=8"]
+    own.append("proof.max_prompts=null")
 
     def overrides(*more, count=20, rows=None):
         rows = rows or ({"prompt": f"{n:03}" + "?" * (2 * n // count * 20)} for n in range(count))
@@ -42,11 +43,11 @@ def asking(run_config, tmp_path):
     return overrides
 
 
-def test_the_foreseen_run_is_the_size_of_the_real_one_and_writes_nothing(run_config, asking, chats, tmp_path):
+def test_the_foreseen_run_is_the_size_of_the_real_one_and_writes_no_output(run_config, asking, chats, tmp_path):
     beside = f"data.train=[{{path: {chats}, weight: 3}}]"
     config = load_config(run_config, asking(beside, "train.max_steps=null", "data.row_tokens=512", count=600))
     foreseen = foresee(config, [0, 0])
-    assert [path.name for path in tmp_path.iterdir()] == ["prompts.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "prompts.jsonl"]
     answer = {"role": "assistant", "content": "abcdefg"}
     rows = map(json.loads, (tmp_path / "prompts.jsonl").read_text().splitlines())
     config.output_dir.mkdir()
@@ -57,6 +58,16 @@ def test_the_foreseen_run_is_the_size_of_the_real_one_and_writes_nothing(run_con
     assert foreseen.data.stats.train_tokens == pytest.approx(real.data.stats.train_tokens, rel=0.03)
     assert foreseen.steps == pytest.approx(real.steps, rel=0.1)
     assert foreseen.shape == real.shape
+
+
+def test_answered_data_beside_prompts_has_its_prepared_size(run_config, asking, tmp_path):
+    chat = {"prompt": "Why is that?", "response": "Because of this and that."}
+    log = write_rows(tmp_path / "log.jsonl", [chat] * 50 + [chat | {"prompt": f"Why {n}?"} for n in range(10)])
+    source = f"data.train=[{{path: {log}, weight: 2}}]"
+    _, answered = foresee(load_config(run_config, asking(source)), [0]).data.corpora
+    stats = ds_dflash.prepare(load_config(run_config, [source, "data.eval_share=0"])).stats
+    assert answered.conversations == stats.conversations
+    assert answered.tokens(128) == pytest.approx(stats.train_tokens)
 
 
 def test_stand_in_rows_are_seeded_and_have_the_expected_lengths(run_config, asking):
