@@ -8,7 +8,7 @@ import random
 import resource
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,18 +22,32 @@ from ds_dflash.target.tokenizer import load_tokenizer
 _REPEATS = 3
 
 
-def write_chats(path: Path, words: list[str], count: int, turns: int) -> None:
+def chats(words: list[str], count: int, turns: int) -> Iterator[list[dict[str, str]]]:
     """Distinct chats of about 375 tokens a turn, in words whose frequencies fall off as a language's do."""
     rng = random.Random(0)
 
     def text(least: int, most: int) -> str:
         return " ".join(words[int(len(words) ** rng.random()) - 1] for _ in range(rng.randint(least, most))) + "."
 
+    for _ in range(count):
+        pairs = [(("user", text(20, 80)), ("assistant", text(150, 470))) for _ in range(turns)]
+        yield [{"role": role, "content": content} for pair in pairs for role, content in pair]
+
+
+def write_chats(path: Path, words: list[str], count: int, turns: int) -> None:
     with path.open("w") as file:
-        for _ in range(count):
-            pairs = [(("user", text(20, 80)), ("assistant", text(150, 470))) for _ in range(turns)]
-            messages = [{"role": role, "content": content} for pair in pairs for role, content in pair]
-            file.write(json.dumps({"messages": messages}) + "\n")
+        file.writelines(json.dumps({"messages": messages}) + "\n" for messages in chats(words, count, turns))
+
+
+def write_log(path: Path, words: list[str], count: int, turns: int) -> None:
+    """The same chats with a line for each request, shuffled."""
+    lines = [
+        json.dumps({"messages": messages[:end], "response": messages[end]}) + "\n"
+        for messages in chats(words, count, turns)
+        for end in range(1, len(messages), 2)
+    ]
+    random.Random(0).shuffle(lines)
+    path.write_text("".join(lines))
 
 
 def cpu_seconds() -> float:
@@ -55,6 +69,7 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
     peaks = [resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     return {
         "cores": cores,
+        "bytes": path.stat().st_size,
         "conversations": prepared.stats.conversations,
         "tokens": prepared.stats.tokens,
         "seconds": round(built - start, 2),
@@ -77,10 +92,25 @@ def best_of(*runs: Callable[[], dict[str, Any]], by: str, repeats: int = _REPEAT
     return best
 
 
-def apart(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def apart(run: Callable[[], Any]) -> Any:
     """In a process of its own, since a process's peak never falls."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")) as pool:
         return pool.submit(run).result()
+
+
+def compare_logs(model: str, tokenizer: Any, words: list[str], folder: Path) -> None:
+    """A log against two of ten times its bytes: one has more conversations, and the other longer ones."""
+    runs = []
+    for count, turns in ((100, 10), (1000, 10), (100, 33)):
+        path = folder / f"log-{count}x{turns}.jsonl"
+        apart(partial(write_log, path, words, count, turns))
+        runs.append(partial(measure, model, tokenizer, path, 1, 32_768))
+    small, *larger = best_of(*runs, by="cpu_seconds")
+    for what, large in zip(("more", "longer"), larger, strict=True):
+        size = large["bytes"] / small["bytes"]
+        cost = large["cpu_seconds"] / small["cpu_seconds"]
+        peaks = f"a peak of {large['peak_mb']} MB, against {small['peak_mb']} MB"
+        print(f"A log of {size:.1f} times the bytes, by {what} conversations: {cost:.1f} times the cost, and {peaks}")
 
 
 def main() -> None:
@@ -88,11 +118,15 @@ def main() -> None:
     parser.add_argument("--chats", type=int, default=2000, help="of four turns; memory is also taken at ten times that")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
     parser.add_argument("--cores-only", action="store_true", help="stop after comparing the numbers of cores")
+    parser.add_argument("--logs", action="store_true", help="measure serving logs in place of chats")
     args = parser.parse_args()
     tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
     words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
     with tempfile.TemporaryDirectory() as folder:
+        if args.logs:
+            compare_logs(args.model, tokenizer, words, Path(folder))
+            return
 
         def case(count: int, turns: int, cores: int, row_tokens: int = 4096) -> Callable[[], dict[str, Any]]:
             if not (path := Path(folder, f"{count}x{turns}.jsonl")).exists():

@@ -19,6 +19,7 @@ from ds_dflash.job import proof as proof_module
 from ds_dflash.training import drafter_role
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from tests import faults, tiny
+from tests.data.test_conversations import requests_in
 from tests.faults import EXPORT, PACKING, TIMING_THE_PROOF, at, errors, in_step, mlflow_run, on_hosts, response
 from tests.job.test_hosts import hosts  # noqa: F401
 from tests.job.test_output_folder import contents
@@ -191,6 +192,34 @@ def test_an_earlier_best_step_is_exported_and_proven_too(copy, tmp_path):
     assert distance(ds_dflash.load_drafter(str(result.best)).state_dict(), expected) == 0
     assert distance(ds_dflash.load_drafter(str(result.drafter)).state_dict(), expected) > 0
     assert f"{proof(tmp_path / 'out', 4)['speedup']:.4g}" in (result.best / "README.md").read_text()
+
+
+def test_the_best_step_is_proven_on_prompts_that_did_not_choose_it(config, tmp_path, monkeypatch):
+    evaluated, decoded = set(), set()
+    evaluate, decode = drafter_role.DrafterRole.evaluate, proof_module.Comparison.decode
+
+    def evaluating(role, items, payloads):
+        evaluated.update(prompt for prompt, _ in requests_in(map(role.setup.row, items)))
+        return evaluate(role, items, payloads)
+
+    def decoding(comparison, *args):
+        decoded.update(map(tuple, comparison.prompts))
+        return decode(comparison, *args)
+
+    monkeypatch.setattr(drafter_role.DrafterRole, "evaluate", evaluating)
+    monkeypatch.setattr(proof_module.Comparison, "decode", decoding)
+    run = load_config(config, [f"output_dir={tmp_path}", "data.eval_share=0.3"])
+    ds_dflash.fit(run)
+    assert evaluated and decoded and not evaluated & decoded
+    assert evaluated | decoded == {prompt for prompt, _ in requests_in(ds_dflash.prepare(run).eval)}
+
+
+def test_a_best_step_that_all_held_out_data_chose_is_not_proven(config, tmp_path, capsys):
+    ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}", "proof.max_prompts=0"]))
+    Checkpoints(tmp_path).add_metrics(4, {BEST: 3.5}, keep=2)
+    assert ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}"])).best_step == 4
+    assert json.loads((tmp_path / "proof.json").read_text())["steps"].keys() == {"6"}
+    assert "it is not decoded" in capsys.readouterr().out
 
 
 def test_the_users_own_export_in_best_is_left_alone(copy, tmp_path, capsys):
