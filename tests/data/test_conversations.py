@@ -152,7 +152,7 @@ def test_a_conversation_in_two_sources_takes_the_higher_weight(run, tmp_path):
     assert Counter(replies_in(run(sources, eval_share=0).train)) == {"a/0": 3, "a/1": 3, "heavy": 3, "light": 1}
 
 
-@pytest.mark.parametrize("change", ["window", "gap"])
+@pytest.mark.parametrize("change", ["window", "gap", "ids"])
 def test_a_conversation_stays_whole_where_its_ids_do_not_show_it(run, change):
     lines = []
     for number in range(12):
@@ -162,12 +162,20 @@ def test_a_conversation_stays_whole_where_its_ids_do_not_show_it(run, change):
         own = log(messages)
         if change == "window":
             own = [line | {"messages": line["messages"][-3:]} for line in own]
+        elif change == "ids":
+            own = [
+                line | {"input_ids": [number, turn, 7, 8], "loss_mask": [0, 0, 1, 1]} for turn, line in enumerate(own)
+            ]
         else:
             own[1]["response"] = own[1]["response"] | {"token_ids": [10**6]}
         lines += own
     prepared = run(lines, THINKER, eval_share=0.4, max_bad_share=0.3)
     assert prepared.stats.conversations == 12
-    assert len(names_in(prepared.train, THINKER)) + len(names_in(prepared.eval, THINKER)) == 12
+    train, held = (
+        {prompt[0] for prompt, _ in requests_in(side)} if change == "ids" else names_in(side, THINKER)
+        for side in (prepared.train, prepared.eval)
+    )
+    assert held and len(train) + len(held) == 12
 
 
 @pytest.mark.parametrize("given", [False, True])

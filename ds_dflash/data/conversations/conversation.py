@@ -47,6 +47,8 @@ class Conversation:
     input_ids: list[int] | None = None
     loss_mask: list[bool] | None = None
     """Which of ``input_ids`` are supervised. None: all but the first."""
+    readable_copy: list[Message] = field(default_factory=list, kw_only=True)
+    """The chat that stands beside ``input_ids``. It only shows which conversation they belong to."""
     tokenizer: str | None = None
     """The ``tokenizer_id`` that the row's token ids belong to, if it says."""
     category: str | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.cells import as_json, as_switch, as_text
 from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns, column_key
-from ds_dflash.data.conversations.conversation import Conversation, MediaError, RowError
+from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message, RowError
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.exchanges import SPEAKER, read_exchange, with_system
 from ds_dflash.data.conversations.fields import Fields
@@ -15,6 +15,7 @@ from ds_dflash.data.conversations.messages import normalise_tools
 from ds_dflash.data.conversations.omissions import require_no_media, require_no_server_state, require_whole_text
 from ds_dflash.data.conversations.token_rows import Tokens, exact_tokens, unmasked_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
+from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
 # The fields that make up each layout. The first layout that a row has wins, unless it has exact ids.
@@ -46,7 +47,8 @@ def interpret(
     fields = Fields(record, location, columns, prompts_only)
     layout = find_layout(fields)
     if tokens := _tokens(layout, fields):
-        row = Conversation(input_ids=tokens.ids, loss_mask=tokens.mask)
+        copy = _readable_copy(layout, Fields(record, location, columns), earlier) if layout in CHAT_LAYOUTS else []
+        row = Conversation(input_ids=tokens.ids, loss_mask=tokens.mask, readable_copy=copy)
         layout = "token ids"
     elif layout == "text":
         row = Conversation(text=as_text(fields.take("text"), "the text"))
@@ -107,6 +109,13 @@ def _require_text_parts(copy: Any) -> None:
         raise
     except RowError:
         return
+
+
+def _readable_copy(layout: str, fields: Fields, earlier: Earlier | None) -> list[Message]:
+    try:
+        return _chat(layout, fields, earlier)[0].messages
+    except (RowError, UserError):
+        return []
 
 
 def _chat(layout: str, fields: Fields, earlier: Earlier | None) -> tuple[Conversation, str]:

@@ -38,7 +38,7 @@ class LastAnswers:
         answers = array("Q")
         links = array("Q")
         for record in records:
-            messages = [] if isinstance(record, BadRow) or record.rejected else record.messages
+            messages = [] if isinstance(record, BadRow) or record.rejected else record.messages or record.readable_copy
             last = max(_answers(messages), default=_Answer(0, 0, 0, 0))
             answers.extend([last.whole, last.visible])
             links.append(last.link)
@@ -47,12 +47,12 @@ class LastAnswers:
 
     def place(self, record: Conversation) -> tuple[Conversation, int]:
         """The record with the answers that others end with as context, and the nearest such other's number, or -1."""
-        earlier = list(_answers(record.messages))[:-1]
+        earlier = list(_answers(record.messages or record.readable_copy))[:-1]
         if not earlier:
             return record, -1
         messages = list(record.messages)
         for answer, found in zip(earlier, self._answers.find([answer.whole for answer in earlier]), strict=True):
-            if found >= 0:
+            if found >= 0 and messages:
                 messages[answer.place] = messages[answer.place] | {"weight": 0}
         extended = self._links.find([answer.link for answer in earlier])
         extended = extended[extended >= 0]
