@@ -32,6 +32,6 @@ def not_a_url(name: _Name) -> _Name:
 def local_path(key: str, name: Path | str) -> Path:
     """``key`` is the config key, flag, argument or variable that gave the name."""
     with explained(key, UserError):
-        not_a_url(name)
+        not_a_url(str(name))
     # Unlike Path.expanduser, it leaves ~name as it is where there is no such user.
     return Path(os.path.expanduser(name))  # noqa: PTH111

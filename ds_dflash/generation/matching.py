@@ -160,7 +160,7 @@ def _outline(value: Any, key: str = "") -> Hashable:
         return frozenset((name, _outline(item, name)) for name, item in value.items())
     if isinstance(value, list):
         return tuple(map(_outline, value))
-    return value if key in _KINDS and isinstance(value, str) else type(value)
+    return value if key in _KINDS and isinstance(value, str) else type(value).__name__
 
 
 def _contents(messages: Iterable[Message], role: str) -> list[str]:
