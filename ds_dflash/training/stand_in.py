@@ -78,7 +78,7 @@ class StandIn(Prepared):
 
     corpora: Sequence[Corpus] = ()
     """The training sources."""
-    held_out: Corpus | None = None
+    eval_corpus: Corpus | None = None
     basis: Sequence[str] = ()
     """Where the sizes come from, in sentences."""
 
@@ -88,15 +88,15 @@ class StandIn(Prepared):
         config: RunConfig,
         vocab_size: int,
         corpora: Sequence[Corpus],
-        held_out: Corpus | None = None,
+        eval_corpus: Corpus | None = None,
         used: Collection[int] = (),
     ) -> "StandIn":
         """``used`` are ids that the real data is known to hold."""
-        data, every = config.data, [*corpora, *filter(None, [held_out])]
+        data, every = config.data, [*corpora, *filter(None, [eval_corpus])]
         tokens = sum(corpus.tokens(data.row_tokens) for corpus in corpora)
-        held = held_out.tokens(data.row_tokens) if held_out else data.eval_share * tokens
+        held = eval_corpus.tokens(data.row_tokens) if eval_corpus else data.eval_share * tokens
         held = min(held, data.max_eval_rows * data.row_tokens)
-        trained = tokens if held_out else tokens - held
+        trained = tokens if eval_corpus else tokens - held
         rows, eval_rows = (math.ceil(each / data.row_tokens) for each in (trained, held))
         conversations = sum(corpus.conversations for corpus in every)
         written = sum(corpus.conversations * corpus.response_tokens for corpus in every)
@@ -117,10 +117,10 @@ class StandIn(Prepared):
             anchors_per_supervised_token=min(data.anchors_per_row * read / (data.row_tokens * written), 1.0),
         )
         train = RandomRows(rows, corpora, data.row_tokens, vocab_size, 0)
-        evaluation = RandomRows(eval_rows, [held_out] if held_out else corpora, data.row_tokens, vocab_size, 1)
+        evaluation = RandomRows(eval_rows, [eval_corpus] if eval_corpus else corpora, data.row_tokens, vocab_size, 1)
         bits = np.packbits(np.isin(np.arange(vocab_size), list(used)), bitorder="little").tobytes()
-        return cls(train, evaluation, "stand-in", stats, [], config.output_dir, bits, (), corpora, held_out)
+        return cls(train, evaluation, "stand-in", stats, [], config.output_dir, bits, (), corpora, eval_corpus)
 
     @property
     def unanswered(self) -> list[Corpus]:
-        return [corpus for corpus in (*self.corpora, self.held_out) if corpus and not corpus.answered]
+        return [corpus for corpus in (*self.corpora, self.eval_corpus) if corpus and not corpus.answered]

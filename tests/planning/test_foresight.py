@@ -58,6 +58,7 @@ def test_the_foreseen_run_is_the_size_of_the_real_one_and_writes_no_output(run_c
     assert foreseen.data.stats.train_tokens == pytest.approx(real.data.stats.train_tokens, rel=0.03)
     assert foreseen.steps == pytest.approx(real.steps, rel=0.1)
     assert foreseen.shape == real.shape
+    assert len(foreseen.held_out) == pytest.approx(len(real.held_out), abs=1)
 
 
 def test_answered_data_beside_prompts_has_its_prepared_size(run_config, asking, tmp_path):
