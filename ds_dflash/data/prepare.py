@@ -16,7 +16,7 @@ from ds_dflash.data import earlier_rows
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.data.files.sources import resolve
-from ds_dflash.data.rows.answer_text import THOUGHT_CLOSING
+from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Rules, Stats, anchor_rate, build, cost_of_segments
 from ds_dflash.data.rows.cache_entry import DamagedEntry, describe, open_or_fill, read_entry
 from ds_dflash.data.rows.chat_template import Template, encode, tokenizer_id

@@ -10,6 +10,7 @@ from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowE
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
+from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.errors import UserError
 
 _AS_REQUESTS = "To measure them, give a record for each request, whose messages end before its answer."
@@ -40,7 +41,7 @@ def read_prompt_set(
     reader, vocabulary, plain = SourceReader.of(source, data, prompts_only=True), tokenizer_id(tokenizer), 0
     report = SourceReport.of(source, reader)
     later_turns: Counter[str] = Counter()
-    for row in reader:
+    for row in map(TemplatedText(tokenizer, data).as_chat, reader):
         try:
             if isinstance(row, BadRow):
                 raise RowError(row.reason)

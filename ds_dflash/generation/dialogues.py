@@ -12,6 +12,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.asked_answers import request_ends
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
+from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
 from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.replies import Replies
@@ -45,7 +46,8 @@ class Turns:
         tick: Callable[[], None],
     ) -> Iterator[Entry]:
         """One entry for each numbered row, as it ends. `tick` is called often, also while nothing ends."""
-        unread = iter(rows)
+        templated = TemplatedText(self.tokenizer, self.config.data)
+        unread = ((index, templated.as_chat(row)) for index, row in rows)
         active: dict[int, _Dialogue] = {}
         while True:
             while len(active) < at_once and (numbered := next(unread, None)):

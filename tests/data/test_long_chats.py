@@ -27,6 +27,8 @@ def plainly(tokenizer, data, messages, tools):
             continue
         try:
             prompt = template.render(history, tools, prompt=True)
+            for earlier in () if "token_ids" in message else history:
+                answers.require_shown(earlier, tools)
             text = "" if "token_ids" in message else answers.text(history, message, tools, prompt).written
         except UnshownCall:
             break

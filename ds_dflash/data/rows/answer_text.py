@@ -1,8 +1,4 @@
-"""The text that the target would have written for an answer, found by probing the chat template.
-
-A template says how a finished conversation is shown, which is not always how it was written: it may drop reasoning,
-leave out the end of the generation prompt, or add text after the token at which the model stops.
-"""
+"""The text that the target would have written for an answer: its parts, put into the template's layout for them."""
 
 import re
 from collections.abc import Sequence
@@ -10,18 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, Layouts, Request
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
-from ds_dflash.errors import UserError
+from ds_dflash.data.rows.marks import QUESTION, REASONING, TEXT, Marks, probe_call, stand_in
+from ds_dflash.data.rows.turn_ends import TurnEnds
 
-MARK = "ProbeAnswer7f3a"
-_NEXT = "ProbeNext7f3a"
-QUESTION = {"role": "user", "content": "Hello"}
-_MARKED = {"role": "assistant", "content": MARK}
-CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"value": 1}}}
-_OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
-THOUGHT_OPENING, THOUGHT_CLOSING = "<|channel>thought\n", "<channel|>"
-"""Gemma 4's tags around reasoning."""
-THINKING_IS_ON = "<|think|>"
+_STAND_INS = re.compile(f"{REASONING}|{TEXT}")
 
 
 class UnshownCall(TemplateRejection):
@@ -36,128 +26,183 @@ class AnswerText(NamedTuple):
     written: str
     """What the target wrote, with the stop token if it stopped."""
     dropped_reasoning: bool
+    replaces_prompt: bool = False
+    """``given`` is all that the target was fed, since the template shows a begun answer behind another prompt."""
+
+
+class _Parts(NamedTuple):
+    reasoning: str | None
+    content: str
+    inline: bool = False
+    """The reasoning stood in the message's content."""
 
 
 class Answers:
     def __init__(self, template: Template, tokenizer: Any) -> None:
         self._template = template
-        self._eos = tokenizer.eos_token or ""
-        controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._knows_tags = "think>" in str(template.source)
-        self._has_thoughts = THOUGHT_CLOSING in str(template.source)
+        self._marks = Marks(tokenizer)
+        self._layouts = Layouts(template, self._marks)
+        self.ends = TurnEnds(template, self._marks, tokenizer.eos_token or "")
+        self._probed_calls: dict[tuple[int, bool, bool], str] = {}
 
     def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
-        write = self._with_thought if self._has_thoughts else self._with_reasoning
-        text, dropped = write(history, answer, tools, prompt)
-        calls = answer.get("tool_calls", ())
-        if any(call["function"]["name"] not in text for call in calls):
+        """Raises ``TemplateRejection`` where it cannot be known."""
+        request = Request(history, tools, prompt)
+        self.require_shown(answer, tools)
+        answer = {**answer, "content": self._without_ending(answer["content"])}
+        if answer.get("prefill"):
+            return self._continued(request, answer)
+        parts = self._split(answer, prompt)
+        layout = self._layout(request, answer, parts)
+        if parts.inline and self._stays_inline(layout, prompt):
+            parts = _Parts(None, answer["content"])
+            layout = self._layout(request, answer, parts)
+        dropped = bool((parts.reasoning or "").strip()) and REASONING not in layout
+        return AnswerText("", _filled(self._ended(request, answer, parts, layout), parts), dropped)
+
+    def given(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
+        """The prefill alone, as a server feeds it with ``continue_final_message``."""
+        if not answer.get("prefill"):
+            return AnswerText("", "", False)
+        reasoning = answer.get("reasoning_content") or None
+        begun = {"role": "assistant", "content": answer["prefill"], "reasoning_content": reasoning}
+        fed = self._template.render_begun([*history, begun], tools)
+        return AnswerText(fed.removeprefix(prompt), "", False, replaces_prompt=not fed.startswith(prompt))
+
+    def require_shown(self, answer: Message, tools: Tools) -> None:
+        """Refuse an answer of which the template would leave out a call, or the text beside its calls."""
+        count = len(answer.get("tool_calls", ()))
+        if not count:
+            return
+        has_text = bool(answer["content"].strip())
+        calls = [probe_call(number) for number in range(count)]
+        key = (count, has_text, bool(tools))
+        if key not in self._probed_calls:
+            probe = {"role": "assistant", "content": TEXT if has_text else "", "tool_calls": calls}
+            self._probed_calls[key] = self._template.render([QUESTION, probe], tools, prompt=False)
+        text = self._probed_calls[key]
+        functions = [call["function"] for call in calls]
+        shown = sum(function["name"] in text and function["arguments"]["value"] in text for function in functions)
+        if not shown:
             raise UnshownCall("the chat template has no form for its tool calls")
-        return AnswerText("", self._stopped(text, bool(calls)), dropped)
+        if shown < count:
+            raise TemplateRejection("an answer has several tool calls, and the chat template leaves some out")
+        if has_text and TEXT not in text:
+            raise TemplateRejection("an answer has text beside its tool call, and the chat template leaves that out")
 
-    def _with_thought(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> tuple[str, bool]:
-        """Gemma 4's templates cut a thought out of the content, and most show a reasoning field only before a call."""
-        _, reasoning, plain = self._split_reasoning(answer)
-        thought, content = reasoning and f"{reasoning}\n", plain["content"].lstrip()
-        opened = prompt.endswith(THOUGHT_OPENING)
-        if tagged := content.startswith(THOUGHT_OPENING) or (opened and THOUGHT_CLOSING in content):
-            thought, _, plain["content"] = content.removeprefix(THOUGHT_OPENING).partition(THOUGHT_CLOSING)
-        _, text = self._around(history, plain, tools, prompt)
-        if opened:
-            return thought + THOUGHT_CLOSING + text, False
-        if (thought or tagged) and THINKING_IS_ON in prompt:
-            return THOUGHT_OPENING + thought + THOUGHT_CLOSING + text, False
-        return text, bool(thought.strip())
+    def _layout(self, request: Request, answer: Message, parts: _Parts) -> str:
+        sample = {**answer, "content": stand_in(parts.content, TEXT), "reasoning_content": None}
+        if self._marks.control.search(parts.content) or self._marks.control.search(parts.reasoning or ""):
+            # A template may refuse text that holds its marks, which it cannot see in a stand-in.
+            real = {**answer, "content": parts.content, "reasoning_content": parts.reasoning or None}
+            self._template.render([*request.history, real], request.tools, prompt=False)
+        layout = self._layouts.of(request, sample, self._reasoning_stand_in(parts))
+        if any(call["function"]["name"] not in layout for call in answer.get("tool_calls", ())):
+            raise UnshownCall("the chat template has no form for its tool calls")
+        if parts.content.strip() and TEXT not in layout:
+            raise TemplateRejection("the chat template leaves out the text of an answer")
+        return layout
 
-    def _with_reasoning(
-        self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str
-    ) -> tuple[str, bool]:
-        inline, reasoning, plain = self._split_reasoning(answer)
-        apart = {**plain, "reasoning_content": reasoning} if inline and reasoning else answer
-        whole = self._template.render([*history, apart], tools, prompt=False)
-        text, dropped = whole[len(prompt) :], False
-        # The content may repeat a short reasoning, which must then be there once more.
-        if not whole.startswith(prompt) or (reasoning and text.count(reasoning) <= plain["content"].count(reasoning)):
-            head, text = self._around(history, plain, tools, prompt)
-            if opened := _OPEN_TAG.search(prompt[-64:]):
-                # The prompt has opened the reasoning, so the model has to close it before it answers.
-                tag = f"</{opened[1]}>"
-                closing = re.search(rf"\s*{re.escape(tag)}\s*\Z", head[-64:])
-                text = reasoning + (closing[0] if closing else f"\n{tag}\n\n") + text
-            elif inline and not prompt.rstrip().endswith("</think>"):
-                text = inline + text
-            else:
-                dropped = bool(reasoning)
-        return text, dropped
+    def _reasoning_stand_in(self, parts: _Parts) -> str | None:
+        reasoning = parts.reasoning or ""
+        if parts.inline:
+            # Its marks were written even if they hold nothing.
+            return stand_in(reasoning.lstrip(), REASONING) if self._layouts.has_thoughts else REASONING
+        if not reasoning.strip():
+            return None
+        return f"{REASONING}\n" if self._layouts.has_thoughts else stand_in(reasoning, REASONING)
 
-    def _split_reasoning(self, answer: Message) -> tuple[str, str, Message]:
-        """The start of the content if that is reasoning in tags, the reasoning itself, and the answer without it."""
-        reasoning, content, inline = answer.get("reasoning_content", ""), answer["content"], ""
-        # The opening tag is missing where the prompt had it.
-        tagged = "</think>" in content and (self._knows_tags or content.lstrip().startswith("<think>"))
-        if tagged and not reasoning:
-            reasoning, _, rest = content.partition("</think>")
-            reasoning = reasoning.strip().removeprefix("<think>")
-            inline, content = content[: len(content) - len(rest.lstrip())], rest.lstrip()
-        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
-        return inline, reasoning.strip(), {**plain, "content": content}
+    def _continued(self, request: Request, answer: Message) -> AnswerText:
+        """The target went on from the end of the prefill, so of the layout it wrote what follows the text."""
+        rest = answer["content"].removeprefix(answer["prefill"])
+        parts = _Parts(None, TEXT + rest[len(rest.rstrip()) :])
+        layout = self._layout(request, answer, parts)
+        if _first_call(answer, layout) < layout.find(TEXT):
+            raise TemplateRejection("its answer was begun with text, and the chat template puts tool calls before that")
+        closing = self._ended(request, answer, parts, layout).partition(TEXT)[2]
+        given = self.given(request.history, answer, request.tools, request.prompt)
+        return given._replace(written=rest.rstrip() + closing)
 
-    def _around(self, history: Sequence[Message], plain: Message, tools: Tools, prompt: str) -> tuple[str, str]:
-        """The rendered conversation, split where an answer without reasoning starts."""
-        whole = self._template.render([*history, plain], tools, prompt=False)
-        if whole.startswith(prompt):
-            return prompt, whole[len(prompt) :]
-        head, found, _ = self._template.render([*history, _MARKED], tools, prompt=False).rpartition(MARK)
-        # The space that leads into text may be missing before a tool call.
-        if not found or not whole.startswith(head.rstrip()):
-            raise TemplateRejection("the chat template shows its answer in a way that does not follow the prompt")
-        start = _shared_length(head, whole)
-        if not prompt[-1:].isspace() and head.endswith(" "):
-            # A tokenizer joins this space to the first word, so the model writes it.
-            start = len(head.rstrip(" "))
-        return whole[:start], whole[start:]
+    def _ended(self, request: Request, answer: Message, parts: _Parts, layout: str) -> str:
+        """The layout as far as it is supervised."""
+        has_calls = bool(answer.get("tool_calls"))
+        if has_calls and answer.get("calls_masked"):
+            return self._before_calls(request, answer, parts, layout)
+        if answer.get("stopped", True):
+            return self.ends.stopped(layout, has_calls)
+        if has_calls:
+            raise TemplateRejection("its answer was cut off in or after a tool call, at a place that cannot be known")
+        return _cut_off(layout, parts)
 
-    def _stopped(self, text: str, calls: bool) -> str:
-        closing, surplus = self._ending
-        if closing:
-            return text.removesuffix(surplus).rstrip()
-        # With no end-of-turn token, the model stops by opening the next turn.
-        following = self._after_call if calls else self.between_turns.removeprefix(surplus)
-        opener = self._control.match(following.lstrip())
-        return text.removesuffix(surplus) + (opener[0] if opener else self._eos)
-
-    @cached_property
-    def _ending(self) -> tuple[str, str]:
-        """What the template puts after the last answer: the part that the model writes, and the rest."""
-        whole = self._template.render([QUESTION, _MARKED], None, prompt=False)
-        _, found, tail = whole.rpartition(MARK)
+    def _before_calls(self, request: Request, answer: Message, parts: _Parts, layout: str) -> str:
+        """Up to the last text before the calls, and the marks that would follow that text without them too."""
+        found = list(_STAND_INS.finditer(layout, 0, _first_call(answer, layout)))
         if not found:
-            raise UserError("The chat template does not show an answer's text; give another in data.chat_template.")
-        controls = list(self._control.finditer(tail))
-        if not controls:
-            return tail.rstrip(), tail[len(tail.rstrip()) :]
-        # What closes an answer in mid-conversation too ends the turn. What follows only ends the document.
-        shared = [token for token in controls if self.between_turns.startswith(tail[: token.end()])] or controls
-        # Some templates open another answer whether or not they are asked to.
-        always_opens = whole == self._template.render([QUESTION, _MARKED], None, prompt=True)
-        end = next((token for token in shared if token[0] == self._eos), shared[0 if always_opens else -1]).end()
-        return tail[:end], tail[end:]
+            return ""
+        last = found[-1]
+        no_calls = {key: value for key, value in answer.items() if key != "tool_calls"}
+        closing = self._layout(request, no_calls, parts).partition(last[0])[2]
+        return layout[: last.end() + self._marks.shared_length(layout[last.end() :], closing)]
+
+    def _without_ending(self, content: str) -> str:
+        """Text that was decoded with its special tokens has the end of its turn already."""
+        ending = self.ends.after_text[0].strip()
+        # A server leaves out the stop token, but not the marks before it.
+        for mark in reversed(list(self._marks.control.finditer(ending))):
+            if content.rstrip().endswith(ending[: mark.end()]):
+                return content.rstrip().removesuffix(ending[: mark.end()])
+        return content
+
+    def _split(self, answer: Message, prompt: str) -> _Parts:
+        """The reasoning is a field, or else it may stand between marks at the start of the content."""
+        content = answer["content"]
+        if answer.get("reasoning_content"):
+            return _Parts(answer["reasoning_content"], content)
+        for opening, closing in self._inline_marks:
+            starts = bool(opening) and content.lstrip().startswith(opening)
+            # The opening mark is missing where the prompt had it.
+            may_be_open = not opening or prompt.rstrip().endswith(opening) or self._splits_at(closing)
+            is_closed = closing in content and (starts or may_be_open)
+            if is_closed or (starts and not answer.get("stopped", True)):
+                reasoning, _, rest = content.lstrip().removeprefix(opening).partition(closing)
+                return _Parts(reasoning, rest.lstrip(), inline=True)
+        return _Parts(None, content)
+
+    def _splits_at(self, closing: str) -> bool:
+        return closing == "</think>" and "think>" in str(self._template.source)
 
     @cached_property
-    def between_turns(self) -> str:
-        """What the template puts between an answer's text and the next question's."""
-        chat = [QUESTION, _MARKED, {"role": "user", "content": _NEXT}]
-        return self._template.render(chat, None, prompt=True).partition(MARK)[2].partition(_NEXT)[0]
+    def _inline_marks(self) -> list[tuple[str, str]]:
+        if self._layouts.has_thoughts:
+            return [(THOUGHT_OPENING.strip(), THOUGHT_CLOSING), ("<think>", "</think>")]
+        own = self._layouts.reasoning_marks
+        return [("<think>", "</think>"), *([own] if own else [])]
 
-    @cached_property
-    def _after_call(self) -> str:
-        chat: list[Message] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
-        result = {"role": "tool", "name": "probe", "tool_call_id": CALL["id"], "content": _NEXT}
-        before = self._template.render(chat, None, prompt=False)
-        after = self._template.render([*chat, result], None, prompt=False)
-        return after[_shared_length(before, after) :]
+    def _stays_inline(self, layout: str, prompt: str) -> bool:
+        """Whether reasoning in the content is just text: the template has no place for it, and does not turn it off."""
+        return not (REASONING in layout or self._layouts.has_thoughts or prompt.rstrip().endswith("</think>"))
 
 
-def _shared_length(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+def _first_call(answer: Message, layout: str) -> int:
+    """Where the name of the first call stands, or else the layout's end."""
+    if not answer.get("tool_calls"):
+        return len(layout)
+    name = re.escape(answer["tool_calls"][0]["function"]["name"])
+    found = re.search(rf"(?<![A-Za-z]){name}(?![A-Za-z])", layout)
+    return found.start() if found else 0
+
+
+def _cut_off(layout: str, parts: _Parts) -> str:
+    """Up to the last character that was written, be it white space that the template would trim."""
+    if parts.content.strip():
+        name, text = TEXT, parts.content
+    elif REASONING in layout:
+        name, text = REASONING, parts.reasoning or ""
+    else:
+        return ""
+    return layout[: layout.rindex(name) + len(name)] + text[len(text.rstrip()) :]
+
+
+def _filled(layout: str, parts: _Parts) -> str:
+    texts = {REASONING: (parts.reasoning or "").strip(), TEXT: parts.content.strip()}
+    return _STAND_INS.sub(lambda name: texts[name[0]], layout)

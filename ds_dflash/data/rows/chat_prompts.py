@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ds_dflash.data.conversations.conversation import Message
-from ds_dflash.data.rows.answer_text import THINKING_IS_ON
+from ds_dflash.data.rows.answer_layout import THINKING_IS_ON
 from ds_dflash.data.rows.chat_template import Template, Tools
 
 _WHOLE_ANSWERS = 4

@@ -3,7 +3,8 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ds_dflash.data.conversations.content import REASONING_KEYS
 from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
 from ds_dflash.data.conversations.messages import with_text_arguments
 from ds_dflash.data.rows.argument_mistakes import find_mistakes
+from ds_dflash.data.rows.marks import ANSWER, QUESTION, REASONING, TEXT
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import is_template_text
 from ds_dflash.reporting.text import printable
@@ -93,14 +95,45 @@ class Template:
     def _with(self, args: dict[str, Any]) -> "Template":
         template = copy.copy(self)
         template._args = self._args | args
+        vars(template).pop("_reasoning_part", None)
         return template
 
     def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
         """The messages as text. With ``prompt``, it goes on with the opening of the next answer."""
+        return self._render([self._for_template(message) for message in messages], tools, add_generation_prompt=prompt)
+
+    def render_begun(self, messages: Sequence[Message], tools: Tools) -> str:
+        """The messages as text that ends inside the last one, for the target to go on from there."""
+        return self._render([self._for_template(message) for message in messages], tools, continue_final_message=True)
+
+    def _for_template(self, message: Message) -> Message:
+        shown = {key: value for key, value in message.items() if key not in MARKS and value is not None}
+        if "reasoning_content" not in shown:
+            return shown
+        if self._reasoning_part:
+            return _with_reasoning_part(shown, self._reasoning_part)
+        return _with_reasoning_fields(shown)
+
+    @cached_property
+    def _reasoning_part(self) -> str | None:
+        """The type of content part that the template takes reasoning as, if it takes it in no field."""
+        answer = {**ANSWER, "reasoning_content": REASONING}
+        with suppress(TemplateRejection):
+            if REASONING in self._render([QUESTION, _with_reasoning_fields(answer)], None):
+                return None
+        for kind in ("thinking", "reasoning"):
+            with suppress(TemplateRejection):
+                text = self._render([QUESTION, _with_reasoning_part(answer, kind)], None)
+                closing, found, _ = text.partition(REASONING)[2].partition(TEXT)
+                # Other templates print a part that they do not know, or its text with no mark after it.
+                if found and closing.strip() and text.count(REASONING) == 1:
+                    return kind
+        return None
+
+    def _render(self, chat: list[Message], tools: Tools, **ending: bool) -> str:
         if not self.source:
             raise UserError("The target's tokenizer has no chat template; give the server's in data.chat_template.")
-        chat = [_for_template(message) for message in messages]
-        options = {"tools": tools, "add_generation_prompt": prompt, **self._args}
+        options = {"tools": tools, **ending, **self._args}
         try:
             try:
                 return self._apply(chat, **options)
@@ -126,9 +159,13 @@ def _read_template(setting: str | None) -> str | None:
     return text
 
 
-def _for_template(message: Message) -> Message:
-    shown = {key: value for key, value in message.items() if key not in MARKS and value is not None}
-    if "reasoning_content" in shown:
-        # Templates differ in the name that they read it under.
-        shown.update(dict.fromkeys(REASONING_KEYS, shown["reasoning_content"]))
-    return shown
+def _with_reasoning_fields(message: Message) -> Message:
+    """Templates differ in the name that they read it under."""
+    return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+
+
+def _with_reasoning_part(message: Message, kind: str) -> Message:
+    reasoning = message["reasoning_content"]
+    parts = [{"type": kind, kind: reasoning, "text": reasoning}] if reasoning else []
+    parts.append({"type": "text", "text": message["content"]})
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": parts}

@@ -36,11 +36,18 @@ class GrowingChat:
         self._rest, self._open_end = self._encoder.encode(text), self._encoder.open_end(text)
         return self._settled + len(self._rest)
 
-    def add(self, answer: str | list[int], given: str = "") -> None:
+    def add(self, answer: str | list[int], given: str = "", replaces_prompt: bool = False) -> None:
         """Answer that prompt, which ends with the ``given`` start of the answer.
 
-        It extends the last segment if it starts with exactly its tokens, else starts another.
+        It extends the last segment if it starts with exactly its tokens, else starts another. A ``given`` that
+        replaces the prompt gets a segment to itself.
         """
+        if replaces_prompt:
+            self.add([])
+            fed = self._encoder.encode(given)
+            ids = self._answer_ids(given, answer) if isinstance(answer, str) else answer
+            self._closed.append(Segment(fed + ids, bytes(len(fed)) + b"\1" * len(ids)))
+            return
         end = self._encoder.encode(self._open_end)
         settled = self._settled + len(self._rest) - len(end)
         prefilled = self._encoder.encode(self._open_end + given)

@@ -15,6 +15,7 @@ from ds_dflash.data.rows.chat_template import Template, TemplateRejection, encod
 from ds_dflash.data.rows.growing_chat import GrowingChat, Segment
 from ds_dflash.data.rows.pieces import PieceEncoder
 from ds_dflash.data.rows.requests import replies
+from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.errors import UserError
 from ds_dflash.reporting.text import printable
 
@@ -64,12 +65,14 @@ class Segmenter:
         self._encoder = PieceEncoder(tokenizer, str(self._template.source))
         self._serving = lru_cache(self._find_serving)
         self._tokenizer_id = tokenizer_id(tokenizer)
+        self.templated = TemplatedText(tokenizer, config)
 
     def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
         """One result for each row, in order."""
         return map(self.tokenise_row, rows)
 
     def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
+        row = self.templated.as_chat(row)
         if isinstance(row, BadRow):
             return row
         if row.rejected:
@@ -134,6 +137,7 @@ class Segmenter:
     def _turns(self, row: Conversation, supervised: list[int], serving: _Serving, prompts: Prompts) -> Tokenised:
         result = Tokenised(row.location, answers=len(supervised), argument_mistakes=serving.mistakes)
         chat = GrowingChat(self._encoder)
+        checked = 0
         for index in supervised:
             prompt, message = prompts.before(index, final=index == supervised[-1]), row.messages[index]
             # A long chat is not followed far past the row's end.
@@ -143,15 +147,19 @@ class Segmenter:
                 result.truncated = True
                 break
             if "token_ids" in message:
-                chat.add(serving.form().turn(message["token_ids"]))
+                begun = serving.answers.given(prompt.history, message, row.tools, prompt.text)
+                chat.add(serving.form().turn(message["token_ids"]), begun.given, begun.replaces_prompt)
                 continue
             try:
+                for earlier in row.messages[checked:index]:
+                    serving.answers.require_shown(earlier, row.tools)
+                checked = index
                 answer = serving.answers.text(prompt.history, message, row.tools, prompt.text)
             except UnshownCall:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 result.ended_at_call = True
                 break
-            chat.add(self._clip(answer.written, result), self._clip(answer.given, result))
+            chat.add(self._clip(answer.written, result), self._clip(answer.given, result), answer.replaces_prompt)
             result.dropped_reasoning |= answer.dropped_reasoning
         prompts.confirm()
         result.segments = chat.segments()
