@@ -1,7 +1,7 @@
 """For a run that an earlier release began: its rows, if the data cache has lost them, and what in them is unseen.
 
-Those releases took each record for a conversation of its own, and supervised all its answers. The run's fingerprint
-says whether the result is what it began with.
+Those releases took each record for a conversation of its own, supervised all its answers, and took templated text
+as it stood. The run's fingerprint says whether the result is what it began with.
 """
 
 from collections.abc import Sequence
@@ -65,4 +65,4 @@ def _select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selectio
     return Selection(segments, copies, held_out)
 
 
-RULES = Rules(_place, _select)
+RULES = Rules(_place, _select, as_chat=lambda _, record: record)

@@ -4,13 +4,14 @@ import pytest
 
 from ds_dflash.data.conversations.conversation import BadRow, Conversation
 from ds_dflash.data.conversations.layouts import to_conversation
+from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.templated_text import UNKNOWN_FORM, TemplatedText
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.generation.backend import Answer
 from ds_dflash.generation.dialogues import Turns
-from tests.data.helpers import KINDS, assistant, run_config, template_tokenizer, user, write_lines
+from tests.data.helpers import KINDS, assistant, run_config, segments_in, template_tokenizer, user, write_lines
 from tests.data.test_templates import CALL, RESULT, TOOLS, trained
 
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -36,7 +37,7 @@ def render(name, messages, prompt=False, tools=None):
 
 def tokenise(tokenizer, record, **data):
     segmenter = Segmenter(tokenizer, run_config(row_tokens=8192, **data).data, len(tokenizer))
-    return segmenter.tokenise_row(to_conversation(record, "here", {}))
+    return next(segmenter.tokenise([to_conversation(record, "here", {})]))
 
 
 def as_chat(record, name="plain", **data):
@@ -57,6 +58,11 @@ def test_text_in_the_targets_template_is_trained_as_its_chat(name):
             {"text": text},
             {"text": text.removeprefix("<s>").strip()},
             {"messages": [user(text)]},
+        ]
+        for record in records:
+            assert tokenise(tokenizer, record).segments == twin, record
+        twin = tokenise(tokenizer, {"prompt": messages[:-1], "response": messages[-1]["content"]}).segments
+        records = [
             {"prompt": prompt, "response": messages[-1]["content"]},
             # Where a turn has no end of its own, the stop token is no part of a stored answer.
             {"prompt": prompt, "chosen": response.removesuffix("<|user|>"), "rejected": "No."},
@@ -144,6 +150,22 @@ def test_a_logged_prompt_keeps_its_history_its_prefill_and_its_cut():
 def test_the_configs_system_prompt_is_added_where_the_text_has_none():
     assert as_chat({"text": render("plain", CHAT)}, system="Be kind.").messages == [SYSTEM, *CHAT]
     assert as_chat({"text": render("plain", [SYSTEM, *CHAT])}, system="Other.").messages == [SYSTEM, *CHAT]
+
+
+def test_templated_records_that_extend_one_another_are_prepared_as_their_chats(tmp_path):
+    tokenizer = template_tokenizer("open_reasoning")
+    chats = [
+        [user(f"Is it wet in {town}?"), assistant("It rains.", reasoning_content="Clouds."), *CHAT[2:]][:length]
+        for town in range(4)
+        for length in (2, 4)
+    ]
+    template = Template(tokenizer, run_config().data)
+    texts = [{"text": template.render(chat, None, prompt=False)} for chat in chats]
+    found = []
+    for name, records in (("texts", texts), ("chats", [{"messages": chat} for chat in chats])):
+        config = run_config(write_lines(tmp_path / f"{name}.jsonl", records), eval_share=0)
+        found.append(sorted(segments_in(prepare(config, tokenizer, len(tokenizer)).train)))
+    assert len(found[0]) == 8 and found[0] == found[1]
 
 
 def test_eval_and_generate_apply_the_template_once(tmp_path):

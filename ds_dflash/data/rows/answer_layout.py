@@ -23,7 +23,7 @@ _NAMES_AN_END = re.compile(r"/|end|close", re.IGNORECASE)
 _PROMPT_END_CHARS = 64
 
 
-class Request(NamedTuple):
+class AnswerContext(NamedTuple):
     history: Sequence[Message]
     tools: Tools
     prompt: str
@@ -51,20 +51,20 @@ class Layouts:
         self._source = str(template.source)
         self.has_thoughts = THOUGHT_CLOSING in self._source
 
-    def of(self, request: Request, answer: Message, reasoning: str | None) -> str:
+    def of(self, context: AnswerContext, answer: Message, reasoning: str | None) -> str:
         """For an answer with stand-ins. The reasoning is missing if the target cannot have written any."""
         if self.has_thoughts:
-            return _with_thought(request.prompt, reasoning, self._shown(request, answer).answer)
-        shown = self._shown(request, {**answer, "reasoning_content": reasoning})
+            return _with_thought(context.prompt, reasoning, self._shown(context, answer).answer)
+        shown = self._shown(context, {**answer, "reasoning_content": reasoning})
         if REASONING in shown.answer:
             if shown.follows_prompt:
                 return shown.answer
-            shown = self._shown(request, answer)
+            shown = self._shown(context, answer)
         if not shown.follows_prompt and self._lacks_own_closing(shown.answer):
-            reasoned = self._shown(request, {**answer, "reasoning_content": REASONING})
+            reasoned = self._shown(context, {**answer, "reasoning_content": REASONING})
             if reasoned.follows_prompt and REASONING in reasoned.answer:
                 return reasoned.answer.replace(REASONING, "")
-        closing = self._closing_for(request.prompt, shown)
+        closing = self._closing_for(context.prompt, shown)
         if not closing:
             return shown.answer
         if closing.strip() in shown.answer.partition(TEXT)[0]:
@@ -74,20 +74,22 @@ class Layouts:
     @cached_property
     def reasoning_marks(self) -> tuple[str, str] | None:
         """What the template shows between prompt and reasoning, and between reasoning and text, if it shows any."""
-        shown = self._shown(Request([QUESTION], None, self._first_prompt), {**ANSWER, "reasoning_content": REASONING})
+        shown = self._shown(
+            AnswerContext([QUESTION], None, self._first_prompt), {**ANSWER, "reasoning_content": REASONING}
+        )
         opening, found, closing = shown.answer.partition(TEXT)[0].partition(REASONING)
         if found and shown.follows_prompt and self._marks.any.search(closing):
             return opening.strip(), closing.strip()
         return None
 
-    def _shown(self, request: Request, answer: Message) -> _Shown:
-        whole = self._template.render([*request.history, answer], request.tools, prompt=False)
-        if whole.startswith(request.prompt):
-            return _Shown("", whole[len(request.prompt) :])
+    def _shown(self, context: AnswerContext, answer: Message) -> _Shown:
+        whole = self._template.render([*context.history, answer], context.tools, prompt=False)
+        if whole.startswith(context.prompt):
+            return _Shown("", whole[len(context.prompt) :])
         # Earlier turns may change once an answer follows, so only what comes after the last input is compared.
-        history = _up_to_marked_input(request.history)
-        _, in_prompt, prompt = self._template.render(history, request.tools, prompt=True).rpartition(INPUT)
-        _, in_whole, whole = self._template.render([*history, answer], request.tools, prompt=False).rpartition(INPUT)
+        history = _up_to_marked_input(context.history)
+        _, in_prompt, prompt = self._template.render(history, context.tools, prompt=True).rpartition(INPUT)
+        _, in_whole, whole = self._template.render([*history, answer], context.tools, prompt=False).rpartition(INPUT)
         start = self._marks.shared_length(prompt, whole)
         rest = prompt[start:]
         is_generation_prompt = self._first_prompt.endswith(rest) or _NAMES_REASONING.search(rest) or not rest.strip()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.conversation import Message
-from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, Layouts, Request
+from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, Layouts, AnswerContext
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
 from ds_dflash.data.rows.marks import QUESTION, REASONING, TEXT, Marks, probe_call, stand_in
 from ds_dflash.data.rows.turn_ends import TurnEnds
@@ -47,18 +47,18 @@ class Answers:
 
     def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
         """Raises ``TemplateRejection`` where it cannot be known."""
-        request = Request(history, tools, prompt)
+        context = AnswerContext(history, tools, prompt)
         self.require_shown(answer, tools)
         answer = {**answer, "content": self._without_ending(answer["content"])}
         if answer.get("prefill"):
-            return self._continued(request, answer)
+            return self._continued(context, answer)
         parts = self._split(answer, prompt)
-        layout = self._layout(request, answer, parts)
+        layout = self._layout(context, answer, parts)
         if parts.inline and self._stays_inline(layout, prompt):
             parts = _Parts(None, answer["content"])
-            layout = self._layout(request, answer, parts)
+            layout = self._layout(context, answer, parts)
         dropped = bool((parts.reasoning or "").strip()) and REASONING not in layout
-        return AnswerText("", _filled(self._ended(request, answer, parts, layout), parts), dropped)
+        return AnswerText("", _filled(self._ended(context, answer, parts, layout), parts), dropped)
 
     def given(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
         """The prefill alone, as a server feeds it with ``continue_final_message``."""
@@ -90,13 +90,13 @@ class Answers:
         if has_text and TEXT not in text:
             raise TemplateRejection("an answer has text beside its tool call, and the chat template leaves that out")
 
-    def _layout(self, request: Request, answer: Message, parts: _Parts) -> str:
+    def _layout(self, context: AnswerContext, answer: Message, parts: _Parts) -> str:
         sample = {**answer, "content": stand_in(parts.content, TEXT), "reasoning_content": None}
         if self._marks.control.search(parts.content) or self._marks.control.search(parts.reasoning or ""):
             # A template may refuse text that holds its marks, which it cannot see in a stand-in.
             real = {**answer, "content": parts.content, "reasoning_content": parts.reasoning or None}
-            self._template.render([*request.history, real], request.tools, prompt=False)
-        layout = self._layouts.of(request, sample, self._reasoning_stand_in(parts))
+            self._template.render([*context.history, real], context.tools, prompt=False)
+        layout = self._layouts.of(context, sample, self._reasoning_stand_in(parts))
         if any(call["function"]["name"] not in layout for call in answer.get("tool_calls", ())):
             raise UnshownCall("the chat template has no form for its tool calls")
         if parts.content.strip() and TEXT not in layout:
@@ -112,36 +112,36 @@ class Answers:
             return None
         return f"{REASONING}\n" if self._layouts.has_thoughts else stand_in(reasoning, REASONING)
 
-    def _continued(self, request: Request, answer: Message) -> AnswerText:
+    def _continued(self, context: AnswerContext, answer: Message) -> AnswerText:
         """The target went on from the end of the prefill, so of the layout it wrote what follows the text."""
         rest = answer["content"].removeprefix(answer["prefill"])
         parts = _Parts(None, TEXT + rest[len(rest.rstrip()) :])
-        layout = self._layout(request, answer, parts)
+        layout = self._layout(context, answer, parts)
         if _first_call(answer, layout) < layout.find(TEXT):
             raise TemplateRejection("its answer was begun with text, and the chat template puts tool calls before that")
-        closing = self._ended(request, answer, parts, layout).partition(TEXT)[2]
-        given = self.given(request.history, answer, request.tools, request.prompt)
+        closing = self._ended(context, answer, parts, layout).partition(TEXT)[2]
+        given = self.given(context.history, answer, context.tools, context.prompt)
         return given._replace(written=rest.rstrip() + closing)
 
-    def _ended(self, request: Request, answer: Message, parts: _Parts, layout: str) -> str:
+    def _ended(self, context: AnswerContext, answer: Message, parts: _Parts, layout: str) -> str:
         """The layout as far as it is supervised."""
         has_calls = bool(answer.get("tool_calls"))
         if has_calls and answer.get("calls_masked"):
-            return self._before_calls(request, answer, parts, layout)
+            return self._before_calls(context, answer, parts, layout)
         if answer.get("stopped", True):
             return self.ends.stopped(layout, has_calls)
         if has_calls:
             raise TemplateRejection("its answer was cut off in or after a tool call, at a place that cannot be known")
         return _cut_off(layout, parts)
 
-    def _before_calls(self, request: Request, answer: Message, parts: _Parts, layout: str) -> str:
+    def _before_calls(self, context: AnswerContext, answer: Message, parts: _Parts, layout: str) -> str:
         """Up to the last text before the calls, and the marks that would follow that text without them too."""
         found = list(_STAND_INS.finditer(layout, 0, _first_call(answer, layout)))
         if not found:
             return ""
         last = found[-1]
         no_calls = {key: value for key, value in answer.items() if key != "tool_calls"}
-        closing = self._layout(request, no_calls, parts).partition(last[0])[2]
+        closing = self._layout(context, no_calls, parts).partition(last[0])[2]
         return layout[: last.end() + self._marks.shared_length(layout[last.end() :], closing)]
 
     def _without_ending(self, content: str) -> str:

@@ -21,7 +21,8 @@ from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.data.rows.selection import Selection, plan_rows, select
 from ds_dflash.data.rows.source_report import Note
 from ds_dflash.data.rows.store import write_rows
-from ds_dflash.data.rows.tokenising import REPORT_EVERY, Input, Place, Progress, tokenise_inputs
+from ds_dflash.data.rows.templated_text import TemplatedText
+from ds_dflash.data.rows.tokenising import REPORT_EVERY, AsChat, Input, Place, Progress, tokenise_inputs
 from ds_dflash.disk import hash_files
 from ds_dflash.reporting.text import plural
 
@@ -31,6 +32,7 @@ class Rules(NamedTuple):
 
     place: Place = LastAnswers.place
     select: Callable[[Spool, Sequence[int], DataConfig], Selection] = select
+    as_chat: AsChat = TemplatedText.as_chat
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ def build(
     used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = Spool(file)
-        reports, mistakes = tokenise_inputs(inputs, segmenter, rules.place, spool, folder, config, progress)
+        reports, mistakes = tokenise_inputs(
+            inputs, segmenter, rules.as_chat, rules.place, spool, folder, config, progress
+        )
         selection = rules.select(spool, [report.usable + report.skipped for report in reports], config)
         segments = selection.segments
         held = (selection.held_out >= 0).astype(np.int32)

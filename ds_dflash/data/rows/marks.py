@@ -33,7 +33,9 @@ class Marks:
         controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         """Finds the tokens that were added to the vocabulary."""
-        self.any = re.compile(f"{self.control.pattern}|{TAG}")
+        # Some vocabularies have thousands of tags, which one pattern finds sooner than their list.
+        others = [re.escape(token) for token in controls if not re.fullmatch(TAG, token)]
+        self.any = re.compile("|".join([*others, TAG]))
         self._unit = re.compile(rf"{self.any.pattern}|\w+")
 
     def shared_length(self, first: str, second: str) -> int:

@@ -69,10 +69,10 @@ class Segmenter:
 
     def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
         """One result for each row, in order."""
-        return map(self.tokenise_row, rows)
+        return map(self.tokenise_row, map(self.templated.as_chat, rows))
 
     def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
-        row = self.templated.as_chat(row)
+        """For a record that has been through ``templated.as_chat``."""
         if isinstance(row, BadRow):
             return row
         if row.rejected:

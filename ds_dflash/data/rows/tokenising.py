@@ -26,12 +26,15 @@ from ds_dflash.data.rows.last_answers import LastAnswers
 from ds_dflash.data.rows.requests import Spool
 from ds_dflash.data.rows.segments import Segmenter, Tokenised
 from ds_dflash.data.rows.source_report import HOPELESS_AFTER, SourceReport
+from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.data.rows.workers import in_parallel
 
 Progress = Callable[[str, int], None]
 """Is told a stage's name and how many rows it has done."""
 Place = Callable[[LastAnswers, Conversation], tuple[Conversation, int]]
 """As ``LastAnswers.place``."""
+AsChat = Callable[[TemplatedText, Conversation | BadRow], Conversation | BadRow]
+"""As ``TemplatedText.as_chat``."""
 REPORT_EVERY = 1000
 _MISTAKES_KEPT = 5
 
@@ -46,6 +49,7 @@ class Input:
 def tokenise_inputs(
     inputs: Sequence[Input],
     segmenter: Segmenter,
+    as_chat: AsChat,
     place: Place,
     spool: Spool,
     folder: Path,
@@ -59,7 +63,8 @@ def tokenise_inputs(
     mistakes: Counter[str] = Counter()
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as file:
         lines: Counter[int] = Counter()
-        last_answers = LastAnswers(_copied(inputs, readers, file, lines, progress))
+        records = _copied(inputs, readers, partial(as_chat, segmenter.templated), file, lines, progress)
+        last_answers = LastAnswers(records)
         file.seek(0)
         work = partial(_tokenise, segmenter, partial(place, last_answers))
         for number, report in enumerate(reports):
@@ -79,14 +84,19 @@ def tokenise_inputs(
 
 
 def _copied(
-    inputs: Sequence[Input], readers: Sequence[SourceReader], file: IO[str], lines: Counter[int], progress: Progress
+    inputs: Sequence[Input],
+    readers: Sequence[SourceReader],
+    as_chat: Callable[[Conversation | BadRow], Conversation | BadRow],
+    file: IO[str],
+    lines: Counter[int],
+    progress: Progress,
 ) -> Iterator[Conversation | BadRow]:
     """Each record, once it is a line of ``file``. ``lines`` counts them by input."""
     part_numbers = count()
     for number, (source, reader) in enumerate(zip(inputs, readers, strict=True)):
         all_bad = True
         for part, part_number in zip(source.parts, part_numbers, strict=False):
-            for record in reader.read(part):
+            for record in map(as_chat, reader.read(part)):
                 print(json.dumps([part_number, vars(record)]), file=file)
                 lines[number] += 1
                 yield record
