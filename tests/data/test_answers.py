@@ -7,7 +7,7 @@ from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.generation.replies import Replies
 from tests import tiny
 from tests.data.helpers import KINDS, assistant, run_config, template_tokenizer, user
-from tests.data.test_templates import CALL, RESULT, TOOLS, served, trained
+from tests.data.test_templates import CALL, FAMILIES, RESULT, TOOLS, served, trained
 
 OTHER_CALL = {**CALL, "id": "bcdefghij", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
 WHY = {"reasoning_content": "Why"}
@@ -78,6 +78,19 @@ def test_several_calls_and_the_text_beside_them_are_kept(name):
 def test_a_part_that_the_template_leaves_out_makes_a_bad_record(name, answer, reason, as_context):
     answer = answer | {"weight": 0} if as_context else answer
     assert reason in refusal(name, answer, RESULT, assistant("Rain."))
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "gemma4_v5"])
+def test_a_later_answer_is_written_as_a_first_one_although_the_template_shows_it_otherwise(name):
+    call = assistant("Looking.", tool_calls=[CALL])
+    first, second, third = written(name, call, RESULT, assistant("Rain."), user("R"), call)
+    assert third == first
+    assert second == f"Rain.{FAMILIES[name][0]}"
+
+
+def test_the_text_that_gemma_4_shows_after_a_tools_result_is_no_part_of_the_next_answer():
+    messages = [assistant("Looking", tool_calls=[CALL]), RESULT, assistant("Rain.")]
+    assert written("gemma4_v5", *messages, template_args={"enable_thinking": True})[1] == "<channel|>Rain.<turn|>"
 
 
 def test_reasoning_that_the_prompt_opens_is_closed_although_there_is_none():

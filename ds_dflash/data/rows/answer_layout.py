@@ -86,15 +86,24 @@ class Layouts:
         whole = self._template.render([*context.history, answer], context.tools, prompt=False)
         if whole.startswith(context.prompt):
             return _Shown("", whole[len(context.prompt) :])
-        # Earlier turns may change once an answer follows, so only what comes after the last input is compared.
-        history = _up_to_marked_input(context.history)
-        _, in_prompt, prompt = self._template.render(history, context.tools, prompt=True).rpartition(INPUT)
-        _, in_whole, whole = self._template.render([*history, answer], context.tools, prompt=False).rpartition(INPUT)
+        # Earlier turns may change once an answer follows. After the usual header, an answer is like a first one.
+        has_usual_header = self._answer_header and context.prompt.endswith(self._answer_header)
+        shown = None if has_usual_header else self._after_last_input(context.history, answer, context.tools)
+        shown = shown or self._after_last_input([QUESTION], answer, context.tools)
+        if shown is None:
+            raise TemplateRejection("the chat template shows its answer in a way that does not follow the prompt")
+        return shown
+
+    def _after_last_input(self, history: Sequence[Message], answer: Message, tools: Tools) -> _Shown | None:
+        """None if, even after the last text of a user or a tool, more differs than the end of the generation prompt."""
+        marked = _up_to_marked_input(history)
+        _, in_prompt, prompt = self._template.render(marked, tools, prompt=True).rpartition(INPUT)
+        _, in_whole, whole = self._template.render([*marked, answer], tools, prompt=False).rpartition(INPUT)
         start = self._marks.shared_length(prompt, whole)
         rest = prompt[start:]
         is_generation_prompt = self._first_prompt.endswith(rest) or _NAMES_REASONING.search(rest) or not rest.strip()
-        if not (in_prompt and in_whole and is_generation_prompt):
-            raise TemplateRejection("the chat template shows its answer in a way that does not follow the prompt")
+        if not (in_prompt and in_whole and is_generation_prompt and whole[start:]):
+            return None
         gap = whole[len(whole[:start].rstrip()) : start]
         return _Shown(rest, whole[start:].removeprefix(self._answer_header), gap)
 
@@ -104,7 +113,7 @@ class Layouts:
 
     @cached_property
     def _answer_header(self) -> str:
-        """The target never writes it, although a template may show it where the prompt went on with the last turn."""
+        """What the generation prompt adds to a question. The target never writes it."""
         return self._first_prompt.removeprefix(self._template.render([QUESTION], None, prompt=False))
 
     def _lacks_own_closing(self, layout: str) -> bool:

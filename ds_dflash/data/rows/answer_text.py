@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.conversation import Message
-from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, Layouts, AnswerContext
+from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, AnswerContext, Layouts
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
 from ds_dflash.data.rows.marks import QUESTION, REASONING, TEXT, Marks, probe_call, stand_in
 from ds_dflash.data.rows.turn_ends import TurnEnds

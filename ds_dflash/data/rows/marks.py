@@ -36,7 +36,9 @@ class Marks:
         # Some vocabularies have thousands of tags, which one pattern finds sooner than their list.
         others = [re.escape(token) for token in controls if not re.fullmatch(TAG, token)]
         self.any = re.compile("|".join([*others, TAG]))
-        self._unit = re.compile(rf"{self.any.pattern}|\w+")
+        # A stand-in is a word of its own even where a template joins it to another.
+        stand_ins = f"{TEXT}|{REASONING}"
+        self._unit = re.compile(rf"{self.any.pattern}|{stand_ins}|(?:(?!{stand_ins})\w)+")
 
     def shared_length(self, first: str, second: str) -> int:
         """Of the start that two texts have in common. It ends inside no mark and no word."""
