@@ -5,6 +5,7 @@ import copy
 import ipaddress
 import json
 import os
+import selectors
 import socket
 import time
 import uuid
@@ -86,14 +87,16 @@ class World:
         return other
 
     def open_line(self, name: str, listens: bool) -> socket.socket:
-        """A socket to the one other rank that gives the same name."""
+        """A socket to the one other rank that gives the same name. Whoever else connects is ignored."""
         if listens:
+            greeting = uuid.uuid4().hex
             with socket.create_server((self._address, 0), family=_family(self._address)) as listener:
-                self.put(f"line/{name}", listener.getsockname()[:2])
-                line, _ = listener.accept()
+                self.put(f"line/{name}", [*listener.getsockname()[:2], greeting])
+                line = _accept_peer(listener, greeting.encode())
         else:
-            host, port = self.get(f"line/{name}")
+            host, port, greeting = self.get(f"line/{name}")
             line = socket.create_connection((host, port))
+            line.sendall(greeting.encode())
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         return line
 
@@ -134,6 +137,32 @@ def abandon(launch: Launch, reason: str) -> None:
         store.add("leaving", launch.local_ranks)
         while launch.rank == 0 and store.add("leaving", 0) < launch.ranks and time.monotonic() < deadline:
             time.sleep(_POLL_S)
+
+
+def _accept_peer(listener: socket.socket, greeting: bytes) -> socket.socket:
+    """The connection that starts with ``greeting``. All are heard at once, so a silent one holds up no other."""
+    heard: dict[socket.socket, bytes] = {}
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as closing:
+        selector.register(listener, selectors.EVENT_READ)
+        while True:
+            ready = {key.fileobj for key, _ in selector.select()}
+            for caller in [each for each in heard if each in ready]:
+                received = b""
+                with contextlib.suppress(OSError):
+                    # What follows the greeting is the line's first signal.
+                    received = caller.recv(len(greeting) - len(heard[caller]))
+                heard[caller] += received
+                if heard[caller] == greeting:
+                    return caller.dup()
+                if not received or len(heard[caller]) == len(greeting):
+                    selector.unregister(caller)
+                    caller.close()
+                    del heard[caller]
+            if listener in ready:
+                with contextlib.suppress(ConnectionError):
+                    caller = closing.enter_context(listener.accept()[0])
+                    selector.register(caller, selectors.EVENT_READ)
+                    heard[caller] = b""
 
 
 def _open(launch: Launch, timeout_s: float) -> Any:
