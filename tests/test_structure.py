@@ -11,7 +11,7 @@ from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
-    {"redaction", "torch_private"},
+    {"redaction", "torch_private", "tensor_file"},
     {"errors", "disk", "old_paths"},
     {"config", "network"},
     {"kernels", "reporting"},

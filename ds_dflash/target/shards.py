@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from httpx2 import HTTPError
 from huggingface_hub import parse_safetensors_file_metadata
 from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ds_dflash.errors import UserError, explained
 from ds_dflash.target.location import INDEX, WEIGHTS, Location, refuse_pointer
+from ds_dflash.tensor_file import TensorFile
 
 Rows = Callable[[slice], Tensor]
 """Gives some rows of a weight in fp32. All its dimensions but the last count as rows."""
@@ -32,8 +32,8 @@ class _Shard:
         self.path = path
 
     @functools.cached_property
-    def file(self) -> Any:
-        return safe_open(self.path, "pt", backend="pread")
+    def file(self) -> TensorFile:
+        return TensorFile(self.path)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stored:
 
     def read(self) -> Tensor:
         with explained(f"target.model: {self.name} cannot be read from {self.shard.path}", OSError, SafetensorError):
-            return self.shard.file.get_tensor(self.name)
+            return self.shard.file.read(self.name)
 
     def open(self) -> Rows:
         matrix = self.read().reshape(-1, self.shape[-1])
@@ -125,12 +125,8 @@ def _header(location: Location, name: str) -> _Header | None:
     if path.is_file():
         refuse_pointer(path)
         remedy = "It must be a whole safetensors file; download or save it again."
-        with (
-            explained(problem, OSError, SafetensorError, remedy=remedy),
-            safe_open(path, "pt", backend="pread") as file,
-        ):
-            slices = {key: file.get_slice(key) for key in file.offset_keys()}
-            return {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()}
+        with explained(problem, OSError, SafetensorError, remedy=remedy):
+            return {key: (info.shape, info.dtype) for key, info in TensorFile(path).tensors.items()}
     if not location.is_local:
         with explained(problem, OSError, HTTPError, SafetensorsParsingError), suppress(EntryNotFoundError):
             found = parse_safetensors_file_metadata(location.name, name, revision=location.folder.name)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -24,6 +24,7 @@ from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained, reason
 from ds_dflash.network import quoting_no_password
+from ds_dflash.tensor_file import TensorFile
 
 WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
 _STAGING = ".ds-dflash-partial"
@@ -97,13 +98,12 @@ def _served_tensors(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[s
 
 
 def _marks(folder: Path) -> dict[str, str]:
-    with safe_open(folder / WEIGHTS, "pt") as file:
-        return file.metadata() or {}
+    return TensorFile(folder / WEIGHTS).metadata
 
 
 def _holds(folder: Path, tensors: Mapping[str, Tensor]) -> bool:
-    with safe_open(folder / WEIGHTS, "pt") as file:
-        return set(file.keys()) == set(tensors) and all(file.get_tensor(name).equal(tensors[name]) for name in tensors)
+    file = TensorFile(folder / WEIGHTS)
+    return set(file.tensors) == set(tensors) and all(file.read(name).equal(tensors[name]) for name in tensors)
 
 
 def _keep_copy(folder: Path) -> Path:
@@ -230,7 +230,7 @@ def _read_tensors(source: str, only: Collection[str] | None = None) -> dict[str,
         raise UserError("it brings its own mask_embedding.pt, but here the mask is a row of the target's embedding")
     tensors: dict[str, Tensor] = {}
     for shard in _shards(source):
-        with safe_open(shard, "pt") as file:
-            names = {served_names.standard_name(stored): stored for stored in file.keys()}  # noqa: SIM118
-            tensors |= {name: file.get_tensor(names[name]) for name in names if only is None or name in only}
+        file = TensorFile(shard)
+        names = {served_names.standard_name(stored): stored for stored in file.tensors}
+        tensors |= {name: file.read(names[name]) for name in names if only is None or name in only}
     return tensors

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import xxhash
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -22,6 +22,7 @@ from ds_dflash.config.section import Section
 from ds_dflash.disk import hash_files, sync, usual_mode, write_whole
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
+from ds_dflash.tensor_file import TensorFile
 from ds_dflash.training.zero_partition import Piece
 
 FORMAT_VERSION = 1
@@ -124,20 +125,21 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
-        self._stored: dict[tuple[str, str], list[tuple[int, Any]]] = defaultdict(list)
+        self._stored: dict[tuple[str, str], list[tuple[int, TensorFile, str]]] = defaultdict(list)
         for file in self.manifest.files:
-            opened = safe_open(folder / file, "pt")
-            for key in opened.keys():  # noqa: SIM118
+            opened = TensorFile(folder / file)
+            for key in opened.tensors:
                 kind, name, start = key.split("/")
-                self._stored[kind, name].append((int(start), opened.get_slice(key)))
+                self._stored[kind, name].append((int(start), opened, key))
 
     def read_into(self, values: Tensor, kind: str, name: str, start: int) -> Tensor:
         """Fill flat ``values`` with the elements from ``start`` on."""
         filled = 0
-        for first, stored in self._stored[kind, name]:
-            low, high = max(start, first), min(start + len(values), first + stored.get_shape()[0])
+        for first, file, key in self._stored[kind, name]:
+            low = max(start, first)
+            high = min(start + len(values), first + file.tensors[key].shape[0])
             if low < high:
-                values[low - start : high - start].copy_(stored[low - first : high - first])
+                values[low - start : high - start].copy_(file.read_flat(key, low - first, high - first))
                 filled += high - low
         assert filled == len(values), f"the checkpoint lacks part of {kind}/{name}"
         return values
