@@ -1,11 +1,12 @@
 """The ``data`` section of the run config."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from ds_dflash.config.places import not_a_url
+from ds_dflash.config.places import CACHE_VARIABLE, not_a_url
 from ds_dflash.config.section import DECIDES_RESPONSES, NoUrl, Resume, Section, Seed, Size, SourceName, Steps, Tuned
 from ds_dflash.redaction import is_template_text
 
@@ -133,6 +134,11 @@ class DataConfig(Section):
         if self.train is None and self.prompts is None:
             raise ValueError(NO_DATA)
         return self
+
+    @property
+    def cache_root(self) -> Path:
+        """``cache_dir``, or its default."""
+        return Path(self.cache_dir or os.environ.get(CACHE_VARIABLE) or "~/.cache/ds_dflash").expanduser()
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -11,7 +11,7 @@ from ds_dflash.redaction import without_text
 
 # A path may change, or a length be given in other terms. What it stands for is stored beside it, and may not.
 _DERIVED = {
-    "target_fingerprint": (Resume.SAME_TARGET, "the target's config or weights"),
+    "target_fingerprint": (Resume.SAME_TARGET, "the target's config, EOS tokens or weights"),
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
     "steps": (Resume.SAME_STEPS, "the number of steps (which may only rise, and only with train.lr_schedule=flat)"),
 }
@@ -37,6 +37,8 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
         before = saved.get(key, value_before_it_existed(key))
         if value != before:
             changed[key] = f"{key} was {before!r}, now {value!r}"
+    if is_same_target(saved.get("target_fingerprint"), current.get("target_fingerprint")):
+        changed.pop("target_fingerprint", None)
     if current.get("train.lr_schedule") == "flat" and current["steps"] > saved["steps"]:
         del changed["steps"]
     faults = [text for key, text in changed.items() if key not in _DERIVED and resume_rule(key) is None]
@@ -45,6 +47,11 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
             causes = [text for key, text in changed.items() if resume_rule(key) is rule]
             faults.append(f"{what} changed ({'; '.join(causes) or _NO_CAUSE.get(derived, 'with the same settings')})")
     return faults
+
+
+def is_same_target(recorded: str | None, current: str | None) -> bool:
+    """By their fingerprints. Earlier releases recorded only the first part, so only that can be compared."""
+    return recorded == current or (current is not None and recorded == current.partition("-")[0])
 
 
 def defining_settings(saved: dict[str, Any]) -> dict[str, Any]:

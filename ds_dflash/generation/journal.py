@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 from filelock import FileLock
 
+from ds_dflash.config.resuming import is_same_target
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
@@ -28,6 +29,7 @@ from ds_dflash.reporting.text import plural
 TEMPLATE = "the chat template"
 WEIGHTS = "the target's weights"
 EXTRA_BODY = "generate.extra_body"
+TARGET_CONFIG = "the target's config or EOS tokens"
 _EXAMPLES = 5
 _READING = 2
 """Raise it when the same prompts give other rows. Journals of an earlier reading are then compared row by row."""
@@ -312,7 +314,11 @@ class Journal:
         ]
 
     def _changed(self, earlier: dict[str, Any]) -> list[str]:
+        # Earlier releases recorded nothing of a served target's config.
+        earlier = {TARGET_CONFIG: self._settings.get(TARGET_CONFIG)} | earlier
         changed = [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
+        if WEIGHTS in changed and is_same_target(earlier.get(WEIGHTS), self._settings.get(WEIGHTS)):
+            changed.remove(WEIGHTS)
         # The same weights may have moved.
         return [key for key in changed if key != "target.model" or WEIGHTS in changed or WEIGHTS not in earlier]
 

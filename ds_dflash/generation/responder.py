@@ -21,13 +21,14 @@ from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Backend, Question, Refusal
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import TEMPLATE, WEIGHTS
+from ds_dflash.generation.journal import TARGET_CONFIG, TEMPLATE, WEIGHTS
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores
 from ds_dflash.pipeline.launch import Launch
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.file_hashes import config_hash
 from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
 from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
@@ -62,9 +63,12 @@ class Responder:
         config, turns = self.config, self.turns
         template = xxhash.xxh64_hexdigest(json.dumps(self._template).encode())
         resolved = {"generate.context_tokens": turns.context_tokens, "target.precision": _precision(config)}
-        weights = {} if config.generate.endpoint else {WEIGHTS: fingerprint(config.target)}
+        if config.generate.endpoint:
+            target = {TARGET_CONFIG: config_hash(config.target)}
+        else:
+            target = {WEIGHTS: fingerprint(config.target, config.data.cache_root)}
         contents = {"the tokenizer": turns.tokenizer_id, TEMPLATE: template}
-        return response_settings(config) | resolved | contents | weights
+        return response_settings(config) | resolved | contents | target
 
     @property
     def template_has_changed(self) -> bool:

@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError, explained
+from ds_dflash.target.file_hashes import full_hash, sampled_hash
 from ds_dflash.target.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, Origin, locate, quietly
 from ds_dflash.target.lora import MERGE_IT, Adapter, path_in_text_model
 from ds_dflash.target.outline import Absent, keep_text_path, read_config, skeleton
 from ds_dflash.target.quantised import expand, require_expandable, take_quantisation
 from ds_dflash.target.shards import Stored, Unreadable, Weight, list_tensors, require_files, shard_names
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _META = torch.device("meta")
 _OLD_BUFFERS = re.compile(r"(rotary_emb\.\w+|attn\.(masked_)?bias|attention\.(masked_)?bias)$")
@@ -34,22 +33,13 @@ def local_folder(target: TargetConfig) -> Path:
     return origin.base.fetch([] if target.random_weights else shard_names(origin.base))
 
 
-def fingerprint(target: TargetConfig) -> str:
-    """A hash of the config and of samples from all over each shard, so that not all need be read."""
-    origin, folder, digest = locate(target), local_folder(target), xxhash.xxh3_64()
+def fingerprint(target: TargetConfig, cache: Path | None = None) -> str:
+    """Differs for any change of the target. It starts with an earlier release's, which ``is_same_target`` relies on."""
+    origin = locate(target)
+    local_folder(target)
     if not target.random_weights:
         require_files(origin.base, shard_names(origin.base))
-    # Checkpoints hold the hash of the files that match this pattern, so other shards count only where none does.
-    shards = sorted(folder.glob("model*.safetensors")) or [folder / name for name in shard_names(origin.base)]
-    if origin.adapter:
-        shards += [origin.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-    for path in filter(Path.is_file, [folder / "config.json", *([] if target.random_weights else shards)]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    return f"{sampled_hash(origin, target.random_weights)}-{full_hash(target, cache)}"
 
 
 def inspect_weights(target: TargetConfig) -> tuple[str, ...]:

@@ -50,7 +50,8 @@ class Setup:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """What a checkpoint records, and a resume is checked against. It fetches the target's weights."""
-        contents = {"data_fingerprint": self.data.fingerprint, "target_fingerprint": fingerprint(self.config.target)}
+        target = fingerprint(self.config.target, self.config.data.cache_root)
+        contents = {"data_fingerprint": self.data.fingerprint, "target_fingerprint": target}
         return shown_settings(self.config) | contents | {"steps": self.steps}
 
     @cached_property

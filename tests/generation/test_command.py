@@ -24,6 +24,7 @@ from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
 from tests.generation.conftest import chat
 from tests.scripted import alone
+from tests.target.checkpoints import edit_json
 
 SAMPLED = "generate.temperature=1"
 
@@ -232,16 +233,25 @@ def test_a_full_disk_stops_it_with_a_message_and_it_resumes(job, monkeypatch, ca
     assert job.run() == 0 and job.out.read_bytes() == expected
 
 
+def negate_a_shard(folder):
+    shard = next(folder.glob("model*.safetensors"))
+    save_file({name: -tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+
+
+def add_an_eos_token(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[257, 7])
+
+
+@pytest.mark.parametrize("change", [negate_a_shard, add_an_eos_token])
 @pytest.mark.parametrize("finished", [False, True])
-def test_new_weights_in_the_same_folder_are_refused(job, tiny_target, tmp_path, monkeypatch, capsys, finished):
+def test_a_new_target_in_the_same_folder_is_refused(job, tiny_target, tmp_path, monkeypatch, capsys, finished, change):
     folder = shutil.copytree(tiny_target(), tmp_path / "target")
     target = f"target.model={folder}"
     if finished:
         assert job.run(target) == 0
     else:
         interrupt(job, monkeypatch, 2, target)
-    shard = next(folder.glob("model*.safetensors"))
-    save_file({name: -tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    change(folder)
     assert job.run(target) == 2
     assert "  the target's weights: was" in capsys.readouterr().err
 

@@ -15,6 +15,7 @@ from tests.chat_server import KEY, completion
 from tests.data.helpers import assistant, read, template_tokenizer, user
 from tests.generation.conftest import chat
 from tests.jobs import REPOSITORY
+from tests.target.checkpoints import edit_json
 
 
 def test_settings_and_history_go_out_and_ids_come_back(job, server):
@@ -393,3 +394,12 @@ def test_a_rows_template_arguments_go_out_over_the_runs(job, server):
     job.write({**chat("a"), "extra_body": {"chat_template_kwargs": {"think": False}}})
     assert job.run(*server.settings, "data.template_args={think: true, tone: dry}") == 0
     assert server.requests[-1][2]["chat_template_kwargs"] == {"think": False, "tone": "dry"}
+
+
+def test_a_changed_eos_list_is_noticed_without_the_weights(job, server, tiny_target, tmp_path, capsys):
+    folder = shutil.copytree(tiny_target(), tmp_path / "target", ignore=shutil.ignore_patterns("model*"))
+    settings = [*server.settings, f"target.model={folder}"]
+    assert job.run(*settings) == job.run(*settings) == 0
+    edit_json(folder / "generation_config.json", eos_token_id=[257, 7])
+    assert job.run(*settings) == 2
+    assert "  the target's config or EOS tokens: was" in capsys.readouterr().err
