@@ -3,6 +3,7 @@
 import torch
 
 from ds_dflash.decoding.drafting import Drafting
+from ds_dflash.target.cpu_mixers import allow_cpu
 from tests import tiny
 
 RUNS = {0: 3, 4: 2, 7: 1, 9: 0}
@@ -11,6 +12,7 @@ PROPOSE = Drafting.propose
 
 
 def alone(model, prompt, limit, stop_ids=None):
+    allow_cpu(model)
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, do_sample=False, eos_token_id=stop_ids

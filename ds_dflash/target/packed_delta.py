@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_dflash.kernels.transfer import to_device
+from ds_dflash.target.cpu_mixers import allow_cpu_in
 from ds_dflash.target.packing import conversation_lengths
 
 _TUNING_TOKENS = 4096
@@ -71,10 +72,12 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
         return chunk_gated_delta_rule(*given, use_qk_l2norm_in_kernel=True, **_bounds(query.device, *lengths))[0][0]
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+    from transformers.models.qwen3_5 import modeling_qwen3_5
 
+    allow_cpu_in(modeling_qwen3_5)
+    plain_rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
     conversations = zip(*(part.split(lengths, 1) for part in given), strict=True)
-    return torch.cat([torch_chunk_gated_delta_rule(*own, use_qk_l2norm_in_kernel=True)[0][0] for own in conversations])
+    return torch.cat([plain_rule(*own, use_qk_l2norm_in_kernel=True)[0][0] for own in conversations])
 
 
 delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
@@ -88,7 +91,6 @@ def _bounds(device: torch.device, *lengths: int) -> dict[str, Tensor]:
 
 
 def _uses_fla(tensor: Tensor) -> bool:
-    """As transformers decides it."""
     return tensor.is_cuda and find_spec("fla") is not None
 
 

@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
 from ds_dflash.errors import UserError, reason
+from ds_dflash.target.cpu_mixers import allow_cpu
 from ds_dflash.target.location import quietly
 from ds_dflash.target.packing import use_attention
 from ds_dflash.torch_private import base_of
@@ -48,6 +49,7 @@ class OwnPass:
         self._calls: Counter[str] = Counter()
         logits = []
         use_attention(model, _OWN)
+        allow_cpu(model)
         ((key, whole),) = given.items()
         for part in whole.split(LENGTHS):
             with self._watching(partial(self._record, len(part))):

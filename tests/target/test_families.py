@@ -75,6 +75,13 @@ def test_a_variant_matches_transformers(tmp_path, model_type, changes):
     assert judge(tmp_path) == (MATCHES, MATCHES)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"])
+def test_recurrent_layers_run_on_the_cpu_of_a_machine_with_gpu_kernels(tmp_path, model_type):
+    save_tiny(tmp_path, model_type)
+    assert judge(tmp_path) == (MATCHES, MATCHES)
+
+
 def test_gemma_4_with_shared_keys_decodes_but_does_not_train(tmp_path):
     save_tiny(tmp_path, "gemma4_text", num_kv_shared_layers=2, hidden_size_per_layer_input=8)
     training, decoding = judge(tmp_path)

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.pipeline.compiler import Compiler
+from ds_dflash.target.cpu_mixers import allow_cpu
 from ds_dflash.target.facts import read_facts
 from ds_dflash.target.parts import load_ends
 from ds_dflash.target.stage import Stage
@@ -32,6 +33,7 @@ def run(stage, incoming=None):
 def unpacked(folder):
     """transformers' own hidden states and logits, for each conversation alone."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    allow_cpu(model)
     with torch.no_grad():
         outputs = [model(part[None], output_hidden_states=True) for part in torch.from_numpy(TOKENS).split(LENGTHS)]
     features = torch.stack([torch.cat([output.hidden_states[tap + 1][0] for output in outputs]) for tap in TAPS])
