@@ -111,7 +111,7 @@ class DataConfig(Section):
     template_args: Annotated[TemplateArgs, Resume.SAME_ROWS, DECIDES_RESPONSES] = Field(default={})
     """Variables that the server will give the chat template, such as `{enable_thinking: false}`."""
     cache_dir: Annotated[Annotated[Path, NoUrl] | None, Resume.FREE] = None
-    """Where packed rows are kept. Default: `DS_DFLASH_CACHE`, else `~/.cache/ds_dflash`."""
+    """Where packed rows and the hashes of targets are kept. Default: `DS_DFLASH_CACHE`, else `~/.cache/ds_dflash`."""
 
     @field_validator("train", mode="before")
     @classmethod

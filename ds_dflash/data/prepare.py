@@ -1,7 +1,6 @@
 """The run's packed rows, built once and then opened from the cache."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -113,7 +112,7 @@ class _Cache:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._progress = progress
-        self._root = Path(data.cache_dir or os.environ.get("DS_DFLASH_CACHE") or "~/.cache/ds_dflash").expanduser()
+        self._root = data.cache_root
         self._key = self._key_of(inputs)
         entries = self._root / "data"
         self._audience = Audience.of((part for source in inputs for part in source.parts), data, entries)
