@@ -132,8 +132,7 @@ class _Cache:
                 self.notes.append(f"The data cache in {folder} is damaged ({damage}), so it is not used.")
                 continue
             if prepared and prepared.fingerprint == fingerprint:
-                self.notes.append(_READ_BEFORE)
-                return prepared
+                return replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
         with suppress(UserError):
             prepared = self.current()
             if prepared.fingerprint == fingerprint:
@@ -143,8 +142,7 @@ class _Cache:
             tolerant = self._data.model_copy(update={"max_bad_share": 1.0})
             prepared = self._open_or_build(f"{self._key}-{_REBUILT}", tolerant, earlier_rows.RULES)
             if prepared.fingerprint == fingerprint:
-                self.notes.append(_READ_BEFORE)
-                return prepared
+                return replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
         return self.current()
 
     def _earlier_entries(self) -> Iterator[tuple[str, list[Input]]]:

@@ -121,6 +121,11 @@ def test_reasoning_that_only_the_longer_chat_has_is_not_lost(run):
     assert "Why\n</think>\n\na/0" in found
 
 
+def test_an_answer_that_the_shorter_chat_masks_is_trained_from_the_longer(run):
+    masked = chat("a asks 0", "a/0", weight=0)
+    assert replies_in(run([masked, {"messages": turns("a", 2)}]).train) == ["a/0", "a/1"]
+
+
 @pytest.mark.parametrize("form", ["log", "chats"])
 def test_longer_conversations_cost_no_more_for_each_byte(run, monkeypatch, form):
     rendered, render = [], Template.render

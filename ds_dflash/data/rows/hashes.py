@@ -34,5 +34,7 @@ class HashIndex:
     def find(self, hashes: ArrayLike) -> NDArray[np.int64]:
         """The first place of each, or -1."""
         wanted = np.asarray(hashes, np.uint64)
+        if not len(self._sorted):
+            return np.full(len(wanted), -1)
         nearest = self._sorted.searchsorted(wanted).clip(max=len(self._sorted) - 1)
         return np.where(self._sorted[nearest] == wanted, self._places[nearest], -1)

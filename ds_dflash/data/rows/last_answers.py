@@ -38,10 +38,16 @@ class LastAnswers:
         answers = array("Q")
         links = array("Q")
         for record in records:
-            messages = [] if isinstance(record, BadRow) or record.rejected else record.messages or record.readable_copy
-            last = max(_answers(messages), default=_Answer(0, 0, 0, 0))
-            answers.extend([last.whole, last.visible])
-            links.append(last.link)
+            links.append(0)
+            if isinstance(record, BadRow) or record.rejected:
+                continue
+            messages = record.messages or record.readable_copy
+            last = max(_answers(messages), default=None)
+            if last is None:
+                continue
+            links[-1] = last.link
+            if last.place >= record.history and messages[last.place].get("weight") != 0:
+                answers.extend([last.whole, last.visible])
         self._answers = HashIndex(answers)
         self._links = HashIndex(links)
 

@@ -80,7 +80,7 @@ class Spool:
         self._file.flush()
         # Read, not mapped: pages of a mapping would count as this process's memory.
         content = os.pread(self._file.fileno(), count * CELL.itemsize, offset * CELL.itemsize)
-        return np.frombuffer(content, CELL) & TOKEN_ID
+        return np.frombuffer(content, CELL) & np.uint32(TOKEN_ID)
 
     def earlier_in_segment(self) -> NDArray[np.int64]:
         """For each request, the one before it in the same segment of its record, or -1."""

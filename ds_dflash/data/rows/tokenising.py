@@ -10,7 +10,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -127,4 +127,4 @@ def _from_json(fields: dict[str, Any]) -> Tokenised | BadRow:
     if "reason" in fields:
         return BadRow(**fields)
     segments = [Segment(array("I", bytes.fromhex(ids)), bytes.fromhex(flags)) for ids, flags in fields["segments"]]
-    return Tokenised(**fields | {"segments": segments})
+    return replace(Tokenised(**fields), segments=segments)
