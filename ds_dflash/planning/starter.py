@@ -31,6 +31,10 @@ _HEADING = """\
 # `python -m ds_dflash.config.reference` describes every key.
 """
 _CPU_NEW_TOKENS, _CPU_ROW_TOKENS, _ROW_MULTIPLE = 64, 256, 128
+_CPU_STEPS, _FEWEST_CPU_STEPS = 100, 10
+_CPU_TOKENS = _CPU_STEPS * 1024
+"""What a trial trains on where rows are long, so that it takes no longer than with rows of 1,024."""
+_CPU_ANCHORS, _MOST_CPU_ANCHORS, _TOKENS_PER_ANCHOR = 32, 128, 16
 _MOST_FOR_A_CPU = 10**9
 """Parameters in the target's layers."""
 
@@ -61,7 +65,7 @@ def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path,
         ),
         Suggestion("recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"),
         *_row_size(asked, needed, on_cpu),
-        *(_for_a_cpu(asked, facts) if on_cpu else _for_gpus(asked)),
+        *(_for_a_cpu(asked, facts, needed) if on_cpu else _for_gpus(asked)),
         *_decisions(asked, str(Template(tokenizer, asked.data).source)),
     ]
     config = validate_config(suggested_tree(given, suggestions), overrides)
@@ -81,11 +85,18 @@ def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path,
 
 def _row_size(asked: RunConfig, needed: int, on_cpu: bool) -> Iterator[Suggestion]:
     if on_cpu or needed > asked.data.row_tokens:
-        rounded = max(needed + -needed % _ROW_MULTIPLE, _CPU_ROW_TOKENS)
-        yield Suggestion("data.row_tokens", rounded, f"holds a long conversation of yours (about {needed:,} tokens)")
+        why = f"holds a long conversation of yours (about {needed:,} tokens)"
+        yield Suggestion("data.row_tokens", _rounded(needed), why)
 
 
-def _for_a_cpu(asked: RunConfig, facts: TargetFacts) -> Iterator[Suggestion]:
+def _rounded(tokens: int) -> int:
+    return max(tokens + -tokens % _ROW_MULTIPLE, _CPU_ROW_TOKENS)
+
+
+def _for_a_cpu(asked: RunConfig, facts: TargetFacts, needed: int) -> Iterator[Suggestion]:
+    row_tokens = asked.data.row_tokens if "row_tokens" in asked.data.model_fields_set else _rounded(needed)
+    steps = min(max(_CPU_TOKENS // row_tokens, _FEWEST_CPU_STEPS), _CPU_STEPS)
+    anchors = min(max(row_tokens // _TOKENS_PER_ANCHOR, _CPU_ANCHORS), _MOST_CPU_ANCHORS)
     if asked.drafter.init_from:
         yield _inherited_variant(asked.drafter.init_from)
     else:
@@ -95,8 +106,8 @@ def _for_a_cpu(asked: RunConfig, facts: TargetFacts) -> Iterator[Suggestion]:
         yield Suggestion("drafter.block_size", 8, "a small drafter seldom gets further ahead")
         yield Suggestion("drafter.target_layer_ids", taps, "early ones, as training runs the target only that far")
     if asked.train.epochs is None:
-        yield Suggestion("train.max_steps", 100, "a first try; more steps and prompts give a better drafter")
-    yield Suggestion("data.anchors_per_row", 32, "drafts trained on in a row, which take most of a step's time")
+        yield Suggestion("train.max_steps", steps, "a first try; more steps and prompts give a better drafter")
+    yield Suggestion("data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time")
     yield Suggestion("data.eval_share", 0.1, "enough held-out prompts to measure on, even from a small file")
     yield Suggestion("loss.ce", 1, "without `kl`, it spares the CPU the target's later layers and head")
     yield Suggestion("train.precision", "fp32", "most CPUs are slow in bf16")

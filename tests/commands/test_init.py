@@ -144,6 +144,14 @@ def test_rows_hold_the_longest_request_of_a_log_though_it_is_one_of_many_and_the
     assert (stats.skipped, stats.truncated) == (0, 0)
 
 
+@pytest.mark.parametrize(("letters", "steps", "anchors"), [(10, 100, 32), (1990, 25, 128)])
+def test_a_cpu_takes_fewer_steps_of_long_rows_and_learns_more_from_each(letters, steps, anchors):
+    edit_config(max_position_embeddings=8192)
+    write_records("log.jsonl", as_requests([user_chat(0, 1, letters)]))
+    config = load_config(ds_dflash.init("model", train="log.jsonl"))
+    assert (config.train.max_steps, config.data.anchors_per_row) == (steps, anchors)
+
+
 def test_rows_hold_an_earlier_answers_reasoning_that_later_prompts_drop():
     chat = user_chat(0, 3)
     chat[1]["reasoning_content"] = "hm " * 200
