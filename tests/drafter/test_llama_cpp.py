@@ -64,7 +64,7 @@ class Bench:
         sizes = {"num_layers": 2, "intermediate_size": 256, "block_size": 6, "target_layer_ids": [0, 2]}
         config = {
             "output_dir": self.folder / variant,
-            "recipe": "tuned",
+            "proof": {"max_prompts": 0},
             "target": {"model": TARGET, "check_responses": False},
             "data": {"train": str(self.responses), "row_tokens": 512, "anchors_per_row": 64, "eval_share": 0},
             "drafter": {"variant": variant, **sizes, **SIZES[variant]},
