@@ -22,6 +22,7 @@ ROUNDING = 1e-4
 """Another CPU adds in another order."""
 REMOVED = {
     "ds_dflash.config.arguments": {"planned_ranks"},
+    "ds_dflash.data.messages": {"REASONING_KEYS"},
     "ds_dflash.drafter.model": {"KeyValueHook"},
     "ds_dflash.drafter.propose": {"Choose", "Proposer"},
     "ds_dflash.evaluation.acceptance": {"Chooser"},
@@ -32,12 +33,13 @@ REMOVED = {
     "ds_dflash.generation.attention": {"IMPLEMENTATION", "PADDING", "SlotBuffers", "SlotPass"},
     "ds_dflash.generation.display": {"show_progress"},
     "ds_dflash.generation.slots": {"SlotModel"},
+    "ds_dflash.pipeline.compiler": {"compile_counts"},
     "ds_dflash.pipeline.flow": {"feed", "Outputs", "Route"},
     "ds_dflash.pipeline.links": {"finish"},
     "ds_dflash.training.payload": {"tap_slices"},
     "ds_dflash.training.startup": {"Start"},
 }
-"""Names whose thing no longer exists."""
+"""Names that no docs show, and whose thing has gone or moved."""
 
 
 @pytest.fixture
