@@ -34,6 +34,17 @@ class DeltaMixer(nn.Module):
         return mixer.out_proj(mixer.norm(output, gate.unflatten(1, sizes[:2])).flatten(1))[None]
 
 
+class _MixerCache(DynamicCache):
+    """Only one mixer fills it. Before transformers 5.21, OLMo Hybrid's names no layer, which would mean the last."""
+
+    def __init__(self, config: Any, own_layer: int | None) -> None:
+        super().__init__(config=config)
+        self._own_layer = own_layer
+
+    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+        return super().has_previous_state(self._own_layer if layer_idx is None else layer_idx, state_idx)
+
+
 class ForeignMixer(nn.Module):
     """Any other: transformers' own code, on one sequence after another. It can be neither compiled nor captured."""
 
@@ -54,7 +65,7 @@ class ForeignMixer(nn.Module):
         for index, (start, stop) in enumerate(pairwise(packing.starts.tolist())):
             name = self, int(seats[index])
             if fresh := bool(packing.ends[index] == stop - start):
-                caches[name] = DynamicCache(config=self._config)
+                caches[name] = _MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
             cache, stop = (
                 (copy.deepcopy(caches[name]), stop) if kept is None else (caches[name], start + int(kept[index]))
             )
