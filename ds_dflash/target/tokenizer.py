@@ -13,9 +13,12 @@ def load_tokenizer(target: TargetConfig) -> Any:
     """An adapter's own, if it was saved with one."""
     source = locate(target).holder("tokenizer_config.json")
     options = {"revision": source.revision, "trust_remote_code": target.trust_remote_code}
-    for name in ("tokenizer.json", "tokenizer.model"):
-        refuse_pointer(source.folder / name)
+    files = [path for name in ("tokenizer.json", "tokenizer.model") if (path := source.folder / name).is_file()]
     with explained(f"target.model: no tokenizer loads from '{source.name}'", OSError, ValueError):
+        for path in files:
+            refuse_pointer(path)
+            # Into the page cache, since the tokenizer's library reads with the GIL held, which stops the heartbeat.
+            path.read_bytes()
         tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
     # With a config but no tokenizer files, transformers builds a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
