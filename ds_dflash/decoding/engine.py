@@ -181,7 +181,7 @@ class Engine:
         with (
             torch.no_grad(),
             torch.cuda.device(self._device if self._device.type == "cuda" else -1),
-            torch.compiler.config.patch(recompile_limit=256),
+            torch.compiler.config.patch(recompile_limit=256),  # type: ignore[attr-defined]
         ):
             yield
 

@@ -148,7 +148,7 @@ def _own_mask(**given: Any) -> Tensor | None:
 def _own_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
     """The model's own, in fp32: large scores lose too much in bf16."""
     # A model may pass on a view of the mask.
-    built = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
+    built: Any = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
     if not hasattr(built, "window"):
         raise DiffersError("its attention has another mask than a causal one or a sliding window")
     module._own_window = built.window
