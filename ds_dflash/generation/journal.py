@@ -146,6 +146,8 @@ class Journal:
 
     def check_without_it(self, known: dict[str, Any]) -> None:
         """Refuse an output that is not this job's, by those of its settings that are ``known``, and by its rows."""
+        if not self._matcher.is_output(self.out):
+            raise self._in_the_way()
         remedy = f"move {self.out} away"
         self._refuse(self._changes(self._settings | _without_secrets(known)), remedy)
         if sign := self._matcher.in_output(self.out):

@@ -47,10 +47,12 @@ class Matcher:
                 return f"it answers another prompt than {row.location}"
         return None
 
+    def is_output(self, out: Path) -> bool:
+        """Whether it is what ``generate`` writes with this tokenizer, as ``in_output`` needs."""
+        return all(map(self._is_response, _lines(out)))
+
     def in_output(self, out: Path) -> str | None:
         """It has the responses in the prompts' order, and none for a row that was skipped."""
-        if not all(map(self._is_response, _lines(out))):
-            return "it is not what ds-dflash writes with this tokenizer"
         responses = map(json.loads, _lines(out))
         # A row that is bad today may have been answered, so the next prompt's response is one of the first few.
         waiting: list[Response] = []

@@ -137,6 +137,6 @@ def test_a_runs_responses_without_their_journal_must_answer_its_prompts(job, ask
         with pytest.raises(UserError, match=r"data\.prompts: it (answers other prompts|has no response to)"):
             ds_dflash.generate(config)
     out.write_text("mine")
-    with pytest.raises(UserError, match="not what ds-dflash writes"):
+    with pytest.raises(UserError, match="is not as this command wrote it"):
         ds_dflash.generate(config)
     assert not asked and [path.read_text() for path in out.parent.iterdir()] == ["mine"]

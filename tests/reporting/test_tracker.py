@@ -98,7 +98,9 @@ def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store,
     uri = f"http://127.0.0.1:{port}"
     gates = (at(0, in_step(step), hold, gate) for step, gate in ((3, down), (4, noticed), (6, up)))
     login = uri.replace("//", f"//me:{SECRET}@")
-    job = Job(run_config, folder, 2, (f"mlflow.tracking_uri={login}", "mlflow.experiment=outage"), together(*gates))
+    config = tmp_path / "run.yaml"
+    config.write_text(run_config.read_text().replace(store, login))
+    job = Job(config, folder, 2, ("mlflow.experiment=outage",), together(*gates))
     with contextlib.ExitStack() as stack:
         with mlflow_server(store, port, tmp_path):
             for process in job.start().processes:
@@ -116,7 +118,7 @@ def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store,
             assert job.wait().output.count("warning: MLflow takes no metrics") == 1
             assert_complete(uri, job)
             assert [run.info.status for run in runs_of(uri, "outage")] == ["FINISHED"]
-    assert leaking_files(tmp_path) == [folder / "config.yaml"]
+    assert set(leaking_files(tmp_path)) == {config, folder / "config.yaml"}
 
 
 def test_sync_sends_a_run_that_never_reached_mlflow(run_config, store, tmp_path, capsys):
