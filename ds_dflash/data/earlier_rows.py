@@ -17,7 +17,7 @@ from ds_dflash.data.rows.hashes import shuffled
 from ds_dflash.data.rows.held_out import Use, prompts_in
 from ds_dflash.data.rows.last_answers import LastAnswers
 from ds_dflash.data.rows.merging import SegmentTable
-from ds_dflash.data.rows.requests import Spool
+from ds_dflash.data.rows.requests import Kin, Spool
 from ds_dflash.data.rows.selection import Selection, hold_out, weigh
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.errors import UserError
@@ -36,9 +36,9 @@ def uses_of_held_out(train: Rows, held_out: Rows) -> list[list[Use]]:
     return uses
 
 
-def _place(_: LastAnswers, record: Conversation) -> tuple[Conversation, int]:
+def _place(_: LastAnswers, record: Conversation) -> tuple[Conversation, Kin]:
     messages = [{key: value for key, value in message.items() if key != "stopped"} for message in record.messages]
-    return replace(record, messages=messages, history=0, rejected=False), -1
+    return replace(record, messages=messages, history=0, rejected=False), Kin()
 
 
 def _select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection:

@@ -309,8 +309,9 @@ class Journal:
         raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
 
     def _changes(self, earlier: dict[str, Any]) -> list[str]:
+        shown = {PROMPTS: self._naming.prompts, WEIGHTS: "the config, the EOS tokens or the target's weights"}
         return [
-            f"  {self._naming.prompts if key == PROMPTS else key}: "
+            f"  {shown.get(key, key)}: "
             f"was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
             for key in self._changed(earlier)
         ]

@@ -64,6 +64,16 @@ class PromptFile:
         """Usable rows from all over the file."""
         return self._sample.items
 
+    def warnings(self) -> list[str]:
+        """On what is skipped or dropped."""
+        if self.first_tool_result is None:
+            return self.report.warnings()
+        dropped = (
+            f"Tool calls and their results are dropped, first in {self.first_tool_result}, and with them "
+            f"{self.tool_requests:,} of the {self.requests:,} answers. data.train takes a log as it was answered."
+        )
+        return [*self.report.warnings(), dropped]
+
     def require_answerable(self, turns: Turns) -> None:
         """Stop if it is certain, before any response, that most answers will be lost."""
         self.check_lost(self.report.skipped + self.tool_requests)

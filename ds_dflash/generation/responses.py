@@ -109,7 +109,7 @@ class Assignment:
         self._source = source = files.source
         self._journal = files.journal
         say(f"Read {source.report.account.describe(prompts)}.")
-        for note in source.report.warnings():
+        for note in source.warnings():
             say(f"warning: {note}")
         with self._writing("Make room, or choose another folder."):
             done = None if files.accept_without_journal() else self._journal.start()

@@ -9,12 +9,13 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
 from ds_dflash.job.bill import Bill
-from ds_dflash.job.output_folder import PLOT, PROOF
+from ds_dflash.job.output_folder import PLOT
 from ds_dflash.job.proof import Proof
 from ds_dflash.pipeline.rank import Rank
 from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.reporting.text import labelled, plural
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.proof_record import PROOF, card_figures
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, read_manifest, verify
 from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
 from ds_dflash.training.setup import Setup
@@ -129,20 +130,11 @@ class _Ending:
 
     def _export(self, step: int, folder: Path, mark: str) -> None:
         report = self._proof.reports.get(step)
-        export(self._checkpoints.path(step), folder, self._rank.terminal.say, _for_card(report) if report else {}, mark)
+        proven = card_figures(vars(report)) if report else {}
+        export(self._checkpoints.path(step), folder, self._rank.terminal.say, proven, mark)
 
 
 def _in_words(report: Report) -> str:
     rates = f"{report.tokens_per_s:,.1f} against {report.plain_tokens_per_s:,.1f} tokens/s for one sequence"
     prompts = plural(report.prompts, "held-out prompt")
     return f"accepted length {report.accepted_length:.2f}, speed-up {report.speedup:.2f}x ({rates}), on {prompts}"
-
-
-def _for_card(report: Report) -> dict[str, float | int | str]:
-    way = report.settings
-    sampling = f"temperature {way['temperature']:g}" if way["temperature"] else "greedy"
-    return {
-        f"Accepted length in decoding {plural(report.prompts, 'held-out prompt')}, {sampling}": report.accepted_length,
-        "Speed-up there for one sequence, in ds-dflash's own engine": report.speedup,
-        "Measured on": f"{way['device']}, {way['precision']}",
-    }

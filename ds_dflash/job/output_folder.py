@@ -13,8 +13,9 @@ from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 from ds_dflash.pipeline.rendezvous import World
 from ds_dflash.reporting.tracker import METRICS, STATE, Uploader, end_launch
+from ds_dflash.training.checkpoints.proof_record import PROOF
 
-CONFIG, SECONDS, PROOF, PLOT = "config.yaml", "phase_seconds.json", "proof.json", "proof_acceptance.png"
+CONFIG, SECONDS, PLOT = "config.yaml", "phase_seconds.json", "proof_acceptance.png"
 _HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 _PROPAGATION_S = 5
 # How each file has begun in every release.

@@ -16,7 +16,6 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Comparison, Report
 from ds_dflash.generation.replies import Replies
 from ds_dflash.generation.responder import context_tokens, engine_options
-from ds_dflash.job.output_folder import PROOF
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.pipeline.device import device_name, divide_cores
 from ds_dflash.pipeline.rank import Rank
@@ -26,6 +25,7 @@ from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.outline import read_config
 from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.training.checkpoints.proof_record import PROOF
 from ds_dflash.training.setup import Setup
 
 

@@ -71,7 +71,8 @@ def _phases(setup: Setup, capacity: int | None) -> list[tuple[str, str]]:
     if proves and obstacle:
         notes.append(f"The proof is left out: {obstacle}.")
     elif proves and not len(setup.data.eval):
-        notes.append("The proof is left out: nothing is held out. Set data.eval, or raise data.eval_share.")
+        remedy = "Give data.eval other conversations" if config.data.eval_share else "Set data.eval or data.eval_share"
+        notes.append(f"The proof is left out: nothing is held out. {remedy}.")
     elif proves:
         phases.append(f"proof (up to {plural(config.proof_prompts, 'held-out prompt')})")
     return [("phases", " > ".join(phases)), *(("note", note) for note in notes)]

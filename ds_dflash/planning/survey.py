@@ -143,7 +143,7 @@ class _Surveyor:
             return self._answered([Source(path=str(responses), columns={})])
         file = PromptFile(source, self._config.data)
         self._accounts.append((source, file.report.account))
-        self._notes += file.report.warnings()
+        self._notes += file.warnings()
         count = file.report.usable
         turns = file.user_turns / count
         if not self._tokenizer:

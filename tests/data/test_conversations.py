@@ -3,6 +3,7 @@
 import random
 import re
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -194,6 +195,34 @@ def test_a_fixed_opening_is_trained_once_and_joins_nothing(run, tmp_path, given)
     assert (len(names_in(prepared.train)), len(names_in(prepared.eval))) == (40, 10)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_a_greeting_that_all_conversations_share_is_a_fixed_opening(run, tmp_path, given):
+    chats = [[user("Hi"), assistant(f"Hello, {number:02}"), *turns(f"boat{number:02}", 2)] for number in range(50)]
+    logs = [log(messages) for messages in chats]
+    held = write_lines(tmp_path / "eval.jsonl", chain(*logs[40:]))
+    prepared = run([*chain(*logs[:40])], eval=str(held)) if given else run([*chain(*logs)], eval_share=0.15)
+    assert names_in(prepared.eval) and len(names_in(prepared.train)) + len(names_in(prepared.eval)) == 50
+    assert not {prompt for prompt, _ in requests_in(prepared.train)} & {each[0] for each in requests_in(prepared.eval)}
+
+
+def test_chats_that_differ_only_in_their_system_prompts_stay_on_one_side(run):
+    rows = [
+        {"messages": [{"role": "system", "content": f"It is {time}."}, user(f"q{order}"), assistant(reply)]}
+        for order in range(20)
+        for time in range(5)
+        for reply in [f"Order {order} is on its way to you."]
+    ]
+    prepared = run(rows, eval_share=0.15)
+    assert len(replies_in(prepared.eval)) >= 10
+    assert not set(replies_in(prepared.train)) & set(replies_in(prepared.eval))
+
+
+def test_a_stock_reply_joins_no_conversations(run):
+    stock = [user("Thanks"), assistant("You are welcome. " * 20)]
+    chats = [[*turns(f"boat{number}", 1), *stock, *turns(f"ship{number}", 1)] for number in range(9)]
+    assert run([line for messages in chats for line in log(messages)]).stats.conversations == 9
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_prompt_with_most_of_the_answers_stays_in_training(run, seed):
     rows = [chat("Again", f"Sample {number}") for number in range(60)] + [chat("a", "Yes"), chat("b", "Yes")]
@@ -212,6 +241,10 @@ def test_training_gives_up_all_that_given_held_out_data_touches(run, tmp_path):
     prepared = run(lines, THINKER, eval=str(held))
     assert [reply.split()[-1] for reply in replies_in(prepared.eval, THINKER)] == ["Otherwise", "boat0/1"]
     assert names_in(prepared.train, THINKER) == {f"boat{number}" for number in range(2, 9)}
+    assert [note.partition(" for ")[2][:8] for note in prepared.notes if "Left 1 conv" in note] == [
+        "being in",
+        "a prompt",
+    ]
 
 
 def test_a_log_that_was_split_by_lines_is_refused(run, tmp_path):

@@ -253,7 +253,7 @@ def test_a_new_target_in_the_same_folder_is_refused(job, tiny_target, tmp_path, 
         interrupt(job, monkeypatch, 2, target)
     change(folder)
     assert job.run(target) == 2
-    assert "  the target's weights: was" in capsys.readouterr().err
+    assert " the target's weights: was" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("hosts", [1, 2])

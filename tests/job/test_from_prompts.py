@@ -222,6 +222,14 @@ def test_a_best_step_that_all_held_out_data_chose_is_not_proven(config, tmp_path
     assert "it is not decoded" in capsys.readouterr().out
 
 
+def test_exporting_a_proven_step_again_keeps_its_proof(copy, tmp_path):
+    card = tmp_path / "out/drafter/README.md"
+    before = card.read_text()
+    ds_dflash.export(Checkpoints(tmp_path / "out").path(6), card.parent)
+    assert "Speed-up there" in before
+    assert card.read_text() == before
+
+
 def test_the_users_own_export_in_best_is_left_alone(copy, tmp_path, capsys):
     shutil.rmtree(best := tmp_path / "out" / "best")
     weights = ds_dflash.export(Checkpoints(tmp_path / "out").path(4), best) / "model.safetensors"

@@ -127,7 +127,7 @@ def build(
         duplicates=selection.duplicates,
     )
     notes = [note for report in reports for note in report.notes()]
-    notes += [[text] for text in _warnings(stats, selection.in_eval_too, config)]
+    notes += [[text] for text in _warnings(stats, selection, config)]
     notes += [[f"In the template arguments of {plural(count, 'row')}, {text}"] for text, count in mistakes.items()]
     content = fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file))
     used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
@@ -165,14 +165,19 @@ def _fetch(segments: SegmentTable, plan: Iterable[list[int]], progress: Progress
         yield np.concatenate([segments.cells(segment) for segment in row])
 
 
-def _warnings(stats: Stats, in_eval_too: int, config: DataConfig) -> Iterator[str]:
+def _warnings(stats: Stats, selection: Selection, config: DataConfig) -> Iterator[str]:
     if stats.duplicates:
         yield (
             f"Left out {plural(stats.duplicates, 'duplicate')}: a request is trained once, however many records have "
             "it. To repeat data, give its source a weight."
         )
-    if in_eval_too:
-        yield f"Left {plural(in_eval_too, 'conversation')} out of training for being in data.eval too."
+    if selection.in_eval_too:
+        yield f"Left {plural(selection.in_eval_too, 'conversation')} out of training for being in data.eval too."
+    if selection.like_eval:
+        yield (
+            f"Left {plural(selection.like_eval, 'conversation')} out of training for a prompt in common with "
+            "data.eval, such as the same first message."
+        )
     # With few rows, the last one's padding alone can be this much.
     if stats.padding_share > 0.1 and stats.rows > 20:
         yield f"{stats.padding_share:.0%} of the rows is padding; a larger data.row_tokens packs more tightly."

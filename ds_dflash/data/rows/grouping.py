@@ -23,7 +23,7 @@ class Grouping:
     """The longest original of its conversation with which its prompt starts, or -1."""
     conversation: Numbers
     group: Numbers
-    """Conversations that have a prompt in common are one group."""
+    """Conversations that have a prompt in common, or differ only in their system prompts, are one group."""
     opening: NDArray[np.bool_]
     """Whether it is a fixed opening. That is a conversation of its own, and joins none that go on from it."""
 
@@ -39,28 +39,42 @@ def group_requests(spool: Spool) -> Grouping:
 
     # The graph has a node for each request, and then one for each record, which stands in if it has no request.
     nodes = count + len(spool.extends)
-    earlier, later = _continuations(spool, original, prefix)
+    first, last = _ends_of_records(spool, original)
+    earlier, later = _continuations(spool, original, prefix, first, last)
     same_prompt = HashIndex(requests["prompt_hash"]).find(requests["prompt_hash"])
     prompts = np.append(same_prompt, np.arange(count, nodes))
-    branches = np.unique(earlier * nodes + prompts[later]) // nodes
-    opening = np.bincount(branches, minlength=nodes) > _MOST_BRANCHES
-    joined = ~opening[earlier]
-    links = [(earlier[joined], later[joined]), (original, np.arange(count))]
-    conversation = _components(nodes, links)[:count]
-    group = _components(nodes, [*links, (same_prompt, np.arange(count))])[:count]
+    repeats = np.asarray(spool.repeats)
+    alike = [(same_prompt, np.arange(count)), (last[repeats[repeats >= 0]], last[repeats >= 0])]
+
+    # Where all conversations share a prompt, such as a greeting, that is a fixed opening whatever the reply to it.
+    for start_of in (np.arange(nodes), prompts):
+        branches = np.unique(start_of[earlier] * nodes + prompts[later]) // nodes
+        opening = np.bincount(branches, minlength=nodes)[start_of] > _MOST_BRANCHES
+        joined = ~opening[earlier]
+        links = [(earlier[joined], later[joined]), (original, np.arange(count))]
+        group = _components(nodes, links + alike)[:count]
+        if group.max() > 0:
+            break
     prefix[opening[prefix]] = -1
-    return Grouping(original, prefix, conversation, group, opening[original])
+    return Grouping(original, prefix, _components(nodes, links)[:count], group, opening[original])
 
 
-def _continuations(spool: Spool, original: Numbers, prefix: Numbers) -> tuple[Numbers, Numbers]:
-    """Pairs of nodes of which the second goes on from the first: by their ids, in one record, or by their messages."""
+def _ends_of_records(spool: Spool, original: Numbers) -> tuple[Numbers, Numbers]:
+    """The nodes of each record's first and last requests."""
     records = spool.requests["record"]
-    follows = np.flatnonzero(np.diff(records) == 0) + 1
     first = len(records) + np.arange(len(spool.extends))
     last = first.copy()
     starts = np.flatnonzero(np.diff(records, prepend=-1))
     first[records[starts]] = original[starts]
     last[records[starts]] = original[np.append(starts[1:], len(records)) - 1]
+    return first, last
+
+
+def _continuations(
+    spool: Spool, original: Numbers, prefix: Numbers, first: Numbers, last: Numbers
+) -> tuple[Numbers, Numbers]:
+    """Pairs of nodes of which the second goes on from the first: by their ids, in one record, or by their messages."""
+    follows = np.flatnonzero(np.diff(spool.requests["record"]) == 0) + 1
     extends = np.asarray(spool.extends)
     earlier = [prefix[prefix >= 0], original[follows - 1], last[extends[extends >= 0]]]
     later = [original[prefix >= 0], original[follows], first[extends >= 0]]

@@ -14,9 +14,12 @@ import xxhash
 
 from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
 from ds_dflash.data.rows.hashes import HashIndex
+from ds_dflash.data.rows.requests import Kin
 
-_DISTINCTIVE_CHARS = 200
+_DISTINCTIVE_TURN_CHARS = 200
 """A question and answer this long identify a conversation, even after a client has dropped its older turns."""
+_DISTINCTIVE_ANSWER_CHARS = 20
+"""A shorter answer, such as the name of a class, recurs without its prompt being a repeat."""
 
 
 class _Answer(NamedTuple):
@@ -27,42 +30,57 @@ class _Answer(NamedTuple):
     whole: int
     visible: int
     """Without its reasoning."""
-    link: int
-    """As ``visible``, but from the last question on if that is distinctive."""
+    turn: int | None
+    """As ``visible``, but from the last question on. None unless that is distinctive."""
+    chars: int
 
 
 class LastAnswers:
     """The last answer of each record."""
 
     def __init__(self, records: Iterable[Conversation | BadRow]) -> None:
-        answers = array("Q")
-        links = array("Q")
+        supervised = array("Q")
+        # These two have an entry for each record, and 0 where there is none.
+        chats = array("Q")
+        turns = array("Q")
         for record in records:
-            links.append(0)
+            chats.append(0)
+            turns.append(0)
             if isinstance(record, BadRow) or record.rejected:
                 continue
             messages = record.messages or record.readable_copy
             last = max(_answers(messages), default=None)
             if last is None:
                 continue
-            links[-1] = last.link
+            chats[-1] = last.visible
+            turns[-1] = last.turn or 0
             if last.place >= record.history and messages[last.place].get("weight") != 0:
-                answers.extend([last.whole, last.visible])
-        self._answers = HashIndex(answers)
-        self._links = HashIndex(links)
+                supervised.extend([last.whole, last.visible])
+        self._supervised = HashIndex(supervised)
+        self._chats = HashIndex(chats)
+        self._turns = HashIndex(turns)
 
-    def place(self, record: Conversation) -> tuple[Conversation, int]:
-        """The record with the answers that others end with as context, and the nearest such other's number, or -1."""
-        earlier = list(_answers(record.messages or record.readable_copy))[:-1]
-        if not earlier:
-            return record, -1
+    def place(self, record: Conversation) -> tuple[Conversation, Kin]:
+        """The record, in which the answers that other records end with are context, and those that it belongs with."""
+        answers = list(_answers(record.messages or record.readable_copy))
+        if not answers:
+            return record, Kin()
+        *earlier, last = answers
         messages = list(record.messages)
-        for answer, found in zip(earlier, self._answers.find([answer.whole for answer in earlier]), strict=True):
+        for answer, found in zip(earlier, self._supervised.find([answer.whole for answer in earlier]), strict=True):
             if found >= 0 and messages:
                 messages[answer.place] = messages[answer.place] | {"weight": 0}
-        extended = self._links.find([answer.link for answer in earlier])
-        extended = extended[extended >= 0]
-        return replace(record, messages=messages), int(extended[-1]) if len(extended) else -1
+        extends = _last_found(self._chats, [answer.visible for answer in earlier])
+        if extends < 0 and (record.history or record.readable_copy):
+            extends = _last_found(self._turns, [answer.turn for answer in earlier if answer.turn])
+        repeats = _last_found(self._chats, [last.visible]) if last.chars >= _DISTINCTIVE_ANSWER_CHARS else -1
+        return replace(record, messages=messages), Kin(extends, repeats)
+
+
+def _last_found(index: HashIndex, hashes: list[int]) -> int:
+    found = index.find(hashes)
+    found = found[found >= 0]
+    return int(found[-1]) if len(found) else -1
 
 
 def _answers(messages: Sequence[Message]) -> Iterator[_Answer]:
@@ -82,7 +100,7 @@ def _answers(messages: Sequence[Message]) -> Iterator[_Answer]:
         turn_chars += len(said)
         if role == "assistant":
             whole = _hash(message.get("reasoning_content", "") + _said(message, message["content"]), before)
-            yield _Answer(place, whole, chat, turn if turn_chars >= _DISTINCTIVE_CHARS else chat)
+            yield _Answer(place, whole, chat, turn if turn_chars >= _DISTINCTIVE_TURN_CHARS else None, len(visible))
 
 
 def _said(message: Message, content: str) -> str:

@@ -8,7 +8,7 @@ import re
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -34,6 +34,15 @@ SHORTEST_PROMPT = 2
 """Ids that are supervised from before this many are a document, and no reply to a prompt."""
 
 
+class Kin(NamedTuple):
+    """What a record's messages say of its place among the others. Each is a record's number, or -1."""
+
+    extends: int = -1
+    """The nearest that it goes on from."""
+    repeats: int = -1
+    """The first with the same questions and answers, whatever the system prompt."""
+
+
 def replies(supervised: bytes) -> Iterator[tuple[int, int]]:
     """Where each run of supervised tokens starts and ends."""
     return (run.span() for run in _WRITTEN.finditer(supervised))
@@ -49,9 +58,10 @@ class Spool:
         self.record_hashes = array("Q")
         """Of each record's ids and flags."""
         self.extends = array("i")
-        """For each record, the one that its messages go on from, or -1."""
+        self.repeats = array("i")
+        """With ``extends``, each record's ``Kin``."""
 
-    def add(self, segments: Sequence[Segment], extends: int) -> None:
+    def add(self, segments: Sequence[Segment], kin: Kin) -> None:
         """The next record. One that is of no use has no segments."""
         digest = xxhash.xxh3_64()
         for segment in segments:
@@ -69,7 +79,8 @@ class Spool:
                 self._requests += _PACKED.pack(self._cells, given, length, len(self.extends), prompt, whole)
             self._cells += len(cells)
         self.record_hashes.append(digest.intdigest())
-        self.extends.append(extends)
+        self.extends.append(kin.extends)
+        self.repeats.append(kin.repeats)
 
     @property
     def requests(self) -> NDArray[np.void]:

@@ -29,7 +29,9 @@ class Selection:
     duplicates: int = 0
     """Records that repeat an earlier one."""
     in_eval_too: int = 0
-    """Conversations that training loses to ``data.eval``."""
+    """Conversations that training loses, since ``data.eval`` has requests of them."""
+    like_eval: int = 0
+    """Others that it loses, for a prompt in common with ``data.eval``."""
 
 
 def select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection:
@@ -62,8 +64,9 @@ def select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection
     trained = (segments.sizes > 0) & (held_out < 0) & ~given_away[group_of]
     source_of = _heaviest_sources(grouping.conversation[~from_eval], source[~from_eval], len(trained), config)
     duplicates = sum(_duplicates(grouping.original[side], records[side]) for side in (from_eval, ~from_eval))
-    in_eval_too = len(np.unique(grouping.conversation[lost]))
-    return Selection(segments, weigh(source_of, trained, config), held_out, duplicates, in_eval_too)
+    in_eval = np.isin(np.unique(grouping.conversation[lost]), grouping.conversation[from_eval])
+    copies = weigh(source_of, trained, config)
+    return Selection(segments, copies, held_out, duplicates, int(in_eval.sum()), int((~in_eval).sum()))
 
 
 def plan_rows(segments: SegmentTable, copies: NDArray[np.integer], config: DataConfig) -> Iterator[list[int]]:
@@ -128,7 +131,10 @@ def _require_training_data(
     total = len(np.unique(grouping.original[offered]))
     count = len(np.unique(grouping.original[lost]))
     if count == total:
-        raise UserError("Every conversation of data.train is in data.eval too. Unset data.eval, or give it other data.")
+        raise UserError(
+            "Every conversation of data.train is in data.eval too, or has a prompt in common with it. Unset data.eval, "
+            "or give it other data."
+        )
     if most_is_lost(count, total, config.max_bad_share):
         raise UserError(
             f"{count:,} of the {total:,} requests of data.train would be left out, as data.eval has their prompts or "

@@ -48,6 +48,8 @@ class SourceReport:
     truncated: int = 0
     dropped_reasoning: int = 0
     ended_at_call: int = 0
+    has_continuations: bool = False
+    """Whether some rows go on from others, so that a row is not a conversation."""
     account: Account = field(default_factory=Account)
     remarks: list[tuple[str, str]] = field(default_factory=list)
     """With ``account``, the reader's."""
@@ -135,16 +137,17 @@ class SourceReport:
 
     def _shortened(self) -> Iterator[str]:
         """On rows of which only a part is used."""
+        noun = "row" if self.has_continuations else "conversation"
         if self.truncated:
             yield (
-                f"Cut {self.truncated:,} of {plural(self.usable, 'conversation')} at "
+                f"Cut {self.truncated:,} of {plural(self.usable, noun)} at "
                 f"{self.config.row_tokens:,} tokens; raise data.row_tokens to keep more."
             )
         if self.ended_at_call:
-            yield f"Ended {plural(self.ended_at_call, 'conversation')} before a tool call, {NO_FORM_FOR_CALLS}."
+            yield f"Ended {plural(self.ended_at_call, noun)} before a tool call, {NO_FORM_FOR_CALLS}."
         if self.dropped_reasoning:
             yield (
-                f"Left out the reasoning of {plural(self.dropped_reasoning, 'conversation')}: "
+                f"Left out the reasoning of {plural(self.dropped_reasoning, noun)}: "
                 "the chat template has no place for it, or data.template_args turns thinking off."
             )
 

@@ -23,7 +23,7 @@ from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.growing_chat import Segment
 from ds_dflash.data.rows.last_answers import LastAnswers
-from ds_dflash.data.rows.requests import Spool
+from ds_dflash.data.rows.requests import Kin, Spool
 from ds_dflash.data.rows.segments import Segmenter, Tokenised
 from ds_dflash.data.rows.source_report import HOPELESS_AFTER, SourceReport
 from ds_dflash.data.rows.templated_text import TemplatedText
@@ -31,7 +31,7 @@ from ds_dflash.data.rows.workers import in_parallel
 
 Progress = Callable[[str, int], None]
 """Is told a stage's name and how many rows it has done."""
-Place = Callable[[LastAnswers, Conversation], tuple[Conversation, int]]
+Place = Callable[[LastAnswers, Conversation], tuple[Conversation, Kin]]
 """As ``LastAnswers.place``."""
 AsChat = Callable[[TemplatedText, Conversation | BadRow], Conversation | BadRow]
 """As ``TemplatedText.as_chat``."""
@@ -69,10 +69,11 @@ def tokenise_inputs(
         work = partial(_tokenise, segmenter, partial(place, last_answers))
         for number, report in enumerate(reports):
             with closing(in_parallel(work, islice(file, lines[number]))) as results:
-                for part, extends, fields in results:
+                for part, kin, fields in results:
                     result = _from_json(fields)
                     report.count(result, part)
-                    spool.add([] if isinstance(result, BadRow) else result.segments, extends)
+                    spool.add([] if isinstance(result, BadRow) else result.segments, Kin(*kin))
+                    report.has_continuations |= spool.extends[-1] >= 0
                     for mistake in () if isinstance(result, BadRow) else result.argument_mistakes:
                         if mistake in mistakes or len(mistakes) < _MISTAKES_KEPT:
                             mistakes[mistake] += 1
@@ -108,19 +109,19 @@ def _copied(
 
 
 def _tokenise(
-    segmenter: Segmenter, place: Callable[[Conversation], tuple[Conversation, int]], line: str
-) -> tuple[int, int, dict[str, Any]]:
-    """In a worker. Returns the record's part, the record that it goes on from, and its result as JSON values."""
+    segmenter: Segmenter, place: Callable[[Conversation], tuple[Conversation, Kin]], line: str
+) -> tuple[int, Kin, dict[str, Any]]:
+    """In a worker. Returns the record's part, its kin, and its result as JSON values."""
     part, fields = json.loads(line)
     if "reason" in fields:
-        return part, -1, fields
-    record, extends = place(Conversation(**fields))
+        return part, Kin(), fields
+    record, kin = place(Conversation(**fields))
     result = segmenter.tokenise_row(record)
     if isinstance(result, BadRow):
-        return part, extends, vars(result)
+        return part, kin, vars(result)
     # Lists of numbers would cost the one process that takes all results several times as much.
     segments = [(array("I", each.tokens).tobytes().hex(), each.supervised.hex()) for each in result.segments]
-    return part, extends, vars(result) | {"segments": segments}
+    return part, kin, vars(result) | {"segments": segments}
 
 
 def _from_json(fields: dict[str, Any]) -> Tokenised | BadRow:

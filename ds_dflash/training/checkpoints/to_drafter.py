@@ -15,6 +15,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.reporting.text import show
 from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.proof_record import proven_figures
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Damaged, Manifest, Reader, is_checkpoint, verify
 
 _FIGURES = {
@@ -103,8 +104,9 @@ def export_checked(checkpoint: Path, folder: Path) -> None:
         found = [str(path) for pattern in ("step-*", "checkpoints/step-*") for path in sorted(checkpoint.glob(pattern))]
         hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
         raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
-    verify(checkpoint)
-    manifest = export(checkpoint, folder, reproducible=_lasting_weights(checkpoint))
+    manifest = verify(checkpoint)
+    proven = proven_figures(checkpoint.absolute().parent.parent, manifest)
+    export(checkpoint, folder, measured=proven, reproducible=_lasting_weights(checkpoint))
     for warning in engine_warnings(manifest.shape, manifest.family):
         show(f"warning: {warning}")
     show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
