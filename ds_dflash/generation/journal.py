@@ -13,26 +13,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
 from filelock import FileLock
 
-from ds_dflash.config.resuming import is_same_target
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
 from ds_dflash.generation.journal_log import Entry, append_entry, intact_lines, parse_entry
+from ds_dflash.generation.journal_settings import READING, JobSettings, Recorded
 from ds_dflash.generation.matching import Matcher
 from ds_dflash.generation.prompt_file import PROMPTS
-from ds_dflash.redaction import comparable, without_text
 from ds_dflash.reporting.text import plural
 
-TEMPLATE = "the chat template"
-WEIGHTS = "the target's weights"
-EXTRA_BODY = "generate.extra_body"
-TARGET_CONFIG = "the target's config or EOS tokens"
 _EXAMPLES = 5
-_READING = 2
-"""Raise it when the same prompts give other rows. Journals of an earlier reading are then compared row by row."""
 
 
 class Naming(NamedTuple):
@@ -75,15 +67,6 @@ class _Place(NamedTuple):
     start: int
 
 
-class _Recorded(NamedTuple):
-    """What the journal says of the job that began it."""
-
-    job: str
-    settings: dict[str, Any]
-    reading: int
-    """0 for the first release, and 1 for the second."""
-
-
 class Journal:
     """Lives in a folder beside the output."""
 
@@ -99,9 +82,9 @@ class Journal:
         self.problems = self.folder / "problems"
         self._gaps = self.folder / "gaps"
         """Marks an output that lacks what a server failed. Its logs are kept, so that the rest need not be redone."""
-        self._settings = _without_secrets(json.loads(json.dumps(settings)))
+        self._settings = JobSettings(settings, naming.prompts)
         # In the file names, so that two jobs started together with different settings cannot mix their rows.
-        self._job = _job_name(self._settings)
+        self._job = self._settings.job
         self._lock = FileLock(self.folder / "lock")
         self._seen: dict[Path, int] = {}
         self._done: set[int] = set()
@@ -126,7 +109,7 @@ class Journal:
             if whole:
                 self._remove_logs()
                 return None
-            self._write(self.folder / "settings", json.dumps(self._settings | {"job": self._job, "reading": _READING}))
+            self._write(self.folder / "settings", self._settings.record(self._job))
             return {index for index, place in self._places(self._job).items() if not place.failed}
 
     def restrict(self) -> list[str]:
@@ -149,7 +132,7 @@ class Journal:
         if not self._matcher.is_output(self.out):
             raise self._in_the_way()
         remedy = f"move {self.out} away"
-        self._refuse(self._changes(self._settings | _without_secrets(known)), remedy)
+        self._refuse(self._settings.changes(self._settings.with_known(known)), remedy)
         if sign := self._matcher.in_output(self.out):
             self._refuse([f"  {self._naming.prompts}: {sign}"], remedy)
 
@@ -264,9 +247,9 @@ class Journal:
     def _entries(self, job: str) -> Iterator[Entry]:
         return _in_order(self._places(job))
 
-    def _was_read_otherwise(self, begun: _Recorded) -> bool:
+    def _was_read_otherwise(self, begun: Recorded) -> bool:
         """Whether the only change is that an earlier release made other rows of the same prompts."""
-        if begun.reading >= _READING or self._changed(begun.settings) != [PROMPTS]:
+        if begun.reading >= READING or self._settings.changed(begun.settings) != [PROMPTS]:
             return False
         same_count = begun.settings[PROMPTS].startswith(f"{self.total} ")
         if self.out.exists():
@@ -276,22 +259,17 @@ class Journal:
             return True
         return same_count and bool(self._logs(begun.job)) and not self._matcher.in_journal(self._entries(begun.job))
 
-    def _recorded(self, remedy: str) -> _Recorded:
+    def _recorded(self, remedy: str) -> Recorded:
         try:
-            earlier = dict(json.loads((self.folder / "settings").read_bytes()))
+            return self._settings.parse((self.folder / "settings").read_bytes())
         except (FileNotFoundError, ValueError, TypeError):
             raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
-        settings = {key: value for key, value in earlier.items() if key not in ("job", "reading")}
-        if "job" in earlier:
-            return _Recorded(earlier["job"], without_text(settings), earlier.get("reading", 1))
-        # The first release recorded no template, and extra_body as it was given.
-        return _Recorded(_job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(settings), 0)
 
     def _require_same_settings(self, remedy: str) -> str:
         """Returns the job's name in its logs."""
         begun = self._recorded(remedy)
-        changes = self._changes(begun.settings)
-        if not begun.reading and PROMPTS in self._changed(begun.settings):
+        changes = self._settings.changes(begun.settings)
+        if not begun.reading and PROMPTS in self._settings.changed(begun.settings):
             changes.append("  An earlier version began it, and may have misread the same prompts.")
         self._refuse(changes, remedy)
         return begun.job
@@ -307,23 +285,6 @@ class Journal:
                 f"{self._naming.place}, where data.train can name these responses and drafter.init_from an export."
             )
         raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
-
-    def _changes(self, earlier: dict[str, Any]) -> list[str]:
-        shown = {PROMPTS: self._naming.prompts, WEIGHTS: "the config, the EOS tokens or the target's weights"}
-        return [
-            f"  {shown.get(key, key)}: "
-            f"was {json.dumps(earlier.get(key)):.80}, is {json.dumps(self._settings.get(key)):.80}"
-            for key in self._changed(earlier)
-        ]
-
-    def _changed(self, earlier: dict[str, Any]) -> list[str]:
-        # Earlier releases recorded nothing of a served target's config.
-        earlier = {TARGET_CONFIG: self._settings.get(TARGET_CONFIG)} | earlier
-        changed = [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
-        if WEIGHTS in changed and is_same_target(earlier.get(WEIGHTS), self._settings.get(WEIGHTS)):
-            changed.remove(WEIGHTS)
-        # The same weights may have moved.
-        return [key for key in changed if key != "target.model" or WEIGHTS in changed or WEIGHTS not in earlier]
 
     def _output_is_whole(self) -> bool:
         if self.out.exists() and not self._wrote_the_output():
@@ -359,11 +320,3 @@ def _in_order(places: dict[int, _Place]) -> Iterator[Entry]:
         for _, place in sorted(places.items()):
             files[place.log].seek(place.start)
             yield parse_entry(files[place.log].readline())
-
-
-def _job_name(settings: dict[str, Any]) -> str:
-    return xxhash.xxh64_hexdigest(json.dumps(settings, sort_keys=True).encode())
-
-
-def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: comparable(value) if key == EXTRA_BODY else value for key, value in without_text(settings).items()}

@@ -21,7 +21,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Backend, Question, Refusal
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.journal import TARGET_CONFIG, TEMPLATE, WEIGHTS
+from ds_dflash.generation.journal_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.kernels.precision import DTYPES, has_fp8
 from ds_dflash.pipeline.device import pick_device, share_cores

@@ -241,10 +241,8 @@ def test_training_gives_up_all_that_given_held_out_data_touches(run, tmp_path):
     prepared = run(lines, THINKER, eval=str(held))
     assert [reply.split()[-1] for reply in replies_in(prepared.eval, THINKER)] == ["Otherwise", "boat0/1"]
     assert names_in(prepared.train, THINKER) == {f"boat{number}" for number in range(2, 9)}
-    assert [note.partition(" for ")[2][:8] for note in prepared.notes if "Left 1 conv" in note] == [
-        "being in",
-        "a prompt",
-    ]
+    for cause in ("being in data.eval too", "a prompt in common with data.eval"):
+        assert f"Left 1 conversation out of training for {cause}" in " ".join(prepared.notes)
 
 
 def test_a_log_that_was_split_by_lines_is_refused(run, tmp_path):
