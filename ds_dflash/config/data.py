@@ -145,5 +145,10 @@ class DataConfig(Section):
         """``train`` as a list, however it was written."""
         return (Source(path=self.train),) if isinstance(self.train, str) else self.train or ()
 
+    @property
+    def sources_with_columns(self) -> list[Source]:
+        """``sources``, each with the columns that hold for it."""
+        return [source.model_copy(update={"columns": self.columns_of(source)}) for source in self.sources]
+
     def columns_of(self, source: Source) -> dict[Column, str | None]:
         return self.columns if source.columns is None else source.columns

@@ -89,7 +89,7 @@ def _with_responses(config: RunConfig) -> DataConfig:
             f"{unanswered[0]} has not been answered yet. The launch does that first, and so does "
             "`ds-dflash generate --config RUN.yaml`."
         )
-    own = (source.model_copy(update={"columns": data.columns_of(source)}) for source in data.sources)
+    own = data.sources_with_columns
     train, held = (Source(path=str(answers["data.prompts"])), *own), data.eval and str(answers["data.eval"])
     return data.model_copy(update={"train": train, "eval": held, "columns": {}})
 

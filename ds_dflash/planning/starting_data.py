@@ -19,7 +19,7 @@ from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.planning import row_size
 from ds_dflash.planning.memory import decoding_context
-from ds_dflash.planning.survey import own_sources, prepare_part
+from ds_dflash.planning.survey import prepare_part
 from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.reporting.text import plural
 from ds_dflash.target.facts import TargetFacts
@@ -35,7 +35,9 @@ class StartingData:
         self._data = asked.data
         self.notes: list[str] = []
         self._prompts = _read_prompts(asked) if asked.data.prompts else None
-        self._sources = [source for source in own_sources(asked) if train_must_exist or self._exists(source)]
+        self._sources = [
+            source for source in asked.data.sources_with_columns if train_must_exist or self._exists(source)
+        ]
         self._answered = [row_size.choose_records(self._read(each), row_size.answered_bytes) for each in self._sources]
         if self._prompts:
             self.notes += self._prompts.report.warnings()

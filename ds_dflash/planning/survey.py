@@ -56,12 +56,6 @@ def best_guess(config: RunConfig, vocab_size: int, given: GivenSizes) -> Prepare
     return replace(data, basis=[*lacks, *data.basis]) if isinstance(data, StandIn) else data
 
 
-def own_sources(config: RunConfig) -> list[Source]:
-    """``data.train``, each source with its columns."""
-    data = config.data
-    return [source.model_copy(update={"columns": data.columns_of(source)}) for source in data.sources]
-
-
 def prepare_part(
     config: RunConfig, sources: Sequence[Source], tokenizer: Any, vocab_size: int, progress: Progress | None = None
 ) -> Prepared:
@@ -98,7 +92,7 @@ class _Surveyor:
         asked = {key: self._asked(source, out) for key, (source, out) in files.items()}
         corpora = [asked["data.prompts"]] if files else []
         if data.sources:
-            corpora.append(self._answered(own_sources(self._config)))
+            corpora.append(self._answered(self._config.data.sources_with_columns))
         held = asked.get("data.eval")
         if data.eval and not held:
             held = self._answered([Source(path=data.eval, columns=data.columns)])

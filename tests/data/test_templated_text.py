@@ -37,7 +37,7 @@ def render(name, messages, prompt=False, tools=None):
 
 def tokenise(tokenizer, record, **data):
     segmenter = Segmenter(tokenizer, run_config(row_tokens=8192, **data).data, len(tokenizer))
-    return next(segmenter.tokenise([to_conversation(record, "here", {})]))
+    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(record, "here", {})))
 
 
 def as_chat(record, name="plain", **data):

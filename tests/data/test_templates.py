@@ -48,8 +48,7 @@ def thought(number):
 
 def tokenise(tokenizer, row, **data):
     segmenter = Segmenter(tokenizer, run_config(**data).data, len(tokenizer))
-    (result,) = segmenter.tokenise([to_conversation(row, "here", {})])
-    return result
+    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(row, "here", {})))
 
 
 def trained(tokenizer, result):

@@ -1,7 +1,7 @@
 """From a record to segments: runs of tokens in which each answer stands behind its serving prompt."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -66,10 +66,6 @@ class Segmenter:
         self._serving = lru_cache(self._find_serving)
         self._tokenizer_id = tokenizer_id(tokenizer)
         self.templated = TemplatedText(tokenizer, config)
-
-    def tokenise(self, rows: Iterable[Conversation | BadRow]) -> Iterator[Tokenised | BadRow]:
-        """One result for each row, in order."""
-        return map(self.tokenise_row, map(self.templated.as_chat, rows))
 
     def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
         """For a record that has been through ``templated.as_chat``."""
