@@ -82,9 +82,11 @@ def record_stores():
     stop_in_training()
     for variant, overrides in VARIANTS.items():
         shutil.copytree(fit("run.yaml", f"whole/{variant}", overrides).drafter, f"exports/{variant}")
-    with mock.patch("ds_dflash.job.phases.settle", side_effect=KeyboardInterrupt):
-        with contextlib.suppress(KeyboardInterrupt):
-            fit("from_prompts.yaml", "answered")
+    with (
+        mock.patch("ds_dflash.job.phases.settle", side_effect=KeyboardInterrupt),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        fit("from_prompts.yaml", "answered")
     with interrupted_after_three_responses():
         fit("from_prompts.yaml", "answering")
     ds_dflash.generate("run.yaml", "prompts.jsonl", "finished.jsonl")
