@@ -17,7 +17,7 @@ import pyarrow
 import pyarrow.parquet
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.read import read_conversations
 from ds_dflash.errors import UserError
 
@@ -112,7 +112,7 @@ def refusal(path: Path) -> str:
         row, *_ = read_conversations(str(path), DataConfig(train=str(path)))
     except UserError as error:
         return str(error)
-    return row.reason if isinstance(row, BadRow) else ""
+    return row.reason if isinstance(row, BadRecord) else ""
 
 
 def _measure(name: str, path: Path) -> None:

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.shapes import write_target
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.pipeline.device import pick_device
+from ds_dflash.device import pick_device
 from ds_dflash.target.causal_lm import load_whole
 
 

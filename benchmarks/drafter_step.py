@@ -14,8 +14,8 @@ import torch
 from benchmarks.peers import INSTALL, PEERS, peer_step
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
+from ds_dflash.compiler import Compiler
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.planning.timing import Work, drafter_row, random_payload
 from ds_dflash.training.drafter_role import DrafterRole
 

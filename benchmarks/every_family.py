@@ -22,14 +22,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.miniatures import REACH, VOCAB, save_tiny
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
-from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.bandwidth import bytes_per_token
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.facts import read_facts
-from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
+from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
 from ds_dflash.target.stage import Stage
 from ds_dflash.target.weights import inspect_weights
 

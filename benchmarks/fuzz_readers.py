@@ -17,7 +17,7 @@ import atheris
 from ds_dflash.config.data import Column, DataConfig
 
 with atheris.instrument_imports(include=["ds_dflash"]):
-    from ds_dflash.data.conversations.conversation import BadRow
+    from ds_dflash.data.conversations.conversation import BadRecord
     from ds_dflash.data.conversations.read import SourceReader
     from ds_dflash.errors import UserError
 
@@ -100,7 +100,7 @@ def _check(source: Path, setting: int) -> None:
         reader = SourceReader.of(str(source), config, prompts_only=bool(setting & 4))
         for row in reader:
             assert row.location.startswith(str(source))
-            if not isinstance(row, BadRow):
+            if not isinstance(row, BadRecord):
                 # What is accepted must be fit for a template, a tokenizer and a JSON file.
                 json.dumps([row.messages, row.tools, row.text, row.template_args], ensure_ascii=False).encode()
                 assert all(isinstance(message["content"], str) for message in row.messages)

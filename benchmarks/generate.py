@@ -1,22 +1,18 @@
-"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prompts included, beside its first release.
+"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prompts included.
 
 Prompts have 32 to 256 tokens. Responses are log-normal, with a median of 600 and at most 2,048; the weights are
-random, so set lengths stand in for stop tokens. Reaching the steady state would take minutes, so each engine starts in
+random, so set lengths stand in for stop tokens. Reaching the steady state would take minutes, so the engine starts in
 it: its first responses are already as far along as those under way at a random moment would be.
 """
 
 import argparse
 import gc
-import importlib
 import math
 import random
-import sys
 import time
 from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -26,10 +22,9 @@ from benchmarks.shapes import TARGETS
 from benchmarks.side_by_side import device_name
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.old_paths import OldPaths
 
 _LONGEST, _SETTLING_S = 2048, 1.5
-SUBJECTS = "release", "generate_batch", "bf16", "sampled", "fp8"
+SUBJECTS = "generate_batch", "bf16", "sampled", "fp8"
 
 
 def requests(vocabulary: int, under_way: bool) -> Iterator[tuple[list[int], int]]:
@@ -43,7 +38,7 @@ def requests(vocabulary: int, under_way: bool) -> Iterator[tuple[list[int], int]
 
 
 class Stream:
-    """Keeps an engine of either release supplied, and counts its tokens."""
+    """Keeps an engine supplied, and counts its tokens."""
 
     def __init__(self, engine: Any, vocabulary: int, batch_size: int, cache_tokens: float) -> None:
         self._engine, self._keys, self._new, self._ended = engine, count(), requests(vocabulary, False), 0
@@ -66,20 +61,8 @@ class Stream:
                 return (self._tokens() - before) / taken
 
     def _tokens(self) -> int:
-        running = self._engine._running
-        unfinished = [*(running.values() if isinstance(running, dict) else running), *self._engine._waiting]
+        unfinished = [*self._engine._running, *self._engine._waiting]
         return self._ended + sum(len(response.tokens) for response in unfinished)
-
-
-def released_engine(tree: Path) -> Any:
-    """The class, from another checkout of this package."""
-    finders = [finder for finder in sys.meta_path if not isinstance(finder, OldPaths)]
-    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "ds_dflash"}
-    with mock.patch.multiple(sys, path=[str(tree), *sys.path], meta_path=finders):
-        engine = importlib.import_module("ds_dflash.generation.engine")
-    sys.modules.update(ours)
-    assert Path(engine.__file__ or "").is_relative_to(tree.absolute())
-    return engine.Engine
 
 
 def generate_batch(model: Any, vocabulary: int) -> str:
@@ -96,10 +79,6 @@ def measure(subject: str, model: Any, args: argparse.Namespace) -> str:
     vocabulary, started = TARGETS[args.shape]["vocab_size"], time.perf_counter()
     if subject == "generate_batch":
         return generate_batch(model, vocabulary)
-    if subject == "release":
-        batch, context = args.release_size
-        old = released_engine(args.release)(model, batch_size=batch, context_tokens=context)
-        return f"{Stream(old, vocabulary, batch, math.inf).run(args.seconds):,.0f} | {batch} at a time"
     engine = Engine(model, context_tokens=4096, sampling=Sampling(0.7, 0.95) if subject == "sampled" else Sampling())
     ready = time.perf_counter() - started
     stream = Stream(engine, vocabulary, engine.batch_size, engine.cache_tokens)
@@ -114,13 +93,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument("--only", nargs="+", choices=SUBJECTS, default=SUBJECTS)
-    parser.add_argument("--release", type=Path, metavar="DIR", help="made by: git archive 53fb72a | tar -x -C DIR")
-    parser.add_argument("--release-size", type=int, nargs=2, default=(64, 4096), metavar=("BATCH", "CONTEXT"))
     parser.add_argument("--seconds", type=float, default=8, help="timed for each")
     parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
     args = parser.parse_args()
-    if "release" in args.only and args.release is None:
-        parser.error("give --release, or leave it out with --only")
     print(f"{args.shape} on {device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     for subject in args.only:
         print(f"| {subject} | {measure(subject, random_target(args.shape, subject == 'fp8'), args)} |", flush=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import xxhash
 from safetensors.torch import load_file, save_file
 
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.row_sources import LocalRows
 

@@ -14,7 +14,7 @@ from typing import Self
 import psutil
 
 from benchmarks.hosts import ADDRESSES, Hosts
-from ds_dflash.job.through_launcher import free_port
+from ds_dflash.run.through_launcher import free_port
 
 _SCRIPT = Path(__file__).parent.parent / "launch" / "train.py"
 _CPU_ONLY = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}

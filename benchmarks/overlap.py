@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.job.through_launcher import free_port
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
-from ds_dflash.pipeline.launch import Launch
-from ds_dflash.pipeline.links import connect
-from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.pipeline.schedule import Schedule
-from ds_dflash.pipeline.topology import place
+from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.links import connect
+from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.schedule import Schedule
+from ds_dflash.distributed.topology import place
 from ds_dflash.planning.throughput import Costs, predict
+from ds_dflash.run.through_launcher import free_port
 
 _ROWS_PER_STEP, _UNTIMED_STEPS, _MESSAGE = 30, 1, 2**16
 _LAYER_S = 0.01

@@ -12,8 +12,8 @@ from dflash import model as dflash
 
 from ds_dflash.config.load import load_config
 from ds_dflash.data.rows.chat_template import prompt_ids
+from ds_dflash.device import pick_device
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.pipeline.device import pick_device
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer

@@ -27,7 +27,7 @@ from benchmarks.side_by_side import device_name
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.engine import Engine
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.planning import timing
 from ds_dflash.planning.gpus import GPUS
 

@@ -12,9 +12,9 @@ import torch
 from benchmarks.kept_states import KeptRows
 from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import kernel_times
-from ds_dflash.pipeline.device import pick_device
-from ds_dflash.pipeline.launch import Launch
-from ds_dflash.pipeline.rank import Rank
+from ds_dflash.device import pick_device
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.rank import Rank
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.to_drafter import export
 from ds_dflash.training.row_sources import LocalRows, RowSource

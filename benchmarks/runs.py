@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ds_dflash.job.through_launcher import free_port
+from ds_dflash.run.through_launcher import free_port
 
 
 def launch(

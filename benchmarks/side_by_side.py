@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ds_dflash.pipeline.device import pick_device
+from ds_dflash.device import pick_device
 from ds_dflash.planning.timing import Work, durations
 
 Subject = Callable[[torch.device], Work]

@@ -20,17 +20,17 @@ import torch
 
 from benchmarks.shapes import TARGETS, write_run
 from benchmarks.side_by_side import device_name, processes_context
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
-from ds_dflash.job.through_launcher import free_port
+from ds_dflash.device import pick_device
+from ds_dflash.distributed.flow import Endpoint, Flow, Place
+from ds_dflash.distributed.launch import Launch, claim_gpu
+from ds_dflash.distributed.links import connect
+from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import pick_device
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place
-from ds_dflash.pipeline.launch import Launch, claim_gpu
-from ds_dflash.pipeline.links import connect
-from ds_dflash.pipeline.rendezvous import World
-from ds_dflash.pipeline.schedule import Item
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
+from ds_dflash.run.through_launcher import free_port
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.setup import Setup, resolve
 from ds_dflash.training.target_role import TargetRole

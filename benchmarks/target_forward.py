@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModel
 
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
+from ds_dflash.compiler import Compiler
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.planning.timing import Work, target_row
 
 

@@ -10,13 +10,13 @@ from transformers.utils import logging
 
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name
+from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates
+from ds_dflash.device import pick_device
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.kernels.softmax import scaled_softmax
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import pick_device
-from ds_dflash.pipeline.schedule import Item
 from ds_dflash.planning.timing import seconds
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.target_role import TargetRole

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name, processes_context
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import pick_device
+from ds_dflash.compiler import Compiler
+from ds_dflash.device import pick_device
 from ds_dflash.torch_private import compile_counts
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload

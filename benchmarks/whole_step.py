@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name
-from ds_dflash.pipeline.device import pick_device
+from ds_dflash.device import pick_device
 from ds_dflash.planning.best_split import measure
 
 _ROWS, _STEPS = 8, 8

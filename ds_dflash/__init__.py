@@ -1,25 +1,20 @@
 """Train DFlash drafters for speculative decoding. docs/python-api.md describes these names, which load on first use."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
-from ds_dflash.old_paths import OldPaths
-
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 _HOMES = {
     **dict.fromkeys(("fit", "FitResult", "open_trainer", "merge_target"), "api"),
     **dict.fromkeys(("check", "prepare", "generate", "plan", "evaluate", "export", "sync"), "api"),
     **dict.fromkeys(("init", "push"), "api"),
     "load_config": "config.load",
     "RunConfig": "config.schema",
-    "load_drafter": "drafter.export.served_files",
+    "load_drafter": "exports.served_files",
     "Trainer": "training.trainer",
     "UserError": "errors",
 }
 __all__ = list(_HOMES)
-
-sys.meta_path.insert(0, OldPaths())
 
 
 def __getattr__(name: str) -> Any:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from ds_dflash.config.arguments import LINK_GB_PER_S, check_positive, rank_count
 from ds_dflash.config.evaluation import validate_options
-from ds_dflash.config.load import load_config, stand_in_for_data, validate_config
+from ds_dflash.config.load import load_config, validate_config
 from ds_dflash.config.places import local_path
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.launch import kept_environment
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.launch import kept_environment
-from ds_dflash.reporting.terminal import Terminal
-from ds_dflash.reporting.tracker import upload_state
+from ds_dflash.terminal import Terminal
+from ds_dflash.tracking.tracker import upload_state
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared
@@ -46,10 +46,10 @@ class FitResult:
 @kept_environment()
 def fit(config: Config, ranks: int = 1) -> FitResult:
     """Run the job, or resume it. One rank runs in this process; more go through DeepSpeed's launcher."""
-    config = _valid(config)
+    config = _with_data(config)
     ranks = rank_count(config, ranks)
-    from ds_dflash.job.in_process import run_here
-    from ds_dflash.job.through_launcher import run_launched
+    from ds_dflash.run.in_process import run_here
+    from ds_dflash.run.through_launcher import run_launched
     from ds_dflash.training.checkpoints.history import Checkpoints
 
     outcome = run_here(config) if ranks == 1 else run_launched(config, ranks)
@@ -63,8 +63,8 @@ def fit(config: Config, ranks: int = 1) -> FitResult:
 def open_trainer(config: Config) -> Iterator["Trainer"]:
     """For a loop of your own, on one rank. It starts from the newest checkpoint in ``output_dir``, if there is one."""
     with kept_environment():
-        config = _valid(config)
-        from ds_dflash.job.in_process import bare_trainer
+        config = _with_data(config)
+        from ds_dflash.run.in_process import bare_trainer
 
         with bare_trainer(config) as trainer:
             yield trainer
@@ -73,10 +73,10 @@ def open_trainer(config: Config) -> Iterator["Trainer"]:
 @kept_environment()
 def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None) -> str:
     """Validate the config and its data, and describe the run."""
-    config = _valid(config)
+    config = _with_data(config)
     ranks = rank_count(config, ranks)
-    from ds_dflash.job.output_folder import check_own_files
     from ds_dflash.planning.summary import check_run
+    from ds_dflash.run.output_folder import check_own_files
 
     check_own_files(config.output_dir)
     return check_run(config, ranks, gpu_gib)
@@ -85,7 +85,7 @@ def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None
 @kept_environment()
 def prepare(config: Config) -> "Prepared":
     """Tokenise and pack the data, unless the cache has it."""
-    config = _valid(config)
+    config = _with_data(config)
     from ds_dflash.training.setup import prepare_alone
 
     with closing(Terminal(stderr=True)) as terminal:
@@ -97,7 +97,9 @@ def generate(config: Config, prompts: Path | str | None = None, out: Path | str 
     """Have the target answer ``prompts``, into the JSONL file ``out``. With neither, it is a launch's first phase."""
     if (prompts is None) != (out is None):
         raise UserError("Give both --prompts and --out; or neither, to answer data.prompts into output_dir.")
-    config = _valid(config, [] if prompts is None else [stand_in_for_data(prompts)])
+    config = _valid(config)
+    if prompts is not None:
+        local_path("--prompts", prompts)
     if out is None and not config.data.prompts:
         raise UserError("The config has no data.prompts to answer. Set it, or give --prompts and --out.")
     from ds_dflash.generation.responses import generate, generate_for_run
@@ -126,17 +128,17 @@ def plan(
     on_cpu: bool = False,
 ) -> dict[str, Any]:
     """The job's hours and the best splits, timed here or estimated for ``gpu``: ``ds-dflash plan --json``."""
-    from ds_dflash.config.arguments import GivenSizes, with_or_without_data
+    from ds_dflash.config.arguments import GivenSizes
     from ds_dflash.planning.gpus import find_gpu
 
     given = GivenSizes(conversations, prompt_tokens, response_tokens)
-    valid = with_or_without_data(lambda more: _valid(config, more)) if gpu or conversations else _valid(config)
+    valid = _valid(config) if gpu or conversations else _with_data(config)
     ranks = rank_count(valid, ranks)
     check_positive("--link-gb-per-s", link_gb_per_s)
     named = None if gpu is None else find_gpu(gpu, gpu_gib)
     if named and on_cpu:
         raise UserError("--on-cpu times this machine, and --gpu times nothing. Give one of them.")
-    from ds_dflash.pipeline.lone import lone_rank
+    from ds_dflash.distributed.lone import lone_rank
     from ds_dflash.planning.best_split import plan, plan_for
     from ds_dflash.planning.memory import gpu_capacity
 
@@ -170,7 +172,7 @@ def export(checkpoint: Path | str, out: Path | str) -> Path:
 @kept_environment()
 def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
     """Save a LoRA adapter merged into its base, as training has it. ``settings`` are keys of the ``target`` section."""
-    config = validate_config({"target": {"model": model, **settings}}, [stand_in_for_data("unused")])
+    config = validate_config({"target": {"model": model, **settings}})
     from ds_dflash.target.merged import save_merged
 
     folder = local_path("out", out)
@@ -181,7 +183,7 @@ def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
 @kept_environment()
 def sync(output_dir: Path | str, *overrides: str) -> str:
     """Send MLflow the metrics that it missed, or with ``mlflow.key=value`` to another store. Returns the store."""
-    from ds_dflash.job.output_folder import sync_metrics
+    from ds_dflash.run.output_folder import sync_metrics
 
     return sync_metrics(local_path("OUTPUT_DIR", output_dir), overrides)
 
@@ -203,7 +205,7 @@ def init(
     validate_config(given, overrides)
     if hardware not in (None, "cpu", "gpu"):
         raise UserError(f"hardware must be 'cpu' or 'gpu', not {hardware!r}.")
-    from ds_dflash.planning.starter import write_starter
+    from ds_dflash.scaffold.starter import write_starter
 
     path = local_path("--out", out)
     write_starter(given, overrides, path, hardware)
@@ -215,16 +217,22 @@ def push(folder: Path | str, repo: str, public: bool = False) -> str:
     """Upload an export to a repository of the Hub, which is private unless ``public``. Returns its address."""
     if not isinstance(public, bool):
         raise UserError(f"public must be True or False, not {public!r}.")
-    from ds_dflash.drafter.export.hub_upload import upload_export
+    from ds_dflash.exports.hub_upload import upload_export
 
     return upload_export(local_path("FOLDER", folder), repo, public)
 
 
-def _valid(config: Config, overrides: Sequence[str] = ()) -> RunConfig:
+def _with_data(config: Config) -> RunConfig:
+    valid = _valid(config)
+    valid.data.require()
+    return valid
+
+
+def _valid(config: Config) -> RunConfig:
     if isinstance(config, Path | str):
-        return load_config(config, overrides)
+        return load_config(config)
     if not isinstance(config, Mapping | RunConfig):
         raise UserError(f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}.")
     # One that comes from model_copy has not been validated.
     given = config.model_dump(warnings=False, exclude_unset=True) if isinstance(config, RunConfig) else config
-    return validate_config(given, overrides)
+    return validate_config(given)

@@ -13,7 +13,7 @@ from ds_dflash.completion import add_completion
 from ds_dflash.config.arguments import refuse_secrets
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import redact, without_values
-from ds_dflash.reporting.text import printable_lines, write_error
+from ds_dflash.terminal import printable_lines, write_error
 
 # Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
 COMMANDS = ("init", "check", "prepare", "generate", "plan", "eval", "export", "push", "sync")

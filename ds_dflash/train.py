@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from ds_dflash.config.arguments import add_config_arguments, refuse_secrets
 from ds_dflash.config.load import load_config
+from ds_dflash.distributed.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
 from ds_dflash.redaction import without_values
-from ds_dflash.reporting.text import plural, write_error
+from ds_dflash.terminal import plural, write_error
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,11 +33,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if rest:
             parser.error(f"unrecognized arguments: {without_values(rest)}")
         config = load_config(args.config, args.overrides)
+        config.data.require()
         refuse_secrets(args.overrides)
     except UserError as error:
         _report(error, launch)
         if not launch.single_host:
-            from ds_dflash.pipeline.rendezvous import abandon
+            from ds_dflash.distributed.rendezvous import abandon
 
             abandon(launch, str(error))
         sys.exit(2)
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         elsewhere = "; the first host shows the progress" if launch.rank else ""
         print(f"start-up  importing torch on {plural(launch.local_ranks, 'rank')}{elsewhere}", flush=True)
     # A mistake in the config has been reported by now, without the wait for torch.
-    from ds_dflash.job.supervision import run_rank
+    from ds_dflash.run.supervision import run_rank
 
     try:
         run_rank(config, launch, began)

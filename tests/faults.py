@@ -14,11 +14,11 @@ from mlflow import MlflowClient
 
 from benchmarks.hosts import ADDRESSES
 from ds_dflash.data.rows import build
+from ds_dflash.distributed import rank as rank_module
+from ds_dflash.distributed.rank import Rank
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.generation.journal import Journal
-from ds_dflash.job import ending
-from ds_dflash.pipeline import rank as rank_module
-from ds_dflash.pipeline.rank import Rank
+from ds_dflash.run import ending
 from ds_dflash.training.checkpoints import saver
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.drafter_role import DrafterRole

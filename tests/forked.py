@@ -6,8 +6,8 @@ from importlib import import_module
 gc.disable()
 for module in (
     "ds_dflash.train",
-    "ds_dflash.job.supervision",
-    "ds_dflash.job.phases",
+    "ds_dflash.run.supervision",
+    "ds_dflash.run.phases",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "torch._inductor.compile_fx",

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import yaml
 
-from ds_dflash.job.through_launcher import free_port
+from ds_dflash.run.through_launcher import free_port
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader
 

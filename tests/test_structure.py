@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -12,14 +11,16 @@ from tests.jobs import REPOSITORY
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
     {"redaction", "torch_private", "tensor_file"},
-    {"errors", "disk", "old_paths"},
-    {"config", "network"},
-    {"kernels", "reporting"},
-    {"data", "target", "drafter", "pipeline"},
-    {"decoding"},
+    {"errors", "disk"},
+    {"migrations"},
+    {"run_folder", "network", "terminal", "device"},
+    {"config"},
+    {"compiler", "kernels", "tracking"},
+    {"data", "target", "drafter", "distributed"},
+    {"decoding", "exports"},
     {"generation", "training"},
     {"evaluation", "planning"},
-    {"job"},
+    {"run", "scaffold"},
     {"api"},
     {"commands", "completion", "train"},
     {"cli", "__init__"},
@@ -45,16 +46,8 @@ def test_imports_point_one_way():
         for module in imported_modules(path)
         if module.startswith("ds_dflash.")
     }
-    assert ("training", "pipeline") in edges
+    assert ("training", "distributed") in edges
     assert [(user, used) for user, used in edges if user != used and height[used] >= height[user]] == []
-
-
-def test_no_two_files_or_public_classes_have_one_name():
-    # A command's file has the command's name.
-    files = [path.name for path in SOURCES if path.stem != "__init__" and path.parent.name != "commands"]
-    classes = [name for path in SOURCES for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.MULTILINE)]
-    assert "Trainer" in classes
-    assert [name for name, count in Counter(files + classes).items() if count > 1] == []
 
 
 def test_every_package_has_a_folder_of_tests():

@@ -5,7 +5,7 @@ import argparse
 from ds_dflash import api
 from ds_dflash.config.arguments import add_config_arguments, add_machine_arguments, refuse_secrets
 from ds_dflash.config.load import load_config
-from ds_dflash.reporting.text import show
+from ds_dflash.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

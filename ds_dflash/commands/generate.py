@@ -4,7 +4,7 @@ import argparse
 
 from ds_dflash import api
 from ds_dflash.config.arguments import add_config_arguments
-from ds_dflash.config.load import load_config, stand_in_for_data
+from ds_dflash.config.load import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,5 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    for_data = [] if args.prompts is None else [stand_in_for_data(args.prompts)]
-    api.generate(load_config(args.config, [*for_data, *args.overrides]), args.prompts, args.out)
+    api.generate(load_config(args.config, args.overrides), args.prompts, args.out)

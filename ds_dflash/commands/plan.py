@@ -3,14 +3,12 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
 
 from ds_dflash import api
-from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments, with_or_without_data
+from ds_dflash.config.arguments import LINK_GB_PER_S, add_config_arguments, add_machine_arguments
 from ds_dflash.config.load import load_config
-from ds_dflash.config.schema import RunConfig
 from ds_dflash.planning.gpus import GPUS
-from ds_dflash.reporting.terminal import quiet_libraries
+from ds_dflash.terminal import quiet_libraries
 
 _SIZES = {
     "--conversations": "conversations that are yet to be answered",
@@ -34,10 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    def load(more: Sequence[str]) -> RunConfig:
-        return load_config(args.config, [*args.overrides, *more])
-
-    config = with_or_without_data(load) if args.gpu or args.conversations else load([])
+    config = load_config(args.config, args.overrides)
     if args.gpu is None:
         print("Compiling and timing the work here...", file=sys.stderr)
     options = {

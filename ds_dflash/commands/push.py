@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ds_dflash import api
-from ds_dflash.reporting.text import show
+from ds_dflash.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,12 +1,11 @@
 """The command-line arguments that name a run config."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_dflash.config.data import NO_DATA
 from ds_dflash.config.load import apply_override
 from ds_dflash.config.parsing import check_size
 from ds_dflash.config.schema import RunConfig
@@ -16,8 +15,6 @@ from ds_dflash.redaction import holds_secret
 MOST_RANKS = 4096
 LINK_GB_PER_S = 100.0
 """What ``plan`` takes a link between two GPUs to carry unless it is told: between PCIe's speed and NVLink's."""
-UNNAMED = "(no data)"
-"""Stands in ``data.prompts`` where ``plan`` is given a config without data."""
 _WAYS_TO_GIVE_A_SECRET = {
     "mlflow": "Put it in the config file, or the whole URI in the variable MLFLOW_TRACKING_URI.",
     "generate": "Put an endpoint's key in a variable that generate.api_key_env names, and others in the config file.",
@@ -72,16 +69,6 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks", type=int, metavar="N", help="ranks to be launched (default: the config's split, or 8)"
     )
     parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="memory of one GPU (default: this machine's)")
-
-
-def with_or_without_data(load: Callable[[Sequence[str]], RunConfig]) -> RunConfig:
-    """``load`` validates a config with some more overrides."""
-    try:
-        return load([])
-    except UserError as error:
-        if NO_DATA not in str(error):
-            raise
-    return load([f"data.prompts={UNNAMED}"])
 
 
 def rank_count(config: RunConfig, given: int | None) -> int:

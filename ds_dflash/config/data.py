@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from ds_dflash.config.places import CACHE_VARIABLE, not_a_url
 from ds_dflash.config.section import DECIDES_RESPONSES, NoUrl, Resume, Section, Seed, Size, SourceName, Steps, Tuned
+from ds_dflash.errors import UserError
 from ds_dflash.redaction import is_template_text
 
 Column = Literal[
@@ -30,7 +31,6 @@ RESERVED_ARGS = {
     *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
-NO_DATA = "required, unless data.prompts names prompts for the target to answer; set one of them"
 
 
 def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -129,11 +129,16 @@ class DataConfig(Section):
                 raise ValueError(f"a source has a path, and may have a weight and columns; this one has {list(item)}")
         return [{"path": item} if isinstance(item, str) else item for item in value]
 
-    @model_validator(mode="after")
-    def _names_some_data(self) -> Self:
-        if self.train is None and self.prompts is None:
-            raise ValueError(NO_DATA)
-        return self
+    @property
+    def is_given(self) -> bool:
+        return self.train is not None or self.prompts is not None
+
+    def require(self) -> None:
+        """For the commands that read the run's data. The others accept a config without any."""
+        if not self.is_given:
+            raise UserError(
+                "data.train: required, unless data.prompts names prompts for the target to answer; set one of them"
+            )
 
     @property
     def cache_root(self) -> Path:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
-from ds_dflash.config.load import describe_fault, load_config, paths_as_text, stand_in_for_data
+from ds_dflash.config.load import describe_fault, load_config, paths_as_text
 from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
 from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName, Tokens
@@ -153,10 +153,10 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
 def _from_config(given: dict[str, Any]) -> dict[str, Any]:
     if "config" not in given:
         return {}
-    config = load_config(given["config"], [stand_in_for_data("unused")])
+    config = load_config(given["config"])
     found = config.data.model_dump(include=set(EvalOptions.model_fields))
     found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
-    found |= {"drafter": str(config.output_dir / "drafter"), "prompts": config.data.eval}
+    found |= {"drafter": str(config.folder.drafter), "prompts": config.data.eval}
     found |= {"precision": config.target.precision}
     found |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
     found |= {} if "target" in given else {"revision": config.target.revision}

@@ -1,7 +1,6 @@
 """From a YAML file and ``section.key=value`` overrides to a validated config."""
 
 import difflib
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,6 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from ds_dflash.config.data import NO_DATA
 from ds_dflash.config.parsing import check_size, parse_yaml, read_json, read_limited
 from ds_dflash.config.places import CACHE_VARIABLE, local_path
 from ds_dflash.config.schema import RunConfig
@@ -74,12 +72,6 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
     if config.data.cache_dir is None:
         local_path(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))
     return config
-
-
-def stand_in_for_data(prompts: Path | str) -> str:
-    """An override for ``generate``, which comes before there is any ``data.train``."""
-    local_path("--prompts", prompts)
-    return f"data.train={json.dumps(str(prompts), ensure_ascii=False)}"
 
 
 def paths_as_text(value: Any) -> Any:
@@ -157,8 +149,6 @@ def _explain(detail: Any) -> tuple[str, str]:
         return key, f"unknown key; {_hint(key, known)}"
     # Past the key, pydantic's location goes on with the names of union members.
     key = ".".join(parts[:2]) if ".".join(parts[:2]) in known else parts[0]
-    if key == "data" and describe_fault(detail) == NO_DATA:
-        return "data.train", NO_DATA
     if detail["type"] == "missing" and len(parts) <= 2:
         return key, f"required; set it in the config or pass {key}=..."
     if key == "data.train" and len(parts) > 4:

@@ -22,6 +22,7 @@ from ds_dflash.config.section import (
     Weight,
 )
 from ds_dflash.config.tags import RunName, Tags
+from ds_dflash.run_folder import RunFolder
 
 Backend = Literal["inductor", "aot_eager", "none"]
 WarmupOrder = Literal["ranks", "leaders"] | tuple[tuple[int, ...], ...]
@@ -192,14 +193,18 @@ class RunConfig(Section):
     proof: Annotated[ProofConfig, Resume.FREE] = ProofConfig()
 
     @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.output_dir)
+
+    @property
     def prompt_files(self) -> dict[str, tuple[str, Path]]:
-        """By their keys, the sources that the target is to answer, each with the file for its responses."""
-        sources = {"data.prompts": (self.data.prompts, "responses"), "data.eval": (self.data.eval, "eval_responses")}
-        return {
-            key: (source, self.output_dir / f"{name}.jsonl")
-            for key, (source, name) in sources.items()
-            if source and self.data.prompts
-        }
+        """By key, each source that the target is to answer, with the file for its responses."""
+        if not self.data.prompts:
+            return {}
+        files = {"data.prompts": (self.data.prompts, self.folder.responses)}
+        if self.data.eval:
+            files["data.eval"] = (self.data.eval, self.folder.eval_responses)
+        return files
 
     @property
     def proof_prompts(self) -> int:
@@ -208,7 +213,7 @@ class RunConfig(Section):
 
     @property
     def compile_cache(self) -> Path:
-        return self.compile.cache_dir or self.output_dir / "compile_cache"
+        return self.compile.cache_dir or self.folder.compile_cache
 
     @property
     def target_precision(self) -> Precision:

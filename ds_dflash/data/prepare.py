@@ -26,7 +26,7 @@ from ds_dflash.data.rows.store import Rows
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.data.rows.tokenising import Input, Progress
 from ds_dflash.errors import UserError, explained
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 
 # Raise it with any change to the files, or to the rows that the same data gives.
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ds_dflash.data.prepare import Prepared
-from ds_dflash.reporting.text import plural, printable, printable_lines
+from ds_dflash.terminal import plural, printable, printable_lines
 
 # A segment as runs of text, each with whether it is supervised.
 Spans = list[tuple[str, bool]]

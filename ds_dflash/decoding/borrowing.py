@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.kernels.fp8 import FrozenLinear
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.torch_private import mark_dynamic, tensors_in
 
 Model = TypeVar("Model", bound=nn.Module)

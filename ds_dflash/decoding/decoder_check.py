@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.decoding.borrowing import borrow
 from ds_dflash.decoding.cache import Cache, Pass
-from ds_dflash.decoding.target_pass import USE_A_SERVER, TargetPass, require_decodable
+from ds_dflash.decoding.target_pass import TargetPass
 from ds_dflash.kernels.paged import PAGE, Packing
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.target.outline import layer_list
+from ds_dflash.target.outline import USE_A_SERVER, layer_list, require_decodable
 from ds_dflash.target.self_check import LENGTHS, OwnPass, refusing, trial_tokens
 
 _CHECKED: WeakKeyDictionary[Any, dict[int, int | None]] = WeakKeyDictionary()

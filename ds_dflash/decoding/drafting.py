@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.decoding.borrowing import borrow, over_any_length
 from ds_dflash.decoding.cache import Cache, Pass, attend_cached
 from ds_dflash.drafter.model import Drafter
@@ -15,7 +16,6 @@ from ds_dflash.drafter.variants.dflash import Choose
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, Packing
 from ds_dflash.kernels.softmax import widen
-from ds_dflash.pipeline.compiler import Compiler
 
 
 def _read_context(drafter: Drafter, states: list[Tensor], cos: Tensor, sin: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
 from ds_dflash.decoding.capacity import PREFILL_TOKENS, size_cache
 from ds_dflash.decoding.decoder_check import checked_windows
@@ -23,7 +24,6 @@ from ds_dflash.decoding.target_pass import TargetPass
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.target.outline import rope_switch
 
 ROUNDS_AT_ONCE = {"cuda": (8, 4), "cpu": (1, 1)}

@@ -7,18 +7,22 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.decoding.borrowing import borrow, join_products, over_any_length
 from ds_dflash.decoding.cache import Pass, attend_cached
 from ds_dflash.decoding.mixers import DeltaMixer, ForeignMixer
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.target.outline import ATTENTION_LAYERS, RECURRENT_LAYER, decodable_tokens, layer_list, layer_types
+from ds_dflash.target.outline import (
+    RECURRENT_LAYER,
+    decodable_tokens,
+    layer_list,
+    layer_types,
+    mixer_name,
+)
 from ds_dflash.target.packing import use_attention
 
 _ATTENTION = "cached_pages"
-_MIXER_NAMES = "linear_attn", "mamba", "mixer"
-USE_A_SERVER = "Serve it with another engine, and for generate set generate.endpoint."
 
 
 def _paged_attention(
@@ -34,19 +38,6 @@ AttentionInterface.register(_ATTENTION, _paged_attention)
 
 def _run_layer(layer: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(layer).forward(layer, x, *args, **kwargs)
-
-
-def require_decodable(model: Any) -> None:
-    """What can be told without weights."""
-    config, layers = model.config.get_text_config(), layer_list(model)
-    problem = f"target.model: this {config.model_type} model cannot be decoded here"
-    if layers is None or not model._can_set_attn_implementation():
-        raise UserError(f"{problem}: it is no stack of layers on transformers' attention interface. {USE_A_SERVER}")
-    for kind, layer in zip(layer_types(config), layers, strict=False):
-        if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and _mixer_name(layer)):
-            raise UserError(f"{problem}: we keep no cache for its {kind} layers. {USE_A_SERVER}")
-    if not set(layer_types(config)) & set(ATTENTION_LAYERS):
-        raise UserError(f"{problem}: it has no attention layers. {USE_A_SERVER}")
 
 
 class TargetPass:
@@ -91,10 +82,6 @@ class TargetPass:
 
 def _replace_mixer(layer: nn.Module, config: Any) -> bool:
     """Returns whether it now runs on our kernel."""
-    mixer = getattr(layer, name := _mixer_name(layer))
+    mixer = getattr(layer, name := mixer_name(layer))
     setattr(layer, name, DeltaMixer(mixer) if DeltaMixer.suits(mixer) else ForeignMixer(mixer, config))
     return DeltaMixer.suits(mixer)
-
-
-def _mixer_name(layer: nn.Module) -> str:
-    return next((name for name in _MIXER_NAMES if getattr(layer, name, None) is not None), "")

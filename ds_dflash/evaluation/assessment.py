@@ -22,24 +22,23 @@ from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.engine import Request
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.decoding.target_pass import require_decodable
+from ds_dflash.device import pick_device
 from ds_dflash.disk import unused_path, write_whole
-from ds_dflash.drafter.export.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
+from ds_dflash.exports.served_files import check_stored_ends, load_drafter, read_shape
 from ds_dflash.generation.replies import Replies
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.kernels.precision import DTYPES, check_has_precision
-from ds_dflash.pipeline.device import pick_device
 from ds_dflash.redaction import without_text
-from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
+from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
 from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.terminal import Terminal
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 from ds_dflash.training.checkpoints.to_drafter import export
 

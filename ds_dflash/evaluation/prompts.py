@@ -6,7 +6,7 @@ from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
@@ -43,13 +43,13 @@ def read_prompt_set(
     later_turns: Counter[str] = Counter()
     for row in map(TemplatedText(tokenizer, data).as_chat, reader):
         try:
-            if isinstance(row, BadRow):
+            if isinstance(row, BadRecord):
                 raise RowError(row.reason)
             if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
                 raise RowError("its token ids are another tokenizer's")
             prompt = _checked(_prompt(row, tokenizer, data), vocab_size)
         except RowError as error:
-            report.count(BadRow(row.location, str(error)))
+            report.count(BadRecord(row.location, str(error)))
             continue
         if len(prompt) > longest:
             report.skip("its tokens leave no room for --max-new-tokens in the target's context", row.location)

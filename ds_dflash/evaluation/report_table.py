@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ds_dflash.evaluation.measure import Report
-from ds_dflash.reporting.text import plural, printable, printable_lines
+from ds_dflash.terminal import plural, printable, printable_lines
 
 _BAR_WIDTH = 30
 _UNCHANGED = {True: "yes", False: "no", None: "not compared"}

@@ -11,9 +11,9 @@ from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.redaction import split_secrets
-from ds_dflash.reporting.destination import Destination
-from ds_dflash.reporting.mlflow_client import MlflowRun, explain, overrules_environment, tracking_uri
-from ds_dflash.reporting.tracker import upload_state
+from ds_dflash.tracking.destination import Destination
+from ds_dflash.tracking.mlflow_client import MlflowRun, explain, overrules_environment, tracking_uri
+from ds_dflash.tracking.tracker import upload_state
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 

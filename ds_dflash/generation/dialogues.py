@@ -10,7 +10,7 @@ import xxhash
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
@@ -40,7 +40,7 @@ class Turns:
 
     def answer(
         self,
-        rows: Iterable[tuple[int, Conversation | BadRow]],
+        rows: Iterable[tuple[int, Conversation | BadRecord]],
         backend: Backend,
         at_once: int,
         tick: Callable[[], None],
@@ -52,7 +52,7 @@ class Turns:
         while True:
             while len(active) < at_once and (numbered := next(unread, None)):
                 index, row = numbered
-                if isinstance(row, BadRow):
+                if isinstance(row, BadRecord):
                     yield Entry(index, None, {"lost": 1}, f"{row.location}: {row.reason}")
                     continue
                 kept = deque(message for message in row.messages if message["role"] not in _REPLACED_ROLES)

@@ -19,7 +19,7 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
 from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact, texts_in
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _ABOUT_THIS_REQUEST = (400, 413, 422)
 # The client has already retried these, and those from 500.

@@ -22,7 +22,7 @@ from ds_dflash.generation.journal_log import Entry, append_entry, intact_lines, 
 from ds_dflash.generation.journal_settings import READING, JobSettings, Recorded
 from ds_dflash.generation.matching import Matcher
 from ds_dflash.generation.prompt_file import PROMPTS
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 
 _EXAMPLES = 5
 

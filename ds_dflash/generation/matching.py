@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.generation.backend import Question
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.journal_log import Entry
@@ -62,7 +62,7 @@ class Matcher:
         self.unanswered = 0
         for row, record in self._rows():
             waiting += islice(responses, max(0, spare + 1 - len(waiting)))
-            if isinstance(row, BadRow):
+            if isinstance(row, BadRecord):
                 if any(self._may_answer(each, row, record) for each in reversed(waiting[: spare + 1])):
                     spare += 1
                 continue
@@ -90,15 +90,15 @@ class Matcher:
         except (ValueError, KeyError, TypeError):
             return False
 
-    def _rows(self) -> Iterator[tuple[Conversation | BadRow, Any]]:
+    def _rows(self) -> Iterator[tuple[Conversation | BadRecord, Any]]:
         records = self._prompts.records()
         for _, row in self._prompts.rows():
             yield row, next(record for location, record in records if location == row.location)
 
-    def _may_answer(self, response: Response, row: Conversation | BadRow, record: Any) -> bool:
+    def _may_answer(self, response: Response, row: Conversation | BadRecord, record: Any) -> bool:
         """As any release may have read the record."""
         users = _contents(response["messages"], "user")
-        if isinstance(row, BadRow):
+        if isinstance(row, BadRecord):
             return _is_made_from(users[0], record)
         # Bedrock's toolConfig was left.
         tools_were_left = not response.get("tools") and "tools" not in record

@@ -11,7 +11,7 @@ import xxhash
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.reservoir import Reservoir
 from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
@@ -49,12 +49,12 @@ class PromptFile:
         for row in reader:
             digest.update(content := _content(row))
             self._hashes.append(xxhash.xxh64_intdigest(content))
-            if isinstance(row, BadRow):
+            if isinstance(row, BadRecord):
                 self.report.count(row)
             elif row.messages:
                 self._count(row)
             else:
-                self.report.count(BadRow(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
+                self.report.count(BadRecord(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
         if not answered:
             self.report.check()
         self.total, self.digest = len(self._hashes), digest.hexdigest()
@@ -111,7 +111,7 @@ class PromptFile:
         lines.append(f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1. {kept}".strip())
         raise UserError("\n  ".join(lines))
 
-    def rows(self) -> Iterator[tuple[int, Conversation | BadRow]]:
+    def rows(self) -> Iterator[tuple[int, Conversation | BadRecord]]:
         """Each with its number."""
         for index, (row, expected) in enumerate(zip_longest(self._reader(), self._hashes)):
             if row is None or xxhash.xxh64_intdigest(_content(row)) != expected:
@@ -140,7 +140,8 @@ class PromptFile:
     def _asked(self) -> Sequence[int]:
         rows = (row for _, row in self.rows())
         return array(
-            "Q", (0 if isinstance(row, BadRow) else _asking(row.messages, row.tools, row.template_args) for row in rows)
+            "Q",
+            (0 if isinstance(row, BadRecord) else _asking(row.messages, row.tools, row.template_args) for row in rows),
         )
 
     @property
@@ -168,8 +169,8 @@ def _asking(messages: list[Message], tools: Any, template_args: Any) -> int:
     return xxhash.xxh64_intdigest(json.dumps([asked, tools or None, template_args or None]).encode())
 
 
-def _content(row: Conversation | BadRow) -> bytes:
+def _content(row: Conversation | BadRecord) -> bytes:
     """Stored journals hold a hash of it, so it must stay the same for the same row."""
-    if isinstance(row, BadRow):
+    if isinstance(row, BadRecord):
         return b"bad"
     return json.dumps([row.messages, row.tools, *filter(None, [row.template_args])], default=str).encode()

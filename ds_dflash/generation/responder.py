@@ -16,7 +16,8 @@ from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.decoding.target_pass import require_decodable
+from ds_dflash.device import pick_device, share_cores
+from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Backend, Question, Refusal
 from ds_dflash.generation.dialogues import Turns
@@ -24,15 +25,13 @@ from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.journal_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.kernels.precision import DTYPES, has_fp8
-from ds_dflash.pipeline.device import pick_device, share_cores
-from ds_dflash.pipeline.launch import Launch
-from ds_dflash.reporting.terminal import Terminal
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.file_hashes import config_hash
-from ds_dflash.target.outline import decodable_tokens, read_config, skeleton
+from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
 from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.target.weights import TargetWeights, fingerprint
+from ds_dflash.terminal import Terminal
 
 _ENDPOINT_BATCH = 64
 

@@ -12,6 +12,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.permissions import Audience
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.source_report import too_many
+from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
 from ds_dflash.generation.endpoint import EndpointBackend
@@ -22,9 +23,7 @@ from ds_dflash.generation.matching import Matcher
 from ds_dflash.generation.prompt_file import PROMPTS, PromptFile
 from ds_dflash.generation.responder import Responder
 from ds_dflash.generation.run_record import as_in_journal, recorded_settings
-from ds_dflash.pipeline.launch import Launch
-from ds_dflash.reporting.terminal import Terminal
-from ds_dflash.reporting.text import plural, show
+from ds_dflash.terminal import Terminal, plural, show
 
 _KEPT = "Finished conversations are kept, and the same command resumes."
 Checkpointed = Mapping[str, Any] | None

@@ -9,7 +9,7 @@ from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.generation.journal_settings import EXTRA_BODY, WEIGHTS
-from ds_dflash.reporting.metrics_file import last_settings
+from ds_dflash.tracking.metrics_file import last_settings
 
 _CONTEXT, _PRECISION = "generate.context_tokens", "target.precision"
 

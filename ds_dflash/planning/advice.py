@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.reporting.text import plural, show
+from ds_dflash.terminal import plural, show
 
 _SHOWN = 5
 _COLUMNS = {

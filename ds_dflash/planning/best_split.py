@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
 from ds_dflash.config.deepspeed import BATCH_KEYS, engine_settings, read_deepspeed
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.device import device_name
+from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.precision import DTYPES, check_precision
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.device import device_name
-from ds_dflash.pipeline.topology import split_ranks
 from ds_dflash.planning import timing
 from ds_dflash.planning.estimate import estimate_costs, estimate_pace
 from ds_dflash.planning.forecast import Decoder, Forecast, typical

@@ -10,7 +10,7 @@ from ds_dflash.drafter.model import count_parameters
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.planning.memory import GIB, WholeTarget, layout_bytes
 from ds_dflash.planning.throughput import Costs, DecodingPace, Split
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.stand_in import Corpus, StandIn
 

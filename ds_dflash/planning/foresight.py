@@ -6,11 +6,10 @@ from functools import partial
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.rows.tokenising import Progress
-from ds_dflash.decoding.target_pass import require_decodable
 from ds_dflash.errors import UserError
 from ds_dflash.planning.memory import unanswered, whole_target_fits
 from ds_dflash.planning.survey import survey
-from ds_dflash.target.outline import read_config, skeleton
+from ds_dflash.target.outline import read_config, require_decodable, skeleton
 from ds_dflash.training.setup import Setup, resolve
 
 

@@ -9,13 +9,13 @@ import torch
 
 from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.device import pick_device
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.responder import context_tokens
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.pipeline.device import pick_device
 from ds_dflash.target.outline import RECURRENT_LAYER, read_config
 from ds_dflash.training.setup import Setup
 

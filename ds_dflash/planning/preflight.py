@@ -1,7 +1,7 @@
 """What a settled run can be refused for before the target's weights load. ``check`` and the launch share it."""
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.drafter.export.served_files import read_weights
+from ds_dflash.exports.served_files import read_weights
 from ds_dflash.planning.memory import check_generation_fits, check_target_fits
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.zero_engine import checked_settings

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from ds_dflash.config.schema import RunConfig, TrainConfig
-from ds_dflash.drafter.export.card import engine_warnings
-from ds_dflash.drafter.export.engines import verdict
-from ds_dflash.drafter.export.served_files import read_shape
+from ds_dflash.device import pick_device
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
+from ds_dflash.exports.card import engine_warnings
+from ds_dflash.exports.engines import verdict
+from ds_dflash.exports.served_files import read_shape
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.responses import check_responses
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.pipeline.device import pick_device
 from ds_dflash.planning.foresight import foresee, obstacle_to_decoding
 from ds_dflash.planning.memory import (
     GIB,
@@ -24,9 +24,9 @@ from ds_dflash.planning.memory import (
     unanswered,
 )
 from ds_dflash.planning.preflight import preflight
-from ds_dflash.reporting.text import labelled, plural
-from ds_dflash.reporting.tracker import choose_store
 from ds_dflash.target.outline import RECURRENT_LAYER
+from ds_dflash.terminal import labelled, plural
+from ds_dflash.tracking.tracker import choose_store
 from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
 from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
 from ds_dflash.training.drafter_defaults import warm_start_notes

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ds_dflash.config.arguments import NO_SIZES, UNNAMED, GivenSizes
+from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.data import Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.account import Account
@@ -20,8 +20,8 @@ from ds_dflash.generation.backend import Question, Refusal
 from ds_dflash.generation.dialogues import Turns, outline
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.planning.memory import decoding_context, unanswered
-from ds_dflash.reporting.text import plural
 from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.history import has_checkpoints
 from ds_dflash.training.setup import open_rows
 from ds_dflash.training.stand_in import Corpus, StandIn, spread_lengths
@@ -33,7 +33,7 @@ def survey(
     config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes = NO_SIZES, progress: Progress | None = None
 ) -> Prepared:
     """The run's own rows, if all answers exist and no size is given. Else a ``StandIn``."""
-    if tokenizer and given == NO_SIZES and not unanswered(config):
+    if tokenizer and config.data.is_given and given == NO_SIZES and not unanswered(config):
         return open_rows(config, tokenizer, vocab_size, progress)
     surveyor = _Surveyor(config, tokenizer, vocab_size, given, progress)
     return surveyor.without_data() if _needs_no_data(config, given) else surveyor.of_the_data()
@@ -65,7 +65,7 @@ def prepare_part(
 
 
 def _needs_no_data(config: RunConfig, given: GivenSizes) -> bool:
-    return config.data.prompts == UNNAMED or None not in vars(given).values()
+    return not config.data.is_given or None not in vars(given).values()
 
 
 class _Surveyor:

@@ -10,14 +10,14 @@ from itertools import count, pairwise
 import torch
 import torch.distributed as dist
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.links import join_role
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.generation.responder import response_engine
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.launch import Launch
-from ds_dflash.pipeline.links import join_role
-from ds_dflash.pipeline.schedule import Item
 from ds_dflash.planning.memory import decoding_context
 from ds_dflash.planning.throughput import DecodingPace
 from ds_dflash.target.causal_lm import load_whole

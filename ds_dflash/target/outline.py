@@ -14,6 +14,8 @@ from ds_dflash.target.lora import Adapter
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 RECURRENT_LAYER = "linear_attention"
+USE_A_SERVER = "Serve it with another engine, and for generate set generate.endpoint."
+_MIXER_NAMES = "linear_attn", "mamba", "mixer"
 _OTHER_TASKS = ("Classification", "ForQuestionAnswering", "RewardModel")
 
 
@@ -112,3 +114,20 @@ def decodable_tokens(config: Any, served: bool = False) -> int | None:
     """The longest context. Unless it is ``served`` by another engine, cached keys must keep their angles."""
     text = config.get_text_config()
     return (None if served else rope_switch(text)) or getattr(text, "max_position_embeddings", None)
+
+
+def require_decodable(model: Any) -> None:
+    """What can be told without weights."""
+    config, layers = model.config.get_text_config(), layer_list(model)
+    problem = f"target.model: this {config.model_type} model cannot be decoded here"
+    if layers is None or not model._can_set_attn_implementation():
+        raise UserError(f"{problem}: it is no stack of layers on transformers' attention interface. {USE_A_SERVER}")
+    for kind, layer in zip(layer_types(config), layers, strict=False):
+        if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and mixer_name(layer)):
+            raise UserError(f"{problem}: we keep no cache for its {kind} layers. {USE_A_SERVER}")
+    if not set(layer_types(config)) & set(ATTENTION_LAYERS):
+        raise UserError(f"{problem}: it has no attention layers. {USE_A_SERVER}")
+
+
+def mixer_name(layer: nn.Module) -> str:
+    return next((name for name in _MIXER_NAMES if getattr(layer, name, None) is not None), "")

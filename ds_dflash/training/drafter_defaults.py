@@ -8,11 +8,11 @@ import torch
 
 from ds_dflash.config.models import VARIANTS, DrafterConfig, LossConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.drafter.export.served_files import read_shape
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import default_gamma
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
+from ds_dflash.exports.served_files import read_shape
 from ds_dflash.kernels import fp8
 from ds_dflash.target.facts import TargetFacts
 

@@ -9,17 +9,17 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates, draw_anchors
 from ds_dflash.data.rows.order import row_rng
 from ds_dflash.data.rows.row import Row
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.batch import Batch, labelled, make_batch
-from ds_dflash.drafter.export.served_files import read_weights
 from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.exports.served_files import read_weights
 from ds_dflash.target.parts import load_ends
 from ds_dflash.training.metrics import MetricSums, walk_rounds
 from ds_dflash.training.payload import Payload, training_dtype

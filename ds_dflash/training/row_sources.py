@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place
-from ds_dflash.pipeline.rank import Rank
-from ds_dflash.pipeline.schedule import Item, Schedule
+from ds_dflash.distributed.flow import Endpoint, Flow, Place
+from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.training.payload import Payload, new_payload
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.target_role import TargetRole

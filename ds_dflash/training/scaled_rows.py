@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.rank import Rank
-from ds_dflash.pipeline.schedule import Item
 from ds_dflash.training.checkpoints.storage import DIVISOR, MASTER, READS_FEATURES, Reader
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.row_sources import RowSource

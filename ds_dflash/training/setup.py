@@ -16,10 +16,10 @@ from ds_dflash.data.rows.held_out import HeldOut
 from ds_dflash.data.rows.order import row_index
 from ds_dflash.data.rows.row import Row
 from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.distributed.schedule import Item, Schedule
+from ds_dflash.distributed.topology import Topology, place
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.schedule import Item, Schedule
-from ds_dflash.pipeline.topology import Topology, place
 from ds_dflash.redaction import shown_setting
 from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.stage_split import balance

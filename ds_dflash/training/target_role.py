@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.flow import Endpoint, Flow, Place, serve
-from ds_dflash.pipeline.schedule import Item, Schedule
+from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
+from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.target.stage import Stage
 from ds_dflash.training.payload import Payload, new_payload, new_teacher
 from ds_dflash.training.setup import Setup

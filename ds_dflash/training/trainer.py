@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.rank import Rank
-from ds_dflash.pipeline.schedule import Schedule
 from ds_dflash.training.checkpoints.history import BEST, EVALUATED_SHARE, Checkpoints
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader

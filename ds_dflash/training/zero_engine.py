@@ -14,8 +14,8 @@ from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.mirrors import enabled_sections
-from ds_dflash.reporting.terminal import quiet_libraries
+from ds_dflash.terminal import quiet_libraries
+from ds_dflash.tracking.mirrors import enabled_sections
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
 from ds_dflash.training.optimizer import Optimizer
 from ds_dflash.training.payload import Payload

@@ -10,7 +10,7 @@ from pathlib import Path
 import openpyxl
 
 from ds_dflash.config.load import validate_config
-from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.read import SourceReader, read_conversations
 from ds_dflash.data.rows.source_report import SourceReport
 from tests import tiny
@@ -53,7 +53,7 @@ def read(source, **data):
 def contents(source, **data):
     """Each row's texts, or why it is bad."""
     return [
-        row.reason if isinstance(row, BadRow) else [message["content"] for message in row.messages]
+        row.reason if isinstance(row, BadRecord) else [message["content"] for message in row.messages]
         for row in read(source, **data)
     ]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.generation.replies import Replies
 from tests import tiny
@@ -35,7 +35,7 @@ def written(name, *messages, **data):
 
 def refusal(name, *messages, **data):
     result = tokenise(template_tokenizer(name), [user("Q"), *messages], **data)
-    assert isinstance(result, BadRow)
+    assert isinstance(result, BadRecord)
     return result.reason
 
 

@@ -12,7 +12,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.errors import UserError
 from tests.data.helpers import assistant, read, user, write_workbook
 
@@ -145,7 +145,7 @@ def conversations(layout, rng):
 
 
 def said(rows):
-    return [row.messages or row.text or row.input_ids for row in rows if not isinstance(row, BadRow)]
+    return [row.messages or row.text or row.input_ids for row in rows if not isinstance(row, BadRecord)]
 
 
 @pytest.mark.parametrize("name", TEXT_FORMATS)
@@ -173,7 +173,7 @@ def test_a_damaged_line_costs_its_own_row_or_stops_the_reading(tmp_path, layout,
             assert first <= named <= first + pieces[at].count("\n")
             continue
         assert said(found) == truth[:at] + truth[at + 1 :]
-        places = {re.search(r"line (\d+)", row.location)[1] for row in found if isinstance(row, BadRow)}
+        places = {re.search(r"line (\d+)", row.location)[1] for row in found if isinstance(row, BadRecord)}
         assert places == {str(first)}
 
 

@@ -8,7 +8,7 @@ from ds_dflash.cli import main
 from ds_dflash.data import prepare as cache
 from tests import tiny
 from tests.data.helpers import assistant, run_config, segments_in, user, write_lines, write_workbook
-from tests.exports import export, make_drafter
+from tests.saved_drafters import export, make_drafter
 
 COMMANDS = ["prepare", "check", "generate", "eval"]
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.rows.answer_form import read_answer_form
 from ds_dflash.data.rows.answer_text import Answers, UnshownCall
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, encode
@@ -48,7 +48,7 @@ def assert_plain(tokenizer, chats, **data):
     segmenter = Segmenter(tokenizer, data, len(tokenizer))
     for chat in chats:
         result = segmenter.tokenise_row(Conversation(**chat))
-        found = None if isinstance(result, BadRow) else [(part.tokens, part.supervised) for part in result.segments]
+        found = None if isinstance(result, BadRecord) else [(part.tokens, part.supervised) for part in result.segments]
         assert found == plainly(tokenizer, data, chat["messages"], chat.get("tools"))
 
 

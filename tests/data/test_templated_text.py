@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.conversations.layouts import to_conversation
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import Template
@@ -115,7 +115,7 @@ def test_llama_2s_system_prompt_and_an_answer_that_carries_its_header():
     ],
 )
 def test_a_chat_whose_turns_are_uncertain_is_a_bad_record(record):
-    assert as_chat(record) == BadRow("here", UNKNOWN_FORM)
+    assert as_chat(record) == BadRecord("here", UNKNOWN_FORM)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "mistral_v3"])

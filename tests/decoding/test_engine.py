@@ -17,7 +17,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.torch_private import compile_counts
 from tests import tiny
-from tests.exports import PROMPT, VARIANTS, make_drafter, propose
+from tests.saved_drafters import PROMPT, VARIANTS, make_drafter, propose
 from tests.scripted import alone, script_drafts
 
 # One prompt is shorter than a convolution's kernel, and most responses cross from one page to the next.

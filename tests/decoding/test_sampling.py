@@ -13,7 +13,7 @@ from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.evaluation.decode import speculate
 from tests import tiny
-from tests.exports import PROMPT, VARIANTS, make_drafter
+from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
 
 # So few tokens that every whole response can be counted, and a random drafter is often right.
 VOCAB, LENGTH, START = 3, 4, [0, 1, 2, 1]

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates, draw_anchors
 from ds_dflash.data.rows.row import Row
 from ds_dflash.drafter import slots as slots_module
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences
 from ds_dflash.drafter.slots import decay_weights, default_gamma, sample_slots
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.training.metrics import walk_rounds
 from tests.drafters import VARIANTS, Case, relative_error, small_shape
-from tests.exports import propose_with
+from tests.saved_drafters import propose_with
 
 LOSSES = {
     "ce": {"ce": 1},

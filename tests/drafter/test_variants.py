@@ -12,7 +12,6 @@ from ds_dflash.config.models import VARIANTS
 from ds_dflash.config.reference import reference
 from ds_dflash.data.rows.row import Row
 from ds_dflash.drafter.batch import make_batch
-from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
@@ -20,10 +19,11 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import decode_plainly, speculate
+from ds_dflash.exports.served_files import load_drafter
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape
 from ds_dflash.training.metrics import walk_rounds
-from tests.exports import PROMPT, export, make_drafter, propose, random_features
+from tests.saved_drafters import PROMPT, export, make_drafter, propose, random_features
 
 PRODUCED = 12
 

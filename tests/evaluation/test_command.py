@@ -12,8 +12,8 @@ from ds_dflash.cli import main
 from ds_dflash.evaluation import assessment as job
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
-from tests.exports import export, make_drafter
 from tests.faults import mlflow_run
+from tests.saved_drafters import export, make_drafter
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from ds_dflash.evaluation import bandwidth, measure
 from ds_dflash.evaluation.decode import Response, decode_plainly, speculate
 from ds_dflash.evaluation.measure import Comparison, Pace, evaluate
 from tests import tiny
-from tests.exports import PROMPT, VARIANTS, make_drafter
+from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
 from tests.scripted import alone, script_drafts
 
 

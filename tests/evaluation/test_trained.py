@@ -11,17 +11,17 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from ds_dflash.config.models import LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.batch import make_batch
-from ds_dflash.drafter.export.served_files import load_drafter
 from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import decode_plainly, speculate
+from ds_dflash.exports.served_files import load_drafter
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.drafter_defaults import resolve_shape
 from ds_dflash.training.metrics import walk_rounds
 from tests import tiny
-from tests.exports import PROMPT, VARIANTS, export, make_shape
+from tests.saved_drafters import PROMPT, VARIANTS, export, make_shape
 
 PEERS = {"dflash": DFlashDraftModel, "dflash2": DFlash2DraftModel}
 PRODUCED = 40

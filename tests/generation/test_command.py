@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from ds_dflash.config.load import load_config
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import prompt_ids, tokenizer_id
+from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.responder import _own_device
-from ds_dflash.pipeline.launch import Launch
 from ds_dflash.target.tokenizer import load_tokenizer
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token

@@ -6,8 +6,8 @@ import pytest
 
 import ds_dflash
 from ds_dflash import UserError, load_config
-from tests.exports import export, make_drafter
 from tests.logs import agent_chat, as_requests, user_chat, write_records
+from tests.saved_drafters import export, make_drafter
 
 SHORT = [{"prompt": f"q{number}"} for number in range(8)]
 LONG = [{"prompt": f"{number}" + "?" * 200} for number in range(12)]

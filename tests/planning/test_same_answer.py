@@ -11,8 +11,8 @@ import ds_dflash
 from ds_dflash import UserError, load_config
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.training.setup import resolve
-from tests.exports import export, make_drafter
 from tests.jobs import rewind
+from tests.saved_drafters import export, make_drafter
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from ds_dflash.config.load import load_config
-from ds_dflash.job.monitor import split_hint
 from ds_dflash.planning.throughput import Costs, Traffic, predict, splits
+from ds_dflash.run.monitor import split_hint
 from ds_dflash.training.setup import resolve
 
 

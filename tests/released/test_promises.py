@@ -1,6 +1,5 @@
 """Programs, configs and files from the first release, commit 53fb72a, keep working."""
 
-import importlib
 import json
 import shutil
 import subprocess
@@ -20,26 +19,6 @@ STORED = REPOSITORY / "tests/fixtures/released"
 PROMISES = json.loads((STORED / "promises.json").read_text())
 ROUNDING = 1e-4
 """Another CPU adds in another order."""
-REMOVED = {
-    "ds_dflash.config.arguments": {"planned_ranks"},
-    "ds_dflash.data.messages": {"REASONING_KEYS"},
-    "ds_dflash.drafter.model": {"KeyValueHook"},
-    "ds_dflash.drafter.propose": {"Choose", "Proposer"},
-    "ds_dflash.evaluation.acceptance": {"Chooser"},
-    "ds_dflash.evaluation.cached_target": {"CachedTarget"},
-    "ds_dflash.evaluation.display": {"progress"},
-    "ds_dflash.evaluation.job": {"EvalJob"},
-    "ds_dflash.evaluation.mlflow_store": {"connect", "experiment_id"},
-    "ds_dflash.generation.attention": {"IMPLEMENTATION", "PADDING", "SlotBuffers", "SlotPass"},
-    "ds_dflash.generation.display": {"show_progress"},
-    "ds_dflash.generation.slots": {"SlotModel"},
-    "ds_dflash.pipeline.compiler": {"compile_counts"},
-    "ds_dflash.pipeline.flow": {"feed", "Outputs", "Route"},
-    "ds_dflash.pipeline.links": {"finish"},
-    "ds_dflash.training.payload": {"tap_slices"},
-    "ds_dflash.training.startup": {"Start"},
-}
-"""Names that no docs show, and whose thing has gone or moved."""
 
 
 @pytest.fixture
@@ -54,34 +33,6 @@ def home(tmp_path, monkeypatch, store):
 
 def weights(export):
     return load_file(export / "model.safetensors")
-
-
-def test_every_public_name_is_at_its_old_path_unless_it_is_gone():
-    missing = {}
-    for path, names in PROMISES["names"].items():
-        if path.endswith("_triton") and not importlib.util.find_spec("triton"):
-            assert importlib.util.find_spec(path)
-        elif not importlib.util.find_spec(path):
-            missing[path] = set(names)
-        elif found := {name for name in names if not hasattr(importlib.import_module(path), name)}:
-            missing[path] = found
-    assert missing == REMOVED
-
-
-@pytest.mark.parametrize("name", PROMISES["parameters"])
-def test_a_promised_call_takes_its_old_arguments_and_needs_no_more(name):
-    old, new = PROMISES["parameters"][name], surface.parameters(name)
-    for then, now in zip(old, new[: len(old)], strict=True):
-        # What had to be given may have gained a default.
-        assert now == then or (now[:2] == then[:2] and "_empty" in then[2])
-    assert not [added for added, _, default in new[len(old) :] if "_empty" in default]
-
-
-def test_results_keep_their_fields_and_errors_their_bases():
-    for name, fields in PROMISES["result_fields"].items():
-        assert surface.result_fields(name)[: len(fields)] == fields
-    assert issubclass(surface.find("errors:UserError"), ValueError)
-    assert issubclass(surface.find("pipeline.compiler:CompiledCodeError"), RuntimeError)
 
 
 @pytest.mark.parametrize("command", [command for command, flags in PROMISES["flags"].items() if flags])

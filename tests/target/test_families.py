@@ -11,10 +11,10 @@ import ds_dflash
 from benchmarks.every_family import MATCHES, judge
 from benchmarks.miniatures import REACH, save_tiny
 from benchmarks.published_forms import go_through
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.stage import Stage
 from tests import tiny

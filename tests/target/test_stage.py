@@ -3,9 +3,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.compiler import Compiler
 from ds_dflash.target.cpu_mixers import allow_cpu
 from ds_dflash.target.facts import read_facts
 from ds_dflash.target.parts import load_ends

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.drafter.export.served_files import check_export_folder, load_drafter
+from ds_dflash.exports.served_files import check_export_folder, load_drafter
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.weights import fingerprint
 from ds_dflash.training.checkpoints.storage import Reader, verify

@@ -13,7 +13,7 @@ from ds_dflash.training.checkpoints.storage import write_manifest
 from ds_dflash.training.drafter_defaults import UNCHOSEN, with_tokens
 from ds_dflash.training.setup import resolve
 from tests import tiny
-from tests.exports import make_shape
+from tests.saved_drafters import make_shape
 
 
 def chosen(added, spare_rows=0, template=None):

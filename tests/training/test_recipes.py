@@ -11,9 +11,9 @@ from ds_dflash import cli
 from ds_dflash.config.load import dump_config, flatten, load_config, validate_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
-from ds_dflash.drafter.export.served_files import load_drafter, read_weights
-from ds_dflash.job.monitor import split_hint
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.distributed.schedule import Item
+from ds_dflash.exports.served_files import load_drafter, read_weights
+from ds_dflash.run.monitor import split_hint
 from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from ds_dflash import cli
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import TrainConfig
-from ds_dflash.drafter.export.served_files import read_weights
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.loss import Scores
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.compiler import Compiler
-from ds_dflash.pipeline.schedule import Item
+from ds_dflash.exports.served_files import read_weights
 from ds_dflash.planning import timing
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.metrics import MetricSums

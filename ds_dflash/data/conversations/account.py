@@ -8,7 +8,7 @@ from ds_dflash.data.conversations.cells import UNREAD, structured, texts_in
 from ds_dflash.data.conversations.column_names import Columns, column_key, keys_of, names_speech
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.reporting.text import plural, printable
+from ds_dflash.terminal import plural, printable
 
 _NAMES_KEPT = 200
 _NAMES_SHOWN = 20

@@ -9,7 +9,7 @@ from typing import Any
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import RowError
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _REPLY_KEYS = ("response", "result", "error")
 

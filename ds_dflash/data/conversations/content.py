@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.cells import (
 )
 from ds_dflash.data.conversations.conversation import MediaError, Message, RowError
 from ds_dflash.data.conversations.other_apis import typed_part
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = ("text", "value", "content")

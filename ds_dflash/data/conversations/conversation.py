@@ -62,13 +62,13 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class BadRow:
+class BadRecord:
     location: str
     reason: str
 
 
 class RowError(ValueError):
-    """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRow``."""
+    """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRecord``."""
 
 
 class MediaError(RowError):

@@ -17,7 +17,7 @@ from ds_dflash.data.conversations.content import REASONING_KEYS, read_calls, rea
 from ds_dflash.data.conversations.conversation import ROLES, Message, RowError
 from ds_dflash.data.conversations.endings import was_cut
 from ds_dflash.data.conversations.omissions import require_no_media
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _CONTENT_KEYS = ("content", "value", "text", "refusal", "parts")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")

@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply, 
 from ds_dflash.data.conversations.token_rows import reply_ids
 from ds_dflash.data.conversations.turns import listed_turns
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")

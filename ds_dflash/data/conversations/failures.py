@@ -7,7 +7,7 @@ from typing import Any
 from ds_dflash.data.conversations.cells import texts_in
 from ds_dflash.data.conversations.column_names import column_key, keys_of
 from ds_dflash.data.conversations.conversation import RowError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _ERRORS, _STATUSES = keys_of("error"), keys_of("status_code")
 # A table holds it as text, or as a fraction.

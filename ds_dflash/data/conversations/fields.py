@@ -10,7 +10,7 @@ from ds_dflash.data.conversations.conversation import RowError
 from ds_dflash.data.conversations.logged_replies import Reply, read_reply
 from ds_dflash.data.conversations.other_apis import is_gemini_chat
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _OPTIONAL = ("tools", "system", "input", "reasoning", "category", "template_args")
 _SPOKEN = ("messages", "system", "prompt", "input", "response")

@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.omissions import require_no_media, require_no_
 from ds_dflash.data.conversations.token_rows import Tokens, exact_tokens, unmasked_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 # The fields that make up each layout. The first layout that a row has wins, unless it has exact ids.
 _LAYOUTS = {

@@ -8,7 +8,7 @@ from typing import Any
 from ds_dflash.data.conversations.column_names import MEDIA_KEYS, SERVER_STATE_KEYS, column_key
 from ds_dflash.data.conversations.conversation import MediaError, Message, RowError
 from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _NOTHING = ("", "[]", "{}", "none", "null", "nan", "false", "0", "0.0")
 _CONTAINER = re.compile(r"[\w.-]+([/:@][\w.-]+)+")

@@ -11,7 +11,7 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
 from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.data.conversations.layouts import interpret
 from ds_dflash.data.conversations.stored_responses import StoredResponses
@@ -45,11 +45,11 @@ class SourceReader:
         reader.remarks += [("", remark) for remark in left]
         return reader
 
-    def __iter__(self) -> Iterator[Conversation | BadRow]:
+    def __iter__(self) -> Iterator[Conversation | BadRecord]:
         for part in self._parts:
             yield from self.read(part)
 
-    def read(self, part: Part) -> Iterator[Conversation | BadRow]:
+    def read(self, part: Part) -> Iterator[Conversation | BadRecord]:
         """Every row of one part. Each location starts with the part's name."""
 
         def say(remark: str) -> None:
@@ -65,7 +65,7 @@ class SourceReader:
             try:
                 yield self._conversation(record, location)
             except RowError as error:
-                yield BadRow(location, str(error))
+                yield BadRecord(location, str(error))
 
     def _conversation(self, record: Any, location: str) -> Conversation:
         if isinstance(record, RowError):
@@ -119,11 +119,11 @@ class SourceReader:
         return StoredResponses(found, self._columns)
 
 
-def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRow]:
+def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRecord]:
     """Every row of a file, folder, glob or Hub data set. A source that cannot be read at all is a ``UserError``."""
     yield from SourceReader.of(source, config)
 
 
-def read_part(part: Part, columns: Columns, config: DataConfig | None = None) -> Iterator[Conversation | BadRow]:
+def read_part(part: Part, columns: Columns, config: DataConfig | None = None) -> Iterator[Conversation | BadRecord]:
     """Every row of a part that is a source by itself."""
     return SourceReader([part], config or DataConfig(train=part.name), columns).read(part)

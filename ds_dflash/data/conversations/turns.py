@@ -8,7 +8,7 @@ from itertools import pairwise
 from ds_dflash.data.conversations.content import read_calls
 from ds_dflash.data.conversations.conversation import Message, RowError
 from ds_dflash.data.conversations.entries import ChatEntry
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _FUNCTIONS = "functions."
 _PARTS = {"reasoning_content": "r", "content": "t", "tool_calls": "c"}

@@ -9,7 +9,7 @@ from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, column_
 from ds_dflash.data.conversations.conversation import RowError
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import plural, printable
+from ds_dflash.terminal import plural, printable
 
 HEADER_WITHIN = 20
 """Lines from the top."""

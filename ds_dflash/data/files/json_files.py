@@ -14,7 +14,7 @@ from ds_dflash.data.conversations.cells import DECODER, too_many_brackets
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, TOO_MANY, RowError
 from ds_dflash.data.files.text_files import Records, Say, line_records, open_text, unsaid
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _GAP = re.compile(r"[\s,\ufeff\x1a]+")
 _ROW_ENDS = re.compile(r"[\s,\ufeff\x1a\0]*+([{\[]|\]?\s*$|//|#)")

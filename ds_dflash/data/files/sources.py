@@ -10,7 +10,7 @@ from typing import Any
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError, explained
 from ds_dflash.network import quoting_no_password
-from ds_dflash.reporting.text import plural, printable
+from ds_dflash.terminal import plural, printable
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),

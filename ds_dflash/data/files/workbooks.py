@@ -14,7 +14,7 @@ from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, 
 from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, find_header, named_rows, no_header
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError, explained
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 MAX_UNPACKED_BYTES = 500_000_000
 """A workbook's texts are all held in memory."""

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from jinja2.meta import find_undeclared_variables
 
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # transformers' own tag, which only marks the answers.

@@ -24,7 +24,7 @@ from ds_dflash.data.rows.store import write_rows
 from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.data.rows.tokenising import REPORT_EVERY, AsChat, Input, Place, Progress, tokenise_inputs
 from ds_dflash.disk import hash_files
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 
 
 class Rules(NamedTuple):

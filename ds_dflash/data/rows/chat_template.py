@@ -20,7 +20,7 @@ from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.data.rows.marks import ANSWER, QUESTION, REASONING, TEXT
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import is_template_text
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 Tools = list[dict[str, Any]] | None
 _ARGS: TypeAdapter[dict[str, Any]] = TypeAdapter(TemplateArgs)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.data.rows.hashes import HashIndex
 from ds_dflash.data.rows.requests import Kin
 
@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
 class LastAnswers:
     """The last answer of each record."""
 
-    def __init__(self, records: Iterable[Conversation | BadRow]) -> None:
+    def __init__(self, records: Iterable[Conversation | BadRecord]) -> None:
         supervised = array("Q")
         # These two have an entry for each record, and 0 where there is none.
         chats = array("Q")
@@ -46,7 +46,7 @@ class LastAnswers:
         for record in records:
             chats.append(0)
             turns.append(0)
-            if isinstance(record, BadRow) or record.rejected:
+            if isinstance(record, BadRecord) or record.rejected:
                 continue
             messages = record.messages or record.readable_copy
             last = max(_answers(messages), default=None)

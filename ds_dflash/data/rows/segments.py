@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
 from ds_dflash.data.rows.answer_form import AnswerForm, read_answer_form
 from ds_dflash.data.rows.answer_text import Answers, UnshownCall
 from ds_dflash.data.rows.chat_prompts import NeedsWholeChat, Prompts
@@ -17,7 +17,7 @@ from ds_dflash.data.rows.pieces import PieceEncoder
 from ds_dflash.data.rows.requests import replies
 from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import printable
+from ds_dflash.terminal import printable
 
 NO_RESPONSE = (
     "it has a prompt but no response; run `ds-dflash generate` to have the target write the responses, "
@@ -67,9 +67,9 @@ class Segmenter:
         self._tokenizer_id = tokenizer_id(tokenizer)
         self.templated = TemplatedText(tokenizer, config)
 
-    def tokenise_row(self, row: Conversation | BadRow) -> Tokenised | BadRow:
+    def tokenise_row(self, row: Conversation | BadRecord) -> Tokenised | BadRecord:
         """For a record that has been through ``templated.as_chat``."""
-        if isinstance(row, BadRow):
+        if isinstance(row, BadRecord):
             return row
         if row.rejected:
             return Tokenised(row.location, rejected=True)
@@ -82,7 +82,7 @@ class Segmenter:
         try:
             return self._cut(self._chat(row) if row.messages else self._plain(row))
         except RowError as error:
-            return BadRow(row.location, str(error))
+            return BadRecord(row.location, str(error))
 
     def _plain(self, row: Conversation) -> Tokenised:
         result = Tokenised(row.location)
@@ -161,12 +161,12 @@ class Segmenter:
         result.segments = chat.segments()
         return result
 
-    def _cut(self, result: Tokenised) -> Tokenised | BadRow:
+    def _cut(self, result: Tokenised) -> Tokenised | BadRecord:
         kept = []
         for segment in result.segments:
             if (largest := max(segment.tokens, default=0)) >= self._vocab_size:
                 reason = f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
-                return BadRow(result.location, reason)
+                return BadRecord(result.location, reason)
             result.truncated |= segment.supervised.rfind(1) >= self._row_tokens
             # Nothing is learnt from what follows the last supervised token.
             end = segment.supervised.rfind(1, 0, self._row_tokens) + 1

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.conversations.conversation import BadRow
+from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.segments import Tokenised
 from ds_dflash.errors import UserError
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 
 NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
 _NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
@@ -62,9 +62,9 @@ class SourceReport:
         """Without ``names``, for notes that are not stored."""
         return cls(source, names, reader.config, account=reader.account, remarks=reader.remarks)
 
-    def count(self, row: Tokenised | BadRow, part: int = 0) -> None:
+    def count(self, row: Tokenised | BadRecord, part: int = 0) -> None:
         """Count one row, and give up at once on a source that starts with nothing but bad ones."""
-        if isinstance(row, BadRow):
+        if isinstance(row, BadRecord):
             self.bad += 1
             self.skip(row.reason, row.location, part)
             if self.bad == HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:

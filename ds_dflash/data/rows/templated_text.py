@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRow, Conversation, Message, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, RowError
 from ds_dflash.data.rows.chat_forms import ENDED, KNOWN_FORMS, LEAD, PROMPT, PROMPT_END, OwnForm, Parsed
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection
 
@@ -35,15 +35,15 @@ class TemplatedText:
         self._eos = tokenizer.eos_token or ""
         self._system = config.system
 
-    def as_chat(self, record: Conversation | BadRow) -> Conversation | BadRow:
+    def as_chat(self, record: Conversation | BadRecord) -> Conversation | BadRecord:
         """The record itself, unless it is a text, a prompt or a chat's only question that holds a rendered chat."""
         # What `generate` wrote names its tokenizer, and has each prompt as the target was given it.
-        if isinstance(record, BadRow) or record.tokenizer:
+        if isinstance(record, BadRecord) or record.tokenizer:
             return record
         try:
             return self._from_messages(record) if record.text is None else self._from_text(record, record.text)
         except RowError as error:
-            return BadRow(record.location, str(error))
+            return BadRecord(record.location, str(error))
 
     def _from_text(self, record: Conversation, text: str) -> Conversation:
         # Under DeepSeek's template only the first token opens a system prompt, and texts are often stored without it.

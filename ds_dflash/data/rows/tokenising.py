@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRow, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.rows.growing_chat import Segment
@@ -33,7 +33,7 @@ Progress = Callable[[str, int], None]
 """Is told a stage's name and how many rows it has done."""
 Place = Callable[[LastAnswers, Conversation], tuple[Conversation, Kin]]
 """As ``LastAnswers.place``."""
-AsChat = Callable[[TemplatedText, Conversation | BadRow], Conversation | BadRow]
+AsChat = Callable[[TemplatedText, Conversation | BadRecord], Conversation | BadRecord]
 """As ``TemplatedText.as_chat``."""
 REPORT_EVERY = 1000
 _MISTAKES_KEPT = 5
@@ -72,9 +72,9 @@ def tokenise_inputs(
                 for part, kin, fields in results:
                     result = _from_json(fields)
                     report.count(result, part)
-                    spool.add([] if isinstance(result, BadRow) else result.segments, Kin(*kin))
+                    spool.add([] if isinstance(result, BadRecord) else result.segments, Kin(*kin))
                     report.has_continuations |= spool.extends[-1] >= 0
-                    for mistake in () if isinstance(result, BadRow) else result.argument_mistakes:
+                    for mistake in () if isinstance(result, BadRecord) else result.argument_mistakes:
                         if mistake in mistakes or len(mistakes) < _MISTAKES_KEPT:
                             mistakes[mistake] += 1
                     if len(spool.extends) % REPORT_EVERY == 0:
@@ -87,11 +87,11 @@ def tokenise_inputs(
 def _copied(
     inputs: Sequence[Input],
     readers: Sequence[SourceReader],
-    as_chat: Callable[[Conversation | BadRow], Conversation | BadRow],
+    as_chat: Callable[[Conversation | BadRecord], Conversation | BadRecord],
     file: IO[str],
     lines: Counter[int],
     progress: Progress,
-) -> Iterator[Conversation | BadRow]:
+) -> Iterator[Conversation | BadRecord]:
     """Each record, once it is a line of ``file``. ``lines`` counts them by input."""
     part_numbers = count()
     for number, (source, reader) in enumerate(zip(inputs, readers, strict=True)):
@@ -101,7 +101,7 @@ def _copied(
                 print(json.dumps([part_number, vars(record)]), file=file)
                 lines[number] += 1
                 yield record
-                all_bad &= isinstance(record, BadRow)
+                all_bad &= isinstance(record, BadRecord)
                 if all_bad and lines[number] == HOPELESS_AFTER and reader.config.max_bad_share < 1:
                     return  # The source's report will refuse it.
                 if lines[number] % REPORT_EVERY == 0:
@@ -117,15 +117,15 @@ def _tokenise(
         return part, Kin(), fields
     record, kin = place(Conversation(**fields))
     result = segmenter.tokenise_row(record)
-    if isinstance(result, BadRow):
+    if isinstance(result, BadRecord):
         return part, kin, vars(result)
     # Lists of numbers would cost the one process that takes all results several times as much.
     segments = [(array("I", each.tokens).tobytes().hex(), each.supervised.hex()) for each in result.segments]
     return part, kin, vars(result) | {"segments": segments}
 
 
-def _from_json(fields: dict[str, Any]) -> Tokenised | BadRow:
+def _from_json(fields: dict[str, Any]) -> Tokenised | BadRecord:
     if "reason" in fields:
-        return BadRow(**fields)
+        return BadRecord(**fields)
     segments = [Segment(array("I", bytes.fromhex(ids)), bytes.fromhex(flags)) for ids, flags in fields["segments"]]
     return replace(Tokenised(**fields), segments=segments)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ds_dflash.reporting.text import plural
+from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.storage import Manifest
 
 PROOF = "proof.json"

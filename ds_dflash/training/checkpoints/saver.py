@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
-from ds_dflash.pipeline.rank import Rank
-from ds_dflash.pipeline.verdict import Outcome
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Manifest, write_pieces
 from ds_dflash.training.setup import Setup

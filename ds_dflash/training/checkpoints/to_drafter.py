@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_dflash.drafter.export.card import engine_warnings, model_card, serve_command
-from ds_dflash.drafter.export.engines import VLLM, can_serve
-from ds_dflash.drafter.export.hub_names import hub_name
-from ds_dflash.drafter.export.served_files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.errors import UserError
+from ds_dflash.exports.card import engine_warnings, model_card, serve_command
+from ds_dflash.exports.engines import VLLM, can_serve
+from ds_dflash.exports.hub_names import hub_name
+from ds_dflash.exports.served_files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.reporting.text import show
+from ds_dflash.terminal import show
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.proof_record import proven_figures
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Damaged, Manifest, Reader, is_checkpoint, verify

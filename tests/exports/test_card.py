@@ -1,0 +1,181 @@
+"""The model card's commands and warnings."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from transformers import CONFIG_MAPPING
+
+import ds_dflash
+from ds_dflash.exports.card import engine_warnings, model_card, serve_command
+from ds_dflash.exports.engines import family_table
+from ds_dflash.training.checkpoints.storage import Reader
+from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
+from tests.jobs import REPOSITORY
+from tests.saved_drafters import make_shape
+
+COMMIT = "0123456789abcdef" * 2 + "01234567"
+RELEASED = REPOSITORY / "tests/fixtures/released"
+
+
+def shell_words(card, folder="/", target=""):
+    """What bash, in the drafter's folder, gives the programs of each block after the one that sets the variable."""
+    first, *blocks = [token.content for token in MarkdownIt().parse(card) if token.info == "sh"]
+    programs = "ds-dflash", "vllm", "python", "hf", "llama-server"
+    stand_ins = "".join(f"""{name}() {{ printf '%s\\0' {name} "$@"; }}\n""" for name in programs)
+    script = stand_ins + first + "printf '\\1'\n".join(blocks)
+    options = {"cwd": folder, "env": {"TARGET": target}, "stdout": subprocess.PIPE, "text": True}
+    said = subprocess.run([shutil.which("bash"), "--norc", "-euc", script], check=True, **options).stdout
+    return [block.split("\0")[:-1] for block in said.split("\1")]
+
+
+def value_of(flag, words):
+    return words[words.index(flag) + 1]
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "tokens"), [("dflash", "dflash", 3), ("dflash2", "dflash", 3), ("dspark", "dspark", 4)]
+)
+def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, tokens, tmp_path):
+    shape, folder = make_shape(variant), tmp_path
+    card = model_card(shape, "owner/model", folder, {"Accepted length": 3.14159, "Steps": 12000})
+    _, vllm, sglang, llama = shell_words(card, folder)
+    assert vllm == shlex.split(serve_command(shape, "owner/model", folder))
+    assert json.loads(vllm[-1]) == {"method": method, "model": str(folder), "num_speculative_tokens": tokens}
+    assert value_of("--speculative-algorithm", sglang) == method.upper()
+    assert value_of("--speculative-num-draft-tokens", sglang) == str(tokens + 1)
+    assert (value_of("--spec-type", llama), value_of("--spec-draft-n-max", llama)) == (f"draft-{method}", str(tokens))
+    assert ("speculation_type" in card) == (variant == "dflash")
+    assert "| Accepted length | 3.142 |\n| Steps | 12,000 |" in card
+
+
+def test_the_users_text_stays_text(tmp_path):
+    odd = 'it\'s "$(x)" <b>[a](b)</b> | *c*\n```\n# d'
+    (folder := tmp_path / "it's $(x) *").mkdir()
+    card = model_card(make_shape(), odd, folder, {odd: odd}, settings={"key": odd})
+    measure, vllm, sglang, llama = shell_words(card, folder, odd)
+    assert value_of("--target", measure) == vllm[2] == value_of("--model-path", sglang) == llama[2] == odd
+    assert json.loads(vllm[-1])["model"] == value_of("--speculative-draft-model-path", sglang) == str(folder)
+    assert json.loads(shlex.split(serve_command(make_shape(), odd, Path("/", odd)))[-1])["model"] == f"/{odd}"
+    page = MarkdownIt().enable("table").render(card)
+    assert [page.count(tag) for tag in ("<h1>", "<td><code>", "<b>", "<a ", "<em>")] == [1, 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "warning"),
+    [
+        ("dflash2", {}, "transformers cannot serve DFlash2"),
+        ("dspark", {}, "dflash package cannot serve DSpark"),
+        ("dflash", {"embedding_scale": 48.0}, "embedding scale of 48"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0, 1)}, "one position more"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0,)}, "V2 model runner"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "causal"),
+    ],
+)
+def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
+    assert warning in model_card(make_shape(variant, **changes), "owner/model", Path("drafter"), {})
+
+
+def test_the_default_drafter_suits_every_engine():
+    assert engine_warnings(make_shape(), "qwen3") == []
+
+
+@pytest.mark.parametrize(
+    ("family", "said", "commands"),
+    [
+        ("qwen3", "vLLM 0.35: yes; SGLang 1.0.1: yes", ["vllm", "python"]),
+        ("qwen2", "SGLang 1.0.1 cannot tap a qwen2 target", ["vllm"]),
+        ("granite", "vLLM 0.35: yes; SGLang 1.0.1: no", ["vllm"]),
+        ("mixtral", "vLLM 0.35 and SGLang 1.0.1 cannot tap a mixtral target", []),
+        ("glm4_moe", "vLLM 0.35: no; SGLang 1.0.1: no", []),
+        ("stablelm", "vLLM 0.35: not known; SGLang 1.0.1: not known (for a stablelm", ["vllm", "python"]),
+        (None, "family was not recorded", ["vllm", "python"]),
+    ],
+)
+def test_the_card_gives_no_command_for_an_engine_that_cannot_tap_the_target(family, said, commands):
+    card = model_card(make_shape(), "owner/model", Path("drafter"), {}, family)
+    assert said in card
+    assert [words[0] for words in shell_words(card)[1:-1]] == commands
+
+
+def test_the_docs_have_the_codes_table_of_families_each_once_and_rightly_spelt():
+    assert family_table() in (REPOSITORY / "docs/serving.md").read_text()
+    names = re.findall(r"`(\w+)`", family_table())[1:]
+    assert len(set(names)) == len(names) > 40
+    assert [name for name in names if name not in CONFIG_MAPPING] == []
+
+
+def test_every_command_pins_the_targets_revision():
+    card = model_card(make_shape(), "org/model", Path("/d"), {}, "qwen3", "v2; rm")
+    commands = shell_words(card)
+    assert len(commands) == 4 and all("--revision=v2; rm" in words for words in commands)
+    assert card.count("from_pretrained(name, revision='v2; rm'") == 2
+
+
+def test_no_transformers_snippet_is_given_for_a_target_that_it_could_not_load():
+    cards = [model_card(make_shape(), "org/model", Path("/d"), {}, family) for family in ("qwen3", "qwen3_vl")]
+    assert ["AutoModelForCausalLM" in card for card in cards] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "revision"),
+    [
+        ("owner/model-1.5", "owner/model-1.5", None),
+        (f"/private/hub/models--owner--model-1.5/snapshots/{COMMIT}/", "owner/model-1.5", COMMIT),
+        ("private-link", "owner/linked", COMMIT),
+        (f"/hub/models--owner--model/snapshots/{COMMIT}/private", None, None),
+        *((folder, None, None) for folder in ("private/model", "/private/gone", "private-gone", "../private")),
+    ],
+)
+def test_the_front_matter_has_the_targets_hub_name_and_no_folder_is_named(
+    target, name, revision, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("private/model").mkdir(parents=True)
+    Path("private-link").symlink_to(f"models--owner--linked/snapshots/{COMMIT}")
+    card = model_card(make_shape(), target, Path("private"), {})
+    about = ModelCard(card).data
+    assert (about.base_model, about.tags) == (name, ["speculative-decoding", "dflash", "ds_dflash"])
+    assert "private" not in card and tmp_path.name not in card
+    pinned = [f"--revision={revision}"] if revision else []
+    assert shell_words(card, target="/given")[1][2:-2] == [name or "/given", *pinned]
+    assert ("Export `TARGET`" in card) == (name is None)
+
+
+@pytest.mark.parametrize(("base", "shown"), [("owner/base", "`owner/base`"), ("/private/base", "a local model")])
+def test_an_adapters_base_is_named_only_if_it_is_on_the_hub(base, shown):
+    card = model_card(make_shape(), "/private/lora", Path("/private"), {}, "qwen3", None, base)
+    assert f"adapter of {shown}." in card and "private" not in card
+
+
+def test_a_runs_card_has_its_recipe_settings_and_figures_but_no_path(train, tmp_path, tiny_target):
+    said = {"Speed-up": 2.5}
+    manifest = export(train(1).folder / "checkpoints/step-6", tmp_path, measured=said)
+    card = (tmp_path / "README.md").read_text()
+    rows = "| Speed-up | 2.5 |", "| `recipe` | paper |", "| `train.lr` | 0.003 |", "| `data.row_tokens` | 128 |"
+    assert all(row in card for row in rows) and f"ds_dflash {ds_dflash.__version__}." in card
+    assert tiny_target().parent.name not in card and "generate.temperature" not in card
+    assert all(str(path) in how_to_serve(manifest, tmp_path) for path in (tiny_target(), tmp_path))
+
+
+def test_an_export_from_another_folder_shows_none_of_the_runs_paths_or_secrets(tmp_path, monkeypatch):
+    checkpoint = shutil.copytree(RELEASED / "stopped/checkpoints/step-2", tmp_path / "runs/a/checkpoints/step-2")
+    folders = {"target.model": "private/target", "drafter.init_from": "private/first"}
+    for name in [*folders.values(), "private/base"]:
+        (tmp_path / name).mkdir(parents=True)
+    reader = Reader(checkpoint)
+    settings = reader.manifest.settings | folders | {"data.prompts": "private.jsonl", "data.system": "private"}
+    settings["data.template_args"] = {"enable_thinking": False, "key": "private"}
+    reader.manifest = reader.manifest.model_copy(update={"settings": settings, "adapter_base": "private/base"})
+    monkeypatch.setattr("ds_dflash.training.checkpoints.to_drafter.Reader", lambda _: reader)
+    export(checkpoint, tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "private" not in card and ModelCard(card).data.base_model is None
+    assert "| `data.system` | set, and not shown |" in card and "may be slower than no drafter" in card
+    assert '`{"enable_thinking": false}`' in card and "| `generate.max_new_tokens` | 6 |" in card

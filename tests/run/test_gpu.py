@@ -1,0 +1,69 @@
+"""The real launcher on one GPU, with inductor, the attention kernels, bf16 and NCCL."""
+
+import json
+
+import pytest
+
+from benchmarks.runs import launch, logged
+from benchmarks.shapes import write_run
+from ds_dflash.training.checkpoints.history import Checkpoints
+from tests.jobs import distance, final_weights
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def wide_run(tmp_path_factory):
+    """Rows of 8,192 tokens, five tapped layers and a hidden size of 1,024 make messages of 84 MB."""
+    folder = tmp_path_factory.mktemp("gpu")
+    config = write_run(folder, "wide", tokens=8192)
+    settings = [
+        *("topology.share_gpu=true", "warmup.order=leaders", f"compile.cache_dir={folder}/cache"),
+        *("drafter.num_layers=2", "data.anchors_per_row=256", "train.lr=0.002", "train.rows_per_step=6"),
+        *("train.max_steps=10", "train.log_every_steps=1", "checkpoint.every_steps=5"),
+        *("train.optimizer=muon", "train.scale_features=true", "data.eval_share=0.1"),
+    ]
+    return config, settings, launch(config, folder / "out", settings, ranks=8)
+
+
+def test_eight_nccl_ranks_share_a_card(wide_run):
+    *_, output = wide_run
+    loss, peak = logged(output, "train/loss"), logged(output, "memory/drafter_peak_gib")
+    assert loss[10] < 0.8 * loss[1]
+    assert peak[10] == pytest.approx(peak[6], rel=0.01)
+    records = json.loads((output / "warmup.json").read_text())
+    assert [record["role"] for record in records] == ["drafter"] * 3 + ["target"] * 5
+    assert [record["rank"] for record in records if record["cache_misses"]] == [0, 3]
+    assert all(record["graphs"] for record in records)
+
+
+def overlapping(stage):
+    """Buckets that are smaller than some matrices, and larger than others."""
+    return f"deepspeed={{zero_optimization: {{stage: {stage}, overlap_comm: true, reduce_bucket_size: 3000000}}}}"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (5, ("topology.target_stages=3", "topology.drafter_ranks=2", overlapping(2))),
+        (2, ("topology.colocate=true", overlapping(1))),
+    ],
+    ids=["three-stages", "colocated"],
+)
+def test_a_run_resumes_in_another_layout_under_nccl(wide_run, tmp_path, ranks, layout):
+    config, settings, whole = wide_run
+    resumed = tmp_path / "out"
+    Checkpoints(resumed).root.mkdir(parents=True)
+    Checkpoints(resumed).path(5).symlink_to(Checkpoints(whole).path(5))
+    launch(config, resumed, [*settings, *layout], ranks)
+    for key, rounding in (("train/loss", 0.005), ("train/gradient_norm", 0.05)):
+        expected = {step: logged(whole, key)[step] for step in range(6, 11)}
+        assert logged(resumed, key) == pytest.approx(expected, rel=rounding)
+    assert distance(final_weights(resumed), final_weights(whole)) < 0.05
+
+
+@pytest.mark.parametrize("layout", ["topology.colocate=false", "topology.colocate=true"], ids=["link", "collective"])
+def test_an_nccl_error_ends_the_job_with_nccls_reason(wide_run, tmp_path, layout):
+    config, settings, _ = wide_run
+    with pytest.raises(RuntimeError, match=r"(?s)error: Rank 0 .* failed while .*NCCL error.*(closed|reset)"):
+        launch(config, tmp_path / "out", [*settings, layout], 2, "tests.run.severed")

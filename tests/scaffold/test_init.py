@@ -1,0 +1,262 @@
+"""`init`: what it writes, and what it notices."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import LlamaConfig
+
+import ds_dflash
+from ds_dflash import UserError, cli, load_config
+from tests import hub_server, tiny
+from tests.jobs import REPOSITORY
+from tests.logs import agent_chat, as_requests, user_chat, write_records
+from tests.saved_drafters import export, make_drafter
+
+
+@pytest.fixture(scope="module")
+def weightless(tmp_path_factory, tiny_target):
+    folder = tmp_path_factory.mktemp("weightless") / "model"
+    return shutil.copytree(tiny_target(), folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, weightless, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    shutil.copytree(weightless, "model")
+    write_prompts("prompts.jsonl", *(f"q{number}" for number in range(40)))
+
+
+def write_prompts(path, *prompts):
+    Path(path).write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def init(*words, model="model", prompts="prompts.jsonl"):
+    return cli.main(["init", f"--model={model}", f"--prompts={prompts}", *words])
+
+
+def edit_config(**changes):
+    path = Path("model/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_without_a_gpu_the_sizes_are_small_and_each_has_its_reason(capsys):
+    assert init() == 0
+    config, text = load_config("run.yaml"), Path("run.yaml").read_text()
+    assert (config.recipe, config.target.model, config.data.prompts) == ("tuned", "model", "prompts.jsonl")
+    assert (config.train.precision, config.compile.backend, config.loss.teacher_width) == ("fp32", "none", 0)
+    assert (config.drafter.num_layers, config.drafter.target_layer_ids, config.data.row_tokens) == (1, (0, 1), 256)
+    bare = [line.strip() for line in text.splitlines() if "#" not in line and not line.endswith(":")]
+    assert bare == ["model: model", "prompts: prompts.jsonl"]
+    assert not re.search("ds_configs|docs/|enable_thinking", text)
+    assert "for 40 prompts and a CPU" in capsys.readouterr().out
+
+
+def test_the_cpu_config_goes_from_prompts_to_a_drafter(tiny_target, store):
+    settings = ["generate.max_new_tokens=12", "train.max_steps=2", "proof.max_prompts=0"]
+    config = ds_dflash.init(tiny_target(), "prompts.jsonl", overrides=[*settings, f"mlflow.tracking_uri={store}"])
+    result = ds_dflash.fit(config)
+    assert result.steps == 2 and ds_dflash.load_drafter(result.drafter).shape.block_size == 8
+    assert "| `recipe` | tuned |" in (result.drafter / "README.md").read_text()
+
+
+def test_for_gpus_the_defaults_stay_and_each_open_decision_works_once_uncommented():
+    Path("model/chat_template.jinja").write_text(tiny.TEMPLATE + "{% if enable_thinking %}<think>{% endif %}")
+    assert init("--for", "gpu") == 0
+    config = load_config("run.yaml")
+    assert (config.drafter.variant, config.warmup.order) == ("dflash2", "leaders")
+    assert (config.data.row_tokens, config.data.eval, config.data.template_args) == (4096, None, {})
+    assert not config.train.model_fields_set | config.generate.model_fields_set | config.compile.model_fields_set
+    Path("run.yaml").write_text(re.sub("(?m)^  # ", "  ", Path("run.yaml").read_text()))
+    decided = load_config("run.yaml")
+    assert decided.data.template_args == {"enable_thinking": False}
+    assert decided.data.eval and decided.generate.temperature and decided.generate.endpoint
+
+
+def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
+    monkeypatch.delenv("DS_ACCELERATOR")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    assert init() == 0 and load_config("run.yaml").train.precision == "bf16"
+    assert "  ds-dflash plan --config run.yaml --ranks 4\n  deepspeed --module" in capsys.readouterr().out
+    assert init("--for=cpu", "--out=small.yaml") == 0 and load_config("small.yaml").train.precision == "fp32"
+    assert "DS_ACCELERATOR=cpu deepspeed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 500, 640), ("gpu", 3000, 5120)])
+def test_rows_grow_to_hold_long_prompts(hardware, letters, tokens):
+    edit_config(max_position_embeddings=8192)
+    write_prompts("prompts.jsonl", "a" * letters)
+    assert load_config(ds_dflash.init("model", "prompts.jsonl", hardware=hardware)).data.row_tokens == tokens
+
+
+@pytest.mark.parametrize("name", ["a: b #c", "x\nseed: 7\n", "*{[é😀]}, 'y\" &", "0100", "null", "-\x1b\x85\u2028 "])
+def test_the_users_text_stays_text(name, capsys):
+    Path("model").rename(name)
+    prompts, out = Path("prompts.jsonl").rename(f"{name}.jsonl"), f"{name}.yaml"
+    assert init(f"--out={out}", f"data.system={json.dumps(name)}", model=name, prompts=prompts) == 0
+    config = load_config(out)
+    assert (config.target.model, config.data.prompts, config.data.system) == (name, str(prompts), name)
+    assert (config.output_dir, config.seed) == (Path("runs", name), 0)
+    assert "\x1b" not in capsys.readouterr().out
+
+
+def test_the_next_commands_are_quoted(capsys):
+    assert init("--out=-it's $(mine).yaml") == 0
+    plan, train = (shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines()[-2:])
+    assert plan[:4] == ["ds-dflash", "plan", "--config", "./-it's $(mine).yaml"]
+    assert train == ["deepspeed", "--module", "ds_dflash.train", "--config", "./-it's $(mine).yaml"]
+
+
+def test_overrides_end_up_in_the_file_without_the_reasons_for_other_values():
+    Path("zero.json").write_text("{}")
+    Path("prompts.jsonl").write_text('{"ask": "Why?"}\n')
+    overrides = ["train.lr=1e-5", "train.epochs=2", "drafter.block_size=4", "generate.temperature=1", "seed=3"]
+    overrides += ["data.columns={prompt: ask}", "data.train=[a.jsonl, {path: b.jsonl, weight: 2}]", "loss.ce=null"]
+    overrides += ["mlflow.tracking_uri=https://me:made-up@host", "generate.max_new_tokens=300"]
+    assert init(*overrides[:3], "--out=configs/run.yaml", *overrides[3:], "deepspeed=zero.json") == 0
+    config, text = load_config(path := Path("configs/run.yaml")), path.read_text()
+    assert config == load_config(path, overrides) and config.deepspeed.samefile("zero.json")
+    assert (config.train.max_steps, config.data.row_tokens) == (None, 384)
+    assert "  block_size: 4\n" in text and "# temperature" not in text
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_warm_start_keeps_its_own_variant_and_sizes():
+    export(make_drafter("dspark"), Path("first"))
+    assert init("drafter.init_from=first") == 0
+    assert load_config("run.yaml").drafter.model_dump(exclude_unset=True) == {"variant": "dspark", "init_from": "first"}
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_rows_hold_the_longest_request_of_a_log_though_it_is_one_of_many_and_the_last(hardware):
+    edit_config(max_position_embeddings=8192)
+    chats = [*(user_chat(number, 1) for number in range(1, 600)), user_chat(0, 5, 500)]
+    write_records("log.jsonl", as_requests(chats))
+    assert cli.main(["init", "--model=model", "--train=log.jsonl", f"--for={hardware}"]) == 0
+    config = load_config("run.yaml")
+    assert (config.data.train, config.data.prompts, config.data.row_tokens) == ("log.jsonl", None, 5248)
+    stats = ds_dflash.prepare(config).stats
+    assert (stats.skipped, stats.truncated) == (0, 0)
+
+
+@pytest.mark.parametrize(("letters", "steps", "anchors"), [(10, 100, 32), (1990, 25, 128)])
+def test_a_cpu_takes_fewer_steps_of_long_rows_and_learns_more_from_each(letters, steps, anchors):
+    edit_config(max_position_embeddings=8192)
+    write_records("log.jsonl", as_requests([user_chat(0, 1, letters)]))
+    config = load_config(ds_dflash.init("model", train="log.jsonl"))
+    assert (config.train.max_steps, config.data.anchors_per_row) == (steps, anchors)
+
+
+def test_rows_hold_an_earlier_answers_reasoning_that_later_prompts_drop():
+    chat = user_chat(0, 3)
+    chat[1]["reasoning_content"] = "hm " * 200
+    write_records("chats.jsonl", [{"messages": chat}])
+    assert load_config(ds_dflash.init("model", train="chats.jsonl")).data.row_tokens == 768
+
+
+def test_rows_grow_no_further_than_the_targets_context(capsys):
+    write_records("log.jsonl", as_requests([user_chat(0, 3, 200)]))
+    assert load_config(ds_dflash.init("model", train="log.jsonl")).data.row_tokens == 1024
+    assert "may not fit the target's context of 1,024" in capsys.readouterr().out
+
+
+def test_the_cpu_config_goes_from_an_agents_log_to_a_proof(tiny_target, store):
+    write_records("log.jsonl", as_requests(agent_chat(number) for number in range(20)))
+    settings = ["generate.max_new_tokens=4", "train.max_steps=2", f"mlflow.tracking_uri={store}"]
+    settings.append(f"data.chat_template={REPOSITORY / 'tests/data/templates/plain.jinja'}")
+    config = ds_dflash.init(tiny_target(), train="log.jsonl", overrides=settings)
+    assert "(0 skipped)" in ds_dflash.check(config, ranks=1)
+    assert ds_dflash.fit(config).decoded_accepted_length >= 1
+
+
+def test_prompts_and_a_log_may_both_be_given(tiny_target):
+    write_records("log.jsonl", as_requests([user_chat(0, 3, 100)]))
+    assert init("--train=log.jsonl", model=tiny_target()) == 0
+    config = load_config("run.yaml")
+    assert (config.data.prompts, config.data.train, config.data.row_tokens) == ("prompts.jsonl", "log.jsonl", 768)
+    assert "are valid" in ds_dflash.check(config)
+
+
+def test_rows_allow_for_a_response_to_every_turn_of_the_last_prompts():
+    chats = [*(user_chat(number, 1) for number in range(300)), user_chat(0, 8)]
+    write_records("prompts.jsonl", ({"messages": chat} for chat in chats))
+    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 768
+
+
+def test_one_huge_prompt_does_not_set_the_size_of_all_rows(capsys):
+    edit_config(max_position_embeddings=32768)
+    write_prompts("prompts.jsonl", *["short"] * 99, "a" * 20000)
+    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 4096
+    assert "would be cut or skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flag", "records", "said"),
+    [
+        ("--prompts", as_requests([agent_chat(0)]), "Give the file as --train"),
+        ("--prompts", [{"prompt": "Why?"}] * 400 + [{"messages": agent_chat(0, 1)}], "line 401 has a tool's result"),
+        ("--prompts", [{"input_ids": [1, 2, 3]}], "init --train"),
+        ("--prompts", [{"prompt": "Why?"}] + [{"prompt": "?" * 1100}] * 11, "would be lost"),
+        ("--train", [{"prompt": "Why?"}], "Give the file as --prompts"),
+        ("--train", [{"prompt": "?" * 1100, "response": "Because."}], "No row of data.jsonl can be used"),
+    ],
+)
+def test_data_that_would_be_thrown_away_is_refused(capsys, flag, records, said):
+    assert cli.main(["init", "--model=model", flag, write_records("data.jsonl", records)]) == 2
+    assert said in capsys.readouterr().err
+    assert not Path("run.yaml").exists()
+
+
+def test_some_data_must_be_named(capsys):
+    assert cli.main(["init", "--model=model"]) == 2
+    assert "Give --prompts" in capsys.readouterr().err
+
+
+def test_no_file_is_overwritten(capsys):
+    Path("run.yaml").write_text("mine")
+    Path("link.yaml").symlink_to("nowhere")
+    assert [init(f"--out={name}") for name in ("run.yaml", "link.yaml", "model")] == [2, 2, 2]
+    assert capsys.readouterr().err.count("exists already") == 3
+    assert Path("run.yaml").read_text() == "mine" and not Path("nowhere").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "overrides", "said"),
+    [
+        (lambda: Path("prompts.jsonl").unlink(), [], "No file matches 'prompts.jsonl'"),
+        (lambda: write_prompts("prompts.jsonl"), [], "has no rows"),
+        (lambda: Path("prompts.jsonl").write_text('{"size": 3}\n'), [], "No row of prompts.jsonl can be used"),
+        (lambda: write_prompts("prompts.jsonl", "a" * 1100), [], "no room for a response in the target's context"),
+        (lambda: Path("model/config.json").unlink(), [], "no model config loads"),
+        (lambda: edit_config(is_causal=False), [], "not supported: it attends in both directions"),
+        (lambda: Path("model/chat_template.jinja").unlink(), [], "has no chat template"),
+        (lambda: Path("model/chat_template.jinja").write_text("{{ raise_exception('No') }}"), [], "rejects it: No"),
+        (lambda: None, ["data.row_tokens=12"], r"no room for a response in data.row_tokens"),
+        (lambda: None, ["drafter.target_layer_ids=[9]"], "from 0 to 4"),
+        (lambda: None, ["train.lrr=1"], "did you mean train.lr"),
+        (lambda: None, ["data.prompts=null", "data.train=x"], "may not remove it"),
+    ],
+)
+def test_a_mistake_is_noticed_and_no_file_is_left(spoil, overrides, said):
+    spoil()
+    with pytest.raises(UserError, match=said):
+        ds_dflash.init("model", "prompts.jsonl", overrides=overrides)
+    assert not Path("run.yaml").exists()
+
+
+def test_a_model_that_the_hub_does_not_have_is_noticed(monkeypatch, tmp_path, capsys):
+    with hub_server.serving(monkeypatch, tmp_path / "home"):
+        assert init(model="tester/missing") == 2
+    assert "no model config loads from 'tester/missing'" in capsys.readouterr().err
+
+
+def test_a_folder_without_a_tokenizer_gets_a_whole_sentence(capsys):
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("bare")
+    assert init(model="bare") == 2
+    said = capsys.readouterr().err
+    assert "tokenizer" in said and ": ." not in said
