@@ -23,7 +23,13 @@ class Case(NamedTuple):
     def arguments(self, folder: Path) -> list[str]:
         (folder / "zero.json").write_text(self.json)
         (folder / "run.yaml").write_text(f"{_VALID}deepspeed: zero.json\n{self.yaml}")
-        return ["check", "--config", str(folder / "run.yaml"), "deepspeed.steps_per_print=9", *self.words]
+        return [
+            "check",
+            "--config",
+            str(folder / "run.yaml"),
+            "deepspeed.steps_per_print=9",
+            *self.words,
+        ]
 
 
 def _aliases(form: str) -> str:
@@ -32,9 +38,15 @@ def _aliases(form: str) -> str:
 
 
 CASES = {
-    "nested aliases": Case("10,000 keys and values", f"generate: {{extra_body: {_aliases('[{}]')}}}"),
-    "nested merges": Case("10,000 keys and values", f"generate: {{extra_body: {_aliases('{{<<: [{}]}}')}}}"),
-    "aliases in an override": Case("10,000 keys and values", words=(f"generate.extra_body={_aliases('[{}]')}",)),
+    "nested aliases": Case(
+        "10,000 keys and values", f"generate: {{extra_body: {_aliases('[{}]')}}}"
+    ),
+    "nested merges": Case(
+        "10,000 keys and values", f"generate: {{extra_body: {_aliases('{{<<: [{}]}}')}}}"
+    ),
+    "aliases in an override": Case(
+        "10,000 keys and values", words=(f"generate.extra_body={_aliases('[{}]')}",)
+    ),
     "an alias inside itself": Case("32 deep", "generate: &a {extra_body: *a}"),
     "a long text, many times": Case("256 KiB", f"seed: [&a {'x' * 200_000}{', *a' * 5000}]"),
     "a long list": Case("10,000 keys and values", f"seed: [{'1,' * 100_000}]"),
@@ -42,15 +54,25 @@ CASES = {
     "a deep override": Case("32 deep", words=(f"generate.extra_body{'.a' * 5000}=1",)),
     "a large file": Case("256 KiB", "#" * 2**24),
     "a long number": Case("100 digits", f"seed: {'1:' * 100_000}1"),
-    "many unknown keys": Case("unknown key", "".join(f"setting_number_{n}: 1\n" for n in range(4900))),
+    "many unknown keys": Case(
+        "unknown key", "".join(f"setting_number_{n}: 1\n" for n in range(4900))
+    ),
     "a large JSON": Case("256 KiB", json=" " * 2**24),
     "a deep JSON": Case("cannot read", json="[" * 100_000),
-    "a long list in the JSON": Case("10,000 keys and values", json=f'{{"comms_logger": [{"1," * 100_000}1]}}'),
+    "a long list in the JSON": Case(
+        "10,000 keys and values", json=f'{{"comms_logger": [{"1," * 100_000}1]}}'
+    ),
     "--ranks": Case("at most 4,096 ranks", words=("--ranks", "1000000000")),
-    "topology": Case("at most 4,096 ranks", "topology: {target_ranks: 1000000000, drafter_ranks: 1}"),
+    "topology": Case(
+        "at most 4,096 ranks", "topology: {target_ranks: 1000000000, drafter_ranks: 1}"
+    ),
     **{
         override: Case(f"{override.partition('=')[0]}: must be less than", words=(override,))
-        for override in ("drafter.num_layers=100000000", "data.row_tokens=1000000000", "train.epochs=1e308")
+        for override in (
+            "drafter.num_layers=100000000",
+            "data.row_tokens=1000000000",
+            "train.epochs=1e308",
+        )
     },
 }
 

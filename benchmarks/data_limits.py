@@ -66,11 +66,16 @@ def _workbook(millions: int) -> Write:
         for text in ("prompt", "HERE"):
             book.active.append([text])
         book.save(small := path.with_name("small"))
-        with zipfile.ZipFile(small) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        with (
+            zipfile.ZipFile(small) as source,
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive,
+        ):
             for name in source.namelist():
                 before, found, after = source.read(name).partition(b"HERE")
                 with archive.open(name, "w") as file:
-                    file.writelines([before, *[b"x" * _MILLION] * (millions if found else 0), after])
+                    file.writelines(
+                        [before, *[b"x" * _MILLION] * (millions if found else 0), after]
+                    )
 
     return write
 
@@ -78,28 +83,60 @@ def _workbook(millions: int) -> Write:
 _LITERAL, _ROW, _ITEMS = "limit for a Python literal", "16,000,000 characters", "limit of 100,000"
 _MANY = "more opening brackets"
 CASES = {
-    "6 MB of Python messages": Case("a.csv", _LITERAL, _cell("messages", lambda: repr([{"role": "user"}] * 340_000))),
-    "6 MB of Python numbers": Case("a.csv", _LITERAL, _cell("input_ids", lambda: f"[{'1,' * 3 * _MILLION}]")),
-    "6 MB of Python strings": Case("a.csv", _LITERAL, _cell("turns", lambda: repr(["a"] * 1_200_000))),
-    "6 MB in an f-string": Case("a.csv", "not valid JSON", _cell("turns", lambda: f"f'{{[{'1,' * 3 * _MILLION}]}}'")),
-    "6 MB of JSON turns": Case("a.csv", _ITEMS, _cell("turns", lambda: json.dumps(["a"] * 1_200_000))),
-    "6 MB of JSON messages": Case("a.csv", _ITEMS, _cell("messages", lambda: json.dumps([{"role": "user"}] * 340_000))),
-    "15 MB of lists in a line": Case("a.jsonl", _MANY, _text(lambda: f'{{"history": [{"[]," * 5 * _MILLION}[]]}}')),
-    "15 MB of objects in an array": Case("a.json", _MANY, _text(lambda: f'[{{"a": [{"{}," * 5 * _MILLION}1]}}]')),
+    "6 MB of Python messages": Case(
+        "a.csv", _LITERAL, _cell("messages", lambda: repr([{"role": "user"}] * 340_000))
+    ),
+    "6 MB of Python numbers": Case(
+        "a.csv", _LITERAL, _cell("input_ids", lambda: f"[{'1,' * 3 * _MILLION}]")
+    ),
+    "6 MB of Python strings": Case(
+        "a.csv", _LITERAL, _cell("turns", lambda: repr(["a"] * 1_200_000))
+    ),
+    "6 MB in an f-string": Case(
+        "a.csv", "not valid JSON", _cell("turns", lambda: f"f'{{[{'1,' * 3 * _MILLION}]}}'")
+    ),
+    "6 MB of JSON turns": Case(
+        "a.csv", _ITEMS, _cell("turns", lambda: json.dumps(["a"] * 1_200_000))
+    ),
+    "6 MB of JSON messages": Case(
+        "a.csv", _ITEMS, _cell("messages", lambda: json.dumps([{"role": "user"}] * 340_000))
+    ),
+    "15 MB of lists in a line": Case(
+        "a.jsonl", _MANY, _text(lambda: f'{{"history": [{"[]," * 5 * _MILLION}[]]}}')
+    ),
+    "15 MB of objects in an array": Case(
+        "a.json", _MANY, _text(lambda: f'[{{"a": [{"{}," * 5 * _MILLION}1]}}]')
+    ),
     "15 MB of parts": Case(
-        "a.jsonl", _ITEMS, _text(lambda: json.dumps({"messages": [{"role": "user", "content": ["a"] * 3 * _MILLION}]}))
+        "a.jsonl",
+        _ITEMS,
+        _text(
+            lambda: json.dumps({"messages": [{"role": "user", "content": ["a"] * 3 * _MILLION}]})
+        ),
     ),
     "deep brackets in a cell": Case("a.csv", "64 levels", _cell("messages", lambda: "[" * 400_000)),
     "deep brackets in a row": Case("a.jsonl", "64 levels", _text(lambda: '{"a":' * 400_000)),
-    "a long number": Case("a.jsonl", "too long", _text(lambda: f'{{"prompt": {"9" * 15 * _MILLION}}}')),
-    "a million columns": Case("a.csv", "16,384 columns", _text(lambda: "prompt" + ",a" * _MILLION + "\nQ\n")),
-    "10 GB in a line of JSON": Case("a.jsonl.gz", "no end within", _packed(b'{"prompt": "', b"x" * _MILLION), False),
-    "10 GB in a row of an array": Case("a.json.gz", _ROW, _packed(b'[{"prompt": "', b"x" * _MILLION), False),
+    "a long number": Case(
+        "a.jsonl", "too long", _text(lambda: f'{{"prompt": {"9" * 15 * _MILLION}}}')
+    ),
+    "a million columns": Case(
+        "a.csv", "16,384 columns", _text(lambda: "prompt" + ",a" * _MILLION + "\nQ\n")
+    ),
+    "10 GB in a line of JSON": Case(
+        "a.jsonl.gz", "no end within", _packed(b'{"prompt": "', b"x" * _MILLION), False
+    ),
+    "10 GB in a row of an array": Case(
+        "a.json.gz", _ROW, _packed(b'[{"prompt": "', b"x" * _MILLION), False
+    ),
     "10 GB in a line of CSV": Case("a.csv.gz", _ROW, _packed(b"prompt\n", b"x" * _MILLION)),
-    "10 GB of lines in a cell": Case("a.csv.gz", "500,000 lines", _packed(b'prompt\n"', b"\n" * _MILLION)),
+    "10 GB of lines in a cell": Case(
+        "a.csv.gz", "500,000 lines", _packed(b'prompt\n"', b"\n" * _MILLION)
+    ),
     "20 MB in a Parquet cell": Case("a.parquet", _ROW, _parquet([20 * _MILLION])),
     "500 MB in a Parquet cell": Case("a.parquet", _ROW, _parquet([1, 500 * _MILLION]), quick=False),
-    "the same, among 1,000 rows": Case("a.parquet", _ROW, _parquet([500 * _MILLION, *[1] * 999]), quick=False),
+    "the same, among 1,000 rows": Case(
+        "a.parquet", _ROW, _parquet([500 * _MILLION, *[1] * 999]), quick=False
+    ),
     "20 MB in a workbook's cell": Case("a.xlsx", _ROW, _workbook(20)),
     "400 MB in a workbook's cell": Case("a.xlsx", _ROW, _workbook(400), quick=False),
     "600 MB in a workbook's cell": Case("a.xlsx", "unpacks to more", _workbook(600), quick=False),
@@ -128,7 +165,9 @@ def main() -> None:
     for name, case in CASES.items():
         with TemporaryDirectory() as folder:
             case.write(path := Path(folder, case.file))
-            process = multiprocessing.get_context("spawn").Process(target=_measure, args=(name, path))
+            process = multiprocessing.get_context("spawn").Process(
+                target=_measure, args=(name, path)
+            )
             process.start()
             process.join()
             assert process.exitcode == 0, name

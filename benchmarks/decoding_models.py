@@ -28,7 +28,9 @@ def print_profile(work: Callable[[], object], rows: int = 14) -> None:
         work()
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-    span = max(event.time_range.end for event in kernels) - min(event.time_range.start for event in kernels)
+    span = max(event.time_range.end for event in kernels) - min(
+        event.time_range.start for event in kernels
+    )
     times: Counter[str] = Counter()
     for event in kernels:
         times[event.name] += event.time_range.elapsed_us()

@@ -43,7 +43,9 @@ def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Work:
 
 def _peer(config: Path, name: str, device: torch.device) -> Work:
     setup = one_rank(config)
-    return peer_step(name, setup.shape, setup.config.data.row_tokens, setup.config.data.anchors_per_row, device)
+    return peer_step(
+        name, setup.shape, setup.config.data.row_tokens, setup.config.data.anchors_per_row, device
+    )
 
 
 def _product(device: torch.device) -> Work:
@@ -55,13 +57,19 @@ def main() -> None:
     names = [*OURS, *PEERS, "product"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"For the peers: {INSTALL}")
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
-    parser.add_argument("--tokens", type=int, default=4096, help="in a row; one in eight is an anchor")
-    parser.add_argument("--only", nargs="+", choices=names, default=["bf16", "fp8", "nemo", "speculators"])
+    parser.add_argument(
+        "--tokens", type=int, default=4096, help="in a row; one in eight is an anchor"
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=["bf16", "fp8", "nemo", "speculators"]
+    )
     parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config = write_run(Path(folder), args.shape, args.tokens)
-        subjects: dict[str, Subject] = {name: partial(ours, config, overrides) for name, overrides in OURS.items()}
+        subjects: dict[str, Subject] = {
+            name: partial(ours, config, overrides) for name, overrides in OURS.items()
+        }
         subjects |= {name: partial(_peer, config, name) for name in PEERS} | {"product": _product}
         results = compare({name: subjects[name] for name in args.only}, args.profile)
     show(results)

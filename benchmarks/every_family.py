@@ -43,8 +43,14 @@ _CONVERSATIONS = torch.from_numpy(_TOKENS).split(_LENGTHS)
 
 def their_model(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder)
-    auto = AutoModelForCausalLM if type(config) in AutoModelForCausalLM._model_mapping else AutoModelForImageTextToText
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False)
+    auto = (
+        AutoModelForCausalLM
+        if type(config) in AutoModelForCausalLM._model_mapping
+        else AutoModelForImageTextToText
+    )
+    return auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False
+    )
 
 
 @torch.no_grad()
@@ -54,14 +60,28 @@ def compare_training(target: TargetConfig, reference: Callable[[], Any]) -> None
     inspect_weights(target)
     stream, found, positions = None, [], np.concatenate([np.arange(length) for length in _LENGTHS])
     for layers in (range(1), range(1, 2), range(2, count)):
-        stage = Stage(target, layers, range(count - 1), layers.stop == count, _CPU, lambda run: run, sparse=False)
-        found.append(torch.empty(len(stage.taps), len(_TOKENS), read_config(target).get_text_config().hidden_size))
+        stage = Stage(
+            target,
+            layers,
+            range(count - 1),
+            layers.stop == count,
+            _CPU,
+            lambda run: run,
+            sparse=False,
+        )
+        found.append(
+            torch.empty(
+                len(stage.taps), len(_TOKENS), read_config(target).get_text_config().hidden_size
+            )
+        )
         stream = stage.run(_TOKENS, positions, stream, found[-1])
     ids, probs = torch.empty(len(_TOKENS), 5, dtype=torch.long), torch.empty(len(_TOKENS), 5)
     assert stream is not None
     stage.predict(stream, ids, probs)
     model = reference()
-    alone = [model(part[None], output_hidden_states=True, use_cache=False) for part in _CONVERSATIONS]
+    alone = [
+        model(part[None], output_hidden_states=True, use_cache=False) for part in _CONVERSATIONS
+    ]
     features = torch.cat([torch.cat(output.hidden_states[1:count]) for output in alone], 1)
     _require_close(torch.cat(found), features)
     theirs = torch.cat([output.logits[0] for output in alone]).softmax(-1)
@@ -79,9 +99,15 @@ def compare_decoding(target: TargetConfig, reference: Callable[[], Any]) -> None
     engine = partial(Engine, ours, context_tokens=context, cache_tokens=1024)
     responses = engine().generate(prompts, _NEW_TOKENS)
     for prompt, response in zip(prompts, responses, strict=True):
-        logits = model(torch.tensor([prompt + response[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
-        assert response == logits.argmax(-1).tolist(), f"after {len(prompt)} tokens, the responses differ"
-    drafted = engine(drafter=_random_drafter(config.get_text_config())).generate(prompts, _NEW_TOKENS)
+        logits = model(torch.tensor([prompt + response[:-1]]), use_cache=False).logits[
+            0, len(prompt) - 1 :
+        ]
+        assert response == logits.argmax(-1).tolist(), (
+            f"after {len(prompt)} tokens, the responses differ"
+        )
+    drafted = engine(drafter=_random_drafter(config.get_text_config())).generate(
+        prompts, _NEW_TOKENS
+    )
     assert drafted == responses, "a drafter changes the responses"
     assert bytes_per_token(ours) > 0
 
@@ -91,7 +117,10 @@ def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
     verdicts = []
     for compare in (compare_training, compare_decoding):
         try:
-            compare(TargetConfig(model=str(folder), precision="fp32"), lambda: their_model(reference or folder))
+            compare(
+                TargetConfig(model=str(folder), precision="fp32"),
+                lambda: their_model(reference or folder),
+            )
             verdicts.append(MATCHES)
         except UserError as refusal:
             assert "\n" not in str(refusal), refusal
@@ -100,9 +129,21 @@ def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
 
 
 def _random_drafter(text: Any) -> Drafter:
-    sizes = dict.fromkeys(("intermediate_size", "head_dim"), 16) | dict.fromkeys(("num_heads", "num_kv_heads"), 2)
-    own = {"num_layers": 1, "block_size": 4, "mask_token_id": 0, "target_layer_ids": (0, 1), "max_positions": 128}
-    followed = {"vocab_size": text.vocab_size, "hidden_size": text.hidden_size, "num_target_layers": None}
+    sizes = dict.fromkeys(("intermediate_size", "head_dim"), 16) | dict.fromkeys(
+        ("num_heads", "num_kv_heads"), 2
+    )
+    own = {
+        "num_layers": 1,
+        "block_size": 4,
+        "mask_token_id": 0,
+        "target_layer_ids": (0, 1),
+        "max_positions": 128,
+    }
+    followed = {
+        "vocab_size": text.vocab_size,
+        "hidden_size": text.hidden_size,
+        "num_target_layers": None,
+    }
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
     return Drafter(DrafterShape.model_validate(sizes | own | followed | rope))
 
@@ -114,7 +155,9 @@ def _require_close(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *TEXT_PATHS]))
+    parser.add_argument(
+        "types", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *TEXT_PATHS])
+    )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     groups, failed = defaultdict(list), []

@@ -66,14 +66,18 @@ def reach(job: Launched, moment: str, rng: random.Random) -> None:
         job.until(lambda: writing(job.folder), 0.0005)
 
 
-def observe(job: Launched, fault: str, victim: str, cause: Callable[[], None], blamed: list[int]) -> Trial:
+def observe(
+    job: Launched, fault: str, victim: str, cause: Callable[[], None], blamed: list[int]
+) -> Trial:
     """Cause the fault and see the job out. ``blamed`` is the rank that each host's message must name."""
     was_writing = writing(job.folder)
     cause()
     began, mid_write = time.monotonic(), was_writing and writing(job.folder)
     codes = job.wait(10 * _KILL_LIMIT_S)
     seconds = time.monotonic() - began
-    messages = [re.findall(r"^error: (.*)", job.output(node), re.MULTILINE) for node in range(len(codes))]
+    messages = [
+        re.findall(r"^error: (.*)", job.output(node), re.MULTILINE) for node in range(len(codes))
+    ]
     checks = {
         "exit status 0": all(codes),
         "too slow": seconds < _KILL_LIMIT_S,
@@ -83,7 +87,13 @@ def observe(job: Launched, fault: str, victim: str, cause: Callable[[], None], b
             for found, rank in zip(messages, blamed, strict=True)
         ),
     }
-    trial = Trial(fault, victim, seconds, [problem for problem, passed in checks.items() if not passed], mid_write)
+    trial = Trial(
+        fault,
+        victim,
+        seconds,
+        [problem for problem, passed in checks.items() if not passed],
+        mid_write,
+    )
     print(f"{fault}, {victim}: {seconds:.1f} s {trial.problems or 'ok'} {messages}", flush=True)
     return trial
 
@@ -123,7 +133,15 @@ def finish(config: Path, folder: Path) -> dict[str, torch.Tensor]:
 
 def tabulate(trials: list[Trial]) -> Table:
     """One line for each kind of fault and victim."""
-    table = Table("Fault", "Victim", "Times", "During a write", "Longest time to exit", "Problems", box=box.MARKDOWN)
+    table = Table(
+        "Fault",
+        "Victim",
+        "Times",
+        "During a write",
+        "Longest time to exit",
+        "Problems",
+        box=box.MARKDOWN,
+    )
     for kind in sorted({(trial.fault, trial.victim) for trial in trials}):
         group = [trial for trial in trials if (trial.fault, trial.victim) == kind]
         problems = ", ".join(problem for trial in group for problem in trial.problems) or "none"
@@ -143,7 +161,9 @@ def main() -> None:
     rng.shuffle(plan)
     with tempfile.TemporaryDirectory() as name:
         root, folder = Path(name), Path(name, "disturbed")
-        config = write_tiny_run(root, _STEPS_PER_FAULT * (args.kills + 3), _CHECKPOINT_EVERY, log_every=1)
+        config = write_tiny_run(
+            root, _STEPS_PER_FAULT * (args.kills + 3), _CHECKPOINT_EVERY, log_every=1
+        )
         trials = [kill(config, folder, moment, rank, rng) for moment, rank in plan]
         trials += [pause(config, folder, rank, rng) for rank in (0, 2)]
         try:
@@ -154,7 +174,9 @@ def main() -> None:
         weights, reference = finish(config, folder), finish(config, root / "undisturbed")
         same = all(torch.equal(weights[name], value) for name, value in reference.items())
     Console(width=120).print(tabulate(trials))
-    print(f"The faults fell in the first {reached} steps. Final weights equal the undisturbed run's: {same}.")
+    print(
+        f"The faults fell in the first {reached} steps. Final weights equal the undisturbed run's: {same}."
+    )
     missed = "mid-checkpoint" in dict(plan) and not any(trial.mid_write for trial in trials)
     if missed:
         print("No kill fell during a write.")

@@ -25,13 +25,33 @@ _CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A",
 _CALL = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
 _REPLY = {"choices": [{"message": _CHAT[1], "finish_reason": "stop"}]}
 _ROWS: list[dict[str, Any]] = [
-    {"messages": _CHAT, "tools": [{"name": "f", "input_schema": {}}], "chat_template_kwargs": {"a": 1}},
-    {"system": "S", "history": [["q", "a"]], "instruction": "Q", "input": "I", "output": "A", "reasoning": "R"},
+    {
+        "messages": _CHAT,
+        "tools": [{"name": "f", "input_schema": {}}],
+        "chat_template_kwargs": {"a": 1},
+    },
+    {
+        "system": "S",
+        "history": [["q", "a"]],
+        "instruction": "Q",
+        "input": "I",
+        "output": "A",
+        "reasoning": "R",
+    },
     {"request": {"messages": _CHAT[:1]}, "response": {"status_code": 200, "body": _REPLY}},
-    {"messages": [_CHAT[0], {"role": "assistant", "content": [_CALL]}, {"role": "tool", "content": {"b": 2}}]},
+    {
+        "messages": [
+            _CHAT[0],
+            {"role": "assistant", "content": [_CALL]},
+            {"role": "tool", "content": {"b": 2}},
+        ]
+    },
     {"input_ids": [1, 2], "labels": [-100, 2], "attention_mask": [1, 1]},
     {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "B"},
-    {"custom_id": "a", "body": {"model": "m", "input": [{"type": "reasoning"}, _CHAT[0]], "instructions": "S"}},
+    {
+        "custom_id": "a",
+        "body": {"model": "m", "input": [{"type": "reasoning"}, _CHAT[0]], "instructions": "S"},
+    },
     {"custom_id": "a", "response": _REPLY, "error": None},
     {"text": "T", "ask": {"it": ["Q"]}},
 ]
@@ -45,7 +65,22 @@ _WORDS = (
     "contents parts candidates functionCall functionResponse functionDeclarations toolUse toolResult toolSpec json "
     "channel analysis final recipient prefix loss_scale developer previous_response_id prompt_token_ids images label"
 )
-_LEAVES = [*_WORDS.split(), "", " ", "\ud800", "{", 0, 1, -100, 0.5, float("nan"), 10**30, True, False, None]
+_LEAVES = [
+    *_WORDS.split(),
+    "",
+    " ",
+    "\ud800",
+    "{",
+    0,
+    1,
+    -100,
+    0.5,
+    float("nan"),
+    10**30,
+    True,
+    False,
+    None,
+]
 _ENDINGS = (".jsonl", ".csv", ".tsv", ".txt")
 _COLUMNS: list[dict[Column, str | None]] = [
     {},
@@ -57,8 +92,15 @@ _COLUMNS: list[dict[Column, str | None]] = [
 
 def _seed_files() -> list[bytes]:
     cell = json.dumps(_CHAT).replace('"', '""')
-    tables = [f'Title\nprompt,messages\n"a\nb","{cell}"\nc,"{_CHAT!r}"\n', "sep=;\nquestion;answer\nQ;A\n"]
-    texts = ["\n".join(map(json.dumps, _ROWS)), json.dumps(_ROWS, indent=1), json.dumps({"data": _ROWS, "more": []})]
+    tables = [
+        f'Title\nprompt,messages\n"a\nb","{cell}"\nc,"{_CHAT!r}"\n',
+        "sep=;\nquestion;answer\nQ;A\n",
+    ]
+    texts = [
+        "\n".join(map(json.dumps, _ROWS)),
+        json.dumps(_ROWS, indent=1),
+        json.dumps({"data": _ROWS, "more": []}),
+    ]
     return [b"\0" + text.encode() for text in texts] + [b"\1" + table.encode() for table in tables]
 
 
@@ -67,7 +109,9 @@ def _value(choices: Any, depth: int) -> Any:
     if kind == 1:
         return [_value(choices, depth - 1) for _ in range(choices.ConsumeIntInRange(0, 3))]
     if kind == 2:
-        keys = [choices.PickValueInList(_WORDS.split()) for _ in range(choices.ConsumeIntInRange(0, 3))]
+        keys = [
+            choices.PickValueInList(_WORDS.split()) for _ in range(choices.ConsumeIntInRange(0, 3))
+        ]
         return {key: _value(choices, depth - 1) for key in keys}
     if kind == 3:
         return choices.PickValueInList([json.dumps, repr])(_value(choices, depth - 1))
@@ -95,20 +139,28 @@ def _rows_file(data: bytes) -> bytes:
 
 
 def _check(source: Path, setting: int) -> None:
-    config = DataConfig(train=str(source), columns=_COLUMNS[setting % 4], encoding="cp1252" if setting & 8 else None)
+    config = DataConfig(
+        train=str(source), columns=_COLUMNS[setting % 4], encoding="cp1252" if setting & 8 else None
+    )
     try:
         reader = SourceReader.of(str(source), config, prompts_only=bool(setting & 4))
         for row in reader:
             assert row.location.startswith(str(source))
             if not isinstance(row, BadRecord):
                 # What is accepted must be fit for a template, a tokenizer and a JSON file.
-                json.dumps([row.messages, row.tools, row.text, row.template_args], ensure_ascii=False).encode()
+                json.dumps(
+                    [row.messages, row.tools, row.text, row.template_args], ensure_ascii=False
+                ).encode()
                 assert all(isinstance(message["content"], str) for message in row.messages)
-                assert not row.messages or any(message["role"] == "user" for message in row.messages)
+                assert not row.messages or any(
+                    message["role"] == "user" for message in row.messages
+                )
         "".join([reader.account.describe(""), *reader.account.warnings("")]).encode()
     except UserError as error:
         # Opening a file turns every error into this one, our own included.
-        assert "damaged" not in str(error) or not isinstance(error.__context__, TypeError | LookupError | NameError)
+        assert "damaged" not in str(error) or not isinstance(
+            error.__context__, TypeError | LookupError | NameError
+        )
 
 
 def main() -> None:

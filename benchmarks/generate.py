@@ -41,7 +41,12 @@ class Stream:
     """Keeps an engine supplied, and counts its tokens."""
 
     def __init__(self, engine: Any, vocabulary: int, batch_size: int, cache_tokens: float) -> None:
-        self._engine, self._keys, self._new, self._ended = engine, count(), requests(vocabulary, False), 0
+        self._engine, self._keys, self._new, self._ended = (
+            engine,
+            count(),
+            requests(vocabulary, False),
+            0,
+        )
         for _, (prompt, limit) in zip(range(batch_size), requests(vocabulary, True), strict=False):
             if (cache_tokens := cache_tokens - len(prompt) - 72) > 0:
                 engine.submit(next(self._keys), prompt, limit)
@@ -67,8 +72,12 @@ class Stream:
 
 def generate_batch(model: Any, vocabulary: int) -> str:
     """It cannot start in a steady state, and is given short responses, which favours it."""
-    prompts = [prompt for (prompt, _), _ in zip(requests(vocabulary, False), range(256), strict=False)]
-    settings = transformers.GenerationConfig(max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    prompts = [
+        prompt for (prompt, _), _ in zip(requests(vocabulary, False), range(256), strict=False)
+    ]
+    settings = transformers.GenerationConfig(
+        max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
     started = time.perf_counter()
     outputs = model.generate_batch(prompts, settings, progress_bar=False)
     tokens = sum(len(output.generated_tokens) for output in outputs.values())
@@ -79,7 +88,11 @@ def measure(subject: str, model: Any, args: argparse.Namespace) -> str:
     vocabulary, started = TARGETS[args.shape]["vocab_size"], time.perf_counter()
     if subject == "generate_batch":
         return generate_batch(model, vocabulary)
-    engine = Engine(model, context_tokens=4096, sampling=Sampling(0.7, 0.95) if subject == "sampled" else Sampling())
+    engine = Engine(
+        model,
+        context_tokens=4096,
+        sampling=Sampling(0.7, 0.95) if subject == "sampled" else Sampling(),
+    )
     ready = time.perf_counter() - started
     stream = Stream(engine, vocabulary, engine.batch_size, engine.cache_tokens)
     rate, at_once = stream.run(args.seconds), len(engine._running)
@@ -96,9 +109,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="timed for each")
     parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
     args = parser.parse_args()
-    print(f"{args.shape} on {device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(
+        f"{args.shape} on {device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
+    )
     for subject in args.only:
-        print(f"| {subject} | {measure(subject, random_target(args.shape, subject == 'fp8'), args)} |", flush=True)
+        print(
+            f"| {subject} | {measure(subject, random_target(args.shape, subject == 'fp8'), args)} |",
+            flush=True,
+        )
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -20,12 +20,19 @@ def main() -> None:
     args = parser.parse_args()
     entrant = Entrant(write_workload(args), (*args.overrides, *RECIPES["tuned-dflash2"]))
     chats, runs = (args.out / "train.jsonl").read_bytes().splitlines(keepends=True), {}
-    with TemporaryDirectory() as kept, ProcessPoolExecutor(args.workers, processes_context()) as pool:
+    with (
+        TemporaryDirectory() as kept,
+        ProcessPoolExecutor(args.workers, processes_context()) as pool,
+    ):
         for part, epochs, layers in _RUNS:
             prompts = len(chats) // part
             if not (data := Path(kept, f"{prompts}.jsonl")).exists():
                 data.write_bytes(b"".join(chats[:prompts]))
-            settings = f"data.train={data}", f"train.epochs={epochs}", f"drafter.num_layers={layers}"
+            settings = (
+                f"data.train={data}",
+                f"train.epochs={epochs}",
+                f"drafter.num_layers={layers}",
+            )
             runs[prompts, epochs, layers] = pool.submit(curve, entrant, settings, Path(kept), 1)
     print("\n| Prompts | Epochs | Layers | Steps | Accepted length |\n|---|---|---|---|---|")
     for sizes, run in sorted(runs.items()):

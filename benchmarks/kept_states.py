@@ -20,7 +20,10 @@ class KeptRows:
     def fetch(self, item: Item) -> Payload:
         setup, tensors = self._rows.target.setup, self.buffer.tensors()
         name = f"{xxhash.xxh3_64_hexdigest(setup.row(item).tokens.tobytes())}-{setup.config.target.precision}"
-        paths = {self._folder / f"{name}-{index}-{tensor.numel()}": tensor for index, tensor in enumerate(tensors)}
+        paths = {
+            self._folder / f"{name}-{index}-{tensor.numel()}": tensor
+            for index, tensor in enumerate(tensors)
+        }
         if all(path.exists() for path in paths):
             for path, tensor in paths.items():
                 tensor.copy_(load_file(path)["values"])

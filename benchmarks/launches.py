@@ -33,21 +33,40 @@ class Launched:
         hosts: Hosts | None = None,
     ) -> None:
         self.folder, self._mark = folder, uuid.uuid4().hex
-        command = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_port", str(free_port())]
+        command = [
+            sys.executable,
+            "-m",
+            "deepspeed.launcher.runner",
+            "--master_port",
+            str(free_port()),
+        ]
         commands = [[*command, "--num_gpus", str(slots[0])]]
         if hosts is not None:
             hostfile = folder.with_name(f"{self._mark}.hostfile")
-            hostfile.write_text("".join(f"{ADDRESSES[node]} slots={count}\n" for node, count in enumerate(slots)))
+            hostfile.write_text(
+                "".join(f"{ADDRESSES[node]} slots={count}\n" for node, count in enumerate(slots))
+            )
             command += ["--hostfile", str(hostfile), "--no_ssh", "--master_addr", ADDRESSES[0]]
-            commands = [[*hosts.prefix(node), *command, "--node_rank", str(node)] for node in range(len(slots))]
+            commands = [
+                [*hosts.prefix(node), *command, "--node_rank", str(node)]
+                for node in range(len(slots))
+            ]
         script = [str(_SCRIPT), "--config", str(config), f"output_dir={folder}", *overrides]
         environment = os.environ | _CPU_ONLY | {_MARK: self._mark}
-        self._outputs = [folder.with_name(f"{self._mark}-{node}.txt") for node in range(len(commands))]
+        self._outputs = [
+            folder.with_name(f"{self._mark}-{node}.txt") for node in range(len(commands))
+        ]
         self._launchers = []
         for words, path in zip(commands, self._outputs, strict=True):
             with path.open("w") as file:
                 self._launchers.append(
-                    subprocess.Popen([*words, *script], stdout=file, stderr=file, env=environment, cwd=folder.parent)
+                    subprocess.Popen(
+                        [*words, *script],
+                        stdout=file,
+                        stderr=file,
+                        env=environment,
+                        cwd=folder.parent,
+                    )
                 )
 
     def __enter__(self) -> Self:
@@ -66,7 +85,9 @@ class Launched:
     def processes(self) -> list[psutil.Process]:
         """All living descendants. They are known by a variable that they inherit, so orphans count too."""
         found = psutil.process_iter(["environ"])
-        return [process for process in found if (process.info["environ"] or {}).get(_MARK) == self._mark]
+        return [
+            process for process in found if (process.info["environ"] or {}).get(_MARK) == self._mark
+        ]
 
     def ranks(self) -> dict[int, psutil.Process]:
         """The ranks' processes."""

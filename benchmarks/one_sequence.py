@@ -23,7 +23,10 @@ _PROMPT_TOKENS, _ROUNDS = 512, 256
 def default_drafter(shape: str, variant: str, target: Any) -> Drafter:
     """Five layers and a block of 16. A round costs the same whether or not its draft is right."""
     with TemporaryDirectory() as folder:
-        sections = {"target": {"model": write_target(Path(folder), shape)}, "data": {"train": "unused"}}
+        sections = {
+            "target": {"model": write_target(Path(folder), shape)},
+            "data": {"train": "unused"},
+        }
         config = validate_config(sections | {"drafter": {"variant": variant, "mask_token_id": 0}})
         sizes = resolve_shape(config, read_facts(config.target))
     with target.device:
@@ -50,14 +53,20 @@ def main() -> None:
     args = parser.parse_args()
     target = random_target(args.shape)
     limit, step = limit_tokens_per_s(target), round_seconds(target, None, args.profile)
-    memory = f"{bytes_per_token(target) / 1e9:.1f} GB at {bytes_per_s(target.device) / 1e12:.2f} TB/s"
+    memory = (
+        f"{bytes_per_token(target) / 1e9:.1f} GB at {bytes_per_s(target.device) / 1e12:.2f} TB/s"
+    )
     print(f"{args.shape} on {device_name()}: {memory} allow {limit:.0f} tokens/s")
     print(
-        f"| plain step | {1000 * step:.2f} ms | {1 / step:.0f} tokens/s, {1 / step / limit:.1%} of that |", flush=True
+        f"| plain step | {1000 * step:.2f} ms | {1 / step:.0f} tokens/s, {1 / step / limit:.1%} of that |",
+        flush=True,
     )
     for variant in args.variants:
         seconds = round_seconds(target, default_drafter(args.shape, variant, target), args.profile)
-        print(f"| {variant} round | {1000 * seconds:.2f} ms | {seconds / step:.2f} plain steps |", flush=True)
+        print(
+            f"| {variant} round | {1000 * seconds:.2f} ms | {seconds / step:.2f} plain steps |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

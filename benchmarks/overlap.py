@@ -39,13 +39,17 @@ class Case:
 
     def times(self) -> np.ndarray:
         """[stages + 1, rows]: each row's seconds in each stage, and last in the drafter."""
-        spread = np.random.default_rng(0).uniform(-1, 1, (len(self.stage_s) + 1, self.steps * _ROWS_PER_STEP))
+        spread = np.random.default_rng(0).uniform(
+            -1, 1, (len(self.stage_s) + 1, self.steps * _ROWS_PER_STEP)
+        )
         return np.array([*self.stage_s, self.drafter_s])[:, None] * (1 + self.jitter * spread)
 
     def alone(self) -> float:
         """Rows a second of the slowest stage or role if it never waited for another. Drafters meet at every step."""
         *stages, drafter = self.times()[:, _UNTIMED_STEPS * _ROWS_PER_STEP :]
-        drafting = drafter.reshape(-1, _ROWS_PER_STEP // self.drafters, self.drafters).sum(1).max(1).sum()
+        drafting = (
+            drafter.reshape(-1, _ROWS_PER_STEP // self.drafters, self.drafters).sum(1).max(1).sum()
+        )
         return len(drafter) / max(drafting, *(stage.sum() / self.pipelines for stage in stages))
 
 
@@ -63,14 +67,20 @@ def run_layers(seconds: float, attend: Callable[[], None]) -> None:
 def run_rank(case: Case, launch: Launch) -> float:
     """Rows a second, on a drafter."""
     config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
-    world, topology, device = World(launch, 300), place(config, [0] * launch.ranks), torch.device("cpu")
+    world, topology, device = (
+        World(launch, 300),
+        place(config, [0] * launch.ranks),
+        torch.device("cpu"),
+    )
     end = Endpoint(launch.rank, topology, connect(world, topology, device), lambda _: nullcontext())
     schedule, times, marks = Schedule(0, case.steps, _ROWS_PER_STEP, 0, ()), case.times(), []
     buffers = torch.zeros(config.rows_ahead, 1, _MESSAGE)
     world.gather("connected")
     if launch.rank in topology.drafters:
         place_among = dist.get_rank(), case.drafters
-        rows = iter(Flow(end, schedule.items(*place_among), [Place(None, list(each)) for each in buffers]))
+        rows = iter(
+            Flow(end, schedule.items(*place_among), [Place(None, list(each)) for each in buffers])
+        )
         for step in schedule.remaining:
             for item, _ in zip(schedule.training_items(step, *place_among), rows, strict=False):
                 time.sleep(times[-1, item.number])
@@ -117,7 +127,11 @@ def main() -> None:
         for case in (Case(*layout, jitter, steps) for jitter in (0, 0.2)):
             rate, stages = measure(case), len(case.stage_s)
             model = predict(
-                Costs(max(case.stage_s), case.drafter_s), case.pipelines * stages, case.drafters, stages, _ROWS_PER_STEP
+                Costs(max(case.stage_s), case.drafter_s),
+                case.pipelines * stages,
+                case.drafters,
+                stages,
+                _ROWS_PER_STEP,
             )
             print(
                 f"| {model.targets} + {case.drafters} | {', '.join(f'{1000 * each:.0f}' for each in case.stage_s)} "

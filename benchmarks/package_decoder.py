@@ -35,9 +35,13 @@ def main() -> None:
     target.register_forward_hook(lambda *_: calls.append(1))
     for done, line in enumerate(Path(str(config.data.eval)).read_bytes().splitlines(), 1):
         prompt = prompt_ids(tokenizer, json.loads(line)["messages"][:-1], None, config.data)
-        output = drafter.spec_generate(target, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop)
+        output = drafter.spec_generate(
+            target, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop
+        )
         tokens += output.shape[1] - len(prompt) - 1
-        print(f"{done} prompts: accepted length {tokens / max(len(calls) - done, 1):.3f}", flush=True)
+        print(
+            f"{done} prompts: accepted length {tokens / max(len(calls) - done, 1):.3f}", flush=True
+        )
 
 
 if __name__ == "__main__":

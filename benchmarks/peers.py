@@ -37,14 +37,20 @@ GAMMA = 7.0
 _SPECULATORS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "dflash": ("DFlash", "ce", {}),
     "dflash2": ("DFlash2", "ce", DFlash2.default_sizes),
-    "dspark": ("DSpark", '{"ce": 0.1, "tv": 0.9}', {"markov_rank": 256, "enable_confidence_head": True}),
+    "dspark": (
+        "DSpark",
+        '{"ce": 0.1, "tv": 0.9}',
+        {"markov_rank": 256, "enable_confidence_head": True},
+    ),
 }
 
 Peer = tuple[nn.Module, Callable[[], Tensor]]
 """A training module, and a function that draws fresh anchors and returns the module's loss on them."""
 
 
-def peer_step(name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device) -> Callable[[], None]:
+def peer_step(
+    name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device
+) -> Callable[[], None]:
     """A function that runs anchors, mask, forward and backward of one row, and drops the gradients.
 
     The row has ``tokens`` supervised tokens in two equal conversations, and ``anchors`` anchors in all.
@@ -59,15 +65,21 @@ def peer_step(name: str, shape: DrafterShape, tokens: int, anchors: int, device:
     return step
 
 
-def build_peer(name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device) -> Peer:
+def build_peer(
+    name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device
+) -> Peer:
     """The parts of ``peer_step``, for looking at a peer's loss and gradients."""
     if name not in PEERS:
         raise ValueError(f"Unknown peer {name!r}. Choose from: {', '.join(PEERS)}.")
     if tokens % CONVERSATIONS or anchors % CONVERSATIONS:
-        raise ValueError(f"{tokens} tokens and {anchors} anchors do not split into {CONVERSATIONS} equal parts.")
+        raise ValueError(
+            f"{tokens} tokens and {anchors} anchors do not split into {CONVERSATIONS} equal parts."
+        )
     # Past this, one peer would quietly run fewer blocks and the other would pad.
     if not 0 < anchors <= tokens - shape.block_size:
-        raise ValueError(f"A row of {tokens} tokens takes 1 to {tokens - shape.block_size} anchors, not {anchors}.")
+        raise ValueError(
+            f"A row of {tokens} tokens takes 1 to {tokens - shape.block_size} anchors, not {anchors}."
+        )
     package, _, setting = name.partition("-")
     if package == "nemo":
         return _nemo(shape, tokens, anchors, device, compiled=setting != "eager")
@@ -76,7 +88,9 @@ def build_peer(name: str, shape: DrafterShape, tokens: int, anchors: int, device
     return _speculators(shape, tokens, anchors, device, variant=setting or "dflash")
 
 
-def _nemo(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, compiled: bool) -> Peer:
+def _nemo(
+    shape: DrafterShape, tokens: int, anchors: int, device: torch.device, compiled: bool
+) -> Peer:
     _find("nemo_automodel")
     core = importlib.import_module("nemo_automodel.components.speculative.dflash.core")
     with _bf16_on(device):
@@ -88,9 +102,18 @@ def _nemo(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, 
     return module, lambda: module(**inputs).loss
 
 
-def _specforge(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, chunked: bool) -> Peer:
+def _specforge(
+    shape: DrafterShape, tokens: int, anchors: int, device: torch.device, chunked: bool
+) -> Peer:
     # These packages' __init__ files import the whole trainer. Registering them unexecuted keeps only their paths.
-    for suffix in ("", ".core", ".modeling", ".modeling.draft", ".algorithms", ".algorithms.common"):
+    for suffix in (
+        "",
+        ".core",
+        ".modeling",
+        ".modeling.draft",
+        ".algorithms",
+        ".algorithms.common",
+    ):
         package = f"specforge{suffix}"
         if package not in sys.modules:
             sys.modules[package] = importlib.util.module_from_spec(_find(package))
@@ -110,14 +133,19 @@ def _dflash_config(shape: DrafterShape, device: torch.device) -> Qwen3Config:
     config = _layer_config(shape, "flex_attention" if device.type == "cuda" else "sdpa")
     config.block_size = shape.block_size
     config.num_target_layers = shape.num_target_layers or max(shape.target_layer_ids) + 1
-    config.dflash_config = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
+    config.dflash_config = {
+        "target_layer_ids": list(shape.target_layer_ids),
+        "mask_token_id": shape.mask_token_id,
+    }
     return config
 
 
 def _trainer_options(shape: DrafterShape, anchors: int, device: torch.device) -> dict[str, Any]:
     """For NeMo and SpecForge, each conversation is a row of the batch, and anchors are counted per row."""
     return {
-        "target_lm_head": _freeze_random(nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)),
+        "target_lm_head": _freeze_random(
+            nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
+        ),
         "target_embed_tokens": _freeze_random(nn.Embedding(shape.vocab_size, shape.hidden_size)),
         "mask_token_id": shape.mask_token_id,
         "block_size": shape.block_size,
@@ -155,7 +183,9 @@ def speculators_module(shape: DrafterShape, variant: str, device: torch.device) 
     return module
 
 
-def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str) -> Peer:
+def _speculators(
+    shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str
+) -> Peer:
     with _bf16_on(device):
         module, loss = speculators_module(shape, variant, device), _SPECULATORS[variant][1]
         inputs = _random_inputs(shape, (1, tokens))
@@ -173,7 +203,9 @@ def _speculators(shape: DrafterShape, tokens: int, anchors: int, device: torch.d
 def _find(module: str) -> ModuleSpec:
     spec = importlib.util.find_spec(module)
     if spec is None:
-        raise ModuleNotFoundError(f"This benchmark needs {module}. Install the peers with: {INSTALL}", name=module)
+        raise ModuleNotFoundError(
+            f"This benchmark needs {module}. Install the peers with: {INSTALL}", name=module
+        )
     return spec
 
 

@@ -39,7 +39,9 @@ _STARTED = time.perf_counter()
 
 def report(what: str, measured: float, estimated: float) -> None:
     ratio, clock = estimated / measured, time.perf_counter() - _STARTED
-    print(f"| {what} | {measured:,.1f} | {estimated:,.1f} | {ratio:.2f} | {clock:.0f} |", flush=True)
+    print(
+        f"| {what} | {measured:,.1f} | {estimated:,.1f} | {ratio:.2f} | {clock:.0f} |", flush=True
+    )
 
 
 def write_conversations(path: Path, vocabulary: int) -> Path:
@@ -73,10 +75,15 @@ def training(name: str, config: RunConfig, plan: dict[str, Any], steps: int) -> 
             times.append(time.perf_counter() - start)
         tokens, applied = rows * config.data.row_tokens, engine.updates
         report(
-            f"{name}: steps of {rows} rows, tokens/s", tokens / statistics.median(times), plan["layout"]["tokens_per_s"]
+            f"{name}: steps of {rows} rows, tokens/s",
+            tokens / statistics.median(times),
+            plan["layout"]["tokens_per_s"],
         )
         if applied != trainer.steps_done:
-            print(f"Only {applied} of {trainer.steps_done} steps were applied, so that rate is too high.", flush=True)
+            print(
+                f"Only {applied} of {trainer.steps_done} steps were applied, so that rate is too high.",
+                flush=True,
+            )
         if device.type == "cuda":
             memory = next(phase["gib"] for phase in plan["phases"] if phase["name"] == "training")
             report(f"{name}: peak GiB", torch.cuda.max_memory_allocated() / 2**30, memory)
@@ -93,18 +100,30 @@ def training(name: str, config: RunConfig, plan: dict[str, Any], steps: int) -> 
         numbers = count(1)
         parts = {
             "optimizer_step": optimizer[-1],
-            "target_row": timing.seconds(lambda: trainer._rows.fetch(Item(next(numbers))), device, 4),
-            "drafter_row": timing.seconds(timing.drafter_row(role, trainer._rows.buffer), device, 4),
+            "target_row": timing.seconds(
+                lambda: trainer._rows.fetch(Item(next(numbers))), device, 4
+            ),
+            "drafter_row": timing.seconds(
+                timing.drafter_row(role, trainer._rows.buffer), device, 4
+            ),
         }
         for part, seconds in parts.items():
-            report(f"{name}: {part.replace('_', ' ')}, ms", 1000 * seconds, 1000 * plan["seconds"][part])
+            report(
+                f"{name}: {part.replace('_', ' ')}, ms",
+                1000 * seconds,
+                1000 * plan["seconds"][part],
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
-    parser.add_argument("--gpu", choices=GPUS, help="the one to estimate for (default: h200 on an H200, else h100)")
-    parser.add_argument("--only", nargs="+", choices=["responses", *RECIPES], default=["tuned", "responses"])
+    parser.add_argument(
+        "--gpu", choices=GPUS, help="the one to estimate for (default: h200 on an H200, else h100)"
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=["responses", *RECIPES], default=["tuned", "responses"]
+    )
     parser.add_argument("--rows", type=int, default=8, help="in a step")
     parser.add_argument("--steps", type=int, default=3, help="timed")
     parser.add_argument("--seconds", type=float, default=6, help="of generation, timed")
@@ -117,11 +136,21 @@ def main() -> None:
     gpu = args.gpu or ("h200" if "H200" in device_name() else "h100")
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{args.shape} on {device_name()}, {versions}, against plan --gpu {gpu} with {SIZES}")
-    print("| Figure | Measured | Estimated | Ratio | Seconds so far |\n|---|---|---|---|---|", flush=True)
+    print(
+        "| Figure | Measured | Estimated | Ratio | Seconds so far |\n|---|---|---|---|---|",
+        flush=True,
+    )
     with tempfile.TemporaryDirectory() as folder:
         data = write_conversations(Path(folder) / "chats.jsonl", TARGETS[args.shape]["vocab_size"])
-        common = [f"data.train={data}", f"train.rows_per_step={args.rows}", "train.max_steps=1000", *args.overrides]
-        config = load_config(write_run(Path(folder), args.shape), [*RECIPES.get(subject, ()), *common])
+        common = [
+            f"data.train={data}",
+            f"train.rows_per_step={args.rows}",
+            "train.max_steps=1000",
+            *args.overrides,
+        ]
+        config = load_config(
+            write_run(Path(folder), args.shape), [*RECIPES.get(subject, ()), *common]
+        )
         plan = ds_dflash.plan(config, ranks=1, gpu=gpu, **SIZES)
         if subject == "responses":
             generation(args.shape, plan, args.seconds)

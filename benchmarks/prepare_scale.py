@@ -27,7 +27,12 @@ def chats(words: list[str], count: int, turns: int) -> Iterator[list[dict[str, s
     rng = random.Random(0)
 
     def text(least: int, most: int) -> str:
-        return " ".join(words[int(len(words) ** rng.random()) - 1] for _ in range(rng.randint(least, most))) + "."
+        return (
+            " ".join(
+                words[int(len(words) ** rng.random()) - 1] for _ in range(rng.randint(least, most))
+            )
+            + "."
+        )
 
     for _ in range(count):
         pairs = [(("user", text(20, 80)), ("assistant", text(150, 470))) for _ in range(turns)]
@@ -36,7 +41,9 @@ def chats(words: list[str], count: int, turns: int) -> Iterator[list[dict[str, s
 
 def write_chats(path: Path, words: list[str], count: int, turns: int) -> None:
     with path.open("w") as file:
-        file.writelines(json.dumps({"messages": messages}) + "\n" for messages in chats(words, count, turns))
+        file.writelines(
+            json.dumps({"messages": messages}) + "\n" for messages in chats(words, count, turns)
+        )
 
 
 def write_log(path: Path, words: list[str], count: int, turns: int) -> None:
@@ -63,10 +70,17 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
         config = validate_config({"target": {"model": model}, "data": data})
         start, cpu_start, own_start = time.perf_counter(), cpu_seconds(), time.process_time()
         prepared = prepare(config, tokenizer, len(tokenizer))
-        built, cpu, own = time.perf_counter(), cpu_seconds() - cpu_start, time.process_time() - own_start
+        built, cpu, own = (
+            time.perf_counter(),
+            cpu_seconds() - cpu_start,
+            time.process_time() - own_start,
+        )
         prepare(config, tokenizer, len(tokenizer))
     assert not prepared.stats.truncated
-    peaks = [resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    peaks = [
+        resource.getrusage(who).ru_maxrss
+        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    ]
     return {
         "cores": cores,
         "bytes": path.stat().st_size,
@@ -84,7 +98,9 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
     }
 
 
-def best_of(*runs: Callable[[], dict[str, Any]], by: str, repeats: int = _REPEATS) -> list[dict[str, Any]]:
+def best_of(
+    *runs: Callable[[], dict[str, Any]], by: str, repeats: int = _REPEATS
+) -> list[dict[str, Any]]:
     """The runs take turns, so that a busy minute does not fall on one of them alone."""
     rounds = [[apart(run) for run in runs] for _ in range(repeats)]
     best = [min(results, key=lambda result: result[by]) for results in zip(*rounds, strict=True)]
@@ -110,15 +126,28 @@ def compare_logs(model: str, tokenizer: Any, words: list[str], folder: Path) -> 
         size = large["bytes"] / small["bytes"]
         cost = large["cpu_seconds"] / small["cpu_seconds"]
         peaks = f"a peak of {large['peak_mb']} MB, against {small['peak_mb']} MB"
-        print(f"A log of {size:.1f} times the bytes, by {what} conversations: {cost:.1f} times the cost, and {peaks}")
+        print(
+            f"A log of {size:.1f} times the bytes, by {what} conversations: {cost:.1f} times the cost, and {peaks}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=2000, help="of four turns; memory is also taken at ten times that")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
-    parser.add_argument("--cores-only", action="store_true", help="stop after comparing the numbers of cores")
-    parser.add_argument("--logs", action="store_true", help="measure serving logs in place of chats")
+    parser.add_argument(
+        "--chats",
+        type=int,
+        default=2000,
+        help="of four turns; memory is also taken at ten times that",
+    )
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use"
+    )
+    parser.add_argument(
+        "--cores-only", action="store_true", help="stop after comparing the numbers of cores"
+    )
+    parser.add_argument(
+        "--logs", action="store_true", help="measure serving logs in place of chats"
+    )
     args = parser.parse_args()
     tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
@@ -128,21 +157,32 @@ def main() -> None:
             compare_logs(args.model, tokenizer, words, Path(folder))
             return
 
-        def case(count: int, turns: int, cores: int, row_tokens: int = 4096) -> Callable[[], dict[str, Any]]:
+        def case(
+            count: int, turns: int, cores: int, row_tokens: int = 4096
+        ) -> Callable[[], dict[str, Any]]:
             if not (path := Path(folder, f"{count}x{turns}.jsonl")).exists():
                 write_chats(path, words, count, turns)
             return partial(measure, args.model, tokenizer, path, cores, row_tokens)
 
-        runs = best_of(*(case(args.chats, 4, count) for count in sorted({1, min(2, cores), cores})), by="seconds")
+        runs = best_of(
+            *(case(args.chats, 4, count) for count in sorted({1, min(2, cores), cores})),
+            by="seconds",
+        )
         one, every = runs[0], runs[-1]
         assert len({run["fingerprint"] for run in runs}) == 1
-        print(f"Four turns: {one['tokens'] / one['cpu_seconds']:,.0f} tokens a CPU second on one core")
+        print(
+            f"Four turns: {one['tokens'] / one['cpu_seconds']:,.0f} tokens a CPU second on one core"
+        )
         for run in runs[1:]:
-            print(f"{run['cores']} cores: {one['seconds'] / run['seconds']:.2f} times as fast as one, with equal rows")
+            print(
+                f"{run['cores']} cores: {one['seconds'] / run['seconds']:.2f} times as fast as one, with equal rows"
+            )
         if args.cores_only:
             return
         # The same number of tokens on both sides, so that a run's fixed cost does not flatter the longer chats.
-        costs = best_of(*(case(2400 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds")
+        costs = best_of(
+            *(case(2400 // turns, turns, 1, 262_144) for turns in (4, 40, 400)), by="cpu_seconds"
+        )
         for turns, short, long in zip((4, 40), costs, costs[1:], strict=False):
             ratio = 10 * long["cpu_seconds"] / short["cpu_seconds"]
             print(f"A chat of {10 * turns} turns costs {ratio:.1f} times as much as one of {turns}")

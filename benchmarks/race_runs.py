@@ -58,7 +58,10 @@ class Ours:
 
     def export(self, folder: Path) -> None:
         self._trainer.save()
-        export(Checkpoints(self._trainer.setup.config.output_dir).path(self._trainer.steps_done), folder)
+        export(
+            Checkpoints(self._trainer.setup.config.output_dir).path(self._trainer.steps_done),
+            folder,
+        )
 
 
 @cache
@@ -66,7 +69,9 @@ def _loaded(entrant: Entrant) -> Ours:
     return resolve_name(entrant.trainer)(one_rank(entrant.config, entrant.overrides))
 
 
-def _started(entrant: Entrant, overrides: Sequence[str], kept: Path | None = None) -> tuple[Ours, Setup]:
+def _started(
+    entrant: Entrant, overrides: Sequence[str], kept: Path | None = None
+) -> tuple[Ours, Setup]:
     trainer, setup = _loaded(entrant), one_rank(entrant.config, [*entrant.overrides, *overrides])
     trainer.start(setup, kept)
     return trainer, setup
@@ -81,7 +86,10 @@ def warm_up(entrant: Entrant) -> None:
 
 def step_seconds(entrant: Entrant, repeats: int) -> dict[str, float]:
     """A mean step, with the target's forward pass: by the wall clock and, on a GPU, as the time that kernels run."""
-    (trainer, _), device = _started(entrant, [f"train.max_steps={_UNTIMED + 2 * repeats}"]), pick_device()
+    (trainer, _), device = (
+        _started(entrant, [f"train.max_steps={_UNTIMED + 2 * repeats}"]),
+        pick_device(),
+    )
 
     def steps(count: int) -> float:
         for _ in range(count):
@@ -98,7 +106,11 @@ def step_seconds(entrant: Entrant, repeats: int) -> dict[str, float]:
 
 
 def curve(
-    entrant: Entrant, overrides: Sequence[str], kept: Path, points: int, exported: Path | None = None
+    entrant: Entrant,
+    overrides: Sequence[str],
+    kept: Path,
+    points: int,
+    exported: Path | None = None,
 ) -> dict[int, float]:
     """The held-out accepted length by step, at even distances."""
     (trainer, setup), lengths = _started(entrant, overrides, kept), {}

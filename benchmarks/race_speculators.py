@@ -44,7 +44,9 @@ class Speculators(Ours):
     def __init__(self, setup: Setup) -> None:
         super().__init__(_with_last_layer(setup))
         self._judge = DrafterRole(setup, self.rank.device, self.rank.compiler)
-        self._ends = Parts(setup.config.target, torch.float32, self.rank.device).shell(embedding=True, head=True)
+        self._ends = Parts(setup.config.target, torch.float32, self.rank.device).shell(
+            embedding=True, head=True
+        )
         self._module = speculators_module(setup.shape, "dflash2", self.rank.device)
 
     def start(self, setup: Setup, kept: Path | None) -> None:
@@ -52,18 +54,28 @@ class Speculators(Ours):
         self._setup, self._rows, self._done, module = setup, self.rows(kept), 0, self._module
         torch.manual_seed(setup.config.seed)
         # A second module would be compiled anew.
-        module.load_state_dict(speculators_module(setup.shape, "dflash2", self.rank.device).state_dict())
+        module.load_state_dict(
+            speculators_module(setup.shape, "dflash2", self.rank.device).state_dict()
+        )
         module.embed_tokens.load_state_dict(self._ends.get_input_embeddings().state_dict())
         module.verifier_norm.load_state_dict(self._ends.get_decoder().norm.state_dict())
         for head in (module.lm_head, module.verifier_lm_head):
             head.load_state_dict(self._ends.get_output_embeddings().state_dict())
-        settings = SimpleNamespace(**_OPTIMIZER, lr=setup.config.train.lr, muon_lr=setup.config.train.lr)
-        self._optimizers = import_module("speculators.train.optimizers").build_optimizers(module, settings)
+        settings = SimpleNamespace(
+            **_OPTIMIZER, lr=setup.config.train.lr, muon_lr=setup.config.train.lr
+        )
+        self._optimizers = import_module("speculators.train.optimizers").build_optimizers(
+            module, settings
+        )
         rise = int(_WARM_UP_SHARE * setup.steps)
-        self._schedules = [get_linear_schedule_with_warmup(each, rise, setup.steps) for each in self._optimizers]
+        self._schedules = [
+            get_linear_schedule_with_warmup(each, rise, setup.steps) for each in self._optimizers
+        ]
         # The fused loss fails on torch 2.11. The "eager" one is compiled with the rest of the forward.
         self._options, _ = module.get_trainer_kwargs(
-            loss_fn=_LOSS, loss_implementation="eager", max_anchors=setup.config.data.anchors_per_row
+            loss_fn=_LOSS,
+            loss_implementation="eager",
+            max_anchors=setup.config.data.anchors_per_row,
         )
 
     def step(self) -> None:
@@ -76,7 +88,9 @@ class Speculators(Ours):
                 "position_ids": row.positions,
                 "document_ids": np.cumsum(row.positions == 0),
             }
-            with torch.autocast(device.type, torch.bfloat16, enabled=training_dtype(setup) == torch.bfloat16):
+            with torch.autocast(
+                device.type, torch.bfloat16, enabled=training_dtype(setup) == torch.bfloat16
+            ):
                 _, loss, _ = self._module(
                     hidden_states=states[:-1].transpose(0, 1).flatten(1)[None],
                     verifier_last_hidden_states=states[-1:],

@@ -10,12 +10,30 @@ from ds_dflash.run.through_launcher import free_port
 
 
 def launch(
-    config: Path, output: Path, overrides: Sequence[str] = (), ranks: int = 1, module: str = "ds_dflash.train"
+    config: Path,
+    output: Path,
+    overrides: Sequence[str] = (),
+    ranks: int = 1,
+    module: str = "ds_dflash.train",
 ) -> Path:
     """Train through the ``deepspeed`` launcher. What it prints goes to a file beside ``output``."""
     port = free_port()
-    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
-    command = [*launcher, "--module", module, "--config", str(config), f"output_dir={output}", *overrides]
+    launcher = [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        f"--num_gpus={ranks}",
+        f"--master_port={port}",
+    ]
+    command = [
+        *launcher,
+        "--module",
+        module,
+        "--config",
+        str(config),
+        f"output_dir={output}",
+        *overrides,
+    ]
     log = output.with_name(output.name + ".txt")
     with log.open("w") as file:
         status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode
@@ -27,4 +45,8 @@ def launch(
 def logged(output: Path, key: str) -> dict[int, float]:
     """A metric's values by step."""
     records = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
-    return {record["step"]: record["metrics"][key] for record in records if key in record.get("metrics", {})}
+    return {
+        record["step"]: record["metrics"][key]
+        for record in records
+        if key in record.get("metrics", {})
+    }

@@ -21,7 +21,9 @@ def processes_context() -> Any:
     """Forks from a process that has made the slow imports. DeepSpeed is not among them, as it would start CUDA."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.shapes", "benchmarks.side_by_side", "torch._inductor.compile_fx"])
+    context.set_forkserver_preload(
+        ["benchmarks.shapes", "benchmarks.side_by_side", "torch._inductor.compile_fx"]
+    )
     return context
 
 
@@ -57,7 +59,9 @@ def show(results: Mapping[str, Mapping[str, Any]]) -> None:
     print(f"\n{device_name()}, torch {torch.__version__}\n| | ms | Peak GiB |\n|---|---|---|")
     for name, result in results.items():
         cells = (
-            f"failed: {result['error']} |" if "error" in result else f"{result['ms']:.1f} | {result['peak_gib']:.1f}"
+            f"failed: {result['error']} |"
+            if "error" in result
+            else f"{result['ms']:.1f} | {result['peak_gib']:.1f}"
         )
         print(f"| {name} | {cells} |", flush=True)
 
@@ -97,7 +101,9 @@ def _serve(subject: Subject, pipe: Connection) -> None:
                 answer = {"kernels": kernel_times(work)}
                 continue
             times += durations(work, device, _REPEATS)
-            peak = torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
+            peak = (
+                torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
+            )
             answer = {"ms": 1000 * statistics.median(times), "peak_gib": peak}
     except Exception as error:
         traceback.print_exc()
@@ -113,4 +119,7 @@ def kernel_times(work: Work) -> list[tuple[str, float, int]]:
     events = [event for event in profiler.key_averages() if not event.is_user_annotation]
     rows = [(event.key, event.self_device_time_total / 1000, event.count) for event in events]
     rows.sort(key=lambda row: -row[1])
-    return [*rows[:40], ("all others", sum(row[1] for row in rows[40:]), sum(row[2] for row in rows[40:]))]
+    return [
+        *rows[:40],
+        ("all others", sum(row[1] for row in rows[40:]), sum(row[2] for row in rows[40:])),
+    ]

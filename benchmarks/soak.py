@@ -34,12 +34,19 @@ def main() -> None:
             for step in (steps // 10, *range(steps // _POINTS, steps + 1, steps // _POINTS)):
                 job.until(lambda line=f"step {step}/": line in job.output(), 0.2)  # type: ignore[misc]
                 ranks = [process for _, process in sorted(job.ranks().items())]
-                samples[step] = [(each.memory_info().rss / 2**20, each.num_fds(), each.num_threads()) for each in ranks]
+                samples[step] = [
+                    (each.memory_info().rss / 2**20, each.num_fds(), each.num_threads())
+                    for each in ranks
+                ]
             if any(job.wait()):
                 sys.exit(job.output())
-    table = Table("Step", "Rank 0 (drafter)", "Rank 1 (drafter)", "Rank 2 (target)", box=box.MARKDOWN)
+    table = Table(
+        "Step", "Rank 0 (drafter)", "Rank 1 (drafter)", "Rank 2 (target)", box=box.MARKDOWN
+    )
     for step, sample in samples.items():
-        table.add_row(str(step), *("{:.1f} MiB, {} files, {} threads".format(*figures) for figures in sample))
+        table.add_row(
+            str(step), *("{:.1f} MiB, {} files, {} threads".format(*figures) for figures in sample)
+        )
     Console(width=140).print(table)
     flat = all(
         last[0] < first[0] * (1 + _MOST_GROWTH) and last[1] <= first[1] + _PASSING_FILES

@@ -34,9 +34,19 @@ _FORMS: dict[str, Callable[[str, Path], Any]] = {
 
 def save_random(folder: str, family: str, layers: int) -> None:
     """A sharded bf16 checkpoint."""
-    sizes = {"hidden_size": _HIDDEN, "intermediate_size": 8192, "num_hidden_layers": layers, "vocab_size": 8192}
+    sizes = {
+        "hidden_size": _HIDDEN,
+        "intermediate_size": 8192,
+        "num_hidden_layers": layers,
+        "vocab_size": 8192,
+    }
     config = AutoConfig.for_model(
-        family, **sizes, num_attention_heads=8, num_key_value_heads=8, head_dim=128, **_FAMILIES[family]
+        family,
+        **sizes,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        head_dim=128,
+        **_FAMILIES[family],
     )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -53,7 +63,9 @@ def _save(folder: Path, family: str, form: str, layers: int) -> TargetConfig:
 
 
 def _run(target: TargetConfig, layers: range, head: bool) -> None:
-    stage = Stage(target, layers, (), head, torch.device("cpu"), lambda function: function, sparse=False)
+    stage = Stage(
+        target, layers, (), head, torch.device("cpu"), lambda function: function, sparse=False
+    )
     incoming = torch.ones(_TOKENS, _HIDDEN, dtype=stage.dtype) if layers.start else None
     stream = stage.run(np.arange(_TOKENS), np.arange(_TOKENS), incoming, torch.empty(0))
     if head:
@@ -76,13 +88,22 @@ def peak(target: TargetConfig, layers: range, primer: TargetConfig) -> int:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Target | Layers | Share, MB | Peak, MB | Ratio |\n" + "|---" * 5 + "|")
-    for family, form in [*((family, "") for family in _FAMILIES), *(("qwen3", form) for form in _FORMS)]:
+    for family, form in [
+        *((family, "") for family in _FAMILIES),
+        *(("qwen3", form) for form in _FORMS),
+    ]:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as small:
-            target, primer = _save(Path(folder), family, form, _LAYERS), _save(Path(small), family, form, 4)
+            target, primer = (
+                _save(Path(folder), family, form, _LAYERS),
+                _save(Path(small), family, form, 4),
+            )
             facts = read_facts(target)
             for layers in balance(facts.layer_active_parameters, _STAGES):
                 tables = (layers.start == 0) + (layers.stop == _LAYERS)
-                share = 2 * (sum(facts.layer_parameters[i] for i in layers) + tables * facts.vocab_size * _HIDDEN)
+                share = 2 * (
+                    sum(facts.layer_parameters[i] for i in layers)
+                    + tables * facts.vocab_size * _HIDDEN
+                )
                 with ProcessPoolExecutor(1, processes_context()) as process:
                     found = process.submit(peak, target, layers, primer).result()
                 cells = f"{share / 1e6:.0f} | {found / 1e6:.0f} | {found / share:.2f}"

@@ -61,11 +61,18 @@ class Pair:
     def __init__(self, setup: Setup, world: World, device: torch.device) -> None:
         self._world, self._device, self._meetings = world, device, count()
         self._end = Endpoint(
-            world.rank, setup.topology, connect(world, setup.topology, device), lambda _: nullcontext()
+            world.rank,
+            setup.topology,
+            connect(world, setup.topology, device),
+            lambda _: nullcontext(),
         )
         self._role = setup.topology.role(world.rank)
-        rings = [random_payload(setup, device).tensors() for _ in range(setup.config.topology.rows_ahead)]
-        self._places = [Place(None, *((each, ()) if self._role == "drafter" else ((), each))) for each in rings]
+        rings = [
+            random_payload(setup, device).tensors() for _ in range(setup.config.topology.rows_ahead)
+        ]
+        self._places = [
+            Place(None, *((each, ()) if self._role == "drafter" else ((), each))) for each in rings
+        ]
         self._work = row_work(setup, self._role, device)
         self._work(lambda: None)
 
@@ -90,7 +97,9 @@ class Pair:
     def beside_a_posted_transfer(self, subject: str) -> list[float]:
         """The other end posts its part only afterwards."""
         place = self._places[0]
-        post = partial(self._end.links.post, 1 - self._world.rank, [*place.incoming, *place.outgoing])
+        post = partial(
+            self._end.links.post, 1 - self._world.rank, [*place.incoming, *place.outgoing]
+        )
         early = post() if self._role == subject else None
         times = self._time(subject, lambda: None)
         done = early or post()
@@ -102,7 +111,9 @@ class Pair:
         times = []
         self._world.gather(f"meeting/{next(self._meetings)}")
         if self._role == subject:
-            times = durations(lambda: self._work(attend), self._device, _SETTLING + _REPEATS)[_SETTLING:]
+            times = durations(lambda: self._work(attend), self._device, _SETTLING + _REPEATS)[
+                _SETTLING:
+            ]
         self._world.gather(f"meeting/{next(self._meetings)}")
         return times
 
@@ -117,12 +128,17 @@ def run_rank(config: Path, overrides: list[str], launch: Launch, rounds: int) ->
     times: dict[object, list[float]] = defaultdict(list)
     for subject in _ROLES:
         # The device warms up and slows down, so the order alternates.
-        for cases in islice(cycle([(pair.alone, pair.stalled), (pair.stalled, pair.alone)]), rounds):
+        for cases in islice(
+            cycle([(pair.alone, pair.stalled), (pair.stalled, pair.alone)]), rounds
+        ):
             for case in cases:
                 times[case] += case(subject)
         times[pair.beside_a_posted_transfer] += pair.beside_a_posted_transfer(subject)
     world.gather("done")
-    return [statistics.median(times[case]) for case in (pair.alone, pair.stalled, pair.beside_a_posted_transfer)]
+    return [
+        statistics.median(times[case])
+        for case in (pair.alone, pair.stalled, pair.beside_a_posted_transfer)
+    ]
 
 
 def main() -> None:
@@ -133,18 +149,31 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
     context = processes_context()
-    print("| | Alone, ms | The other role stalled | Ratio | Beside a posted transfer | Ratio |\n" + "|---" * 6 + "|")
+    print(
+        "| | Alone, ms | The other role stalled | Ratio | Beside a posted transfer | Ratio |\n"
+        + "|---" * 6
+        + "|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         config = write_run(Path(folder), args.shape)
         for precision in args.only:
-            overrides = [f"train.precision={precision}", f"target.precision={precision}", *args.overrides]
+            overrides = [
+                f"train.precision={precision}",
+                f"target.precision={precision}",
+                *args.overrides,
+            ]
             port = free_port()
             launches = [Launch(rank, 2, 0, rank, 2, "127.0.0.1", port) for rank in range(2)]
             with ProcessPoolExecutor(2, context) as pool:
-                results = list(pool.map(partial(run_rank, config, overrides, rounds=args.rounds), launches))
+                results = list(
+                    pool.map(partial(run_rank, config, overrides, rounds=args.rounds), launches)
+                )
             for role, (alone, *others) in zip(_ROLES, results, strict=True):
                 cells = " | ".join(f"{1000 * each:.1f} | {each / alone:.3f}" for each in others)
-                print(f"| {role.capitalize()}, {precision} | {1000 * alone:.1f} | {cells} |", flush=True)
+                print(
+                    f"| {role.capitalize()}, {precision} | {1000 * alone:.1f} | {cells} |",
+                    flush=True,
+                )
     print(f"{device_name()}, torch {torch.__version__}")
 
 

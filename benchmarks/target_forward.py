@@ -27,7 +27,9 @@ def ours(config: Path, precision: str, device: torch.device) -> Work:
 def _plain(config: Path, device: torch.device) -> Work:
     described = AutoConfig.from_pretrained(config.parent / "target")
     with device:
-        model = AutoModel.from_config(described, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+        model = AutoModel.from_config(
+            described, dtype=torch.bfloat16, attn_implementation="sdpa"
+        ).eval()
         tokens = torch.randint(described.vocab_size, (4, 2048))
     return torch.no_grad()(partial(model, tokens, output_hidden_states=True, use_cache=False))
 
@@ -36,7 +38,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument(
-        "--one-at-a-time", action="store_true", help="for a target of which the GPU holds only one copy"
+        "--one-at-a-time",
+        action="store_true",
+        help="for a target of which the GPU holds only one copy",
     )
     parser.add_argument("--profile", action="store_true", help="list each subject's kernels")
     args = parser.parse_args()
@@ -44,7 +48,11 @@ def main() -> None:
         config = write_run(Path(folder), args.shape)
         subjects: dict[str, Subject] = {"transformers": partial(_plain, config)}
         subjects |= {precision: partial(ours, config, precision) for precision in ("bf16", "fp8")}
-        groups = [{name: subject} for name, subject in subjects.items()] if args.one_at_a_time else [subjects]
+        groups = (
+            [{name: subject} for name, subject in subjects.items()]
+            if args.one_at_a_time
+            else [subjects]
+        )
         results: dict[str, dict[str, Any]] = {}
         for group in groups:
             results |= compare(group, args.profile)

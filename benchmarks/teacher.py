@@ -33,7 +33,10 @@ def report(config: Path, overrides: list[str]) -> str:
     """For the run's first row. The target's last layers run either way, and are not in the times."""
     setup, device = one_rank(config, ["loss.kl=1", *overrides]), pick_device()
     compiler = Compiler(setup.config.compile.backend, device)
-    target, drafter = TargetRole(setup, 0, False, device, compiler), DrafterRole(setup, device, compiler)
+    target, drafter = (
+        TargetRole(setup, 0, False, device, compiler),
+        DrafterRole(setup, device, compiler),
+    )
     stream, teacher = target.compute(Item(0), None, target.payload), target.payload.teacher
     assert teacher is not None
     head, batch = drafter.objective.head, drafter.batch(drafter.draws(Item(0))[0])
@@ -56,7 +59,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
-    source.add_argument("--config", type=Path, help="a real run, without which the probability kept means nothing")
+    source.add_argument(
+        "--config", type=Path, help="a real run, without which the probability kept means nothing"
+    )
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
     logging.disable_progress_bar()

@@ -24,7 +24,12 @@ def write_tiny_run(folder: Path, steps: int, checkpoint_every: int, log_every: i
             "cache_dir": str(folder / "cache"),
         },
         "drafter": {"num_layers": 1, "block_size": 4},
-        "train": {"max_steps": steps, "rows_per_step": 2, "precision": "fp32", "log_every_steps": log_every},
+        "train": {
+            "max_steps": steps,
+            "rows_per_step": 2,
+            "precision": "fp32",
+            "log_every_steps": log_every,
+        },
         "topology": {"target_ranks": 1},
         "compile": {"backend": "none"},
         "checkpoint": {"every_steps": checkpoint_every},

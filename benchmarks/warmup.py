@@ -22,7 +22,11 @@ def turn(config: Path, overrides: list[str], role: str) -> str:
     """Load a role, then time what it does in its turn."""
     setup, device = one_rank(config, overrides), pick_device()
     compiler = Compiler(setup.config.compile.backend, device, setup.config.compile_cache)
-    loaded = TargetRole(setup, 0, False, device, compiler) if role == "target" else DrafterRole(setup, device, compiler)
+    loaded = (
+        TargetRole(setup, 0, False, device, compiler)
+        if role == "target"
+        else DrafterRole(setup, device, compiler)
+    )
     start = time.perf_counter()
     if isinstance(loaded, TargetRole):
         loaded.rehearse()

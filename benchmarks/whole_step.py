@@ -40,7 +40,8 @@ def main() -> None:
             "peak_gib": logged(output, "memory/drafter_peak_gib")[_STEPS],
             "step_s": step_s,
             "parts_s": vars(costs),
-            "step_over_parts": step_s / (_ROWS * (costs.target_row + costs.drafter_row) + costs.optimizer_step),
+            "step_over_parts": step_s
+            / (_ROWS * (costs.target_row + costs.drafter_row) + costs.optimizer_step),
             "warmup_s": warmup["finished"] - warmup["started"],
             "loss": list(logged(output, "train/loss").values()),
         }

@@ -54,8 +54,14 @@ def fit(config: Config, ranks: int = 1) -> FitResult:
 
     outcome = run_here(config) if ranks == 1 else run_launched(config, ranks)
     folder, checkpoints = config.output_dir, Checkpoints(config.output_dir)
-    steps, drafter = max(checkpoints.steps(), default=0), folder / "drafter" if outcome.state == "finished" else None
-    best, run_id = folder / "best" if "best_step" in outcome.figures else None, upload_state(folder).get("run_id")
+    steps, drafter = (
+        max(checkpoints.steps(), default=0),
+        folder / "drafter" if outcome.state == "finished" else None,
+    )
+    best, run_id = (
+        folder / "best" if "best_step" in outcome.figures else None,
+        upload_state(folder).get("run_id"),
+    )
     return FitResult(drafter, checkpoints.score(steps), steps, run_id, best, **outcome.figures)
 
 
@@ -93,15 +99,21 @@ def prepare(config: Config) -> "Prepared":
 
 
 @kept_environment()
-def generate(config: Config, prompts: Path | str | None = None, out: Path | str | None = None) -> Path:
+def generate(
+    config: Config, prompts: Path | str | None = None, out: Path | str | None = None
+) -> Path:
     """Have the target answer ``prompts``, into the JSONL file ``out``. With neither, it is a launch's first phase."""
     if (prompts is None) != (out is None):
-        raise UserError("Give both --prompts and --out; or neither, to answer data.prompts into output_dir.")
+        raise UserError(
+            "Give both --prompts and --out; or neither, to answer data.prompts into output_dir."
+        )
     config = _valid(config)
     if prompts is not None:
         local_path("--prompts", prompts)
     if out is None and not config.data.prompts:
-        raise UserError("The config has no data.prompts to answer. Set it, or give --prompts and --out.")
+        raise UserError(
+            "The config has no data.prompts to answer. Set it, or give --prompts and --out."
+        )
     from ds_dflash.generation.responses import generate, generate_for_run
 
     if out is None:
@@ -149,14 +161,18 @@ def plan(
 
 
 @kept_environment()
-def evaluate(target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any) -> "Report | list[Report]":
+def evaluate(
+    target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any
+) -> "Report | list[Report]":
     """The arguments are the flags of ``ds-dflash eval``. Lists of drafters, prompts or sizes give a list of reports."""
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)
     from ds_dflash.evaluation.assessment import assess
 
     reports = assess(valid)
-    return reports if any(isinstance(value, list | tuple) for value in given.values()) else reports[0]
+    return (
+        reports if any(isinstance(value, list | tuple) for value in given.values()) else reports[0]
+    )
 
 
 @kept_environment()
@@ -198,9 +214,15 @@ def init(
     train: Path | str | None = None,
 ) -> Path:
     """Write a commented config to the new file ``out``. ``hardware`` is cpu or gpu; by default, what is here."""
-    data = {key: source for key, source in (("prompts", prompts), ("train", train)) if source is not None}
+    data = {
+        key: source
+        for key, source in (("prompts", prompts), ("train", train))
+        if source is not None
+    }
     if not data:
-        raise UserError("Give --prompts for the target to answer, --train for what it has answered, or both.")
+        raise UserError(
+            "Give --prompts for the target to answer, --train for what it has answered, or both."
+        )
     given = {"target": {"model": model}, "data": data}
     validate_config(given, overrides)
     if hardware not in (None, "cpu", "gpu"):
@@ -232,7 +254,13 @@ def _valid(config: Config) -> RunConfig:
     if isinstance(config, Path | str):
         return load_config(config)
     if not isinstance(config, Mapping | RunConfig):
-        raise UserError(f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}.")
+        raise UserError(
+            f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}."
+        )
     # One that comes from model_copy has not been validated.
-    given = config.model_dump(warnings=False, exclude_unset=True) if isinstance(config, RunConfig) else config
+    given = (
+        config.model_dump(warnings=False, exclude_unset=True)
+        if isinstance(config, RunConfig)
+        else config
+    )
     return validate_config(given)

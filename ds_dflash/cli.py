@@ -29,7 +29,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = _Parser(prog="ds-dflash", description="Tools around training a DFlash drafter.", epilog=_TRAINING)
+    parser = _Parser(
+        prog="ds-dflash", description="Tools around training a DFlash drafter.", epilog=_TRAINING
+    )
     parser.add_argument("--version", action="version", version=f"ds-dflash {ds_dflash.__version__}")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -44,7 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)
     # argparse takes only the first run of positional arguments, but overrides may stand on both sides of a flag.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        remedy = "; write a setting as section.key=value, without dashes" if hasattr(args, "overrides") else ""
+        remedy = (
+            "; write a setting as section.key=value, without dashes"
+            if hasattr(args, "overrides")
+            else ""
+        )
         parser.error(f"unrecognized arguments: {without_values(rest)}{remedy}")
     if rest:
         args.overrides += rest

@@ -24,7 +24,9 @@ class CompiledCodeError(RuntimeError):
 class Compiler:
     """Compiles functions whole: a graph break is an error, not a silent stretch of eager code."""
 
-    def __init__(self, backend: Backend, device: torch.device, cache_dir: Path | None = None) -> None:
+    def __init__(
+        self, backend: Backend, device: torch.device, cache_dir: Path | None = None
+    ) -> None:
         self.backend, self._codes = backend, set[CodeType]()
         self.sparse = backend == "inductor" and device.type == "cuda"
         """Whether attention can use block masks: only inductor on a GPU has a kernel for them."""
@@ -37,7 +39,9 @@ class Compiler:
             return function
         self._codes.add(function.__code__)
         options = _INDUCTOR_OPTIONS if self.backend == "inductor" else None
-        compiled = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False, options=options)
+        compiled = torch.compile(
+            function, backend=self.backend, fullgraph=True, dynamic=False, options=options
+        )
 
         @functools.wraps(function)
         def guarded(*args: Any) -> Any:

@@ -10,7 +10,17 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.planning.gpus import GPUS
 
 _PATHS = {
-    *("config", "out", "prompts", "model", "target", "drafter", "checkpoint", "folder", "output_dir"),
+    *(
+        "config",
+        "out",
+        "prompts",
+        "model",
+        "target",
+        "drafter",
+        "checkpoint",
+        "folder",
+        "output_dir",
+    ),
     *("chat_template", "per_prompt"),
 }
 _BASH_KEYS = """
@@ -23,7 +33,9 @@ _ds_dflash_keys() {
 }"""
 
 
-def add_completion(parser: argparse.ArgumentParser, commands: Iterable[argparse.ArgumentParser]) -> None:
+def add_completion(
+    parser: argparse.ArgumentParser, commands: Iterable[argparse.ArgumentParser]
+) -> None:
     """Add ``--print-completion``. The script is static, so completing starts no Python."""
 
     class _Print(shtab.completion_action()):  # type: ignore[misc]
@@ -35,7 +47,11 @@ def add_completion(parser: argparse.ArgumentParser, commands: Iterable[argparse.
 
     explanation = f"print the script that completes this command in a shell: {', '.join(shtab.SUPPORTED_SHELLS)}"
     parser.add_argument(
-        "--print-completion", action=_Print, choices=shtab.SUPPORTED_SHELLS, metavar="SHELL", help=explanation
+        "--print-completion",
+        action=_Print,
+        choices=shtab.SUPPORTED_SHELLS,
+        metavar="SHELL",
+        help=explanation,
     )
 
 

@@ -14,8 +14,12 @@ def pick_device(name: str | None = None) -> torch.device:
         return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     with explained("--device must be cpu, cuda or cuda:N", RuntimeError):
         device = torch.device(name)
-    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
-        raise UserError(f"--device: '{name}' is neither cpu nor one of the {torch.cuda.device_count()} CUDA devices.")
+    if device.type != "cpu" and (
+        device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()
+    ):
+        raise UserError(
+            f"--device: '{name}' is neither cpu nor one of the {torch.cuda.device_count()} CUDA devices."
+        )
     return device
 
 

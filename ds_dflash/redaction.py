@@ -12,10 +12,21 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 HIDDEN = "***"
 # Drivers and gateways have many names for a secret, so it is the others that are listed.
 _PLAIN_OPTIONS = {
-    *("application_name", "charset", "check_same_thread", "connect_timeout", "driver", "host", "mode", "port"),
+    *(
+        "application_name",
+        "charset",
+        "check_same_thread",
+        "connect_timeout",
+        "driver",
+        "host",
+        "mode",
+        "port",
+    ),
     *("ssl_ca", "sslcert", "sslmode", "sslrootcert", "timeout", "unix_socket", "uri", "user"),
 }
-_SECRET_NAME = re.compile(r"(key|secret|password|authorization|(^|api|access|auth)[-_]?token)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(key|secret|password|authorization|(^|api|access|auth)[-_]?token)$", re.IGNORECASE
+)
 # Taken for a path, a URI loses one of its slashes.
 _URI = re.compile(r"(https?:/|://)\S*[^\s'\",.:;)]", re.IGNORECASE)
 _WHOLE_URI = re.compile(r"\b[a-z]{2,20}://\S+", re.IGNORECASE)
@@ -31,19 +42,26 @@ def split_secrets(uri: str) -> tuple[str, list[str]]:
     # People leave / ? # and @ in a password unescaped, and a parser would take what follows for the host or the path.
     login, at, place = ("", "", rest) if rest.startswith(("/", "file:")) else rest.rpartition("@")
     try:
-        query = urlsplit(f"//{quote(login, errors='replace')}{at}{place}", allow_fragments=False).query
+        query = urlsplit(
+            f"//{quote(login, errors='replace')}{at}{place}", allow_fragments=False
+        ).query
     except ValueError:
         return f"{scheme}{mark}{HIDDEN}", [rest]
     if "=" in login.partition("?")[2]:
         # Either the password has a ?, or an option has an @.
-        return f"{scheme}{mark}{HIDDEN}", [login.partition(":")[2], rest.partition("?")[2].partition("=")[2]]
+        return f"{scheme}{mark}{HIDDEN}", [
+            login.partition(":")[2],
+            rest.partition("?")[2].partition("=")[2],
+        ]
     secrets = []
     user, colon, password = login.partition(":")
     if colon:
         login, secrets = f"{user}:{HIDDEN}", [password]
     elif user and "/" not in user and scheme.lower() in ("http", "https"):
         login, secrets = HIDDEN, [user]  # a token in the user's place
-    if options := [pair for pair in parse_qsl(query, keep_blank_values=True) if pair[0] not in _PLAIN_OPTIONS]:
+    if options := [
+        pair for pair in parse_qsl(query, keep_blank_values=True) if pair[0] not in _PLAIN_OPTIONS
+    ]:
         place = f"{place.partition('?')[0]}?{HIDDEN}"
         secrets += [value or name for name, value in options]
     return f"{scheme}{mark}{login}{at}{place}", secrets
@@ -59,7 +77,12 @@ def is_http_url(uri: str) -> bool:
     """With a host, a usable port if any, and no fragment."""
     try:
         url = urlsplit(uri)
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and not url.fragment
+        return (
+            url.scheme in ("http", "https")
+            and bool(url.hostname)
+            and url.port != 0
+            and not url.fragment
+        )
     except ValueError:  # It quotes the part that it cannot read.
         return False
 
@@ -67,8 +90,15 @@ def is_http_url(uri: str) -> bool:
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Without the secrets of any URIs in it, and without ``secrets``, of which a library may quote a part."""
     text = _URI.sub(lambda found: split_secrets(found[0])[0], text)
-    forms = {form for each in secrets for form in (each, unquote(each), json.dumps(each)[1:-1]) if len(form) > 2}
-    for secret in sorted(forms | {part for form in forms for part in _PARTS.findall(form)}, key=len, reverse=True):
+    forms = {
+        form
+        for each in secrets
+        for form in (each, unquote(each), json.dumps(each)[1:-1])
+        if len(form) > 2
+    }
+    for secret in sorted(
+        forms | {part for form in forms for part in _PARTS.findall(form)}, key=len, reverse=True
+    ):
         text = re.sub(re.escape(secret), HIDDEN, text, flags=re.IGNORECASE)
     return text
 
@@ -95,7 +125,10 @@ def without_text(value: Any, key: str = "") -> Any:
     if _is_users_text(key, value):
         return value if _TEXT_HASH.fullmatch(str(value)) else _text_hash(value)
     if isinstance(value, dict):
-        return {name: without_text(item, f"{key}.{name}" if key else name) for name, item in value.items()}
+        return {
+            name: without_text(item, f"{key}.{name}" if key else name)
+            for name, item in value.items()
+        }
     return value
 
 
@@ -116,13 +149,22 @@ def shown_setting(key: str, value: Any) -> Any:
     if _is_users_text(key, value):
         return without_text(value, key)
     if isinstance(value, dict):
-        return {name: shown_setting(f"{key}.{name}" if key else name, item) for name, item in value.items()}
+        return {
+            name: shown_setting(f"{key}.{name}" if key else name, item)
+            for name, item in value.items()
+        }
     if isinstance(value, list):
         return [shown_setting(key, item) for item in value]
     if not isinstance(value, str):
-        return HIDDEN if value and key.startswith("generate.extra_body.") and _SECRET_NAME.search(key) else value
+        return (
+            HIDDEN
+            if value and key.startswith("generate.extra_body.") and _SECRET_NAME.search(key)
+            else value
+        )
     # A server may want its key in any field, and some keys pass for the name of a variable.
-    if key.startswith("generate.extra_body") or (key == "generate.api_key_env" and not value.isupper()):
+    if key.startswith("generate.extra_body") or (
+        key == "generate.api_key_env" and not value.isupper()
+    ):
         return HIDDEN
     return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
 
@@ -130,7 +172,9 @@ def shown_setting(key: str, value: Any) -> Any:
 def holds_secret(key: str, value: Any) -> bool:
     """Whether a value of the run config, under its dotted key, is known to have a password or key in it."""
     if isinstance(value, dict):
-        return any(holds_secret(f"{key}.{name}" if key else name, item) for name, item in value.items())
+        return any(
+            holds_secret(f"{key}.{name}" if key else name, item) for name, item in value.items()
+        )
     if isinstance(value, list):
         return any(holds_secret(key, item) for item in value)
     if key.startswith("generate.extra_body.") and _SECRET_NAME.search(key.rpartition(".")[2]):
@@ -149,7 +193,9 @@ def holds_secret(key: str, value: Any) -> bool:
 def _has_login_or_key(uri: str) -> bool:
     """Most options of a link, such as one in a system prompt, are no secret."""
     place, _, query = uri.partition("?")
-    return bool(split_secrets(place)[1]) or any(_SECRET_NAME.search(name) for name, _ in parse_qsl(query))
+    return bool(split_secrets(place)[1]) or any(
+        _SECRET_NAME.search(name) for name, _ in parse_qsl(query)
+    )
 
 
 def comparable(value: Any, name: str = "") -> Any:
@@ -165,7 +211,10 @@ def comparable(value: Any, name: str = "") -> Any:
 
 def without_values(words: Iterable[str]) -> str:
     """Words of a command line that were not understood, and so may hold anything: only the names among them."""
-    return " ".join(word.partition("=")[0] for word in words if word.startswith("-")) or "a word that follows no flag"
+    return (
+        " ".join(word.partition("=")[0] for word in words if word.startswith("-"))
+        or "a word that follows no flag"
+    )
 
 
 def without_value(key: str) -> str:

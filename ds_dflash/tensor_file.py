@@ -79,7 +79,10 @@ class TensorFile:
         if info.dtype not in _DTYPES:
             raise SafetensorError(f"{name} has the type {info.dtype}, which cannot be read")
         values = torch.empty(stop - start, dtype=_DTYPES[info.dtype], device="cpu")
-        self._fill(values.view(torch.uint8).numpy().data, self._data_start + info.start + start * values.itemsize)
+        self._fill(
+            values.view(torch.uint8).numpy().data,
+            self._data_start + info.start + start * values.itemsize,
+        )
         return values
 
     def _info(self, name: str) -> TensorInfo:
@@ -90,14 +93,20 @@ class TensorFile:
     def _check_layout(self) -> None:
         """The tensors must follow one another, and fill the file."""
         end = 0
-        for name, info in sorted(self.tensors.items(), key=lambda item: (item[1].start, item[1].end)):
+        for name, info in sorted(
+            self.tensors.items(), key=lambda item: (item[1].start, item[1].end)
+        ):
             dtype = _DTYPES.get(info.dtype)
-            if info.start != end or (dtype and info.end - info.start != prod(info.shape) * dtype.itemsize):
+            if info.start != end or (
+                dtype and info.end - info.start != prod(info.shape) * dtype.itemsize
+            ):
                 raise SafetensorError(f"its header gives {name} a wrong place or size")
             end = info.end
         size = os.fstat(self._descriptor).st_size
         if size != self._data_start + end:
-            raise SafetensorError(f"it has {size:,} bytes, and its header describes {self._data_start + end:,}")
+            raise SafetensorError(
+                f"it has {size:,} bytes, and its header describes {self._data_start + end:,}"
+            )
 
     def _read_bytes(self, offset: int, count: int) -> bytearray:
         content = bytearray(count)

@@ -30,7 +30,9 @@ def plural(count: int, noun: str) -> str:
 
 def printable(text: str, limit: int = 200) -> str:
     """The start of a text, on one line."""
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit])
+    shown = "".join(
+        letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:limit]
+    )
     return shown + "..." * (len(text) > limit)
 
 
@@ -62,7 +64,11 @@ class Terminal:
     """Writes to standard output, or to ``stderr``. Unless it ``leads``, it shows nothing but a failure."""
 
     def __init__(self, leads: bool = True, stderr: bool = False) -> None:
-        self._errors, self._diverted, stream = sys.stderr, False, sys.stderr if stderr else sys.stdout
+        self._errors, self._diverted, stream = (
+            sys.stderr,
+            False,
+            sys.stderr if stderr else sys.stdout,
+        )
         self._console = Console(
             file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not leads
         )
@@ -78,7 +84,9 @@ class Terminal:
             narrow_mode(log, 0o600)
         except OSError as error:
             self.say(f"warning: {log} cannot be made private: {reason(error)}.")
-        self._console.file, self._errors = (os.fdopen(os.dup(each), "w", 1, errors="replace") for each in (1, 2))
+        self._console.file, self._errors = (
+            os.fdopen(os.dup(each), "w", 1, errors="replace") for each in (1, 2)
+        )
         with log.open("a") as file:
             for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
                 stream.flush()
@@ -100,7 +108,9 @@ class Terminal:
         pause = _BAR_EVERY_S if self._console.is_terminal else _LINE_EVERY_S
         return not self._console.quiet and time.monotonic() > self._shown + pause
 
-    def progress(self, label: str, done: int, total: int | None = None, figures: Sequence[str] = ()) -> None:
+    def progress(
+        self, label: str, done: int, total: int | None = None, figures: Sequence[str] = ()
+    ) -> None:
         """A live bar on a terminal, else a plain line. Points without ``figures`` are dropped if they come fast."""
         if not (figures or done == total or self.progress_is_due):
             return

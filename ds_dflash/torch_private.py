@@ -19,9 +19,13 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def scaled_mm(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool) -> Tensor:
+def scaled_mm(
+    left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool
+) -> Tensor:
     """In bf16. In torch 2.11 the public ``scaled_mm`` has no CPU kernel, and inductor does not lower it."""
-    return torch._scaled_mm(left, right, left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    return torch._scaled_mm(
+        left, right, left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast
+    )
 
 
 def is_fx_tracing() -> bool:

@@ -17,7 +17,9 @@ from ds_dflash.terminal import plural, write_error
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. Usage: deepspeed launch/train.py --config RUN.yaml [section.key=value ...]")
+        raise UserError(
+            f"{message}. Usage: deepspeed launch/train.py --config RUN.yaml [section.key=value ...]"
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -45,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     claim_gpu(launch, config.topology.share_gpu)
     if launch.local_rank == 0:
         elsewhere = "; the first host shows the progress" if launch.rank else ""
-        print(f"start-up  importing torch on {plural(launch.local_ranks, 'rank')}{elsewhere}", flush=True)
+        print(
+            f"start-up  importing torch on {plural(launch.local_ranks, 'rank')}{elsewhere}",
+            flush=True,
+        )
     # A mistake in the config has been reported by now, without the wait for torch.
     from ds_dflash.run.supervision import run_rank
 

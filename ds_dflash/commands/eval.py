@@ -18,8 +18,14 @@ _JSON: dict[str, Any] = {"type": _json, "metavar": "JSON"}
 _NOT_PLAIN: dict[str, dict[str, Any]] = {
     "template_args": _JSON,
     "columns": _JSON,
-    **{name: {"action": "store_true", "default": None} for name in ("trust_remote_code", "no_compile")},
-    **{name: {"action": "extend", "nargs": "+"} for name in ("drafter", "prompts", "draft_tokens", "batch_size")},
+    **{
+        name: {"action": "store_true", "default": None}
+        for name in ("trust_remote_code", "no_compile")
+    },
+    **{
+        name: {"action": "extend", "nargs": "+"}
+        for name in ("drafter", "prompts", "draft_tokens", "batch_size")
+    },
     "mlflow": {"nargs": "?", "const": "", "metavar": "URI"},
 }
 
@@ -27,7 +33,9 @@ _NOT_PLAIN: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, field in EvalOptions.model_fields.items():
         default = f" (default: {field.default})" if type(field.default) in (int, float, str) else ""
-        parser.add_argument(flag(name), help=f"{field.description}{default}", **_NOT_PLAIN.get(name, {}))
+        parser.add_argument(
+            flag(name), help=f"{field.description}{default}", **_NOT_PLAIN.get(name, {})
+        )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

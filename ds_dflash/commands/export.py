@@ -7,8 +7,12 @@ from ds_dflash import api
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder OUTPUT_DIR/checkpoints/step-N")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the drafter goes")
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a folder OUTPUT_DIR/checkpoints/step-N"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where the drafter goes"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -9,8 +9,14 @@ from ds_dflash.config.load import load_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--prompts", metavar="FILE", help="anything that data.train can name (default: data.prompts)")
-    parser.add_argument("--out", metavar="FILE", help="the JSONL file to write; it goes with --prompts")
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="anything that data.train can name (default: data.prompts)",
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="the JSONL file to write; it goes with --prompts"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -9,7 +9,13 @@ from ds_dflash.config.load import load_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--show", type=_count, default=0, metavar="N", help="print N conversations as they are trained")
+    parser.add_argument(
+        "--show",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="print N conversations as they are trained",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

@@ -8,7 +8,9 @@ from ds_dflash.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="an export, such as OUTPUT_DIR/drafter")
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="an export, such as OUTPUT_DIR/drafter"
+    )
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME, or a NAME under your own account")
     parser.add_argument("--public", action="store_true", help="let anyone download it")
 

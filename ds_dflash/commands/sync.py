@@ -9,7 +9,9 @@ from ds_dflash.terminal import show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output_dir", type=Path, metavar="OUTPUT_DIR", help="the run's folder")
-    parser.add_argument("overrides", nargs="*", metavar="mlflow.key=value", help="another store or experiment")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="mlflow.key=value", help="another store or experiment"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -32,7 +32,9 @@ class GivenSizes:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None and (type(value) is not int or not 0 < value <= 10**9):
-                raise UserError(f"--{name.replace('_', '-')} must be a whole number from 1 to a billion.")
+                raise UserError(
+                    f"--{name.replace('_', '-')} must be a whole number from 1 to a billion."
+                )
 
 
 NO_SIZES = GivenSizes()
@@ -40,8 +42,12 @@ NO_SIZES = GivenSizes()
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add ``--config`` and the overrides, to be given to ``load_config``."""
-    parser.add_argument("--config", type=Path, required=True, metavar="RUN.yaml", help="the run config")
-    parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="settings that replace the file's")
+    parser.add_argument(
+        "--config", type=Path, required=True, metavar="RUN.yaml", help="the run config"
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="section.key=value", help="settings that replace the file's"
+    )
 
 
 def refuse_secrets(overrides: Sequence[str]) -> None:
@@ -54,7 +60,11 @@ def refuse_secrets(overrides: Sequence[str]) -> None:
             continue
         (section,) = given
         # An unknown key may be a part of the secret.
-        keys = [key for key, _ in RunConfig.dotted_fields() if override.startswith((f"{key}=", f"{key}."))]
+        keys = [
+            key
+            for key, _ in RunConfig.dotted_fields()
+            if override.startswith((f"{key}=", f"{key}."))
+        ]
         raise UserError(
             f"{keys[-1] if keys else 'An unknown key'}: a password or key may not be given in an override, since "
             "DeepSpeed's launcher prints its command line, even with --quiet. "
@@ -66,9 +76,14 @@ def refuse_secrets(overrides: Sequence[str]) -> None:
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
     """Add what a command must be told of a launch that it does not make."""
     parser.add_argument(
-        "--ranks", type=int, metavar="N", help="ranks to be launched (default: the config's split, or 8)"
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="ranks to be launched (default: the config's split, or 8)",
     )
-    parser.add_argument("--gpu-gib", type=float, metavar="GIB", help="memory of one GPU (default: this machine's)")
+    parser.add_argument(
+        "--gpu-gib", type=float, metavar="GIB", help="memory of one GPU (default: this machine's)"
+    )
 
 
 def rank_count(config: RunConfig, given: int | None) -> int:
@@ -79,7 +94,9 @@ def rank_count(config: RunConfig, given: int | None) -> int:
     if not isinstance(given, int) or given < 1:
         raise UserError(f"--ranks must be a whole number of at least 1, not {given!r}.")
     if given > MOST_RANKS:
-        raise UserError(f"A job may have at most {MOST_RANKS:,} ranks; lower --ranks, or those in topology.")
+        raise UserError(
+            f"A job may have at most {MOST_RANKS:,} ranks; lower --ranks, or those in topology."
+        )
     return given
 
 

@@ -7,7 +7,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from ds_dflash.config.places import CACHE_VARIABLE, not_a_url
-from ds_dflash.config.section import DECIDES_RESPONSES, NoUrl, Resume, Section, Seed, Size, SourceName, Steps, Tuned
+from ds_dflash.config.section import (
+    DECIDES_RESPONSES,
+    NoUrl,
+    Resume,
+    Section,
+    Seed,
+    Size,
+    SourceName,
+    Steps,
+    Tuned,
+)
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import is_template_text
 
@@ -27,8 +37,23 @@ Column = Literal[
 ]
 # These are parameters of apply_chat_template, so they would change how it works and never reach the template.
 RESERVED_ARGS = {
-    *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
-    *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
+    *(
+        "conversation",
+        "conversations",
+        "messages",
+        "tools",
+        "chat_template",
+        "add_generation_prompt",
+    ),
+    *(
+        "continue_final_message",
+        "tokenize",
+        "padding",
+        "truncation",
+        "max_length",
+        "return_tensors",
+        "return_dict",
+    ),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
 
@@ -38,7 +63,9 @@ def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
         raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
     for key, given in value.items():
         if given is None and not key.isidentifier():
-            raise ValueError(f"{key!r:.60} is one key with no value; write 'name: value', with a space after the colon")
+            raise ValueError(
+                f"{key!r:.60} is one key with no value; write 'name: value', with a space after the colon"
+            )
         if given is None:
             raise ValueError(f"{key!r:.60} has no value; give it one, or remove it")
     return value
@@ -58,7 +85,9 @@ def _text_encoding(name: str) -> str:
     try:
         b"text".decode(name, "surrogateescape")
     except (LookupError, ValueError):
-        raise ValueError(f"{name!r:.60} is no known encoding; name one such as cp1252, gb18030 or shift_jis") from None
+        raise ValueError(
+            f"{name!r:.60} is no known encoding; name one such as cp1252, gb18030 or shift_jis"
+        ) from None
     return name
 
 
@@ -125,8 +154,12 @@ class DataConfig(Section):
         if not isinstance(value, list | tuple):
             return value
         for item in value:
-            if isinstance(item, dict) and ("path" not in item or item.keys() - Source.model_fields.keys()):
-                raise ValueError(f"a source has a path, and may have a weight and columns; this one has {list(item)}")
+            if isinstance(item, dict) and (
+                "path" not in item or item.keys() - Source.model_fields.keys()
+            ):
+                raise ValueError(
+                    f"a source has a path, and may have a weight and columns; this one has {list(item)}"
+                )
         return [{"path": item} if isinstance(item, str) else item for item in value]
 
     @property
@@ -143,7 +176,9 @@ class DataConfig(Section):
     @property
     def cache_root(self) -> Path:
         """``cache_dir``, or its default."""
-        return Path(self.cache_dir or os.environ.get(CACHE_VARIABLE) or "~/.cache/ds_dflash").expanduser()
+        return Path(
+            self.cache_dir or os.environ.get(CACHE_VARIABLE) or "~/.cache/ds_dflash"
+        ).expanduser()
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -153,7 +188,10 @@ class DataConfig(Section):
     @property
     def sources_with_columns(self) -> list[Source]:
         """``sources``, each with the columns that hold for it."""
-        return [source.model_copy(update={"columns": self.columns_of(source)}) for source in self.sources]
+        return [
+            source.model_copy(update={"columns": self.columns_of(source)})
+            for source in self.sources
+        ]
 
     def columns_of(self, source: Source) -> dict[Column, str | None]:
         return self.columns if source.columns is None else source.columns

@@ -19,7 +19,9 @@ _FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "ha
 # DeepSpeed takes these unchecked, so that "false" would be true, and other mistakes would show only in training.
 _TUNABLE: dict[str, Any] = {
     "zero_optimization": dict[str, Any],
-    "data_types": dict[str, Annotated[str, Field(pattern=rf"^(torch\.)?({'|'.join(_FLOATS)})$")] | None],
+    "data_types": dict[
+        str, Annotated[str, Field(pattern=rf"^(torch\.)?({'|'.join(_FLOATS)})$")] | None
+    ],
     "communication_data_type": Annotated[str, Field(pattern="(?i)^(fp32|bf16|fp16)$")] | None,
     "prescale_gradients": bool | None,
     "gradient_predivide_factor": Annotated[float, Field(gt=0, allow_inf_nan=False)],
@@ -30,7 +32,10 @@ _TUNABLE: dict[str, Any] = {
 _MONITORS = ("tensorboard", "csv_monitor", "wandb")
 BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
 _DECIDED = (*BATCH_KEYS, "train_micro_batch_size_per_gpu", "gradient_clipping", "bf16", "fp16")
-_REPLACED = {"optimizer": "train.optimizer and train.lr", "scheduler": "train.lr and train.lr_warmup_share"}
+_REPLACED = {
+    "optimizer": "train.optimizer and train.lr",
+    "scheduler": "train.lr and train.lr_warmup_share",
+}
 _BUCKET = 100_000_000
 """Elements. DeepSpeed's own default takes five times the memory."""
 
@@ -81,11 +86,17 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
             )
         table[name] = value
     zero = {"stage": 1, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
-    zero |= {key: _as_in_json(value) for key, value in _table(settings, "zero_optimization").items()}
+    zero |= {
+        key: _as_in_json(value) for key, value in _table(settings, "zero_optimization").items()
+    }
     if zero["stage"] not in (1, 2):
-        raise UserError(f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2, unquoted.")
+        raise UserError(
+            f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2, unquoted."
+        )
     if offloads := [
-        key for key, value in zero.items() if "offload" in key and value not in (False, {"device": "none"})
+        key
+        for key, value in zero.items()
+        if "offload" in key and value not in (False, {"device": "none"})
     ]:
         raise UserError(f"deepspeed: zero_optimization.{offloads[0]} is not supported; remove it.")
     # The throughput timer would wait for the whole device around every row.
@@ -95,7 +106,11 @@ def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
 
 def _as_in_json(value: Any) -> Any:
     """DeepSpeed's docs write sizes as 5e8, which YAML takes for text."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
+    return (
+        float(value)
+        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value)
+        else value
+    )
 
 
 def _typed(key: str, value: Any) -> Any:
@@ -116,7 +131,9 @@ def _refuse_unknown(settings: dict[str, Any]) -> None:
     known = [*free, *_DECIDED]
     for key in settings:
         if key in _REPLACED:
-            raise UserError(f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings.")
+            raise UserError(
+                f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings."
+            )
         if key not in known:
             close = difflib.get_close_matches(key[:100], known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(free)}."

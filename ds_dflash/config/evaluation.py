@@ -34,11 +34,18 @@ Several = Annotated[
 """One or more, each once."""
 # What ``--config`` may give, and its key there.
 _KEYS = {
-    **{name: f"data.{name}" for name in ("template_args", "chat_template", "columns", "system", "encoding")},
+    **{
+        name: f"data.{name}"
+        for name in ("template_args", "chat_template", "columns", "system", "encoding")
+    },
     **{name: f"target.{name}" for name in ("revision", "trust_remote_code", "precision")},
     **{name: f"generate.{name}" for name in ("temperature", "top_p", "top_k")},
     **{"target": "target.model", "drafter": "output_dir", "prompts": "data.eval", "seed": "seed"},
-    **{"max_bad_share": "data.max_bad_share", "experiment": "mlflow.experiment", "mlflow": "mlflow.tracking_uri"},
+    **{
+        "max_bad_share": "data.max_bad_share",
+        "experiment": "mlflow.experiment",
+        "mlflow": "mlflow.tracking_uri",
+    },
 }
 
 
@@ -110,9 +117,17 @@ class EvalOptions(Section):
         if "trust_remote_code" not in self._keys:
             names["target.trust_remote_code=true"] = "--trust-remote-code"
         # A longer match wins, so what the user typed stays as it is.
-        typed = [text for text in texts_in(self.model_dump(mode="json")) if any(key in text for key in names)]
+        typed = [
+            text
+            for text in texts_in(self.model_dump(mode="json"))
+            if any(key in text for key in names)
+        ]
         words = "|".join(map(re.escape, sorted([*typed, *names], key=len, reverse=True)))
-        return re.sub(rf"(?<![\w/.-])({words})(?![\w/-]|\.\w)", lambda found: names.get(found[0], found[0]), message)
+        return re.sub(
+            rf"(?<![\w/.-])({words})(?![\w/-]|\.\w)",
+            lambda found: names.get(found[0], found[0]),
+            message,
+        )
 
     @field_validator("per_prompt")
     @classmethod
@@ -126,7 +141,9 @@ class EvalOptions(Section):
     @model_validator(mode="after")
     def _filters_need_sampling(self) -> Self:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
-            raise ValueError("--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0")
+            raise ValueError(
+                "--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0"
+            )
         return self
 
 
@@ -142,9 +159,14 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     except ValidationError as error:
         fault = error.errors()[0]
         given_as = {} if fault["type"] == "missing" else keys
-        named = "".join(f"{given_as.get(name) or flag(name)}: " for name in map(str, fault["loc"][:1]))
+        named = "".join(
+            f"{given_as.get(name) or flag(name)}: " for name in map(str, fault["loc"][:1])
+        )
         key = " as data.eval" if fault["loc"] == ("prompts",) else ""
-        ours = {"missing": f"it is required, unless --config gives it{key}", "extra_forbidden": "no such option"}
+        ours = {
+            "missing": f"it is required, unless --config gives it{key}",
+            "extra_forbidden": "no such option",
+        }
         raise UserError(f"{named}{ours.get(fault['type']) or describe_fault(fault)}.") from None
     options._keys = keys
     return options
@@ -155,7 +177,11 @@ def _from_config(given: dict[str, Any]) -> dict[str, Any]:
         return {}
     config = load_config(given["config"])
     found = config.data.model_dump(include=set(EvalOptions.model_fields))
-    found |= {"target": config.target.model, "trust_remote_code": config.target.trust_remote_code, "seed": config.seed}
+    found |= {
+        "target": config.target.model,
+        "trust_remote_code": config.target.trust_remote_code,
+        "seed": config.seed,
+    }
     found |= {"drafter": str(config.folder.drafter), "prompts": config.data.eval}
     found |= {"precision": config.target.precision}
     found |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)

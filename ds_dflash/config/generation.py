@@ -48,7 +48,9 @@ class GenerateConfig(Section):
             return None
         if split_secrets(endpoint)[1] or "?" in endpoint.rstrip("?"):
             # The config is saved and logged, so it must not hold a secret.
-            raise ValueError("must have no user, password or query; name the key's variable in generate.api_key_env")
+            raise ValueError(
+                "must have no user, password or query; name the key's variable in generate.api_key_env"
+            )
         if not is_http_url(endpoint):
             raise ValueError("must be a URL such as http://host:8000/v1")
         return endpoint.rstrip("/").removesuffix("/chat/completions")
@@ -59,7 +61,9 @@ class GenerateConfig(Section):
         """YAML reads ``{min_p:0.1}`` as one key with a null, which would be left out of the request."""
         for key, value in body.items():
             if value is None and (shown := without_value(key)) != key:
-                raise ValueError(f"{shown!r:.60} is one key with no value; write a colon and a space after the name")
+                raise ValueError(
+                    f"{shown!r:.60} is one key with no value; write a colon and a space after the name"
+                )
             if isinstance(value, dict):
                 cls._keys_have_values(value)
         return body

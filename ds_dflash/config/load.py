@@ -21,9 +21,14 @@ _MOST_FAULTS = 20
 _OTHER_NAMES = {
     **dict.fromkeys(("learning_rate", "max_lr", "peak_lr"), "train.lr"),
     **dict.fromkeys(("num_train_epochs", "num_epochs"), "train.epochs"),
-    **dict.fromkeys(("batch_size", "global_batch_size", "per_device_train_batch_size"), "train.rows_per_step"),
+    **dict.fromkeys(
+        ("batch_size", "global_batch_size", "per_device_train_batch_size"), "train.rows_per_step"
+    ),
     **dict.fromkeys(("train_batch_size", "gradient_accumulation_steps"), "train.rows_per_step"),
-    **dict.fromkeys(("max_length", "max_seq_length", "max_seq_len", "sequence_len", "seq_len"), "data.row_tokens"),
+    **dict.fromkeys(
+        ("max_length", "max_seq_length", "max_seq_len", "sequence_len", "seq_len"),
+        "data.row_tokens",
+    ),
     **dict.fromkeys(("model_name_or_path", "model_name", "base_model"), "target.model"),
     **dict.fromkeys(("dataset", "train_file", "data_path"), "data.train"),
     **dict.fromkeys(("lr_scheduler", "lr_scheduler_type", "scheduler"), "train.lr_schedule"),
@@ -91,13 +96,22 @@ def describe_fault(detail: Any) -> str:
     if isinstance(given, int) and abs(given) > 10**60:
         given = math.inf if given > 0 else -math.inf
     # Where the form is wrong, there is no telling which part is the secret.
-    private = place.startswith(("mlflow", "generate.extra_body", "generate.api_key_env")) or place == "generate"
-    return wanted.replace("Input should", "must") + ("" if private else f", not {shown_setting(place, given)!r:.60}")
+    private = (
+        place.startswith(("mlflow", "generate.extra_body", "generate.api_key_env"))
+        or place == "generate"
+    )
+    return wanted.replace("Input should", "must") + (
+        "" if private else f", not {shown_setting(place, given)!r:.60}"
+    )
 
 
 def dump_config(config: RunConfig, only_given: bool = False) -> str:
     """With ``only_given``, keys that were left out stay out, for a recipe to fill in."""
-    return yaml.safe_dump(config.model_dump(mode="json", exclude_unset=only_given), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(
+        config.model_dump(mode="json", exclude_unset=only_given),
+        sort_keys=False,
+        allow_unicode=True,
+    )
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:
@@ -114,22 +128,30 @@ def flatten(config: RunConfig) -> dict[str, Any]:
 def apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key or "://" in key:
-        raise UserError(f"The override '{without_value(override):.100}' must have the form section.key=value.")
+        raise UserError(
+            f"The override '{without_value(override):.100}' must have the form section.key=value."
+        )
     *sections, name = key.split(".")
     if sections[:1] == ["deepspeed"] and isinstance(tree.get("deepspeed"), str):
         tree["deepspeed"] = read_json(local_path("deepspeed", tree["deepspeed"]), "deepspeed")
     for section in sections:
         tree = tree.setdefault(section, {})
         if not isinstance(tree, dict):
-            raise UserError(f"{key}: '{section}' is a value, not a section, so it has no keys to override.")
+            raise UserError(
+                f"{key}: '{section}' is a value, not a section, so it has no keys to override."
+            )
     # A path or a name stays text even where YAML would read a number, a date or a comment in it.
-    takes_text = any(known == key and _is_text(field.annotation) for known, field in RunConfig.dotted_fields())
+    takes_text = any(
+        known == key and _is_text(field.annotation) for known, field in RunConfig.dotted_fields()
+    )
     literal = takes_text and text != "null" and not text.startswith(("[", "{", '"', "'"))
     tree[name] = text if literal else parse_yaml(text, f"The value of {key}")
 
 
 def _is_text(kind: Any) -> bool:
-    return kind in (str, Path) or (get_origin(kind) is not dict and any(map(_is_text, get_args(kind))))
+    return kind in (str, Path) or (
+        get_origin(kind) is not dict and any(map(_is_text, get_args(kind)))
+    )
 
 
 def _without_other_forms(faults: list[Any]) -> list[Any]:
@@ -158,8 +180,12 @@ def _explain(detail: Any) -> tuple[str, str]:
 
 def _hint(key: str, known: list[str]) -> str:
     section, _, name = key.rpartition(".")
-    if key in known or key.startswith(tuple(f"{each}." for each in known if "." in each or each == "deepspeed")):
+    if key in known or key.startswith(
+        tuple(f"{each}." for each in known if "." in each or each == "deepspeed")
+    ):
         return f"only an override has dots. In a file or a dict, put '{name}' inside '{section}'"
-    elsewhere = [each for each in known if each.rpartition(".")[2] == name or each == _OTHER_NAMES.get(name)]
+    elsewhere = [
+        each for each in known if each.rpartition(".")[2] == name or each == _OTHER_NAMES.get(name)
+    ]
     close = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
     return f"did you mean {' or '.join(close)}?" if close else "docs/config.md lists the keys"

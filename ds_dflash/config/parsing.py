@@ -29,13 +29,23 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._nodes, self._depth = self._nodes + 1, self._depth + 1
         if self._nodes > MOST_VALUES or self._depth > MOST_DEPTH:
-            raise UserError(f"{self._origin} {_TOO_MANY if self._nodes > MOST_VALUES else _TOO_DEEP}.")
+            raise UserError(
+                f"{self._origin} {_TOO_MANY if self._nodes > MOST_VALUES else _TOO_DEEP}."
+            )
         # PyYAML's own messages would quote it, and it may be a password.
-        if self.check_event(yaml.AliasEvent) and (alias := self.peek_event()).anchor not in self.anchors:
-            raise _fault(alias, "a * starts an alias, and this one is not defined; if it is text, put it in quotes")
+        if (
+            self.check_event(yaml.AliasEvent)
+            and (alias := self.peek_event()).anchor not in self.anchors
+        ):
+            raise _fault(
+                alias,
+                "a * starts an alias, and this one is not defined; if it is text, put it in quotes",
+            )
         node = super().compose_node(parent, index)
         if node.tag not in self.yaml_constructors and not node.tag.endswith((":merge", ":value")):
-            raise _fault(node, "a ! starts a tag, and this one is not known; if it is text, put it in quotes")
+            raise _fault(
+                node, "a ! starts a tag, and this one is not known; if it is text, put it in quotes"
+            )
         self._depth -= 1
         return node
 
@@ -53,15 +63,25 @@ class _Loader(yaml.SafeLoader):
             if len(node.value) > _MOST_DIGITS:
                 raise _fault(node, f"a number may have at most {_MOST_DIGITS} digits")
             if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
-                raise _fault(node, "a number that starts with 0 would be read as octal; remove the 0, or quote it")
+                raise _fault(
+                    node,
+                    "a number that starts with 0 would be read as octal; remove the 0, or quote it",
+                )
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError):
-            raise _fault(node, f"this is no {node.tag.rpartition(':')[2]}; if it is text, put it in quotes") from None
+            raise _fault(
+                node, f"this is no {node.tag.rpartition(':')[2]}; if it is text, put it in quotes"
+            ) from None
 
     def construct_scalar(self, node: Any) -> str:
         """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
-        return super().construct_scalar(node).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+        return (
+            super()
+            .construct_scalar(node)
+            .encode("utf-16-le", "surrogatepass")
+            .decode("utf-16-le", "surrogatepass")
+        )
 
 
 def read_limited(path: Path) -> bytes:
@@ -85,7 +105,11 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem:.200}.") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two are for an escape beyond Unicode.
+    except (
+        yaml.YAMLError,
+        ValueError,
+        OverflowError,
+    ) as error:  # The last two are for an escape beyond Unicode.
         raise UserError(f"{origin} is not valid YAML: {reason(error):.200}.") from None
 
 
@@ -105,13 +129,19 @@ def check_size(tree: Any, origin: str) -> None:
     while unseen:
         value, depth = unseen.pop()
         if isinstance(value, yaml.Node):
-            value = list(chain(*value.value)) if isinstance(value, yaml.MappingNode) else value.value
+            value = (
+                list(chain(*value.value)) if isinstance(value, yaml.MappingNode) else value.value
+            )
         if isinstance(value, str | bytes):
             letters += len(value)
         inner = [*value, *value.values()] if isinstance(value, Mapping) else value
         inner = inner if isinstance(inner, list | tuple | set) else ()
         values += len(inner)
-        faults = {_TOO_MANY: values > MOST_VALUES, _TOO_DEEP: depth > MOST_DEPTH, _TOO_LONG: letters > MOST_BYTES}
+        faults = {
+            _TOO_MANY: values > MOST_VALUES,
+            _TOO_DEEP: depth > MOST_DEPTH,
+            _TOO_LONG: letters > MOST_BYTES,
+        }
         if any(faults.values()):
             raise UserError(f"{origin} {next(filter(faults.get, faults))}.")
         unseen += [(item, depth + 1) for item in inner]

@@ -25,7 +25,9 @@ def not_a_url(name: _Name) -> _Name:
     shown = f"{url[1]}://{url[2].removeprefix('/')}"
     remedy = "Mount the storage, or copy the files, and give the local path"
     if Path(f"{url[1]}:").is_dir():
-        remedy += f". For the local folder named '{url[1]}:', start the path with {Path.cwd()}{os.sep}"
+        remedy += (
+            f". For the local folder named '{url[1]}:', start the path with {Path.cwd()}{os.sep}"
+        )
     raise UserError(f"{shown} is a URL, and not a path on this machine. {remedy}")
 
 

@@ -40,14 +40,22 @@ def reference() -> str:
         if section:
             lines += ["", f"## {section}", "", _one_line(fields.pop(section).annotation.__doc__)]
         lines += ["", "| Key | Default | Meaning | May change on resuming |", "|---|---|---|---|"]
-        lines += [_row(key, fields[key]) for key in fields if key.rpartition(".")[0] == section and key not in sections]
+        lines += [
+            _row(key, fields[key])
+            for key in fields
+            if key.rpartition(".")[0] == section and key not in sections
+        ]
     return "\n".join(lines) + "\n"
 
 
 def _row(key: str, field: FieldInfo) -> str:
     rule = resume_rule(key)
     meaning = _one_line(field.description)
-    choices = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+    choices = [
+        kind
+        for kind in (field.annotation, *get_args(field.annotation))
+        if get_origin(kind) is Literal
+    ]
     if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
         meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
     meaning += _limit(field)

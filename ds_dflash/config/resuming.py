@@ -13,7 +13,10 @@ from ds_dflash.redaction import without_text
 _DERIVED = {
     "target_fingerprint": (Resume.SAME_TARGET, "the target's config, EOS tokens or weights"),
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
-    "steps": (Resume.SAME_STEPS, "the number of steps (which may only rise, and only with train.lr_schedule=flat)"),
+    "steps": (
+        Resume.SAME_STEPS,
+        "the number of steps (which may only rise, and only with train.lr_schedule=flat)",
+    ),
 }
 _NO_CAUSE = {
     "data_fingerprint": "with the same settings; if the files are the same too, the data cache has lost the run's "
@@ -24,7 +27,12 @@ _FIELDS = dict(RunConfig.dotted_fields())
 
 def resume_rule(key: str) -> Resume | None:
     """The mark of a key's section, else its own."""
-    marks = [mark for name in (key.partition(".")[0], key) if name in _FIELDS for mark in _FIELDS[name].metadata]
+    marks = [
+        mark
+        for name in (key.partition(".")[0], key)
+        if name in _FIELDS
+        for mark in _FIELDS[name].metadata
+    ]
     return next((mark for mark in marks if isinstance(mark, Resume)), None)
 
 
@@ -41,11 +49,15 @@ def changes_of_meaning(saved: dict[str, Any], current: dict[str, Any]) -> list[s
         changed.pop("target_fingerprint", None)
     if current.get("train.lr_schedule") == "flat" and current["steps"] > saved["steps"]:
         del changed["steps"]
-    faults = [text for key, text in changed.items() if key not in _DERIVED and resume_rule(key) is None]
+    faults = [
+        text for key, text in changed.items() if key not in _DERIVED and resume_rule(key) is None
+    ]
     for derived, (rule, what) in _DERIVED.items():
         if derived in changed:
             causes = [text for key, text in changed.items() if resume_rule(key) is rule]
-            faults.append(f"{what} changed ({'; '.join(causes) or _NO_CAUSE.get(derived, 'with the same settings')})")
+            faults.append(
+                f"{what} changed ({'; '.join(causes) or _NO_CAUSE.get(derived, 'with the same settings')})"
+            )
     return faults
 
 
@@ -67,7 +79,9 @@ def response_settings(config: RunConfig) -> dict[str, Any]:
 
     def decides(key: str) -> bool:
         marks = _FIELDS[key].metadata if key in _FIELDS else []
-        return Resume.FREE not in marks if key.startswith("generate.") else DECIDES_RESPONSES in marks
+        return (
+            Resume.FREE not in marks if key.startswith("generate.") else DECIDES_RESPONSES in marks
+        )
 
     return {key: value for key, value in flatten(config).items() if decides(key)}
 

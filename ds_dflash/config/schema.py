@@ -97,7 +97,9 @@ class TopologyConfig(Section):
         given = {key: value for key, value in unset.items() if getattr(self, key) != value}
         if self.colocate and given:
             remedy = " ".join(f"topology.{key}={value or 'null'}" for key, value in given.items())
-            raise ValueError(f"colocate gives every rank both roles, so there is no split to set. Pass {remedy}")
+            raise ValueError(
+                f"colocate gives every rank both roles, so there is no split to set. Pass {remedy}"
+            )
         return self
 
 

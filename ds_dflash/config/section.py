@@ -53,7 +53,11 @@ class Section(BaseModel):
     """Frozen and closed to unknown keys. A field's docstring is its entry in the config reference."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, hide_input_in_errors=True
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
     )
 
     @field_validator("*", mode="before")
@@ -71,7 +75,9 @@ class Section(BaseModel):
         for name, field in cls.model_fields.items():
             yield name, field
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-                yield from ((f"{name}.{key}", inner) for key, inner in field.annotation.dotted_fields())
+                yield from (
+                    (f"{name}.{key}", inner) for key, inner in field.annotation.dotted_fields()
+                )
 
     @classmethod
     def value_keys(cls) -> list[str]:

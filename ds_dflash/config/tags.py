@@ -33,7 +33,9 @@ def _checked_tags(given: Any) -> dict[str, str]:
     for name, value in given.items():
         key, what = str(name), f"the tag {name!r:.60}"
         if not re.fullmatch(r"[\w.\- :/]+", key):
-            raise ValueError(f"{what} may have only letters, digits, spaces and _ - . : / in its name")
+            raise ValueError(
+                f"{what} may have only letters, digits, spaces and _ - . : / in its name"
+            )
         if posixpath.normpath(key) != key or key == "." or key.startswith(("..", "/")):
             raise ValueError(f"{what} must have a name that reads as a plain relative path")
         if key == "mlflow.runName":
@@ -41,7 +43,9 @@ def _checked_tags(given: Any) -> dict[str, str]:
         if not isinstance(value, str | int | float | date):
             raise ValueError(f"{what} must have text or a number as its value")
         text = json.dumps(value) if isinstance(value, bool) else str(value)
-        tags[_storable(key, _LONGEST_NAME, f"the name of {what}")] = _storable(text, _LONGEST_VALUE, what)
+        tags[_storable(key, _LONGEST_NAME, f"the name of {what}")] = _storable(
+            text, _LONGEST_VALUE, what
+        )
     return tags
 
 

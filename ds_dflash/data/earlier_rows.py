@@ -32,24 +32,39 @@ def uses_of_held_out(train: Rows, held_out: Rows) -> list[list[Use]]:
     for row in held_out:
         seen = {segment for segment, prompt in prompts_in(row) if prompt.tobytes() not in unseen}
         segments = np.count_nonzero(row.positions[: row.supervised.nonzero()[0][-1]] == 0)
-        uses.append([Use.NONE if segment in seen else Use.VALIDATION for segment in range(segments)])
+        uses.append(
+            [Use.NONE if segment in seen else Use.VALIDATION for segment in range(segments)]
+        )
     return uses
 
 
 def _place(_: LastAnswers, record: Conversation) -> tuple[Conversation, Kin]:
-    messages = [{key: value for key, value in message.items() if key != "stopped"} for message in record.messages]
+    messages = [
+        {key: value for key, value in message.items() if key != "stopped"}
+        for message in record.messages
+    ]
     return replace(record, messages=messages, history=0, rejected=False), Kin()
 
 
 def _select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection:
     records, conversation = np.unique(spool.requests["record"], return_inverse=True)
     count = len(conversation)
-    alone = Grouping(np.arange(count), spool.earlier_in_segment(), conversation, conversation, np.zeros(count, bool))
+    alone = Grouping(
+        np.arange(count),
+        spool.earlier_in_segment(),
+        conversation,
+        conversation,
+        np.zeros(count, bool),
+    )
     segments = SegmentTable(spool, alone, np.ones(count, bool))
     keys = np.asarray(spool.record_hashes)[records]
     source = np.cumsum(inputs).searchsorted(records, side="right")
 
-    candidates = np.arange(len(keys)) if config.eval is None else np.flatnonzero(source == len(config.sources))
+    candidates = (
+        np.arange(len(keys))
+        if config.eval is None
+        else np.flatnonzero(source == len(config.sources))
+    )
     order = candidates[shuffled(keys[candidates], config.split_seed, "hold out")]
     # In this order equal records are neighbours. One of them was held out, and all counted against the share.
     firsts = np.flatnonzero(np.append(True, np.diff(keys[order]) != 0))

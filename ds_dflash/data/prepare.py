@@ -36,7 +36,15 @@ _REBUILT = "earlier"
 """In place of that number, for rows that were built again by the rules of earlier releases."""
 _READ_BEFORE = "The run goes on with the rows that an earlier version read for it. A new run reads the data again."
 # These do not change the rows, or enter the key by their content.
-_NOT_IN_KEY = {"cache_dir", "anchors_per_row", "prompts", "train", "eval", "columns", "chat_template"}
+_NOT_IN_KEY = {
+    "cache_dir",
+    "anchors_per_row",
+    "prompts",
+    "train",
+    "eval",
+    "columns",
+    "chat_template",
+}
 
 
 @dataclass(frozen=True)
@@ -57,15 +65,23 @@ class Prepared:
 
     def held_out(self, divided: bool) -> HeldOut:
         """If ``divided``, the proof gets conversations that training does not evaluate, where there are any."""
-        return HeldOut(self.eval, self.eval_uses, divided and any(Use.PROOF in row for row in self.eval_uses))
+        return HeldOut(
+            self.eval, self.eval_uses, divided and any(Use.PROOF in row for row in self.eval_uses)
+        )
 
     def uses_token(self, token_id: int) -> bool:
         """Whether the id occurs in the training or held-out rows, padding aside."""
-        return 0 <= token_id < 8 * len(self._used) and bool(self._used[token_id // 8] >> token_id % 8 & 1)
+        return 0 <= token_id < 8 * len(self._used) and bool(
+            self._used[token_id // 8] >> token_id % 8 & 1
+        )
 
 
 def prepare(
-    config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None, resumes: str | None = None
+    config: RunConfig,
+    tokenizer: Any,
+    vocab_size: int,
+    progress: Progress | None = None,
+    resumes: str | None = None,
 ) -> Prepared:
     """Open the run's rows, building them first if the cache lacks them. Many processes may call it at once.
 
@@ -90,12 +106,18 @@ def _with_responses(config: RunConfig) -> DataConfig:
             "`ds-dflash generate --config RUN.yaml`."
         )
     own = data.sources_with_columns
-    train, held = (Source(path=str(answers["data.prompts"])), *own), data.eval and str(answers["data.eval"])
+    train, held = (
+        (Source(path=str(answers["data.prompts"])), *own),
+        data.eval and str(answers["data.eval"]),
+    )
     return data.model_copy(update={"train": train, "eval": held, "columns": {}})
 
 
 def _inputs(data: DataConfig, say: Callable[[str], None]) -> list[Input]:
-    inputs = [Input(source.path, resolve(source.path, say), data.columns_of(source)) for source in data.sources]
+    inputs = [
+        Input(source.path, resolve(source.path, say), data.columns_of(source))
+        for source in data.sources
+    ]
     if data.eval is not None:
         inputs.append(Input(data.eval, resolve(data.eval, say), data.columns))
     return inputs
@@ -105,7 +127,12 @@ class _Cache:
     """The entries for one run's data."""
 
     def __init__(
-        self, inputs: list[Input], data: DataConfig, tokenizer: Any, vocab_size: int, progress: Progress
+        self,
+        inputs: list[Input],
+        data: DataConfig,
+        tokenizer: Any,
+        vocab_size: int,
+        progress: Progress,
     ) -> None:
         self._inputs = inputs
         self._data = data
@@ -115,7 +142,9 @@ class _Cache:
         self._root = data.cache_root
         self._key = self._key_of(inputs)
         entries = self._root / "data"
-        self._audience = Audience.of((part for source in inputs for part in source.parts), data, entries)
+        self._audience = Audience.of(
+            (part for source in inputs for part in source.parts), data, entries
+        )
         self.notes = list(self._audience.restrict(*entries.glob(f"{self._key}*")))
 
     def current(self) -> Prepared:
@@ -129,7 +158,9 @@ class _Cache:
             try:
                 prepared = _open(folder, inputs, self._data)
             except DamagedEntry as damage:
-                self.notes.append(f"The data cache in {folder} is damaged ({damage}), so it is not used.")
+                self.notes.append(
+                    f"The data cache in {folder} is damaged ({damage}), so it is not used."
+                )
                 continue
             if prepared and prepared.fingerprint == fingerprint:
                 return replace(prepared, notes=[*prepared.notes, _READ_BEFORE])
@@ -149,9 +180,14 @@ class _Cache:
         """The names that earlier readers gave their entries for this data, each with the files that it took."""
         inputs = self._inputs
         yield self._key, inputs
-        yield from ((f"{self._key}-{reading}", inputs) for reading in (*range(2, READING), _REBUILT))
+        yield from (
+            (f"{self._key}-{reading}", inputs) for reading in (*range(2, READING), _REBUILT)
+        )
         # The first passed over a folder's workbooks.
-        fewer = [replace(each, parts=[part for part in each.parts if part.format != "xlsx"]) for each in inputs]
+        fewer = [
+            replace(each, parts=[part for part in each.parts if part.format != "xlsx"])
+            for each in inputs
+        ]
         if fewer != inputs:
             yield self._key_of(fewer), fewer
 
@@ -160,9 +196,13 @@ class _Cache:
 
         def fill() -> None:
             segmenter = Segmenter(self._tokenizer, data, self._vocab_size)
-            built = build(folder, self._inputs, segmenter, data, self._vocab_size, self._progress, rules)
+            built = build(
+                folder, self._inputs, segmenter, data, self._vocab_size, self._progress, rules
+            )
             if self._key_of(self._inputs) != self._key:
-                raise UserError("The data changed while it was being read. Run again once it is fully written.")
+                raise UserError(
+                    "The data changed while it was being read. Run again once it is fully written."
+                )
             description = {"version": FORMAT_VERSION, **asdict(built)}
             if rules is earlier_rows.RULES:
                 # Those rules did not keep a conversation on one side, so the rows have to show what is unseen.
@@ -170,9 +210,15 @@ class _Cache:
             describe(folder, description)
 
         remedy = "Set data.cache_dir to a folder with room that you may write to."
-        with explained(f"Cannot write the data cache in {self._root}", OSError, DamagedEntry, remedy=remedy):
+        with explained(
+            f"Cannot write the data cache in {self._root}", OSError, DamagedEntry, remedy=remedy
+        ):
             return open_or_fill(
-                folder, lambda: _open(folder, self._inputs, data), fill, self.notes.append, self._audience
+                folder,
+                lambda: _open(folder, self._inputs, data),
+                fill,
+                self.notes.append,
+                self._audience,
             )
 
     def _key_of(self, inputs: Sequence[Input]) -> str:
@@ -192,7 +238,11 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
         "weights": [source.weight for source in data.sources],
         "settings": data.model_dump(mode="json", exclude=_NOT_IN_KEY | unset),
         "template": Template(tokenizer, data).source,
-        "tokenizer": [backend.to_str() if backend else tokenizer_id(tokenizer), tokenizer.special_tokens_map, sample],
+        "tokenizer": [
+            backend.to_str() if backend else tokenizer_id(tokenizer),
+            tokenizer.special_tokens_map,
+            sample,
+        ],
         "vocab_size": vocab_size,
     }
     if THOUGHT_CLOSING in str(described["template"]):
@@ -204,16 +254,26 @@ def _key(inputs: Sequence[Input], data: DataConfig, tokenizer: Any, vocab_size: 
 def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared | None:
     """The cache entry, or None if there is none."""
     # It may be sound and someone else's, so it is not rebuilt.
-    with explained(f"Cannot read the data cache in {folder}", OSError, remedy="Delete it, or set data.cache_dir."):
+    with explained(
+        f"Cannot read the data cache in {folder}",
+        OSError,
+        remedy="Delete it, or set data.cache_dir.",
+    ):
         entry = read_entry(folder, data.row_tokens)
     if entry is None:
         return None
-    (description, train, held), names = entry, [part.name for source in inputs for part in source.parts]
+    (description, train, held), names = (
+        entry,
+        [part.name for source in inputs for part in source.parts],
+    )
     try:
         stats = Stats(**description["stats"])
         rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
         stored = description.get("accounts", ())
-        accounts = [(source.name, Account(**account)) for source, account in zip(inputs, stored, strict=False)]
+        accounts = [
+            (source.name, Account(**account))
+            for source, account in zip(inputs, stored, strict=False)
+        ]
         notes = [format_note(note, names) for note in description["notes"]]
         used = bytes.fromhex(description["used_tokens"])
     except (ValueError, KeyError, TypeError):
@@ -221,7 +281,23 @@ def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared |
     notes += cost_of_segments(stats, description.get("repeated_tokens"))
     notes += [warning for name, account in accounts for warning in account.warnings(name)]
     stats = replace(stats, anchors_per_supervised_token=rate)
-    uses = description["eval_uses"] if "eval_uses" in description else earlier_rows.uses_of_held_out(train, held)
+    uses = (
+        description["eval_uses"]
+        if "eval_uses" in description
+        else earlier_rows.uses_of_held_out(train, held)
+    )
     if seen := sum(row.count(Use.NONE) for row in uses):
-        notes.append(f"No figure counts {plural(seen, 'held-out segment')} with a prompt that is trained on too.")
-    return Prepared(train, held, description["fingerprint"], stats, notes, folder, used, accounts, eval_uses=uses)
+        notes.append(
+            f"No figure counts {plural(seen, 'held-out segment')} with a prompt that is trained on too."
+        )
+    return Prepared(
+        train,
+        held,
+        description["fingerprint"],
+        stats,
+        notes,
+        folder,
+        used,
+        accounts,
+        eval_uses=uses,
+    )

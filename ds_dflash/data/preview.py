@@ -17,7 +17,9 @@ from ds_dflash.terminal import plural, printable, printable_lines
 Spans = list[tuple[str, bool]]
 
 
-def show_prepared(prepared: Prepared, tokenizer: Any, row_tokens: int, count: int, as_json: bool) -> None:
+def show_prepared(
+    prepared: Prepared, tokenizer: Any, row_tokens: int, count: int, as_json: bool
+) -> None:
     """With the first ``count`` conversations."""
     examples = list(islice(_examples(prepared, tokenizer), count))
     if as_json:
@@ -36,7 +38,10 @@ def _examples(prepared: Prepared, tokenizer: Any) -> Iterator[Spans]:
         for start, stop in pairwise([*starts, len(row.tokens)]):
             if row.supervised[start:stop].any():
                 runs = groupby(range(start, stop), key=row.supervised.tolist().__getitem__)
-                yield [(tokenizer.decode(row.tokens[list(places)].tolist()), flag) for flag, places in runs]
+                yield [
+                    (tokenizer.decode(row.tokens[list(places)].tolist()), flag)
+                    for flag, places in runs
+                ]
 
 
 def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
@@ -49,17 +54,28 @@ def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
             {"source": name, "layouts": account.layouts, "used": account.used, "left": account.left}
             for name, account in prepared.accounts
         ],
-        "examples": [[{"text": text, "supervised": flag} for text, flag in spans] for spans in examples],
+        "examples": [
+            [{"text": text, "supervised": flag} for text, flag in spans] for spans in examples
+        ],
     }
 
 
 def _print_example(number: int, spans: Spans) -> None:
     console = Console(soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
-    text = Text(f"--- Example {number}: supervised tokens are {'green' if coloured else 'between [[ and ]]'} ---\n")
+    text = Text(
+        f"--- Example {number}: supervised tokens are {'green' if coloured else 'between [[ and ]]'} ---\n"
+    )
     for raw, supervised in spans:
-        shown = printable_lines(raw).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        text.append(f"[[{shown}]]" if supervised and not coloured else shown, "bold green" if supervised else "dim")
+        shown = (
+            printable_lines(raw)
+            .encode(console.encoding, "backslashreplace")
+            .decode(console.encoding)
+        )
+        text.append(
+            f"[[{shown}]]" if supervised and not coloured else shown,
+            "bold green" if supervised else "dim",
+        )
     console.print(text, end="\n\n")
 
 

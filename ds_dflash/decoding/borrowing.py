@@ -24,11 +24,20 @@ _BY_OUTPUT = {nn.Linear: ("weight", "bias"), FrozenLinear: ("cast", "scale", "bi
 
 def borrow(model: Model) -> Model:
     """A copy of the modules, which may be changed, around the same tensors."""
-    loose = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers(), loose)})
+    loose = (
+        value
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor)
+    )
+    return copy.deepcopy(
+        model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers(), loose)}
+    )
 
 
-def over_any_length(compiler: Compiler, function: Callable[..., Any], axis: int) -> Callable[..., Any]:
+def over_any_length(
+    compiler: Compiler, function: Callable[..., Any], axis: int
+) -> Callable[..., Any]:
     """One graph serves all numbers of tokens, which count along ``axis`` of every tensor that is passed."""
     if compiler.backend == "none":
         return function
@@ -85,7 +94,9 @@ def _end_to_end(tensors: list[Tensor]) -> Tensor:
     """The tensors become views of the result, unless an earlier call has made them that."""
     first, rows = tensors[0].data, [len(tensor) for tensor in tensors]
     storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-    if len(storages) == 1 and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(tensors)):
+    if len(storages) == 1 and all(
+        a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(tensors)
+    ):
         return first.as_strided((sum(rows), *first.shape[1:]), first.stride())
     joined = torch.cat([tensor.data for tensor in tensors])
     for tensor, view in zip(tensors, joined.split(rows), strict=True):

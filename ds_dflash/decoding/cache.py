@@ -43,15 +43,21 @@ class Cache:
         """The contents are lost. On a CPU, what is never written takes no memory."""
         self.pages, self.seats = pages, seats
         for name, pair in self.paged.items():
-            self.paged[name] = [part.new_empty(len(part), pages * PAGE, part.shape[2]) for part in pair]
+            self.paged[name] = [
+                part.new_empty(len(part), pages * PAGE, part.shape[2]) for part in pair
+            ]
         for name, states in self.seated.items():
-            self.seated[name] = DeltaStates(*(part.new_empty(seats, *part.shape[1:]) for part in states))
+            self.seated[name] = DeltaStates(
+                *(part.new_empty(seats, *part.shape[1:]) for part in states)
+            )
 
 
 class Pass:
     """One run of the model ``owner`` over packed tokens. If it is ``tentative``, ``keep`` must follow."""
 
-    def __init__(self, cache: Cache, owner: str, packing: Packing, seats: Tensor, tentative: bool = False) -> None:
+    def __init__(
+        self, cache: Cache, owner: str, packing: Packing, seats: Tensor, tentative: bool = False
+    ) -> None:
         self.cache, self.packing, self.seats = cache, packing, seats
         self._owner, self._calls, self._tentative = owner, count(), tentative
         self._redo: list[Callable[[Tensor], object]] = []
@@ -68,7 +74,9 @@ class Pass:
         """Write the next layer's ``key`` and ``value`` [tokens, heads, head size], and return its stores."""
         if (name := (self._owner, next(self._calls))) not in self.cache.paged:
             room = self.cache.pages * PAGE
-            self.cache.paged[name] = [new.new_empty(new.shape[1], room, new.shape[2]) for new in (key, value)]
+            self.cache.paged[name] = [
+                new.new_empty(new.shape[1], room, new.shape[2]) for new in (key, value)
+            ]
         keys, values = self.cache.paged[name]
         store(key, value, keys, values, self.packing.places)
         return [keys, values]
@@ -77,11 +85,17 @@ class Pass:
         if (name := (self._owner, next(self._calls))) not in self.cache.seated:
             (channels, width), new = given.kernel.shape, given.mixed.new_empty
             memory = new(self.cache.seats, *sizes, dtype=torch.float32)
-            self.cache.seated[name] = DeltaStates(new(self.cache.seats, width - 1, channels), memory)
+            self.cache.seated[name] = DeltaStates(
+                new(self.cache.seats, width - 1, channels), memory
+            )
         if self._tentative:
             # Compiled code reuses its buffers.
-            given = DeltaInput(given.mixed.clone(), given.decay.clone(), given.beta.clone(), given.kernel)
-        return self.advance(partial(recur, given, self.cache.seated[name], self.packing, self.seats))
+            given = DeltaInput(
+                given.mixed.clone(), given.decay.clone(), given.beta.clone(), given.kernel
+            )
+        return self.advance(
+            partial(recur, given, self.cache.seated[name], self.packing, self.seats)
+        )
 
     def advance(self, mixer: Callable[[Tensor | None], Tensor]) -> Tensor:
         """Run a recurrent ``mixer``, which takes the number of tokens that each sequence's state is to take in."""
@@ -111,14 +125,22 @@ def attend_cached(
 ) -> Tensor:
     current = CURRENT_PASS.get()
     keys, values = current.store(key, value)
-    return attend_paged(query, keys, values, current.packing, Scoring(scale, window, causal, softcap, sinks))
+    return attend_paged(
+        query, keys, values, current.packing, Scoring(scale, window, causal, softcap, sinks)
+    )
 
 
 @torch.library.custom_op("ds_dflash::recur_cached", mutates_args=())
-def recur_cached(mixed: Tensor, decay: Tensor, beta: Tensor, kernel: Tensor, sizes: Sequence[int]) -> Tensor:
+def recur_cached(
+    mixed: Tensor, decay: Tensor, beta: Tensor, kernel: Tensor, sizes: Sequence[int]
+) -> Tensor:
     """``sizes`` are the value heads, their size, and that of the keys."""
     return CURRENT_PASS.get().recur(DeltaInput(mixed, decay, beta, kernel), sizes)
 
 
-attend_cached.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
-recur_cached.register_fake(lambda mixed, decay, beta, kernel, sizes: mixed.new_empty(mixed.shape[0], *sizes[:2]))
+attend_cached.register_fake(
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
+)
+recur_cached.register_fake(
+    lambda mixed, decay, beta, kernel, sizes: mixed.new_empty(mixed.shape[0], *sizes[:2])
+)

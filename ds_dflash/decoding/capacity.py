@@ -17,7 +17,9 @@ _SPARE_BYTES, _PEAKS = 3 << 28, 3
 """Besides the cache, the GPU holds a prefill, the graphs' own memory, the rehearsal of a new graph, and CUDA's."""
 
 
-def size_cache(loop: DeviceLoop, batch_size: int, most_pages: int, tokens: int | None, share: float) -> int:
+def size_cache(
+    loop: DeviceLoop, batch_size: int, most_pages: int, tokens: int | None, share: float
+) -> int:
     """Give the loop's cache ``tokens``, or else what there is room for. Returns the sequences that can run at once.
 
     ``most_pages`` are those of one full context, and ``share`` is this process's part of the device.
@@ -57,4 +59,8 @@ def _free_bytes(loop: DeviceLoop, batch_size: int, share: float) -> int:
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(total * share) - torch.cuda.memory_reserved(device)) - _PEAKS * peak - _SPARE_BYTES
+    return (
+        min(free, int(total * share) - torch.cuda.memory_reserved(device))
+        - _PEAKS * peak
+        - _SPARE_BYTES
+    )

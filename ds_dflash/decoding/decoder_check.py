@@ -44,9 +44,21 @@ def _check(model: Any, tokens: Tensor) -> dict[int, int | None]:
     cache, owners = Cache(len(LENGTHS) + 1, len(LENGTHS) + 1), seats.repeat_interleave(lengths)
     positions = torch.cat([torch.arange(length) for length in LENGTHS]).to(tokens.device)
     for first, ends in pairwise([0 * lengths, lengths // 4, lengths - 1, lengths]):
-        numbers = ((first[owners - 1] <= positions) & (positions < ends[owners - 1])).nonzero()[:, 0]
-        starts, places = F.pad((ends - first).cumsum(0), (1, 0)), (owners * PAGE + positions)[numbers]
-        packing = Packing(seats[:, None].clone(), starts, ends, positions[numbers], places, int((ends - first).max()))
+        numbers = ((first[owners - 1] <= positions) & (positions < ends[owners - 1])).nonzero()[
+            :, 0
+        ]
+        starts, places = (
+            F.pad((ends - first).cumsum(0), (1, 0)),
+            (owners * PAGE + positions)[numbers],
+        )
+        packing = Packing(
+            seats[:, None].clone(),
+            starts,
+            ends,
+            positions[numbers],
+            places,
+            int((ends - first).max()),
+        )
         wanted = torch.arange(len(numbers), device=tokens.device).flip(0)
         with own.following(numbers):
             logits, _ = ours(tokens[numbers], Pass(cache, "target", packing, seats), wanted)

@@ -47,7 +47,12 @@ class DeviceLoop:
         batch_size: int,
         most_pages: int,
     ) -> None:
-        self._target, self._drafting, self._sampling, self.device = target, drafting, sampling, device
+        self._target, self._drafting, self._sampling, self.device = (
+            target,
+            drafting,
+            sampling,
+            device,
+        )
         self.cache, self.captures = Cache(), False
         self.width = 1 + (drafting.tokens if drafting else 0)
         """The most tokens that a round yields. It takes ``2 * width - 1`` uniform numbers."""
@@ -56,25 +61,40 @@ class DeviceLoop:
         self.most_rows = batch_size = max(batch_size, self._fewest_rows)
         self._state = torch.zeros(3, batch_size, dtype=torch.long, device=device)
         self._table = self._state.new_zeros(batch_size, most_pages)
-        self._uniforms = torch.zeros(batch_size, 2 * self.width - 1, dtype=torch.float64, device=device)
+        self._uniforms = torch.zeros(
+            batch_size, 2 * self.width - 1, dtype=torch.float64, device=device
+        )
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def prefill(self, work: Sequence[Work]) -> Tensor:
         """Read all their tokens in one pass, and choose the token that follows each."""
         counts = np.array([len(each.tokens) for each in work])
-        ends, starts, table = counts + [each.length for each in work], np.cumsum([0, *counts]), _table(work, len(work))
+        ends, starts, table = (
+            counts + [each.length for each in work],
+            np.cumsum([0, *counts]),
+            _table(work, len(work)),
+        )
         owners = np.repeat(np.arange(len(work)), counts)
         positions = np.arange(starts[-1]) + (ends - starts[1:])[owners]
         places = table[owners, positions // PAGE] * PAGE + positions % PAGE
         table_, starts_, ends_, positions_, places_, tokens, seats, uniforms = (
             to_device(np.asarray(values), self.device)
             for values in (
-                *(table, starts, ends, positions, places, [token for each in work for token in each.tokens]),
+                *(
+                    table,
+                    starts,
+                    ends,
+                    positions,
+                    places,
+                    [token for each in work for token in each.tokens],
+                ),
                 *([each.seat for each in work], [each.uniforms[0] for each in work]),
             )
         )
         packing = Packing(table_, starts_, ends_, positions_, places_, int(counts.max()))
-        logits, states = self._target(tokens, Pass(self.cache, "target", packing, seats), packing.starts[1:] - 1)
+        logits, states = self._target(
+            tokens, Pass(self.cache, "target", packing, seats), packing.starts[1:] - 1
+        )
         if self._drafting:
             self._drafting.read(self.cache, packing, states)
         return self._sampling.choose(logits, uniforms)
@@ -88,7 +108,10 @@ class DeviceLoop:
         if rows not in self._graphs:
             # Whatever compiles, or is set up on first use, must not do so inside a capture.
             self.rehearse(rows)
-            graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each, _ in self._graphs.values()), None)
+            graph, pool = (
+                torch.cuda.CUDAGraph(),
+                next((each.pool() for each, _ in self._graphs.values()), None),
+            )
             with torch.cuda.graph(graph, pool=pool):
                 self._graphs[rows] = graph, self._round(rows)
         return rows
@@ -97,7 +120,9 @@ class DeviceLoop:
         """Start the rounds. Gives [sequences, rounds, width + 1]: the draft, how much of it stands, the next token."""
         rows, results = self.prepare(len(work)), []
         state, table = np.zeros((3, rows), np.int64), _table(work, rows)
-        state[:, : len(work)] = np.transpose([(each.tokens[0], each.length, each.seat) for each in work])
+        state[:, : len(work)] = np.transpose(
+            [(each.tokens[0], each.length, each.seat) for each in work]
+        )
         self._state[:, :rows] = to_device(state, self.device)
         self._table[:rows, : table.shape[1]] = to_device(table, self.device)
         uniforms = to_device(np.array([each.uniforms for each in work]), self.device)
@@ -131,7 +156,11 @@ class DeviceLoop:
         return None
 
     def _round(self, rows: int) -> Tensor:
-        (anchors, lengths, seats), table, uniforms = self._state[:, :rows], self._table[:rows], self._uniforms[:rows]
+        (anchors, lengths, seats), table, uniforms = (
+            self._state[:, :rows],
+            self._table[:rows],
+            self._uniforms[:rows],
+        )
         packing = Packing.even(table, lengths, self.width)
         current = Pass(self.cache, "target", packing, seats, tentative=self._drafting is not None)
         if self._drafting is None:
@@ -145,8 +174,12 @@ class DeviceLoop:
                 return self._sampling.guess(scores, for_draft[:, slots].flatten())
 
             draft, scores = self._drafting.propose(self.cache, table, lengths, anchors, choose)
-            logits, states = self._target(torch.cat([anchors[:, None], draft], 1).flatten(), current)
-            accepted, own = self._sampling.judge(draft, scores, logits.unflatten(0, (rows, -1)), for_verdict)
+            logits, states = self._target(
+                torch.cat([anchors[:, None], draft], 1).flatten(), current
+            )
+            accepted, own = self._sampling.judge(
+                draft, scores, logits.unflatten(0, (rows, -1)), for_verdict
+            )
             self._drafting.read(self.cache, packing, states)
             result, kept = [draft, accepted[:, None], own[:, None]], accepted + 1
             current.keep(kept)

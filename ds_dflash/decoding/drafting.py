@@ -18,12 +18,16 @@ from ds_dflash.kernels.paged import NO_WINDOW, Packing
 from ds_dflash.kernels.softmax import widen
 
 
-def _read_context(drafter: Drafter, states: list[Tensor], cos: Tensor, sin: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _read_context(
+    drafter: Drafter, states: list[Tensor], cos: Tensor, sin: Tensor
+) -> list[tuple[Tensor, Tensor]]:
     context = drafter.hidden_norm(drafter.fc(torch.cat(states, 1)))
     return [layer.keys_and_values(layer.kv_proj(context), cos, sin) for layer in drafter.layers]
 
 
-def _run_layer(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, window: int, causal: bool) -> Tensor:
+def _run_layer(
+    layer: Any, x: Tensor, cos: Tensor, sin: Tensor, window: int, causal: bool
+) -> Tensor:
     query, key, value, carried = layer.project(x, x[:0], cos, sin, False)
     attended = attend_cached(query, key, value, layer.head_dim**-0.5, window, causal, None, None)
     return layer.finish(x, attended.flatten(1), carried, None)
@@ -33,7 +37,12 @@ class Drafting:
     """``embedding`` and ``head`` are the target's weights. For fewer ``tokens``, the block is cut, as engines do."""
 
     def __init__(
-        self, drafter: Drafter, embedding: Tensor, head: Tensor, compiler: Compiler, tokens: int | None = None
+        self,
+        drafter: Drafter,
+        embedding: Tensor,
+        head: Tensor,
+        compiler: Compiler,
+        tokens: int | None = None,
     ) -> None:
         self._drafter, self._embedding, self._head = borrow(drafter).eval(), embedding, head
         self.tokens = check_draft_tokens(drafter.shape, tokens)
@@ -48,7 +57,9 @@ class Drafting:
     def read(self, cache: Cache, packing: Packing, states: Sequence[Tensor]) -> None:
         """Take the tapped ``states`` of a pass of the target into the context."""
         current = Pass(cache, "drafter", packing, packing.ends)
-        for key, value in self._read_context(self._drafter, states, *self._drafter.rotary(packing.positions)):
+        for key, value in self._read_context(
+            self._drafter, states, *self._drafter.rotary(packing.positions)
+        ):
             current.store(key, value)
 
     def propose(
@@ -65,7 +76,9 @@ class Drafting:
         with Pass(cache, "drafter", packing, lengths).current():
             for index, layer in enumerate(self._drafter.layers):
                 window = shape.sliding_window if index in shape.sliding_layers else None
-                x = self._run_layer(layer, x, cos, sin, window or NO_WINDOW, index in shape.causal_layers)
+                x = self._run_layer(
+                    layer, x, cos, sin, window or NO_WINDOW, index in shape.causal_layers
+                )
         hidden = self._drafter.norm(x.view(len(anchors), self._block, -1)[:, shape.first_slot :])
         return self._drafter.variant.propose(self._logits(hidden), hidden, anchors, choose)
 
@@ -83,7 +96,9 @@ class Drafting:
 def check_draft_tokens(shape: DrafterShape, tokens: int | None) -> int:
     """``tokens``, or by default all that the drafter was trained for."""
     if tokens is not None and not 1 <= tokens <= shape.draft_tokens:
-        raise UserError(f"--draft-tokens must be from 1 to {shape.draft_tokens}, this drafter's most, not {tokens}.")
+        raise UserError(
+            f"--draft-tokens must be from 1 to {shape.draft_tokens}, this drafter's most, not {tokens}."
+        )
     return tokens or shape.draft_tokens
 
 
@@ -93,9 +108,14 @@ def check_fit(shape: DrafterShape, target_config: Any) -> None:
     sizes = {
         "hidden size": (shape.hidden_size, text.hidden_size),
         "vocabulary size": (shape.vocab_size, text.vocab_size),
-        "number of layers": (shape.num_target_layers or text.num_hidden_layers, text.num_hidden_layers),
+        "number of layers": (
+            shape.num_target_layers or text.num_hidden_layers,
+            text.num_hidden_layers,
+        ),
     }
-    clashes = [f"{name} {ours}, not {theirs}" for name, (ours, theirs) in sizes.items() if ours != theirs]
+    clashes = [
+        f"{name} {ours}, not {theirs}" for name, (ours, theirs) in sizes.items() if ours != theirs
+    ]
     if clashes:
         raise UserError(
             f"The drafter was made for another target, with {'; '.join(clashes)}."

@@ -110,27 +110,50 @@ class Engine:
         memory_share: float = 1.0,
     ) -> None:
         self._device, on_gpu = model.device, model.device.type == "cuda"
-        self._context_tokens, self._stop_ids, self._sampled = context_tokens, frozenset(stop_ids), sampling.temperature
-        compiler, drafting = Compiler(backend or ("inductor" if on_gpu else "none"), self._device), None
+        self._context_tokens, self._stop_ids, self._sampled = (
+            context_tokens,
+            frozenset(stop_ids),
+            sampling.temperature,
+        )
+        compiler, drafting = (
+            Compiler(backend or ("inductor" if on_gpu else "none"), self._device),
+            None,
+        )
         if drafter is not None:
             check_fit(drafter.shape, model.config)
             ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
             drafting = Drafting(drafter, *ends, compiler, draft_tokens)
-        if context_tokens > (switch := rope_switch(model.config.get_text_config()) or context_tokens):
-            raise UserError(f"The target's rotary angles change beyond {switch:,} tokens, so no context can be longer.")
+        if context_tokens > (
+            switch := rope_switch(model.config.get_text_config()) or context_tokens
+        ):
+            raise UserError(
+                f"The target's rotary angles change beyond {switch:,} tokens, so no context can be longer."
+            )
         taps = drafter.shape.target_layer_ids if drafter else ()
         target = TargetPass(model, checked_windows(model), taps, compiler, context_tokens)
-        width, self._rounds = 1 + (drafting.tokens if drafting else 0), ROUNDS_AT_ONCE[self._device.type][bool(drafter)]
-        usual = min(BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width)
-        batch_size, most_pages = batch_size or usual, pages_for(context_tokens + self._rounds * width)
+        width, self._rounds = (
+            1 + (drafting.tokens if drafting else 0),
+            ROUNDS_AT_ONCE[self._device.type][bool(drafter)],
+        )
+        usual = min(
+            BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width
+        )
+        batch_size, most_pages = (
+            batch_size or usual,
+            pages_for(context_tokens + self._rounds * width),
+        )
         self._loop = DeviceLoop(target, drafting, sampling, self._device, batch_size, most_pages)
         self.notes: list[str] = []
         with self._computing():
-            self.batch_size = size_cache(self._loop, batch_size, most_pages, cache_tokens, memory_share)
+            self.batch_size = size_cache(
+                self._loop, batch_size, most_pages, cache_tokens, memory_share
+            )
             obstacle = self._loop.obstacle_to_capture() if cuda_graphs and on_gpu else None
         self._loop.captures = cuda_graphs and on_gpu and obstacle is None
         if obstacle:
-            self.notes.append(f"The target runs without CUDA graphs, and so more slowly: {obstacle}.")
+            self.notes.append(
+                f"The target runs without CUDA graphs, and so more slowly: {obstacle}."
+            )
         self.cache_tokens, self.counts = (self._loop.cache.pages - 1) * PAGE, Counts()
         # The pages of a shared start would be of no use without the recurrent states at their end.
         self._pool, self._shares = PagePool(self._loop.cache.pages), not target.recurrent
@@ -143,18 +166,29 @@ class Engine:
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int | Sequence[int], seed: int = 0
     ) -> list[list[int]]:
         """The response to each prompt, in order. ``max_new_tokens`` is one limit for all, or one for each."""
-        limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+        limits = (
+            [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+        )
         seeds = random.Random(seed)
         for key, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
             self.submit(key, prompt, limit, seeds.getrandbits(64))
         responses = {request.key: request.tokens for request in self.drain()}
         return [responses[key] for key in range(len(prompts))]
 
-    def submit(self, key: int, prompt: Sequence[int], max_new_tokens: int, seed: int = 0, first: bool = False) -> None:
+    def submit(
+        self,
+        key: int,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        seed: int = 0,
+        first: bool = False,
+    ) -> None:
         """Queue a prompt. A chat's next turn should go ``first``, while the cache still has the earlier ones."""
         limit = min(max_new_tokens, self._context_tokens - len(prompt))
         if len(prompt) == 0 or limit < 1:
-            raise UserError(f"A prompt of {len(prompt)} tokens with a limit of {limit} new ones has no response.")
+            raise UserError(
+                f"A prompt of {len(prompt)} tokens with a limit of {limit} new ones has no response."
+            )
         request = Request(key, list(map(int, prompt)), len(prompt), limit, random.Random(seed))
         self._waiting.insert(0 if first else len(self._waiting), request)
 
@@ -188,13 +222,25 @@ class Engine:
     def _admit(self) -> list[Request]:
         wanted = min(len(self._waiting), len(self._running) // REFILL_ONE_IN)
         pages = sum(pages_for(len(request.text)) for request in islice(self._waiting, wanted))
-        worthwhile, admitted = wanted <= 1 or (wanted <= len(self._seats) and pages <= self._spare_pages()), []
+        worthwhile, admitted = (
+            wanted <= 1 or (wanted <= len(self._seats) and pages <= self._spare_pages()),
+            [],
+        )
         self.counts.short_of_pages += not worthwhile and wanted <= len(self._seats)
-        while worthwhile and self._waiting and self._seats and (cached := self._seat(self._waiting[0])) is not None:
+        while (
+            worthwhile
+            and self._waiting
+            and self._seats
+            and (cached := self._seat(self._waiting[0])) is not None
+        ):
             admitted.append((self._waiting.popleft(), cached))
         firsts = self._prefill(admitted)
         # One that was started again has its next token already.
-        new = [(request, first) for (request, _), first in zip(admitted, firsts, strict=True) if not request.tokens]
+        new = [
+            (request, first)
+            for (request, _), first in zip(admitted, firsts, strict=True)
+            if not request.tokens
+        ]
         for request, first in new:
             self._extend(request, [first])
         return [request for request, _ in new if not request.seat]
@@ -239,12 +285,19 @@ class Engine:
         rounds = min(self._rounds, max(request.room for request in self._running))
         self._reserve(rounds * loop.width)
         # The longest start first, so that the GPU is not left waiting for them at the end.
-        batch, draws = sorted(self._running, key=lambda request: -len(request.text)), rounds * (2 * loop.width - 1)
+        batch, draws = (
+            sorted(self._running, key=lambda request: -len(request.text)),
+            rounds * (2 * loop.width - 1),
+        )
         loop.prepare(len(batch))
         started, work = time.perf_counter(), []
         for request in batch:
             uniforms = [request.rng.random() for _ in range(draws if self._sampled else 0)]
-            work.append(Work(request.text[-1:], len(request.text) - 1, request.pages, request.seat, uniforms))
+            work.append(
+                Work(
+                    request.text[-1:], len(request.text) - 1, request.pages, request.seat, uniforms
+                )
+            )
         self._under_way = batch, loop.run(work, rounds), started
 
     def _reserve(self, growth: int) -> None:
@@ -263,8 +316,12 @@ class Engine:
             return []
         (batch, results, started), self._under_way = self._under_way, None
         width, before = self._loop.width, sum(len(request.text) for request in batch)
-        for request, rounds in zip(batch, (results if width > 1 else results[..., -1]).tolist(), strict=True):
-            self.counts.rounds += self._take_rounds(request, rounds) if width > 1 else self._extend(request, rounds)
+        for request, rounds in zip(
+            batch, (results if width > 1 else results[..., -1]).tolist(), strict=True
+        ):
+            self.counts.rounds += (
+                self._take_rounds(request, rounds) if width > 1 else self._extend(request, rounds)
+            )
         self.counts.produced += sum(len(request.text) for request in batch) - before
         self.counts.seconds += time.perf_counter() - started
         return [request for request in batch if not request.seat]
@@ -282,9 +339,13 @@ class Engine:
         """Returns how many it took. A request that ends gives up its seat."""
         tokens = tokens[: request.room]
         if not self._stop_ids.isdisjoint(tokens):
-            tokens = tokens[: 1 + min(tokens.index(token) for token in self._stop_ids.intersection(tokens))]
+            tokens = tokens[
+                : 1 + min(tokens.index(token) for token in self._stop_ids.intersection(tokens))
+            ]
         if NOT_FINITE in tokens:
-            raise UserError("The target's logits are not finite; check its weights, or try the precision fp32.")
+            raise UserError(
+                "The target's logits are not finite; check its weights, or try the precision fp32."
+            )
         request.text += tokens
         if tokens[-1] in self._stop_ids or not request.room:
             self._unseat(request)

@@ -24,7 +24,10 @@ class DeltaMixer(nn.Module):
 
     @staticmethod
     def suits(mixer: Any) -> bool:
-        return is_delta_mixer(mixer) and mixer.head_k_dim.bit_count() == mixer.head_v_dim.bit_count() == 1
+        return (
+            is_delta_mixer(mixer)
+            and mixer.head_k_dim.bit_count() == mixer.head_v_dim.bit_count() == 1
+        )
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         mixer, x = self.mixer, hidden_states[0]
@@ -41,8 +44,12 @@ class _MixerCache(DynamicCache):
         super().__init__(config=config)
         self._own_layer = own_layer
 
-    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
-        return super().has_previous_state(self._own_layer if layer_idx is None else layer_idx, state_idx)
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        return super().has_previous_state(
+            self._own_layer if layer_idx is None else layer_idx, state_idx
+        )
 
 
 class ForeignMixer(nn.Module):
@@ -52,22 +59,35 @@ class ForeignMixer(nn.Module):
         super().__init__()
         self.mixer, self._config = mixer, config
         # transformers renamed this argument within the versions that we support.
-        self._keyword = "cache" if "cache" in inspect.signature(mixer.forward).parameters else "cache_params"
+        self._keyword = (
+            "cache" if "cache" in inspect.signature(mixer.forward).parameters else "cache_params"
+        )
         # Given several tokens, the first Mamba starts from an empty state whatever the cache has.
         self._singly = type(mixer).__name__ == "JambaMambaMixer"
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         current = CURRENT_PASS.get()
-        return current.advance(partial(self._run, current.cache.foreign, current.packing, current.seats, hidden_states))
+        return current.advance(
+            partial(self._run, current.cache.foreign, current.packing, current.seats, hidden_states)
+        )
 
-    def _run(self, caches: dict[Any, Any], packing: Packing, seats: Tensor, x: Tensor, kept: Tensor | None) -> Tensor:
+    def _run(
+        self,
+        caches: dict[Any, Any],
+        packing: Packing,
+        seats: Tensor,
+        x: Tensor,
+        kept: Tensor | None,
+    ) -> Tensor:
         outputs = []
         for index, (start, stop) in enumerate(pairwise(packing.starts.tolist())):
             name = self, int(seats[index])
             if fresh := bool(packing.ends[index] == stop - start):
                 caches[name] = _MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
             cache, stop = (
-                (copy.deepcopy(caches[name]), stop) if kept is None else (caches[name], start + int(kept[index]))
+                (copy.deepcopy(caches[name]), stop)
+                if kept is None
+                else (caches[name], start + int(kept[index]))
             )
             pieces = x[:, start:stop].split(stop - start if fresh or not self._singly else 1, 1)
             outputs += [self.mixer(piece, **{self._keyword: cache}) for piece in pieces]

@@ -32,9 +32,15 @@ class Sampling:
 
     def guess(self, scores: Tensor, uniforms: Tensor) -> Tensor:
         """The same for a draft. It is verified, so an overflow does no harm, and any token will do."""
-        return draw(distribution(scores, self), uniforms) if self.temperature > 0 else scores.argmax(-1)
+        return (
+            draw(distribution(scores, self), uniforms)
+            if self.temperature > 0
+            else scores.argmax(-1)
+        )
 
-    def judge(self, draft: Tensor, scores: Tensor, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(
+        self, draft: Tensor, scores: Tensor, logits: Tensor, uniforms: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """How many of each sequence's ``draft`` [sequences, k] stand, and the target's token after those.
 
         ``guess`` took the draft from ``scores``. The target's ``logits`` and the ``uniforms`` have k + 1 for each.
@@ -44,14 +50,20 @@ class Sampling:
             accepted = (draft == tokens[:, :-1]).cumprod(1).sum(1, keepdim=True)
             own = tokens.gather(1, accepted)[:, 0]
         else:
-            p, q = (distribution(each.flatten(0, 1), self).view(each.shape) for each in (logits, scores))
+            p, q = (
+                distribution(each.flatten(0, 1), self).view(each.shape) for each in (logits, scores)
+            )
             at_p, at_q = (each.gather(2, draft[..., None])[..., 0] for each in (p, q))
             accepted = stands(at_p, at_q, uniforms[:, :-1]).cumprod(1).sum(1, keepdim=True)
             at = accepted[..., None].expand(-1, 1, p.shape[2])
             # Past the draft's end nothing was proposed, so what is left of p there is p itself.
-            offered = q.gather(1, at.clamp(max=draft.shape[1] - 1))[:, 0] * (accepted < draft.shape[1])
+            offered = q.gather(1, at.clamp(max=draft.shape[1] - 1))[:, 0] * (
+                accepted < draft.shape[1]
+            )
             own = draw(leftover(p.gather(1, at)[:, 0], offered), uniforms[:, -1])
-        return accepted[:, 0], torch.where(best.gather(1, accepted)[:, 0].isfinite(), own, NOT_FINITE)
+        return accepted[:, 0], torch.where(
+            best.gather(1, accepted)[:, 0].isfinite(), own, NOT_FINITE
+        )
 
 
 GREEDY = Sampling()
@@ -62,7 +74,12 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     ids = None if sampling.top_k is None else top_ids(logits, min(sampling.top_k, logits.shape[1]))
     kept = logits if ids is None else logits.gather(1, ids)
     # Subtracting first, and bounding the divisor, keeps a tiny temperature from giving infinities.
-    kept = (kept - kept.amax(-1, keepdim=True).float()).float().div_(max(sampling.temperature, 1e-30)).softmax(-1)
+    kept = (
+        (kept - kept.amax(-1, keepdim=True).float())
+        .float()
+        .div_(max(sampling.temperature, 1e-30))
+        .softmax(-1)
+    )
     if sampling.top_p < 1:
         kept.masked_fill_(kept < nucleus_floor(kept, sampling.top_p), 0)
         kept /= kept.sum(-1, keepdim=True)
@@ -72,7 +89,9 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
     """One column for each row. A running sum in fp32 would swallow the tail, so it picks a group, then within that."""
     rows, columns = weights.shape
-    groups = (F.pad(weights, (0, -columns % _GROUP)) if columns % _GROUP else weights).view(rows, -1, _GROUP)
+    groups = (F.pad(weights, (0, -columns % _GROUP)) if columns % _GROUP else weights).view(
+        rows, -1, _GROUP
+    )
     chosen, uniforms = _invert(groups.sum(-1), uniforms[:, None])
     within, _ = _invert(groups.gather(1, chosen[..., None].expand(-1, 1, _GROUP))[:, 0], uniforms)
     return (chosen * _GROUP + within)[:, 0].clamp(max=columns - 1)

@@ -30,7 +30,9 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     scale, window = given.get("scaling") or query.shape[-1] ** -0.5, module.cached_window
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    return attend_cached(query, key, value, scale, window, True, given.get("softcap"), given.get("s_aux"))[None], None
+    return attend_cached(
+        query, key, value, scale, window, True, given.get("softcap"), given.get("s_aux")
+    )[None], None
 
 
 AttentionInterface.register(_ATTENTION, _paged_attention)
@@ -44,7 +46,12 @@ class TargetPass:
     """The model stays usable by its owner. ``windows`` has the sliding window of each layer that has one."""
 
     def __init__(
-        self, model: Any, windows: Mapping[int, int | None], tapped: Sequence[int], compiler: Compiler, context: int = 0
+        self,
+        model: Any,
+        windows: Mapping[int, int | None],
+        tapped: Sequence[int],
+        compiler: Compiler,
+        context: int = 0,
     ) -> None:
         self._model, self._tapped = borrow(model), tapped
         self._states: dict[int, Tensor] = {}
@@ -60,14 +67,20 @@ class TargetPass:
             self.foreign |= not ours
             if ours and compiler.backend != "none":
                 join_products(layer)
-            layer.forward = partial(self._run, index, partial(compiled if ours else _run_layer, layer))
+            layer.forward = partial(
+                self._run, index, partial(compiled if ours else _run_layer, layer)
+            )
 
-    def __call__(self, tokens: Tensor, current: Pass, wanted: Tensor | int = 0) -> tuple[Tensor, list[Tensor]]:
+    def __call__(
+        self, tokens: Tensor, current: Pass, wanted: Tensor | int = 0
+    ) -> tuple[Tensor, list[Tensor]]:
         """The logits after the tokens numbered in ``wanted``, or all; and each tapped layer's output, [tokens, H]."""
         # What a sequence computes after its end is dropped, but must not run off a table of positions.
         positions = current.packing.positions.clamp(max=self._last_position)
         with current.current():
-            output = self._model(tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted)
+            output = self._model(
+                tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted
+            )
         return output.logits[0], [self._states.pop(index) for index in self._tapped]
 
     def _run(self, index: int, run: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +88,9 @@ class TargetPass:
         if index in self._tapped:
             states = output[0] if isinstance(output, tuple) else output
             if states.dim() != 3:
-                raise UserError("The target's layers pass on several residual streams, which no drafter can read.")
+                raise UserError(
+                    "The target's layers pass on several residual streams, which no drafter can read."
+                )
             self._states[index] = states[0]
         return output
 
@@ -83,5 +98,7 @@ class TargetPass:
 def _replace_mixer(layer: nn.Module, config: Any) -> bool:
     """Returns whether it now runs on our kernel."""
     mixer = getattr(layer, name := mixer_name(layer))
-    setattr(layer, name, DeltaMixer(mixer) if DeltaMixer.suits(mixer) else ForeignMixer(mixer, config))
+    setattr(
+        layer, name, DeltaMixer(mixer) if DeltaMixer.suits(mixer) else ForeignMixer(mixer, config)
+    )
     return DeltaMixer.suits(mixer)

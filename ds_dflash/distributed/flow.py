@@ -65,7 +65,9 @@ class _Leaving(Generic[Buffer]):
 class Flow(Generic[Buffer]):
     """Iterate once over a rank's rows. Each is the reader's until it asks for the next, and then travels on."""
 
-    def __init__(self, end: Endpoint, items: Iterable[Item], places: Sequence[Place[Buffer]]) -> None:
+    def __init__(
+        self, end: Endpoint, items: Iterable[Item], places: Sequence[Place[Buffer]]
+    ) -> None:
         self._end, self._links = end, end.links
         self._items, self._unplaced = tee(items)
         self._coming: deque[_Coming[Buffer]] = deque()
@@ -75,7 +77,10 @@ class Flow(Generic[Buffer]):
     def __iter__(self) -> Iterator[tuple[Item, Buffer]]:
         for item in self._items:
             receives = (self._coming or self._leaving)[0].place.incoming
-            self._wait(self._may_begin, f"waiting to receive {item}" if receives else f"waiting for room for {item}")
+            self._wait(
+                self._may_begin,
+                f"waiting to receive {item}" if receives else f"waiting for room for {item}",
+            )
             place = self._coming.popleft().place
             yield item, place.buffer
             self._leaving.append(_Leaving(item, place, self._links.mark()))

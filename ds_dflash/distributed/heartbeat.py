@@ -52,4 +52,6 @@ class Heartbeat:
             if status.beat != rank.statuses[number].beat:
                 rank.statuses[number], self.heard[number] = status, time.monotonic()
         # Sets the key only if it is still empty, and returns whatever it then holds.
-        return self._store.compare_set("outcome", "", json.dumps(asdict(rank.proposal)) if rank.proposal else "")
+        return self._store.compare_set(
+            "outcome", "", json.dumps(asdict(rank.proposal)) if rank.proposal else ""
+        )

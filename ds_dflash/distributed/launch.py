@@ -68,12 +68,18 @@ def refuse_other_launchers() -> None:
     env = os.environ
     if "RANK" not in env:
         # Each process would take itself for the whole job.
-        if any(int(env.get(name, 1)) > 1 for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")):
+        if any(
+            int(env.get(name, 1)) > 1
+            for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+        ):
             raise _not_deepspeed("MPI or srun")
     elif "LOCAL_SIZE" not in env:
         ranks = env.get("WORLD_SIZE", "1")
         local = ranks if ranks == "1" or env.get("MASTER_ADDR", "localhost") in _LOOPBACK else None
-        if env.get("LOCAL_WORLD_SIZE", local) != ranks or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        if (
+            env.get("LOCAL_WORLD_SIZE", local) != ranks
+            or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        ):
             raise _not_deepspeed("torchrun or another launcher")
 
 
@@ -90,7 +96,9 @@ def claim_gpu(launch: Launch, share: bool) -> None:
     The device's number is part of the compile cache's key, so ranks can share compiled code only if they all call
     their GPU by the same number. The others stay visible, for NCCL's direct transfers.
     """
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(launch.local_ranks)))).split(",")
+    visible = os.environ.get(
+        "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(launch.local_ranks)))
+    ).split(",")
     own = visible[:1] if share else visible[launch.local_rank :] + visible[: launch.local_rank]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
     if share:

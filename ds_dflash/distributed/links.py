@@ -62,7 +62,9 @@ class Link:
         """Start this end's part of the next transfer."""
         self._count += 1
         tag = self._count % 2**30
-        return self.group.send([tensor], 1, tag) if self._sends else self.group.recv([tensor], 0, tag)
+        return (
+            self.group.send([tensor], 1, tag) if self._sends else self.group.recv([tensor], 0, tag)
+        )
 
 
 class Links:
@@ -76,7 +78,11 @@ class Links:
         for descriptor in self._peers:
             self._poll.register(descriptor, select.POLLIN)
         # A transfer waits for the stream that posts it, so this one stays empty. NCCL takes its own from another pool.
-        self._posting = torch.cuda.stream(torch.cuda.Stream(device, priority=-1)) if self._on_gpu else nullcontext()
+        self._posting = (
+            torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
+            if self._on_gpu
+            else nullcontext()
+        )
 
     def signal(self, peer: int) -> None:
         """Say that this end is ready. The two ends take turns, so at most one signal is ever on a line."""
@@ -115,13 +121,20 @@ class Links:
 
     def mark(self) -> Done:
         """For the compute that has been queued so far."""
-        return torch.cuda.current_stream(self._device).record_event().query if self._on_gpu else lambda: True
+        return (
+            torch.cuda.current_stream(self._device).record_event().query
+            if self._on_gpu
+            else lambda: True
+        )
 
     def nccl_error(self) -> str | None:
         """NCCL's reason, if a transfer or a collective has failed. It launches nothing, so any thread may ask."""
         if not self._on_gpu:
             return None
-        groups = [backend_of(dist.group.WORLD, self._device), *(link.group for link in self._links.values())]
+        groups = [
+            backend_of(dist.group.WORLD, self._device),
+            *(link.group for link in self._links.values()),
+        ]
         if all(group.get_error().name == "SUCCESS" for group in groups):
             return None
         # torch gives the reason only to a thread that waits for the failed work, and ends the process a minute later.
@@ -136,7 +149,9 @@ class Links:
 def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
     """Make the ranks of one role the default process group."""
     # DeepSpeed takes the drafters for the whole world, and reads these variables as well as the group.
-    os.environ.update(RANK=str(index), WORLD_SIZE=str(count), LOCAL_RANK="0", DS_ACCELERATOR=device.type)
+    os.environ.update(
+        RANK=str(index), WORLD_SIZE=str(count), LOCAL_RANK="0", DS_ACCELERATOR=device.type
+    )
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=FOREVER)
 
@@ -144,7 +159,12 @@ def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
 def connect(world: World, topology: Topology, device: torch.device) -> Links:
     """Join this rank's role, and return its links."""
     peers = topology.peers(world.rank)
-    join_role(dist.PrefixStore(topology.role(world.rank), world.store), peers.index(world.rank), len(peers), device)
+    join_role(
+        dist.PrefixStore(topology.role(world.rank), world.store),
+        peers.index(world.rank),
+        len(peers),
+        device,
+    )
     links = {
         receiver if sender == world.rank else sender: Link(world, sender, receiver, device)
         for sender, receiver in topology.pairs()

@@ -96,12 +96,24 @@ class Rank:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if self.device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(self.device)
-        self._figures = {"idle_s": self._idle.seconds, "clock_s": time.perf_counter(), "peak_gib": peak / 2**30}
+        self._figures = {
+            "idle_s": self._idle.seconds,
+            "clock_s": time.perf_counter(),
+            "peak_gib": peak / 2**30,
+        }
         return self._figures
 
     def status(self) -> Status:
         activity, limit, since = self._activity
-        return Status(self.role, activity, limit, time.monotonic() - since, next(self._beats), self.stop, self._figures)
+        return Status(
+            self.role,
+            activity,
+            limit,
+            time.monotonic() - since,
+            next(self._beats),
+            self.stop,
+            self._figures,
+        )
 
     @property
     def stop_requested(self) -> bool:
@@ -128,13 +140,21 @@ class Rank:
         self.terminal.close()
         if speaks:
             logs = "" if outcome.culprit is None else f"\nEach rank's log is in {folder / 'logs'}."
-            (self.terminal.error if outcome.state == "failed" else self.terminal.say)(outcome.message + logs)
+            (self.terminal.error if outcome.state == "failed" else self.terminal.say)(
+                outcome.message + logs
+            )
         if outcome.state == "failed":
             self.rescue(outcome)
         if self.tracker is not None:
             if not self.tracker.close(status, MLFLOW_PATIENCE_S) or self.tracker.unsent:
-                missing = "all metrics" if self.tracker.problem else ", ".join(self.tracker.unsent) or "all metrics"
-                self.terminal.say(f"MLflow has not taken {missing}. `ds-dflash sync` on {folder} sends the rest.")
+                missing = (
+                    "all metrics"
+                    if self.tracker.problem
+                    else ", ".join(self.tracker.unsent) or "all metrics"
+                )
+                self.terminal.say(
+                    f"MLflow has not taken {missing}. `ds-dflash sync` on {folder} sends the rest."
+                )
         elif speaks and outcome.lost and outcome.culprit == 0:
             closer = threading.Thread(target=self._close_for_the_lead, args=(status,), daemon=True)
             closer.start()

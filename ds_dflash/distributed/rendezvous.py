@@ -42,17 +42,23 @@ class World:
         self.launch, self.rank = launch, launch.rank
         self.store = _open(launch, timeout_s)
         try:
-            self.side_store = dist.TCPStore(_address(launch), self.store.port, timeout=timedelta(seconds=timeout_s))
+            self.side_store = dist.TCPStore(
+                _address(launch), self.store.port, timeout=timedelta(seconds=timeout_s)
+            )
             """A second connection, for the heartbeat: a blocking wait holds up all else on its own connection."""
             self.members = self._join(timeout_s)
             self.job_id = self.store.get("job").decode()
         except dist.DistError:
-            raise UserError("Rank 0 left before all ranks had joined. Its host's output says why.") from None
+            raise UserError(
+                "Rank 0 left before all ranks had joined. Its host's output says why."
+            ) from None
         for store in (self.store, self.side_store):
             store.set_timeout(FOREVER)
         self._address = self._own_address()
         interfaces = psutil.net_if_addrs().items()
-        interface = next(name for name, found in interfaces if any(a.address == self._address for a in found))
+        interface = next(
+            name for name, found in interfaces if any(a.address == self._address for a in found)
+        )
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if launch.single_host:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -74,7 +80,9 @@ class World:
         first, *others = self.gather(f"agree/{what}", values)
         for rank, other in enumerate(others, 1):
             if keys := [key for key in {**first, **other} if other.get(key) != first.get(key)]:
-                found = "; ".join(f"{key} is {other.get(key)!r} there, not {first.get(key)!r}" for key in keys)
+                found = "; ".join(
+                    f"{key} is {other.get(key)!r} there, not {first.get(key)!r}" for key in keys
+                )
                 raise UserError(
                     f"The {what} on host {self.members[rank].host} differs from that on "
                     f"{self.members[0].host}: {found}. Give every host the same."
@@ -90,7 +98,9 @@ class World:
         """A socket to the one other rank that gives the same name. Whoever else connects is ignored."""
         if listens:
             greeting = uuid.uuid4().hex
-            with socket.create_server((self._address, 0), family=_family(self._address)) as listener:
+            with socket.create_server(
+                (self._address, 0), family=_family(self._address)
+            ) as listener:
                 self.put(f"line/{name}", [*listener.getsockname()[:2], greeting])
                 line = _accept_peer(listener, greeting.encode())
         else:
@@ -103,10 +113,19 @@ class World:
     def _join(self, timeout_s: float) -> list[Member]:
         launch, store = self.launch, self.store
         if int(store.get("ranks")) != launch.ranks or store.add(f"joined/{self.rank}", 1) > 1:
-            raise _port_taken(launch, "another job, or a host with another hostfile or the same --node_rank, uses it")
+            raise _port_taken(
+                launch,
+                "another job, or a host with another hostfile or the same --node_rank, uses it",
+            )
         master = socket.getaddrinfo(_address(launch), store.port, type=socket.SOCK_DGRAM)[0][4][0]
-        self.put(f"member/{self.rank}", asdict(Member(launch.node, _host(launch), os.getpid(), str(master))))
-        keys, deadline = [f"member/{rank}" for rank in range(launch.ranks)], time.monotonic() + timeout_s
+        self.put(
+            f"member/{self.rank}",
+            asdict(Member(launch.node, _host(launch), os.getpid(), str(master))),
+        )
+        keys, deadline = (
+            [f"member/{rank}" for rank in range(launch.ranks)],
+            time.monotonic() + timeout_s,
+        )
         while not store.check(keys):
             if store.check(["abandoned"]):
                 reason = self.get("abandoned")
@@ -114,7 +133,9 @@ class World:
                 raise UserError(reason)
             if time.monotonic() > deadline:
                 missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
-                raise UserError(f"Ranks {missing} did not join within failure.join_timeout_s. Were they launched?")
+                raise UserError(
+                    f"Ranks {missing} did not join within failure.join_timeout_s. Were they launched?"
+                )
             time.sleep(_POLL_S)
         return [Member(**self.get(key)) for key in keys]
 
@@ -122,7 +143,9 @@ class World:
         """The one that reaches rank 0. gloo would pick by host name, which often means loopback."""
         # On rank 0's host its own name may mean loopback too. The other hosts know the address that they can reach.
         masters = [member.master for member in (self.members[self.rank], *self.members)]
-        master = next((each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0])
+        master = next(
+            (each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0]
+        )
         with socket.socket(_family(master), socket.SOCK_DGRAM) as probe:
             probe.connect((master, self.store.port))
             return probe.getsockname()[0]
@@ -135,7 +158,11 @@ def abandon(launch: Launch, reason: str) -> None:
         store = _open(launch, _ABANDON_PATIENCE_S)
         store.set("abandoned", json.dumps(f"Host {_host(launch)} cannot start: {reason}"))
         store.add("leaving", launch.local_ranks)
-        while launch.rank == 0 and store.add("leaving", 0) < launch.ranks and time.monotonic() < deadline:
+        while (
+            launch.rank == 0
+            and store.add("leaving", 0) < launch.ranks
+            and time.monotonic() < deadline
+        ):
             time.sleep(_POLL_S)
 
 
@@ -185,10 +212,18 @@ def _open(launch: Launch, timeout_s: float) -> Any:
     port = listener.getsockname()[1]
     try:
         store = dist.TCPStore(
-            address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+            address,
+            port,
+            None,
+            True,
+            timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
     except dist.DistError:
-        raise UserError(f"--master_addr ({address}) must be an address of the first host, {_host(launch)}.") from None
+        raise UserError(
+            f"--master_addr ({address}) must be an address of the first host, {_host(launch)}."
+        ) from None
     store.set("job", uuid.uuid4().hex)
     store.set("ranks", str(launch.ranks))
     return store
@@ -203,8 +238,14 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _host(launch: Launch) -> str:
-    return socket.gethostname() if launch.single_host else f"{socket.gethostname()} (node {launch.node})"
+    return (
+        socket.gethostname()
+        if launch.single_host
+        else f"{socket.gethostname()} (node {launch.node})"
+    )
 
 
 def _port_taken(launch: Launch, reason: str) -> UserError:
-    return UserError(f"Port {launch.port} cannot be used ({reason}). Give the launcher another --master_port.")
+    return UserError(
+        f"Port {launch.port} cannot be used ({reason}). Give the launcher another --master_port."
+    )

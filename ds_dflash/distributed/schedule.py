@@ -34,22 +34,33 @@ class Schedule:
 
     def evaluates(self, step: int) -> bool:
         """Whether the held-out rows follow this step."""
-        return self.eval_rows > 0 and (step == self.steps or any(step % period == 0 for period in self.eval_periods))
+        return self.eval_rows > 0 and (
+            step == self.steps or any(step % period == 0 for period in self.eval_periods)
+        )
 
     def training_items(self, step: int, index: int, count: int) -> list[Item]:
         """A step's rows whose number is ``index`` modulo ``count``."""
         start = (step - 1) * self.rows_per_step
-        return [Item(number) for number in range(start + (index - start) % count, start + self.rows_per_step, count)]
+        return [
+            Item(number)
+            for number in range(start + (index - start) % count, start + self.rows_per_step, count)
+        ]
 
     def held_out_items(self, index: int, count: int) -> list[Item]:
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
     def stretches(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
         """``items``, cut before each evaluation. Each stretch but the first comes with the step that it evaluates."""
-        cuts = [self.done] * self.evaluates_first + [step for step in self.remaining if self.evaluates(step)]
+        cuts = [self.done] * self.evaluates_first + [
+            step for step in self.remaining if self.evaluates(step)
+        ]
 
         def training(after: int, last: int) -> Iterator[Item]:
-            return (item for step in range(after + 1, last + 1) for item in self.training_items(step, index, count))
+            return (
+                item
+                for step in range(after + 1, last + 1)
+                for item in self.training_items(step, index, count)
+            )
 
         yield None, training(self.done, min(cuts, default=self.steps))
         for step, last in pairwise([*cuts, self.steps]):

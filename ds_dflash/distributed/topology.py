@@ -29,7 +29,11 @@ class Topology:
         return self.targets == self.drafters
 
     def roles(self, rank: int) -> set[str]:
-        return {role for role, ranks in (("target", self.targets), ("drafter", self.drafters)) if rank in ranks}
+        return {
+            role
+            for role, ranks in (("target", self.targets), ("drafter", self.drafters))
+            if rank in ranks
+        }
 
     def role(self, rank: int) -> str:
         """For messages: ``target``, ``drafter`` or ``both``."""
@@ -64,12 +68,18 @@ class Topology:
         rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
         between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]
         to_drafters = [(self.pipeline_for(row)[-1], self.drafter_for(row)) for row in rows]
-        return between + [(sender, receiver) for sender, receiver in to_drafters if sender != receiver]
+        return between + [
+            (sender, receiver) for sender, receiver in to_drafters if sender != receiver
+        ]
 
     def crossing_share(self) -> float:
         """The share of hidden states that go from one host to another."""
-        links = [(sender, receiver) for sender, receiver in self.pairs() if receiver in self.drafters]
-        return sum(self.hosts[sender] != self.hosts[receiver] for sender, receiver in links) / max(len(links), 1)
+        links = [
+            (sender, receiver) for sender, receiver in self.pairs() if receiver in self.drafters
+        ]
+        return sum(self.hosts[sender] != self.hosts[receiver] for sender, receiver in links) / max(
+            len(links), 1
+        )
 
     def turns(self, order: WarmupOrder) -> tuple[tuple[int, ...], ...]:
         """The warm-up turns. The ranks of one turn work at the same time."""
@@ -77,7 +87,9 @@ class Topology:
         if order == "ranks":
             return tuple((rank,) for rank in ranks)
         if order == "leaders":
-            leaders = sorted({(self.hosts[rank], self.role(rank)): rank for rank in reversed(ranks)}.values())
+            leaders = sorted(
+                {(self.hosts[rank], self.role(rank)): rank for rank in reversed(ranks)}.values()
+            )
             rest = tuple(rank for rank in ranks if rank not in leaders)
             return tuple(turn for turn in (*((rank,) for rank in leaders), rest) if turn)
         named = Counter(rank for turn in order for rank in turn)
@@ -87,7 +99,9 @@ class Topology:
             "not launched": [rank for rank in named if rank not in ranks],
         }
         if found := "; ".join(f"{fault}: {which}" for fault, which in faults.items() if which):
-            raise UserError(f"warmup.order must name each of the {len(ranks)} ranks once ({found}).")
+            raise UserError(
+                f"warmup.order must name each of the {len(ranks)} ranks once ({found})."
+            )
         return tuple(turn for turn in order if turn)
 
 
@@ -113,7 +127,9 @@ def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
             "Change the launcher's --num_gpus or hostfile, or change the split (null restores a default)."
         )
     if targets % stages:
-        raise UserError(f"topology.target_ranks ({targets}) must be a multiple of topology.target_stages ({stages}).")
+        raise UserError(
+            f"topology.target_ranks ({targets}) must be a multiple of topology.target_stages ({stages})."
+        )
     return targets, drafters
 
 
@@ -124,7 +140,9 @@ def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
     """
     apart, drafters = split_ranks(config, len(hosts))
     slots, stages = Counter(hosts), config.target_stages
-    order = sorted(range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -slots[hosts[rank]], rank))
+    order = sorted(
+        range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -slots[hosts[rank]], rank)
+    )
     whole, spare = [], []
     for host in slots:
         free = [rank for rank in order[drafters:] if hosts[rank] == host]
@@ -132,5 +150,7 @@ def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
         whole += free[:cut]
         spare += free[cut:]
     targets = whole + spare if apart else order
-    pipelines = tuple(tuple(targets[start : start + stages]) for start in range(0, len(targets), stages))
+    pipelines = tuple(
+        tuple(targets[start : start + stages]) for start in range(0, len(targets), stages)
+    )
     return Topology(tuple(hosts), tuple(order[:drafters]), pipelines)

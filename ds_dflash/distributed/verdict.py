@@ -64,12 +64,18 @@ def judge(
         return blame(dead[0], "died while {activity}.", lost=True)
     limit = limits["failure.silence_timeout_s"]
     if silent := [rank for rank, silence in enumerate(silences) if silence > limit]:
-        fault = f"has not been heard for {limit:g} s (failure.silence_timeout_s); it was {{activity}}."
+        fault = (
+            f"has not been heard for {limit:g} s (failure.silence_timeout_s); it was {{activity}}."
+        )
         return blame(silent[0], f"{fault} It is paused, dead or cut off.", lost=True)
     working = [rank for rank, status in enumerate(statuses) if status.limit]
-    if late := [rank for rank in working if statuses[rank].age > limits[statuses[rank].limit or ""]]:
+    if late := [
+        rank for rank in working if statuses[rank].age > limits[statuses[rank].limit or ""]
+    ]:
         key = statuses[oldest(late)].limit or ""
-        return blame(oldest(late), f"is stuck: {{activity}} took over {limits[key]:g} s ({key}).", lost=False)
+        return blame(
+            oldest(late), f"is stuck: {{activity}} took over {limits[key]:g} s ({key}).", lost=False
+        )
     limit = limits["failure.timeout_s"]
     if not working and min(status.age for status in statuses) > limit:
         fault = f"is stuck {{activity}}, and no rank has moved for {limit:g} s (failure.timeout_s)."
@@ -78,7 +84,11 @@ def judge(
 
 
 def judge_broken_link(
-    members: Sequence[Member], statuses: Sequence[Status], silences: Sequence[float], report: str, age: float
+    members: Sequence[Member],
+    statuses: Sequence[Status],
+    silences: Sequence[float],
+    report: str,
+    age: float,
 ) -> Outcome | None:
     """A rank made that ``report`` ``age`` seconds ago. If all ranks live, the link itself is at fault."""
     silent = [rank for rank, silence in enumerate(silences) if silence > age - _BEAT_IN_FLIGHT_S]

@@ -11,7 +11,9 @@ from ds_dflash.distributed.rank import Rank
 from ds_dflash.torch_private import compile_counts
 
 
-def warm_up(rank: Rank, turns: Sequence[Sequence[int]], rehearsals: Sequence[Callable[[], None]], step: int) -> None:
+def warm_up(
+    rank: Rank, turns: Sequence[Sequence[int]], rehearsals: Sequence[Callable[[], None]], step: int
+) -> None:
     """Call the ``rehearsals`` in this rank's turn; they must use no collective. The times are logged at ``step``."""
     world, records = rank.world, {}
     # Loading is over everywhere before the first turn, so that a turn has the machine to itself.
@@ -24,8 +26,13 @@ def warm_up(rank: Rank, turns: Sequence[Sequence[int]], rehearsals: Sequence[Cal
         for other in turn:
             rank.waiting(f"waiting for rank {other} to warm up")
             record = records[other] = world.get(f"warmup/{other}")
-            seconds, counts = record["finished"] - record["started"], "{graphs} graphs, {cache_hits} cache hits"
-            rank.terminal.say(f"warm-up   rank {other} ({record['role']}): {seconds:.1f} s, {counts.format(**record)}")
+            seconds, counts = (
+                record["finished"] - record["started"],
+                "{graphs} graphs, {cache_hits} cache hits",
+            )
+            rank.terminal.say(
+                f"warm-up   rank {other} ({record['role']}): {seconds:.1f} s, {counts.format(**record)}"
+            )
             rank.log(step, {f"warmup/rank_{other}_s": seconds})
     forbid_compiling()
     if rank.leads:
@@ -40,6 +47,11 @@ def _take_turn(rank: Rank, rehearsals: Sequence[Callable[[], None]]) -> None:
         rehearse()
     torch.get_device_module(rank.device).synchronize()
     rank.publish()
-    record = {"rank": rank.world.rank, "role": rank.role, "started": started, "finished": time.time()}
+    record = {
+        "rank": rank.world.rank,
+        "role": rank.role,
+        "started": started,
+        "finished": time.time(),
+    }
     counts = {key: count - before[key] for key, count in compile_counts().items()}
     rank.world.put(f"warmup/{rank.world.rank}", record | counts)

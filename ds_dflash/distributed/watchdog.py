@@ -38,16 +38,24 @@ class Watchdog:
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._world = rank, rank.world
-        self._limits = {key: value for key, value in flatten(rank.config).items() if key.endswith("timeout_s")}
+        self._limits = {
+            key: value for key, value in flatten(rank.config).items() if key.endswith("timeout_s")
+        }
         self._broken_link: tuple[str, float] | None = None
         members, node = enumerate(rank.world.members), rank.world.launch.node
-        self._neighbours = {number: _process(member.pid) for number, member in members if member.node == node}
-        self._launchers = [parent for parent in psutil.Process().parents()[:2] if _is_launcher(parent)]
+        self._neighbours = {
+            number: _process(member.pid) for number, member in members if member.node == node
+        }
+        self._launchers = [
+            parent for parent in psutil.Process().parents()[:2] if _is_launcher(parent)
+        ]
         self._signals = _catch_stop_signals()
         self._heartbeat = Heartbeat(rank)
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
-    def end(self, outcome: Outcome | None, activity: str = "waiting for the job to end") -> NoReturn:
+    def end(
+        self, outcome: Outcome | None, activity: str = "waiting for the job to end"
+    ) -> NoReturn:
         """Propose how the job ends, if this rank knows, and wait for the end."""
         if outcome is not None:
             self._rank.propose(outcome)
@@ -76,7 +84,11 @@ class Watchdog:
                     rank.propose(verdict)
             heartbeat.settled.wait(_STORE_PATIENCE_S)
             # With neither, the store is gone, and so rank 0.
-            ending = heartbeat.outcome or rank.proposal or judge(self._world.members, rank.statuses, [0], [], {})
+            ending = (
+                heartbeat.outcome
+                or rank.proposal
+                or judge(self._world.members, rank.statuses, [0], [], {})
+            )
             assert ending is not None
             outcome = ending
             self._leave(outcome)
@@ -90,7 +102,9 @@ class Watchdog:
 
     def _rewind_last_resort(self) -> None:
         """This thread too can be held up, as by C code that keeps the GIL. faulthandler's timer needs no GIL."""
-        faulthandler.dump_traceback_later(self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True)
+        faulthandler.dump_traceback_later(
+            self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True
+        )
 
     def _look(self) -> Outcome | None:
         rank, members = self._rank, self._world.members
@@ -109,7 +123,9 @@ class Watchdog:
             self._broken_link = self._report(problem), time.monotonic()
         if verdict is None and self._broken_link is not None:
             report, since = self._broken_link
-            verdict = judge_broken_link(members, rank.statuses, silences, report, time.monotonic() - since)
+            verdict = judge_broken_link(
+                members, rank.statuses, silences, report, time.monotonic() - since
+            )
         if verdict is None and rank.stop and not rank.can_save:
             return Outcome("stopped", rank.if_stopped)
         return verdict
@@ -134,9 +150,9 @@ class Watchdog:
         if able[:1] != [self._world.rank]:
             time.sleep(1)
         try:
-            Path(tempfile.gettempdir(), f"ds_dflash-{self._world.job_id}-{self._world.launch.node}").touch(
-                exist_ok=False
-            )
+            Path(
+                tempfile.gettempdir(), f"ds_dflash-{self._world.job_id}-{self._world.launch.node}"
+            ).touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
@@ -164,7 +180,11 @@ def _process(pid: int) -> psutil.Process | None:
 
 def _alive(process: psutil.Process | None) -> bool:
     try:
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return (
+            process is not None
+            and process.is_running()
+            and process.status() != psutil.STATUS_ZOMBIE
+        )
     except psutil.NoSuchProcess:
         return False
 
@@ -174,7 +194,10 @@ def _is_launcher(process: psutil.Process) -> bool:
         words = process.cmdline()[:4]
     except psutil.Error:
         return False
-    return any(Path(word).name in ("deepspeed", "ds") or word.startswith("deepspeed.launcher.") for word in words)
+    return any(
+        Path(word).name in ("deepspeed", "ds") or word.startswith("deepspeed.launcher.")
+        for word in words
+    )
 
 
 def _ask_for_stack(process: psutil.Process) -> None:

@@ -52,7 +52,9 @@ class Batch:
 def labelled(row: PackedRow, anchors: Indices, draft_tokens: int) -> NDArray[np.bool_]:
     """[anchors, draft tokens]: true up to the end of the response in which the anchor stands."""
     continues = np.append(row.supervised & (row.positions > 0), np.zeros(draft_tokens, bool))
-    return np.logical_and.accumulate(continues[anchors[:, None] + 1 + np.arange(draft_tokens)], axis=1)
+    return np.logical_and.accumulate(
+        continues[anchors[:, None] + 1 + np.arange(draft_tokens)], axis=1
+    )
 
 
 def make_batch(
@@ -68,7 +70,9 @@ def make_batch(
     """``anchors`` ascend. If there are fewer than ``slots`` has blocks, the rest count for nothing."""
     blocks, width = slots.reach.shape
     length, missing = len(row.tokens), blocks - len(anchors)
-    reach = slots.reach * np.pad(labelled(row, anchors, width), ((0, missing), (0, 0))) * anchor_weight
+    reach = (
+        slots.reach * np.pad(labelled(row, anchors, width), ((0, missing), (0, 0))) * anchor_weight
+    )
     anchors = np.pad(anchors, (0, missing))
     position = row.positions[anchors]
     block, offset = np.nonzero(slots.reach)
@@ -78,7 +82,9 @@ def make_batch(
     return Batch(
         embeddings=put(embedding.index_select(0, tokens)) * shape.embedding_scale,
         positions=put(np.append(row.positions, position[:, None] + np.arange(shape.block_size))),
-        masks=layer_masks(shape, anchors, anchors - position, length, device, sparse, embedding.dtype),
+        masks=layer_masks(
+            shape, anchors, anchors - position, length, device, sparse, embedding.dtype
+        ),
         keep=put(block * shape.block_size + shape.first_slot + offset),
         cells=put(block * width + offset),
         chunks=slots.chunks,

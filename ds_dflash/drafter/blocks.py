@@ -13,7 +13,9 @@ from ds_dflash.kernels.attention import Mask, Spans, make_mask
 Indices = NDArray[np.int64]
 
 
-def block_spans(anchors: Indices, starts: Indices, context: int, size: int, window: int | None, causal: bool) -> Spans:
+def block_spans(
+    anchors: Indices, starts: Indices, context: int, size: int, window: int | None, causal: bool
+) -> Spans:
     """A slot sees its conversation from ``starts`` up to its anchor, then its own block, which follows the context.
 
     The window is measured from each slot, as the engines measure it.
@@ -39,7 +41,9 @@ def layer_masks(
 ) -> Sequence[Mask | runs.Runs]:
     """Each layer's attention mask, in the form that its kernel takes. Layers that see the same share one."""
     windows = dict.fromkeys(shape.sliding_layers, shape.sliding_window)
-    views = [(windows.get(layer), layer in shape.causal_layers) for layer in range(shape.num_layers)]
+    views = [
+        (windows.get(layer), layer in shape.causal_layers) for layer in range(shape.num_layers)
+    ]
     keys = context + len(anchors) * shape.block_size
 
     def mask(spans: Spans) -> Mask | runs.Runs:
@@ -47,5 +51,8 @@ def layer_masks(
             return runs.make_runs(spans, keys, shape.head_dim, device)
         return make_mask(spans, keys, device, sparse)
 
-    masks = {view: mask(block_spans(anchors, starts, context, shape.block_size, *view)) for view in set(views)}
+    masks = {
+        view: mask(block_spans(anchors, starts, context, shape.block_size, *view))
+        for view in set(views)
+    }
     return [masks[view] for view in views]

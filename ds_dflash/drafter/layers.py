@@ -20,7 +20,9 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = widen(x)
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+        return self.weight * (
+            wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        ).to(x.dtype)
 
 
 class Projection(nn.Module):
@@ -88,7 +90,9 @@ class Layer(nn.Module):
         if distinct:
             query = spread(query, self.block_size)
             both = torch.cat([both[:length], spread(both[length:], self.block_size)])
-        query = rotate(self.q_norm(query.unflatten(-1, (-1, self.head_dim))), cos[length:], sin[length:])
+        query = rotate(
+            self.q_norm(query.unflatten(-1, (-1, self.head_dim))), cos[length:], sin[length:]
+        )
         key, value = self.keys_and_values(both, cos, sin)
         return query, key, value.contiguous(), carried
 
@@ -97,7 +101,9 @@ class Layer(nn.Module):
         key, value = both.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
         return rotate(self.k_norm(key), cos, sin), value
 
-    def finish(self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None) -> Tensor:
+    def finish(
+        self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None
+    ) -> Tensor:
         """The residual stream after this layer, at the slots in ``keep`` or else at all."""
         if keep is not None:
             x, attended = x[keep], attended[keep]

@@ -38,7 +38,9 @@ class FrozenHead:
 class Logits:
     """One chunk's logits: ``hidden @ head.T``, plus ``code @ table.T`` if there is a trained ``bias`` (code, table)."""
 
-    def __init__(self, head: FrozenHead, hidden: Tensor, bias: tuple[Tensor, Tensor] | None = None) -> None:
+    def __init__(
+        self, head: FrozenHead, hidden: Tensor, bias: tuple[Tensor, Tensor] | None = None
+    ) -> None:
         self._head, self.hidden, self.bias = head, hidden, bias
         self._cast = head.cast if hidden.requires_grad else None
         with torch.no_grad():
@@ -61,7 +63,9 @@ class Logits:
     def connect(self, loss: Tensor) -> Tensor:
         """``loss``, with its gradient passed on to ``hidden`` and ``bias``. Frees the logits."""
         if loss.requires_grad:
-            for_picked, for_lse = torch.autograd.grad(loss, (self._picked, self.lse), retain_graph=True)
+            for_picked, for_lse = torch.autograd.grad(
+                loss, (self._picked, self.lse), retain_graph=True
+            )
             with torch.no_grad():
                 gradients = self._backward(for_picked, for_lse)
             for source, gradient in zip((self.hidden, *(self.bias or ())), gradients, strict=True):
@@ -72,7 +76,9 @@ class Logits:
     def _backward(self, for_picked: Tensor, for_lse: Tensor) -> list[Tensor]:
         # Where the two parts nearly cancel, they meet here in fp32, before anything is rounded.
         same = self._ids[:, :, None] == self._ids[:, None, :]
-        entries = (same * for_picked[:, None, :]).sum(-1) + for_lse[:, None] * (self._picked - self.lse[:, None]).exp()
+        entries = (same * for_picked[:, None, :]).sum(-1) + for_lse[:, None] * (
+            self._picked - self.lse[:, None]
+        ).exp()
         if self._cast is not None and self.bias is None:
             return [self._backward_in_fp8(entries, for_lse, self._cast)]
         gradient = scaled_softmax(self.values, self.lse, for_lse, self.values.dtype)
@@ -82,11 +88,15 @@ class Logits:
         code, table = self.bias
         return [gradient @ self._head.weight, gradient @ table, gradient.T @ code]
 
-    def _backward_in_fp8(self, entries: Tensor, for_lse: Tensor, cast: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    def _backward_in_fp8(
+        self, entries: Tensor, for_lse: Tensor, cast: tuple[Tensor, Tensor, Tensor]
+    ) -> Tensor:
         top = (self.values.gather(1, self.best[:, None])[:, 0] - self.lse).exp()
         largest = torch.maximum(for_lse.abs() * top, entries.abs().amax(1))
         scale = largest.clamp_min(1e-20) / torch.finfo(fp8.E4M3).max
         gradient = scaled_softmax(self.values, self.lse, for_lse / scale, fp8.E4M3)
-        gradient.view(torch.uint8).scatter_(1, self._ids, (entries / scale[:, None]).to(fp8.E4M3).view(torch.uint8))
+        gradient.view(torch.uint8).scatter_(
+            1, self._ids, (entries / scale[:, None]).to(fp8.E4M3).view(torch.uint8)
+        )
         unscaled = fp8.product(gradient, cast[1], torch.ones_like(cast[2]), cast[2])
         return (unscaled * scale[:, None]).to(self.hidden.dtype)

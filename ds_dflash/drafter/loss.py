@@ -41,26 +41,37 @@ class Objective(nn.Module):
     def __init__(self, drafter: Drafter, head: FrozenHead, config: LossConfig) -> None:
         super().__init__()
         self.drafter, self.head, self.config = drafter, head, config
-        self.decay = decay_weights(drafter.shape.draft_tokens, config.gamma or default_gamma(drafter.shape.block_size))
+        self.decay = decay_weights(
+            drafter.shape.draft_tokens, config.gamma or default_gamma(drafter.shape.block_size)
+        )
         self._decay = to_device(self.decay, head.weight.device).float()
         self.feature_head = None
         if config.features:
-            self.feature_head = Projection(drafter.shape.hidden_size, drafter.shape.hidden_size).to(head.weight)
+            self.feature_head = Projection(drafter.shape.hidden_size, drafter.shape.hidden_size).to(
+                head.weight
+            )
             nn.init.zeros_(self.feature_head.weight)
 
     def trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
         """The drafter's under their own names, and the one that only the loss has."""
-        return [(name.removeprefix("drafter."), parameter) for name, parameter in self.named_parameters()]
+        return [
+            (name.removeprefix("drafter."), parameter)
+            for name, parameter in self.named_parameters()
+        ]
 
     def forward(self, features: Tensor, teacher: Teacher | None, batch: Batch) -> Scores:
         wanted = torch.is_grad_enabled()
         # Without gradients the layers would need graphs of their own, which would lengthen the warm-up.
         with torch.enable_grad():
-            hidden = self.drafter(features, batch.embeddings, batch.positions, batch.masks, batch.keep)
+            hidden = self.drafter(
+                features, batch.embeddings, batch.positions, batch.masks, batch.keep
+            )
         hidden = hidden if wanted else hidden.detach()
         losses, hits, start = [], [], 0
         for states in hidden.split([slots for _, slots in batch.chunks]):
-            loss, hit = self._chunk(states, features[-1], teacher, batch, slice(start, start + len(states)))
+            loss, hit = self._chunk(
+                states, features[-1], teacher, batch, slice(start, start + len(states))
+            )
             losses.append(loss)
             hits.append(hit)
             start += len(states)
@@ -79,7 +90,9 @@ class Objective(nn.Module):
         label = favoured[:, :1] if config.labels == "target" else written[:, None]
         candidates = top_ids(logits.values, variant.top_k) if variant.top_k else none
         groups = (label, favoured, candidates)
-        at_label, at_favoured, at_candidates = logits.pick(torch.cat(groups, 1)).split([g.shape[1] for g in groups], 1)
+        at_label, at_favoured, at_candidates = logits.pick(torch.cat(groups, 1)).split(
+            [g.shape[1] for g in groups], 1
+        )
 
         log_label = at_label[:, 0] - logits.lse
         terms, overlap = -(config.ce or 0.0) * log_label, log_label.exp()
@@ -88,8 +101,14 @@ class Objective(nn.Module):
             kl, tv = divergences(teacher.probs[source], at_favoured - logits.lse[:, None])
             terms, overlap = terms + (config.kl or 0.0) * kl + (config.tv or 0.0) * tv, 1 - tv
         if self.feature_head is not None:
-            terms = terms + config.features * _feature_error(self.feature_head, hidden, tapped[source])
-        ids, picked, soft = torch.cat([candidates, label], 1), torch.cat([at_candidates, at_label], 1), None
+            terms = terms + config.features * _feature_error(
+                self.feature_head, hidden, tapped[source]
+            )
+        ids, picked, soft = (
+            torch.cat([candidates, label], 1),
+            torch.cat([at_candidates, at_label], 1),
+            None,
+        )
         if config.selector_soft:
             assert teacher is not None
             soft = ((ids[:, :, None] == favoured[:, None]) * teacher.probs[source][:, None]).sum(2)
@@ -108,7 +127,9 @@ class Objective(nn.Module):
 def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:
     """KL(target, draft) and total variation over [slots, k] tokens and one more outcome for all the others."""
     probs = log_probs.exp()
-    target_tail, tail = ((1 - part.sum(1)).clamp_min(_SMALLEST_TAIL) for part in (target_probs, probs))
+    target_tail, tail = (
+        (1 - part.sum(1)).clamp_min(_SMALLEST_TAIL) for part in (target_probs, probs)
+    )
     kl = (torch.xlogy(target_probs, target_probs) - target_probs * log_probs).sum(1)
     tv = ((target_probs - probs).abs().sum(1) + (target_tail - tail).abs()) / 2
     return kl + target_tail * (target_tail / tail).log(), tv
@@ -117,7 +138,11 @@ def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor
 def _feature_error(head: Projection, hidden: Tensor, states: Tensor) -> Tensor:
     """The mean squared error in each of the target's normalised ``states`` [slots, H]."""
     width = hidden.shape[1:]
-    return widen(head(F.rms_norm(hidden, width, eps=1e-6)) - F.layer_norm(states, width)).square().mean(1)
+    return (
+        widen(head(F.rms_norm(hidden, width, eps=1e-6)) - F.layer_norm(states, width))
+        .square()
+        .mean(1)
+    )
 
 
 def _grid(values: Tensor, cells: Tensor, like: Tensor, fill: float) -> Tensor:

@@ -73,12 +73,18 @@ class Drafter(nn.Module):
         cos, sin = self.rotary(positions)
         context = self._read_context(self.fc, self.hidden_norm, features)
         # Asking for a gradient that nobody reads costs little, and lets the first layer share the others' graphs.
-        x = spread(embeddings, self.shape.block_size).detach().requires_grad_(torch.is_grad_enabled())
+        x = (
+            spread(embeddings, self.shape.block_size)
+            .detach()
+            .requires_grad_(torch.is_grad_enabled())
+        )
         for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
             distinct = index == 0 and not layer.mixes_slots
             rows = embeddings if distinct else x
             query, key, value, carried = self._project(layer, rows, context, cos, sin, distinct)
-            attention: Callable[..., Tensor] = attend_runs if isinstance(mask, Runs) else self._attention
+            attention: Callable[..., Tensor] = (
+                attend_runs if isinstance(mask, Runs) else self._attention
+            )
             attended = attention(query, key, value, mask)
             if layer is not self.layers[-1]:
                 x = self._finish(layer, x, attended, carried, None)

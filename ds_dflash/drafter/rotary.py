@@ -19,15 +19,21 @@ class Rotary:
             self.frequencies, self.amplitude = 1.0 / rope["rope_theta"] ** exponents, 1.0
         elif kind in ("linear", "yarn", "llama3"):
             if "factor" not in rope:
-                raise UserError(f"The drafter's rope_parameters are of type '{kind}' but have no factor.")
+                raise UserError(
+                    f"The drafter's rope_parameters are of type '{kind}' but have no factor."
+                )
             sizes = {"head_dim": shape.head_dim, "max_position_embeddings": shape.max_positions}
             problem = f"The drafter's rope_parameters {shape.rope_parameters} cannot be computed"
             with torch.device("cpu"), explained(problem, Exception):
-                self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](Qwen3Config(**sizes, rope_parameters=rope))
+                self.frequencies, self.amplitude = ROPE_INIT_FUNCTIONS[kind](
+                    Qwen3Config(**sizes, rope_parameters=rope)
+                )
                 if not (self.frequencies * self.amplitude).isfinite().all():
                     raise ValueError("they give no finite angles")
         else:
-            raise UserError(f"The drafter's rope_type '{kind}' is not supported: only default, linear, yarn, llama3.")
+            raise UserError(
+                f"The drafter's rope_type '{kind}' is not supported: only default, linear, yarn, llama3."
+            )
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [positions, head_dim / 2]."""

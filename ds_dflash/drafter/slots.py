@@ -36,8 +36,12 @@ def chunk_slots(vocab_size: int) -> int:
 
 
 def all_slots(blocks: int, draft_tokens: int, vocab_size: int | None = None) -> Slots:
-    sizes = _chunk_sizes(blocks, draft_tokens, chunk_slots(vocab_size) if vocab_size else CHUNK_SLOTS)
-    return Slots(np.ones((blocks, draft_tokens)), tuple((size, size * draft_tokens) for size in sizes))
+    sizes = _chunk_sizes(
+        blocks, draft_tokens, chunk_slots(vocab_size) if vocab_size else CHUNK_SLOTS
+    )
+    return Slots(
+        np.ones((blocks, draft_tokens)), tuple((size, size * draft_tokens) for size in sizes)
+    )
 
 
 def sample_slots(blocks: int, decay: NDArray[np.float64], rng: np.random.Generator) -> Slots:

@@ -43,7 +43,9 @@ from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 from ds_dflash.training.checkpoints.to_drafter import export
 
 
-def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None) -> list[Report]:
+def assess(
+    options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None
+) -> list[Report]:
     """One report for each combination. ``show`` gets them before any file or MLflow does, which may fail."""
     # Libraries print too, and standard output must hold only the reports.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
@@ -75,9 +77,13 @@ def assess(options: EvalOptions, show: Callable[[list[Report]], None] = lambda _
 def _write_rows(path: Path, rows: list[dict[str, Any]], audience: Audience) -> None:
     if path.exists():
         taken, path = path, unused_path(path.with_suffix(""), path.suffix)
-        Terminal(stderr=True).say(f"warning: {taken} has appeared meanwhile, so the rows go to {path}.")
+        Terminal(stderr=True).say(
+            f"warning: {taken} has appeared meanwhile, so the rows go to {path}."
+        )
     with explained(f"--per-prompt: cannot write {path}", OSError):
-        write_whole(path, "".join(f"{json.dumps(row)}\n" for row in rows), audience.file_mode(path.parent))
+        write_whole(
+            path, "".join(f"{json.dumps(row)}\n" for row in rows), audience.file_mode(path.parent)
+        )
 
 
 class _Assessment:
@@ -91,7 +97,9 @@ class _Assessment:
         self.rows: list[dict[str, Any]] = []
 
         target = TargetConfig(
-            model=options.target, revision=options.revision, trust_remote_code=options.trust_remote_code
+            model=options.target,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
         )
         require_decodable(skeleton(target, config := read_config(target)))
         for name, folder in self._folders.items():
@@ -106,7 +114,10 @@ class _Assessment:
             raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
         reading = options.model_dump(include=DataConfig.model_fields.keys() - {"prompts"})
         data = DataConfig(train=options.prompts[0], **reading)
-        self._notes, self._replies = check_template_args(self._tokenizer, data), Replies(self._tokenizer, data)
+        self._notes, self._replies = (
+            check_template_args(self._tokenizer, data),
+            Replies(self._tokenizer, data),
+        )
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
         self.audience = Audience()
@@ -116,36 +127,61 @@ class _Assessment:
             self.audience = Audience.of(parts, data, options.per_prompt.parent)
         for found in self._sets.values():
             self._terminal.say(f"Read {found.reading}.")
-        self._model = load_whole(target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8")
+        self._model = load_whole(
+            target, self._device, DTYPES[self._precision], fp8=self._precision == "fp8"
+        )
 
     def reports(self) -> Iterator[Report]:
         options, model = self._options, self._model
         lengths: Sequence[int | None] = options.draft_tokens or (None,)
         listed = stop_token_ids(model, self._tokenizer)
         on_template = [*self._notes, *self._replies.stop_notes(listed)]
-        shared = options.max_new_tokens, self._replies.stop_ids(listed), self._sampling, options.seed
+        shared = (
+            options.max_new_tokens,
+            self._replies.stop_ids(listed),
+            self._sampling,
+            options.seed,
+        )
         engine: dict[str, Any] = {"backend": "none"} if options.no_compile else {}
         comparisons = {
             source: Comparison(model, found.ids, *shared, found.categories, engine)
             for source, found in self._sets.items()
         }
-        total = len(self._folders) * len(lengths) * sum(len(found.ids) for found in self._sets.values())
+        total = (
+            len(self._folders) * len(lengths) * sum(len(found.ids) for found in self._sets.values())
+        )
         done = count(1)
         for name, folder in self._folders.items():
             drafter = load_drafter(folder, self._device, model.dtype)
-            check_stored_ends(folder, model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+            check_stored_ends(
+                folder, model.get_input_embeddings().weight, model.get_output_embeddings().weight
+            )
             for (source, comparison), tokens in product(comparisons.items(), lengths):
                 drafted = comparison.decode(
                     drafter, tokens, lambda: self._terminal.progress("prompt", next(done), total)
                 )
-                named = {"drafter": name, "source": source, "draft_tokens": check_draft_tokens(drafter.shape, tokens)}
+                named = {
+                    "drafter": name,
+                    "source": source,
+                    "draft_tokens": check_draft_tokens(drafter.shape, tokens),
+                }
                 self.rows += [named | self._row(source, request) for request in drafted]
                 for batch_size in options.batch_size:
-                    self._terminal.say(f"Timing drafts of {named['draft_tokens']}, {batch_size} at a time.")
+                    self._terminal.say(
+                        f"Timing drafts of {named['draft_tokens']}, {batch_size} at a time."
+                    )
                     report = comparison.report(drafter, drafted, batch_size)
-                    notes = [*report.notes, *self._sets[source].notes, *_scale_notes(drafter.shape, model)]
+                    notes = [
+                        *report.notes,
+                        *self._sets[source].notes,
+                        *_scale_notes(drafter.shape, model),
+                    ]
                     notes += on_template
-                    yield replace(report, notes=notes, settings=named | {"batch_size": batch_size} | self._settings())
+                    yield replace(
+                        report,
+                        notes=notes,
+                        settings=named | {"batch_size": batch_size} | self._settings(),
+                    )
 
     def for_others(self, report: Report) -> Report:
         """Without the user's text, which notes on the prompts may quote."""
@@ -155,9 +191,15 @@ class _Assessment:
         return replace(report, notes=notes, settings=report.settings | {"template_args": arguments})
 
     def _settings(self) -> dict[str, Any]:
-        given = self._options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
+        given = self._options.model_dump(
+            include={"target", "max_new_tokens", "template_args", "seed"}
+        )
         given |= self._options.model_dump(include={"revision"}, exclude_none=True)
-        return given | asdict(self._sampling) | {"device": str(self._device), "precision": self._precision}
+        return (
+            given
+            | asdict(self._sampling)
+            | {"device": str(self._device), "precision": self._precision}
+        )
 
     def _row(self, source: str, request: Request) -> dict[str, Any]:
         found = self._sets[source]
@@ -185,7 +227,10 @@ def _with_recommendations(reports: Sequence[Report]) -> list[Report]:
     def case(report: Report) -> tuple[Any, ...]:
         return report.settings["drafter"], report.settings["source"], report.batch_size
 
-    best = {case(each): each.recommended_draft_tokens for each in sorted(reports, key=lambda each: each.speedup)}
+    best = {
+        case(each): each.recommended_draft_tokens
+        for each in sorted(reports, key=lambda each: each.speedup)
+    }
     return [replace(report, recommended_draft_tokens=best[case(report)]) for report in reports]
 
 

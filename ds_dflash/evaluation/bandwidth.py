@@ -19,7 +19,9 @@ def limit_tokens_per_s(model: Any) -> float:
 def bytes_per_token(model: Any) -> int:
     """The head and the layers, with as many experts as one token meets."""
     config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
-    casts = sum(module.cast.nbytes for module in model.modules() if isinstance(module, FrozenLinear))
+    casts = sum(
+        module.cast.nbytes for module in model.modules() if isinstance(module, FrozenLinear)
+    )
     read = sum(
         active_values(name, weight, config) * weight.itemsize
         for name, weight in model.named_parameters()

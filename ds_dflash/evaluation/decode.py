@@ -33,7 +33,9 @@ def speculate(
     """``target`` is a transformers causal LM, on the drafter's device and in its dtype."""
     context = len(prompt) + max_new_tokens
     sizes: dict[str, Any] = {"batch_size": 1, "context_tokens": context, "cache_tokens": context}
-    engine = Engine(target, sampling=sampling, stop_ids=stop, drafter=drafter, backend="none", **sizes)
+    engine = Engine(
+        target, sampling=sampling, stop_ids=stop, drafter=drafter, backend="none", **sizes
+    )
     engine.submit(0, prompt, max_new_tokens, seed)
     (request,) = engine.drain()
     return Response(request.tokens, engine.counts.seconds, request.rounds)
@@ -53,4 +55,6 @@ def decode_plainly(
 @torch.no_grad()
 def next_logits(target: Any, prompt: Sequence[int]) -> Tensor:
     """The target's logits after ``prompt``, [vocabulary], by transformers' own attention."""
-    return target(torch.as_tensor(prompt, device=target.device)[None], use_cache=False, logits_to_keep=1).logits[0, 0]
+    return target(
+        torch.as_tensor(prompt, device=target.device)[None], use_cache=False, logits_to_keep=1
+    ).logits[0, 0]

@@ -99,7 +99,10 @@ class Comparison:
     _notes: dict[str, None] = field(default_factory=dict)
 
     def decode(
-        self, drafter: Drafter | None, draft_tokens: int | None, advance: Callable[[], None] = lambda: None
+        self,
+        drafter: Drafter | None,
+        draft_tokens: int | None,
+        advance: Callable[[], None] = lambda: None,
     ) -> list[Request]:
         """Every prompt's response, in order."""
         engine, ended = self._engine(drafter, draft_tokens, None), []
@@ -125,16 +128,23 @@ class Comparison:
         lossless, on_the_text = self._compare_texts(drafted)
         for size in {1, batch_size} - self._plain_paces.keys():
             self._plain_paces[size] = self._pace(None, None, size)
-        pace, plain_pace = self._pace(drafter, draft_tokens, batch_size), self._plain_paces[batch_size]
+        pace, plain_pace = (
+            self._pace(drafter, draft_tokens, batch_size),
+            self._plain_paces[batch_size],
+        )
         rate, plain_rate = length * pace.rounds_per_s, plain_pace.rounds_per_s
         share = self._plain_paces[1].rounds_per_s / limit_tokens_per_s(self.target)
         case = f"with drafts of {draft_tokens}, {batch_size} at a time"
         on_the_speed = [] if rate > plain_rate else [_no_speedup(case, length, rate / plain_rate)]
         if (swing := max(pace.swing, plain_pace.swing)) > _STEADY:
-            on_the_speed.append(f"The speed-up {case} is rough: the pace changed by {swing:.0%} while it was timed.")
+            on_the_speed.append(
+                f"The speed-up {case} is rough: the pace changed by {swing:.0%} while it was timed."
+            )
         return Report(
             accepted_length=length,
-            acceptance_by_slot=[sum(one.accepted > at for one in rounds) / len(rounds) for at in range(draft_tokens)],
+            acceptance_by_slot=[
+                sum(one.accepted > at for one in rounds) / len(rounds) for at in range(draft_tokens)
+            ],
             speedup=rate / plain_rate,
             lossless=lossless,
             tokens_per_s=rate,
@@ -150,7 +160,9 @@ class Comparison:
             recommended_draft_tokens=draft_tokens if rate > plain_rate else 0,
         )
 
-    def _engine(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int | None) -> Engine:
+    def _engine(
+        self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int | None
+    ) -> Engine:
         needed = max(map(len, self.prompts)) + self.max_new_tokens
         engine = Engine(
             self.target,
@@ -166,7 +178,9 @@ class Comparison:
         return engine
 
     def _submit(self, engine: Engine, index: int) -> None:
-        engine.submit(index, self.prompts[index % len(self.prompts)], self.max_new_tokens, self.seed + index)
+        engine.submit(
+            index, self.prompts[index % len(self.prompts)], self.max_new_tokens, self.seed + index
+        )
 
     def _pace(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int) -> Pace:
         """Summed over a batch that is kept full by going through the prompts again and again."""
@@ -174,14 +188,18 @@ class Comparison:
         for _ in range(2 * batch_size):
             self._submit(engine, next(numbers))
         counts, marks = engine.counts, []
-        while not counts.rounds or (counts.seconds < _TIMED_S and ended < max(len(self.prompts), batch_size)):
+        while not counts.rounds or (
+            counts.seconds < _TIMED_S and ended < max(len(self.prompts), batch_size)
+        ):
             for _ in engine.step():
                 self._submit(engine, next(numbers))
                 ended += 1
             marks.append((counts.rounds, counts.seconds))
         torch.get_device_module(self.target.device).synchronize(self.target.device)
         if engine.batch_size < batch_size or counts.short_of_pages:
-            self._notes[f"The memory does not always hold {batch_size} sequences, so fewer were timed at once."] = None
+            self._notes[
+                f"The memory does not always hold {batch_size} sequences, so fewer were timed at once."
+            ] = None
         return Pace.of(marks)
 
     def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, float]]:
@@ -201,7 +219,11 @@ class Comparison:
                 "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps the"
                 " target's distribution, not its text. Use --temperature 0 to check the text."
             ]
-        pairs = [(ours, theirs) for ours, theirs in zip(drafted, self.plain, strict=True) if ours.text != theirs.text]
+        pairs = [
+            (ours, theirs)
+            for ours, theirs in zip(drafted, self.plain, strict=True)
+            if ours.text != theirs.text
+        ]
         return not pairs, [_explain_differences(self.target, pairs, len(drafted))] if pairs else []
 
 
@@ -227,7 +249,11 @@ def _no_speedup(case: str, length: float, speedup: float) -> str:
 def _explain_differences(target: Any, pairs: Sequence[tuple[Request, Request]], total: int) -> str:
     gaps, ties = [], []
     for ours, theirs in pairs[:_TIES_CHECKED]:
-        at = next(at for at, (one, other) in enumerate(zip(ours.text, theirs.text, strict=False)) if one != other)
+        at = next(
+            at
+            for at, (one, other) in enumerate(zip(ours.text, theirs.text, strict=False))
+            if one != other
+        )
         logits = next_logits(target, ours.text[:at]).float()
         gaps.append(abs(float(logits[ours.text[at]] - logits[theirs.text[at]])))
         step = torch.finfo(target.dtype).eps * float(logits.abs().max())

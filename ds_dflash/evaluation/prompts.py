@@ -13,7 +13,9 @@ from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
 from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.errors import UserError
 
-_AS_REQUESTS = "To measure them, give a record for each request, whose messages end before its answer."
+_AS_REQUESTS = (
+    "To measure them, give a record for each request, whose messages end before its answer."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ def read_prompt_set(
 ) -> PromptSet:
     """The first ``limit`` usable prompts."""
     prompts, locations, categories = [], [], []
-    reader, vocabulary, plain = SourceReader.of(source, data, prompts_only=True), tokenizer_id(tokenizer), 0
+    reader, vocabulary, plain = (
+        SourceReader.of(source, data, prompts_only=True),
+        tokenizer_id(tokenizer),
+        0,
+    )
     report = SourceReport.of(source, reader)
     later_turns: Counter[str] = Counter()
     for row in map(TemplatedText(tokenizer, data).as_chat, reader):
@@ -52,7 +58,10 @@ def read_prompt_set(
             report.count(BadRecord(row.location, str(error)))
             continue
         if len(prompt) > longest:
-            report.skip("its tokens leave no room for --max-new-tokens in the target's context", row.location)
+            report.skip(
+                "its tokens leave no room for --max-new-tokens in the target's context",
+                row.location,
+            )
             continue
         prompts.append(prompt)
         locations.append(row.location)
@@ -67,7 +76,9 @@ def read_prompt_set(
     _check_tool_turns(report, later_turns["tool"])
     notes = report.warnings()
     if later_turns:
-        notes.append(f"Later turns of whole chats that are not measured: {later_turns.total():,}. {_AS_REQUESTS}")
+        notes.append(
+            f"Later turns of whole chats that are not measured: {later_turns.total():,}. {_AS_REQUESTS}"
+        )
     if plain:
         notes.append(
             f"Prompts continued as plain text, with no chat template: {plain:,}. To have them answered as chats,"
@@ -90,7 +101,11 @@ def _check_tool_turns(report: SourceReport, tool_turns: int) -> None:
 def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
     """A request with its history, a chat's first request, ids up to the first supervised one, or a whole text."""
     if row.input_ids is not None:
-        return row.input_ids[: row.loss_mask.index(True)] if row.loss_mask and any(row.loss_mask) else row.input_ids
+        return (
+            row.input_ids[: row.loss_mask.index(True)]
+            if row.loss_mask and any(row.loss_mask)
+            else row.input_ids
+        )
     if row.text is not None:
         return encode(tokenizer, [row.text], special_tokens=True)[0]
     end = request_ends(row.messages)[0]

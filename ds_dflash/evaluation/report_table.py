@@ -22,7 +22,9 @@ def show_json(reports: Sequence[Report]) -> None:
 def show_tables(reports: Sequence[Report]) -> None:
     settings = reports[0].settings
     choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
-    setting = "{}, up to {max_new_tokens} tokens, {precision} on {device}".format(choice, **settings)
+    setting = "{}, up to {max_new_tokens} tokens, {precision} on {device}".format(
+        choice, **settings
+    )
     if len(reports) == 1:
         show(reports[0], setting)
     else:
@@ -35,25 +37,40 @@ def show(report: Report, setting: str) -> None:
     figures.add_row("Accepted length", f"{report.accepted_length:.3f} tokens per round")
     figures.add_row("Speed-up", f"{report.speedup:.2f}x ({rates}), {report.batch_size} at a time")
     figures.add_row("Output unchanged", _UNCHANGED[report.lossless])
-    counts = plural(report.prompts, "prompt"), plural(report.tokens, "token"), plural(report.rounds, "round")
+    counts = (
+        plural(report.prompts, "prompt"),
+        plural(report.tokens, "token"),
+        plural(report.rounds, "round"),
+    )
     figures.add_row("Decoded", ", ".join(counts))
     figures.add_row("Setting", setting)
     slots = Table("Slot", "Accepted", "")
     mark = "#" if console.options.ascii_only else "█"
     for slot, share in enumerate(report.acceptance_by_slot, 1):
-        slots.add_row(f"{slot:4}", f"{share:8.1%}", (mark * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH))
+        slots.add_row(
+            f"{slot:4}", f"{share:8.1%}", (mark * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
+        )
     console.print(figures, slots, *_categories([report]))
-    for note in [*report.notes, f"{_advice(report)} Give several --draft-tokens to compare draft lengths."]:
+    for note in [
+        *report.notes,
+        f"{_advice(report)} Give several --draft-tokens to compare draft lengths.",
+    ]:
         console.print(printable_lines(note), soft_wrap=True)
 
 
 def _compare(reports: Sequence[Report], setting: str) -> None:
     console = _console()
     for case in dict.fromkeys(map(_case, reports)):
-        table = Table("Draft tokens", "Batch", "Accepted length", "Tokens/s", "Plain", "Speed-up", "Unchanged")
+        table = Table(
+            "Draft tokens", "Batch", "Accepted length", "Tokens/s", "Plain", "Speed-up", "Unchanged"
+        )
         own = [report for report in reports if _case(report) == case]
         for each in own:
-            rates = f"{each.tokens_per_s:,.1f}", f"{each.plain_tokens_per_s:,.1f}", f"{each.speedup:.2f}x"
+            rates = (
+                f"{each.tokens_per_s:,.1f}",
+                f"{each.plain_tokens_per_s:,.1f}",
+                f"{each.speedup:.2f}x",
+            )
             sizes = f"{each.draft_tokens}", f"{each.batch_size}"
             table.add_row(*sizes, f"{each.accepted_length:.3f}", *rates, _UNCHANGED[each.lossless])
         advice = dict.fromkeys(map(_advice, own))
@@ -66,9 +83,16 @@ def _compare(reports: Sequence[Report], setting: str) -> None:
 def _categories(reports: Sequence[Report]) -> list[Table]:
     """With a column of accepted lengths for each draft length."""
     columns = {report.draft_tokens: report.by_category for report in reports}
-    table = Table(Column("Category", overflow="fold"), "Prompts", *(f"Accepted length, {k} drafted" for k in columns))
+    table = Table(
+        Column("Category", overflow="fold"),
+        "Prompts",
+        *(f"Accepted length, {k} drafted" for k in columns),
+    )
     for name, figures in reports[0].by_category.items():
-        lengths = (f"{each[name]['accepted_length']:.3f}" if name in each else "" for each in columns.values())
+        lengths = (
+            f"{each[name]['accepted_length']:.3f}" if name in each else ""
+            for each in columns.values()
+        )
         table.add_row(printable(name), f"{figures['prompts']:,}", *lengths)
     return [table] if table.rows else []
 

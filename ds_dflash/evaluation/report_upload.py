@@ -21,7 +21,12 @@ _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tok
 class EvalTracker:
     """Made before decoding, so that a wrong address costs no wait. What is empty is found as the trainer finds it."""
 
-    def __init__(self, uri: str, experiment: str | None, names: tuple[str, str] = ("--mlflow", "--experiment")) -> None:
+    def __init__(
+        self,
+        uri: str,
+        experiment: str | None,
+        names: tuple[str, str] = ("--mlflow", "--experiment"),
+    ) -> None:
         self._uri, self._names = tracking_uri(uri), names
         self._lost: UserError | None = None
         config = MlflowConfig(experiment=experiment) if experiment else MlflowConfig()
@@ -36,19 +41,27 @@ class EvalTracker:
             self._run.experiment_id(self._experiment)
 
     def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
-        run, now, slots = self._run, time.time_ns() // 1_000_000, enumerate(report.acceptance_by_slot, 1)
+        run, now, slots = (
+            self._run,
+            time.time_ns() // 1_000_000,
+            enumerate(report.acceptance_by_slot, 1),
+        )
         with self._reported():
             trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
             run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
-            run.log_metrics((f"eval/{key}", value, now, 0) for key, value in report_metrics(report).items())
+            run.log_metrics(
+                (f"eval/{key}", value, now, 0) for key, value in report_metrics(report).items()
+            )
             run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
             try:
                 run.client.log_dict(run.id, asdict(report), "report.json")
                 run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
             except Exception as error:
                 cause = explain(error, self._uri)
-                self._lost = UserError(f"MLflow has the figures, but its artifact store took no report: {cause}.")
+                self._lost = UserError(
+                    f"MLflow has the figures, but its artifact store took no report: {cause}."
+                )
             run.client.set_terminated(run.id)
         return run.id
 
@@ -70,11 +83,19 @@ class EvalTracker:
 
 
 def report_metrics(report: Report) -> dict[str, float]:
-    return {key: float(value) for key, value in asdict(report).items() if key in _METRICS and value is not None}
+    return {
+        key: float(value)
+        for key, value in asdict(report).items()
+        if key in _METRICS and value is not None
+    }
 
 
 def _name(report: Report) -> str:
-    case = " on ".join(Path(report.settings[key]).name[:80] for key in ("drafter", "source") if key in report.settings)
+    case = " on ".join(
+        Path(report.settings[key]).name[:80]
+        for key in ("drafter", "source")
+        if key in report.settings
+    )
     return f"eval {case}, drafts of {report.draft_tokens}, {report.batch_size} at a time"
 
 
@@ -92,5 +113,11 @@ def acceptance_plot(report: Report) -> Any:
     slots = range(1, len(report.acceptance_by_slot) + 1)
     axes.bar(slots, report.acceptance_by_slot)
     title = f"Accepted length {report.accepted_length:.2f}, speed-up {report.speedup:.2f}x"
-    axes.set(title=title, xlabel="Draft token", ylabel="Share of rounds accepted", xticks=slots, ylim=(0, 1))
+    axes.set(
+        title=title,
+        xlabel="Draft token",
+        ylabel="Share of rounds accepted",
+        xticks=slots,
+        ylim=(0, 1),
+    )
     return figure

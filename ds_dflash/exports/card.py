@@ -45,10 +45,20 @@ class _Target:
         return f", revision={self.revision!r}" if self.revision else ""
 
 
-def serve_command(shape: DrafterShape, target: str, folder: Path, revision: str | None = None) -> str:
+def serve_command(
+    shape: DrafterShape, target: str, folder: Path, revision: str | None = None
+) -> str:
     """One vLLM command line for this machine. Its paths are absolute, so that they are never read as flags."""
     model = [str(Path(target).absolute()) if Path(target).is_dir() else target, *_pinned(revision)]
-    return shlex.join(["vllm", "serve", *model, "--speculative-config", _speculation(shape, str(folder.absolute()))])
+    return shlex.join(
+        [
+            "vllm",
+            "serve",
+            *model,
+            "--speculative-config",
+            _speculation(shape, str(folder.absolute())),
+        ]
+    )
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
@@ -56,10 +66,16 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
     variant = variant_class(shape.variant)
     name, warnings = variant.title, list(variant.caveats)
     if unable := [engine for engine, can in can_serve(family).items() if can is False]:
-        warnings.append(f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a drafter.")
+        warnings.append(
+            f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a drafter."
+        )
     if shape.sample_from_anchor and not variant.sample_from_anchor:
         warnings.append(f"No engine serves {name} with sample_from_anchor; train it as dspark.")
-    if shape.embedding_scale != 1 and not variant.vllm_scales_embedding and can_serve(family)[VLLM] is not False:
+    if (
+        shape.embedding_scale != 1
+        and not variant.vllm_scales_embedding
+        and can_serve(family)[VLLM] is not False
+    ):
         warnings.append(
             f"{VLLM} does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
             " so it would accept fewer tokens. It applies it for DFlash2."
@@ -67,9 +83,13 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
     if shape.variant == "dflash" and shape.sliding_layers:
         warnings.append("transformers lets sliding layers see one position more than in training.")
     if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:
-        warnings.append("transformers and llama.cpp ignore that this drafter's sliding layers are causal in a block.")
+        warnings.append(
+            "transformers and llama.cpp ignore that this drafter's sliding layers are causal in a block."
+        )
     if 0 < len(shape.sliding_layers) < shape.num_layers:
-        warnings.append("vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers.")
+        warnings.append(
+            "vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers."
+        )
     return warnings
 
 
@@ -86,7 +106,9 @@ def model_card(
     """The export's README.md, which is the same in any ``folder``. ``settings`` are shown as they are."""
     variant, model = variant_class(shape.variant), _Target(*hub_name(target, revision) or ())
     about = {"base_model": model.name} if model.name else {}
-    about_text = yaml.safe_dump(about | {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]})
+    about_text = yaml.safe_dump(
+        about | {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]}
+    )
     unnamed = f"a local {family} model" if family else "a local model"
     sections = [
         f"---\n{about_text}---",
@@ -96,7 +118,10 @@ def model_card(
         " It uses the target's embedding and head, and generates no text alone.",
     ]
     if figures:
-        sections += ["## Measured", _table("Figure", {_cell(key): _figure(value) for key, value in figures.items()})]
+        sections += [
+            "## Measured",
+            _table("Figure", {_cell(key): _figure(value) for key, value in figures.items()}),
+        ]
         sections.append(
             "These figures hold for prompts like those of its training. On others it accepts less, and may be slower"
             " than no drafter. A faster engine may gain less from it."
@@ -108,9 +133,17 @@ def model_card(
         "## Before you run a command",
         "The commands below find the drafter through a variable.",
         _fenced("sh", _FIND_DRAFTER),
-        *([] if model.name else ["Export `TARGET` too, as the folder of the model that the drafter was trained for."]),
+        *(
+            []
+            if model.name
+            else [
+                "Export `TARGET` too, as the folder of the model that the drafter was trained for."
+            ]
+        ),
         "## Measure it on your prompts",
-        _fenced("sh", f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"),
+        _fenced(
+            "sh", f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"
+        ),
         "## Serve it",
         f"{verdict(family)}.",
         *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
@@ -122,7 +155,10 @@ def model_card(
             _fenced("python", _merge(model)),
         ]
         model = _Target(_MERGED)
-    commands = {VLLM: _vllm(model, shape), SGLANG: _sglang(model, variant.method, shape.draft_tokens)}
+    commands = {
+        VLLM: _vllm(model, shape),
+        SGLANG: _sglang(model, variant.method, shape.draft_tokens),
+    }
     for engine, command in commands.items():
         if can_serve(family)[engine] is not False:
             evidence = f"Not run by the ds_dflash project: the flags and file format follow the source of {engine}."
@@ -159,7 +195,9 @@ def _is_causal_lm(family: str | None) -> bool:
 
 def _speculation(shape: DrafterShape, drafter: str) -> str:
     method = variant_class(shape.variant).method
-    return json.dumps({"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens})
+    return json.dumps(
+        {"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens}
+    )
 
 
 def _merge(adapter: _Target) -> str:

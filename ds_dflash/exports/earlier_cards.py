@@ -23,12 +23,19 @@ def line_with_path(card: str) -> int | None:
 
 def renewed(card: str, shape: DrafterShape, folder: Path) -> str:
     """Today's card with the target and the figures of an earlier one, which must be as it was written."""
-    words = shlex.split(re.findall(r"^ds-dflash eval (.*?) --prompts FILE$", card, re.MULTILINE | re.DOTALL)[0])
+    words = shlex.split(
+        re.findall(r"^ds-dflash eval (.*?) --prompts FILE$", card, re.MULTILINE | re.DOTALL)[0]
+    )
     revision = words[2].removeprefix("--revision=") if words[2] != "--drafter" else None
     figures = dict(re.findall(r"^\| (.+?) \| `?(.+?)`? \|$", card, re.MULTILINE)[1:])
     if _STARTED in figures:
-        figures[_STARTED] = found[0] if (found := hub_name(figures[_STARTED])) else "a local drafter"
-    family, base = _first(r"\(for a (\w+) target; ", card), _first(r"is a LoRA adapter of `(.+)`\. ", card)
+        figures[_STARTED] = (
+            found[0] if (found := hub_name(figures[_STARTED])) else "a local drafter"
+        )
+    family, base = (
+        _first(r"\(for a (\w+) target; ", card),
+        _first(r"is a LoRA adapter of `(.+)`\. ", card),
+    )
     return model_card(shape, words[1], folder, figures, family, revision, base)
 
 

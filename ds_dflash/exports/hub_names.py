@@ -5,7 +5,9 @@ import re
 
 _PART = r"\w(?:[\w.-]*\w)?"
 _NAME = re.compile(rf"{_PART}/{_PART}", re.ASCII)
-_IN_CACHE = re.compile(rf".*/models--({_PART})--({_PART})/snapshots/([0-9a-f]{{40}})", re.ASCII | re.DOTALL)
+_IN_CACHE = re.compile(
+    rf".*/models--({_PART})--({_PART})/snapshots/([0-9a-f]{{40}})", re.ASCII | re.DOTALL
+)
 
 
 def hub_name(model: str, revision: str | None = None) -> tuple[str, str | None] | None:

@@ -14,7 +14,14 @@ from huggingface_hub.utils import validate_repo_id
 from ds_dflash.errors import UserError, explained, reason
 from ds_dflash.exports.card import naming_repository
 from ds_dflash.exports.earlier_cards import line_with_path, renewed
-from ds_dflash.exports.served_files import CARD, CONFIG, WEIGHTS, check_export_folder, read_shape, read_weights
+from ds_dflash.exports.served_files import (
+    CARD,
+    CONFIG,
+    WEIGHTS,
+    check_export_folder,
+    read_shape,
+    read_weights,
+)
 from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact
 from ds_dflash.terminal import show
@@ -45,7 +52,9 @@ def upload_export(folder: Path, repo: str, public: bool) -> str:
         _check_content(hub, repo, present)
         files = [CommitOperationAdd(name, folder / name) for name in (WEIGHTS, CONFIG)]
         files.append(CommitOperationAdd(CARD, naming_repository(card, repo).encode()))
-        hub.create_commit(repo, files, commit_message="Upload the drafter", parent_commit=present.sha)
+        hub.create_commit(
+            repo, files, commit_message="Upload the drafter", parent_commit=present.sha
+        )
     return redact(f"{hub.endpoint}/{repo}")
 
 
@@ -58,8 +67,12 @@ def _publishable_card(folder: Path) -> str:
     try:
         digests = check_export_folder(folder)
     except UserError:
-        raise UserError(f"ds-dflash did not export the drafter in '{folder}'; upload it with `hf upload`.") from None
-    with explained(f"Cannot read the card {folder / CARD}", OSError, UnicodeError, remedy=_EXPORT_AGAIN):
+        raise UserError(
+            f"ds-dflash did not export the drafter in '{folder}'; upload it with `hf upload`."
+        ) from None
+    with explained(
+        f"Cannot read the card {folder / CARD}", OSError, UnicodeError, remedy=_EXPORT_AGAIN
+    ):
         card = (folder / CARD).read_bytes().decode()
     if (line := line_with_path(card)) is None:
         return card
@@ -68,13 +81,17 @@ def _publishable_card(folder: Path) -> str:
             f"{folder / CARD} names a local folder in line {line}, and has been edited, so it is not rewritten. "
             f"Take out its local paths. Or: {_EXPORT_AGAIN}"
         )
-    show(f"{folder / CARD} is an earlier release's, and names local folders. The Hub gets a new card with its figures.")
+    show(
+        f"{folder / CARD} is an earlier release's, and names local folders. The Hub gets a new card with its figures."
+    )
     return renewed(card, read_shape(str(folder)), folder)
 
 
 def _check_visibility(repo: str, private: bool, public: bool) -> None:
     if not private and not public:
-        raise UserError(f"{repo} is public, so nothing was uploaded. Pass --public, or name another repository.")
+        raise UserError(
+            f"{repo} is public, so nothing was uploaded. Pass --public, or name another repository."
+        )
     if private and public:
         raise UserError(
             f"{repo} is private, and opening it would publish its history too, so nothing was uploaded. "
@@ -84,7 +101,9 @@ def _check_visibility(repo: str, private: bool, public: bool) -> None:
 
 def _check_content(hub: HfApi, repo: str, present: ModelInfo) -> None:
     names = sorted({file.rfilename for file in present.siblings or ()} - {".gitattributes"})
-    if names and not ({WEIGHTS, CONFIG} <= set(names) and _has_drafters_config(hub, repo, present.sha)):
+    if names and not (
+        {WEIGHTS, CONFIG} <= set(names) and _has_drafters_config(hub, repo, present.sha)
+    ):
         shown = ", ".join(names[:_FILES_SHOWN]) + ", ..." * (len(names) > _FILES_SHOWN)
         raise UserError(
             f"{repo} holds something other than a drafter ({shown}), so it is left alone. Name a new or empty "
@@ -111,13 +130,17 @@ def _explaining(endpoint: str, repo: str, token: str) -> Iterator[None]:
     except (httpx2.HTTPError, OSError, ValueError, RuntimeError) as error:
         # The client wraps the failure of a large file's upload.
         cause = (error.__cause__ or error) if isinstance(error, RuntimeError) else error
-        said = redact(" ".join((getattr(cause, "server_message", None) or str(cause)).split()), [token])
+        said = redact(
+            " ".join((getattr(cause, "server_message", None) or str(cause)).split()), [token]
+        )
         said = said.rstrip(".")[:300] or reason(cause)
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
         if status == 401:
             raise UserError(f"The Hub at {endpoint} refused the token: {said}. {_LOG_IN}") from None
         if status == 403:
-            raise UserError(f"The token may not write to {repo}: {said}. Check the owner's name. {_LOG_IN}") from None
+            raise UserError(
+                f"The token may not write to {repo}: {said}. Check the owner's name. {_LOG_IN}"
+            ) from None
         if isinstance(cause, httpx2.TransportError | ConnectionError):
             remedy = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, then run the same command."
             raise UserError(f"The Hub at {endpoint} cannot be reached: {said}. {remedy}") from None

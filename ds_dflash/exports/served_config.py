@@ -33,19 +33,37 @@ _FIXED = [
     (False, ["mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias", "use_gemma_norm"]),
     (False, ["use_hc", "mtp_t1_residual", "use_fope"]),
     (True, ["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "apply_yarn_scaling"]),
-    (1, ["attention_value_scale", "partial_rotary_factor", "logit_scale", "extrapolation_factor", "attn_factor"]),
+    (
+        1,
+        [
+            "attention_value_scale",
+            "partial_rotary_factor",
+            "logit_scale",
+            "extrapolation_factor",
+            "attn_factor",
+        ],
+    ),
     (None, ["mrope_section", "dspark_draft_topk", "quantization_config", "layer_fusion"]),
 ]
 # The keys that name the tapped layers, each with the number that it gives to the first layer's output.
-_TAP_KEYS = {"target_layer_ids": 0, "dspark_target_layer_ids": 0, "layer_ids": 0, "eagle_aux_hidden_state_layer_ids": 1}
+_TAP_KEYS = {
+    "target_layer_ids": 0,
+    "dspark_target_layer_ids": 0,
+    "layer_ids": 0,
+    "eagle_aux_hidden_state_layer_ids": 1,
+}
 
 
 def to_config(shape: DrafterShape, dtype: str) -> Config:
     """Engines differ in where they look for a key, so some stand both at the top and in ``dflash_config``."""
-    assert shape.num_target_layers is not None, "the dflash package cannot load a drafter without it"
+    assert shape.num_target_layers is not None, (
+        "the dflash package cannot load a drafter without it"
+    )
     variant = variant_class(shape.variant)(shape)
     own, nested = variant.served_keys()
-    shared = shape.model_dump(mode="json", include={"block_size", "mask_token_id", "target_layer_ids"})
+    shared = shape.model_dump(
+        mode="json", include={"block_size", "mask_token_id", "target_layer_ids"}
+    )
     nested = shared | nested
     if shape.embedding_scale != 1:
         nested["input_embedding_scale"] = shape.embedding_scale
@@ -68,7 +86,10 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         **{key: getattr(shape, key) for key in _TOKEN_KEYS},
         "rope_theta": shape.rope_parameters["rope_theta"],
         "rope_parameters": shape.rope_parameters,
-        "layer_types": [_SLIDING if layer in shape.sliding_layers else _FULL for layer in range(shape.num_layers)],
+        "layer_types": [
+            _SLIDING if layer in shape.sliding_layers else _FULL
+            for layer in range(shape.num_layers)
+        ],
         "use_sliding_window": bool(shape.sliding_layers),
         # transformers' assistant rejects a null window even if no layer uses it.
         "sliding_window": shape.sliding_window or shape.max_positions,
@@ -90,7 +111,9 @@ def _causality(shape: DrafterShape) -> Config:
     if len(causal) == shape.num_layers:
         return {"is_causal": True}
     if causal != set(shape.sliding_layers):
-        raise UserError("Engines serve a drafter whose causal layers are none, all or the sliding ones, and no other.")
+        raise UserError(
+            "Engines serve a drafter whose causal layers are none, all or the sliding ones, and no other."
+        )
     return {}
 
 
@@ -100,25 +123,38 @@ def from_config(config: Config) -> DrafterShape:
         read = _from_speculators if "speculators_model_type" in config else _from_standard
         return _checked(_shape(*read(config)))
     except KeyError as error:
-        raise UserError(f"config.json has no {error}; add the value that the drafter was trained with") from None
+        raise UserError(
+            f"config.json has no {error}; add the value that the drafter was trained with"
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
-        raise UserError(f"config.json gives {first['loc'][0]} as {first['input']!r}: {first['msg']}") from None
+        raise UserError(
+            f"config.json gives {first['loc'][0]} as {first['input']!r}: {first['msg']}"
+        ) from None
     except (TypeError, AttributeError) as error:
         raise UserError(f"config.json holds a value of the wrong type: {error}") from None
 
 
 def _given(*layers: Config | None) -> Config:
     """Later layers win, and a null counts as absent."""
-    return {key: value for layer in layers for key, value in (layer or {}).items() if value is not None}
+    return {
+        key: value for layer in layers for key, value in (layer or {}).items() if value is not None
+    }
 
 
 def _from_standard(config: Config) -> tuple[str, Config]:
     names = config.get("architectures") or []
-    variant = next((each for name in names for each in VARIANTS if name in variant_class(each).architectures), None)
+    variant = next(
+        (each for name in names for each in VARIANTS if name in variant_class(each).architectures),
+        None,
+    )
     if variant is None:
-        raise UserError(f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}")
-    keys = _given(config, config.get("eagle_config"), config.get("dflash_config"), config.get("dspark_config"))
+        raise UserError(
+            f"its architectures are {names}, but a drafter's is one of {', '.join(ARCHITECTURES.values())}"
+        )
+    keys = _given(
+        config, config.get("eagle_config"), config.get("dflash_config"), config.get("dspark_config")
+    )
     if keys.get("projector_type", variant) != variant:
         raise UserError(f"projector_type = {keys['projector_type']!r} is not supported")
     return variant, keys
@@ -145,14 +181,25 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
     if isinstance(layers, int) and layers > SMALL_LIMIT:
         raise UserError(f"num_hidden_layers = {layers} is over the limit of {SMALL_LIMIT:,}")
     sliding = _sliding_layers(keys)
-    implied_head_dim = 128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
+    implied_head_dim = (
+        128 if keys.get("model_type") == "qwen3" else keys["hidden_size"] // (heads or 1)
+    )
     head_dim = keys.get("head_dim", implied_head_dim)
-    for only, names in [*_FIXED, (head_dim, ["rope_dim"]), (keys["hidden_size"], ["target_hidden_size"])]:
+    for only, names in [
+        *_FIXED,
+        (head_dim, ["rope_dim"]),
+        (keys["hidden_size"], ["target_hidden_size"]),
+    ]:
         for key in names:
             for value in (rope.pop(key, only), keys.get(key, only)):
                 if value != only:
-                    raise UserError(f"{key} = {value!r} is not supported: this program would compute another function")
-    if modes := set(keys.get("attention_modes") or [keys.get("attention_mode", "gqa")]) - {"gqa", "mha"}:
+                    raise UserError(
+                        f"{key} = {value!r} is not supported: this program would compute another function"
+                    )
+    if modes := set(keys.get("attention_modes") or [keys.get("attention_mode", "gqa")]) - {
+        "gqa",
+        "mha",
+    }:
         raise UserError(f"attention_mode = {modes.pop()!r} is not supported: only gqa and mha are")
     causal = keys.get("is_causal", keys.get("causal"))
     return DrafterShape(
@@ -164,7 +211,8 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         head_dim=head_dim,
         block_size=keys["block_size"],
         mask_token_id=keys["mask_token_id"],
-        target_layer_ids=_named_layer_ids(keys) or tuple(_implied_layer_ids(keys["num_target_layers"], layers)),
+        target_layer_ids=_named_layer_ids(keys)
+        or tuple(_implied_layer_ids(keys["num_target_layers"], layers)),
         num_target_layers=keys.get("num_target_layers"),
         rms_norm_eps=keys.get("rms_norm_eps", 1e-6),
         attention_bias=keys.get("attention_bias", False),
@@ -175,7 +223,9 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         sliding_window=keys.get("swa_window_size") or keys["sliding_window"] if sliding else None,
         sliding_layers=sliding,
         causal_layers=sliding if causal is None else tuple(range(layers if causal else 0)),
-        sample_from_anchor=keys.get("sample_from_anchor", variant_class(variant).sample_from_anchor),
+        sample_from_anchor=keys.get(
+            "sample_from_anchor", variant_class(variant).sample_from_anchor
+        ),
     )
 
 
@@ -192,7 +242,9 @@ def _rope(keys: Config) -> Config:
         rope = _given(by_type[0])
     kind = rope.pop("type", rope.get("rope_type", "default"))
     if rope.setdefault("rope_type", kind) != kind:
-        raise UserError(f"its RoPE has type = {kind!r} but rope_type = {rope['rope_type']!r}; remove the wrong one")
+        raise UserError(
+            f"its RoPE has type = {kind!r} but rope_type = {rope['rope_type']!r}; remove the wrong one"
+        )
     if kind in ("yarn", "llama3") and "original_max_position_embeddings" in keys:
         rope["original_max_position_embeddings"] = keys["original_max_position_embeddings"]
     # No default: a base that falls back to 10,000 gives a drafter that loads and is never accepted.
@@ -207,20 +259,32 @@ def _sliding_layers(keys: Config) -> tuple[int, ...]:
     first = keys.get("max_window_layers", 28) if keys.get("use_sliding_window") else len(layers)
     kinds = keys.get("layer_types") or [_SLIDING if layer >= first else _FULL for layer in layers]
     if len(kinds) != len(layers) or set(kinds) - {_FULL, _SLIDING}:
-        raise UserError(f"layer_types must name {_FULL} or {_SLIDING} for each of {len(layers)} layers, but is {kinds}")
+        raise UserError(
+            f"layer_types must name {_FULL} or {_SLIDING} for each of {len(layers)} layers, but is {kinds}"
+        )
     sliding = tuple(layer for layer in layers if kinds[layer] == _SLIDING)
     if keys.get("use_swa") and not sliding:
-        raise UserError("use_swa is not supported, as only vLLM reads it; name the sliding layers in layer_types")
+        raise UserError(
+            "use_swa is not supported, as only vLLM reads it; name the sliding layers in layer_types"
+        )
     has_window = keys.get("use_sliding_window") or "swa_window_size" in keys
     if sliding and keys.get("model_type") == "qwen3" and not has_window:
-        raise UserError("layer_types has sliding layers, but engines drop their window without use_sliding_window")
+        raise UserError(
+            "layer_types has sliding layers, but engines drop their window without use_sliding_window"
+        )
     return sliding
 
 
 def _named_layer_ids(keys: Config) -> tuple[int, ...]:
-    named = {key: tuple(index - first for index in keys[key]) for key, first in _TAP_KEYS.items() if keys.get(key)}
+    named = {
+        key: tuple(index - first for index in keys[key])
+        for key, first in _TAP_KEYS.items()
+        if keys.get(key)
+    }
     if len(set(named.values())) > 1:
-        raise UserError(f"{' and '.join(named)} name different layers of the target, and engines differ in which wins")
+        raise UserError(
+            f"{' and '.join(named)} name different layers of the target, and engines differ in which wins"
+        )
     return next(iter(named.values()), ())
 
 
@@ -232,15 +296,27 @@ def _implied_layer_ids(target_layers: int, layers: int) -> list[int]:
 
 
 def _checked(shape: DrafterShape) -> DrafterShape:
-    for field in (*_SIZES, "num_kv_heads", "head_dim", "sliding_window", *variant_class(shape.variant).default_sizes):
+    for field in (
+        *_SIZES,
+        "num_kv_heads",
+        "head_dim",
+        "sliding_window",
+        *variant_class(shape.variant).default_sizes,
+    ):
         if (size := getattr(shape, field)) is not None and size < 1:
-            raise UserError(f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1")
+            raise UserError(
+                f"{_SIZES.get(field, field)} = {size} is not supported: it must be at least 1"
+            )
     if shape.draft_tokens < 1:
         raise UserError(f"block_size = {shape.block_size} leaves no slot for a draft token")
     if not 0 <= shape.mask_token_id < shape.vocab_size:
-        raise UserError(f"mask_token_id = {shape.mask_token_id} is outside its vocabulary of {shape.vocab_size}")
+        raise UserError(
+            f"mask_token_id = {shape.mask_token_id} is outside its vocabulary of {shape.vocab_size}"
+        )
     ids = list(shape.target_layer_ids)
     if ids[0] < 0 or ids != sorted(set(ids)):
-        raise UserError(f"it taps target layers {ids}; only ascending outputs of decoder layers are supported")
+        raise UserError(
+            f"it taps target layers {ids}; only ascending outputs of decoder layers are supported"
+        )
     Rotary(shape)
     return shape

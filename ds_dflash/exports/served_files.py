@@ -49,7 +49,9 @@ def save_drafter(
     that is returned, unless those are among the ``reproducible`` state dicts.
     """
     sizes = {name: like.shape for name, like in served_names.blank_weights(shape).items()}
-    assert {name: tensor.shape for name, tensor in weights.items()} == sizes, "the weights are not of this shape"
+    assert {name: tensor.shape for name, tensor in weights.items()} == sizes, (
+        "the weights are not of this shape"
+    )
     config = json.dumps(to_config(shape, str(dtype).removeprefix("torch.")), indent=2) + "\n"
     texts = {CARD: card.encode(errors="backslashreplace"), CONFIG: config.encode()}
     tensors = _served_tensors(weights, dtype)
@@ -60,7 +62,9 @@ def save_drafter(
             staging.mkdir(parents=True, exist_ok=True)
             with usual_mode(staging / WEIGHTS):
                 save_file(
-                    tensors, staging / WEIGHTS, {"format": "pt", _DIGESTS: digests, **({_RUN: run} if run else {})}
+                    tensors,
+                    staging / WEIGHTS,
+                    {"format": "pt", _DIGESTS: digests, **({_RUN: run} if run else {})},
                 )
             for name, text in texts.items():
                 (staging / name).write_bytes(text)
@@ -86,7 +90,9 @@ def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
             " move it, or export to another folder."
         ) from None
     if run and marks.get(_RUN, run) != run:
-        raise UserError(f"'{folder}' holds another run's drafter, so it is left alone; move it, or name another.")
+        raise UserError(
+            f"'{folder}' holds another run's drafter, so it is left alone; move it, or name another."
+        )
     return digests
 
 
@@ -103,7 +109,9 @@ def _marks(folder: Path) -> dict[str, str]:
 
 def _holds(folder: Path, tensors: Mapping[str, Tensor]) -> bool:
     file = TensorFile(folder / WEIGHTS)
-    return set(file.tensors) == set(tensors) and all(file.read(name).equal(tensors[name]) for name in tensors)
+    return set(file.tensors) == set(tensors) and all(
+        file.read(name).equal(tensors[name]) for name in tensors
+    )
 
 
 def _keep_copy(folder: Path) -> Path:
@@ -128,7 +136,9 @@ def _replace_export(staging: Path, folder: Path, earlier: Mapping[str, str]) -> 
         if name in (CARD, CONFIG) and path.exists() and _digest(path.read_bytes()) != digest:
             path.rename(unused_path(folder / f"{name}.edited"))
     # A kill between two renames must not leave new weights under a config of another shape.
-    if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (staging / CONFIG).read_bytes():
+    if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (
+        staging / CONFIG
+    ).read_bytes():
         (folder / CONFIG).unlink()
     for name in (WEIGHTS, CARD, CONFIG):
         publish(staging / name, folder / name)
@@ -150,7 +160,9 @@ def read_weights(source: str) -> dict[str, Tensor]:
         return served_names.from_served(shape, _read_tensors(source))
 
 
-def load_drafter(source: Path | str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Drafter:
+def load_drafter(
+    source: Path | str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Drafter:
     """The drafter as engines run it: frozen, and held to its draft vocabulary if it has one."""
     shape = read_shape(source := str(source))
     with _blaming(source):
@@ -158,7 +170,9 @@ def load_drafter(source: Path | str, device: torch.device | str = "cpu", dtype: 
         drafter.load_state_dict(served_names.from_served(shape, stored), assign=True)
         vocabulary = served_names.draft_vocabulary(stored, shape.vocab_size)
     if vocabulary is not None:
-        drafter.never_proposed = torch.ones(shape.vocab_size, dtype=torch.bool).index_fill(0, vocabulary, False)
+        drafter.never_proposed = torch.ones(shape.vocab_size, dtype=torch.bool).index_fill(
+            0, vocabulary, False
+        )
     return drafter.to(device, dtype).eval().requires_grad_(False)
 
 
@@ -170,7 +184,9 @@ def check_stored_ends(source: str, embedding: Tensor, head: Tensor) -> None:
         ends = embedding, head if vocabulary is None else head[vocabulary.to(head.device)]
         for name, ours in zip(served_names.TARGET_COPIES, ends, strict=True):
             if name in stored and not torch.equal(stored[name].bfloat16(), ours.bfloat16().cpu()):
-                raise UserError(f"its own {name} differs from the target's; name the target that it was trained for")
+                raise UserError(
+                    f"its own {name} differs from the target's; name the target that it was trained for"
+                )
 
 
 def _blaming(source: str) -> AbstractContextManager[None]:
@@ -189,7 +205,9 @@ def _find(source: str, name: str) -> Path | None:
     except EntryNotFoundError:
         return None
     except HFValidationError:
-        raise UserError("there is no such folder, and it is not the name of a Hub repository") from None
+        raise UserError(
+            "there is no such folder, and it is not the name of a Hub repository"
+        ) from None
     except OSError as error:
         raise UserError(f"there is no such folder, and the Hub says: {reason(error)}") from None
 
@@ -198,9 +216,17 @@ def _require(source: str, name: str) -> Path:
     if path := _find(source, name):
         return path
     if not Path(source).expanduser().is_dir():
-        raise UserError(f"there is no such folder, and the Hub has no {name} under that name or cannot be reached")
-    hint = f"; the run's drafter is '{Path(source, 'drafter')}'" if Path(source, "drafter", name).exists() else ""
-    raise UserError(f"it has no {name}{hint or '; name the drafter folder of a run, or what ds-dflash export wrote'}")
+        raise UserError(
+            f"there is no such folder, and the Hub has no {name} under that name or cannot be reached"
+        )
+    hint = (
+        f"; the run's drafter is '{Path(source, 'drafter')}'"
+        if Path(source, "drafter", name).exists()
+        else ""
+    )
+    raise UserError(
+        f"it has no {name}{hint or '; name the drafter folder of a run, or what ds-dflash export wrote'}"
+    )
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -215,9 +241,13 @@ def _shards(source: str) -> list[Path]:
     if whole := _find(source, WEIGHTS):
         return [whole]
     if (index := _find(source, f"{WEIGHTS}.index.json")) is None:
-        raise UserError(f"it has no {WEIGHTS}; pickled weights can run code, so convert them to safetensors first")
+        raise UserError(
+            f"it has no {WEIGHTS}; pickled weights can run code, so convert them to safetensors first"
+        )
     places = _read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(n, str) and Path(n).name == n for n in places.values()):
+    if not isinstance(places, dict) or not all(
+        isinstance(n, str) and Path(n).name == n for n in places.values()
+    ):
         raise UserError(f"the weight_map of {index.name} must name files beside it")
     shards = {name: _find(source, name) for name in sorted(set(places.values()))}
     if missing := [name for name, path in shards.items() if path is None]:
@@ -227,7 +257,9 @@ def _shards(source: str) -> list[Path]:
 
 def _read_tensors(source: str, only: Collection[str] | None = None) -> dict[str, Tensor]:
     if _find(source, "mask_embedding.pt"):
-        raise UserError("it brings its own mask_embedding.pt, but here the mask is a row of the target's embedding")
+        raise UserError(
+            "it brings its own mask_embedding.pt, but here the mask is a row of the target's embedding"
+        )
     tensors: dict[str, Tensor] = {}
     for shard in _shards(source):
         file = TensorFile(shard)

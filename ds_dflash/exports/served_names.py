@@ -18,7 +18,13 @@ _PARTS = {
 }
 TARGET_COPIES = ("embed_tokens.weight", "lm_head.weight")
 """Some trainers store the target's frozen ends beside the drafter."""
-_NOT_THE_DRAFTERS = (*TARGET_COPIES, "verifier_lm_head.weight", "verifier_norm.weight", "t2d", "d2t")
+_NOT_THE_DRAFTERS = (
+    *TARGET_COPIES,
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "t2d",
+    "d2t",
+)
 
 
 def _served_names(name: str) -> list[str]:
@@ -62,15 +68,21 @@ def from_served(shape: DrafterShape, stored: Mapping[str, Tensor]) -> dict[str, 
     expected = to_served(blank)
     found = {name: tensor for name, tensor in stored.items() if name not in _NOT_THE_DRAFTERS}
     if extra := sorted(found.keys() - expected.keys()):
-        raise UserError(f"it has tensors that a {shape.variant} drafter does not compute with, such as {extra[0]}")
+        raise UserError(
+            f"it has tensors that a {shape.variant} drafter does not compute with, such as {extra[0]}"
+        )
     variant_class(shape.variant)(shape).complete(found, draft_vocabulary(stored, shape.vocab_size))
     for name, like in expected.items():
         if name not in found:
             raise UserError(f"the tensor {name} is missing; download or export it again")
         if found[name].shape != like.shape:
-            raise UserError(f"{name} has size {list(found[name].shape)}, but config.json implies {list(like.shape)}")
+            raise UserError(
+                f"{name} has size {list(found[name].shape)}, but config.json implies {list(like.shape)}"
+            )
         if not found[name].is_floating_point() or found[name].itemsize < 2:
-            raise UserError(f"{name} is quantised as {found[name].dtype}; name the drafter's unquantised release")
+            raise UserError(
+                f"{name} is quantised as {found[name].dtype}; name the drafter's unquantised release"
+            )
         if not found[name].isfinite().all():
             raise UserError(f"{name} holds NaN or infinity; export an earlier checkpoint")
     return {name: torch.cat([found[part] for part in _served_names(name)]) for name in blank}

@@ -62,12 +62,18 @@ class Backend(Protocol):
         """Work for a moment, and return what has been settled, if anything."""
 
 
-def assistant_message(text: str, prompt_end: str, more_tags: Iterable[tuple[str, str]] = ()) -> Message:
+def assistant_message(
+    text: str, prompt_end: str, more_tags: Iterable[tuple[str, str]] = ()
+) -> Message:
     """Split a decoded response into reasoning and content, as a server would, for the template of the next turn."""
     for opening, closing in (*_REASONING_TAGS, *more_tags):
         # Some templates open the reasoning themselves, at the end of the prompt.
         if text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening):
             reasoning, _, content = text.lstrip().removeprefix(opening).partition(closing)
             content = content.removeprefix(_FINAL_CHANNEL).lstrip("\n")
-            return {"role": "assistant", "content": content, "reasoning_content": reasoning.strip("\n")}
+            return {
+                "role": "assistant",
+                "content": content,
+                "reasoning_content": reasoning.strip("\n"),
+            }
     return {"role": "assistant", "content": text.removeprefix(_FINAL_CHANNEL)}

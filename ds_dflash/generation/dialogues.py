@@ -33,7 +33,9 @@ class _Dialogue:
 class Turns:
     """Has the back end answer every user turn, with its own earlier answers as the history."""
 
-    def __init__(self, config: RunConfig, tokenizer: Any, context_tokens: int, vocab_size: int | None = None) -> None:
+    def __init__(
+        self, config: RunConfig, tokenizer: Any, context_tokens: int, vocab_size: int | None = None
+    ) -> None:
         self._vocab_size = vocab_size or len(tokenizer)
         self.config, self.tokenizer, self.context_tokens = config, tokenizer, context_tokens
         self.tokenizer_id, self.replies = tokenizer_id(tokenizer), Replies(tokenizer, config.data)
@@ -55,9 +57,13 @@ class Turns:
                 if isinstance(row, BadRecord):
                     yield Entry(index, None, {"lost": 1}, f"{row.location}: {row.reason}")
                     continue
-                kept = deque(message for message in row.messages if message["role"] not in _REPLACED_ROLES)
+                kept = deque(
+                    message for message in row.messages if message["role"] not in _REPLACED_ROLES
+                )
                 active[index] = _Dialogue(row, kept)
-                active[index].counts["tool_results"] = sum(message["role"] == "tool" for message in row.messages)
+                active[index].counts["tool_results"] = sum(
+                    message["role"] == "tool" for message in row.messages
+                )
                 yield from self._go_on(index, active, backend)
             if not active:
                 return
@@ -70,7 +76,11 @@ class Turns:
             tick()
 
     def question(
-        self, messages: list[Message], tools: Any, name: str, template_args: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: Any,
+        name: str,
+        template_args: dict[str, Any] | None = None,
     ) -> Question | Refusal:
         """The question for the last of `messages`, with a seed that follows from the run's seed and `name`."""
         try:
@@ -78,12 +88,23 @@ class Turns:
         except TemplateRejection as error:
             return Refusal(str(error))
         if (largest := max(ids, default=0)) >= self._vocab_size:
-            return Refusal(f"token id {largest} is outside the target's vocabulary of {self._vocab_size}")
+            return Refusal(
+                f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
+            )
         room = self.context_tokens - len(ids)
         if room < 1:
-            return Refusal(f"its {len(ids)} tokens fill the context of {self.context_tokens} (generate.context_tokens)")
+            return Refusal(
+                f"its {len(ids)} tokens fill the context of {self.context_tokens} (generate.context_tokens)"
+            )
         seed = xxhash.xxh64_intdigest(f"{self.config.seed} {name}".encode()) >> 1
-        return Question(messages, tools, ids, min(room, self.config.generate.max_new_tokens), seed, template_args or {})
+        return Question(
+            messages,
+            tools,
+            ids,
+            min(room, self.config.generate.max_new_tokens),
+            seed,
+            template_args or {},
+        )
 
     def answerable(self, row: Conversation) -> tuple[int, str | None]:
         """How many user turns can be asked at best, if the answers are short, and what stops the next."""
@@ -106,7 +127,9 @@ class Turns:
             if dialogue.written[-1]["role"] == "user":
                 name = f"{index} {len(dialogue.written)}"
                 source = dialogue.source
-                question = self.question(list(dialogue.written), source.tools, name, source.template_args)
+                question = self.question(
+                    list(dialogue.written), source.tools, name, source.template_args
+                )
                 if isinstance(question, Question):
                     dialogue.prompt_ids = question.prompt_ids
                     backend.submit(index, question)
@@ -119,7 +142,9 @@ class Turns:
         dialogue.counts["lost"] = count_lost(source, answered)
         if not answered:
             reason = problem or "it has no user turn to answer"
-            return Entry(index, None, {"lost": dialogue.counts["lost"]}, f"{source.location}: {reason}")
+            return Entry(
+                index, None, {"lost": dialogue.counts["lost"]}, f"{source.location}: {reason}"
+            )
         while messages[-1]["role"] != "assistant":
             messages.pop()
         row: dict[str, Any] = {"messages": [_as_stored(message) for message in messages]}
@@ -156,6 +181,10 @@ def count_lost(row: Conversation, answered: int | None = None) -> int:
 def _record(dialogue: _Dialogue, answer: Answer) -> None:
     ids = answer.message.get("token_ids", ())
     # Ids show by themselves whether they end in a stop token.
-    dialogue.written.append(answer.message if answer.stopped or ids else answer.message | {"stopped": False})
+    dialogue.written.append(
+        answer.message if answer.stopped or ids else answer.message | {"stopped": False}
+    )
     tokens = len(ids) or answer.tokens
-    dialogue.counts.update(responses=1, tokens=tokens, cut=int(not answer.stopped), without_ids=int(not ids))
+    dialogue.counts.update(
+        responses=1, tokens=tokens, cut=int(not answer.stopped), without_ids=int(not ids)
+    )

@@ -38,10 +38,15 @@ class EndpointBackend:
         self._key = read_key(self._settings.api_key_env)
         self._client = _client(self._settings, self._key)
         self._secrets = [self._key, *texts_in(self._settings.extra_body)]
-        self.neutral = {"repetition_penalty": 1.0, **({"min_p": 0.0} if self._settings.temperature else {})}
+        self.neutral = {
+            "repetition_penalty": 1.0,
+            **({"min_p": 0.0} if self._settings.temperature else {}),
+        }
         """Left out, vLLM and SGLang take these from the model's generation_config.json, as they do top_k."""
         self._permits = threading.Semaphore(concurrency)
-        self._settled: queue.SimpleQueue[tuple[int, Answer | Refusal | Exception]] = queue.SimpleQueue()
+        self._settled: queue.SimpleQueue[tuple[int, Answer | Refusal | Exception]] = (
+            queue.SimpleQueue()
+        )
 
     def probe(self, question: Question) -> bool:
         """Whether the server gives exact ids. Refusing a plain question means wrong settings, so it is fatal."""
@@ -84,14 +89,18 @@ class EndpointBackend:
             time.sleep(min(tries * _PAUSE_S, 10))
             if answer := self._request(question):
                 return answer
-        return Refusal(f"{BY_THE_SERVER} broke off its answer (generate.retries is {self._settings.retries})")
+        return Refusal(
+            f"{BY_THE_SERVER} broke off its answer (generate.retries is {self._settings.retries})"
+        )
 
     def _request(self, question: Question) -> Answer | Refusal | None:
         """None if the server gave up half way."""
         import openai
 
         try:
-            payload = self._client.post(self._url, cast_to=bytes, content=json.dumps(self._body(question)).encode())
+            payload = self._client.post(
+                self._url, cast_to=bytes, content=json.dumps(self._body(question)).encode()
+            )
             return self._parse(payload, question)
         except openai.APIConnectionError as error:
             problem = self._excerpt(str(error.__cause__ or error))
@@ -101,8 +110,14 @@ class EndpointBackend:
             if status in _ABOUT_THIS_REQUEST:
                 return Refusal(f"{BY_THE_SERVER} answered {problem}")
             if status < 500 and status not in _TEMPORARY:
-                keys = "api_key_env" if status in (401, 403) else "endpoint (often .../v1) and generate.served_model"
-                raise ServerFailure(f"{self._url} answered {problem}\nCheck generate.{keys}.") from None
+                keys = (
+                    "api_key_env"
+                    if status in (401, 403)
+                    else "endpoint (often .../v1) and generate.served_model"
+                )
+                raise ServerFailure(
+                    f"{self._url} answered {problem}\nCheck generate.{keys}."
+                ) from None
         raise ServerFailure(
             f"generate.endpoint: {self._url} still fails (generate.retries is {self._settings.retries}): {problem}\n"
             "Finished conversations are kept: once the server is up, run the same command again."
@@ -119,7 +134,8 @@ class EndpointBackend:
             "top_k": (self._settings.top_k or -1) if self._settings.temperature else None,
             **self.neutral,
             "seed": question.seed,
-            "chat_template_kwargs": self._config.data.template_args | question.template_args or None,
+            "chat_template_kwargs": self._config.data.template_args | question.template_args
+            or None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
             **self._settings.extra_body,
@@ -134,14 +150,22 @@ class EndpointBackend:
                 return None
             if ending == "content_filter":
                 return Refusal(f"{BY_THE_SERVER}'s content filter cut its answer")
-            said = {**choice["message"], "role": "assistant", "content": choice["message"].get("content") or ""}
+            said = {
+                **choice["message"],
+                "role": "assistant",
+                "content": choice["message"].get("content") or "",
+            }
             tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
         except (ValueError, LookupError, TypeError, AttributeError):
             sent = self._excerpt(payload.decode(errors="replace"))
-            raise ServerFailure(f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}") from None
+            raise ServerFailure(
+                f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}"
+            ) from None
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         # Ids are exact only after the very prompt that training will put before them.
-        ids = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
+        ids = choice.get("token_ids") or choice.get(
+            "response_token_ids"
+        )  # vLLM's name, and SGLang's
         if ids and prompt_ids in (None, question.prompt_ids):
             said["token_ids"] = ids
         try:
@@ -161,7 +185,9 @@ def read_key(variable: str | None) -> str:
     key = os.environ.get(variable, "").strip()
     # The HTTP library's own complaint about a bad header would quote the key.
     if not (key and key.isascii() and key.isprintable()):
-        raise UserError("generate.api_key_env: the variable that it names must hold the key, as one line of ASCII.")
+        raise UserError(
+            "generate.api_key_env: the variable that it names must hold the key, as one line of ASCII."
+        )
     return key
 
 
@@ -174,7 +200,9 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
     def replace_headers(request: httpx2.Request) -> None:
         """The library adds some from OPENAI_* variables, which are meant for another server."""
-        request.headers = httpx2.Request("POST", request.url, headers=headers, content=request.content).headers
+        request.headers = httpx2.Request(
+            "POST", request.url, headers=headers, content=request.content
+        ).headers
 
     with (
         explained("generate.endpoint: the proxy variables cannot be used", ImportError, ValueError),
@@ -197,4 +225,6 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
 
 def _for_the_server(message: Message) -> Message:
-    return with_text_arguments({name: value for name, value in message.items() if name not in MARKS and value != []})
+    return with_text_arguments(
+        {name: value for name, value in message.items() if name not in MARKS and value != []}
+    )

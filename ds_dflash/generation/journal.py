@@ -71,7 +71,13 @@ class Journal:
     """Lives in a folder beside the output."""
 
     def __init__(
-        self, out: Path, settings: dict[str, Any], total: int, naming: Naming, audience: Audience, matcher: Matcher
+        self,
+        out: Path,
+        settings: dict[str, Any],
+        total: int,
+        naming: Naming,
+        audience: Audience,
+        matcher: Matcher,
     ) -> None:
         self.out = out
         self.total = total
@@ -119,7 +125,9 @@ class Journal:
     def check(self) -> None:
         """Refuse what ``start`` would, and write nothing."""
         whole = self._output_is_whole()
-        if self._has_begun() and not self._was_read_otherwise(self._recorded(self._deleting(whole))):
+        if self._has_begun() and not self._was_read_otherwise(
+            self._recorded(self._deleting(whole))
+        ):
             self._require_same_settings(self._deleting(whole))
 
     @property
@@ -150,7 +158,9 @@ class Journal:
                     self._seen[path] = end
         return len(self._done)
 
-    def finish(self, share: Collection[int] = (), accept: Callable[[Summary], None] = lambda _: None) -> Summary | None:
+    def finish(
+        self, share: Collection[int] = (), accept: Callable[[Summary], None] = lambda _: None
+    ) -> Summary | None:
         """Write the output in prompt order, unless some rank is still at work or has already done so.
 
         If ``accept`` raises, there is no output, and the finished rows stay.
@@ -160,7 +170,9 @@ class Journal:
                 return None
             places = self._places(self._job)
             if lost := sum(index not in places for index in share):
-                raise UserError(f"{self.folder} has lost {plural(lost, 'finished row')}. The same command resumes.")
+                raise UserError(
+                    f"{self.folder} has lost {plural(lost, 'finished row')}. The same command resumes."
+                )
             # Another job has begun on the same output, and none of its ranks will write this one's.
             self._require_same_settings(f"delete {self.folder}")
             if len(places) < self.total:
@@ -221,7 +233,9 @@ class Journal:
             for index, start, _, line in intact_lines(path, 0):
                 # Most rows have no problem, and need not be parsed.
                 entry = None if line.endswith(b'"note": null}\n') else parse_entry(line)
-                failed, responses = (entry.failed, entry.counts.get("responses", 0)) if entry else (False, 0)
+                failed, responses = (
+                    (entry.failed, entry.counts.get("responses", 0)) if entry else (False, 0)
+                )
                 place = _Place(failed, -responses, path, start)
                 places[index] = min(place, places.get(index, place))
         return places
@@ -231,14 +245,18 @@ class Journal:
         with contextlib.ExitStack() as stack:
             # JSON can hold half of a surrogate pair, and UTF-8 cannot; this writes it as the same JSON escape.
             rows, notes = (
-                stack.enter_context(self._created(path).open("w", encoding="utf-8", errors="backslashreplace"))
+                stack.enter_context(
+                    self._created(path).open("w", encoding="utf-8", errors="backslashreplace")
+                )
                 for path in (merged, self.problems)
             )
             for entry in _in_order(places):
                 summary.add(entry)
                 if entry.row:
                     summary.counts["conversations"] += 1
-                    print(json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows)
+                    print(
+                        json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows
+                    )
                 if entry.note:
                     summary.counts["ended_early" if entry.row else "skipped"] += 1
                     print(entry.note, file=notes)
@@ -257,13 +275,19 @@ class Journal:
         if not begun.reading and any(map(self._matcher.fits, self._entries(begun.job))):
             # It passed over whole columns, so a row that differs is no sign of a change.
             return True
-        return same_count and bool(self._logs(begun.job)) and not self._matcher.in_journal(self._entries(begun.job))
+        return (
+            same_count
+            and bool(self._logs(begun.job))
+            and not self._matcher.in_journal(self._entries(begun.job))
+        )
 
     def _recorded(self, remedy: str) -> Recorded:
         try:
             return self._settings.parse((self.folder / "settings").read_bytes())
         except (FileNotFoundError, ValueError, TypeError):
-            raise UserError(f"{self.folder} has lost its record of the settings; {remedy} to start again.") from None
+            raise UserError(
+                f"{self.folder} has lost its record of the settings; {remedy} to start again."
+            ) from None
 
     def _require_same_settings(self, remedy: str) -> str:
         """Returns the job's name in its logs."""
@@ -293,7 +317,11 @@ class Journal:
 
     def _wrote_the_output(self) -> bool:
         written = self.folder / "written"
-        return self.out.is_file() and written.exists() and written.read_bytes() == hash_files(self.out).encode()
+        return (
+            self.out.is_file()
+            and written.exists()
+            and written.read_bytes() == hash_files(self.out).encode()
+        )
 
     def _in_the_way(self) -> UserError:
         remedy = f"move it, or choose another {self._naming.place}"
@@ -316,7 +344,10 @@ def journal_folder(out: Path, naming: Naming) -> Path:
 
 def _in_order(places: dict[int, _Place]) -> Iterator[Entry]:
     with contextlib.ExitStack() as stack:
-        files = {log: stack.enter_context(log.open("rb")) for log in {place.log for place in places.values()}}
+        files = {
+            log: stack.enter_context(log.open("rb"))
+            for log in {place.log for place in places.values()}
+        }
         for _, place in sorted(places.items()):
             files[place.log].seek(place.start)
             yield parse_entry(files[place.log].readline())

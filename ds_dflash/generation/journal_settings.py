@@ -31,7 +31,10 @@ class JobSettings:
 
     def __init__(self, settings: dict[str, Any], prompts: str) -> None:
         self._settings = _without_secrets(json.loads(json.dumps(settings)))
-        self._shown = {PROMPTS: prompts, WEIGHTS: "the config, the EOS tokens or the target's weights"}
+        self._shown = {
+            PROMPTS: prompts,
+            WEIGHTS: "the config, the EOS tokens or the target's weights",
+        }
         self.job = _job_name(self._settings)
 
     def record(self, job: str) -> str:
@@ -44,7 +47,11 @@ class JobSettings:
         if "job" in earlier:
             return Recorded(earlier["job"], without_text(settings), earlier.get("reading", 1))
         # The first release recorded no template, and extra_body as it was given.
-        return Recorded(_job_name(earlier), {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(settings), 0)
+        return Recorded(
+            _job_name(earlier),
+            {TEMPLATE: self._settings.get(TEMPLATE)} | _without_secrets(settings),
+            0,
+        )
 
     def with_known(self, known: dict[str, Any]) -> dict[str, Any]:
         """An earlier job's, of which only some are known."""
@@ -54,11 +61,17 @@ class JobSettings:
         """The keys."""
         # Earlier releases recorded nothing of a served target's config.
         earlier = {TARGET_CONFIG: self._settings.get(TARGET_CONFIG)} | earlier
-        changed = [key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)]
+        changed = [
+            key for key in earlier | self._settings if earlier.get(key) != self._settings.get(key)
+        ]
         if WEIGHTS in changed and is_same_target(earlier.get(WEIGHTS), self._settings.get(WEIGHTS)):
             changed.remove(WEIGHTS)
         # The same weights may have moved.
-        return [key for key in changed if key != "target.model" or WEIGHTS in changed or WEIGHTS not in earlier]
+        return [
+            key
+            for key in changed
+            if key != "target.model" or WEIGHTS in changed or WEIGHTS not in earlier
+        ]
 
     def changes(self, earlier: dict[str, Any]) -> list[str]:
         """A line for each."""
@@ -74,4 +87,7 @@ def _job_name(settings: dict[str, Any]) -> str:
 
 
 def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: comparable(value) if key == EXTRA_BODY else value for key, value in without_text(settings).items()}
+    return {
+        key: comparable(value) if key == EXTRA_BODY else value
+        for key, value in without_text(settings).items()
+    }

@@ -22,7 +22,9 @@ def describe(summary: Summary, journal: Journal) -> str:
     if counts["ended_early"] + counts["skipped"] > len(summary.examples):
         lines.append(f"  All are listed in {journal.problems}")
     if counts["failed"]:
-        lines.append(f"The endpoint failed {counts['failed']:,} of these. The same command asks for them again.")
+        lines.append(
+            f"The endpoint failed {counts['failed']:,} of these. The same command asks for them again."
+        )
     if summary.replaced:
         lines.append(f"The earlier output is now {summary.replaced}")
     return "\n".join(lines)

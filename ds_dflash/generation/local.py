@@ -13,9 +13,14 @@ class LocalBackend:
     def submit(self, key: int, question: Question) -> None:
         self._prompts[key] = question.prompt_ids
         follows_up = any(message["role"] == "assistant" for message in question.messages)
-        self._engine.submit(key, question.prompt_ids, question.max_new_tokens, question.seed, first=follows_up)
+        self._engine.submit(
+            key, question.prompt_ids, question.max_new_tokens, question.seed, first=follows_up
+        )
 
     def collect(self) -> dict[int, Answer | Refusal]:
         """Decode a few steps, and return the answers that have ended."""
         ended = self._engine.advance().items()
-        return {key: self._replies.from_ids(ids, self._prompts.pop(key), self._stop_ids) for key, ids in ended}
+        return {
+            key: self._replies.from_ids(ids, self._prompts.pop(key), self._stop_ids)
+            for key, ids in ended
+        }

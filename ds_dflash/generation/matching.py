@@ -63,10 +63,16 @@ class Matcher:
         for row, record in self._rows():
             waiting += islice(responses, max(0, spare + 1 - len(waiting)))
             if isinstance(row, BadRecord):
-                if any(self._may_answer(each, row, record) for each in reversed(waiting[: spare + 1])):
+                if any(
+                    self._may_answer(each, row, record) for each in reversed(waiting[: spare + 1])
+                ):
                     spare += 1
                 continue
-            matches = [at for at, each in enumerate(waiting[: spare + 1]) if self._may_answer(each, row, record)]
+            matches = [
+                at
+                for at, each in enumerate(waiting[: spare + 1])
+                if self._may_answer(each, row, record)
+            ]
             if matches:
                 del waiting[: matches[0] + 1]
                 spare = matches[-1] - matches[0]
@@ -107,7 +113,11 @@ class Matcher:
         if response.get("chat_template_kwargs", {}) != row.template_args:
             return False
         asked = _contents(row.messages, "user")
-        if len(asked) > len(users) and _CONTINUED.search(repr(record)) and users == asked[-len(users) :]:
+        if (
+            len(asked) > len(users)
+            and _CONTINUED.search(repr(record))
+            and users == asked[-len(users) :]
+        ):
             return True
         verbatim = self._verbatim(record)
         if len(users) > len(asked):
@@ -118,7 +128,11 @@ class Matcher:
                 return False
         if not _same_system(response["messages"], row.messages, verbatim):
             return False
-        return len(users) == len(asked) or self._served or not self._can_go_on(response["messages"], row)
+        return (
+            len(users) == len(asked)
+            or self._served
+            or not self._can_go_on(response["messages"], row)
+        )
 
     def _can_go_on(self, written: list[Message], row: Conversation) -> bool:
         """Whether the target can answer the first user turn that is not among the ``written`` ones."""
@@ -128,7 +142,9 @@ class Matcher:
         if done + 1 >= len(ends):
             return False
         messages = written + kept[ends[done] : ends[done + 1]]
-        return isinstance(self._turns.question(messages, row.tools, "", row.template_args), Question)
+        return isinstance(
+            self._turns.question(messages, row.tools, "", row.template_args), Question
+        )
 
     def _verbatim(self, record: Any) -> set[str | None]:
         """A message that is one of these texts was not put together, so every release read it alike."""
@@ -151,7 +167,9 @@ def _same_system(then: list[Message], now: list[Message], verbatim: set[str | No
     new = _contents(now, "system")
     if verbatim.issuperset(new):
         # Those after the last answer are not stored.
-        return old == new[: len(old)] and (then[0]["role"] == "system") == (now[0]["role"] == "system")
+        return old == new[: len(old)] and (then[0]["role"] == "system") == (
+            now[0]["role"] == "system"
+        )
     # A developer's message and the system prompt were kept apart, or one of them was left.
     return all(_one_line(text) in _one_line("".join(new)) for text in old)
 

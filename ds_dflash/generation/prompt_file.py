@@ -20,7 +20,9 @@ from ds_dflash.generation.dialogues import Turns, count_lost
 from ds_dflash.generation.journal_log import Entry
 
 PROMPTS = "--prompts"
-_PLAIN_TEXT = 'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
+_PLAIN_TEXT = (
+    'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
+)
 _TOKEN_IDS = "it is token ids, which have no user turn to answer; answered data belongs in data.train (init --train)"
 _FEW_LOST = 0.3
 """Of a sample. With fewer, it is all but certain that the whole file keeps more than half."""
@@ -30,7 +32,9 @@ _EXAMPLES = 3
 class PromptFile:
     """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
 
-    def __init__(self, source: str, data: DataConfig, key: str = PROMPTS, answered: bool = False) -> None:
+    def __init__(
+        self, source: str, data: DataConfig, key: str = PROMPTS, answered: bool = False
+    ) -> None:
         """Bad rows are no obstacle if the file has been ``answered``, as an earlier release may have read them."""
         self.name = source
         self._data = data.model_copy(update={"max_bad_share": 1}) if answered else data
@@ -54,7 +58,9 @@ class PromptFile:
             elif row.messages:
                 self._count(row)
             else:
-                self.report.count(BadRecord(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS))
+                self.report.count(
+                    BadRecord(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS)
+                )
         if not answered:
             self.report.check()
         self.total, self.digest = len(self._hashes), digest.hexdigest()
@@ -99,7 +105,9 @@ class PromptFile:
         share = self._data.max_bad_share
         if not most_is_lost(lost, self._answers, share):
             return
-        lines = [f"At least {lost:,} of the {self._answers:,} answers that {self.name} asks for would be lost."]
+        lines = [
+            f"At least {lost:,} of the {self._answers:,} answers that {self.name} asks for would be lost."
+        ]
         if self.tool_requests:
             lines.append(
                 f"{self.tool_requests:,} follow a tool's result, and generate drops those turns. To train on a log as "
@@ -107,8 +115,12 @@ class PromptFile:
             )
         lines += [*self.report.warnings(), *problems[:_EXAMPLES]]
         if problems:
-            lines.append("For turns that do not fit, raise data.row_tokens, and generate.context_tokens if it is set.")
-        lines.append(f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1. {kept}".strip())
+            lines.append(
+                "For turns that do not fit, raise data.row_tokens, and generate.context_tokens if it is set."
+            )
+        lines.append(
+            f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1. {kept}".strip()
+        )
         raise UserError("\n  ".join(lines))
 
     def rows(self) -> Iterator[tuple[int, Conversation | BadRecord]]:
@@ -134,14 +146,21 @@ class PromptFile:
         if entry.row is None or entry.index >= self.total:
             return False
         row = entry.row
-        return self._asked[entry.index] == _asking(row["messages"], row.get("tools"), row.get("chat_template_kwargs"))
+        return self._asked[entry.index] == _asking(
+            row["messages"], row.get("tools"), row.get("chat_template_kwargs")
+        )
 
     @cached_property
     def _asked(self) -> Sequence[int]:
         rows = (row for _, row in self.rows())
         return array(
             "Q",
-            (0 if isinstance(row, BadRecord) else _asking(row.messages, row.tools, row.template_args) for row in rows),
+            (
+                0
+                if isinstance(row, BadRecord)
+                else _asking(row.messages, row.tools, row.template_args)
+                for row in rows
+            ),
         )
 
     @property
@@ -166,11 +185,15 @@ class PromptFile:
 def _asking(messages: list[Message], tools: Any, template_args: Any) -> int:
     """A hash of all in a conversation that its answers depend on."""
     asked = [message for message in messages if message["role"] in ("system", "user")]
-    return xxhash.xxh64_intdigest(json.dumps([asked, tools or None, template_args or None]).encode())
+    return xxhash.xxh64_intdigest(
+        json.dumps([asked, tools or None, template_args or None]).encode()
+    )
 
 
 def _content(row: Conversation | BadRecord) -> bytes:
     """Stored journals hold a hash of it, so it must stay the same for the same row."""
     if isinstance(row, BadRecord):
         return b"bad"
-    return json.dumps([row.messages, row.tools, *filter(None, [row.template_args])], default=str).encode()
+    return json.dumps(
+        [row.messages, row.tools, *filter(None, [row.template_args])], default=str
+    ).encode()

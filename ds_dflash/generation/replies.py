@@ -31,8 +31,14 @@ class Replies:
     def from_ids(self, ids: list[int], prompt_ids: list[int], stop_ids: Collection[int]) -> Answer:
         """With its reasoning apart, as a server would give it."""
         stopped = ids[-1] in stop_ids
-        text, prompt_end = self._decode(ids[:-1] if stopped else ids), self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
-        return Answer({**assistant_message(text, prompt_end, self._form.reasoning_tags), "token_ids": ids}, stopped)
+        text, prompt_end = (
+            self._decode(ids[:-1] if stopped else ids),
+            self._decode(prompt_ids[-_PROMPT_END_TOKENS:]),
+        )
+        return Answer(
+            {**assistant_message(text, prompt_end, self._form.reasoning_tags), "token_ids": ids},
+            stopped,
+        )
 
     def tidied(self, answer: Answer, prompt_ids: list[int]) -> Answer:
         """Without what a server let the target write past its turn, or the marks that the template adds again."""
@@ -49,4 +55,6 @@ class Replies:
 
     def _decode(self, ids: list[int]) -> str:
         # The tags of reasoning and of tool calls are special tokens in some vocabularies.
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )

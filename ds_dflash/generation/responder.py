@@ -40,18 +40,29 @@ class Responder:
     """Making one checks the target without its weights. Unless given a ``device``, it takes its local rank's."""
 
     def __init__(
-        self, config: RunConfig, launch: Launch, terminal: Terminal, device: torch.device | None = None
+        self,
+        config: RunConfig,
+        launch: Launch,
+        terminal: Terminal,
+        device: torch.device | None = None,
     ) -> None:
         self.config, self.launch, self.terminal, self._device = config, launch, terminal, device
         described, tokenizer = read_config(config.target), load_tokenizer(config.target)
         self._template = Template(tokenizer, config.data).source
         # With the template's text in place of its file, which would be read again for every turn.
         fixed = config.updated("data", chat_template=config.data.chat_template and self._template)
-        self.turns = Turns(fixed, tokenizer, context_tokens(config, described), described.get_text_config().vocab_size)
+        self.turns = Turns(
+            fixed,
+            tokenizer,
+            context_tokens(config, described),
+            described.get_text_config().vocab_size,
+        )
         for note in check_template_args(tokenizer, config.data):
             terminal.say(f"warning: {note}")
         if not config.generate.temperature and (config.generate.top_k or config.generate.top_p < 1):
-            terminal.say("warning: generate.top_p and generate.top_k have no effect while generate.temperature is 0.")
+            terminal.say(
+                "warning: generate.top_p and generate.top_k have no effect while generate.temperature is 0."
+            )
         if not config.generate.endpoint:
             require_decodable(skeleton(config.target, described))
             TargetWeights(config.target, described).check()
@@ -61,7 +72,10 @@ class Responder:
         """All that must be the same on resuming, but the prompts."""
         config, turns = self.config, self.turns
         template = xxhash.xxh64_hexdigest(json.dumps(self._template).encode())
-        resolved = {"generate.context_tokens": turns.context_tokens, "target.precision": _precision(config)}
+        resolved = {
+            "generate.context_tokens": turns.context_tokens,
+            "target.precision": _precision(config),
+        }
         if config.generate.endpoint:
             target = {TARGET_CONFIG: config_hash(config.target)}
         else:
@@ -93,20 +107,27 @@ class Responder:
         return self.turns.replies.stop_ids(listed)
 
     def _connect(self, batch_size: int) -> Backend:
-        listed, settings = listed_stop_ids(self.config.target, self.turns.tokenizer), self.config.generate
+        listed, settings = (
+            listed_stop_ids(self.config.target, self.turns.tokenizer),
+            self.config.generate,
+        )
         backend, say = (
             EndpointBackend(self.turns.config, batch_size, self._stop_ids(listed) - listed),
             self.terminal.say,
         )
         trial = self.trial()
-        say(f"Generating through {settings.endpoint}, {batch_size} at a time, {_sampling_in_words(settings)}.")
+        say(
+            f"Generating through {settings.endpoint}, {batch_size} at a time, {_sampling_in_words(settings)}."
+        )
         if not backend.probe(trial):
             say(
                 "warning: the endpoint returns no token ids, or renders the prompt unlike the target's own template."
                 " Only the text is kept, and tokenising it again may not give the ids that the target wrote."
             )
         if not backend.neutral:
-            say("warning: the endpoint refuses repetition_penalty or min_p, so they are left to its defaults.")
+            say(
+                "warning: the endpoint refuses repetition_penalty or min_p, so they are left to its defaults."
+            )
         return backend
 
     @cached_property
@@ -115,11 +136,15 @@ class Responder:
         device = self._device or _own_device(config, self.launch)
         precision = config.target_precision if has_fp8(device) else _precision(config)
         if precision != config.target_precision:
-            say("warning: target.precision is fp8, but this device has no FP8 units, so generate decodes in bf16.")
+            say(
+                "warning: target.precision is fp8, but this device has no FP8 units, so generate decodes in bf16."
+            )
         say(f"Loading the target on {device.type} in {precision}.")
         model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
         stop_ids = self._stop_ids(stop_token_ids(model, self.turns.tokenizer))
-        engine = response_engine(model, config, self.turns.context_tokens, device, self.launch, stop_ids)
+        engine = response_engine(
+            model, config, self.turns.context_tokens, device, self.launch, stop_ids
+        )
         for note in engine.notes:
             say(f"warning: {note}")
         room = f"up to {engine.batch_size} at a time in a cache of {engine.cache_tokens:,} tokens"
@@ -179,7 +204,9 @@ def _own_device(config: RunConfig, launch: Launch) -> torch.device:
         return device
     index = 0 if config.topology.share_gpu else launch.local_rank
     if index >= torch.cuda.device_count():
-        raise UserError(f"Local rank {index} has no GPU; launch fewer ranks, or set topology.share_gpu=true.")
+        raise UserError(
+            f"Local rank {index} has no GPU; launch fewer ranks, or set topology.share_gpu=true."
+        )
     torch.cuda.set_device(index)
     return pick_device(f"cuda:{index}")
 

@@ -46,7 +46,10 @@ def generate_for_run(config: RunConfig, checkpointed: Checkpointed) -> None:
 
 def assignments(responder: Responder, checkpointed: Checkpointed) -> list["Assignment"]:
     """For ``data.prompts``, and for any ``data.eval`` beside it."""
-    return [Assignment(responder, *each, checkpointed) for each in _files(responder.config, checkpointed)]
+    return [
+        Assignment(responder, *each, checkpointed)
+        for each in _files(responder.config, checkpointed)
+    ]
 
 
 def check_responses(config: RunConfig, checkpointed: Checkpointed) -> None:
@@ -61,14 +64,21 @@ def check_responses(config: RunConfig, checkpointed: Checkpointed) -> None:
 
 def _files(config: RunConfig, checkpointed: Checkpointed) -> list[tuple[str, Path, Naming]]:
     trained_on = checkpointed is not None
-    return [(*file, Naming(key, "output_dir", trained_on)) for key, file in config.prompt_files.items()]
+    return [
+        (*file, Naming(key, "output_dir", trained_on)) for key, file in config.prompt_files.items()
+    ]
 
 
 class _Files:
     """A file of prompts, and what is stored of its responses. Making one writes nothing."""
 
     def __init__(
-        self, responder: Responder, prompts: str, out: Path, naming: Naming, checkpointed: Checkpointed
+        self,
+        responder: Responder,
+        prompts: str,
+        out: Path,
+        naming: Naming,
+        checkpointed: Checkpointed,
     ) -> None:
         self._responder = responder
         config = responder.config
@@ -79,7 +89,9 @@ class _Files:
         self._recorded = recorded_settings(config, checkpointed) if naming.is_run else {}
         served = bool(config.generate.endpoint or self._recorded.get("generate.endpoint"))
         self.matcher = Matcher(self.source, responder.turns, served)
-        settings = responder.settings | {PROMPTS: f"{self.source.total} rows with hash {self.source.digest}"}
+        settings = responder.settings | {
+            PROMPTS: f"{self.source.total} rows with hash {self.source.digest}"
+        }
         audience = Audience.of(resolve(prompts), config.data, out.parent)
         self.journal = Journal(out, settings, self.source.total, naming, audience, self.matcher)
 
@@ -100,7 +112,12 @@ class Assignment:
     """Making one reads the prompts, and finds out which of this rank's are still to be answered."""
 
     def __init__(
-        self, responder: Responder, prompts: str, out: Path, naming: Naming = FLAGS, checkpointed: Checkpointed = None
+        self,
+        responder: Responder,
+        prompts: str,
+        out: Path,
+        naming: Naming = FLAGS,
+        checkpointed: Checkpointed = None,
     ) -> None:
         self._responder, self.out, self._naming = responder, out, naming
         launch, say = responder.launch, responder.terminal.say
@@ -115,13 +132,17 @@ class Assignment:
         for note in self._journal.restrict():
             say(f"warning: {note}")
         self.complete = done is None
-        self.share = set() if done is None else set(range(launch.rank, source.total, launch.ranks)) - done
+        self.share = (
+            set() if done is None else set(range(launch.rank, source.total, launch.ranks)) - done
+        )
         self.tokens, self.seconds = 0, 0.0
         """What ``answer`` has written, and the time that it took once the target was ready."""
         if done is None:
             say(f"{out} is already complete.")
             if unanswered := files.matcher.unanswered:
-                say(f"warning: it has no response to {plural(unanswered, 'prompt')} that could now be answered.")
+                say(
+                    f"warning: it has no response to {plural(unanswered, 'prompt')} that could now be answered."
+                )
         elif done:
             say(f"Resuming: {len(done):,} of {source.total:,} prompts are done.")
 
@@ -138,7 +159,9 @@ class Assignment:
             terminal.say(f"warning: {self.out} keeps the gaps that the endpoint left. {error}")
         self._source.require_unchanged()
         if self._responder.template_has_changed:
-            raise UserError(f"data.chat_template changed while the prompts were answered. Put it back. {_KEPT}")
+            raise UserError(
+                f"data.chat_template changed while the prompts were answered. Put it back. {_KEPT}"
+            )
         return pace
 
     def finish(self, all_have_answered: bool = False) -> str | None:
@@ -146,7 +169,9 @@ class Assignment:
         if self.complete:
             return None
         with self._writing():
-            summary = self._journal.finish(range(self._source.total) if all_have_answered else self.share, self._accept)
+            summary = self._journal.finish(
+                range(self._source.total) if all_have_answered else self.share, self._accept
+            )
         return describe(summary, self._journal) if summary else None
 
     def _accept(self, summary: Summary) -> None:
@@ -170,7 +195,9 @@ class Assignment:
             # Twice the batch, so that a prompt is waiting whenever there is room for one.
             entries = responder.turns.answer(rows, backend, 2 * batch_size, tick)
             if isinstance(backend, EndpointBackend):
-                entries = _while_the_server_works(entries, backend, responder, journal.total / launch.ranks)
+                entries = _while_the_server_works(
+                    entries, backend, responder, journal.total / launch.ranks
+                )
             so_far = Summary()
             for entry in entries:
                 with self._writing():
@@ -186,13 +213,20 @@ class Assignment:
             ) from None
         finally:
             terminal.close()
-        self.seconds, who = time.perf_counter() - ready, f"Rank {launch.rank}" if launch.ranks > 1 else "It"
+        self.seconds, who = (
+            time.perf_counter() - ready,
+            f"Rank {launch.rank}" if launch.ranks > 1 else "It",
+        )
         rate = f": {self.tokens / self.seconds:,.0f} tokens/s" if self.tokens else ""
         work = f"{self.seconds:,.1f} s for {len(self.share):,} prompts"
         return f"{who} took {ready - started:,.1f} s to start, and {work}{rate}."
 
-    def _writing(self, remedy: str = f"Make room, or put that right. {_KEPT}") -> AbstractContextManager[None]:
-        return explained(f"{self._naming.place}: cannot write beside {self.out}", OSError, remedy=remedy)
+    def _writing(
+        self, remedy: str = f"Make room, or put that right. {_KEPT}"
+    ) -> AbstractContextManager[None]:
+        return explained(
+            f"{self._naming.place}: cannot write beside {self.out}", OSError, remedy=remedy
+        )
 
 
 def _responder(config: RunConfig) -> Responder:
@@ -210,7 +244,9 @@ def _work_alone(assignment: Assignment) -> None:
     elif not out.exists():
         # Every rank says it, since a host that shares no folder with rank 0 may not share its terminal either.
         told = f"Rank {launch.rank} has done its share. The last rank to finish writes {out}"
-        Terminal(stderr=True).say(told + ("." if launch.single_host else ", if that is on a shared file system."))
+        Terminal(stderr=True).say(
+            told + ("." if launch.single_host else ", if that is on a shared file system.")
+        )
     if pace:
         print(pace, flush=True)
 

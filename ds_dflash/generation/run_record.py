@@ -20,7 +20,11 @@ def recorded_settings(config: RunConfig, checkpointed: Mapping[str, Any] | None)
     # A kill or a power cut may have damaged it.
     with suppress(UserError):
         for name, value in read_tree(config.output_dir / "config.yaml").items():
-            section = {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {}
+            section = (
+                {f"{name}.{key}": item for key, item in value.items()}
+                if isinstance(value, dict)
+                else {}
+            )
             recorded |= section or {name: value}
     # These have the target's fingerprint, but no text of the extra body.
     shown = checkpointed or last_settings(config.output_dir)

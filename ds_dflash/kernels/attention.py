@@ -73,7 +73,11 @@ def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Ma
         first = np.argsort(~tiles, axis=1, kind="stable")
         lists[f"{name}_num_blocks"] = to_device(tiles.sum(1).astype(np.int32), device)[None, None]
         lists[f"{name}_indices"] = to_device(first.astype(np.int32), device)[None, None]
-    extent: Any = {"seq_lengths": (spans.shape[-1], keys), "BLOCK_SIZE": (TILE, TILE), "mask_mod": visible}
+    extent: Any = {
+        "seq_lengths": (spans.shape[-1], keys),
+        "BLOCK_SIZE": (TILE, TILE),
+        "mask_mod": visible,
+    }
     return BlockMask(**extent, **lists)
 
 
@@ -86,7 +90,9 @@ def classify_tiles(spans: Spans, keys: int) -> tuple[NDArray[np.bool_], NDArray[
     lowest = np.where(empty, keys, start).min(-1, keepdims=True)
     highest = np.where(empty, 0, stop).max(-1, keepdims=True)
     touched = ((lowest < edge + TILE) & (edge < highest)).any(0)
-    full = ((start.max(-1, keepdims=True) <= edge) & (edge + TILE <= stop.min(-1, keepdims=True))).any(0)
+    full = (
+        (start.max(-1, keepdims=True) <= edge) & (edge + TILE <= stop.min(-1, keepdims=True))
+    ).any(0)
     return touched & ~full, full
 
 
@@ -119,9 +125,13 @@ def attend(
         )
         lse = extra.lse
     elif softcap is None and sinks is None:
-        output = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
+        output = F.scaled_dot_product_attention(
+            query, key, value, attn_mask=mask, scale=scale, enable_gqa=True
+        )
     else:
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        key, value = (
+            part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value)
+        )
         scores = capped(query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5))
         scores = scores.masked_fill(~mask, -torch.inf)
         output, lse = scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

@@ -21,7 +21,9 @@ def attend_causally(
 def _kernel(query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: float) -> Tensor:
     from ds_dflash.kernels import causal_triton
 
-    return causal_triton.attend(query.contiguous(), key.contiguous(), value.contiguous(), first, scale)
+    return causal_triton.attend(
+        query.contiguous(), key.contiguous(), value.contiguous(), first, scale
+    )
 
 
 _kernel.register_fake(lambda query, *_: query.new_empty(query.shape))

@@ -35,17 +35,26 @@ def _causal(
     total = tl.zeros([TILE], tl.float32)
     mixed = tl.zeros([TILE, WIDTH], tl.float32)
     # Three runs of key tiles: seen by some of the queries, seen by all, and the diagonal.
-    edges = (tl.min(first, 0) // TILE * TILE, tl.minimum(tl.cdiv(tl.max(first, 0), TILE) * TILE, row), row, row + TILE)
+    edges = (
+        tl.min(first, 0) // TILE * TILE,
+        tl.minimum(tl.cdiv(tl.max(first, 0), TILE) * TILE, row),
+        row,
+        row + TILE,
+    )
     for run in tl.static_range(3):
         for start in tl.range(edges[run], edges[run + 1], TILE):
             scores = tl.dot(query, keys.load([start, column]).T)
             if run != 1:
                 key = start + tl.arange(0, TILE)[None, :]
-                scores = tl.where((first[:, None] <= key) & (key <= rows[:, None]), scores, float("-inf"))
+                scores = tl.where(
+                    (first[:, None] <= key) & (key <= rows[:, None]), scores, float("-inf")
+                )
             higher = tl.maximum(top, tl.max(scores, 1) * scale)
             weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
             total = total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(query.dtype), values.load([start, column]), mixed * fade[:, None])
+            mixed = tl.dot(
+                weights.to(query.dtype), values.load([start, column]), mixed * fade[:, None]
+            )
             top = higher
     output.store([row, head * WIDTH], (mixed / total[:, None]).to(query.dtype))
 
@@ -54,7 +63,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: floa
     """All tensors are contiguous."""
     tokens, heads, width = query.shape
     output = torch.empty_like(query)
-    tiles = [TensorDescriptor.from_tensor(part.flatten(1), [_TILE, width]) for part in (query, key, value, output)]
+    tiles = [
+        TensorDescriptor.from_tensor(part.flatten(1), [_TILE, width])
+        for part in (query, key, value, output)
+    ]
     sizes = tokens, heads // key.shape[1], width, _TILE
     _causal[heads, triton.cdiv(tokens, _TILE)](
         *tiles, first, scale * math.log2(math.e), *sizes, num_warps=_WARPS, num_stages=_STAGES

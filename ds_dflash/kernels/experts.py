@@ -22,13 +22,20 @@ class FrozenExperts(nn.Module):
         if not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
             return False
         stack = getattr(module, "down_proj", None)
-        return isinstance(stack, Tensor) and stack.shape[1] % ALIGNMENT == stack.shape[2] % ALIGNMENT == 0
+        return (
+            isinstance(stack, Tensor)
+            and stack.shape[1] % ALIGNMENT == stack.shape[2] % ALIGNMENT == 0
+        )
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         chosen = top_k_index.flatten().int()
-        ends = (chosen <= torch.arange(len(self.down.cast), device=chosen.device)[:, None]).sum(1, dtype=torch.int32)
+        ends = (chosen <= torch.arange(len(self.down.cast), device=chosen.device)[:, None]).sum(
+            1, dtype=torch.int32
+        )
         grouping = chosen, chosen.argsort(), ends
-        outputs = self.down(self.activation._apply_gate(self.gate_up(hidden_states, *grouping)), *grouping)
+        outputs = self.down(
+            self.activation._apply_gate(self.gate_up(hidden_states, *grouping)), *grouping
+        )
         weighted = outputs.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 
@@ -64,7 +71,9 @@ def grouped_product(
     if x.is_cuda:
         from ds_dflash.kernels import experts_triton
 
-        return experts_triton.grouped_product(x.contiguous(), x_scale.contiguous(), weights, scale, order, ends)
+        return experts_triton.grouped_product(
+            x.contiguous(), x_scale.contiguous(), weights, scale, order, ends
+        )
     output, rows = _blank(x, x_scale, weights, scale, order), x.float() * x_scale
     for expert, choices in enumerate(order.tensor_split(ends[:-1].tolist())):
         weight = weights[expert].float() * scale[expert]
@@ -73,5 +82,7 @@ def grouped_product(
 
 
 @grouped_product.register_fake
-def _blank(x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, *_: Tensor) -> Tensor:
+def _blank(
+    x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, *_: Tensor
+) -> Tensor:
     return x.new_empty(order.shape[0], weights.shape[1], dtype=torch.bfloat16)

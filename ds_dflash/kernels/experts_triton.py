@@ -46,7 +46,10 @@ def _grouped_product(
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32), 0)
     if expert < EXPERTS:
-        first = tl.sum(tl.where(lane == expert, starts, 0) - tl.where(before, tiles * ROWS, 0), 0) + tile * ROWS
+        first = (
+            tl.sum(tl.where(lane == expert, starts, 0) - tl.where(before, tiles * ROWS, 0), 0)
+            + tile * ROWS
+        )
         places, end = first + tl.arange(0, ROWS), tl.load(ends + expert)
         choices = tl.load(order + tl.minimum(places, end - 1))
         columns, inputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
@@ -60,20 +63,38 @@ def _grouped_product(
             total = tl.dot(rows, tl.load(right + start, mask=inside[:, None], other=0.0), total)
         total *= tl.load(x_scale + choices // CHOICES)[:, None] * tl.load(scale + channels)[None, :]
         kept = (places < end)[:, None] & (columns < HEIGHT)[None, :]
-        tl.store(output + choices[:, None] * HEIGHT + columns[None, :], total.to(tl.bfloat16), mask=kept)
+        tl.store(
+            output + choices[:, None] * HEIGHT + columns[None, :], total.to(tl.bfloat16), mask=kept
+        )
 
 
-def grouped_product(x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, ends: Tensor) -> Tensor:
+def grouped_product(
+    x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, ends: Tensor
+) -> Tensor:
     """All tensors are contiguous."""
     experts, outputs, _ = weights.shape
     properties: Any = torch.cuda.get_device_properties(x.device)
     roomy = properties.shared_memory_per_block_optin > _ROOM
-    tiling = _FEW if len(order) <= 2 * _FEW.rows * experts else _MANY if roomy else _MANY_IN_LITTLE_ROOM
+    tiling = (
+        _FEW if len(order) <= 2 * _FEW.rows * experts else _MANY if roomy else _MANY_IN_LITTLE_ROOM
+    )
     output = x.new_empty(len(order), outputs, dtype=torch.bfloat16)
     # The host does not know the groups' sizes, so it allows each a tile that is not full.
-    grid = triton.cdiv(outputs, tiling.outputs), len(order) // tiling.rows + min(experts, len(order))
+    grid = (
+        triton.cdiv(outputs, tiling.outputs),
+        len(order) // tiling.rows + min(experts, len(order)),
+    )
     sizes = *weights.shape, len(order) // len(x), triton.next_power_of_2(experts), *tiling[:3]
     _grouped_product[grid](
-        x, x_scale, weights, scale, order, ends, output, *sizes, num_warps=tiling.warps, num_stages=tiling.stages
+        x,
+        x_scale,
+        weights,
+        scale,
+        order,
+        ends,
+        output,
+        *sizes,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     return output

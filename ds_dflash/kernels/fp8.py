@@ -14,7 +14,9 @@ ALIGNMENT = 16
 """The FP8 units need a weight's sides to be multiples of this."""
 
 
-def quantise(values: Tensor, dtype: torch.dtype = E4M3, per_row: bool = False) -> tuple[Tensor, Tensor]:
+def quantise(
+    values: Tensor, dtype: torch.dtype = E4M3, per_row: bool = False
+) -> tuple[Tensor, Tensor]:
     """FP8 values, and the fp32 scale (one, or [rows, 1]) that restores them."""
     largest = values.abs().amax(-1, keepdim=True)
     if not per_row:
@@ -27,7 +29,9 @@ def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
     return largest.float().clamp_min(1e-20) / torch.finfo(dtype).max
 
 
-def product(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool = False) -> Tensor:
+def product(
+    left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool = False
+) -> Tensor:
     """``left @ right.T`` for row-major FP8 matrices. ``fast`` accumulates coarsely, which long sums cannot afford."""
     return scaled_mm(left, right.t(), left_scale, right_scale, fast)
 
@@ -53,14 +57,18 @@ def _cast_twice(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tens
 
 @_cast_twice.register_fake
 def _blanks(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return values.new_empty(values.shape, dtype=dtype), values.new_empty(values.shape[::-1], dtype=dtype)
+    return values.new_empty(values.shape, dtype=dtype), values.new_empty(
+        values.shape[::-1], dtype=dtype
+    )
 
 
 class TrainedProduct(torch.autograd.Function):
     """``x @ weight.T`` with one scale per tensor. The weight arrives cast, since it changes only once a step."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, cast_transposed: Tensor, scale: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, cast_transposed: Tensor, scale: Tensor
+    ) -> Tensor:
         x_cast, x_transposed, x_scale = both_layouts(x)
         ctx.save_for_backward(x_transposed, x_scale, cast_transposed, scale)
         return product(x_cast, cast, x_scale, scale, fast=True)
@@ -69,7 +77,9 @@ class TrainedProduct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x_transposed, x_scale, cast_transposed, scale = ctx.saved_tensors
         cast, transposed, cast_scale = both_layouts(gradient, E5M2)
-        for_x = product(cast, cast_transposed, cast_scale, scale) if ctx.needs_input_grad[0] else None
+        for_x = (
+            product(cast, cast_transposed, cast_scale, scale) if ctx.needs_input_grad[0] else None
+        )
         return for_x, product(transposed, x_transposed, cast_scale, x_scale), None, None, None
 
 
@@ -95,7 +105,9 @@ class FrozenLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x_cast, x_scale = quantise(x.flatten(0, -2), per_row=True)
         # The unscaled product is the faster kernel, and the compiler folds the scales into whatever reads it.
-        output = product(x_cast, self.cast, self.one, self.one, fast=True).float() * x_scale * self.scale
+        output = (
+            product(x_cast, self.cast, self.one, self.one, fast=True).float() * x_scale * self.scale
+        )
         if self.bias is not None:
             output = output + self.bias
         return output.to(x.dtype).unflatten(0, x.shape[:-1])

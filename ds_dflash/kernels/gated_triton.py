@@ -36,11 +36,17 @@ def _gate_pass(
             tl.store(places, halves[half].to(output.dtype.element_ty), mask=inside)
         else:
             store_cast(places, halves[half], scale, inside)
-            store_cast(transposed + (half * WIDTH + column) * HEIGHT + row, halves[half], scale, inside)
+            store_cast(
+                transposed + (half * WIDTH + column) * HEIGHT + row, halves[half], scale, inside
+            )
 
 
-def fill(results: list[Tensor], both: Tensor, upstream: Tensor | None, scale: Tensor | None) -> None:
+def fill(
+    results: list[Tensor], both: Tensor, upstream: Tensor | None, scale: Tensor | None
+) -> None:
     """All tensors are contiguous."""
     height, width = both.shape[0], both.shape[1] // 2
     grid = triton.cdiv(width, TILE[1]), triton.cdiv(height, TILE[0])
-    _gate_pass[grid](both, upstream, scale, results[0], results[-1], height, width, *TILE, num_warps=WARPS)
+    _gate_pass[grid](
+        both, upstream, scale, results[0], results[-1], height, width, *TILE, num_warps=WARPS
+    )

@@ -29,7 +29,14 @@ class Packing:
         """Each sequence goes on from its length by ``width`` tokens. The host reads nothing."""
         positions = lengths[:, None] + torch.arange(width, device=table.device)
         starts = torch.arange(0, (len(table) + 1) * width, width, device=table.device)
-        return cls(table, starts, lengths + width, positions.flatten(), _places(table, positions).flatten(), width)
+        return cls(
+            table,
+            starts,
+            lengths + width,
+            positions.flatten(),
+            _places(table, positions).flatten(),
+            width,
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,9 @@ def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Tens
         keys[:, places], values[:, places] = key.transpose(0, 1), value.transpose(0, 1)
 
 
-def attend_paged(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
+def attend_paged(
+    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+) -> Tensor:
     """From [tokens, heads, head size] to the same. The pass's own keys must have been stored."""
     if query.is_cuda:
         from ds_dflash.kernels import paged_triton
@@ -63,21 +72,33 @@ def attend_paged(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, 
     return attend_gathered(query, keys, values, packing, scoring)
 
 
-def attend_gathered(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
+def attend_gathered(
+    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+) -> Tensor:
     """The plain twin. Sequences go together if they have equally many queries, else one by one."""
     starts, outputs = packing.starts.tolist(), []
     together = len(packing.ends) if len(query) == len(packing.ends) * packing.longest else 1
     for first in range(0, len(packing.ends), together):
-        own, ends = slice(starts[first], starts[first + together]), packing.ends[first : first + together, None]
+        own, ends = (
+            slice(starts[first], starts[first + together]),
+            packing.ends[first : first + together, None],
+        )
         at = torch.arange(int(ends.max()), device=query.device)
         # Past a sequence's end a store may hold NaN, which a mask would not stop.
         places = _places(packing.table[first : first + together], at.minimum(ends - 1))
         behind = packing.positions[own].view(together, -1, 1) - at
-        mask = (behind.abs() < scoring.window) & (behind >= 0 if scoring.causal else at < ends[:, None])
-        key, value = (part.index_select(1, places.flatten()).unflatten(1, places.shape) for part in (keys, values))
+        mask = (behind.abs() < scoring.window) & (
+            behind >= 0 if scoring.causal else at < ends[:, None]
+        )
+        key, value = (
+            part.index_select(1, places.flatten()).unflatten(1, places.shape)
+            for part in (keys, values)
+        )
         queries = query[own].unflatten(0, (together, -1)).transpose(1, 2)
         options = scoring.scale, scoring.softcap, scoring.sinks
-        outputs.append(attend(queries, key.transpose(0, 1), value.transpose(0, 1), mask[:, None], *options))
+        outputs.append(
+            attend(queries, key.transpose(0, 1), value.transpose(0, 1), mask[:, None], *options)
+        )
     return torch.cat([output.flatten(0, 1) for output in outputs]).contiguous()
 
 

@@ -68,7 +68,11 @@ def _attend(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    key_head, split, sequence = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(2)
+    key_head, split, sequence = (
+        tl.program_id(0) // splits,
+        tl.program_id(0) % splits,
+        tl.program_id(2),
+    )
     start, end = tl.load(starts + sequence).to(tl.int32), tl.load(ends + sequence).to(tl.int32)
     count, first_row = tl.load(starts + sequence + 1).to(tl.int32) - start, tl.program_id(1) * ROWS
     if first_row >= count * GROUP:
@@ -76,7 +80,11 @@ def _attend(
     row, column = first_row + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     token, head = tl.minimum(row // GROUP, count - 1), key_head * GROUP + row % GROUP
     position = end - count + token
-    query = tl.load(queries + ((start + token) * query_token + head * query_head)[:, None] + column, column < KEY, 0.0)
+    query = tl.load(
+        queries + ((start + token) * query_token + head * query_head)[:, None] + column,
+        column < KEY,
+        0.0,
+    )
 
     low = tl.maximum(end - count + first_row // GROUP - window + 1, 0) // TILE * TILE
     high = tl.minimum(end - count + (first_row + ROWS - 1) // GROUP + 1, end) if CAUSAL else end
@@ -105,12 +113,18 @@ def _attend(
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        mixed = tl.dot(
+            weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
+        )
         top = higher
 
     total, wanted = tl.maximum(total, 1e-30), row < count * GROUP
     part = ((start + token) * HEADS + head) * splits + split
-    tl.store(output + part[:, None] * VALUE + column, mixed / total[:, None], wanted[:, None] & (column < VALUE))
+    tl.store(
+        output + part[:, None] * VALUE + column,
+        mixed / total[:, None],
+        wanted[:, None] & (column < VALUE),
+    )
     if lses is not None:
         tl.store(lses + part, top + tl.log(total), wanted)
 
@@ -128,18 +142,30 @@ def _merge(
     row, split, column = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, PADDED)
     part, real = row * splits + split, split < splits
     lse = tl.load(lses + part, real, float("-inf"))
-    mixed = tl.load(parts + part[:, None] * VALUE + column[None, :], real[:, None] & (column < VALUE)[None, :], 0.0)
+    mixed = tl.load(
+        parts + part[:, None] * VALUE + column[None, :],
+        real[:, None] & (column < VALUE)[None, :],
+        0.0,
+    )
     weights = tl.exp(lse - tl.max(lse, 0))
-    tl.store(output + row * VALUE + column, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0), column < VALUE)
+    tl.store(
+        output + row * VALUE + column,
+        tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0),
+        column < VALUE,
+    )
 
 
 def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Tensor) -> None:
     assert key.stride(2) == value.stride(2) == 1
     strides, widths = (*key.stride()[:2], *value.stride()[:2]), _widths(keys, values)
-    _store[key.shape[:2]](key, value, keys, values, places, keys.shape[1], *strides, *widths, num_warps=1)
+    _store[key.shape[:2]](
+        key, value, keys, values, places, keys.shape[1], *strides, *widths, num_warps=1
+    )
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+) -> Tensor:
     assert query.stride(2) == packing.table.stride(1) == 1
     (tokens, heads, _), (key_heads, room, width) = query.shape, values.shape
     group, widths, sequences = heads // key_heads, _widths(keys, values), len(packing.ends)
@@ -153,8 +179,25 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scorin
         parts = query.new_empty(tokens, heads, splits, width, dtype=torch.float32)
         lses = parts.new_empty(tokens, heads, splits)
     _attend[key_heads * splits, row_tiles, sequences](
-        *(query, keys, values, parts, lses, scoring.sinks, packing.table, packing.starts, packing.ends),
-        *(packing.table.stride(0), room, *query.stride()[:2], splits, scoring.window, scoring.scale),
+        *(
+            query,
+            keys,
+            values,
+            parts,
+            lses,
+            scoring.sinks,
+            packing.table,
+            packing.starts,
+            packing.ends,
+        ),
+        *(
+            packing.table.stride(0),
+            room,
+            *query.stride()[:2],
+            splits,
+            scoring.window,
+            scoring.scale,
+        ),
         *(scoring.softcap, scoring.causal, heads, group, *widths, PAGE, rows, tile),
         num_warps=_WARPS,
         num_stages=_STAGES,
@@ -165,7 +208,11 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scorin
 
 
 def _widths(keys: Tensor, values: Tensor) -> tuple[int, int, int]:
-    return keys.shape[2], values.shape[2], triton.next_power_of_2(max(keys.shape[2], values.shape[2], 16))
+    return (
+        keys.shape[2],
+        values.shape[2],
+        triton.next_power_of_2(max(keys.shape[2], values.shape[2], 16)),
+    )
 
 
 def _splits(programs: int, device: torch.device) -> int:

@@ -16,8 +16,14 @@ def check_precision(config: RunConfig, device: torch.device) -> None:
 
 def check_has_precision(setting: str, precision: str | None, device: torch.device) -> None:
     if precision == "fp8" and not has_fp8(device):
-        raise UserError(f"{setting}fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16.")
-    if precision == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise UserError(
+            f"{setting}fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16."
+        )
+    if (
+        precision == "bf16"
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) < (8, 0)
+    ):
         raise UserError(f"{setting}bf16 needs an Ampere or later GPU; use fp32.")
 
 

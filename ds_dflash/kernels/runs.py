@@ -46,12 +46,18 @@ def is_tuned(head_dim: int, dtype: torch.dtype) -> bool:
 
 def make_runs(spans: Spans, keys: int, head_dim: int, device: torch.device) -> Runs:
     queries = spans.shape[-1]
-    spans = np.pad(spans * (spans[:, :1] < spans[:, 1:]), ((0, 0), (0, 0), (0, -queries % _LARGEST_TILE)), mode="edge")
+    spans = np.pad(
+        spans * (spans[:, :1] < spans[:, 1:]),
+        ((0, 0), (0, 0), (0, -queries % _LARGEST_TILE)),
+        mode="edge",
+    )
     plan = plan_key_tiles(spans, (0, keys - queries, keys), TILINGS[head_dim][2])
     return Runs(*(to_device(part.astype(np.int32), device) for part in (spans, plan)))
 
 
-def plan_key_tiles(spans: Spans, borders: tuple[int, int, int], tiling: Tiling) -> NDArray[np.int64]:
+def plan_key_tiles(
+    spans: Spans, borders: tuple[int, int, int], tiling: Tiling
+) -> NDArray[np.int64]:
     """[tiles of keys, 7], the dearest first. Run r lies between ``borders`` r and r + 1.
 
     A line has the run, the tile's first key and its end. Four edges follow, in tiles of queries: only those between
@@ -63,9 +69,14 @@ def plan_key_tiles(spans: Spans, borders: tuple[int, int, int], tiling: Tiling) 
         end = first + tiling.keys
         touched = (np.where(start < stop, start, borders[2]).min(1) < end) & (first < stop.max(1))
         whole = (start.max(1) <= first) & (end <= stop.min(1))
-        begin, finish = touched.argmax(1), touched.any(1) * (len(start) - touched[:, ::-1].argmax(1))
+        begin, finish = (
+            touched.argmax(1),
+            touched.any(1) * (len(start) - touched[:, ::-1].argmax(1)),
+        )
         inner = np.where(whole.any(1), whole.argmax(1), finish)
-        unbroken = np.logical_and.accumulate(whole | (np.arange(len(start)) < inner[:, None]), axis=1).sum(1)
+        unbroken = np.logical_and.accumulate(
+            whole | (np.arange(len(start)) < inner[:, None]), axis=1
+        ).sum(1)
         limits = np.full_like(begin, run), first[:, 0], np.minimum(end[:, 0], borders[run + 1])
         plans.append(np.stack([*limits, begin, inner, unbroken, finish], 1))
     plan = np.concatenate(plans)
@@ -74,7 +85,9 @@ def plan_key_tiles(spans: Spans, borders: tuple[int, int, int], tiling: Tiling) 
 
 def attend_runs(query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
     """From [queries, heads, head_dim] and two of [keys, kv_heads, head_dim], to [queries, heads * head_dim]."""
-    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs).flatten(1)
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), runs).flatten(
+        1
+    )
 
 
 class _Attention(torch.autograd.Function):
@@ -82,7 +95,9 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
         from ds_dflash.kernels import runs_triton
 
-        output, lse = runs_triton.forward(query, key, value, runs.spans, TILINGS[query.shape[-1]][0])
+        output, lse = runs_triton.forward(
+            query, key, value, runs.spans, TILINGS[query.shape[-1]][0]
+        )
         ctx.save_for_backward(query, key, value, output, lse, *runs)
         return output
 
@@ -91,6 +106,9 @@ class _Attention(torch.autograd.Function):
         from ds_dflash.kernels import runs_triton
 
         query, key, value, output, lse, spans, key_tiles = ctx.saved_tensors
-        given, tilings = (query, key, value, upstream.contiguous(), lse, spans), TILINGS[query.shape[-1]]
+        given, tilings = (
+            (query, key, value, upstream.contiguous(), lse, spans),
+            TILINGS[query.shape[-1]],
+        )
         for_query, shifts = runs_triton.query_gradient(*given, output, tilings[1])
         return for_query, *runs_triton.key_gradients(*given, shifts, key_tiles, tilings[2]), None

@@ -48,7 +48,9 @@ def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
 
         return softmax_triton.nucleus_floor(probabilities, share)
     ranked = probabilities.sort(descending=True).values
-    return ranked.gather(1, (ranked[:, :-1].cumsum(-1, dtype=torch.float64) < share).sum(-1, keepdim=True))
+    return ranked.gather(
+        1, (ranked[:, :-1].cumsum(-1, dtype=torch.float64) < share).sum(-1, keepdim=True)
+    )
 
 
 def widen(values: Tensor) -> Tensor:

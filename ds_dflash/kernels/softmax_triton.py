@@ -12,7 +12,12 @@ _DEPTH, _WARPS = 4, 4
 
 @triton.jit
 def _summarise(
-    logits: tl.tensor, lse: tl.tensor, best: tl.tensor, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr
+    logits: tl.tensor,
+    lse: tl.tensor,
+    best: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
@@ -21,9 +26,13 @@ def _summarise(
     total = tl.zeros([LANES], tl.float32)
     found = tl.zeros([LANES], tl.int32)
     for start in range(0, COLUMNS, DEPTH * LANES):
-        values = tl.load(logits + row * COLUMNS + start + tile, mask=start + tile < COLUMNS, other=float("-inf"))
+        values = tl.load(
+            logits + row * COLUMNS + start + tile, mask=start + tile < COLUMNS, other=float("-inf")
+        )
         higher = tl.maximum(top, tl.max(values.to(tl.float32), 0))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(values.to(tl.float32) - higher[None, :]), 0)
+        total = total * tl.exp(top - higher) + tl.sum(
+            tl.exp(values.to(tl.float32) - higher[None, :]), 0
+        )
         found = tl.where(higher > top, start, found)
         top = higher
     overall = tl.max(top, 0)
@@ -31,30 +40,54 @@ def _summarise(
     # Only the tile in which the maximum first stood is searched for it.
     column = tl.multiple_of(tl.min(tl.where(top == overall, found, COLUMNS), 0), LANES) + tile
     again = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf"))
-    tl.store(best + row, tl.min(tl.where(again.to(tl.float32) == overall, column, COLUMNS - 1)).to(tl.int64))
+    tl.store(
+        best + row,
+        tl.min(tl.where(again.to(tl.float32) == overall, column, COLUMNS - 1)).to(tl.int64),
+    )
 
 
 @triton.jit
 def _scaled_softmax(
-    logits: tl.tensor, lse: tl.tensor, factor: tl.tensor, output: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+    logits: tl.tensor,
+    lse: tl.tensor,
+    factor: tl.tensor,
+    output: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
+    values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=0.0).to(
+        tl.float32
+    )
     result = tl.exp(values - tl.load(lse + row)) * tl.load(factor + row)
-    tl.store(output + row * COLUMNS + column, result.to(output.dtype.element_ty), mask=column < COLUMNS)
+    tl.store(
+        output + row * COLUMNS + column, result.to(output.dtype.element_ty), mask=column < COLUMNS
+    )
 
 
 @triton.jit
-def _maxima(values: tl.tensor, output: tl.tensor, groups: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr) -> None:
+def _maxima(
+    values: tl.tensor,
+    output: tl.tensor,
+    groups: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    tile = tl.load(values + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=group[:, None] < groups)
+    tile = tl.load(
+        values + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=group[:, None] < groups
+    )
     tl.store(output + group, tl.max(tile, 1).to(output.dtype.element_ty), mask=group < groups)
 
 
 @triton.jit
 def _nucleus_floor(
-    probabilities: tl.tensor, floors: tl.tensor, share: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+    probabilities: tl.tensor,
+    floors: tl.tensor,
+    share: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """Positive floats are ordered as their bits are, so each pass over the row settles three more of the floor's."""
     row, floor = tl.program_id(0).to(tl.int64), 0
@@ -63,7 +96,9 @@ def _nucleus_floor(
         mass = tl.zeros([8, WIDTH], tl.float32)
         for start in range(0, COLUMNS, WIDTH):
             column = start + tl.arange(0, WIDTH)[None, :]
-            values = tl.load(probabilities + row * COLUMNS + column, mask=column < COLUMNS, other=0.0)
+            values = tl.load(
+                probabilities + row * COLUMNS + column, mask=column < COLUMNS, other=0.0
+            )
             mass += tl.where(values.to(tl.int32, bitcast=True) >= pivots[:, None], values, 0.0)
         floor = tl.max(tl.where(tl.sum(mass, 1) >= share, pivots, floor), 0)
     tl.store(floors + row, floor)
@@ -72,7 +107,9 @@ def _nucleus_floor(
 def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
     rows, columns = probabilities.shape
     floors = probabilities.new_empty(rows, 1, dtype=torch.int32)
-    _nucleus_floor[(rows,)](probabilities.contiguous(), floors, share, columns, _WIDTH, num_warps=16)
+    _nucleus_floor[(rows,)](
+        probabilities.contiguous(), floors, share, columns, _WIDTH, num_warps=16
+    )
     return floors.view(torch.float32)
 
 
@@ -100,5 +137,7 @@ def scaled_softmax(logits: Tensor, lse: Tensor, factor: Tensor, dtype: torch.dty
     rows, columns = logits.shape
     output = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
     grid = (triton.cdiv(columns, _WIDTH), rows)
-    _scaled_softmax[grid](logits, lse.contiguous(), factor.contiguous(), output, columns, _WIDTH, num_warps=8)
+    _scaled_softmax[grid](
+        logits, lse.contiguous(), factor.contiguous(), output, columns, _WIDTH, num_warps=8
+    )
     return output

@@ -31,10 +31,15 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
     splits = sorted(result["splits"], key=lambda split: (split["fits"] is False, split["weaker"]))
     best = splits[0]
     _show_job(result, config)
-    times = ", ".join(f"{name.replace('_', ' ')} {value * 1000:,.1f} ms" for name, value in result["seconds"].items())
+    times = ", ".join(
+        f"{name.replace('_', ' ')} {value * 1000:,.1f} ms"
+        for name, value in result["seconds"].items()
+    )
     print(f"\n{'Measured on' if measured else 'Estimated for'} {result['device']}: {times}.")
     if stages > config.topology.target_stages:
-        print(f"The target does not fit in {plural(config.topology.target_stages, 'stage')}; it needs {stages}.")
+        print(
+            f"The target does not fit in {plural(config.topology.target_stages, 'stage')}; it needs {stages}."
+        )
     table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
     for split in splits[:_SHOWN]:
         cells = [format(split[key], form) for key, (_, form) in _COLUMNS.items()]
@@ -45,7 +50,11 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
         table.add_row(*cells)
     console.print(table)
     if both := result["colocated"]:
-        room = {True: "", False: ", which does not fit", None: "; --gpu-gib tells whether that fits"}[both["fits"]]
+        room = {
+            True: "",
+            False: ", which does not fit",
+            None: "; --gpu-gib tells whether that fits",
+        }[both["fits"]]
         if both["weaker"]:
             room += "; a weaker drafter"
         print(
@@ -53,8 +62,12 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
             f"{both['hours']:.3g} hours, {both['both_gib']:.1f} GiB{room}."
         )
     if any(each and each["weaker"] for each in (*splits[:_SHOWN], both)):
-        print("The weaker ones need too large a step for so little data. A lower data.row_tokens avoids that.")
-    print(f"These hours are for training on the run's {plural(result['rows'], 'row')}. Memory is an estimate.")
+        print(
+            "The weaker ones need too large a step for so little data. A lower data.row_tokens avoids that."
+        )
+    print(
+        f"These hours are for training on the run's {plural(result['rows'], 'row')}. Memory is an estimate."
+    )
     print(
         f"The rates assume a device like this for every rank, and links of {result['link_gb_per_s']:g} GB/s "
         "(--link-gb-per-s)."
@@ -67,7 +80,12 @@ def show_plan(result: dict[str, Any], config: RunConfig) -> None:
     if faster and both["fits"]:
         _advise("Best", both, result, config)
     elif best["targets"]:
-        _advise("Fastest, but too large for this GPU" if best["fits"] is False else "Best", best, result, config)
+        _advise(
+            "Fastest, but too large for this GPU" if best["fits"] is False else "Best",
+            best,
+            result,
+            config,
+        )
 
 
 def _show_job(result: dict[str, Any], config: RunConfig) -> None:
@@ -89,7 +107,9 @@ def _show_job(result: dict[str, Any], config: RunConfig) -> None:
         figures = (_duration(phase["hours"]), _figure(phase["gpu_hours"]), _figure(phase["gib"]))
         rows.append([phase["name"], *figures, phase["basis"], phase["note"]])
     for name, time, gpu_hours, gib, basis, note in rows:
-        print(f" {name:<9} {time:>9} {f'{gpu_hours:>10} ' * on_gpus}{gib:>7}  {basis:<9}  {note}".rstrip())
+        print(
+            f" {name:<9} {time:>9} {f'{gpu_hours:>10} ' * on_gpus}{gib:>7}  {basis:<9}  {note}".rstrip()
+        )
     for note in (*result["assumptions"], *_cautions(result, config)):
         show(note)
 
@@ -122,19 +142,36 @@ def _duration(hours: float | None) -> str:
 
 
 def _figure(value: float | None) -> str:
-    return "-" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.3f}"
+    return (
+        "-"
+        if not value
+        else f"{value:,.0f}"
+        if value >= 100
+        else f"{value:.3g}"
+        if value >= 1
+        else f"{value:.3f}"
+    )
 
 
 def _advise(label: str, split: dict[str, Any], result: dict[str, Any], config: RunConfig) -> None:
-    settings = ["topology.colocate=true", "topology.target_ranks=null", "topology.drafter_ranks=null"]
+    settings = [
+        "topology.colocate=true",
+        "topology.target_ranks=null",
+        "topology.drafter_ranks=null",
+    ]
     if split["targets"]:
         settings = ["topology.colocate=false"] if config.topology.colocate else []
-        settings += [f"topology.target_ranks={split['targets']}", f"topology.drafter_ranks={split['drafters']}"]
+        settings += [
+            f"topology.target_ranks={split['targets']}",
+            f"topology.drafter_ranks={split['drafters']}",
+        ]
     rows = split["rows_per_step"]
     settings += [f"topology.target_stages={result['target_stages']}", f"train.rows_per_step={rows}"]
     # More rows a step would otherwise make a run of so many steps longer.
     if config.train.max_steps not in (None, steps := math.ceil(result["rows"] / rows)):
         settings.append(f"train.max_steps={steps}")
     if config.train.rows_per_step not in (None, rows):
-        print(f"With {split['drafters']} drafters a step must have {rows} rows, so the next line is for a new run.")
+        print(
+            f"With {split['drafters']} drafters a step must have {rows} rows, so the next line is for a new run."
+        )
     print(f"{label}: {' '.join(settings)}")

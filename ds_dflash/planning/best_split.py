@@ -68,29 +68,49 @@ def plan(
     check_precision(setup.config, device)
     setup = _in_stages(setup, ranks, capacity)
     costs, obstacle, decoder = measure(setup, device), obstacle_to_decoding(setup, capacity), None
-    writes = isinstance(setup.data, StandIn) and setup.data.unanswered and not config.generate.endpoint
+    writes = (
+        isinstance(setup.data, StandIn) and setup.data.unanswered and not config.generate.endpoint
+    )
     gpus = 0 if device.type == "cpu" else 1 if config.topology.share_gpu else ranks
-    if (writes or config.proof_prompts) and not (obstacle or obstacle_to_decoding(setup, gpu_capacity())):
+    if (writes or config.proof_prompts) and not (
+        obstacle or obstacle_to_decoding(setup, gpu_capacity())
+    ):
         # Loading looks at the memory that is free, which what torch keeps from the roles is not.
         gc.collect()
         torch.cuda.empty_cache()
         corpus = typical(setup)
         decoder = Decoder(
-            timing.decoding_pace(setup, device, corpus, math.ceil(corpus.conversations / ranks)), ranks, gpus
+            timing.decoding_pace(setup, device, corpus, math.ceil(corpus.conversations / ranks)),
+            ranks,
+            gpus,
         )
     result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
     forecast = Forecast(
-        _as_launched(setup, config), layout, result["steps"], costs, decoder, obstacle, "measured", gpus, capacity
+        _as_launched(setup, config),
+        layout,
+        result["steps"],
+        costs,
+        decoder,
+        obstacle,
+        "measured",
+        gpus,
+        capacity,
     )
     return {"device": device_name(device), **result, **forecast.describe(), "calibrated": None}
 
 
 def plan_for(
-    config: RunConfig, ranks: int, gpu: Gpu, link_gb_per_s: float = LINK_GB_PER_S, given: GivenSizes = NO_SIZES
+    config: RunConfig,
+    ranks: int,
+    gpu: Gpu,
+    link_gb_per_s: float = LINK_GB_PER_S,
+    given: GivenSizes = NO_SIZES,
 ) -> dict[str, Any]:
     """The same by arithmetic. It needs only the target's config, but prepares any answered data that it can."""
     lone, capacity = _with_one_of_each(config), int(gpu.gib * GIB)
-    setup = _in_stages(sketch(lone, _hosts(lone), partial(best_guess, given=given)), ranks, capacity)
+    setup = _in_stages(
+        sketch(lone, _hosts(lone), partial(best_guess, given=given)), ranks, capacity
+    )
     costs, obstacle, corpus, together = (
         estimate_costs(setup, gpu),
         obstacle_to_decoding(setup, capacity),
@@ -100,18 +120,30 @@ def plan_for(
     while obstacle and WholeTarget.of(setup).least > _SERVER_WEIGHTS * together * capacity:
         together *= 2
     copies = max(ranks // together, 1)
-    pace = estimate_pace(setup, gpu.times(together), corpus, math.ceil(corpus.conversations / copies))
+    pace = estimate_pace(
+        setup, gpu.times(together), corpus, math.ceil(corpus.conversations / copies)
+    )
     result, layout = _ranked(config, setup, ranks, costs, capacity, link_gb_per_s)
     decoder = Decoder(pace, copies, copies * together)
     forecast = Forecast(
-        _as_launched(setup, config), layout, result["steps"], costs, decoder, obstacle, "estimated", ranks, capacity
+        _as_launched(setup, config),
+        layout,
+        result["steps"],
+        costs,
+        decoder,
+        obstacle,
+        "estimated",
+        ranks,
+        capacity,
     )
     return {"device": gpu.title, **result, **forecast.describe(), "calibrated": gpu.calibrated}
 
 
 def _refuse_a_large_target(config: RunConfig) -> None:
     facts = read_facts(config.target)
-    if (parameters := sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size) > _MOST_ON_A_CPU:
+    if (
+        parameters := sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size
+    ) > _MOST_ON_A_CPU:
         raise UserError(
             f"There is no GPU here, and timing would load the target's {parameters / 1e9:.1f} billion parameters onto "
             "the CPU. For an estimate that loads nothing, name a GPU, as in --gpu h100. To go on, add --on-cpu."
@@ -137,25 +169,40 @@ def _as_launched(setup: Setup, config: RunConfig) -> Setup:
 
 def _in_stages(setup: Setup, ranks: int, capacity: int | None) -> Setup:
     stages = (
-        stages_needed(_as_launched(setup, setup.config), capacity) if capacity else setup.config.topology.target_stages
+        stages_needed(_as_launched(setup, setup.config), capacity)
+        if capacity
+        else setup.config.topology.target_stages
     )
     if stages > 1 and ranks <= stages:
-        raise UserError(f"The target takes {stages} stages, and the drafter a rank too: --ranks {ranks} is too few.")
+        raise UserError(
+            f"The target takes {stages} stages, and the drafter a rank too: --ranks {ranks} is too few."
+        )
     return replace(setup, config=setup.config.updated("topology", target_stages=stages))
 
 
 def _ranked(
-    config: RunConfig, setup: Setup, ranks: int, costs: Costs, capacity: int | None, link_gb_per_s: float
+    config: RunConfig,
+    setup: Setup,
+    ranks: int,
+    costs: Costs,
+    capacity: int | None,
+    link_gb_per_s: float,
 ) -> tuple[dict[str, Any], Split]:
     """Every layout is timed for the rows that a launch of the chosen one trains on."""
     setup = _as_launched(setup, config)
     stages = setup.config.topology.target_stages
     traffic = link_traffic(setup, link_gb_per_s)
     options = splits(costs, ranks, stages, setup.rows_per_step, traffic)
-    both = predict(costs, 0, ranks, 1, setup.rows_per_step, traffic) if stages == 1 and ranks > 1 else None
+    both = (
+        predict(costs, 0, ranks, 1, setup.rows_per_step, traffic)
+        if stages == 1 and ranks > 1
+        else None
+    )
 
     def has_room(split: Split) -> bool | None:
-        return fits(layout_bytes(setup, split.targets, split.drafters), capacity) if capacity else None
+        return (
+            fits(layout_bytes(setup, split.targets, split.drafters), capacity) if capacity else None
+        )
 
     wanted = _configured_split(config, ranks, stages)
     asked = [each for each in (*options, both) if each and (each.targets, each.drafters) == wanted]
@@ -207,8 +254,12 @@ def link_traffic(setup: Setup, link_gb_per_s: float) -> Traffic:
     sent_as = settings.get("communication_data_type")
     gradient_size = size if sent_as is None else DTYPES.get(sent_as, torch.float16).itemsize
     parameters, rate = count_parameters(setup.shape), link_gb_per_s * 1e9
-    exchanges_per_row = setup.config.train.draws_per_row if settings["zero_optimization"]["stage"] == 2 else 0
-    return Traffic(row / rate, parameters * gradient_size / rate, parameters * size / rate, exchanges_per_row)
+    exchanges_per_row = (
+        setup.config.train.draws_per_row if settings["zero_optimization"]["stage"] == 2 else 0
+    )
+    return Traffic(
+        row / rate, parameters * gradient_size / rate, parameters * size / rate, exchanges_per_row
+    )
 
 
 def measure(setup: Setup, device: torch.device) -> Costs:
@@ -216,7 +267,9 @@ def measure(setup: Setup, device: torch.device) -> Costs:
     compiler = Compiler(setup.config.compile.backend, device, setup.config.compile_cache)
     target_times = []
     for stage in {0, setup.config.topology.target_stages - 1}:
-        target_times.append(timing.seconds(timing.target_row(setup, stage, device, compiler), device))
+        target_times.append(
+            timing.seconds(timing.target_row(setup, stage, device, compiler), device)
+        )
         gc.collect()
     role, payload = DrafterRole(setup, device, compiler), timing.random_payload(setup, device)
     row = timing.seconds(timing.drafter_row(role, payload), device)

@@ -14,7 +14,10 @@ from ds_dflash.training.setup import Setup, resolve
 
 
 def foresee(
-    config: RunConfig, hosts: Sequence[int], given: GivenSizes = NO_SIZES, progress: Progress | None = None
+    config: RunConfig,
+    hosts: Sequence[int],
+    given: GivenSizes = NO_SIZES,
+    progress: Progress | None = None,
 ) -> Setup:
     """Make every check that needs no responses. Until they exist, the setup's data is a ``StandIn``."""
     setup = resolve(config, hosts, stand_in=partial(survey, given=given, progress=progress))

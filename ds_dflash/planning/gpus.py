@@ -28,13 +28,19 @@ class Gpu:
     calibrated: bool = False
 
     def products(self, operations: float, precision: Precision) -> float:
-        peak = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}[precision]
+        peak = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}[
+            precision
+        ]
         if peak is None:
-            raise UserError(f"The {self.title} has no FP8 units; use bf16 for train.precision and target.precision.")
+            raise UserError(
+                f"The {self.title} has no FP8 units; use bf16 for train.precision and target.precision."
+            )
         return operations / (peak * 1e12 * _PRODUCTS)
 
     def attention(self, operations: float, precision: Precision) -> float:
-        return operations / ((self.fp32_tflops if precision == "fp32" else self.bf16_tflops) * 1e12 * _ATTENTION)
+        return operations / (
+            (self.fp32_tflops if precision == "fp32" else self.bf16_tflops) * 1e12 * _ATTENTION
+        )
 
     def recurrence(self, operations: float) -> float:
         return operations / (self.bf16_tflops * 1e12 * _RECURRENCE)
@@ -50,7 +56,9 @@ class Gpu:
     def times(self, count: int) -> "Gpu":
         """So many that work as one, with nothing lost between them."""
         sizes = ("gib", "tb_per_s", "fp32_tflops", "bf16_tflops", "fp8_tflops")
-        return replace(self, **{name: getattr(self, name) and getattr(self, name) * count for name in sizes})
+        return replace(
+            self, **{name: getattr(self, name) and getattr(self, name) * count for name in sizes}
+        )
 
 
 GPUS = {
@@ -69,7 +77,9 @@ GPUS["a100-80"] = GPUS["a100"]
 def find_gpu(name: str, gib: float | None = None) -> Gpu:
     """With ``gib`` in place of its own memory."""
     if (gpu := GPUS.get(str(name).lower())) is None:
-        raise UserError(f"--gpu must be one of {', '.join(sorted(GPUS))}, not {name!r:.60}. Without it, plan measures.")
+        raise UserError(
+            f"--gpu must be one of {', '.join(sorted(GPUS))}, not {name!r:.60}. Without it, plan measures."
+        )
     if gib is None:
         return gpu
     check_positive("--gpu-gib", gib)

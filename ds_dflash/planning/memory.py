@@ -35,8 +35,13 @@ def drafter_bytes(setup: Setup, drafters: int) -> int:
     if config.train.precision == "fp8":
         state += 2 * (parameters + head)
     slots = config.data.anchors_per_row * shape.block_size
-    per_slot = 3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * shape.num_heads * shape.head_dim
-    activations = shape.num_layers * slots * per_slot + min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
+    per_slot = (
+        3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * shape.num_heads * shape.head_dim
+    )
+    activations = (
+        shape.num_layers * slots * per_slot
+        + min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
+    )
     return state + size * (activations + (config.topology.rows_ahead + 1) * _features(setup))
 
 
@@ -48,8 +53,12 @@ def stage_bytes(setup: Setup, stages: int) -> list[int]:
     activations = config.data.row_tokens * (3 * facts.intermediate_size + 12 * facts.hidden_size)
     needs = []
     for layers in setup.stage_layers(stages):
-        need = size * (activations + config.topology.rows_ahead * _features(setup)) + table * (layers.start == 0)
-        if layers.stop == setup.needed_layers and (config.loss.teacher_width or setup.checks_responses):
+        need = size * (activations + config.topology.rows_ahead * _features(setup)) + table * (
+            layers.start == 0
+        )
+        if layers.stop == setup.needed_layers and (
+            config.loss.teacher_width or setup.checks_responses
+        ):
             layers, need = range(layers.start, facts.num_layers), need + table
         need += size * sum(facts.layer_parameters[index] for index in layers)
         if config.target.precision == "fp8":
@@ -68,7 +77,9 @@ def layout_bytes(setup: Setup, targets: int, drafters: int) -> int:
     """On the fullest GPU. Without ``targets``, each drafter has both roles."""
     if not targets:
         return colocated_bytes(setup, drafters)
-    return max(*stage_bytes(setup, setup.config.topology.target_stages), drafter_bytes(setup, drafters))
+    return max(
+        *stage_bytes(setup, setup.config.topology.target_stages), drafter_bytes(setup, drafters)
+    )
 
 
 def fits(need: int, capacity: int) -> bool:
@@ -81,7 +92,9 @@ def gpu_capacity(gib: float | None = None) -> int | None:
     if gib is not None:
         check_positive("--gpu-gib", gib)
         return int(gib * GIB)
-    return torch.cuda.get_device_properties(0).total_memory if pick_device().type == "cuda" else None
+    return (
+        torch.cuda.get_device_properties(0).total_memory if pick_device().type == "cuda" else None
+    )
 
 
 def stages_needed(setup: Setup, capacity: int) -> int:
@@ -127,9 +140,14 @@ class WholeTarget:
     @classmethod
     def of(cls, setup: Setup) -> "WholeTarget":
         config, facts = setup.config, setup.facts
-        text, size = read_config(config.target).get_text_config(), DTYPES[config.target_precision].itemsize
+        text, size = (
+            read_config(config.target).get_text_config(),
+            DTYPES[config.target_precision].itemsize,
+        )
         tables = 1 if getattr(text, "tie_word_embeddings", False) else 2
-        loaded = size * (sum(facts.layer_parameters) + tables * facts.vocab_size * facts.hidden_size)
+        loaded = size * (
+            sum(facts.layer_parameters) + tables * facts.vocab_size * facts.hidden_size
+        )
         recurrent = facts.layer_types.count(RECURRENT_LAYER)
         return cls(
             loaded,
@@ -168,7 +186,9 @@ def check_generation_fits(setup: Setup, capacity: int) -> None:
     copies = max(Counter(hosts).values()) if setup.config.topology.share_gpu else 1
     if not fits(copies * whole.least, capacity):
         shared = f" for each of the {copies} ranks that share it" if copies > 1 else ""
-        shorter = ", or lower generate.context_tokens" if fits(copies * whole.loaded, capacity) else ""
+        shorter = (
+            ", or lower generate.context_tokens" if fits(copies * whole.loaded, capacity) else ""
+        )
         raise UserError(
             f"The target is too large to write the responses here. With one context of {whole.context_tokens:,} tokens "
             f"it needs about {whole.least / GIB:.3g} GiB on one GPU{shared}, and a GPU has {capacity / GIB:.3g}. "
@@ -183,4 +203,6 @@ def _parameters(shape: str) -> int:
 
 
 def _features(setup: Setup) -> int:
-    return len(setup.shape.target_layer_ids) * setup.config.data.row_tokens * setup.shape.hidden_size
+    return (
+        len(setup.shape.target_layer_ids) * setup.config.data.row_tokens * setup.shape.hidden_size
+    )

@@ -46,7 +46,10 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     setup = foresee(config, [0] * ranks)
     capacity = gpu_capacity(gpu_gib)
     preflight(setup, capacity)
-    lines, fit = summarise(setup, ["this host"] * ranks), "Give --gpu-gib to check that the target fits."
+    lines, fit = (
+        summarise(setup, ["this host"] * ranks),
+        "Give --gpu-gib to check that the target fits.",
+    )
     lines += _resumption(setup) + _phases(setup, capacity)
     try:
         check_precision(setup.config, pick_device())
@@ -62,16 +65,26 @@ def check_run(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
 
 def _phases(setup: Setup, capacity: int | None) -> list[tuple[str, str]]:
     config, proves = setup.config, setup.config.proof_prompts > 0
-    phases, notes, obstacle = ["preparing", "training", "export"], [], obstacle_to_decoding(setup, capacity)
+    phases, notes, obstacle = (
+        ["preparing", "training", "export"],
+        [],
+        obstacle_to_decoding(setup, capacity),
+    )
     if unanswered(config):
         here = f"on every rank, each with the whole target in at least {WholeTarget.of(setup).least / GIB:.1f} GiB"
-        phases.insert(0, f"responses ({'through generate.endpoint' if config.generate.endpoint else here})")
+        phases.insert(
+            0, f"responses ({'through generate.endpoint' if config.generate.endpoint else here})"
+        )
     elif config.data.prompts:
         phases.insert(0, "responses (done)")
     if proves and obstacle:
         notes.append(f"The proof is left out: {obstacle}.")
     elif proves and not len(setup.data.eval):
-        remedy = "Give data.eval other conversations" if config.data.eval_share else "Set data.eval or data.eval_share"
+        remedy = (
+            "Give data.eval other conversations"
+            if config.data.eval_share
+            else "Set data.eval or data.eval_share"
+        )
         notes.append(f"The proof is left out: nothing is held out. {remedy}.")
     elif proves:
         phases.append(f"proof (up to {plural(config.proof_prompts, 'held-out prompt')})")
@@ -82,7 +95,10 @@ def _resumption(setup: Setup) -> list[tuple[str, str]]:
     checkpoints = Checkpoints(setup.config.output_dir)
     if isinstance(setup.data, StandIn) and checkpoints.steps():
         return [
-            ("note", "output_dir has checkpoints but not their responses. They resume only if those come out the same.")
+            (
+                "note",
+                "output_dir has checkpoints but not their responses. They resume only if those come out the same.",
+            )
         ]
     # Only a comparison needs the settings, which fetch the target's weights.
     done, damaged = checkpoints.find_resume_point(setup.settings if checkpoints.steps() else {})
@@ -101,13 +117,18 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
     split = f"{len(topology.targets)} target + {drafters} drafter ranks"
     memory = f"about {target_memory} GiB for {holder}, {drafter_memory:.1f} for a drafter"
     if topology.colocated:
-        split = "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
+        split = (
+            "one rank, both roles" if drafters == 1 else f"{drafters} ranks, each with both roles"
+        )
         memory = f"about {colocated_bytes(setup, drafters) / GIB:.1f} GiB for a target and a drafter together"
     epochs = setup.steps * setup.rows_per_step / stats.rows
     expected, about = (setup.data.basis, "about ") if isinstance(setup.data, StandIn) else ((), "")
     skipped = "" if about else f" ({stats.skipped:,} skipped)"
     lines = [
-        ("target", f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}"),
+        (
+            "target",
+            f"{config.target.model}, {config.target.precision}, layers {runs} of {setup.facts.num_layers}",
+        ),
         (
             "drafter",
             f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, {plural(shape.num_layers, 'layer')}, "
@@ -130,17 +151,28 @@ def summarise(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]:
         ("split", split + (f", in pipelines of {stages} stages" if stages > 1 else "")),
         *_placement(setup, host_names),
         ("memory", memory),
-        ("warm-up", " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order))),
+        (
+            "warm-up",
+            " > ".join("+".join(map(str, turn)) for turn in topology.turns(config.warmup.order)),
+        ),
         ("serving", verdict(setup.facts.model_type)),
     ]
-    notes = [*setup.target_notes, *setup.data.notes, *engine_warnings(shape, setup.facts.model_type)]
+    notes = [
+        *setup.target_notes,
+        *setup.data.notes,
+        *engine_warnings(shape, setup.facts.model_type),
+    ]
     notes += _idle_keys(config) + oversized_step_notes(config, stats.rows, setup.rows_per_step)
     if config.drafter.init_from is not None:
         notes += warm_start_notes(read_shape(config.drafter.init_from), shape)
     if RECURRENT_LAYER in setup.facts.layer_types and find_spec("fla") is None:
-        notes.append("The target's recurrent layers run in plain torch; on a GPU, install flash-linear-attention.")
+        notes.append(
+            "The target's recurrent layers run in plain torch; on a GPU, install flash-linear-attention."
+        )
     if config.target.random_weights:
-        notes.append("target.random_weights is set: this run can measure speed, but its drafter is of no use.")
+        notes.append(
+            "target.random_weights is set: this run can measure speed, but its drafter is of no use."
+        )
     return lines + [("note", note) for note in notes]
 
 
@@ -171,10 +203,20 @@ def _placement(setup: Setup, host_names: Sequence[str]) -> list[tuple[str, str]]
     topology, lines = setup.topology, []
     for host in dict.fromkeys(host_names):
         own = [rank for rank, name in enumerate(host_names) if name == host]
-        here = {words: [rank for rank in own if topology.role(rank) == role] for role, words in _ROLE_WORDS.items()}
-        lines.append(("host", f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks)))
+        here = {
+            words: [rank for rank in own if topology.role(rank) == role]
+            for role, words in _ROLE_WORDS.items()
+        }
+        lines.append(
+            (
+                "host",
+                f"{host}: " + ", ".join(f"{role} {ranks}" for role, ranks in here.items() if ranks),
+            )
+        )
     if len(lines) > 1:
-        crossing = [] if topology.colocated else [f"{topology.crossing_share():.0%} of the hidden states"]
+        crossing = (
+            [] if topology.colocated else [f"{topology.crossing_share():.0%} of the hidden states"]
+        )
         if len({topology.hosts[rank] for rank in topology.drafters}) > 1:
             crossing.append("the drafters' gradients and weights")
         if any(len({topology.hosts[rank] for rank in ranks}) > 1 for ranks in topology.pipelines):

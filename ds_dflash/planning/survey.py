@@ -30,7 +30,11 @@ _USUAL_CONVERSATIONS, _USUAL_PROMPT, _MEDIAN_RESPONSE = 100_000, 150, 600
 
 
 def survey(
-    config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes = NO_SIZES, progress: Progress | None = None
+    config: RunConfig,
+    tokenizer: Any,
+    vocab_size: int,
+    given: GivenSizes = NO_SIZES,
+    progress: Progress | None = None,
 ) -> Prepared:
     """The run's own rows, if all answers exist and no size is given. Else a ``StandIn``."""
     if tokenizer and config.data.is_given and given == NO_SIZES and not unanswered(config):
@@ -57,7 +61,11 @@ def best_guess(config: RunConfig, vocab_size: int, given: GivenSizes) -> Prepare
 
 
 def prepare_part(
-    config: RunConfig, sources: Sequence[Source], tokenizer: Any, vocab_size: int, progress: Progress | None = None
+    config: RunConfig,
+    sources: Sequence[Source],
+    tokenizer: Any,
+    vocab_size: int,
+    progress: Progress | None = None,
 ) -> Prepared:
     """Some sources alone, with nothing held out, as that is decided for all of a run's data together."""
     part = config.updated("data", train=tuple(sources), prompts=None, eval=None, eval_share=0.0)
@@ -72,7 +80,12 @@ class _Surveyor:
     """Without a ``tokenizer`` it counts the records, and assumes their lengths."""
 
     def __init__(
-        self, config: RunConfig, tokenizer: Any, vocab_size: int, given: GivenSizes, progress: Progress | None = None
+        self,
+        config: RunConfig,
+        tokenizer: Any,
+        vocab_size: int,
+        given: GivenSizes,
+        progress: Progress | None = None,
     ) -> None:
         self._config = config
         self._tokenizer = tokenizer
@@ -102,25 +115,40 @@ class _Surveyor:
 
     def without_data(self) -> StandIn:
         if not self._given.conversations:
-            self._basis.append(f"The data is assumed to have {_USUAL_CONVERSATIONS:,} conversations (--conversations).")
-        return self._stand_in([self._corpus(self._given.conversations or _USUAL_CONVERSATIONS)], None)
+            self._basis.append(
+                f"The data is assumed to have {_USUAL_CONVERSATIONS:,} conversations (--conversations)."
+            )
+        return self._stand_in(
+            [self._corpus(self._given.conversations or _USUAL_CONVERSATIONS)], None
+        )
 
     def _stand_in(self, corpora: list[Corpus], held: Corpus | None) -> StandIn:
         made = StandIn.of(self._config, self._vocab_size, corpora, held, self._used)
         notes = list(dict.fromkeys(self._notes))
-        return replace(made, notes=notes, accounts=self._accounts, basis=list(dict.fromkeys(self._basis)))
+        return replace(
+            made, notes=notes, accounts=self._accounts, basis=list(dict.fromkeys(self._basis))
+        )
 
-    def _corpus(self, count: int, prompt: float = 0, response: float = 0, turns: float = 1) -> Corpus:
+    def _corpus(
+        self, count: int, prompt: float = 0, response: float = 0, turns: float = 1
+    ) -> Corpus:
         """What is given wins over what was found, and that over an assumption."""
         limit = self._config.generate.max_new_tokens
         if not (prompt := self._given.prompt_tokens or prompt):
             prompt = min(_USUAL_PROMPT, self._context // 2)
             self._basis.append(f"Prompts are assumed to have {prompt} tokens (--prompt-tokens).")
-        if self._given.prompt_tokens and prompt > min(self._context, self._config.data.row_tokens) - 2:
-            raise UserError("--prompt-tokens leaves no room for a response in data.row_tokens or the target's context.")
+        if (
+            self._given.prompt_tokens
+            and prompt > min(self._context, self._config.data.row_tokens) - 2
+        ):
+            raise UserError(
+                "--prompt-tokens leaves no room for a response in data.row_tokens or the target's context."
+            )
         most = max(min(turns * limit, self._context - prompt), 1)
         if not (response := self._given.response_tokens or response):
-            response = min(turns * float(spread_lengths(_MEDIAN_RESPONSE, min(limit, most)).mean()), most)
+            response = min(
+                turns * float(spread_lengths(_MEDIAN_RESPONSE, min(limit, most)).mean()), most
+            )
             self._basis.append(
                 f"Responses are assumed to have {response / turns:,.0f} tokens on average: a median of "
                 f"{_MEDIAN_RESPONSE}, cut at {min(limit, most):,.0f}. If you know better, give plan --response-tokens."
@@ -150,9 +178,13 @@ class _Surveyor:
         results = [self._prompt(asker, row) for row in file.sample]
         refused = [each.reason for each in results if isinstance(each, Refusal)]
         if not (sizes := [each for each in results if not isinstance(each, Refusal)]):
-            raise UserError(f"None of {plural(len(results), 'prompt')} of {source} can be answered:\n  {refused[0]}")
+            raise UserError(
+                f"None of {plural(len(results), 'prompt')} of {source} can be answered:\n  {refused[0]}"
+            )
         if refused:
-            self._notes.append(f"{len(refused)} of {len(results)} sampled prompts will be skipped, as {refused[0]}.")
+            self._notes.append(
+                f"{len(refused)} of {len(results)} sampled prompts will be skipped, as {refused[0]}."
+            )
         prompt, repeats = map(fmean, zip(*sizes, strict=True))
         corpus = self._corpus(round(count * len(sizes) / len(results)), prompt, turns=turns)
         return replace(corpus, repeats=repeats)
@@ -160,26 +192,35 @@ class _Surveyor:
     def _prompt(self, asker: Turns, row: Conversation) -> tuple[int, float] | Refusal:
         """The tokens of all its turns without their answers, and how often training will meet each."""
         chat, ends = outline(row)
-        asked = {end: asker.question(chat[:end], row.tools, "", row.template_args) for end in {ends[0], ends[-1]}}
+        asked = {
+            end: asker.question(chat[:end], row.tools, "", row.template_args)
+            for end in {ends[0], ends[-1]}
+        }
         first, last = asked[ends[0]], asked[ends[-1]]
         if isinstance(first, Refusal):
             return first
         ids = (last if isinstance(last, Question) else first).prompt_ids
         self._used.update(ids)
         # A template that rewrites earlier turns makes each answer a segment with all that came before it.
-        return len(ids), 1 if ids[: len(first.prompt_ids)] == first.prompt_ids else (len(ends) + 1) / 2
+        return len(ids), 1 if ids[: len(first.prompt_ids)] == first.prompt_ids else (
+            len(ends) + 1
+        ) / 2
 
     def _answered(self, sources: Sequence[Source]) -> Corpus:
         if not self._tokenizer:
             return self._counted(sources)
-        prepared = prepare_part(self._config, sources, self._tokenizer, self._vocab_size, self._progress)
+        prepared = prepare_part(
+            self._config, sources, self._tokenizer, self._vocab_size, self._progress
+        )
         self._accounts += prepared.accounts
         self._notes += prepared.notes
         self._used.update(filter(prepared.uses_token, range(self._vocab_size)))
         stats = prepared.stats
         response = stats.supervised_tokens / stats.conversations
         prompt = max(stats.tokens / stats.conversations - response, 1)
-        once = Corpus(stats.conversations, prompt, response, response).tokens(self._config.data.row_tokens)
+        once = Corpus(stats.conversations, prompt, response, response).tokens(
+            self._config.data.row_tokens
+        )
         corpus = self._corpus(stats.conversations, prompt, response)
         return replace(corpus, repeats=stats.train_tokens / once, answered=True)
 
@@ -188,7 +229,9 @@ class _Surveyor:
         counts = []
         for source in sources:
             data = self._config.data.model_copy(update={"columns": source.columns})
-            counts.append(sum(isinstance(row, Conversation) for row in SourceReader.of(source.path, data)))
+            counts.append(
+                sum(isinstance(row, Conversation) for row in SourceReader.of(source.path, data))
+            )
             if not counts[-1]:
                 raise UserError(f"No row of {source.path} can be used.")
         repeats = fmean([source.weight for source in sources], counts)

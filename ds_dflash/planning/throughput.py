@@ -49,7 +49,12 @@ class Split:
 
 
 def predict(
-    costs: Costs, targets: int, drafters: int, stages: int, rows_per_step: int, traffic: Traffic = FREE_LINKS
+    costs: Costs,
+    targets: int,
+    drafters: int,
+    stages: int,
+    rows_per_step: int,
+    traffic: Traffic = FREE_LINKS,
 ) -> Split:
     """The slower role sets the rate. ``rows_per_step`` is rounded up to a multiple of the drafters.
 
@@ -70,10 +75,15 @@ def predict(
     return Split(targets, drafters, rows, min(supply, drafting(with_transfer(costs.drafter_row))))
 
 
-def splits(costs: Costs, ranks: int, stages: int, rows_per_step: int, traffic: Traffic = FREE_LINKS) -> list[Split]:
+def splits(
+    costs: Costs, ranks: int, stages: int, rows_per_step: int, traffic: Traffic = FREE_LINKS
+) -> list[Split]:
     """Every split, fastest first."""
     counts = range(stages, ranks, stages) if ranks > 1 else [0]
-    found = [predict(costs, targets, ranks - targets, stages, rows_per_step, traffic) for targets in counts]
+    found = [
+        predict(costs, targets, ranks - targets, stages, rows_per_step, traffic)
+        for targets in counts
+    ]
     return sorted(found, key=lambda split: -split.rows_per_s)
 
 
@@ -93,6 +103,8 @@ class DecodingPace:
         A step costs what a lone one does, and more for each token. The last batch drains for as long as its longest.
         """
         mean, last = fmean(lengths), min(count, self.at_once)
-        steps = (count - last) * mean / self.at_once + lengths[int(len(lengths) * last / (last + 1))]
+        steps = (count - last) * mean / self.at_once + lengths[
+            int(len(lengths) * last / (last + 1))
+        ]
         each_step = min(self.lone_step, self.at_once / self.tokens_per_s)
         return steps * each_step + count * mean * (1 / self.tokens_per_s - each_step / self.at_once)

@@ -107,24 +107,39 @@ def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> 
     return statistics.median(times[1:])
 
 
-def decoding_pace(setup: Setup, device: torch.device, corpus: Corpus, most_at_once: int) -> DecodingPace:
+def decoding_pace(
+    setup: Setup, device: torch.device, corpus: Corpus, most_at_once: int
+) -> DecodingPace:
     """The real engine, on random prompts. Set lengths stand in for stop tokens."""
     config, context = setup.config, decoding_context(setup.config)
-    model = load_whole(config.target, device, DTYPES[config.target_precision], config.target_precision == "fp8")
+    model = load_whole(
+        config.target, device, DTYPES[config.target_precision], config.target_precision == "fp8"
+    )
     engine = response_engine(model, config, context, device, Launch())
-    rng, keys, counts, lengths = random.Random(0), count(), engine.counts, list(corpus.responses / corpus.turns)
+    rng, keys, counts, lengths = (
+        random.Random(0),
+        count(),
+        engine.counts,
+        list(corpus.responses / corpus.turns),
+    )
     # A later turn finds the earlier ones in the cache, so only its own part of the prompts is read.
     prompt = max(round(corpus.prompt_tokens / corpus.turns), 1)
 
     def submit(length: float, written: float = 0) -> int:
         tokens = min(prompt + int(written), context - 1)
-        engine.submit(next(keys), rng.choices(range(setup.facts.vocab_size), k=tokens), max(int(length - written), 1))
+        engine.submit(
+            next(keys),
+            rng.choices(range(setup.facts.vocab_size), k=tokens),
+            max(int(length - written), 1),
+        )
         return tokens
 
     def rate(seconds: float, steps: int) -> float:
         """Over at least that time and so many steps, or until a whole batch has ended."""
         start, before, ended, tokens = time.perf_counter(), counts.produced, 0, 0
-        while ended < at_once and (time.perf_counter() - start < seconds or tokens < steps * at_once):
+        while ended < at_once and (
+            time.perf_counter() - start < seconds or tokens < steps * at_once
+        ):
             for _ in engine.step():
                 ended += 1
                 submit(rng.choice(lengths))

@@ -57,7 +57,9 @@ def _open_run(config: RunConfig, rank: Rank) -> None:
             )
         elif last_settings(config.output_dir):
             kept = set_aside(config.output_dir)
-            rank.terminal.say(f"The last launch had other responses and left no checkpoint. Its metrics are in {kept}.")
+            rank.terminal.say(
+                f"The last launch had other responses and left no checkpoint. Its metrics are in {kept}."
+            )
         open_tracker(rank)
     rank.waiting("waiting for rank 0 to check the config")
     rank.world.gather("foreseen")
@@ -66,7 +68,11 @@ def _open_run(config: RunConfig, rank: Rank) -> None:
 def _check_ahead(config: RunConfig, rank: Rank) -> None:
     """No hour should go into responses for a run that cannot train."""
     check_responses(config, checkpoint_settings(config.output_dir))
-    setup = foresee(config, [member.node for member in rank.world.members], progress=partial(show_preparing, rank))
+    setup = foresee(
+        config,
+        [member.node for member in rank.world.members],
+        progress=partial(show_preparing, rank),
+    )
     rank.terminal.close()
     check_precision(setup.config, rank.device)
     on_gpu = rank.device.type == "cuda"

@@ -23,10 +23,21 @@ class Bill:
 
     def __init__(self, rank: Rank, began: float | None = None) -> None:
         folder, members = rank.config.output_dir, rank.world.members
-        self._path, self._phase, self._since = folder / SECONDS, "start-up", began or time.monotonic()
-        gpus = len({member.node for member in members}) if rank.config.topology.share_gpu else len(members)
+        self._path, self._phase, self._since = (
+            folder / SECONDS,
+            "start-up",
+            began or time.monotonic(),
+        )
+        gpus = (
+            len({member.node for member in members})
+            if rank.config.topology.share_gpu
+            else len(members)
+        )
         self._rank, self._gpus = rank, gpus if rank.device.type == "cuda" else 0
-        self._seconds, self._gpu_seconds = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._seconds, self._gpu_seconds = (
+            defaultdict[str, float](float),
+            defaultdict[str, float](float),
+        )
         self._lock, self._closed, self._from_step = threading.RLock(), threading.Event(), 0
         self._thread = threading.Thread(target=self._keep, name="bill", daemon=True)
         self._earlier: str | None = None
@@ -66,7 +77,11 @@ class Bill:
         return {phase: self._seconds[phase] for phase in PHASES if phase in self._seconds}
 
     def gpu_hours(self) -> dict[str, float]:
-        return {phase: self._gpu_seconds[phase] / 3600 for phase in self.seconds() if self._gpu_seconds[phase]}
+        return {
+            phase: self._gpu_seconds[phase] / 3600
+            for phase in self.seconds()
+            if self._gpu_seconds[phase]
+        }
 
     def lines(self) -> list[tuple[str, str]]:
         """For the user."""
@@ -92,7 +107,9 @@ class Bill:
             self._from_step = max(Checkpoints(self._path.parent).steps(), default=0)
             return
         remedy = "Delete it, and the hours count from here."
-        with explained(f"{self._path} cannot be read", OSError, ValueError, KeyError, TypeError, remedy=remedy):
+        with explained(
+            f"{self._path} cannot be read", OSError, ValueError, KeyError, TypeError, remedy=remedy
+        ):
             self._earlier = self._path.read_text("utf-8")
             earlier = json.loads(self._earlier)
             self._seconds.update(earlier["seconds"])
@@ -106,7 +123,11 @@ class Bill:
     def _record(self) -> None:
         # A full disk is for the work itself to report.
         with self._lock, contextlib.suppress(OSError):
-            record = {"seconds": self.seconds(), "gpu_seconds": self._gpu_seconds, "from_step": self._from_step}
+            record = {
+                "seconds": self.seconds(),
+                "gpu_seconds": self._gpu_seconds,
+                "from_step": self._from_step,
+            }
             write_whole(self._path, json.dumps(record))
 
 

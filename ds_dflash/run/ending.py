@@ -28,7 +28,10 @@ def conclude(setup: Setup, step: int, rank: Rank, bill: Bill) -> Outcome:
     checkpoints = Checkpoints(setup.config.output_dir)
     if step < setup.steps:
         saved = f", saved in {checkpoints.path(step)}" if step else ""
-        return Outcome("stopped", f"Stopped after step {step} of {setup.steps}{saved}. The same command resumes.")
+        return Outcome(
+            "stopped",
+            f"Stopped after step {step} of {setup.steps}{saved}. The same command resumes.",
+        )
     manifest, ending = read_manifest(checkpoints.path(step)), _Ending(setup, step, rank)
     bill.enter("export")
     ending.export()
@@ -55,7 +58,10 @@ class _Ending:
         self._best_step = best = self._checkpoints.best()
         held_out = setup.held_out
         # An earlier launch may have evaluated it on other conversations than this one would.
-        scored_alike = best is not None and self._checkpoints.evaluated_share(best) == held_out.validation_share
+        scored_alike = (
+            best is not None
+            and self._checkpoints.evaluated_share(best) == held_out.validation_share
+        )
         self._proves_best = scored_alike and held_out.divided
         if held_out.has(Use.NONE) and not scored_alike:
             self._best_step = None
@@ -78,7 +84,9 @@ class _Ending:
                 verify(self._checkpoints.path(self._best_step))
                 self._export(self._best_step, self._best, _BEST_MARK)
         except UserError as error:
-            self._rank.terminal.say(f"warning: the best step, {self._best_step}, is not exported. {error}")
+            self._rank.terminal.say(
+                f"warning: the best step, {self._best_step}, is not exported. {error}"
+            )
             self._best_step = None
 
     def prove(self) -> None:
@@ -118,14 +126,19 @@ class _Ending:
             if best != self._step and best in reports:
                 decoded = f"; {_in_words(reports[best])}"
             elif best != self._step and reports and not self._proves_best:
-                decoded = "; it is not decoded, as all held-out conversations had a part in choosing it"
+                decoded = (
+                    "; it is not decoded, as all held-out conversations had a part in choosing it"
+                )
             lines.append(("best", found + decoded))
         return lines
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {} if self._best_step is None else {"best_step": self._best_step}
         if report := self._proof.reports.get(self._step):
-            figures |= {"decoded_accepted_length": report.accepted_length, "speedup": report.speedup}
+            figures |= {
+                "decoded_accepted_length": report.accepted_length,
+                "speedup": report.speedup,
+            }
         return figures
 
     def _export(self, step: int, folder: Path, mark: str) -> None:

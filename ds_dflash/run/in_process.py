@@ -27,7 +27,10 @@ def run_here(config: RunConfig) -> Outcome:
         except BaseException as error:
             if lack := shortage(error, rank.role):
                 error.add_note(f"ds_dflash: {lack}")
-            rank.end(Outcome("stopped" if isinstance(error, KeyboardInterrupt) else "failed"), speaks=False)
+            rank.end(
+                Outcome("stopped" if isinstance(error, KeyboardInterrupt) else "failed"),
+                speaks=False,
+            )
             raise
         assert outcome is not None
         rank.end(outcome, speaks=True)
@@ -56,7 +59,9 @@ def _saving_before_signals(rank: Rank) -> Iterator[None]:
         rank.stop = True
 
     # Python lets only the main thread set handlers, and cannot put back those that it did not set.
-    ours = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (None, signal.SIG_IGN)]
+    ours = [
+        number for number in STOP_SIGNALS if signal.getsignal(number) not in (None, signal.SIG_IGN)
+    ]
     on_main_thread = threading.current_thread() is threading.main_thread()
     theirs = {number: signal.signal(number, note) for number in ours if on_main_thread}
     try:

@@ -17,7 +17,9 @@ _SHOWN = {
 }
 
 
-def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait: float) -> str | None:
+def split_hint(
+    setup: Setup, rows_per_s: float, target_wait: float, drafter_wait: float
+) -> str | None:
     """Advice, if one role mostly waits and another split of the same ranks would be clearly faster."""
     topology, stages = setup.topology, setup.config.topology.target_stages
     if max(target_wait, drafter_wait) <= _MOSTLY:
@@ -30,12 +32,16 @@ def split_hint(setup: Setup, rows_per_s: float, target_wait: float, drafter_wait
     harmless = (
         split
         for split in splits(costs, len(topology.hosts), stages, setup.rows_per_step)
-        if not is_oversized(setup.config, setup.data.stats.rows, split.rows_per_step, setup.rows_per_step)
+        if not is_oversized(
+            setup.config, setup.data.stats.rows, split.rows_per_step, setup.rows_per_step
+        )
     )
     best = next(harmless, now)
     if best.rows_per_s < _WORTH_IT * now.rows_per_s:
         return None
-    role, wait = ("target", target_wait) if target_wait > drafter_wait else ("drafter", drafter_wait)
+    role, wait = (
+        ("target", target_wait) if target_wait > drafter_wait else ("drafter", drafter_wait)
+    )
     advice = f"topology.target_ranks={best.targets} topology.drafter_ranks={best.drafters}"
     if best.rows_per_step != setup.rows_per_step:
         advice += f" train.rows_per_step={best.rows_per_step}, in a new run,"
@@ -65,14 +71,20 @@ class Monitor:
             self._report_training(step, metrics)
         problem = rank.tracker and rank.tracker.problem
         if problem and not self._warned:
-            rank.terminal.say(f"warning: MLflow takes no metrics; they are kept for later. {problem}")
+            rank.terminal.say(
+                f"warning: MLflow takes no metrics; they are kept for later. {problem}"
+            )
         self._warned = bool(problem)
 
     def _report_training(self, step: int, metrics: dict[str, float]) -> None:
         setup, terminal, now = self._setup, self._rank.terminal, time.perf_counter()
         rows_per_s = (step - self._last[0]) * setup.rows_per_step / (now - self._last[1])
         self._last, self._points = (step, now), self._points + 1
-        metrics = metrics | {"perf/tokens_per_s": rows_per_s * setup.config.data.row_tokens} | self._role_metrics()
+        metrics = (
+            metrics
+            | {"perf/tokens_per_s": rows_per_s * setup.config.data.row_tokens}
+            | self._role_metrics()
+        )
         self._rank.log(step, metrics)
         figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
         terminal.progress("step", step, setup.steps, figures)
@@ -92,15 +104,23 @@ class Monitor:
         for rank, (old, new) in enumerate(zip(before, self._figures, strict=True)):
             # With very quick steps, a rank may not have been heard from since the last point.
             if old and new["clock_s"] > old["clock_s"]:
-                self._waits[rank] = min((new["idle_s"] - old["idle_s"]) / (new["clock_s"] - old["clock_s"]), 1.0)
+                self._waits[rank] = min(
+                    (new["idle_s"] - old["idle_s"]) / (new["clock_s"] - old["clock_s"]), 1.0
+                )
         topology = self._setup.topology
         # A drafter whose row comes early spends its wait in the gradient exchange, so the longest wait is the true one.
         # In a pipeline, it is the busiest stage that tells whether the target holds the job back.
-        stage_waits = [min(self._waits.get(rank, 0.0) for rank in ranks) for ranks in topology.pipelines]
+        stage_waits = [
+            min(self._waits.get(rank, 0.0) for rank in ranks) for ranks in topology.pipelines
+        ]
         metrics = {
-            "perf/drafter_wait_fraction": max(self._waits.get(rank, 0.0) for rank in topology.drafters),
+            "perf/drafter_wait_fraction": max(
+                self._waits.get(rank, 0.0) for rank in topology.drafters
+            ),
             "perf/target_wait_fraction": statistics.fmean(stage_waits),
         }
         for role, ranks in (("drafter", topology.drafters), ("target", topology.targets)):
-            metrics[f"memory/{role}_peak_gib"] = max(self._figures[rank].get("peak_gib", 0.0) for rank in ranks)
+            metrics[f"memory/{role}_peak_gib"] = max(
+                self._figures[rank].get("peak_gib", 0.0) for rank in ranks
+            )
         return metrics

@@ -34,13 +34,21 @@ _BEGINNINGS = {
 def check_own_files(folder: Path) -> None:
     """All that a run would replace or append to must be from a run."""
     with explained(f"output_dir: cannot read {folder}", OSError):
-        if not (nearest := next(each for each in (folder, *folder.parents) if each.exists())).is_dir():
+        if not (
+            nearest := next(each for each in (folder, *folder.parents) if each.exists())
+        ).is_dir():
             raise UserError(f"output_dir: {nearest} is a file. Choose another folder.")
-        others = [folder / name for name in _BEGINNINGS if (folder / name).exists() and not _is_ours(folder / name)]
+        others = [
+            folder / name
+            for name in _BEGINNINGS
+            if (folder / name).exists() and not _is_ours(folder / name)
+        ]
         if not any((folder / name).exists() for name in ("lock", CONFIG)):
             others += folder.glob("logs/rank-*.log")
     if others:
-        raise UserError(f"output_dir: the run would overwrite your {others[0]}. Move it, or choose another folder.")
+        raise UserError(
+            f"output_dir: the run would overwrite your {others[0]}. Move it, or choose another folder."
+        )
 
 
 def _is_ours(path: Path) -> bool:
@@ -61,7 +69,9 @@ def lock(folder: Path) -> Iterator[None]:
         try:
             held = FileLock(folder / "lock").acquire(blocking=False)
         except Timeout:
-            raise UserError(f"output_dir: another job is running in {folder}. Stop it, or choose another.") from None
+            raise UserError(
+                f"output_dir: another job is running in {folder}. Stop it, or choose another."
+            ) from None
     with held:
         yield
 
@@ -105,5 +115,7 @@ def sync_metrics(folder: Path, overrides: Sequence[str]) -> str:
         try:
             uploader.upload()
         except ConnectionError as error:
-            raise UserError(f"MLflow at {uploader.shown} did not take the metrics: {error}") from None
+            raise UserError(
+                f"MLflow at {uploader.shown} did not take the metrics: {error}"
+            ) from None
     return uploader.shown

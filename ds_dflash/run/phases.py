@@ -41,13 +41,20 @@ def run(config: RunConfig, rank: Rank, began: float | None = None) -> Outcome | 
 
 def _play_roles(setup: Setup, schedule: Schedule, rank: Rank, bill: Bill) -> int:
     """Returns the steps that this rank knows to be done."""
-    topology, roles, target, trainer = setup.topology, setup.topology.roles(rank.world.rank), None, None
+    topology, roles, target, trainer = (
+        setup.topology,
+        setup.topology.roles(rank.world.rank),
+        None,
+        None,
+    )
     rank.starting("connecting to the other ranks", limit=None)
     end = rank.connect(topology)
     if "target" in roles:
         rank.starting("loading the target")
         pipeline, stage = topology.stage_of(rank.world.rank)
-        target = TargetRole(setup, stage, setup.checks_responses and pipeline == 0, rank.device, rank.compiler)
+        target = TargetRole(
+            setup, stage, setup.checks_responses and pipeline == 0, rank.device, rank.compiler
+        )
     if "drafter" in roles:
         rank.starting("loading the drafter")
         rows = LocalRows(target, rank) if target else RemoteRows(setup, schedule, end, rank)

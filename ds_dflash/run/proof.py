@@ -35,7 +35,14 @@ class Proof:
     def __init__(self, setup: Setup, rank: Rank, run: str) -> None:
         self._setup, self._rank, config = setup, rank, setup.config
         self._path, self.reports = config.output_dir / PROOF, dict[int, Report]()
-        decoding = {"temperature", "top_p", "top_k", "max_new_tokens", "context_tokens", "cuda_graphs"}
+        decoding = {
+            "temperature",
+            "top_p",
+            "top_k",
+            "max_new_tokens",
+            "context_tokens",
+            "cuda_graphs",
+        }
         self._way: dict[str, Any] = config.generate.model_dump(include=decoding) | {
             "run": run,
             "target": setup.settings["target_fingerprint"],
@@ -49,7 +56,9 @@ class Proof:
         # A record that is damaged or missing is made again.
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             if (record := json.loads(self._path.read_bytes()))["measured"] == self._way:
-                self.reports = {int(step): Report(**report) for step, report in record["steps"].items()}
+                self.reports = {
+                    int(step): Report(**report) for step, report in record["steps"].items()
+                }
 
     def measure(self, exports: Mapping[int, Path]) -> None:
         """A ``UserError`` says why they cannot be measured."""
@@ -64,9 +73,13 @@ class Proof:
                 for step, report in self._reports(exports):
                     self.reports[step] = report
                     steps = {number: asdict(each) for number, each in self.reports.items()}
-                    write_whole(self._path, json.dumps({"measured": self._way, "steps": steps}, indent=1))
+                    write_whole(
+                        self._path, json.dumps({"measured": self._way, "steps": steps}, indent=1)
+                    )
         except torch.OutOfMemoryError:
-            raise UserError("The GPU ran out of memory; it must hold the whole target and the drafter.") from None
+            raise UserError(
+                "The GPU ran out of memory; it must hold the whole target and the drafter."
+            ) from None
 
     def _reports(self, exports: Mapping[int, Path]) -> Iterator[tuple[int, Report]]:
         rank = self._rank
@@ -77,7 +90,9 @@ class Proof:
             )
             drafter = load_drafter(str(folder), rank.device, comparison.target.dtype)
             drafted = comparison.decode(
-                drafter, None, lambda: rank.working("measuring the drafter", "failure.startup_timeout_s")
+                drafter,
+                None,
+                lambda: rank.working("measuring the drafter", "failure.startup_timeout_s"),
             )
             report = comparison.report(drafter, drafted, batch_size=1)
             yield step, replace(report, settings=self._way)
@@ -85,13 +100,24 @@ class Proof:
     def _comparison(self) -> Comparison:
         config, device = self._setup.config, self._rank.device
         described, tokenizer = read_config(config.target), load_tokenizer(config.target)
-        capacity = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        capacity = (
+            torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        )
         if obstacle := obstacle_to_decoding(self._setup, capacity):
-            raise UserError(f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics.")
-        context, settings = context_tokens(config.updated("generate", endpoint=None), described), config.generate
-        prompts = self._setup.held_out.proof_prompts(context - 2, config.proof_prompts, config.data.split_seed)
+            raise UserError(
+                f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics."
+            )
+        context, settings = (
+            context_tokens(config.updated("generate", endpoint=None), described),
+            config.generate,
+        )
+        prompts = self._setup.held_out.proof_prompts(
+            context - 2, config.proof_prompts, config.data.split_seed
+        )
         if not prompts:
-            raise UserError("No prompt is held out that it has not been trained on. `ds-dflash eval` takes others.")
+            raise UserError(
+                "No prompt is held out that it has not been trained on. `ds-dflash eval` takes others."
+            )
         precision = config.target_precision
         model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
         stop_ids = Replies(tokenizer, config.data).stop_ids(stop_token_ids(model, tokenizer))

@@ -56,12 +56,16 @@ def settle(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
         rank.starting("reading drafter.init_from")
         check_warm_start(config)
     rank.starting("fetching the target")
-    fingerprints = {key: value for key, value in setup.settings.items() if key.endswith("_fingerprint")}
+    fingerprints = {
+        key: value for key, value in setup.settings.items() if key.endswith("_fingerprint")
+    }
     rank.starting("waiting for the other ranks to read the data and the target", limit=None)
     world.agree("data or target", fingerprints)
     if rank.leads:
         rank.starting("checking the newest checkpoint")
-        done = checkpoints.resume_point(setup.settings, lambda text: rank.terminal.say(f"warning: {text}"))
+        done = checkpoints.resume_point(
+            setup.settings, lambda text: rank.terminal.say(f"warning: {text}")
+        )
         world.put("resume", [done, checkpoints.score(done) is not None])
     rank.waiting("waiting for rank 0 to look for checkpoints")
     return setup, setup.schedule(*world.get("resume"))
@@ -70,15 +74,27 @@ def settle(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
 def open_run(setup: Setup, done: int, rank: Rank) -> None:
     """On the lead, open the MLflow run, record the config, and show the user what is about to happen."""
     config, terminal, lead = setup.config, rank.terminal, rank.world.members[0]
-    if not done and (last := last_settings(config.output_dir)) and changes_of_meaning(last, setup.settings):
+    if (
+        not done
+        and (last := last_settings(config.output_dir))
+        and changes_of_meaning(last, setup.settings)
+    ):
         kept = start_afresh(rank)
-        terminal.say(f"The last launch had other settings and left no checkpoint. Its metrics are now in {kept}.")
+        terminal.say(
+            f"The last launch had other settings and left no checkpoint. Its metrics are now in {kept}."
+        )
     tracker = rank.tracker or open_tracker(rank)
     write_config(config.output_dir, dump_config(config))
     tracker.describe(setup.settings, dump_config(config))
     lines = summarise(setup, [member.host for member in rank.world.members])
-    lines += [("device", device_name(rank.device)), ("mlflow", tracker.uri), ("output", str(config.output_dir))]
-    terminal.say(labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")]))
+    lines += [
+        ("device", device_name(rank.device)),
+        ("mlflow", tracker.uri),
+        ("output", str(config.output_dir)),
+    ]
+    terminal.say(
+        labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")])
+    )
     if done:
         terminal.say(f"Resuming after step {done} of {setup.steps}.")
 
@@ -105,7 +121,9 @@ def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
 
 def _agree_on_launch(config: RunConfig, rank: Rank) -> None:
     world = rank.world
-    world.agree("config", shown_settings(config.model_copy(update={"deepspeed": read_deepspeed(config)})))
+    world.agree(
+        "config", shown_settings(config.model_copy(update={"deepspeed": read_deepspeed(config)}))
+    )
     world.agree("software", {"torch": torch.__version__, "transformers": version("transformers")})
     kinds = world.gather("device", rank.device.type)
     if len(set(kinds)) > 1:

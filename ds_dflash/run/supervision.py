@@ -39,7 +39,9 @@ def run_rank(config: RunConfig, launch: Launch, began: float | None = None) -> N
         watchdog.end(run(config, rank, began))
     except UserError as error:
         finder = f"\n(Found by rank {launch.rank} on {rank.world.members[launch.rank].host}.)"
-        watchdog.end(Outcome("failed", f"{error}{'' if launch.single_host else finder}", mistake=True))
+        watchdog.end(
+            Outcome("failed", f"{error}{'' if launch.single_host else finder}", mistake=True)
+        )
     except PeerGone as error:
         watchdog.fail(f"{error}.", secondhand=True)
     except Exception as error:
@@ -48,8 +50,13 @@ def run_rank(config: RunConfig, launch: Launch, began: float | None = None) -> N
             traceback.print_exc()
         if lack := shortage(error, rank.role):
             watchdog.fail(lack, secondhand=False)
-        secondhand = isinstance(error, torch.distributed.DistError) or bool(_BROKEN_LINK.search(str(error)))
-        watchdog.fail(f"{type(error).__name__}: {str(error).strip()[:1500]}\nThe traceback is in {log}.", secondhand)
+        secondhand = isinstance(error, torch.distributed.DistError) or bool(
+            _BROKEN_LINK.search(str(error))
+        )
+        watchdog.fail(
+            f"{type(error).__name__}: {str(error).strip()[:1500]}\nThe traceback is in {log}.",
+            secondhand,
+        )
 
 
 def shortage(error: BaseException, role: str) -> str | None:

@@ -26,14 +26,30 @@ def free_port() -> int:
 def run_launched(config: RunConfig, ranks: int) -> Outcome:
     """The whole job. It is DeepSpeed's launcher for one host, as its front end would ignore CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")
-    slots = base64.urlsafe_b64encode(json.dumps({"localhost": (visible + [""] * ranks)[:ranks]}).encode()).decode()
+    slots = base64.urlsafe_b64encode(
+        json.dumps({"localhost": (visible + [""] * ranks)[:ranks]}).encode()
+    ).decode()
     with TemporaryDirectory() as folder:
         path, ending = Path(folder, "run.yaml"), Path(folder, "outcome.json")
         inline = config.model_copy(update={"deepspeed": read_deepspeed(config)})
         path.write_text(dump_config(inline, only_given=True), "utf-8")
-        command = [sys.executable, "-m", "deepspeed.launcher.launch", "--log_level=critical", f"--world_info={slots}"]
-        command += [f"--master_port={free_port()}", "--module", "ds_dflash.train", f"--config={path}"]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), OUTCOME_FILE: str(ending)}
+        command = [
+            sys.executable,
+            "-m",
+            "deepspeed.launcher.launch",
+            "--log_level=critical",
+            f"--world_info={slots}",
+        ]
+        command += [
+            f"--master_port={free_port()}",
+            "--module",
+            "ds_dflash.train",
+            f"--config={path}",
+        ]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            OUTCOME_FILE: str(ending),
+        }
         sys.stdout.flush()
         with subprocess.Popen(command, env=environment) as launcher:
             try:
@@ -43,7 +59,9 @@ def run_launched(config: RunConfig, ranks: int) -> Outcome:
                 launcher.terminate()
                 launcher.wait()
         if not ending.exists():
-            raise RuntimeError(f"The ranks ended with status {launcher.returncode}; see {config.output_dir / 'logs'}.")
+            raise RuntimeError(
+                f"The ranks ended with status {launcher.returncode}; see {config.output_dir / 'logs'}."
+            )
         outcome = Outcome(**json.loads(ending.read_text()))
     if outcome.state == "failed":
         raise (UserError if outcome.mistake else RuntimeError)(outcome.message)

@@ -24,7 +24,11 @@ def open_tracker(rank: Rank) -> Tracker:
     config, sections = rank.config, enabled_sections(rank.config)
     tags = _versions(rank.device) | _hardware(rank)
     rank.tracker = Tracker(
-        config.output_dir, config.mlflow, tags, rank.world.job_id, lambda text: rank.terminal.say(f"warning: {text}")
+        config.output_dir,
+        config.mlflow,
+        tags,
+        rank.world.job_id,
+        lambda text: rank.terminal.say(f"warning: {text}"),
     )
     _leave_config_for_sync(rank)
     if sections:
@@ -46,22 +50,37 @@ def _leave_config_for_sync(rank: Rank) -> None:
     path, given = rank.config.output_dir / CONFIG, yaml.safe_load(dump_config(rank.config))
     try:
         tree = {**yaml.safe_load(path.read_bytes()), "mlflow": given["mlflow"]}
-    except (FileNotFoundError, yaml.YAMLError, TypeError):  # A kill leaves an empty file, and a power cut zeros.
+    except (
+        FileNotFoundError,
+        yaml.YAMLError,
+        TypeError,
+    ):  # A kill leaves an empty file, and a power cut zeros.
         tree = given
     write_config(rank.config.output_dir, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 
 def _versions(device: torch.device) -> dict[str, str]:
-    found = {"ds_dflash": ds_dflash.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {
+        "ds_dflash": ds_dflash.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     found |= {name: version(name) for name in ("transformers", "deepspeed")}
     if device.type == "cuda":
-        found |= {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+        found |= {
+            "cuda": str(torch.version.cuda),
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+        }
     return {f"version.{name}": value for name, value in found.items()}
 
 
 def _hardware(rank: Rank) -> dict[str, str]:
     members, on_gpu = rank.world.members, rank.device.type == "cuda"
-    memory = torch.cuda.get_device_properties(rank.device).total_memory if on_gpu else psutil.virtual_memory().total
+    memory = (
+        torch.cuda.get_device_properties(rank.device).total_memory
+        if on_gpu
+        else psutil.virtual_memory().total
+    )
     hosts = {member.node: member.host for member in members}
     return {
         "hardware.device": device_name(rank.device),

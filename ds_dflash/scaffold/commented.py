@@ -22,7 +22,9 @@ class Suggestion:
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Only double quotes have escapes."""
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", text, None if text.isprintable() else '"'
+        )
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -39,14 +41,21 @@ def suggested_tree(given: Mapping[str, Any], suggestions: Sequence[Suggestion]) 
 
 def commented_yaml(config: RunConfig, suggestions: Sequence[Suggestion]) -> str:
     """The keys that are set, in the schema's order. One that differs from its suggestion goes without the reason."""
-    tree, by_key = config.model_dump(mode="json", exclude_unset=True), {each.key: each for each in suggestions}
+    tree, by_key = (
+        config.model_dump(mode="json", exclude_unset=True),
+        {each.key: each for each in suggestions},
+    )
     sections: dict[str, list[str]] = {"": []}
     for key in RunConfig.value_keys():
         section, _, name = key.rpartition(".")
         values, idea = tree.get(section, {}) if section else tree, by_key.get(key)
         if name in values:
             kept = idea and idea.value == values[name]
-            line = f"{name}: {_flow(idea.value)}  # {idea.why}" if idea and kept else f"{name}: {_flow(values[name])}"
+            line = (
+                f"{name}: {_flow(idea.value)}  # {idea.why}"
+                if idea and kept
+                else f"{name}: {_flow(values[name])}"
+            )
         elif idea and not idea.active:
             line = f"# {name}: {_flow(idea.value)}  # {idea.why}"
         else:
@@ -57,5 +66,10 @@ def commented_yaml(config: RunConfig, suggestions: Sequence[Suggestion]) -> str:
 
 def _flow(value: Any) -> str:
     """Alone, a scalar would be followed by the end of the document."""
-    options: dict[str, Any] = {"default_flow_style": True, "width": math.inf, "allow_unicode": True, "sort_keys": False}
+    options: dict[str, Any] = {
+        "default_flow_style": True,
+        "width": math.inf,
+        "allow_unicode": True,
+        "sort_keys": False,
+    }
     return yaml.dump([value], Dumper=_Dumper, **options)[1:-2]

@@ -40,7 +40,9 @@ class Records(NamedTuple):
         return RowNeeds(ordinary[int(_USUAL_SHARE * len(ordinary))], max(sampled + largest))
 
 
-def choose_records(rows: Iterable[Conversation | BadRecord], size: Callable[[Conversation], int]) -> Records:
+def choose_records(
+    rows: Iterable[Conversation | BadRecord], size: Callable[[Conversation], int]
+) -> Records:
     """From all of the rows, since a log's first lines are its shortest. ``size`` must be quick."""
     sample = Reservoir[Conversation]()
 

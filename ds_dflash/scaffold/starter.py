@@ -38,14 +38,18 @@ _MOST_FOR_A_CPU = 10**9
 """Parameters in the target's layers."""
 
 
-def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None) -> None:
+def write_starter(
+    given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None
+) -> None:
     """Check the target and the data that are ``given``, write the config, and say what comes next."""
     if os.path.lexists(out):
         raise UserError(f"{out} exists already, and is left alone. Name another file with --out.")
     asked = validate_config(given, overrides)
     for key in given["data"]:
         if getattr(asked.data, key) is None:
-            raise UserError(f"data.{key} is what init starts from, so an override may not remove it.")
+            raise UserError(
+                f"data.{key} is what init starts from, so an override may not remove it."
+            )
     gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
     on_cpu = hardware == "cpu" if hardware else not gpus
     data = StartingData(asked, train_must_exist="train" in given["data"])
@@ -60,9 +64,15 @@ def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path,
     needed = data.tokens_needed(tokenizer, response, facts.max_positions)
     suggestions = [
         Suggestion(
-            "output_dir", f"runs/{out.stem}", "responses, checkpoints and the drafter; the same command resumes"
+            "output_dir",
+            f"runs/{out.stem}",
+            "responses, checkpoints and the drafter; the same command resumes",
         ),
-        Suggestion("recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"),
+        Suggestion(
+            "recipe",
+            "tuned",
+            "fills in the optimizer, the rate and the batch for the amount of data",
+        ),
         *_row_size(asked, needed, on_cpu),
         *(_for_a_cpu(asked, facts, needed) if on_cpu else _for_gpus(asked)),
         *_decisions(asked, str(Template(tokenizer, asked.data).source)),
@@ -73,7 +83,9 @@ def write_starter(given: Mapping[str, Any], overrides: Sequence[str], out: Path,
     _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
     if on_cpu and sum(facts.layer_parameters) > _MOST_FOR_A_CPU:
-        notes.append("A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu.")
+        notes.append(
+            "A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu."
+        )
     for note in dict.fromkeys(data.notes + notes):
         show(f"warning: {note}")
     kind = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
@@ -93,7 +105,9 @@ def _rounded(tokens: int) -> int:
 
 
 def _for_a_cpu(asked: RunConfig, facts: TargetFacts, needed: int) -> Iterator[Suggestion]:
-    row_tokens = asked.data.row_tokens if "row_tokens" in asked.data.model_fields_set else _rounded(needed)
+    row_tokens = (
+        asked.data.row_tokens if "row_tokens" in asked.data.model_fields_set else _rounded(needed)
+    )
     steps = min(max(_CPU_TOKENS // row_tokens, _FEWEST_CPU_STEPS), _CPU_STEPS)
     anchors = min(max(row_tokens // _TOKENS_PER_ANCHOR, _CPU_ANCHORS), _MOST_CPU_ANCHORS)
     if asked.drafter.init_from:
@@ -101,17 +115,37 @@ def _for_a_cpu(asked: RunConfig, facts: TargetFacts, needed: int) -> Iterator[Su
     else:
         last = facts.num_layers // 4
         taps = sorted({round(last * third / 3) for third in (1, 2, 3)})
-        yield Suggestion("drafter.num_layers", 1, "more would take longer to train, and to draft with")
+        yield Suggestion(
+            "drafter.num_layers", 1, "more would take longer to train, and to draft with"
+        )
         yield Suggestion("drafter.block_size", 8, "a small drafter seldom gets further ahead")
-        yield Suggestion("drafter.target_layer_ids", taps, "early ones, as training runs the target only that far")
+        yield Suggestion(
+            "drafter.target_layer_ids",
+            taps,
+            "early ones, as training runs the target only that far",
+        )
     if asked.train.epochs is None:
-        yield Suggestion("train.max_steps", steps, "a first try; more steps and prompts give a better drafter")
-    yield Suggestion("data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time")
-    yield Suggestion("data.eval_share", 0.1, "enough held-out prompts to measure on, even from a small file")
-    yield Suggestion("loss.ce", 1, "without `kl`, it spares the CPU the target's later layers and head")
+        yield Suggestion(
+            "train.max_steps", steps, "a first try; more steps and prompts give a better drafter"
+        )
+    yield Suggestion(
+        "data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time"
+    )
+    yield Suggestion(
+        "data.eval_share", 0.1, "enough held-out prompts to measure on, even from a small file"
+    )
+    yield Suggestion(
+        "loss.ce", 1, "without `kl`, it spares the CPU the target's later layers and head"
+    )
     yield Suggestion("train.precision", "fp32", "most CPUs are slow in bf16")
-    yield Suggestion("compile.backend", "none", "compiling needs a C++ compiler, and takes longer than it saves here")
-    yield Suggestion("generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short")
+    yield Suggestion(
+        "compile.backend",
+        "none",
+        "compiling needs a C++ compiler, and takes longer than it saves here",
+    )
+    yield Suggestion(
+        "generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short"
+    )
     yield Suggestion("generate.batch_size", 64, "responses at a time; lower it if memory runs out")
 
 
@@ -121,18 +155,26 @@ def _for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
     else:
         why = "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`"
         yield Suggestion("drafter.variant", "dflash2", why)
-    yield Suggestion("warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code")
+    yield Suggestion(
+        "warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code"
+    )
     if asked.data.prompts:
         why = "a server that runs the target; needed if it does not fit one GPU"
         yield Suggestion("generate.endpoint", "http://localhost:8000/v1", why, active=False)
 
 
 def _inherited_variant(source: str) -> Suggestion:
-    return Suggestion("drafter.variant", read_shape(source).variant, "that of init_from, which also gives the sizes")
+    return Suggestion(
+        "drafter.variant",
+        read_shape(source).variant,
+        "that of init_from, which also gives the sizes",
+    )
 
 
 def _decisions(asked: RunConfig, template: str) -> Iterator[Suggestion]:
-    yield Suggestion("generate.temperature", 0.7, "as you will serve; the default, 0, is greedy", active=False)
+    yield Suggestion(
+        "generate.temperature", 0.7, "as you will serve; the default, 0, is greedy", active=False
+    )
     why = f"{'prompts' if asked.data.prompts else 'chats'} to measure on; by default, some of the others are held out"
     yield Suggestion("data.eval", "held_out.jsonl", why, active=False)
     if "enable_thinking" in template:

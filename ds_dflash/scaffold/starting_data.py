@@ -35,9 +35,14 @@ class StartingData:
         self.notes: list[str] = []
         self._prompts = _read_prompts(asked) if asked.data.prompts else None
         self._sources = [
-            source for source in asked.data.sources_with_columns if train_must_exist or self._exists(source)
+            source
+            for source in asked.data.sources_with_columns
+            if train_must_exist or self._exists(source)
         ]
-        self._answered = [row_size.choose_records(self._read(each), row_size.answered_bytes) for each in self._sources]
+        self._answered = [
+            row_size.choose_records(self._read(each), row_size.answered_bytes)
+            for each in self._sources
+        ]
         if self._prompts:
             self.notes += self._prompts.report.warnings()
 
@@ -50,7 +55,9 @@ class StartingData:
         usual = max((each.usual for each in needs), default=0)
         most = max((each.most for each in needs), default=0)
         if most > context:
-            self.notes.append(f"The longest conversations may not fit the target's context of {context:,} tokens.")
+            self.notes.append(
+                f"The longest conversations may not fit the target's context of {context:,} tokens."
+            )
         most = min(most, context)
         if most > max(_OUTLIER * usual, self._data.row_tokens):
             self.notes.append(
@@ -75,7 +82,9 @@ class StartingData:
         try:
             resolve(source.path)
         except UserError as error:
-            self.notes.append(f"data.row_tokens does not allow for {source.path}, which cannot be read. {error}")
+            self.notes.append(
+                f"data.row_tokens does not allow for {source.path}, which cannot be read. {error}"
+            )
             return False
         return True
 
@@ -83,28 +92,43 @@ class StartingData:
         """At its end, it refuses a source of prompts without answers."""
         total = 0
         unanswered = 0
-        for row in SourceReader.of(source.path, self._data.model_copy(update={"columns": source.columns})):
+        for row in SourceReader.of(
+            source.path, self._data.model_copy(update={"columns": source.columns})
+        ):
             total += 1
             if isinstance(row, Conversation) and row.messages:
                 unanswered += all(message["role"] != "assistant" for message in row.messages)
             yield row
-        if unanswered and (unanswered == total or too_many(unanswered, total, self._data.max_bad_share)):
+        if unanswered and (
+            unanswered == total or too_many(unanswered, total, self._data.max_bad_share)
+        ):
             raise UserError(
                 f"{unanswered:,} of the {total:,} records of {source.path} are prompts without an answer. Give the "
                 "file as --prompts to have the target answer them, or name the answers' column in data.columns."
             )
 
-    def _prompts_need(self, prompts: PromptFile, tokenizer: Any, response_tokens: int) -> list[row_size.RowNeeds]:
+    def _prompts_need(
+        self, prompts: PromptFile, tokenizer: Any, response_tokens: int
+    ) -> list[row_size.RowNeeds]:
         chats = (row for _, row in prompts.rows() if isinstance(row, Conversation) and row.messages)
-        records = row_size.choose_records(chats, partial(row_size.prompt_bytes, response_tokens=response_tokens))
+        records = row_size.choose_records(
+            chats, partial(row_size.prompt_bytes, response_tokens=response_tokens)
+        )
         needs = records.needs(
-            partial(row_size.prompt_tokens, tokenizer=tokenizer, data=self._data, response_tokens=response_tokens)
+            partial(
+                row_size.prompt_tokens,
+                tokenizer=tokenizer,
+                data=self._data,
+                response_tokens=response_tokens,
+            )
         )
         if needs is None:
             return []
         # A log keeps all its turns. Among other prompts, a few very long ones should not set every row's size.
         enough = max(_OUTLIER * needs.usual, self._data.row_tokens)
-        if needs.most > enough and not any(is_request_with_history(row.messages) for row in records.largest):
+        if needs.most > enough and not any(
+            is_request_with_history(row.messages) for row in records.largest
+        ):
             self.notes.append(
                 f"A few prompts may need {needs.most:,} tokens with their responses, and would be cut or skipped. "
                 "To keep them whole, raise data.row_tokens."
@@ -112,7 +136,9 @@ class StartingData:
             return [needs._replace(most=enough)]
         return [needs]
 
-    def _check_prompts(self, prompts: PromptFile, config: RunConfig, tokenizer: Any, facts: TargetFacts) -> None:
+    def _check_prompts(
+        self, prompts: PromptFile, config: RunConfig, tokenizer: Any, facts: TargetFacts
+    ) -> None:
         limits = {
             "the target's context": facts.max_positions,
             "data.row_tokens": config.data.row_tokens,
@@ -126,7 +152,9 @@ class StartingData:
             answered, problem = unlimited.answerable(first)
             if answered:
                 problem = f"it leaves no room for a response in {limit} ({limits[limit]:,} tokens)"
-            raise UserError(f"None of the sampled prompts can be answered. {first.location}: {problem}.")
+            raise UserError(
+                f"None of the sampled prompts can be answered. {first.location}: {problem}."
+            )
         prompts.require_answerable(turns)
 
     def _prepare(self, config: RunConfig, tokenizer: Any, vocab_size: int) -> Prepared:

@@ -12,7 +12,9 @@ from ds_dflash.target.stop_tokens import read_generation_config
 from ds_dflash.target.weights import TargetWeights, local_folder
 
 
-def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, fp8: bool = False) -> Any:
+def load_whole(
+    target: TargetConfig, device: torch.device, dtype: torch.dtype, fp8: bool = False
+) -> Any:
     """The target as a frozen transformers causal LM in eval mode, with all its weights on `device` in `dtype`.
 
     With `fp8`, the parts that training runs in FP8 are then converted.
@@ -22,7 +24,11 @@ def load_whole(target: TargetConfig, device: torch.device, dtype: torch.dtype, f
         # transformers' SDPA path drops the soft cap without a word.
         options["attn_implementation"] = "eager"
     if device.type == "cuda":
-        require_room(target, weights.outline.num_parameters() * dtype.itemsize, torch.cuda.mem_get_info(device)[0])
+        require_room(
+            target,
+            weights.outline.num_parameters() * dtype.itemsize,
+            torch.cuda.mem_get_info(device)[0],
+        )
     if target.random_weights:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)

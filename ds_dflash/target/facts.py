@@ -20,7 +20,13 @@ from ds_dflash.target.outline import (
 )
 from ds_dflash.target.recorder import obstacle_to_stages
 
-_CHOSEN_EXPERTS = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "num_experts_per_token"
+_CHOSEN_EXPERTS = (
+    "num_experts_per_tok",
+    "top_k_experts",
+    "moe_topk",
+    "moe_k",
+    "num_experts_per_token",
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,11 @@ def active_values(name: str, weight: Tensor, text_config: Any) -> int:
     """How many of a weight's values one token meets: of a stack of experts, only the chosen ones'."""
     settings = (getattr(first_layer_config(text_config), key, None) for key in _CHOSEN_EXPERTS)
     if "experts" in name.split(".") and weight.dim() == 3:
-        return weight.numel() // len(weight) * next((each for each in settings if isinstance(each, int)), len(weight))
+        return (
+            weight.numel()
+            // len(weight)
+            * next((each for each in settings if isinstance(each, int)), len(weight))
+        )
     return weight.numel()
 
 
@@ -70,7 +80,9 @@ def read_facts(target: TargetConfig) -> TargetFacts:
         facts = _facts(config.model_type, locate(target), model, layers)
         if not (refusal := obstacle_to_stages(model, layers)):
             return facts
-    raise UserError(f"target.model: this {text.model_type} model is not supported: {refusal}. See docs/targets.md.")
+    raise UserError(
+        f"target.model: this {text.model_type} model is not supported: {refusal}. See docs/targets.md."
+    )
 
 
 def _facts(model_type: str, origin: Origin, model: Any, layers: Any) -> TargetFacts:
@@ -90,7 +102,9 @@ def _facts(model_type: str, origin: Origin, model: Any, layers: Any) -> TargetFa
         max_positions=text.max_position_embeddings,
         embedding_scale=float(getattr(embedding, "scalar_embed_scale", 1.0)),
         layer_types=layer_types(text),
-        layer_parameters=tuple(sum(weight.numel() for weight in layer.parameters()) for layer in layers),
+        layer_parameters=tuple(
+            sum(weight.numel() for weight in layer.parameters()) for layer in layers
+        ),
         layer_linear_parameters=tuple(map(fp8_values, layers)),
         layer_active_parameters=tuple(_active_parameters(layer, first) for layer in layers),
         model_type=model_type,
@@ -104,19 +118,27 @@ def _refusal(model: Any, text: Any, layers: Any) -> str | None:
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced by one that keeps packed conversations apart"
     for kind, layer in zip(layer_types(text), layers, strict=False):
-        if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")):
+        if kind not in ATTENTION_LAYERS and not (
+            kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")
+        ):
             return f"packed conversations would leak through its {kind} layers"
     for key in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
         if getattr(text, key, 0):
             return f"with {key}, its layers pass on more than the residual stream"
-    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+    if not getattr(text, "is_causal", True) or getattr(
+        text, "use_bidirectional_attention", None
+    ) in (True, "all"):
         return "it attends in both directions"
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if getattr(head, "bias", None) is not None:
         return "its head has a bias"
     if not isinstance(head, nn.Linear) or not isinstance(embedding, nn.Embedding):
         return "its embedding or head is not one matrix"
-    if not head.weight.shape == embedding.weight.shape == (embedding.num_embeddings, text.hidden_size):
+    if (
+        not head.weight.shape
+        == embedding.weight.shape
+        == (embedding.num_embeddings, text.hidden_size)
+    ):
         return "its embedding and head are not both the vocabulary by the hidden size"
     if _rope_theta(first_layer_config(text)) is None:
         return "its config has no RoPE base for the drafter to follow"

@@ -16,7 +16,14 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.disk import write_whole
 from ds_dflash.errors import explained
-from ds_dflash.target.location import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, Location, Origin, locate
+from ds_dflash.target.location import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    Location,
+    Origin,
+    locate,
+)
 from ds_dflash.target.shards import shard_names
 
 _SAMPLES = 256
@@ -35,7 +42,9 @@ def config_hash(target: TargetConfig) -> str:
     if origin.adapter:
         files.append(origin.adapter.folder / ADAPTER_CONFIG)
     # It ends a response as those of the generation config do.
-    eos_token = origin.holder("tokenizer_config.json").read_json("tokenizer_config.json").get("eos_token")
+    eos_token = (
+        origin.holder("tokenizer_config.json").read_json("tokenizer_config.json").get("eos_token")
+    )
     return _combine([_hash_each(files, None), eos_token])
 
 
@@ -53,7 +62,9 @@ def full_hash(target: TargetConfig, cache: Path | None) -> str:
 def sampled_hash(origin: Origin, random_weights: bool) -> str:
     """The whole fingerprint of earlier releases. Their checkpoints and journals hold it, so it must not change."""
     folder = origin.base.folder
-    shards = sorted(folder.glob("model*.safetensors")) or [folder / name for name in shard_names(origin.base)]
+    shards = sorted(folder.glob("model*.safetensors")) or [
+        folder / name for name in shard_names(origin.base)
+    ]
     if origin.adapter:
         shards += [origin.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     digest = xxhash.xxh3_64()
@@ -69,9 +80,15 @@ def sampled_hash(origin: Origin, random_weights: bool) -> str:
 def _own_code(location: Location) -> list[Path]:
     """The files that define a causal LM which brings its own code."""
     classes = location.read_json("config.json").get("auto_map") or {}
-    modules = {classes[key].rpartition(".")[0] for key in ("AutoConfig", "AutoModelForCausalLM") if key in classes}
+    modules = {
+        classes[key].rpartition(".")[0]
+        for key in ("AutoConfig", "AutoModelForCausalLM")
+        if key in classes
+    }
     files = set(filter(Path.is_file, (location.folder / f"{module}.py" for module in modules)))
-    return sorted(files | {Path(imported) for path in files for imported in get_relative_import_files(path)})
+    return sorted(
+        files | {Path(imported) for path in files for imported in get_relative_import_files(path)}
+    )
 
 
 def _combine(parts: list[object]) -> str:
@@ -111,7 +128,13 @@ def _kept_sha256(path: Path, folder: Path) -> str:
     """Whichever rank comes first reads the file. The rest wait for its result, and later launches find it."""
     status = path.stat()
     # A program can put a file's mtime back after a write, but not its ctime.
-    version = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    version = [
+        str(path.resolve()),
+        status.st_ino,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+    ]
     entry = folder / _combine([*version])
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(entry.with_suffix(".lock")):

@@ -24,8 +24,16 @@ def fp8_linears(layer: nn.Module) -> dict[str, nn.Linear]:
 
 def fp8_values(layer: nn.Module) -> int:
     """How many of the layer's parameters are stored in one byte."""
-    stacks = (weight for experts in _experts(layer).values() for weight in experts.parameters() if weight.dim() == 3)
-    return sum(weight.numel() for weight in (*stacks, *(linear.weight for linear in fp8_linears(layer).values())))
+    stacks = (
+        weight
+        for experts in _experts(layer).values()
+        for weight in experts.parameters()
+        if weight.dim() == 3
+    )
+    return sum(
+        weight.numel()
+        for weight in (*stacks, *(linear.weight for linear in fp8_linears(layer).values()))
+    )
 
 
 def cast_to_fp8(layer: nn.Module) -> None:

@@ -40,13 +40,20 @@ class Location:
         """Download those of these files that exist. Returns their folder."""
         if self.is_local or all((self.folder / name).is_file() for name in names):
             return self.folder
-        with explained(f"target.model: cannot download '{self.name}'", OSError), quoting_no_password():
-            return Path(snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names)))
+        with (
+            explained(f"target.model: cannot download '{self.name}'", OSError),
+            quoting_no_password(),
+        ):
+            return Path(
+                snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names))
+            )
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.folder / name
-        with explained(f"target.model: {name} of '{self.name}' cannot be read", OSError, ValueError):
+        with explained(
+            f"target.model: {name} of '{self.name}' cannot be read", OSError, ValueError
+        ):
             found = json.loads(path.read_bytes()) if path.is_file() else {}
         if not isinstance(found, dict):
             raise UserError(f"target.model: {name} of '{self.name}' must hold a JSON object.")
@@ -62,13 +69,17 @@ class Origin:
 
     def holder(self, name: str) -> Location:
         """The adapter, if it has its own small file of this name; else the base."""
-        return self.adapter if self.adapter and (self.adapter.folder / name).is_file() else self.base
+        return (
+            self.adapter if self.adapter and (self.adapter.folder / name).is_file() else self.base
+        )
 
 
 def locate(target: TargetConfig) -> Origin:
     given = Location(target.model, target.revision)
     if given.is_local and target.revision is not None:
-        raise UserError(f"target.revision is for a model on the Hub, but '{target.model}' is a folder. Remove it.")
+        raise UserError(
+            f"target.revision is for a model on the Hub, but '{target.model}' is a folder. Remove it."
+        )
     try:
         if not _is_adapter(given):
             return Origin(given)
@@ -77,14 +88,22 @@ def locate(target: TargetConfig) -> Origin:
             raise
         problem = f"target.model: no model config loads from '{target.model}'"
         if target.revision:
-            raise UserError(f"{problem} at target.revision '{target.revision}': check both ({_why(error)})") from None
-        raise UserError(f"{problem}: give a Hub name or a folder with config.json ({_why(error)})") from None
+            raise UserError(
+                f"{problem} at target.revision '{target.revision}': check both ({_why(error)})"
+            ) from None
+        raise UserError(
+            f"{problem}: give a Hub name or a folder with config.json ({_why(error)})"
+        ) from None
     settings = given.read_json(ADAPTER_CONFIG)
     base = Location(str(settings.get("base_model_name_or_path")), settings.get("revision"))
     problem = f"target.model: '{target.model}' is an adapter, and its base '{base.name}'"
-    remedy = f"Put the base's Hub name or folder in base_model_name_or_path of its {ADAPTER_CONFIG}."
+    remedy = (
+        f"Put the base's Hub name or folder in base_model_name_or_path of its {ADAPTER_CONFIG}."
+    )
     if not settings.get("base_model_name_or_path"):
-        raise UserError(f"target.model: '{target.model}' is an adapter that names no base. {remedy}")
+        raise UserError(
+            f"target.model: '{target.model}' is an adapter that names no base. {remedy}"
+        )
     try:
         stacked = _is_adapter(base)
     except (OSError, ValueError) as error:
@@ -97,8 +116,14 @@ def locate(target: TargetConfig) -> Origin:
 
 def refuse_pointer(path: Path) -> None:
     """A clone made without Git LFS has a few lines of text in place of each large file."""
-    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-        raise UserError(f"target.model: {path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
+    if (
+        path.is_file()
+        and path.stat().st_size < 1024
+        and path.read_bytes().startswith(b"version https://git-lfs")
+    ):
+        raise UserError(
+            f"target.model: {path} is only a Git LFS pointer; run `git lfs pull` in its folder."
+        )
 
 
 @contextmanager
@@ -130,4 +155,6 @@ def _is_adapter(location: Location) -> bool:
 def _small_files(name: str, revision: str | None) -> Path:
     """Asked once, so that a branch that moves cannot give a process files of two commits."""
     with quietly(), quoting_no_password():
-        return Path(snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX]))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX])
+        )

@@ -31,7 +31,10 @@ def save_merged(target: TargetConfig, folder: Path) -> None:
     local_folder(target)
     config, files = weights.whole_config, dict[str, str]()
     dtype = torch.float32 if config.dtype == torch.float32 else torch.bfloat16
-    with explained(f"Cannot write {folder}", OSError), TemporaryDirectory(dir=folder.parent) as scratch:
+    with (
+        explained(f"Cannot write {folder}", OSError),
+        TemporaryDirectory(dir=folder.parent) as scratch,
+    ):
         (draft := Path(scratch, "model")).mkdir()
         for number, shard in enumerate(_shards(weights.by_name, dtype), 1):
             with usual_mode(draft / (name := f"model-{number:05}.safetensors")):
@@ -53,7 +56,9 @@ def _shards(weights: dict[str, Weight], dtype: torch.dtype) -> Iterator[dict[str
         if isinstance(weight, Unreadable):
             raise UserError(f"The target cannot be saved merged: {weight.cause}.")
         if ".lora_" in name:
-            raise UserError(f"The target cannot be saved merged: its base has no weight for {name}.")
+            raise UserError(
+                f"The target cannot be saved merged: its base has no weight for {name}."
+            )
         if shard and size + prod(weight.shape) > _SHARD_VALUES:
             yield shard
             shard, size = {}, 0

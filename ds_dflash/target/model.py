@@ -83,6 +83,8 @@ class Target:
         config = self.config.model_copy(update={"precision": precision})
         return Stage(config, layers, taps, head, device, compiler, compiler.sparse)
 
-    def load_embedding_and_head(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    def load_embedding_and_head(
+        self, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         """The two matrices [vocabulary, hidden] that a drafter shares."""
         return load_ends(self.config, dtype, device)

@@ -31,7 +31,9 @@ def read_config(target: TargetConfig) -> Any:
     origin = locate(target)
     try:
         config = AutoConfig.from_pretrained(
-            origin.base.name, revision=origin.base.revision, trust_remote_code=target.trust_remote_code
+            origin.base.name,
+            revision=origin.base.revision,
+            trust_remote_code=target.trust_remote_code,
         )
         # It raises for a config with several text models.
         config.get_text_config()
@@ -44,7 +46,9 @@ def read_config(target: TargetConfig) -> Any:
             cause = f"it has an adapter's weights, but no {ADAPTER_CONFIG}"
         else:
             cause = "give a Hub name or a folder with config.json"
-        raise UserError(f"target.model: no model config loads from '{origin.base.name}': {cause}") from None
+        raise UserError(
+            f"target.model: no model config loads from '{origin.base.name}': {cause}"
+        ) from None
     if origin.adapter and (size := Adapter.read(origin.adapter).vocab_size):
         config.get_text_config().vocab_size = size
     return config
@@ -55,10 +59,16 @@ def skeleton(target: TargetConfig, config: Any) -> Any:
     brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     causal = brings_its_own or type(config) in AutoModelForCausalLM._model_mapping
     auto = AutoModelForCausalLM if causal else AutoModelForImageTextToText
-    if getattr(config, "is_encoder_decoder", False) or not (causal or type(config) in auto._model_mapping):
-        raise UserError(f"target.model: '{target.model}' is a {config.model_type}, not a causal language model.")
+    if getattr(config, "is_encoder_decoder", False) or not (
+        causal or type(config) in auto._model_mapping
+    ):
+        raise UserError(
+            f"target.model: '{target.model}' is a {config.model_type}, not a causal language model."
+        )
     if other := [name for name in config.architectures or () if name.endswith(_OTHER_TASKS)]:
-        raise UserError(f"target.model: '{target.model}' is a {other[0]}, not a causal language model.")
+        raise UserError(
+            f"target.model: '{target.model}' is a {other[0]}, not a causal language model."
+        )
     problem = f"target.model: transformers builds no model from the config of '{target.model}'"
     with explained(problem, Exception), quietly(), torch.device("meta"):
         model = auto.from_config(copy.deepcopy(config), trust_remote_code=target.trust_remote_code)
@@ -85,18 +95,35 @@ def keep_text_path(model: Any) -> None:
 
 def layer_list(model: Any) -> Any:
     """The decoder's layers under whatever name, or None."""
-    count, modules = getattr(model.config.get_text_config(), "num_hidden_layers", None), model.get_decoder().modules()
-    return next((module for module in modules if isinstance(module, nn.ModuleList) and len(module) == count), None)
+    count, modules = (
+        getattr(model.config.get_text_config(), "num_hidden_layers", None),
+        model.get_decoder().modules(),
+    )
+    return next(
+        (
+            module
+            for module in modules
+            if isinstance(module, nn.ModuleList) and len(module) == count
+        ),
+        None,
+    )
 
 
 def layer_types(text_config: Any) -> tuple[str, ...]:
     """Whether an attention layer slides is not to be told from this: some configs have a window that nothing reads."""
-    return tuple(getattr(text_config, "layer_types", None) or ["full_attention"] * text_config.num_hidden_layers)
+    return tuple(
+        getattr(text_config, "layer_types", None)
+        or ["full_attention"] * text_config.num_hidden_layers
+    )
 
 
 def first_layer_config(text_config: Any) -> Any:
     """Where sizes differ by layer, the config itself refuses to give one."""
-    return text_config.per_layer_config[0] if getattr(text_config, "is_heterogeneous", False) else text_config
+    return (
+        text_config.per_layer_config[0]
+        if getattr(text_config, "is_heterogeneous", False)
+        else text_config
+    )
 
 
 def rope_switch(text_config: Any) -> int | None:
@@ -121,7 +148,9 @@ def require_decodable(model: Any) -> None:
     config, layers = model.config.get_text_config(), layer_list(model)
     problem = f"target.model: this {config.model_type} model cannot be decoded here"
     if layers is None or not model._can_set_attn_implementation():
-        raise UserError(f"{problem}: it is no stack of layers on transformers' attention interface. {USE_A_SERVER}")
+        raise UserError(
+            f"{problem}: it is no stack of layers on transformers' attention interface. {USE_A_SERVER}"
+        )
     for kind, layer in zip(layer_types(config), layers, strict=False):
         if kind not in ATTENTION_LAYERS and not (kind == RECURRENT_LAYER and mixer_name(layer)):
             raise UserError(f"{problem}: we keep no cache for its {kind} layers. {USE_A_SERVER}")

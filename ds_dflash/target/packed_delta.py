@@ -24,7 +24,10 @@ class RowPositions(NamedTuple):
 
 
 def is_delta_mixer(mixer: Any) -> bool:
-    return type(mixer).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet") and mixer.activation == "silu"
+    return (
+        type(mixer).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+        and mixer.activation == "silu"
+    )
 
 
 def gates(mixer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,14 +48,22 @@ class PackedDelta(nn.Module):
         sizes, heads = [mixer.key_dim, mixer.key_dim, mixer.value_dim], mixer.num_v_heads
         query, key, value = (
             _convolve(part, kernel, attention_mask.on_device)
-            for part, kernel in zip(mixer.in_proj_qkv(x).split(sizes, 1), mixer.conv1d.weight.split(sizes), strict=True)
+            for part, kernel in zip(
+                mixer.in_proj_qkv(x).split(sizes, 1), mixer.conv1d.weight.split(sizes), strict=True
+            )
         )
         query, key = (
-            part.unflatten(1, (mixer.num_k_heads, -1)).repeat_interleave(heads // mixer.num_k_heads, 1)
+            part.unflatten(1, (mixer.num_k_heads, -1)).repeat_interleave(
+                heads // mixer.num_k_heads, 1
+            )
             for part in (query, key)
         )
-        output = delta_rule(query, key, value.unflatten(1, (heads, -1)), *gates(mixer, x), attention_mask.on_host)
-        return mixer.out_proj(mixer.norm(output, mixer.in_proj_z(x).unflatten(1, (heads, -1))).flatten(1))[None]
+        output = delta_rule(
+            query, key, value.unflatten(1, (heads, -1)), *gates(mixer, x), attention_mask.on_host
+        )
+        return mixer.out_proj(
+            mixer.norm(output, mixer.in_proj_z(x).unflatten(1, (heads, -1))).flatten(1)
+        )[None]
 
 
 def tune_kernels(mixer: Any) -> None:
@@ -65,19 +76,28 @@ def tune_kernels(mixer: Any) -> None:
 
 
 @torch.library.custom_op("ds_dflash::delta_rule", mutates_args=())
-def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, positions: Tensor) -> Tensor:
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, positions: Tensor
+) -> Tensor:
     """[tokens, heads, size] to the same. Each conversation starts from nothing. ``positions`` are on the host."""
-    lengths, given = conversation_lengths(positions.numpy()), [part[None] for part in (query, key, value, decay, beta)]
+    lengths, given = (
+        conversation_lengths(positions.numpy()),
+        [part[None] for part in (query, key, value, decay, beta)],
+    )
     if _uses_fla(query):
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        return chunk_gated_delta_rule(*given, use_qk_l2norm_in_kernel=True, **_bounds(query.device, *lengths))[0][0]
+        return chunk_gated_delta_rule(
+            *given, use_qk_l2norm_in_kernel=True, **_bounds(query.device, *lengths)
+        )[0][0]
     from transformers.models.qwen3_5 import modeling_qwen3_5
 
     allow_cpu_in(modeling_qwen3_5)
     plain_rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
     conversations = zip(*(part.split(lengths, 1) for part in given), strict=True)
-    return torch.cat([plain_rule(*own, use_qk_l2norm_in_kernel=True)[0][0] for own in conversations])
+    return torch.cat(
+        [plain_rule(*own, use_qk_l2norm_in_kernel=True)[0][0] for own in conversations]
+    )
 
 
 delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))

@@ -26,20 +26,28 @@ class RowMask(NamedTuple):
     """Each token's first visible key; None where only plain torch is to run."""
 
 
-def row_mask(positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool) -> RowMask:
+def row_mask(
+    positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool
+) -> RowMask:
     """What a layer gets in place of transformers' attention mask."""
-    first = to_device(_first_visible(positions, window).astype(np.int32), device) if sparse else None
+    first = (
+        to_device(_first_visible(positions, window).astype(np.int32), device) if sparse else None
+    )
     return RowMask(causal_mask(positions, window, device, sparse), first)
 
 
-def causal_mask(positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool) -> Mask:
+def causal_mask(
+    positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool
+) -> Mask:
     """Each token sees its own conversation up to itself."""
     spans = np.array([[_first_visible(positions, window), np.arange(len(positions)) + 1]])
     return make_mask(spans, len(positions), device, sparse)
 
 
 def _first_visible(positions: NDArray[np.int64], window: int | None) -> NDArray[np.int64]:
-    return np.arange(len(positions)) - (positions if window is None else np.minimum(positions, window - 1))
+    return np.arange(len(positions)) - (
+        positions if window is None else np.minimum(positions, window - 1)
+    )
 
 
 def conversation_lengths(positions: NDArray[np.int64]) -> list[int]:
@@ -48,7 +56,12 @@ def conversation_lengths(positions: NDArray[np.int64]) -> list[int]:
 
 
 def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: RowMask, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: RowMask,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
     plain = softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
@@ -78,7 +91,13 @@ class PerConversation(nn.Module):
         self.mixer = mixer
 
     def forward(self, hidden_states: Tensor, attention_mask: Sequence[int], **_: Any) -> Tensor:
-        return torch.cat([self.mixer(hidden_states=part) for part in hidden_states.split(list(attention_mask), 1)], 1)
+        return torch.cat(
+            [
+                self.mixer(hidden_states=part)
+                for part in hidden_states.split(list(attention_mask), 1)
+            ],
+            1,
+        )
 
 
 class AnglesPerConversation(nn.Module):
@@ -88,9 +107,13 @@ class AnglesPerConversation(nn.Module):
         super().__init__()
         self.rotary = rotary
 
-    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def forward(
+        self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, ...]:
         angles = []
-        for own in position_ids.split(conversation_lengths(position_ids.flatten(0, -2)[0].cpu().numpy()), -1):
+        for own in position_ids.split(
+            conversation_lengths(position_ids.flatten(0, -2)[0].cpu().numpy()), -1
+        ):
             # Dynamic scaling keeps the angles of the longest sequence so far, until it meets a short one.
             self.rotary(x, own[..., :1], *args, **kwargs)
             angles.append(self.rotary(x, own, *args, **kwargs))

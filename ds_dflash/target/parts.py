@@ -46,10 +46,15 @@ class Parts:
         return model.eval().requires_grad_(False)
 
 
-def load_ends(target: TargetConfig, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def load_ends(
+    target: TargetConfig, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """The embedding, on the host since a row needs few of its rows, and the head, on ``device``."""
     model = Parts(target, dtype, device).shell(embedding=True, head=True)
-    return model.get_input_embeddings().weight.data.cpu(), model.get_output_embeddings().weight.data.to(device)
+    return (
+        model.get_input_embeddings().weight.data.cpu(),
+        model.get_output_embeddings().weight.data.to(device),
+    )
 
 
 def _prune(model: Any, layer: int | None, embedding: bool, head: bool) -> None:

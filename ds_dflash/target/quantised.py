@@ -42,14 +42,22 @@ class Quantisation:
                 return 2 if re.match(target[3:], module) else 0
             return 3 if target == module else int(target.isidentifier() and target[0].isupper())
 
-        groups = [group for group in (self.settings.get("config_groups") or {}).values() if isinstance(group, dict)]
-        ranked = sorted(groups, key=lambda group: -max(map(closeness, group.get("targets") or ()), default=0))
+        groups = [
+            group
+            for group in (self.settings.get("config_groups") or {}).values()
+            if isinstance(group, dict)
+        ]
+        ranked = sorted(
+            groups, key=lambda group: -max(map(closeness, group.get("targets") or ()), default=0)
+        )
         return next((group["weights"] for group in ranked if group.get("weights")), {})
 
     def blocks(self, module: str) -> Iterator[tuple[int, int]]:
         """The rows and columns that may share a scale."""
         own = self.weight_settings(module)
-        for block in filter(None, (self.settings.get("weight_block_size"), own.get("block_structure"))):
+        for block in filter(
+            None, (self.settings.get("weight_block_size"), own.get("block_structure"))
+        ):
             yield block[0], block[1]
         if (own.get("group_size") or 0) > 0:
             yield 1, own["group_size"]
@@ -74,8 +82,14 @@ def require_expandable(location: Location, quantisation: Quantisation) -> None:
             f"target.model: '{location.name}' is quantised with {quantisation.method}, which cannot be loaded; "
             f"name the unquantised model, or one in {', '.join(_METHODS)}."
         )
-    groups = ((quantisation.settings.get("transform_config") or {}).get("config_groups") or {}).values()
-    if any(not use["location"].startswith("weight_") for group in groups for use in group.get("apply", ())):
+    groups = (
+        (quantisation.settings.get("transform_config") or {}).get("config_groups") or {}
+    ).values()
+    if any(
+        not use["location"].startswith("weight_")
+        for group in groups
+        for use in group.get("apply", ())
+    ):
         raise UserError(
             f"target.model: '{location.name}' transforms its activations as it runs (transform_config), which is not "
             "supported; name the unquantised model."
@@ -90,7 +104,11 @@ def expand(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, W
     for name in sorted((name for name in left if left[name].dtype in _NARROW), key=len):
         if name.endswith("_blocks") and (scales := left.pop(f"{name[:-7]}_scales", None)):
             weights[name[:-7]] = _expand_mxfp4(left.pop(name), scales)
-        elif name in left and len(left[name].shape) > 1 and name.endswith(("weight", "weight_packed", "_proj")):
+        elif (
+            name in left
+            and len(left[name].shape) > 1
+            and name.endswith(("weight", "weight_packed", "_proj"))
+        ):
             weights[name.removesuffix("_packed")] = _expand(left.pop(name), left, quantisation)
     return {**left, **weights}
 
@@ -99,37 +117,62 @@ def _expand(values: Stored, left: dict[str, Stored], quantisation: Quantisation)
     """Takes from ``left`` the tensors that it uses."""
     name = values.name.removesuffix("_packed")
     module = name.rpartition(".")[0]
-    scale = next((left.pop(key) for key in (f"{name}_scale_inv", f"{name}_scale") if key in left), None)
+    scale = next(
+        (left.pop(key) for key in (f"{name}_scale_inv", f"{name}_scale") if key in left), None
+    )
     if scale is None:
         plain = values.dtype in _FP8 and not quantisation.method
-        return values if plain else Unreadable(f"{values.name} is stored as {values.dtype}, but has no scale")
+        return (
+            values
+            if plain
+            else Unreadable(f"{values.name} is stored as {values.dtype}, but has no scale")
+        )
     try:
-        shape, codes, implied = _codes(values, scale, quantisation.weight_settings(module), quantisation.method)
+        shape, codes, implied = _codes(
+            values, scale, quantisation.weight_settings(module), quantisation.method
+        )
     except NotImplementedError:
         return Unreadable(f"{values.name} is packed as {values.dtype} in a way that is not known")
     *lead, height, width = shape
     blocks = [(height, width), (1, width), *implied, *quantisation.blocks(module)]
-    grids = {(rows, columns): (*lead, -(-height // rows), -(-width // columns)) for rows, columns in blocks}
-    block = next((block for block, grid in grids.items() if _squeezed(grid) == _squeezed(scale.shape)), None)
+    grids = {
+        (rows, columns): (*lead, -(-height // rows), -(-width // columns))
+        for rows, columns in blocks
+    }
+    block = next(
+        (block for block, grid in grids.items() if _squeezed(grid) == _squeezed(scale.shape)), None
+    )
     if block is None:
         return Unreadable(
             f"{scale.name} has the shape {list(scale.shape)}, which is not one scale for a weight of {list(shape)}, "
             "for each of its rows, or for each block or group of the size that its config declares"
         )
-    keys = f"{name}_zero_point", f"{name}_g_idx", f"{name}_global_scale", f"{name}_scale_2", f"{module}.pre_quant_scale"
+    keys = (
+        f"{name}_zero_point",
+        f"{name}_g_idx",
+        f"{name}_global_scale",
+        f"{name}_scale_2",
+        f"{module}.pre_quant_scale",
+    )
     zero, order, divisor, factor, smoothing = (left.pop(key, None) for key in keys)
     true_shape, (*_, down, across) = left.pop(f"{name}_shape", None), grids[block]
     bits = 32 * values.shape[-1] // width
 
     def open_rows() -> Rows:
         if true_shape and true_shape.read().tolist() != list(shape):
-            raise UserError(f"target.model: {true_shape.name} is not {list(shape)}, as {bits} bits a value would give.")
+            raise UserError(
+                f"target.model: {true_shape.name} is not {list(shape)}, as {bits} bits a value would give."
+            )
         read, scales = codes(), _scales(scale).reshape(-1, across)
         # In ModelOpt's INT4, the second scale is only for a kernel's FP8 products.
-        scales = scales * factor.read().float() if factor and shape[-2] == values.shape[-2] else scales
+        scales = (
+            scales * factor.read().float() if factor and shape[-2] == values.shape[-2] else scales
+        )
         scales = scales / divisor.read().float() if divisor else scales
         zeros = _zero_points(zero.read(), bits, scales.shape) if zero else None
-        row_blocks = (torch.arange(height) // block[0] + down * torch.arange(prod(lead))[:, None]).flatten()
+        row_blocks = (
+            torch.arange(height) // block[0] + down * torch.arange(prod(lead))[:, None]
+        ).flatten()
         groups = order.read().long() if order else None
         columns = smoothing.read().float() if smoothing else None
 
@@ -168,12 +211,22 @@ def _codes(
 
     if values.dtype == "I32" and own.get("type") == "int" and (bits := own.get("num_bits")):
         whole = width * 32 // bits
-        return (*lead, height, whole), unpacking(lambda part: unpack_from_int32(part, bits, (len(part), whole))), []
+        return (
+            (*lead, height, whole),
+            unpacking(lambda part: unpack_from_int32(part, bits, (len(part), whole))),
+            [],
+        )
     if values.dtype == "U8" and scale.dtype in ("F8_E4M3", "U8"):
-        fp4 = unpacking(lambda part: unpack_fp4_from_uint8(part, len(part), 2 * width, torch.float32))
+        fp4 = unpacking(
+            lambda part: unpack_fp4_from_uint8(part, len(part), 2 * width, torch.float32)
+        )
         return (*lead, height, 2 * width), fp4, [(1, 32 if scale.dtype == "U8" else 16)]
     if values.dtype == "U8" and method == "modelopt" and scale.shape[:-1] == (2 * height,):
-        return (2 * height, width), lambda: _paired_rows(values.read()), [(1, -(-width // scale.shape[-1]))]
+        return (
+            (2 * height, width),
+            lambda: _paired_rows(values.read()),
+            [(1, -(-width // scale.shape[-1]))],
+        )
     raise NotImplementedError
 
 
@@ -192,7 +245,11 @@ def _scales(scale: Stored) -> Tensor:
 def _zero_points(stored: Tensor, bits: int, shape: torch.Size) -> Tensor:
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-    unpacked = unpack_from_int32(stored, bits, shape, packed_dim=0) if stored.dtype == torch.int32 else stored
+    unpacked = (
+        unpack_from_int32(stored, bits, shape, packed_dim=0)
+        if stored.dtype == torch.int32
+        else stored
+    )
     return unpacked.float().reshape(shape)
 
 
@@ -201,13 +258,17 @@ def _expand_mxfp4(blocks: Stored, scales: Stored) -> Weight:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
-        return Unreadable(f"{blocks.name} of {list(blocks.shape)} does not suit its scales of {list(scales.shape)}")
+        return Unreadable(
+            f"{blocks.name} of {list(blocks.shape)} does not suit its scales of {list(scales.shape)}"
+        )
     experts, outputs, groups, size = blocks.shape
 
     def open_rows() -> Rows:
         pairs = zip(blocks.read().split(1), scales.read().split(1), strict=True)
         # bf16 holds these values exactly.
-        whole = torch.cat([convert_moe_packed_tensors(*pair, dtype=torch.bfloat16)[0] for pair in pairs])
+        whole = torch.cat(
+            [convert_moe_packed_tensors(*pair, dtype=torch.bfloat16)[0] for pair in pairs]
+        )
         return lambda rows: whole[rows].float()
 
     return Derived((experts, groups * size * 2, outputs), open_rows)

@@ -42,7 +42,9 @@ class OwnPass:
     ``given`` has the tokens or the embeddings of all conversations, under the name by which the model takes them.
     """
 
-    def __init__(self, model: Any, layers: Mapping[int, nn.Module], given: dict[str, Tensor]) -> None:
+    def __init__(
+        self, model: Any, layers: Mapping[int, nn.Module], given: dict[str, Tensor]
+    ) -> None:
         in_fp32 = all(weight.itemsize >= 4 for weight in model.parameters())
         self.layers, self._tolerance = layers, _FP32_TOLERANCE if in_fp32 else _BF16_TOLERANCE
         self._results: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
@@ -75,10 +77,14 @@ class OwnPass:
     def compare(self, what: str, ours: Tensor, own: Tensor, allowed: int = _STRAY_TOKENS) -> None:
         """Both are [tokens, width]."""
         if not own.isfinite().all():
-            raise UserError(f"target.model: the output of {what} is not finite; check the weights, or try fp32.")
+            raise UserError(
+                f"target.model: the output of {what} is not finite; check the weights, or try fp32."
+            )
         errors = (ours.float() - own.float()).norm(dim=1) / own.float().norm(dim=1).clamp_min(1e-20)
         if (off := int((~(errors <= self._tolerance)).sum())) > allowed:
-            raise DiffersError(f"{what} differs in {off} of {len(own)} tokens, by up to {errors.max():.1%}")
+            raise DiffersError(
+                f"{what} differs in {off} of {len(own)} tokens, by up to {errors.max():.1%}"
+            )
 
     @contextmanager
     def _watching(self, watch: Callable[[str, nn.Module, Any, Any], Any]) -> Iterator[None]:
@@ -104,12 +110,18 @@ class OwnPass:
         # A last bit can send a token to another expert.
         routes = " of " in name and any("expert" in key for key, _ in part.named_parameters(name))
         self.compare(name, ours, own, len(tokens) // 2 if routes else _STRAY_TOKENS)
-        return (own.view(output[0].shape), *output[1:]) if isinstance(output, tuple) else own.view(output.shape)
+        return (
+            (own.view(output[0].shape), *output[1:])
+            if isinstance(output, tuple)
+            else own.view(output.shape)
+        )
 
 
 def trial_tokens(vocab_size: int, device: torch.device) -> Tensor:
     """From the middle of the vocabulary, since special tokens are at its ends."""
-    chosen = torch.randint(vocab_size // 4, vocab_size // 2 + 1, (TOKENS,), generator=torch.Generator().manual_seed(0))
+    chosen = torch.randint(
+        vocab_size // 4, vocab_size // 2 + 1, (TOKENS,), generator=torch.Generator().manual_seed(0)
+    )
     return chosen.to(device)
 
 
@@ -134,7 +146,11 @@ def _by_token(output: Any, tokens: int) -> Tensor | None:
     first = output[0] if isinstance(output, tuple) else output
     if not isinstance(first, Tensor) or not first.is_floating_point():
         return None
-    return first.reshape(tokens, -1) if first.shape[:2] == (1, tokens) or first.shape[:1] == (tokens,) else None
+    return (
+        first.reshape(tokens, -1)
+        if first.shape[:2] == (1, tokens) or first.shape[:1] == (tokens,)
+        else None
+    )
 
 
 def _own_mask(**given: Any) -> Tensor | None:
@@ -145,15 +161,21 @@ def _own_mask(**given: Any) -> Tensor | None:
     return mask
 
 
-def _own_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
+def _own_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any
+) -> Any:
     """The model's own, in fp32: large scores lose too much in bf16."""
     # A model may pass on a view of the mask.
     built: Any = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
     if not hasattr(built, "window"):
         raise DiffersError("its attention has another mask than a causal one or a sliding window")
     module._own_window = built.window
-    own = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward", sdpa_attention_forward)
-    output, _ = own(module, query.float(), key.float(), value.float(), attention_mask.float(), **given)
+    own = inspect.unwrap(type(module).forward).__globals__.get(
+        "eager_attention_forward", sdpa_attention_forward
+    )
+    output, _ = own(
+        module, query.float(), key.float(), value.float(), attention_mask.float(), **given
+    )
     return output.to(query.dtype), None
 
 

@@ -47,7 +47,11 @@ class Stored:
     name: str
 
     def read(self) -> Tensor:
-        with explained(f"target.model: {self.name} cannot be read from {self.shard.path}", OSError, SafetensorError):
+        with explained(
+            f"target.model: {self.name} cannot be read from {self.shard.path}",
+            OSError,
+            SafetensorError,
+        ):
             return self.shard.file.read(self.name)
 
     def open(self) -> Rows:
@@ -83,20 +87,30 @@ Weight = Stored | Derived | Unreadable
 
 def shard_names(location: Location) -> list[str]:
     """The files with a whole model's weights. As in transformers, a single file comes before an index."""
-    if (location.is_local and (location.folder / WEIGHTS).is_file()) or not (location.folder / INDEX).is_file():
+    if (location.is_local and (location.folder / WEIGHTS).is_file()) or not (
+        location.folder / INDEX
+    ).is_file():
         return [WEIGHTS]
     files = location.read_json(INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-        raise UserError(f"target.model: {INDEX} of '{location.name}' has no weight_map from tensors to files.")
-    if outside := [name for name in files.values() if Path(name).is_absolute() or ".." in Path(name).parts]:
-        raise UserError(f"target.model: {INDEX} of '{location.name}' names a file outside its folder, {outside[0]}.")
+        raise UserError(
+            f"target.model: {INDEX} of '{location.name}' has no weight_map from tensors to files."
+        )
+    if outside := [
+        name for name in files.values() if Path(name).is_absolute() or ".." in Path(name).parts
+    ]:
+        raise UserError(
+            f"target.model: {INDEX} of '{location.name}' names a file outside its folder, {outside[0]}."
+        )
     return sorted(set(files.values()))
 
 
 def list_tensors(location: Location, files: Sequence[str]) -> tuple[dict[str, Stored], list[str]]:
     """The tensors by name, and the files that do not exist, which matters only if a needed tensor is in one."""
     with ThreadPoolExecutor(8) as pool:
-        headers = dict(zip(files, pool.map(functools.partial(_header, location), files), strict=True))
+        headers = dict(
+            zip(files, pool.map(functools.partial(_header, location), files), strict=True)
+        )
     absent = [file for file, header in headers.items() if header is None]
     if len(absent) == len(files):
         require_files(location, files)
@@ -113,22 +127,37 @@ def list_tensors(location: Location, files: Sequence[str]) -> tuple[dict[str, St
 def require_files(location: Location, files: Sequence[str]) -> None:
     """At least one of them must be here."""
     if not any((location.folder / name).is_file() for name in files):
-        listed = f"has none of the files that {INDEX} lists, such as {files[0]}" if files[1:] else ""
-        if not listed and (shard := min(location.folder.glob("*-[0-9]*.safetensors"), default=None)):
+        listed = (
+            f"has none of the files that {INDEX} lists, such as {files[0]}" if files[1:] else ""
+        )
+        if not listed and (
+            shard := min(location.folder.glob("*-[0-9]*.safetensors"), default=None)
+        ):
             listed = f"has shards such as {shard.name}, but no {INDEX} to list them"
-        lacking = listed or f"has no safetensors weights ({', '.join(files)}), and pickled ones can run code"
+        lacking = (
+            listed
+            or f"has no safetensors weights ({', '.join(files)}), and pickled ones can run code"
+        )
         raise UserError(f"target.model: '{location.name}' {lacking}.")
 
 
 def _header(location: Location, name: str) -> _Header | None:
-    path, problem = location.folder / name, f"target.model: no weights load from {name} of '{location.name}'"
+    path, problem = (
+        location.folder / name,
+        f"target.model: no weights load from {name} of '{location.name}'",
+    )
     if path.is_file():
         refuse_pointer(path)
         remedy = "It must be a whole safetensors file; download or save it again."
         with explained(problem, OSError, SafetensorError, remedy=remedy):
             return {key: (info.shape, info.dtype) for key, info in TensorFile(path).tensors.items()}
     if not location.is_local:
-        with explained(problem, OSError, HTTPError, SafetensorsParsingError), suppress(EntryNotFoundError):
-            found = parse_safetensors_file_metadata(location.name, name, revision=location.folder.name)
+        with (
+            explained(problem, OSError, HTTPError, SafetensorsParsingError),
+            suppress(EntryNotFoundError),
+        ):
+            found = parse_safetensors_file_metadata(
+                location.name, name, revision=location.folder.name
+            )
             return {key: (tuple(info.shape), info.dtype) for key, info in found.tensors.items()}
     return None

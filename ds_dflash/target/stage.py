@@ -60,7 +60,10 @@ class Stage:
         self._model = parts.shell(layers.start == 0, head)
         if layers.start > 0:
             self._model.set_input_embeddings(Absent())
-        self._decoder, self._config = self._model.to(device).get_decoder(), self._model.config.get_text_config()
+        self._decoder, self._config = (
+            self._model.to(device).get_decoder(),
+            self._model.config.get_text_config(),
+        )
         self._types, self._recorders = layer_types(self._config), list(layer_list(self._model))
         self._layers: dict[int, Any] = {}
         for index in layers:
@@ -71,7 +74,9 @@ class Stage:
         # The check runs plain code, since its short row would need graphs of its own.
         self._run_layer: Callable[..., Any] = _run_layer
         with refusing(self._config.model_type, "run on packed rows", "See docs/targets.md."):
-            for mixer in islice(filter(is_delta_mixer, nn.ModuleList(self._layers.values()).modules()), 1):
+            for mixer in islice(
+                filter(is_delta_mixer, nn.ModuleList(self._layers.values()).modules()), 1
+            ):
                 tune_kernels(mixer)
             given = self._trial_input(layers.start == 0)
             own = self._run_own_forward(given)
@@ -101,13 +106,22 @@ class Stage:
             if incoming is None
             else {"inputs_embeds": incoming[None]}
         )
-        self._decoder(**inputs, position_ids=to_device(positions, self.device)[None], use_cache=False)
+        self._decoder(
+            **inputs, position_ids=to_device(positions, self.device)[None], use_cache=False
+        )
         x = self._recorders[0].stream if incoming is None else incoming[None]
-        masks = {sight: self._mask(sight, positions) for sight in {self._sights[index] for index in self._layers}}
+        masks = {
+            sight: self._mask(sight, positions)
+            for sight in {self._sights[index] for index in self._layers}
+        }
         for index, layer in self._layers.items():
             between_layers()
             run = _run_layer if self._sights[index] is packing.PerConversation else self._run_layer
-            x = run(layer, x, self._recorders[index].arguments | {"attention_mask": masks[self._sights[index]]})
+            x = run(
+                layer,
+                x,
+                self._recorders[index].arguments | {"attention_mask": masks[self._sights[index]]},
+            )
             if index in self.taps:
                 features[self.taps.index(index)].copy_(x[0])
         return x[0]
@@ -116,7 +130,9 @@ class Stage:
     def predict(self, stream: Tensor, ids: Tensor, probs: Tensor) -> None:
         """Fill ``ids`` and ``probs`` [tokens, k] with the most likely next tokens, given the last layer's output."""
         chunk = _HEAD_CHUNK * max(_HEAD_LOGITS // (_HEAD_CHUNK * self._config.vocab_size), 1)
-        for states, some_ids, some_probs in zip(*(part.split(chunk) for part in (stream, ids, probs)), strict=True):
+        for states, some_ids, some_probs in zip(
+            *(part.split(chunk) for part in (stream, ids, probs)), strict=True
+        ):
             logits = self._logits(states)
             lse, best = summarise(logits)
             top = best[:, None] if ids.shape[1] == 1 else top_ids(logits, ids.shape[1])
@@ -144,7 +160,9 @@ class Stage:
     def _trial_input(self, embeds: bool) -> dict[str, Tensor]:
         if embeds:
             return {"input_ids": trial_tokens(self._config.vocab_size, self.device)}
-        stream = torch.randn(TOKENS, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
+        stream = torch.randn(
+            TOKENS, self._config.hidden_size, generator=torch.Generator().manual_seed(0)
+        )
         return {"inputs_embeds": stream.to(self.device, self.dtype)}
 
     def _run_own_forward(self, given: dict[str, Tensor]) -> OwnPass:

@@ -25,7 +25,10 @@ def listed_stop_ids(target: TargetConfig, tokenizer: Any) -> frozenset[int]:
 def read_generation_config(target: TargetConfig) -> Any:
     """Its file is optional, and transformers then takes it from config.json."""
     settings = locate(target).holder(_FILE).read_json(_FILE)
-    with explained(f"target.model: {_FILE} of '{target.model}' is not valid", ValueError, TypeError), quietly():
+    with (
+        explained(f"target.model: {_FILE} of '{target.model}' is not valid", ValueError, TypeError),
+        quietly(),
+    ):
         return (
             GenerationConfig.from_dict(settings)
             if settings

@@ -13,7 +13,11 @@ def load_tokenizer(target: TargetConfig) -> Any:
     """An adapter's own, if it was saved with one."""
     source = locate(target).holder("tokenizer_config.json")
     options = {"revision": source.revision, "trust_remote_code": target.trust_remote_code}
-    files = [path for name in ("tokenizer.json", "tokenizer.model") if (path := source.folder / name).is_file()]
+    files = [
+        path
+        for name in ("tokenizer.json", "tokenizer.model")
+        if (path := source.folder / name).is_file()
+    ]
     with explained(f"target.model: no tokenizer loads from '{source.name}'", OSError, ValueError):
         for path in files:
             refuse_pointer(path)
@@ -22,7 +26,9 @@ def load_tokenizer(target: TargetConfig) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(source.name, **options)
     # With a config but no tokenizer files, transformers builds a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"target.model: '{target.model}' has no tokenizer files; save the tokenizer beside the model.")
+        raise UserError(
+            f"target.model: '{target.model}' has no tokenizer files; save the tokenizer beside the model."
+        )
     return tokenizer
 
 

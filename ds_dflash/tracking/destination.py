@@ -34,22 +34,32 @@ class Destination:
         remedy = "Correct or unset it, or name its store."
         if self.run_id:
             if not run.active(self.run_id):
-                raise UserError(f"MLFLOW_RUN_ID: {store} has no active run '{self.run_id:.100}'. {remedy}")
+                raise UserError(
+                    f"MLFLOW_RUN_ID: {store} has no active run '{self.run_id:.100}'. {remedy}"
+                )
         elif self.experiment_id:
             if not (name := run.experiment_name(self.experiment_id)):
                 raise UserError(
                     f"MLFLOW_EXPERIMENT_ID: {store} has no active experiment '{self.experiment_id:.100}'. {remedy}"
                 )
             if self.experiment_name not in (None, name):
-                raise UserError(f"MLFLOW_EXPERIMENT_ID is that of '{name}', not of MLFLOW_EXPERIMENT_NAME. Unset one.")
+                raise UserError(
+                    f"MLFLOW_EXPERIMENT_ID is that of '{name}', not of MLFLOW_EXPERIMENT_NAME. Unset one."
+                )
 
     def begin(self, run: MlflowRun, name: str) -> None:
         """Give ``run`` its ID."""
         given = run.active(self.run_id) if self.run_id else None
-        if given and (not self.chosen or run.experiment_name(given.info.experiment_id) == self.configured):
+        if given and (
+            not self.chosen or run.experiment_name(given.info.experiment_id) == self.configured
+        ):
             if _KIND in given.data.tags:
                 # It is another folder's, as when a script calls `fit` twice.
-                run.create_in(given.info.experiment_id, name, TRAINING_TAGS | {"mlflow.parentRunId": given.info.run_id})
+                run.create_in(
+                    given.info.experiment_id,
+                    name,
+                    TRAINING_TAGS | {"mlflow.parentRunId": given.info.run_id},
+                )
             else:
                 run.id = self.run_id
         else:

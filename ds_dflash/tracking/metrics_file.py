@@ -55,7 +55,11 @@ def last_status(output_dir: Path) -> str | None:
 
 def end_launch(output_dir: Path, status: str) -> None:
     """Record how the last launch ended, unless it has done so itself."""
-    marks = [record for record in read_records(output_dir) if record.keys() & {"launch", "settings", "status"}]
+    marks = [
+        record
+        for record in read_records(output_dir)
+        if record.keys() & {"launch", "settings", "status"}
+    ]
     if marks and "status" not in marks[-1]:
         with open_to_append(output_dir) as file:
             file.write(json.dumps({"status": status}) + "\n")
@@ -63,11 +67,16 @@ def end_launch(output_dir: Path, status: str) -> None:
 
 def shown_description(record: Mapping[str, Any]) -> dict[str, Any]:
     """A launch's settings and config, without secrets or the user's text."""
-    return {"settings": shown_setting("", dict(record["settings"])), "config": shown_config(record["config"])}
+    return {
+        "settings": shown_setting("", dict(record["settings"])),
+        "config": shown_config(record["config"]),
+    }
 
 
 def shown_config(text: str) -> str:
-    return yaml.safe_dump(shown_setting("", yaml.safe_load(text)), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(
+        shown_setting("", yaml.safe_load(text)), sort_keys=False, allow_unicode=True
+    )
 
 
 def _last(output_dir: Path, kind: str) -> Any:

@@ -66,7 +66,9 @@ class WandbWriter(MirrorWriter):
             id=run_id,
             resume="allow",
             reinit="create_new",
-            project=section.project if named else os.environ.get("WANDB_PROJECT") or section.project,
+            project=section.project
+            if named
+            else os.environ.get("WANDB_PROJECT") or section.project,
             entity=section.team,
             group=section.group,
             name=name or os.environ.get("WANDB_NAME") or output_dir.absolute().name,

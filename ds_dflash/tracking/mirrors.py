@@ -18,7 +18,12 @@ from ds_dflash.errors import UserError, reason
 from ds_dflash.redaction import redact
 from ds_dflash.terminal import quiet_libraries
 from ds_dflash.tracking.metrics_file import read_records
-from ds_dflash.tracking.mirror_writers import CsvWriter, MirrorWriter, TensorBoardWriter, WandbWriter
+from ds_dflash.tracking.mirror_writers import (
+    CsvWriter,
+    MirrorWriter,
+    TensorBoardWriter,
+    WandbWriter,
+)
 
 _FILE_WRITERS = {"tensorboard": TensorBoardWriter, "csv_monitor": CsvWriter}
 
@@ -32,7 +37,9 @@ def enabled_sections(config: RunConfig) -> dict[str, Any]:
         schema = DeepSpeedMonitorConfig.model_fields[name].annotation
         if unknown := [key for key in given if key not in schema.model_fields]:
             known = ", ".join(schema.model_fields)
-            raise UserError(f"deepspeed: {name} has no key '{unknown[0]:.100}'; these can be set: {known}.")
+            raise UserError(
+                f"deepspeed: {name} has no key '{unknown[0]:.100}'; these can be set: {known}."
+            )
         try:
             section = schema(**given)
         except ValidationError as error:
@@ -41,21 +48,32 @@ def enabled_sections(config: RunConfig) -> dict[str, Any]:
         if section.enabled:
             # A folder of logs with the package's name passes for a package, but one with no origin.
             if name != "csv_monitor" and not getattr(find_spec(name), "origin", None):
-                raise UserError(f"deepspeed: {name} is enabled, but not installed. Run `pip install {name}`.")
+                raise UserError(
+                    f"deepspeed: {name} is enabled, but not installed. Run `pip install {name}`."
+                )
             enabled[name] = section
     return enabled
 
 
 def own_folders(output_dir: Path) -> set[str]:
     """Those inside the output folder that the run's mirrors have written to by default."""
-    places = [each for record in read_records(output_dir) for each in record.get("mirrors", {}).items()]
-    return {name for name, place in places if name in _FILE_WRITERS and Path(place).parts[0] == name}
+    places = [
+        each for record in read_records(output_dir) for each in record.get("mirrors", {}).items()
+    ]
+    return {
+        name for name, place in places if name in _FILE_WRITERS and Path(place).parts[0] == name
+    }
 
 
 class Mirrors:
     """The metrics file records which are open, and where, so that a later launch can give each what it has missed."""
 
-    def __init__(self, output_dir: Path, append: Callable[[dict[str, Any]], None], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        output_dir: Path,
+        append: Callable[[dict[str, Any]], None],
+        warn: Callable[[str], None],
+    ) -> None:
         self._folder, self._append, self._warn = output_dir, append, warn
         self._writers: dict[str, MirrorWriter] = {}
         self._places: dict[str, str] = {}
@@ -68,12 +86,20 @@ class Mirrors:
                 if name in _FILE_WRITERS:
                     writer = self._writers[name] = _FILE_WRITERS[name](self._folder / place)
                 else:
-                    writer = self._writers[name] = WandbWriter(section, self._folder, place, run_name)
+                    writer = self._writers[name] = WandbWriter(
+                        section, self._folder, place, run_name
+                    )
                 for record in self._missed(name, place):
                     writer.log(**record)
             except Exception as error:  # Each library raises its own.
-                remedy = "Check its output_path" if name in _FILE_WRITERS else "WANDB_MODE=offline needs no server"
-                raise UserError(f"deepspeed: {name} cannot be opened: {_told(error)}. {remedy}.") from None
+                remedy = (
+                    "Check its output_path"
+                    if name in _FILE_WRITERS
+                    else "WANDB_MODE=offline needs no server"
+                )
+                raise UserError(
+                    f"deepspeed: {name} cannot be opened: {_told(error)}. {remedy}."
+                ) from None
             self._places[name] = place
             self._append({"mirrors": self._places})
 
@@ -94,7 +120,9 @@ class Mirrors:
             except Exception as error:
                 problems[name] = _told(error)
 
-        closers = [threading.Thread(target=close_one, args=(name,), daemon=True) for name in self._writers]
+        closers = [
+            threading.Thread(target=close_one, args=(name,), daemon=True) for name in self._writers
+        ]
         for closer in closers:
             closer.start()
         for closer in closers:
@@ -110,17 +138,27 @@ class Mirrors:
             except Exception as error:
                 # It is not there if another thread has closed it meanwhile.
                 if self._places.pop(name, None):
-                    self._warn(f"{name} gets no more metrics until the next launch: {_told(error)}.")
+                    self._warn(
+                        f"{name} gets no more metrics until the next launch: {_told(error)}."
+                    )
                     self._append({"mirrors": self._places})
 
     def _place(self, name: str, section: Any) -> str:
         if name not in _FILE_WRITERS:
             earlier = (record.get("mirrors", {}).get(name) for record in read_records(self._folder))
-            return next(filter(None, earlier), None) or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
+            return (
+                next(filter(None, earlier), None)
+                or os.environ.get("WANDB_RUN_ID")
+                or uuid.uuid4().hex[:16]
+            )
         job_name = section.job_name if "job_name" in section.model_fields_set else ""
         if not section.output_path:
             return str(Path(name, job_name))
-        return str(Path(expand_home(section.output_path), job_name or self._folder.absolute().name).absolute())
+        return str(
+            Path(
+                expand_home(section.output_path), job_name or self._folder.absolute().name
+            ).absolute()
+        )
 
     def _missed(self, name: str, place: str) -> list[dict[str, Any]]:
         missed: list[dict[str, Any]] = []

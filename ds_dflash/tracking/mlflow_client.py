@@ -50,7 +50,9 @@ class MlflowRun:
         found = self._found(self.client.get_run, run_id)
         return found if found and found.info.lifecycle_stage == "active" else None
 
-    def create(self, experiment: str, name: str, tags: Mapping[str, str] = {}, parent: str | None = None) -> None:
+    def create(
+        self, experiment: str, name: str, tags: Mapping[str, str] = {}, parent: str | None = None
+    ) -> None:
         """If this store has the run ``parent``, the new one is nested under it, in its experiment."""
         tags = {**tags, **({"ds_dflash.training_run_id": parent} if parent else {})}
         if parent and (found := self.active(parent)):
@@ -81,7 +83,9 @@ class MlflowRun:
         self.client.log_batch(self.id, params=params, tags=tags)
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
-        self.client.log_batch(self.id, tags=[self._mlflow.entities.RunTag(*tag) for tag in tags.items()])
+        self.client.log_batch(
+            self.id, tags=[self._mlflow.entities.RunTag(*tag) for tag in tags.items()]
+        )
 
     def log_file(self, path: Path, name: str) -> None:
         """MLflow names an artifact after its file."""
@@ -128,7 +132,10 @@ def wants_system_metrics() -> bool:
     with explained("MLflow's settings for system metrics cannot be used", ValueError):
         if not known.MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING.get():
             return False
-        for each in known.MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL, known.MLFLOW_SYSTEM_METRICS_SAMPLES_BEFORE_LOGGING:
+        for each in (
+            known.MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL,
+            known.MLFLOW_SYSTEM_METRICS_SAMPLES_BEFORE_LOGGING,
+        ):
             if not 0 <= (each.get() or 0) < math.inf:
                 raise ValueError(f"{each.name} must be a positive number")
     return True
@@ -151,7 +158,9 @@ def tracking_uri(configured: str | None) -> str:
         return f"{_SQLITE}{local_path('The SQLite file of MLflow', file).absolute()}"
     # The HTTP library would take a part of the password for a host or a path, and send it there.
     if uri.lower().startswith("http") and has_unescaped_password(uri):
-        raise UserError(f"In the password of {split_secrets(uri)[0]} write /, ? and # as %2F, %3F and %23.")
+        raise UserError(
+            f"In the password of {split_secrets(uri)[0]} write /, ? and # as %2F, %3F and %23."
+        )
     return uri
 
 

@@ -22,7 +22,14 @@ from ds_dflash.tracking.metrics_file import (
 )
 from ds_dflash.tracking.mirrors import Mirrors, own_folders
 from ds_dflash.tracking.mlflow_client import wants_system_metrics
-from ds_dflash.tracking.uploader import STATE, Uploader, choose_store, configured_tags, inner_path, upload_state
+from ds_dflash.tracking.uploader import (
+    STATE,
+    Uploader,
+    choose_store,
+    configured_tags,
+    inner_path,
+    upload_state,
+)
 
 __all__ = [
     "METRICS",
@@ -50,7 +57,10 @@ class Tracker:
         job: str | None = None,
         warn: Callable[[str], None] = _log.warning,
     ) -> None:
-        self._folder, self._uploader = output_dir, Uploader(output_dir, config, Destination.of_launch(config))
+        self._folder, self._uploader = (
+            output_dir,
+            Uploader(output_dir, config, Destination.of_launch(config)),
+        )
         self._watches_system = wants_system_metrics()
         if note := self._uploader.follow_environment():
             warn(note)
@@ -75,16 +85,24 @@ class Tracker:
 
     def log(self, step: int, metrics: Mapping[str, float], again: bool = False) -> None:
         """Record metrics. Unless ``again``, a step that a resume repeats keeps its first point, or charts zigzag."""
-        if new := {key: value for key, value in metrics.items() if again or step > self._logged.get(key, -1)}:
+        if new := {
+            key: value
+            for key, value in metrics.items()
+            if again or step > self._logged.get(key, -1)
+        }:
             # First, so that the file tells which points a mirror that fails has missed.
-            self.mirrors.log(record := {"step": step, "time_ms": int(time.time() * 1000), "metrics": new})
+            self.mirrors.log(
+                record := {"step": step, "time_ms": int(time.time() * 1000), "metrics": new}
+            )
             self._append(record)
 
     def attach(self, path: Path, name: str) -> None:
         """Make a file inside the output folder the run's artifact ``name``. It is read when it is sent."""
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not a file")
-        self._append({"artifact": inner_path(name), "path": inner_path(os.path.relpath(path, self._folder))})
+        self._append(
+            {"artifact": inner_path(name), "path": inner_path(os.path.relpath(path, self._folder))}
+        )
 
     @property
     def unsent(self) -> list[str]:
@@ -136,7 +154,9 @@ class Tracker:
                     return
                 # An artifact store may take minutes to fail, and the metrics must not wait for that.
                 waiting = list(uploader.unsent.items())
-                if any(each not in tried for each in waiting) and not (sender and sender.is_alive()):
+                if any(each not in tried for each in waiting) and not (
+                    sender and sender.is_alive()
+                ):
                     tried, sender = waiting, _started(uploader.upload_artifacts, "mlflow artifacts")
                 self._closing.wait(_PERIOD_S)
 

@@ -32,16 +32,24 @@ _log = logging.getLogger(__name__)
 class Uploader:
     """Brings MLflow level with the folder's metrics file. A launch gives its ``destination``, which is remembered."""
 
-    def __init__(self, output_dir: Path, config: MlflowConfig, destination: Destination | None = None) -> None:
+    def __init__(
+        self, output_dir: Path, config: MlflowConfig, destination: Destination | None = None
+    ) -> None:
         self._folder, self._config, self._state = output_dir, config, upload_state(output_dir)
-        self.uri, self._opened, self._lock = choose_store(output_dir, config), False, threading.RLock()
+        self.uri, self._opened, self._lock = (
+            choose_store(output_dir, config),
+            False,
+            threading.RLock(),
+        )
         self._retired = False
         self.shown, named = split_secrets(self.uri)[0], named_uri(config.tracking_uri)
         try:
             # Retrying is our job.
             self.run = MlflowRun(self.uri, retries=0, run_id=self._state.get("run_id"))
         except Exception as error:
-            raise UserError(f"mlflow.tracking_uri: '{self.shown}' cannot be used: {self.explain(error)}.") from None
+            raise UserError(
+                f"mlflow.tracking_uri: '{self.shown}' cannot be used: {self.explain(error)}."
+            ) from None
         self._destination = destination or self._remembered_destination()
         if named or self.uri != self._state.get("uri"):
             self._save(uri=self.shown, named=named and split_secrets(named)[0])
@@ -79,7 +87,9 @@ class Uploader:
             self._open()
             with (self._folder / METRICS).open("rb") as file:
                 file.seek(self._state["sent_bytes"])
-                while not self._retired and (lines := [line for line in islice(file, 100) if line.endswith(b"\n")]):
+                while not self._retired and (
+                    lines := [line for line in islice(file, 100) if line.endswith(b"\n")]
+                ):
                     artifacts = self._send(list(parse_records(lines)))
                     with self._lock:
                         sent = self._state["sent_bytes"] + sum(map(len, lines))
@@ -106,9 +116,15 @@ class Uploader:
                 else:
                     _log.warning("%s is gone, so MLflow does not get it", path)
                 with self._lock:
-                    self._save(unsent={key: each for key, each in self.unsent.items() if each is not source})
+                    self._save(
+                        unsent={
+                            key: each for key, each in self.unsent.items() if each is not source
+                        }
+                    )
             except Exception as error:  # Each kind of artifact store raises its own library's.
-                _log.warning("%s could not be stored as an MLflow artifact: %s", name, self.explain(error))
+                _log.warning(
+                    "%s could not be stored as an MLflow artifact: %s", name, self.explain(error)
+                )
 
     def end_run(self, status: str) -> None:
         """Mark the run without going through the file."""
@@ -190,18 +206,27 @@ def inner_path(name: str) -> str:
 
 def upload_state(output_dir: Path) -> dict[str, Any]:
     """The folder's store, its ``run_id`` there once there is one, and how much of the metrics file has been sent."""
-    path, remedy = output_dir / STATE, "If it is a run's, delete it, and a new MLflow run gets all the metrics."
+    path, remedy = (
+        output_dir / STATE,
+        "If it is a run's, delete it, and a new MLflow run gets all the metrics.",
+    )
     with explained(f"{path} cannot be read", OSError, ValueError, TypeError, remedy=remedy):
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def choose_store(output_dir: Path, config: MlflowConfig) -> str:
     """A run stays in its store, whatever the working folder, until the user names another."""
-    state, named, uri = upload_state(output_dir), named_uri(config.tracking_uri), tracking_uri(config.tracking_uri)
+    state, named, uri = (
+        upload_state(output_dir),
+        named_uri(config.tracking_uri),
+        tracking_uri(config.tracking_uri),
+    )
     last = state.get("uri")
     if not last or (named and not (sqlite_file(uri) and named == state["named"])):
         return uri
     if HIDDEN in last:
-        raise UserError(f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password.")
+        raise UserError(
+            f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password."
+        )
     # A folder that was copied to another machine has left its SQLite file behind.
     return last if (kept := sqlite_file(last)) is None or kept.exists() else uri

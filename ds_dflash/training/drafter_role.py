@@ -53,12 +53,20 @@ class DrafterRole:
             self.drafter = Drafter(setup.shape).to(dtype)
         if config.drafter.init_from is not None:
             # What a plain drafter lacks of a larger variant starts out changing nothing.
-            self.drafter.load_state_dict(self.drafter.state_dict() | read_weights(config.drafter.init_from))
+            self.drafter.load_state_dict(
+                self.drafter.state_dict() | read_weights(config.drafter.init_from)
+            )
         elif config.train.scale_logits:
-            nn.init.constant_(self.drafter.norm.weight, _FIRST_SPREAD / float(head.var(0).float().sum().sqrt()))
+            nn.init.constant_(
+                self.drafter.norm.weight, _FIRST_SPREAD / float(head.var(0).float().sum().sqrt())
+            )
         self.drafter.compile_parts(compiler)
-        self.objective = Objective(self.drafter, FrozenHead(head, config.train.precision == "fp8"), config.loss)
-        self._all_slots = all_slots(config.data.anchors_per_row, setup.shape.draft_tokens, setup.shape.vocab_size)
+        self.objective = Objective(
+            self.drafter, FrozenHead(head, config.train.precision == "fp8"), config.loss
+        )
+        self._all_slots = all_slots(
+            config.data.anchors_per_row, setup.shape.draft_tokens, setup.shape.vocab_size
+        )
 
     def draws(self, item: Item) -> list[Draw]:
         """A training row's anchors. They depend on its number only, not on the rank."""
@@ -95,11 +103,18 @@ class DrafterRole:
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
         if len(self.setup.held_out):
-            self._evaluate_row(self.setup.row(Item(0)), payload, MetricSums(self.setup.shape.draft_tokens, self.device))
+            self._evaluate_row(
+                self.setup.row(Item(0)),
+                payload,
+                MetricSums(self.setup.shape.draft_tokens, self.device),
+            )
 
     def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:
         """Metrics over all drafters' held-out rows. A collective."""
-        tally, walked = MetricSums(self.setup.shape.draft_tokens, self.device), np.zeros(2, np.int64)
+        tally, walked = (
+            MetricSums(self.setup.shape.draft_tokens, self.device),
+            np.zeros(2, np.int64),
+        )
         for item, payload in zip(items, payloads, strict=False):
             walked += self._evaluate_row(self.setup.row(item), payload, tally)
         totals = torch.from_numpy(walked).to(self.device)
@@ -121,6 +136,11 @@ class DrafterRole:
         self.objective.train()
         return walk_rounds(anchors, torch.cat(runs).cpu().numpy())
 
-    def _draw(self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots) -> Draw:
-        weight = anchor_weight * (labelled(row, anchors, self.setup.shape.draft_tokens) * self.objective.decay).sum()
+    def _draw(
+        self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots
+    ) -> Draw:
+        weight = (
+            anchor_weight
+            * (labelled(row, anchors, self.setup.shape.draft_tokens) * self.objective.decay).sum()
+        )
         return Draw(row, anchors, anchor_weight, slots, float(weight))

@@ -20,7 +20,9 @@ class MetricSums:
     def add(self, scores: Scores, reach: Tensor, weight: float) -> None:
         self._loss[0].add_(scores.loss)
         self._loss[1].add_(weight)
-        self._slots += torch.stack([reach, reach * scores.correct, reach * scores.correct.cumprod(1)]).sum(1)
+        self._slots += torch.stack(
+            [reach, reach * scores.correct, reach * scores.correct.cumprod(1)]
+        ).sum(1)
 
     def merge(self, other: "MetricSums") -> None:
         self._loss += other._loss
@@ -33,11 +35,17 @@ class MetricSums:
         self._loss.zero_()
         self._slots.zero_()
         sums = sums.cpu()
-        (loss, weight), (labels, correct, accepted) = sums[:2].tolist(), sums[2:].view(3, -1).tolist()
+        (loss, weight), (labels, correct, accepted) = (
+            sums[:2].tolist(),
+            sums[2:].view(3, -1).tolist(),
+        )
         if weight == 0:
             return {}
         # The target's own token ends every round.
-        metrics = {f"{prefix}/loss": loss / weight, f"{prefix}/accepted_length": 1 + sum(accepted) / labels[0]}
+        metrics = {
+            f"{prefix}/loss": loss / weight,
+            f"{prefix}/accepted_length": 1 + sum(accepted) / labels[0],
+        }
         for slot, (right, count) in enumerate(zip(correct, labels, strict=True), 1):
             if count:
                 metrics[f"{prefix}/accuracy_slot_{slot:02d}"] = right / count

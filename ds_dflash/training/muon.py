@@ -57,7 +57,9 @@ def choose_workers(shapes: Sequence[tuple[int, ...]], owners: Sequence[Sequence[
     costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
     busy: Counter[int] = Counter()
     workers = {}
-    for index in sorted(range(len(shapes)), key=lambda index: (len(owners[index]) > 1, -costs[index])):
+    for index in sorted(
+        range(len(shapes)), key=lambda index: (len(owners[index]) > 1, -costs[index])
+    ):
         workers[index] = min(owners[index], key=busy.__getitem__)
         busy[workers[index]] += costs[index]
     return [workers[index] for index in range(len(shapes))]
@@ -77,25 +79,39 @@ class Orthogonaliser:
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         self._rank = dist.get_rank()
-        bounds = torch.zeros(len(pieces), dist.get_world_size(), 2, dtype=torch.int64, device=device)
-        bounds[:, self._rank] = torch.tensor([(piece.start, piece.start + piece.size) for piece in pieces])
+        bounds = torch.zeros(
+            len(pieces), dist.get_world_size(), 2, dtype=torch.int64, device=device
+        )
+        bounds[:, self._rank] = torch.tensor(
+            [(piece.start, piece.start + piece.size) for piece in pieces]
+        )
         dist.all_reduce(bounds)
-        runs = [{rank: slice(*run) for rank, run in enumerate(each) if run[0] < run[1]} for each in bounds.tolist()]
+        runs = [
+            {rank: slice(*run) for rank, run in enumerate(each) if run[0] < run[1]}
+            for each in bounds.tolist()
+        ]
         workers = choose_workers([piece.shape for piece in pieces], list(map(list, runs)))
-        self._matrices = [_Matrix(*each) for each in zip(pieces, runs, workers, strict=True) if each[0].size]
+        self._matrices = [
+            _Matrix(*each) for each in zip(pieces, runs, workers, strict=True) if each[0].size
+        ]
         self.pieces = [matrix.piece for matrix in self._matrices]
         """Those that are not empty."""
 
     def __call__(self, directions: Sequence[Tensor]) -> list[Tensor]:
         """From this rank's flat pieces of the matrices to the same pieces of their orthogonalised forms."""
-        held = [self._with_room(matrix, values) for matrix, values in zip(self._matrices, directions, strict=True)]
+        held = [
+            self._with_room(matrix, values)
+            for matrix, values in zip(self._matrices, directions, strict=True)
+        ]
         # The exchanges come before and after all the products, so that the workers compute side by side.
         self._exchange(held, to_workers=True)
         updates, by_shape = [], defaultdict(list)
         for matrix, values in zip(self._matrices, held, strict=True):
             if matrix.worker == self._rank:
                 by_shape[matrix.piece.shape].append(values.view(matrix.piece.shape))
-            updates.append(values[matrix.runs[self._rank]] if matrix.worker == self._rank else values)
+            updates.append(
+                values[matrix.runs[self._rank]] if matrix.worker == self._rank else values
+            )
         for shape, wholes in by_shape.items():
             size = max(_BATCH // math.prod(shape), 1)
             for batch in (wholes[start : start + size] for start in range(0, len(wholes), size)):

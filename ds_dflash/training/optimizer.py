@@ -16,9 +16,15 @@ _ADAMW_RMS = 0.2
 
 def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
     """A linear rise, and a fall that would reach zero one step after the last. Steps count from 1."""
-    rise = math.ceil(train.lr_warmup_share * steps) if train.lr_warmup_steps is None else train.lr_warmup_steps
+    rise = (
+        math.ceil(train.lr_warmup_share * steps)
+        if train.lr_warmup_steps is None
+        else train.lr_warmup_steps
+    )
     if train.lr_schedule == "flat":
-        return train.lr * min(step / max(rise, 1), 1, (steps + 1 - step) / (train.lr_decay_share * steps + 1))
+        return train.lr * min(
+            step / max(rise, 1), 1, (steps + 1 - step) / (train.lr_decay_share * steps + 1)
+        )
     if step <= rise:
         return train.lr * step / rise
     return train.lr * (1 + math.cos(math.pi * (step - rise - 1) / (steps - rise))) / 2
@@ -32,7 +38,10 @@ class Optimizer(torch.optim.AdamW):
     """
 
     def __init__(
-        self, groups: list[dict[str, Any]], dtype: torch.dtype, shares: Mapping[str, float] | None = None
+        self,
+        groups: list[dict[str, Any]],
+        dtype: torch.dtype,
+        shares: Mapping[str, float] | None = None,
     ) -> None:
         """``shares`` names the matrices whose Muon updates get only a share of the rate."""
         super().__init__(groups, fused=True)
@@ -43,7 +52,9 @@ class Optimizer(torch.optim.AdamW):
         for group, owned in zip(self.param_groups, pieces, strict=True):
             (flat,) = group["params"]
             kinds = ("momentum",) if group["orthogonal"] else ("exp_avg", "exp_avg_sq")
-            self.state[flat] = {kind: torch.zeros_like(flat) for kind in kinds} | {"step": flat.new_zeros(())}
+            self.state[flat] = {kind: torch.zeros_like(flat) for kind in kinds} | {
+                "step": flat.new_zeros(())
+            }
             if group["orthogonal"]:
                 self._orthogonaliser = Orthogonaliser(owned, flat.device)
 
@@ -65,6 +76,8 @@ class Optimizer(torch.optim.AdamW):
         flat.mul_(1 - group["lr"] * group["weight_decay"])
         pieces = self._orthogonaliser.pieces
         ahead = flat.grad.lerp_(state["momentum"], group["momentum"]).to(self._dtype)
-        for piece, update in zip(pieces, self._orthogonaliser([ahead[piece.within] for piece in pieces]), strict=True):
+        for piece, update in zip(
+            pieces, self._orthogonaliser([ahead[piece.within] for piece in pieces]), strict=True
+        ):
             rate = group["lr"] * self._shares.get(piece.name, 1)
             flat[piece.within].sub_(update, alpha=rate * _ADAMW_RMS * math.sqrt(max(piece.shape)))

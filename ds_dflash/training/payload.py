@@ -30,7 +30,12 @@ def training_dtype(setup: Setup) -> torch.dtype:
 
 def new_teacher(tokens: int, width: int, device: torch.device) -> Teacher:
     """Room for the target's ``width`` most likely tokens at each position."""
-    return Teacher(*(torch.zeros(tokens, width, dtype=dtype, device=device) for dtype in (torch.int32, torch.float32)))
+    return Teacher(
+        *(
+            torch.zeros(tokens, width, dtype=dtype, device=device)
+            for dtype in (torch.int32, torch.float32)
+        )
+    )
 
 
 def new_payload(setup: Setup, device: torch.device, layers: range | None = None) -> Payload:
@@ -38,7 +43,12 @@ def new_payload(setup: Setup, device: torch.device, layers: range | None = None)
     layers = layers or range(setup.needed_layers)
     tokens, width = setup.config.data.row_tokens, setup.config.loss.teacher_width
     taps = sum(tap < layers.stop for tap in setup.shape.target_layer_ids)
-    features = torch.zeros(taps, tokens, setup.shape.hidden_size, dtype=training_dtype(setup), device=device)
+    features = torch.zeros(
+        taps, tokens, setup.shape.hidden_size, dtype=training_dtype(setup), device=device
+    )
     return Payload(
-        features, new_teacher(tokens, width, device) if width and layers.stop == setup.needed_layers else None
+        features,
+        new_teacher(tokens, width, device)
+        if width and layers.stop == setup.needed_layers
+        else None,
     )

@@ -31,7 +31,9 @@ def with_recipe(config: RunConfig, began: Mapping[str, Any]) -> RunConfig:
     """A config that names no recipe goes on with the one that its run began with."""
     if not began or "recipe" in config.model_fields_set:
         return config
-    return config.model_copy(update={"recipe": began.get("recipe", value_before_it_existed("recipe"))})
+    return config.model_copy(
+        update={"recipe": began.get("recipe", value_before_it_existed("recipe"))}
+    )
 
 
 def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, Any]) -> RunConfig:
@@ -42,12 +44,18 @@ def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, 
     terms: dict[str, float] = {}
     own_loss = variant_class(shape.variant).default_loss != DFlash.default_loss
     if not own_loss and all(_is_left_out(config, key) for key in _TERMS):
-        terms = _TERMS | {"loss.top_k": 8} | ({"loss.selector_soft": 0.67} if shape.selector_rank else {})
+        terms = (
+            _TERMS
+            | {"loss.top_k": 8}
+            | ({"loss.selector_soft": 0.67} if shape.selector_rank else {})
+        )
     anchors = max(min(2 * config.data.row_tokens, _MOST_SLOTS) // shape.block_size, 1)
     return _filled(config, began, {**_TUNED, **terms, "data.anchors_per_row": anchors})
 
 
-def with_rows_per_step(config: RunConfig, rows: int | None, drafters: int, began: Mapping[str, Any]) -> RunConfig:
+def with_rows_per_step(
+    config: RunConfig, rows: int | None, drafters: int, began: Mapping[str, Any]
+) -> RunConfig:
     """``rows`` are the data's. Until they are known, the tuned recipe cannot choose."""
     wanted = _PAPER_ROWS
     if config.recipe == "tuned":
@@ -62,25 +70,37 @@ def is_oversized(config: RunConfig, rows: float, rows_per_step: int, accepted: i
 
     One of up to ``accepted`` rows never is, so that advice can keep the step that a run already has.
     """
-    return config.recipe == "tuned" and rows_per_step > max(accepted, _MOST_EXCESS * _fitting_rows(config, rows))
+    return config.recipe == "tuned" and rows_per_step > max(
+        accepted, _MOST_EXCESS * _fitting_rows(config, rows)
+    )
 
 
 def oversized_step_notes(config: RunConfig, rows: int, rows_per_step: int) -> list[str]:
     if not is_oversized(config, rows, rows_per_step):
         return []
     length = config.data.row_tokens
-    fewer = " or train.rows_per_step, which is at least the number of drafter ranks" if rows_per_step > 1 else ""
+    fewer = (
+        " or train.rows_per_step, which is at least the number of drafter ranks"
+        if rows_per_step > 1
+        else ""
+    )
     return [
         f"A step has {rows_per_step * length:,} tokens, where about {_fitting_rows(config, rows) * length:,.0f} suit "
         f"so little data. Fewer, larger steps train a weaker drafter: add data, or lower data.row_tokens{fewer}."
     ]
 
 
-def with_rates(config: RunConfig, width: int, epoch: float, steps: int, began: Mapping[str, Any]) -> RunConfig:
+def with_rates(
+    config: RunConfig, width: int, epoch: float, steps: int, began: Mapping[str, Any]
+) -> RunConfig:
     """For a drafter of hidden size ``width``, with ``epoch`` steps in a pass over the data and ``steps`` in all."""
     if config.train.lr_schedule == "flat":
         # As a share, the rise would grow with a run that goes on.
-        config = _filled(config, began, {"train.lr_warmup_steps": math.ceil(config.train.lr_warmup_share * steps)})
+        config = _filled(
+            config,
+            began,
+            {"train.lr_warmup_steps": math.ceil(config.train.lr_warmup_share * steps)},
+        )
     if config.recipe == "paper":
         return config
     epoch = max(epoch, _SHORTEST_EPOCH)

@@ -36,8 +36,13 @@ class RemoteRows:
 
     def __init__(self, setup: Setup, schedule: Schedule, end: Endpoint, rank: Rank) -> None:
         ring = [new_payload(setup, rank.device) for _ in range(setup.config.topology.rows_ahead)]
-        items = schedule.items(setup.topology.drafters.index(end.rank), len(setup.topology.drafters))
-        self.buffer, self._flow = ring[0], iter(Flow(end, items, [Place(each, each.tensors()) for each in ring]))
+        items = schedule.items(
+            setup.topology.drafters.index(end.rank), len(setup.topology.drafters)
+        )
+        self.buffer, self._flow = (
+            ring[0],
+            iter(Flow(end, items, [Place(each, each.tensors()) for each in ring])),
+        )
 
     def fetch(self, item: Item) -> Payload:
         arrived, payload = next(self._flow)

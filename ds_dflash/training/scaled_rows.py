@@ -35,7 +35,9 @@ def usual_sizes(features: Tensor) -> Tensor:
 class ScaledRows:
     """A source of rows. It measures the run's first row, and leaves the states before that as they are."""
 
-    def __init__(self, rows: RowSource, setup: Setup, rank: Rank, drafter: Drafter, engine: ZeroEngine) -> None:
+    def __init__(
+        self, rows: RowSource, setup: Setup, rank: Rank, drafter: Drafter, engine: ZeroEngine
+    ) -> None:
         self.buffer, self._rows, self._setup, self._rank = rows.buffer, rows, setup, rank
         self._drafter, self._engine = drafter, engine
         self._divisors = torch.ones_like(rows.buffer.features[:, :1], dtype=torch.float32)
@@ -44,7 +46,9 @@ class ScaledRows:
         """For each rank's first row of the run, a collective."""
         payload = self._rows.fetch(item)
         if item == Item(dist.get_rank()):
-            self._measure(payload.features[:, : np.flatnonzero(self._setup.row(item).supervised)[-1] + 1])
+            self._measure(
+                payload.features[:, : np.flatnonzero(self._setup.row(item).supervised)[-1] + 1]
+            )
         payload.features.div_(self._divisors)
         return payload
 
@@ -73,7 +77,10 @@ class ScaledRows:
     def _keep_function(self) -> None:
         """Multiply inherited weights by what their inputs are now divided by."""
         # A factor common to all channels is free. It gives fc the size of another matrix, so that one rate suits both.
-        scaled, other = self._drafter.fc.weight * self._divisors.flatten(), self._drafter.layers[0].kv_proj.weight
+        scaled, other = (
+            self._drafter.fc.weight * self._divisors.flatten(),
+            self._drafter.layers[0].kv_proj.weight,
+        )
         self._divisors *= _power_of_two(other.float().std() / scaled.std())
         factors = self._divisors.flatten().repeat(len(scaled))
         for kind, piece, values in self._engine.state():

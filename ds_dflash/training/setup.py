@@ -27,7 +27,13 @@ from ds_dflash.target.tokenizer import load_tokenizer, vocabulary_notes
 from ds_dflash.target.weights import fingerprint, inspect_weights
 from ds_dflash.training import recipes
 from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
-from ds_dflash.training.drafter_defaults import as_begun, resolve_loss, resolve_shape, unchecked_shape, with_tokens
+from ds_dflash.training.drafter_defaults import (
+    as_begun,
+    resolve_loss,
+    resolve_shape,
+    unchecked_shape,
+    with_tokens,
+)
 
 _EPOCHS = 6
 MakeData = Callable[[RunConfig, Any, int], Prepared]
@@ -66,7 +72,9 @@ class Setup:
 
     def schedule(self, done: int, evaluated: bool = True) -> Schedule:
         """What is left after ``done`` steps: first any evaluation that is owed, of that step or of a warm start."""
-        schedule = Schedule(done, self.steps, self.rows_per_step, len(self.held_out), self._eval_periods)
+        schedule = Schedule(
+            done, self.steps, self.rows_per_step, len(self.held_out), self._eval_periods
+        )
         owed = not evaluated if done else self.config.drafter.init_from is not None
         return replace(schedule, evaluates_first=owed and schedule.evaluates(done))
 
@@ -79,7 +87,11 @@ class Setup:
     @property
     def needed_layers(self) -> int:
         """The target stops after the last tapped layer, unless the loss needs its predictions."""
-        return self.facts.num_layers if self.config.loss.teacher_width else self.shape.target_layer_ids[-1] + 1
+        return (
+            self.facts.num_layers
+            if self.config.loss.teacher_width
+            else self.shape.target_layer_ids[-1] + 1
+        )
 
     @property
     def checks_responses(self) -> bool:
@@ -105,14 +117,21 @@ def shown_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def resolve(
-    config: RunConfig, hosts: Sequence[int], progress: Progress | None = None, stand_in: MakeData | None = None
+    config: RunConfig,
+    hosts: Sequence[int],
+    progress: Progress | None = None,
+    stand_in: MakeData | None = None,
 ) -> Setup:
     """``hosts`` has the host of each rank. The quick checks come first, and the data last.
 
     ``stand_in`` takes the place of the prepared data.
     """
     draft = _before_the_data(config, hosts)
-    config, vocab_size, notes = draft.config, draft.facts.vocab_size, inspect_weights(draft.config.target)
+    config, vocab_size, notes = (
+        draft.config,
+        draft.facts.vocab_size,
+        inspect_weights(draft.config.target),
+    )
     tokenizer = load_tokenizer(config.target)
     notes += vocabulary_notes(tokenizer, vocab_size)
     make_data = stand_in or partial(open_rows, progress=progress)
@@ -122,7 +141,9 @@ def resolve(
     return _with_the_data(draft._replace(shape=shape), data, notes)
 
 
-def open_rows(config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None) -> Prepared:
+def open_rows(
+    config: RunConfig, tokenizer: Any, vocab_size: int, progress: Progress | None = None
+) -> Prepared:
     """The prepared data. A run that is under way gets the rows that it began with."""
     return prepare(config, tokenizer, vocab_size, progress, _began(config).get("data_fingerprint"))
 
@@ -136,11 +157,15 @@ def prepare_alone(config: RunConfig, progress: Progress) -> Prepared:
     return open_rows(config, load_tokenizer(config.target), facts.vocab_size, progress)
 
 
-def sketch(config: RunConfig, hosts: Sequence[int], stand_in: Callable[[RunConfig, int], Prepared]) -> Setup:
+def sketch(
+    config: RunConfig, hosts: Sequence[int], stand_in: Callable[[RunConfig, int], Prepared]
+) -> Setup:
     """From the target's config alone. It is for arithmetic, so any token will do as the mask."""
     draft = _before_the_data(config, hosts)
     shape = draft.shape.model_copy(update={"mask_token_id": max(draft.shape.mask_token_id, 0)})
-    return _with_the_data(draft._replace(shape=shape), stand_in(draft.config, draft.facts.vocab_size), ())
+    return _with_the_data(
+        draft._replace(shape=shape), stand_in(draft.config, draft.facts.vocab_size), ()
+    )
 
 
 def count_steps(train: TrainConfig, rows: int, rows_per_step: int) -> int:
@@ -175,7 +200,9 @@ def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:
     if config.train.rows_per_step is not None:
         _checked_rows_per_step(config, topology)
     if not topology.colocated:
-        config = config.updated("topology", target_ranks=len(topology.targets), drafter_ranks=drafters)
+        config = config.updated(
+            "topology", target_ranks=len(topology.targets), drafter_ranks=drafters
+        )
     config = config.updated("target", precision=config.target_precision)
 
     facts = read_facts(config.target)
@@ -193,8 +220,14 @@ def _before_the_data(config: RunConfig, hosts: Sequence[int]) -> _Draft:
         )
     config = config.model_copy(update={"loss": resolve_loss(config.loss, shape)})
     # A run that began with it has to keep it.
-    if not (config.loss.kl or config.loss.tv or config.loss.top_k in (LossConfig().top_k, began.get("loss.top_k"))):
-        raise UserError("loss.top_k has no effect without loss.kl or loss.tv; remove it, or give one of them a weight.")
+    if not (
+        config.loss.kl
+        or config.loss.tv
+        or config.loss.top_k in (LossConfig().top_k, began.get("loss.top_k"))
+    ):
+        raise UserError(
+            "loss.top_k has no effect without loss.kl or loss.tv; remove it, or give one of them a weight."
+        )
     return _Draft(config, facts, shape, topology, began, inherited)
 
 
@@ -214,7 +247,9 @@ def _checked_rows_per_step(config: RunConfig, topology: Topology) -> int:
     rows, drafters = config.train.rows_per_step, len(topology.drafters)
     assert rows is not None
     if rows % drafters:
-        other_remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
+        other_remedy = (
+            "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
+        )
         raise UserError(
             f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
             f"set it to {rows + -rows % drafters} (in a new run), or {other_remedy} a divisor of it."

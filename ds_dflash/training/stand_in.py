@@ -42,18 +42,26 @@ class Corpus:
         """Equally likely lengths, ascending, with the mean ``response_tokens``."""
         medians = self.response_tokens * np.geomspace(0.5, 10, 3000)
         longest = self.most_response_tokens
-        found = bisect(medians, self.response_tokens, key=lambda median: spread_lengths(median, longest).mean())
+        found = bisect(
+            medians, self.response_tokens, key=lambda median: spread_lengths(median, longest).mean()
+        )
         return spread_lengths(medians[min(found, len(medians) - 1)], longest)
 
     def tokens(self, row_tokens: int) -> float:
         """In an epoch. A conversation is cut at the end of a row."""
-        return self.conversations * self.repeats * min(self.prompt_tokens + self.response_tokens, row_tokens)
+        return (
+            self.conversations
+            * self.repeats
+            * min(self.prompt_tokens + self.response_tokens, row_tokens)
+        )
 
 
 class RandomRows(Rows):
     """Each is made from its number when it is asked for."""
 
-    def __init__(self, count: int, corpora: Sequence[Corpus], row_tokens: int, vocab_size: int, seed: int) -> None:
+    def __init__(
+        self, count: int, corpora: Sequence[Corpus], row_tokens: int, vocab_size: int, seed: int
+    ) -> None:
         self._count, self._corpora, self._seed = count, corpora, seed
         self._row_tokens, self._vocab_size = row_tokens, vocab_size
 
@@ -68,7 +76,11 @@ class RandomRows(Rows):
             corpus = self._corpora[np.searchsorted(shares, rng.random() * shares[-1])]
             prompt = min(round(corpus.prompt_tokens), size - 2)
             stop = min(start + prompt + max(round(rng.choice(corpus.responses)), 2), size)
-            positions[start:stop], supervised[start + prompt : stop], start = np.arange(stop - start), True, stop
+            positions[start:stop], supervised[start + prompt : stop], start = (
+                np.arange(stop - start),
+                True,
+                stop,
+            )
         return Row(rng.integers(self._vocab_size, size=size), positions, supervised)
 
 
@@ -114,13 +126,30 @@ class StandIn(Prepared):
             eval_conversations=math.ceil(held * conversations / read),
             eval_rows=eval_rows,
             padding_share=0.0,
-            anchors_per_supervised_token=min(data.anchors_per_row * read / (data.row_tokens * written), 1.0),
+            anchors_per_supervised_token=min(
+                data.anchors_per_row * read / (data.row_tokens * written), 1.0
+            ),
         )
         train = RandomRows(rows, corpora, data.row_tokens, vocab_size, 0)
-        evaluation = RandomRows(eval_rows, [eval_corpus] if eval_corpus else corpora, data.row_tokens, vocab_size, 1)
+        evaluation = RandomRows(
+            eval_rows, [eval_corpus] if eval_corpus else corpora, data.row_tokens, vocab_size, 1
+        )
         bits = np.packbits(np.isin(np.arange(vocab_size), list(used)), bitorder="little").tobytes()
-        return cls(train, evaluation, "stand-in", stats, [], config.output_dir, bits, (), corpora, eval_corpus)
+        return cls(
+            train,
+            evaluation,
+            "stand-in",
+            stats,
+            [],
+            config.output_dir,
+            bits,
+            (),
+            corpora,
+            eval_corpus,
+        )
 
     @property
     def unanswered(self) -> list[Corpus]:
-        return [corpus for corpus in (*self.corpora, self.eval_corpus) if corpus and not corpus.answered]
+        return [
+            corpus for corpus in (*self.corpora, self.eval_corpus) if corpus and not corpus.answered
+        ]

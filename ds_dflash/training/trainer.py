@@ -42,8 +42,14 @@ class Trainer:
             saved = Reader(Checkpoints(setup.config.output_dir).path(schedule.done))
             for part in stateful:
                 part.restore(saved)
-            self.figures = {key: value for key, value in saved.manifest.metrics.items() if key == INHERITED_LENGTH}
-        self._saver = Saver(setup, rank, (entry for part in stateful for entry in part.state()), schedule.done)
+            self.figures = {
+                key: value
+                for key, value in saved.manifest.metrics.items()
+                if key == INHERITED_LENGTH
+            }
+        self._saver = Saver(
+            setup, rank, (entry for part in stateful for entry in part.state()), schedule.done
+        )
         self._sums, self._skipped_in_a_row, self._rehearsed = self._new_sums(), 0, False
         rank.rescue = self._saver.rescue
         rank.closers += [self._saver.close, self._engine.close]
@@ -69,7 +75,9 @@ class Trainer:
         if step > self.schedule.steps:
             return False
         self.rehearse()
-        draws = {item: role.draws(item) for item in self.schedule.training_items(step, *self._place)}
+        draws = {
+            item: role.draws(item) for item in self.schedule.training_items(step, *self._place)
+        }
         weight, stop = self._agree(step, sum(draw.weight for row in draws.values() for draw in row))
         if stop:
             return False
@@ -80,10 +88,14 @@ class Trainer:
             for draw in draws[item]:
                 self._rank.working(f"training step {step}")
                 batch = role.batch(draw)
-                scores = engine.accumulate(payload, batch, 1 / max(weight, 1))  # forward and backward
+                scores = engine.accumulate(
+                    payload, batch, 1 / max(weight, 1)
+                )  # forward and backward
                 sums.add(scores, batch.reach, draw.weight)
                 self._rank.waiting(f"in the optimizer at step {step}")
-                applied = engine.advance()  # the optimizer's update, if that was the step's last batch
+                applied = (
+                    engine.advance()
+                )  # the optimizer's update, if that was the step's last batch
         self._account(step, sums, applied)
         return True
 
@@ -91,7 +103,9 @@ class Trainer:
         """The metrics on the held-out rows. A checkpoint of this step gets them too."""
         step, rank = self.steps_done, self._rank
         if not self.schedule.eval_rows:
-            raise UserError("There is no held-out data to evaluate on. Set data.eval, or raise data.eval_share.")
+            raise UserError(
+                "There is no held-out data to evaluate on. Set data.eval, or raise data.eval_share."
+            )
         self.rehearse()
         # The copy comes first, so that a failure in the evaluation does not cost the step.
         self._saver.copy(self._manifest())
@@ -118,7 +132,9 @@ class Trainer:
     def metrics(self) -> Metrics:
         """The training metrics, pooled over the steps since the last call."""
         last_step = {
-            "train/lr": learning_rate(self.setup.config.train, self.steps_done, self.schedule.steps),
+            "train/lr": learning_rate(
+                self.setup.config.train, self.steps_done, self.schedule.steps
+            ),
             "train/gradient_norm": self._engine.gradient_norm,
             "train/skipped_steps": self.steps_done - self._engine.updates,
         }
@@ -135,7 +151,9 @@ class Trainer:
         if self._rank.proposal is not None:
             raise UserError(self._rank.proposal.message)
         self._rank.waiting(f"waiting for the other drafters to begin step {step}")
-        shared = torch.tensor([weight, self._rank.stop_requested], dtype=torch.float64, device=self._rank.device)
+        shared = torch.tensor(
+            [weight, self._rank.stop_requested], dtype=torch.float64, device=self._rank.device
+        )
         dist.all_reduce(shared)
         return shared.tolist()
 
@@ -144,7 +162,9 @@ class Trainer:
         if applied:
             self._sums.merge(sums)
         elif self._skipped_in_a_row < self.setup.config.failure.max_skipped_steps:
-            self._rank.terminal.say(f"warning: step {step} was skipped, as its gradient was not finite.")
+            self._rank.terminal.say(
+                f"warning: step {step} was skipped, as its gradient was not finite."
+            )
         else:
             raise UserError(
                 f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, up to step {step} "
@@ -159,7 +179,9 @@ class Trainer:
             shape=self.setup.shape,
             settings=self.setup.settings,
             metrics=_finite(self.figures),
-            parameters={name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()},
+            parameters={
+                name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()
+            },
             files={},
             family=self.setup.facts.model_type,
             adapter_base=self.setup.facts.adapter_base,

@@ -33,7 +33,9 @@ def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
         DeepSpeedZeroConfig(**settings["zero_optimization"])
     except ValidationError as error:
         detail = error.errors()[0]
-        raise UserError(f"deepspeed: zero_optimization.{'.'.join(map(str, detail['loc']))}: {detail['msg']}.") from None
+        raise UserError(
+            f"deepspeed: zero_optimization.{'.'.join(map(str, detail['loc']))}: {detail['msg']}."
+        ) from None
     return settings
 
 
@@ -44,7 +46,11 @@ def _matrices(objective: Objective, of_variant: bool) -> set[Tensor]:
         module.weight
         for module in objective.modules()
         if isinstance(module, Projection)
-        or (of_variant and isinstance(module, nn.Linear) and module.out_features not in (1, vocab_size))
+        or (
+            of_variant
+            and isinstance(module, nn.Linear)
+            and module.out_features not in (1, vocab_size)
+        )
     }
 
 
@@ -56,14 +62,24 @@ class ZeroEngine:
         named = objective.trained_parameters()
         train, matrices = config.train, _matrices(objective, config.train.all_matrices)
         # A parameter of odd size would misalign all that follow it in the flat buffer.
-        rest = sorted((item for item in named if item[1] not in matrices), key=lambda item: item[1].numel() % 8 > 0)
+        rest = sorted(
+            (item for item in named if item[1] not in matrices),
+            key=lambda item: item[1].numel() % 8 > 0,
+        )
         groups = [item for item in named if item[1] in matrices], rest
         options = (
-            {"weight_decay": train.weight_decay, "orthogonal": train.optimizer == "muon", "momentum": train.momentum},
+            {
+                "weight_decay": train.weight_decay,
+                "orthogonal": train.optimizer == "muon",
+                "momentum": train.momentum,
+            },
             {"weight_decay": 0.0, "orthogonal": False},
         )
         self._optimizer = Optimizer(
-            [{"params": [tensor for _, tensor in group], **more} for group, more in zip(groups, options, strict=True)],
+            [
+                {"params": [tensor for _, tensor in group], **more}
+                for group, more in zip(groups, options, strict=True)
+            ],
             dtype,
             {name: train.conv_lr_share for name, _ in named if "_conv." in name},
         )
@@ -76,7 +92,10 @@ class ZeroEngine:
         deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         with quiet_libraries():
             self._engine, *_ = deepspeed.initialize(
-                model=objective, optimizer=self._optimizer, config=settings, dist_init_required=False
+                model=objective,
+                optimizer=self._optimizer,
+                config=settings,
+                dist_init_required=False,
             )
         # ZeRO also skips a step whose norm is not finite, which makes this search through every gradient a waste.
         self._engine.optimizer.check_overflow = lambda partition_gradients: None
@@ -121,7 +140,9 @@ class ZeroEngine:
             (flat,) = group["params"]
             for kind, values in {MASTER: flat.detach(), **self._optimizer.state[flat]}.items():
                 if kind != "step":
-                    yield from ((kind, piece, values[piece.within]) for piece in pieces if piece.size)
+                    yield from (
+                        (kind, piece, values[piece.within]) for piece in pieces if piece.size
+                    )
 
     def restore(self, checkpoint: Reader) -> None:
         """Take this rank's pieces from a checkpoint of any number of ranks. A collective."""

@@ -31,6 +31,13 @@ def pieces_of(parameters: Sequence[tuple[str, Tensor]]) -> list[Piece]:
         start, within = 0, slice(0, 0)
         if mapping is not None:
             address = mapping.hp_fragment_address
-            start, within = mapping.lp_fragment_address.start, slice(address.start, address.start + address.numel)
-        found.append(Piece(name, tuple(parameter.shape), int(start), slice(int(within.start), int(within.stop))))
+            start, within = (
+                mapping.lp_fragment_address.start,
+                slice(address.start, address.start + address.numel),
+            )
+        found.append(
+            Piece(
+                name, tuple(parameter.shape), int(start), slice(int(within.start), int(within.stop))
+            )
+        )
     return found

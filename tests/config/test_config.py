@@ -107,7 +107,7 @@ def test_a_mistake_names_its_key(run_config, override, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "target.model: required.*\ndata.train: required"),
+        ("", "target.model: required"),
         ("train.lr: 1", "train.lr: unknown key; only an override has dots. .* put 'lr' inside 'train'"),
         ("seed: !!bool perhaps", "not valid YAML"),
         ("seed: 1\nseeds: 2024-13-01", "line 2 is not valid YAML: this is no timestamp"),

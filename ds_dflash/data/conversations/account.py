@@ -14,7 +14,9 @@ _NAMES_KEPT = 200
 _NAMES_SHOWN = 20
 _WORDS_OF_PROSE = 12
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
-_COPIED_KEYS = keys_of("messages", "system", "instructions", "prompt", "input", "result") | _REPLY_KEYS
+_COPIED_KEYS = (
+    keys_of("messages", "system", "instructions", "prompt", "input", "result") | _REPLY_KEYS
+)
 _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error", "errorstr")
 
 
@@ -36,18 +38,34 @@ class Account:
 
     def add(self, row: Conversation, layout: str, fields: Fields) -> None:
         left = fields.left()
-        for counts, names in ((self.layouts, [layout]), (self.used, fields.used), (self.left, left)):
+        for counts, names in (
+            (self.layouts, [layout]),
+            (self.used, fields.used),
+            (self.left, left),
+        ):
             _count(counts, names)
         if self.absent:
-            self.absent = [name for key, name in fields.columns.items() if name in self.absent and key not in fields]
+            self.absent = [
+                name
+                for key, name in fields.columns.items()
+                if name in self.absent and key not in fields
+            ]
         for name, value in left.items():
-            if name in self.left and name not in self.overlooked and _is_overlooked(name, value, row, fields):
+            if (
+                name in self.left
+                and name not in self.overlooked
+                and _is_overlooked(name, value, row, fields)
+            ):
                 self.overlooked.append(name)
 
     def describe(self, source: str) -> str:
         """One line."""
-        layouts, used, left = (self._listed(counts) for counts in (self.layouts, self.used, self.left))
-        return f"{printable(source, 4096)} as {layouts}; columns used: {used}; left: {left or 'none'}"
+        layouts, used, left = (
+            self._listed(counts) for counts in (self.layouts, self.used, self.left)
+        )
+        return (
+            f"{printable(source, 4096)} as {layouts}; columns used: {used}; left: {left or 'none'}"
+        )
 
     def warnings(self, source: str) -> list[str]:
         source, found = printable(source, 4096), []
@@ -61,7 +79,10 @@ class Account:
             looks = "which looks like a prompt, a system message or a reply"
             found.append(f"{source}: left out {names} in {rows}, {looks}. {advice}")
         absent = self.absent if self.layouts else []
-        return found + [f"{source}: data.columns names '{printable(name)}', which no row has." for name in absent]
+        return found + [
+            f"{source}: data.columns names '{printable(name)}', which no row has."
+            for name in absent
+        ]
 
     def _listed(self, counts: dict[str, int]) -> str:
         rows = sum(self.layouts.values())
@@ -69,7 +90,9 @@ class Account:
             printable(name, 60) + ("" if count == rows else f" ({plural(count, 'row')})")
             for name, count in list(counts.items())[:_NAMES_SHOWN]
         ]
-        return ", ".join(shown) + (f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else "")
+        return ", ".join(shown) + (
+            f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
+        )
 
 
 def _count(counts: dict[str, int], names: Iterable[str]) -> None:
@@ -92,12 +115,18 @@ def _is_overlooked(name: str, value: Any, row: Conversation, fields: Fields) -> 
         return names_speech(name)
     value = structured(value)
     prose = isinstance(value, str) and value.count(" ") >= _WORDS_OF_PROSE
-    chat = isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value[:1])
+    chat = isinstance(value, list) and any(
+        isinstance(item, dict) and "role" in item for item in value[:1]
+    )
     if not (prose or chat or names_speech(name) or "choices" in key):
         return False
     # A copy of what was used is no loss, and nor is the whole example in some trainer's own template.
     said = [row.text] if row.text else texts_in(row.messages)
-    if key == "text" and isinstance(value, str) and (row.input_ids or (len(said) > 1 and said[-1] in value)):
+    if (
+        key == "text"
+        and isinstance(value, str)
+        and (row.input_ids or (len(said) > 1 and said[-1] in value))
+    ):
         return False
     whole, exact = "\n".join(said), set(said)
     lacking = [text for text in texts_in(value) if text not in exact]

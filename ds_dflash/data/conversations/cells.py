@@ -25,9 +25,20 @@ _STRING = re.compile(r"""u?(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", r
 # What is left of a literal without its strings. A prefix or a triple quote would hide more from the count.
 _MARKS = re.compile(r"(?:[\s\d\[\]{}(),:.+\-eE]|True|False|None|'(?!'))*+")
 _OBJECTS = re.compile(r"""\s*+(\[\s*+)?\{\s*+["']""")
-_PLAINLY_STRUCTURE = re.compile(r"""\[\{["'](role|from)["']:|\{["']id["']: ?["'](chatcmpl|msg_|resp_)""")
+_PLAINLY_STRUCTURE = re.compile(
+    r"""\[\{["'](role|from)["']:|\{["']id["']: ?["'](chatcmpl|msg_|resp_)"""
+)
 _NOT_SAID = ("role", "from", "type", "id", "tool_call_id", "token_ids")
-_SWITCHES = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_SWITCHES = {
+    "true": True,
+    "yes": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "0": False,
+    "0.0": False,
+}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -98,12 +109,17 @@ def unpacked(value: Any, what: str) -> Any:
             return DECODER.decode(value)
         marks = _STRING.sub("'", value, count=MAX_LITERAL_MARKS)
         if len(marks) <= MAX_LITERAL_MARKS and _MARKS.fullmatch(marks):
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError), warnings.catch_warnings(action="ignore"):
+            with (
+                suppress(ValueError, SyntaxError, TypeError, MemoryError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 return ast.literal_eval(value.strip())
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     limit = f", and is past the limit for a Python literal of {MAX_LITERAL_MARKS:,} characters outside its strings"
-    raise RowError(f"{what} is text that is not valid JSON{limit * (len(marks) > MAX_LITERAL_MARKS)}")
+    raise RowError(
+        f"{what} is text that is not valid JSON{limit * (len(marks) > MAX_LITERAL_MARKS)}"
+    )
 
 
 def structured(value: Any) -> Any:
@@ -115,7 +131,9 @@ def structured(value: Any) -> Any:
     except RowError as error:
         # Loggers and spreadsheets cut long cells.
         return (
-            RowError(f"starts as messages or an API's reply, but {error}") if _PLAINLY_STRUCTURE.match(value) else value
+            RowError(f"starts as messages or an API's reply, but {error}")
+            if _PLAINLY_STRUCTURE.match(value)
+            else value
         )
     items = found if isinstance(found, list) else [found]
     return found if all(_is_message_or_reply(item) for item in items[:MAX_ITEMS]) else value
@@ -131,7 +149,9 @@ def _is_message_or_reply(item: Any, depth: int = 3) -> bool:
         return True
     if isinstance(item.get("parts"), list) and item.keys() <= {"parts", "role"}:
         return any(isinstance(part, dict) and "text" in part for part in item["parts"][:1])
-    if ("finishReason" in item or "finish_reason" in item) and _is_message_or_reply(item.get("content"), depth - 1):
+    if ("finishReason" in item or "finish_reason" in item) and _is_message_or_reply(
+        item.get("content"), depth - 1
+    ):
         return True
     if item.get("type") == "reasoning" and "summary" in item:
         return True
@@ -161,7 +181,9 @@ def texts_in(value: Any) -> list[str]:
 
 def as_switch(value: Any, what: str) -> bool:
     """True or false, also as a table spells them."""
-    switch = _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    switch = (
+        _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    )
     if switch is None:
         raise RowError(f"{what} must be true or false")
     return switch
@@ -204,7 +226,11 @@ def as_json(value: Any, what: str) -> dict[str, Any]:
     value = as_object(value, what)
     level = [value]
     for _ in range(MAX_DEPTH):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        inner = (
+            item
+            for outer in level
+            for item in (outer.values() if isinstance(outer, dict) else outer)
+        )
         level = [item for item in inner if isinstance(item, dict | list)]
         if not level:
             break

@@ -16,17 +16,39 @@ _NAMES = {
     "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "instructions": ("instructions",),
     "history": ("history",),
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "user_prompt", "user_message"),
+    "prompt": (
+        "instruction",
+        "prompt",
+        "question",
+        "query",
+        "problem",
+        "user_prompt",
+        "user_message",
+    ),
     "input": ("input", "context"),
     "response": ("response", "completion", "output", "solution", "answer", "chosen"),
     # Names that are too common to be trusted, unless a chat waits for its answer or they hold an API's reply.
     "reply": (
-        *("reply", "response_body", "model_output", "model_response", "assistant_response", "assistant"),
+        *(
+            "reply",
+            "response_body",
+            "model_output",
+            "model_response",
+            "assistant_response",
+            "assistant",
+        ),
         *("preferred_output", "chosen_response"),
     ),
     "result": ("choices", "result", "completion_message", "candidates"),
     "error": ("error", "error_str", "error_message", "error_msg", "exception"),
-    "status_code": ("status_code", "http_status", "http_status_code", "status", "response_status", "response_code"),
+    "status_code": (
+        "status_code",
+        "http_status",
+        "http_status_code",
+        "status",
+        "response_status",
+        "response_code",
+    ),
     "success": ("success", "succeeded"),
     "finish_reason": ("finish_reason",),
     "calls": ("tool_calls",),
@@ -38,7 +60,12 @@ _NAMES = {
     "attention_mask": ("attention_mask",),
     "tokenizer": ("tokenizer",),
     "category": ("category",),
-    "template_args": ("chat_template_kwargs", "chat_template_args", "template_kwargs", "template_args"),
+    "template_args": (
+        "chat_template_kwargs",
+        "chat_template_args",
+        "template_kwargs",
+        "template_args",
+    ),
     "enable_thinking": ("enable_thinking",),
     "reasoning_effort": ("reasoning_effort",),
     "settings": ("extra_body", "model_parameters", "optional_params", "tool_config"),
@@ -60,7 +87,11 @@ def column_key(name: str) -> str:
     return _SEPARATORS.sub("", name).lower()
 
 
-FIELDS = {column_key(name): (field, rank) for field, names in _NAMES.items() for rank, name in enumerate(names)}
+FIELDS = {
+    column_key(name): (field, rank)
+    for field, names in _NAMES.items()
+    for rank, name in enumerate(names)
+}
 """By column key, the field and the column's rank among that field's names."""
 
 
@@ -70,11 +101,17 @@ def keys_of(*fields: str) -> set[str]:
 
 LABEL_KEYS = ("label", "ktotag")
 MEDIA_KEYS = {
-    *(kind + end for kind in ("image", "video", "audio") for end in ("", "s", "url", "urls", "path", "paths")),
+    *(
+        kind + end
+        for kind in ("image", "video", "audio")
+        for end in ("", "s", "url", "urls", "path", "paths")
+    ),
     *("pixelvalues", "multimodaldata", "multimodalinputs"),
 }
 PROMPT_ID_KEYS = ("prompttokenids", "promptids", "inputtokenids")
-REPLY_ID_KEYS = tuple(kind + end for kind in ("output", "completion", "response") for end in ("tokenids", "ids"))
+REPLY_ID_KEYS = tuple(
+    kind + end for kind in ("output", "completion", "response") for end in ("tokenids", "ids")
+)
 SERVER_STATE_KEYS = ("cachedcontent", "previousinteractionid")
 SIGN_KEYS = {
     *LABEL_KEYS,
@@ -89,7 +126,15 @@ SIGN_KEYS = {
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
 """A row with one of these needs no search for a request inside its other columns."""
 _NO_SIGN_OF_A_HEADER = keys_of(
-    "category", "reply", "result", "error", "status_code", "success", "finish_reason", "calls", "instructions"
+    "category",
+    "reply",
+    "result",
+    "error",
+    "status_code",
+    "success",
+    "finish_reason",
+    "calls",
+    "instructions",
 )
 
 
@@ -101,7 +146,11 @@ def named_keys(columns: Columns) -> set[str]:
 
 def known_columns(columns: Columns) -> set[str]:
     """The keys of the columns by which a table's header is known."""
-    return FIELDS.keys() - _NO_SIGN_OF_A_HEADER | {"request", "requestbody", "customid"} | named_keys(columns)
+    return (
+        FIELDS.keys() - _NO_SIGN_OF_A_HEADER
+        | {"request", "requestbody", "customid"}
+        | named_keys(columns)
+    )
 
 
 @lru_cache(4096)

@@ -42,7 +42,9 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
     content = Content()
     reasoning = []
     for part in as_list(value, "a message's content"):
-        fields = typed_part(present(part)) if isinstance(part, dict) else {"type": "text", "text": part}
+        fields = (
+            typed_part(present(part)) if isinstance(part, dict) else {"type": "text", "text": part}
+        )
         kind = as_text(fields["type"], "a part's type").lower()
         if fields.get("train") is False or fields.get("weight") == 0:
             raise RowError("a part of a message is masked, and only whole messages can be")
@@ -61,7 +63,9 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
             content.results.append(result)
         # Redacted thinking is encrypted, so it holds no text.
         elif kind not in ("redacted_thinking", "empty"):
-            raise MediaError(f"a message has a part of type '{printable(kind, 40)}', and only text is supported")
+            raise MediaError(
+                f"a message has a part of type '{printable(kind, 40)}', and only text is supported"
+            )
     content.reasoning = "".join(reasoning)
     return content
 
@@ -69,13 +73,18 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
 def read_thought(value: Any) -> str:
     """Mistral's reasoning is a list of text parts in turn."""
     parts = as_list(value, "the reasoning") if isinstance(value, list) else [value]
-    texts = (first_of(part, (*_TEXT_KEYS, "thinking")) if isinstance(part, dict) else part for part in parts)
+    texts = (
+        first_of(part, (*_TEXT_KEYS, "thinking")) if isinstance(part, dict) else part
+        for part in parts
+    )
     return "".join(as_text(text, "the reasoning") for text in texts)
 
 
 def result_text(value: Any) -> str:
     """A tool's result, which is text, text parts, or a JSON value of its own."""
-    parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+    parts = isinstance(value, list) and all(
+        isinstance(part, dict) and "type" in part for part in value
+    )
     if isinstance(value, dict | bool | list) and not parts:
         return json.dumps(as_json({"result": value}, "a tool result")["result"], ensure_ascii=False)
     return read_content(value, inside_result=True).text
@@ -89,8 +98,16 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
         name = as_text(function.get("name"), "a tool call's name")
         what = "a tool call's 'arguments'"
         # Some loggers encode the API's JSON text once more.
-        given = unpacked(first_of(function, ("arguments", "parameters", "input", "args")) or {}, what)
+        given = unpacked(
+            first_of(function, ("arguments", "parameters", "input", "args")) or {}, what
+        )
         arguments = as_json(given or {}, what)
         identifier = as_text(call.get("call_id", call.get("id", "")), "a tool call's id")
-        calls.append({"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}})
+        calls.append(
+            {
+                "id": identifier,
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+        )
     return calls

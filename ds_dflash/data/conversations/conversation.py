@@ -8,7 +8,9 @@ ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"
+    ),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 """The role that each spelling stands for. A ``call`` is part of an assistant's turn."""

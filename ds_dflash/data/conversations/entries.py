@@ -13,7 +13,13 @@ from ds_dflash.data.conversations.cells import (
     has_value,
     present,
 )
-from ds_dflash.data.conversations.content import REASONING_KEYS, read_calls, read_content, read_thought, result_text
+from ds_dflash.data.conversations.content import (
+    REASONING_KEYS,
+    read_calls,
+    read_content,
+    read_thought,
+    result_text,
+)
 from ds_dflash.data.conversations.conversation import ROLES, Message, RowError
 from ds_dflash.data.conversations.endings import was_cut
 from ds_dflash.data.conversations.omissions import require_no_media
@@ -23,13 +29,26 @@ _CONTENT_KEYS = ("content", "value", "text", "refusal", "parts")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 # Each flag, with the value that takes a message out of the loss.
 _FLAGS = {
-    **dict.fromkeys(("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False),
+    **dict.fromkeys(
+        ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False
+    ),
     **dict.fromkeys(("masked", "mask"), True),
 }
 _ENDINGS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
 _PREFIXES = ("prefix", "partial")
 _READ_KEYS = {
-    *("role", "from", "type", "id", "name", "tool_call_id", "call_id", "tool_calls", "function_call", "token_ids"),
+    *(
+        "role",
+        "from",
+        "type",
+        "id",
+        "name",
+        "tool_call_id",
+        "call_id",
+        "tool_calls",
+        "function_call",
+        "token_ids",
+    ),
     *("channel", "recipient", "matched_stop"),
     *_ENDINGS,
     *_PREFIXES,
@@ -71,19 +90,32 @@ def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[ChatE
     for item in as_list(value, "the messages"):
         # Nearly all messages are like this, and one process reads for all that tokenise.
         if _is_plain(item):
-            message = {"role": item["role"], "content": as_text(item["content"], "a message's content")}
+            message = {
+                "role": item["role"],
+                "content": as_text(item["content"], "a message's content"),
+            }
             entries.append(ChatEntry(message, texts=[message["content"]]))
             continue
         fields = present(as_object(item, "a message"))
-        entries += _entries(fields) if "role" in fields or "from" in fields else _without_role(fields)
+        entries += (
+            _entries(fields) if "role" in fields or "from" in fields else _without_role(fields)
+        )
         if unread is not None:
-            unread |= {key: item for key, item in fields.items() if key not in _READ_KEYS and has_value(item)}
+            unread |= {
+                key: item
+                for key, item in fields.items()
+                if key not in _READ_KEYS and has_value(item)
+            }
     return entries
 
 
 def _is_plain(item: Any) -> bool:
     has_two_keys = isinstance(item, dict) and len(item) == 2
-    return has_two_keys and item.get("role") in ("system", "user", "assistant") and isinstance(item.get("content"), str)
+    return (
+        has_two_keys
+        and item.get("role") in ("system", "user", "assistant")
+        and isinstance(item.get("content"), str)
+    )
 
 
 def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
@@ -98,11 +130,17 @@ def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
         fields.clear()
         return [replace(entry, item=True)]
     if kind == "function_call_output":
-        result = {"role": "tool", "content": fields.get("output", ""), "tool_call_id": fields.get("call_id", "")}
+        result = {
+            "role": "tool",
+            "content": fields.get("output", ""),
+            "tool_call_id": fields.get("call_id", ""),
+        }
         fields.clear()
         return _entries(result)
     if kind == "item_reference":
-        raise RowError("a message only refers to an item that the server kept, so its prompt is not whole")
+        raise RowError(
+            "a message only refers to an item that the server kept, so its prompt is not whole"
+        )
     if "parts" not in fields:
         raise RowError("a message has no 'role' or 'from'")
     fields["role"] = "user"
@@ -114,7 +152,9 @@ def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
     name = as_text(first_of(fields, ("role", "from")), "a role")
     role = ROLES.get(name.strip().lower())
     if role is None:
-        raise RowError(f"the role '{printable(name, 40)}' is none of system, user, assistant and tool")
+        raise RowError(
+            f"the role '{printable(name, 40)}' is none of system, user, assistant and tool"
+        )
     require_no_media(fields)
     given = first_of(fields, _CONTENT_KEYS)
     # Gemini's results are parts, whoever sends them.
@@ -124,15 +164,28 @@ def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
             del fields[key]
     if role == "call":
         return [
-            ChatEntry({"role": "assistant", "content": "", "tool_calls": read_calls(given), **_weight(fields)}, "call")
+            ChatEntry(
+                {
+                    "role": "assistant",
+                    "content": "",
+                    "tool_calls": read_calls(given),
+                    **_weight(fields),
+                },
+                "call",
+            )
         ]
     content = read_content(result_text(given) if role == "tool" else given)
     # The parts of an answer are pieces of one text, such as those on each side of a citation.
-    message: Message = {"role": role, "content": "".join(content.texts) if role == "assistant" else content.text}
+    message: Message = {
+        "role": role,
+        "content": "".join(content.texts) if role == "assistant" else content.text,
+    }
     if role == "assistant":
         message |= _answer_fields(fields, content.reasoning, content.calls)
     if (content.calls and role != "assistant") or (content.results and role != "user"):
-        raise RowError(f"a message from the {role} holds a tool's {'result' if content.results else 'call'}")
+        raise RowError(
+            f"a message from the {role} holds a tool's {'result' if content.results else 'call'}"
+        )
     if given is None and len(message) == 2:
         raise RowError(f"a message from the {role} has no 'content' or 'value'")
     for key in ("name", "tool_call_id") if role == "tool" else ("name",):
@@ -182,13 +235,17 @@ def _weight(fields: dict[str, Any]) -> Message:
     if fields.get("train_detail"):
         raise RowError("a part of a message is masked, and only whole messages can be")
     if type(fields.get("mask")) in (int, float):
-        raise RowError("a message's 'mask' is a number, which trainers read both ways; name it 'weight' or 'masked'")
+        raise RowError(
+            "a message's 'mask' is a number, which trainers read both ways; name it 'weight' or 'masked'"
+        )
     for key in _WEIGHTS:
         if key in fields and fields[key] in (0, "0", "0.0"):
             return {"weight": 0}
     for key, hidden in _FLAGS.items():
         # Under `loss`, a number may also be a measured loss.
-        is_flag = has_value(value := fields.get(key)) and not (key == "loss" and isinstance(value, float) and value)
+        is_flag = has_value(value := fields.get(key)) and not (
+            key == "loss" and isinstance(value, float) and value
+        )
         if is_flag and as_switch(value, f"a message's '{key}'") == hidden:
             return {"weight": 0}
     return {}

@@ -46,7 +46,11 @@ def read_exchange(layout: str, fields: Fields) -> Exchange:
         entries = _entries(fields, "messages", fields.take("messages"))
     exchange = Exchange([], entries)
     if layout in ("messages", "prompt"):
-        exchange = _asked(entries, fields, layout) if fields.prompts_only else _answered(entries, fields, layout)
+        exchange = (
+            _asked(entries, fields, layout)
+            if fields.prompts_only
+            else _answered(entries, fields, layout)
+        )
     if exchange.written and was_cut(fields.cells):
         exchange = replace(exchange, written=_cut(exchange.written))
     if "history" in fields and layout == "prompt" and fields.peek("history") not in ([], "[]"):
@@ -63,7 +67,12 @@ def with_system(exchange: Exchange, fields: Fields) -> Exchange:
     entries = exchange.sent or exchange.written
     roles = [entry.role for entry in entries]
     # OpenAI's Responses API has `instructions` beside `input`, and sends them before any other system message.
-    instructed = "system" not in fields and "input" in fields and "prompt" not in fields and "instructions" in fields
+    instructed = (
+        "system" not in fields
+        and "input" in fields
+        and "prompt" not in fields
+        and "instructions" in fields
+    )
     has_own = roles[:1] == ["system"] and entries[0].kind != "developer"
     if instructed or ("system" in fields and not has_own):
         given = _system(fields.take("instructions" if instructed else "system"))
@@ -72,7 +81,9 @@ def with_system(exchange: Exchange, fields: Fields) -> Exchange:
     end = next((at for at, entry in enumerate(entries) if entry.role == "assistant"), len(entries))
     systems = [entry for entry in entries[:end] if entry.role == "system"]
     if len(systems) > 1 and (instructed or any(entry.kind == "developer" for entry in systems)):
-        text = "\n\n".join(entry.message["content"] for entry in systems if entry.message["content"])
+        text = "\n\n".join(
+            entry.message["content"] for entry in systems if entry.message["content"]
+        )
         others = [entry for entry in entries[:end] if entry.role != "system"]
         entries = [ChatEntry({"role": "system", "content": text}), *others, *entries[end:]]
     return replace(exchange, sent=entries) if exchange.sent else replace(exchange, written=entries)
@@ -90,7 +101,10 @@ def _prompt(fields: Fields) -> list[ChatEntry]:
     history = []
     for pair in as_list(fields.take("history") or [], "'history'"):
         if isinstance(pair, list) and len(pair) == 2:
-            history += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+            history += [
+                {"role": "user", "content": pair[0]},
+                {"role": "assistant", "content": pair[1]},
+            ]
         else:
             history.append(pair)
     parts = [field for field in ("prompt", "input") if field in fields]
@@ -99,7 +113,9 @@ def _prompt(fields: Fields) -> list[ChatEntry]:
     if isinstance(turns, list):
         return _entries(fields, parts[0], history + _turns(turns))
     text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
-    return _entries(fields, "history" if history else parts[0], [*history, {"role": "user", "content": text}])
+    return _entries(
+        fields, "history" if history else parts[0], [*history, {"role": "user", "content": text}]
+    )
 
 
 def _reply_field(fields: Fields, expected: bool) -> str | None:
@@ -135,12 +151,16 @@ def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange
         reply = _take_reply(fields, field)
         exchange = _with_reply(entries, fields, field, reply, _calls(fields))
         # TRL continues a prompt that ends with an answer.
-        implied = _ends_with_text(exchange.sent) and (reply.continues or not is_logged_reply(fields.parsed(field)))
+        implied = _ends_with_text(exchange.sent) and (
+            reply.continues or not is_logged_reply(fields.parsed(field))
+        )
         return _continued(exchange, fields) if prefilled or implied else exchange
     if field:
         return _with_second_reply(entries, fields, field)
     if prefilled:
-        raise RowError("it ends with the start of an answer for the target to continue, and has no reply")
+        raise RowError(
+            "it ends with the start of an answer for the target to continue, and has no reply"
+        )
     if waits and (calls := _calls(fields)):
         return _with_reply(entries, fields, "calls", read_reply(""), calls)
     return Exchange([], entries)
@@ -156,10 +176,16 @@ def _calls(fields: Fields) -> Any:
     calls = fields.peek("calls")
     if isinstance(calls, str) and _OBJECT_LIST.match(calls):
         return fields.take("calls")
-    return fields.take("calls") if isinstance(calls, list) and calls and isinstance(calls[0], dict) else None
+    return (
+        fields.take("calls")
+        if isinstance(calls, list) and calls and isinstance(calls[0], dict)
+        else None
+    )
 
 
-def _with_reply(sent: list[ChatEntry], fields: Fields, field: str, reply: Reply, calls: Any = None) -> Exchange:
+def _with_reply(
+    sent: list[ChatEntry], fields: Fields, field: str, reply: Reply, calls: Any = None
+) -> Exchange:
     if reply.others:
         fields.unread[f"{fields.name(field)}.choices after the first"] = reply.others
     written = _entries(fields, field, reply.said)
@@ -167,17 +193,25 @@ def _with_reply(sent: list[ChatEntry], fields: Fields, field: str, reply: Reply,
         raise RowError("its response is empty")
     # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
     if written[0].role != "assistant":
-        repeats = [entry.message for entry in written[: len(sent)]] == [entry.message for entry in sent]
+        repeats = [entry.message for entry in written[: len(sent)]] == [
+            entry.message for entry in sent
+        ]
         start = len(sent) if repeats else 0
         return Exchange(written[:start], written[start:], replied=True)
     said = {key for entry in written for key in entry.message}
     beside: Message = {"tool_calls": calls} if calls and "tool_calls" not in said else {}
-    if "reasoning" in fields and "reasoning_content" not in said and not isinstance(fields.peek("reasoning"), dict):
+    if (
+        "reasoning" in fields
+        and "reasoning_content" not in said
+        and not isinstance(fields.peek("reasoning"), dict)
+    ):
         beside["reasoning_content"] = fields.take("reasoning")
     if len(written) == 1 and not fields.prompts_only and (ids := reply_ids(fields, reply)):
         beside["token_ids"] = ids
     if beside:
-        written[0] = replace(written[0], message=read_entries([written[0].message | beside])[0].message)
+        written[0] = replace(
+            written[0], message=read_entries([written[0].message | beside])[0].message
+        )
     if reply.cut or fields.sign("status") == "incomplete":
         written = _cut(written)
     return Exchange(sent, written, True, reply.id, reply.previous_id)
@@ -193,8 +227,12 @@ def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> 
     last = listed_turns(entries)[-1]
     value = fields.parsed(field)
     logged = is_logged_reply(value)
-    if fields.columns.get("response") or not (last["content"] or "tool_calls" in last or "token_ids" in last):
-        return _with_reply(entries[: _last_turn(entries)], fields, field, _take_reply(fields, field))
+    if fields.columns.get("response") or not (
+        last["content"] or "tool_calls" in last or "token_ids" in last
+    ):
+        return _with_reply(
+            entries[: _last_turn(entries)], fields, field, _take_reply(fields, field)
+        )
     if column_key(fields.name(field)) in REFERENCES or type(value) in (int, float):
         return whole
     try:
@@ -240,7 +278,9 @@ def _with_copy(entries: list[ChatEntry], said: Message, reply: Reply) -> Exchang
     written = entries[start:]
     if len(written) == 1:
         written = [replace(written[0], message=said | written[0].message)]
-    return Exchange(entries[:start], _cut(written) if reply.cut else written, True, reply.id, reply.previous_id)
+    return Exchange(
+        entries[:start], _cut(written) if reply.cut else written, True, reply.id, reply.previous_id
+    )
 
 
 def _is_set(value: Any, to: str = "true") -> bool:
@@ -248,7 +288,11 @@ def _is_set(value: Any, to: str = "true") -> bool:
 
 
 def _ends_with_text(entries: list[ChatEntry]) -> bool:
-    return bool(entries) and entries[-1].role == "assistant" and "tool_calls" not in entries[-1].message
+    return (
+        bool(entries)
+        and entries[-1].role == "assistant"
+        and "tool_calls" not in entries[-1].message
+    )
 
 
 def _asks_to_continue(entries: list[ChatEntry], fields: Fields) -> bool:
@@ -275,14 +319,21 @@ def _continued(exchange: Exchange, fields: Fields) -> Exchange:
 
 
 def _turns(turns: list[Any]) -> list[Message]:
-    return [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in as_list(turns, "a chat")]
+    return [
+        turn if isinstance(turn, dict) else {"role": "user", "content": turn}
+        for turn in as_list(turns, "a chat")
+    ]
 
 
 def _system(value: Any) -> Any:
     """Anthropic's is a list of text parts, which a table holds as text. Gemini's is a message."""
     if isinstance(message := structured(value), dict) and "parts" in message:
         return message["parts"]
-    return unpacked(value, "the system prompt") if isinstance(value, str) and _TEXT_PARTS.match(value) else value
+    return (
+        unpacked(value, "the system prompt")
+        if isinstance(value, str) and _TEXT_PARTS.match(value)
+        else value
+    )
 
 
 def _transcript(value: Any) -> Any:
@@ -290,4 +341,7 @@ def _transcript(value: Any) -> Any:
     if not isinstance(value := structured(value), str):
         return value
     pieces = SPEAKER.split(value)
-    return [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
+    return [
+        {"role": role, "content": text}
+        for role, text in zip(pieces[1::2], pieces[2::2], strict=True)
+    ]

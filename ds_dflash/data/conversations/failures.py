@@ -12,11 +12,28 @@ from ds_dflash.terminal import printable
 _ERRORS, _STATUSES = keys_of("error"), keys_of("status_code")
 # A table holds it as text, or as a fraction.
 _BAD_CODE = re.compile(r"([345]\d\d)(\.0| [a-z ]+)?")
-_BAD_STATUS = ("failed", "failure", "error", "errored", "timeout", "aborted", "canceled", "cancelled", "expired")
+_BAD_STATUS = (
+    "failed",
+    "failure",
+    "error",
+    "errored",
+    "timeout",
+    "aborted",
+    "canceled",
+    "cancelled",
+    "expired",
+)
 _BAD_VALUES = {
     "finishreason": (
         *("abort", "error", "content_filter"),
-        *("safety", "recitation", "blocklist", "prohibited_content", "spii", "malformed_function_call"),
+        *(
+            "safety",
+            "recitation",
+            "blocklist",
+            "prohibited_content",
+            "spii",
+            "malformed_function_call",
+        ),
     ),
     "stopreason": ("guardrail_intervened", "content_filtered"),
     "type": ("expired", "canceled"),
@@ -43,7 +60,11 @@ def require_success(beside: Mapping[str, Any], surely_a_log: bool = True) -> Non
     for name, key, value in signs:
         if key in _STATUSES and (code := _BAD_CODE.fullmatch(_word(value))):
             raise _failure(f"HTTP {code[1]}")
-        if key in _BAD_VALUES and (surely_a_log or key == "finishreason") and _word(value) in _BAD_VALUES[key]:
+        if (
+            key in _BAD_VALUES
+            and (surely_a_log or key == "finishreason")
+            and _word(value) in _BAD_VALUES[key]
+        ):
             raise _failure(f"{name} is {value}")
 
 
@@ -52,4 +73,6 @@ def _word(value: Any) -> str:
 
 
 def _failure(said: Any) -> RowError:
-    return RowError(f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})")
+    return RowError(
+        f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})"
+    )

@@ -23,7 +23,9 @@ _GEMINI_FIELDS = {"contents": "messages", "config": "settings"}
 class Fields:
     """One row. A column counts as used once its field is taken."""
 
-    def __init__(self, record: dict[Any, Any], location: str, columns: Columns, prompts_only: bool = False) -> None:
+    def __init__(
+        self, record: dict[Any, Any], location: str, columns: Columns, prompts_only: bool = False
+    ) -> None:
         self.location, self.columns, self.prompts_only = location, columns, prompts_only
         self.cells: dict[str, Any] = {}
         """The columns that have a value, by dotted name."""
@@ -99,7 +101,9 @@ class Fields:
                 left.pop(name, None)
         return left | self.unread
 
-    def _open(self, record: dict[Any, Any], prefix: str, searched: bool) -> Iterator[tuple[tuple[str, int], str]]:
+    def _open(
+        self, record: dict[Any, Any], prefix: str, searched: bool
+    ) -> Iterator[tuple[tuple[str, int], str]]:
         """Gather the cells, also those of a request that a log has nested, and yield each known one's field."""
         cells = {str(name): value for name, value in record.items() if has_value(value)}
         gemini = is_gemini_chat(structured(cells.get("contents")))
@@ -111,9 +115,17 @@ class Fields:
             field, rank = FIELDS.get(column_key(name), ("", 0))
             if gemini and name in _GEMINI_FIELDS:
                 field = _GEMINI_FIELDS[name]
-            if field == "settings" and prefix.count(".") < _REQUEST_DEPTH and (inner := _object(value)):
+            if (
+                field == "settings"
+                and prefix.count(".") < _REQUEST_DEPTH
+                and (inner := _object(value))
+            ):
                 yield from self._open(inner, f"{prefix}{name}.", False)
-            elif searched and field != "response" and _holds_request(value, _REQUEST_DEPTH - prefix.count(".")):
+            elif (
+                searched
+                and field != "response"
+                and _holds_request(value, _REQUEST_DEPTH - prefix.count("."))
+            ):
                 yield from self._open(_object(value), f"{prefix}{name}.", True)
             else:
                 self.cells[prefix + name] = value
@@ -122,7 +134,9 @@ class Fields:
                     yield (field, rank), prefix + name
 
     def _follow_names(self, record: dict[Any, Any]) -> None:
-        named = {field: name and self._look_up(record, name) for field, name in self.columns.items()}
+        named = {
+            field: name and self._look_up(record, name) for field, name in self.columns.items()
+        }
         for field, names in list(self._names.items()):
             self._names[field] = [name for name in names if name not in named.values()]
             if field in named or not self._names[field]:
@@ -130,9 +144,15 @@ class Fields:
         for field, name in named.items():
             if name:
                 self._names[field] = [name]
-            elif self.columns[field] and field not in _OPTIONAL and not (field == "response" and self.prompts_only):
+            elif (
+                self.columns[field]
+                and field not in _OPTIONAL
+                and not (field == "response" and self.prompts_only)
+            ):
                 given = printable(", ".join(self.cells))
-                raise RowError(f"data.columns names '{self.columns[field]}', but the columns with a value are: {given}")
+                raise RowError(
+                    f"data.columns names '{self.columns[field]}', but the columns with a value are: {given}"
+                )
 
     def _look_up(self, record: dict[Any, Any], wanted: str) -> str | None:
         """The row's own spelling of a dotted name. What stands beside its steps becomes cells too."""
@@ -175,7 +195,9 @@ def _holds_request(value: Any, depth: int) -> bool:
         return False
     if "messages" in inner or is_gemini_chat(inner.get("contents")):
         return True
-    if ("model" in inner or "previous_response_id" in inner) and ("prompt" in inner or "input" in inner):
+    if ("model" in inner or "previous_response_id" in inner) and (
+        "prompt" in inner or "input" in inner
+    ):
         return True
     return any(_holds_request(item, depth - 1) for item in inner.values())
 

@@ -12,7 +12,11 @@ from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.exchanges import SPEAKER, read_exchange, with_system
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.messages import normalise_tools
-from ds_dflash.data.conversations.omissions import require_no_media, require_no_server_state, require_whole_text
+from ds_dflash.data.conversations.omissions import (
+    require_no_media,
+    require_no_server_state,
+    require_whole_text,
+)
 from ds_dflash.data.conversations.token_rows import Tokens, exact_tokens, unmasked_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
 from ds_dflash.errors import UserError
@@ -37,7 +41,11 @@ def to_conversation(record: Any, location: str, columns: Columns) -> Conversatio
 
 
 def interpret(
-    record: Any, location: str, columns: Columns, prompts_only: bool = False, earlier: Earlier | None = None
+    record: Any,
+    location: str,
+    columns: Columns,
+    prompts_only: bool = False,
+    earlier: Earlier | None = None,
 ) -> tuple[Conversation, str, Fields]:
     """The conversation, the name of its layout, and the fields with a record of their use."""
     if isinstance(record, list):
@@ -47,7 +55,11 @@ def interpret(
     fields = Fields(record, location, columns, prompts_only)
     layout = find_layout(fields)
     if tokens := _tokens(layout, fields):
-        copy = _readable_copy(layout, Fields(record, location, columns), earlier) if layout in CHAT_LAYOUTS else []
+        copy = (
+            _readable_copy(layout, Fields(record, location, columns), earlier)
+            if layout in CHAT_LAYOUTS
+            else []
+        )
         row = Conversation(input_ids=tokens.ids, loss_mask=tokens.mask, readable_copy=copy)
         layout = "token ids"
     elif layout == "text":
@@ -57,15 +69,23 @@ def interpret(
         row, layout = _chat(layout, fields, earlier)
     else:
         raise _no_layout(record)
-    tokenizer = fields.take("tokenizer") if row.text is None and isinstance(fields.peek("tokenizer"), str) else None
+    tokenizer = (
+        fields.take("tokenizer")
+        if row.text is None and isinstance(fields.peek("tokenizer"), str)
+        else None
+    )
     rejected = not prompts_only and _is_rejected(row, fields)
-    row = replace(row, location=location, tokenizer=tokenizer, category=_category(fields), rejected=rejected)
+    row = replace(
+        row, location=location, tokenizer=tokenizer, category=_category(fields), rejected=rejected
+    )
     return row, layout, fields
 
 
 def find_layout(fields: Fields) -> str | None:
     # `turns` is also a common name for a count of turns.
-    if isinstance(turns := fields.peek("turns"), int | float) or (isinstance(turns, str) and turns.isdecimal()):
+    if isinstance(turns := fields.peek("turns"), int | float) or (
+        isinstance(turns, str) and turns.isdecimal()
+    ):
         fields.forget("turns")
     require_no_server_state(fields)
     named = _named_layouts(fields)
@@ -75,12 +95,18 @@ def find_layout(fields: Fields) -> str | None:
     if "messages" in fields and named == ["prompt"]:
         return "messages"
     whole = fields.parsed("response")
-    has_prompt = isinstance(whole, list | RowError) or (isinstance(whole, str) and SPEAKER.match(whole))
+    has_prompt = isinstance(whole, list | RowError) or (
+        isinstance(whole, str) and SPEAKER.match(whole)
+    )
     return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
 
 
 def _named_layouts(fields: Fields) -> list[str]:
-    named = [layout for layout, parts in _LAYOUTS.items() if any(fields.columns.get(part) for part in parts)]
+    named = [
+        layout
+        for layout, parts in _LAYOUTS.items()
+        if any(fields.columns.get(part) for part in parts)
+    ]
     # Whoever names ids means them to be used, but `generate` needs the chat.
     if "input_ids" in named and not (fields.prompts_only and named[0] in CHAT_LAYOUTS):
         return ["input_ids"]
@@ -138,10 +164,16 @@ def _chat(layout: str, fields: Fields, earlier: Earlier | None) -> tuple[Convers
     if not any(message["role"] == "user" for message in messages):
         raise RowError("it has no user message")
     # Where only the prompts are read, the answers and the results of their calls are replaced.
-    kept = [message for message in messages if not fields.prompts_only or message["role"] in ("system", "user")]
+    kept = [
+        message
+        for message in messages
+        if not fields.prompts_only or message["role"] in ("system", "user")
+    ]
     require_whole_text(kept, logged=bool(sent))
     tools = normalise_tools(fields.take("tools"))
-    return Conversation(messages, tools, template_args=_template_args(fields), history=len(sent)), layout
+    return Conversation(
+        messages, tools, template_args=_template_args(fields), history=len(sent)
+    ), layout
 
 
 def _is_rejected(row: Conversation, fields: Fields) -> bool:
@@ -174,7 +206,9 @@ def _no_layout(record: dict[Any, Any]) -> RowError:
         if column_key(str(name)) in MAIN_KEYS:
             return RowError(f"its '{printable(name)}' is empty")
     names = printable(", ".join(map(str, record)))
-    return RowError(f"no messages, prompt or text is found in its columns ({names}); name them in data.columns")
+    return RowError(
+        f"no messages, prompt or text is found in its columns ({names}); name them in data.columns"
+    )
 
 
 def _template_args(fields: Fields) -> dict[str, Any]:
@@ -184,7 +218,9 @@ def _template_args(fields: Fields) -> dict[str, Any]:
     if "reasoning_effort" in fields:
         args["reasoning_effort"] = as_text(fields.take("reasoning_effort"), "'reasoning_effort'")
     if "template_args" in fields:
-        given = as_json(fields.take("template_args") or {}, f"'{printable(fields.name('template_args'))}'")
+        given = as_json(
+            fields.take("template_args") or {}, f"'{printable(fields.name('template_args'))}'"
+        )
         args |= {str(key): item for key, item in given.items() if item is not None}
     if reserved := sorted(RESERVED_ARGS & args.keys()):
         raise RowError(f"its template arguments set '{reserved[0]}', which only the trainer may")

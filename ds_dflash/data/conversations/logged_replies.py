@@ -14,7 +14,9 @@ _WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message"
 _IN_A_CHOICE = {"message", "finish_reason", "finishReason"}
 _IN_A_REPLY = {"choices", "status_code", "stopReason", "outputBodyJson", "done_reason", "meta_info"}
 _DEPTH = 8
-_EVENTS = re.compile(r'\s*(event: (message_start|response\.created)\s|data: ?\{[^\n]{0,1000}"delta")')
+_EVENTS = re.compile(
+    r'\s*(event: (message_start|response\.created)\s|data: ?\{[^\n]{0,1000}"delta")'
+)
 _STREAMED = "its response is a piece of a stream; log the assembled reply"
 
 
@@ -56,7 +58,11 @@ def read_reply(value: Any) -> Reply:
             value, *reply.others = value
         elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
             parts = value and value[0].get("type") in ("text", "thinking", "tool_use")
-            reply.said = [{"role": "assistant", "content": value}] if parts else as_list(value, "the response")
+            reply.said = (
+                [{"role": "assistant", "content": value}]
+                if parts
+                else as_list(value, "the response")
+            )
             return reply
         elif isinstance(value, str) and _EVENTS.match(value):
             raise RowError(_STREAMED)
@@ -78,13 +84,17 @@ def read_reply(value: Any) -> Reply:
             value = inner
     if isinstance(value, dict) and "delta" in value:
         raise RowError(_STREAMED)
-    raise RowError("the response must be text, a message or an API's reply; else name its text in data.columns")
+    raise RowError(
+        "the response must be text, a message or an API's reply; else name its text in data.columns"
+    )
 
 
 def _inner(keys: dict[str, Any]) -> Any:
     """What is one level nearer to the message, or None."""
     # Plain text under such a key may be one field of a structured answer.
-    wrapped = (structured(keys[key]) for key in ("choices", "candidates", *_WRAPPERS) if keys.get(key))
+    wrapped = (
+        structured(keys[key]) for key in ("choices", "candidates", *_WRAPPERS) if keys.get(key)
+    )
     inner = next((item for item in wrapped if isinstance(item, dict | list)), None)
     if inner is None and isinstance(keys.get("content"), dict):
         return keys["content"]
@@ -106,7 +116,9 @@ def _note(keys: dict[str, Any], reply: Reply) -> None:
         reply.cut |= was_cut(meta)
     reply.cut |= was_cut(keys) or keys.get("status") == "incomplete"
     # Anthropic's, Bedrock's, Ollama's and Gemini's.
-    reply.continues |= keys.get("type") == "message" or not keys.keys().isdisjoint(("stopreason", "done", "candidates"))
+    reply.continues |= keys.get("type") == "message" or not keys.keys().isdisjoint(
+        ("stopreason", "done", "candidates")
+    )
     reply.prompt_ids = keys.get("prompt_token_ids", reply.prompt_ids)
     reply.ids = first_of(keys, ("token_ids", "response_token_ids", "output_ids")) or reply.ids
     if isinstance(keys.get("output"), list):
@@ -116,4 +128,8 @@ def _note(keys: dict[str, Any], reply: Reply) -> None:
 
 def _only_message(reply: dict[str, Any]) -> dict[str, Any]:
     """Anthropic's reply is a message with the API's own keys mixed in."""
-    return {key: item for key, item in reply.items() if key not in ("model", "usage", "stop_reason", "stop_sequence")}
+    return {
+        key: item
+        for key, item in reply.items()
+        if key not in ("model", "usage", "stop_reason", "stop_sequence")
+    }

@@ -26,11 +26,19 @@ def with_text_arguments(message: Message) -> Message:
     """The message with the arguments of its tool calls as JSON text, as the OpenAI API has them."""
     message = deepcopy(message)
     for call in message.get("tool_calls", ()):
-        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        call["function"]["arguments"] = json.dumps(
+            call["function"]["arguments"], ensure_ascii=False
+        )
     return message
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     if "input_schema" in tool:
-        tool = {key: tool[key] for key in ("name", "description") if key in tool} | {"parameters": tool["input_schema"]}
-    return {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool
+        tool = {key: tool[key] for key in ("name", "description") if key in tool} | {
+            "parameters": tool["input_schema"]
+        }
+    return (
+        {"type": "function", "function": tool}
+        if "name" in tool and "function" not in tool
+        else tool
+    )

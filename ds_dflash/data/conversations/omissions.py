@@ -20,7 +20,8 @@ _REDACTED = re.compile(
 _LONGEST_MARK = 80
 _SHORTENED_BY_LITELLM = "... (litellm_truncated"
 _SHORTENED = re.compile(
-    r"(\.\.\.|…)\s?[\[<(](truncated[\w ,]*|\+?[\d,]+ (more )?(chars|characters|bytes)[\w ]*)[\]>)]\Z", re.I
+    r"(\.\.\.|…)\s?[\[<(](truncated[\w ,]*|\+?[\d,]+ (more )?(chars|characters|bytes)[\w ]*)[\]>)]\Z",
+    re.I,
 )
 
 
@@ -28,7 +29,11 @@ def require_no_media(cells: Mapping[str, Any]) -> None:
     """For the columns of a row, or the keys of a message."""
     for name, value in cells.items():
         key = column_key(name.rpartition(".")[2])
-        if key in MEDIA_KEYS and _holds_something(value) and not (key == "image" and _names_a_container(value)):
+        if (
+            key in MEDIA_KEYS
+            and _holds_something(value)
+            and not (key == "image" and _names_a_container(value))
+        ):
             raise MediaError(f"it has media in '{printable(name, 60)}', and only text is supported")
 
 
@@ -40,7 +45,9 @@ def require_no_server_state(fields: Fields) -> None:
     if "input" in fields and isinstance(identifier, str) and identifier.startswith("conv_"):
         name = fields.name("messages")
     if name:
-        raise RowError(f"its '{printable(name, 60)}' refers to what the server kept, so its prompt is not whole")
+        raise RowError(
+            f"its '{printable(name, 60)}' refers to what the server kept, so its prompt is not whole"
+        )
 
 
 def require_whole_text(messages: list[Message], logged: bool) -> None:
@@ -48,9 +55,13 @@ def require_whole_text(messages: list[Message], logged: bool) -> None:
     for message in messages:
         for text in (message["content"], message.get("reasoning_content", "")):
             if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text.strip()):
-                raise RowError(f"a logger has put '{printable(text.strip())}' in place of a message's text")
+                raise RowError(
+                    f"a logger has put '{printable(text.strip())}' in place of a message's text"
+                )
             # An agent shortens the results of tools before the target sees them.
-            may_be_shortened = logged and message["role"] != "tool" and text.endswith(("]", ">", ")"))
+            may_be_shortened = (
+                logged and message["role"] != "tool" and text.endswith(("]", ">", ")"))
+            )
             at_end = may_be_shortened and _SHORTENED.search(text[-_LONGEST_MARK:])
             if at_end or _SHORTENED_BY_LITELLM in text:
                 raise RowError("a logger has shortened a message's text")
@@ -67,4 +78,6 @@ def _names_a_container(value: Any) -> bool:
     """Coding tasks have the Docker image that they run in."""
     if not isinstance(value, str) or len(value) > 300 or not _CONTAINER.fullmatch(value):
         return False
-    return not (mimetypes.guess_type(value)[0] or "").startswith("image/") and not value.lower().endswith(".webp")
+    return not (mimetypes.guess_type(value)[0] or "").startswith(
+        "image/"
+    ) and not value.lower().endswith(".webp")

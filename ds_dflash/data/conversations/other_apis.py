@@ -15,7 +15,12 @@ _SAYS_NOTHING = {"cachepoint", "thoughtsignature", "thought"}
 
 def is_gemini_chat(value: Any) -> bool:
     """``contents`` is a common name for a document's text too."""
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "parts" in value[0]
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and isinstance(value[0], dict)
+        and "parts" in value[0]
+    )
 
 
 def typed_part(part: dict[str, Any]) -> dict[str, Any]:
@@ -35,15 +40,26 @@ def _said_part(part: dict[str, Any]) -> dict[str, Any]:
     """Any but a call or a result."""
     fields = _by_key(part)
     if "reasoningcontent" in fields:
-        thought = _by_key(as_object(fields["reasoningcontent"], "a reasoning part")).get("reasoningtext")
-        return {**as_object(thought, "a reasoning part"), "type": "thinking"} if thought else {"type": "empty"}
+        thought = _by_key(as_object(fields["reasoningcontent"], "a reasoning part")).get(
+            "reasoningtext"
+        )
+        return (
+            {**as_object(thought, "a reasoning part"), "type": "thinking"}
+            if thought
+            else {"type": "empty"}
+        )
     if "guardcontent" in fields:
         guarded = as_object(fields["guardcontent"], "a guarded part")
         return (
-            {**as_object(guarded["text"], "a guarded part"), "type": "text"} if "text" in guarded else {"type": "image"}
+            {**as_object(guarded["text"], "a guarded part"), "type": "text"}
+            if "text" in guarded
+            else {"type": "image"}
         )
     if "json" in fields:
-        return {"type": "text", "text": json.dumps(as_json(fields, "a tool result")["json"], ensure_ascii=False)}
+        return {
+            "type": "text",
+            "text": json.dumps(as_json(fields, "a tool result")["json"], ensure_ascii=False),
+        }
     if kind := next((key for key in _NOT_TEXT if key in fields), None):
         return {"type": kind}
     if fields and fields.keys() <= _SAYS_NOTHING:
@@ -55,7 +71,9 @@ def declared_tools(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """The tools in one entry of a request's list."""
     fields = _by_key(tool)
     if "functiondeclarations" in fields:
-        return [_function(declared) for declared in as_list(fields["functiondeclarations"], "the tools")]
+        return [
+            _function(declared) for declared in as_list(fields["functiondeclarations"], "the tools")
+        ]
     if "toolspec" in fields:
         return [_function(fields["toolspec"])]
     return [] if fields.keys() == {"cachepoint"} else [tool]
@@ -69,7 +87,10 @@ def _by_key(mapping: dict[Any, Any]) -> dict[str, Any]:
 def _result(result: dict[str, Any]) -> dict[str, Any]:
     content = result.get("response")
     if "content" in result:
-        blocks = (present(as_object(block, "a tool result")) for block in as_list(result["content"], "a tool result"))
+        blocks = (
+            present(as_object(block, "a tool result"))
+            for block in as_list(result["content"], "a tool result")
+        )
         content = [_said_part(block) for block in blocks]
     part = {"type": "tool_result", "content": content, "name": result.get("name")}
     return present({**part, "tool_use_id": result.get("tooluseid", result.get("id"))})
@@ -77,7 +98,9 @@ def _result(result: dict[str, Any]) -> dict[str, Any]:
 
 def _function(declared: Any) -> dict[str, Any]:
     fields = _by_key(as_object(declared, "a tool"))
-    function: dict[str, Any] = {key: fields[key] for key in ("name", "description") if key in fields}
+    function: dict[str, Any] = {
+        key: fields[key] for key in ("name", "description") if key in fields
+    }
     if "inputschema" in fields:
         function["parameters"] = as_object(fields["inputschema"], "a tool's schema").get("json", {})
     elif "parametersjsonschema" in fields:

@@ -29,7 +29,11 @@ class SourceReader:
     """Reads one source once. With ``prompts_only``, the replies beside the prompts need not be sound."""
 
     def __init__(
-        self, parts: Sequence[Part], config: DataConfig, columns: Columns | None = None, prompts_only: bool = False
+        self,
+        parts: Sequence[Part],
+        config: DataConfig,
+        columns: Columns | None = None,
+        prompts_only: bool = False,
     ) -> None:
         self._parts, self.config, self._prompts_only = parts, config, prompts_only
         self._columns = config.columns if columns is None else columns
@@ -60,7 +64,11 @@ class SourceReader:
             say(": left out, since it holds a batch's replies and no prompts.")
             return
         for location, record in self._records(part, say):
-            if not self._prompts_only and self._replies and (record := self._replies.joined(record)) is None:
+            if (
+                not self._prompts_only
+                and self._replies
+                and (record := self._replies.joined(record)) is None
+            ):
                 continue
             try:
                 yield self._conversation(record, location)
@@ -70,7 +78,9 @@ class SourceReader:
     def _conversation(self, record: Any, location: str) -> Conversation:
         if isinstance(record, RowError):
             raise record
-        row, layout, fields = interpret(record, location, self._columns, self._prompts_only, self._before)
+        row, layout, fields = interpret(
+            record, location, self._columns, self._prompts_only, self._before
+        )
         if self.config.system and row.messages and row.messages[0]["role"] != "system":
             row.messages.insert(0, {"role": "system", "content": self.config.system})
             if row.history:
@@ -87,7 +97,9 @@ class SourceReader:
     def _reply_parts(self) -> list[Part]:
         """The output files of a batch job."""
         found = []
-        for part in self._parts if not self._columns.get("prompt") and not self._columns.get("text") else ():
+        for part in (
+            self._parts if not self._columns.get("prompt") and not self._columns.get("text") else ()
+        ):
             # A file that cannot be read says so when its turn comes.
             with suppress(UserError):
                 start = islice(self._records(part), _ROWS_SEARCHED) if part.format == "json" else ()
@@ -124,6 +136,8 @@ def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation
     yield from SourceReader.of(source, config)
 
 
-def read_part(part: Part, columns: Columns, config: DataConfig | None = None) -> Iterator[Conversation | BadRecord]:
+def read_part(
+    part: Part, columns: Columns, config: DataConfig | None = None
+) -> Iterator[Conversation | BadRecord]:
     """Every row of a part that is a source by itself."""
     return SourceReader([part], config or DataConfig(train=part.name), columns).read(part)

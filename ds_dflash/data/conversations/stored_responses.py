@@ -25,7 +25,9 @@ class StoredResponses:
         """``records`` are all rows of the source, with their locations."""
         self._store = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._store.close)
-        self._store.execute("CREATE TABLE responses (id TEXT PRIMARY KEY, previous TEXT, entries TEXT)")
+        self._store.execute(
+            "CREATE TABLE responses (id TEXT PRIMARY KEY, previous TEXT, entries TEXT)"
+        )
         for location, record in records:
             if isinstance(record, dict):
                 # A row that cannot be read says so when its turn comes.
@@ -41,16 +43,22 @@ class StoredResponses:
                 "SELECT previous, entries FROM responses WHERE id = ?", [response_id]
             ).fetchone()
             if found is None:
-                raise RowError("it continues a previous_response_id that no sound row of this source has")
+                raise RowError(
+                    "it continues a previous_response_id that no sound row of this source has"
+                )
             previous, text = found
             if text is None or response_id in texts:
-                raise RowError("it continues a previous_response_id that stands for more than one place in this source")
+                raise RowError(
+                    "it continues a previous_response_id that stands for more than one place in this source"
+                )
             size += len(text)
             if size > MAX_ROW_CHARS:
                 raise RowError(f"with its previous responses, {TOO_LARGE}")
             texts[response_id] = text
             response_id = previous
-        return [ChatEntry(**entry) for text in reversed(texts.values()) for entry in json.loads(text)]
+        return [
+            ChatEntry(**entry) for text in reversed(texts.values()) for entry in json.loads(text)
+        ]
 
     def _add(self, fields: Fields) -> None:
         layout = find_layout(fields)
@@ -61,7 +69,9 @@ class StoredResponses:
         identifier = exchange.response_id or fields.sign("responseid", "id")
         if not exchange.replied or not isinstance(identifier, str):
             return
-        text = json.dumps([vars(entry) for entry in exchange.sent + exchange.written], ensure_ascii=False)
+        text = json.dumps(
+            [vars(entry) for entry in exchange.sent + exchange.written], ensure_ascii=False
+        )
         # A row may be logged twice, but an id with two meanings has none.
         self._store.execute(
             "INSERT INTO responses VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET entries = NULL "

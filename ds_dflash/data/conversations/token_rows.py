@@ -33,7 +33,9 @@ def exact_tokens(fields: Fields, has_chat: bool) -> Tokens | None:
 
 def unmasked_tokens(fields: Fields) -> Tokens:
     """For a row with nothing but ids, which are a document."""
-    if not fields.prompts_only and (fields.column(*PROMPT_ID_KEYS) or any(field in fields for field in _REPLY_FIELDS)):
+    if not fields.prompts_only and (
+        fields.column(*PROMPT_ID_KEYS) or any(field in fields for field in _REPLY_FIELDS)
+    ):
         raise RowError("nothing shows which of its token ids the target wrote; add a loss_mask")
     return _column_tokens(fields)
 
@@ -49,7 +51,10 @@ def _ids_are_refused(fields: Fields) -> bool:
 
 def _holds_reply_ids(fields: Fields) -> bool:
     """Beside a prompt's ids, vLLM's ``token_ids`` are the reply's."""
-    return "input_ids" in fields and column_key(fields.name("input_ids").rpartition(".")[2]) == "tokenids"
+    return (
+        "input_ids" in fields
+        and column_key(fields.name("input_ids").rpartition(".")[2]) == "tokenids"
+    )
 
 
 def _ids(value: Any) -> list[int]:
@@ -73,10 +78,16 @@ def _logged_tokens(fields: Fields) -> Tokens | None:
     if not prompt or not written:
         return None
     require_success(fields.cells, surely_a_log=field is not None)
-    names = (field and fields.name(field), fields.column(*PROMPT_ID_KEYS), fields.column(*REPLY_ID_KEYS))
+    names = (
+        field and fields.name(field),
+        fields.column(*PROMPT_ID_KEYS),
+        fields.column(*REPLY_ID_KEYS),
+    )
     fields.used |= dict.fromkeys(filter(None, names))
     fields.take("input_ids")
-    return Tokens(prompt + written, [False] * len(prompt) + _reply_mask(fields, len(prompt), len(written)))
+    return Tokens(
+        prompt + written, [False] * len(prompt) + _reply_mask(fields, len(prompt), len(written))
+    )
 
 
 def _reply_mask(fields: Fields, prompt_length: int, length: int) -> list[bool]:
@@ -86,7 +97,9 @@ def _reply_mask(fields: Fields, prompt_length: int, length: int) -> list[bool]:
         return [True] * length
     fields.used[name] = None
     flags = as_list(fields.cells[name], "the mask", None)
-    if len(flags) not in (length, prompt_length + length) or not all(flag in (0, 1) for flag in flags):
+    if len(flags) not in (length, prompt_length + length) or not all(
+        flag in (0, 1) for flag in flags
+    ):
         raise RowError(f"its mask must hold a 0 or 1 for each of the reply's {length} token ids")
     return [bool(flag) for flag in flags[-length:]]
 
@@ -108,7 +121,9 @@ def _column_tokens(fields: Fields) -> Tokens:
     elif "labels" in fields:
         labels = beside_ids("labels")
         if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
-            raise RowError("each of 'labels' must be -100 or the token at the same place in 'input_ids'")
+            raise RowError(
+                "each of 'labels' must be -100 or the token at the same place in 'input_ids'"
+            )
         mask = [label != -100 for label in labels]
     if "attention_mask" in fields:
         real = beside_ids("attention_mask")

@@ -22,13 +22,18 @@ _ONLY_A_THOUGHT = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOT
 def written_turns(entries: list[ChatEntry]) -> list[Message]:
     """Turns to train on, with the marks that say how each answer was written."""
     groups = _grouped(entries, _continues_as_written)
-    return [_written(pieces) if pieces[0].role == "assistant" else pieces[0].message for pieces in groups]
+    return [
+        _written(pieces) if pieces[0].role == "assistant" else pieces[0].message
+        for pieces in groups
+    ]
 
 
 def sent_turns(entries: list[ChatEntry]) -> list[Message]:
     """The turns of a request, as a server gives them to the template."""
     parted = (
-        replace(entry, message=entry.message | {"content": "\n".join(entry.texts)}) if entry.texts[1:] else entry
+        replace(entry, message=entry.message | {"content": "\n".join(entry.texts)})
+        if entry.texts[1:]
+        else entry
         for entry in entries
     )
     return [_joined(pieces) for pieces in _grouped(list(parted), _continues)]
@@ -48,7 +53,9 @@ def listed_turns(entries: list[ChatEntry]) -> list[Message]:
         thought = ""
         if entry.kind == "call" and messages and messages[-1]["role"] == "assistant":
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
-            messages[-1] |= {key: message[key] for key in ("weight", "reasoning_content") if key in message}
+            messages[-1] |= {
+                key: message[key] for key in ("weight", "reasoning_content") if key in message
+            }
         else:
             messages.append(message)
     return messages
@@ -73,10 +80,14 @@ def link_results(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _grouped(entries: list[ChatEntry], continues: Callable[[ChatEntry, ChatEntry], bool]) -> Iterator[list[ChatEntry]]:
+def _grouped(
+    entries: list[ChatEntry], continues: Callable[[ChatEntry, ChatEntry], bool]
+) -> Iterator[list[ChatEntry]]:
     pieces: list[ChatEntry] = []
     for entry in map(_by_channel, entries):
-        if pieces and not (pieces[-1].role == entry.role == "assistant" and continues(pieces[-1], entry)):
+        if pieces and not (
+            pieces[-1].role == entry.role == "assistant" and continues(pieces[-1], entry)
+        ):
             yield pieces
             pieces = []
         pieces.append(entry)
@@ -91,11 +102,17 @@ def _by_channel(entry: ChatEntry) -> ChatEntry:
         return replace(entry, message=message | {"name": message["name"].removeprefix(_FUNCTIONS)})
     if entry.recipient not in ("", "all"):
         if not entry.recipient.startswith(_FUNCTIONS):
-            raise RowError(f"it calls '{printable(entry.recipient, 40)}', which is built in and has no form in a chat")
+            raise RowError(
+                f"it calls '{printable(entry.recipient, 40)}', which is built in and has no form in a chat"
+            )
         call = {"name": entry.recipient.removeprefix(_FUNCTIONS), "arguments": message["content"]}
-        return replace(entry, message=message | {"content": "", "tool_calls": read_calls(call)}, kind="call")
+        return replace(
+            entry, message=message | {"content": "", "tool_calls": read_calls(call)}, kind="call"
+        )
     if entry.channel == "analysis" and message["content"]:
-        return replace(entry, message=message | {"content": "", "reasoning_content": message["content"]})
+        return replace(
+            entry, message=message | {"content": "", "reasoning_content": message["content"]}
+        )
     return entry
 
 
@@ -103,7 +120,9 @@ def _continues(last: ChatEntry, entry: ChatEntry) -> bool:
     """Whether the form of two assistant's entries makes them one turn."""
     if entry.kind == "call" or last.kind == "thought" or last.prefix:
         return True
-    return not last.ended and (last.channel in ("analysis", "commentary") or (last.item and entry.item))
+    return not last.ended and (
+        last.channel in ("analysis", "commentary") or (last.item and entry.item)
+    )
 
 
 def _continues_as_written(last: ChatEntry, entry: ChatEntry) -> bool:
@@ -116,7 +135,9 @@ def _continues_as_written(last: ChatEntry, entry: ChatEntry) -> bool:
         return True
     if "tool_calls" in last.message:
         return False
-    only_a_thought = _letters(last.message) == "r" or _ONLY_A_THOUGHT.fullmatch(last.message["content"])
+    only_a_thought = _letters(last.message) == "r" or _ONLY_A_THOUGHT.fullmatch(
+        last.message["content"]
+    )
     return last.scaled or entry.scaled or bool(only_a_thought)
 
 
@@ -128,7 +149,10 @@ def _joined(pieces: list[ChatEntry]) -> Message:
     if len(pieces) == 1:
         return pieces[0].message
     messages = [piece.message for piece in pieces]
-    joined: Message = {"role": "assistant", "content": "".join(message["content"] for message in messages)}
+    joined: Message = {
+        "role": "assistant",
+        "content": "".join(message["content"] for message in messages),
+    }
     if reasoning := "".join(message.get("reasoning_content", "") for message in messages):
         joined["reasoning_content"] = reasoning
     if calls := [call for message in messages for call in message.get("tool_calls", ())]:
@@ -155,10 +179,18 @@ def _written(pieces: list[ChatEntry]) -> Message:
 
 def _require_one_answer(pieces: list[ChatEntry]) -> None:
     if not _IN_ORDER.fullmatch("".join(_letters(piece.message) for piece in pieces)):
-        raise RowError("an answer has reasoning after its text, or text after a call, which one message cannot hold")
+        raise RowError(
+            "an answer has reasoning after its text, or text after a call, which one message cannot hold"
+        )
     for first, second in pairwise(pieces):
-        if first.channel and second.channel and _letters(first.message) == _letters(second.message) != "c":
-            raise RowError("an answer has two messages of reasoning or of text in a row, which one message cannot hold")
+        if (
+            first.channel
+            and second.channel
+            and _letters(first.message) == _letters(second.message) != "c"
+        ):
+            raise RowError(
+                "an answer has two messages of reasoning or of text in a row, which one message cannot hold"
+            )
 
 
 def _mask(pieces: list[ChatEntry]) -> Message:
@@ -170,7 +202,10 @@ def _mask(pieces: list[ChatEntry]) -> Message:
     if all(masked) or (masked[0] and not pieces[0].prefix and not _letters(pieces[0].message)):
         return {"weight": 0}
     flagged = list(zip(pieces, masked, strict=True))
-    letters = "".join(_letters(piece.message) if off else _letters(piece.message).upper() for piece, off in flagged)
+    letters = "".join(
+        _letters(piece.message) if off else _letters(piece.message).upper()
+        for piece, off in flagged
+    )
     if letters.islower():
         return {"weight": 0}
     marks: Message = {}

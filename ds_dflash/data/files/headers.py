@@ -18,10 +18,14 @@ _NAME = re.compile(r"\s*[^\W\d][\w()#-]*( [\w()#-]+){0,2}\s*")
 
 
 def hits(cells: Sequence[Any], known: Collection[str]) -> int:
-    return sum(isinstance(cell, str) and len(cell) < 1000 and column_key(cell) in known for cell in cells)
+    return sum(
+        isinstance(cell, str) and len(cell) < 1000 and column_key(cell) in known for cell in cells
+    )
 
 
-def find_header(top: Sequence[Sequence[Any]], named: Collection[str], known: Collection[str]) -> int | None:
+def find_header(
+    top: Sequence[Sequence[Any]], named: Collection[str], known: Collection[str]
+) -> int | None:
     """Which of the first rows may be the header. ``check_header`` says whether the rows above it leave a doubt."""
     if (at := next((at for at, cells in enumerate(top) if hits(cells, named)), None)) is not None:
         return at
@@ -38,14 +42,22 @@ def _outweighs(later: Sequence[Any], first: Sequence[Any], known: Collection[str
         return hits(later, known) > hits(first, known)
     names = [cell for cell in later if _filled(cell)]
     is_slight = hits(first, {"text"}) or sum(map(_filled, first)) == 1
-    are_names = len(names) > 1 and all(isinstance(cell, str) and _NAME.fullmatch(cell) for cell in names)
-    return bool(is_slight and are_names and hits(names, MAIN_KEYS)) and names != list(filter(_filled, first))
+    are_names = len(names) > 1 and all(
+        isinstance(cell, str) and _NAME.fullmatch(cell) for cell in names
+    )
+    return bool(is_slight and are_names and hits(names, MAIN_KEYS)) and names != list(
+        filter(_filled, first)
+    )
 
 
-def check_header(top: Sequence[Sequence[Any]], named: Collection[str], where: str, say: Say) -> None:
+def check_header(
+    top: Sequence[Sequence[Any]], named: Collection[str], where: str, say: Say
+) -> None:
     """``top`` ends with the line that ``find_header`` gave. It is the header only if those above are titles."""
     *above, header = ([cell for cell in cells if _filled(cell)] for cells in top)
-    titles = [(number, cells) for number, cells in enumerate(above, 1) if cells and not _is_setting(cells)]
+    titles = [
+        (number, cells) for number, cells in enumerate(above, 1) if cells and not _is_setting(cells)
+    ]
     if not titles:
         return
     # A gap sets a block of notes apart from the table, unless it lies inside a quoted cell.
@@ -56,7 +68,9 @@ def check_header(top: Sequence[Sequence[Any]], named: Collection[str], where: st
             f"{where}: both line {rivals[0]} and line {len(top)} ({_shown(header)}) could be the header. "
             "Name the right one's columns in data.columns."
         )
-    say(f": left out {plural(len(titles), 'line')} above the header in line {len(top)}, from '{_shown(titles[0][1])}'.")
+    say(
+        f": left out {plural(len(titles), 'line')} above the header in line {len(top)}, from '{_shown(titles[0][1])}'."
+    )
 
 
 def no_header(where: str, start: str) -> UserError:
@@ -67,7 +81,11 @@ def no_header(where: str, start: str) -> UserError:
 
 
 def named_rows(
-    header: Sequence[Any], rows: Iterable[tuple[str, Any]], known: Collection[str], where: str, say: Say
+    header: Sequence[Any],
+    rows: Iterable[tuple[str, Any]],
+    known: Collection[str],
+    where: str,
+    say: Say,
 ) -> Records:
     """Each row's cells under the header's names. A column with no name, or a taken one, is named by its number."""
     if len(header) > MAX_COLUMNS:
@@ -76,7 +94,9 @@ def named_rows(
     keys = [column_key(name) for name in given]
     counts = Counter(keys)
     if repeated := [key for key in keys if counts[key] > 1 and (key in known or key in FIELDS)]:
-        raise UserError(f"{where} has two columns named '{printable(given[keys.index(repeated[0])])}'; rename one.")
+        raise UserError(
+            f"{where} has two columns named '{printable(given[keys.index(repeated[0])])}'; rename one."
+        )
     names = [
         name if name and counts[key] == 1 else f"{name} (column {number})".strip()
         for number, (name, key) in enumerate(zip(given, keys, strict=True), 1)
@@ -85,7 +105,12 @@ def named_rows(
         if isinstance(cells, RowError):
             yield place, cells
         elif any(map(_filled, cells[len(names) :])):
-            yield place, RowError("it has more cells than the header; in CSV, quote a cell that holds the delimiter")
+            yield (
+                place,
+                RowError(
+                    "it has more cells than the header; in CSV, quote a cell that holds the delimiter"
+                ),
+            )
         elif len(cells) == len(keys) and all(map(_is_name, cells, given)):
             say(": left out the lines that repeat the header.")
         elif any(map(_filled, cells)):

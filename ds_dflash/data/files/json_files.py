@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ds_dflash.data.conversations.cells import DECODER, too_many_brackets
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, TOO_MANY, RowError
+from ds_dflash.data.conversations.conversation import (
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY,
+    RowError,
+)
 from ds_dflash.data.files.text_files import Records, Say, line_records, open_text, unsaid
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
@@ -97,7 +103,9 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
             if in_array and wrapped:
                 if "[" in (rest := text[at + 1 :] + file.read(_CHUNK)):
                     shown = printable(" ".join(rest[:200].split()).lstrip(", "), 40)
-                    say(f", line {line}: only '{wrapped[1]}' is read; left out what follows it, from {shown}")
+                    say(
+                        f", line {line}: only '{wrapped[1]}' is read; left out what follows it, from {shown}"
+                    )
                 return
             in_array, end = not in_array, at + 1
         else:
@@ -114,9 +122,16 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
                     text, at = text[at:] + more, 0
                     continue
                 within = text.count("\n", at, end)
-                raise _unreadable(path, line + within, f"{value}{f', in the row from line {line}' if within else ''}")
+                raise _unreadable(
+                    path,
+                    line + within,
+                    f"{value}{f', in the row from line {line}' if within else ''}",
+                )
             count += 1
-            yield f"line {line}, row {count}", RowError(TOO_LARGE) if end - at > MAX_ROW_CHARS else value
+            yield (
+                f"line {line}, row {count}",
+                RowError(TOO_LARGE) if end - at > MAX_ROW_CHARS else value,
+            )
         line += text.count("\n", at, end)
         text, at = (text, end) if end < len(text) else (file.read(_CHUNK), 0)
     if in_array:
@@ -137,4 +152,6 @@ def _decode(text: str, at: int) -> tuple[Any, int]:
 
 
 def _unreadable(path: Path, line: int, reason: str) -> UserError:
-    return UserError(f"{path}, line {line}: {reason}. Mend it, or use JSON Lines, where a bad row is skipped.")
+    return UserError(
+        f"{path}, line {line}: {reason}. Mend it, or use JSON Lines, where a bad row is skipped."
+    )

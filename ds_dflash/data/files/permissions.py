@@ -28,7 +28,9 @@ class Audience:
     @classmethod
     def of(cls, parts: Iterable[Part], data: DataConfig, folder: Path) -> Self:
         """For what is made from all the ``parts``, and kept in ``folder``."""
-        settings = data.model_dump(mode="json", include={"system", "template_args", "chat_template"})
+        settings = data.model_dump(
+            mode="json", include={"system", "template_args", "chat_template"}
+        )
         if without_text(settings, "data") != settings:
             # That text is in every row, and nothing says who may read the config that it came from.
             return cls()
@@ -63,7 +65,9 @@ class Audience:
                 for each in (path, *path.rglob("*")):
                     self._narrow(each)
             except OSError as error:
-                warnings.append(f"{path} is more readable than its source, and cannot be closed: {reason(error)}.")
+                warnings.append(
+                    f"{path} is more readable than its source, and cannot be closed: {reason(error)}."
+                )
         return warnings
 
     def _narrow(self, path: Path) -> None:

@@ -22,7 +22,11 @@ def records(part: Part, columns: Columns, encoding: str | None, say: Say) -> Rec
     path = part.files[0]
     if part.format == "xlsx":
         return workbook_records(path, known_columns(columns), named_keys(columns), say)
-    form = part.format if part.format in ("csv", "json") else _form(part, known_columns(columns), encoding)
+    form = (
+        part.format
+        if part.format in ("csv", "json")
+        else _form(part, known_columns(columns), encoding)
+    )
     if form == "csv":
         return csv_records(path, known_columns(columns), encoding, named_keys(columns), say)
     if form == "json":
@@ -45,4 +49,6 @@ def _form(part: Part, known: set[str], encoding: str | None) -> str:
 
 def _text_records(path: Path, encoding: str | None) -> Records:
     with open_text(path, encoding) as file:
-        yield from line_records(file, lambda line: [{"text": line.rstrip()}] if line.strip() else [])
+        yield from line_records(
+            file, lambda line: [{"text": line.rstrip()}] if line.strip() else []
+        )

@@ -59,7 +59,9 @@ def resolve(source: str, say: Callable[[str], None] = lambda remark: None) -> li
         if path.is_dir():
             return _folder(path, say)
         if path.exists():
-            raise UserError(f"{source} is a pipe or a device, which cannot be read twice; save it to a file.")
+            raise UserError(
+                f"{source} is a pipe or a device, which cannot be read twice; save it to a file."
+            )
         # Path.glob takes no absolute pattern.
         if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
             return _data_files([Path(match) for match in matches], source, say)
@@ -82,7 +84,9 @@ def _folder(folder: Path, say: Callable[[str], None]) -> list[Part]:
     if (folder / "dataset_dict.json").exists():
         splits = sorted(path for path in folder.iterdir() if path.is_dir())
         if len(splits) > 1:
-            raise UserError(f"{folder} holds several splits; name one of {', '.join(map(str, splits))}.")
+            raise UserError(
+                f"{folder} holds several splits; name one of {', '.join(map(str, splits))}."
+            )
     paths = [
         path
         for path in sorted(folder.rglob("*"))
@@ -95,19 +99,37 @@ def _folder(folder: Path, say: Callable[[str], None]) -> list[Part]:
 
 def _data_files(paths: list[Path], source: str, say: Callable[[str], None]) -> list[Part]:
     # Excel keeps a lock file beside an open workbook.
-    files = [path for path in paths if path.name not in _METADATA and not path.name.startswith("~$")]
+    files = [
+        path for path in paths if path.name not in _METADATA and not path.name.startswith("~$")
+    ]
     formats = {path: _format(path) if path.is_file() else None for path in files}
-    data = {path.with_suffix("") for path, found in formats.items() if found not in (None, "text", "xlsx")}
+    data = {
+        path.with_suffix("")
+        for path, found in formats.items()
+        if found not in (None, "text", "xlsx")
+    }
     # A workbook beside its own export would be read twice.
-    kept = [path for path, found in formats.items() if found and not (found == "xlsx" and path.with_suffix("") in data)]
+    kept = [
+        path
+        for path, found in formats.items()
+        if found and not (found == "xlsx" and path.with_suffix("") in data)
+    ]
     # Beside other data, a .txt file is a licence or a note.
     kept = [path for path in kept if formats[path] != "text"] or kept
     # A link to a folder is not followed.
-    left = [path for path in sorted(formats.keys() - set(kept)) if not path.is_dir() or path.is_symlink()]
+    left = [
+        path
+        for path in sorted(formats.keys() - set(kept))
+        if not path.is_dir() or path.is_symlink()
+    ]
     left.sort(key=lambda path: path.suffix.lower() == ".md")
-    names = ", ".join(printable(path.name, 80) for path in left[:_FILES_SHOWN]) + ", ..." * (len(left) > _FILES_SHOWN)
+    names = ", ".join(printable(path.name, 80) for path in left[:_FILES_SHOWN]) + ", ..." * (
+        len(left) > _FILES_SHOWN
+    )
     if not kept:
-        raise UserError(f"{source} has no file that ends in {ENDINGS}{f', but only {names}' if left else ''}.")
+        raise UserError(
+            f"{source} has no file that ends in {ENDINGS}{f', but only {names}' if left else ''}."
+        )
     if left:
         say(
             f"{printable(source, 4096)}: left out {plural(len(left), 'file')} ({names}). "
@@ -116,7 +138,9 @@ def _data_files(paths: list[Path], source: str, say: Callable[[str], None]) -> l
     return [_file(path) for path in kept]
 
 
-def _hub(source: str, name: str, revision: str | None, subset: str | None, split: str | None) -> Part:
+def _hub(
+    source: str, name: str, revision: str | None, subset: str | None, split: str | None
+) -> Part:
     import datasets  # It takes seconds to import, and local files do without it.
 
     had_bars = datasets.is_progress_bar_enabled()
@@ -126,7 +150,9 @@ def _hub(source: str, name: str, revision: str | None, subset: str | None, split
             dataset = datasets.load_dataset(
                 name, subset, split=split or "train", revision=revision, keep_in_memory=False
             )
-    except Exception as error:  # The network, the Hub and each file format raise errors of their own.
+    except (
+        Exception
+    ) as error:  # The network, the Hub and each file format raise errors of their own.
         raise UserError(
             f"'{source}' is not a file or folder, and does not load as a Hub data set: {printable(str(error), 400)} "
             "A data set is named as owner/name, owner/name:split or owner/name:subset:split."
@@ -134,4 +160,6 @@ def _hub(source: str, name: str, revision: str | None, subset: str | None, split
     finally:
         if had_bars:
             datasets.enable_progress_bars()
-    return Part(source, "hub", tuple(Path(entry["filename"]) for entry in dataset.cache_files), dataset)
+    return Part(
+        source, "hub", tuple(Path(entry["filename"]) for entry in dataset.cache_files), dataset
+    )

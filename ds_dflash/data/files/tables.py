@@ -9,7 +9,14 @@ from typing import Any, TextIO
 from ds_dflash.data.conversations.cells import UNREAD
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, SIGN_KEYS, column_key
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.files.headers import HEADER_WITHIN, check_header, find_header, hits, named_rows, no_header
+from ds_dflash.data.files.headers import (
+    HEADER_WITHIN,
+    check_header,
+    find_header,
+    hits,
+    named_rows,
+    no_header,
+)
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.files.text_files import Records, Say, numbered_lines, open_text, unsaid
 from ds_dflash.errors import UserError, explained
@@ -19,7 +26,11 @@ _BATCH_ROWS = 256
 
 
 def csv_records(
-    path: Path, known: set[str], encoding: str | None = None, named: Collection[str] = (), say: Say = unsaid
+    path: Path,
+    known: set[str],
+    encoding: str | None = None,
+    named: Collection[str] = (),
+    say: Say = unsaid,
 ) -> Records:
     """The header is found by the ``known`` column names, of which the user has given the ``named``."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -33,7 +44,9 @@ def csv_records(
                 raise no_header(str(path), rest.strip())
             return
         skipped, delimiter = _find_header(start, named, known, path)
-        check_header([_cells(line, delimiter) for line in start[: skipped + 1]], named, str(path), say)
+        check_header(
+            [_cells(line, delimiter) for line in start[: skipped + 1]], named, str(path), say
+        )
         # A space after each delimiter is the file's style if the header has it, and else part of the text.
         spaced = f"{delimiter} " in start[skipped]
         rows = _csv_rows(chain(start[skipped:], lines), skipped + 1, delimiter, spaced, path, say)
@@ -45,7 +58,10 @@ def csv_records(
 
 def _noting_short(rows: Records, header: list[str], say: Say) -> Records:
     """Some programs drop a row's empty last cells, but a line break outside quotation marks looks the same."""
-    width, said = max((number for number, name in enumerate(header, 1) if name.strip()), default=0), False
+    width, said = (
+        max((number for number, name in enumerate(header, 1) if name.strip()), default=0),
+        False,
+    )
     for place, cells in rows:
         if not said and isinstance(cells, list) and len(cells) < width and "".join(cells).strip():
             said = True
@@ -69,7 +85,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(lines: list[str], named: Collection[str], known: set[str], path: Path) -> tuple[int, str]:
+def _find_header(
+    lines: list[str], named: Collection[str], known: set[str], path: Path
+) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
     # A header of one column fits them all, and the first wins.
     delimiters = "\t,;|" if ".tsv" in path.name.lower() or ".txt" in path.name.lower() else ",\t;|"
@@ -106,12 +124,16 @@ def is_table(lines: list[str], known: Collection[str]) -> bool:
             continue
         # The last row may go on past these lines.
         is_even = all(len(cells) == len(header) for cells in rows[: max(2, len(rows) - 1)])
-        if hits(header, known) == len(header) or (is_even and (delimiter == "\t" or hits(header, known))):
+        if hits(header, known) == len(header) or (
+            is_even and (delimiter == "\t" or hits(header, known))
+        ):
             return True
     return False
 
 
-def _csv_rows(lines: Iterator[str], number: int, delimiter: str, spaced: bool, path: Path, say: Say) -> Records:
+def _csv_rows(
+    lines: Iterator[str], number: int, delimiter: str, spaced: bool, path: Path, say: Say
+) -> Records:
     """The cells of each row, from line ``number`` on. It stops where the start of the next row is in doubt."""
     held: list[str] = []
 
@@ -121,8 +143,14 @@ def _csv_rows(lines: Iterator[str], number: int, delimiter: str, spaced: bool, p
             size = size * bool(held) + len(line)
             held.append(line)
             if size > MAX_ROW_CHARS + 1 or len(held) > MAX_ROW_LINES:
-                problem = TOO_LARGE if size > MAX_ROW_CHARS else f"it is past the limit of {MAX_ROW_LINES:,} lines"
-                raise UserError(f"{path}, line {number}: {problem}. Look for a stray quotation mark, or remove it.")
+                problem = (
+                    TOO_LARGE
+                    if size > MAX_ROW_CHARS
+                    else f"it is past the limit of {MAX_ROW_LINES:,} lines"
+                )
+                raise UserError(
+                    f"{path}, line {number}: {problem}. Look for a stray quotation mark, or remove it."
+                )
             yield line
 
     reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -139,7 +167,10 @@ def _csv_rows(lines: Iterator[str], number: int, delimiter: str, spaced: bool, p
                     f"{path}, line {number}: a quotation mark opens a cell that is not closed rightly ({error}), so "
                     "the rows after it cannot be told apart. Quote the whole cell, and double the marks inside it."
                 ) from None
-            yield f"line {number}", RowError(f"it is not valid CSV ({error}); look for a stray quotation mark")
+            yield (
+                f"line {number}",
+                RowError(f"it is not valid CSV ({error}); look for a stray quotation mark"),
+            )
             continue
         if len(held) > 1 and len(cells) > 1 and _each_is_a_row(held, delimiter, len(cells)):
             say(
@@ -160,7 +191,12 @@ def arrow_records(part: Part, known: set[str]) -> Records:
     import pyarrow  # Slow to import, and text files do without it.
 
     number, known = 0, set(map(column_key, known))
-    with explained(f"{part.name} is damaged or is not {part.format}", pyarrow.ArrowException, RecursionError, KeyError):
+    with explained(
+        f"{part.name} is damaged or is not {part.format}",
+        pyarrow.ArrowException,
+        RecursionError,
+        KeyError,
+    ):
         try:
             for names, batch in _batches(part, known):
                 columns = batch.select(wanted := _wanted(names, known))
@@ -170,7 +206,10 @@ def arrow_records(part: Part, known: set[str]) -> Records:
                 for start in range(0, batch.num_rows, _BATCH_ROWS):
                     for row in _decoded(columns.slice(start, _BATCH_ROWS)):
                         number += 1
-                        yield f"row {number}", RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread
+                        yield (
+                            f"row {number}",
+                            RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread,
+                        )
         except MemoryError:
             raise UserError(
                 f"{part.name}, from row {number + 1:,}: there is not enough memory to unpack it. Look for a cell past "
@@ -187,7 +226,11 @@ def _decoded(rows: Any) -> Iterable[dict[str, Any] | None]:
 
 
 def _wanted(names: list[str], known: set[str]) -> list[str]:
-    wanted = [name for name in names if column_key(name) in known | SIGN_KEYS or column_key(name) in FIELDS]
+    wanted = [
+        name
+        for name in names
+        if column_key(name) in known | SIGN_KEYS or column_key(name) in FIELDS
+    ]
     # Without a main column, a request may be nested in any other.
     return wanted if any(column_key(name) in known | MAIN_KEYS for name in wanted) else names
 
@@ -198,10 +241,15 @@ def _batches(part: Part, known: set[str]) -> Iterator[tuple[list[str], Any]]:
     import pyarrow.parquet
 
     if part.format == "hub":
-        yield from ((batch.schema.names, batch) for batch in part.dataset.with_format("arrow").iter(_BATCH_ROWS))
+        yield from (
+            (batch.schema.names, batch)
+            for batch in part.dataset.with_format("arrow").iter(_BATCH_ROWS)
+        )
     elif part.format == "parquet":
         # With a buffer size, a row group is streamed and not read whole.
-        with pyarrow.parquet.ParquetFile(part.files[0], buffer_size=1 << 20, pre_buffer=False) as table:
+        with pyarrow.parquet.ParquetFile(
+            part.files[0], buffer_size=1 << 20, pre_buffer=False
+        ) as table:
             wanted = _wanted(names := table.schema_arrow.names, known)
             _check_row_groups(table.metadata, wanted, part)
             yield from ((names, batch) for batch in table.iter_batches(_BATCH_ROWS, columns=wanted))
@@ -222,7 +270,9 @@ def _check_row_groups(metadata: Any, wanted: list[str], part: Part) -> None:
         for column in map(group.column, range(group.num_columns)):
             too_large = column.total_uncompressed_size > 2 * MAX_ROW_CHARS * max(group.num_rows, 1)
             if too_large and column.path_in_schema.partition(".")[0] in wanted:
-                raise UserError(f"{part.name}, a row from {first:,} to {first + group.num_rows - 1:,}: {TOO_LARGE}.")
+                raise UserError(
+                    f"{part.name}, a row from {first:,} to {first + group.num_rows - 1:,}: {TOO_LARGE}."
+                )
         first += group.num_rows
 
 

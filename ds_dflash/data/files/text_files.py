@@ -43,7 +43,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless,
         # Each decompressor has errors of its own, and which ones are installed depends on the machine.
         explained(f"{path} is damaged or cut short", Exception, remedy="Copy or write it again."),
-        nullcontext(nameless) if _NOT_BZIP2.match(nameless.peek(10)) else xopen(nameless, "rb", threads=0) as file,
+        nullcontext(nameless)
+        if _NOT_BZIP2.match(nameless.peek(10))
+        else xopen(nameless, "rb", threads=0) as file,
     ):
         head = file.read(1 << 16)
         for start, problem in _NOT_TEXT.items():
@@ -51,7 +53,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
         # A crash leaves zeroed bytes, which are no sign of UTF-16 or UTF-32.
-        found = json.detect_encoding(b"" if head.startswith(bytes(4)) or _LINES_IN_UTF8.search(head) else head)
+        found = json.detect_encoding(
+            b"" if head.startswith(bytes(4)) or _LINES_IN_UTF8.search(head) else head
+        )
         if found != "utf-8" or not encoding or _is_utf8(file):
             encoding = found
         file.seek(0)
@@ -60,7 +64,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
 
 def _is_utf8(file: IO[bytes]) -> bool:
     """One config reads both the user's prompts and the UTF-8 that ``generate`` makes of them."""
-    chunk = next((chunk for chunk in iter(lambda: file.read(1 << 20), b"") if not chunk.isascii()), b"")
+    chunk = next(
+        (chunk for chunk in iter(lambda: file.read(1 << 20), b"") if not chunk.isascii()), b""
+    )
     try:
         return bool(codecs.utf_8_decode(chunk + file.read(4), "strict", len(chunk) < 1 << 20)[0])
     except UnicodeDecodeError:
@@ -81,7 +87,9 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:
         while line and not line.endswith("\n"):
             line = file.readline(1 << 20)
             if (skipped := skipped + len(line)) > _LONGEST_SKIPPED:
-                raise ValueError(f"line {number} has no end within the limit of {_LONGEST_SKIPPED:,} characters")
+                raise ValueError(
+                    f"line {number} has no end within the limit of {_LONGEST_SKIPPED:,} characters"
+                )
 
 
 def line_records(file: TextIO, parse: Callable[[str], Iterable[Any]]) -> Records:

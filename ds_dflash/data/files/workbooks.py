@@ -11,7 +11,14 @@ from typing import Any
 from xml.parsers import expat
 
 from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
-from ds_dflash.data.files.headers import HEADER_WITHIN, MAX_COLUMNS, check_header, find_header, named_rows, no_header
+from ds_dflash.data.files.headers import (
+    HEADER_WITHIN,
+    MAX_COLUMNS,
+    check_header,
+    find_header,
+    named_rows,
+    no_header,
+)
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError, explained
 from ds_dflash.terminal import printable
@@ -22,7 +29,9 @@ _SHEET_ROWS = 1 << 20
 _UNNAMED = 26
 
 
-def workbook_records(path: Path, known: Collection[str], named: Collection[str], say: Say) -> Records:
+def workbook_records(
+    path: Path, known: Collection[str], named: Collection[str], say: Say
+) -> Records:
     """Those of every visible sheet that has a header."""
     import openpyxl  # Other formats do without it.
 
@@ -33,7 +42,9 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
         # It warns of styles and extensions that it would lose in saving.
         with warnings.catch_warnings(action="ignore"):
             values, formulas = (
-                stack.enter_context(closing(openpyxl.load_workbook(path, read_only=True, data_only=computed)))
+                stack.enter_context(
+                    closing(openpyxl.load_workbook(path, read_only=True, data_only=computed))
+                )
                 for computed in (True, False)
             )
         for sheet, as_typed in zip(values.worksheets, formulas.worksheets, strict=True):
@@ -44,7 +55,9 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
             if at is None or sheet.sheet_state != "visible":
                 start = start or ", ".join(filled[:5])
                 if filled:
-                    say(f", {name}: left out, since it {'has no known column' if at is None else 'is hidden'}.")
+                    say(
+                        f", {name}: left out, since it {'has no known column' if at is None else 'is hidden'}."
+                    )
                 continue
             found, where = True, f"{path}, {name}"
 
@@ -55,7 +68,9 @@ def workbook_records(path: Path, known: Collection[str], named: Collection[str],
             below = _unmerged(enumerate(chain(top[at + 1 :], rows), at + 2), _merged(sheet))
             placed = ((f"{name}, row {number}", _bounded(cells)) for number, cells in below)
             # A cell to the right of the header is no sign of a lost quotation mark here.
-            yield from named_rows([*top[at], *[None] * _UNNAMED][:MAX_COLUMNS], placed, known, where, remark)
+            yield from named_rows(
+                [*top[at], *[None] * _UNNAMED][:MAX_COLUMNS], placed, known, where, remark
+            )
     if start and not found:
         raise no_header(str(path), start)
 
@@ -64,21 +79,27 @@ def _check_sizes(path: Path) -> None:
     """Before the XML is parsed, which takes each cell whole."""
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes; save as CSV.")
+            raise UserError(
+                f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes; save as CSV."
+            )
         for entry in archive.infolist():
             with archive.open(entry) as file:
                 without_tags = 0
                 while entry.filename.endswith(".xml") and (chunk := file.read(1 << 20)):
                     without_tags = 0 if b"<" in chunk else without_tags + len(chunk)
                     if without_tags > MAX_ROW_CHARS:
-                        raise UserError(f"{path}, a cell in {printable(entry.filename)}: {TOO_LARGE}.")
+                        raise UserError(
+                            f"{path}, a cell in {printable(entry.filename)}: {TOO_LARGE}."
+                        )
 
 
 def _rows(sheet: Any, as_typed: Any) -> Iterator[list[Any]]:
     # Some programs state a sheet's size wrongly, and rows past it would be lost.
     sheet.reset_dimensions()
     as_typed.reset_dimensions()
-    for number, (cells, typed) in enumerate(zip(sheet.iter_rows(), as_typed.iter_rows(), strict=True)):
+    for number, (cells, typed) in enumerate(
+        zip(sheet.iter_rows(), as_typed.iter_rows(), strict=True)
+    ):
         if number == _SHEET_ROWS:
             raise ValueError(f"a sheet has more than {_SHEET_ROWS:,} rows")
         yield list(map(_value, cells, typed))
@@ -108,7 +129,9 @@ def _unmerged(
     spanning: dict[int, tuple[int, Any]] = {}
     for number, cells in rows:
         spanning = {column: span for column, span in spanning.items() if span[0] >= number}
-        for column, (_, value) in spanning.items() if any(cell is not None for cell in cells) else ():
+        for column, (_, value) in (
+            spanning.items() if any(cell is not None for cell in cells) else ()
+        ):
             cells += [None] * (column + 1 - len(cells))
             cells[column] = value
         for column, last in merged.get(number, {}).items():
@@ -124,7 +147,9 @@ def _value(cell: Any, typed: Any) -> Any:
     if cell.data_type == "e":
         return RowError(f"is the spreadsheet's error {printable(str(value), 20)}")
     if value is None and typed.data_type == "f" and cell.data_type != "str":
-        return RowError("is a formula that has not been computed; open the workbook and save it again")
+        return RowError(
+            "is a formula that has not been computed; open the workbook and save it again"
+        )
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bool):
@@ -133,4 +158,8 @@ def _value(cell: Any, typed: Any) -> Any:
 
 
 def _bounded(cells: list[Any]) -> list[Any] | RowError:
-    return RowError(TOO_LARGE) if sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_ROW_CHARS else cells
+    return (
+        RowError(TOO_LARGE)
+        if sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_ROW_CHARS
+        else cells
+    )

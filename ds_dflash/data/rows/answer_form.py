@@ -45,14 +45,20 @@ def read_answer_form(tokenizer: Any, config: DataConfig) -> AnswerForm:
         prompt = template.render([QUESTION], None, prompt=True)
         plain, reasoned = written(TEXT), written(TEXT, reasoning_content=REASONING)
     except (TemplateRejection, UserError) as error:
-        return AnswerForm(notes=(f"Only the listed EOS tokens end a turn, since a trial chat fails: {reason(error)}.",))
+        return AnswerForm(
+            notes=(
+                f"Only the listed EOS tokens end a turn, since a trial chat fails: {reason(error)}.",
+            )
+        )
     head, _, ending = plain.partition(TEXT)
     texts = [ending, reasoned.replace(TEXT, "")]
     with suppress(TemplateRejection):  # by a template with no tool use
         texts.append(written("", tool_calls=[probe_call()]))
     samples = [ids for ids in encode(tokenizer, texts) if ids]
     ends = {ids[-1] for ids in samples}
-    if not head.replace("</think>", "").strip() and not answers.ends.between_turns.startswith(ending):
+    if not head.replace("</think>", "").strip() and not answers.ends.between_turns.startswith(
+        ending
+    ):
         # OLMo's closes only the last answer with the EOS, so a model may have learnt either ending.
         ends.update(encode(tokenizer, [answers.ends.between_turns])[0][:1])
     # A token that also stands inside a turn, as between reasoning and content, cannot end it.

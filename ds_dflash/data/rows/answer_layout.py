@@ -75,7 +75,8 @@ class Layouts:
     def reasoning_marks(self) -> tuple[str, str] | None:
         """What the template shows between prompt and reasoning, and between reasoning and text, if it shows any."""
         shown = self._shown(
-            AnswerContext([QUESTION], None, self._first_prompt), {**ANSWER, "reasoning_content": REASONING}
+            AnswerContext([QUESTION], None, self._first_prompt),
+            {**ANSWER, "reasoning_content": REASONING},
         )
         opening, found, closing = shown.answer.partition(TEXT)[0].partition(REASONING)
         if found and shown.follows_prompt and self._marks.any.search(closing):
@@ -88,20 +89,32 @@ class Layouts:
             return _Shown("", whole[len(context.prompt) :])
         # Earlier turns may change once an answer follows. After the usual header, an answer is like a first one.
         has_usual_header = self._answer_header and context.prompt.endswith(self._answer_header)
-        shown = None if has_usual_header else self._after_last_input(context.history, answer, context.tools)
+        shown = (
+            None
+            if has_usual_header
+            else self._after_last_input(context.history, answer, context.tools)
+        )
         shown = shown or self._after_last_input([QUESTION], answer, context.tools)
         if shown is None:
-            raise TemplateRejection("the chat template shows its answer in a way that does not follow the prompt")
+            raise TemplateRejection(
+                "the chat template shows its answer in a way that does not follow the prompt"
+            )
         return shown
 
-    def _after_last_input(self, history: Sequence[Message], answer: Message, tools: Tools) -> _Shown | None:
+    def _after_last_input(
+        self, history: Sequence[Message], answer: Message, tools: Tools
+    ) -> _Shown | None:
         """None if, even after the last text of a user or a tool, more differs than the end of the generation prompt."""
         marked = _up_to_marked_input(history)
         _, in_prompt, prompt = self._template.render(marked, tools, prompt=True).rpartition(INPUT)
-        _, in_whole, whole = self._template.render([*marked, answer], tools, prompt=False).rpartition(INPUT)
+        _, in_whole, whole = self._template.render(
+            [*marked, answer], tools, prompt=False
+        ).rpartition(INPUT)
         start = self._marks.shared_length(prompt, whole)
         rest = prompt[start:]
-        is_generation_prompt = self._first_prompt.endswith(rest) or _NAMES_REASONING.search(rest) or not rest.strip()
+        is_generation_prompt = (
+            self._first_prompt.endswith(rest) or _NAMES_REASONING.search(rest) or not rest.strip()
+        )
         if not (in_prompt and in_whole and is_generation_prompt and whole[start:]):
             return None
         gap = whole[len(whole[:start].rstrip()) : start]
@@ -114,7 +127,9 @@ class Layouts:
     @cached_property
     def _answer_header(self) -> str:
         """What the generation prompt adds to a question. The target never writes it."""
-        return self._first_prompt.removeprefix(self._template.render([QUESTION], None, prompt=False))
+        return self._first_prompt.removeprefix(
+            self._template.render([QUESTION], None, prompt=False)
+        )
 
     def _lacks_own_closing(self, layout: str) -> bool:
         """Whether the template's prompt opens the reasoning, and the layout is without the mark that closes that."""
@@ -134,17 +149,25 @@ class Layouts:
             return ""
         is_xml = re.fullmatch(r"<[\w:]+>", opening)
         for closing in _closing_tags(opening):
-            if closing in self._source or self._marks.control.fullmatch(closing) or (is_xml and names_reasoning):
+            if (
+                closing in self._source
+                or self._marks.control.fullmatch(closing)
+                or (is_xml and names_reasoning)
+            ):
                 return f"\n{closing}\n\n" if is_xml else closing
         if names_reasoning and not shown.follows_prompt:
-            raise TemplateRejection(f"its prompt opens the reasoning with {opening}, and no mark is known to close it")
+            raise TemplateRejection(
+                f"its prompt opens the reasoning with {opening}, and no mark is known to close it"
+            )
         return ""
 
 
 def _up_to_marked_input(history: Sequence[Message]) -> list[Message]:
     """The history without the answers at its end, and with ``INPUT`` after each text of a user or a tool."""
     marked = [
-        {**message, "content": message["content"] + INPUT} if message["role"] in ("user", "tool") else message
+        {**message, "content": message["content"] + INPUT}
+        if message["role"] in ("user", "tool")
+        else message
         for message in history
     ]
     while marked[-1]["role"] == "assistant":

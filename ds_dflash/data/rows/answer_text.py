@@ -6,7 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.conversation import Message
-from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING, AnswerContext, Layouts
+from ds_dflash.data.rows.answer_layout import (
+    THOUGHT_CLOSING,
+    THOUGHT_OPENING,
+    AnswerContext,
+    Layouts,
+)
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection, Tools
 from ds_dflash.data.rows.marks import QUESTION, REASONING, TEXT, Marks, probe_call, stand_in
 from ds_dflash.data.rows.turn_ends import TurnEnds
@@ -45,7 +50,9 @@ class Answers:
         self.ends = TurnEnds(template, self._marks, tokenizer.eos_token or "")
         self._probed_calls: dict[tuple[int, bool, bool], str] = {}
 
-    def text(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
+    def text(
+        self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str
+    ) -> AnswerText:
         """Raises ``TemplateRejection`` where it cannot be known."""
         context = AnswerContext(history, tools, prompt)
         self.require_shown(answer, tools)
@@ -60,14 +67,18 @@ class Answers:
         dropped = bool((parts.reasoning or "").strip()) and REASONING not in layout
         return AnswerText("", _filled(self._ended(context, answer, parts, layout), parts), dropped)
 
-    def given(self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> AnswerText:
+    def given(
+        self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str
+    ) -> AnswerText:
         """The prefill alone, as a server feeds it with ``continue_final_message``."""
         if not answer.get("prefill"):
             return AnswerText("", "", False)
         reasoning = answer.get("reasoning_content") or None
         begun = {"role": "assistant", "content": answer["prefill"], "reasoning_content": reasoning}
         fed = self._template.render_begun([*history, begun], tools)
-        return AnswerText(fed.removeprefix(prompt), "", False, replaces_prompt=not fed.startswith(prompt))
+        return AnswerText(
+            fed.removeprefix(prompt), "", False, replaces_prompt=not fed.startswith(prompt)
+        )
 
     def require_shown(self, answer: Message, tools: Tools) -> None:
         """Refuse an answer of which the template would leave out a call, or the text beside its calls."""
@@ -82,19 +93,32 @@ class Answers:
             self._probed_calls[key] = self._template.render([QUESTION, probe], tools, prompt=False)
         text = self._probed_calls[key]
         functions = [call["function"] for call in calls]
-        shown = sum(function["name"] in text and function["arguments"]["value"] in text for function in functions)
+        shown = sum(
+            function["name"] in text and function["arguments"]["value"] in text
+            for function in functions
+        )
         if not shown:
             raise UnshownCall("the chat template has no form for its tool calls")
         if shown < count:
-            raise TemplateRejection("an answer has several tool calls, and the chat template leaves some out")
+            raise TemplateRejection(
+                "an answer has several tool calls, and the chat template leaves some out"
+            )
         if has_text and TEXT not in text:
-            raise TemplateRejection("an answer has text beside its tool call, and the chat template leaves that out")
+            raise TemplateRejection(
+                "an answer has text beside its tool call, and the chat template leaves that out"
+            )
 
     def _layout(self, context: AnswerContext, answer: Message, parts: _Parts) -> str:
         sample = {**answer, "content": stand_in(parts.content, TEXT), "reasoning_content": None}
-        if self._marks.control.search(parts.content) or self._marks.control.search(parts.reasoning or ""):
+        if self._marks.control.search(parts.content) or self._marks.control.search(
+            parts.reasoning or ""
+        ):
             # A template may refuse text that holds its marks, which it cannot see in a stand-in.
-            real = {**answer, "content": parts.content, "reasoning_content": parts.reasoning or None}
+            real = {
+                **answer,
+                "content": parts.content,
+                "reasoning_content": parts.reasoning or None,
+            }
             self._template.render([*context.history, real], context.tools, prompt=False)
         layout = self._layouts.of(context, sample, self._reasoning_stand_in(parts))
         if any(call["function"]["name"] not in layout for call in answer.get("tool_calls", ())):
@@ -107,7 +131,9 @@ class Answers:
         reasoning = parts.reasoning or ""
         if parts.inline:
             # Its marks were written even if they hold nothing.
-            return stand_in(reasoning.lstrip(), REASONING) if self._layouts.has_thoughts else REASONING
+            return (
+                stand_in(reasoning.lstrip(), REASONING) if self._layouts.has_thoughts else REASONING
+            )
         if not reasoning.strip():
             return None
         return f"{REASONING}\n" if self._layouts.has_thoughts else stand_in(reasoning, REASONING)
@@ -118,7 +144,9 @@ class Answers:
         parts = _Parts(None, TEXT + rest[len(rest.rstrip()) :])
         layout = self._layout(context, answer, parts)
         if _first_call(answer, layout) < layout.find(TEXT):
-            raise TemplateRejection("its answer was begun with text, and the chat template puts tool calls before that")
+            raise TemplateRejection(
+                "its answer was begun with text, and the chat template puts tool calls before that"
+            )
         closing = self._ended(context, answer, parts, layout).partition(TEXT)[2]
         given = self.given(context.history, answer, context.tools, context.prompt)
         return given._replace(written=rest.rstrip() + closing)
@@ -131,10 +159,14 @@ class Answers:
         if answer.get("stopped", True):
             return self.ends.stopped(layout, has_calls)
         if has_calls:
-            raise TemplateRejection("its answer was cut off in or after a tool call, at a place that cannot be known")
+            raise TemplateRejection(
+                "its answer was cut off in or after a tool call, at a place that cannot be known"
+            )
         return _cut_off(layout, parts)
 
-    def _before_calls(self, context: AnswerContext, answer: Message, parts: _Parts, layout: str) -> str:
+    def _before_calls(
+        self, context: AnswerContext, answer: Message, parts: _Parts, layout: str
+    ) -> str:
         """Up to the last text before the calls, and the marks that would follow that text without them too."""
         found = list(_STAND_INS.finditer(layout, 0, _first_call(answer, layout)))
         if not found:
@@ -161,7 +193,9 @@ class Answers:
         for opening, closing in self._inline_marks:
             starts = bool(opening) and content.lstrip().startswith(opening)
             # The opening mark is missing where the prompt had it.
-            may_be_open = not opening or prompt.rstrip().endswith(opening) or self._splits_at(closing)
+            may_be_open = (
+                not opening or prompt.rstrip().endswith(opening) or self._splits_at(closing)
+            )
             is_closed = closing in content and (starts or may_be_open)
             if is_closed or (starts and not answer.get("stopped", True)):
                 reasoning, _, rest = content.lstrip().removeprefix(opening).partition(closing)
@@ -180,7 +214,11 @@ class Answers:
 
     def _stays_inline(self, layout: str, prompt: str) -> bool:
         """Whether reasoning in the content is just text: the template has no place for it, and does not turn it off."""
-        return not (REASONING in layout or self._layouts.has_thoughts or prompt.rstrip().endswith("</think>"))
+        return not (
+            REASONING in layout
+            or self._layouts.has_thoughts
+            or prompt.rstrip().endswith("</think>")
+        )
 
 
 def _first_call(answer: Message, layout: str) -> int:

@@ -22,7 +22,14 @@ from ds_dflash.data.rows.selection import Selection, plan_rows, select
 from ds_dflash.data.rows.source_report import Note
 from ds_dflash.data.rows.store import write_rows
 from ds_dflash.data.rows.templated_text import TemplatedText
-from ds_dflash.data.rows.tokenising import REPORT_EVERY, AsChat, Input, Place, Progress, tokenise_inputs
+from ds_dflash.data.rows.tokenising import (
+    REPORT_EVERY,
+    AsChat,
+    Input,
+    Place,
+    Progress,
+    tokenise_inputs,
+)
 from ds_dflash.disk import hash_files
 from ds_dflash.terminal import plural
 
@@ -100,14 +107,20 @@ def build(
         reports, mistakes = tokenise_inputs(
             inputs, segmenter, rules.as_chat, rules.place, spool, folder, config, progress
         )
-        selection = rules.select(spool, [report.usable + report.skipped for report in reports], config)
+        selection = rules.select(
+            spool, [report.usable + report.skipped for report in reports], config
+        )
         segments = selection.segments
         held = (selection.held_out >= 0).astype(np.int32)
         # One conversation alone can have more segments than there may be rows.
         eval_plan = list(islice(plan_rows(segments, held, config), config.max_eval_rows))
-        evaluation = write_rows(eval_file, _fetch(segments, eval_plan, progress), config.row_tokens, used)
+        evaluation = write_rows(
+            eval_file, _fetch(segments, eval_plan, progress), config.row_tokens, used
+        )
         train_plan = plan_rows(segments, selection.copies, config)
-        train = write_rows(train_file, _fetch(segments, train_plan, progress), config.row_tokens, used)
+        train = write_rows(
+            train_file, _fetch(segments, train_plan, progress), config.row_tokens, used
+        )
     candidates = sorted(train.candidates.items())
     stats = Stats(
         conversations=int(np.count_nonzero(segments.sizes)),
@@ -128,18 +141,28 @@ def build(
     )
     notes = [note for report in reports for note in report.notes()]
     notes += [[text] for text in _warnings(stats, selection, config)]
-    notes += [[f"In the template arguments of {plural(count, 'row')}, {text}"] for text, count in mistakes.items()]
+    notes += [
+        [f"In the template arguments of {plural(count, 'row')}, {text}"]
+        for text, count in mistakes.items()
+    ]
     content = fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file))
     used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
     accounts = [report.account for report in reports]
     places = (selection.held_out[segments.conversation[row]] for row in eval_plan)
     uses = [[Use.PROOF if place % 2 else Use.VALIDATION for place in row] for row in places]
-    return Built(content, stats, notes, candidates, used_tokens, accounts, segments.repeated_tokens(), uses)
+    return Built(
+        content, stats, notes, candidates, used_tokens, accounts, segments.repeated_tokens(), uses
+    )
 
 
-def anchor_rate(candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int) -> float:
+def anchor_rate(
+    candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int
+) -> float:
     """Anchors drawn in an epoch for each supervised token."""
-    return sum(min(count, config.anchors_per_row) * rows for count, rows in candidates) / supervised_tokens
+    return (
+        sum(min(count, config.anchors_per_row) * rows for count, rows in candidates)
+        / supervised_tokens
+    )
 
 
 def cost_of_segments(stats: Stats, repeated_tokens: int | None) -> list[str]:
@@ -158,7 +181,9 @@ def cost_of_segments(stats: Stats, repeated_tokens: int | None) -> list[str]:
     return [warning] if factor >= 1.1 else []
 
 
-def _fetch(segments: SegmentTable, plan: Iterable[list[int]], progress: Progress) -> Iterator[NDArray[np.uint32]]:
+def _fetch(
+    segments: SegmentTable, plan: Iterable[list[int]], progress: Progress
+) -> Iterator[NDArray[np.uint32]]:
     for done, row in enumerate(plan):
         if done % REPORT_EVERY == 0:
             progress("Packing", done)

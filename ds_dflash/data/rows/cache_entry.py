@@ -27,7 +27,9 @@ def fingerprint(row_tokens: int, train_hash: str, eval_hash: str) -> str:
 
 def describe(folder: Path, description: dict[str, Any]) -> None:
     """Make the entry whole."""
-    write_whole(folder / _DESCRIPTION, json.dumps({**description, "checksum": _checksum(description)}))
+    write_whole(
+        folder / _DESCRIPTION, json.dumps({**description, "checksum": _checksum(description)})
+    )
 
 
 def read_entry(folder: Path, row_tokens: int) -> tuple[dict[str, Any], Rows, Rows] | None:
@@ -41,11 +43,17 @@ def read_entry(folder: Path, row_tokens: int) -> tuple[dict[str, Any], Rows, Row
         # The first release wrote no checksum.
         if (stored := description.pop("checksum", None)) and stored != _checksum(description):
             raise ValueError
-        counts, expected = (description["stats"]["rows"], description["stats"]["eval_rows"]), description["fingerprint"]
+        counts, expected = (
+            (description["stats"]["rows"], description["stats"]["eval_rows"]),
+            description["fingerprint"],
+        )
     except (ValueError, KeyError, TypeError):
         raise DamagedEntry(f"{_DESCRIPTION} is not what was written") from None
     try:
-        train, held = Rows(folder / TRAIN, counts[0], row_tokens), Rows(folder / EVAL, counts[1], row_tokens)
+        train, held = (
+            Rows(folder / TRAIN, counts[0], row_tokens),
+            Rows(folder / EVAL, counts[1], row_tokens),
+        )
     except (ValueError, TypeError, FileNotFoundError):
         raise DamagedEntry("a file of rows is missing or has the wrong size") from None
     if fingerprint(row_tokens, train.digest, held.digest) != expected:

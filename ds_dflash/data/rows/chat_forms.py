@@ -16,9 +16,7 @@ ENDED = "ended"
 """The text ends with a closed turn."""
 PROMPT = "prompt"
 """The text ends with the opening of an answer."""
-_BOS = (
-    r"(?:<s>|<bos>|<BOS_TOKEN>|<\|(?:begin_of_text|startoftext|endoftext)\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)"
-)
+_BOS = r"(?:<s>|<bos>|<BOS_TOKEN>|<\|(?:begin_of_text|startoftext|endoftext)\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)"
 LEAD = rf"\s*(?:(?:{_BOS}|\[gMASK\]<sop>)\s*)*"
 _EOS = r"(?:</s>|<eos>|<\|(?:end_of_text|endoftext)\|>)"
 _TRAIL = rf"\s*(?:{_EOS}\s*)*\Z"
@@ -96,20 +94,31 @@ class OwnForm(ChatForm):
     """The form of the target's template, found by rendering some short chats."""
 
     def __init__(self, template: Template, bos: str, eos: str) -> None:
-        found = dict.fromkeys(separator for text, ending in _trials(template) for separator in _between(text, ending))
+        found = dict.fromkeys(
+            separator for text, ending in _trials(template) for separator in _between(text, ending)
+        )
         # A template with no system turn puts that text into the user's, where it may as well stay.
         has_system = any(before == "system" and text.strip() for before, text, _ in found)
-        usable = [each for each in found if each.pattern.strip() and (has_system or each.after != "system")]
+        usable = [
+            each
+            for each in found
+            if each.pattern.strip() and (has_system or each.after != "system")
+        ]
         usable.sort(key=lambda each: (each.after not in (ENDED, PROMPT), -len(each.pattern)))
-        super().__init__((each._replace(pattern=_pattern(each, bos, eos)) for each in usable), trims=False)
-        closings = (re.search(TAG, text) for before, text, _ in usable if before not in (START, "reasoning"))
+        super().__init__(
+            (each._replace(pattern=_pattern(each, bos, eos)) for each in usable), trims=False
+        )
+        closings = (
+            re.search(TAG, text) for before, text, _ in usable if before not in (START, "reasoning")
+        )
         self.turn_closings = {closing[0] for closing in closings if closing}
         """In a message's text, one of these shows that a turn was not told from the next."""
 
 
 def _trials(template: Template) -> Iterator[tuple[str, str]]:
     system, user, tool, answer = (
-        {"role": role, "content": f"Probe{role}7f3a"} for role in ("system", "user", "tool", "assistant")
+        {"role": role, "content": f"Probe{role}7f3a"}
+        for role in ("system", "user", "tool", "assistant")
     )
     reasoned = {**answer, "reasoning_content": "Probereasoning7f3a"}
     chats = [
@@ -126,7 +135,9 @@ def _trials(template: Template) -> Iterator[tuple[str, str]]:
         # A template need not take every chat. One that is missing or broken is reported where it is needed.
         with suppress(TemplateRejection, UserError):
             text = template.render(chat, None, prompt=ending == PROMPT)
-            if [side for side in _PROBE.findall(text) if side != "reasoning"] == [each["role"] for each in chat]:
+            if [side for side in _PROBE.findall(text) if side != "reasoning"] == [
+                each["role"] for each in chat
+            ]:
                 yield text, ending
 
 
@@ -184,7 +195,13 @@ KNOWN_FORMS = (
     _turns(r"<\|turn>ROLE\b", r"<turn\|>", "system user model"),  # Gemma 4
     _turns(r"<\|ROLE\|>", r"<\|end\|>|</s>|<\|endoftext\|>"),  # Phi-3, Zephyr, Tulu, GLM
     _turns(r"<\|start_of_role\|>ROLE<\|end_of_role\|>", r"<\|end_of_text\|>"),  # Granite
-    _turns(r"<\|START_OF_TURN_TOKEN\|><\|ROLE_TOKEN\|>", r"<\|END_OF_TURN_TOKEN\|>", "SYSTEM USER CHATBOT"),  # Cohere
-    _turns("<\uff5cROLE\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "System User Assistant"),  # DeepSeek
+    _turns(
+        r"<\|START_OF_TURN_TOKEN\|><\|ROLE_TOKEN\|>",
+        r"<\|END_OF_TURN_TOKEN\|>",
+        "SYSTEM USER CHATBOT",
+    ),  # Cohere
+    _turns(
+        "<\uff5cROLE\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "System User Assistant"
+    ),  # DeepSeek
     ChatForm(_INSTRUCTIONS, trims=True),  # Llama 2, Mistral
 )

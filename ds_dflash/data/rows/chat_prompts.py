@@ -37,8 +37,15 @@ class Prompt:
 class Prompts:
     """``opening`` is how many messages stand before the first answer. They are never left out."""
 
-    def __init__(self, template: Template, messages: list[Message], tools: Tools, opening: int, shorten: bool) -> None:
-        self._template, self._messages, self._tools, self._shorten = template, messages, tools, shorten
+    def __init__(
+        self, template: Template, messages: list[Message], tools: Tools, opening: int, shorten: bool
+    ) -> None:
+        self._template, self._messages, self._tools, self._shorten = (
+            template,
+            messages,
+            tools,
+            shorten,
+        )
         self._opening = messages[:opening]
         self._added: list[str] = []
         """What each prompt added, back to the last one that did not continue."""
@@ -69,7 +76,9 @@ class Prompts:
 
     def confirm(self) -> None:
         """For a chat that is left before its final answer: check that the prompts so far add up to the true one."""
-        if self._unconfirmed and "".join(self._added) != self._render(self._messages[: self._index]):
+        if self._unconfirmed and "".join(self._added) != self._render(
+            self._messages[: self._index]
+        ):
             raise NeedsWholeChat
 
     @cached_property

@@ -60,7 +60,9 @@ def encode(tokenizer: Any, texts: list[str], special_tokens: bool = False) -> li
     """Tokenise a batch, which a fast tokenizer spreads over the cores."""
     if not texts:
         return []
-    return tokenizer(texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False)["input_ids"]
+    return tokenizer(
+        texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False
+    )["input_ids"]
 
 
 class Template:
@@ -100,14 +102,24 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
         """The messages as text. With ``prompt``, it goes on with the opening of the next answer."""
-        return self._render([self._for_template(message) for message in messages], tools, add_generation_prompt=prompt)
+        return self._render(
+            [self._for_template(message) for message in messages],
+            tools,
+            add_generation_prompt=prompt,
+        )
 
     def render_begun(self, messages: Sequence[Message], tools: Tools) -> str:
         """The messages as text that ends inside the last one, for the target to go on from there."""
-        return self._render([self._for_template(message) for message in messages], tools, continue_final_message=True)
+        return self._render(
+            [self._for_template(message) for message in messages],
+            tools,
+            continue_final_message=True,
+        )
 
     def _for_template(self, message: Message) -> Message:
-        shown = {key: value for key, value in message.items() if key not in MARKS and value is not None}
+        shown = {
+            key: value for key, value in message.items() if key not in MARKS and value is not None
+        }
         if "reasoning_content" not in shown:
             return shown
         if self._reasoning_part:
@@ -132,7 +144,9 @@ class Template:
 
     def _render(self, chat: list[Message], tools: Tools, **ending: bool) -> str:
         if not self.source:
-            raise UserError("The target's tokenizer has no chat template; give the server's in data.chat_template.")
+            raise UserError(
+                "The target's tokenizer has no chat template; give the server's in data.chat_template."
+            )
         options = {"tools": tools, **ending, **self._args}
         try:
             try:
@@ -145,17 +159,25 @@ class Template:
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
                 "Give a sound one in data.chat_template."
             ) from None
-        except Exception as error:  # A template is a program, and may fail in any way on unexpected messages.
-            raise TemplateRejection(f"the chat template rejects it: {printable(str(error))}") from None
+        except (
+            Exception
+        ) as error:  # A template is a program, and may fail in any way on unexpected messages.
+            raise TemplateRejection(
+                f"the chat template rejects it: {printable(str(error))}"
+            ) from None
 
 
 def _read_template(setting: str | None) -> str | None:
     if setting is None or is_template_text(setting):
         return setting
-    with explained(f"data.chat_template: cannot read '{setting}' as a UTF-8 file", OSError, UnicodeError):
+    with explained(
+        f"data.chat_template: cannot read '{setting}' as a UTF-8 file", OSError, UnicodeError
+    ):
         text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
     if "messages" not in text:
-        raise UserError(f"data.chat_template: {setting} never uses 'messages'; name a Jinja chat template.")
+        raise UserError(
+            f"data.chat_template: {setting} never uses 'messages'; name a Jinja chat template."
+        )
     return text
 
 
@@ -168,4 +190,6 @@ def _with_reasoning_part(message: Message, kind: str) -> Message:
     reasoning = message["reasoning_content"]
     parts = [{"type": kind, kind: reasoning, "text": reasoning}] if reasoning else []
     parts.append({"type": "text", "text": message["content"]})
-    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": parts}
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {
+        "content": parts
+    }

@@ -56,7 +56,9 @@ class GrowingChat:
         if rest[:shared] != self._tokens[self._settled :]:
             self._closed = self.segments()
             self._tokens, self._supervised, shared = self._tokens[: self._settled], bytearray(), 0
-        ids = self._answer_ids(self._open_end + given, answer) if isinstance(answer, str) else answer
+        ids = (
+            self._answer_ids(self._open_end + given, answer) if isinstance(answer, str) else answer
+        )
         self._tokens += rest[shared:]
         self._settled = settled
         self._supervised += bytes(len(self._tokens) - len(self._supervised)) + b"\1" * len(ids)

@@ -50,9 +50,17 @@ class HeldOut:
     def proof_prompts(self, longest: int, count: int, seed: int) -> list[list[int]]:
         """A seeded sample of the distinct prompts of at most ``longest`` tokens, from any turn."""
         rows = (self._row(number, Use.PROOF) for number in range(len(self.rows)))
-        found = ((prompt.tobytes(), prompt) for row in rows for _, prompt in prompts_in(row) if len(prompt) <= longest)
+        found = (
+            (prompt.tobytes(), prompt)
+            for row in rows
+            for _, prompt in prompts_in(row)
+            if len(prompt) <= longest
+        )
         prompts = list(dict(found).values())
-        return [prompts[index].tolist() for index in shuffled(np.arange(len(prompts)), seed, "proof")[:count]]
+        return [
+            prompts[index].tolist()
+            for index in shuffled(np.arange(len(prompts)), seed, "proof")[:count]
+        ]
 
     def _for(self, use: Use) -> list[Use]:
         return [use] if self.divided else [Use.VALIDATION, Use.PROOF]

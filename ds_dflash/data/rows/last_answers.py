@@ -67,13 +67,19 @@ class LastAnswers:
             return record, Kin()
         *earlier, last = answers
         messages = list(record.messages)
-        for answer, found in zip(earlier, self._supervised.find([answer.whole for answer in earlier]), strict=True):
+        for answer, found in zip(
+            earlier, self._supervised.find([answer.whole for answer in earlier]), strict=True
+        ):
             if found >= 0 and messages:
                 messages[answer.place] = messages[answer.place] | {"weight": 0}
         extends = _last_found(self._chats, [answer.visible for answer in earlier])
         if extends < 0 and (record.history or record.readable_copy):
             extends = _last_found(self._turns, [answer.turn for answer in earlier if answer.turn])
-        repeats = _last_found(self._chats, [last.visible]) if last.chars >= _DISTINCTIVE_ANSWER_CHARS else -1
+        repeats = (
+            _last_found(self._chats, [last.visible])
+            if last.chars >= _DISTINCTIVE_ANSWER_CHARS
+            else -1
+        )
         return replace(record, messages=messages), Kin(extends, repeats)
 
 
@@ -92,15 +98,27 @@ def _answers(messages: Sequence[Message]) -> Iterator[_Answer]:
         if role == "user":
             turn = turn_chars = 0
         # Reasoning may also stand at the start of the content.
-        visible = message["content"].rpartition("</think>")[2] if role == "assistant" else message["content"]
+        visible = (
+            message["content"].rpartition("</think>")[2]
+            if role == "assistant"
+            else message["content"]
+        )
         said = _said(message, visible)
         before = chat
         chat = _hash(said, chat)
         turn = _hash(said, turn)
         turn_chars += len(said)
         if role == "assistant":
-            whole = _hash(message.get("reasoning_content", "") + _said(message, message["content"]), before)
-            yield _Answer(place, whole, chat, turn if turn_chars >= _DISTINCTIVE_TURN_CHARS else None, len(visible))
+            whole = _hash(
+                message.get("reasoning_content", "") + _said(message, message["content"]), before
+            )
+            yield _Answer(
+                place,
+                whole,
+                chat,
+                turn if turn_chars >= _DISTINCTIVE_TURN_CHARS else None,
+                len(visible),
+            )
 
 
 def _said(message: Message, content: str) -> str:

@@ -30,7 +30,9 @@ def stand_in(text: str, name: str) -> str:
 
 class Marks:
     def __init__(self, tokenizer: Any) -> None:
-        controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        controls = sorted(
+            (token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True
+        )
         self.control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         """Finds the tokens that were added to the vocabulary."""
         # Some vocabularies have thousands of tags, which one pattern finds sooner than their list.
@@ -44,7 +46,9 @@ class Marks:
         """Of the start that two texts have in common. It ends inside no mark and no word."""
         length = len(commonprefix([first, second]))  # noqa: RUF071 - these are texts, not paths
         for text in (first, second):
-            for unit in self._unit.finditer(text, max(0, length - _LONGEST_MARK), length + _LONGEST_MARK):
+            for unit in self._unit.finditer(
+                text, max(0, length - _LONGEST_MARK), length + _LONGEST_MARK
+            ):
                 if unit.start() < length < unit.end():
                     length = unit.start()
         return length

@@ -20,14 +20,18 @@ class SegmentTable:
         useful = np.zeros(len(requests), np.bool_)
         useful[last[wanted & (written > 1)]] = True
         members = np.flatnonzero(wanted & useful[last])
-        order = np.lexsort((requests["length"][members], last[members], grouping.conversation[members]))
+        order = np.lexsort(
+            (requests["length"][members], last[members], grouping.conversation[members])
+        )
         self._members = members[order]
         """The requests of each segment in turn, from the shortest."""
         self._bounds = np.flatnonzero(np.diff(last[self._members], prepend=-1, append=-1))
         ends = self._members[self._bounds[1:] - 1]
         self.lengths = requests["length"][ends]
         self.conversation = grouping.conversation[ends]
-        self.sizes = np.bincount(self.conversation, self.lengths, grouping.conversation.max() + 1).astype(np.int64)
+        self.sizes = np.bincount(
+            self.conversation, self.lengths, grouping.conversation.max() + 1
+        ).astype(np.int64)
         """The tokens of each conversation. One with no segment has none."""
         self.requests = len(members)
         self.supervised_tokens = int(written[members].sum())
@@ -47,7 +51,9 @@ class SegmentTable:
         return np.repeat(np.arange(len(self)), copies[self.conversation])
 
     def cells(self, segment: int) -> NDArray[np.uint32]:
-        requests = self._spool.requests[self._members[self._bounds[segment] : self._bounds[segment + 1]]]
+        requests = self._spool.requests[
+            self._members[self._bounds[segment] : self._bounds[segment + 1]]
+        ]
         cells = self._spool.ids(requests["offset"][-1], requests["length"][-1])
         for given, length in zip(requests["given"], requests["length"], strict=True):
             cells[given:length] |= SUPERVISED
@@ -55,7 +61,9 @@ class SegmentTable:
         return cells
 
 
-def _last_of_chain(prefix: Numbers, wanted: NDArray[np.bool_], hashes: NDArray[np.uint64]) -> Numbers:
+def _last_of_chain(
+    prefix: Numbers, wanted: NDArray[np.bool_], hashes: NDArray[np.uint64]
+) -> Numbers:
     """For each request, the one that ends its segment. Where a conversation branches, the least hash goes on."""
     later = np.flatnonzero(wanted & (prefix >= 0))
     later = later[np.argsort(hashes[later], kind="stable")]

@@ -17,14 +17,21 @@ _REMEMBERED_CHARS = 200_000
 
 class PieceEncoder:
     def __init__(self, tokenizer: Any, template_source: str) -> None:
-        from transformers import PreTrainedTokenizerFast  # Not at the top, where it would slow every command's start.
+        from transformers import (
+            PreTrainedTokenizerFast,  # Not at the top, where it would slow every command's start.
+        )
 
         self._encode: Callable[[str], list[int]] = lambda text: encode(tokenizer, [text])[0]
         cuts = []
         # What a tokenizer's own Python code does with a text cannot be known.
         steps = ("__call__", "_encode_plus")
-        if all(getattr(type(tokenizer), step, None) is getattr(PreTrainedTokenizerFast, step) for step in steps):
-            self._encode("")  # clears the padding and truncation that the last caller left in the backend
+        if all(
+            getattr(type(tokenizer), step, None) is getattr(PreTrainedTokenizerFast, step)
+            for step in steps
+        ):
+            self._encode(
+                ""
+            )  # clears the padding and truncation that the last caller left in the backend
             # It keeps no offsets, which makes it about twice as fast as the call through transformers.
             fast = tokenizer.backend_tokenizer.encode_batch_fast
             self._encode = lambda text: fast([text], add_special_tokens=False)[0].ids
@@ -63,15 +70,21 @@ def _cuts(tokenizer: Any, template_source: str) -> list[str]:
         return []
     added = backend.get_added_tokens_decoder().values()
     texts = [token.content for token in added]
-    normalises = backend.normalizer and json.loads(backend.normalizer.__getstate__()).get("normalizers") != []
+    normalises = (
+        backend.normalizer
+        and json.loads(backend.normalizer.__getstate__()).get("normalizers") != []
+    )
     return [
         token.content
         for token in added
-        if token.content in template_source or token.content in (tokenizer.bos_token, tokenizer.eos_token)
+        if token.content in template_source
+        or token.content in (tokenizer.bos_token, tokenizer.eos_token)
         if not (token.lstrip or token.single_word or (token.normalized and normalises))
         # Its neighbour may swallow spaces, or need a word to end there.
         if token.content[0] in "<["
-        if not any(_overlap(token.content, other) or _overlap(other, token.content) for other in texts)
+        if not any(
+            _overlap(token.content, other) or _overlap(other, token.content) for other in texts
+        )
     ]
 
 

@@ -76,7 +76,9 @@ class Spool:
                 else:
                     prompt = hashes[given - 1]
                     whole = hashes[length - 1]
-                self._requests += _PACKED.pack(self._cells, given, length, len(self.extends), prompt, whole)
+                self._requests += _PACKED.pack(
+                    self._cells, given, length, len(self.extends), prompt, whole
+                )
             self._cells += len(cells)
         self.record_hashes.append(digest.intdigest())
         self.extends.append(kin.extends)
@@ -110,5 +112,7 @@ class Spool:
             lengths = np.flatnonzero(found >= 0) + 1
             if len(lengths):
                 within = lengths.searchsorted(requests["given"][first:stop], side="right")
-                longest[first:stop] = np.where(within > 0, found[lengths[within - 1] - 1], longest[first:stop])
+                longest[first:stop] = np.where(
+                    within > 0, found[lengths[within - 1] - 1], longest[first:stop]
+                )
         return longest

@@ -73,7 +73,9 @@ class Segmenter:
             return row
         if row.rejected:
             return Tokenised(row.location, rejected=True)
-        has_ids = row.input_ids is not None or any("token_ids" in message for message in row.messages)
+        has_ids = row.input_ids is not None or any(
+            "token_ids" in message for message in row.messages
+        )
         if has_ids and row.tokenizer not in (None, self._tokenizer_id):
             raise UserError(
                 f"{row.location}: its token ids are from another tokenizer ('{printable(row.tokenizer or '', 40)}') "
@@ -107,18 +109,26 @@ class Segmenter:
 
     def _find_serving(self, row_args: str) -> _Serving:
         template, mistakes = self._template.for_row(args := json.loads(row_args))
-        config = self._config.model_copy(update={"template_args": self._config.template_args | args})
+        config = self._config.model_copy(
+            update={"template_args": self._config.template_args | args}
+        )
         form = cache(lambda: read_answer_form(self._tokenizer, config))
         return _Serving(template, Answers(template, self._tokenizer), form, mistakes)
 
     def _chat(self, row: Conversation) -> Tokenised:
         roles = [message["role"] for message in row.messages]
         # A greeting before the first question is the application's text, not the model's.
-        answers = [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
+        answers = [
+            index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"
+        ]
         if not answers:
             raise RowError(NO_RESPONSE)
         # The answers that a logged request carried were written behind other prompts, if by the target at all.
-        supervised = [index for index in answers if index >= row.history and row.messages[index].get("weight") != 0]
+        supervised = [
+            index
+            for index in answers
+            if index >= row.history and row.messages[index].get("weight") != 0
+        ]
         serving = self._serving(json.dumps(row.template_args))
         self._encoder.trim()
         prompts = Prompts(serving.template, row.messages, row.tools, answers[0], shorten=True)
@@ -130,12 +140,19 @@ class Segmenter:
         prompts = Prompts(serving.template, row.messages, row.tools, answers[0], shorten=False)
         return self._turns(row, supervised, serving, prompts)
 
-    def _turns(self, row: Conversation, supervised: list[int], serving: _Serving, prompts: Prompts) -> Tokenised:
-        result = Tokenised(row.location, answers=len(supervised), argument_mistakes=serving.mistakes)
+    def _turns(
+        self, row: Conversation, supervised: list[int], serving: _Serving, prompts: Prompts
+    ) -> Tokenised:
+        result = Tokenised(
+            row.location, answers=len(supervised), argument_mistakes=serving.mistakes
+        )
         chat = GrowingChat(self._encoder)
         checked = 0
         for index in supervised:
-            prompt, message = prompts.before(index, final=index == supervised[-1]), row.messages[index]
+            prompt, message = (
+                prompts.before(index, final=index == supervised[-1]),
+                row.messages[index],
+            )
             # A long chat is not followed far past the row's end.
             if prompt.chars > self._max_chars or (
                 chat.measure(prompt) >= self._row_tokens and prompt.chars > 4 * self._row_tokens
@@ -144,7 +161,9 @@ class Segmenter:
                 break
             if "token_ids" in message:
                 begun = serving.answers.given(prompt.history, message, row.tools, prompt.text)
-                chat.add(serving.form().turn(message["token_ids"]), begun.given, begun.replaces_prompt)
+                chat.add(
+                    serving.form().turn(message["token_ids"]), begun.given, begun.replaces_prompt
+                )
                 continue
             try:
                 for earlier in row.messages[checked:index]:
@@ -155,7 +174,11 @@ class Segmenter:
                 # The answers so far are sound. Later ones rest on a call that this target cannot have made.
                 result.ended_at_call = True
                 break
-            chat.add(self._clip(answer.written, result), self._clip(answer.given, result), answer.replaces_prompt)
+            chat.add(
+                self._clip(answer.written, result),
+                self._clip(answer.given, result),
+                answer.replaces_prompt,
+            )
             result.dropped_reasoning |= answer.dropped_reasoning
         prompts.confirm()
         result.segments = chat.segments()
@@ -165,7 +188,9 @@ class Segmenter:
         kept = []
         for segment in result.segments:
             if (largest := max(segment.tokens, default=0)) >= self._vocab_size:
-                reason = f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
+                reason = (
+                    f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
+                )
                 return BadRecord(result.location, reason)
             result.truncated |= segment.supervised.rfind(1) >= self._row_tokens
             # Nothing is learnt from what follows the last supervised token.
@@ -173,5 +198,9 @@ class Segmenter:
             if b"\1\1" in segment.supervised[:end]:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
                 spans = replies(segment.supervised)
-                result.kept += sum((min(stop, end) - start) / (stop - start) for start, stop in spans if start < end)
+                result.kept += sum(
+                    (min(stop, end) - start) / (stop - start)
+                    for start, stop in spans
+                    if start < end
+                )
         return replace(result, segments=kept)

@@ -62,14 +62,22 @@ def select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection
     held_out = hold_out(segments, group_of, chosen, config)
 
     trained = (segments.sizes > 0) & (held_out < 0) & ~given_away[group_of]
-    source_of = _heaviest_sources(grouping.conversation[~from_eval], source[~from_eval], len(trained), config)
-    duplicates = sum(_duplicates(grouping.original[side], records[side]) for side in (from_eval, ~from_eval))
+    source_of = _heaviest_sources(
+        grouping.conversation[~from_eval], source[~from_eval], len(trained), config
+    )
+    duplicates = sum(
+        _duplicates(grouping.original[side], records[side]) for side in (from_eval, ~from_eval)
+    )
     in_eval = np.isin(np.unique(grouping.conversation[lost]), grouping.conversation[from_eval])
     copies = weigh(source_of, trained, config)
-    return Selection(segments, copies, held_out, duplicates, int(in_eval.sum()), int((~in_eval).sum()))
+    return Selection(
+        segments, copies, held_out, duplicates, int(in_eval.sum()), int((~in_eval).sum())
+    )
 
 
-def plan_rows(segments: SegmentTable, copies: NDArray[np.integer], config: DataConfig) -> Iterator[list[int]]:
+def plan_rows(
+    segments: SegmentTable, copies: NDArray[np.integer], config: DataConfig
+) -> Iterator[list[int]]:
     """Rows, as lists of segment numbers, that hold each conversation as often as ``copies`` says."""
     numbers = segments.of(copies)
     numbers = numbers[shuffled(np.arange(len(numbers)), config.split_seed, "mix")]
@@ -77,10 +85,14 @@ def plan_rows(segments: SegmentTable, copies: NDArray[np.integer], config: DataC
         yield numbers[row].tolist()
 
 
-def hold_out(segments: SegmentTable, group_of: Numbers, chosen: Numbers, config: DataConfig) -> Numbers:
+def hold_out(
+    segments: SegmentTable, group_of: Numbers, chosen: Numbers, config: DataConfig
+) -> Numbers:
     """``Selection.held_out`` for the first of the ``chosen`` groups that fit ``data.max_eval_rows``, at least one."""
     sizes = np.bincount(group_of, segments.sizes)
-    fitting = np.searchsorted(sizes[chosen].cumsum(), config.max_eval_rows * config.row_tokens, side="right")
+    fitting = np.searchsorted(
+        sizes[chosen].cumsum(), config.max_eval_rows * config.row_tokens, side="right"
+    )
     chosen = chosen[: max(1, int(fitting))]
     while True:
         places = np.full(len(sizes), -1)
@@ -117,7 +129,9 @@ def _by_share(order: Numbers, sizes: Numbers, config: DataConfig) -> Numbers:
     return order[: np.clip(count, 1, len(order) - 1)]
 
 
-def _heaviest_sources(conversation: Numbers, source: Numbers, count: int, config: DataConfig) -> Numbers:
+def _heaviest_sources(
+    conversation: Numbers, source: Numbers, count: int, config: DataConfig
+) -> Numbers:
     """For each conversation, the source of highest weight among those that have a request of it, or -1."""
     source_of = np.full(count, -1)
     for number in np.argsort([-each.weight for each in config.sources], kind="stable")[::-1]:

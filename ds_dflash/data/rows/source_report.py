@@ -12,7 +12,9 @@ from ds_dflash.data.rows.segments import Tokenised
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import plural
 
-NO_FORM_FOR_CALLS = "which the chat template has no form for; if you serve with another, set data.chat_template"
+NO_FORM_FOR_CALLS = (
+    "which the chat template has no form for; if you serve with another, set data.chat_template"
+)
 _NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _ALWAYS_TOLERATED = 10
 HOPELESS_AFTER = 1000
@@ -68,7 +70,9 @@ class SourceReport:
             self.bad += 1
             self.skip(row.reason, row.location, part)
             if self.bad == HOPELESS_AFTER and not self.usable and self.config.max_bad_share < 1:
-                raise self._error(f"None of the first {self.skipped:,} rows of {self.source} can be used.")
+                raise self._error(
+                    f"None of the first {self.skipped:,} rows of {self.source} can be used."
+                )
             return
         self._tokenised += 1
         self.answers += 0 if row.rejected else max(row.answers, 1)
@@ -85,7 +89,11 @@ class SourceReport:
         elif row.truncated:
             self.skip(_NO_ROOM.format(self.config.row_tokens), row.location, part)
         else:
-            self.skip("it has no two supervised tokens in a row, as when the answer is empty", row.location, part)
+            self.skip(
+                "it has no two supervised tokens in a row, as when the answer is empty",
+                row.location,
+                part,
+            )
 
     def check(self) -> None:
         """Refuse a source of which too little is usable."""
@@ -116,15 +124,22 @@ class SourceReport:
             note: Note = [f"Skipped {plural(count, 'row')} ("]
             for index, (part, place) in enumerate(self._places[reason]):
                 note += ["; " if index else "", part, place]
-            notes.append([*note, "; ..." if count > _PLACES_SHOWN else "", f"): {reason.rstrip('.')}."])
+            notes.append(
+                [*note, "; ..." if count > _PLACES_SHOWN else "", f"): {reason.rstrip('.')}."]
+            )
             rest -= count
         notes += [[f"Skipped {plural(rest, 'more row')} for other reasons."]] if rest else []
         notes += [[text] for text in self._shortened()]
-        return notes + [[self.names.index(name) if name in self.names else name, text] for name, text in self.remarks]
+        return notes + [
+            [self.names.index(name) if name in self.names else name, text]
+            for name, text in self.remarks
+        ]
 
     def warnings(self) -> list[str]:
         """All that the user might not expect."""
-        return [format_note(note, self.names) for note in self.notes()] + self.account.warnings(self.source)
+        return [format_note(note, self.names) for note in self.notes()] + self.account.warnings(
+            self.source
+        )
 
     def skip(self, reason: str, location: str, part: int = 0) -> None:
         """Count a sound row that this command has no use for."""
@@ -133,7 +148,9 @@ class SourceReport:
         if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
             self._reasons[reason] += 1
             if self._reasons[reason] <= _PLACES_SHOWN:
-                self._places.setdefault(reason, []).append((part, location.removeprefix(self.names[part])))
+                self._places.setdefault(reason, []).append(
+                    (part, location.removeprefix(self.names[part]))
+                )
 
     def _shortened(self) -> Iterator[str]:
         """On rows of which only a part is used."""

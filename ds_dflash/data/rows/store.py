@@ -60,7 +60,9 @@ class Rows:
         with explained(f"Cannot read the cached rows in {self._path}", OSError):
             content = os.pread(self._descriptor, self._row_bytes, index * self._row_bytes)
         if xxhash.xxh3_64_intdigest(content) != self._hashes[index]:
-            raise UserError(f"The cached rows in {self._path} changed while in use. Run again to have them rebuilt.")
+            raise UserError(
+                f"The cached rows in {self._path} changed while in use. Run again to have them rebuilt."
+            )
         cells = np.frombuffer(content, CELL)
         places = np.arange(len(cells), dtype=np.int64)
         starts = np.maximum.accumulate(np.where(cells & START, places, 0))
@@ -79,7 +81,9 @@ class Written:
     """For each number of possible anchors, how many rows have it."""
 
 
-def write_rows(path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]) -> Written:
+def write_rows(
+    path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]
+) -> Written:
     """Pad and write the rows, and mark in ``used`` the ids that occur in them."""
     written = Written()
     with path.open("wb") as file:

@@ -7,7 +7,15 @@ from typing import Any
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, RowError
-from ds_dflash.data.rows.chat_forms import ENDED, KNOWN_FORMS, LEAD, PROMPT, PROMPT_END, OwnForm, Parsed
+from ds_dflash.data.rows.chat_forms import (
+    ENDED,
+    KNOWN_FORMS,
+    LEAD,
+    PROMPT,
+    PROMPT_END,
+    OwnForm,
+    Parsed,
+)
 from ds_dflash.data.rows.chat_template import Template, TemplateRejection
 
 UNKNOWN_FORM = (
@@ -41,7 +49,11 @@ class TemplatedText:
         if isinstance(record, BadRecord) or record.tokenizer:
             return record
         try:
-            return self._from_messages(record) if record.text is None else self._from_text(record, record.text)
+            return (
+                self._from_messages(record)
+                if record.text is None
+                else self._from_text(record, record.text)
+            )
         except RowError as error:
             return BadRecord(record.location, str(error))
 
@@ -61,7 +73,11 @@ class TemplatedText:
         if [message["role"] for message in turns] not in (["user"], ["user", "assistant"]):
             return record
         text = turns[0]["content"]
-        if system and _STARTS_WITH_MARK.match(system[0]["content"]) and _STARTS_WITH_MARK.match(text):
+        if (
+            system
+            and _STARTS_WITH_MARK.match(system[0]["content"])
+            and _STARTS_WITH_MARK.match(text)
+        ):
             text = system.pop()["content"] + text
         parsed = self._parse(text)
         # A question that only starts by quoting a template goes on in the user's own words.
@@ -75,7 +91,9 @@ class TemplatedText:
             return record  # A finished chat is no prompt: the answer is about it.
         else:
             messages = _after_system(system, self._answered(text, parsed, turns[1]))
-        return replace(record, messages=messages, history=len(messages) - 1 if record.history else 0)
+        return replace(
+            record, messages=messages, history=len(messages) - 1 if record.history else 0
+        )
 
     def _answered(self, prompt: str, parsed: Parsed, answer: Message) -> list[Message]:
         """The prompt's messages and the answer, which may have the marks that go on from the prompt's."""
@@ -85,7 +103,9 @@ class TemplatedText:
             answer = {**answer, "prefill": parsed.messages[-1]["content"]}
         elif is_begun:
             raise RowError(UNKNOWN_FORM)
-        elif not _HAS_MARK.search(answer["content"]) and not self._has_own_closing(answer["content"]):
+        elif not _HAS_MARK.search(answer["content"]) and not self._has_own_closing(
+            answer["content"]
+        ):
             return [*history, answer]
         whole = self._parse(prompt + answer["content"])
         if whole is None or len(whole.messages) != len(history) + 1:
@@ -140,7 +160,9 @@ def _after_system(system: list[Message], messages: list[Message]) -> list[Messag
 
 
 def _texts(parsed: Parsed) -> list[str]:
-    return [message.get("reasoning_content", "") + message["content"] for message in parsed.messages]
+    return [
+        message.get("reasoning_content", "") + message["content"] for message in parsed.messages
+    ]
 
 
 def _has_marks(parsed: Parsed) -> bool:
@@ -148,4 +170,6 @@ def _has_marks(parsed: Parsed) -> bool:
 
 
 def _looks_like_chat(text: str) -> bool:
-    return bool(_STARTS_WITH_MARK.match(text) and _USER_HEADER.search(text) and _ANSWER_HEADER.search(text))
+    return bool(
+        _STARTS_WITH_MARK.match(text) and _USER_HEADER.search(text) and _ANSWER_HEADER.search(text)
+    )

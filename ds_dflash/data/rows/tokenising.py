@@ -59,11 +59,16 @@ def tokenise_inputs(
     """Add every record to the spool. Returns a report on each input, and the mistakes in records' arguments."""
     names = [part.name for source in inputs for part in source.parts]
     readers = [SourceReader(source.parts, config, source.columns) for source in inputs]
-    reports = [SourceReport.of(source.name, reader, names) for source, reader in zip(inputs, readers, strict=True)]
+    reports = [
+        SourceReport.of(source.name, reader, names)
+        for source, reader in zip(inputs, readers, strict=True)
+    ]
     mistakes: Counter[str] = Counter()
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder) as file:
         lines: Counter[int] = Counter()
-        records = _copied(inputs, readers, partial(as_chat, segmenter.templated), file, lines, progress)
+        records = _copied(
+            inputs, readers, partial(as_chat, segmenter.templated), file, lines, progress
+        )
         last_answers = LastAnswers(records)
         file.seek(0)
         work = partial(_tokenise, segmenter, partial(place, last_answers))
@@ -74,7 +79,9 @@ def tokenise_inputs(
                     report.count(result, part)
                     spool.add([] if isinstance(result, BadRecord) else result.segments, Kin(*kin))
                     report.has_continuations |= spool.extends[-1] >= 0
-                    for mistake in () if isinstance(result, BadRecord) else result.argument_mistakes:
+                    for mistake in (
+                        () if isinstance(result, BadRecord) else result.argument_mistakes
+                    ):
                         if mistake in mistakes or len(mistakes) < _MISTAKES_KEPT:
                             mistakes[mistake] += 1
                     if len(spool.extends) % REPORT_EVERY == 0:
@@ -120,12 +127,17 @@ def _tokenise(
     if isinstance(result, BadRecord):
         return part, kin, vars(result)
     # Lists of numbers would cost the one process that takes all results several times as much.
-    segments = [(array("I", each.tokens).tobytes().hex(), each.supervised.hex()) for each in result.segments]
+    segments = [
+        (array("I", each.tokens).tobytes().hex(), each.supervised.hex()) for each in result.segments
+    ]
     return part, kin, vars(result) | {"segments": segments}
 
 
 def _from_json(fields: dict[str, Any]) -> Tokenised | BadRecord:
     if "reason" in fields:
         return BadRecord(**fields)
-    segments = [Segment(array("I", bytes.fromhex(ids)), bytes.fromhex(flags)) for ids, flags in fields["segments"]]
+    segments = [
+        Segment(array("I", bytes.fromhex(ids)), bytes.fromhex(flags))
+        for ids, flags in fields["segments"]
+    ]
     return replace(Tokenised(**fields), segments=segments)

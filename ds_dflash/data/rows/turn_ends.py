@@ -30,15 +30,21 @@ class TurnEnds:
         whole = self._template.render([QUESTION, ANSWER], None, prompt=False)
         _, found, tail = whole.rpartition(TEXT)
         if not found:
-            raise UserError("The chat template does not show an answer's text; give another in data.chat_template.")
+            raise UserError(
+                "The chat template does not show an answer's text; give another in data.chat_template."
+            )
         controls = list(self._marks.control.finditer(tail))
         if not controls:
             return tail.rstrip(), tail[len(tail.rstrip()) :]
         # What closes an answer in mid-conversation too ends the turn. What follows only ends the document.
-        shared = [token for token in controls if self.between_turns.startswith(tail[: token.end()])] or controls
+        shared = [
+            token for token in controls if self.between_turns.startswith(tail[: token.end()])
+        ] or controls
         # Some templates open another answer whether or not they are asked to.
         always_opens = whole == self._template.render([QUESTION, ANSWER], None, prompt=True)
-        end = next((token for token in shared if token[0] == self._eos), shared[0 if always_opens else -1]).end()
+        end = next(
+            (token for token in shared if token[0] == self._eos), shared[0 if always_opens else -1]
+        ).end()
         return tail[:end], tail[end:]
 
     @cached_property
@@ -51,7 +57,12 @@ class TurnEnds:
     def _after_call(self) -> str:
         call = probe_call()
         chat: list[Message] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        result = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": INPUT}
+        result = {
+            "role": "tool",
+            "name": call["function"]["name"],
+            "tool_call_id": call["id"],
+            "content": INPUT,
+        }
         before = self._template.render(chat, None, prompt=False)
         after = self._template.render([*chat, result], None, prompt=False)
         return after[self._marks.shared_length(before, after) :]

@@ -105,7 +105,9 @@ class _Pool:
                 reply = pipe.recv_bytes()
             number, batch = self._busy.pop(pipe)
             # A batch that failed is done again here, in its turn, which raises the error itself with its traceback.
-            self._done[number] = json.loads(reply) if reply else map(self._function, json.loads(batch))
+            self._done[number] = (
+                json.loads(reply) if reply else map(self._function, json.loads(batch))
+            )
 
     @contextlib.contextmanager
     def _alive(self, pipe: Connection) -> Iterator[None]:
@@ -113,8 +115,12 @@ class _Pool:
             yield
         except (EOFError, OSError):
             code = self._end(pipe)
-            how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else "failed"
-            raise UserError(f"A process that tokenises the data {how}. Memory may have run out. {_FEWER}") from None
+            how = (
+                f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else "failed"
+            )
+            raise UserError(
+                f"A process that tokenises the data {how}. Memory may have run out. {_FEWER}"
+            ) from None
 
     def _start(self) -> Connection:
         # The child keeps them all blocked. Ctrl-C and a scheduler's warning reach it too, but are for the parent.

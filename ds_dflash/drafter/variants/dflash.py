@@ -32,7 +32,9 @@ class DFlash:
 
     default_sizes: ClassVar[dict[str, int]] = {}
     default_loss: ClassVar[dict[str, float]] = {"ce": 1.0}
-    free_sizes: tuple[str, ...] = ()  # those that no weight depends on, so that a warm start may change them
+    free_sizes: tuple[
+        str, ...
+    ] = ()  # those that no weight depends on, so that a warm start may change them
     sample_from_anchor = False
     layer = Layer
     top_k = 0  # how many of a slot's likeliest tokens ``add_loss`` is given
@@ -65,7 +67,9 @@ class DFlash:
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
         """In decoding, change one slot's ``scores`` [sequences, vocabulary] in place, given the tokens before it."""
 
-    def propose(self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose
+    ) -> tuple[Tensor, Tensor]:
         """From [sequences, slots, ...], the drafts and the scores that each token was chosen from."""
         if type(self).rescore is DFlash.rescore:
             return choose(logits.flatten(0, 1), slice(None)).view(len(anchors), -1), logits

@@ -53,7 +53,9 @@ class ConvLayer(Layer):
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.attention_conv.enter(self.input_layernorm(x))
 
-    def finish(self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None) -> Tensor:
+    def finish(
+        self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None
+    ) -> Tensor:
         assert carried is not None
         x = x + self.attention_conv.convolve(self.o_proj(attended), carried, side=1)
         normed, dynamic = self.mlp_conv.enter(self.post_attention_layernorm(x))
@@ -76,7 +78,12 @@ class CandidateSelector(nn.Module):
 
 
 class DFlash2(DFlash):
-    default_sizes: ClassVar = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+    default_sizes: ClassVar = {
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    }
     free_sizes = ("selector_top_k",)
     layer = ConvLayer
 
@@ -92,29 +99,42 @@ class DFlash2(DFlash):
             yield f"drafter.conv_group_size must divide the hidden size, {self.shape.hidden_size}."
 
     def add_heads(self, drafter: nn.Module) -> None:
-        self.selector = CandidateSelector(self.shape.vocab_size, self.shape.hidden_size, self.sizes["selector_rank"])
+        self.selector = CandidateSelector(
+            self.shape.vocab_size, self.shape.hidden_size, self.sizes["selector_rank"]
+        )
         drafter.candidate_selector, self.top_k = self.selector, self.sizes["selector_top_k"]
 
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
         """A cross-entropy over the candidates. A label that is not among them takes the place of the weakest."""
         scores = chunk.picked + self.selector(chunk.logits.hidden, chunk.previous, chunk.ids)
-        offered, among = scores[:, :-1], (chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1, keepdim=True)
+        offered, among = (
+            scores[:, :-1],
+            (chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1, keepdim=True),
+        )
 
         def contested(values: Tensor) -> Tensor:
-            return torch.cat([values[:, :-2], torch.where(among, values[:, -2:-1], values[:, -1:])], 1)
+            return torch.cat(
+                [values[:, :-2], torch.where(among, values[:, -2:-1], values[:, -1:])], 1
+            )
 
         rivals = contested(scores)
         lse = rivals.logsumexp(1, keepdim=True)
         selection = lse[:, 0] - scores[:, -1]
         if chunk.target_probs is not None:
-            selection = selection.lerp((contested(chunk.target_probs) * (lse - rivals)).sum(1), chunk.soft_share)
+            selection = selection.lerp(
+                (contested(chunk.target_probs) * (lse - rivals)).sum(1), chunk.soft_share
+            )
         return terms + selection, chunk.ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
 
-    def propose(self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose
+    ) -> tuple[Tensor, Tensor]:
         """Only the choice among a slot's candidates has to wait for the token before it."""
         candidates = top_ids(logits.flatten(0, 1), self.top_k).unflatten(0, logits.shape[:2])
         tokens, scores = [anchors], widen(logits.gather(2, candidates))
         for slot, (ids, own) in enumerate(zip(candidates.unbind(1), scores.unbind(1), strict=True)):
             own += self.selector(hidden[:, slot], tokens[-1], ids)
             tokens.append(ids.gather(1, choose(own, slot)[:, None])[:, 0])
-        return torch.stack(tokens[1:], 1), scores.new_full(logits.shape, -torch.inf).scatter_(2, candidates, scores)
+        return torch.stack(tokens[1:], 1), scores.new_full(logits.shape, -torch.inf).scatter_(
+            2, candidates, scores
+        )

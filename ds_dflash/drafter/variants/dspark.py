@@ -38,11 +38,17 @@ class DSpark(DFlash):
     title = "DSpark"
     architectures = ("Qwen3DSparkModel", "DSparkDraftModel")
     method = "dspark"
-    caveats = ("transformers and the dflash package cannot serve DSpark, and vLLM serves it only on a GPU.",)
+    caveats = (
+        "transformers and the dflash package cannot serve DSpark, and vLLM serves it only on a GPU.",
+    )
 
     def add_heads(self, drafter: nn.Module) -> None:
-        drafter.markov_head = self.markov = MarkovHead(self.shape.vocab_size, self.sizes["markov_rank"])
-        drafter.confidence_head = self.confidence = ConfidenceHead(self.shape.hidden_size, self.sizes["markov_rank"])
+        drafter.markov_head = self.markov = MarkovHead(
+            self.shape.vocab_size, self.sizes["markov_rank"]
+        )
+        drafter.confidence_head = self.confidence = ConfidenceHead(
+            self.shape.hidden_size, self.sizes["markov_rank"]
+        )
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor]:
         return self.markov.markov_w1(previous), self.markov.markov_w2.weight
@@ -51,14 +57,22 @@ class DSpark(DFlash):
         """The binary cross-entropy of the confidence with the overlap."""
         assert chunk.logits.bias is not None
         confidence = widen(self.confidence(chunk.logits.hidden, chunk.logits.bias[0]))
-        return terms + F.softplus(confidence) - chunk.overlap.detach() * confidence, chunk.logits.best
+        return terms + F.softplus(
+            confidence
+        ) - chunk.overlap.detach() * confidence, chunk.logits.best
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
         scores += F.linear(*self.logit_bias(previous))
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        markov = {"markov_head_type": "vanilla", "sample_from_anchor": self.shape.sample_from_anchor}
-        return self.sizes | markov | {"enable_confidence_head": True, "confidence_head_with_markov": True}, {}
+        markov = {
+            "markov_head_type": "vanilla",
+            "sample_from_anchor": self.shape.sample_from_anchor,
+        }
+        return self.sizes | markov | {
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        }, {}
 
     def complete(self, stored: dict[str, Tensor], vocabulary: Tensor | None) -> None:
         """Zeros stand for the optional parts: they add nothing to a logit, and no draft depends on the confidence."""
@@ -67,7 +81,9 @@ class DSpark(DFlash):
         if vocabulary is not None and len(table) == len(vocabulary):
             wide = table.new_zeros(self.shape.vocab_size, *table.shape[1:])
             stored["markov_head.markov_w2.weight"] = wide.index_copy(0, vocabulary, table)
-        confidence = stored.get("confidence_head.proj.weight", table.new_zeros(1, self.shape.hidden_size))
+        confidence = stored.get(
+            "confidence_head.proj.weight", table.new_zeros(1, self.shape.hidden_size)
+        )
         if confidence.shape[-1] == self.shape.hidden_size:
             stored["confidence_head.proj.weight"] = F.pad(confidence, (0, table.shape[-1]))
         stored.setdefault("confidence_head.proj.bias", table.new_zeros(1))

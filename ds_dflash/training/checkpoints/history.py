@@ -25,7 +25,9 @@ BEST = "eval/accepted_length"
 EVALUATED_SHARE = "eval/held_out_share"
 """Of the held-out segments, where an evaluation has left some out."""
 # With what an interrupted write of ours, of safetensors or of NFS leaves.
-_OURS = re.compile(r"drafter-\d+\.safetensors|manifest\.json(\.\d+\.partial)?|\.tmp\w{6}|\.nfs[0-9a-f]+")
+_OURS = re.compile(
+    r"drafter-\d+\.safetensors|manifest\.json(\.\d+\.partial)?|\.tmp\w{6}|\.nfs[0-9a-f]+"
+)
 
 
 class Checkpoints:
@@ -70,8 +72,12 @@ class Checkpoints:
         for partial in map(self.partial, self._numbers("partial")):
             shutil.rmtree(partial)
         for later, fault in damaged.items():
-            aside = next(path for n in count() if not (path := self.root / f"damaged-{later}.{n}").exists())
-            report(f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}.")
+            aside = next(
+                path for n in count() if not (path := self.root / f"damaged-{later}.{n}").exists()
+            )
+            report(
+                f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}."
+            )
         return step
 
     def find_resume_point(self, settings: dict[str, Any]) -> tuple[int, dict[int, str]]:
@@ -91,7 +97,9 @@ class Checkpoints:
                 )
             return step, damaged
         if damaged:
-            raise UserError(f"{' '.join(damaged.values())} No checkpoint is whole; move them away to start afresh.")
+            raise UserError(
+                f"{' '.join(damaged.values())} No checkpoint is whole; move them away to start afresh."
+            )
         return 0, {}
 
     def newest(self) -> Manifest | None:
@@ -103,9 +111,17 @@ class Checkpoints:
 
         Only those count that were evaluated on the same data as the newest.
         """
-        evaluated = {step: found.metrics for step, found in self._of_this_run().items() if BEST in found.metrics}
+        evaluated = {
+            step: found.metrics
+            for step, found in self._of_this_run().items()
+            if BEST in found.metrics
+        }
         shares = {step: metrics.get(EVALUATED_SHARE) for step, metrics in evaluated.items()}
-        scores = {step: evaluated[step][BEST] for step, share in shares.items() if share == shares[max(shares)]}
+        scores = {
+            step: evaluated[step][BEST]
+            for step, share in shares.items()
+            if share == shares[max(shares)]
+        }
         return max(scores, key=lambda step: (scores[step], step), default=None)
 
     def score(self, step: int) -> float | None:
@@ -120,7 +136,11 @@ class Checkpoints:
 
     def _of_this_run(self) -> dict[int, Manifest]:
         found = dict(self._manifests())
-        return {step: manifest for step, manifest in found.items() if manifest.run_id == found[max(found)].run_id}
+        return {
+            step: manifest
+            for step, manifest in found.items()
+            if manifest.run_id == found[max(found)].run_id
+        }
 
     def _manifests(self) -> Iterator[tuple[int, Manifest]]:
         """The readable ones, newest first."""
@@ -129,22 +149,33 @@ class Checkpoints:
                 yield step, read_manifest(self.path(step))
 
     def _numbers(self, kind: str) -> list[int]:
-        matches = (re.fullmatch(rf"{kind}-([1-9][0-9]*)", path.name) for path in self.root.glob(f"{kind}-*"))
+        matches = (
+            re.fullmatch(rf"{kind}-([1-9][0-9]*)", path.name)
+            for path in self.root.glob(f"{kind}-*")
+        )
         return sorted(int(match[1]) for match in matches if match)
 
     def _require_no_strangers(self) -> None:
         """Under our names, which we would delete, rename or write to."""
         partials, wholes = map(self.partial, self._numbers("partial")), map(self.path, self.steps())
         strangers = [path for path in partials if not _holds_only_ours(path)]
-        strangers += [path for path in wholes if not (_holds_only_ours(path) or is_checkpoint(path))]
+        strangers += [
+            path for path in wholes if not (_holds_only_ours(path) or is_checkpoint(path))
+        ]
         if self.root.exists() and not self.root.is_dir():
             strangers.append(self.root)
         if strangers:
-            raise UserError(f"output_dir: ds-dflash did not write {strangers[0]}. Move it, or choose another folder.")
+            raise UserError(
+                f"output_dir: ds-dflash did not write {strangers[0]}. Move it, or choose another folder."
+            )
 
 
 def _holds_only_ours(folder: Path) -> bool:
-    return folder.is_dir() and not folder.is_symlink() and all(_OURS.fullmatch(each.name) for each in folder.iterdir())
+    return (
+        folder.is_dir()
+        and not folder.is_symlink()
+        and all(_OURS.fullmatch(each.name) for each in folder.iterdir())
+    )
 
 
 def checkpoint_settings(output_dir: Path) -> dict[str, Any] | None:

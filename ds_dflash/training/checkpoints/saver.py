@@ -33,9 +33,18 @@ class _Job(NamedTuple):
 class Saver:
     """Every drafter rank makes the same calls. ``state`` must be views, which follow the training from ``step``."""
 
-    def __init__(self, setup: Setup, rank: Rank, state: Iterable[tuple[str, Piece, Tensor]], step: int) -> None:
-        self._rank, self._world, self._drafters = rank, rank.world.for_thread(), setup.topology.drafters
-        self._checkpoints, self._keep = Checkpoints(setup.config.output_dir), setup.config.checkpoint.keep
+    def __init__(
+        self, setup: Setup, rank: Rank, state: Iterable[tuple[str, Piece, Tensor]], step: int
+    ) -> None:
+        self._rank, self._world, self._drafters = (
+            rank,
+            rank.world.for_thread(),
+            setup.topology.drafters,
+        )
+        self._checkpoints, self._keep = (
+            Checkpoints(setup.config.output_dir),
+            setup.config.checkpoint.keep,
+        )
         self._state, self._copied_step = list(state), step
         # Pinning takes seconds, so it is done once, before training.
         self._copy = [
@@ -72,7 +81,9 @@ class Saver:
             if self._unwritten is not None:
                 self._unwritten = self._unwritten.with_metrics(metrics)
             elif self._rank.leads:
-                self._submit(step, partial(self._checkpoints.add_metrics, step, metrics, self._keep))
+                self._submit(
+                    step, partial(self._checkpoints.add_metrics, step, metrics, self._keep)
+                )
 
     def wait(self) -> None:
         """Until all that was started is on the disk; on the lead, for all ranks."""
@@ -92,9 +103,12 @@ class Saver:
         if drafters_live and self._lock.acquire(timeout=RESCUE_PATIENCE_S):
             self._submit_copy()
             if wait([job.future for job in self._jobs], deadline - time.monotonic()).not_done:
-                lines.append(f"A checkpoint was given up, as it was not on the disk within {RESCUE_PATIENCE_S} s.")
+                lines.append(
+                    f"A checkpoint was given up, as it was not on the disk within {RESCUE_PATIENCE_S} s."
+                )
         lines += [
-            f"The newest checkpoint is {self._checkpoints.path(step)}." for step in self._checkpoints.steps()[-1:]
+            f"The newest checkpoint is {self._checkpoints.path(step)}."
+            for step in self._checkpoints.steps()[-1:]
         ]
         # The log may be on a disk that has just filled up.
         with contextlib.suppress(OSError):
@@ -107,7 +121,9 @@ class Saver:
         self._unwritten, step = None, manifest.step
         self._submit(step, partial(self._write, step))
         if self._rank.leads:
-            reports = self._thread.submit(lambda: [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters])
+            reports = self._thread.submit(
+                lambda: [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters]
+            )
             activity = f"waiting for the other drafters to save step {step}"
             self._jobs.append(_Job(reports, partial(self._rank.waiting, activity)))
             self._submit(step, lambda: self._commit(manifest, reports.result()))
@@ -127,7 +143,10 @@ class Saver:
 
     def _write(self, step: int) -> None:
         """The lead is told of a failure too, so that it removes what the others have written."""
-        folder, name = self._checkpoints.partial(step), f"drafter-{self._drafters.index(self._world.rank)}.safetensors"
+        folder, name = (
+            self._checkpoints.partial(step),
+            f"drafter-{self._drafters.index(self._world.rank)}.safetensors",
+        )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             report = {"name": name, "hash": write_pieces(folder / name, self._copy)}
@@ -147,8 +166,6 @@ class Saver:
     def _explain(self, step: int, error: Exception) -> str:
         rank, reason = self._world.rank, f"{type(error).__name__}: {error}. Earlier ones are whole."
         if isinstance(error, OSError):
-            reason = (
-                f"{error.strerror or error}. Earlier ones are whole. Make room, then run the same command to resume."
-            )
+            reason = f"{error.strerror or error}. Earlier ones are whole. Make room, then run the same command to resume."
         place = f"in {self._checkpoints.root} by rank {rank} on {self._world.members[rank].host}"
         return f"The checkpoint of step {step} cannot be written {place}: {reason}"

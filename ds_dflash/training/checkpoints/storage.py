@@ -103,11 +103,20 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
         if (version := document["format_version"]) not in (FORMAT_VERSION, _WITH_DIVISORS):
-            raise UserError(f"{folder} has checkpoint format {version}, which needs a later release of ds_dflash.")
+            raise UserError(
+                f"{folder} has checkpoint format {version}, which needs a later release of ds_dflash."
+            )
         if document["hash"] != _hash_json(document["checkpoint"]):
             raise Damaged(f"{folder} is damaged: {MANIFEST} has been changed.")
         return Manifest.model_validate(document["checkpoint"])
-    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, ValidationError, KeyError, TypeError):
+    except (
+        FileNotFoundError,
+        json.JSONDecodeError,
+        UnicodeError,
+        ValidationError,
+        KeyError,
+        TypeError,
+    ):
         raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from None
 
 
@@ -139,7 +148,9 @@ class Reader:
             low = max(start, first)
             high = min(start + len(values), first + file.tensors[key].shape[0])
             if low < high:
-                values[low - start : high - start].copy_(file.read_flat(key, low - first, high - first))
+                values[low - start : high - start].copy_(
+                    file.read_flat(key, low - first, high - first)
+                )
                 filled += high - low
         assert filled == len(values), f"the checkpoint lacks part of {kind}/{name}"
         return values

@@ -16,7 +16,14 @@ from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.terminal import show
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.proof_record import proven_figures
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Damaged, Manifest, Reader, is_checkpoint, verify
+from ds_dflash.training.checkpoints.storage import (
+    INHERITED_LENGTH,
+    Damaged,
+    Manifest,
+    Reader,
+    is_checkpoint,
+    verify,
+)
 
 _FIGURES = {
     "eval/accepted_length": "Accepted length on held-out data, greedy",
@@ -26,8 +33,23 @@ _FIGURES = {
 }
 # The card is published, so it shows only keys that cannot hold a path or a secret.
 _SHOWN = (
-    *("train.optimizer", "train.lr", "train.lr_schedule", "train.precision", "target.precision", "train.rows_per_step"),
-    *("data.row_tokens", "data.anchors_per_row", "loss.ce", "loss.kl", "loss.tv", "loss.features", "loss.weights"),
+    *(
+        "train.optimizer",
+        "train.lr",
+        "train.lr_schedule",
+        "train.precision",
+        "target.precision",
+        "train.rows_per_step",
+    ),
+    *(
+        "data.row_tokens",
+        "data.anchors_per_row",
+        "loss.ce",
+        "loss.kl",
+        "loss.tv",
+        "loss.features",
+        "loss.weights",
+    ),
     "seed",
 )
 _SAMPLING = "generate.temperature", "generate.top_p", "generate.top_k", "generate.max_new_tokens"
@@ -50,20 +72,30 @@ def export(
     manifest, settings = reader.manifest, reader.manifest.settings
     figures = {
         **measured,
-        **{label: manifest.metrics[key] for key, label in _FIGURES.items() if key in manifest.metrics},
+        **{
+            label: manifest.metrics[key]
+            for key, label in _FIGURES.items()
+            if key in manifest.metrics
+        },
     }
     tokens = manifest.step * settings["train.rows_per_step"] * settings["data.row_tokens"]
     figures["Training steps"] = f"{manifest.step} of {settings['steps']}"
     figures["Tokens trained on, with repeats and padding"] = tokens
     if source := settings.get("drafter.init_from"):
-        figures["Started from"] = found[0] if (found := hub_name(_in_run(source, checkpoint))) else "a local drafter"
+        figures["Started from"] = (
+            found[0] if (found := hub_name(_in_run(source, checkpoint))) else "a local drafter"
+        )
     target, base = _in_run(settings["target.model"], checkpoint), manifest.adapter_base
     about = manifest.family, settings.get("target.revision"), base and _in_run(base, checkpoint)
     card = model_card(manifest.shape, target, folder, figures, *about, _card_settings(settings))
     dtype = DTYPES[settings["train.precision"]]
-    kept = save_drafter(folder, manifest.shape, reader.weights(), dtype, card, manifest.run_id + mark, reproducible)
+    kept = save_drafter(
+        folder, manifest.shape, reader.weights(), dtype, card, manifest.run_id + mark, reproducible
+    )
     if kept:
-        say(f"The drafter that was in {folder} has no checkpoint that will last. It is now in {kept}.")
+        say(
+            f"The drafter that was in {folder} has no checkpoint that will last. It is now in {kept}."
+        )
     return manifest
 
 
@@ -82,7 +114,11 @@ def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     shown |= {key: settings[key] for key in keys if settings.get(key) is not None}
     if settings.get("data.system"):
         shown["data.system"] = "set, and not shown"
-    if switches := {name: value for name, value in settings["data.template_args"].items() if isinstance(value, bool)}:
+    if switches := {
+        name: value
+        for name, value in settings["data.template_args"].items()
+        if isinstance(value, bool)
+    }:
         shown["data.template_args"] = switches
     return shown | ({"target.random_weights": True} if settings["target.random_weights"] else {})
 
@@ -101,8 +137,16 @@ def check_place_for_export(output_dir: Path) -> None:
 def export_checked(checkpoint: Path, folder: Path) -> None:
     """For a folder that the user has named."""
     if not is_checkpoint(checkpoint):
-        found = [str(path) for pattern in ("step-*", "checkpoints/step-*") for path in sorted(checkpoint.glob(pattern))]
-        hint = f"Name one of {', '.join(found)}." if found else "Name a folder OUTPUT_DIR/checkpoints/step-N."
+        found = [
+            str(path)
+            for pattern in ("step-*", "checkpoints/step-*")
+            for path in sorted(checkpoint.glob(pattern))
+        ]
+        hint = (
+            f"Name one of {', '.join(found)}."
+            if found
+            else "Name a folder OUTPUT_DIR/checkpoints/step-N."
+        )
         raise UserError(f"{checkpoint} is not a checkpoint. {hint}")
     manifest = verify(checkpoint)
     proven = proven_figures(checkpoint.absolute().parent.parent, manifest)
