@@ -13,12 +13,14 @@ from ds_dflash.config.models import Precision, TargetConfig
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.facts import TargetFacts, read_facts
+from ds_dflash.target.file_hashes import config_hash
+from ds_dflash.target.merged import save_merged
 from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
 from ds_dflash.target.parts import load_ends
 from ds_dflash.target.stage import Stage
 from ds_dflash.target.stop_tokens import listed_stop_ids
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint, inspect_weights
+from ds_dflash.target.tokenizer import load_tokenizer, vocabulary_notes
+from ds_dflash.target.weights import TargetWeights, fingerprint, inspect_weights
 
 
 class Target:
@@ -57,6 +59,22 @@ class Target:
     def check_weights(self) -> tuple[str, ...]:
         """Refuse weights that would not load, from their headers. Returns notes for the user."""
         return inspect_weights(self.config)
+
+    def require_weights(self) -> None:
+        """Like ``check_weights``, but a folder without weights is an error too."""
+        TargetWeights(self.config).check()
+
+    def check_vocabulary(self) -> tuple[str, ...]:
+        """Return a note if the tokenizer has tokens that the embedding lacks."""
+        return vocabulary_notes(self.tokenizer, self.facts.vocab_size)
+
+    def config_hash(self) -> str:
+        """A hash of all that defines the target but its weights, which need not be here."""
+        return config_hash(self.config)
+
+    def save_merged(self, folder: Path) -> None:
+        """Save it as a plain model: dequantised, and with its adapter merged."""
+        save_merged(self.config, folder)
 
     def fingerprint(self, cache: Path | None) -> str:
         """A hash that differs for any change of the target. It downloads the weights."""
