@@ -1,59 +1,40 @@
-"""The ``ds-dflash`` command."""
+"""The ``ds-dflash`` command: each subcommand's flags, and its call of the Python API.
+
+Modules that import torch are imported only inside the ``_run`` functions, so that ``--help``,
+shell completion and the error for a mistake in the config come at once.
+"""
 
 import argparse
 import errno
-import importlib
+import json
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import ds_dflash
+from ds_dflash import api
 from ds_dflash.completion import add_completion
-from ds_dflash.config.arguments import refuse_secrets
+from ds_dflash.config.arguments import (
+    LINK_GB_PER_S,
+    add_config_arguments,
+    add_machine_arguments,
+    refuse_secrets,
+)
+from ds_dflash.config.evaluation import EvalOptions, flag, validate_options
+from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
+from ds_dflash.planning.gpus import GPUS
 from ds_dflash.redaction import redact, without_values
-from ds_dflash.terminal import printable_lines, write_error
+from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
 
-# Each is a module of ds_dflash.commands with add_arguments(parser) and run(args). They import torch only in run.
-COMMANDS = ("init", "check", "prepare", "generate", "plan", "eval", "export", "push", "sync")
-_TRAINING = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """It quotes the user's words."""
-        super().error(printable_lines(redact(message)))
+_HOW_TO_TRAIN = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
-    argv = sys.argv[1:] if argv is None else argv
-    parser = _Parser(
-        prog="ds-dflash", description="Tools around training a DFlash drafter.", epilog=_TRAINING
-    )
-    parser.add_argument("--version", action="version", version=f"ds-dflash {ds_dflash.__version__}")
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f"ds_dflash.commands.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    add_completion(parser, commands.choices.values())
-    if argv and argv[0] == "train":
-        parser.error(_TRAINING)
-    args, rest = parser.parse_known_args(argv)
-    # argparse takes only the first run of positional arguments, but overrides may stand on both sides of a flag.
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        remedy = (
-            "; write a setting as section.key=value, without dashes"
-            if hasattr(args, "overrides")
-            else ""
-        )
-        parser.error(f"unrecognized arguments: {without_values(rest)}{remedy}")
-    if rest:
-        args.overrides += rest
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         if "LOCAL_RANK" in os.environ:
             refuse_secrets(getattr(args, "overrides", ()))
@@ -69,6 +50,325 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # The message quotes the user's words, which may hold secrets or terminal escapes.
+        super().error(printable_lines(redact(message)))
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="ds-dflash",
+        description="Tools around training a DFlash drafter.",
+        epilog=_HOW_TO_TRAIN,
+    )
+    parser.add_argument("--version", action="version", version=f"ds-dflash {ds_dflash.__version__}")
+    # DeepSpeed's launcher passes this to every rank.
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    add_completion(parser, subparsers.choices.values())
+
+    if argv and argv[0] == "train":
+        parser.error(_HOW_TO_TRAIN)
+    args, rest = parser.parse_known_args(argv)
+    if not rest:
+        return args
+    # argparse takes only the first run of positional arguments, but overrides may stand on both
+    # sides of a flag.
+    unrecognized = f"unrecognized arguments: {without_values(rest)}"
+    if not hasattr(args, "overrides"):
+        parser.error(unrecognized)
+    if any(word.startswith("-") for word in rest):
+        parser.error(f"{unrecognized}; write a setting as section.key=value, without dashes")
+    args.overrides += rest
+    return args
+
+
+def _add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _init_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", required=True, metavar="NAME", help="the target's Hub name or folder"
+    )
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="prompts for the target to answer: a file, folder, glob or Hub data set",
+    )
+    parser.add_argument(
+        "--train",
+        metavar="FILE",
+        help="chats or a server's log that the target has answered; "
+        "in place of --prompts, or beside it",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default="run.yaml",
+        metavar="RUN.yaml",
+        help="the file to write, which must be new (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--for",
+        dest="hardware",
+        choices=("cpu", "gpu"),
+        help="what the run will train on (default: gpu if this machine has one)",
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="section.key=value", help="settings to put in the file"
+    )
+
+
+def _run_init(args: argparse.Namespace) -> None:
+    api.init(args.model, args.prompts, args.out, args.overrides, args.hardware, args.train)
+
+
+def _check_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_machine_arguments(parser)
+
+
+def _run_check(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    refuse_secrets(args.overrides)
+    show(api.check(config, args.ranks, args.gpu_gib))
+
+
+def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--show",
+        type=_parse_count,
+        default=0,
+        metavar="N",
+        help="print N conversations as they are trained",
+    )
+    _add_json_flag(parser)
+
+
+def _parse_count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a count")
+    return int(text)
+
+
+def _run_prepare(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    from ds_dflash.data.preview import show_prepared
+    from ds_dflash.target.model import Target
+
+    prepared = api.prepare(config)
+    tokenizer = Target(config.target).tokenizer if args.show else None
+    show_prepared(prepared, tokenizer, config.data.row_tokens, args.show, args.json)
+
+
+def _generate_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="anything that data.train can name (default: data.prompts)",
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="the JSONL file to write; it goes with --prompts"
+    )
+
+
+def _run_generate(args: argparse.Namespace) -> None:
+    api.generate(load_config(args.config, args.overrides), args.prompts, args.out)
+
+
+def _plan_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_machine_arguments(parser)
+    parser.add_argument(
+        "--link-gb-per-s",
+        type=float,
+        default=LINK_GB_PER_S,
+        metavar="GB",
+        help="gigabytes a second from one GPU to another, over the slowest link "
+        "(default: %(default)g)",
+    )
+    parser.add_argument(
+        "--gpu",
+        metavar="NAME",
+        help=f"time nothing, and estimate for one of {', '.join(sorted(GPUS))}",
+    )
+    sizes = {
+        "--conversations": "conversations that are yet to be answered",
+        "--prompt-tokens": "mean tokens of a conversation's prompts",
+        "--response-tokens": "mean tokens of a conversation's responses",
+    }
+    for name, meaning in sizes.items():
+        parser.add_argument(
+            name, type=int, metavar="N", help=f"{meaning} (default: from the data, else assumed)"
+        )
+    parser.add_argument(
+        "--on-cpu", action="store_true", help="time even a target of over 1B parameters on a CPU"
+    )
+    _add_json_flag(parser)
+
+
+def _run_plan(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    if args.gpu is None:
+        print("Compiling and timing the work here...", file=sys.stderr)
+    with quiet_libraries():
+        result = api.plan(
+            config,
+            args.ranks,
+            args.gpu_gib,
+            args.link_gb_per_s,
+            gpu=args.gpu,
+            conversations=args.conversations,
+            prompt_tokens=args.prompt_tokens,
+            response_tokens=args.response_tokens,
+            on_cpu=args.on_cpu,
+        )
+    if args.json:
+        print(json.dumps(result))
+    else:
+        from ds_dflash.planning.advice import show_plan
+
+        show_plan(result, config)
+
+
+def _eval_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each field of ``EvalOptions``, which converts and validates the values."""
+    for name, field in EvalOptions.model_fields.items():
+        explanation = field.description
+        if type(field.default) in (int, float, str):
+            explanation = f"{explanation} (default: {field.default})"
+        parser.add_argument(flag(name), help=explanation, **_eval_flag_options(name))
+    _add_json_flag(parser)
+
+
+def _eval_flag_options(name: str) -> dict[str, Any]:
+    """How argparse reads the flag, if it takes anything but a single word."""
+    if name in ("template_args", "columns"):
+        return {"type": _parse_json, "metavar": "JSON"}
+    if name in ("trust_remote_code", "no_compile"):
+        return {"action": "store_true", "default": None}
+    if name in ("drafter", "prompts", "draft_tokens", "batch_size"):
+        return {"action": "extend", "nargs": "+"}
+    if name == "mlflow":
+        return {"nargs": "?", "const": "", "metavar": "URI"}
+    return {}
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
+
+
+def _run_eval(args: argparse.Namespace) -> None:
+    options = validate_options({name: getattr(args, name) for name in EvalOptions.model_fields})
+    from ds_dflash.evaluation.assessment import assess
+    from ds_dflash.evaluation.report_table import show_json, show_tables
+
+    assess(options, show_json if args.json else show_tables)
+
+
+def _export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a folder OUTPUT_DIR/checkpoints/step-N"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where the drafter goes"
+    )
+
+
+def _run_export(args: argparse.Namespace) -> None:
+    api.export(args.checkpoint, args.out)
+
+
+def _push_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="an export, such as OUTPUT_DIR/drafter"
+    )
+    parser.add_argument("repo", metavar="REPO", help="OWNER/NAME, or a NAME under your own account")
+    parser.add_argument("--public", action="store_true", help="let anyone download it")
+
+
+def _run_push(args: argparse.Namespace) -> None:
+    address = api.push(args.folder, args.repo, args.public)
+    show(f"The drafter is at {address}, which is {'public' if args.public else 'private'}.")
+
+
+def _sync_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output_dir", type=Path, metavar="OUTPUT_DIR", help="the run's folder")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="mlflow.key=value", help="another store or experiment"
+    )
+
+
+def _run_sync(args: argparse.Namespace) -> None:
+    store = api.sync(args.output_dir, *args.overrides)
+    show(f"MLflow at {store} has all of the run's metrics.")
+
+
+class Command(NamedTuple):
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], None]
+
+
+COMMANDS = {
+    "init": Command(
+        "Write a commented starter config for a model and its prompts, answered chats or logs.",
+        _init_arguments,
+        _run_init,
+    ),
+    "check": Command(
+        "Validate a config and its data; print the split, the memory and the warm-up order.",
+        _check_arguments,
+        _run_check,
+    ),
+    "prepare": Command(
+        "Tokenise and pack the data, and show which tokens are supervised.",
+        _prepare_arguments,
+        _run_prepare,
+    ),
+    "generate": Command(
+        "Have the target write the responses to a file of prompts or chats.",
+        _generate_arguments,
+        _run_generate,
+    ),
+    "plan": Command(
+        "Give the hours and memory of the whole job, timed here or estimated for a GPU, "
+        "and the best split of the ranks.",
+        _plan_arguments,
+        _run_plan,
+    ),
+    "eval": Command(
+        "Measure a drafter's accepted length and speed-up by speculative decoding.",
+        _eval_arguments,
+        _run_eval,
+    ),
+    "export": Command(
+        "Turn a checkpoint into a drafter that engines can serve.", _export_arguments, _run_export
+    ),
+    "push": Command(
+        "Upload a drafter to the Hugging Face Hub, privately unless asked.",
+        _push_arguments,
+        _run_push,
+    ),
+    "sync": Command(
+        "Send MLflow the metrics of a run that ended while MLflow was out of reach.",
+        _sync_arguments,
+        _run_sync,
+    ),
+}
 
 
 if __name__ == "__main__":

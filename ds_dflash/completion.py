@@ -9,19 +9,18 @@ import shtab
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.planning.gpus import GPUS
 
-_PATHS = {
-    *(
-        "config",
-        "out",
-        "prompts",
-        "model",
-        "target",
-        "drafter",
-        "checkpoint",
-        "folder",
-        "output_dir",
-    ),
-    *("chat_template", "per_prompt"),
+_PATH_ARGUMENTS = {
+    "chat_template",
+    "checkpoint",
+    "config",
+    "drafter",
+    "folder",
+    "model",
+    "out",
+    "output_dir",
+    "per_prompt",
+    "prompts",
+    "target",
 }
 _BASH_KEYS = """
 _ds_dflash_keys() {
@@ -38,27 +37,29 @@ def add_completion(
 ) -> None:
     """Add ``--print-completion``. The script is static, so completing starts no Python."""
 
-    class _Print(shtab.completion_action()):  # type: ignore[misc]
+    class _PrintScript(shtab.completion_action()):  # type: ignore[misc]
         def __call__(self, *args: Any) -> None:
             for command in commands:
                 for action in command._actions:
-                    _describe(action)
+                    _set_completions(action)
             super().__call__(*args)
 
-    explanation = f"print the script that completes this command in a shell: {', '.join(shtab.SUPPORTED_SHELLS)}"
+    shells = ", ".join(shtab.SUPPORTED_SHELLS)
     parser.add_argument(
         "--print-completion",
-        action=_Print,
+        action=_PrintScript,
         choices=shtab.SUPPORTED_SHELLS,
         metavar="SHELL",
-        help=explanation,
+        help=f"print the script that completes this command in a shell: {shells}",
     )
 
 
-def _describe(action: Any) -> None:
-    if action.dest in _PATHS:
+def _set_completions(action: Any) -> None:
+    """Tell shtab what to offer for an argument. The parser cannot parse with it afterwards."""
+    if action.dest in _PATH_ARGUMENTS:
+        action.complete = shtab.FILE
         # After a flag that takes any number of files, shtab would offer no other flag.
-        action.complete, action.nargs = shtab.FILE, None
+        action.nargs = None
     elif action.dest == "gpu":
         action.choices = sorted(GPUS)
     elif action.dest == "overrides":

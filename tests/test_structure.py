@@ -22,7 +22,7 @@ LAYERS = [
     {"evaluation", "planning"},
     {"run", "scaffold"},
     {"api"},
-    {"commands", "completion", "train"},
+    {"completion", "train"},
     {"cli", "__init__"},
     {"__main__"},
 ]

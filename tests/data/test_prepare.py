@@ -249,5 +249,5 @@ def test_mistakes_in_the_data_section(data, message):
 
 def test_the_package_imports_nothing_heavy():
     heavy = "{'torch', 'transformers', 'datasets', 'pyarrow'}"
-    code = f"import sys, ds_dflash.data.prepare, ds_dflash.commands.prepare; assert not {heavy} & set(sys.modules)"
+    code = f"import sys, ds_dflash.data.prepare, ds_dflash.cli; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
