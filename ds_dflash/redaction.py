@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+import yaml
+
 HIDDEN = "***"
 # Drivers and gateways have many names for a secret, so it is the others that are listed.
 _PLAIN_OPTIONS = {
@@ -167,6 +169,12 @@ def shown_setting(key: str, value: Any) -> Any:
     ):
         return HIDDEN
     return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
+
+
+def shown_config(text: str) -> str:
+    """Return a run config's YAML as others may see it."""
+    shown = shown_setting("", yaml.safe_load(text))
+    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
 
 def holds_secret(key: str, value: Any) -> bool:

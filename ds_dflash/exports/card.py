@@ -15,6 +15,7 @@ import yaml
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ds_dflash
+from ds_dflash import migrations
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.engines import LLAMA_CPP, SGLANG, VLLM, can_serve, verdict
@@ -176,6 +177,18 @@ def model_card(
             _fenced("python", _transformers(model)),
         ]
     return "\n\n".join(sections) + "\n"
+
+
+def renewed(card: str, shape: DrafterShape, folder: Path) -> str:
+    """Write today's card with the target and the figures of one that names local folders."""
+    old = migrations.parse_old_card(card)
+    figures = dict(old.figures)
+    if "Started from" in figures:
+        found = hub_name(figures["Started from"])
+        figures["Started from"] = found[0] if found else "a local drafter"
+    return model_card(
+        shape, old.target, folder, figures, old.family, old.revision, old.adapter_base
+    )
 
 
 def naming_repository(card: str, repo: str) -> str:

@@ -11,9 +11,9 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from ds_dflash import migrations
 from ds_dflash.errors import UserError, explained, reason
-from ds_dflash.exports.card import naming_repository
-from ds_dflash.exports.earlier_cards import line_with_path, renewed
+from ds_dflash.exports.card import naming_repository, renewed
 from ds_dflash.exports.served_files import (
     CARD,
     CONFIG,
@@ -74,7 +74,7 @@ def _publishable_card(folder: Path) -> str:
         f"Cannot read the card {folder / CARD}", OSError, UnicodeError, remedy=_EXPORT_AGAIN
     ):
         card = (folder / CARD).read_bytes().decode()
-    if (line := line_with_path(card)) is None:
+    if (line := migrations.line_with_local_path(card)) is None:
         return card
     if hashlib.sha256(card.encode()).hexdigest() != digests[CARD]:
         raise UserError(

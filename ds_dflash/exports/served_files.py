@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_dflash import migrations
 from ds_dflash.config.places import not_a_url
 from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.model import Drafter, blank_drafter
@@ -83,13 +84,14 @@ def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
     try:
         if not folder.exists() or all(path.name == _STAGING for path in folder.iterdir()):
             return {}
-        digests = json.loads((marks := _marks(folder))[_DIGESTS])
+        marks = migrations.upgrade_export_metadata(_marks(folder), run)
+        digests = json.loads(marks[_DIGESTS])
     except (OSError, SafetensorError, KeyError):
         raise UserError(
             f"'{folder}' is neither an empty folder nor a drafter that ds-dflash exported, so it is left alone;"
             " move it, or export to another folder."
         ) from None
-    if run and marks.get(_RUN, run) != run:
+    if run and marks[_RUN] != run:
         raise UserError(
             f"'{folder}' holds another run's drafter, so it is left alone; move it, or name another."
         )

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ds_dflash.config.resuming import is_same_target
 from ds_dflash.generation.prompt_file import PROMPTS
+from ds_dflash.migrations import is_same_target
 from ds_dflash.redaction import comparable, without_text
 
 TEMPLATE = "the chat template"

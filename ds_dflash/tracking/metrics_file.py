@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import yaml
-
-from ds_dflash.redaction import shown_setting
+from ds_dflash import migrations
+from ds_dflash.config.resuming import SETTING_DEFAULTS
+from ds_dflash.redaction import shown_config, shown_setting
 
 METRICS = "metrics.jsonl"
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def read_records(output_dir: Path) -> Iterator[dict[str, Any]]:
 def parse_records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for line in lines:
         try:
-            yield dict(json.loads(line))
+            yield migrations.upgrade_metrics_record(dict(json.loads(line)))
         except (ValueError, TypeError):
             # A power cut can leave one, and it must not hold back all that follow.
             _log.warning("A damaged line of %s is left out", METRICS)
@@ -40,7 +40,8 @@ def open_to_append(output_dir: Path) -> IO[str]:
 
 def last_settings(output_dir: Path) -> dict[str, Any]:
     """Those of the last launch that got as far as knowing them; none for a new folder."""
-    return _last(output_dir, "settings") or {}
+    settings = _last(output_dir, "settings")
+    return migrations.upgrade_settings(settings, SETTING_DEFAULTS) if settings else {}
 
 
 def last_job(output_dir: Path) -> str | None:
@@ -58,7 +59,7 @@ def end_launch(output_dir: Path, status: str) -> None:
     marks = [
         record
         for record in read_records(output_dir)
-        if record.keys() & {"launch", "settings", "status"}
+        if migrations.begins_launch(record) or "status" in record
     ]
     if marks and "status" not in marks[-1]:
         with open_to_append(output_dir) as file:
@@ -71,12 +72,6 @@ def shown_description(record: Mapping[str, Any]) -> dict[str, Any]:
         "settings": shown_setting("", dict(record["settings"])),
         "config": shown_config(record["config"]),
     }
-
-
-def shown_config(text: str) -> str:
-    return yaml.safe_dump(
-        shown_setting("", yaml.safe_load(text)), sort_keys=False, allow_unicode=True
-    )
 
 
 def _last(output_dir: Path, kind: str) -> Any:

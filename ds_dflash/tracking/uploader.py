@@ -10,12 +10,13 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
+from ds_dflash import migrations
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import HIDDEN, redact, split_secrets
 from ds_dflash.tracking.destination import TRAINING_TAGS, Destination
-from ds_dflash.tracking.metrics_file import METRICS, parse_records, shown_config, shown_description
+from ds_dflash.tracking.metrics_file import METRICS, parse_records
 from ds_dflash.tracking.mlflow_client import (
     MlflowRun,
     explain,
@@ -102,15 +103,14 @@ class Uploader:
     @property
     def unsent(self) -> dict[str, Any]:
         """Artifacts by name, each with its ``text`` or its ``path`` in the folder."""
-        return self._state.get("unsent", {})
+        return self._state["unsent"]
 
     def upload_artifacts(self) -> None:
         """One that fails stays ``unsent``, since a server may name a store that only some machines can reach."""
         for name, source in self.unsent.items():
             try:
                 if "text" in source:
-                    # It is the config, which an earlier release may have queued with the user's text in it.
-                    self.run.client.log_text(self.run.id, shown_config(source["text"]), name)
+                    self.run.client.log_text(self.run.id, source["text"], name)
                 elif (path := self._folder / inner_path(source["path"])).exists():
                     self.run.log_file(path, inner_path(name))
                 else:
@@ -167,16 +167,13 @@ class Uploader:
             for key, value in record.get("metrics", {}).items()
         )
         for record in records:
-            # A launch of the first release began with its settings.
-            if record.keys() & {"launch", "settings"}:
+            if migrations.begins_launch(record):
                 self.run.client.update_run(self.run.id, status="RUNNING")
             if "launch" in record:
                 self._label(record["launch"]["tags"])
             if "settings" in record:
-                # Earlier releases left some secrets in the file.
-                shown = shown_description(record)
-                self.run.log_settings(shown["settings"])
-                artifacts["config.yaml"] = {"text": shown["config"]}
+                self.run.log_settings(record["settings"])
+                artifacts["config.yaml"] = {"text": record["config"]}
             if "artifact" in record:
                 artifacts[record["artifact"]] = {"path": record["path"]}
             if "status" in record:
@@ -211,7 +208,8 @@ def upload_state(output_dir: Path) -> dict[str, Any]:
         "If it is a run's, delete it, and a new MLflow run gets all the metrics.",
     )
     with explained(f"{path} cannot be read", OSError, ValueError, TypeError, remedy=remedy):
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        stored = dict(json.loads(path.read_bytes())) if path.exists() else {}
+        return migrations.upgrade_mlflow_state(stored)
 
 
 def choose_store(output_dir: Path, config: MlflowConfig) -> str:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ds_dflash.config.resuming import value_before_it_existed
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
 from ds_dflash.drafter.shape import DrafterShape
@@ -31,9 +30,7 @@ def with_recipe(config: RunConfig, began: Mapping[str, Any]) -> RunConfig:
     """A config that names no recipe goes on with the one that its run began with."""
     if not began or "recipe" in config.model_fields_set:
         return config
-    return config.model_copy(
-        update={"recipe": began.get("recipe", value_before_it_existed("recipe"))}
-    )
+    return config.model_copy(update={"recipe": began["recipe"]})
 
 
 def before_the_data(config: RunConfig, shape: DrafterShape, began: Mapping[str, Any]) -> RunConfig:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ds_dflash import migrations
 from ds_dflash.config import resuming
 from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.resuming import changes_of_meaning, response_settings, resume_rule
@@ -47,8 +48,9 @@ def test_a_key_added_later_is_checked_without_a_list_and_old_runs_had_its_defaul
 
     monkeypatch.setitem(resuming._FIELDS, "train.dropout", Later.model_fields["dropout"])
     assert resume_rule("train.dropout") is None
-    assert changes_of_meaning(SAVED, SAVED | {"train.dropout": 0.0}) == []
-    assert changes_of_meaning(SAVED, SAVED | {"train.dropout": 0.1}) == ["train.dropout was 0.0, now 0.1"]
+    old = migrations.upgrade_settings(SAVED, resuming.SETTING_DEFAULTS | {"train.dropout": 0.0})
+    assert changes_of_meaning(old, SAVED | {"train.dropout": 0.0}) == []
+    assert changes_of_meaning(old, SAVED | {"train.dropout": 0.1}) == ["train.dropout was 0.0, now 0.1"]
 
 
 def test_generate_is_bound_to_what_decides_its_responses():

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import ds_dflash
 from ds_dflash import UserError, cli
-from ds_dflash.exports.earlier_cards import line_with_path, renewed
+from ds_dflash.exports.card import renewed
+from ds_dflash.migrations import line_with_local_path
 from tests import hub_server
 from tests.hub_server import TOKEN, Repository
 from tests.jobs import REPOSITORY
@@ -175,7 +176,7 @@ def test_an_edited_card_is_refused_until_its_last_path_is_gone(hub, tmp_path):
     with pytest.raises(UserError, match=r"names a local folder in line 22.*ds-dflash export"):
         ds_dflash.push(card.parent, REPO)
     assert hub.calls == []
-    assert all(line_with_path(line) for line in text.splitlines() if "/tmp/run" in line)
+    assert all(line_with_local_path(line) for line in text.splitlines() if "/tmp/run" in line)
     card.write_text(text.replace("/tmp/run/", ""))
     ds_dflash.push(card.parent, REPO)
     assert hub.repos[REPO].files["README.md"] == card.read_bytes()

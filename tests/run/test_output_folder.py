@@ -135,8 +135,9 @@ def test_a_run_begun_by_an_earlier_release_keeps_one_name(tmp_path):
     checkpoints = Checkpoints(rewind(RELEASED / "stopped", tmp_path, 2))
     old = checkpoints.newest()
     moved = old.settings | {"output_dir": "elsewhere", "train.lr_schedule": "cosine", "checkpoint.keep": 9}
-    assert old.model_copy(update={"settings": moved}).run_id == old.run_id
-    assert old.model_copy(update={"settings": moved | {"seed": 1}}).run_id != old.run_id
+    for settings, same in ((moved | {"seed": 1}, False), (moved, True)):
+        write_manifest(checkpoints.path(2), old.model_copy(update={"settings": settings, "run": None}))
+        assert (checkpoints.newest().run_id == old.run_id) is same
     checkpoints.partial(3).mkdir()
     checkpoints.commit(old.model_copy(update={"step": 3}), keep=1)
     assert checkpoints.newest().run == old.run_id

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import ds_dflash
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.config.resuming import is_same_target
 from ds_dflash.errors import UserError
+from ds_dflash.migrations import is_same_target
 from ds_dflash.target import file_hashes
 from ds_dflash.target.weights import fingerprint
 from ds_dflash.tensor_file import TensorFile

@@ -70,8 +70,10 @@ def test_a_run_whose_records_have_the_text_itself_resumes_and_a_change_is_notice
     plain = {f"data.{name}": value for name, value in DATA.items()}
     checkpoints = Checkpoints(folder)
     hashed = checkpoints.newest().model_copy(update={"run": None})
+    write_manifest(checkpoints.path(1), hashed)
+    run_id = checkpoints.newest().run_id
     write_manifest(checkpoints.path(1), hashed.model_copy(update={"settings": hashed.settings | plain}))
-    assert checkpoints.newest().run_id == hashed.run_id
+    assert checkpoints.newest().run_id == run_id and checkpoints.newest().settings == hashed.settings
     (record,) = folder.glob("*.progress/settings")
     del plain["data.system"]
     record.write_text(json.dumps(json.loads(record.read_text()) | plain))

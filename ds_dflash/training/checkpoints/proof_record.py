@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ds_dflash import migrations
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.storage import Manifest
 
@@ -26,10 +27,8 @@ def card_figures(report: Mapping[str, Any]) -> dict[str, float | int | str]:
 def proven_figures(output_dir: Path, manifest: Manifest) -> dict[str, float | int | str]:
     """None, unless the record is sound, and is of this run and step."""
     try:
-        record = json.loads((output_dir / PROOF).read_bytes())
-        way = record["measured"]
-        # Records that name no target are an earlier release's, whose prompts were no fair sample.
-        is_ours = way["run"] == manifest.run_id and "target" in way
+        record = migrations.upgrade_proof(json.loads((output_dir / PROOF).read_bytes()))
+        is_ours = record["measured"]["run"] == manifest.run_id
         return card_figures(record["steps"][str(manifest.step)]) if is_ours else {}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}

@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ds_dflash.config.resuming import defining_settings
+from ds_dflash import migrations
+from ds_dflash.config.resuming import SETTING_DEFAULTS, may_change
 from ds_dflash.config.section import Section
 from ds_dflash.disk import hash_files, sync, usual_mode, write_whole
 from ds_dflash.drafter.shape import DrafterShape
@@ -63,11 +64,12 @@ class Manifest(Section):
 
     @property
     def run_id(self) -> str:
-        return self.run or _hash_json(defining_settings(self.settings))
+        assert self.run is not None, "a manifest gets its run's ID when it is committed"
+        return self.run
 
     @property
     def scales_features(self) -> bool:
-        return self.settings.get("train.scale_features", False)
+        return self.settings["train.scale_features"]
 
     def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
         return self.model_copy(update={"metrics": self.metrics | metrics})
@@ -108,7 +110,8 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if document["hash"] != _hash_json(document["checkpoint"]):
             raise Damaged(f"{folder} is damaged: {MANIFEST} has been changed.")
-        return Manifest.model_validate(document["checkpoint"])
+        content = migrations.upgrade_manifest(document["checkpoint"], SETTING_DEFAULTS, may_change)
+        return Manifest.model_validate(content)
     except (
         FileNotFoundError,
         json.JSONDecodeError,

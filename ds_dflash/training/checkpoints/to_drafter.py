@@ -109,8 +109,7 @@ def _in_run(name: str, checkpoint: Path) -> str:
 def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     # Responses from data.train may have been sampled in any way.
     keys = (*_SHOWN, *(_SAMPLING if settings.get("data.prompts") else ()))
-    # The first release had no other recipe.
-    shown = {"recipe": settings.get("recipe", "paper")}
+    shown = {"recipe": settings["recipe"]}
     shown |= {key: settings[key] for key in keys if settings.get(key) is not None}
     if settings.get("data.system"):
         shown["data.system"] = "set, and not shown"

@@ -1,0 +1,168 @@
+"""Every older stored format, turned into today's as it is read.
+
+There is a section for each store. The functions take and return plain values, and leave what is
+already in today's form as it is. Version 0.1.0 is commit 53fb72a, and 0.2.0 is commit 878186c.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ds_dflash.redaction import shown_config, shown_setting, without_text
+
+# A run's settings, by dotted key, as checkpoints and metrics.jsonl hold them
+
+
+def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with every key of today's schema, whose ``defaults`` are given.
+
+    A key that did not exist yet gets the value that such a run had. Version 0.1.0 stored the user's
+    text as it was given, where later ones store its hash.
+    """
+    return _implied_settings(defaults) | without_text(dict(stored))
+
+
+def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the value that a run had for each key that it did not store."""
+    # 0.1.0 had only the paper's recipe.
+    return {**defaults, "recipe": "paper"}
+
+
+def is_same_target(stored: str | None, current: str | None) -> bool:
+    """Compare a target's stored fingerprint with the one that it has now.
+
+    Version 0.1.0 stored only the part before the hyphen, a hash of samples of the weights. The rest
+    cannot be made up afterwards, so for such a fingerprint only that part is compared.
+    """
+    return stored == current or (current is not None and stored == current.partition("-")[0])
+
+
+# Checkpoints
+
+
+def upgrade_manifest(
+    stored: Mapping[str, Any], defaults: Mapping[str, Any], may_change: Callable[[str], bool]
+) -> dict[str, Any]:
+    """Return a checkpoint's manifest with today's settings and the ID of its run.
+
+    Version 0.1.0 stored no ID. ``may_change`` says whether a key may change when a run resumes.
+    """
+    settings = upgrade_settings(stored["settings"], defaults)
+    run_id = stored.get("run") or _run_id_from_settings(settings, defaults, may_change)
+    return {**stored, "settings": settings, "run": run_id}
+
+
+def _run_id_from_settings(
+    settings: Mapping[str, Any], defaults: Mapping[str, Any], may_change: Callable[[str], bool]
+) -> str:
+    """Hash the settings that are the same in all of a run's checkpoints, however it was resumed.
+
+    Exports and later checkpoints hold these IDs, so the result must not change. Values that a run
+    has without storing them are left out, so that a new key changes nothing.
+    """
+    # init_from is a path and so may change, but it is all that tells two warm starts apart.
+    keys = {key for key in settings if not may_change(key) or key == "drafter.init_from"}
+    if settings["train.lr_schedule"] == "flat":
+        keys.discard("steps")
+    implied = _implied_settings(defaults)
+    fixed = {key: settings[key] for key in keys if settings[key] != implied.get(key)}
+    return xxhash.xxh3_128_hexdigest(json.dumps(fixed, sort_keys=True).encode())
+
+
+# proof.json
+
+
+def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the record without figures that should not be quoted.
+
+    Development versions before 0.2.0 named no target in it, and their prompts were no fair sample.
+    """
+    if "target" in stored["measured"]:
+        return dict(stored)
+    return {**stored, "steps": {}}
+
+
+# Exports
+
+
+def upgrade_export_metadata(stored: Mapping[str, str], run_id: str | None) -> dict[str, Any]:
+    """Return the metadata of an export's weights, as the run ``run_id`` should read it.
+
+    Version 0.1.0 did not name the run that wrote an export, so any run may take one for its own.
+    """
+    return {"ds_dflash_run": run_id, **stored}
+
+
+# Each place in which a model card of 0.1.0 had an absolute path.
+_LOCAL_PATH_IN_CARD = re.compile(
+    r"(drafter for|Started from \||adapter of|--target|--drafter|-model-path|-model-dir"
+    r"""|vllm serve|"model":|gguf\.py|name, folder =(.*,)?) ['"`]*/"""
+)
+
+
+class OldCard(NamedTuple):
+    """What a model card of 0.1.0 says, from which today's card can be written."""
+
+    target: str
+    revision: str | None
+    figures: dict[str, str]
+    family: str | None
+    adapter_base: str | None
+
+
+def line_with_local_path(card: str) -> int | None:
+    """Return the number of the first line that names a local folder, as cards of 0.1.0 did."""
+    found = _LOCAL_PATH_IN_CARD.search(card)
+    return card.count("\n", 0, found.start()) + 1 if found else None
+
+
+def parse_old_card(card: str) -> OldCard:
+    """Read a model card of 0.1.0, which must not have been edited."""
+    command = r"^ds-dflash eval (.*?) --prompts FILE$"
+    arguments = re.findall(command, card, re.MULTILINE | re.DOTALL)[0]
+    _, target, next_flag, *_ = shlex.split(arguments)
+    _heading, *figures = re.findall(r"^\| (.+?) \| `?(.+?)`? \|$", card, re.MULTILINE) or [()]
+    family = re.search(r"\(for a (\w+) target; ", card)
+    adapter_base = re.search(r"is a LoRA adapter of `(.+)`\. ", card)
+    return OldCard(
+        target=target,
+        revision=None if next_flag == "--drafter" else next_flag.removeprefix("--revision="),
+        figures=dict(figures),
+        family=family[1] if family else None,
+        adapter_base=adapter_base[1] if adapter_base else None,
+    )
+
+
+# metrics.jsonl and mlflow.json
+
+
+def upgrade_metrics_record(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a record without the secrets and the user's text that 0.1.0 left in it."""
+    if "settings" not in stored:
+        return dict(stored)
+    settings = shown_setting("", stored["settings"])
+    return {**stored, "settings": settings, "config": shown_config(stored["config"])}
+
+
+def begins_launch(record: Mapping[str, Any]) -> bool:
+    """Say whether a launch may begin with this record of metrics.jsonl.
+
+    Version 0.1.0 wrote no ``launch`` record, so its launches begin with their settings.
+    """
+    return "launch" in record or "settings" in record
+
+
+def upgrade_mlflow_state(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return mlflow.json with a queue of artifacts that holds none of the user's text.
+
+    Version 0.1.0 had no queue. Development versions before 0.2.0 queued the config as it was given.
+    """
+    unsent = {
+        name: {"text": shown_config(source["text"])} if "text" in source else source
+        for name, source in stored.get("unsent", {}).items()
+    }
+    return {**stored, "unsent": unsent}
