@@ -18,7 +18,7 @@ import pyarrow.parquet
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.errors import UserError
 
 _CAP = 2**30
@@ -146,7 +146,7 @@ CASES = {
 def refusal(path: Path) -> str:
     """Why the file, or its first row, is refused. Empty if it is not."""
     try:
-        row, *_ = read_conversations(str(path), DataConfig(train=str(path)))
+        row, *_ = SourceReader.of(str(path), DataConfig(train=str(path)))
     except UserError as error:
         return str(error)
     return row.reason if isinstance(row, BadRecord) else ""

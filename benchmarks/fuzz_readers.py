@@ -155,7 +155,7 @@ def _check(source: Path, setting: int) -> None:
                 assert not row.messages or any(
                     message["role"] == "user" for message in row.messages
                 )
-        "".join([reader.account.describe(""), *reader.account.warnings("")]).encode()
+        "".join([reader.report.describe(""), *reader.report.warnings("")]).encode()
     except UserError as error:
         # Opening a file turns every error into this one, our own included.
         assert "damaged" not in str(error) or not isinstance(

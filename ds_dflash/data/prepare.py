@@ -12,8 +12,8 @@ import xxhash
 from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data import earlier_rows
-from ds_dflash.data.conversations.account import Account
-from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.conversations.report import ReadReport
+from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING
 from ds_dflash.data.rows.build import Rules, Stats, anchor_rate, build, cost_of_segments
@@ -58,7 +58,7 @@ class Prepared:
     """Warnings for the user."""
     folder: Path
     _used: bytes = field(repr=False)
-    accounts: Sequence[tuple[str, Account]] = ()
+    accounts: Sequence[tuple[str, ReadReport]] = ()
     """Each source's name, and how it was read."""
     eval_uses: Sequence[Sequence[int]] = field(default=(), kw_only=True, repr=False)
     """The ``Use`` of each segment of each held-out row."""
@@ -142,7 +142,7 @@ class _Cache:
         self._root = data.cache_root
         self._key = self._key_of(inputs)
         entries = self._root / "data"
-        self._audience = Audience.of(
+        self._audience = ReadAccess.of(
             (part for source in inputs for part in source.parts), data, entries
         )
         self.notes = list(self._audience.restrict(*entries.glob(f"{self._key}*")))
@@ -271,7 +271,7 @@ def _open(folder: Path, inputs: Sequence[Input], data: DataConfig) -> Prepared |
         rate = anchor_rate(description["candidates"], data, stats.train_supervised_tokens)
         stored = description.get("accounts", ())
         accounts = [
-            (source.name, Account(**account))
+            (source.name, ReadReport(**account))
             for source, account in zip(inputs, stored, strict=False)
         ]
         notes = [format_note(note, names) for note in description["notes"]]

@@ -16,7 +16,7 @@ import torch
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
@@ -74,7 +74,7 @@ def assess(
     return reports
 
 
-def _write_rows(path: Path, rows: list[dict[str, Any]], audience: Audience) -> None:
+def _write_rows(path: Path, rows: list[dict[str, Any]], audience: ReadAccess) -> None:
     if path.exists():
         taken, path = path, unused_path(path.with_suffix(""), path.suffix)
         Terminal(stderr=True).say(
@@ -120,11 +120,11 @@ class _Assessment:
         )
         limits = self._tokenizer, text.vocab_size, longest, options.limit
         self._sets = {source: read_prompt_set(source, data, *limits) for source in options.prompts}
-        self.audience = Audience()
+        self.audience = ReadAccess()
         """Who may read the ``rows``."""
         if options.per_prompt is not None:
             parts = [part for source in options.prompts for part in resolve(source)]
-            self.audience = Audience.of(parts, data, options.per_prompt.parent)
+            self.audience = ReadAccess.of(parts, data, options.per_prompt.parent)
         for found in self._sets.values():
             self._terminal.say(f"Read {found.reading}.")
         self._model = load_whole(

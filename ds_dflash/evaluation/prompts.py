@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, request_ends
 from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
 from ds_dflash.data.rows.templated_text import TemplatedText
@@ -50,11 +50,11 @@ def read_prompt_set(
     for row in map(TemplatedText(tokenizer, data).as_chat, reader):
         try:
             if isinstance(row, BadRecord):
-                raise RowError(row.reason)
+                raise RecordError(row.reason)
             if row.input_ids is not None and row.tokenizer not in (None, vocabulary):
-                raise RowError("its token ids are another tokenizer's")
+                raise RecordError("its token ids are another tokenizer's")
             prompt = _checked(_prompt(row, tokenizer, data), vocab_size)
-        except RowError as error:
+        except RecordError as error:
             report.count(BadRecord(row.location, str(error)))
             continue
         if len(prompt) > longest:
@@ -84,7 +84,7 @@ def read_prompt_set(
             f"Prompts continued as plain text, with no chat template: {plain:,}. To have them answered as chats,"
             ' give a .jsonl file with rows such as {"prompt": "..."}.'
         )
-    return PromptSet(prompts, locations, categories, notes, reader.account.describe(source))
+    return PromptSet(prompts, locations, categories, notes, reader.report.describe(source))
 
 
 def _check_tool_turns(report: SourceReport, tool_turns: int) -> None:
@@ -114,7 +114,7 @@ def _prompt(row: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
 
 def _checked(prompt: list[int], vocab_size: int) -> list[int]:
     if not prompt:
-        raise RowError("its prompt has no tokens")
+        raise RecordError("its prompt has no tokens")
     if not 0 <= min(prompt) <= max(prompt) < vocab_size:
-        raise RowError(f"it has token ids outside the target's vocabulary of {vocab_size:,}")
+        raise RecordError(f"it has token ids outside the target's vocabulary of {vocab_size:,}")
     return prompt

@@ -9,8 +9,7 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.templated_text import TemplatedText
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal

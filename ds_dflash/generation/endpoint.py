@@ -12,9 +12,10 @@ import httpx2
 
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
-from ds_dflash.data.conversations.endings import was_cut
-from ds_dflash.data.conversations.messages import normalise_messages, with_text_arguments
+from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
+from ds_dflash.data.conversations.replies import was_cut
+from ds_dflash.data.conversations.turns import normalise_messages
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
 from ds_dflash.network import quoting_no_password
@@ -170,7 +171,7 @@ class EndpointBackend:
             said["token_ids"] = ids
         try:
             (message,) = normalise_messages([said])
-        except RowError as error:
+        except RecordError as error:
             return Refusal(f"{BY_THE_SERVER}'s answer is of no use: {self._excerpt(str(error))}")
         return Answer(message, stopped=not was_cut(choice), tokens=tokens)
 

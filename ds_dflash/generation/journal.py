@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
 from ds_dflash.generation.journal_log import Entry, append_entry, intact_lines, parse_entry
@@ -76,7 +76,7 @@ class Journal:
         settings: dict[str, Any],
         total: int,
         naming: Naming,
-        audience: Audience,
+        audience: ReadAccess,
         matcher: Matcher,
     ) -> None:
         self.out = out

@@ -10,10 +10,8 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.asked_answers import request_ends
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
-from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.reservoir import Reservoir
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
+from ds_dflash.data.conversations.read import Reservoir, SourceReader
 from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
 from ds_dflash.generation.dialogues import Turns, count_lost

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.distributed.launch import Launch
@@ -92,7 +92,7 @@ class _Files:
         settings = responder.settings | {
             PROMPTS: f"{self.source.total} rows with hash {self.source.digest}"
         }
-        audience = Audience.of(resolve(prompts), config.data, out.parent)
+        audience = ReadAccess.of(resolve(prompts), config.data, out.parent)
         self.journal = Journal(out, settings, self.source.total, naming, audience, self.matcher)
 
     def accept_without_journal(self) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.data import Source
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.data.rows.tokenising import Progress
@@ -94,7 +94,7 @@ class _Surveyor:
         self._progress = progress
         self._context = decoding_context(config)
         self._notes: list[str] = []
-        self._accounts: list[tuple[str, Account]] = []
+        self._accounts: list[tuple[str, ReadReport]] = []
         self._basis: list[str] = []
         self._used: set[int] = set()
 

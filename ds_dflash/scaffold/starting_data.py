@@ -8,8 +8,11 @@ from typing import Any
 
 from ds_dflash.config.data import Source
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.asked_answers import is_request_with_history
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation
+from ds_dflash.data.conversations.conversation import (
+    BadRecord,
+    Conversation,
+    is_request_with_history,
+)
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.prepare import Prepared, prepare

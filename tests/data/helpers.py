@@ -11,7 +11,8 @@ import openpyxl
 
 from ds_dflash.config.load import validate_config
 from ds_dflash.data.conversations.conversation import BadRecord
-from ds_dflash.data.conversations.read import SourceReader, read_conversations
+from ds_dflash.data.conversations.layouts import read_record
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.rows.source_report import SourceReport
 from tests import tiny
 from tests.scripted import alone
@@ -47,7 +48,11 @@ def run_config(train="unused", **data):
 
 
 def read(source, **data):
-    return list(read_conversations(str(source), run_config(**data).data))
+    return list(SourceReader.of(str(source), run_config(**data).data))
+
+
+def to_conversation(record):
+    return read_record(record, "here", {})[0]
 
 
 def contents(source, **data):

@@ -13,8 +13,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS
-from ds_dflash.data.conversations.read import read_conversations
+from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.files.records import MAX_RECORD_CHARS
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.errors import UserError
 from tests.data.helpers import assistant, contents, read, run_config, user, write_lines
@@ -150,12 +150,12 @@ def test_a_bad_row_is_located(tmp_path, name, content, place, reason):
 
 
 def test_a_row_over_the_limit_is_skipped(tmp_path):
-    rows = [{"prompt": "a"}, {"prompt": "x" * MAX_ROW_CHARS}, {"prompt": "b"}]
+    rows = [{"prompt": "a"}, {"prompt": "x" * MAX_RECORD_CHARS}, {"prompt": "b"}]
     expected = [["a"], "it is longer than the limit of 16,000,000 characters", ["b"]]
     assert contents(write_lines(tmp_path / "a.jsonl", rows)) == expected
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     assert contents(tmp_path / "a.json") == expected
-    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "x" * 2 * MAX_ROW_CHARS}], indent=1))
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "x" * 2 * MAX_RECORD_CHARS}], indent=1))
     with pytest.raises(UserError, match="line 2: it is longer than the limit"):
         read(tmp_path / "a.json")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -169,7 +169,7 @@ def test_an_array_is_streamed_and_its_lines_stay_right(tmp_path):
     path.write_text(json.dumps(rows, indent=1))
     tracemalloc.start()
     try:
-        for number, (row, found) in enumerate(zip(rows, read_conversations(str(path), run_config().data), strict=True)):
+        for number, (row, found) in enumerate(zip(rows, SourceReader.of(str(path), run_config().data), strict=True)):
             assert found.messages == [user(row["prompt"])]
             assert found.location == f"{path}, line {2 + 5 * number}, row {number + 1}"
         peak = tracemalloc.get_traced_memory()[1]

@@ -3,7 +3,6 @@
 import pytest
 
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
-from ds_dflash.data.conversations.layouts import to_conversation
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import Template
 from ds_dflash.data.rows.segments import Segmenter
@@ -11,7 +10,16 @@ from ds_dflash.data.rows.templated_text import UNKNOWN_FORM, TemplatedText
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.generation.backend import Answer
 from ds_dflash.generation.dialogues import Turns
-from tests.data.helpers import KINDS, assistant, run_config, segments_in, template_tokenizer, user, write_lines
+from tests.data.helpers import (
+    KINDS,
+    assistant,
+    run_config,
+    segments_in,
+    template_tokenizer,
+    to_conversation,
+    user,
+    write_lines,
+)
 from tests.data.test_templates import CALL, RESULT, TOOLS, trained
 
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -37,11 +45,11 @@ def render(name, messages, prompt=False, tools=None):
 
 def tokenise(tokenizer, record, **data):
     segmenter = Segmenter(tokenizer, run_config(row_tokens=8192, **data).data, len(tokenizer))
-    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(record, "here", {})))
+    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(record)))
 
 
 def as_chat(record, name="plain", **data):
-    record = to_conversation(record, "here", {}) if isinstance(record, dict) else record
+    record = to_conversation(record) if isinstance(record, dict) else record
     return TemplatedText(template_tokenizer(name), run_config(**data).data).as_chat(record)
 
 
@@ -131,13 +139,13 @@ def test_a_chat_whose_turns_are_uncertain_is_a_bad_record(record):
 )
 def test_quoting_a_template_changes_nothing(name, text):
     for record in ({"prompt": text, "response": "So."}, {"prompt": text}, {"text": text}):
-        assert as_chat(record, name) == to_conversation(record, "here", {})
+        assert as_chat(record, name) == to_conversation(record)
 
 
 @pytest.mark.parametrize("after", ["", "\nWhich format is this?"])
 def test_a_question_about_a_finished_chat_changes_nothing(after):
     record = {"prompt": f"{CHATML}It rains.<|im_end|>{after}", "response": "ChatML."}
-    assert as_chat(record, "qwen2_5") == to_conversation(record, "here", {})
+    assert as_chat(record, "qwen2_5") == to_conversation(record)
 
 
 def test_a_logged_prompt_keeps_its_history_its_prefill_and_its_cut():
@@ -184,7 +192,7 @@ def test_eval_and_generate_apply_the_template_once(tmp_path):
             return {key: Answer(assistant("It rains."), stopped=True) for key in self}
 
     backend = Recorder()
-    rows = enumerate(to_conversation(record, "here", {}) for record in records[:2])
+    rows = enumerate(to_conversation(record) for record in records[:2])
     entries = list(Turns(config, tokenizer, 1000).answer(rows, backend, 2, lambda: None))
     assert [question.prompt_ids for question in backend.values()] == [expected] * 2
     assert [entry.row["messages"] for entry in entries] == [CHAT[:2]] * 2

@@ -7,13 +7,12 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ds_dflash.data.conversations.layouts import to_conversation
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
 from ds_dflash.data.rows.segments import Segmenter
 from ds_dflash.errors import UserError
 from tests import tiny
-from tests.data.helpers import assistant, chat, run_config, template_tokenizer, user
+from tests.data.helpers import assistant, chat, run_config, template_tokenizer, to_conversation, user
 
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # Each template, with the tokens that end an answer and a tool call, and the arguments that turn thinking on.
@@ -48,7 +47,7 @@ def thought(number):
 
 def tokenise(tokenizer, row, **data):
     segmenter = Segmenter(tokenizer, run_config(**data).data, len(tokenizer))
-    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(row, "here", {})))
+    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(row)))
 
 
 def trained(tokenizer, result):

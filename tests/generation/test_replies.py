@@ -4,12 +4,11 @@ import random
 
 import pytest
 
-from ds_dflash.data.conversations.layouts import to_conversation
 from ds_dflash.generation.backend import Answer
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.replies import Replies
-from tests.data.helpers import assistant, run_config, template_tokenizer, user
+from tests.data.helpers import assistant, run_config, template_tokenizer, to_conversation, user
 from tests.data.test_templates import FAMILIES, served, tokenise, trained
 
 MORE = ["mistral_v2", "gemma4", "inkling", "laguna", "muse_glimmer", "nemotron_3_nano", "olmo3_think", "lfm2_2_5"]
@@ -42,7 +41,7 @@ def test_each_turn_ends_as_trained_and_gets_the_history_that_a_server_builds(nam
 
     turns = Turns(run_config(template_args=args), tokenizer, 4096)
     engine = Scripted(answers, stop_ids := turns.replies.stop_ids(frozenset()))
-    prompts = [(0, to_conversation({"messages": messages[::2]}, "here", {}))]
+    prompts = [(0, to_conversation({"messages": messages[::2]}))]
     (entry,) = turns.answer(prompts, LocalBackend(engine, turns.replies, stop_ids), 1, lambda: None)
     found = entry.row["messages"][1::2]
     assert [(each["content"], each["token_ids"]) for each in found] == [

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, column_key
-from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -45,13 +45,13 @@ class BatchReplies:
             return record
         request, _, reply = self._entry(record)
         if is_batch_reply(record):
-            return None if request else RowError("no request in this source has its custom_id")
+            return None if request else RecordError("no request in this source has its custom_id")
         if not record.keys().isdisjoint(_REPLY_KEYS):
             return record
         return (
             record | json.loads(reply)
             if reply
-            else RowError("no reply in this source has its custom_id")
+            else RecordError("no reply in this source has its custom_id")
         )
 
     def _entry(self, record: dict[str, Any]) -> tuple[Any, Any, Any]:

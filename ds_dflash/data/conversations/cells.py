@@ -7,14 +7,14 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ds_dflash.data.conversations.conversation import (
+from ds_dflash.data.conversations.conversation import ROLES
+from ds_dflash.data.files.records import (
     MAX_BRACKETS,
     MAX_DEPTH,
     MAX_ITEMS,
-    ROLES,
     TOO_DEEP,
     TOO_MANY,
-    RowError,
+    RecordError,
 )
 
 UNREAD = object()
@@ -45,7 +45,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Of two values under one key, JSON parsers keep the last. Here neither can be used."""
     found = dict(pairs)
     if len(found) < len(pairs):
-        found |= {key: RowError("is given twice") for key, value in pairs if found[key] != value}
+        found |= {key: RecordError("is given twice") for key, value in pairs if found[key] != value}
     return found
 
 
@@ -85,14 +85,14 @@ def as_text(value: Any, what: str) -> str:
     """Text that a tokenizer will take. A number counts, since an answer often is one."""
     if type(value) in (int, float):
         return str(value)
-    if isinstance(value, RowError):
-        raise RowError(f"{what} {value}")
+    if isinstance(value, RecordError):
+        raise RecordError(f"{what} {value}")
     if not isinstance(value, str):
-        raise RowError(f"{what} must be text, not {type(value).__name__}")
+        raise RecordError(f"{what} must be text, not {type(value).__name__}")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise RowError(
+        raise RecordError(
             f"{what} is not valid Unicode; if the file is not UTF-8, set data.encoding, as to cp1252"
         ) from None
     return value
@@ -103,7 +103,7 @@ def unpacked(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     if too_many_brackets(value):
-        raise RowError(TOO_MANY)
+        raise RecordError(TOO_MANY)
     try:
         with suppress(ValueError):
             return DECODER.decode(value)
@@ -115,9 +115,9 @@ def unpacked(value: Any, what: str) -> Any:
             ):
                 return ast.literal_eval(value.strip())
     except RecursionError:
-        raise RowError(TOO_DEEP) from None
+        raise RecordError(TOO_DEEP) from None
     limit = f", and is past the limit for a Python literal of {MAX_LITERAL_MARKS:,} characters outside its strings"
-    raise RowError(
+    raise RecordError(
         f"{what} is text that is not valid JSON{limit * (len(marks) > MAX_LITERAL_MARKS)}"
     )
 
@@ -128,10 +128,10 @@ def structured(value: Any) -> Any:
         return value
     try:
         found = unpacked(value, "it")
-    except RowError as error:
+    except RecordError as error:
         # Loggers and spreadsheets cut long cells.
         return (
-            RowError(f"starts as messages or an API's reply, but {error}")
+            RecordError(f"starts as messages or an API's reply, but {error}")
             if _PLAINLY_STRUCTURE.match(value)
             else value
         )
@@ -185,7 +185,7 @@ def as_switch(value: Any, what: str) -> bool:
         _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
     )
     if switch is None:
-        raise RowError(f"{what} must be true or false")
+        raise RecordError(f"{what} must be true or false")
     return switch
 
 
@@ -197,12 +197,12 @@ def one_or_many(value: Any, what: str) -> list[Any]:
 def as_list(value: Any, what: str, most: int | None = MAX_ITEMS) -> list[Any]:
     """A list, also from a cell that holds one as text."""
     value = unpacked(value, what)
-    if isinstance(value, RowError):
-        raise RowError(f"{what} {value}")
+    if isinstance(value, RecordError):
+        raise RecordError(f"{what} {value}")
     if not isinstance(value, list):
-        raise RowError(f"{what} must be a list, not {type(value).__name__}")
+        raise RecordError(f"{what} must be a list, not {type(value).__name__}")
     if most and len(value) > most:
-        raise RowError(f"there are more entries in {what} than the limit of {most:,}")
+        raise RecordError(f"there are more entries in {what} than the limit of {most:,}")
     return value
 
 
@@ -210,14 +210,14 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
     """An object, also from a cell that holds one as text."""
     value = unpacked(value, what)
     if not isinstance(value, dict):
-        raise RowError(f"{what} must be an object, not {type(value).__name__}")
+        raise RecordError(f"{what} must be an object, not {type(value).__name__}")
     return value
 
 
 def as_ids(value: Any, what: str) -> list[int]:
     ids = as_list(value, what, None)
     if not all(type(item) is int and item >= 0 for item in ids):
-        raise RowError(f"{what} must hold whole numbers from 0")
+        raise RecordError(f"{what} must hold whole numbers from 0")
     return ids
 
 
@@ -235,10 +235,10 @@ def as_json(value: Any, what: str) -> dict[str, Any]:
         if not level:
             break
     else:
-        raise RowError(TOO_DEEP)
+        raise RecordError(TOO_DEEP)
     try:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
-        raise RowError(f"{what} holds a value that JSON has no form for") from None
+        raise RecordError(f"{what} holds a value that JSON has no form for") from None
     as_text(text, what)
     return value

@@ -14,8 +14,9 @@ from ds_dflash.data.conversations.cells import (
     present,
     unpacked,
 )
-from ds_dflash.data.conversations.conversation import MediaError, Message, RowError
+from ds_dflash.data.conversations.conversation import MediaError, Message
 from ds_dflash.data.conversations.other_apis import typed_part
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -47,7 +48,7 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
         )
         kind = as_text(fields["type"], "a part's type").lower()
         if fields.get("train") is False or fields.get("weight") == 0:
-            raise RowError("a part of a message is masked, and only whole messages can be")
+            raise RecordError("a part of a message is masked, and only whole messages can be")
         if kind in ("text", "input_text", "output_text", "refusal"):
             content.texts.append(as_text(first_of(fields, (*_TEXT_KEYS, "refusal")), "a text part"))
         elif kind in (*REASONING_KEYS, "reasoning_text"):

@@ -1,7 +1,12 @@
 """What a row of the user's data turns into, and the limits on it."""
 
+import json
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
+
+from ds_dflash.data.files.records import RecordError
 
 Message = dict[str, Any]
 ROLES = {
@@ -17,15 +22,6 @@ ROLES = {
 
 MARKS = ("token_ids", "weight", "stopped", "prefill", "calls_masked")
 """The keys of an assistant's message that say how it was written. See ``Conversation.messages``."""
-
-MAX_ROW_CHARS = 16_000_000
-MAX_DEPTH = 64
-MAX_ITEMS = 100_000
-"""Messages, parts, tools or calls in one list."""
-TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARS:,} characters"
-MAX_BRACKETS = 500_000
-TOO_MANY = f"it has more opening brackets than the limit of {MAX_BRACKETS:,}"
-TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 @dataclass(frozen=True)
@@ -69,9 +65,34 @@ class BadRecord:
     reason: str
 
 
-class RowError(ValueError):
-    """Why one row cannot be used. Whoever knows the row's location turns it into a ``BadRecord``."""
-
-
-class MediaError(RowError):
+class MediaError(RecordError):
     """The target was given more than text, so even the row's token ids are not its whole prompt."""
+
+
+def with_text_arguments(message: Message) -> Message:
+    """The message with the arguments of its tool calls as JSON text, as the OpenAI API has them."""
+    message = deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(
+            call["function"]["arguments"], ensure_ascii=False
+        )
+    return message
+
+
+def is_request_with_history(messages: Sequence[Message]) -> bool:
+    """Whether it waits for an answer after earlier ones, as a line of a server's log does."""
+    roles = [message["role"] for message in messages]
+    return roles[-1] in ("user", "tool") and "assistant" in roles
+
+
+def request_ends(messages: Sequence[Message]) -> list[int]:
+    """The place of each request's last message: a user's turn, or the last of some tool results."""
+    if is_request_with_history(messages):
+        return [len(messages) - 1]
+    roles = [message["role"] for message in messages]
+    following = [*roles[1:], "assistant"]
+    return [
+        index
+        for index in range(roles.index("user"), len(roles))
+        if roles[index] == "user" or (roles[index] == "tool" and following[index] == "assistant")
+    ]

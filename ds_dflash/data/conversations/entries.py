@@ -20,9 +20,10 @@ from ds_dflash.data.conversations.content import (
     read_thought,
     result_text,
 )
-from ds_dflash.data.conversations.conversation import ROLES, Message, RowError
-from ds_dflash.data.conversations.endings import was_cut
+from ds_dflash.data.conversations.conversation import ROLES, Message
 from ds_dflash.data.conversations.omissions import require_no_media
+from ds_dflash.data.conversations.replies import was_cut
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
 _CONTENT_KEYS = ("content", "value", "text", "refusal", "parts")
@@ -138,11 +139,11 @@ def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
         fields.clear()
         return _entries(result)
     if kind == "item_reference":
-        raise RowError(
+        raise RecordError(
             "a message only refers to an item that the server kept, so its prompt is not whole"
         )
     if "parts" not in fields:
-        raise RowError("a message has no 'role' or 'from'")
+        raise RecordError("a message has no 'role' or 'from'")
     fields["role"] = "user"
     return _entries(fields)
 
@@ -152,7 +153,7 @@ def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
     name = as_text(first_of(fields, ("role", "from")), "a role")
     role = ROLES.get(name.strip().lower())
     if role is None:
-        raise RowError(
+        raise RecordError(
             f"the role '{printable(name, 40)}' is none of system, user, assistant and tool"
         )
     require_no_media(fields)
@@ -183,11 +184,11 @@ def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
     if role == "assistant":
         message |= _answer_fields(fields, content.reasoning, content.calls)
     if (content.calls and role != "assistant") or (content.results and role != "user"):
-        raise RowError(
+        raise RecordError(
             f"a message from the {role} holds a tool's {'result' if content.results else 'call'}"
         )
     if given is None and len(message) == 2:
-        raise RowError(f"a message from the {role} has no 'content' or 'value'")
+        raise RecordError(f"a message from the {role} has no 'content' or 'value'")
     for key in ("name", "tool_call_id") if role == "tool" else ("name",):
         if key in fields:
             message[key] = as_text(fields[key], f"'{key}'")
@@ -233,9 +234,9 @@ def _answer_fields(fields: dict[str, Any], reasoning: str, calls: list[dict[str,
 def _weight(fields: dict[str, Any]) -> Message:
     """``weight: 0`` for an answer that any trainer's flag takes out of the loss."""
     if fields.get("train_detail"):
-        raise RowError("a part of a message is masked, and only whole messages can be")
+        raise RecordError("a part of a message is masked, and only whole messages can be")
     if type(fields.get("mask")) in (int, float):
-        raise RowError(
+        raise RecordError(
             "a message's 'mask' is a number, which trainers read both ways; name it 'weight' or 'masked'"
         )
     for key in _WEIGHTS:

@@ -7,14 +7,19 @@ from typing import Any
 
 from ds_dflash.data.conversations.cells import as_list, as_text, structured, unpacked
 from ds_dflash.data.conversations.column_names import column_key
-from ds_dflash.data.conversations.conversation import Message, RowError
-from ds_dflash.data.conversations.endings import was_cut
+from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
-from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import REFERENCES, Fields
-from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply, read_reply
+from ds_dflash.data.conversations.replies import (
+    Reply,
+    is_logged_reply,
+    read_reply,
+    require_success,
+    was_cut,
+)
 from ds_dflash.data.conversations.token_rows import reply_ids
 from ds_dflash.data.conversations.turns import listed_turns
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -108,8 +113,8 @@ def _prompt(fields: Fields) -> list[ChatEntry]:
         else:
             history.append(pair)
     parts = [field for field in ("prompt", "input") if field in fields]
-    if isinstance(turns := structured(fields.take(parts[0])), RowError):
-        raise RowError(f"the prompt {turns}")
+    if isinstance(turns := structured(fields.take(parts[0])), RecordError):
+        raise RecordError(f"the prompt {turns}")
     if isinstance(turns, list):
         return _entries(fields, parts[0], history + _turns(turns))
     text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
@@ -131,7 +136,7 @@ def _asked(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
     """For a reader of prompts, to which a reply need not be sound."""
     if layout == "prompt" and "response" in fields:
         # It is of no use but that `chosen` may hold the whole chat, and that journals have a hash of it.
-        with suppress(RowError):
+        with suppress(RecordError):
             return _with_reply(entries, fields, "response", fields.reply("response"))
     waits = not entries or entries[-1].role != "assistant"
     field = _reply_field(fields, expected=layout == "messages" and waits)
@@ -158,7 +163,7 @@ def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange
     if field:
         return _with_second_reply(entries, fields, field)
     if prefilled:
-        raise RowError(
+        raise RecordError(
             "it ends with the start of an answer for the target to continue, and has no reply"
         )
     if waits and (calls := _calls(fields)):
@@ -190,7 +195,7 @@ def _with_reply(
         fields.unread[f"{fields.name(field)}.choices after the first"] = reply.others
     written = _entries(fields, field, reply.said)
     if not written:
-        raise RowError("its response is empty")
+        raise RecordError("its response is empty")
     # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
     if written[0].role != "assistant":
         repeats = [entry.message for entry in written[: len(sent)]] == [
@@ -239,8 +244,8 @@ def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> 
         reply = fields.reply(field)
         turns = listed_turns(read_entries(reply.said))
         if not turns:
-            raise RowError("its response is empty")
-    except RowError:
+            raise RecordError("its response is empty")
+    except RecordError:
         # The chat's last message may be a prefill whose request failed.
         if logged or (isinstance(value, dict) and "error" in value):
             raise
@@ -263,7 +268,7 @@ def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> 
     )
     # In a log, such requests are a few among many.
     if logged:
-        raise RowError(problem)
+        raise RecordError(problem)
     raise UserError(f"{fields.location}: {problem}.")
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ds_dflash.data.conversations.cells import has_value, structured, texts_in, unpacked
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, Columns, column_key
-from ds_dflash.data.conversations.conversation import RowError
-from ds_dflash.data.conversations.logged_replies import Reply, read_reply
 from ds_dflash.data.conversations.other_apis import is_gemini_chat
+from ds_dflash.data.conversations.replies import Reply, read_reply
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -60,7 +60,7 @@ class Fields:
         return self._parsed[field]
 
     def reply(self, field: str) -> Reply:
-        """The reply that the field holds, or ``RowError``."""
+        """The reply that the field holds, or ``RecordError``."""
         if field not in self._replies:
             self._replies[field] = read_reply(self.parsed(field))
         return self._replies[field]
@@ -86,8 +86,8 @@ class Fields:
                     f"{self.location}: both '{first}' and '{second}' could be the {field}, and they differ. "
                     f"Say which in data.columns, as in {{{field}: {second}}}."
                 )
-        if isinstance(value, RowError):
-            raise RowError(f"its '{printable(name)}' {value}")
+        if isinstance(value, RecordError):
+            raise RecordError(f"its '{printable(name)}' {value}")
         self.used[name] = None
         return value
 
@@ -150,7 +150,7 @@ class Fields:
                 and not (field == "response" and self.prompts_only)
             ):
                 given = printable(", ".join(self.cells))
-                raise RowError(
+                raise RecordError(
                     f"data.columns names '{self.columns[field]}', but the columns with a value are: {given}"
                 )
 
@@ -160,7 +160,7 @@ class Fields:
         value: Any = record
         path = ""
         for step in [wanted] if whole else wanted.split("."):
-            with suppress(RowError):
+            with suppress(RecordError):
                 value = unpacked(value, "")
             if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
                 name, value = step, value[int(step)]
@@ -185,7 +185,7 @@ class Fields:
 def _object(value: Any) -> dict[Any, Any]:
     """Empty for anything but an object, or the text of one."""
     if isinstance(value, str) and value.startswith("{"):
-        with suppress(RowError):
+        with suppress(RecordError):
             value = unpacked(value, "")
     return value if isinstance(value, dict) else {}
 

@@ -7,7 +7,7 @@ from typing import Any
 from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.cells import as_json, as_switch, as_text
 from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns, column_key
-from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message, RowError
+from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.exchanges import SPEAKER, read_exchange, with_system
 from ds_dflash.data.conversations.fields import Fields
@@ -19,6 +19,7 @@ from ds_dflash.data.conversations.omissions import (
 )
 from ds_dflash.data.conversations.token_rows import Tokens, exact_tokens, unmasked_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -35,12 +36,7 @@ Earlier = Callable[[str], list[ChatEntry]]
 """Gives the conversation up to the end of the response that has this id."""
 
 
-def to_conversation(record: Any, location: str, columns: Columns) -> Conversation:
-    """Interpret one row, or raise ``RowError``."""
-    return interpret(record, location, columns)[0]
-
-
-def interpret(
+def read_record(
     record: Any,
     location: str,
     columns: Columns,
@@ -51,7 +47,9 @@ def interpret(
     if isinstance(record, list):
         record = {"messages": record}
     if not isinstance(record, dict):
-        raise RowError(f"a row must be an object with named columns, not {type(record).__name__}")
+        raise RecordError(
+            f"a row must be an object with named columns, not {type(record).__name__}"
+        )
     fields = Fields(record, location, columns, prompts_only)
     layout = find_layout(fields)
     if tokens := _tokens(layout, fields):
@@ -95,7 +93,7 @@ def find_layout(fields: Fields) -> str | None:
     if "messages" in fields and named == ["prompt"]:
         return "messages"
     whole = fields.parsed("response")
-    has_prompt = isinstance(whole, list | RowError) or (
+    has_prompt = isinstance(whole, list | RecordError) or (
         isinstance(whole, str) and SPEAKER.match(whole)
     )
     return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
@@ -133,14 +131,14 @@ def _require_text_parts(copy: Any) -> None:
         read_entries(copy or [])
     except MediaError:
         raise
-    except RowError:
+    except RecordError:
         return
 
 
 def _readable_copy(layout: str, fields: Fields, earlier: Earlier | None) -> list[Message]:
     try:
         return _chat(layout, fields, earlier)[0].messages
-    except (RowError, UserError):
+    except (RecordError, UserError):
         return []
 
 
@@ -151,7 +149,7 @@ def _chat(layout: str, fields: Fields, earlier: Earlier | None) -> tuple[Convers
         layout += " and response"
     if exchange.previous_id:
         if earlier is None:
-            raise RowError("it continues a previous_response_id, so its prompt is not whole")
+            raise RecordError("it continues a previous_response_id, so its prompt is not whole")
         exchange = replace(exchange, sent=earlier(exchange.previous_id) + exchange.sent)
     exchange = with_system(exchange, fields)
     if fields.prompts_only:
@@ -162,7 +160,7 @@ def _chat(layout: str, fields: Fields, earlier: Earlier | None) -> tuple[Convers
         written = written_turns(exchange.written)
     messages = link_results(sent + written)
     if not any(message["role"] == "user" for message in messages):
-        raise RowError("it has no user message")
+        raise RecordError("it has no user message")
     # Where only the prompts are read, the answers and the results of their calls are replaced.
     kept = [
         message
@@ -201,12 +199,12 @@ def _category(fields: Fields) -> str | None:
     return str(fields.take("category")).strip().encode(errors="backslashreplace").decode() or None
 
 
-def _no_layout(record: dict[Any, Any]) -> RowError:
+def _no_layout(record: dict[Any, Any]) -> RecordError:
     for name in record:
         if column_key(str(name)) in MAIN_KEYS:
-            return RowError(f"its '{printable(name)}' is empty")
+            return RecordError(f"its '{printable(name)}' is empty")
     names = printable(", ".join(map(str, record)))
-    return RowError(
+    return RecordError(
         f"no messages, prompt or text is found in its columns ({names}); name them in data.columns"
     )
 
@@ -223,5 +221,5 @@ def _template_args(fields: Fields) -> dict[str, Any]:
         )
         args |= {str(key): item for key, item in given.items() if item is not None}
     if reserved := sorted(RESERVED_ARGS & args.keys()):
-        raise RowError(f"its template arguments set '{reserved[0]}', which only the trainer may")
+        raise RecordError(f"its template arguments set '{reserved[0]}', which only the trainer may")
     return args

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_dflash.data.conversations.column_names import MEDIA_KEYS, SERVER_STATE_KEYS, column_key
-from ds_dflash.data.conversations.conversation import MediaError, Message, RowError
+from ds_dflash.data.conversations.conversation import MediaError, Message
 from ds_dflash.data.conversations.fields import Fields
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
 _NOTHING = ("", "[]", "{}", "none", "null", "nan", "false", "0", "0.0")
@@ -45,17 +46,17 @@ def require_no_server_state(fields: Fields) -> None:
     if "input" in fields and isinstance(identifier, str) and identifier.startswith("conv_"):
         name = fields.name("messages")
     if name:
-        raise RowError(
+        raise RecordError(
             f"its '{printable(name, 60)}' refers to what the server kept, so its prompt is not whole"
         )
 
 
 def require_whole_text(messages: list[Message], logged: bool) -> None:
-    """Raise ``RowError`` if a logger has put a mark in place of a text, or of some of it."""
+    """Raise ``RecordError`` if a logger has put a mark in place of a text, or of some of it."""
     for message in messages:
         for text in (message["content"], message.get("reasoning_content", "")):
             if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text.strip()):
-                raise RowError(
+                raise RecordError(
                     f"a logger has put '{printable(text.strip())}' in place of a message's text"
                 )
             # An agent shortens the results of tools before the target sees them.
@@ -64,7 +65,7 @@ def require_whole_text(messages: list[Message], logged: bool) -> None:
             )
             at_end = may_be_shortened and _SHORTENED.search(text[-_LONGEST_MARK:])
             if at_end or _SHORTENED_BY_LITELLM in text:
-                raise RowError("a logger has shortened a message's text")
+                raise RecordError("a logger has shortened a message's text")
 
 
 def _holds_something(value: Any, depth: int = 3) -> bool:

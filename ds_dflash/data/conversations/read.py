@@ -1,21 +1,23 @@
 """The one reader of the user's data: a source as conversations, one at a time, with an account of what was left."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.conversations.entries import ChatEntry
-from ds_dflash.data.conversations.layouts import interpret
+from ds_dflash.data.conversations.layouts import read_record
+from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.conversations.stored_responses import StoredResponses
-from ds_dflash.data.files.records import records
+from ds_dflash.data.files.formats import records
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.files.text_files import Say, unsaid
 from ds_dflash.errors import UserError, explained
@@ -37,7 +39,7 @@ class SourceReader:
     ) -> None:
         self._parts, self.config, self._prompts_only = parts, config, prompts_only
         self._columns = config.columns if columns is None else columns
-        self.account = Account.begin(self._columns)
+        self.report = ReadReport.begin(self._columns)
         self.remarks: list[tuple[str, str]] = []
         """On what is in no row, each after the name of its file."""
 
@@ -72,20 +74,20 @@ class SourceReader:
                 continue
             try:
                 yield self._conversation(record, location)
-            except RowError as error:
+            except RecordError as error:
                 yield BadRecord(location, str(error))
 
     def _conversation(self, record: Any, location: str) -> Conversation:
-        if isinstance(record, RowError):
+        if isinstance(record, RecordError):
             raise record
-        row, layout, fields = interpret(
+        row, layout, fields = read_record(
             record, location, self._columns, self._prompts_only, self._before
         )
         if self.config.system and row.messages and row.messages[0]["role"] != "system":
             row.messages.insert(0, {"role": "system", "content": self.config.system})
             if row.history:
                 row = replace(row, history=row.history + 1)
-        self.account.add(row, layout, fields)
+        self.report.add(row, layout, fields)
         return row
 
     def _records(self, part: Part, say: Say = unsaid) -> Iterator[tuple[str, Any]]:
@@ -131,13 +133,23 @@ class SourceReader:
         return StoredResponses(found, self._columns)
 
 
-def read_conversations(source: str, config: DataConfig) -> Iterator[Conversation | BadRecord]:
-    """Every row of a file, folder, glob or Hub data set. A source that cannot be read at all is a ``UserError``."""
-    yield from SourceReader.of(source, config)
+_Item = TypeVar("_Item")
+_SIZE = 256
 
 
-def read_part(
-    part: Part, columns: Columns, config: DataConfig | None = None
-) -> Iterator[Conversation | BadRecord]:
-    """Every row of a part that is a source by itself."""
-    return SourceReader([part], config or DataConfig(train=part.name), columns).read(part)
+class Reservoir(Generic[_Item]):
+    """All that is offered is equally likely to be among its ``items``."""
+
+    def __init__(self) -> None:
+        self.items: list[_Item] = []
+        self._offered = 0
+        self._rng = random.Random(0)
+
+    def offer(self, item: _Item) -> None:
+        self._offered += 1
+        if self._offered <= _SIZE:
+            self.items.append(item)
+            return
+        place = self._rng.randrange(self._offered)
+        if place < _SIZE:
+            self.items[place] = item

@@ -9,12 +9,12 @@ from typing import Any
 
 from ds_dflash.data.conversations.cells import as_text
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.data.conversations.exchanges import read_exchange
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.layouts import CHAT_LAYOUTS, find_layout
 from ds_dflash.data.conversations.omissions import require_no_media
+from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError
 from ds_dflash.errors import UserError
 
 
@@ -31,7 +31,7 @@ class StoredResponses:
         for location, record in records:
             if isinstance(record, dict):
                 # A row that cannot be read says so when its turn comes.
-                with suppress(RowError, UserError):
+                with suppress(RecordError, UserError):
                     self._add(Fields(record, location, columns))
 
     def conversation(self, response_id: str) -> list[ChatEntry]:
@@ -43,17 +43,17 @@ class StoredResponses:
                 "SELECT previous, entries FROM responses WHERE id = ?", [response_id]
             ).fetchone()
             if found is None:
-                raise RowError(
+                raise RecordError(
                     "it continues a previous_response_id that no sound row of this source has"
                 )
             previous, text = found
             if text is None or response_id in texts:
-                raise RowError(
+                raise RecordError(
                     "it continues a previous_response_id that stands for more than one place in this source"
                 )
             size += len(text)
-            if size > MAX_ROW_CHARS:
-                raise RowError(f"with its previous responses, {TOO_LARGE}")
+            if size > MAX_RECORD_CHARS:
+                raise RecordError(f"with its previous responses, {TOO_LARGE}")
             texts[response_id] = text
             response_id = previous
         return [

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from ds_dflash.data.conversations.cells import as_ids, as_list
 from ds_dflash.data.conversations.column_names import PROMPT_ID_KEYS, REPLY_ID_KEYS, column_key
-from ds_dflash.data.conversations.conversation import RowError
-from ds_dflash.data.conversations.failures import require_success
 from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.data.conversations.logged_replies import Reply, is_logged_reply
+from ds_dflash.data.conversations.replies import Reply, is_logged_reply, require_success
+from ds_dflash.data.files.records import RecordError
 
 _REPLY_FIELDS = ("response", "reply", "result")
 
@@ -36,7 +35,7 @@ def unmasked_tokens(fields: Fields) -> Tokens:
     if not fields.prompts_only and (
         fields.column(*PROMPT_ID_KEYS) or any(field in fields for field in _REPLY_FIELDS)
     ):
-        raise RowError("nothing shows which of its token ids the target wrote; add a loss_mask")
+        raise RecordError("nothing shows which of its token ids the target wrote; add a loss_mask")
     return _column_tokens(fields)
 
 
@@ -59,7 +58,7 @@ def _holds_reply_ids(fields: Fields) -> bool:
 
 def _ids(value: Any) -> list[int]:
     """Empty for anything else, since `response_ids` and the like may as well be the names of records."""
-    with suppress(RowError):
+    with suppress(RecordError):
         return as_ids(value, "") if value else []
     return []
 
@@ -100,7 +99,7 @@ def _reply_mask(fields: Fields, prompt_length: int, length: int) -> list[bool]:
     if len(flags) not in (length, prompt_length + length) or not all(
         flag in (0, 1) for flag in flags
     ):
-        raise RowError(f"its mask must hold a 0 or 1 for each of the reply's {length} token ids")
+        raise RecordError(f"its mask must hold a 0 or 1 for each of the reply's {length} token ids")
     return [bool(flag) for flag in flags[-length:]]
 
 
@@ -110,9 +109,11 @@ def _column_tokens(fields: Fields) -> Tokens:
     def beside_ids(field: str) -> list[Any]:
         values = as_list(fields.take(field), f"'{field}'", None)
         if len(values) != len(ids):
-            raise RowError(f"'{field}' has {len(values)} entries, but 'input_ids' has {len(ids)}")
+            raise RecordError(
+                f"'{field}' has {len(values)} entries, but 'input_ids' has {len(ids)}"
+            )
         if field != "labels" and not all(value in (0, 1) for value in values):
-            raise RowError(f"'{field}' must hold only 0 and 1")
+            raise RecordError(f"'{field}' must hold only 0 and 1")
         return values
 
     mask = None
@@ -121,7 +122,7 @@ def _column_tokens(fields: Fields) -> Tokens:
     elif "labels" in fields:
         labels = beside_ids("labels")
         if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
-            raise RowError(
+            raise RecordError(
                 "each of 'labels' must be -100 or the token at the same place in 'input_ids'"
             )
         mask = [label != -100 for label in labels]

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from ds_dflash.data.conversations.content import read_calls
-from ds_dflash.data.conversations.conversation import Message, RowError
-from ds_dflash.data.conversations.entries import ChatEntry
+from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.data.conversations.entries import ChatEntry, read_entries
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
 _FUNCTIONS = "functions."
@@ -102,7 +104,7 @@ def _by_channel(entry: ChatEntry) -> ChatEntry:
         return replace(entry, message=message | {"name": message["name"].removeprefix(_FUNCTIONS)})
     if entry.recipient not in ("", "all"):
         if not entry.recipient.startswith(_FUNCTIONS):
-            raise RowError(
+            raise RecordError(
                 f"it calls '{printable(entry.recipient, 40)}', which is built in and has no form in a chat"
             )
         call = {"name": entry.recipient.removeprefix(_FUNCTIONS), "arguments": message["content"]}
@@ -179,7 +181,7 @@ def _written(pieces: list[ChatEntry]) -> Message:
 
 def _require_one_answer(pieces: list[ChatEntry]) -> None:
     if not _IN_ORDER.fullmatch("".join(_letters(piece.message) for piece in pieces)):
-        raise RowError(
+        raise RecordError(
             "an answer has reasoning after its text, or text after a call, which one message cannot hold"
         )
     for first, second in pairwise(pieces):
@@ -188,7 +190,7 @@ def _require_one_answer(pieces: list[ChatEntry]) -> None:
             and second.channel
             and _letters(first.message) == _letters(second.message) != "c"
         ):
-            raise RowError(
+            raise RecordError(
                 "an answer has two messages of reasoning or of text in a row, which one message cannot hold"
             )
 
@@ -215,7 +217,12 @@ def _mask(pieces: list[ChatEntry]) -> Message:
     if _MASKED_START.fullmatch(letters):
         marks["prefill"] = "".join(piece.message["content"] for piece, off in flagged if off)
     elif letters and not letters.isupper():
-        raise RowError(
+        raise RecordError(
             "an answer is masked or prefilled in part, and only the start of its text or all its calls can be"
         )
     return marks
+
+
+def normalise_messages(value: Any) -> list[Message]:
+    """Messages in the form that ``Conversation.messages`` describes, one for each that is listed."""
+    return link_results(listed_turns(read_entries(value)))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, column_key
-from ds_dflash.data.conversations.conversation import RowError
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import plural, printable
@@ -102,12 +102,12 @@ def named_rows(
         for number, (name, key) in enumerate(zip(given, keys, strict=True), 1)
     ]
     for place, cells in rows:
-        if isinstance(cells, RowError):
+        if isinstance(cells, RecordError):
             yield place, cells
         elif any(map(_filled, cells[len(names) :])):
             yield (
                 place,
-                RowError(
+                RecordError(
                     "it has more cells than the header; in CSV, quote a cell that holds the delimiter"
                 ),
             )

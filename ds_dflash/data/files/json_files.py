@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ds_dflash.data.conversations.cells import DECODER, too_many_brackets
-from ds_dflash.data.conversations.conversation import (
-    MAX_ROW_CHARS,
+from ds_dflash.data.files.records import (
+    MAX_RECORD_CHARS,
     TOO_DEEP,
     TOO_LARGE,
     TOO_MANY,
-    RowError,
+    RecordError,
 )
 from ds_dflash.data.files.text_files import Records, Say, line_records, open_text, unsaid
 from ds_dflash.errors import UserError
@@ -41,7 +41,7 @@ def json_records(path: Path, encoding: str | None = None, say: Say = unsaid) -> 
 
 def _is_json_lines(file: TextIO) -> bool:
     """Else it is one document, in which a mistake cannot be skipped. No single line decides, as any may be damaged."""
-    lines = (line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip())
+    lines = (line for line in iter(lambda: file.readline(MAX_RECORD_CHARS), "") if line.strip())
     first = next(lines, "")
     is_array = bool(_ARRAY.match(first) or _WRAPPER.match(first))
     second = next(lines, "") if first.endswith("\n") else ""
@@ -61,7 +61,7 @@ def _is_json_lines(file: TextIO) -> bool:
             return True
         last = line
         size += len(line)
-        if size > MAX_ROW_CHARS:
+        if size > MAX_RECORD_CHARS:
             return False
     cut_array = is_array and (first.strip() == "[" or first.rstrip().endswith("},"))
     return _is_whole(last) and not cut_array and not next(lines, "")
@@ -75,7 +75,7 @@ def _is_whole(line: str) -> bool:
 
 def _values(line: str) -> Iterator[Any]:
     if too_many_brackets(line):
-        yield RowError(TOO_MANY)
+        yield RecordError(TOO_MANY)
         return
     at = 0
     while at < len(line):
@@ -84,10 +84,10 @@ def _values(line: str) -> Iterator[Any]:
         else:
             value, end = _decode(line, at)
             # An object that a stray brace has ended too soon must not pass for the row.
-            if not isinstance(value, RowError) and not _ROW_ENDS.match(line, end):
-                value = RowError("it is not valid JSON (Extra data)")
+            if not isinstance(value, RecordError) and not _ROW_ENDS.match(line, end):
+                value = RecordError("it is not valid JSON (Extra data)")
             yield value
-            at = len(line) if isinstance(value, RowError) else end
+            at = len(line) if isinstance(value, RecordError) else end
 
 
 def _document(file: TextIO, path: Path, say: Say) -> Records:
@@ -110,10 +110,10 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
             in_array, end = not in_array, at + 1
         else:
             value, end = _decode(text, at)
-            if isinstance(value, RowError):
+            if isinstance(value, RecordError):
                 # Only a mistake at the very end of what has been read may go away with more.
                 cut = "Unterminated" in str(value) or end > len(text) - 16
-                if cut and len(text) - at > MAX_ROW_CHARS:
+                if cut and len(text) - at > MAX_RECORD_CHARS:
                     raise _unreadable(path, line, TOO_LARGE)
                 if cut and too_many_brackets(text[at:]):
                     raise _unreadable(path, line, TOO_MANY)
@@ -130,7 +130,7 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
             count += 1
             yield (
                 f"line {line}, row {count}",
-                RowError(TOO_LARGE) if end - at > MAX_ROW_CHARS else value,
+                RecordError(TOO_LARGE) if end - at > MAX_RECORD_CHARS else value,
             )
         line += text.count("\n", at, end)
         text, at = (text, end) if end < len(text) else (file.read(_CHUNK), 0)
@@ -139,16 +139,16 @@ def _document(file: TextIO, path: Path, say: Say) -> Records:
 
 
 def _decode(text: str, at: int) -> tuple[Any, int]:
-    """The value that starts at ``at`` and its end, or a ``RowError`` and the place of the mistake."""
+    """The value that starts at ``at`` and its end, or a ``RecordError`` and the place of the mistake."""
     try:
         return DECODER.raw_decode(text, at)
     except RecursionError:
-        return RowError(TOO_DEEP), at
+        return RecordError(TOO_DEEP), at
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        return RowError(f"it is not valid JSON ({problem})"), error.pos
+        return RecordError(f"it is not valid JSON ({problem})"), error.pos
     except ValueError:
-        return RowError("it is not valid JSON (a number is too long)"), at
+        return RecordError("it is not valid JSON (a number is too long)"), at
 
 
 def _unreadable(path: Path, line: int, reason: str) -> UserError:

@@ -19,7 +19,7 @@ _SEARCH = stat.S_IXGRP | stat.S_IXOTH
 
 
 @dataclass(frozen=True)
-class Audience:
+class ReadAccess:
     """Beside the owner: everyone, one group, or nobody. The umask may allow fewer."""
 
     everyone: bool = False

@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from ds_dflash.data.conversations.cells import UNREAD
 from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, SIGN_KEYS, column_key
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.headers import (
     HEADER_WITHIN,
     check_header,
@@ -17,6 +16,7 @@ from ds_dflash.data.files.headers import (
     named_rows,
     no_header,
 )
+from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.files.text_files import Records, Say, numbered_lines, open_text, unsaid
 from ds_dflash.errors import UserError, explained
@@ -33,7 +33,7 @@ def csv_records(
     say: Say = unsaid,
 ) -> Records:
     """The header is found by the ``known`` column names, of which the user has given the ``named``."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     known = set(map(column_key, known))
     with open_text(path, encoding) as file:
         lines = _csv_lines(file, path)
@@ -51,7 +51,7 @@ def csv_records(
         spaced = f"{delimiter} " in start[skipped]
         rows = _csv_rows(chain(start[skipped:], lines), skipped + 1, delimiter, spaced, path, say)
         place, header = next(rows)
-        if isinstance(header, RowError):
+        if isinstance(header, RecordError):
             raise UserError(f"{path}, {place}, the header: {header}.")
         yield from named_rows(header, _noting_short(rows, header, say), known, str(path), say)
 
@@ -74,7 +74,7 @@ def _noting_short(rows: Records, header: list[str], say: Say) -> Records:
 
 def _csv_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in numbered_lines(file):
-        if isinstance(line, RowError):
+        if isinstance(line, RecordError):
             # The line may open or close a quoted cell, so what follows it cannot be trusted.
             raise UserError(f"{path}, line {number}: {line}. Remove that row.")
         yield line
@@ -109,7 +109,7 @@ def _find_header(
 
 def is_table(lines: list[str], known: Collection[str]) -> bool:
     """Whether the first lines of a .txt file are a table's, as those of a spreadsheet saved as text are."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = [line for line in lines if line.strip()]
     tabbed = [_cells(line, "\t") for line in lines]
     if any(len(cells) > 1 and cells[0].strip() and hits(cells, known) for cells in tabbed):
@@ -142,10 +142,10 @@ def _csv_rows(
         for line in lines:
             size = size * bool(held) + len(line)
             held.append(line)
-            if size > MAX_ROW_CHARS + 1 or len(held) > MAX_ROW_LINES:
+            if size > MAX_RECORD_CHARS + 1 or len(held) > MAX_ROW_LINES:
                 problem = (
                     TOO_LARGE
-                    if size > MAX_ROW_CHARS
+                    if size > MAX_RECORD_CHARS
                     else f"it is past the limit of {MAX_ROW_LINES:,} lines"
                 )
                 raise UserError(
@@ -169,7 +169,7 @@ def _csv_rows(
                 ) from None
             yield (
                 f"line {number}",
-                RowError(f"it is not valid CSV ({error}); look for a stray quotation mark"),
+                RecordError(f"it is not valid CSV ({error}); look for a stray quotation mark"),
             )
             continue
         if len(held) > 1 and len(cells) > 1 and _each_is_a_row(held, delimiter, len(cells)):
@@ -208,21 +208,21 @@ def arrow_records(part: Part, known: set[str]) -> Records:
                         number += 1
                         yield (
                             f"row {number}",
-                            RowError(TOO_LARGE) if row is None else _without_nulls(row) | unread,
+                            RecordError(TOO_LARGE) if row is None else _without_nulls(row) | unread,
                         )
         except MemoryError:
             raise UserError(
                 f"{part.name}, from row {number + 1:,}: there is not enough memory to unpack it. Look for a cell past "
-                f"the limit of {MAX_ROW_CHARS:,} characters."
+                f"the limit of {MAX_RECORD_CHARS:,} characters."
             ) from None
 
 
 def _decoded(rows: Any) -> Iterable[dict[str, Any] | None]:
     """None for a row that is too large."""
-    if rows.nbytes <= MAX_ROW_CHARS:
+    if rows.nbytes <= MAX_RECORD_CHARS:
         return rows.to_pylist()
     single = (rows.slice(index, 1) for index in range(rows.num_rows))
-    return (row.to_pylist()[0] if row.nbytes <= MAX_ROW_CHARS else None for row in single)
+    return (row.to_pylist()[0] if row.nbytes <= MAX_RECORD_CHARS else None for row in single)
 
 
 def _wanted(names: list[str], known: set[str]) -> list[str]:
@@ -268,7 +268,9 @@ def _check_row_groups(metadata: Any, wanted: list[str], part: Part) -> None:
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for column in map(group.column, range(group.num_columns)):
-            too_large = column.total_uncompressed_size > 2 * MAX_ROW_CHARS * max(group.num_rows, 1)
+            too_large = column.total_uncompressed_size > 2 * MAX_RECORD_CHARS * max(
+                group.num_rows, 1
+            )
             if too_large and column.path_in_schema.partition(".")[0] in wanted:
                 raise UserError(
                     f"{part.name}, a row from {first:,} to {first + group.num_rows - 1:,}: {TOO_LARGE}."

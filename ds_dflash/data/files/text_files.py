@@ -12,11 +12,11 @@ from typing import IO, Any, TextIO
 
 from xopen import xopen
 
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
+from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError
 from ds_dflash.errors import UserError, explained
 
 Records = Iterator[tuple[str, Any]]
-"""Each row's place in its file, with its value or else a ``RowError``."""
+"""Each row's place in its file, with its value or else a ``RecordError``."""
 Say = Callable[[str], None]
 """Is told about what is in no row, in words that go on from the file's name."""
 _NOT_TEXT = {
@@ -28,7 +28,7 @@ _NOT_TEXT = {
 # xopen goes by the first three bytes, which a text may start with too.
 _NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
 _LINES_IN_UTF8 = re.compile(rb'[}\]]\r?\n(\{"|\[\{)')
-_LONGEST_SKIPPED = 8 * MAX_ROW_CHARS
+_LONGEST_SKIPPED = 8 * MAX_RECORD_CHARS
 
 
 def unsaid(remark: str) -> None:
@@ -73,16 +73,16 @@ def _is_utf8(file: IO[bytes]) -> bool:
         return False
 
 
-def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:
+def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RecordError]]:
     """Each line with its number. One that is too long is passed over without being held."""
     number = 0
-    while line := file.readline(MAX_ROW_CHARS + 1):
+    while line := file.readline(MAX_RECORD_CHARS + 1):
         number += 1
-        if len(line) <= MAX_ROW_CHARS or line.endswith("\n"):
+        if len(line) <= MAX_RECORD_CHARS or line.endswith("\n"):
             # Files joined with cat have a byte-order mark at each seam.
             yield number, line.removeprefix("\ufeff")
             continue
-        yield number, RowError(TOO_LARGE)
+        yield number, RecordError(TOO_LARGE)
         skipped = 0
         while line and not line.endswith("\n"):
             line = file.readline(1 << 20)
@@ -95,5 +95,5 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:
 def line_records(file: TextIO, parse: Callable[[str], Iterable[Any]]) -> Records:
     """The rows that ``parse`` finds in each line."""
     for number, line in numbered_lines(file):
-        for value in [line] if isinstance(line, RowError) else parse(line):
+        for value in [line] if isinstance(line, RecordError) else parse(line):
             yield f"line {number}", value

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from xml.parsers import expat
 
-from ds_dflash.data.conversations.conversation import MAX_ROW_CHARS, TOO_LARGE, RowError
 from ds_dflash.data.files.headers import (
     HEADER_WITHIN,
     MAX_COLUMNS,
@@ -19,6 +18,7 @@ from ds_dflash.data.files.headers import (
     named_rows,
     no_header,
 )
+from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError
 from ds_dflash.data.files.text_files import Records, Say
 from ds_dflash.errors import UserError, explained
 from ds_dflash.terminal import printable
@@ -87,7 +87,7 @@ def _check_sizes(path: Path) -> None:
                 without_tags = 0
                 while entry.filename.endswith(".xml") and (chunk := file.read(1 << 20)):
                     without_tags = 0 if b"<" in chunk else without_tags + len(chunk)
-                    if without_tags > MAX_ROW_CHARS:
+                    if without_tags > MAX_RECORD_CHARS:
                         raise UserError(
                             f"{path}, a cell in {printable(entry.filename)}: {TOO_LARGE}."
                         )
@@ -145,9 +145,9 @@ def _value(cell: Any, typed: Any) -> Any:
 
     value = cell.value
     if cell.data_type == "e":
-        return RowError(f"is the spreadsheet's error {printable(str(value), 20)}")
+        return RecordError(f"is the spreadsheet's error {printable(str(value), 20)}")
     if value is None and typed.data_type == "f" and cell.data_type != "str":
-        return RowError(
+        return RecordError(
             "is a formula that has not been computed; open the workbook and save it again"
         )
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
@@ -157,9 +157,9 @@ def _value(cell: Any, typed: Any) -> Any:
     return unescape(value).replace("\r\n", "\n") if isinstance(value, str) else value
 
 
-def _bounded(cells: list[Any]) -> list[Any] | RowError:
+def _bounded(cells: list[Any]) -> list[Any] | RecordError:
     return (
-        RowError(TOO_LARGE)
-        if sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_ROW_CHARS
+        RecordError(TOO_LARGE)
+        if sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_RECORD_CHARS
         else cells
     )

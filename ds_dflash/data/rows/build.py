@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.account import Account
+from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.rows.cache_entry import EVAL, TRAIN, fingerprint
 from ds_dflash.data.rows.held_out import Use
 from ds_dflash.data.rows.last_answers import LastAnswers
@@ -83,7 +83,7 @@ class Built:
     """Numbers of possible anchors, each with how many training rows have it."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
-    accounts: Sequence[Account]
+    accounts: Sequence[ReadReport]
     """How each input was read."""
     repeated_tokens: int
     eval_uses: list[list[Use]]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 from filelock import FileLock
 
-from ds_dflash.data.files.permissions import Audience
+from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.disk import sync, write_whole
 
@@ -66,7 +66,7 @@ def open_or_fill(
     open_entry: Callable[[], _Opened | None],
     fill: Callable[[], None],
     warn: Callable[[str], None],
-    audience: Audience,
+    audience: ReadAccess,
 ) -> _Opened:
     """Of many processes, one fills a missing or damaged entry while the others wait."""
     with contextlib.suppress(DamagedEntry):  # or just being rebuilt

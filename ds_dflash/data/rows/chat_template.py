@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from ds_dflash.config.data import DataConfig, TemplateArgs
 from ds_dflash.data.conversations.content import REASONING_KEYS
-from ds_dflash.data.conversations.conversation import MARKS, Message, RowError
-from ds_dflash.data.conversations.messages import with_text_arguments
+from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.rows.argument_mistakes import find_mistakes
 from ds_dflash.data.rows.marks import ANSWER, QUESTION, REASONING, TEXT
 from ds_dflash.errors import UserError, explained
@@ -31,7 +31,7 @@ _TRIAL_CHAT: list[Message] = [
 ]
 
 
-class TemplateRejection(RowError):
+class TemplateRejection(RecordError):
     """The chat template does not take these messages. Other messages may do."""
 
 

@@ -7,7 +7,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.rows.answer_form import AnswerForm, read_answer_form
 from ds_dflash.data.rows.answer_text import Answers, UnshownCall
 from ds_dflash.data.rows.chat_prompts import NeedsWholeChat, Prompts
@@ -83,7 +84,7 @@ class Segmenter:
             )
         try:
             return self._cut(self._chat(row) if row.messages else self._plain(row))
-        except RowError as error:
+        except RecordError as error:
             return BadRecord(row.location, str(error))
 
     def _plain(self, row: Conversation) -> Tokenised:
@@ -122,7 +123,7 @@ class Segmenter:
             index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"
         ]
         if not answers:
-            raise RowError(NO_RESPONSE)
+            raise RecordError(NO_RESPONSE)
         # The answers that a logged request carried were written behind other prompts, if by the target at all.
         supervised = [
             index

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.account import Account
 from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.rows.segments import Tokenised
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import plural
@@ -52,7 +52,7 @@ class SourceReport:
     ended_at_call: int = 0
     has_continuations: bool = False
     """Whether some rows go on from others, so that a row is not a conversation."""
-    account: Account = field(default_factory=Account)
+    account: ReadReport = field(default_factory=ReadReport)
     remarks: list[tuple[str, str]] = field(default_factory=list)
     """With ``account``, the reader's."""
     _tokenised: int = 0
@@ -62,7 +62,7 @@ class SourceReport:
     @classmethod
     def of(cls, source: str, reader: SourceReader, names: Sequence[str] = ("",)) -> "SourceReport":
         """Without ``names``, for notes that are not stored."""
-        return cls(source, names, reader.config, account=reader.account, remarks=reader.remarks)
+        return cls(source, names, reader.config, account=reader.report, remarks=reader.remarks)
 
     def count(self, row: Tokenised | BadRecord, part: int = 0) -> None:
         """Count one row, and give up at once on a source that starts with nothing but bad ones."""

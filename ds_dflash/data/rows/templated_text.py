@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, RowError
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.rows.chat_forms import (
     ENDED,
     KNOWN_FORMS,
@@ -54,14 +55,14 @@ class TemplatedText:
                 if record.text is None
                 else self._from_text(record, record.text)
             )
-        except RowError as error:
+        except RecordError as error:
             return BadRecord(record.location, str(error))
 
     def _from_text(self, record: Conversation, text: str) -> Conversation:
         # Under DeepSeek's template only the first token opens a system prompt, and texts are often stored without it.
         parsed = self._parse(text) or self._parse(self._bos + text)
         if parsed is None and _looks_like_chat(text):
-            raise RowError(UNKNOWN_FORM)
+            raise RecordError(UNKNOWN_FORM)
         if parsed is None or (parsed.ending == "user" and not _looks_like_chat(text)):
             return record
         system = [{"role": "system", "content": self._system}] if self._system else []
@@ -83,7 +84,7 @@ class TemplatedText:
         # A question that only starts by quoting a template goes on in the user's own words.
         if parsed is None or parsed.ending == "user":
             if _looks_like_chat(text) and _ENDS_WITH_MARK.search(text[-_END_CHARS:]):
-                raise RowError(UNKNOWN_FORM)
+                raise RecordError(UNKNOWN_FORM)
             return record
         if len(turns) == 1:
             messages = _after_system(system, _whole_chat(parsed))
@@ -102,14 +103,14 @@ class TemplatedText:
         if is_begun and parsed.ending == "assistant":
             answer = {**answer, "prefill": parsed.messages[-1]["content"]}
         elif is_begun:
-            raise RowError(UNKNOWN_FORM)
+            raise RecordError(UNKNOWN_FORM)
         elif not _HAS_MARK.search(answer["content"]) and not self._has_own_closing(
             answer["content"]
         ):
             return [*history, answer]
         whole = self._parse(prompt + answer["content"])
         if whole is None or len(whole.messages) != len(history) + 1:
-            raise RowError(UNKNOWN_FORM)
+            raise RecordError(UNKNOWN_FORM)
         read = _whole_chat(whole)[-1] if answer.get("stopped") is False else whole.messages[-1]
         if whole.ending == "reasoning" and answer.get("stopped", True):
             # The prompt opened the reasoning, and the answer was stored without any.

@@ -21,7 +21,7 @@ _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error
 
 
 @dataclass
-class Account:
+class ReadReport:
     """Each name with the number of rows that it holds for. Rows that could not be read are not counted."""
 
     layouts: dict[str, int] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Account:
     """The names in ``data.columns`` that no row has."""
 
     @classmethod
-    def begin(cls, columns: Columns) -> "Account":
+    def begin(cls, columns: Columns) -> "ReadReport":
         return cls(absent=[name for key, name in columns.items() if name and key != "response"])
 
     def add(self, row: Conversation, layout: str, fields: Fields) -> None:

@@ -1,13 +1,21 @@
 """The messages in a reply, which may be text, a message, or all that an API sent."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_dflash.data.conversations.cells import as_list, as_text, first_of, present, structured
-from ds_dflash.data.conversations.conversation import RowError
-from ds_dflash.data.conversations.endings import was_cut
-from ds_dflash.data.conversations.failures import require_success
+from ds_dflash.data.conversations.cells import (
+    as_list,
+    as_text,
+    first_of,
+    present,
+    structured,
+    texts_in,
+)
+from ds_dflash.data.conversations.column_names import column_key, keys_of
+from ds_dflash.data.files.records import RecordError
+from ds_dflash.terminal import printable
 
 # What batch files, gateways and the APIs themselves put around a reply.
 _WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message")
@@ -65,7 +73,7 @@ def read_reply(value: Any) -> Reply:
             )
             return reply
         elif isinstance(value, str) and _EVENTS.match(value):
-            raise RowError(_STREAMED)
+            raise RecordError(_STREAMED)
         elif not isinstance(value, dict):
             reply.said = [{"role": "assistant", "content": as_text(value, "the response")}]
             return reply
@@ -83,8 +91,8 @@ def read_reply(value: Any) -> Reply:
                 break
             value = inner
     if isinstance(value, dict) and "delta" in value:
-        raise RowError(_STREAMED)
-    raise RowError(
+        raise RecordError(_STREAMED)
+    raise RecordError(
         "the response must be text, a message or an API's reply; else name its text in data.columns"
     )
 
@@ -109,7 +117,7 @@ def _note(keys: dict[str, Any], reply: Reply) -> None:
     """Take what one level of the wrapping says about the reply."""
     require_success(keys)
     if keys.get("done") is False:
-        raise RowError(_STREAMED)
+        raise RecordError(_STREAMED)
     if isinstance(details := keys.get("incomplete_details"), dict):
         require_success({"finish_reason": details.get("reason")})
     if isinstance(meta := keys.get("meta_info"), dict):
@@ -133,3 +141,130 @@ def _only_message(reply: dict[str, Any]) -> dict[str, Any]:
         for key, item in reply.items()
         if key not in ("model", "usage", "stop_reason", "stop_sequence")
     }
+
+
+_LIMITS = {
+    *(
+        "length",
+        "modellength",
+        "maxlength",
+        "maxtokens",
+        "maxnewtokens",
+        "maxoutputtokens",
+        "tokenlimit",
+        "limit",
+    ),
+    *("modelcontextwindowexceeded", "stopsequence", "repetition", "pauseturn", "abort"),
+}
+_OWN_ENDS = (
+    "",
+    "stop",
+    "endturn",
+    "tooluse",
+    "toolcalls",
+    "eos",
+    "eostoken",
+    "none",
+    "null",
+    "nan",
+)
+# A table holds the id of a stop token as text.
+_TOKEN_ID = re.compile(r"\d+(\.0)?")
+
+
+def was_cut(beside: Mapping[str, Any]) -> bool:
+    """Whether the keys of a reply, or those beside it, say that a limit or a stop string ended it."""
+    said = {
+        column_key(name.rpartition(".")[2]): value
+        for name, value in beside.items()
+        if isinstance(name, str)
+    }
+    if any(
+        _reason(said.get(key)) in _LIMITS for key in ("finishreason", "stopreason", "donereason")
+    ):
+        return True
+    # Beside a finish_reason, vLLM's stop_reason is what matched: a stop string, or a token's id.
+    return _is_stop_string(said.get("matchedstop")) or (
+        _reason(said.get("finishreason")) == "stop" and _is_stop_string(said.get("stopreason"))
+    )
+
+
+def _reason(value: Any) -> str:
+    # SGLang's own API has an object for the reason.
+    value = value.get("type") if isinstance(value, dict) else value
+    return column_key(value[:80].rpartition(".")[2]) if isinstance(value, str) else ""
+
+
+def _is_stop_string(value: Any) -> bool:
+    if not isinstance(value, str) or _TOKEN_ID.fullmatch(value):
+        return False
+    return value.lower().replace("_", "") not in _OWN_ENDS
+
+
+_ERRORS, _STATUSES = keys_of("error"), keys_of("status_code")
+# A table holds it as text, or as a fraction.
+_BAD_CODE = re.compile(r"([345]\d\d)(\.0| [a-z ]+)?")
+_BAD_STATUS = (
+    "failed",
+    "failure",
+    "error",
+    "errored",
+    "timeout",
+    "aborted",
+    "canceled",
+    "cancelled",
+    "expired",
+)
+_BAD_VALUES = {
+    "finishreason": (
+        *("abort", "error", "content_filter"),
+        *(
+            "safety",
+            "recitation",
+            "blocklist",
+            "prohibited_content",
+            "spii",
+            "malformed_function_call",
+        ),
+    ),
+    "stopreason": ("guardrail_intervened", "content_filtered"),
+    "type": ("expired", "canceled"),
+    **dict.fromkeys(_STATUSES, _BAD_STATUS),
+    **dict.fromkeys(keys_of("success"), ("false", "0")),
+}
+_NO_ERROR = ("", "none", "null", "nan", "false", "0", "{}")
+
+
+def require_success(beside: Mapping[str, Any], surely_a_log: bool = True) -> None:
+    """Raise ``RecordError`` if the keys beside a reply say that its request failed.
+
+    Outside a log, an error or a status in words may as well be the subject of the task.
+    """
+    inner = beside.get("metadata")
+    signs = [
+        (name, column_key(name.rpartition(".")[2]), value)
+        for name, value in (*beside.items(), *(inner.items() if isinstance(inner, dict) else ()))
+        if isinstance(name, str)
+    ]
+    for _, key, value in signs:
+        if surely_a_log and key in _ERRORS and value and _word(value) not in _NO_ERROR:
+            raise _failure(value.get("message") or value if isinstance(value, dict) else value)
+    for name, key, value in signs:
+        if key in _STATUSES and (code := _BAD_CODE.fullmatch(_word(value))):
+            raise _failure(f"HTTP {code[1]}")
+        if (
+            key in _BAD_VALUES
+            and (surely_a_log or key == "finishreason")
+            and _word(value) in _BAD_VALUES[key]
+        ):
+            raise _failure(f"{name} is {value}")
+
+
+def _word(value: Any) -> str:
+    return str(value)[:80].lower() if isinstance(value, str | int | float) else "?"
+
+
+def _failure(said: Any) -> RecordError:
+    return RecordError(
+        f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})"
+    )
