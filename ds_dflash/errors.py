@@ -1,9 +1,12 @@
 """The error for mistakes that the user can put right."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ds_dflash.redaction import redact
+
+_SETTING_NAMES: ContextVar[Mapping[str, str]] = ContextVar("setting_names")
 
 
 class UserError(ValueError):
@@ -30,3 +33,18 @@ def explained(problem: str, *kinds: type[Exception], remedy: str = "") -> Iterat
         if isinstance(error, UserError) and UserError not in kinds:
             raise
         raise UserError(f"{problem}: {reason(error)}. {remedy}".rstrip()) from None
+
+
+def setting_name(key: str) -> str:
+    """What a message should call a key of the run config: the key, or the flag that gave it."""
+    return _SETTING_NAMES.get({}).get(key, key)
+
+
+@contextmanager
+def using_setting_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Make ``setting_name`` return these names, by key, for a command that takes flags instead."""
+    token = _SETTING_NAMES.set(names)
+    try:
+        yield
+    finally:
+        _SETTING_NAMES.reset(token)

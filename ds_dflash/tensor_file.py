@@ -1,6 +1,7 @@
 """Reading safetensors files with Python's own I/O, which lets other threads run while it waits.
 
-The safetensors library keeps the GIL as it opens and reads a file, so on slow storage a rank's heartbeat would stop.
+The safetensors library holds the GIL while it opens and reads a file, so on slow storage a rank's
+heartbeat thread would stop.
 """
 
 import json
@@ -42,16 +43,20 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """One tensor's entry in the header. ``start`` and ``end`` count bytes from the header's end."""
+
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors names it."""
+    """The name that safetensors uses, such as ``BF16``."""
     start: int
     end: int
-    """Both count bytes from the end of the header."""
 
 
 class TensorFile:
-    """Stays open while it is referred to. Any thread may read. A damaged file raises ``SafetensorError``."""
+    """A safetensors file that any thread may read. It is closed when it is garbage-collected.
+
+    A damaged file raises ``SafetensorError``.
+    """
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -69,20 +74,19 @@ class TensorFile:
         self._check_layout()
 
     def read(self, name: str) -> Tensor:
+        """Read a whole tensor into host memory."""
         shape = self._info(name).shape
         return self.read_flat(name, 0, prod(shape)).view(shape)
 
     def read_flat(self, name: str, start: int, stop: int) -> Tensor:
-        """Elements ``start`` to ``stop`` of the flattened tensor."""
+        """Read elements ``start`` to ``stop`` of the flattened tensor."""
         info = self._info(name)
         assert 0 <= start <= stop <= prod(info.shape)
         if info.dtype not in _DTYPES:
             raise SafetensorError(f"{name} has the type {info.dtype}, which cannot be read")
         values = torch.empty(stop - start, dtype=_DTYPES[info.dtype], device="cpu")
-        self._fill(
-            values.view(torch.uint8).numpy().data,
-            self._data_start + info.start + start * values.itemsize,
-        )
+        offset = self._data_start + info.start + start * values.itemsize
+        self._fill(values.view(torch.uint8).numpy().data, offset)
         return values
 
     def _info(self, name: str) -> TensorInfo:
@@ -91,15 +95,13 @@ class TensorFile:
         return self.tensors[name]
 
     def _check_layout(self) -> None:
-        """The tensors must follow one another, and fill the file."""
+        """Require that the tensors follow one another and fill the file."""
+        in_order = sorted(self.tensors.items(), key=lambda item: (item[1].start, item[1].end))
         end = 0
-        for name, info in sorted(
-            self.tensors.items(), key=lambda item: (item[1].start, item[1].end)
-        ):
+        for name, info in in_order:
             dtype = _DTYPES.get(info.dtype)
-            if info.start != end or (
-                dtype and info.end - info.start != prod(info.shape) * dtype.itemsize
-            ):
+            wrong_size = dtype and info.end - info.start != prod(info.shape) * dtype.itemsize
+            if info.start != end or wrong_size:
                 raise SafetensorError(f"its header gives {name} a wrong place or size")
             end = info.end
         size = os.fstat(self._descriptor).st_size

@@ -1,4 +1,7 @@
-"""Every private name of torch that we use, because no public one serves. Check these first under a new torch."""
+"""Wrappers for every private torch API that we use, where no public one serves.
+
+Check these first when torch is upgraded.
+"""
 
 from types import CodeType
 from typing import Any
@@ -10,26 +13,29 @@ from torch.utils._pytree import tree_leaves
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    """At any depth of tuples, lists and dicts."""
+    """Return the tensors at any depth of nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
+    """Return the tensor that this one is a view of, or the tensor itself if it is no view."""
     return tensor if tensor._base is None else tensor._base
 
 
 def scaled_mm(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool
 ) -> Tensor:
-    """In bf16. In torch 2.11 the public ``scaled_mm`` has no CPU kernel, and inductor does not lower it."""
+    """Multiply two scaled FP8 matrices into a bf16 one.
+
+    In torch 2.11 the public ``scaled_mm`` has no CPU kernel, and inductor does not lower it.
+    """
     return torch._scaled_mm(
         left, right, left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast
     )
 
 
 def is_fx_tracing() -> bool:
-    """Before torch 2.14 a trace in any thread counts, and since then only one in this thread."""
+    """Whether an FX trace is running: in any thread before torch 2.14, in this one since then."""
     return is_fx_symbolic_tracing()
 
 
@@ -39,12 +45,15 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
 
 
 def drop_graphs(code: CodeType) -> None:
-    """Those of one function. ``torch.compiler.reset`` would also drop the graphs of a program that calls us."""
+    """Drop the compiled graphs of one function.
+
+    ``torch.compiler.reset`` would also drop the graphs of a program that calls us.
+    """
     torch._dynamo.reset_code(code)
 
 
 def compile_counts() -> dict[str, int]:
-    """Graphs traced by this process so far, and how often generated code was, or was not, found in the cache."""
+    """Count the graphs that this process has traced, and inductor's cache hits and misses."""
     from torch._dynamo.utils import counters
 
     return {
@@ -55,5 +64,5 @@ def compile_counts() -> dict[str, int]:
 
 
 def backend_of(group: Any, device: torch.device) -> Any:
-    """The part of a process group that serves ``device``, which alone can be asked for its error."""
+    """Return a process group's backend for ``device``. Only a backend reports its error state."""
     return group._get_backend(device)
