@@ -1,4 +1,4 @@
-"""Files that outlast a kill or a power cut whole, and telling whether they are still what was written."""
+"""Atomic and durable writes, file hashes and file permissions."""
 
 import hashlib
 import os
@@ -13,7 +13,10 @@ import xxhash
 
 
 def hash_files(*paths: Path, prefix: bytes = b"") -> str:
-    """One hash of ``prefix`` and the files' contents. Stored checkpoints hold such hashes, so it must not change."""
+    """Return one hash of ``prefix`` and the files' contents.
+
+    Stored checkpoints hold such hashes, so the method must not change.
+    """
     digest: Any = xxhash.xxh3_128(prefix)
     for path in paths:
         with path.open("rb") as file:
@@ -31,21 +34,24 @@ def sync(path: Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Give a finished file, or a folder of synced files, its name in one step."""
+    """Rename a finished file, or a folder of synced files, atomically and durably."""
     sync(draft)
     draft.replace(path)
     sync(path.parent)
 
 
 def unused_path(stem: Path, suffix: str = "") -> Path:
-    """The first of ``stem-1``, ``stem-2`` and so on that is free."""
+    """Return the first of ``stem-1``, ``stem-2`` and so on that is free."""
     paths = (stem.with_name(f"{stem.name}-{number}{suffix}") for number in count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
 @contextmanager
 def usual_mode(path: Path) -> Iterator[None]:
-    """For writing ``path`` with safetensors, which makes it private. A server often runs as another user."""
+    """Give the file that is written inside this block the permissions that the umask allows.
+
+    safetensors makes its files private, but a server often runs as another user.
+    """
     path.touch()
     mode = path.stat().st_mode
     yield
@@ -55,15 +61,16 @@ def usual_mode(path: Path) -> Iterator[None]:
 def narrow_mode(path: Path, allowed: int) -> None:
     """Take away the permissions that are not among the ``allowed``."""
     mode = stat.S_IMODE(path.stat().st_mode)
-    if excess := mode & 0o777 & ~allowed:
+    excess = mode & 0o777 & ~allowed
+    if excess:
         path.chmod(mode & ~excess)
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    """Whatever happens, ``path`` holds either all of ``text`` or what it held before."""
+    """Write a file atomically: it holds either all of ``text`` or what it held before."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        # One that a killed process has left would keep its mode.
+        # A draft that a killed process has left would keep its mode.
         draft.unlink(missing_ok=True)
         draft.touch(mode)
         draft.write_text(text, "utf-8")

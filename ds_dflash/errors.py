@@ -10,18 +10,20 @@ _SETTING_NAMES: ContextVar[Mapping[str, str]] = ContextVar("setting_names")
 
 
 class UserError(ValueError):
-    """Shown as one message with no traceback, so it must name the cause and the remedy."""
+    """A mistake that is shown with no traceback, so its message must name cause and remedy."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 def reason(error: BaseException) -> str:
-    """What a library's error says, as part of a sentence."""
+    """Return what a library's error says, as part of a sentence."""
     text = getattr(error, "strerror", None) or str(error).strip() or repr(error)
     first, *rest = (line.strip() for line in text.splitlines() if line.strip())
     # A line that ends in a colon only introduces the cause.
-    return " ".join([first, *rest[: first.endswith(":")]]).rstrip(".,")
+    if first.endswith(":") and rest:
+        first = f"{first} {rest[0]}"
+    return first.rstrip(".,")
 
 
 @contextmanager
