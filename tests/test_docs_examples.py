@@ -1,7 +1,6 @@
 """Every Python example in the README and the docs runs as it is written, on a tiny target.
 
-An example runs in a folder that has the files named in `write_files`, and may use the names in `given_names`. If a new
-example needs another, add it there.
+An example runs in a folder that has the files named in `write_files`. If a new example needs another, add it there.
 """
 
 import json
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_dflash
 from tests import tiny
@@ -20,9 +18,8 @@ from tests.jobs import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 PYTHON_BLOCK = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-TARGET = "Qwen/Qwen3-8B"
+TARGET = tiny.SMOLLM
 """A folder of this name comes before the Hub's model."""
-EXPORT = "runs/drafter/drafter"
 SMALL_RUN = {
     "data": {"row_tokens": 64, "eval_share": 0.2},
     "drafter": {"num_layers": 1, "block_size": 4, "target_layer_ids": [1, 2]},
@@ -55,25 +52,12 @@ def write_files():
     tiny.save_chats(Path("chats.jsonl"))
     Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"q{number}"}) + "\n" for number in range(20)))
     config = made_small({"target": {"model": TARGET}, "data": {"train": "chats.jsonl"}, "proof": {"max_prompts": 0}})
+    config["output_dir"] = "runs/run"
     ds_dflash.fit(config)
-    # The example of a loop prints at every hundredth step.
-    config["train"]["max_steps"] = 100
+    # The example of a loop prints at every tenth step.
+    config["train"]["max_steps"] = 10
+    config["data"] |= {"train": None, "prompts": "prompts.jsonl"}
     Path("run.yaml").write_text(yaml.safe_dump(config))
-
-
-def given_names():
-    """Those that the text around an example introduces."""
-    model = AutoModelForCausalLM.from_pretrained(TARGET)
-    tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    return {
-        "ds_dflash": ds_dflash,
-        "model": model,
-        "target": model,
-        "prompt_ids": tokenizer.encode("Hello"),
-        "inputs": tokenizer("Hello", return_tensors="pt"),
-        "eos_id": tokenizer.eos_token_id,
-        "DIR": EXPORT,
-    }
 
 
 def work_in(folder, store, monkeypatch):
@@ -117,7 +101,7 @@ def test_an_example_runs(page, code, files, store, tmp_path, monkeypatch):
     if re.search(r"\b(fit|open_trainer)\(", code):
         shutil.rmtree("runs")
     printed = []
-    names = given_names() | {"__name__": "__main__", "print": lambda *values, **options: printed.append(values)}
+    names = {"__name__": "__main__", "print": lambda *values, **options: printed.append(values)}
 
     exec(compile(code, str(page), "exec"), names)
 

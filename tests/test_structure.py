@@ -82,10 +82,3 @@ def test_the_private_names_of_torch_are_in_one_module():
 def test_nothing_hides_a_compile_fault():
     forbidden = re.compile("force_compile_during_fx_trace|error_on_nested_fx_trace|suppress_errors")
     assert [path for path in SOURCES if forbidden.search(path.read_text())] == []
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

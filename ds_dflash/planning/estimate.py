@@ -20,7 +20,7 @@ from ds_dflash.target.outline import RECURRENT_LAYER, read_config
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.stand_in import Corpus
 
-# The host's seconds, which bound a small model. docs/planning.md says which measurement gave each.
+# The host's seconds, which bound a small model. benchmarks/README.md gives the source of each.
 _HOST_TARGET_LAYER, _HOST_FP8_EXPERTS = 0.6e-3, 1.75e-3
 _HOST_DRAFTER_LAYER, _HOST_DRAW, _HOST_OPTIMIZER = 3.5e-3, 25e-3, 30e-3
 _GRAPH_LAYER, _HOST_TOKEN = 35e-6, 3.3e-6

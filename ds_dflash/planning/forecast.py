@@ -14,7 +14,7 @@ from ds_dflash.terminal import plural
 from ds_dflash.training.setup import Setup
 from ds_dflash.training.stand_in import Corpus, StandIn
 
-# Seconds. docs/planning.md says which measurement gave each.
+# Seconds. benchmarks/README.md says which measurement gave each.
 _LAUNCH, _COMPILING_THE_ENGINE, _TIMING_THE_PROOF = 35, 19, 15
 _FIRST_TURN, _LATER_TURN = (7.4, 23.5), (1.9, 4.3)
 """Of a target and of a drafter."""

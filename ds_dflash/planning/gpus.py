@@ -6,7 +6,7 @@ from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.models import Precision
 from ds_dflash.errors import UserError
 
-# docs/planning.md says which measurement gave each.
+# benchmarks/README.md says which measurement gave each.
 _PRODUCTS, _ATTENTION, _RECURRENCE = 0.68, 0.35, 0.03
 _STREAMED, _GATHERED = 0.9, 0.8
 

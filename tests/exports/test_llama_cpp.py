@@ -1,4 +1,7 @@
-"""A real engine accepts as many tokens from an export as ``eval`` does. docs/serving.md says how to run these."""
+"""A real engine accepts as many tokens from an export as ``eval`` does.
+
+benchmarks/README.md says how to run these.
+"""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""``plan --gpu`` against the measurements in docs/performance.md and docs/recipes.md.
+"""``plan --gpu`` against the measurements in benchmarks/README.md.
 
 Its constants were fitted to these figures, so this shows that one formula meets them all, not that it predicts others.
 """

@@ -104,7 +104,7 @@ def metric_names(folder):
 
 
 def decode_from_python(export):
-    """The results of the calls in `docs/generate.md` and `docs/serving.md`."""
+    """The results of the calls under Decoding in `docs/python-api.md`."""
     model = AutoModelForCausalLM.from_pretrained("target")
     drafter = ds_dflash.load_drafter(export, model.device, model.dtype)
     engine = Engine(model, context_tokens=64, sampling=Sampling(temperature=0), stop_ids=[2], cache_tokens=1024)
