@@ -50,6 +50,19 @@ def test_imports_point_one_way():
     assert [(user, used) for user, used in edges if user != used and height[used] >= height[user]] == []
 
 
+def test_data_goes_from_files_to_conversations_to_rows():
+    order = ["files", "conversations", "rows"]
+    edges = {
+        (user, module.split(".")[2])
+        for user in order
+        for path in (REPOSITORY / "ds_dflash" / "data" / user).rglob("*.py")
+        for module in imported_modules(path)
+        if module.startswith("ds_dflash.data.")
+    }
+    assert {("conversations", "files"), ("rows", "conversations")} <= edges
+    assert [(user, used) for user, used in edges if used not in order[: order.index(user) + 1]] == []
+
+
 def test_every_package_has_a_folder_of_tests():
     packages = {path.parent.name for path in REPOSITORY.glob("ds_dflash/*/__init__.py")}
     assert packages - {path.parent.name for path in REPOSITORY.glob("tests/*/test_*.py")} == set()

@@ -24,8 +24,8 @@ def test_a_system_column_is_used_however_it_is_spelt(tmp_path, name):
     path = text_file(tmp_path, f"ID,{name},Question,\n1,S,Q,x\n2,,R,\n", encoding="utf-8-sig")
     rows, report = report_on(path)
     assert contents(path) == [["S", "Q"], ["R"]]
-    used = f"Question, {name.strip()} (1 row)"
-    assert report.account.describe("a") == f"a as prompt; columns used: {used}; left: ID, (column 4) (1 row)"
+    used = f"Question, {name.strip()} (1 record)"
+    assert report.account.describe("a") == f"a as prompt; columns used: {used}; left: ID, (column 4) (1 record)"
     assert len(rows) == 2 and report.warnings() == []
 
 
@@ -47,7 +47,7 @@ def test_a_system_column_is_used_however_it_is_spelt(tmp_path, name):
 )
 def test_text_that_looks_like_speech_is_not_left_in_silence(tmp_path, row, name):
     (warning,) = report_on(write_lines(tmp_path / "a.jsonl", [row]))[1].warnings()
-    assert f"left out '{name}' in 1 row" in warning and "data.columns" in warning
+    assert f"left out '{name}' in 1 record" in warning and "data.columns" in warning
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_named_columns_account_for_their_neighbours_and_for_a_misspelling(tmp_pa
     (row,), report = report_on(path, columns={"prompt": "log.ask", "system": "log.persnoa", "response": None})
     assert (row.messages, list(report.account.left)) == ([user("Q")], ["answer", "log.persona"])
     left, absent = report.warnings()
-    assert "'log.persona' in" in left and "'log.persnoa', which no row has" in absent
+    assert "'log.persona' in" in left and "'log.persnoa', which no record has" in absent
 
 
 def test_parquet_lists_the_columns_that_it_does_not_decode_and_finds_a_nested_request(tmp_path):
@@ -126,7 +126,7 @@ def test_two_stray_quotes_that_swallow_rows_are_named(tmp_path):
 
 def test_a_cell_that_a_line_break_has_split_is_located(tmp_path):
     (warning,) = report_on(text_file(tmp_path, "prompt,response,\nQ,A\n\nR,one\ntwo\nS\n"))[1].warnings()
-    assert "line 5: this is the first row with fewer cells" in warning
+    assert "line 5: this is the first record with fewer cells" in warning
 
 
 def test_a_category_is_a_printable_label(one):
@@ -169,8 +169,10 @@ def test_an_unknown_encoding_is_refused_with_the_config(name):
 
 
 @pytest.mark.parametrize("text", ["BZh is a code", "BZh9 too"])
-def test_text_that_starts_like_bzip2_is_text(tmp_path, text):
-    assert [row.text for row in read(text_file(tmp_path, text, "a.txt"))] == [text]
+def test_the_first_bytes_alone_decide_the_compression(tmp_path, text):
+    with pytest.raises(UserError, match=r"a\.txt is damaged or cut short"):
+        read(text_file(tmp_path, text, "a.txt"))
+    assert [row.text for row in read(text_file(tmp_path, f"\n{text}", "a.txt"))] == [text]
 
 
 def test_a_folders_workbooks_are_read_and_its_other_files_named(tmp_path):

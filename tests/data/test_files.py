@@ -133,9 +133,9 @@ def test_a_file_name_that_looks_like_a_glob_is_taken_as_it_is(tmp_path):
         ("a.jsonl", b'{"prompt": \n\n{"prompt": "ok"}', "line 1", "not valid JSON"),
         ("a.jsonl", b'{"prompt": "ok"}\n\n{"prompt": "caf\xe9"}', "line 3", "UTF-8"),
         ("a.jsonl", b"[" * 100_000 + b'\n{"prompt": "ok"}', "line 1", "64 levels"),
-        ("a.json", b'[\n {"prompt": "ok"},\n\n {"prompt": {}}\n]', "line 4, row 2", "must be text"),
-        ("a.json", b'[{"prompt": "caf\xe9"}, {"prompt": "ok"}]', "line 1, row 1", "UTF-8"),
-        ("a.json", b'[{"prompt": "ok"}, {"prompt": "\\ud83d"}]', "line 1, row 2", "not valid Unicode"),
+        ("a.json", b'[\n {"prompt": "ok"},\n\n {"prompt": {}}\n]', "line 4, record 2", "must be text"),
+        ("a.json", b'[{"prompt": "caf\xe9"}, {"prompt": "ok"}]', "line 1, record 1", "UTF-8"),
+        ("a.json", b'[{"prompt": "ok"}, {"prompt": "\\ud83d"}]', "line 1, record 2", "not valid Unicode"),
         ("a.csv", b'prompt,id\nok,"1\n2"\na,b,c\n', "line 4", "more cells"),
         ("a.csv", b'prompt,id\nok,1\n"never closed,2\n', "line 3", "quotation mark"),
     ],
@@ -171,7 +171,7 @@ def test_an_array_is_streamed_and_its_lines_stay_right(tmp_path):
     try:
         for number, (row, found) in enumerate(zip(rows, SourceReader.of(str(path), run_config().data), strict=True)):
             assert found.messages == [user(row["prompt"])]
-            assert found.location == f"{path}, line {2 + 5 * number}, row {number + 1}"
+            assert found.location == f"{path}, line {2 + 5 * number}, record {number + 1}"
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -1,1 +1,1 @@
-"""From records to conversations, whatever the layout."""
+"""Interpreting records as conversations. A new input layout is added in ``layouts.py``."""

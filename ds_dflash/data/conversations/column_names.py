@@ -1,15 +1,20 @@
-"""What the names of columns say about their content."""
+"""The column names that are known, and what each is taken to hold.
+
+A *field* is what a column means to us, such as ``prompt``. Data sets spell each in several ways.
+Names are compared by their ``column_key``, which ignores case, spaces, ``_`` and ``-``.
+"""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-Columns = Mapping[Any, str | None]
-"""The user's name for a field's column. None: no column is read as that field."""
+from ds_dflash.data.files.records import ColumnKeys, column_key
 
-# Each field, and the columns that may hold it, best first.
-_NAMES = {
+Columns = Mapping[Any, str | None]
+"""``data.columns``: the user's column for a field, or None if no column is to be read as it."""
+
+FIELD_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "turns": ("turns",),
     "tools": ("tools", "functions"),
@@ -27,18 +32,19 @@ _NAMES = {
     ),
     "input": ("input", "context"),
     "response": ("response", "completion", "output", "solution", "answer", "chosen"),
-    # Names that are too common to be trusted, unless a chat waits for its answer or they hold an API's reply.
+    # These names are common, so they are read only if a chat waits for its answer, or if they
+    # hold an API's reply.
     "reply": (
-        *(
-            "reply",
-            "response_body",
-            "model_output",
-            "model_response",
-            "assistant_response",
-            "assistant",
-        ),
-        *("preferred_output", "chosen_response"),
+        "reply",
+        "response_body",
+        "model_output",
+        "model_response",
+        "assistant_response",
+        "assistant",
+        "preferred_output",
+        "chosen_response",
     ),
+    # These are read only if they hold an API's reply.
     "result": ("choices", "result", "completion_message", "candidates"),
     "error": ("error", "error_str", "error_message", "error_msg", "exception"),
     "status_code": (
@@ -68,64 +74,68 @@ _NAMES = {
     ),
     "enable_thinking": ("enable_thinking",),
     "reasoning_effort": ("reasoning_effort",),
+    # These hold an object whose keys are read as further columns.
     "settings": ("extra_body", "model_parameters", "optional_params", "tool_config"),
 }
-_SEPARATORS = re.compile(r"[\s_-]+")
-_REMARKS = re.compile(r"[()\[\]:*?]")
-"""What a header may have beside its name, as in ``Prompt (English):``."""
-_SPEECH = re.compile(
-    r"(prompt|question|query|problem|instruction|input|context|request|system|persona|preamble|message|conversation"
-    r"|dialog|dialogue|history|response|reply|replies|answer|completion|output|solution|chosen|choice|option|assistant"
-    r"|human|generation|reasoning|thinking|thought|text|content|body|document|passage|^code|^target|^value|summary)"
-    r"s?(json|str|[ab]|\d+)?$"
-)
+"""Each field with the names of the columns that may hold it, best first."""
 
-
-@lru_cache(4096)
-def column_key(name: str) -> str:
-    """The same for ``System Prompt``, ``system_prompt`` and ``systemPrompt``."""
-    return _SEPARATORS.sub("", name).lower()
-
-
-FIELDS = {
+FIELD_OF_KEY = {
     column_key(name): (field, rank)
-    for field, names in _NAMES.items()
+    for field, names in FIELD_NAMES.items()
     for rank, name in enumerate(names)
 }
-"""By column key, the field and the column's rank among that field's names."""
+"""The field that a column holds, and the rank of the column's name among that field's names."""
+
+REPLY_FIELDS = ("response", "reply", "result")
+"""The fields that may hold the reply to a request, best first."""
+REFERENCE_KEYS = ("solution", "answer")
+"""Beside a model's response, these columns hold the reference that it is graded against."""
 
 
 def keys_of(*fields: str) -> set[str]:
-    return {key for key, (field, _) in FIELDS.items() if field in fields}
+    """The keys of all columns that may hold one of these fields."""
+    return {key for key, (field, _) in FIELD_OF_KEY.items() if field in fields}
 
 
+def leaf_key(name: str) -> str:
+    """The key of the last step of a dotted name, such as ``request.messages``."""
+    return column_key(name.rpartition(".")[2])
+
+
+MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
+"""A record with one of these needs no search for a request inside its other columns."""
+
+# The columns below belong to no field. They are looked up by key, and never identify a header.
 LABEL_KEYS = ("label", "ktotag")
-MEDIA_KEYS = {
-    *(
-        kind + end
-        for kind in ("image", "video", "audio")
-        for end in ("", "s", "url", "urls", "path", "paths")
-    ),
-    *("pixelvalues", "multimodaldata", "multimodalinputs"),
+MEDIA_KEYS = {"pixelvalues", "multimodaldata", "multimodalinputs"} | {
+    kind + ending
+    for kind in ("image", "video", "audio")
+    for ending in ("", "s", "url", "urls", "path", "paths")
 }
 PROMPT_ID_KEYS = ("prompttokenids", "promptids", "inputtokenids")
 REPLY_ID_KEYS = tuple(
-    kind + end for kind in ("output", "completion", "response") for end in ("tokenids", "ids")
+    kind + ending for kind in ("output", "completion", "response") for ending in ("tokenids", "ids")
 )
 SERVER_STATE_KEYS = ("cachedcontent", "previousinteractionid")
-SIGN_KEYS = {
+_KEYS_WITHOUT_FIELD = {
     *LABEL_KEYS,
     *MEDIA_KEYS,
     *PROMPT_ID_KEYS,
     *REPLY_ID_KEYS,
     *SERVER_STATE_KEYS,
-    *("stopreason", "donereason", "matchedstop", "responsemask"),
-    *("continuefinalmessage", "echo", "previousresponseid", "responseid", "id"),
+    "stopreason",
+    "donereason",
+    "matchedstop",
+    "responsemask",
+    "continuefinalmessage",
+    "echo",
+    "previousresponseid",
+    "responseid",
+    "id",
 }
-"""Further columns that are read. They are looked up by key, and no header is known by them."""
-MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
-"""A row with one of these needs no search for a request inside its other columns."""
-_NO_SIGN_OF_A_HEADER = keys_of(
+
+# These words are too common in titles and in cells to identify a header.
+_NOT_HEADER_KEYS = keys_of(
     "category",
     "reply",
     "result",
@@ -136,24 +146,36 @@ _NO_SIGN_OF_A_HEADER = keys_of(
     "calls",
     "instructions",
 )
+_HEADER_KEYS = (FIELD_OF_KEY.keys() - _NOT_HEADER_KEYS) | {"request", "requestbody", "customid"}
+
+# These set a remark apart from the name in a header, as in `Prompt (English):`.
+_PUNCTUATION = re.compile(r"[()\[\]:*?]")
+_CHAT_TEXT_NAME = re.compile(
+    r"(prompt|question|query|problem|instruction|input|context|request|system|persona|preamble"
+    r"|message|conversation|dialog|dialogue|history|response|reply|replies|answer|completion|output"
+    r"|solution|chosen|choice|option|assistant|human|generation|reasoning|thinking|thought|text"
+    r"|content|body|document|passage|^code|^target|^value|summary)s?(json|str|[ab]|\d+)?$"
+)
 
 
-def named_keys(columns: Columns) -> set[str]:
-    """The keys of the columns that the user's names are, or lead into."""
+def table_columns(columns: Columns) -> ColumnKeys:
+    """Describe the columns that the reader of a table is to look for."""
     names = [name for name in columns.values() if name]
-    return {column_key(step) for name in names for step in (name, name.partition(".")[0])}
-
-
-def known_columns(columns: Columns) -> set[str]:
-    """The keys of the columns by which a table's header is known."""
-    return (
-        FIELDS.keys() - _NO_SIGN_OF_A_HEADER
-        | {"request", "requestbody", "customid"}
-        | named_keys(columns)
+    # A dotted name is either a column's whole name or a path into the column of its first step.
+    first_steps = [name.partition(".")[0] for name in names]
+    named = set(map(column_key, names + first_steps))
+    header = _HEADER_KEYS | named
+    return ColumnKeys(
+        named=named,
+        main=MAIN_KEYS,
+        header=header,
+        unique=FIELD_OF_KEY.keys() | header,
+        read=FIELD_OF_KEY.keys() | _KEYS_WITHOUT_FIELD | named,
     )
 
 
 @lru_cache(4096)
-def names_speech(name: str) -> bool:
+def suggests_chat_text(name: str) -> bool:
     """Whether a column of this name is likely to hold a prompt, a system message or a reply."""
-    return any(map(_SPEECH.search, _REMARKS.split(column_key(name.rpartition(".")[2][-60:]))))
+    key = column_key(name.rpartition(".")[2][-60:])
+    return any(map(_CHAT_TEXT_NAME.search, _PUNCTUATION.split(key)))

@@ -1,78 +1,99 @@
-"""What one message says, from text or from parts in the forms of OpenAI, Anthropic and others."""
+"""Reading a message's content, its tool calls, and a request's tool definitions.
+
+Content is text or a list of parts. OpenAI's and Anthropic's parts have a ``type``. Gemini's and
+Bedrock's show it by the name of a key, and are first converted to those.
+"""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_dflash.data.conversations.cells import (
+from ds_dflash.data.conversations.conversation import MediaError, Message
+from ds_dflash.data.conversations.values import (
     as_json,
     as_list,
     as_object,
     as_text,
     first_of,
+    normalise_keys,
     one_or_many,
-    present,
-    unpacked,
+    parse_cell,
 )
-from ds_dflash.data.conversations.conversation import MediaError, Message
-from ds_dflash.data.conversations.other_apis import typed_part
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.files.records import RecordError, column_key
 from ds_dflash.terminal import printable
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = ("text", "value", "content")
+_MEDIA_PART_KEYS = (
+    "image",
+    "imageurl",
+    "audio",
+    "video",
+    "document",
+    "inlinedata",
+    "filedata",
+    "executablecode",
+    "codeexecutionresult",
+)
+_EMPTY_PART_KEYS = {"cachepoint", "thoughtsignature", "thought"}
 
 
 @dataclass
 class Content:
+    """The parts of one message, sorted by their kind."""
+
     texts: list[str] = field(default_factory=list)
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-    """Anthropic puts the results of tools inside the user's message."""
+    """The results of tools, which Anthropic puts inside the user's message."""
 
     @property
     def text(self) -> str:
-        """As vLLM gives the parts of a request's message to the template."""
+        """The text parts, joined as vLLM joins those of a request's message."""
         return "\n".join(self.texts)
 
 
 def read_content(value: Any, inside_result: bool = False) -> Content:
+    """Read text or a list of parts. Raises ``MediaError`` for a part of any kind but text."""
     if not isinstance(value, list):
         return Content([] if value is None else [as_text(value, "a message's content")])
     content = Content()
-    reasoning = []
-    for part in as_list(value, "a message's content"):
-        fields = (
-            typed_part(present(part)) if isinstance(part, dict) else {"type": "text", "text": part}
-        )
-        kind = as_text(fields["type"], "a part's type").lower()
-        if fields.get("train") is False or fields.get("weight") == 0:
+    thoughts = []
+    for given in as_list(value, "a message's content"):
+        part = _typed_part(given)
+        kind = as_text(part["type"], "a part's type").lower()
+        if part.get("train") is False or part.get("weight") == 0:
             raise RecordError("a part of a message is masked, and only whole messages can be")
         if kind in ("text", "input_text", "output_text", "refusal"):
-            content.texts.append(as_text(first_of(fields, (*_TEXT_KEYS, "refusal")), "a text part"))
+            content.texts.append(as_text(first_of(part, (*_TEXT_KEYS, "refusal")), "a text part"))
         elif kind in (*REASONING_KEYS, "reasoning_text"):
-            reasoning.append(read_thought(first_of(fields, (kind, *_TEXT_KEYS))))
+            thoughts.append(read_reasoning(first_of(part, (kind, *_TEXT_KEYS))))
         elif kind in ("tool_use", "tool_call"):
-            content.calls += read_calls(fields.get("value", fields))
+            content.calls += read_calls(part.get("value", part))
         elif kind == "tool_result" and not inside_result:
-            result = {"role": "tool", "content": result_text(first_of(fields, _TEXT_KEYS))}
-            if "tool_use_id" in fields:
-                result["tool_call_id"] = as_text(fields["tool_use_id"], "'tool_use_id'")
-            if "name" in fields and "type" not in part:
-                result["name"] = as_text(fields["name"], "a tool result's name")
-            content.results.append(result)
+            # Only Gemini's results, which have no type of their own, name their tool.
+            content.results.append(_tool_message(part, has_name="type" not in given))
         # Redacted thinking is encrypted, so it holds no text.
         elif kind not in ("redacted_thinking", "empty"):
             raise MediaError(
                 f"a message has a part of type '{printable(kind, 40)}', and only text is supported"
             )
-    content.reasoning = "".join(reasoning)
+    content.reasoning = "".join(thoughts)
     return content
 
 
-def read_thought(value: Any) -> str:
-    """Mistral's reasoning is a list of text parts in turn."""
+def _tool_message(part: dict[str, Any], has_name: bool) -> Message:
+    message = {"role": "tool", "content": read_tool_result(first_of(part, _TEXT_KEYS))}
+    if "tool_use_id" in part:
+        message["tool_call_id"] = as_text(part["tool_use_id"], "'tool_use_id'")
+    if has_name and "name" in part:
+        message["name"] = as_text(part["name"], "a tool result's name")
+    return message
+
+
+def read_reasoning(value: Any) -> str:
+    """Read reasoning that is text or, as Mistral's is, a list of text parts."""
     parts = as_list(value, "the reasoning") if isinstance(value, list) else [value]
     texts = (
         first_of(part, (*_TEXT_KEYS, "thinking")) if isinstance(part, dict) else part
@@ -81,34 +102,146 @@ def read_thought(value: Any) -> str:
     return "".join(as_text(text, "the reasoning") for text in texts)
 
 
-def result_text(value: Any) -> str:
-    """A tool's result, which is text, text parts, or a JSON value of its own."""
-    parts = isinstance(value, list) and all(
+def read_tool_result(value: Any) -> str:
+    """Read a tool's result, which is text, text parts, or any other JSON value."""
+    is_parts = isinstance(value, list) and all(
         isinstance(part, dict) and "type" in part for part in value
     )
-    if isinstance(value, dict | bool | list) and not parts:
-        return json.dumps(as_json({"result": value}, "a tool result")["result"], ensure_ascii=False)
+    if isinstance(value, dict | bool | list) and not is_parts:
+        as_json({"result": value}, "a tool result")
+        return json.dumps(value, ensure_ascii=False)
     return read_content(value, inside_result=True).text
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
+    """Read one tool call or a list of them into OpenAI's form, with the arguments as an object."""
     calls = []
     for item in one_or_many(value, "a tool call"):
-        call = present(as_object(item, "a tool call"))
-        function = present(as_object(call.get("function", call), "a tool call"))
-        name = as_text(function.get("name"), "a tool call's name")
+        call = normalise_keys(as_object(item, "a tool call"))
+        given = normalise_keys(as_object(call.get("function", call), "a tool call"))
+        name = as_text(given.get("name"), "a tool call's name")
         what = "a tool call's 'arguments'"
-        # Some loggers encode the API's JSON text once more.
-        given = unpacked(
-            first_of(function, ("arguments", "parameters", "input", "args")) or {}, what
-        )
-        arguments = as_json(given or {}, what)
-        identifier = as_text(call.get("call_id", call.get("id", "")), "a tool call's id")
-        calls.append(
-            {
-                "id": identifier,
-                "type": "function",
-                "function": {"name": name, "arguments": arguments},
-            }
-        )
+        arguments = first_of(given, ("arguments", "parameters", "input", "args"))
+        # as_json parses text too. It takes both, since some loggers encode the API's text again.
+        arguments = parse_cell(arguments or {}, what)
+        function = {"name": name, "arguments": as_json(arguments or {}, what)}
+        call_id = as_text(call.get("call_id", call.get("id", "")), "a tool call's id")
+        calls.append({"id": call_id, "type": "function", "function": function})
     return calls
+
+
+def _by_column_key(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """Unify the keys of an object: REST APIs write ``functionCall`` and SDKs ``function_call``."""
+    return {column_key(name): value for name, value in normalise_keys(mapping).items()}
+
+
+def _typed_part(given: Any) -> dict[str, Any]:
+    """Convert a part of any API to one with a ``type``."""
+    if not isinstance(given, dict):
+        return {"type": "text", "text": given}
+    part = normalise_keys(given)
+    if "type" in part:
+        return part
+    keyed = _by_column_key(part)
+    call = keyed.get("tooluse") or keyed.get("functioncall")
+    if call:
+        call = _by_column_key(as_object(call, "a tool call"))
+        return {**call, "type": "tool_use", "id": call.get("tooluseid", call.get("id", ""))}
+    result = keyed.get("toolresult") or keyed.get("functionresponse")
+    if result:
+        return _typed_result(_by_column_key(as_object(result, "a tool result")))
+    return _typed_content(part)
+
+
+def _typed_result(result: dict[str, Any]) -> dict[str, Any]:
+    """Convert Gemini's ``functionResponse`` or Bedrock's ``toolResult``."""
+    content = result.get("response")
+    if "content" in result:
+        content = [
+            _typed_content(normalise_keys(as_object(block, "a tool result")))
+            for block in as_list(result["content"], "a tool result")
+        ]
+    part = {
+        "type": "tool_result",
+        "content": content,
+        "name": result.get("name"),
+        "tool_use_id": result.get("tooluseid", result.get("id")),
+    }
+    return normalise_keys(part)
+
+
+def _typed_content(part: dict[str, Any]) -> dict[str, Any]:
+    """Convert a part of Gemini or Bedrock that is neither a tool's call nor its result."""
+    keyed = _by_column_key(part)
+    if "reasoningcontent" in keyed:
+        reasoning = _by_column_key(as_object(keyed["reasoningcontent"], "a reasoning part"))
+        if not reasoning.get("reasoningtext"):
+            return {"type": "empty"}
+        return {**as_object(reasoning["reasoningtext"], "a reasoning part"), "type": "thinking"}
+    if "guardcontent" in keyed:
+        guarded = as_object(keyed["guardcontent"], "a guarded part")
+        if "text" not in guarded:
+            return {"type": "image"}
+        return {**as_object(guarded["text"], "a guarded part"), "type": "text"}
+    if "json" in keyed:
+        as_json(keyed, "a tool result")
+        return {"type": "text", "text": json.dumps(keyed["json"], ensure_ascii=False)}
+    for key in _MEDIA_PART_KEYS:
+        if key in keyed:
+            return {"type": key}
+    if keyed and keyed.keys() <= _EMPTY_PART_KEYS:
+        return {"type": "empty"}
+    return {**part, "type": "thinking" if keyed.get("thought") is True else "text"}
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Read a request's tools into the form that an OpenAI-compatible server gives the template."""
+    tools = []
+    for item in one_or_many(value, "the tools"):
+        tools += [_openai_tool(tool) for tool in _declared_tools(as_json(item, "a tool"))]
+    return tools or None
+
+
+def _declared_tools(item: dict[str, Any]) -> list[dict[str, Any]]:
+    """Unwrap one item of a request's tools. Gemini's holds several, and a cache point none."""
+    keyed = _by_column_key(item)
+    if "functiondeclarations" in keyed:
+        return [_function(each) for each in as_list(keyed["functiondeclarations"], "the tools")]
+    if "toolspec" in keyed:
+        return [_function(keyed["toolspec"])]
+    return [] if keyed.keys() == {"cachepoint"} else [item]
+
+
+def _function(declaration: Any) -> dict[str, Any]:
+    """Convert Gemini's function declaration or Bedrock's ``toolSpec``."""
+    keyed = _by_column_key(as_object(declaration, "a tool"))
+    function = {key: keyed[key] for key in ("name", "description") if key in keyed}
+    if "inputschema" in keyed:
+        function["parameters"] = as_object(keyed["inputschema"], "a tool's schema").get("json", {})
+    elif "parametersjsonschema" in keyed:
+        function["parameters"] = keyed["parametersjsonschema"]
+    elif "parameters" in keyed:
+        function["parameters"] = _json_schema(keyed["parameters"])
+    return function
+
+
+def _json_schema(schema: Any) -> Any:
+    """Convert Gemini's schema, which has types in capitals and, from its SDK, nulls."""
+    if isinstance(schema, list):
+        return [_json_schema(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    converted = {key: _json_schema(item) for key, item in schema.items() if item is not None}
+    if isinstance(converted.get("type"), str):
+        converted["type"] = converted["type"].lower()
+    return converted
+
+
+def _openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wrap a bare function, or Anthropic's tool, as OpenAI does."""
+    if "input_schema" in tool:
+        described = {key: tool[key] for key in ("name", "description") if key in tool}
+        tool = described | {"parameters": tool["input_schema"]}
+    if "name" in tool and "function" not in tool:
+        return {"type": "function", "function": tool}
+    return tool

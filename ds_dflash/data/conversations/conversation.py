@@ -1,4 +1,4 @@
-"""What a row of the user's data turns into, and the limits on it."""
+"""The conversation that a record is read as, and helpers for its messages."""
 
 import json
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 from ds_dflash.data.files.records import RecordError
 
 Message = dict[str, Any]
+
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -18,81 +19,90 @@ ROLES = {
     ),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-"""The role that each spelling stands for. A ``call`` is part of an assistant's turn."""
+"""The role that each spelling stands for. A ``call`` is a tool call in an assistant's turn."""
 
 MARKS = ("token_ids", "weight", "stopped", "prefill", "calls_masked")
-"""The keys of an assistant's message that say how it was written. See ``Conversation.messages``."""
+"""The keys of an assistant's message that say how it was written. No chat template sees them.
+
+- ``token_ids``: exactly what the target wrote.
+- ``weight: 0``: the message is context, and is not supervised.
+- ``stopped: False``: a limit or a stop string ended it, so the target wrote no stop token.
+- ``prefill``: the start of its ``content``, which the target was given and did not write.
+- ``calls_masked: True``: its reasoning and content are supervised, and its tool calls are context.
+"""
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """One usable row. It has ``messages``, ``text`` or ``input_ids``, and only one of them."""
+    """One usable record. It has exactly one of ``messages``, ``text`` and ``input_ids``."""
 
     messages: list[Message] = field(default_factory=list)
-    """Each has a ``role`` (system, user, assistant or tool) and a ``content`` that is text. An assistant's may have
-    ``reasoning_content``, ``tool_calls`` (whose arguments are a dictionary), and these, which no template sees:
+    """Each has a ``role`` (system, user, assistant or tool) and a ``content`` that is text.
 
-    - ``token_ids``: exactly what the target wrote.
-    - ``weight: 0``: it is context, and not supervised.
-    - ``stopped: False``: a limit or a stop string ended it, so the target wrote no stop token.
-    - ``prefill``: the start of its ``content``, which the target was given and did not write.
-    - ``calls_masked: True``: its reasoning and content are supervised, and its calls are context.
+    An assistant's may also have ``reasoning_content``, ``tool_calls`` (whose arguments are a
+    dictionary) and the keys in ``MARKS``.
     """
     tools: list[dict[str, Any]] | None = None
     location: str = ""
+    """The record's file and its place there, for messages."""
     text: str | None = None
-    """Plain text, which no chat template is applied to."""
+    """Plain text, to which no chat template is applied."""
     input_ids: list[int] | None = None
     loss_mask: list[bool] | None = None
-    """Which of ``input_ids`` are supervised. None: all but the first."""
+    """Which of ``input_ids`` are supervised. None means all but the first."""
     readable_copy: list[Message] = field(default_factory=list, kw_only=True)
-    """The chat that stands beside ``input_ids``. It only shows which conversation they belong to."""
+    """The chat beside ``input_ids``. It only shows which conversation the ids belong to."""
     tokenizer: str | None = None
-    """The ``tokenizer_id`` that the row's token ids belong to, if it says."""
+    """The ``tokenizer_id`` that the record's token ids belong to, if it says."""
     category: str | None = None
-    """``eval`` gives its figures for each."""
+    """The label by which ``eval`` groups its figures."""
     template_args: dict[str, Any] = field(default_factory=dict)
-    """The row's own variables for the chat template. They win over ``data.template_args``, as a request's do."""
+    """The record's own variables for the chat template, which override ``data.template_args``."""
     history: int = 0
-    """In a logged request, how many of the messages were sent with it. The answers among those are context."""
+    """How many of the messages a logged request carried. The answers among those are context."""
     rejected: bool = False
-    """Its own label marks the answer as a bad example."""
+    """Whether the record's own label marks the answer as a bad example."""
 
 
 @dataclass(frozen=True)
 class BadRecord:
+    """A record that cannot be used."""
+
     location: str
     reason: str
 
 
 class MediaError(RecordError):
-    """The target was given more than text, so even the row's token ids are not its whole prompt."""
+    """The target was given more than text, so even a record's token ids are not all its prompt."""
 
 
 def with_text_arguments(message: Message) -> Message:
-    """The message with the arguments of its tool calls as JSON text, as the OpenAI API has them."""
+    """Copy a message, with the arguments of its tool calls as JSON text, as in the OpenAI API."""
     message = deepcopy(message)
     for call in message.get("tool_calls", ()):
-        call["function"]["arguments"] = json.dumps(
-            call["function"]["arguments"], ensure_ascii=False
-        )
+        function = call["function"]
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return message
 
 
 def is_request_with_history(messages: Sequence[Message]) -> bool:
-    """Whether it waits for an answer after earlier ones, as a line of a server's log does."""
+    """Whether a chat waits for an answer after earlier ones, as a line of a server's log does."""
     roles = [message["role"] for message in messages]
     return roles[-1] in ("user", "tool") and "assistant" in roles
 
 
 def request_ends(messages: Sequence[Message]) -> list[int]:
-    """The place of each request's last message: a user's turn, or the last of some tool results."""
+    """Find where a chat that is read as prompts asks for an answer.
+
+    Returns the index of each request's last message: a user's turn, or the last of some tool
+    results. A request with a history asks for one answer only, at its end.
+    """
     if is_request_with_history(messages):
         return [len(messages) - 1]
     roles = [message["role"] for message in messages]
-    following = [*roles[1:], "assistant"]
+    next_roles = [*roles[1:], "assistant"]
     return [
         index
         for index in range(roles.index("user"), len(roles))
-        if roles[index] == "user" or (roles[index] == "tool" and following[index] == "assistant")
+        if roles[index] == "user" or (roles[index] == "tool" and next_roles[index] == "assistant")
     ]

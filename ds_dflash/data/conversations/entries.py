@@ -1,252 +1,261 @@
-"""One entry of a chat, in any spelling. Several entries may be one turn, which ``turns.py`` makes of them."""
+"""Reading the entries of a chat, in the spelling of any API or trainer.
+
+An entry is one item of a record's list of messages. Some APIs log one assistant's turn as several
+entries, such as its reasoning, its text and its tool calls. ``turns.py`` joins those.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from ds_dflash.data.conversations.cells import (
+from ds_dflash.data.conversations.content import (
+    REASONING_KEYS,
+    Content,
+    read_calls,
+    read_content,
+    read_reasoning,
+    read_tool_result,
+)
+from ds_dflash.data.conversations.conversation import ROLES, Message
+from ds_dflash.data.conversations.missing_content import require_no_media
+from ds_dflash.data.conversations.replies import was_cut
+from ds_dflash.data.conversations.values import (
+    as_bool,
     as_ids,
     as_list,
     as_object,
-    as_switch,
     as_text,
     first_of,
     has_value,
-    present,
+    normalise_keys,
 )
-from ds_dflash.data.conversations.content import (
-    REASONING_KEYS,
-    read_calls,
-    read_content,
-    read_thought,
-    result_text,
-)
-from ds_dflash.data.conversations.conversation import ROLES, Message
-from ds_dflash.data.conversations.omissions import require_no_media
-from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
 _CONTENT_KEYS = ("content", "value", "text", "refusal", "parts")
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 # Each flag, with the value that takes a message out of the loss.
-_FLAGS = {
-    **dict.fromkeys(
-        ("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"), False
-    ),
-    **dict.fromkeys(("masked", "mask"), True),
+_LOSS_FLAGS = {
+    "train": False,
+    "training": False,
+    "trainable": False,
+    "loss": False,
+    "loss_mask": False,
+    "step_loss_mask": False,
+    "masked": True,
+    "mask": True,
 }
-_ENDINGS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
-_PREFIXES = ("prefix", "partial")
-_READ_KEYS = {
-    *(
-        "role",
-        "from",
-        "type",
-        "id",
-        "name",
-        "tool_call_id",
-        "call_id",
-        "tool_calls",
-        "function_call",
-        "token_ids",
-    ),
-    *("channel", "recipient", "matched_stop"),
-    *_ENDINGS,
-    *_PREFIXES,
-    *_WEIGHTS,
-    *_FLAGS,
+_FINISH_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+_PREFILL_KEYS = ("prefix", "partial")
+_KNOWN_KEYS = {
+    "role",
+    "from",
+    "type",
+    "id",
+    "name",
+    "tool_call_id",
+    "call_id",
+    "tool_calls",
+    "function_call",
+    "token_ids",
+    "channel",
+    "recipient",
+    "matched_stop",
+    *_FINISH_KEYS,
+    *_PREFILL_KEYS,
+    *_WEIGHT_KEYS,
+    *_LOSS_FLAGS,
     *REASONING_KEYS,
 }
 
 
 @dataclass(frozen=True)
 class ChatEntry:
+    """One entry, with all that decides whether it shares a turn with its neighbours."""
+
     message: Message
     """What it says, as if it were a turn by itself."""
-    kind: str = "message"
-    """Or ``developer``; or ``call`` or ``thought``, for an entry that can be nothing but that part of an answer."""
+    kind: Literal["message", "developer", "call", "reasoning"] = "message"
+    """A ``call`` or ``reasoning`` entry can only be that part of an assistant's turn."""
     texts: list[str] = field(default_factory=list)
-    """An answer's text parts."""
-    item: bool = False
-    """It is an item of the Responses API."""
+    """The text parts of an assistant's entry."""
+    is_response_item: bool = False
+    """Whether it is an item of OpenAI's Responses API."""
     channel: str = ""
+    """Its channel in harmony, the chat format of gpt-oss."""
     recipient: str = ""
-    """These two are those of gpt-oss's harmony format."""
-    scaled: bool = False
-    """It has one of the loss flags by which ms-swift divides a turn."""
-    prefix: bool = False
-    """It is the start of an answer, given to the target to continue."""
-    ended: bool = False
-    """It says how the answer ended, or has all its ids."""
+    """Its recipient in harmony."""
+    has_loss_scale: bool = False
+    """Whether it has ``loss`` or ``loss_scale``, by which ms-swift divides a turn."""
+    is_prefill: bool = False
+    """Whether it is the start of an answer, given to the target to continue."""
+    is_finished: bool = False
+    """Whether it says how the answer ended, or has all its token ids."""
     cut: bool = False
+    """Whether a limit or a stop string ended it."""
 
     @property
     def role(self) -> str:
         return str(self.message["role"])
 
 
-def read_entries(value: Any, unread: dict[str, Any] | None = None) -> list[ChatEntry]:
-    """``unread`` gets the keys that were passed over, each with a value."""
+def read_entries(value: Any) -> tuple[list[ChatEntry], dict[str, Any]]:
+    """Read a list of messages. Also returns their keys that are not known, each with a value."""
     entries: list[ChatEntry] = []
-    for item in as_list(value, "the messages"):
-        # Nearly all messages are like this, and one process reads for all that tokenise.
-        if _is_plain(item):
-            message = {
-                "role": item["role"],
-                "content": as_text(item["content"], "a message's content"),
-            }
-            entries.append(ChatEntry(message, texts=[message["content"]]))
+    unknown: dict[str, Any] = {}
+    for given in as_list(value, "the messages"):
+        # Nearly all messages take this fast path, and one process reads for all that tokenise.
+        if _is_plain(given):
+            text = as_text(given["content"], "a message's content")
+            entries.append(ChatEntry({"role": given["role"], "content": text}, texts=[text]))
             continue
-        fields = present(as_object(item, "a message"))
-        entries += (
-            _entries(fields) if "role" in fields or "from" in fields else _without_role(fields)
-        )
-        if unread is not None:
-            unread |= {
-                key: item
-                for key, item in fields.items()
-                if key not in _READ_KEYS and has_value(item)
-            }
-    return entries
+        item = normalise_keys(as_object(given, "a message"))
+        has_role = "role" in item or "from" in item
+        # Both remove what they have read from the item.
+        entries += _read_message(item) if has_role else _read_without_role(item)
+        for key, rest in item.items():
+            if key not in _KNOWN_KEYS and has_value(rest):
+                unknown[key] = rest
+    return entries, unknown
 
 
 def _is_plain(item: Any) -> bool:
-    has_two_keys = isinstance(item, dict) and len(item) == 2
     return (
-        has_two_keys
+        isinstance(item, dict)
+        and len(item) == 2
         and item.get("role") in ("system", "user", "assistant")
         and isinstance(item.get("content"), str)
     )
 
 
-def _without_role(fields: dict[str, Any]) -> list[ChatEntry]:
-    """The Responses API's items have a type in place of a role, and Gemini's only question needs none."""
-    kind = fields.get("type")
+def _read_without_role(item: dict[str, Any]) -> list[ChatEntry]:
+    """Read an item of the Responses API, which has a type, or a lone question of Gemini's."""
+    kind = item.get("type")
     if kind == "reasoning":
-        thought = read_content(fields.pop("content", None)).reasoning
-        message = {"role": "assistant", "content": "", "reasoning_content": thought}
-        return [ChatEntry(message, "thought", item=True)] if thought else []
+        reasoning = read_content(item.pop("content", None)).reasoning
+        message = {"role": "assistant", "content": "", "reasoning_content": reasoning}
+        return [ChatEntry(message, "reasoning", is_response_item=True)] if reasoning else []
     if kind == "function_call":
-        (entry,) = _entries({"role": "function_call", "content": dict(fields)})
-        fields.clear()
-        return [replace(entry, item=True)]
+        (entry,) = _read_message({"role": "function_call", "content": dict(item)})
+        item.clear()
+        return [replace(entry, is_response_item=True)]
     if kind == "function_call_output":
         result = {
             "role": "tool",
-            "content": fields.get("output", ""),
-            "tool_call_id": fields.get("call_id", ""),
+            "content": item.get("output", ""),
+            "tool_call_id": item.get("call_id", ""),
         }
-        fields.clear()
-        return _entries(result)
+        item.clear()
+        return _read_message(result)
     if kind == "item_reference":
         raise RecordError(
             "a message only refers to an item that the server kept, so its prompt is not whole"
         )
-    if "parts" not in fields:
+    if "parts" not in item:
         raise RecordError("a message has no 'role' or 'from'")
-    fields["role"] = "user"
-    return _entries(fields)
+    item["role"] = "user"
+    return _read_message(item)
 
 
-def _entries(fields: dict[str, Any]) -> list[ChatEntry]:
-    """Those that one message stands for. Its content is taken out of ``fields``."""
-    name = as_text(first_of(fields, ("role", "from")), "a role")
-    role = ROLES.get(name.strip().lower())
+def _read_message(item: dict[str, Any]) -> list[ChatEntry]:
+    """Read one message. A user's becomes several entries if it holds the results of tools."""
+    given_role = as_text(first_of(item, ("role", "from")), "a role")
+    spelling = given_role.strip().lower()
+    role = ROLES.get(spelling)
     if role is None:
         raise RecordError(
-            f"the role '{printable(name, 40)}' is none of system, user, assistant and tool"
+            f"the role '{printable(given_role, 40)}' is none of system, user, assistant and tool"
         )
-    require_no_media(fields)
-    given = first_of(fields, _CONTENT_KEYS)
-    # Gemini's results are parts, whoever sends them.
-    role = "user" if role == "tool" and given is not None and given is fields.get("parts") else role
+    require_no_media(item)
+    given = first_of(item, _CONTENT_KEYS)
+    # Gemini's tool results are parts, as in a user's message, whichever role sends them.
+    if role == "tool" and given is not None and given is item.get("parts"):
+        role = "user"
     for key in _CONTENT_KEYS:
-        if key in fields and fields[key] == given:
-            del fields[key]
+        if key in item and item[key] == given:
+            del item[key]
     if role == "call":
-        return [
-            ChatEntry(
-                {
-                    "role": "assistant",
-                    "content": "",
-                    "tool_calls": read_calls(given),
-                    **_weight(fields),
-                },
-                "call",
-            )
-        ]
-    content = read_content(result_text(given) if role == "tool" else given)
-    # The parts of an answer are pieces of one text, such as those on each side of a citation.
-    message: Message = {
-        "role": role,
-        "content": "".join(content.texts) if role == "assistant" else content.text,
-    }
+        call = {"role": "assistant", "content": "", "tool_calls": read_calls(given)}
+        return [ChatEntry(call | _loss_weight(item), "call")]
+
+    content = read_content(read_tool_result(given) if role == "tool" else given)
+    message = _message(role, content, item, has_content=given is not None)
     if role == "assistant":
-        message |= _answer_fields(fields, content.reasoning, content.calls)
-    if (content.calls and role != "assistant") or (content.results and role != "user"):
-        raise RecordError(
-            f"a message from the {role} holds a tool's {'result' if content.results else 'call'}"
-        )
-    if given is None and len(message) == 2:
-        raise RecordError(f"a message from the {role} has no 'content' or 'value'")
-    for key in ("name", "tool_call_id") if role == "tool" else ("name",):
-        if key in fields:
-            message[key] = as_text(fields[key], f"'{key}'")
-    if role == "assistant":
-        return [_answer(message, fields, content.texts)]
-    if role == "tool" and "recipient" in fields and "name" in message:
+        return [_assistant_entry(message, item, content.texts)]
+    if role == "tool" and "recipient" in item and "name" in message:
         return [ChatEntry(message, recipient="assistant")]
-    results = [ChatEntry(result) for result in content.results]
-    own = ChatEntry(message, "developer" if name.strip().lower() == "developer" else "message")
-    return results if results and not any(content.texts) else [*results, own]
+    entries = [ChatEntry(result) for result in content.results]
+    if not entries or any(content.texts):
+        entries.append(ChatEntry(message, "developer" if spelling == "developer" else "message"))
+    return entries
 
 
-def _answer(message: Message, fields: dict[str, Any], texts: list[str]) -> ChatEntry:
-    channel = fields.get("channel")
-    # Chat programs have channels too.
-    is_harmony = channel in ("analysis", "commentary", "final")
+def _message(role: str, content: Content, item: dict[str, Any], has_content: bool) -> Message:
+    message: Message = {"role": role, "content": content.text}
+    extras = _assistant_keys(item, content) if role == "assistant" else {}
+    if role == "assistant":
+        # An answer's parts are pieces of one text, such as those on each side of a citation.
+        message["content"] = "".join(content.texts)
+    if (content.calls and role != "assistant") or (content.results and role != "user"):
+        misplaced = "result" if content.results else "call"
+        raise RecordError(f"a message from the {role} holds a tool's {misplaced}")
+    if not has_content and not extras:
+        raise RecordError(f"a message from the {role} has no 'content' or 'value'")
+    message |= extras
+    if "name" in item:
+        message["name"] = as_text(item["name"], "'name'")
+    if role == "tool" and "tool_call_id" in item:
+        message["tool_call_id"] = as_text(item["tool_call_id"], "'tool_call_id'")
+    return message
+
+
+def _assistant_keys(item: dict[str, Any], content: Content) -> Message:
+    """Read an assistant's reasoning, tool calls, token ids and loss weight."""
+    keys: Message = {}
+    reasoning = next((item[key] for key in REASONING_KEYS if item.get(key)), content.reasoning)
+    if reasoning:
+        keys["reasoning_content"] = read_reasoning(reasoning)
+    # Where a message has calls both under a key and as parts, they are the same calls.
+    calls = read_calls(item.get("tool_calls") or item.get("function_call")) or content.calls
+    if calls:
+        keys["tool_calls"] = calls
+    if "token_ids" in item:
+        keys["token_ids"] = as_ids(item["token_ids"], "'token_ids'")
+    return keys | _loss_weight(item)
+
+
+def _assistant_entry(message: Message, item: dict[str, Any], texts: list[str]) -> ChatEntry:
+    # The logs of chat programs have a `channel` too.
+    is_harmony = item.get("channel") in ("analysis", "commentary", "final")
+    has_finish_key = not item.keys().isdisjoint((*_FINISH_KEYS, "matched_stop"))
     return ChatEntry(
         message,
         texts=texts,
-        item=fields.get("type") == "message",
-        channel=str(channel) if is_harmony else "",
-        recipient=as_text(fields.get("recipient", ""), "'recipient'") if is_harmony else "",
-        scaled="loss_scale" in fields or "loss" in fields,
-        prefix=any(fields.get(key) is True for key in _PREFIXES),
-        ended="token_ids" in message or any(has_value(fields.get(key)) for key in _ENDINGS),
-        cut=(not fields.keys().isdisjoint((*_ENDINGS, "matched_stop")) and was_cut(fields))
-        or fields.get("status") == "incomplete",
+        is_response_item=item.get("type") == "message",
+        channel=item["channel"] if is_harmony else "",
+        recipient=as_text(item.get("recipient", ""), "'recipient'") if is_harmony else "",
+        has_loss_scale="loss_scale" in item or "loss" in item,
+        is_prefill=any(item.get(key) is True for key in _PREFILL_KEYS),
+        is_finished="token_ids" in message or any(has_value(item.get(key)) for key in _FINISH_KEYS),
+        cut=(has_finish_key and was_cut(item)) or item.get("status") == "incomplete",
     )
 
 
-def _answer_fields(fields: dict[str, Any], reasoning: str, calls: list[dict[str, Any]]) -> Message:
-    found: Message = {}
-    if reasoning := next((fields[key] for key in REASONING_KEYS if fields.get(key)), reasoning):
-        found["reasoning_content"] = read_thought(reasoning)
-    # Where a message has its calls in both forms, they are the same calls.
-    if calls := read_calls(fields.get("tool_calls") or fields.get("function_call")) or calls:
-        found["tool_calls"] = calls
-    if "token_ids" in fields:
-        found["token_ids"] = as_ids(fields["token_ids"], "'token_ids'")
-    return found | _weight(fields)
-
-
-def _weight(fields: dict[str, Any]) -> Message:
-    """``weight: 0`` for an answer that any trainer's flag takes out of the loss."""
-    if fields.get("train_detail"):
+def _loss_weight(item: dict[str, Any]) -> Message:
+    """Return ``{"weight": 0}`` if any trainer's flag takes the message out of the loss."""
+    if item.get("train_detail"):
         raise RecordError("a part of a message is masked, and only whole messages can be")
-    if type(fields.get("mask")) in (int, float):
+    if type(item.get("mask")) in (int, float):
         raise RecordError(
-            "a message's 'mask' is a number, which trainers read both ways; name it 'weight' or 'masked'"
+            "a message's 'mask' is a number, which trainers read both ways; "
+            "name it 'weight' or 'masked'"
         )
-    for key in _WEIGHTS:
-        if key in fields and fields[key] in (0, "0", "0.0"):
-            return {"weight": 0}
-    for key, hidden in _FLAGS.items():
-        # Under `loss`, a number may also be a measured loss.
-        is_flag = has_value(value := fields.get(key)) and not (
-            key == "loss" and isinstance(value, float) and value
-        )
-        if is_flag and as_switch(value, f"a message's '{key}'") == hidden:
+    if any(item.get(key) in (0, "0", "0.0") for key in _WEIGHT_KEYS):
+        return {"weight": 0}
+    for key, masking_value in _LOSS_FLAGS.items():
+        value = item.get(key)
+        is_measured_loss = key == "loss" and isinstance(value, float) and value != 0
+        if not has_value(value) or is_measured_loss:
+            continue
+        if as_bool(value, f"a message's '{key}'") == masking_value:
             return {"weight": 0}
     return {}

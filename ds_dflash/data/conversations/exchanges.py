@@ -1,173 +1,184 @@
-"""The entries of a chat in any layout, divided into those that a request carried and those written in reply."""
+"""Pairing a record's messages with the reply that is logged beside them.
+
+The result is an exchange: the entries that a request carried, which are context, and those that
+were written in reply, which are trained on.
+"""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ds_dflash.data.conversations.cells import as_list, as_text, structured, unpacked
-from ds_dflash.data.conversations.column_names import column_key
+from ds_dflash.data.conversations.column_names import (
+    REFERENCE_KEYS,
+    REPLY_FIELDS,
+    SERVER_STATE_KEYS,
+)
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
-from ds_dflash.data.conversations.fields import REFERENCES, Fields
+from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.replies import (
     Reply,
-    is_logged_reply,
+    is_api_reply,
     read_reply,
     require_success,
     was_cut,
 )
-from ds_dflash.data.conversations.token_rows import reply_ids
+from ds_dflash.data.conversations.token_ids import reply_ids
 from ds_dflash.data.conversations.turns import listed_turns
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.conversations.values import as_text, parse_cell, parse_if_messages
+from ds_dflash.data.files.records import RecordError, column_key
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
-SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
-_TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")
-_OBJECT_LIST = re.compile(r"\[\s*\{")
+_STARTS_AS_TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")
+_STARTS_AS_OBJECT_LIST = re.compile(r"\[\s*\{")
+_EMPTY_RESPONSE = "its response is empty"
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """A chat's entries, divided into a request and its reply."""
+
     sent: list[ChatEntry]
-    """Empty for a whole chat, all of whose answers count as written."""
+    """The request. It is empty for a whole chat, all of whose answers count as written."""
     written: list[ChatEntry]
-    replied: bool = False
-    """A reply stood beside the messages."""
+    has_reply: bool = False
+    """Whether a reply stood beside the messages."""
     response_id: str = ""
     previous_id: str = ""
-    """That of a response whose conversation the server put before the request."""
+    """The id of a response whose conversation the server put before the request."""
 
 
-def read_exchange(layout: str, fields: Fields) -> Exchange:
-    if layout == "preference":
-        entries = _entries(fields, "response", _transcript(fields.take("response")))
-    elif layout == "prompt":
-        entries = _prompt(fields)
-    elif layout == "turns":
-        entries = _entries(fields, "turns", _turns(as_list(fields.take("turns"), "'turns'")))
-    else:
-        entries = _entries(fields, "messages", fields.take("messages"))
-    exchange = Exchange([], entries)
-    if layout in ("messages", "prompt"):
-        exchange = (
-            _asked(entries, fields, layout)
-            if fields.prompts_only
-            else _answered(entries, fields, layout)
-        )
+def whole_chat(entries: list[ChatEntry], fields: Fields) -> Exchange:
+    """Make an exchange of a chat that holds all its answers itself."""
+    return _with_metadata(Exchange([], entries), fields)
+
+
+def with_reply(entries: list[ChatEntry], fields: Fields, is_prompt: bool = False) -> Exchange:
+    """Make an exchange of a chat and the reply beside it, if there is one to use.
+
+    ``is_prompt`` says that the entries come from a prompt and not from a list of messages. Such a
+    record need not be a log, and its response is read even if the prompt ends with an answer.
+    """
+    pair = _pair_for_prompts if fields.prompts_only else _pair_for_training
+    return _with_metadata(pair(entries, fields, is_prompt), fields)
+
+
+def _with_metadata(exchange: Exchange, fields: Fields) -> Exchange:
+    """Apply the record's finish reason and ``previous_response_id``."""
     if exchange.written and was_cut(fields.cells):
-        exchange = replace(exchange, written=_cut(exchange.written))
-    if "history" in fields and layout == "prompt" and fields.peek("history") not in ([], "[]"):
-        # Alpaca's pairs are turns to train on.
-        exchange = replace(exchange, sent=[], written=exchange.sent + exchange.written)
-    if previous := fields.sign("previousresponseid"):
-        fields.used[fields.column("previousresponseid")] = None
-        exchange = replace(exchange, previous_id=as_text(previous, "'previous_response_id'"))
+        exchange = replace(exchange, written=_mark_cut(exchange.written))
+    previous_id = fields.find_value("previousresponseid")
+    if previous_id:
+        fields.mark_used(fields.find_column("previousresponseid"))
+        exchange = replace(exchange, previous_id=as_text(previous_id, "'previous_response_id'"))
     return exchange
 
 
-def with_system(exchange: Exchange, fields: Fields) -> Exchange:
-    """With the system prompt that stands beside the messages, and that of a developer, in one first message."""
-    entries = exchange.sent or exchange.written
-    roles = [entry.role for entry in entries]
-    # OpenAI's Responses API has `instructions` beside `input`, and sends them before any other system message.
-    instructed = (
-        "system" not in fields
-        and "input" in fields
-        and "prompt" not in fields
-        and "instructions" in fields
-    )
-    has_own = roles[:1] == ["system"] and entries[0].kind != "developer"
-    if instructed or ("system" in fields and not has_own):
-        given = _system(fields.take("instructions" if instructed else "system"))
-        entries = read_entries([{"role": "system", "content": given}]) + entries
-    # A later one would change the prompts of the answers before it.
-    end = next((at for at, entry in enumerate(entries) if entry.role == "assistant"), len(entries))
-    systems = [entry for entry in entries[:end] if entry.role == "system"]
-    if len(systems) > 1 and (instructed or any(entry.kind == "developer" for entry in systems)):
-        text = "\n\n".join(
-            entry.message["content"] for entry in systems if entry.message["content"]
+def require_no_server_state(fields: Fields) -> None:
+    """Refuse a request that refers to earlier turns which only the server has."""
+    name = fields.find_column(*SERVER_STATE_KEYS)
+    # In the Responses API, `conversation` is an id and no list of messages.
+    chat = fields.peek("messages")
+    chat_id = chat.get("id") if isinstance(chat, dict) else chat
+    if "input" in fields and isinstance(chat_id, str) and chat_id.startswith("conv_"):
+        name = fields.name("messages")
+    if name:
+        raise RecordError(
+            f"its '{printable(name, 60)}' refers to what the server kept, "
+            "so its prompt is not whole"
         )
-        others = [entry for entry in entries[:end] if entry.role != "system"]
-        entries = [ChatEntry({"role": "system", "content": text}), *others, *entries[end:]]
+
+
+def with_system_prompt(exchange: Exchange, fields: Fields) -> Exchange:
+    """Put the system prompt that stands beside the messages before them.
+
+    A developer's message, or ``instructions``, is merged with any other system message.
+    """
+    entries = exchange.sent or exchange.written
+    # The Responses API has `instructions` beside `input`, and puts them before any system message.
+    has_instructions = (
+        "instructions" in fields
+        and "input" in fields
+        and "system" not in fields
+        and "prompt" not in fields
+    )
+    has_own = bool(entries) and entries[0].role == "system" and entries[0].kind != "developer"
+    if has_instructions or ("system" in fields and not has_own):
+        content = _system_content(fields.take("instructions" if has_instructions else "system"))
+        system, _ = read_entries([{"role": "system", "content": content}])
+        entries = system + entries
+    entries = _merge_system_messages(entries, always=has_instructions)
     return replace(exchange, sent=entries) if exchange.sent else replace(exchange, written=entries)
 
 
-def _entries(fields: Fields, field: str, given: Any) -> list[ChatEntry]:
-    """Keys of a message that mean nothing to us count as columns that are left."""
-    unread: dict[str, Any] = {}
-    entries = read_entries(given, unread)
-    fields.unread |= {f"{fields.name(field)}.*.{key}": value for key, value in unread.items()}
-    return entries
+def _system_content(value: Any) -> Any:
+    """Unwrap Gemini's system message, or Anthropic's text parts that a table holds as text."""
+    message = parse_if_messages(value)
+    if isinstance(message, dict) and "parts" in message:
+        return message["parts"]
+    if isinstance(value, str) and _STARTS_AS_TEXT_PARTS.match(value):
+        return parse_cell(value, "the system prompt")
+    return value
 
 
-def _prompt(fields: Fields) -> list[ChatEntry]:
-    history = []
-    for pair in as_list(fields.take("history") or [], "'history'"):
-        if isinstance(pair, list) and len(pair) == 2:
-            history += [
-                {"role": "user", "content": pair[0]},
-                {"role": "assistant", "content": pair[1]},
-            ]
-        else:
-            history.append(pair)
-    parts = [field for field in ("prompt", "input") if field in fields]
-    if isinstance(turns := structured(fields.take(parts[0])), RecordError):
-        raise RecordError(f"the prompt {turns}")
-    if isinstance(turns, list):
-        return _entries(fields, parts[0], history + _turns(turns))
-    text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
-    return _entries(
-        fields, "history" if history else parts[0], [*history, {"role": "user", "content": text}]
-    )
+def _merge_system_messages(entries: list[ChatEntry], always: bool) -> list[ChatEntry]:
+    # Moving one from after an answer would change that answer's prompt.
+    roles = [entry.role for entry in entries]
+    end = roles.index("assistant") if "assistant" in roles else len(entries)
+    systems = [entry for entry in entries[:end] if entry.role == "system"]
+    if len(systems) < 2 or not (always or any(entry.kind == "developer" for entry in systems)):
+        return entries
+    text = "\n\n".join(entry.message["content"] for entry in systems if entry.message["content"])
+    others = [entry for entry in entries[:end] if entry.role != "system"]
+    return [ChatEntry({"role": "system", "content": text}), *others, *entries[end:]]
 
 
 def _reply_field(fields: Fields, expected: bool) -> str | None:
-    """``expected``: a chat waits for its answer, so a column with a common name can be trusted to hold it."""
-    for field in ("response", "reply", "result"):
-        trusted = field == "response" or (field == "reply" and expected)
-        if field in fields and (trusted or is_logged_reply(fields.parsed(field))):
+    """Find the field that holds the reply. Common names count only where one is ``expected``."""
+    for field in REPLY_FIELDS:
+        is_trusted = field == "response" or (field == "reply" and expected)
+        if field in fields and (is_trusted or is_api_reply(fields.parsed(field))):
             return field
     return None
 
 
-def _asked(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
-    """For a reader of prompts, to which a reply need not be sound."""
-    if layout == "prompt" and "response" in fields:
-        # It is of no use but that `chosen` may hold the whole chat, and that journals have a hash of it.
+def _pair_for_prompts(entries: list[ChatEntry], fields: Fields, is_prompt: bool) -> Exchange:
+    """Pair for ``generate`` and ``eval``, to which a broken reply does not matter."""
+    if is_prompt and "response" in fields:
+        # It is read since `chosen` may hold the whole chat, and since journals have a hash of it.
         with suppress(RecordError):
-            return _with_reply(entries, fields, "response", fields.reply("response"))
-    waits = not entries or entries[-1].role != "assistant"
-    field = _reply_field(fields, expected=layout == "messages" and waits)
-    if field and waits:
+            return _pair(entries, fields, "response", fields.reply("response"))
+    awaits_answer = not _ends_with_answer(entries)
+    if awaits_answer and _reply_field(fields, expected=not is_prompt):
         return Exchange(entries, [])
     return Exchange([], entries)
 
 
-def _answered(entries: list[ChatEntry], fields: Fields, layout: str) -> Exchange:
-    """With the reply that stands beside the entries, if there is one to use."""
-    prefilled = _asks_to_continue(entries, fields)
-    waits = prefilled or not entries or entries[-1].role != "assistant"
-    if waits:
-        require_success(fields.cells, surely_a_log=layout != "prompt" or "response" not in fields)
-    field = _reply_field(fields, expected=layout == "messages" and waits)
-    if field and (waits or layout == "prompt"):
+def _pair_for_training(entries: list[ChatEntry], fields: Fields, is_prompt: bool) -> Exchange:
+    is_prefilled = _asks_to_continue(entries, fields)
+    awaits_answer = is_prefilled or not _ends_with_answer(entries)
+    if awaits_answer:
+        require_success(fields.cells, is_logged=not (is_prompt and "response" in fields))
+    field = _reply_field(fields, expected=awaits_answer and not is_prompt)
+    if field and (awaits_answer or is_prompt):
         reply = _take_reply(fields, field)
-        exchange = _with_reply(entries, fields, field, reply, _calls(fields))
-        # TRL continues a prompt that ends with an answer.
-        implied = _ends_with_text(exchange.sent) and (
-            reply.continues or not is_logged_reply(fields.parsed(field))
-        )
-        return _continued(exchange, fields) if prefilled or implied else exchange
+        exchange = _pair(entries, fields, field, reply, _take_calls(fields))
+        # Some APIs continue a request that ends with an answer, and so does TRL's plain response.
+        continues = reply.continues_prefill or not is_api_reply(fields.parsed(field))
+        if is_prefilled or (continues and _ends_with_text(exchange.sent)):
+            return _with_prefill(exchange, fields)
+        return exchange
     if field:
-        return _with_second_reply(entries, fields, field)
-    if prefilled:
+        return _pair_answered_chat(entries, fields, field)
+    if is_prefilled:
         raise RecordError(
             "it ends with the start of an answer for the target to continue, and has no reply"
         )
-    if waits and (calls := _calls(fields)):
-        return _with_reply(entries, fields, "calls", read_reply(""), calls)
+    calls = _take_calls(fields) if awaits_answer else None
+    if calls:
+        return _pair(entries, fields, "calls", read_reply(""), calls)
     return Exchange([], entries)
 
 
@@ -176,177 +187,176 @@ def _take_reply(fields: Fields, field: str) -> Reply:
     return fields.reply(field)
 
 
-def _calls(fields: Fields) -> Any:
-    """Those that a flat log has beside the reply's text. The column may also hold a count, or names."""
+def _take_calls(fields: Fields) -> Any:
+    """Take the tool calls beside a reply's text, unless their column holds a count or names."""
     calls = fields.peek("calls")
-    if isinstance(calls, str) and _OBJECT_LIST.match(calls):
-        return fields.take("calls")
-    return (
-        fields.take("calls")
-        if isinstance(calls, list) and calls and isinstance(calls[0], dict)
-        else None
+    is_text_of_objects = isinstance(calls, str) and _STARTS_AS_OBJECT_LIST.match(calls)
+    is_objects = isinstance(calls, list) and calls and isinstance(calls[0], dict)
+    return fields.take("calls") if is_text_of_objects or is_objects else None
+
+
+def _pair(
+    sent: list[ChatEntry], fields: Fields, field: str, reply: Reply, calls: Any = None
+) -> Exchange:
+    """Make an exchange of a request and the reply that was read from ``field``."""
+    if reply.other_choices:
+        fields.skipped[f"{fields.name(field)}.choices after the first"] = reply.other_choices
+    written = fields.entries(field, reply.messages)
+    if not written:
+        raise RecordError(_EMPTY_RESPONSE)
+    # Preference data may have the whole chat in `chosen`, with or without the prompt beside it.
+    if written[0].role != "assistant":
+        start = written[: len(sent)]
+        if [entry.message for entry in start] == [entry.message for entry in sent]:
+            return Exchange(start, written[len(sent) :], has_reply=True)
+        return Exchange([], written, has_reply=True)
+    extras = _keys_beside_reply(written, fields, reply, calls)
+    if extras:
+        completed, _ = read_entries([written[0].message | extras])
+        written[0] = replace(written[0], message=completed[0].message)
+    if reply.cut or fields.find_value("status") == "incomplete":
+        written = _mark_cut(written)
+    return _replied(sent, written, reply)
+
+
+def _keys_beside_reply(
+    written: list[ChatEntry], fields: Fields, reply: Reply, calls: Any
+) -> Message:
+    """Gather the calls, reasoning and token ids that a flat log has in columns of their own."""
+    present = {key for entry in written for key in entry.message}
+    extras: Message = {}
+    if calls and "tool_calls" not in present:
+        extras["tool_calls"] = calls
+    # An object under `reasoning` holds a request's settings.
+    has_reasoning = "reasoning" in fields and not isinstance(fields.peek("reasoning"), dict)
+    if has_reasoning and "reasoning_content" not in present:
+        extras["reasoning_content"] = fields.take("reasoning")
+    if len(written) == 1 and not fields.prompts_only:
+        ids = reply_ids(fields, reply)
+        if ids:
+            extras["token_ids"] = ids
+    return extras
+
+
+def _replied(sent: list[ChatEntry], written: list[ChatEntry], reply: Reply) -> Exchange:
+    return Exchange(
+        sent, written, has_reply=True, response_id=reply.id, previous_id=reply.previous_id
     )
 
 
-def _with_reply(
-    sent: list[ChatEntry], fields: Fields, field: str, reply: Reply, calls: Any = None
-) -> Exchange:
-    if reply.others:
-        fields.unread[f"{fields.name(field)}.choices after the first"] = reply.others
-    written = _entries(fields, field, reply.said)
-    if not written:
-        raise RecordError("its response is empty")
-    # Preference data repeats the prompt at the start of `chosen`, or leaves it out.
-    if written[0].role != "assistant":
-        repeats = [entry.message for entry in written[: len(sent)]] == [
-            entry.message for entry in sent
-        ]
-        start = len(sent) if repeats else 0
-        return Exchange(written[:start], written[start:], replied=True)
-    said = {key for entry in written for key in entry.message}
-    beside: Message = {"tool_calls": calls} if calls and "tool_calls" not in said else {}
-    if (
-        "reasoning" in fields
-        and "reasoning_content" not in said
-        and not isinstance(fields.peek("reasoning"), dict)
-    ):
-        beside["reasoning_content"] = fields.take("reasoning")
-    if len(written) == 1 and not fields.prompts_only and (ids := reply_ids(fields, reply)):
-        beside["token_ids"] = ids
-    if beside:
-        written[0] = replace(
-            written[0], message=read_entries([written[0].message | beside])[0].message
-        )
-    if reply.cut or fields.sign("status") == "incomplete":
-        written = _cut(written)
-    return Exchange(sent, written, True, reply.id, reply.previous_id)
-
-
-def _cut(written: list[ChatEntry]) -> list[ChatEntry]:
+def _mark_cut(written: list[ChatEntry]) -> list[ChatEntry]:
     return [*written[:-1], replace(written[-1], cut=True)]
 
 
-def _with_second_reply(entries: list[ChatEntry], fields: Fields, field: str) -> Exchange:
-    """For a chat that ends with an answer already."""
-    whole = Exchange([], entries)
+def _pair_answered_chat(entries: list[ChatEntry], fields: Fields, field: str) -> Exchange:
+    """Decide what a reply means beside a chat that ends with an answer already.
+
+    It may replace that answer, repeat it, continue it, or be a reference to grade it against.
+    """
+    chat_alone = Exchange([], entries)
     last = listed_turns(entries)[-1]
     value = fields.parsed(field)
-    logged = is_logged_reply(value)
-    if fields.columns.get("response") or not (
-        last["content"] or "tool_calls" in last or "token_ids" in last
-    ):
-        return _with_reply(
-            entries[: _last_turn(entries)], fields, field, _take_reply(fields, field)
-        )
-    if column_key(fields.name(field)) in REFERENCES or type(value) in (int, float):
-        return whole
+    is_logged = is_api_reply(value)
+    last_is_empty = not (last["content"] or "tool_calls" in last or "token_ids" in last)
+    if last_is_empty or fields.columns.get("response"):
+        request = entries[: _last_answer_start(entries)]
+        return _pair(request, fields, field, _take_reply(fields, field))
+    if column_key(fields.name(field)) in REFERENCE_KEYS or type(value) in (int, float):
+        return chat_alone
     try:
         reply = fields.reply(field)
-        turns = listed_turns(read_entries(reply.said))
-        if not turns:
-            raise RecordError("its response is empty")
+        answer = _last_message(reply)
     except RecordError:
         # The chat's last message may be a prefill whose request failed.
-        if logged or (isinstance(value, dict) and "error" in value):
+        if is_logged or (isinstance(value, dict) and "error" in value):
             raise
-        return whole
-    said = turns[-1]
-    text = said["content"].strip()
-    repeats = text == last["content"].strip() if reply.continues else text in last["content"]
+        return chat_alone
+
+    text = answer["content"].strip()
+    if reply.continues_prefill:
+        repeats = text == last["content"].strip()
+    else:
+        repeats = text in last["content"]
     if repeats and (text or "tool_calls" in last):
-        fields.used[fields.name(field)] = None
-        return _with_copy(entries, said, reply) if logged else whole
-    if reply.continues and _ends_with_text(entries):
-        return _continued(_with_reply(entries, fields, field, _take_reply(fields, field)), fields)
-    if logged and _is_set(fields.sign("continuefinalmessage"), "false"):
-        return _with_reply(entries, fields, field, _take_reply(fields, field))
-    chat = printable(fields.name("messages"))
-    other = printable(fields.name(field))
+        fields.mark_used(fields.name(field))
+        return _pair_repeated_answer(entries, answer, reply) if is_logged else chat_alone
+    if reply.continues_prefill and _ends_with_text(entries):
+        return _with_prefill(_pair(entries, fields, field, _take_reply(fields, field)), fields)
+    if is_logged and _flag_is(fields.find_value("continuefinalmessage"), "false"):
+        return _pair(entries, fields, field, _take_reply(fields, field))
+
+    chat_name = printable(fields.name("messages"))
+    reply_name = printable(fields.name(field))
     problem = (
-        f"'{chat}' ends with an answer, and '{other}' holds another. Set data.columns to {{response: null}} to keep"
-        f" the first, or to {{messages: {chat}, response: {other}}} to put the second in its place"
+        f"'{chat_name}' ends with an answer, and '{reply_name}' holds another. "
+        "Set data.columns to {response: null} to keep the first, "
+        f"or to {{messages: {chat_name}, response: {reply_name}}} to put the second in its place"
     )
-    # In a log, such requests are a few among many.
-    if logged:
+    # In a log, such requests are a few among many, so they need not stop the reading.
+    if is_logged:
         raise RecordError(problem)
     raise UserError(f"{fields.location}: {problem}.")
 
 
-def _last_turn(entries: list[ChatEntry]) -> int:
-    """Where the answer at the end starts."""
-    return max((at + 1 for at, entry in enumerate(entries) if entry.role != "assistant"), default=0)
+def _last_message(reply: Reply) -> Message:
+    entries, _ = read_entries(reply.messages)
+    turns = listed_turns(entries)
+    if not turns:
+        raise RecordError(_EMPTY_RESPONSE)
+    return turns[-1]
 
 
-def _with_copy(entries: list[ChatEntry], said: Message, reply: Reply) -> Exchange:
-    """The logger has added the reply to the request's messages, maybe without its reasoning."""
-    start = _last_turn(entries)
+def _last_answer_start(entries: list[ChatEntry]) -> int:
+    """The index of the first of the assistant's entries that end the chat."""
+    start = len(entries)
+    while start and entries[start - 1].role == "assistant":
+        start -= 1
+    return start
+
+
+def _pair_repeated_answer(entries: list[ChatEntry], answer: Message, reply: Reply) -> Exchange:
+    """Split off a reply that the logger has added to the request, maybe without its reasoning."""
+    start = _last_answer_start(entries)
     written = entries[start:]
     if len(written) == 1:
-        written = [replace(written[0], message=said | written[0].message)]
-    return Exchange(
-        entries[:start], _cut(written) if reply.cut else written, True, reply.id, reply.previous_id
-    )
+        written = [replace(written[0], message=answer | written[0].message)]
+    if reply.cut:
+        written = _mark_cut(written)
+    return _replied(entries[:start], written, reply)
 
 
-def _is_set(value: Any, to: str = "true") -> bool:
-    return isinstance(value, bool | str) and str(value).lower() == to
+def _flag_is(value: Any, word: str) -> bool:
+    return isinstance(value, bool | str) and str(value).lower() == word
+
+
+def _ends_with_answer(entries: list[ChatEntry]) -> bool:
+    return bool(entries) and entries[-1].role == "assistant"
 
 
 def _ends_with_text(entries: list[ChatEntry]) -> bool:
-    return (
-        bool(entries)
-        and entries[-1].role == "assistant"
-        and "tool_calls" not in entries[-1].message
-    )
+    return _ends_with_answer(entries) and "tool_calls" not in entries[-1].message
 
 
 def _asks_to_continue(entries: list[ChatEntry], fields: Fields) -> bool:
-    if not entries or entries[-1].role != "assistant":
+    if not _ends_with_answer(entries):
         return False
-    return entries[-1].prefix or _is_set(fields.sign("continuefinalmessage"))
+    return entries[-1].is_prefill or _flag_is(fields.find_value("continuefinalmessage"), "true")
 
 
-def _continued(exchange: Exchange, fields: Fields) -> Exchange:
-    """The request's last message is the start of the reply."""
+def _with_prefill(exchange: Exchange, fields: Fields) -> Exchange:
+    """Move the request's last message into the reply, as the start that the target was given."""
     if not exchange.sent or not exchange.written or exchange.written[0].role != "assistant":
         return exchange
     *sent, start = exchange.sent
     first, *rest = exchange.written
-    text = "\n".join(start.texts)
-    # Mistral's API sends the start back, and so does vLLM where it is asked to.
-    echoed = start.prefix or _is_set(fields.sign("echo"))
-    content = first.message["content"].removeprefix(text) if echoed else first.message["content"]
+    prefill = "\n".join(start.texts)
+    continuation = first.message["content"]
+    # Mistral's API sends the prefill back, and so does vLLM where it is asked to.
+    if start.is_prefill or _flag_is(fields.find_value("echo"), "true"):
+        continuation = continuation.removeprefix(prefill)
     written = [
-        ChatEntry(start.message | {"content": text}, prefix=True),
-        replace(first, message=first.message | {"content": content}),
+        ChatEntry(start.message | {"content": prefill}, is_prefill=True),
+        replace(first, message=first.message | {"content": continuation}),
+        *rest,
     ]
-    return replace(exchange, sent=sent, written=written + rest)
-
-
-def _turns(turns: list[Any]) -> list[Message]:
-    return [
-        turn if isinstance(turn, dict) else {"role": "user", "content": turn}
-        for turn in as_list(turns, "a chat")
-    ]
-
-
-def _system(value: Any) -> Any:
-    """Anthropic's is a list of text parts, which a table holds as text. Gemini's is a message."""
-    if isinstance(message := structured(value), dict) and "parts" in message:
-        return message["parts"]
-    return (
-        unpacked(value, "the system prompt")
-        if isinstance(value, str) and _TEXT_PARTS.match(value)
-        else value
-    )
-
-
-def _transcript(value: Any) -> Any:
-    """Messages as they are, or from a text in which each starts with ``Human:`` or ``Assistant:``."""
-    if not isinstance(value := structured(value), str):
-        return value
-    pieces = SPEAKER.split(value)
-    return [
-        {"role": role, "content": text}
-        for role, text in zip(pieces[1::2], pieces[2::2], strict=True)
-    ]
+    return replace(exchange, sent=sent, written=written)

@@ -1,208 +1,272 @@
-"""Which of a row's columns holds which field, and which columns are left over."""
+"""Looking up a record's fields, whatever its columns are called, and tracking which are used."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
-from ds_dflash.data.conversations.cells import has_value, structured, texts_in, unpacked
-from ds_dflash.data.conversations.column_names import FIELDS, MAIN_KEYS, Columns, column_key
-from ds_dflash.data.conversations.other_apis import is_gemini_chat
+from ds_dflash.data.conversations.column_names import (
+    FIELD_OF_KEY,
+    MAIN_KEYS,
+    REFERENCE_KEYS,
+    Columns,
+    leaf_key,
+)
+from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.replies import Reply, read_reply
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.conversations.values import has_value, parse_cell, parse_if_messages, texts_in
+from ds_dflash.data.files.records import RecordError, column_key
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
-_OPTIONAL = ("tools", "system", "input", "reasoning", "category", "template_args")
-_SPOKEN = ("messages", "system", "prompt", "input", "response")
-REFERENCES = ("solution", "answer")
-"""Beside a model's response, these hold what it is marked against."""
-_REQUEST_DEPTH = 3
+# A record may lack the column that data.columns names for one of these.
+_OPTIONAL_FIELDS = ("tools", "system", "input", "reasoning", "category", "template_args")
+# Two columns that could each be one of these must agree.
+_CHAT_FIELDS = ("messages", "system", "prompt", "input", "response")
 _GEMINI_FIELDS = {"contents": "messages", "config": "settings"}
+_MAX_REQUEST_DEPTH = 3
 
 
 class Fields:
-    """One row. A column counts as used once its field is taken."""
+    """One record, seen by its fields (``column_names.py`` lists them) instead of its columns.
+
+    A log may nest its request inside a column. The request's keys then count as columns, with
+    dotted names such as ``request.messages``.
+    """
 
     def __init__(
         self, record: dict[Any, Any], location: str, columns: Columns, prompts_only: bool = False
     ) -> None:
-        self.location, self.columns, self.prompts_only = location, columns, prompts_only
+        self.location = location
+        self.columns = columns
+        self.prompts_only = prompts_only
         self.cells: dict[str, Any] = {}
-        """The columns that have a value, by dotted name."""
-        self.unread: dict[str, Any] = {}
-        """What was passed over inside the columns that were used."""
+        """The value of each column that has one."""
         self.used: dict[str, None] = {}
-        self._names: dict[str, list[str]] = {}
-        searched = not any(columns.get(field) for field in ("prompt", "text", "input_ids"))
-        found = sorted(self._open(record, "", searched), key=lambda entry: entry[0])
-        for (field, _), name in found:
-            self._names.setdefault(field, []).append(name)
-        if columns:
-            self._follow_names(record)
-        self._keys = {column_key(name.rpartition(".")[2]): name for name in self.cells}
+        """The columns that have been used, as an ordered set."""
+        self.skipped: dict[str, Any] = {}
+        """What was passed over inside the used columns, by dotted name."""
+        self._candidates: dict[str, list[str]] = {}
+        """For each field, the columns that may hold it, best first."""
         self._parsed: dict[str, Any] = {}
         self._replies: dict[str, Reply] = {}
+        self._message_entries: list[ChatEntry] | None = None
+
+        find_request = not any(columns.get(field) for field in ("prompt", "text", "input_ids"))
+        known = sorted(self._add_cells(record, "", find_request), key=lambda each: each[:2])
+        for field, _, name in known:
+            self._candidates.setdefault(field, []).append(name)
+        if columns:
+            self._apply_user_columns(record)
+        self._name_of_key = {leaf_key(name): name for name in self.cells}
 
     def __contains__(self, field: str) -> bool:
-        return field in self._names
+        return field in self._candidates
 
     def name(self, field: str) -> str:
-        return self._names[field][0]
+        """The name of the column that holds a field."""
+        return self._candidates[field][0]
 
     def peek(self, field: str) -> Any:
-        """The field's value or None, without using it."""
-        return self.cells[self.name(field)] if field in self._names else None
-
-    def parsed(self, field: str) -> Any:
-        """Like ``peek``, but messages or an API's reply in the form of text are parsed."""
-        if field not in self._parsed:
-            self._parsed[field] = structured(self.peek(field))
-        return self._parsed[field]
-
-    def reply(self, field: str) -> Reply:
-        """The reply that the field holds, or ``RecordError``."""
-        if field not in self._replies:
-            self._replies[field] = read_reply(self.parsed(field))
-        return self._replies[field]
-
-    def column(self, *keys: str) -> str:
-        """The name of the first column that has one of these keys, or empty text."""
-        return next((self._keys[key] for key in keys if key in self._keys), "")
-
-    def sign(self, *keys: str) -> Any:
-        """That column's value, or None."""
-        return self.cells[name] if (name := self.column(*keys)) else None
+        """Return a field's value, or None, without counting its column as used."""
+        return self.cells[self.name(field)] if field in self._candidates else None
 
     def take(self, field: str) -> Any:
-        """The field's value or None. It stops the reading if another column has as good a claim."""
-        if field not in self._names:
+        """Return a field's value, or None, and count its column as used.
+
+        Raises ``UserError`` if another column could as well be the field, and says something else.
+        """
+        if field not in self._candidates:
             return None
-        name, *others = self._names[field]
+        name = self.name(field)
         value = self.cells[name]
-        for other in others if field in _SPOKEN else ():
-            if column_key(other) not in REFERENCES and not _overlap(value, self.cells[other]):
-                first, second = printable(name), printable(other)
-                raise UserError(
-                    f"{self.location}: both '{first}' and '{second}' could be the {field}, and they differ. "
-                    f"Say which in data.columns, as in {{{field}: {second}}}."
-                )
+        if field in _CHAT_FIELDS:
+            self._require_agreement(field)
         if isinstance(value, RecordError):
             raise RecordError(f"its '{printable(name)}' {value}")
         self.used[name] = None
         return value
 
-    def forget(self, field: str) -> None:
-        self._names.pop(field, None)
+    def parsed(self, field: str) -> Any:
+        """Like ``peek``, but text that holds messages or an API's reply is parsed."""
+        if field not in self._parsed:
+            self._parsed[field] = parse_if_messages(self.peek(field))
+        return self._parsed[field]
 
-    def left(self) -> dict[str, Any]:
-        left = {name: value for name, value in self.cells.items() if name not in self.used}
-        for name in self.used if left else ():
+    def reply(self, field: str) -> Reply:
+        """Read a field as a reply, without counting its column as used."""
+        if field not in self._replies:
+            self._replies[field] = read_reply(self.parsed(field))
+        return self._replies[field]
+
+    def entries(self, field: str, messages: Any) -> list[ChatEntry]:
+        """Read messages that came from a field. Their unknown keys count as skipped."""
+        entries, unknown = read_entries(messages)
+        for key, value in unknown.items():
+            self.skipped[f"{self.name(field)}.*.{key}"] = value
+        return entries
+
+    def message_entries(self) -> list[ChatEntry]:
+        """Read the field ``messages``, only once and without counting its column as used."""
+        if self._message_entries is None:
+            self._message_entries = self.entries("messages", self.peek("messages"))
+        return self._message_entries
+
+    def find_column(self, *keys: str) -> str:
+        """The name of the column with the first of these keys that any has, or empty text."""
+        return next((self._name_of_key[key] for key in keys if key in self._name_of_key), "")
+
+    def find_value(self, *keys: str) -> Any:
+        """The value in the column that ``find_column`` gives, or None."""
+        name = self.find_column(*keys)
+        return self.cells[name] if name else None
+
+    def mark_used(self, name: str) -> None:
+        """Count a column as used, though it was not read with ``take``."""
+        self.used[name] = None
+
+    def copy(self) -> Self:
+        """Make a view of the same record, whose use does not count as use of this one."""
+        view = copy.copy(self)
+        view.used = {}
+        view.skipped = {}
+        return view
+
+    def unused(self) -> dict[str, Any]:
+        """The columns that were not used, and what was skipped inside the others."""
+        unused = {name: value for name, value in self.cells.items() if name not in self.used}
+        for name in self.used:
+            # A column is in use if a dotted name that leads into it is.
             while name := name.rpartition(".")[0]:
-                left.pop(name, None)
-        return left | self.unread
+                unused.pop(name, None)
+        return unused | self.skipped
 
-    def _open(
-        self, record: dict[Any, Any], prefix: str, searched: bool
-    ) -> Iterator[tuple[tuple[str, int], str]]:
-        """Gather the cells, also those of a request that a log has nested, and yield each known one's field."""
+    def _require_agreement(self, field: str) -> None:
+        best, *others = self._candidates[field]
+        for other in others:
+            if column_key(other) in REFERENCE_KEYS or _is_copy(self.cells[best], self.cells[other]):
+                continue
+            raise UserError(
+                f"{self.location}: both '{printable(best)}' and '{printable(other)}' could be the "
+                f"{field}, and they differ. Say which in data.columns, as in "
+                f"{{{field}: {printable(other)}}}."
+            )
+
+    def _add_cells(
+        self, record: dict[Any, Any], prefix: str, find_request: bool
+    ) -> Iterator[tuple[str, int, str]]:
+        """Add an object's keys to ``cells``, and yield each known one's field, rank and name."""
         cells = {str(name): value for name, value in record.items() if has_value(value)}
-        gemini = is_gemini_chat(structured(cells.get("contents")))
-        if searched and (gemini or not MAIN_KEYS.isdisjoint(map(column_key, cells))):
-            searched = False
-        elif searched and isinstance(given := cells.get("input"), str):
-            searched = _holds_request(given, _REQUEST_DEPTH)
+        depth_left = _MAX_REQUEST_DEPTH - prefix.count(".")
+        is_gemini = _is_gemini_chat(parse_if_messages(cells.get("contents")))
+        find_request = find_request and not is_gemini and _may_nest_request(cells)
         for name, value in cells.items():
-            field, rank = FIELDS.get(column_key(name), ("", 0))
-            if gemini and name in _GEMINI_FIELDS:
-                field = _GEMINI_FIELDS[name]
-            if (
-                field == "settings"
-                and prefix.count(".") < _REQUEST_DEPTH
-                and (inner := _object(value))
-            ):
-                yield from self._open(inner, f"{prefix}{name}.", False)
-            elif (
-                searched
-                and field != "response"
-                and _holds_request(value, _REQUEST_DEPTH - prefix.count("."))
-            ):
-                yield from self._open(_object(value), f"{prefix}{name}.", True)
+            field, rank = FIELD_OF_KEY.get(column_key(name), ("", 0))
+            if is_gemini:
+                field = _GEMINI_FIELDS.get(name, field)
+            settings = _object_in(value) if field == "settings" and depth_left > 0 else {}
+            if settings:
+                yield from self._add_cells(settings, f"{prefix}{name}.", find_request=False)
+            elif find_request and field != "response" and _holds_request(value, depth_left):
+                yield from self._add_cells(_object_in(value), f"{prefix}{name}.", find_request=True)
             else:
                 self.cells[prefix + name] = value
                 # A flag such as `thinking: true` is not content.
                 if field and (not isinstance(value, bool) or field == "enable_thinking"):
-                    yield (field, rank), prefix + name
+                    yield field, rank, prefix + name
 
-    def _follow_names(self, record: dict[Any, Any]) -> None:
-        named = {
-            field: name and self._look_up(record, name) for field, name in self.columns.items()
+    def _apply_user_columns(self, record: dict[Any, Any]) -> None:
+        """Let ``data.columns`` override what the names of the columns suggest."""
+        found = {
+            field: self._follow_path(record, wanted) if wanted else None
+            for field, wanted in self.columns.items()
         }
-        for field, names in list(self._names.items()):
-            self._names[field] = [name for name in names if name not in named.values()]
-            if field in named or not self._names[field]:
-                del self._names[field]
-        for field, name in named.items():
+        for field, names in list(self._candidates.items()):
+            self._candidates[field] = [name for name in names if name not in found.values()]
+            if field in found or not self._candidates[field]:
+                del self._candidates[field]
+        for field, name in found.items():
+            is_optional = field in _OPTIONAL_FIELDS or (field == "response" and self.prompts_only)
             if name:
-                self._names[field] = [name]
-            elif (
-                self.columns[field]
-                and field not in _OPTIONAL
-                and not (field == "response" and self.prompts_only)
-            ):
-                given = printable(", ".join(self.cells))
+                self._candidates[field] = [name]
+            elif self.columns[field] and not is_optional:
                 raise RecordError(
-                    f"data.columns names '{self.columns[field]}', but the columns with a value are: {given}"
+                    f"data.columns names '{self.columns[field]}', but the columns with a value "
+                    f"are: {printable(', '.join(self.cells))}"
                 )
 
-    def _look_up(self, record: dict[Any, Any], wanted: str) -> str | None:
-        """The row's own spelling of a dotted name. What stands beside its steps becomes cells too."""
-        whole = any(column_key(str(name)) == column_key(wanted) for name in record)
+    def _follow_path(self, record: dict[Any, Any], wanted: str) -> str | None:
+        """Add the value at a dotted name to ``cells``, and return the record's spelling of it.
+
+        The keys beside each step are added too, so that they are reported if they are not used.
+        """
+        is_whole_name = any(column_key(str(name)) == column_key(wanted) for name in record)
+        steps = [wanted] if is_whole_name else wanted.split(".")
         value: Any = record
         path = ""
-        for step in [wanted] if whole else wanted.split("."):
+        for step in steps:
             with suppress(RecordError):
-                value = unpacked(value, "")
+                value = parse_cell(value, "")
             if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-                name, value = step, value[int(step)]
+                name = step
+                value = value[int(step)]
             elif isinstance(value, dict):
                 inner = {str(name): item for name, item in value.items() if has_value(item)}
-                alike = [name for name in inner if column_key(name) == column_key(step)]
-                if not alike:
+                matches = [name for name in inner if column_key(name) == column_key(step)]
+                if not matches:
                     return None
                 if path:
                     self.cells |= {path + name: item for name, item in inner.items()}
-                name = step if step in inner else alike[0]
+                name = step if step in inner else matches[0]
                 value = inner[name]
             else:
                 return None
             path += f"{name}."
         if not has_value(value) or isinstance(value, bool):
             return None
-        self.cells[path[:-1]] = value
-        return path[:-1]
+        path = path.removesuffix(".")
+        self.cells[path] = value
+        return path
 
 
-def _object(value: Any) -> dict[Any, Any]:
-    """Empty for anything but an object, or the text of one."""
+def _is_gemini_chat(contents: Any) -> bool:
+    """Whether ``contents`` holds messages. It is a common name for a document's text too."""
+    if not isinstance(contents, list) or not contents:
+        return False
+    return isinstance(contents[0], dict) and "parts" in contents[0]
+
+
+def _may_nest_request(cells: dict[str, Any]) -> bool:
+    """Whether no column is plainly the example itself."""
+    if not MAIN_KEYS.isdisjoint(map(column_key, cells)):
+        return False
+    # Text under `input` is a prompt, unless it is a request in JSON.
+    given = cells.get("input")
+    return not isinstance(given, str) or _holds_request(given, _MAX_REQUEST_DEPTH)
+
+
+def _object_in(value: Any) -> dict[Any, Any]:
+    """The object that a value is or holds as text. For any other value it is empty."""
     if isinstance(value, str) and value.startswith("{"):
         with suppress(RecordError):
-            value = unpacked(value, "")
+            value = parse_cell(value, "")
     return value if isinstance(value, dict) else {}
 
 
 def _holds_request(value: Any, depth: int) -> bool:
-    if depth < 1 or not (inner := _object(value)):
+    if depth < 1:
         return False
-    if "messages" in inner or is_gemini_chat(inner.get("contents")):
+    inner = _object_in(value)
+    if "messages" in inner or _is_gemini_chat(inner.get("contents")):
         return True
-    if ("model" in inner or "previous_response_id" in inner) and (
-        "prompt" in inner or "input" in inner
-    ):
+    is_for_an_api = "model" in inner or "previous_response_id" in inner
+    if is_for_an_api and ("prompt" in inner or "input" in inner):
         return True
     return any(_holds_request(item, depth - 1) for item in inner.values())
 
 
-def _overlap(one: Any, other: Any) -> bool:
-    """Whether one is a copy of the other, maybe shortened or inside a template."""
-    ones, others = (texts_in(structured(value)) or [str(value)[:100]] for value in (one, other))
-    return any(ones[end] in others[end] or others[end] in ones[end] for end in (0, -1))
+def _is_copy(first: Any, second: Any) -> bool:
+    """Whether one value is a copy of the other, maybe shortened or inside a template."""
+    firsts = texts_in(parse_if_messages(first)) or [str(first)[:100]]
+    seconds = texts_in(parse_if_messages(second)) or [str(second)[:100]]
+    return any(firsts[end] in seconds[end] or seconds[end] in firsts[end] for end in (0, -1))

@@ -1,39 +1,185 @@
-"""Recognising a row's layout from its fields, and making a conversation of them."""
+"""The input layouts, and reading a record by the one that fits it.
 
+A layout is a way to arrange an example in a record's columns, whatever the file's format. They are
+listed in ``LAYOUTS``. To add one:
+
+1. Write a function that reads it from ``Fields``. For a chat, build its messages in any API's form,
+   read them with ``fields.entries``, and pass those to ``whole_chat`` or ``with_reply``, as
+   ``_read_turns`` does. System prompts, tools and loss masks then work as in every other chat.
+2. Put a ``ChatLayout``, or a ``Layout`` if it is no chat, into ``LAYOUTS``.
+3. If it has a column that no layout has yet, add a line for it to ``column_names.FIELD_NAMES``.
+   Headers of tables are then recognised by that column too.
+"""
+
+import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ds_dflash.config.data import RESERVED_ARGS
-from ds_dflash.data.conversations.cells import as_json, as_switch, as_text
-from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns, column_key
+from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns
+from ds_dflash.data.conversations.content import read_tools
 from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message
-from ds_dflash.data.conversations.entries import ChatEntry, read_entries
-from ds_dflash.data.conversations.exchanges import SPEAKER, read_exchange, with_system
-from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.data.conversations.messages import normalise_tools
-from ds_dflash.data.conversations.omissions import (
-    require_no_media,
+from ds_dflash.data.conversations.entries import ChatEntry
+from ds_dflash.data.conversations.exchanges import (
+    Exchange,
     require_no_server_state,
-    require_whole_text,
+    whole_chat,
+    with_reply,
+    with_system_prompt,
 )
-from ds_dflash.data.conversations.token_rows import Tokens, exact_tokens, unmasked_tokens
+from ds_dflash.data.conversations.fields import Fields
+from ds_dflash.data.conversations.missing_content import require_no_media, require_whole_text
+from ds_dflash.data.conversations.token_ids import Tokens, document_tokens, exact_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.conversations.values import (
+    as_bool,
+    as_json,
+    as_list,
+    as_text,
+    parse_if_messages,
+)
+from ds_dflash.data.files.records import RecordError, column_key
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
-# The fields that make up each layout. The first layout that a row has wins, unless it has exact ids.
-_LAYOUTS = {
-    "messages": ("messages",),
-    "turns": ("turns",),
-    "prompt": ("prompt", "input", "response"),
-    "input_ids": ("input_ids", "loss_mask"),
-    "text": ("text",),
-}
-CHAT_LAYOUTS = ("messages", "turns", "prompt", "preference")
-Earlier = Callable[[str], list[ChatEntry]]
-"""Gives the conversation up to the end of the response that has this id."""
+EarlierEntries = Callable[[str], list[ChatEntry]]
+"""Looks up a ``previous_response_id``, and gives the conversation up to that response's end."""
+
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A layout whose records become plain text or token ids."""
+
+    name: str
+    """What reports call it. Cache entries and ``prepare --json`` hold this name."""
+    fits: Callable[[Fields], bool]
+    read: Callable[[Fields], Conversation]
+    chosen_by: tuple[str, ...] = ()
+    """The fields that select this layout, and rule others out, if ``data.columns`` names one."""
+
+
+@dataclass(frozen=True)
+class ChatLayout:
+    """A layout whose records become messages. Its members mean the same as those of ``Layout``."""
+
+    name: str
+    fits: Callable[[Fields], bool]
+    read: Callable[[Fields], Exchange]
+    chosen_by: tuple[str, ...] = ()
+
+
+def _has(*names: str) -> Callable[[Fields], bool]:
+    """Make a test of whether a record has any of these fields."""
+    return lambda fields: any(name in fields for name in names)
+
+
+def _read_messages(fields: Fields) -> Exchange:
+    """Read a list of messages in the form of any API. A log has the reply beside them."""
+    fields.take("messages")
+    return with_reply(fields.message_entries(), fields)
+
+
+def _has_turns(fields: Fields) -> bool:
+    # `turns` is also a common name for a count.
+    turns = fields.peek("turns")
+    is_count = isinstance(turns, int | float) or (isinstance(turns, str) and turns.isdecimal())
+    return "turns" in fields and not is_count
+
+
+def _read_turns(fields: Fields) -> Exchange:
+    """Read MT-Bench's list of a user's turns."""
+    messages = _as_messages(as_list(fields.take("turns"), "'turns'"))
+    return whole_chat(fields.entries("turns", messages), fields)
+
+
+def _as_messages(turns: list[Any]) -> list[Message]:
+    """Make a user's message of each turn that is not a message already."""
+    return [
+        turn if isinstance(turn, dict) else {"role": "user", "content": turn}
+        for turn in as_list(turns, "a chat")
+    ]
+
+
+def _read_prompt(fields: Fields) -> Exchange:
+    """Read a prompt and its response, with Alpaca's ``input`` and ``history``."""
+    history = _history_messages(fields)
+    parts = [field for field in ("prompt", "input") if field in fields]
+    prompt = parse_if_messages(fields.take(parts[0]))
+    if isinstance(prompt, RecordError):
+        raise RecordError(f"the prompt {prompt}")
+    if isinstance(prompt, list):
+        entries = fields.entries(parts[0], history + _as_messages(prompt))
+    else:
+        text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
+        messages = [*history, {"role": "user", "content": text}]
+        entries = fields.entries("history" if history else parts[0], messages)
+    exchange = with_reply(entries, fields, is_prompt=True)
+    if "history" in fields and fields.peek("history") not in ([], "[]"):
+        # Unlike a log's history, Alpaca's is trained on.
+        return replace(exchange, sent=[], written=exchange.sent + exchange.written)
+    return exchange
+
+
+def _history_messages(fields: Fields) -> list[Any]:
+    """Read ``history``, which holds messages or pairs of a question and its answer."""
+    messages = []
+    for item in as_list(fields.take("history") or [], "'history'"):
+        if isinstance(item, list) and len(item) == 2:
+            messages.append({"role": "user", "content": item[0]})
+            messages.append({"role": "assistant", "content": item[1]})
+        else:
+            messages.append(item)
+    return messages
+
+
+def _read_token_ids(fields: Fields) -> Conversation:
+    """Read ids that come without a mask as one document."""
+    return _token_conversation(document_tokens(fields), fields)
+
+
+def _read_plain_text(fields: Fields) -> Conversation:
+    """Read a document, to which no chat template is applied."""
+    return Conversation(text=as_text(fields.take("text"), "the text"))
+
+
+def _response_is_chosen(fields: Fields) -> bool:
+    return "response" in fields and column_key(fields.name("response")) == "chosen"
+
+
+def _has_chosen_chat(fields: Fields) -> bool:
+    if not _response_is_chosen(fields):
+        return False
+    chosen = fields.parsed("response")
+    if isinstance(chosen, str):
+        return bool(_SPEAKER.match(chosen))
+    return isinstance(chosen, list | RecordError)
+
+
+def _read_preference(fields: Fields) -> Exchange:
+    """Read a whole chat in ``chosen``, as messages or as ``Human:`` and ``Assistant:`` text."""
+    fields.take("response")
+    chosen = fields.parsed("response")
+    if isinstance(chosen, str):
+        pieces = _SPEAKER.split(chosen)
+        turns = zip(pieces[1::2], pieces[2::2], strict=True)
+        chosen = [{"role": role, "content": text} for role, text in turns]
+    return whole_chat(fields.entries("response", chosen), fields)
+
+
+MESSAGES = ChatLayout("messages", _has("messages"), _read_messages, ("messages",))
+TURNS = ChatLayout("turns", _has_turns, _read_turns)
+PROMPT = ChatLayout(
+    "prompt", _has("prompt", "input"), _read_prompt, ("prompt", "input", "response")
+)
+TOKEN_IDS = Layout("token ids", _has("input_ids"), _read_token_ids, ("input_ids", "loss_mask"))
+PLAIN_TEXT = Layout("plain text", _has("text"), _read_plain_text, ("text",))
+PREFERENCE = ChatLayout("preference", _has_chosen_chat, _read_preference)
+
+LAYOUTS: list[Layout | ChatLayout] = [MESSAGES, TURNS, PROMPT, TOKEN_IDS, PLAIN_TEXT, PREFERENCE]
+"""The first that fits a record reads it, unless it shows exactly which ids the target wrote."""
 
 
 def read_record(
@@ -41,165 +187,65 @@ def read_record(
     location: str,
     columns: Columns,
     prompts_only: bool = False,
-    earlier: Earlier | None = None,
+    earlier: EarlierEntries | None = None,
 ) -> tuple[Conversation, str, Fields]:
-    """The conversation, the name of its layout, and the fields with a record of their use."""
+    """Read one record, or raise ``RecordError``.
+
+    Returns the conversation, the name of its layout, and the fields, which know what was used.
+    """
     if isinstance(record, list):
         record = {"messages": record}
     if not isinstance(record, dict):
         raise RecordError(
-            f"a row must be an object with named columns, not {type(record).__name__}"
+            f"a record must be an object with named columns, not {type(record).__name__}"
         )
     fields = Fields(record, location, columns, prompts_only)
     layout = find_layout(fields)
-    if tokens := _tokens(layout, fields):
-        copy = (
-            _readable_copy(layout, Fields(record, location, columns), earlier)
-            if layout in CHAT_LAYOUTS
-            else []
-        )
-        row = Conversation(input_ids=tokens.ids, loss_mask=tokens.mask, readable_copy=copy)
-        layout = "token ids"
-    elif layout == "text":
-        row = Conversation(text=as_text(fields.take("text"), "the text"))
-        layout = "plain text"
-    elif layout:
-        row, layout = _chat(layout, fields, earlier)
+    tokens = _exact_tokens(layout, fields)
+    if tokens is not None:
+        conversation = _token_conversation(tokens, fields, layout, earlier)
+        layout_name = TOKEN_IDS.name
+    elif isinstance(layout, ChatLayout):
+        conversation, layout_name = _read_chat(layout, fields, earlier)
+    elif layout is not None:
+        conversation = layout.read(fields)
+        layout_name = layout.name
     else:
-        raise _no_layout(record)
-    tokenizer = (
-        fields.take("tokenizer")
-        if row.text is None and isinstance(fields.peek("tokenizer"), str)
-        else None
+        raise _no_layout_error(record)
+    has_tokenizer = conversation.text is None and isinstance(fields.peek("tokenizer"), str)
+    conversation = replace(
+        conversation,
+        location=location,
+        tokenizer=fields.take("tokenizer") if has_tokenizer else None,
+        rejected=not prompts_only and _is_rejected(conversation, fields),
+        category=_category(fields),
     )
-    rejected = not prompts_only and _is_rejected(row, fields)
-    row = replace(
-        row, location=location, tokenizer=tokenizer, category=_category(fields), rejected=rejected
-    )
-    return row, layout, fields
+    return conversation, layout_name, fields
 
 
-def find_layout(fields: Fields) -> str | None:
-    # `turns` is also a common name for a count of turns.
-    if isinstance(turns := fields.peek("turns"), int | float) or (
-        isinstance(turns, str) and turns.isdecimal()
-    ):
-        fields.forget("turns")
+def find_layout(fields: Fields) -> Layout | ChatLayout | None:
+    """Find the first layout that fits, among those that ``data.columns`` allows."""
     require_no_server_state(fields)
-    named = _named_layouts(fields)
-    for layout in named or _LAYOUTS:
-        if layout in fields or (layout == "prompt" and "input" in fields):
-            return layout
-    if "messages" in fields and named == ["prompt"]:
-        return "messages"
-    whole = fields.parsed("response")
-    has_prompt = isinstance(whole, list | RecordError) or (
-        isinstance(whole, str) and SPEAKER.match(whole)
-    )
-    return "preference" if has_prompt and column_key(fields.name("response")) == "chosen" else None
+    chosen = _chosen_layouts(fields)
+    if chosen in ([PROMPT], [PROMPT, TOKEN_IDS]):
+        # A response that the user has named may also be the reply to a list of messages.
+        chosen.insert(1, MESSAGES)
+    candidates = [*chosen, PREFERENCE] if chosen else LAYOUTS
+    return next((layout for layout in candidates if layout.fits(fields)), None)
 
 
-def _named_layouts(fields: Fields) -> list[str]:
-    named = [
-        layout
-        for layout, parts in _LAYOUTS.items()
-        if any(fields.columns.get(part) for part in parts)
-    ]
-    # Whoever names ids means them to be used, but `generate` needs the chat.
-    if "input_ids" in named and not (fields.prompts_only and named[0] in CHAT_LAYOUTS):
-        return ["input_ids"]
-    return named
-
-
-def _tokens(layout: str | None, fields: Fields) -> Tokens | None:
-    """The ids that are used in place of any text."""
-    has_chat = layout in CHAT_LAYOUTS
-    if _named_layouts(fields) not in ([], ["input_ids"]) or (has_chat and fields.prompts_only):
-        return None
-    tokens = exact_tokens(fields, has_chat)
-    if tokens is None and layout == "input_ids":
-        tokens = unmasked_tokens(fields)
-    if tokens:
-        require_no_media(fields.cells)
-        _require_text_parts(fields.parsed("messages"))
-    return tokens
-
-
-def _require_text_parts(copy: Any) -> None:
-    """Nothing else that is wrong with the readable copy of ids matters."""
-    try:
-        read_entries(copy or [])
-    except MediaError:
-        raise
-    except RecordError:
-        return
-
-
-def _readable_copy(layout: str, fields: Fields, earlier: Earlier | None) -> list[Message]:
-    try:
-        return _chat(layout, fields, earlier)[0].messages
-    except (RecordError, UserError):
+def _chosen_layouts(fields: Fields) -> list[Layout | ChatLayout]:
+    """List the layouts of which ``data.columns`` names a field."""
+    if not fields.columns:
         return []
+    chosen = [layout for layout in LAYOUTS if any(map(fields.columns.get, layout.chosen_by))]
+    # Whoever names ids means them to be used, but `generate` and `eval` need the chat.
+    if TOKEN_IDS in chosen and not (fields.prompts_only and isinstance(chosen[0], ChatLayout)):
+        return [TOKEN_IDS]
+    return chosen
 
 
-def _chat(layout: str, fields: Fields, earlier: Earlier | None) -> tuple[Conversation, str]:
-    require_no_media(fields.cells)
-    exchange = read_exchange(layout, fields)
-    if exchange.replied and not fields.prompts_only:
-        layout += " and response"
-    if exchange.previous_id:
-        if earlier is None:
-            raise RecordError("it continues a previous_response_id, so its prompt is not whole")
-        exchange = replace(exchange, sent=earlier(exchange.previous_id) + exchange.sent)
-    exchange = with_system(exchange, fields)
-    if fields.prompts_only:
-        sent = listed_turns(exchange.sent)
-        written = listed_turns(exchange.written)
-    else:
-        sent = sent_turns(exchange.sent)
-        written = written_turns(exchange.written)
-    messages = link_results(sent + written)
-    if not any(message["role"] == "user" for message in messages):
-        raise RecordError("it has no user message")
-    # Where only the prompts are read, the answers and the results of their calls are replaced.
-    kept = [
-        message
-        for message in messages
-        if not fields.prompts_only or message["role"] in ("system", "user")
-    ]
-    require_whole_text(kept, logged=bool(sent))
-    tools = normalise_tools(fields.take("tools"))
-    return Conversation(
-        messages, tools, template_args=_template_args(fields), history=len(sent)
-    ), layout
-
-
-def _is_rejected(row: Conversation, fields: Fields) -> bool:
-    """Whether its label is the false of an unpaired preference set. A number or a word is the name of a class."""
-    label = fields.sign(*LABEL_KEYS)
-    if not isinstance(label, bool | str) or str(label).strip().lower() != "false":
-        return False
-    if row.messages:
-        last = row.messages[-1]
-        # An answer of "No" is what a classification's false asks for, and `chosen` is good by its name.
-        gives_label = last["content"].strip(" \n.").lower() in ("false", "no")
-        chosen = "response" in fields and column_key(fields.name("response")) == "chosen"
-        rejected = last["role"] == "assistant" and not gives_label and not chosen
-    else:
-        rejected = row.loss_mask is not None
-    if rejected:
-        fields.used[fields.column(*LABEL_KEYS)] = None
-    return rejected
-
-
-def _category(fields: Fields) -> str | None:
-    if type(fields.peek("category")) not in (str, int):
-        return None
-    # It is only a label, so bytes that were not decoded need not cost the row.
-    return str(fields.take("category")).strip().encode(errors="backslashreplace").decode() or None
-
-
-def _no_layout(record: dict[Any, Any]) -> RecordError:
+def _no_layout_error(record: dict[Any, Any]) -> RecordError:
     for name in record:
         if column_key(str(name)) in MAIN_KEYS:
             return RecordError(f"its '{printable(name)}' is empty")
@@ -209,17 +255,120 @@ def _no_layout(record: dict[Any, Any]) -> RecordError:
     )
 
 
+def _exact_tokens(layout: Layout | ChatLayout | None, fields: Fields) -> Tokens | None:
+    """Read the ids that are used in place of the record's text, if it has such."""
+    has_chat = isinstance(layout, ChatLayout)
+    user_chose_text = _chosen_layouts(fields) not in ([], [TOKEN_IDS])
+    if user_chose_text or (has_chat and fields.prompts_only):
+        return None
+    return exact_tokens(fields, has_chat)
+
+
+def _token_conversation(
+    tokens: Tokens,
+    fields: Fields,
+    layout: Layout | ChatLayout | None = None,
+    earlier: EarlierEntries | None = None,
+) -> Conversation:
+    require_no_media(fields.cells)
+    # The chat is not trained on, so its columns must not count as used.
+    chat = _readable_copy(layout, fields.copy(), earlier)
+    return Conversation(input_ids=tokens.ids, loss_mask=tokens.mask, readable_copy=chat)
+
+
+def _readable_copy(
+    layout: Layout | ChatLayout | None, fields: Fields, earlier: EarlierEntries | None
+) -> list[Message]:
+    """Read the chat beside token ids. Only media in its messages costs the record."""
+    try:
+        if "messages" in fields:
+            # `fields` keeps these entries, so the layout does not read them again.
+            fields.message_entries()
+    except MediaError:
+        raise
+    except RecordError:
+        return []
+    if not isinstance(layout, ChatLayout):
+        return []
+    try:
+        return _read_chat(layout, fields, earlier)[0].messages
+    except (RecordError, UserError):
+        return []
+
+
+def _read_chat(
+    layout: ChatLayout, fields: Fields, earlier: EarlierEntries | None
+) -> tuple[Conversation, str]:
+    """Read a chat with its system prompt and tools. Also returns what reports call its layout."""
+    require_no_media(fields.cells)
+    exchange = layout.read(fields)
+    if exchange.previous_id:
+        if earlier is None:
+            raise RecordError("it continues a previous_response_id, so its prompt is not whole")
+        exchange = replace(exchange, sent=earlier(exchange.previous_id) + exchange.sent)
+    exchange = with_system_prompt(exchange, fields)
+    if fields.prompts_only:
+        sent = listed_turns(exchange.sent)
+        written = listed_turns(exchange.written)
+    else:
+        sent = sent_turns(exchange.sent)
+        written = written_turns(exchange.written)
+    messages = link_results(sent + written)
+    if not any(message["role"] == "user" for message in messages):
+        raise RecordError("it has no user message")
+    needed = messages
+    if fields.prompts_only:
+        # The answers, and the results of their calls, will be replaced.
+        needed = [message for message in messages if message["role"] in ("system", "user")]
+    require_whole_text(needed, is_logged=bool(sent))
+    tools = read_tools(fields.take("tools"))
+    chat = Conversation(messages, tools, template_args=_template_args(fields), history=len(sent))
+    if exchange.has_reply and not fields.prompts_only:
+        return chat, f"{layout.name} and response"
+    return chat, layout.name
+
+
 def _template_args(fields: Fields) -> dict[str, Any]:
     args: dict[str, Any] = {}
     if "enable_thinking" in fields:
-        args["enable_thinking"] = as_switch(fields.take("enable_thinking"), "'enable_thinking'")
+        args["enable_thinking"] = as_bool(fields.take("enable_thinking"), "'enable_thinking'")
     if "reasoning_effort" in fields:
         args["reasoning_effort"] = as_text(fields.take("reasoning_effort"), "'reasoning_effort'")
     if "template_args" in fields:
-        given = as_json(
-            fields.take("template_args") or {}, f"'{printable(fields.name('template_args'))}'"
-        )
+        what = f"'{printable(fields.name('template_args'))}'"
+        given = as_json(fields.take("template_args") or {}, what)
         args |= {str(key): item for key, item in given.items() if item is not None}
-    if reserved := sorted(RESERVED_ARGS & args.keys()):
-        raise RecordError(f"its template arguments set '{reserved[0]}', which only the trainer may")
+    reserved = RESERVED_ARGS & args.keys()
+    if reserved:
+        raise RecordError(
+            f"its template arguments set '{min(reserved)}', which only the trainer may"
+        )
     return args
+
+
+def _is_rejected(conversation: Conversation, fields: Fields) -> bool:
+    """Whether the label is false, which marks a bad answer in unpaired preference data.
+
+    A label that is a number or any other word is the name of a class.
+    """
+    label = fields.find_value(*LABEL_KEYS)
+    if not isinstance(label, bool | str) or str(label).strip().lower() != "false":
+        return False
+    if conversation.messages:
+        last = conversation.messages[-1]
+        # In a classification task, "No" is the right answer where the label is false.
+        states_label = last["content"].strip(" \n.").lower() in ("false", "no")
+        is_good = states_label or _response_is_chosen(fields)
+        rejected = last["role"] == "assistant" and not is_good
+    else:
+        rejected = conversation.loss_mask is not None
+    if rejected:
+        fields.mark_used(fields.find_column(*LABEL_KEYS))
+    return rejected
+
+
+def _category(fields: Fields) -> str | None:
+    if type(fields.peek("category")) not in (str, int):
+        return None
+    # It is only a label, so bytes that were not decoded need not cost the record.
+    return str(fields.take("category")).strip().encode(errors="backslashreplace").decode() or None

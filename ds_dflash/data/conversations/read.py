@@ -1,4 +1,7 @@
-"""The one reader of the user's data: a source as conversations, one at a time, with an account of what was left."""
+"""Reading a source as a stream of conversations, and sampling such a stream.
+
+Every command reads the user's data through ``SourceReader``.
+"""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -6,29 +9,35 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.batches import BatchReplies, is_batch_reply
-from ds_dflash.data.conversations.column_names import Columns
+from ds_dflash.data.conversations.column_names import Columns, table_columns
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.conversations.entries import ChatEntry
+from ds_dflash.data.conversations.joins import BatchReplies, StoredResponses, is_batch_reply
 from ds_dflash.data.conversations.layouts import read_record
 from ds_dflash.data.conversations.report import ReadReport
-from ds_dflash.data.conversations.stored_responses import StoredResponses
-from ds_dflash.data.files.formats import records
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.files.records import ReadOptions, RecordError, Records, Warn
 from ds_dflash.data.files.sources import Part, resolve
-from ds_dflash.data.files.text_files import Say, unsaid
 from ds_dflash.errors import UserError, explained
 
 _REMARKS_KEPT = 20
-_ROWS_THAT_TELL = 3
-_ROWS_SEARCHED = 100
+# A file is a batch job's output if one of its first sound records is a reply.
+_SOUND_RECORDS_CHECKED = 3
+_RECORDS_SEARCHED = 100
+_SAMPLE_SIZE = 256
+
+_Item = TypeVar("_Item")
 
 
 class SourceReader:
-    """Reads one source once. With ``prompts_only``, the replies beside the prompts need not be sound."""
+    """Yields a ``Conversation`` or a ``BadRecord`` for each record of a source, once.
+
+    A source that cannot be read at all is a ``UserError``. With ``prompts_only``, as for
+    ``generate`` and ``eval``, the replies beside the prompts may be missing or broken. ``columns``
+    replaces ``config.columns``.
+    """
 
     def __init__(
         self,
@@ -37,18 +46,21 @@ class SourceReader:
         columns: Columns | None = None,
         prompts_only: bool = False,
     ) -> None:
-        self._parts, self.config, self._prompts_only = parts, config, prompts_only
+        self.config = config
+        self._parts = parts
+        self._prompts_only = prompts_only
         self._columns = config.columns if columns is None else columns
         self.report = ReadReport.begin(self._columns)
+        """The layouts and columns of the records that have been read."""
         self.remarks: list[tuple[str, str]] = []
-        """On what is in no row, each after the name of its file."""
+        """Warnings on what became no record, each as a part's name and the text that follows it."""
 
     @classmethod
-    def of(cls, source: str, config: DataConfig, prompts_only: bool = False) -> "SourceReader":
-        """For a file, folder, glob or Hub data set."""
-        left: list[str] = []
-        reader = cls(resolve(source, left.append), config, prompts_only=prompts_only)
-        reader.remarks += [("", remark) for remark in left]
+    def of(cls, source: str, config: DataConfig, prompts_only: bool = False) -> Self:
+        """Make the reader of a file, folder, glob or Hub data set."""
+        warnings: list[str] = []
+        reader = cls(resolve(source, warnings.append), config, prompts_only=prompts_only)
+        reader.remarks += [("", warning) for warning in warnings]
         return reader
 
     def __iter__(self) -> Iterator[Conversation | BadRecord]:
@@ -56,89 +68,91 @@ class SourceReader:
             yield from self.read(part)
 
     def read(self, part: Part) -> Iterator[Conversation | BadRecord]:
-        """Every row of one part. Each location starts with the part's name."""
+        """Read one of the source's parts. Each location starts with the part's name."""
 
-        def say(remark: str) -> None:
-            if len(self.remarks) < _REMARKS_KEPT and (part.name, remark) not in self.remarks:
-                self.remarks.append((part.name, remark))
+        def warn(text: str) -> None:
+            if len(self.remarks) < _REMARKS_KEPT and (part.name, text) not in self.remarks:
+                self.remarks.append((part.name, text))
 
-        if self._prompts_only and part in self._reply_parts:
-            say(": left out, since it holds a batch's replies and no prompts.")
+        if self._prompts_only and part in self._batch_outputs:
+            warn(": left out, since it holds a batch's replies and no prompts.")
             return
-        for location, record in self._records(part, say):
-            if (
-                not self._prompts_only
-                and self._replies
-                and (record := self._replies.joined(record)) is None
-            ):
-                continue
+        for location, record in self._records(part, warn):
+            if not self._prompts_only and self._batch_replies:
+                record = self._batch_replies.join(record)
+                if record is None:
+                    continue
             try:
                 yield self._conversation(record, location)
             except RecordError as error:
                 yield BadRecord(location, str(error))
 
+    def all_records(self) -> Records:
+        """Yield the source's records as they are in its files, each with its location."""
+        for part in self._parts:
+            yield from self._records(part)
+
+    def _records(self, part: Part, warn: Warn = lambda text: None) -> Records:
+        options = ReadOptions(table_columns(self._columns), self.config.encoding, warn)
+        with explained(f"Cannot read {part.name}", OSError):
+            for place, record in part.records(options):
+                yield f"{part.name}, {place}", record
+
     def _conversation(self, record: Any, location: str) -> Conversation:
         if isinstance(record, RecordError):
             raise record
-        row, layout, fields = read_record(
-            record, location, self._columns, self._prompts_only, self._before
+        conversation, layout, fields = read_record(
+            record, location, self._columns, self._prompts_only, self._earlier_entries
         )
-        if self.config.system and row.messages and row.messages[0]["role"] != "system":
-            row.messages.insert(0, {"role": "system", "content": self.config.system})
-            if row.history:
-                row = replace(row, history=row.history + 1)
-        self.report.add(row, layout, fields)
-        return row
-
-    def _records(self, part: Part, say: Say = unsaid) -> Iterator[tuple[str, Any]]:
-        with explained(f"Cannot read {part.name}", OSError):
-            for place, record in records(part, self._columns, self.config.encoding, say):
-                yield f"{part.name}, {place}", record
+        messages = conversation.messages
+        if self.config.system and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.config.system})
+            if conversation.history:
+                conversation = replace(conversation, history=conversation.history + 1)
+        self.report.add(conversation, layout, fields)
+        return conversation
 
     @cached_property
-    def _reply_parts(self) -> list[Part]:
-        """The output files of a batch job."""
-        found = []
-        for part in (
-            self._parts if not self._columns.get("prompt") and not self._columns.get("text") else ()
-        ):
-            # A file that cannot be read says so when its turn comes.
-            with suppress(UserError):
-                start = islice(self._records(part), _ROWS_SEARCHED) if part.format == "json" else ()
-                sound = (record for _, record in start if isinstance(record, dict))
-                found += [part] if any(map(is_batch_reply, islice(sound, _ROWS_THAT_TELL))) else []
-        if len(found) == len(self._parts):
+    def _batch_outputs(self) -> list[Part]:
+        """The parts that hold a batch job's replies."""
+        if self._columns.get("prompt") or self._columns.get("text"):
+            return []
+        outputs = [part for part in self._parts if self._is_batch_output(part)]
+        if len(outputs) == len(self._parts):
             raise UserError(
-                f"{found[0].name} holds a batch's replies, but not its prompts. Name a folder or glob that has the "
-                "batch's input file too."
+                f"{outputs[0].name} holds a batch's replies, but not its prompts. "
+                "Name a folder or glob that has the batch's input file too."
             )
-        return found
+        return outputs
+
+    def _is_batch_output(self, part: Part) -> bool:
+        if part.format == "json":
+            # A file that cannot be read is reported when the reading reaches it.
+            with suppress(UserError):
+                start = islice(self._records(part), _RECORDS_SEARCHED)
+                sound = (record for _, record in start if isinstance(record, dict))
+                return any(map(is_batch_reply, islice(sound, _SOUND_RECORDS_CHECKED)))
+        return False
 
     @cached_property
-    def _replies(self) -> BatchReplies | None:
-        return BatchReplies(self.all_records()) if self._reply_parts else None
+    def _batch_replies(self) -> BatchReplies | None:
+        return BatchReplies(self.all_records()) if self._batch_outputs else None
 
-    def all_records(self) -> Iterator[tuple[str, Any]]:
-        return (found for part in self._parts for found in self._records(part))
-
-    def _before(self, response_id: str) -> list[ChatEntry]:
-        return self._stored.conversation(response_id)
+    def _earlier_entries(self, response_id: str) -> list[ChatEntry]:
+        return self._stored_responses.conversation(response_id)
 
     @cached_property
-    def _stored(self) -> StoredResponses:
-        """It costs another pass over the source, which few sources need."""
-        found = self.all_records()
-        if replies := self._replies:
-            found = ((location, replies.joined(record)) for location, record in found)
-        return StoredResponses(found, self._columns)
-
-
-_Item = TypeVar("_Item")
-_SIZE = 256
+    def _stored_responses(self) -> StoredResponses:
+        """The index is built on first use, since it costs another pass that few sources need."""
+        records = self.all_records()
+        replies = self._batch_replies
+        if replies:
+            records = ((location, replies.join(record)) for location, record in records)
+        return StoredResponses(records, self._columns)
 
 
 class Reservoir(Generic[_Item]):
-    """All that is offered is equally likely to be among its ``items``."""
+    """Keeps a uniform, seeded sample of a stream of unknown length in ``items``."""
 
     def __init__(self) -> None:
         self.items: list[_Item] = []
@@ -146,10 +160,11 @@ class Reservoir(Generic[_Item]):
         self._rng = random.Random(0)
 
     def offer(self, item: _Item) -> None:
+        """Consider the stream's next item for the sample."""
         self._offered += 1
-        if self._offered <= _SIZE:
+        if self._offered <= _SAMPLE_SIZE:
             self.items.append(item)
             return
-        place = self._rng.randrange(self._offered)
-        if place < _SIZE:
-            self.items[place] = item
+        index = self._rng.randrange(self._offered)
+        if index < _SAMPLE_SIZE:
+            self.items[index] = item

@@ -1,162 +1,63 @@
-"""The messages in a reply, which may be text, a message, or all that an API sent."""
+"""Reading a logged reply: its messages, whether it was cut short, and whether its request failed.
+
+A reply may be text, a message, or all that an API sent.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_dflash.data.conversations.cells import (
+from ds_dflash.data.conversations.column_names import keys_of, leaf_key
+from ds_dflash.data.conversations.values import (
     as_list,
     as_text,
     first_of,
-    present,
-    structured,
+    normalise_keys,
+    parse_if_messages,
     texts_in,
 )
-from ds_dflash.data.conversations.column_names import column_key, keys_of
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
-# What batch files, gateways and the APIs themselves put around a reply.
-_WRAPPERS = ("body", "response", "result", "outputbodyjson", "output", "message")
-_IN_A_CHOICE = {"message", "finish_reason", "finishReason"}
-_IN_A_REPLY = {"choices", "status_code", "stopReason", "outputBodyJson", "done_reason", "meta_info"}
-_DEPTH = 8
-_EVENTS = re.compile(
+# Batch files, gateways and the APIs themselves nest a reply's message under these keys.
+_WRAPPER_KEYS = (
+    "choices",
+    "candidates",
+    "body",
+    "response",
+    "result",
+    "outputbodyjson",
+    "output",
+    "message",
+)
+_MAX_WRAPPERS = 8
+_CHOICE_KEYS = {"message", "finish_reason", "finishReason"}
+_REPLY_KEYS = {"choices", "status_code", "stopReason", "outputBodyJson", "done_reason", "meta_info"}
+# Anthropic's reply is a message with these mixed in.
+_API_KEYS = ("model", "usage", "stop_reason", "stop_sequence")
+_STREAM_EVENTS = re.compile(
     r'\s*(event: (message_start|response\.created)\s|data: ?\{[^\n]{0,1000}"delta")'
 )
 _STREAMED = "its response is a piece of a stream; log the assembled reply"
 
-
-@dataclass
-class Reply:
-    said: list[Any]
-    """Its messages, not yet read."""
-    others: list[Any] = field(default_factory=list)
-    """Any further choices, which are not used."""
-    cut: bool = False
-    continues: bool = False
-    """Its API continues an answer that ends the request, without being asked to."""
-    prompt_ids: Any = None
-    ids: Any = None
-    id: str = ""
-    previous_id: str = ""
-
-
-def is_logged_reply(value: Any) -> bool:
-    """Whether it is plainly an API's reply, or the choices of one."""
-    if isinstance(value, list):
-        first = value[0] if value and isinstance(value[0], dict) else {}
-        is_choice = not _IN_A_CHOICE.isdisjoint(first) or isinstance(first.get("content"), dict)
-        return is_choice and "role" not in first
-    if not isinstance(value, dict):
-        return False
-    typed = value.get("type") in ("message", "succeeded", "errored", "expired", "canceled")
-    if ("done" in value and "message" in value) or (
-        isinstance(value.get("candidates"), list) and is_logged_reply(value["candidates"])
-    ):
-        return True
-    return typed or value.get("object") == "response" or not _IN_A_REPLY.isdisjoint(value)
-
-
-def read_reply(value: Any) -> Reply:
-    reply = Reply([])
-    for _ in range(_DEPTH):
-        if isinstance(value, list) and is_logged_reply(value):
-            value, *reply.others = value
-        elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            parts = value and value[0].get("type") in ("text", "thinking", "tool_use")
-            reply.said = (
-                [{"role": "assistant", "content": value}]
-                if parts
-                else as_list(value, "the response")
-            )
-            return reply
-        elif isinstance(value, str) and _EVENTS.match(value):
-            raise RecordError(_STREAMED)
-        elif not isinstance(value, dict):
-            reply.said = [{"role": "assistant", "content": as_text(value, "the response")}]
-            return reply
-        else:
-            keys = present(value)
-            _note(keys, reply)
-            if "role" in keys or "from" in keys:
-                reply.said = [_only_message(keys)]
-                return reply
-            inner = _inner(keys)
-            if inner is None and not keys.keys().isdisjoint(("content", "tool_calls", "parts")):
-                reply.said = [{**keys, "role": "assistant"}]
-                return reply
-            if inner is None:
-                break
-            value = inner
-    if isinstance(value, dict) and "delta" in value:
-        raise RecordError(_STREAMED)
-    raise RecordError(
-        "the response must be text, a message or an API's reply; else name its text in data.columns"
-    )
-
-
-def _inner(keys: dict[str, Any]) -> Any:
-    """What is one level nearer to the message, or None."""
-    # Plain text under such a key may be one field of a structured answer.
-    wrapped = (
-        structured(keys[key]) for key in ("choices", "candidates", *_WRAPPERS) if keys.get(key)
-    )
-    inner = next((item for item in wrapped if isinstance(item, dict | list)), None)
-    if inner is None and isinstance(keys.get("content"), dict):
-        return keys["content"]
-    if inner is None and ("finish_reason" in keys or "meta_info" in keys):
-        return keys.get("text")
-    if inner is None and "done" in keys:
-        return keys.get("response")
-    return inner
-
-
-def _note(keys: dict[str, Any], reply: Reply) -> None:
-    """Take what one level of the wrapping says about the reply."""
-    require_success(keys)
-    if keys.get("done") is False:
-        raise RecordError(_STREAMED)
-    if isinstance(details := keys.get("incomplete_details"), dict):
-        require_success({"finish_reason": details.get("reason")})
-    if isinstance(meta := keys.get("meta_info"), dict):
-        reply.cut |= was_cut(meta)
-    reply.cut |= was_cut(keys) or keys.get("status") == "incomplete"
-    # Anthropic's, Bedrock's, Ollama's and Gemini's.
-    reply.continues |= keys.get("type") == "message" or not keys.keys().isdisjoint(
-        ("stopreason", "done", "candidates")
-    )
-    reply.prompt_ids = keys.get("prompt_token_ids", reply.prompt_ids)
-    reply.ids = first_of(keys, ("token_ids", "response_token_ids", "output_ids")) or reply.ids
-    if isinstance(keys.get("output"), list):
-        reply.id = as_text(keys.get("id", ""), "a response's id")
-        reply.previous_id = as_text(keys.get("previous_response_id", ""), "'previous_response_id'")
-
-
-def _only_message(reply: dict[str, Any]) -> dict[str, Any]:
-    """Anthropic's reply is a message with the API's own keys mixed in."""
-    return {
-        key: item
-        for key, item in reply.items()
-        if key not in ("model", "usage", "stop_reason", "stop_sequence")
-    }
-
-
-_LIMITS = {
-    *(
-        "length",
-        "modellength",
-        "maxlength",
-        "maxtokens",
-        "maxnewtokens",
-        "maxoutputtokens",
-        "tokenlimit",
-        "limit",
-    ),
-    *("modelcontextwindowexceeded", "stopsequence", "repetition", "pauseturn", "abort"),
+# With these finish reasons the target wrote no stop token.
+_CUT_REASONS = {
+    "length",
+    "modellength",
+    "maxlength",
+    "maxtokens",
+    "maxnewtokens",
+    "maxoutputtokens",
+    "tokenlimit",
+    "limit",
+    "modelcontextwindowexceeded",
+    "stopsequence",
+    "repetition",
+    "pauseturn",
+    "abort",
 }
-_OWN_ENDS = (
+_NOT_STOP_STRINGS = {
     "",
     "stop",
     "endturn",
@@ -167,44 +68,15 @@ _OWN_ENDS = (
     "none",
     "null",
     "nan",
-)
-# A table holds the id of a stop token as text.
+}
+# A table may hold a number as text, or as a float.
 _TOKEN_ID = re.compile(r"\d+(\.0)?")
+_FAILED_HTTP_CODE = re.compile(r"([345]\d\d)(\.0| [a-z ]+)?")
 
-
-def was_cut(beside: Mapping[str, Any]) -> bool:
-    """Whether the keys of a reply, or those beside it, say that a limit or a stop string ended it."""
-    said = {
-        column_key(name.rpartition(".")[2]): value
-        for name, value in beside.items()
-        if isinstance(name, str)
-    }
-    if any(
-        _reason(said.get(key)) in _LIMITS for key in ("finishreason", "stopreason", "donereason")
-    ):
-        return True
-    # Beside a finish_reason, vLLM's stop_reason is what matched: a stop string, or a token's id.
-    return _is_stop_string(said.get("matchedstop")) or (
-        _reason(said.get("finishreason")) == "stop" and _is_stop_string(said.get("stopreason"))
-    )
-
-
-def _reason(value: Any) -> str:
-    # SGLang's own API has an object for the reason.
-    value = value.get("type") if isinstance(value, dict) else value
-    return column_key(value[:80].rpartition(".")[2]) if isinstance(value, str) else ""
-
-
-def _is_stop_string(value: Any) -> bool:
-    if not isinstance(value, str) or _TOKEN_ID.fullmatch(value):
-        return False
-    return value.lower().replace("_", "") not in _OWN_ENDS
-
-
-_ERRORS, _STATUSES = keys_of("error"), keys_of("status_code")
-# A table holds it as text, or as a fraction.
-_BAD_CODE = re.compile(r"([345]\d\d)(\.0| [a-z ]+)?")
-_BAD_STATUS = (
+_ERROR_KEYS = keys_of("error")
+_STATUS_KEYS = keys_of("status_code")
+_NO_ERROR = ("", "none", "null", "nan", "false", "0", "{}")
+_FAILED_STATUSES = (
     "failed",
     "failure",
     "error",
@@ -215,56 +87,197 @@ _BAD_STATUS = (
     "cancelled",
     "expired",
 )
-_BAD_VALUES = {
+# For each key, the values with which it reports a failure.
+_FAILURE_VALUES = {
     "finishreason": (
-        *("abort", "error", "content_filter"),
-        *(
-            "safety",
-            "recitation",
-            "blocklist",
-            "prohibited_content",
-            "spii",
-            "malformed_function_call",
-        ),
+        "abort",
+        "error",
+        "content_filter",
+        "safety",
+        "recitation",
+        "blocklist",
+        "prohibited_content",
+        "spii",
+        "malformed_function_call",
     ),
     "stopreason": ("guardrail_intervened", "content_filtered"),
     "type": ("expired", "canceled"),
-    **dict.fromkeys(_STATUSES, _BAD_STATUS),
+    **dict.fromkeys(_STATUS_KEYS, _FAILED_STATUSES),
     **dict.fromkeys(keys_of("success"), ("false", "0")),
 }
-_NO_ERROR = ("", "none", "null", "nan", "false", "0", "{}")
 
 
-def require_success(beside: Mapping[str, Any], surely_a_log: bool = True) -> None:
-    """Raise ``RecordError`` if the keys beside a reply say that its request failed.
+@dataclass
+class Reply:
+    """A reply's messages, and what the API says about them."""
 
-    Outside a log, an error or a status in words may as well be the subject of the task.
+    messages: list[Any] = field(default_factory=list)
+    """The messages as they were logged, which ``read_entries`` takes."""
+    other_choices: list[Any] = field(default_factory=list)
+    """The choices after the first, which are not used."""
+    cut: bool = False
+    """Whether a limit or a stop string ended it."""
+    continues_prefill: bool = False
+    """Whether its API continues an assistant's message that ends the request, unasked."""
+    prompt_ids: Any = None
+    ids: Any = None
+    """The token ids that the target wrote. Like ``prompt_ids``, they have not been checked."""
+    id: str = ""
+    previous_id: str = ""
+    """The Responses API's ``previous_response_id``."""
+
+
+def is_api_reply(value: Any) -> bool:
+    """Whether a value is plainly what an API sent, or the list of choices in that."""
+    if isinstance(value, list):
+        first = value[0] if value and isinstance(value[0], dict) else {}
+        is_choice = not _CHOICE_KEYS.isdisjoint(first) or isinstance(first.get("content"), dict)
+        return is_choice and "role" not in first
+    if not isinstance(value, dict):
+        return False
+    return (
+        not _REPLY_KEYS.isdisjoint(value)
+        or value.get("type") in ("message", "succeeded", "errored", "expired", "canceled")
+        or value.get("object") == "response"
+        or ("done" in value and "message" in value)
+        or (isinstance(value.get("candidates"), list) and is_api_reply(value["candidates"]))
+    )
+
+
+def read_reply(value: Any) -> Reply:
+    """Unwrap a reply down to its messages. Raises ``RecordError`` for a failed or streamed one."""
+    reply = Reply()
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(value, list) and is_api_reply(value):
+            value, *reply.other_choices = value
+            continue
+        if not isinstance(value, dict):
+            reply.messages = _bare_messages(value)
+            return reply
+        level = normalise_keys(value)
+        _read_metadata(level, reply)
+        if "role" in level or "from" in level:
+            reply.messages = [{key: item for key, item in level.items() if key not in _API_KEYS}]
+            return reply
+        inner = _unwrap(level)
+        if inner is not None:
+            value = inner
+        elif level.keys().isdisjoint(("content", "tool_calls", "parts")):
+            break
+        else:
+            reply.messages = [{**level, "role": "assistant"}]
+            return reply
+    if isinstance(value, dict) and "delta" in value:
+        raise RecordError(_STREAMED)
+    raise RecordError(
+        "the response must be text, a message or an API's reply; else name its text in data.columns"
+    )
+
+
+def _bare_messages(value: Any) -> list[Any]:
+    """Make messages of a reply that is text, a list of parts or a list of messages."""
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        if value and value[0].get("type") in ("text", "thinking", "tool_use"):
+            return [{"role": "assistant", "content": value}]
+        return as_list(value, "the response")
+    if isinstance(value, str) and _STREAM_EVENTS.match(value):
+        raise RecordError(_STREAMED)
+    return [{"role": "assistant", "content": as_text(value, "the response")}]
+
+
+def _unwrap(level: dict[str, Any]) -> Any:
+    """Find what is one level nearer to the message, or None."""
+    for key in _WRAPPER_KEYS:
+        inner = parse_if_messages(level.get(key) or None)
+        # Plain text under such a key may be one field of a structured answer.
+        if isinstance(inner, dict | list):
+            return inner
+    if isinstance(level.get("content"), dict):
+        return level["content"]
+    if "finish_reason" in level or "meta_info" in level:
+        return level.get("text")
+    if "done" in level:
+        return level.get("response")
+    return None
+
+
+def _read_metadata(level: dict[str, Any], reply: Reply) -> None:
+    """Add to ``reply`` what one level of its wrapping says about it."""
+    require_success(level)
+    if level.get("done") is False:
+        raise RecordError(_STREAMED)
+    details = level.get("incomplete_details")
+    if isinstance(details, dict):
+        require_success({"finish_reason": details.get("reason")})
+    meta_info = level.get("meta_info")
+    if isinstance(meta_info, dict) and was_cut(meta_info):
+        reply.cut = True
+    if was_cut(level) or level.get("status") == "incomplete":
+        reply.cut = True
+    # These show the APIs of Anthropic, Bedrock, Ollama and Gemini.
+    if level.get("type") == "message" or level.keys() & {"stopreason", "done", "candidates"}:
+        reply.continues_prefill = True
+    reply.prompt_ids = level.get("prompt_token_ids", reply.prompt_ids)
+    reply.ids = first_of(level, ("token_ids", "response_token_ids", "output_ids")) or reply.ids
+    if isinstance(level.get("output"), list):
+        reply.id = as_text(level.get("id", ""), "a response's id")
+        reply.previous_id = as_text(level.get("previous_response_id", ""), "'previous_response_id'")
+
+
+def was_cut(metadata: Mapping[str, Any]) -> bool:
+    """Whether the keys of a reply, or those beside it, say that a limit or stop string ended it."""
+    by_key = {leaf_key(name): value for name, value in metadata.items() if isinstance(name, str)}
+    for key in ("finishreason", "stopreason", "donereason"):
+        if _finish_reason(by_key.get(key)) in _CUT_REASONS:
+            return True
+    if _is_stop_string(by_key.get("matchedstop")):
+        return True
+    # Beside a finish_reason, vLLM's stop_reason is what matched: a stop string, or a token's id.
+    has_stopped = _finish_reason(by_key.get("finishreason")) == "stop"
+    return has_stopped and _is_stop_string(by_key.get("stopreason"))
+
+
+def _finish_reason(value: Any) -> str:
+    """Normalise a reason, which may be an enum's dotted name, or an object in SGLang's own API."""
+    if isinstance(value, dict):
+        value = value.get("type")
+    return leaf_key(value[:80]) if isinstance(value, str) else ""
+
+
+def _is_stop_string(value: Any) -> bool:
+    if not isinstance(value, str) or _TOKEN_ID.fullmatch(value):
+        return False
+    return value.lower().replace("_", "") not in _NOT_STOP_STRINGS
+
+
+def require_success(metadata: Mapping[str, Any], is_logged: bool = True) -> None:
+    """Raise ``RecordError`` if the keys of a reply, or those beside it, report a failed request.
+
+    Otherwise a server's complaint would be taken for an answer. Outside a log only an HTTP code or
+    a finish reason counts, since an error or a status in words may be the subject of the task.
     """
-    inner = beside.get("metadata")
-    signs = [
-        (name, column_key(name.rpartition(".")[2]), value)
-        for name, value in (*beside.items(), *(inner.items() if isinstance(inner, dict) else ()))
-        if isinstance(name, str)
-    ]
-    for _, key, value in signs:
-        if surely_a_log and key in _ERRORS and value and _word(value) not in _NO_ERROR:
-            raise _failure(value.get("message") or value if isinstance(value, dict) else value)
-    for name, key, value in signs:
-        if key in _STATUSES and (code := _BAD_CODE.fullmatch(_word(value))):
+    items = list(metadata.items())
+    if isinstance(metadata.get("metadata"), dict):
+        items += metadata["metadata"].items()
+    keyed = [(name, leaf_key(name), value) for name, value in items if isinstance(name, str)]
+    for _, key, value in keyed:
+        if is_logged and key in _ERROR_KEYS and value and _lowered(value) not in _NO_ERROR:
+            message = value.get("message") if isinstance(value, dict) else None
+            raise _failure(message or value)
+    for name, key, value in keyed:
+        code = _FAILED_HTTP_CODE.fullmatch(_lowered(value)) if key in _STATUS_KEYS else None
+        if code:
             raise _failure(f"HTTP {code[1]}")
-        if (
-            key in _BAD_VALUES
-            and (surely_a_log or key == "finishreason")
-            and _word(value) in _BAD_VALUES[key]
-        ):
+        counts = key in _FAILURE_VALUES and (is_logged or key == "finishreason")
+        if counts and _lowered(value) in _FAILURE_VALUES[key]:
             raise _failure(f"{name} is {value}")
 
 
-def _word(value: Any) -> str:
+def _lowered(value: Any) -> str:
+    """The start of a text or number in lower case. Any other value matches no known word."""
     return str(value)[:80].lower() if isinstance(value, str | int | float) else "?"
 
 
-def _failure(said: Any) -> RecordError:
-    return RecordError(
-        f"its request failed ({printable(' '.join(texts_in(said)) or 'no cause is given', 80)})"
-    )
+def _failure(cause: Any) -> RecordError:
+    text = " ".join(texts_in(cause)) or "no cause is given"
+    return RecordError(f"its request failed ({printable(text, 80)})")

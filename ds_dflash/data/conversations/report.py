@@ -1,133 +1,149 @@
-"""How a source was read: its layouts, the columns that were used, and all that was left."""
+"""Reporting how a source was read: its layouts, the columns that were used, and those left out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from ds_dflash.data.conversations.cells import UNREAD, structured, texts_in
-from ds_dflash.data.conversations.column_names import Columns, column_key, keys_of, names_speech
+from ds_dflash.data.conversations.column_names import (
+    Columns,
+    keys_of,
+    leaf_key,
+    suggests_chat_text,
+)
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.fields import Fields
+from ds_dflash.data.conversations.layouts import PLAIN_TEXT
+from ds_dflash.data.conversations.values import parse_if_messages, texts_in
+from ds_dflash.data.files.records import NOT_DECODED
 from ds_dflash.terminal import plural, printable
 
 _NAMES_KEPT = 200
 _NAMES_SHOWN = 20
-_WORDS_OF_PROSE = 12
+_MIN_SPACES_IN_PROSE = 12
+_MAX_TEXTS_COMPARED = 20
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
-_COPIED_KEYS = (
-    keys_of("messages", "system", "instructions", "prompt", "input", "result") | _REPLY_KEYS
+_CHAT_KEYS = _REPLY_KEYS | keys_of(
+    "messages", "system", "instructions", "prompt", "input", "result"
 )
 _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error", "errorstr")
 
 
 @dataclass
 class ReadReport:
-    """Each name with the number of rows that it holds for. Rows that could not be read are not counted."""
+    """Counts, by name, the layouts and columns of a source's usable records.
+
+    Cache entries store these members under their names.
+    """
 
     layouts: dict[str, int] = field(default_factory=dict)
     used: dict[str, int] = field(default_factory=dict)
     left: dict[str, int] = field(default_factory=dict)
+    """The columns that were not used."""
     overlooked: list[str] = field(default_factory=list)
-    """Those of ``left`` whose text looks like a prompt, a system message or a reply."""
+    """The columns in ``left`` whose text looks like a prompt, a system message or a reply."""
     absent: list[str] = field(default_factory=list)
-    """The names in ``data.columns`` that no row has."""
+    """The names in ``data.columns`` that no record has had."""
 
     @classmethod
-    def begin(cls, columns: Columns) -> "ReadReport":
+    def begin(cls, columns: Columns) -> Self:
+        """Start the report of a source that is read with these ``data.columns``."""
         return cls(absent=[name for key, name in columns.items() if name and key != "response"])
 
-    def add(self, row: Conversation, layout: str, fields: Fields) -> None:
-        left = fields.left()
-        for counts, names in (
-            (self.layouts, [layout]),
-            (self.used, fields.used),
-            (self.left, left),
-        ):
-            _count(counts, names)
+    def add(self, conversation: Conversation, layout: str, fields: Fields) -> None:
+        """Count one record, after it has been read."""
+        unused = fields.unused()
+        _count(self.layouts, [layout])
+        _count(self.used, fields.used)
+        _count(self.left, unused)
         if self.absent:
-            self.absent = [
-                name
-                for key, name in fields.columns.items()
-                if name in self.absent and key not in fields
-            ]
-        for name, value in left.items():
-            if (
-                name in self.left
-                and name not in self.overlooked
-                and _is_overlooked(name, value, row, fields)
-            ):
+            missing = [name for key, name in fields.columns.items() if key not in fields]
+            self.absent = [name for name in missing if name and name in self.absent]
+        for name, value in unused.items():
+            is_undecided = name in self.left and name not in self.overlooked
+            if is_undecided and _is_overlooked(name, value, conversation, fields):
                 self.overlooked.append(name)
 
     def describe(self, source: str) -> str:
-        """One line."""
-        layouts, used, left = (
-            self._listed(counts) for counts in (self.layouts, self.used, self.left)
-        )
+        """Sum the report up in one line."""
         return (
-            f"{printable(source, 4096)} as {layouts}; columns used: {used}; left: {left or 'none'}"
+            f"{printable(source, 4096)} as {self._listed(self.layouts)}; "
+            f"columns used: {self._listed(self.used)}; left: {self._listed(self.left) or 'none'}"
         )
 
     def warnings(self, source: str) -> list[str]:
-        source, found = printable(source, 4096), []
+        """Warn of the overlooked and the absent columns."""
+        source = printable(source, 4096)
+        warnings = []
         if self.overlooked:
             names = ", ".join(f"'{printable(name, 60)}'" for name in self.overlooked[:_NAMES_SHOWN])
-            rows = plural(max(self.left[name] for name in self.overlooked), "row")
+            records = plural(max(self.left[name] for name in self.overlooked), "record")
             advice = "To use it, name it in data.columns."
-            if "plain text" in self.layouts:
+            if PLAIN_TEXT.name in self.layouts:
                 example = f"{{prompt: text, response: {printable(self.overlooked[0], 60)}}}"
                 advice = f"If 'text' is a task and no document, set data.columns, as in {example}."
-            looks = "which looks like a prompt, a system message or a reply"
-            found.append(f"{source}: left out {names} in {rows}, {looks}. {advice}")
-        absent = self.absent if self.layouts else []
-        return found + [
-            f"{source}: data.columns names '{printable(name)}', which no row has."
-            for name in absent
-        ]
+            warnings.append(
+                f"{source}: left out {names} in {records}, which looks like a prompt, "
+                f"a system message or a reply. {advice}"
+            )
+        if self.layouts:
+            warnings += [
+                f"{source}: data.columns names '{printable(name)}', which no record has."
+                for name in self.absent
+            ]
+        return warnings
 
     def _listed(self, counts: dict[str, int]) -> str:
-        rows = sum(self.layouts.values())
-        shown = [
-            printable(name, 60) + ("" if count == rows else f" ({plural(count, 'row')})")
-            for name, count in list(counts.items())[:_NAMES_SHOWN]
-        ]
-        return ", ".join(shown) + (
-            f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
-        )
+        """List names, each with its count unless all records have it."""
+        total = sum(self.layouts.values())
+        shown = []
+        for name, count in list(counts.items())[:_NAMES_SHOWN]:
+            share = "" if count == total else f" ({plural(count, 'record')})"
+            shown.append(printable(name, 60) + share)
+        rest = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
+        return ", ".join(shown) + rest
 
 
 def _count(counts: dict[str, int], names: Iterable[str]) -> None:
     for name in names:
-        # Each row may bring names of its own, but one that may hold speech must not be crowded out so soon.
-        if name in counts or len(counts) < _NAMES_KEPT * (2 if names_speech(name) else 1):
+        # Each record may bring new names, which must not crowd out one that may hold a prompt.
+        limit = 2 * _NAMES_KEPT if suggests_chat_text(name) else _NAMES_KEPT
+        if name in counts or len(counts) < limit:
             counts[name] = counts.get(name, 0) + 1
 
 
-def _is_overlooked(name: str, value: Any, row: Conversation, fields: Fields) -> bool:
-    key = column_key(name.rpartition(".")[2])
+def _is_overlooked(name: str, value: Any, conversation: Conversation, fields: Fields) -> bool:
+    """Whether an unused column holds what the user would expect to be trained on."""
+    key = leaf_key(name)
     if key in _LEFT_ON_PURPOSE or (fields.prompts_only and key in _REPLY_KEYS):
         return False
-    if any(given is None and key in keys_of(field) for field, given in fields.columns.items()):
+    turned_off = [each for each, column in fields.columns.items() if column is None]
+    if turned_off and key in keys_of(*turned_off):
         return False
-    # Beside ids, these hold the readable copy.
-    if row.loss_mask is not None and key in _COPIED_KEYS:
+    # Beside token ids, these hold the readable copy.
+    if conversation.loss_mask is not None and key in _CHAT_KEYS:
         return False
-    if value is UNREAD:
-        return names_speech(name)
-    value = structured(value)
-    prose = isinstance(value, str) and value.count(" ") >= _WORDS_OF_PROSE
-    chat = isinstance(value, list) and any(
-        isinstance(item, dict) and "role" in item for item in value[:1]
-    )
-    if not (prose or chat or names_speech(name) or "choices" in key):
-        return False
-    # A copy of what was used is no loss, and nor is the whole example in some trainer's own template.
-    said = [row.text] if row.text else texts_in(row.messages)
-    if (
-        key == "text"
-        and isinstance(value, str)
-        and (row.input_ids or (len(said) > 1 and said[-1] in value))
-    ):
-        return False
-    whole, exact = "\n".join(said), set(said)
-    lacking = [text for text in texts_in(value) if text not in exact]
-    return len(lacking) > _NAMES_SHOWN or any(text not in whole for text in lacking)
+    if value is NOT_DECODED:
+        return suggests_chat_text(name)
+    value = parse_if_messages(value)
+    if suggests_chat_text(name) or "choices" in key or _is_prose_or_chat(value):
+        return not _repeats_conversation(key, value, conversation)
+    return False
+
+
+def _is_prose_or_chat(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], dict) and "role" in value[0]
+    return isinstance(value, str) and value.count(" ") >= _MIN_SPACES_IN_PROSE
+
+
+def _repeats_conversation(key: str, value: Any, conversation: Conversation) -> bool:
+    """Whether a column only copies what was used."""
+    used = [conversation.text] if conversation.text else texts_in(conversation.messages)
+    # `text` often holds the whole example in some trainer's own template.
+    is_text = key == "text" and isinstance(value, str)
+    if is_text and (conversation.input_ids or (len(used) > 1 and used[-1] in value)):
+        return True
+    exact = set(used)
+    others = [text for text in texts_in(value) if text not in exact]
+    whole = "\n".join(used)
+    return len(others) <= _MAX_TEXTS_COMPARED and all(text in whole for text in others)

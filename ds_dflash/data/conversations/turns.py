@@ -1,4 +1,4 @@
-"""From a chat's entries to its turns. What the target wrote in one go is one message, however it was logged."""
+"""Joining a chat's entries into turns. What the target wrote in one go becomes one message."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,217 +12,226 @@ from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
-_FUNCTIONS = "functions."
-_PARTS = {"reasoning_content": "r", "content": "t", "tool_calls": "c"}
-"""The parts of an answer in the order in which they are written, each with a letter."""
-_IN_ORDER = re.compile(r"r*t*c*")
-# Small letters are masked parts, and capitals supervised ones.
-_MASKED_START = re.compile(r"r*t+T*C*")
-_ONLY_A_THOUGHT = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOTALL)
+# In harmony, the chat format of gpt-oss, the name of a user's tool starts with this.
+_HARMONY_FUNCTIONS = "functions."
+_UNFINISHED_CHANNELS = ("analysis", "commentary")
+
+# The shape of a turn is spelt with a letter for each of its parts, so that a pattern can check
+# their order: "rtc" is reasoning, then text, then tool calls.
+_PART_LETTERS = {"reasoning_content": "r", "content": "t", "tool_calls": "c"}
+_VALID_SHAPE = re.compile(r"r*t*c*")
+# Here small letters are masked parts, and capitals are supervised ones.
+_PREFILLED_SHAPE = re.compile(r"r*t+T*C*")
+_ONLY_THINK_TAGS = re.compile(r"\s*<think>(?:(?!</think>).)*+</think>\s*", re.DOTALL)
+
+
+def normalise_messages(value: Any) -> list[Message]:
+    """Read a list of messages in any spelling into the form of ``Conversation.messages``."""
+    entries, _ = read_entries(value)
+    return link_results(listed_turns(entries))
 
 
 def written_turns(entries: list[ChatEntry]) -> list[Message]:
-    """Turns to train on, with the marks that say how each answer was written."""
-    groups = _grouped(entries, _continues_as_written)
+    """Make the turns to train on. Each answer gets the ``MARKS`` that say how it was written."""
     return [
-        _written(pieces) if pieces[0].role == "assistant" else pieces[0].message
-        for pieces in groups
+        _written_answer(group) if group[0].role == "assistant" else group[0].message
+        for group in _group(entries, _same_written_turn)
     ]
 
 
 def sent_turns(entries: list[ChatEntry]) -> list[Message]:
-    """The turns of a request, as a server gives them to the template."""
-    parted = (
-        replace(entry, message=entry.message | {"content": "\n".join(entry.texts)})
-        if entry.texts[1:]
-        else entry
-        for entry in entries
-    )
-    return [_joined(pieces) for pieces in _grouped(list(parted), _continues)]
+    """Make the turns of a request, as a server gives them to the chat template."""
+    as_served = []
+    for entry in entries:
+        # A server puts newlines between the text parts of an earlier answer too.
+        if len(entry.texts) > 1:
+            entry = replace(entry, message=entry.message | {"content": "\n".join(entry.texts)})
+        as_served.append(entry)
+    return [_join(group) for group in _group(as_served, _same_turn)]
 
 
 def listed_turns(entries: list[ChatEntry]) -> list[Message]:
-    """A turn for each entry but calls and thoughts, with no new marks. Journals of ``generate`` hold a hash of them."""
+    """Make a turn of each entry but lone calls and reasoning, and add no ``MARKS``.
+
+    The journal of ``generate`` holds a hash of these turns, so their form must not change.
+    """
     messages: list[Message] = []
-    thought = ""
+    reasoning = ""
     for entry in entries:
         message = dict(entry.message)
-        if entry.kind == "thought":
-            thought += message["reasoning_content"]
+        if entry.kind == "reasoning":
+            reasoning += message["reasoning_content"]
             continue
-        if thought and entry.role == "assistant":
-            message["reasoning_content"] = thought
-        thought = ""
+        if reasoning and entry.role == "assistant":
+            message["reasoning_content"] = reasoning
+        reasoning = ""
         if entry.kind == "call" and messages and messages[-1]["role"] == "assistant":
-            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
-            messages[-1] |= {
-                key: message[key] for key in ("weight", "reasoning_content") if key in message
-            }
+            answer = messages[-1]
+            answer["tool_calls"] = answer.get("tool_calls", []) + message["tool_calls"]
+            for key in ("weight", "reasoning_content"):
+                if key in message:
+                    answer[key] = message[key]
         else:
             messages.append(message)
     return messages
 
 
 def link_results(messages: list[Message]) -> list[Message]:
-    """Give every call an id and every result its call's id and name, which some templates insist on."""
-    count = 0
-    waiting: dict[str, str] = {}
+    """Give every tool call an id, and every result its call's id and name, as templates need."""
+    call_count = 0
+    unanswered: dict[str, str] = {}
     for message in messages:
         if message["role"] == "assistant":
-            waiting = {}
+            unanswered = {}
             for call in message.get("tool_calls", ()):
-                count += 1
+                call_count += 1
                 # Mistral's templates take only ids of nine letters and digits.
-                call["id"] = call["id"] or f"call{count:05}"
-                waiting[call["id"]] = call["function"]["name"]
-        elif message["role"] == "tool" and waiting:
-            identifier = message.setdefault("tool_call_id", next(iter(waiting)))
-            if identifier in waiting:
-                message.setdefault("name", waiting.pop(identifier))
+                call["id"] = call["id"] or f"call{call_count:05}"
+                unanswered[call["id"]] = call["function"]["name"]
+        elif message["role"] == "tool" and unanswered:
+            call_id = message.setdefault("tool_call_id", next(iter(unanswered)))
+            if call_id in unanswered:
+                message.setdefault("name", unanswered.pop(call_id))
     return messages
 
 
-def _grouped(
-    entries: list[ChatEntry], continues: Callable[[ChatEntry, ChatEntry], bool]
+def _group(
+    entries: list[ChatEntry], same_turn: Callable[[ChatEntry, ChatEntry], bool]
 ) -> Iterator[list[ChatEntry]]:
-    pieces: list[ChatEntry] = []
-    for entry in map(_by_channel, entries):
-        if pieces and not (
-            pieces[-1].role == entry.role == "assistant" and continues(pieces[-1], entry)
-        ):
-            yield pieces
-            pieces = []
-        pieces.append(entry)
-    if pieces:
-        yield pieces
+    """Yield the entries of each turn. Only an assistant's turn can have several."""
+    group: list[ChatEntry] = []
+    for entry in map(_apply_harmony_channel, entries):
+        if group:
+            both_assistant = group[-1].role == entry.role == "assistant"
+            if not (both_assistant and same_turn(group[-1], entry)):
+                yield group
+                group = []
+        group.append(entry)
+    if group:
+        yield group
 
 
-def _by_channel(entry: ChatEntry) -> ChatEntry:
-    """In harmony, the channel and the recipient say whether a text is reasoning, a call or the answer."""
+def _apply_harmony_channel(entry: ChatEntry) -> ChatEntry:
+    """Turn a text into reasoning or a tool call, where its channel or recipient says so."""
     message = entry.message
     if entry.role == "tool" and "name" in message and entry.recipient:
-        return replace(entry, message=message | {"name": message["name"].removeprefix(_FUNCTIONS)})
+        name = message["name"].removeprefix(_HARMONY_FUNCTIONS)
+        return replace(entry, message=message | {"name": name})
     if entry.recipient not in ("", "all"):
-        if not entry.recipient.startswith(_FUNCTIONS):
+        if not entry.recipient.startswith(_HARMONY_FUNCTIONS):
             raise RecordError(
-                f"it calls '{printable(entry.recipient, 40)}', which is built in and has no form in a chat"
+                f"it calls '{printable(entry.recipient, 40)}', which is built in and has no form "
+                "in a chat"
             )
-        call = {"name": entry.recipient.removeprefix(_FUNCTIONS), "arguments": message["content"]}
-        return replace(
-            entry, message=message | {"content": "", "tool_calls": read_calls(call)}, kind="call"
-        )
+        name = entry.recipient.removeprefix(_HARMONY_FUNCTIONS)
+        calls = read_calls({"name": name, "arguments": message["content"]})
+        return replace(entry, message=message | {"content": "", "tool_calls": calls}, kind="call")
     if entry.channel == "analysis" and message["content"]:
-        return replace(
-            entry, message=message | {"content": "", "reasoning_content": message["content"]}
-        )
+        moved = {"content": "", "reasoning_content": message["content"]}
+        return replace(entry, message=message | moved)
     return entry
 
 
-def _continues(last: ChatEntry, entry: ChatEntry) -> bool:
-    """Whether the form of two assistant's entries makes them one turn."""
-    if entry.kind == "call" or last.kind == "thought" or last.prefix:
+def _same_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
+    """Whether the form in which two of an assistant's entries are logged makes them one turn."""
+    if entry.kind == "call" or previous.kind == "reasoning" or previous.is_prefill:
         return True
-    return not last.ended and (
-        last.channel in ("analysis", "commentary") or (last.item and entry.item)
-    )
-
-
-def _continues_as_written(last: ChatEntry, entry: ChatEntry) -> bool:
-    """Whether that, or what they say, does. Two plain texts stay two answers."""
-    if _continues(last, entry):
-        return True
-    if last.ended:
+    if previous.is_finished:
         return False
-    if _letters(entry.message) == "c":
+    both_response_items = previous.is_response_item and entry.is_response_item
+    return previous.channel in _UNFINISHED_CHANNELS or both_response_items
+
+
+def _same_written_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
+    """Whether their form or their content makes them one turn. Two plain texts stay two answers."""
+    if _same_turn(previous, entry):
         return True
-    if "tool_calls" in last.message:
+    if previous.is_finished:
         return False
-    only_a_thought = _letters(last.message) == "r" or _ONLY_A_THOUGHT.fullmatch(
-        last.message["content"]
-    )
-    return last.scaled or entry.scaled or bool(only_a_thought)
+    if _shape(entry) == "c":
+        return True
+    if "tool_calls" in previous.message:
+        return False
+    if previous.has_loss_scale or entry.has_loss_scale:
+        return True
+    return _shape(previous) == "r" or bool(_ONLY_THINK_TAGS.fullmatch(previous.message["content"]))
 
 
-def _letters(message: Message) -> str:
-    return "".join(letter for key, letter in _PARTS.items() if message.get(key))
+def _shape(entry: ChatEntry) -> str:
+    return "".join(letter for key, letter in _PART_LETTERS.items() if entry.message.get(key))
 
 
-def _joined(pieces: list[ChatEntry]) -> Message:
-    if len(pieces) == 1:
-        return pieces[0].message
-    messages = [piece.message for piece in pieces]
-    joined: Message = {
-        "role": "assistant",
-        "content": "".join(message["content"] for message in messages),
-    }
-    if reasoning := "".join(message.get("reasoning_content", "") for message in messages):
+def _join(group: list[ChatEntry]) -> Message:
+    if len(group) == 1:
+        return group[0].message
+    messages = [entry.message for entry in group]
+    text = "".join(message["content"] for message in messages)
+    reasoning = "".join(message.get("reasoning_content", "") for message in messages)
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    joined: Message = {"role": "assistant", "content": text}
+    if reasoning:
         joined["reasoning_content"] = reasoning
-    if calls := [call for message in messages for call in message.get("tool_calls", ())]:
+    if calls:
         joined["tool_calls"] = calls
     if "name" in messages[0]:
         joined["name"] = messages[0]["name"]
-    # The ids of a first piece are those of the turn whose calls are listed after it.
-    if "token_ids" in messages[0] and not pieces[0].prefix:
+    # The ids of a first entry are those of the whole turn, whose calls are listed after it.
+    if "token_ids" in messages[0] and not group[0].is_prefill:
         joined["token_ids"] = messages[0]["token_ids"]
     return joined
 
 
-def _written(pieces: list[ChatEntry]) -> Message:
-    turn = _joined(pieces) | _mask(pieces)
-    if "weight" not in turn:
-        _require_one_answer(pieces)
-    if pieces[-1].cut:
-        turn["stopped"] = False
-    elif pieces[-1].channel in ("analysis", "commentary") and "tool_calls" not in turn:
-        # Only a call or the final channel ends such a turn.
-        turn["stopped"] = False
-    return turn
+def _written_answer(group: list[ChatEntry]) -> Message:
+    answer = _join(group) | _mask_marks(group)
+    if "weight" not in answer:
+        _require_one_message(group)
+    last = group[-1]
+    # In harmony, only a call or the final channel ends a turn.
+    is_unfinished = last.channel in _UNFINISHED_CHANNELS and "tool_calls" not in answer
+    if last.cut or is_unfinished:
+        answer["stopped"] = False
+    return answer
 
 
-def _require_one_answer(pieces: list[ChatEntry]) -> None:
-    if not _IN_ORDER.fullmatch("".join(_letters(piece.message) for piece in pieces)):
+def _require_one_message(group: list[ChatEntry]) -> None:
+    """Refuse a turn whose tokens would change if its entries were joined."""
+    if not _VALID_SHAPE.fullmatch("".join(map(_shape, group))):
         raise RecordError(
-            "an answer has reasoning after its text, or text after a call, which one message cannot hold"
+            "an answer has reasoning after its text, or text after a call, "
+            "which one message cannot hold"
         )
-    for first, second in pairwise(pieces):
-        if (
-            first.channel
-            and second.channel
-            and _letters(first.message) == _letters(second.message) != "c"
-        ):
+    for first, second in pairwise(group):
+        if first.channel and second.channel and _shape(first) == _shape(second) != "c":
             raise RecordError(
-                "an answer has two messages of reasoning or of text in a row, which one message cannot hold"
+                "an answer has two messages of reasoning or of text in a row, "
+                "which one message cannot hold"
             )
 
 
-def _mask(pieces: list[ChatEntry]) -> Message:
-    """The marks for the pieces that are masked, or that the target was given."""
-    masked = [piece.prefix or piece.message.get("weight") == 0 for piece in pieces]
-    if not any(masked):
+def _is_masked(entry: ChatEntry) -> bool:
+    return entry.is_prefill or entry.message.get("weight") == 0
+
+
+def _mask_marks(group: list[ChatEntry]) -> Message:
+    """Find the ``MARKS`` for a turn with entries that are masked, or that the target was given."""
+    masked = [entry for entry in group if _is_masked(entry)]
+    if not masked:
         return {}
-    # A mask on an entry with nothing to say is meant for the calls that follow it.
-    if all(masked) or (masked[0] and not pieces[0].prefix and not _letters(pieces[0].message)):
-        return {"weight": 0}
-    flagged = list(zip(pieces, masked, strict=True))
-    letters = "".join(
-        _letters(piece.message) if off else _letters(piece.message).upper()
-        for piece, off in flagged
-    )
-    if letters.islower():
+    first = group[0]
+    # A mask on an empty first entry is meant for the calls that follow it.
+    masks_what_follows = _is_masked(first) and not first.is_prefill and not _shape(first)
+    shape = "".join(_shape(each) if _is_masked(each) else _shape(each).upper() for each in group)
+    if len(masked) == len(group) or masks_what_follows or shape.islower():
         return {"weight": 0}
     marks: Message = {}
-    if letters.endswith("c") and "C" not in letters:
+    if shape.endswith("c") and "C" not in shape:
         marks["calls_masked"] = True
-        letters = letters.rstrip("c")
-    if _MASKED_START.fullmatch(letters):
-        marks["prefill"] = "".join(piece.message["content"] for piece, off in flagged if off)
-    elif letters and not letters.isupper():
+        shape = shape.rstrip("c")
+    if _PREFILLED_SHAPE.fullmatch(shape):
+        marks["prefill"] = "".join(entry.message["content"] for entry in masked)
+    elif shape and not shape.isupper():
         raise RecordError(
-            "an answer is masked or prefilled in part, and only the start of its text or all its calls can be"
+            "an answer is masked or prefilled in part, "
+            "and only the start of its text or all its calls can be"
         )
     return marks
-
-
-def normalise_messages(value: Any) -> list[Message]:
-    """Messages in the form that ``Conversation.messages`` describes, one for each that is listed."""
-    return link_results(listed_turns(read_entries(value)))

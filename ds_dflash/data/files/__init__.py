@@ -1,1 +1,1 @@
-"""From the name of a source to its records, whatever the file format."""
+"""Reading a source's files as records. A new file format is added in ``formats.py``."""

@@ -1,54 +1,92 @@
-"""The records of one part, by the reader for its format."""
+"""The file formats that can be read.
 
+To add one, write a function that takes a file's path and ``ReadOptions`` and yields its
+``Records`` (both are in ``records.py``), and list it in ``FORMATS`` with its file endings.
+"""
+
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from ds_dflash.data.conversations.column_names import Columns, known_columns, named_keys
+from ds_dflash.data.files.arrow_files import arrow_records, parquet_records
+from ds_dflash.data.files.csv_files import csv_records, is_table
 from ds_dflash.data.files.headers import HEADER_WITHIN
 from ds_dflash.data.files.json_files import json_records
-from ds_dflash.data.files.sources import ENDINGS, Part
-from ds_dflash.data.files.tables import arrow_records, csv_records, is_table
-from ds_dflash.data.files.text_files import Records, Say, line_records, open_text
+from ds_dflash.data.files.records import ReadOptions, Records
+from ds_dflash.data.files.text_files import open_text, plain_text_records
 from ds_dflash.data.files.workbooks import workbook_records
 from ds_dflash.errors import UserError
+from ds_dflash.terminal import printable
 
+COMPRESSED_ENDINGS = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _JSON_STARTS = ('{"', '[{"')
-_LINE_CHARS = 100_000
+_SAMPLED_LINE_CHARS = 100_000
 
 
-def records(part: Part, columns: Columns, encoding: str | None, say: Say) -> Records:
-    if part.format in ("parquet", "arrow", "hub"):
-        return arrow_records(part, named_keys(columns))
-    path = part.files[0]
-    if part.format == "xlsx":
-        return workbook_records(path, known_columns(columns), named_keys(columns), say)
-    form = (
-        part.format
-        if part.format in ("csv", "json")
-        else _form(part, known_columns(columns), encoding)
+class Format(NamedTuple):
+    """The endings of a format's files, in lower case, and the function that reads one."""
+
+    endings: tuple[str, ...]
+    read: Callable[[Path, ReadOptions], Records]
+
+
+def _txt_records(path: Path, options: ReadOptions) -> Records:
+    """Read a .txt file as plain text, unless it holds JSON or a table.
+
+    Editors and spreadsheets add .txt to a name, and such a file must not be trained on as prose.
+    """
+    lines = _first_lines(path, options)
+    if _is_json(lines):
+        return json_records(path, options)
+    if is_table(lines, options.columns):
+        return csv_records(path, options)
+    return plain_text_records(path, options)
+
+
+def _unknown_records(path: Path, options: ReadOptions) -> Records:
+    """Read a file that has no known ending, if it holds JSON."""
+    if _is_json(_first_lines(path, options)):
+        return json_records(path, options)
+    raise UserError(
+        f"The format of {printable(str(path), 4096)} is not known; end it in {known_endings()}."
     )
-    if form == "csv":
-        return csv_records(path, known_columns(columns), encoding, named_keys(columns), say)
-    if form == "json":
-        return json_records(path, encoding, say)
-    if form == "text":
-        return _text_records(path, encoding)
-    raise UserError(f"The format of {part.name} is not known; end it in {ENDINGS}.")
 
 
-def _form(part: Part, known: set[str], encoding: str | None) -> str:
-    """Editors and spreadsheets add .txt to a name, and such a file must not be trained on as plain text."""
-    with open_text(part.files[0], encoding) as file:
-        lines = list(islice(iter(lambda: file.readline(_LINE_CHARS), ""), HEADER_WITHIN))
+# A format's name is part of a file's hash, by which cache entries are found, so it cannot change.
+FORMATS = {
+    "json": Format((".jsonl", ".json", ".ndjson", ".jsonlines"), json_records),
+    "parquet": Format((".parquet", ".pq"), parquet_records),
+    "arrow": Format((".arrow", ".feather"), arrow_records),
+    "csv": Format((".csv", ".tsv"), csv_records),
+    "xlsx": Format((".xlsx", ".xlsm"), workbook_records),
+    "text": Format((".txt",), _txt_records),
+    "unknown": Format((), _unknown_records),
+}
+
+
+def format_of(path: Path) -> str:
+    """The name of the format that a file's ending stands for. A compressor's ending is skipped."""
+    if path.suffix.lower() in COMPRESSED_ENDINGS:
+        path = Path(path.stem)
+    ending = path.suffix.lower()
+    return next((name for name, known in FORMATS.items() if ending in known.endings), "unknown")
+
+
+def known_endings() -> str:
+    """List the endings of all formats, for a message."""
+    *others, last = (ending for known in FORMATS.values() for ending in known.endings)
+    return f"{', '.join(others)} or {last}"
+
+
+def _first_lines(path: Path, options: ReadOptions) -> list[str]:
+    with open_text(path, options.encoding) as file:
+        lines = iter(lambda: file.readline(_SAMPLED_LINE_CHARS), "")
+        return list(islice(lines, HEADER_WITHIN))
+
+
+def _is_json(lines: list[str]) -> bool:
+    """Whether the text, or most of its lines, start as a JSON record does."""
     starts = ["".join(line[:256].split()) for line in lines if line.strip()]
-    rows_of_json = sum(start.startswith(_JSON_STARTS) for start in starts)
-    if "".join(starts).startswith(_JSON_STARTS) or 2 * rows_of_json > len(starts):
-        return "json"
-    return "csv" if part.format == "text" and is_table(lines, known) else part.format
-
-
-def _text_records(path: Path, encoding: str | None) -> Records:
-    with open_text(path, encoding) as file:
-        yield from line_records(
-            file, lambda line: [{"text": line.rstrip()}] if line.strip() else []
-        )
+    json_lines = sum(start.startswith(_JSON_STARTS) for start in starts)
+    return "".join(starts).startswith(_JSON_STARTS) or 2 * json_lines > len(starts)

@@ -1,4 +1,4 @@
-"""Who may read a source, and so the files that are made from it."""
+"""Keeping the files that are made from a source as private as the source itself."""
 
 import os
 import stat
@@ -20,23 +20,26 @@ _SEARCH = stat.S_IXGRP | stat.S_IXOTH
 
 @dataclass(frozen=True)
 class ReadAccess:
-    """Beside the owner: everyone, one group, or nobody. The umask may allow fewer."""
+    """Who may read a file beside its owner: everyone, one group, or nobody.
+
+    The umask may allow fewer.
+    """
 
     everyone: bool = False
     group: int | None = None
 
     @classmethod
     def of(cls, parts: Iterable[Part], data: DataConfig, folder: Path) -> Self:
-        """For what is made from all the ``parts``, and kept in ``folder``."""
+        """Find who may read all the ``parts``, and so a copy of them that is kept in ``folder``."""
         settings = data.model_dump(
             mode="json", include={"system", "template_args", "chat_template"}
         )
         if without_text(settings, "data") != settings:
-            # That text is in every row, and nothing says who may read the config that it came from.
+            # The config adds text to every conversation, and who may read the config is not known.
             return cls()
         groups = set()
         with explained("Cannot tell who may read the data", OSError):
-            for path, needed in _on_the_way(parts, folder.resolve()).items():
+            for path, needed in _required_permissions(parts, folder.resolve()).items():
                 status = path.stat()
                 if not status.st_mode & needed & stat.S_IRWXG:
                     return cls()
@@ -47,18 +50,21 @@ class ReadAccess:
         return cls(everyone=not groups)
 
     def folder_mode(self, parent: Path) -> int:
-        """To create a folder with."""
+        """The mode with which to create a folder in ``parent``."""
         status = parent.stat()
-        # Otherwise its group is the parent's on some file systems, and this process's on others.
+        # Otherwise a new folder gets the parent's group on some file systems, and ours on others.
         knows_group = status.st_mode & stat.S_ISGID or status.st_gid == os.getegid()
-        return self._allowed(status.st_gid if knows_group else None)
+        return self._mode_for_group(status.st_gid if knows_group else None)
 
     def file_mode(self, parent: Path) -> int:
-        """To create a file with."""
+        """The mode with which to create a file in ``parent``."""
         return self.folder_mode(parent) & 0o666
 
     def restrict(self, *paths: Path) -> list[str]:
-        """Shut all others out of those that exist, and of what is in them. Returns a warning where that fails."""
+        """Take access to these paths, and to all below them, away from everyone else.
+
+        A path need not exist. Returns a warning for each that could not be restricted.
+        """
         warnings = []
         for path in paths:
             try:
@@ -66,24 +72,26 @@ class ReadAccess:
                     self._narrow(each)
             except OSError as error:
                 warnings.append(
-                    f"{path} is more readable than its source, and cannot be closed: {reason(error)}."
+                    f"{path} is more readable than its source, and cannot be closed: "
+                    f"{reason(error)}."
                 )
         return warnings
 
     def _narrow(self, path: Path) -> None:
         # Another rank may be removing it.
         with suppress(FileNotFoundError, NotADirectoryError):
-            narrow_mode(path, self._allowed(path.stat().st_gid))
+            narrow_mode(path, self._mode_for_group(path.stat().st_gid))
 
-    def _allowed(self, group: int | None) -> int:
+    def _mode_for_group(self, group: int | None) -> int:
         if self.everyone:
             return 0o777
         return 0o770 if group is not None and group == self.group else 0o700
 
 
-def _on_the_way(parts: Iterable[Part], folder: Path) -> dict[Path, int]:
-    """The files and folders that a reader must get past, each with the permission that it takes."""
+def _required_permissions(parts: Iterable[Part], folder: Path) -> dict[Path, int]:
+    """Map each file of the parts, and each folder above one, to the bits needed to read it."""
     files = [file.resolve() for part in parts for file in part.files]
-    # A folder above both guards the copy as it does the source.
-    guards = {parent for file in files for parent in file.parents} - {folder, *folder.parents}
-    return dict.fromkeys(files, _READ) | dict.fromkeys(guards, _SEARCH)
+    parents = {parent for file in files for parent in file.parents}
+    # A folder that is above both the source and the copy protects them alike.
+    parents -= {folder, *folder.parents}
+    return dict.fromkeys(files, _READ) | dict.fromkeys(parents, _SEARCH)

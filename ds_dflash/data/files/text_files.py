@@ -1,4 +1,4 @@
-"""Opening a text file in whatever compression and encoding it has, and reading lines of bounded length."""
+"""Opening a text file in any compression and encoding, and reading lines of bounded length."""
 
 import codecs
 import io
@@ -6,94 +6,121 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from xopen import xopen
 
-from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError
+from ds_dflash.data.files.records import (
+    MAX_RECORD_CHARS,
+    TOO_LARGE,
+    ReadOptions,
+    RecordError,
+    Records,
+)
 from ds_dflash.errors import UserError, explained
 
-Records = Iterator[tuple[str, Any]]
-"""Each row's place in its file, with its value or else a ``RecordError``."""
-Say = Callable[[str], None]
-"""Is told about what is in no row, in words that go on from the file's name."""
+# The first bytes of files that are often mistaken for text, each with what to tell the user.
 _NOT_TEXT = {
     b"PK\x03\x04": "is a ZIP archive or a workbook; unpack it, or give it the ending .xlsx",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet in an old format; save it as .xlsx or CSV",
     b"PAR1": "is Parquet; give it the ending .parquet",
     b"version https://git-lfs": "is a Git LFS pointer; fetch the data with `git lfs pull`",
 }
-# xopen goes by the first three bytes, which a text may start with too.
-_NOT_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
-_LINES_IN_UTF8 = re.compile(rb'[}\]]\r?\n(\{"|\[\{)')
-_LONGEST_SKIPPED = 8 * MAX_RECORD_CHARS
-
-
-def unsaid(remark: str) -> None:
-    """The ``Say`` of a caller that wants only the rows."""
+_UTF8_JSON_LINES = re.compile(rb'[}\]]\r?\n(\{"|\[\{)')
+_LONGEST_SKIPPED_LINE = 8 * MAX_RECORD_CHARS
+_CHUNK = 1 << 20
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """The file's text with plain line ends. Undecodable bytes become surrogates, which spoil only their row."""
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Open a file as text. Its first bytes decide the compression and the form of Unicode.
+
+    ``encoding`` is used only if the file is not Unicode, because one config reads both the user's
+    prompts and the UTF-8 that ``generate`` makes of them. Bytes that cannot be decoded become
+    surrogates, so that they spoil only their own record.
+    """
     with (
         # Given a name, xopen would trust its ending over the content.
         os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless,
-        # Each decompressor has errors of its own, and which ones are installed depends on the machine.
+        # Each decompressor has errors of its own, and machines differ in which are installed.
         explained(f"{path} is damaged or cut short", Exception, remedy="Copy or write it again."),
-        nullcontext(nameless)
-        if _NOT_BZIP2.match(nameless.peek(10))
-        else xopen(nameless, "rb", threads=0) as file,
+        xopen(nameless, "rb", threads=0) as file,
     ):
         head = file.read(1 << 16)
         for start, problem in _NOT_TEXT.items():
             if head.startswith(start):
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
-        # A crash leaves zeroed bytes, which are no sign of UTF-16 or UTF-32.
-        found = json.detect_encoding(
-            b"" if head.startswith(bytes(4)) or _LINES_IN_UTF8.search(head) else head
-        )
-        if found != "utf-8" or not encoding or _is_utf8(file):
-            encoding = found
+        unicode_form = _unicode_form(head)
+        if unicode_form != "utf-8" or not encoding or _is_utf8(file):
+            encoding = unicode_form
         file.seek(0)
         yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
+def _unicode_form(head: bytes) -> str:
+    # A crash leaves zeroed bytes in a log, which json would take for UTF-16 or UTF-32.
+    if head.startswith(bytes(4)) or _UTF8_JSON_LINES.search(head):
+        return "utf-8"
+    return json.detect_encoding(head)
+
+
 def _is_utf8(file: IO[bytes]) -> bool:
-    """One config reads both the user's prompts and the UTF-8 that ``generate`` makes of them."""
-    chunk = next(
-        (chunk for chunk in iter(lambda: file.read(1 << 20), b"") if not chunk.isascii()), b""
-    )
-    try:
-        return bool(codecs.utf_8_decode(chunk + file.read(4), "strict", len(chunk) < 1 << 20)[0])
-    except UnicodeDecodeError:
-        return False
+    """Whether the first chunk with bytes outside ASCII is valid UTF-8. False if there is none."""
+    while chunk := file.read(_CHUNK):
+        if chunk.isascii():
+            continue
+        is_last = len(chunk) < _CHUNK
+        try:
+            # Four more bytes complete a character that the chunk's end has cut.
+            codecs.utf_8_decode(chunk + file.read(4), "strict", is_last)
+        except UnicodeDecodeError:
+            return False
+        return True
+    return False
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RecordError]]:
-    """Each line with its number. One that is too long is passed over without being held."""
+    """Yield each line with its number. One that is too long is skipped without being held."""
     number = 0
     while line := file.readline(MAX_RECORD_CHARS + 1):
         number += 1
         if len(line) <= MAX_RECORD_CHARS or line.endswith("\n"):
-            # Files joined with cat have a byte-order mark at each seam.
+            # Files joined with cat have a byte-order mark where each begins.
             yield number, line.removeprefix("\ufeff")
-            continue
-        yield number, RecordError(TOO_LARGE)
-        skipped = 0
-        while line and not line.endswith("\n"):
-            line = file.readline(1 << 20)
-            if (skipped := skipped + len(line)) > _LONGEST_SKIPPED:
-                raise ValueError(
-                    f"line {number} has no end within the limit of {_LONGEST_SKIPPED:,} characters"
-                )
+        else:
+            yield number, RecordError(TOO_LARGE)
+            _skip_line(file, number)
+
+
+def _skip_line(file: TextIO, number: int) -> None:
+    skipped = 0
+    while chunk := file.readline(_CHUNK):
+        skipped += len(chunk)
+        if skipped > _LONGEST_SKIPPED_LINE:
+            # open_text puts the file's name before it.
+            raise ValueError(
+                f"line {number} has no end within the limit of {_LONGEST_SKIPPED_LINE:,} characters"
+            )
+        if chunk.endswith("\n"):
+            return
 
 
 def line_records(file: TextIO, parse: Callable[[str], Iterable[Any]]) -> Records:
-    """The rows that ``parse`` finds in each line."""
+    """Yield the records that ``parse`` finds in each line."""
     for number, line in numbered_lines(file):
-        for value in [line] if isinstance(line, RecordError) else parse(line):
-            yield f"line {number}", value
+        records = [line] if isinstance(line, RecordError) else parse(line)
+        for record in records:
+            yield f"line {number}", record
+
+
+def plain_text_records(path: Path, options: ReadOptions) -> Records:
+    """Read each line that is not blank as a document, in the column ``text``."""
+    with open_text(path, options.encoding) as file:
+        yield from line_records(file, _document)
+
+
+def _document(line: str) -> list[dict[str, str]]:
+    return [{"text": line.rstrip()}] if line.strip() else []
