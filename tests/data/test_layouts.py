@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ds_dflash.data.conversations import fields
 from tests.data.helpers import assistant, chat, contents, user, write_lines
 
 PLAIN = [user("Q"), assistant("A")]
@@ -138,3 +139,12 @@ def test_a_row_has_its_own_template_arguments_but_not_its_own_template(one):
 def test_data_system_goes_before_chats_that_have_none(one):
     assert one({"messages": PLAIN}, system="S").messages == [{"role": "system", "content": "S"}, *PLAIN]
     assert one({"messages": PLAIN, "system": "own"}, system="S").messages[0]["content"] == "own"
+
+
+def test_the_chat_beside_exact_ids_is_parsed_once(one, monkeypatch):
+    parsed = []
+    read_entries = fields.read_entries
+    monkeypatch.setattr(fields, "read_entries", lambda messages: parsed.append(messages) or read_entries(messages))
+    conversation = one({"messages": PLAIN, "input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]})
+    assert (conversation.input_ids, conversation.readable_copy) == ([1, 2, 3], PLAIN)
+    assert parsed == [PLAIN]
