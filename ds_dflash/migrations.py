@@ -159,10 +159,12 @@ def begins_launch(record: Mapping[str, Any]) -> bool:
 def upgrade_mlflow_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return mlflow.json with a queue of artifacts that holds none of the user's text.
 
-    Version 0.1.0 had no queue. Development versions before 0.2.0 queued the config as it was given.
+    Development versions before 0.2.0 queued the config as it was given.
     """
+    if "unsent" not in stored:
+        return dict(stored)
     unsent = {
         name: {"text": shown_config(source["text"])} if "text" in source else source
-        for name, source in stored.get("unsent", {}).items()
+        for name, source in stored["unsent"].items()
     }
     return {**stored, "unsent": unsent}

@@ -103,7 +103,7 @@ class Uploader:
     @property
     def unsent(self) -> dict[str, Any]:
         """Artifacts by name, each with its ``text`` or its ``path`` in the folder."""
-        return self._state["unsent"]
+        return self._state.get("unsent", {})
 
     def upload_artifacts(self) -> None:
         """One that fails stays ``unsent``, since a server may name a store that only some machines can reach."""
