@@ -28,7 +28,7 @@ from ds_dflash.data.conversations.token_ids import reply_ids
 from ds_dflash.data.conversations.turns import listed_turns
 from ds_dflash.data.conversations.values import as_text, parse_cell, parse_if_messages
 from ds_dflash.data.files.records import RecordError, column_key
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
 
 _STARTS_AS_TEXT_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text|cache_control)["']""")
@@ -289,7 +289,7 @@ def _pair_answered_chat(entries: list[ChatEntry], fields: Fields, field: str) ->
     reply_name = printable(fields.name(field))
     problem = (
         f"'{chat_name}' ends with an answer, and '{reply_name}' holds another. "
-        "Set data.columns to {response: null} to keep the first, "
+        f"Set {setting_name('data.columns')} to {{response: null}} to keep the first, "
         f"or to {{messages: {chat_name}, response: {reply_name}}} to put the second in its place"
     )
     # In a log, such requests are a few among many, so they need not stop the reading.

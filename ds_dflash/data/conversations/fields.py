@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.replies import Reply, read_reply
 from ds_dflash.data.conversations.values import has_value, parse_cell, parse_if_messages, texts_in
 from ds_dflash.data.files.records import RecordError, column_key
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
 
 # A record may lack the column that data.columns names for one of these.
@@ -148,7 +148,7 @@ class Fields:
                 continue
             raise UserError(
                 f"{self.location}: both '{printable(best)}' and '{printable(other)}' could be the "
-                f"{field}, and they differ. Say which in data.columns, as in "
+                f"{field}, and they differ. Say which in {setting_name('data.columns')}, as in "
                 f"{{{field}: {printable(other)}}}."
             )
 
@@ -191,7 +191,8 @@ class Fields:
                 self._candidates[field] = [name]
             elif self.columns[field] and not is_optional:
                 raise RecordError(
-                    f"data.columns names '{self.columns[field]}', but the columns with a value "
+                    f"{setting_name('data.columns')} names '{self.columns[field]}', but the "
+                    "columns with a value "
                     f"are: {printable(', '.join(self.cells))}"
                 )
 

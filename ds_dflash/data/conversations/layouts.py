@@ -40,7 +40,7 @@ from ds_dflash.data.conversations.values import (
     parse_if_messages,
 )
 from ds_dflash.data.files.records import RecordError, column_key
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
 
 EarlierEntries = Callable[[str], list[ChatEntry]]
@@ -251,7 +251,8 @@ def _no_layout_error(record: dict[Any, Any]) -> RecordError:
             return RecordError(f"its '{printable(name)}' is empty")
     names = printable(", ".join(map(str, record)))
     return RecordError(
-        f"no messages, prompt or text is found in its columns ({names}); name them in data.columns"
+        f"no messages, prompt or text is found in its columns ({names}); name them in "
+        f"{setting_name('data.columns')}"
     )
 
 

@@ -18,6 +18,7 @@ from ds_dflash.data.conversations.values import (
     texts_in,
 )
 from ds_dflash.data.files.records import RecordError
+from ds_dflash.errors import setting_name
 from ds_dflash.terminal import printable
 
 # Batch files, gateways and the APIs themselves nest a reply's message under these keys.
@@ -170,7 +171,8 @@ def read_reply(value: Any) -> Reply:
     if isinstance(value, dict) and "delta" in value:
         raise RecordError(_STREAMED)
     raise RecordError(
-        "the response must be text, a message or an API's reply; else name its text in data.columns"
+        "the response must be text, a message or an API's reply; else name its text in "
+        f"{setting_name('data.columns')}"
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from ds_dflash.data.conversations.conversation import ROLES
 from ds_dflash.data.files.json_files import DECODER, too_many_brackets
 from ds_dflash.data.files.records import MAX_DEPTH, TOO_DEEP, TOO_MANY_BRACKETS, RecordError
+from ds_dflash.errors import setting_name
 
 # The most messages, parts, tools or calls in one list.
 _MAX_ITEMS = 100_000
@@ -69,7 +70,8 @@ def as_text(value: Any, what: str) -> str:
         value.encode()
     except UnicodeEncodeError:
         raise RecordError(
-            f"{what} is not valid Unicode; if the file is not UTF-8, set data.encoding, "
+            f"{what} is not valid Unicode; if the file is not UTF-8, set "
+            f"{setting_name('data.encoding')}, "
             "as to cp1252"
         ) from None
     return value

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ds_dflash.data.files.records import ColumnKeys, RecordError, Records, Warn, column_key
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import plural, printable
 
 HEADER_WITHIN = 20
@@ -78,7 +78,7 @@ def check_header(top: Sequence[Cells], columns: ColumnKeys, where: str, warn: Wa
     if as_wide and not is_set_apart and not count_names(header, columns.named):
         raise UserError(
             f"{where}: both line {as_wide[0]} and line {len(top)} ({_shown(header)}) could be the "
-            "header. Name the right one's columns in data.columns."
+            f"header. Name the right one's columns in {setting_name('data.columns')}."
         )
     warn(
         f": left out {plural(len(titles), 'line')} above the header in line {len(top)}, "
@@ -90,7 +90,8 @@ def no_header_error(where: str, start: str) -> UserError:
     """Build the error for a table that starts with the text ``start`` and has no header."""
     return UserError(
         f"{where} has no header with known columns such as 'prompt' and 'response'; it starts with "
-        f"'{printable(start)}'. Add a header, or name the columns in data.columns."
+        f"'{printable(start)}'. Add a header, or name the columns in "
+        f"{setting_name('data.columns')}."
     )
 
 
