@@ -66,7 +66,7 @@ class Stream:
                 return (self._tokens() - before) / taken
 
     def _tokens(self) -> int:
-        unfinished = [*self._engine._running, *self._engine._waiting]
+        unfinished = [*self._engine.scheduler.running, *self._engine.scheduler.waiting]
         return self._ended + sum(len(response.tokens) for response in unfinished)
 
 
@@ -95,10 +95,10 @@ def measure(subject: str, model: Any, args: argparse.Namespace) -> str:
     )
     ready = time.perf_counter() - started
     stream = Stream(engine, vocabulary, engine.batch_size, engine.cache_tokens)
-    rate, at_once = stream.run(args.seconds), len(engine._running)
+    rate, at_once = stream.run(args.seconds), len(engine.scheduler.running)
     if args.profile:
         print_profile(lambda: stream.run(1))
-    cache = f"{engine.cache_tokens:,} tokens of cache, {engine.counts.restarts} restarts"
+    cache = f"{engine.cache_tokens:,} tokens of cache, {engine.counts.preemptions} restarts"
     return f"{rate:,.0f} | {at_once} at a time, {cache}, ready in {ready:.0f} s {' '.join(engine.notes)}"
 
 

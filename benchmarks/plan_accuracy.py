@@ -56,7 +56,7 @@ def generation(shape: str, plan: dict[str, Any], seconds: float) -> None:
     engine, estimate = Engine(random_target(shape), context_tokens=4096), plan["generation"]
     stream = Stream(engine, TARGETS[shape]["vocab_size"], engine.batch_size, engine.cache_tokens)
     report("Responses, tokens/s", stream.run(seconds), estimate["tokens_per_s"])
-    report("Responses at a time", len(engine._running), estimate["at_once"])
+    report("Responses at a time", len(engine.scheduler.running), estimate["at_once"])
 
 
 def training(name: str, config: RunConfig, plan: dict[str, Any], steps: int) -> None:

@@ -11,9 +11,9 @@ from transformers import get_linear_schedule_with_warmup
 
 from benchmarks.peers import speculators_module
 from benchmarks.race_runs import Ours
+from ds_dflash.device import to_device
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.exports.served_names import from_served, standard_name
-from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target.parts import Parts
 from ds_dflash.training.checkpoints.history import BEST
 from ds_dflash.training.drafter_role import DrafterRole

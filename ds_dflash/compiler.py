@@ -1,4 +1,8 @@
-"""``torch.compile`` under the rules that keep it safe: one thread, static shapes, and no compiling once trained on."""
+"""``torch.compile`` under the rules that keep it safe.
+
+Compiled code runs on the main thread only, its shapes are static unless marked otherwise, and
+nothing is compiled once training has begun.
+"""
 
 import functools
 import os
@@ -11,9 +15,10 @@ from typing import Any
 import torch
 
 from ds_dflash.config.schema import Backend
-from ds_dflash.torch_private import drop_graphs, is_fx_tracing
+from ds_dflash.torch_private import drop_graphs, is_fx_tracing, mark_dynamic, tensors_in
 
-# It would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel several times slower than the two.
+# This optimisation would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel
+# that is several times slower than the two.
 _INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
 
 
@@ -27,17 +32,19 @@ class Compiler:
     def __init__(
         self, backend: Backend, device: torch.device, cache_dir: Path | None = None
     ) -> None:
-        self.backend, self._codes = backend, set[CodeType]()
+        self.backend = backend
         self.sparse = backend == "inductor" and device.type == "cuda"
-        """Whether attention can use block masks: only inductor on a GPU has a kernel for them."""
+        """Whether attention can use block masks. Only inductor on a GPU has a kernel for them."""
+        self._compiled_code: set[CodeType] = set()
         if cache_dir is not None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir.absolute())
             os.environ["TRITON_CACHE_DIR"] = str(cache_dir.absolute() / "triton")
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile ``function`` for static shapes."""
         if self.backend == "none":
             return function
-        self._codes.add(function.__code__)
+        self._compiled_code.add(function.__code__)
         options = _INDUCTOR_OPTIONS if self.backend == "inductor" else None
         compiled = torch.compile(
             function, backend=self.backend, fullgraph=True, dynamic=False, options=options
@@ -50,14 +57,31 @@ class Compiler:
 
         return guarded
 
+    def with_dynamic_axis(self, function: Callable[..., Any], axis: int) -> Callable[..., Any]:
+        """Compile ``function`` into one graph for all sizes of ``axis``, in every tensor passed."""
+        if self.backend == "none":
+            return function
+        compiled = self(function)
+
+        def call(*args: Any) -> Any:
+            for tensor in tensors_in(args):
+                if tensor.dim() > axis:
+                    mark_dynamic(tensor, axis)
+            return compiled(*args)
+
+        return call
+
     def forget(self) -> None:
-        """Drop the graphs. torch allows each function only a few, which would limit the runs in one process."""
-        for code in self._codes:
+        """Drop the compiled graphs.
+
+        torch allows each function only a few, which would limit the number of runs in one process.
+        """
+        for code in self._compiled_code:
             drop_graphs(code)
 
 
 def forbid_compiling() -> None:
-    """From now on a call that no compiled graph fits raises an error, which names the guard that failed."""
+    """Make any later call that fits no compiled graph an error, which names the failed guard."""
     torch.compiler.set_stance("fail_on_recompile")
 
 
@@ -65,12 +89,14 @@ def _check_entry(name: str) -> None:
     thread = threading.current_thread()
     if thread is not threading.main_thread():
         raise CompiledCodeError(
-            f"The compiled function {name} was called from the thread '{thread.name}'. torch.compile keeps "
-            "process-wide state, so one thread's FX tracing breaks another's compiled code. Call it from the main "
-            "thread, and give concurrent work a process of its own."
+            f"The compiled function {name} was called from the thread '{thread.name}'. "
+            "torch.compile keeps process-wide state, so one thread's FX tracing breaks another's "
+            "compiled code. Call it from the main thread, and give concurrent work a process of "
+            "its own."
         )
     if is_fx_tracing():
         raise CompiledCodeError(
-            f"The compiled function {name} was called while an FX trace is running in this process, perhaps in "
-            "another thread. Finish the trace first, or move it to another process."
+            f"The compiled function {name} was called while an FX trace is running in this "
+            "process, perhaps in another thread. Finish the trace first, or move it to another "
+            "process."
         )

@@ -1,25 +1,30 @@
-"""Where this process computes."""
+"""The device that this process computes on, and its share of the CPU's cores."""
 
 import os
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from ds_dflash.errors import UserError, explained
 
 
 def pick_device(name: str | None = None) -> torch.device:
-    """The named device, else the first GPU if there is one, unless DeepSpeed's ``DS_ACCELERATOR`` says ``cpu``."""
+    """Return the named device, or else the first GPU if there is one.
+
+    DeepSpeed's ``DS_ACCELERATOR=cpu`` makes the CPU the default even on a machine with a GPU.
+    """
     if not name:
         on_gpu = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
         return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     with explained("--device must be cpu, cuda or cuda:N", RuntimeError):
         device = torch.device(name)
-    if device.type != "cpu" and (
-        device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()
-    ):
-        raise UserError(
-            f"--device: '{name}' is neither cpu nor one of the {torch.cuda.device_count()} CUDA devices."
-        )
+    if device.type == "cpu":
+        return device
+    gpus = torch.cuda.device_count()
+    if device.type != "cuda" or (device.index or 0) >= gpus:
+        raise UserError(f"--device: '{name}' is neither cpu nor one of the {gpus} CUDA devices.")
     return device
 
 
@@ -27,13 +32,22 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
+def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device."""
+    tensor = torch.as_tensor(values).contiguous()
+    if device.type == "cpu":
+        return tensor
+    # A copy from pageable memory would first wait for all the work that is queued on the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
 def share_cores(local_ranks: int) -> None:
-    """The launcher leaves every rank to claim all the cores."""
+    """Divide the cores among a host's ranks, since the launcher lets each of them claim all."""
     if local_ranks > 1:
         divide_cores(local_ranks)
 
 
 def divide_cores(ranks: int) -> None:
-    """Among so many, unless the user has set the number of threads."""
+    """Give torch one rank's share of the cores, unless the user has set the number of threads."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))

@@ -3,13 +3,13 @@
 import torch
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.decoding.cache import Cache
-from ds_dflash.decoding.drafting import Drafting
+from ds_dflash.decoding.cache import KVCache
+from ds_dflash.decoding.drafting import DraftRunner
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.exports.card import model_card
 from ds_dflash.exports.served_files import save_drafter
-from ds_dflash.kernels.paged import Packing
+from ds_dflash.kernels.paged import BatchMetadata
 from tests import tiny
 
 SIZES = {
@@ -80,10 +80,11 @@ def propose(drafter, target, features, anchor, tokens=None):
 
 @torch.no_grad()
 def propose_with(drafter, embedding, head, features, anchor, tokens=None):
-    drafting, cache = Drafting(drafter, embedding, head, Compiler("none", head.device), tokens), Cache(pages=16)
+    runner = DraftRunner(drafter, embedding, head, Compiler("none", head.device), tokens)
+    cache = KVCache(pages=16)
     table, length = torch.arange(16)[None], torch.tensor([features.shape[1]])
-    drafting.read(cache, Packing.even(table, 0 * length, int(length)), list(features))
-    draft, scores = drafting.propose(cache, table, length, torch.tensor([anchor]), lambda scores, _: scores.argmax(-1))
+    runner.extend_context(cache, BatchMetadata.uniform(table, 0 * length, int(length)), list(features))
+    draft, scores = runner.propose(cache, table, length, torch.tensor([anchor]), lambda scores, _: scores.argmax(-1))
     return draft[0], scores[0]
 
 

@@ -2,13 +2,13 @@
 
 import torch
 
-from ds_dflash.decoding.drafting import Drafting
+from ds_dflash.decoding.drafting import DraftRunner
 from ds_dflash.target.cpu_mixers import allow_cpu
 from tests import tiny
 
 RUNS = {0: 3, 4: 2, 7: 1, 9: 0}
 """By the place in the response, modulo 10, at which a round starts: so rounds accept 3, 2, 1, 0, 3, ... tokens."""
-PROPOSE = Drafting.propose
+PROPOSE = DraftRunner.propose
 
 
 def alone(model, prompt, limit, stop_ids=None):
@@ -32,7 +32,7 @@ def script_drafts(monkeypatch, prompts, responses, device="cpu"):
     def propose(self, cache, table, lengths, anchors, choose):
         _, scores = PROPOSE(self, cache, table, lengths, anchors, choose)
         seen.append((lengths.clone(), scores))
-        return script[lengths, anchors, : self.tokens], scores
+        return script[lengths, anchors, : self.draft_tokens], scores
 
-    monkeypatch.setattr(Drafting, "propose", propose)
+    monkeypatch.setattr(DraftRunner, "propose", propose)
     return seen

@@ -1,121 +1,170 @@
-"""The memory of all sequences under way, and how a model's layers reach it.
+"""The KV cache of all running sequences, and the operators by which a model's layers reach it.
 
-Layers call the operators below, which look up the current ``Pass``. So compiled layers see nothing of the cache, and
-all share one graph. The n-th call of a model's pass gets that model's n-th store.
+The operators look up the current ``ForwardContext``. So compiled layers see nothing of the cache,
+and all share one graph. Layers are told apart by the order of their calls: the n-th call in a
+model's forward pass gets that model's n-th layer of the cache.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_dflash.kernels.delta import DeltaInput, DeltaStates, recur
-from ds_dflash.kernels.paged import PAGE, Packing, Scoring, attend_paged, store
+from ds_dflash.kernels.delta import DeltaInput, DeltaStates, gated_delta
+from ds_dflash.kernels.paged import (
+    PAGE,
+    AttentionOptions,
+    BatchMetadata,
+    paged_attention,
+    write_cache,
+)
+
+Recurrence = Callable[[Tensor | None], Tensor]
+"""Runs a recurrent layer on the current tokens.
+
+Its argument says over how many tokens each sequence's state advances. With None, no state changes.
+"""
 
 
-class Cache:
-    """Keys and values lie in pages, and recurrent states in one seat for each sequence. Seat 0 is for padding.
+class KVCache:
+    """Holds keys and values in pages, and recurrent states in one slot for each sequence.
 
-    A store is made when a layer first asks for it. So a pass over a small cache tells what a large one costs.
+    Page 0 and slot 0 take what padding writes. A layer's tensors are made when it first asks for
+    them, so a forward pass over a small cache tells what a large one would cost.
     """
 
-    def __init__(self, pages: int = 1, seats: int = 1) -> None:
-        self.pages, self.seats = pages, seats
-        self.paged: dict[Hashable, list[Tensor]] = {}
-        self.seated: dict[Hashable, DeltaStates] = {}
-        self.foreign: dict[Hashable, Any] = {}
-        """transformers' own caches, for recurrent layers that we have no kernel for."""
+    def __init__(self, pages: int = 1, slots: int = 1) -> None:
+        self.pages = pages
+        self.slots = slots
+        self.attention_layers: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        """Each layer's keys and values, [kv_heads, pages * PAGE, head_dim]."""
+        self.delta_layers: dict[Hashable, DeltaStates] = {}
+        self.transformers_caches: dict[Hashable, Any] = {}
+        """transformers' own caches, for the recurrent layers that we have no kernel for."""
 
     @property
     def page_bytes(self) -> int:
-        return sum(part.nbytes for pair in self.paged.values() for part in pair) // self.pages
+        tensors = chain.from_iterable(self.attention_layers.values())
+        return sum(tensor.nbytes for tensor in tensors) // self.pages
 
     @property
-    def seat_bytes(self) -> int:
-        return sum(part.nbytes for pair in self.seated.values() for part in pair) // self.seats
+    def slot_bytes(self) -> int:
+        tensors = chain.from_iterable(self.delta_layers.values())
+        return sum(tensor.nbytes for tensor in tensors) // self.slots
 
-    def resize(self, pages: int, seats: int) -> None:
-        """The contents are lost. On a CPU, what is never written takes no memory."""
-        self.pages, self.seats = pages, seats
-        for name, pair in self.paged.items():
-            self.paged[name] = [
-                part.new_empty(len(part), pages * PAGE, part.shape[2]) for part in pair
-            ]
-        for name, states in self.seated.items():
-            self.seated[name] = DeltaStates(
-                *(part.new_empty(seats, *part.shape[1:]) for part in states)
+    def resize(self, pages: int, slots: int) -> None:
+        """Allocate anew, losing the contents. On a CPU, what is never written takes no memory."""
+        self.pages = pages
+        self.slots = slots
+        for name, (keys, values) in self.attention_layers.items():
+            self.attention_layers[name] = (
+                keys.new_empty(len(keys), pages * PAGE, keys.shape[2]),
+                values.new_empty(len(values), pages * PAGE, values.shape[2]),
+            )
+        for name, (conv, recurrent) in self.delta_layers.items():
+            self.delta_layers[name] = DeltaStates(
+                conv=conv.new_empty(slots, *conv.shape[1:]),
+                recurrent=recurrent.new_empty(slots, *recurrent.shape[1:]),
             )
 
 
-class Pass:
-    """One run of the model ``owner`` over packed tokens. If it is ``tentative``, ``keep`` must follow."""
+class ForwardContext:
+    """What the layers of one forward pass need in order to use the cache.
+
+    A ``speculative`` pass holds draft tokens that may be rejected. It leaves the recurrent states
+    as they are, and ``commit`` must follow it.
+    """
 
     def __init__(
-        self, cache: Cache, owner: str, packing: Packing, seats: Tensor, tentative: bool = False
+        self,
+        cache: KVCache,
+        model_name: str,
+        batch: BatchMetadata,
+        slots: Tensor | None = None,  # [sequences]; only recurrent layers need them
+        speculative: bool = False,
     ) -> None:
-        self.cache, self.packing, self.seats = cache, packing, seats
-        self._owner, self._calls, self._tentative = owner, count(), tentative
-        self._redo: list[Callable[[Tensor], object]] = []
+        self.cache = cache
+        self.batch = batch
+        self.slots = slots
+        self._model_name = model_name
+        self._speculative = speculative
+        self._layer_indices = count()
+        self._uncommitted: list[Recurrence] = []
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        token = CURRENT_PASS.set(self)
+    def active(self) -> Iterator[None]:
+        """Make this the context that the operators find."""
+        token = FORWARD_CONTEXT.set(self)
         try:
             yield
         finally:
-            CURRENT_PASS.reset(token)
+            FORWARD_CONTEXT.reset(token)
 
-    def store(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Write the next layer's ``key`` and ``value`` [tokens, heads, head size], and return its stores."""
-        if (name := (self._owner, next(self._calls))) not in self.cache.paged:
-            room = self.cache.pages * PAGE
-            self.cache.paged[name] = [
-                new.new_empty(new.shape[1], room, new.shape[2]) for new in (key, value)
-            ]
-        keys, values = self.cache.paged[name]
-        store(key, value, keys, values, self.packing.places)
-        return [keys, values]
-
-    def recur(self, given: DeltaInput, sizes: Sequence[int]) -> Tensor:
-        if (name := (self._owner, next(self._calls))) not in self.cache.seated:
-            (channels, width), new = given.kernel.shape, given.mixed.new_empty
-            memory = new(self.cache.seats, *sizes, dtype=torch.float32)
-            self.cache.seated[name] = DeltaStates(
-                new(self.cache.seats, width - 1, channels), memory
+    def write_kv(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the next layer's keys and values [tokens, kv_heads, dim], and return its caches."""
+        layer = self._next_layer()
+        if layer not in self.cache.attention_layers:
+            tokens = self.cache.pages * PAGE
+            self.cache.attention_layers[layer] = (
+                key.new_empty(key.shape[1], tokens, key.shape[2]),
+                value.new_empty(value.shape[1], tokens, value.shape[2]),
             )
-        if self._tentative:
-            # Compiled code reuses its buffers.
-            given = DeltaInput(
-                given.mixed.clone(), given.decay.clone(), given.beta.clone(), given.kernel
+        key_cache, value_cache = self.cache.attention_layers[layer]
+        write_cache(key, value, key_cache, value_cache, self.batch.cache_indices)
+        return key_cache, value_cache
+
+    def run_gated_delta(self, inputs: DeltaInput, state_shape: Sequence[int]) -> Tensor:
+        """Run the next layer, a Gated DeltaNet, on its cached states."""
+        assert self.slots is not None
+        layer = self._next_layer()
+        if layer not in self.cache.delta_layers:
+            channels, width = inputs.conv_weight.shape
+            recurrent = inputs.qkv.new_empty(self.cache.slots, *state_shape, dtype=torch.float32)
+            conv = inputs.qkv.new_empty(self.cache.slots, width - 1, channels)
+            self.cache.delta_layers[layer] = DeltaStates(conv, recurrent)
+        if self._speculative:
+            # ``commit`` reads these again, by when compiled code may have reused their buffers.
+            inputs = DeltaInput(
+                qkv=inputs.qkv.clone(),
+                log_decay=inputs.log_decay.clone(),
+                beta=inputs.beta.clone(),
+                conv_weight=inputs.conv_weight,
             )
-        return self.advance(
-            partial(recur, given, self.cache.seated[name], self.packing, self.seats)
-        )
+        states = self.cache.delta_layers[layer]
+        return self.run_recurrence(partial(gated_delta, inputs, states, self.batch, self.slots))
 
-    def advance(self, mixer: Callable[[Tensor | None], Tensor]) -> Tensor:
-        """Run a recurrent ``mixer``, which takes the number of tokens that each sequence's state is to take in."""
-        if self._tentative:
-            self._redo.append(mixer)
-        return mixer(None if self._tentative else self.packing.starts.diff())
+    def run_recurrence(self, recurrence: Recurrence) -> Tensor:
+        """Run a recurrent layer, and advance its states now or leave that to ``commit``."""
+        if self._speculative:
+            self._uncommitted.append(recurrence)
+            return recurrence(None)
+        return recurrence(self.batch.query_starts.diff())
 
-    def keep(self, counts: Tensor) -> None:
-        """A recurrent state cannot be cut, so each mixer goes over the kept tokens again. Keys are just overwritten."""
-        for mixer in self._redo:
-            mixer(counts)
+    def commit(self, counts: Tensor) -> None:
+        """Advance each sequence's recurrent states over the first ``counts`` tokens of the pass.
+
+        A recurrent state cannot be rolled back, so each layer goes over the accepted tokens again.
+        The keys and values of rejected tokens need nothing, since they will be overwritten.
+        """
+        for recurrence in self._uncommitted:
+            recurrence(counts)
+
+    def _next_layer(self) -> tuple[str, int]:
+        return self._model_name, next(self._layer_indices)
 
 
-CURRENT_PASS: ContextVar[Pass] = ContextVar("CURRENT_PASS")
+FORWARD_CONTEXT: ContextVar[ForwardContext] = ContextVar("FORWARD_CONTEXT")
 
 
 @torch.library.custom_op("ds_dflash::attend_cached", mutates_args=())
 def attend_cached(
-    query: Tensor,  # [tokens, heads, head size]
-    key: Tensor,
+    query: Tensor,  # [tokens, heads, head_dim]
+    key: Tensor,  # [tokens, kv_heads, head_dim]
     value: Tensor,
     scale: float,
     window: int,
@@ -123,24 +172,33 @@ def attend_cached(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    current = CURRENT_PASS.get()
-    keys, values = current.store(key, value)
-    return attend_paged(
-        query, keys, values, current.packing, Scoring(scale, window, causal, softcap, sinks)
-    )
+    """Add the keys and values to the cache, and attend over it. See ``AttentionOptions``."""
+    context = FORWARD_CONTEXT.get()
+    key_cache, value_cache = context.write_kv(key, value)
+    options = AttentionOptions(scale, window, causal, softcap, sinks)
+    return paged_attention(query, key_cache, value_cache, context.batch, options)
 
 
-@torch.library.custom_op("ds_dflash::recur_cached", mutates_args=())
-def recur_cached(
-    mixed: Tensor, decay: Tensor, beta: Tensor, kernel: Tensor, sizes: Sequence[int]
+@attend_cached.register_fake
+def _empty_attention_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+@torch.library.custom_op("ds_dflash::gated_delta_cached", mutates_args=())
+def gated_delta_cached(
+    qkv: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    conv_weight: Tensor,
+    state_shape: Sequence[int],  # value heads, value_dim and key_dim
 ) -> Tensor:
-    """``sizes`` are the value heads, their size, and that of the keys."""
-    return CURRENT_PASS.get().recur(DeltaInput(mixed, decay, beta, kernel), sizes)
+    """Run a Gated DeltaNet layer on its cached states. See ``DeltaInput``."""
+    inputs = DeltaInput(qkv, log_decay, beta, conv_weight)
+    return FORWARD_CONTEXT.get().run_gated_delta(inputs, state_shape)
 
 
-attend_cached.register_fake(
-    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
-)
-recur_cached.register_fake(
-    lambda mixed, decay, beta, kernel, sizes: mixed.new_empty(mixed.shape[0], *sizes[:2])
-)
+@gated_delta_cached.register_fake
+def _empty_delta_output(
+    qkv: Tensor, log_decay: Tensor, beta: Tensor, conv_weight: Tensor, state_shape: Sequence[int]
+) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], *state_shape[:2])

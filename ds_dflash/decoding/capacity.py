@@ -1,66 +1,87 @@
-"""Sizing the cache to the memory that is free."""
+"""Sizes the KV cache, and with it the batch, to the memory that is free."""
 
 import gc
 
 import psutil
 import torch
 
-from ds_dflash.decoding.device_loop import DeviceLoop, Work
-from ds_dflash.decoding.pages import pages_for
+from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
+from ds_dflash.decoding.scheduler import pages_for
 from ds_dflash.errors import UserError
 
 PREFILL_TOKENS = 4096
-"""The most that one pass over prompts reads."""
+"""The most tokens in one prefill pass."""
 USUAL_TOKENS = 768
-"""Where recurrent states and pages compete, each sequence is given pages for this many."""
-_SPARE_BYTES, _PEAKS = 3 << 28, 3
-"""Besides the cache, the GPU holds a prefill, the graphs' own memory, the rehearsal of a new graph, and CUDA's."""
+"""Where recurrent states and pages compete for memory, each sequence gets pages for this many."""
+
+# Besides the cache, a GPU must hold the activations of a prefill, those of the CUDA graphs, and
+# those of a new graph's warm-up, and leave some memory to CUDA itself.
+_ACTIVATION_PEAKS = 3
+_CUDA_RESERVE_BYTES = 768 * 2**20
 
 
 def size_cache(
-    loop: DeviceLoop, batch_size: int, most_pages: int, tokens: int | None, share: float
+    runner: ModelRunner,
+    batch_size: int,
+    context_pages: int,  # those of one full context
+    cache_tokens: int | None,
+    memory_share: float,  # this process's part of the device
 ) -> int:
-    """Give the loop's cache ``tokens``, or else what there is room for. Returns the sequences that can run at once.
+    """Allocate the runner's cache, and return how many sequences can run at once.
 
-    ``most_pages`` are those of one full context, and ``share`` is this process's part of the device.
+    The cache holds ``cache_tokens``, or by default what there is room for. It has one page and one
+    slot more than that, for padding.
     """
-    cache = loop.cache
-    if tokens is not None:
-        loop.rehearse(1)
-        cache.resize(1 + max(pages_for(tokens), most_pages), 1 + batch_size)
+    cache = runner.cache
+    if cache_tokens is not None:
+        runner.warm_up(1)
+        cache.resize(1 + max(pages_for(cache_tokens), context_pages), 1 + batch_size)
         return batch_size
-    free = _free_bytes(loop, batch_size, share)
-    usual = cache.seat_bytes + cache.page_bytes * min(pages_for(USUAL_TOKENS), most_pages)
-    if cache.seat_bytes:
-        room = free - cache.seat_bytes - cache.page_bytes * (most_pages + 1)
-        batch_size = max(1, min(batch_size, room // usual))
-    pages = (free - cache.seat_bytes * (batch_size + 1)) // cache.page_bytes - 1
-    if pages < most_pages:
-        need = cache.page_bytes * (most_pages + 1) + 2 * cache.seat_bytes
+
+    free = _profile_free_bytes(runner, batch_size, memory_share)
+    one_context_bytes = cache.page_bytes * (context_pages + 1)
+    if cache.slot_bytes:
+        usual_pages = min(pages_for(USUAL_TOKENS), context_pages)
+        sequence_bytes = cache.slot_bytes + cache.page_bytes * usual_pages
+        room = free - cache.slot_bytes - one_context_bytes
+        batch_size = max(1, min(batch_size, room // sequence_bytes))
+    pages = (free - cache.slot_bytes * (batch_size + 1)) // cache.page_bytes - 1
+    if pages < context_pages:
+        needed = one_context_bytes + 2 * cache.slot_bytes
         raise UserError(
-            f"Beside the weights, {loop.device} has {max(free, 0) / 2**30:.1f} GiB for the cache, but one full context "
-            f"takes {need / 2**30:.1f}. Lower generate.context_tokens, or free some memory."
+            f"Beside the weights, {runner.device} has {max(free, 0) / 2**30:.1f} GiB for the "
+            f"cache, but one full context takes {needed / 2**30:.1f}. "
+            "Lower generate.context_tokens, or free some memory."
         )
-    cache.resize(1 + min(pages, batch_size * most_pages), 1 + batch_size)
+    cache.resize(1 + min(pages, batch_size * context_pages), 1 + batch_size)
     return batch_size
 
 
-def _free_bytes(loop: DeviceLoop, batch_size: int, share: float) -> int:
-    """On a GPU it runs the largest passes that there will be, on padding. That also makes the stores, and compiles."""
-    device = loop.device
+def _profile_free_bytes(runner: ModelRunner, batch_size: int, memory_share: float) -> int:
+    """Return the memory that the cache may take.
+
+    On a GPU it runs the largest passes that there will be, on padding, to measure their peak. On
+    any device, its passes also compile the models and give the cache its layers.
+    """
+    device = runner.device
     if device.type != "cuda":
-        loop.rehearse(1)
-        return int(psutil.virtual_memory().available * share / 2)
+        runner.warm_up(1)
+        return int(psutil.virtual_memory().available * memory_share / 2)
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
-    each = PREFILL_TOKENS // min(batch_size, PREFILL_TOKENS // 8)
-    loop.prefill([Work([0] * each, 0, [0] * pages_for(each), 0, [0.0])] * (PREFILL_TOKENS // each))
-    loop.rehearse(loop.most_rows)
+    prompt_len = PREFILL_TOKENS // min(batch_size, PREFILL_TOKENS // 8)
+    padding = SequenceInput(
+        tokens=[0] * prompt_len,
+        cached_len=0,
+        pages=[0] * pages_for(prompt_len),
+        slot=0,
+        uniforms=[0.0],
+    )
+    runner.prefill([padding] * (PREFILL_TOKENS // prompt_len))
+    runner.warm_up(runner.max_batch_size)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return (
-        min(free, int(total * share) - torch.cuda.memory_reserved(device))
-        - _PEAKS * peak
-        - _SPARE_BYTES
-    )
+    left_of_share = int(total * memory_share) - torch.cuda.memory_reserved(device)
+    return min(free, left_of_share) - _ACTIVATION_PEAKS * peak - _CUDA_RESERVE_BYTES

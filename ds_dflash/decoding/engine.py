@@ -2,12 +2,9 @@
 
 import random
 import time
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,83 +12,53 @@ from torch import Tensor
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
 from ds_dflash.decoding.capacity import PREFILL_TOKENS, size_cache
-from ds_dflash.decoding.decoder_check import checked_windows
-from ds_dflash.decoding.device_loop import DeviceLoop, Work
-from ds_dflash.decoding.drafting import Drafting, check_fit
-from ds_dflash.decoding.pages import PagePool, pages_for
+from ds_dflash.decoding.drafting import DraftRunner, check_fit
+from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
-from ds_dflash.decoding.target_pass import TargetPass
+from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
+from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.target.outline import rope_switch
 
-ROUNDS_AT_ONCE = {"cuda": (8, 4), "cpu": (1, 1)}
-"""Between two looks at the tokens, plain and speculative. A look stalls a GPU; a response that has ended idles."""
+
+class RoundsAtOnce(NamedTuple):
+    """How many rounds run before the host reads their tokens.
+
+    Each read stalls a GPU, but until the next one, a response that has ended wastes its slot.
+    """
+
+    plain: int
+    speculative: int
+
+
+ROUNDS_AT_ONCE = {"cuda": RoundsAtOnce(8, 4), "cpu": RoundsAtOnce(1, 1)}
 BATCH_SIZE = {"cuda": 512, "cpu": 16}
-"""Beyond this, the products are bound by arithmetic, and more at once are no faster."""
-_ROUND_TOKENS = 1024
+"""The default batch size. Beyond it a round is compute-bound, and a larger batch is no faster."""
+_MAX_ROUND_TOKENS = 1024
+"""The default batch size is lowered so that a round reads no more tokens than this."""
 REFILL_ONE_IN = 32
-"""A pass over a few prompts costs as much as a round, so it waits for this share of the batch."""
-_HEADROOM_PAGES = 4
-"""No sequence is admitted unless those under way can each grow by this much."""
+"""A prefill waits for room for one new request for every so many running ones."""
 
 
-@dataclass(frozen=True)
-class Round:
-    """One draft and its verification."""
+class _InFlight(NamedTuple):
+    """Rounds that the device may still be running."""
 
-    draft: list[int]
-    accepted: int
-    """The leading draft tokens that went into the response."""
-    produced: int
-    """Those and the target's own next token, unless the response ended first."""
-
-
-@dataclass(eq=False)
-class Request:
-    """A prompt, and its response so far."""
-
-    key: int
-    text: list[int]
-    prompt_tokens: int
-    limit: int
-    rng: random.Random
-    rounds: list[Round] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    seat: int = 0
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.text[self.prompt_tokens :]
-
-    @property
-    def room(self) -> int:
-        return self.prompt_tokens + self.limit - len(self.text)
-
-
-@dataclass
-class Counts:
-    """What an engine has done."""
-
-    prefilled: int = 0
-    """Tokens read in passes over prompts."""
-    restarts: int = 0
-    short_of_pages: int = 0
-    """How often a prompt had to wait for memory."""
-    rounds: int = 0
-    """Summed over the sequences, without those that came after a response's end."""
-    produced: int = 0
-    """The tokens of those rounds, and so all but each response's first."""
-    seconds: float = 0.0
-    """In rounds, without compiling and capturing."""
+    requests: list[Request]
+    results: Tensor  # from ``ModelRunner.run_rounds``
+    started: float
 
 
 class Engine:
-    """Decodes many responses at once with a transformers causal LM, and starts new ones as others end.
+    """Decodes a batch of responses with a transformers causal LM, starting new ones as others end.
 
-    A response ends with a token of ``stop_ids``, which it includes, at its own limit, or when it and its prompt fill
-    ``context_tokens``. Call ``generate`` with a list of prompts, or ``submit`` and ``advance`` to stream them.
+    A response ends with a token of ``stop_ids``, which it includes, or at its own limit, or when it
+    and its prompt fill ``context_tokens``. Call ``generate`` with a list of prompts, or ``submit``
+    and ``advance`` to stream them.
+
+    The KV cache holds ``cache_tokens``, or by default fills this process's ``memory_share`` of the
+    device. ``notes`` has any messages for the user, and ``counts`` the engine's statistics.
     """
 
     def __init__(
@@ -109,68 +76,58 @@ class Engine:
         cache_tokens: int | None = None,
         memory_share: float = 1.0,
     ) -> None:
-        self._device, on_gpu = model.device, model.device.type == "cuda"
-        self._context_tokens, self._stop_ids, self._sampled = (
-            context_tokens,
-            frozenset(stop_ids),
-            sampling.temperature,
-        )
-        compiler, drafting = (
-            Compiler(backend or ("inductor" if on_gpu else "none"), self._device),
-            None,
-        )
-        if drafter is not None:
-            check_fit(drafter.shape, model.config)
-            ends = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-            drafting = Drafting(drafter, *ends, compiler, draft_tokens)
-        if context_tokens > (
-            switch := rope_switch(model.config.get_text_config()) or context_tokens
-        ):
-            raise UserError(
-                f"The target's rotary angles change beyond {switch:,} tokens, so no context can be longer."
-            )
-        taps = drafter.shape.target_layer_ids if drafter else ()
-        target = TargetPass(model, checked_windows(model), taps, compiler, context_tokens)
-        width, self._rounds = (
-            1 + (drafting.tokens if drafting else 0),
-            ROUNDS_AT_ONCE[self._device.type][bool(drafter)],
-        )
-        usual = min(
-            BATCH_SIZE["cpu" if target.foreign else self._device.type], _ROUND_TOKENS // width
-        )
-        batch_size, most_pages = (
-            batch_size or usual,
-            pages_for(context_tokens + self._rounds * width),
-        )
-        self._loop = DeviceLoop(target, drafting, sampling, self._device, batch_size, most_pages)
+        self._device = model.device
+        self._context_tokens = context_tokens
+        self._stop_ids = frozenset(stop_ids)
+        self._sampling = sampling
+        self._in_flight: _InFlight | None = None
         self.notes: list[str] = []
+        self.counts = Counts()
+
+        on_gpu = self._device.type == "cuda"
+        default_backend: Backend = "inductor" if on_gpu else "none"
+        compiler = Compiler(backend or default_backend, self._device)
+        draft_runner = _draft_runner(model, drafter, draft_tokens, compiler) if drafter else None
+        _check_context(model, context_tokens)
+        tapped = drafter.shape.target_layer_ids if drafter else ()
+        target = TargetRunner(model, check_decoding(model), tapped, compiler, context_tokens)
+
+        rounds = ROUNDS_AT_ONCE[self._device.type]
+        self._rounds_at_once = rounds.speculative if drafter else rounds.plain
+        round_tokens = 1 + (draft_runner.draft_tokens if draft_runner else 0)
+        if not batch_size:
+            # transformers' mixers run one sequence after another, so a large batch gains nothing.
+            kind = "cpu" if target.uses_transformers_mixer else self._device.type
+            batch_size = min(BATCH_SIZE[kind], _MAX_ROUND_TOKENS // round_tokens)
+        # A sequence can run past its end until the host next reads its tokens.
+        max_pages = pages_for(context_tokens + self._rounds_at_once * round_tokens)
+        self._runner = ModelRunner(
+            target, draft_runner, sampling, self._device, batch_size, max_pages
+        )
         with self._computing():
             self.batch_size = size_cache(
-                self._loop, batch_size, most_pages, cache_tokens, memory_share
+                self._runner, batch_size, max_pages, cache_tokens, memory_share
             )
-            obstacle = self._loop.obstacle_to_capture() if cuda_graphs and on_gpu else None
-        self._loop.captures = cuda_graphs and on_gpu and obstacle is None
-        if obstacle:
-            self.notes.append(
-                f"The target runs without CUDA graphs, and so more slowly: {obstacle}."
-            )
-        self.cache_tokens, self.counts = (self._loop.cache.pages - 1) * PAGE, Counts()
-        # The pages of a shared start would be of no use without the recurrent states at their end.
-        self._pool, self._shares = PagePool(self._loop.cache.pages), not target.recurrent
-        self._seats = list(range(self.batch_size, 0, -1))
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
-        self._under_way: tuple[list[Request], Tensor, float] | None = None
+            if cuda_graphs and on_gpu:
+                self._enable_cuda_graphs()
+        self.cache_tokens = (self._runner.cache.pages - 1) * PAGE
+        self.scheduler = Scheduler(
+            batch_size=self.batch_size,
+            pages=self._runner.cache.pages,
+            # A prefix's pages would be of no use without the recurrent states at their end.
+            prefix_caching=not target.is_recurrent,
+            refill_one_in=REFILL_ONE_IN,
+            counts=self.counts,
+        )
 
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int | Sequence[int], seed: int = 0
     ) -> list[list[int]]:
-        """The response to each prompt, in order. ``max_new_tokens`` is one limit for all, or one for each."""
-        limits = (
-            [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
-        )
+        """Return the responses, in order. ``max_new_tokens`` is one limit, or a list of them."""
+        if isinstance(max_new_tokens, int):
+            max_new_tokens = [max_new_tokens] * len(prompts)
         seeds = random.Random(seed)
-        for key, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        for key, (prompt, limit) in enumerate(zip(prompts, max_new_tokens, strict=True)):
             self.submit(key, prompt, limit, seeds.getrandbits(64))
         responses = {request.key: request.tokens for request in self.drain()}
         return [responses[key] for key in range(len(prompts))]
@@ -183,35 +140,52 @@ class Engine:
         seed: int = 0,
         first: bool = False,
     ) -> None:
-        """Queue a prompt. A chat's next turn should go ``first``, while the cache still has the earlier ones."""
+        """Queue a prompt under a ``key`` of the caller's choice.
+
+        A chat's next turn should go ``first``, while the cache still holds the earlier turns.
+        """
         limit = min(max_new_tokens, self._context_tokens - len(prompt))
         if len(prompt) == 0 or limit < 1:
             raise UserError(
-                f"A prompt of {len(prompt)} tokens with a limit of {limit} new ones has no response."
+                f"A prompt of {len(prompt)} tokens with a limit of {limit} new ones "
+                "has no response."
             )
-        request = Request(key, list(map(int, prompt)), len(prompt), limit, random.Random(seed))
-        self._waiting.insert(0 if first else len(self._waiting), request)
+        request = Request(
+            key=key,
+            all_tokens=[int(token) for token in prompt],
+            prompt_tokens=len(prompt),
+            max_new_tokens=limit,
+            rng=random.Random(seed),
+        )
+        if first:
+            self.scheduler.waiting.appendleft(request)
+        else:
+            self.scheduler.waiting.append(request)
 
     def advance(self) -> dict[int, list[int]]:
-        """Decode a little, and return the responses that have ended, by their keys."""
+        """Run one ``step``, and return the responses that have ended, by their keys."""
         return {request.key: request.tokens for request in self.step()}
 
     def drain(self) -> Iterator[Request]:
-        """Each request as it ends, until none is left."""
-        while self._waiting or self._running:
+        """Yield each request as it ends, until none is left."""
+        while self.scheduler.waiting or self.scheduler.running:
             yield from self.step()
 
     def step(self) -> list[Request]:
-        """Returns those that have ended. A GPU is by then at the next rounds, so the caller does not hold it up."""
+        """Collect the last rounds, admit new requests, and return those that have ended.
+
+        The next rounds are started before it returns, so the caller does not keep a GPU waiting.
+        """
         with self._computing():
-            ended = self._collect() + self._admit()
-            if self._running:
+            ended = self._collect_rounds()
+            ended += self._admit()
+            if self.scheduler.running:
                 self._start_rounds()
         return ended
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        # All models in a process share the compiled functions, each with graphs of its own.
+        # All the models in a process share the compiled functions, each with graphs of its own.
         with (
             torch.no_grad(),
             torch.cuda.device(self._device if self._device.type == "cuda" else -1),
@@ -219,147 +193,140 @@ class Engine:
         ):
             yield
 
+    def _enable_cuda_graphs(self) -> None:
+        obstacle = self._runner.obstacle_to_capture()
+        if obstacle is None:
+            self._runner.use_cuda_graphs = True
+        else:
+            note = f"The target runs without CUDA graphs, and so more slowly: {obstacle}."
+            self.notes.append(note)
+
     def _admit(self) -> list[Request]:
-        wanted = min(len(self._waiting), len(self._running) // REFILL_ONE_IN)
-        pages = sum(pages_for(len(request.text)) for request in islice(self._waiting, wanted))
-        worthwhile, admitted = (
-            wanted <= 1 or (wanted <= len(self._seats) and pages <= self._spare_pages()),
-            [],
-        )
-        self.counts.short_of_pages += not worthwhile and wanted <= len(self._seats)
-        while (
-            worthwhile
-            and self._waiting
-            and self._seats
-            and (cached := self._seat(self._waiting[0])) is not None
-        ):
-            admitted.append((self._waiting.popleft(), cached))
-        firsts = self._prefill(admitted)
-        # One that was started again has its next token already.
-        new = [
-            (request, first)
-            for (request, _), first in zip(admitted, firsts, strict=True)
-            if not request.tokens
-        ]
-        for request, first in new:
-            self._extend(request, [first])
-        return [request for request, _ in new if not request.seat]
-
-    def _spare_pages(self) -> int:
-        return self._pool.free - _HEADROOM_PAGES * len(self._running)
-
-    def _seat(self, request: Request) -> int | None:
-        """Returns how many of its tokens the cache has already, or None if there is no room for the rest."""
-        shared = self._pool.share(_read_so_far(request)[:-1]) if self._shares else []
-        needed = pages_for(len(request.text)) - len(shared)
-        if needed > self._spare_pages():
-            self._pool.release(shared)
-            self.counts.short_of_pages += 1
-            return None
-        request.pages, request.seat = shared + self._pool.take(needed), self._seats.pop()
-        self._running.append(request)
-        if self._shares:
-            # A layer stores all of a pass's keys before it reads any, so prompts can share within one pass.
-            self._pool.offer(request.pages, _read_so_far(request))
-        return len(shared) * PAGE
+        """Prefill the requests that can start, and return those that end with their first token."""
+        admitted = self.scheduler.admit()
+        if not admitted:
+            return []
+        ended = []
+        for (request, _), token in zip(admitted, self._prefill(admitted), strict=True):
+            if request.tokens:
+                continue  # It was preempted, and has its next token already.
+            self._extend(request, [token])
+            if not request.is_running:
+                ended.append(request)
+        return ended
 
     def _prefill(self, admitted: Sequence[tuple[Request, int]]) -> list[int]:
-        """The token that follows each. Prompts are packed into passes, and cut where one is full."""
-        passes: list[list[Work]] = []
-        room, lasts, pieces = 0, [], 0
-        for request, done in admitted:
-            tokens, uniform = _read_so_far(request), 0.0 if request.tokens else request.rng.random()
-            self.counts.prefilled += len(tokens) - done
-            while done < len(tokens):
-                if not room:
-                    passes, room = [*passes, []], PREFILL_TOKENS
-                piece = tokens[done : done + room]
-                passes[-1].append(Work(piece, done, request.pages, request.seat, [uniform]))
-                done, room, pieces = done + len(piece), room - len(piece), pieces + 1
-            lasts.append(pieces - 1)
-        chosen = torch.cat([self._loop.prefill(work) for work in passes]).tolist() if passes else []
-        return [chosen[last] for last in lasts]
+        """Return the token that follows each prompt.
+
+        This is a chunked prefill: the prompts are packed into passes, and cut where one is full.
+        """
+        passes: list[list[SequenceInput]] = []
+        room = 0
+        chunks = 0
+        last_chunks = []
+        for request, cached_len in admitted:
+            tokens = request.tokens_to_prefill
+            # A preempted request samples nothing here, so it uses up no random number.
+            uniform = 0.0 if request.tokens else request.rng.random()
+            self.counts.prefilled += len(tokens) - cached_len
+            while cached_len < len(tokens):
+                if room == 0:
+                    passes.append([])
+                    room = PREFILL_TOKENS
+                chunk = tokens[cached_len : cached_len + room]
+                passes[-1].append(
+                    SequenceInput(chunk, cached_len, request.pages, request.slot, [uniform])
+                )
+                cached_len += len(chunk)
+                room -= len(chunk)
+                chunks += 1
+            last_chunks.append(chunks - 1)
+        token_after_chunk = torch.cat([self._runner.prefill(inputs) for inputs in passes]).tolist()
+        return [token_after_chunk[index] for index in last_chunks]
 
     def _start_rounds(self) -> None:
-        loop = self._loop
-        rounds = min(self._rounds, max(request.room for request in self._running))
-        self._reserve(rounds * loop.width)
-        # The longest start first, so that the GPU is not left waiting for them at the end.
-        batch, draws = (
-            sorted(self._running, key=lambda request: -len(request.text)),
-            rounds * (2 * loop.width - 1),
-        )
-        loop.prepare(len(batch))
-        started, work = time.perf_counter(), []
-        for request in batch:
-            uniforms = [request.rng.random() for _ in range(draws if self._sampled else 0)]
-            work.append(
-                Work(
-                    request.text[-1:], len(request.text) - 1, request.pages, request.seat, uniforms
-                )
+        runner = self._runner
+        most_tokens_left = max(request.tokens_left for request in self.scheduler.running)
+        rounds = min(self._rounds_at_once, most_tokens_left)
+        self.scheduler.reserve(rounds * runner.round_tokens)
+        # The longest sequences go first, so that the GPU is not left waiting for them at the end.
+        requests = sorted(self.scheduler.running, key=lambda request: -len(request.all_tokens))
+        # A new CUDA graph is captured before the clock starts.
+        runner.prepare(len(requests))
+        started = time.perf_counter()
+        draws = rounds * runner.round_uniforms if self._sampling.temperature else 0
+        inputs = [
+            SequenceInput(
+                tokens=request.all_tokens[-1:],
+                cached_len=len(request.all_tokens) - 1,
+                pages=request.pages,
+                slot=request.slot,
+                uniforms=[request.rng.random() for _ in range(draws)],
             )
-        self._under_way = batch, loop.run(work, rounds), started
+            for request in requests
+        ]
+        self._in_flight = _InFlight(requests, runner.run_rounds(inputs, rounds), started)
 
-    def _reserve(self, growth: int) -> None:
-        """Give each the pages for so many more tokens. If they run out, the newest starts again later."""
-        for request in self._running:
-            needed = pages_for(len(request.text) + growth) - len(request.pages)
-            while needed > self._pool.free and request.seat:
-                self._waiting.appendleft(self._running[-1])
-                self._unseat(self._running[-1])
-                self.counts.restarts += 1
-            if needed > 0 and request.seat:
-                request.pages += self._pool.take(needed)
-
-    def _collect(self) -> list[Request]:
-        if self._under_way is None:
+    def _collect_rounds(self) -> list[Request]:
+        """Wait for the rounds in flight, and return the requests that ended in them."""
+        if self._in_flight is None:
             return []
-        (batch, results, started), self._under_way = self._under_way, None
-        width, before = self._loop.width, sum(len(request.text) for request in batch)
-        for request, rounds in zip(
-            batch, (results if width > 1 else results[..., -1]).tolist(), strict=True
-        ):
-            self.counts.rounds += (
-                self._take_rounds(request, rounds) if width > 1 else self._extend(request, rounds)
-            )
-        self.counts.produced += sum(len(request.text) for request in batch) - before
+        requests, results, started = self._in_flight
+        self._in_flight = None
+        tokens_before = sum(len(request.all_tokens) for request in requests)
+        if self._runner.round_tokens > 1:
+            for request, rounds in zip(requests, results.tolist(), strict=True):
+                self.counts.rounds += self._extend_by_drafts(request, rounds)
+        else:
+            for request, tokens in zip(requests, results[..., -1].tolist(), strict=True):
+                self.counts.rounds += self._extend(request, tokens)
+        self.counts.produced += sum(len(request.all_tokens) for request in requests) - tokens_before
         self.counts.seconds += time.perf_counter() - started
-        return [request for request in batch if not request.seat]
+        return [request for request in requests if not request.is_running]
 
-    def _take_rounds(self, request: Request, rounds: Sequence[Sequence[int]]) -> int:
-        """Returns how many it took."""
-        for count, (*draft, accepted, own) in enumerate(rounds, 1):
-            produced = self._extend(request, [*draft[:accepted], own])
+    def _extend_by_drafts(self, request: Request, rounds: Sequence[Sequence[int]]) -> int:
+        """Add speculative rounds to a response until it ends, and return how many were used."""
+        for count, (*draft, accepted, next_token) in enumerate(rounds, 1):
+            produced = self._extend(request, [*draft[:accepted], next_token])
             request.rounds.append(Round(draft, min(accepted, produced), produced))
-            if not request.seat:
+            if not request.is_running:
                 return count
         return len(rounds)
 
     def _extend(self, request: Request, tokens: list[int]) -> int:
-        """Returns how many it took. A request that ends gives up its seat."""
-        tokens = tokens[: request.room]
-        if not self._stop_ids.isdisjoint(tokens):
-            tokens = tokens[
-                : 1 + min(tokens.index(token) for token in self._stop_ids.intersection(tokens))
-            ]
+        """Add tokens to a response until it ends, and return how many were used.
+
+        A request that ends gives up its slot and its pages.
+        """
+        tokens = tokens[: request.tokens_left]
+        stops = self._stop_ids.intersection(tokens)
+        if stops:
+            first_stop = min(tokens.index(token) for token in stops)
+            tokens = tokens[: first_stop + 1]
         if NOT_FINITE in tokens:
             raise UserError(
                 "The target's logits are not finite; check its weights, or try the precision fp32."
             )
-        request.text += tokens
-        if tokens[-1] in self._stop_ids or not request.room:
-            self._unseat(request)
+        request.all_tokens += tokens
+        if stops or request.tokens_left == 0:
+            self.scheduler.release(request)
         return len(tokens)
 
-    def _unseat(self, request: Request) -> None:
-        if self._shares:
-            self._pool.offer(request.pages, request.text[:-1])
-        self._pool.release(request.pages)
-        self._seats.append(request.seat)
-        self._running.remove(request)
-        request.pages, request.seat = [], 0
+
+def _draft_runner(
+    model: Any, drafter: Drafter, draft_tokens: int | None, compiler: Compiler
+) -> DraftRunner:
+    check_fit(drafter.shape, model.config)
+    embedding = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    return DraftRunner(drafter, embedding, head, compiler, draft_tokens)
 
 
-def _read_so_far(request: Request) -> list[int]:
-    """What the cache must hold before its next round: the prompt, and all but the last token of the response."""
-    return request.text[: max(request.prompt_tokens, len(request.text) - 1)]
+def _check_context(model: Any, context_tokens: int) -> None:
+    """Refuse a context in which the cached keys would lose their RoPE angles."""
+    limit = rope_switch(model.config.get_text_config())
+    if limit and context_tokens > limit:
+        raise UserError(
+            f"The target's rotary angles change beyond {limit:,} tokens, "
+            "so no context can be longer."
+        )

@@ -1,6 +1,7 @@
-"""Choosing tokens, and deciding which draft tokens stand, so that the output is the target's own.
+"""Sampling, and the rejection sampling that makes speculative decoding keep the target's output.
 
-All randomness comes in as uniform numbers, so a response does not depend on which others share its batch.
+All randomness comes in as uniform numbers in [0, 1), so that a response does not depend on which
+others share its batch. ``p`` is the target's distribution, and ``q`` the drafter's.
 """
 
 from dataclasses import dataclass
@@ -9,109 +10,131 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_dflash.kernels.softmax import nucleus_floor, top_ids
+from ds_dflash.kernels.softmax import top_ids, top_p_threshold
 
 NOT_FINITE = -1
+"""Takes the place of a token where the target's logits have overflowed."""
 _GROUP = 128
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, then top-p. Temperature 0 is greedy."""
+    """How tokens are chosen: temperature, then top-k, then top-p. Temperature 0 is greedy."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
 
     def choose(self, logits: Tensor, uniforms: Tensor) -> Tensor:
-        """A token for each row of ``logits`` [rows, vocabulary], or ``NOT_FINITE`` where the model has overflowed."""
-        best, tokens = logits.max(-1)
+        """Choose a token, or ``NOT_FINITE``, for each row of ``logits`` [rows, vocabulary]."""
+        largest, tokens = logits.max(-1)
         if self.temperature > 0:
             tokens = draw(distribution(logits, self), uniforms)
-        return torch.where(best.isfinite(), tokens, NOT_FINITE)
+        return torch.where(largest.isfinite(), tokens, NOT_FINITE)
 
-    def guess(self, scores: Tensor, uniforms: Tensor) -> Tensor:
-        """The same for a draft. It is verified, so an overflow does no harm, and any token will do."""
-        return (
-            draw(distribution(scores, self), uniforms)
-            if self.temperature > 0
-            else scores.argmax(-1)
-        )
+    def choose_draft(self, scores: Tensor, uniforms: Tensor) -> Tensor:
+        """Choose a draft token for each row. After an overflow any will do, as it is verified."""
+        if self.temperature > 0:
+            return draw(distribution(scores, self), uniforms)
+        return scores.argmax(-1)
 
-    def judge(
-        self, draft: Tensor, scores: Tensor, logits: Tensor, uniforms: Tensor
+    def verify(
+        self,
+        draft: Tensor,  # [sequences, k]
+        scores: Tensor,  # [sequences, k, vocabulary]: what ``choose_draft`` chose it from
+        logits: Tensor,  # [sequences, k + 1, vocabulary]: the target's
+        uniforms: Tensor,  # [sequences, k + 1]
     ) -> tuple[Tensor, Tensor]:
-        """How many of each sequence's ``draft`` [sequences, k] stand, and the target's token after those.
-
-        ``guess`` took the draft from ``scores``. The target's ``logits`` and the ``uniforms`` have k + 1 for each.
-        """
-        best, tokens = logits.max(-1)
+        """Return how many tokens of each draft are accepted, and the target's token after those."""
+        largest, greedy = logits.max(-1)
         if self.temperature == 0:
-            accepted = (draft == tokens[:, :-1]).cumprod(1).sum(1, keepdim=True)
-            own = tokens.gather(1, accepted)[:, 0]
+            accepted = _count_leading(draft == greedy[:, :-1])
+            next_token = greedy.gather(1, accepted)[:, 0]
         else:
-            p, q = (
-                distribution(each.flatten(0, 1), self).view(each.shape) for each in (logits, scores)
-            )
-            at_p, at_q = (each.gather(2, draft[..., None])[..., 0] for each in (p, q))
-            accepted = stands(at_p, at_q, uniforms[:, :-1]).cumprod(1).sum(1, keepdim=True)
-            at = accepted[..., None].expand(-1, 1, p.shape[2])
-            # Past the draft's end nothing was proposed, so what is left of p there is p itself.
-            offered = q.gather(1, at.clamp(max=draft.shape[1] - 1))[:, 0] * (
-                accepted < draft.shape[1]
-            )
-            own = draw(leftover(p.gather(1, at)[:, 0], offered), uniforms[:, -1])
-        return accepted[:, 0], torch.where(
-            best.gather(1, accepted)[:, 0].isfinite(), own, NOT_FINITE
-        )
+            p = distribution(logits.flatten(0, 1), self).view(logits.shape)
+            q = distribution(scores.flatten(0, 1), self).view(scores.shape)
+            accepted, next_token = _rejection_sample(draft, p, q, uniforms)
+        is_finite = largest.gather(1, accepted)[:, 0].isfinite()
+        return accepted[:, 0], torch.where(is_finite, next_token, NOT_FINITE)
 
 
 GREEDY = Sampling()
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """fp32 probabilities, [rows, vocabulary], after temperature, top-k and top-p. Top-p keeps or drops ties whole."""
-    ids = None if sampling.top_k is None else top_ids(logits, min(sampling.top_k, logits.shape[1]))
-    kept = logits if ids is None else logits.gather(1, ids)
+    """Return fp32 probabilities [rows, vocabulary] after temperature, top-k and top-p.
+
+    Top-p keeps or drops all the tokens of a tie together.
+    """
+    ids = None
+    kept = logits
+    if sampling.top_k is not None:
+        ids = top_ids(logits, min(sampling.top_k, logits.shape[1]))
+        kept = logits.gather(1, ids)
     # Subtracting first, and bounding the divisor, keeps a tiny temperature from giving infinities.
-    kept = (
-        (kept - kept.amax(-1, keepdim=True).float())
-        .float()
-        .div_(max(sampling.temperature, 1e-30))
-        .softmax(-1)
-    )
+    kept = (kept - kept.amax(-1, keepdim=True).float()).float()
+    kept = kept.div_(max(sampling.temperature, 1e-30)).softmax(-1)
     if sampling.top_p < 1:
-        kept.masked_fill_(kept < nucleus_floor(kept, sampling.top_p), 0)
+        kept.masked_fill_(kept < top_p_threshold(kept, sampling.top_p), 0)
         kept /= kept.sum(-1, keepdim=True)
-    return kept if ids is None else kept.new_zeros(logits.shape).scatter_(1, ids, kept)
+    if ids is None:
+        return kept
+    return kept.new_zeros(logits.shape).scatter_(1, ids, kept)
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """One column for each row. A running sum in fp32 would swallow the tail, so it picks a group, then within that."""
+    """Draw one column from each row of ``weights``, with chances in proportion to them.
+
+    A running sum over a whole vocabulary in fp32 would lose the smallest weights. So it draws a
+    group of columns first, and then a column within that group.
+    """
     rows, columns = weights.shape
-    groups = (F.pad(weights, (0, -columns % _GROUP)) if columns % _GROUP else weights).view(
-        rows, -1, _GROUP
-    )
-    chosen, uniforms = _invert(groups.sum(-1), uniforms[:, None])
-    within, _ = _invert(groups.gather(1, chosen[..., None].expand(-1, 1, _GROUP))[:, 0], uniforms)
-    return (chosen * _GROUP + within)[:, 0].clamp(max=columns - 1)
+    if columns % _GROUP:
+        weights = F.pad(weights, (0, -columns % _GROUP))
+    groups = weights.view(rows, -1, _GROUP)
+    group, uniforms = _invert_cdf(groups.sum(-1), uniforms[:, None])
+    group_weights = groups.gather(1, group[..., None].expand(-1, 1, _GROUP))[:, 0]
+    within, _ = _invert_cdf(group_weights, uniforms)
+    return (group * _GROUP + within)[:, 0].clamp(max=columns - 1)
 
 
-def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The column into which each uniform number falls, and where in that column, as another uniform number."""
-    running = weights.cumsum(-1, dtype=torch.float64)
-    point = uniforms.double().clamp(0, 1 - 1e-12) * running[:, -1:]
-    chosen = (running[:, :-1] <= point).sum(-1, keepdim=True)
-    return chosen, 1 - (running.gather(1, chosen) - point) / weights.gather(1, chosen)
+def _invert_cdf(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the column that each uniform number falls into, and where in it, as a new one."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    point = uniforms.double().clamp(0, 1 - 1e-12) * cumulative[:, -1:]
+    column = (cumulative[:, :-1] <= point).sum(-1, keepdim=True)
+    return column, 1 - (cumulative.gather(1, column) - point) / weights.gather(1, column)
 
 
-def stands(p: Tensor, q: Tensor, uniforms: Tensor) -> Tensor:
-    """A token that the drafter drew with chance q, and that the target gives p, stands with chance min(1, p / q)."""
+def _rejection_sample(
+    draft: Tensor, p: Tensor, q: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the number of accepted tokens [sequences, 1], and the token after them [sequences]."""
+    draft_tokens = draft.shape[1]
+    draft_p = p.gather(2, draft[..., None])[..., 0]
+    draft_q = q.gather(2, draft[..., None])[..., 0]
+    accepted = _count_leading(is_accepted(draft_p, draft_q, uniforms[:, :-1]))
+
+    position = accepted[..., None].expand(-1, 1, p.shape[2])
+    # Past the draft's end nothing was proposed, so q is 0 there and the residual is p itself.
+    next_q = q.gather(1, position.clamp(max=draft_tokens - 1))[:, 0]
+    within_draft = accepted < draft_tokens
+    next_q = next_q * within_draft
+    return accepted, draw(residual(p.gather(1, position)[:, 0], next_q), uniforms[:, -1])
+
+
+def is_accepted(p: Tensor, q: Tensor, uniforms: Tensor) -> Tensor:
+    """Accept each draft token with the chance min(1, p / q)."""
     return uniforms * q < p
 
 
-def leftover(p: Tensor, q: Tensor) -> Tensor:
-    """The weights from which a rejected token is replaced: what accepted drafts fall short of p."""
+def residual(p: Tensor, q: Tensor) -> Tensor:
+    """Return max(p - q, 0), the weights from which a rejected token's replacement is drawn."""
     shortfall = (p - q).clamp_min(0)
-    # Where p and q differ only by rounding, a rejection can leave nothing.
+    # Where p and q differ only by rounding, a rejection can leave no weight at all.
     return torch.where(shortfall.any(-1, keepdim=True), shortfall, p)
+
+
+def _count_leading(flags: Tensor) -> Tensor:
+    """Count the true values before the first false one in each row, [rows, 1]."""
+    return flags.cumprod(1).sum(1, keepdim=True)

@@ -1,4 +1,7 @@
-"""From a row and its anchors to the tensors of one forward pass. All arithmetic is done on the host."""
+"""Builds the tensors of one forward pass from a packed row and its anchors.
+
+All the index arithmetic is done on the host.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ds_dflash.drafter.blocks import Indices, layer_masks
+from ds_dflash.device import to_device
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import Slots
-from ds_dflash.kernels.attention import Mask
-from ds_dflash.kernels.runs import Runs
-from ds_dflash.kernels.transfer import to_device
+from ds_dflash.kernels import span_attention
+from ds_dflash.kernels.attention import Mask, Spans, make_mask
+from ds_dflash.kernels.span_attention import SpanMask, make_span_mask
+
+Indices = NDArray[np.int64]
 
 
 class PackedRow(Protocol):
-    """Conversations end to end; a position of 0 starts one."""
+    """Conversations laid end to end. A position of 0 starts one."""
 
     @property
     def tokens(self) -> Indices: ...
@@ -31,30 +36,34 @@ class PackedRow(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """Its shapes are the same for every row. A grid is [blocks, draft tokens]."""
+    """The inputs of one forward pass and its loss. Their shapes are the same for every row.
+
+    The *scored* slots are those for which the loss computes logits; see ``Slots``.
+    """
 
     embeddings: Tensor
+    """[blocks + 1, hidden]: each anchor's embedding, then the mask token's."""
     positions: Tensor
-    masks: Sequence[Mask | Runs]
+    """[row tokens + blocks * block_size]: those of the context, then those of the slots."""
+    masks: Sequence[Mask | SpanMask]
+    """Each layer's attention mask."""
     keep: Tensor
-    """The scored slots, as the model counts slots."""
-    cells: Tensor
-    """The scored slots, as indices into a flattened grid."""
+    """[scored]: each scored slot's index in a flattened [blocks, block_size]."""
+    grid_indices: Tensor
+    """[scored]: each scored slot's index in a flattened [blocks, draft tokens]."""
     chunks: tuple[tuple[int, int], ...]
+    """As ``Slots.chunks``."""
     source: Tensor
-    """For each scored slot, where in the row the token before its label stands."""
+    """[scored]: the index in the row of the token before each label."""
     previous: Tensor
+    """[scored]: the token before each label."""
     labels: Tensor
+    """[scored]: the token that each slot should predict."""
     reach: Tensor
-    """A grid: how many slots each scored slot stands for; 0 where it has no label."""
+    """[blocks, draft tokens]: each slot's sampling weight, or 0 if it is unscored or has no label.
 
-
-def labelled(row: PackedRow, anchors: Indices, draft_tokens: int) -> NDArray[np.bool_]:
-    """[anchors, draft tokens]: true up to the end of the response in which the anchor stands."""
-    continues = np.append(row.supervised & (row.positions > 0), np.zeros(draft_tokens, bool))
-    return np.logical_and.accumulate(
-        continues[anchors[:, None] + 1 + np.arange(draft_tokens)], axis=1
-    )
+    It makes up for the anchors and the slots that were not drawn.
+    """
 
 
 def make_batch(
@@ -62,34 +71,101 @@ def make_batch(
     row: PackedRow,
     anchors: Indices,
     slots: Slots,
-    embedding: Tensor,  # the target's, [vocabulary, H], on the host
+    embedding: Tensor,  # the target's, [vocabulary, hidden], on the host
     device: torch.device,
-    sparse: bool,
+    sparse: bool,  # as ``Compiler.sparse``
     anchor_weight: float = 1.0,
 ) -> Batch:
-    """``anchors`` ascend. If there are fewer than ``slots`` has blocks, the rest count for nothing."""
-    blocks, width = slots.reach.shape
-    length, missing = len(row.tokens), blocks - len(anchors)
-    reach = (
-        slots.reach * np.pad(labelled(row, anchors, width), ((0, missing), (0, 0))) * anchor_weight
-    )
-    anchors = np.pad(anchors, (0, missing))
-    position = row.positions[anchors]
-    block, offset = np.nonzero(slots.reach)
+    """Build the batch for ascending ``anchors``.
+
+    If there are fewer than ``slots`` has blocks, the other blocks are padding with a weight of 0.
+    """
+    blocks, draft_tokens = slots.weights.shape
+    length = len(row.tokens)
+    padding = blocks - len(anchors)
+    has_label = np.pad(labelled(row, anchors, draft_tokens), ((0, padding), (0, 0)))
+    weights = np.where(has_label, slots.weights, 0) * anchor_weight
+
+    anchors = np.pad(anchors, (0, padding))
+    anchor_positions = row.positions[anchors]
+    slot_positions = anchor_positions[:, None] + np.arange(shape.block_size)
+    conversation_starts = anchors - anchor_positions
+    input_ids = torch.from_numpy(np.append(row.tokens[anchors], shape.mask_token_id))
+
+    block, offset = np.nonzero(slots.weights)
     source = np.minimum(anchors[block] + offset, length - 1)
-    tokens = torch.from_numpy(np.append(row.tokens[anchors], shape.mask_token_id))
-    put = partial(to_device, device=device)
+    upload = partial(to_device, device=device)
     return Batch(
-        embeddings=put(embedding.index_select(0, tokens)) * shape.embedding_scale,
-        positions=put(np.append(row.positions, position[:, None] + np.arange(shape.block_size))),
-        masks=layer_masks(
-            shape, anchors, anchors - position, length, device, sparse, embedding.dtype
+        embeddings=upload(embedding.index_select(0, input_ids)) * shape.embedding_scale,
+        positions=upload(np.append(row.positions, slot_positions)),
+        masks=_layer_masks(
+            shape, anchors, conversation_starts, length, device, sparse, embedding.dtype
         ),
-        keep=put(block * shape.block_size + shape.first_slot + offset),
-        cells=put(block * width + offset),
+        keep=upload(block * shape.block_size + shape.first_slot + offset),
+        grid_indices=upload(block * draft_tokens + offset),
         chunks=slots.chunks,
-        source=put(source),
-        previous=put(row.tokens[source]),
-        labels=put(row.tokens[np.minimum(source + 1, length - 1)]),
-        reach=put(reach.astype(np.float32)),
+        source=upload(source),
+        previous=upload(row.tokens[source]),
+        labels=upload(row.tokens[np.minimum(source + 1, length - 1)]),
+        reach=upload(weights.astype(np.float32)),
     )
+
+
+def labelled(row: PackedRow, anchors: Indices, draft_tokens: int) -> NDArray[np.bool_]:
+    """Mark the slots [anchors, draft tokens] whose label lies within the anchor's response."""
+    is_label = np.append(row.supervised & (row.positions > 0), np.zeros(draft_tokens, bool))
+    label_indices = anchors[:, None] + 1 + np.arange(draft_tokens)
+    return np.logical_and.accumulate(is_label[label_indices], axis=1)
+
+
+def block_spans(
+    anchors: Indices,
+    conversation_starts: Indices,  # one for each anchor
+    context_len: int,
+    block_size: int,
+    window: int | None,
+    causal: bool,
+) -> Spans:
+    """Return the keys that each slot sees: its conversation up to its anchor, and its own block.
+
+    The blocks' keys follow the context's. The sliding window is measured from each slot, as the
+    serving engines measure it.
+    """
+    slot = np.tile(np.arange(block_size), len(anchors))
+    anchor = np.repeat(anchors, block_size)
+    context_start = np.repeat(conversation_starts, block_size)
+    own_key = context_len + np.arange(len(slot))
+    block_start = own_key - slot
+    block_stop = own_key + 1 if causal else block_start + block_size
+    if window is not None:
+        context_start = np.maximum(context_start, anchor + slot - window + 1)
+        block_start = np.maximum(block_start, own_key - window + 1)
+        block_stop = np.minimum(block_stop, own_key + window)
+    return np.array([[context_start, anchor], [block_start, block_stop]])
+
+
+def _layer_masks(
+    shape: DrafterShape,
+    anchors: Indices,
+    conversation_starts: Indices,
+    context_len: int,
+    device: torch.device,
+    sparse: bool,
+    dtype: torch.dtype,
+) -> list[Mask | SpanMask]:
+    """Make each layer's attention mask, in the form that its kernel takes."""
+    keys = context_len + len(anchors) * shape.block_size
+    kinds = [
+        (shape.window_of(layer), layer in shape.causal_layers) for layer in range(shape.num_layers)
+    ]
+    # Layers that see the same keys share one mask.
+    masks: dict[tuple[int | None, bool], Mask | SpanMask] = {}
+    for window, causal in set(kinds):
+        spans = block_spans(
+            anchors, conversation_starts, context_len, shape.block_size, window, causal
+        )
+        if sparse and span_attention.is_tuned(shape.head_dim, dtype):
+            masks[window, causal] = make_span_mask(spans, keys, shape.head_dim, device)
+        else:
+            masks[window, causal] = make_mask(spans, keys, device, sparse)
+    return [masks[kind] for kind in kinds]

@@ -1,17 +1,23 @@
-"""One drafter layer: a pre-norm Qwen3 layer whose keys and values also cover the target's context."""
+"""The drafter's layer and its parts.
+
+It is a pre-norm Qwen3 layer whose keys and values also cover the context from the target.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError, explained
 from ds_dflash.kernels import fp8
-from ds_dflash.kernels.gated import gate, mlp_in_fp8
 from ds_dflash.kernels.softmax import widen
+from ds_dflash.kernels.swiglu import mlp_in_fp8, swiglu
 
 
 class RMSNorm(nn.Module):
-    """Rounds before it applies the weight, as the engines do."""
+    """An RMS norm that rounds before it applies its weight, as the serving engines do."""
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -20,19 +26,21 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = widen(x)
-        return self.weight * (
-            wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
-        ).to(x.dtype)
+        inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        return self.weight * (wide * inverse_rms).to(x.dtype)
 
 
 class Projection(nn.Module):
-    """A linear layer. Given an FP8 ``cast`` of its weight it trains in FP8, but evaluates as served."""
+    """A linear layer that trains in FP8 if it has a ``cast`` of its weight.
+
+    In eval mode it uses the weight itself, as a server will.
+    """
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=0.02))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        self.cast: tuple[Tensor, Tensor, Tensor] | None = None
+        self.cast: fp8.BothLayouts | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.cast is not None and self.training:
@@ -41,28 +49,87 @@ class Projection(nn.Module):
         return F.linear(x, self.weight, self.bias)
 
 
-def spread(distinct: Tensor, block_size: int) -> Tensor:
-    """From one row for each anchor and a last one for the mask token, to a row for each slot of each block."""
-    anchors, mask = distinct[:-1, None], distinct[None, -1:]
-    return torch.cat([anchors, mask.expand(len(anchors), block_size - 1, -1)], 1).flatten(0, 1)
+class Rotary:
+    """Computes RoPE's angles in fp32.
+
+    It is not a module, so that casting the drafter to bf16 cannot round the frequencies.
+    """
+
+    def __init__(self, shape: DrafterShape) -> None:
+        rope_type = shape.rope_parameters["rope_type"]
+        if rope_type == "default":
+            exponents = torch.arange(0, shape.head_dim, 2, device="cpu").float() / shape.head_dim
+            self.frequencies = 1.0 / shape.rope_parameters["rope_theta"] ** exponents
+            self.amplitude = 1.0
+        elif rope_type in ("linear", "yarn", "llama3"):
+            self.frequencies, self.amplitude = _scaled_rope(shape, rope_type)
+        else:
+            raise UserError(
+                f"The drafter's rope_type '{rope_type}' is not supported: "
+                "only default, linear, yarn, llama3."
+            )
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return cos and sin, each [positions, head_dim / 2]."""
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[:, None] * self.frequencies
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+
+
+def _scaled_rope(shape: DrafterShape, rope_type: str) -> tuple[Tensor, float]:
+    """Return the frequencies and the amplitude, as transformers computes them."""
+    if "factor" not in shape.rope_parameters:
+        raise UserError(
+            f"The drafter's rope_parameters are of type '{rope_type}' but have no factor."
+        )
+    problem = f"The drafter's rope_parameters {shape.rope_parameters} cannot be computed"
+    with torch.device("cpu"), explained(problem, Exception):
+        config = Qwen3Config(
+            head_dim=shape.head_dim,
+            max_position_embeddings=shape.max_positions,
+            rope_parameters=dict(shape.rope_parameters),
+        )
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
+        if not (frequencies * amplitude).isfinite().all():
+            raise ValueError("they give no finite angles")
+    return frequencies, amplitude
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Half-split RoPE on [rows, heads, head_dim], with cos and sin [rows, head_dim / 2]."""
+    """Apply half-split RoPE to [tokens, heads, head_dim], with cos and sin from ``Rotary``."""
     halves = x.unflatten(-1, (2, -1))
-    signed = torch.stack([-sin, sin], 1)[:, None]
-    return (halves * cos[:, None, None] + halves.flip(-2) * signed).flatten(-2).to(x.dtype)
+    signed_sin = torch.stack([-sin, sin], 1)[:, None]
+    return (halves * cos[:, None, None] + halves.flip(-2) * signed_sin).flatten(-2).to(x.dtype)
+
+
+def expand_blocks(compact: Tensor, block_size: int) -> Tensor:
+    """Expand [blocks + 1, n] to [blocks * block_size, n].
+
+    ``compact`` has a vector for each anchor, and a last one for the mask token, which fills all the
+    other slots of every block.
+    """
+    anchors = compact[:-1, None]
+    mask_token = compact[None, -1:]
+    other_slots = mask_token.expand(len(anchors), block_size - 1, -1)
+    return torch.cat([anchors, other_slots], 1).flatten(0, 1)
 
 
 class Layer(nn.Module):
-    """Split around the attention kernel, so that the first and last layers can skip work without recompiling it."""
+    """One layer, in two halves: ``project`` comes before attention, and ``finish`` after it.
 
-    mixes_slots = False  # outside attention; if it does, no slot's work can be skipped
+    So the first and the last layer can skip work without recompiling the attention kernel.
+    """
+
+    mixes_slots = False
+    """Whether slots affect each other outside attention. If so, no slot's work can be skipped."""
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
-        hidden, eps, bias = shape.hidden_size, shape.rms_norm_eps, shape.attention_bias
-        self.head_dim, self.block_size = shape.head_dim, shape.block_size
+        hidden = shape.hidden_size
+        eps = shape.rms_norm_eps
+        bias = shape.attention_bias
+        self.head_dim = shape.head_dim
+        self.block_size = shape.block_size
         self.input_layernorm = RMSNorm(hidden, eps)
         self.q_proj = Projection(hidden, shape.num_heads * shape.head_dim, bias)
         self.kv_proj = Projection(hidden, 2 * shape.num_kv_heads * shape.head_dim, bias)
@@ -74,44 +141,52 @@ class Layer(nn.Module):
         self.down_proj = Projection(shape.intermediate_size, hidden)
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The attention's input, and anything that a variant's layer carries over to ``finish``."""
+        """Return the attention's input, and any tensor that a subclass carries to ``finish``."""
         return self.input_layernorm(x), None
 
     def project(
-        self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, distinct: bool
+        self,
+        x: Tensor,  # [slots, hidden]
+        context: Tensor,  # [context tokens, hidden]
+        cos: Tensor,  # for the context, then the slots
+        sin: Tensor,
+        compact: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Queries for the slots; keys and values for the context, then the slots; and what ``enter`` carries.
+        """Return the queries, the keys, the values, and the tensor that ``enter`` carries.
 
-        With ``distinct``, ``x`` is what ``spread`` takes, and the mask token is projected once for all its slots.
+        The queries are the slots'. The keys and values are the context's, then the slots'. With
+        ``compact``, ``x`` is as ``expand_blocks`` takes it, so the mask token is projected once.
         """
         x, carried = self.enter(x)
-        length = len(context)
-        query, both = self.q_proj(x), self.kv_proj(torch.cat([context, x]))
-        if distinct:
-            query = spread(query, self.block_size)
-            both = torch.cat([both[:length], spread(both[length:], self.block_size)])
-        query = rotate(
-            self.q_norm(query.unflatten(-1, (-1, self.head_dim))), cos[length:], sin[length:]
-        )
-        key, value = self.keys_and_values(both, cos, sin)
+        context_len = len(context)
+        query = self.q_proj(x)
+        kv = self.kv_proj(torch.cat([context, x]))
+        if compact:
+            query = expand_blocks(query, self.block_size)
+            kv = torch.cat([kv[:context_len], expand_blocks(kv[context_len:], self.block_size)])
+        query = self.q_norm(query.unflatten(-1, (-1, self.head_dim)))
+        query = rotate(query, cos[context_len:], sin[context_len:])
+        key, value = self.keys_and_values(kv, cos, sin)
         return query, key, value.contiguous(), carried
 
-    def keys_and_values(self, both: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """Each [rows, heads, head_dim], from the output of ``kv_proj``."""
-        key, value = both.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
+    def keys_and_values(self, kv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn the output of ``kv_proj`` into keys and values [tokens, kv_heads, head_dim]."""
+        key, value = kv.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
         return rotate(self.k_norm(key), cos, sin), value
 
     def finish(
         self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None
     ) -> Tensor:
-        """The residual stream after this layer, at the slots in ``keep`` or else at all."""
+        """Return the residual stream after this layer, for the slots in ``keep`` or for all."""
         if keep is not None:
-            x, attended = x[keep], attended[keep]
+            x = x[keep]
+            attended = attended[keep]
         x = x + self.o_proj(attended)
         return x + self.mlp(self.post_attention_layernorm(x))
 
     def mlp(self, x: Tensor) -> Tensor:
-        first, second = self.gate_up_proj, self.down_proj
-        if self.training and first.cast is not None and second.cast is not None:
-            return mlp_in_fp8(x, first.weight, second.weight, (first.cast, second.cast))
-        return second(gate(first(x)))
+        gate_up = self.gate_up_proj
+        down = self.down_proj
+        if self.training and gate_up.cast is not None and down.cast is not None:
+            return mlp_in_fp8(x, gate_up.weight, down.weight, (gate_up.cast, down.cast))
+        return down(swiglu(gate_up(x)))

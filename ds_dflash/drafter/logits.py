@@ -1,8 +1,9 @@
-"""The target's frozen head, with a backward pass that needs no saved logits.
+"""The target's frozen LM head, with a backward pass that needs no saved logits.
 
-A loss reads only a few logits of each slot and their log-sum-exp. Its gradient for all logits is therefore a multiple
-of the softmax plus a few entries. That is written over the logits and multiplied back at once, so the head costs two
-products and only one chunk of logits ever exists.
+A loss reads only a few logits of each slot, and their log-sum-exp. Its gradient for all the logits
+is therefore a multiple of the softmax plus a few entries. That gradient is written over the logits
+and multiplied back through the head at once. So the head costs two matrix products, and only one
+chunk of logits ever exists.
 """
 
 from typing import Any
@@ -23,12 +24,12 @@ class _KnownGradient(torch.autograd.Function):
         return source.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0] * upstream, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * grad_output, None
 
 
 class FrozenHead:
-    """``weight`` is [vocabulary, H]. With ``use_fp8``, training runs its products in FP8."""
+    """The head's weight [vocabulary, hidden]. With ``use_fp8``, training multiplies in FP8."""
 
     def __init__(self, weight: Tensor, use_fp8: bool = False) -> None:
         self.weight = weight
@@ -36,67 +37,80 @@ class FrozenHead:
 
 
 class Logits:
-    """One chunk's logits: ``hidden @ head.T``, plus ``code @ table.T`` if there is a trained ``bias`` (code, table)."""
+    """One chunk's logits: ``hidden @ head.T``, plus ``code @ table.T`` if there is a ``bias``.
+
+    ``bias`` is a variant's trained pair of code [slots, r] and table [vocabulary, r]. ``values``
+    [slots, vocabulary] holds the logits, ``lse`` their log-sum-exp, and ``best`` their argmax.
+    """
 
     def __init__(
         self, head: FrozenHead, hidden: Tensor, bias: tuple[Tensor, Tensor] | None = None
     ) -> None:
-        self._head, self.hidden, self.bias = head, hidden, bias
+        self.hidden = hidden
+        self.bias = bias
+        self._head = head
         self._cast = head.cast if hidden.requires_grad else None
         with torch.no_grad():
             if self._cast is None:
                 self.values = hidden @ head.weight.T
             else:
+                head_cast, _, head_scale = self._cast
                 cast, scale = fp8.quantise(hidden)
-                self.values = fp8.product(cast, self._cast[0], scale, self._cast[2], fast=True)
+                self.values = fp8.product(cast, head_cast, scale, head_scale, fast=True)
             if bias is not None:
-                self.values.addmm_(bias[0], bias[1].T)
+                code, table = bias
+                self.values.addmm_(code, table.T)
             self.lse, self.best = summarise(self.values)
         self.lse.requires_grad_(hidden.requires_grad)
 
     def pick(self, ids: Tensor) -> Tensor:
-        """The logits of ``ids`` [slots, k], which may repeat. Call it once; a loss may use these and ``lse``."""
+        """Return the logits of ``ids`` [slots, k], which may repeat.
+
+        Call it once. A loss gets a gradient through the result and through ``lse``.
+        """
         self._ids = ids
         self._picked = widen(self.values.gather(1, ids)).requires_grad_(self.hidden.requires_grad)
         return self._picked
 
     def connect(self, loss: Tensor) -> Tensor:
-        """``loss``, with its gradient passed on to ``hidden`` and ``bias``. Frees the logits."""
+        """Return ``loss``, connected to ``hidden`` and ``bias`` for autograd. Free the logits."""
         if loss.requires_grad:
-            for_picked, for_lse = torch.autograd.grad(
+            grad_picked, grad_lse = torch.autograd.grad(
                 loss, (self._picked, self.lse), retain_graph=True
             )
             with torch.no_grad():
-                gradients = self._backward(for_picked, for_lse)
-            for source, gradient in zip((self.hidden, *(self.bias or ())), gradients, strict=True):
+                gradients = self._backward(grad_picked, grad_lse)
+            sources = [self.hidden] if self.bias is None else [self.hidden, *self.bias]
+            for source, gradient in zip(sources, gradients, strict=True):
                 loss = loss + _KnownGradient.apply(source, gradient)
         del self.values
         return loss
 
-    def _backward(self, for_picked: Tensor, for_lse: Tensor) -> list[Tensor]:
-        # Where the two parts nearly cancel, they meet here in fp32, before anything is rounded.
-        same = self._ids[:, :, None] == self._ids[:, None, :]
-        entries = (same * for_picked[:, None, :]).sum(-1) + for_lse[:, None] * (
-            self._picked - self.lse[:, None]
-        ).exp()
+    def _backward(self, grad_picked: Tensor, grad_lse: Tensor) -> list[Tensor]:
+        """Return the gradient of ``hidden``, then those of the bias's code and table."""
+        # A picked logit's gradient has two parts that can nearly cancel, so they are added here in
+        # fp32, before anything is rounded.
+        same_id = self._ids[:, :, None] == self._ids[:, None, :]
+        direct = (same_id * grad_picked[:, None, :]).sum(-1)
+        through_lse = grad_lse[:, None] * (self._picked - self.lse[:, None]).exp()
+        entries = direct + through_lse
         if self._cast is not None and self.bias is None:
-            return [self._backward_in_fp8(entries, for_lse, self._cast)]
-        gradient = scaled_softmax(self.values, self.lse, for_lse, self.values.dtype)
+            return [self._backward_in_fp8(entries, grad_lse, self._cast)]
+        gradient = scaled_softmax(self.values, self.lse, grad_lse, self.values.dtype)
         gradient.scatter_(1, self._ids, entries.to(gradient.dtype))
         if self.bias is None:
             return [gradient @ self._head.weight]
         code, table = self.bias
         return [gradient @ self._head.weight, gradient @ table, gradient.T @ code]
 
-    def _backward_in_fp8(
-        self, entries: Tensor, for_lse: Tensor, cast: tuple[Tensor, Tensor, Tensor]
-    ) -> Tensor:
-        top = (self.values.gather(1, self.best[:, None])[:, 0] - self.lse).exp()
-        largest = torch.maximum(for_lse.abs() * top, entries.abs().amax(1))
+    def _backward_in_fp8(self, entries: Tensor, grad_lse: Tensor, cast: fp8.BothLayouts) -> Tensor:
+        """Return the gradient of ``hidden``. That of the logits gets one scale for each slot."""
+        _, head_transposed, head_scale = cast
+        top_probability = (self.values.gather(1, self.best[:, None])[:, 0] - self.lse).exp()
+        largest = torch.maximum(grad_lse.abs() * top_probability, entries.abs().amax(1))
         scale = largest.clamp_min(1e-20) / torch.finfo(fp8.E4M3).max
-        gradient = scaled_softmax(self.values, self.lse, for_lse / scale, fp8.E4M3)
-        gradient.view(torch.uint8).scatter_(
-            1, self._ids, (entries / scale[:, None]).to(fp8.E4M3).view(torch.uint8)
-        )
-        unscaled = fp8.product(gradient, cast[1], torch.ones_like(cast[2]), cast[2])
+        gradient = scaled_softmax(self.values, self.lse, grad_lse / scale, fp8.E4M3)
+        entries = (entries / scale[:, None]).to(fp8.E4M3)
+        gradient.view(torch.uint8).scatter_(1, self._ids, entries.view(torch.uint8))
+        unscaled = fp8.product(gradient, head_transposed, torch.ones_like(head_scale), head_scale)
         return (unscaled * scale[:, None]).to(self.hidden.dtype)

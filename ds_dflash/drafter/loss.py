@@ -1,4 +1,4 @@
-"""The training signal of every variant, and which draft tokens were right."""
+"""The loss of every variant, and which draft tokens were right."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_dflash.config.models import LossConfig
+from ds_dflash.device import to_device
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.logits import FrozenHead, Logits
@@ -14,9 +15,9 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import decay_weights, default_gamma
 from ds_dflash.drafter.variants.dflash import SlotChunk
 from ds_dflash.kernels.softmax import top_ids, widen
-from ds_dflash.kernels.transfer import to_device
 
 DPACE_ALPHA = 0.5
+"""For ``loss.weights: dpace``, the share by which each label's probability is moved towards 1."""
 _SMALLEST_TAIL = 1e-6
 """One minus a sum of fp32 probabilities means nothing below this."""
 
@@ -29,121 +30,157 @@ class Teacher(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """The result of one batch."""
+
     loss: Tensor
     """A weighted sum over slots. The caller normalises it, over the whole step."""
     correct: Tensor
-    """[blocks, draft tokens]: the greedy draft token is the data's, given that the ones before it were."""
+    """[blocks, draft tokens]: whether the greedy draft token is right, given right earlier ones."""
 
 
 class Objective(nn.Module):
-    """A drafter, the target's head and a loss, as one function of a batch."""
+    """A drafter, the target's LM head and a loss, as one function of a batch."""
 
     def __init__(self, drafter: Drafter, head: FrozenHead, config: LossConfig) -> None:
         super().__init__()
-        self.drafter, self.head, self.config = drafter, head, config
-        self.decay = decay_weights(
-            drafter.shape.draft_tokens, config.gamma or default_gamma(drafter.shape.block_size)
-        )
-        self._decay = to_device(self.decay, head.weight.device).float()
+        shape = drafter.shape
+        self.drafter = drafter
+        self.head = head
+        self.config = config
+        gamma = config.gamma or default_gamma(shape.block_size)
+        self.decay = decay_weights(shape.draft_tokens, gamma)
+        self._decay_on_device = to_device(self.decay, head.weight.device).float()
         self.feature_head = None
         if config.features:
-            self.feature_head = Projection(drafter.shape.hidden_size, drafter.shape.hidden_size).to(
-                head.weight
-            )
+            self.feature_head = Projection(shape.hidden_size, shape.hidden_size).to(head.weight)
             nn.init.zeros_(self.feature_head.weight)
 
     def trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
-        """The drafter's under their own names, and the one that only the loss has."""
+        """List the drafter's parameters under their own names, and the feature head's."""
         return [
             (name.removeprefix("drafter."), parameter)
             for name, parameter in self.named_parameters()
         ]
 
-    def forward(self, features: Tensor, teacher: Teacher | None, batch: Batch) -> Scores:
-        wanted = torch.is_grad_enabled()
-        # Without gradients the layers would need graphs of their own, which would lengthen the warm-up.
+    def forward(
+        self,
+        features: Tensor,  # [tapped layers, row tokens, hidden]: the target's hidden states
+        teacher: Teacher | None,
+        batch: Batch,
+    ) -> Scores:
+        # Without gradients the layers would need compiled graphs of their own, which would lengthen
+        # the warm-up.
         with torch.enable_grad():
             hidden = self.drafter(
                 features, batch.embeddings, batch.positions, batch.masks, batch.keep
             )
-        hidden = hidden if wanted else hidden.detach()
-        losses, hits, start = [], [], 0
+        if not torch.is_grad_enabled():
+            hidden = hidden.detach()
+        losses = []
+        hits = []
+        start = 0
         for states in hidden.split([slots for _, slots in batch.chunks]):
-            loss, hit = self._chunk(
-                states, features[-1], teacher, batch, slice(start, start + len(states))
-            )
+            part = slice(start, start + len(states))
+            loss, hit = self._score_chunk(states, features[-1], teacher, batch, part)
             losses.append(loss)
             hits.append(hit)
-            start += len(states)
-        correct = _grid(torch.cat(hits), batch.cells, batch.reach, False) & (batch.reach > 0)
+            start = part.stop
+        correct = _to_grid(torch.cat(hits), batch.grid_indices, batch.reach, fill=False)
+        correct = correct & (batch.reach > 0)
         return Scores(torch.stack(losses).sum(), correct)
 
-    def _chunk(
-        self, hidden: Tensor, tapped: Tensor, teacher: Teacher | None, batch: Batch, part: slice
+    def _score_chunk(
+        self,
+        hidden: Tensor,  # [slots, hidden]
+        target_states: Tensor,  # [row tokens, hidden], of the last tapped layer
+        teacher: Teacher | None,
+        batch: Batch,
+        part: slice,  # the chunk, among the batch's scored slots
     ) -> tuple[Tensor, Tensor]:
-        config, variant = self.config, self.drafter.variant
-        previous, source, written = batch.previous[part], batch.source[part], batch.labels[part]
+        """Return the chunk's weighted loss, and whether each slot's greedy token is the data's."""
+        config = self.config
+        variant = self.drafter.variant
+        previous = batch.previous[part]
+        source = batch.source[part]
+        data_labels = batch.labels[part]
         logits = Logits(self.head, hidden, variant.logit_bias(previous))
 
-        none = written.new_empty(len(written), 0)
-        favoured = none if teacher is None else teacher.ids[source].long()
-        label = favoured[:, :1] if config.labels == "target" else written[:, None]
-        candidates = top_ids(logits.values, variant.top_k) if variant.top_k else none
-        groups = (label, favoured, candidates)
-        at_label, at_favoured, at_candidates = logits.pick(torch.cat(groups, 1)).split(
-            [g.shape[1] for g in groups], 1
-        )
+        # The loss reads the logits of three groups of ids, each [slots, k]. Two may be empty.
+        no_ids = data_labels.new_empty(len(data_labels), 0)
+        teacher_ids = no_ids if teacher is None else teacher.ids[source].long()
+        label_ids = teacher_ids[:, :1] if config.labels == "target" else data_labels[:, None]
+        candidate_ids = top_ids(logits.values, variant.top_k) if variant.top_k else no_ids
+        groups = (label_ids, teacher_ids, candidate_ids)
+        picked = logits.pick(torch.cat(groups, 1))
+        at_label, at_teacher, at_candidates = picked.split([ids.shape[1] for ids in groups], 1)
 
-        log_label = at_label[:, 0] - logits.lse
-        terms, overlap = -(config.ce or 0.0) * log_label, log_label.exp()
-        if config.kl or config.tv:
+        ce_weight = config.ce or 0.0
+        kl_weight = config.kl or 0.0
+        tv_weight = config.tv or 0.0
+        label_log_prob = at_label[:, 0] - logits.lse
+        terms = -ce_weight * label_log_prob  # [slots]: each one's loss
+        overlap = label_log_prob.exp()
+        if kl_weight or tv_weight:
             assert teacher is not None
-            kl, tv = divergences(teacher.probs[source], at_favoured - logits.lse[:, None])
-            terms, overlap = terms + (config.kl or 0.0) * kl + (config.tv or 0.0) * tv, 1 - tv
+            kl, tv = divergences(teacher.probs[source], at_teacher - logits.lse[:, None])
+            terms = terms + kl_weight * kl + tv_weight * tv
+            overlap = 1 - tv
         if self.feature_head is not None:
-            terms = terms + config.features * _feature_error(
-                self.feature_head, hidden, tapped[source]
-            )
-        ids, picked, soft = (
-            torch.cat([candidates, label], 1),
-            torch.cat([at_candidates, at_label], 1),
-            None,
-        )
+            error = _feature_error(self.feature_head, hidden, target_states[source])
+            terms = terms + config.features * error
+
+        variant_ids = torch.cat([candidate_ids, label_ids], 1)
+        variant_logits = torch.cat([at_candidates, at_label], 1)
+        target_probs = None
         if config.selector_soft:
             assert teacher is not None
-            soft = ((ids[:, :, None] == favoured[:, None]) * teacher.probs[source][:, None]).sum(2)
-        chunk = SlotChunk(logits, previous, ids, picked, overlap, config.selector_soft, soft)
-        terms, best = variant.add_loss(terms, chunk)
-        weights = self._weights(batch, batch.cells[part], log_label.detach())
-        return logits.connect((weights * terms).sum()), best == written
+            same_id = variant_ids[:, :, None] == teacher_ids[:, None]
+            target_probs = (same_id * teacher.probs[source][:, None]).sum(2)
+        chunk = SlotChunk(
+            logits=logits,
+            previous=previous,
+            ids=variant_ids,
+            picked=variant_logits,
+            overlap=overlap,
+            soft_share=config.selector_soft,
+            target_probs=target_probs,
+        )
+        terms, greedy = variant.add_loss(terms, chunk)
+        weights = self._loss_weights(batch, batch.grid_indices[part], label_log_prob.detach())
+        return logits.connect((weights * terms).sum()), greedy == data_labels
 
-    def _weights(self, batch: Batch, cells: Tensor, log_label: Tensor) -> Tensor:
+    def _loss_weights(self, batch: Batch, grid_indices: Tensor, label_log_prob: Tensor) -> Tensor:
+        """Return the weight of each slot of a chunk in the loss."""
         if self.config.weights == "decay":
-            return (batch.reach * self._decay).flatten()[cells]
-        smoothed = _grid((1 - DPACE_ALPHA) * log_label.exp() + DPACE_ALPHA, cells, batch.reach, 1.0)
-        return (smoothed.cumprod(1) * batch.reach).flip(1).cumsum(1).flip(1).flatten()[cells]
+            return (batch.reach * self._decay_on_device).flatten()[grid_indices]
+        # D-PACE weighs a slot by the part of the expected accepted length that depends on it: the
+        # sum, over it and all later slots, of the chance that the draft is right up to there.
+        smoothed = (1 - DPACE_ALPHA) * label_log_prob.exp() + DPACE_ALPHA
+        smoothed = _to_grid(smoothed, grid_indices, batch.reach, fill=1.0)
+        right_so_far = smoothed.cumprod(1) * batch.reach
+        return right_so_far.flip(1).cumsum(1).flip(1).flatten()[grid_indices]
 
 
 def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-    """KL(target, draft) and total variation over [slots, k] tokens and one more outcome for all the others."""
+    """Return KL(target, draft) and the total variation distance, each [slots].
+
+    Both inputs are [slots, k]. All the other tokens, the *tail*, count as one more outcome.
+    """
     probs = log_probs.exp()
-    target_tail, tail = (
-        (1 - part.sum(1)).clamp_min(_SMALLEST_TAIL) for part in (target_probs, probs)
-    )
+    target_tail = (1 - target_probs.sum(1)).clamp_min(_SMALLEST_TAIL)
+    tail = (1 - probs.sum(1)).clamp_min(_SMALLEST_TAIL)
     kl = (torch.xlogy(target_probs, target_probs) - target_probs * log_probs).sum(1)
     tv = ((target_probs - probs).abs().sum(1) + (target_tail - tail).abs()) / 2
     return kl + target_tail * (target_tail / tail).log(), tv
 
 
-def _feature_error(head: Projection, hidden: Tensor, states: Tensor) -> Tensor:
-    """The mean squared error in each of the target's normalised ``states`` [slots, H]."""
+def _feature_error(head: Projection, hidden: Tensor, target_states: Tensor) -> Tensor:
+    """Return each slot's mean squared error in predicting the target's normalised state."""
     width = hidden.shape[1:]
-    return (
-        widen(head(F.rms_norm(hidden, width, eps=1e-6)) - F.layer_norm(states, width))
-        .square()
-        .mean(1)
-    )
+    error = head(F.rms_norm(hidden, width, eps=1e-6)) - F.layer_norm(target_states, width)
+    return widen(error).square().mean(1)
 
 
-def _grid(values: Tensor, cells: Tensor, like: Tensor, fill: float) -> Tensor:
-    return values.new_full((like.numel(),), fill).scatter_(0, cells, values).view_as(like)
+def _to_grid(values: Tensor, grid_indices: Tensor, like: Tensor, fill: float) -> Tensor:
+    """Scatter the scored slots' ``values`` into [blocks, draft tokens], the shape of ``like``."""
+    return values.new_full((like.numel(),), fill).scatter_(0, grid_indices, values).view_as(like)

@@ -1,4 +1,4 @@
-"""The drafter: from the target's states and a set of anchors to one hidden state for each predicted token."""
+"""The drafter: from the target's states and the anchors to a hidden state for each draft token."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_dflash.drafter.layers import Layer, Projection, RMSNorm, spread
-from ds_dflash.drafter.rotary import Rotary
+from ds_dflash.drafter.layers import Layer, Projection, RMSNorm, Rotary, expand_blocks
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.kernels import fp8
 from ds_dflash.kernels.attention import Mask, attend
-from ds_dflash.kernels.runs import Runs, attend_runs
+from ds_dflash.kernels.span_attention import SpanMask, attend_spans
 
 
 def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
@@ -20,7 +19,7 @@ def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-    query, key, value = (rows.transpose(0, 1)[None] for rows in (query, key, value))
+    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
     return attend(query, key, value, mask)[0].flatten(1)
 
 
@@ -29,18 +28,20 @@ def _finish_last(layer: Layer, norm: RMSNorm, *arguments: Any) -> Tensor:
 
 
 class Drafter(nn.Module):
-    """The trained weights. The embedding and the head are the target's, and are not part of it."""
+    """The trained weights. The embedding and the LM head are the target's, and not part of it."""
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__()
-        self.shape, self.variant = shape, variant_class(shape.variant)(shape)
+        self.shape = shape
+        self.variant = variant_class(shape.variant)(shape)
         self.fc = Projection(len(shape.target_layer_ids) * shape.hidden_size, shape.hidden_size)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.layers: Any = nn.ModuleList(self.variant.layer(shape) for _ in range(shape.num_layers))
         self.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.variant.add_heads(self)
         self.rotary = Rotary(shape)
-        # [vocabulary], for decoding with a drafter that was trained elsewhere on a reduced vocabulary.
+        # [vocabulary], booleans: the tokens that a drafter lacks if another trainer gave it a
+        # reduced vocabulary. Only decoding reads it.
         self.never_proposed: Tensor | None
         self.register_buffer("never_proposed", None, persistent=False)
         self.compile_parts(lambda function: function)
@@ -55,44 +56,42 @@ class Drafter(nn.Module):
         self._both_layouts = compiler(fp8.both_layouts)
 
     def cast_to_fp8(self) -> None:
-        """Make training use FP8 copies of the present weights. Call it again whenever they change."""
+        """Make training use FP8 copies of the weights. Call it again whenever they change."""
         for module in self.modules():
             if isinstance(module, Projection):
-                module.cast = None
+                module.cast = None  # frees the old copy before the new one is made
                 module.cast = self._both_layouts(module.weight.detach())
 
     def forward(
         self,
-        features: Tensor,  # [tapped layers, context, H]
-        embeddings: Tensor,  # [blocks + 1, H]: each anchor's, then the mask token's
+        features: Tensor,  # [tapped layers, context, hidden]: the target's hidden states
+        embeddings: Tensor,  # [blocks + 1, hidden]: each anchor's, then the mask token's
         positions: Tensor,  # [context + blocks * block_size]
-        masks: Sequence[Mask | Runs],  # one for each layer
+        masks: Sequence[Mask | SpanMask],  # one for each layer
         keep: Tensor,  # the slots whose states are wanted, counted over all blocks
     ) -> Tensor:
-        """The final normed states, [len(keep), H]."""
+        """Return the states after the final norm, [len(keep), hidden]."""
         cos, sin = self.rotary(positions)
         context = self._read_context(self.fc, self.hidden_norm, features)
-        # Asking for a gradient that nobody reads costs little, and lets the first layer share the others' graphs.
-        x = (
-            spread(embeddings, self.shape.block_size)
-            .detach()
-            .requires_grad_(torch.is_grad_enabled())
-        )
+        x = expand_blocks(embeddings, self.shape.block_size).detach()
+        # Nobody reads this gradient. It costs little, and lets the first layer share the compiled
+        # graphs of the others.
+        x.requires_grad_(torch.is_grad_enabled())
         for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
-            distinct = index == 0 and not layer.mixes_slots
-            rows = embeddings if distinct else x
-            query, key, value, carried = self._project(layer, rows, context, cos, sin, distinct)
-            attention: Callable[..., Tensor] = (
-                attend_runs if isinstance(mask, Runs) else self._attention
-            )
-            attended = attention(query, key, value, mask)
+            compact = index == 0 and not layer.mixes_slots
+            inputs = embeddings if compact else x
+            query, key, value, carried = self._project(layer, inputs, context, cos, sin, compact)
+            if isinstance(mask, SpanMask):
+                attended = attend_spans(query, key, value, mask)
+            else:
+                attended = self._attention(query, key, value, mask)
             if layer is not self.layers[-1]:
                 x = self._finish(layer, x, attended, carried, None)
         return self._finish_last(layer, self.norm, x, attended, carried, keep)
 
 
 def blank_drafter(shape: DrafterShape) -> Drafter:
-    """Its weights have sizes but no memory."""
+    """Make a drafter on the meta device, where weights have sizes but no memory."""
     with torch.device("meta"):
         return Drafter(shape)
 

@@ -9,7 +9,11 @@ from ds_dflash.config.section import Section
 
 
 class DrafterShape(Section, extra="allow"):
-    """Stored in checkpoints, and translated to and from the ``config.json`` that serving engines read."""
+    """A drafter's architecture.
+
+    Checkpoints store it, and it is translated to and from the ``config.json`` that serving engines
+    read. Some fields differ from their defaults only in drafters that other trainers made.
+    """
 
     variant: Variant = "dflash"
     vocab_size: int
@@ -22,13 +26,14 @@ class DrafterShape(Section, extra="allow"):
     block_size: int
     mask_token_id: int
     target_layer_ids: tuple[int, ...]
+    """The tapped layers: those of the target whose outputs the drafter reads."""
     num_target_layers: int | None
-    """None only as read from speculators' format, which does not record it."""
+    """It is None only when read from speculators' format, which does not record it."""
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
-    """On all four of the attention's projections. Only a drafter that was first trained elsewhere has them."""
+    """Whether all four attention projections have a bias. Only other trainers set it."""
     rope_parameters: dict[str, Any]
-    """As in transformers: at least ``rope_type`` and ``rope_theta``."""
+    """They are as in transformers, and hold at least ``rope_type`` and ``rope_theta``."""
     max_positions: int
     embedding_scale: float = 1.0
     bos_token_id: int | None = None
@@ -38,10 +43,10 @@ class DrafterShape(Section, extra="allow"):
     sliding_window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     causal_layers: tuple[int, ...] = ()
-    """Layers in which a slot does not see later slots. Only drafters trained elsewhere have them."""
+    """The layers in which a slot does not see later slots. Only other trainers set them."""
     logit_multiplier: float = 1.0
     logit_softcap: float | None = None
-    """With the multiplier, applied to the head's logits in decoding. Only drafters trained elsewhere have them."""
+    """Decoding applies this and the multiplier to the logits. Only other trainers set them."""
 
     # The variants' sizes. Those of an added variant are extra fields.
     __pydantic_extra__: dict[str, int] = Field(init=False)
@@ -52,7 +57,10 @@ class DrafterShape(Section, extra="allow"):
     markov_rank: int | None = None
 
     sample_from_anchor: bool = False
-    """Slot j predicts the token at p + j + 1, not the one at p + j, so the anchor's slot predicts too."""
+    """Whether the anchor's slot predicts too.
+
+    With the anchor at position p, slot j then predicts the token at p + j + 1, and not at p + j.
+    """
 
     @property
     def first_slot(self) -> int:
@@ -61,4 +69,9 @@ class DrafterShape(Section, extra="allow"):
 
     @property
     def draft_tokens(self) -> int:
+        """The number of tokens that one block predicts."""
         return self.block_size - self.first_slot
+
+    def window_of(self, layer: int) -> int | None:
+        """Return the layer's sliding window, or None if it sees the whole context."""
+        return self.sliding_window if layer in self.sliding_layers else None

@@ -1,4 +1,4 @@
-"""Which slots of which blocks the head scores, and how much each counts."""
+"""Chooses the slots of each block that the loss scores, and how much each of them counts."""
 
 from dataclasses import dataclass
 
@@ -6,62 +6,79 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK_SLOTS = 2048
-"""Slots whose logits exist at once. Fewer would leave part of a large GPU idle in the head's backward product."""
-_CHUNK_LOGITS = 3 << 28
+"""The number of slots whose logits exist at once.
+
+Fewer would leave part of a large GPU idle in the backward pass through the LM head.
+"""
+_CHUNK_LOGITS = 3 * 2**28
 
 
 @dataclass(frozen=True)
 class Slots:
-    """A choice of slots from a grid [blocks, draft tokens]. Its size does not depend on the random draw."""
+    """The slots to score. Their number does not depend on the random draw, so shapes are static."""
 
-    reach: NDArray[np.float64]
-    """One over the chance of being scored, where a slot is scored; else 0. Its expectation is 1 everywhere."""
+    weights: NDArray[np.float64]
+    """[blocks, draft tokens]: one over a scored slot's chance of being scored, and 0 for the rest.
+
+    So every slot's expected weight is 1.
+    """
     chunks: tuple[tuple[int, int], ...]
-    """The blocks and the scored slots in each chunk. A chunk holds whole blocks."""
+    """The numbers of blocks and of scored slots in each chunk of the loss. No block is split."""
 
 
 def default_gamma(block_size: int) -> float:
-    """The paper's 4, 5 and 7 for blocks of 8, 10 and 16, joined by straight lines."""
-    return block_size / 2 if block_size <= 10 else 5 + (block_size - 10) / 3
+    """Interpolate the DFlash paper's values, which are 4, 5 and 7 for blocks of 8, 10 and 16."""
+    if block_size <= 10:
+        return block_size / 2
+    return 5 + (block_size - 10) / 3
 
 
 def decay_weights(draft_tokens: int, gamma: float) -> NDArray[np.float64]:
-    """The paper's weight for each predicted token."""
+    """Return the DFlash paper's loss weight for each predicted token of a block."""
     return np.exp(-np.arange(draft_tokens) / gamma)
 
 
 def chunk_slots(vocab_size: int) -> int:
-    """A small vocabulary leaves room for more slots at once, and needs them to keep a GPU busy."""
+    """Return the most slots in a chunk.
+
+    A small vocabulary leaves room for more slots at once, and needs them to keep a GPU busy.
+    """
     return max(CHUNK_SLOTS, _CHUNK_LOGITS // vocab_size)
 
 
 def all_slots(blocks: int, draft_tokens: int, vocab_size: int | None = None) -> Slots:
-    sizes = _chunk_sizes(
-        blocks, draft_tokens, chunk_slots(vocab_size) if vocab_size else CHUNK_SLOTS
-    )
-    return Slots(
-        np.ones((blocks, draft_tokens)), tuple((size, size * draft_tokens) for size in sizes)
-    )
+    """Score every slot."""
+    max_slots = chunk_slots(vocab_size) if vocab_size else CHUNK_SLOTS
+    sizes = _blocks_per_chunk(blocks, draft_tokens, max_slots)
+    chunks = tuple((size, size * draft_tokens) for size in sizes)
+    return Slots(np.ones((blocks, draft_tokens)), chunks)
 
 
 def sample_slots(blocks: int, decay: NDArray[np.float64], rng: np.random.Generator) -> Slots:
-    """Score about half of the slots, each with a chance that follows its weight.
+    """Score about half of the slots, each with a chance that follows its loss weight ``decay``.
 
-    A block is scored from its start to a random depth, so runs of correct tokens can still be counted.
+    A block is scored from its start to a random depth, so its accepted length can still be counted.
     """
-    depth = (len(decay) + 1) // 2
-    chance = _chances(decay, depth)
-    reach, chunks = [], []
-    for size in _chunk_sizes(blocks, depth, CHUNK_SLOTS):
-        # Rounding the running sum keeps the total exact, and so the products' sizes aligned.
-        counts = np.sort(np.diff(np.rint(np.cumsum(size * chance)), prepend=0).clip(1, size))[::-1]
-        reach.append((rng.permutation(size)[:, None] < counts) * (size / counts))
+    mean_depth = (len(decay) + 1) // 2
+    chances = _chances(decay, mean_depth)
+    weights = []
+    chunks = []
+    for size in _blocks_per_chunk(blocks, mean_depth, CHUNK_SLOTS):
+        # Rounding the running sum keeps the total exact, and so the matrices' sizes aligned.
+        running_total = np.rint(np.cumsum(size * chances))
+        counts = np.diff(running_total, prepend=0).clip(1, size)
+        counts = np.sort(counts)[::-1]  # [draft tokens]: how many blocks are scored at each slot
+        scored = rng.permutation(size)[:, None] < counts
+        weights.append(np.where(scored, size / counts, 0))
         chunks.append((size, int(counts.sum())))
-    return Slots(np.concatenate(reach), tuple(chunks))
+    return Slots(np.concatenate(weights), tuple(chunks))
 
 
 def _chances(decay: NDArray[np.float64], total: int) -> NDArray[np.float64]:
-    """In proportion to ``decay``, but at most 1, and 1 for the first slot; they sum to ``total``."""
+    """Return each slot's chance of being scored, such that they sum to ``total``.
+
+    They are in proportion to ``decay``, except that none exceeds 1 and the first slot's is 1.
+    """
     for certain in range(1, total):
         rest = decay[certain:] * (total - certain) / max(decay[certain:].sum(), 1e-300)
         if rest[0] <= 1:
@@ -69,6 +86,8 @@ def _chances(decay: NDArray[np.float64], total: int) -> NDArray[np.float64]:
     return np.ones(len(decay))
 
 
-def _chunk_sizes(blocks: int, slots_per_block: int, most: int) -> list[int]:
-    size = 1 << max((most // slots_per_block).bit_length() - 1, 0)
+def _blocks_per_chunk(blocks: int, slots_per_block: int, max_slots: int) -> list[int]:
+    """Cut the blocks into chunks of the largest power of two that fits, and a remainder."""
+    max_blocks = max(max_slots // slots_per_block, 1)
+    size = 2 ** (max_blocks.bit_length() - 1)
     return [min(size, blocks - start) for start in range(0, blocks, size)]

@@ -20,8 +20,8 @@ from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.template_args import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
-from ds_dflash.decoding.engine import Request
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import pick_device
 from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.drafter.shape import DrafterShape

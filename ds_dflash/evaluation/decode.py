@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_dflash.decoding.engine import Engine, Round
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
+from ds_dflash.decoding.scheduler import Round
 from ds_dflash.drafter.model import Drafter
 
 

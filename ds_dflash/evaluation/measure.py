@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ds_dflash.decoding.engine import Engine, Request
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
+from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.bandwidth import limit_tokens_per_s

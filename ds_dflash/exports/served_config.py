@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from ds_dflash.config.models import VARIANTS
 from ds_dflash.config.section import SMALL_LIMIT
-from ds_dflash.drafter.rotary import Rotary
+from ds_dflash.drafter.layers import Rotary
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError

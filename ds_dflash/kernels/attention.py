@@ -1,6 +1,7 @@
-"""Attention in which each query sees a few runs of consecutive keys.
+"""Attention in which each query sees a few spans of consecutive keys.
 
-That covers the target's packed causal attention (one run) and the drafter's (its context, then its own block).
+That covers the target's causal attention over a packed row (one span), and the drafter's (two
+spans: its context, then its own block).
 """
 
 from typing import Any
@@ -12,14 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from ds_dflash.kernels.transfer import to_device
+from ds_dflash.device import to_device
 
 TILE = 128
+"""A block mask describes the attention matrix in square tiles of this side."""
 Spans = NDArray[np.int64]
-"""[runs, 2, queries]: where each run of visible keys starts, and where it stops (exclusive)."""
+"""[spans, 2, queries]: where each span of visible keys starts, and where it stops (exclusive)."""
 Mask = BlockMask | Tensor
 
-# Measured on these masks, whose runs of keys are shorter than those that inductor's own choice suits.
+# These were measured on our masks, whose spans are shorter than inductor's own choice suits.
 _HOPPER_OPTIONS = {
     "fwd_BLOCK_M": 64,
     "fwd_BLOCK_N": 64,
@@ -42,57 +44,55 @@ def on_hopper() -> bool:
 
 
 def is_tuned(query: Tensor) -> bool:
-    """Whether these heads and this GPU are the kind on which tile sizes were measured."""
+    """Return whether tile sizes were measured on heads and a GPU of this kind."""
     return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and on_hopper()
 
 
-def _kernel_options(query: Tensor) -> Any:
-    # Without the backend, fewer than 128 queries would go to a decoding kernel.
-    tiles = _HOPPER_OPTIONS if is_tuned(query) else _WIDE_OPTIONS if query.shape[-1] > 256 else {}
-    return {"BACKEND": "TRITON", **tiles}
-
-
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:
-    """A block mask for compiled ``flex_attention`` if ``sparse``, else its plain twin: booleans [queries, keys]."""
+    """Make a block mask for compiled ``flex_attention``, or booleans [queries, keys]."""
     bounds = to_device(spans.astype(np.int32), device)
     if not sparse:
         key = torch.arange(keys, device=device)
         return ((bounds[:, 0, :, None] <= key) & (key < bounds[:, 1, :, None])).any(0)
 
-    runs = len(spans)
+    num_spans = len(spans)
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         seen = (bounds[0, 0, query] <= key) & (key < bounds[0, 1, query])
-        for run in range(1, runs):
-            seen = seen | ((bounds[run, 0, query] <= key) & (key < bounds[run, 1, query]))
+        for span in range(1, num_spans):
+            seen = seen | ((bounds[span, 0, query] <= key) & (key < bounds[span, 1, query]))
         return seen
 
     partial, full = classify_tiles(spans, keys)
-    lists: dict[str, Any] = {}
-    for name, tiles in (("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T)):
-        first = np.argsort(~tiles, axis=1, kind="stable")
-        lists[f"{name}_num_blocks"] = to_device(tiles.sum(1).astype(np.int32), device)[None, None]
-        lists[f"{name}_indices"] = to_device(first.astype(np.int32), device)[None, None]
-    extent: Any = {
+    fields: dict[str, Any] = {
         "seq_lengths": (spans.shape[-1], keys),
         "BLOCK_SIZE": (TILE, TILE),
         "mask_mod": visible,
     }
-    return BlockMask(**extent, **lists)
+    for name, tiles in (("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T)):
+        counts = tiles.sum(1).astype(np.int32)
+        marked_first = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32)
+        fields[f"{name}_num_blocks"] = to_device(counts, device)[None, None]
+        fields[f"{name}_indices"] = to_device(marked_first, device)[None, None]
+    return BlockMask(**fields)
 
 
 def classify_tiles(spans: Spans, keys: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which [query tile, key tile] pairs need the mask applied, and which are wholly visible."""
+    """Mark the tiles [query tiles, key tiles] that are partly visible, and those wholly visible."""
     padded = np.pad(spans, ((0, 0), (0, 0), (0, -spans.shape[-1] % TILE)), mode="edge")
+    # Each is [spans, query tiles, TILE].
     start, stop = padded.reshape(len(spans), 2, -1, TILE).transpose(1, 0, 2, 3)
-    edge = np.arange(0, keys, TILE)
+    tile_start = np.arange(0, keys, TILE)
+    tile_stop = tile_start + TILE
+
     empty = start >= stop
-    lowest = np.where(empty, keys, start).min(-1, keepdims=True)
-    highest = np.where(empty, 0, stop).max(-1, keepdims=True)
-    touched = ((lowest < edge + TILE) & (edge < highest)).any(0)
-    full = (
-        (start.max(-1, keepdims=True) <= edge) & (edge + TILE <= stop.min(-1, keepdims=True))
-    ).any(0)
+    earliest_start = np.where(empty, keys, start).min(-1, keepdims=True)
+    latest_stop = np.where(empty, 0, stop).max(-1, keepdims=True)
+    touched = ((earliest_start < tile_stop) & (tile_start < latest_stop)).any(0)
+
+    latest_start = start.max(-1, keepdims=True)
+    earliest_stop = stop.min(-1, keepdims=True)
+    full = ((latest_start <= tile_start) & (tile_stop <= earliest_stop)).any(0)
     return touched & ~full, full
 
 
@@ -105,12 +105,15 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,  # [heads]: the score of one more key, whose value is zero
 ) -> Tensor:
-    """Returns [1, queries, heads, head_dim]. Every query must see at least one key."""
+    """Return [1, queries, heads, head_dim]. Every query must see at least one key.
+
+    With a boolean mask, this is the plain twin of all our attention kernels.
+    """
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    lse: Any
+    lse: Any  # the log-sum-exp of each query's scores
     if isinstance(mask, BlockMask):
         output, extra = flex_attention(
             query,
@@ -129,12 +132,53 @@ def attend(
             query, key, value, attn_mask=mask, scale=scale, enable_gqa=True
         )
     else:
-        key, value = (
-            part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value)
-        )
-        scores = capped(query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5))
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+        value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+        scale = scale or query.shape[-1] ** -0.5
+        scores = capped(query.float() @ key.float().mT * scale)
         scores = scores.masked_fill(~mask, -torch.inf)
-        output, lse = scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+        output = scores.softmax(-1).to(value.dtype) @ value
+        lse = scores.logsumexp(-1)
     if sinks is not None:
-        output = (output * torch.sigmoid(lse - sinks[:, None].float())[..., None]).to(value.dtype)
+        share_of_real_keys = torch.sigmoid(lse - sinks[:, None].float())
+        output = (output * share_of_real_keys[..., None]).to(value.dtype)
     return output.transpose(1, 2)
+
+
+def _kernel_options(query: Tensor) -> Any:
+    # Without the backend, fewer than 128 queries would go to a decoding kernel.
+    if is_tuned(query):
+        return {"BACKEND": "TRITON", **_HOPPER_OPTIONS}
+    if query.shape[-1] > 256:
+        return {"BACKEND": "TRITON", **_WIDE_OPTIONS}
+    return {"BACKEND": "TRITON"}
+
+
+def attend_causally(
+    query: Tensor,  # [1, heads, tokens, head_dim]
+    key: Tensor,  # [1, kv_heads, tokens, head_dim]
+    value: Tensor,
+    first_keys: Tensor,  # [tokens], int32: each token sees the keys from this one up to its own
+    scale: float | None = None,
+) -> Tensor:
+    """Run causal attention over a packed row, and return [1, tokens, heads, head_dim].
+
+    This kernel has no backward pass, and is for the cases in which ``is_tuned`` holds.
+    """
+    # The compiler folds these copies into the kernels that make the three tensors.
+    query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
+    return _causal_op(query, key, value, first_keys, scale or query.shape[-1] ** -0.5)[None]
+
+
+@torch.library.custom_op("ds_dflash::attend_causally", mutates_args=())
+def _causal_op(
+    query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float
+) -> Tensor:
+    from ds_dflash.kernels import causal_triton
+
+    return causal_triton.attend(
+        query.contiguous(), key.contiguous(), value.contiguous(), first_keys, scale
+    )
+
+
+_causal_op.register_fake(lambda query, *_: query.new_empty(query.shape))

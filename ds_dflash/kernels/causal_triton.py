@@ -1,4 +1,4 @@
-"""The GPU kernel behind ``ds_dflash.kernels.causal``: a softmax that is kept running while keys stream past."""
+"""The GPU kernel behind ``attention.attend_causally``: flash attention over a packed row."""
 
 import math
 
@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# The fastest of ten settings on an H100, for long conversations and for uneven ones.
-_TILE, _WARPS, _STAGES = 64, 4, 3
+# These were the fastest of ten settings on an H100, for long conversations and for uneven ones.
+_TILE = 64
+_WARPS = 4
+_STAGES = 3
 
 
 @triton.jit
@@ -18,57 +20,67 @@ def _causal(
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
     output: tl.tensor_descriptor,
-    firsts: tl.tensor,
-    scale: tl.tensor,
+    first_keys: tl.tensor,
+    scale: tl.tensor,  # includes log2(e), since the softmax is in base 2
     TOKENS: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each key head
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Attend for one head and one tile of queries, with an online softmax."""
     head = tl.program_id(0)
     # Late queries have the most keys, so they start first.
-    row = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE
-    rows = tl.minimum(row + tl.arange(0, TILE), TOKENS - 1)
-    first = tl.load(firsts + rows)
-    query, column = queries.load([row, head * WIDTH]), head // GROUP * WIDTH
-    top = tl.full([TILE], -1e30, tl.float32)
-    total = tl.zeros([TILE], tl.float32)
-    mixed = tl.zeros([TILE, WIDTH], tl.float32)
-    # Three runs of key tiles: seen by some of the queries, seen by all, and the diagonal.
+    query_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE
+    query_index = tl.minimum(query_start + tl.arange(0, TILE), TOKENS - 1)
+    first_key = tl.load(first_keys + query_index)
+    query = queries.load([query_start, head * HEAD_DIM])
+    kv_column = head // GROUP * HEAD_DIM
+    running_max = tl.full([TILE], -1e30, tl.float32)
+    running_sum = tl.zeros([TILE], tl.float32)
+    acc = tl.zeros([TILE, HEAD_DIM], tl.float32)
+    # The key tiles fall into three ranges: seen by some of the queries, seen by all of them, and
+    # the diagonal. The second needs no mask.
     edges = (
-        tl.min(first, 0) // TILE * TILE,
-        tl.minimum(tl.cdiv(tl.max(first, 0), TILE) * TILE, row),
-        row,
-        row + TILE,
+        tl.min(first_key, 0) // TILE * TILE,
+        tl.minimum(tl.cdiv(tl.max(first_key, 0), TILE) * TILE, query_start),
+        query_start,
+        query_start + TILE,
     )
-    for run in tl.static_range(3):
-        for start in tl.range(edges[run], edges[run + 1], TILE):
-            scores = tl.dot(query, keys.load([start, column]).T)
-            if run != 1:
-                key = start + tl.arange(0, TILE)[None, :]
-                scores = tl.where(
-                    (first[:, None] <= key) & (key <= rows[:, None]), scores, float("-inf")
-                )
-            higher = tl.maximum(top, tl.max(scores, 1) * scale)
-            weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
-            total = total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(
-                weights.to(query.dtype), values.load([start, column]), mixed * fade[:, None]
+    for part in tl.static_range(3):
+        for key_start in tl.range(edges[part], edges[part + 1], TILE):
+            scores = tl.dot(query, keys.load([key_start, kv_column]).T)
+            if part != 1:
+                key_index = key_start + tl.arange(0, TILE)[None, :]
+                visible = (first_key[:, None] <= key_index) & (key_index <= query_index[:, None])
+                scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - new_max[:, None])
+            rescale = tl.exp2(running_max - new_max)
+            running_sum = running_sum * rescale + tl.sum(weights, 1)
+            acc = tl.dot(
+                weights.to(query.dtype), values.load([key_start, kv_column]), acc * rescale[:, None]
             )
-            top = higher
-    output.store([row, head * WIDTH], (mixed / total[:, None]).to(query.dtype))
+            running_max = new_max
+    output.store([query_start, head * HEAD_DIM], (acc / running_sum[:, None]).to(query.dtype))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: float) -> Tensor:
-    """All tensors are contiguous."""
-    tokens, heads, width = query.shape
+def attend(query: Tensor, key: Tensor, value: Tensor, first_keys: Tensor, scale: float) -> Tensor:
+    """Launch the kernel on contiguous tensors [tokens, heads, head_dim]."""
+    tokens, heads, head_dim = query.shape
     output = torch.empty_like(query)
-    tiles = [
-        TensorDescriptor.from_tensor(part.flatten(1), [_TILE, width])
+    descriptors = [
+        TensorDescriptor.from_tensor(part.flatten(1), [_TILE, head_dim])
         for part in (query, key, value, output)
     ]
-    sizes = tokens, heads // key.shape[1], width, _TILE
     _causal[heads, triton.cdiv(tokens, _TILE)](
-        *tiles, first, scale * math.log2(math.e), *sizes, num_warps=_WARPS, num_stages=_STAGES
+        *descriptors,
+        first_keys,
+        scale * math.log2(math.e),
+        TOKENS=tokens,
+        GROUP=heads // key.shape[1],
+        HEAD_DIM=head_dim,
+        TILE=_TILE,
+        num_warps=_WARPS,
+        num_stages=_STAGES,
     )
     return output

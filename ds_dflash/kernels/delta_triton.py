@@ -1,139 +1,158 @@
-"""The GPU kernels behind ``ds_dflash.kernels.delta``. A state is read once, and stays in registers between tokens."""
+"""The GPU kernels behind ``ds_dflash.kernels.delta``.
+
+A state is read once, and stays in registers from token to token.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ds_dflash.kernels.delta import DeltaInput, DeltaStates
-from ds_dflash.kernels.paged import Packing
+from ds_dflash.kernels.paged import BatchMetadata
 
-_CHANNELS, _VALUES = 256, 32
+_CHANNELS_PER_PROGRAM = 256
+_VALUES_PER_PROGRAM = 32
 
 
 @triton.jit
-def _span(
-    starts: tl.tensor, ends: tl.tensor, seats: tl.tensor, kept: tl.tensor
+def _load_sequence(
+    query_starts: tl.tensor, seq_lens: tl.tensor, slots: tl.tensor, commit: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """This program's sequence: its first token, how many it goes over, its seat, and whether it has a past."""
+    """Return this program's first token, its token count, its slot, and whether it has a state."""
     sequence = tl.program_id(1)
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    has_past = tl.load(ends + sequence) > count
-    if kept is not None:
-        count = tl.load(kept + sequence)
-    return start, count, tl.load(seats + sequence), has_past
+    start = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    has_state = tl.load(seq_lens + sequence) > count
+    if commit is not None:
+        count = tl.load(commit + sequence)
+    return start, count, tl.load(slots + sequence), has_state
 
 
 @triton.jit
 def _convolve(
-    mixed: tl.tensor,
-    kernel: tl.tensor,
-    recent: tl.tensor,
+    qkv: tl.tensor,
+    conv_weight: tl.tensor,
+    conv_states: tl.tensor,
     output: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    seats: tl.tensor,
-    kept: tl.tensor,
-    mixed_token: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    slots: tl.tensor,
+    commit: tl.tensor,
+    qkv_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    start, count, seat, has_past = _span(starts, ends, seats, kept)
-    channel, lag = (
-        tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :],
-        tl.arange(0, PADDED)[:, None],
-    )
-    real = (channel < CHANNELS) & (lag < WIDTH)
-    weights = tl.load(kernel + channel * WIDTH + lag, real, 0.0).to(tl.float32)
-    own = recent + seat * (WIDTH - 1) * CHANNELS + channel
-    # One more turn gathers the inputs that the next pass will need.
+    """Apply the convolution and SiLU to ``BLOCK`` channels of one sequence."""
+    start, count, slot, has_state = _load_sequence(query_starts, seq_lens, slots, commit)
+    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    offset = tl.arange(0, PADDED_WIDTH)[:, None]
+    in_bounds = (channel < CHANNELS) & (offset < WIDTH)
+    weights = tl.load(conv_weight + channel * WIDTH + offset, in_bounds, 0.0).to(tl.float32)
+    state_ptr = conv_states + slot * (WIDTH - 1) * CHANNELS + channel
+    # The extra iteration gathers the inputs that the next forward pass will need.
     for token in range(count + 1):
-        at = token + lag - (WIDTH - 1)
-        new = tl.load(
-            mixed + (start + at) * mixed_token + channel, real & (at >= 0) & (at < count), 0.0
-        )
-        inputs = new + tl.load(own + (token + lag) * CHANNELS, real & (at < 0) & has_past, 0.0)
+        source = token + offset - (WIDTH - 1)  # negative for the tokens of earlier passes
+        input_ptr = qkv + (start + source) * qkv_stride + channel
+        current = tl.load(input_ptr, in_bounds & (source >= 0) & (source < count), 0.0)
+        earlier_ptr = state_ptr + (token + offset) * CHANNELS
+        inputs = current + tl.load(earlier_ptr, in_bounds & (source < 0) & has_state, 0.0)
         if token < count:
             total = tl.sum(inputs.to(tl.float32) * weights, 0, keep_dims=True)
-            tl.store(
-                output + (start + token) * CHANNELS + channel,
-                total * tl.sigmoid(total),
-                channel < CHANNELS,
-            )
-        elif kept is not None:
+            output_ptr = output + (start + token) * CHANNELS + channel
+            tl.store(output_ptr, total * tl.sigmoid(total), channel < CHANNELS)
+        elif commit is not None:
             tl.debug_barrier()
-            tl.store(own + lag * CHANNELS, inputs, real & (lag < WIDTH - 1))
+            tl.store(state_ptr + offset * CHANNELS, inputs, in_bounds & (offset < WIDTH - 1))
 
 
 @triton.jit
 def _delta_rule(
     convolved: tl.tensor,
-    decays: tl.tensor,
+    log_decays: tl.tensor,
     betas: tl.tensor,
-    memories: tl.tensor,
+    states: tl.tensor,
     output: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    seats: tl.tensor,
-    kept: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    slots: tl.tensor,
+    commit: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    start, count, seat, has_past = _span(starts, ends, seats, kept)
-    head = tl.program_id(0) * BLOCK // VALUE
-    row, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, KEY)
-    own = memories + (seat * HEADS * VALUE + row)[:, None] * KEY + column[None, :]
-    memory = tl.load(own, has_past, 0.0)
+    """Run the delta rule for ``BLOCK`` values of one head of one sequence."""
+    start, count, slot, has_state = _load_sequence(query_starts, seq_lens, slots, commit)
+    head = tl.program_id(0) * BLOCK // VALUE_DIM
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.arange(0, KEY_DIM)
+    state_ptr = states + (slot * HEADS * VALUE_DIM + row)[:, None] * KEY_DIM + column[None, :]
+    state = tl.load(state_ptr, has_state, 0.0)
     for token in range(start, start + count):
-        inputs = convolved + token * (2 * KEY_HEADS * KEY + HEADS * VALUE)
-        query = tl.load(inputs + head // (HEADS // KEY_HEADS) * KEY + column).to(tl.float32)
-        key = tl.load(inputs + (KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY + column).to(
-            tl.float32
-        )
-        value = tl.load(inputs + 2 * KEY_HEADS * KEY + row).to(tl.float32)
-        query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY)
+        qkv = convolved + token * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+        key_head = head // (HEADS // KEY_HEADS)
+        query = tl.load(qkv + key_head * KEY_DIM + column).to(tl.float32)
+        key = tl.load(qkv + (KEY_HEADS + key_head) * KEY_DIM + column).to(tl.float32)
+        value = tl.load(qkv + 2 * KEY_HEADS * KEY_DIM + row).to(tl.float32)
+        query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY_DIM)
         key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)
-        memory *= tl.exp(tl.load(decays + token * HEADS + head))
-        change = (value - tl.sum(memory * key[None, :], 1)) * tl.load(
-            betas + token * HEADS + head
-        ).to(tl.float32)
-        memory += change[:, None] * key[None, :]
-        tl.store(output + token * HEADS * VALUE + row, tl.sum(memory * query[None, :], 1))
-    if kept is not None:
-        tl.store(own, memory)
+        state *= tl.exp(tl.load(log_decays + token * HEADS + head))
+        error = value - tl.sum(state * key[None, :], 1)
+        delta = error * tl.load(betas + token * HEADS + head).to(tl.float32)
+        state += delta[:, None] * key[None, :]
+        tl.store(output + token * HEADS * VALUE_DIM + row, tl.sum(state * query[None, :], 1))
+    if commit is not None:
+        tl.store(state_ptr, state)
 
 
-def recur(
-    given: DeltaInput, states: DeltaStates, packing: Packing, seats: Tensor, kept: Tensor | None
+def gated_delta(
+    inputs: DeltaInput,
+    states: DeltaStates,
+    batch: BatchMetadata,
+    slots: Tensor,
+    commit: Tensor | None,
 ) -> Tensor:
-    mixed, (channels, width), (_, heads, value_size, key_size) = (
-        given.mixed,
-        given.kernel.shape,
-        states.memory.shape,
-    )
-    assert mixed.stride(1) == 1
-    convolved, output = mixed.new_empty(mixed.shape), mixed.new_empty(len(mixed), heads, value_size)
-    spans, block = (packing.starts, packing.ends, seats, kept), min(_VALUES, value_size)
-    _convolve[triton.cdiv(channels, _CHANNELS), len(seats)](
-        *(mixed, given.kernel.contiguous(), states.recent, convolved, *spans, mixed.stride(0)),
-        *(channels, width, triton.next_power_of_2(width), _CHANNELS),
+    qkv = inputs.qkv
+    assert qkv.stride(1) == 1
+    channels, width = inputs.conv_weight.shape
+    _, heads, value_dim, key_dim = states.recurrent.shape
+    convolved = qkv.new_empty(qkv.shape)
+    output = qkv.new_empty(len(qkv), heads, value_dim)
+    _convolve[triton.cdiv(channels, _CHANNELS_PER_PROGRAM), len(slots)](
+        qkv,
+        inputs.conv_weight.contiguous(),
+        states.conv,
+        convolved,
+        batch.query_starts,
+        batch.seq_lens,
+        slots,
+        commit,
+        qkv.stride(0),
+        CHANNELS=channels,
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
+        BLOCK=_CHANNELS_PER_PROGRAM,
         num_warps=1,
     )
-    _delta_rule[heads * value_size // block, len(seats)](
-        *(
-            convolved,
-            given.decay.contiguous(),
-            given.beta.contiguous(),
-            states.memory,
-            output,
-            *spans,
-        ),
-        *((channels - heads * value_size) // (2 * key_size), heads, key_size, value_size, block),
+    block = min(_VALUES_PER_PROGRAM, value_dim)
+    _delta_rule[heads * value_dim // block, len(slots)](
+        convolved,
+        inputs.log_decay.contiguous(),
+        inputs.beta.contiguous(),
+        states.recurrent,
+        output,
+        batch.query_starts,
+        batch.seq_lens,
+        slots,
+        commit,
+        KEY_HEADS=(channels - heads * value_dim) // (2 * key_dim),
+        HEADS=heads,
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        BLOCK=block,
         num_warps=2,
     )
     return output

@@ -1,4 +1,7 @@
-"""The GPU kernel behind ``ds_dflash.kernels.experts``. It reads and writes rows in place, so none is ever sorted."""
+"""The GPU kernel behind ``ds_dflash.kernels.experts``: a grouped matrix product in FP8.
+
+It gathers its inputs and scatters its outputs by index, so no activations are sorted by expert.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,17 +12,19 @@ from torch import Tensor
 
 
 class _Tiling(NamedTuple):
-    rows: int
+    choices: int
     outputs: int
     inputs: int
     warps: int
     stages: int
 
 
-# The fastest on an H100: for decoding, which waits for the weights, and for whole rows.
-_FEW, _MANY = _Tiling(16, 64, 128, 4, 4), _Tiling(128, 256, 128, 8, 4)
-# Ada and the small Blackwells have 99 KB of shared memory.
-_MANY_IN_LITTLE_ROOM, _ROOM = _Tiling(64, 128, 128, 4, 3), 200_000
+# These were the fastest on an H100: for decoding, which waits for the weights, and for packed rows.
+_FEW_TOKENS = _Tiling(16, 64, 128, 4, 4)
+_MANY_TOKENS = _Tiling(128, 256, 128, 8, 4)
+# Ada and the small Blackwells have only 99 KB of shared memory.
+_MANY_TOKENS_SMALL_GPU = _Tiling(64, 128, 128, 4, 3)
+_LARGE_SHARED_MEMORY_BYTES = 200_000
 
 
 @triton.jit
@@ -32,60 +37,61 @@ def _grouped_product(
     ends: tl.tensor,
     output: tl.tensor,
     EXPERTS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHOICES: tl.constexpr,
-    LANES: tl.constexpr,
-    ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TILE_CHOICES: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
 ) -> None:
-    lane, tile = tl.arange(0, LANES), tl.program_id(1)
-    starts = tl.load(ends + lane - 1, mask=(lane > 0) & (lane < EXPERTS), other=0)
-    tiles = tl.cdiv(tl.load(ends + lane, mask=lane < EXPERTS, other=0) - starts, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32), 0)
+    """Compute one tile of outputs for one tile of choices, which all have the same expert."""
+    # Tiles are numbered expert by expert, so a running count of them gives this tile's expert.
+    experts = tl.arange(0, PADDED_EXPERTS)
+    tile = tl.program_id(1)
+    starts = tl.load(ends + experts - 1, mask=(experts > 0) & (experts < EXPERTS), other=0)
+    counts = tl.load(ends + experts, mask=experts < EXPERTS, other=0) - starts
+    tiles = tl.cdiv(counts, TILE_CHOICES)
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
     if expert < EXPERTS:
-        first = (
-            tl.sum(tl.where(lane == expert, starts, 0) - tl.where(before, tiles * ROWS, 0), 0)
-            + tile * ROWS
-        )
-        places, end = first + tl.arange(0, ROWS), tl.load(ends + expert)
-        choices = tl.load(order + tl.minimum(places, end - 1))
-        columns, inputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
-        channels = expert.to(tl.int64) * HEIGHT + tl.minimum(columns, HEIGHT - 1)
-        left = x + (choices // CHOICES)[:, None] * WIDTH + inputs[None, :]
-        right = weights + channels[None, :] * WIDTH + inputs[:, None]
-        total = tl.zeros([ROWS, OUTPUTS], tl.float32)
-        for start in range(0, WIDTH, INPUTS):
-            inside = start + inputs < WIDTH
-            rows = tl.load(left + start, mask=inside[None, :], other=0.0)
-            total = tl.dot(rows, tl.load(right + start, mask=inside[:, None], other=0.0), total)
-        total *= tl.load(x_scale + choices // CHOICES)[:, None] * tl.load(scale + channels)[None, :]
-        kept = (places < end)[:, None] & (columns < HEIGHT)[None, :]
-        tl.store(
-            output + choices[:, None] * HEIGHT + columns[None, :], total.to(tl.bfloat16), mask=kept
-        )
+        own_start = tl.where(experts == expert, starts, 0)
+        earlier_tiles = tl.where(is_earlier, tiles * TILE_CHOICES, 0)
+        first = tl.sum(own_start - earlier_tiles, 0) + tile * TILE_CHOICES
+        order_index = first + tl.arange(0, TILE_CHOICES)
+        end = tl.load(ends + expert)
+        choices = tl.load(order + tl.minimum(order_index, end - 1))
+
+        columns = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+        inputs = tl.arange(0, TILE_INPUTS)
+        channels = expert.to(tl.int64) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
+        x_ptr = x + (choices // CHOICES_PER_ROW)[:, None] * INPUTS + inputs[None, :]
+        weight_ptr = weights + channels[None, :] * INPUTS + inputs[:, None]
+        acc = tl.zeros([TILE_CHOICES, TILE_OUTPUTS], tl.float32)
+        for start in range(0, INPUTS, TILE_INPUTS):
+            in_bounds = start + inputs < INPUTS
+            x_tile = tl.load(x_ptr + start, mask=in_bounds[None, :], other=0.0)
+            weight_tile = tl.load(weight_ptr + start, mask=in_bounds[:, None], other=0.0)
+            acc = tl.dot(x_tile, weight_tile, acc)
+
+        row_scale = tl.load(x_scale + choices // CHOICES_PER_ROW)[:, None]
+        acc *= row_scale * tl.load(scale + channels)[None, :]
+        valid = (order_index < end)[:, None] & (columns < OUTPUTS)[None, :]
+        output_ptr = output + choices[:, None] * OUTPUTS + columns[None, :]
+        tl.store(output_ptr, acc.to(tl.bfloat16), mask=valid)
 
 
 def grouped_product(
     x: Tensor, x_scale: Tensor, weights: Tensor, scale: Tensor, order: Tensor, ends: Tensor
 ) -> Tensor:
-    """All tensors are contiguous."""
-    experts, outputs, _ = weights.shape
-    properties: Any = torch.cuda.get_device_properties(x.device)
-    roomy = properties.shared_memory_per_block_optin > _ROOM
-    tiling = (
-        _FEW if len(order) <= 2 * _FEW.rows * experts else _MANY if roomy else _MANY_IN_LITTLE_ROOM
-    )
-    output = x.new_empty(len(order), outputs, dtype=torch.bfloat16)
-    # The host does not know the groups' sizes, so it allows each a tile that is not full.
-    grid = (
-        triton.cdiv(outputs, tiling.outputs),
-        len(order) // tiling.rows + min(experts, len(order)),
-    )
-    sizes = *weights.shape, len(order) // len(x), triton.next_power_of_2(experts), *tiling[:3]
-    _grouped_product[grid](
+    """Launch the kernel on contiguous tensors."""
+    experts, outputs, inputs = weights.shape
+    choices = len(order)
+    tiling = _pick_tiling(choices, experts, x.device)
+    output = x.new_empty(choices, outputs, dtype=torch.bfloat16)
+    # The host does not know each expert's count, so it allows each one tile that is not full.
+    choice_tiles = choices // tiling.choices + min(experts, choices)
+    _grouped_product[triton.cdiv(outputs, tiling.outputs), choice_tiles](
         x,
         x_scale,
         weights,
@@ -93,8 +99,24 @@ def grouped_product(
         order,
         ends,
         output,
-        *sizes,
+        EXPERTS=experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        CHOICES_PER_ROW=choices // len(x),
+        PADDED_EXPERTS=triton.next_power_of_2(experts),
+        TILE_CHOICES=tiling.choices,
+        TILE_OUTPUTS=tiling.outputs,
+        TILE_INPUTS=tiling.inputs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
     return output
+
+
+def _pick_tiling(choices: int, experts: int, device: torch.device) -> _Tiling:
+    if choices <= 2 * _FEW_TOKENS.choices * experts:
+        return _FEW_TOKENS
+    properties: Any = torch.cuda.get_device_properties(device)
+    if properties.shared_memory_per_block_optin > _LARGE_SHARED_MEMORY_BYTES:
+        return _MANY_TOKENS
+    return _MANY_TOKENS_SMALL_GPU

@@ -1,4 +1,7 @@
-"""Matrix products with FP8 operands and bf16 results."""
+"""Matrix products with FP8 operands and bf16 results.
+
+A *cast* is a tensor's values in FP8. Multiplying it by its fp32 *scale* restores them.
+"""
 
 from typing import Any
 
@@ -13,83 +16,104 @@ E5M2 = torch.float8_e5m2
 ALIGNMENT = 16
 """The FP8 units need a weight's sides to be multiples of this."""
 
+BothLayouts = tuple[Tensor, Tensor, Tensor]
+"""A matrix in FP8, its transpose for the backward pass, and their scale."""
+
 
 def quantise(
     values: Tensor, dtype: torch.dtype = E4M3, per_row: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """FP8 values, and the fp32 scale (one, or [rows, 1]) that restores them."""
+    """Return the cast and its scale, which is one number, or [rows, 1] with ``per_row``."""
     largest = values.abs().amax(-1, keepdim=True)
     if not per_row:
         largest = largest.amax()
-    limit, scale = torch.finfo(dtype).max, scale_for(largest, dtype)
+    limit = torch.finfo(dtype).max
+    scale = scale_for(largest, dtype)
     return (values.float() * scale.reciprocal()).clamp(-limit, limit).to(dtype), scale
 
 
 def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the scale that maps the magnitude ``largest`` to the largest value of ``dtype``."""
     return largest.float().clamp_min(1e-20) / torch.finfo(dtype).max
 
 
 def product(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool = False
 ) -> Tensor:
-    """``left @ right.T`` for row-major FP8 matrices. ``fast`` accumulates coarsely, which long sums cannot afford."""
+    """Compute ``left @ right.T`` for row-major FP8 matrices.
+
+    ``fast`` accumulates with less precision, which long sums cannot afford.
+    """
     return scaled_mm(left, right.t(), left_scale, right_scale, fast)
 
 
-def both_layouts(weight: Tensor, dtype: torch.dtype = E4M3) -> tuple[Tensor, Tensor, Tensor]:
-    """A matrix in FP8, its transpose for the backward pass, and their scale."""
-    scale = scale_for(weight.abs().amax(-1).amax(), dtype)
-    cast, transposed = _cast_twice(weight, scale, dtype)
+def both_layouts(matrix: Tensor, dtype: torch.dtype = E4M3) -> BothLayouts:
+    """Cast a matrix and its transpose, since a product reads only row-major operands."""
+    scale = scale_for(matrix.abs().amax(-1).amax(), dtype)
+    cast, transposed = _cast_twice(matrix, scale, dtype)
     return cast, transposed, scale
 
 
+# This is a custom op to keep it from the compiler, whose kernel for it can corrupt the transpose
+# (triton-lang/triton#11111).
 @torch.library.custom_op("ds_dflash::cast_twice", mutates_args=())
 def _cast_twice(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Kept from the compiler, whose kernel for it can corrupt the transpose (triton-lang/triton#11111)."""
-    cast, transposed = _blanks(values, scale, dtype)
+    cast, transposed = _empty_outputs(values, scale, dtype)
     if values.is_cuda:
         from ds_dflash.kernels import fp8_triton
 
-        fp8_triton.fill(cast, transposed, values.contiguous(), scale)
-        return cast, transposed
-    return cast.copy_(values.float() * scale.reciprocal()), transposed.copy_(cast.T)
+        fp8_triton.cast_twice(cast, transposed, values.contiguous(), scale)
+    else:
+        cast.copy_(values.float() * scale.reciprocal())
+        transposed.copy_(cast.T)
+    return cast, transposed
 
 
 @_cast_twice.register_fake
-def _blanks(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return values.new_empty(values.shape, dtype=dtype), values.new_empty(
-        values.shape[::-1], dtype=dtype
-    )
+def _empty_outputs(values: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    cast = values.new_empty(values.shape, dtype=dtype)
+    transposed = values.new_empty(values.shape[::-1], dtype=dtype)
+    return cast, transposed
 
 
-class TrainedProduct(torch.autograd.Function):
-    """``x @ weight.T`` with one scale per tensor. The weight arrives cast, since it changes only once a step."""
+def trained_linear(x: Tensor, weight: Tensor, cast: BothLayouts) -> Tensor:
+    """Compute ``x @ weight.T`` and its gradients in FP8, with one scale for each tensor.
+
+    The caller keeps ``cast``, which is ``both_layouts(weight)``, since it changes only once a step.
+    """
+    rows = len(x)
+    if rows % ALIGNMENT == 0:
+        return _TrainedLinear.apply(x, weight, *cast)
+    # The weight's gradient sums over the rows, so they too must be aligned.
+    padded = F.pad(x, (0, 0, 0, -rows % ALIGNMENT))
+    return _TrainedLinear.apply(padded, weight, *cast)[:rows]
+
+
+class _TrainedLinear(torch.autograd.Function):
+    """``weight`` is passed only to receive its gradient. The suffix ``_t`` marks a transpose."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, cast_transposed: Tensor, scale: Tensor
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        weight_cast: Tensor,
+        weight_t: Tensor,
+        weight_scale: Tensor,
     ) -> Tensor:
-        x_cast, x_transposed, x_scale = both_layouts(x)
-        ctx.save_for_backward(x_transposed, x_scale, cast_transposed, scale)
-        return product(x_cast, cast, x_scale, scale, fast=True)
+        x_cast, x_t, x_scale = both_layouts(x)
+        ctx.save_for_backward(x_t, x_scale, weight_t, weight_scale)
+        return product(x_cast, weight_cast, x_scale, weight_scale, fast=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x_transposed, x_scale, cast_transposed, scale = ctx.saved_tensors
-        cast, transposed, cast_scale = both_layouts(gradient, E5M2)
-        for_x = (
-            product(cast, cast_transposed, cast_scale, scale) if ctx.needs_input_grad[0] else None
-        )
-        return for_x, product(transposed, x_transposed, cast_scale, x_scale), None, None, None
-
-
-def trained_linear(x: Tensor, weight: Tensor, cast: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """[rows, in] to [rows, out], with ``cast`` from ``both_layouts(weight)``."""
-    rows = len(x)
-    if rows % ALIGNMENT == 0:
-        return TrainedProduct.apply(x, weight, *cast)
-    # The weight's gradient sums over the rows, so they too must be aligned.
-    return TrainedProduct.apply(F.pad(x, (0, 0, 0, -rows % ALIGNMENT)), weight, *cast)[:rows]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x_t, x_scale, weight_t, weight_scale = ctx.saved_tensors
+        grad_cast, grad_t, grad_scale = both_layouts(grad_output, E5M2)
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = product(grad_cast, weight_t, grad_scale, weight_scale)
+        grad_weight = product(grad_t, x_t, grad_scale, x_scale)
+        return grad_x, grad_weight, None, None, None
 
 
 class FrozenLinear(nn.Module):
@@ -104,10 +128,10 @@ class FrozenLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x_cast, x_scale = quantise(x.flatten(0, -2), per_row=True)
-        # The unscaled product is the faster kernel, and the compiler folds the scales into whatever reads it.
-        output = (
-            product(x_cast, self.cast, self.one, self.one, fast=True).float() * x_scale * self.scale
-        )
+        # The unscaled product is the faster kernel, and the compiler folds the scales into
+        # whatever reads its result.
+        output = product(x_cast, self.cast, self.one, self.one, fast=True)
+        output = output.float() * x_scale * self.scale
         if self.bias is not None:
             output = output + self.bias
         return output.to(x.dtype).unflatten(0, x.shape[:-1])

@@ -1,17 +1,19 @@
-"""The GPU kernel behind ``ds_dflash.kernels.fp8``."""
+"""The GPU kernel behind ``ds_dflash.kernels.fp8``: one read of a matrix gives both FP8 layouts."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, WARPS = (64, 64), 4
+TILE = 64
+WARPS = 4
 
 
 @triton.jit
-def store_cast(places: tl.tensor, values: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> None:
+def store_cast(pointer: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """Store ``values / scale`` in the pointer's FP8 type."""
     # The load is volatile so that two stores never share a conversion, which ptxas 12 miscompiles.
     scaled = values * (1 / tl.load(scale, volatile=True))
-    tl.store(places, scaled.to(places.dtype.element_ty), mask=inside)
+    tl.store(pointer, scaled.to(pointer.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -20,21 +22,21 @@ def _cast_twice(
     scale: tl.tensor,
     output: tl.tensor,
     transposed: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
-    inside = (row < HEIGHT) & (column < WIDTH)
-    values = tl.load(source + row * WIDTH + column, mask=inside).to(tl.float32)
-    store_cast(output + row * WIDTH + column, values, scale, inside)
-    store_cast(transposed + column * HEIGHT + row, values, scale, inside)
+    row = (tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]).to(tl.int64)
+    column = (tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]).to(tl.int64)
+    in_bounds = (row < ROWS) & (column < COLUMNS)
+    values = tl.load(source + row * COLUMNS + column, mask=in_bounds).to(tl.float32)
+    store_cast(output + row * COLUMNS + column, values, scale, in_bounds)
+    store_cast(transposed + column * ROWS + row, values, scale, in_bounds)
 
 
-def fill(output: Tensor, transposed: Tensor, source: Tensor, scale: Tensor) -> None:
-    """All tensors are contiguous."""
-    height, width = source.shape
-    grid = triton.cdiv(width, TILE[1]), triton.cdiv(height, TILE[0])
-    _cast_twice[grid](source, scale, output, transposed, height, width, *TILE, num_warps=WARPS)
+def cast_twice(output: Tensor, transposed: Tensor, source: Tensor, scale: Tensor) -> None:
+    """Fill ``output`` and ``transposed`` with ``source / scale``. All tensors are contiguous."""
+    rows, columns = source.shape
+    _cast_twice[triton.cdiv(columns, TILE), triton.cdiv(rows, TILE)](
+        source, scale, output, transposed, ROWS=rows, COLUMNS=columns, TILE=TILE, num_warps=WARPS
+    )

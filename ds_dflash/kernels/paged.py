@@ -1,4 +1,7 @@
-"""Attention over keys and values that are kept in pages, for sequences of any lengths packed end to end."""
+"""Paged attention for decoding, over sequences of any lengths that are packed end to end.
+
+A layer's key cache and its value cache are each [kv_heads, pages * PAGE, head_dim].
+"""
 
 from dataclasses import dataclass
 
@@ -8,99 +11,120 @@ from torch import Tensor
 from ds_dflash.kernels.attention import attend
 
 PAGE = 16
-"""Tokens in a page. A store is [heads, pages * PAGE, head size]."""
+"""The number of tokens in a page of the KV cache."""
 NO_WINDOW = 2**30
+"""A sliding window that is longer than any sequence."""
 
 
 @dataclass(frozen=True)
-class Packing:
-    """Which tokens of a pass belong to which sequence, and where the sequences' pages are."""
+class BatchMetadata:
+    """Says which tokens of a forward pass belong to which sequence, and where their pages are."""
 
-    table: Tensor  # [sequences, pages]
-    starts: Tensor  # [sequences + 1]: each one's first token in the pass
-    ends: Tensor  # [sequences]: each one's length, this pass included
-    positions: Tensor  # [tokens]
-    places: Tensor  # [tokens]: in a store
-    longest: int
-    """The most tokens that one sequence has in the pass."""
+    page_table: Tensor  # [sequences, pages]
+    query_starts: Tensor  # [sequences + 1]: each one's first token in the pass
+    seq_lens: Tensor  # [sequences]: each one's length, this pass included
+    positions: Tensor  # [tokens]: in the token's own sequence
+    cache_indices: Tensor  # [tokens]: where the token's key and value go in the cache
+    max_query_len: int  # the most tokens that one sequence has in the pass
 
     @classmethod
-    def even(cls, table: Tensor, lengths: Tensor, width: int) -> "Packing":
-        """Each sequence goes on from its length by ``width`` tokens. The host reads nothing."""
-        positions = lengths[:, None] + torch.arange(width, device=table.device)
-        starts = torch.arange(0, (len(table) + 1) * width, width, device=table.device)
+    def uniform(cls, page_table: Tensor, cached_lens: Tensor, query_len: int) -> "BatchMetadata":
+        """Describe a pass of ``query_len`` new tokens for each sequence, with no host sync."""
+        device = page_table.device
+        positions = cached_lens[:, None] + torch.arange(query_len, device=device)
+        query_starts = torch.arange(0, (len(page_table) + 1) * query_len, query_len, device=device)
         return cls(
-            table,
-            starts,
-            lengths + width,
-            positions.flatten(),
-            _places(table, positions).flatten(),
-            width,
+            page_table=page_table,
+            query_starts=query_starts,
+            seq_lens=cached_lens + query_len,
+            positions=positions.flatten(),
+            cache_indices=_cache_indices(page_table, positions).flatten(),
+            max_query_len=query_len,
         )
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """What a query sees, and how its scores are made."""
+class AttentionOptions:
+    """Says which keys a query sees, and how its scores are computed."""
 
     scale: float
-    window: int = NO_WINDOW
-    """It sees keys fewer than this many positions away."""
+    window: int = NO_WINDOW  # a query sees the keys that are fewer than this many positions away
     causal: bool = True
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
 
 
-def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Tensor) -> None:
-    """Put ``key`` and ``value`` [tokens, heads, head size] into their stores."""
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cache_indices: Tensor
+) -> None:
+    """Write ``key`` and ``value`` [tokens, kv_heads, head_dim] into the caches."""
     if key.is_cuda:
         from ds_dflash.kernels import paged_triton
 
-        paged_triton.store(key, value, keys, values, places)
+        paged_triton.write_cache(key, value, key_cache, value_cache, cache_indices)
     else:
-        keys[:, places], values[:, places] = key.transpose(0, 1), value.transpose(0, 1)
+        key_cache[:, cache_indices] = key.transpose(0, 1)
+        value_cache[:, cache_indices] = value.transpose(0, 1)
 
 
-def attend_paged(
-    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+def paged_attention(
+    query: Tensor,  # [tokens, heads, head_dim]
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: BatchMetadata,
+    options: AttentionOptions,
 ) -> Tensor:
-    """From [tokens, heads, head size] to the same. The pass's own keys must have been stored."""
+    """Return [tokens, heads, head_dim]. The keys of this pass must already be in the cache."""
     if query.is_cuda:
         from ds_dflash.kernels import paged_triton
 
-        return paged_triton.attend(query, keys, values, packing, scoring)
-    return attend_gathered(query, keys, values, packing, scoring)
+        return paged_triton.paged_attention(query, key_cache, value_cache, batch, options)
+    return plain_paged_attention(query, key_cache, value_cache, batch, options)
 
 
-def attend_gathered(
-    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+def plain_paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: BatchMetadata,
+    options: AttentionOptions,
 ) -> Tensor:
-    """The plain twin. Sequences go together if they have equally many queries, else one by one."""
-    starts, outputs = packing.starts.tolist(), []
-    together = len(packing.ends) if len(query) == len(packing.ends) * packing.longest else 1
-    for first in range(0, len(packing.ends), together):
-        own, ends = (
-            slice(starts[first], starts[first + together]),
-            packing.ends[first : first + together, None],
+    """Compute ``paged_attention`` in plain PyTorch, on keys and values gathered from their pages.
+
+    The sequences go as one group if they have equally many queries, and else one by one.
+    """
+    sequences = len(batch.seq_lens)
+    group_size = sequences if len(query) == sequences * batch.max_query_len else 1
+    query_starts = batch.query_starts.tolist()
+    outputs = []
+    for first in range(0, sequences, group_size):
+        group = slice(first, first + group_size)
+        tokens = slice(query_starts[group.start], query_starts[group.stop])
+        seq_lens = batch.seq_lens[group, None]
+        key_positions = torch.arange(int(seq_lens.max()), device=query.device)
+        # Past a sequence's end the cache may hold NaN, which a mask would not stop.
+        indices = _cache_indices(batch.page_table[group], key_positions.minimum(seq_lens - 1))
+
+        distance = batch.positions[tokens].view(group_size, -1, 1) - key_positions
+        visible = distance >= 0 if options.causal else key_positions < seq_lens[:, None]
+        mask = (distance.abs() < options.window) & visible  # [group, queries, keys]
+        output = attend(
+            query[tokens].unflatten(0, (group_size, -1)).transpose(1, 2),
+            _gather(key_cache, indices),
+            _gather(value_cache, indices),
+            mask[:, None],
+            options.scale,
+            options.softcap,
+            options.sinks,
         )
-        at = torch.arange(int(ends.max()), device=query.device)
-        # Past a sequence's end a store may hold NaN, which a mask would not stop.
-        places = _places(packing.table[first : first + together], at.minimum(ends - 1))
-        behind = packing.positions[own].view(together, -1, 1) - at
-        mask = (behind.abs() < scoring.window) & (
-            behind >= 0 if scoring.causal else at < ends[:, None]
-        )
-        key, value = (
-            part.index_select(1, places.flatten()).unflatten(1, places.shape)
-            for part in (keys, values)
-        )
-        queries = query[own].unflatten(0, (together, -1)).transpose(1, 2)
-        options = scoring.scale, scoring.softcap, scoring.sinks
-        outputs.append(
-            attend(queries, key.transpose(0, 1), value.transpose(0, 1), mask[:, None], *options)
-        )
-    return torch.cat([output.flatten(0, 1) for output in outputs]).contiguous()
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs).contiguous()
 
 
-def _places(table: Tensor, positions: Tensor) -> Tensor:
-    return torch.add(positions % PAGE, table.gather(1, positions // PAGE), alpha=PAGE)
+def _gather(cache: Tensor, indices: Tensor) -> Tensor:
+    """Read ``indices`` [sequences, keys] into [sequences, kv_heads, keys, head_dim]."""
+    return cache.index_select(1, indices.flatten()).unflatten(1, indices.shape).transpose(0, 1)
+
+
+def _cache_indices(page_table: Tensor, positions: Tensor) -> Tensor:
+    return torch.add(positions % PAGE, page_table.gather(1, positions // PAGE), alpha=PAGE)

@@ -1,7 +1,8 @@
 """The GPU kernels behind ``ds_dflash.kernels.paged``.
 
-The queries of one sequence that share a key head are the rows of one product, so its keys are read once, and only up
-to its own length. With too few sequences to fill the GPU, their keys are split among programs and the parts merged.
+The queries of one sequence that share a key head are the rows of one matrix product, so the
+sequence's keys are read once, and only up to its own length. With too few sequences to fill the
+GPU, each one's keys are split among several programs, whose results are then merged.
 """
 
 import torch
@@ -9,124 +10,139 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ds_dflash.kernels.paged import PAGE, Packing, Scoring
+from ds_dflash.kernels.paged import PAGE, AttentionOptions, BatchMetadata
 
-_MOST_SPLITS, _PROGRAMS_PER_PROCESSOR = 16, 2
-_KEY_TILE_BYTES, _WARPS, _STAGES = 16384, 4, 3
+_MAX_SPLITS = 16
+_PROGRAMS_PER_PROCESSOR = 2
+_KEY_TILE_BYTES = 16384
+_WARPS = 4
+_STAGES = 3
 
 
 @triton.jit
-def _store(
+def _write_cache(
     key: tl.tensor,
     value: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    places: tl.tensor,
-    room: tl.tensor,
-    key_token: tl.tensor,
-    key_head: tl.tensor,
-    value_token: tl.tensor,
-    value_head: tl.tensor,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    PADDED: tl.constexpr,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    cache_indices: tl.tensor,
+    cache_tokens: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ) -> None:
-    token, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
-    new_key = tl.load(key + token * key_token + head * key_head + column, column < KEY)
-    new_value = tl.load(value + token * value_token + head * value_head + column, column < VALUE)
-    place = head.to(tl.int64) * room + tl.load(places + token)
-    tl.store(keys + place * KEY + column, new_key, column < KEY)
-    tl.store(values + place * VALUE + column, new_value, column < VALUE)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    column = tl.arange(0, PADDED_DIM)
+    key_ptr = key + token * key_token_stride + head * key_head_stride + column
+    new_key = tl.load(key_ptr, column < KEY_DIM)
+    value_ptr = value + token * value_token_stride + head * value_head_stride + column
+    new_value = tl.load(value_ptr, column < VALUE_DIM)
+    index = head.to(tl.int64) * cache_tokens + tl.load(cache_indices + token)
+    tl.store(key_cache + index * KEY_DIM + column, new_key, column < KEY_DIM)
+    tl.store(value_cache + index * VALUE_DIM + column, new_value, column < VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=["table_row", "splits", "window"])
+@triton.jit(do_not_specialize=["table_stride", "splits", "window"])
 def _attend(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    output: tl.tensor,  # [tokens, heads, splits, VALUE]
-    lses: tl.tensor,  # [tokens, heads, splits], if there are splits
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    output: tl.tensor,  # [tokens, heads, splits, VALUE_DIM]
+    lses: tl.tensor,  # [tokens, heads, splits]: each split's log-sum-exp; None for a single split
     sinks: tl.tensor,
-    table: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    table_row: tl.tensor,
-    room: tl.tensor,
-    query_token: tl.tensor,
-    query_head: tl.tensor,
+    page_table: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    table_stride: tl.tensor,
+    cache_tokens: tl.tensor,
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
     splits: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     CAUSAL: tl.constexpr,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    PADDED: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each key head
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
 ) -> None:
-    key_head, split, sequence = (
-        tl.program_id(0) // splits,
-        tl.program_id(0) % splits,
-        tl.program_id(2),
-    )
-    start, end = tl.load(starts + sequence).to(tl.int32), tl.load(ends + sequence).to(tl.int32)
-    count, first_row = tl.load(starts + sequence + 1).to(tl.int32) - start, tl.program_id(1) * ROWS
-    if first_row >= count * GROUP:
+    """Attend for one tile of rows over one split of the keys. A row is a token's query head."""
+    kv_head = tl.program_id(0) // splits
+    split = tl.program_id(0) % splits
+    sequence = tl.program_id(2)
+    start = tl.load(query_starts + sequence).to(tl.int32)
+    seq_len = tl.load(seq_lens + sequence).to(tl.int32)
+    query_len = tl.load(query_starts + sequence + 1).to(tl.int32) - start
+    first_row = tl.program_id(1) * TILE_ROWS
+    if first_row >= query_len * GROUP:
         return
-    row, column = first_row + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    token, head = tl.minimum(row // GROUP, count - 1), key_head * GROUP + row % GROUP
-    position = end - count + token
-    query = tl.load(
-        queries + ((start + token) * query_token + head * query_head)[:, None] + column,
-        column < KEY,
-        0.0,
-    )
+    row = first_row + tl.arange(0, TILE_ROWS)
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    token = tl.minimum(row // GROUP, query_len - 1)
+    head = kv_head * GROUP + row % GROUP
+    cached_len = seq_len - query_len
+    position = cached_len + token
+    query_offset = (start + token) * query_token_stride + head * query_head_stride
+    query = tl.load(queries + query_offset[:, None] + column, column < KEY_DIM, 0.0)
 
-    low = tl.maximum(end - count + first_row // GROUP - window + 1, 0) // TILE * TILE
-    high = tl.minimum(end - count + (first_row + ROWS - 1) // GROUP + 1, end) if CAUSAL else end
-    share = tl.cdiv(high - low, splits * TILE) * TILE
-    low += split * share
-    high = tl.minimum(high, low + share)
+    # Find the keys that any of these rows sees, and then this split's part of them.
+    low = tl.maximum(cached_len + first_row // GROUP - window + 1, 0) // TILE_KEYS * TILE_KEYS
+    if CAUSAL:
+        high = tl.minimum(cached_len + (first_row + TILE_ROWS - 1) // GROUP + 1, seq_len)
+    else:
+        high = seq_len
+    split_len = tl.cdiv(high - low, splits * TILE_KEYS) * TILE_KEYS
+    low += split * split_len
+    high = tl.minimum(high, low + split_len)
 
-    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    running_max = tl.full([TILE_ROWS], -1e30, tl.float32)
+    running_sum = tl.zeros([TILE_ROWS], tl.float32)
     if sinks is not None:
-        top = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), top)
-        total += (split == 0).to(tl.float32)
-    mixed = tl.zeros([ROWS, PADDED], tl.float32)
-    for tile in range(low, high, TILE):
-        at = tile + tl.arange(0, TILE)
-        real = at < high
-        page = tl.load(table + sequence * table_row + at // PAGE, real, 0)
-        place = (key_head.to(tl.int64) * room + page * PAGE + at % PAGE)[:, None]
-        key = tl.load(keys + place * KEY + column, real[:, None] & (column < KEY), 0.0)
-        value = tl.load(values + place * VALUE + column, real[:, None] & (column < VALUE), 0.0)
+        running_max = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), running_max)
+        running_sum += (split == 0).to(tl.float32)
+    acc = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
+    for key_start in range(low, high, TILE_KEYS):
+        key_position = key_start + tl.arange(0, TILE_KEYS)
+        valid = key_position < high
+        page = tl.load(page_table + sequence * table_stride + key_position // PAGE, valid, 0)
+        index = (kv_head.to(tl.int64) * cache_tokens + page * PAGE + key_position % PAGE)[:, None]
+        key_ptr = key_cache + index * KEY_DIM + column
+        key = tl.load(key_ptr, valid[:, None] & (column < KEY_DIM), 0.0)
+        value_ptr = value_cache + index * VALUE_DIM + column
+        value = tl.load(value_ptr, valid[:, None] & (column < VALUE_DIM), 0.0)
+
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
         if SOFTCAP is not None:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-        behind = position[:, None] - at[None, :]
-        seen = real[None, :] & (behind < window) & (behind >= 0 if CAUSAL else -behind < window)
-        scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
-        )
-        top = higher
+            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh, by the sigmoid
+        distance = position[:, None] - key_position[None, :]
+        visible = valid[None, :] & (distance < window)
+        visible = visible & (distance >= 0 if CAUSAL else -distance < window)
+        scores = tl.where(visible, scores, float("-inf"))
 
-    total, wanted = tl.maximum(total, 1e-30), row < count * GROUP
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(running_max - new_max)
+        running_sum = running_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
+        running_max = new_max
+
+    running_sum = tl.maximum(running_sum, 1e-30)
+    valid_row = row < query_len * GROUP
     part = ((start + token) * HEADS + head) * splits + split
-    tl.store(
-        output + part[:, None] * VALUE + column,
-        mixed / total[:, None],
-        wanted[:, None] & (column < VALUE),
-    )
+    output_ptr = output + part[:, None] * VALUE_DIM + column
+    tl.store(output_ptr, acc / running_sum[:, None], valid_row[:, None] & (column < VALUE_DIM))
     if lses is not None:
-        tl.store(lses + part, top + tl.log(total), wanted)
+        tl.store(lses + part, running_max + tl.log(running_sum), valid_row)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -135,86 +151,114 @@ def _merge(
     lses: tl.tensor,
     output: tl.tensor,
     splits: tl.tensor,
-    VALUE: tl.constexpr,
-    PADDED: tl.constexpr,
-    MOST: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    row, split, column = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, PADDED)
-    part, real = row * splits + split, split < splits
-    lse = tl.load(lses + part, real, float("-inf"))
-    mixed = tl.load(
-        parts + part[:, None] * VALUE + column[None, :],
-        real[:, None] & (column < VALUE)[None, :],
-        0.0,
-    )
+    """Average the splits of one token's head, weighted by their shares of the softmax."""
+    row = tl.program_id(0)
+    split = tl.arange(0, MAX_SPLITS)
+    column = tl.arange(0, PADDED_DIM)
+    part = row * splits + split
+    valid = split < splits
+    lse = tl.load(lses + part, valid, float("-inf"))
+    parts_ptr = parts + part[:, None] * VALUE_DIM + column[None, :]
+    values = tl.load(parts_ptr, valid[:, None] & (column < VALUE_DIM)[None, :], 0.0)
     weights = tl.exp(lse - tl.max(lse, 0))
-    tl.store(
-        output + row * VALUE + column,
-        tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0),
-        column < VALUE,
-    )
+    output_ptr = output + row * VALUE_DIM + column
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output_ptr, merged, column < VALUE_DIM)
 
 
-def store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Tensor) -> None:
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cache_indices: Tensor
+) -> None:
     assert key.stride(2) == value.stride(2) == 1
-    strides, widths = (*key.stride()[:2], *value.stride()[:2]), _widths(keys, values)
-    _store[key.shape[:2]](
-        key, value, keys, values, places, keys.shape[1], *strides, *widths, num_warps=1
+    tokens, kv_heads, _ = key.shape
+    _write_cache[tokens, kv_heads](
+        key,
+        value,
+        key_cache,
+        value_cache,
+        cache_indices,
+        cache_tokens=key_cache.shape[1],
+        key_token_stride=key.stride(0),
+        key_head_stride=key.stride(1),
+        value_token_stride=value.stride(0),
+        value_head_stride=value.stride(1),
+        KEY_DIM=key_cache.shape[2],
+        VALUE_DIM=value_cache.shape[2],
+        PADDED_DIM=_padded_dim(key_cache, value_cache),
+        num_warps=1,
     )
 
 
-def attend(
-    query: Tensor, keys: Tensor, values: Tensor, packing: Packing, scoring: Scoring
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: BatchMetadata,
+    options: AttentionOptions,
 ) -> Tensor:
-    assert query.stride(2) == packing.table.stride(1) == 1
-    (tokens, heads, _), (key_heads, room, width) = query.shape, values.shape
-    group, widths, sequences = heads // key_heads, _widths(keys, values), len(packing.ends)
-    tile = min(max(_KEY_TILE_BYTES // (widths[2] * keys.itemsize), 16), 64)
-    rows = 16 if packing.longest * group <= 16 else tile
-    row_tiles = triton.cdiv(packing.longest * group, rows)
-    splits = _splits(key_heads * row_tiles * sequences, query.device)
-    output = parts = query.new_empty(tokens, heads, width)
+    assert query.stride(2) == batch.page_table.stride(1) == 1
+    tokens, heads, _ = query.shape
+    kv_heads, cache_tokens, value_dim = value_cache.shape
+    sequences = len(batch.seq_lens)
+    group = heads // kv_heads
+    padded_dim = _padded_dim(key_cache, value_cache)
+
+    tile_keys = min(max(_KEY_TILE_BYTES // (padded_dim * key_cache.itemsize), 16), 64)
+    max_rows = batch.max_query_len * group
+    tile_rows = 16 if max_rows <= 16 else tile_keys
+    row_tiles = triton.cdiv(max_rows, tile_rows)
+    splits = _count_splits(kv_heads * row_tiles * sequences, query.device)
+
+    output = query.new_empty(tokens, heads, value_dim)
+    parts = output
     lses = None
     if splits > 1:
-        parts = query.new_empty(tokens, heads, splits, width, dtype=torch.float32)
+        parts = query.new_empty(tokens, heads, splits, value_dim, dtype=torch.float32)
         lses = parts.new_empty(tokens, heads, splits)
-    _attend[key_heads * splits, row_tiles, sequences](
-        *(
-            query,
-            keys,
-            values,
-            parts,
-            lses,
-            scoring.sinks,
-            packing.table,
-            packing.starts,
-            packing.ends,
-        ),
-        *(
-            packing.table.stride(0),
-            room,
-            *query.stride()[:2],
-            splits,
-            scoring.window,
-            scoring.scale,
-        ),
-        *(scoring.softcap, scoring.causal, heads, group, *widths, PAGE, rows, tile),
+    _attend[kv_heads * splits, row_tiles, sequences](
+        query,
+        key_cache,
+        value_cache,
+        parts,
+        lses,
+        options.sinks,
+        batch.page_table,
+        batch.query_starts,
+        batch.seq_lens,
+        table_stride=batch.page_table.stride(0),
+        cache_tokens=cache_tokens,
+        query_token_stride=query.stride(0),
+        query_head_stride=query.stride(1),
+        splits=splits,
+        window=options.window,
+        scale=options.scale,
+        SOFTCAP=options.softcap,
+        CAUSAL=options.causal,
+        HEADS=heads,
+        GROUP=group,
+        KEY_DIM=key_cache.shape[2],
+        VALUE_DIM=value_dim,
+        PADDED_DIM=padded_dim,
+        PAGE=PAGE,
+        TILE_ROWS=tile_rows,
+        TILE_KEYS=tile_keys,
         num_warps=_WARPS,
         num_stages=_STAGES,
     )
     if splits > 1:
-        _merge[(tokens * heads,)](parts, lses, output, splits, width, widths[2], _MOST_SPLITS)
+        _merge[(tokens * heads,)](parts, lses, output, splits, value_dim, padded_dim, _MAX_SPLITS)
     return output
 
 
-def _widths(keys: Tensor, values: Tensor) -> tuple[int, int, int]:
-    return (
-        keys.shape[2],
-        values.shape[2],
-        triton.next_power_of_2(max(keys.shape[2], values.shape[2], 16)),
-    )
+def _padded_dim(key_cache: Tensor, value_cache: Tensor) -> int:
+    return triton.next_power_of_2(max(key_cache.shape[2], value_cache.shape[2], 16))
 
 
-def _splits(programs: int, device: torch.device) -> int:
+def _count_splits(programs: int, device: torch.device) -> int:
+    """Return how many splits of the keys it takes to fill the GPU."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return min(triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, programs), _MOST_SPLITS)
+    return min(triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, programs), _MAX_SPLITS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, in fp32 or better, and the index of its first largest entry."""
+    """Return each row's log-sum-exp, in fp32 or better, and its argmax (the first, in a tie)."""
     if logits.is_cuda:
         from ds_dflash.kernels import softmax_triton
 
@@ -16,7 +16,10 @@ def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scaled_softmax(logits: Tensor, lse: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``factor * softmax(logits)`` in ``dtype``, with one factor for each row. May overwrite ``logits``."""
+    """Compute ``factor * softmax(logits)`` in ``dtype``. It may overwrite ``logits``.
+
+    ``lse``, the log-sum-exp, and ``factor`` have one value for each row.
+    """
     if logits.is_cuda:
         from ds_dflash.kernels import softmax_triton
 
@@ -25,34 +28,40 @@ def scaled_softmax(logits: Tensor, lse: Tensor, factor: Tensor, dtype: torch.dty
 
 
 def top_ids(logits: Tensor, count: int) -> Tensor:
-    """``logits.topk(count).indices``, found by searching only the groups with the largest maxima."""
+    """Return ``logits.topk(count).indices``, but faster.
+
+    It cuts each row into groups, and searches only the ``count`` groups with the largest maxima.
+    """
     width = math.gcd(logits.shape[1], 128)
     groups = logits.unflatten(1, (-1, width))
-    best = _maxima(groups).topk(min(count, groups.shape[1]), sorted=False).indices
-    found = groups.gather(1, best[..., None].expand(-1, -1, width)).flatten(1).topk(count).indices
-    return best.gather(1, found // width) * width + found % width
+    best_groups = _group_maxima(groups).topk(min(count, groups.shape[1]), sorted=False).indices
+    candidates = groups.gather(1, best_groups[..., None].expand(-1, -1, width)).flatten(1)
+    found = candidates.topk(count).indices
+    return best_groups.gather(1, found // width) * width + found % width
 
 
-def _maxima(groups: Tensor) -> Tensor:
+def _group_maxima(groups: Tensor) -> Tensor:
     if groups.is_cuda:
         from ds_dflash.kernels import softmax_triton
 
-        return softmax_triton.maxima(groups)
+        return softmax_triton.group_maxima(groups)
     return groups.amax(-1)
 
 
-def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
-    """[rows, 1]: the least of the fewest fp32 ``probabilities`` that hold ``share``. A GPU finds it without sorting."""
+def top_p_threshold(probabilities: Tensor, top_p: float) -> Tensor:
+    """Return the smallest of the fp32 ``probabilities`` that top-p sampling keeps, [rows, 1].
+
+    A GPU finds it without sorting.
+    """
     if probabilities.is_cuda:
         from ds_dflash.kernels import softmax_triton
 
-        return softmax_triton.nucleus_floor(probabilities, share)
+        return softmax_triton.top_p_threshold(probabilities, top_p)
     ranked = probabilities.sort(descending=True).values
-    return ranked.gather(
-        1, (ranked[:, :-1].cumsum(-1, dtype=torch.float64) < share).sum(-1, keepdim=True)
-    )
+    last_kept = (ranked[:, :-1].cumsum(-1, dtype=torch.float64) < top_p).sum(-1, keepdim=True)
+    return ranked.gather(1, last_kept)
 
 
 def widen(values: Tensor) -> Tensor:
-    """At least fp32."""
+    """Convert to fp32, unless the type is wider already."""
     return values.to(torch.promote_types(values.dtype, torch.float32))

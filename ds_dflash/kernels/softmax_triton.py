@@ -5,16 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_WIDTH = 4096
-_DEPTH, _WARPS = 4, 4
-"""For ``_summarise``, in which a thread has eight lanes and reads so many logits for each at a time."""
+_BLOCK = 4096
+# ``_summarise`` reads a row in tiles [depth, lanes]. Each of a warp's 32 threads has eight lanes.
+_SUMMARISE_DEPTH = 4
+_SUMMARISE_WARPS = 4
+_SUMMARISE_LANES = 32 * 8 * _SUMMARISE_WARPS
 
 
 @triton.jit
 def _summarise(
     logits: tl.tensor,
     lse: tl.tensor,
-    best: tl.tensor,
+    argmax: tl.tensor,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
@@ -22,27 +24,27 @@ def _summarise(
     row = tl.program_id(0).to(tl.int64)
     tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
     # Each lane keeps its own running maximum and sum, so the lanes meet only once, after the loop.
-    top = tl.full([LANES], -1e30, tl.float32)
-    total = tl.zeros([LANES], tl.float32)
-    found = tl.zeros([LANES], tl.int32)
+    running_max = tl.full([LANES], -1e30, tl.float32)
+    running_sum = tl.zeros([LANES], tl.float32)
+    best_start = tl.zeros([LANES], tl.int32)
     for start in range(0, COLUMNS, DEPTH * LANES):
-        values = tl.load(
-            logits + row * COLUMNS + start + tile, mask=start + tile < COLUMNS, other=float("-inf")
-        )
-        higher = tl.maximum(top, tl.max(values.to(tl.float32), 0))
-        total = total * tl.exp(top - higher) + tl.sum(
-            tl.exp(values.to(tl.float32) - higher[None, :]), 0
-        )
-        found = tl.where(higher > top, start, found)
-        top = higher
-    overall = tl.max(top, 0)
-    tl.store(lse + row, overall + tl.log(tl.sum(total * tl.exp(top - overall), 0)))
-    # Only the tile in which the maximum first stood is searched for it.
-    column = tl.multiple_of(tl.min(tl.where(top == overall, found, COLUMNS), 0), LANES) + tile
-    again = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf"))
+        in_bounds = start + tile < COLUMNS
+        values = tl.load(logits + row * COLUMNS + start + tile, mask=in_bounds, other=float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(values.to(tl.float32), 0))
+        rescaled = running_sum * tl.exp(running_max - new_max)
+        running_sum = rescaled + tl.sum(tl.exp(values.to(tl.float32) - new_max[None, :]), 0)
+        best_start = tl.where(new_max > running_max, start, best_start)
+        running_max = new_max
+    row_max = tl.max(running_max, 0)
+    tl.store(lse + row, row_max + tl.log(tl.sum(running_sum * tl.exp(running_max - row_max), 0)))
+
+    # Only the first tile that holds the maximum is read again, to find its column.
+    first_start = tl.min(tl.where(running_max == row_max, best_start, COLUMNS), 0)
+    column = tl.multiple_of(first_start, LANES) + tile
+    best_tile = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=float("-inf"))
     tl.store(
-        best + row,
-        tl.min(tl.where(again.to(tl.float32) == overall, column, COLUMNS - 1)).to(tl.int64),
+        argmax + row,
+        tl.min(tl.where(best_tile.to(tl.float32) == row_max, column, COLUMNS - 1)).to(tl.int64),
     )
 
 
@@ -53,91 +55,97 @@ def _scaled_softmax(
     factor: tl.tensor,
     output: tl.tensor,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
-    column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=0.0).to(
-        tl.float32
-    )
-    result = tl.exp(values - tl.load(lse + row)) * tl.load(factor + row)
-    tl.store(
-        output + row * COLUMNS + column, result.to(output.dtype.element_ty), mask=column < COLUMNS
-    )
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(logits + row * COLUMNS + column, mask=column < COLUMNS, other=0.0)
+    result = tl.exp(values.to(tl.float32) - tl.load(lse + row)) * tl.load(factor + row)
+    output_ptr = output + row * COLUMNS + column
+    tl.store(output_ptr, result.to(output.dtype.element_ty), mask=column < COLUMNS)
 
 
 @triton.jit
-def _maxima(
+def _group_maxima(
     values: tl.tensor,
     output: tl.tensor,
     groups: tl.tensor,
     WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
+    GROUPS_PER_PROGRAM: tl.constexpr,
 ) -> None:
-    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    tile = tl.load(
-        values + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=group[:, None] < groups
-    )
+    group = tl.program_id(0).to(tl.int64) * GROUPS_PER_PROGRAM + tl.arange(0, GROUPS_PER_PROGRAM)
+    in_bounds = group[:, None] < groups
+    tile = tl.load(values + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=in_bounds)
     tl.store(output + group, tl.max(tile, 1).to(output.dtype.element_ty), mask=group < groups)
 
 
 @triton.jit
-def _nucleus_floor(
+def _top_p_threshold(
     probabilities: tl.tensor,
-    floors: tl.tensor,
-    share: tl.tensor,
+    thresholds: tl.tensor,  # int32: the bits of an fp32 number
+    top_p: tl.tensor,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Positive floats are ordered as their bits are, so each pass over the row settles three more of the floor's."""
-    row, floor = tl.program_id(0).to(tl.int64), 0
-    for settled in range(10):
-        pivots = floor + (tl.arange(0, 8) << (27 - 3 * settled))
-        mass = tl.zeros([8, WIDTH], tl.float32)
-        for start in range(0, COLUMNS, WIDTH):
-            column = start + tl.arange(0, WIDTH)[None, :]
-            values = tl.load(
-                probabilities + row * COLUMNS + column, mask=column < COLUMNS, other=0.0
-            )
+    """Search for one row's threshold, three bits in each pass over the row.
+
+    That works because positive floats are ordered as their bits are.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    threshold = 0
+    for step in range(10):
+        pivots = threshold + (tl.arange(0, 8) << (27 - 3 * step))
+        mass = tl.zeros([8, BLOCK], tl.float32)
+        for start in range(0, COLUMNS, BLOCK):
+            column = start + tl.arange(0, BLOCK)[None, :]
+            in_bounds = column < COLUMNS
+            values = tl.load(probabilities + row * COLUMNS + column, mask=in_bounds, other=0.0)
             mass += tl.where(values.to(tl.int32, bitcast=True) >= pivots[:, None], values, 0.0)
-        floor = tl.max(tl.where(tl.sum(mass, 1) >= share, pivots, floor), 0)
-    tl.store(floors + row, floor)
-
-
-def nucleus_floor(probabilities: Tensor, share: float) -> Tensor:
-    rows, columns = probabilities.shape
-    floors = probabilities.new_empty(rows, 1, dtype=torch.int32)
-    _nucleus_floor[(rows,)](
-        probabilities.contiguous(), floors, share, columns, _WIDTH, num_warps=16
-    )
-    return floors.view(torch.float32)
-
-
-def maxima(groups: Tensor) -> Tensor:
-    """Over the last dimension, a small power of two. torch reads such short runs at a fraction of the bandwidth."""
-    output, at_once = groups.new_empty(groups.shape[:-1]), _WIDTH // groups.shape[-1]
-    grid = (triton.cdiv(output.numel(), at_once),)
-    _maxima[grid](groups.contiguous(), output, output.numel(), groups.shape[-1], at_once)
-    return output
+        threshold = tl.max(tl.where(tl.sum(mass, 1) >= top_p, pivots, threshold), 0)
+    tl.store(thresholds + row, threshold)
 
 
 def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """One read of the logits."""
+    """Find the log-sum-exp and the argmax in one read of the logits."""
     assert logits.is_contiguous()
     rows, columns = logits.shape
     lse = logits.new_empty(rows, dtype=torch.float32)
-    best = logits.new_empty(rows, dtype=torch.int64)
-    _summarise[(rows,)](logits, lse, best, columns, _DEPTH, 32 * 8 * _WARPS, num_warps=_WARPS)
-    return lse, best
+    argmax = logits.new_empty(rows, dtype=torch.int64)
+    _summarise[(rows,)](
+        logits, lse, argmax, columns, _SUMMARISE_DEPTH, _SUMMARISE_LANES, num_warps=_SUMMARISE_WARPS
+    )
+    return lse, argmax
 
 
 def scaled_softmax(logits: Tensor, lse: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """One read and one write, in place unless the type changes."""
+    """Read the logits once and write the result once, in place unless the type changes."""
     assert logits.is_contiguous()
     rows, columns = logits.shape
     output = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
-    grid = (triton.cdiv(columns, _WIDTH), rows)
+    grid = (triton.cdiv(columns, _BLOCK), rows)
     _scaled_softmax[grid](
-        logits, lse.contiguous(), factor.contiguous(), output, columns, _WIDTH, num_warps=8
+        logits, lse.contiguous(), factor.contiguous(), output, columns, _BLOCK, num_warps=8
     )
     return output
+
+
+def group_maxima(groups: Tensor) -> Tensor:
+    """Take the maximum over the last dimension, whose size is a small power of two.
+
+    torch reduces so short a dimension at a fraction of the memory bandwidth.
+    """
+    width = groups.shape[-1]
+    output = groups.new_empty(groups.shape[:-1])
+    groups_per_program = _BLOCK // width
+    grid = (triton.cdiv(output.numel(), groups_per_program),)
+    _group_maxima[grid](groups.contiguous(), output, output.numel(), width, groups_per_program)
+    return output
+
+
+def top_p_threshold(probabilities: Tensor, top_p: float) -> Tensor:
+    rows, columns = probabilities.shape
+    thresholds = probabilities.new_empty(rows, 1, dtype=torch.int32)
+    _top_p_threshold[(rows,)](
+        probabilities.contiguous(), thresholds, top_p, columns, _BLOCK, num_warps=16
+    )
+    return thresholds.view(torch.float32)

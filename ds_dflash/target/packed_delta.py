@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ds_dflash.kernels.transfer import to_device
+from ds_dflash.device import to_device
 from ds_dflash.target.cpu_mixers import allow_cpu_in
 from ds_dflash.target.packing import conversation_lengths
 

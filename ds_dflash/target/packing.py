@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from ds_dflash.kernels.attention import Mask, attend, is_tuned, make_mask
-from ds_dflash.kernels.causal import attend_causally
-from ds_dflash.kernels.transfer import to_device
+from ds_dflash.device import to_device
+from ds_dflash.kernels.attention import Mask, attend, attend_causally, is_tuned, make_mask
 
 ATTENTION = "packed_rows"
 """transformers builds no mask for a name that it has no mask function for. One with "flash" in it would count as

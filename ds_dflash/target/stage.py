@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.device import to_device
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.kernels.softmax import summarise, top_ids
-from ds_dflash.kernels.transfer import to_device
 from ds_dflash.target import packing
 from ds_dflash.target.fp8_layers import cast_to_fp8
 from ds_dflash.target.outline import RECURRENT_LAYER, Absent, layer_list, layer_types, rope_switch

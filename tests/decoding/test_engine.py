@@ -1,4 +1,4 @@
-"""The engine writes what the target would for each prompt alone, however it batches, shares and restarts."""
+"""The engine writes what the target would for each prompt alone, however it batches, shares and preempts."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.decoding import capacity, engine
+from ds_dflash.decoding import capacity, engine, scheduler
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
@@ -58,7 +58,7 @@ def case(target_model):
 def cramped(monkeypatch):
     """Prompts are cut across passes, pages run out, and a CPU too runs several rounds at once."""
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 24)
-    monkeypatch.setattr(engine, "_HEADROOM_PAGES", 0)
+    monkeypatch.setattr(scheduler, "_HEADROOM_PAGES", 0)
     monkeypatch.setitem(engine.ROUNDS_AT_ONCE, "cpu", engine.ROUNDS_AT_ONCE["cuda"])
     return {"context_tokens": 88, "cache_tokens": 1, "backend": "none"}
 
@@ -70,7 +70,7 @@ def test_greedy_equals_each_prompt_alone(case, family, device):
     decoder = Engine(model, batch_size=3, context_tokens=200, backend="none")
     assert decoder.generate(PROMPTS, LIMITS) == expected
     assert len(decoder.notes) == (device == "cuda" and family in ("qwen3_moe", "gpt_oss", "qwen3_next", "gpt2"))
-    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "the model is only borrowed"
+    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "the caller's model must be unchanged"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -85,15 +85,15 @@ def test_it_still_does_with_a_drafter_and_in_too_small_a_cache(case, cramped, mo
         *sorted(zip(PROMPTS, LIMITS, expected, strict=True), key=lambda each: len(each[0])), strict=True
     )
     assert decoder.generate(prompts, limits) == list(expected)
-    assert decoder.counts.restarts > 0
+    assert decoder.counts.preemptions > 0
     assert (decoder.counts.produced > 2 * decoder.counts.rounds) == drafts
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_equal_a_plain_forward_pass_after_rejected_drafts(case, monkeypatch, family):
     """Greedy tokens alone can hide a small error, such as a window that is one too wide."""
-    (model, expected), found, judge = case(family), [], Sampling.judge
-    monkeypatch.setattr(Sampling, "judge", lambda *args: (found.append(args[3][0, 0]), judge(*args))[1])
+    (model, expected), found, verify = case(family), [], Sampling.verify
+    monkeypatch.setattr(Sampling, "verify", lambda *args: (found.append(args[3][0, 0]), verify(*args))[1])
     rounds = script_drafts(monkeypatch, PROMPTS, expected)
     Engine(model, context_tokens=64, drafter=make_drafter()).generate([PROMPTS[2]], LIMITS[2])
     whole = model(torch.tensor([PROMPTS[2] + expected[2]])).logits[0]
@@ -134,7 +134,7 @@ def test_compiled_layers_share_their_graphs_and_change_nothing(case, family, var
     assert decoder.generate(PROMPTS, LIMITS) == expected
     # Two kinds of target layer and two parts of the drafter, for many tokens and for the fewest.
     assert 4 <= compile_counts()["graphs"] - before <= 9
-    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "joined weights must still serve their owner"
+    assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "fused weights must still serve their owner"
 
 
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "speculative"])
@@ -200,10 +200,10 @@ class NoHostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize(("family", "variant"), [("gemma2", "dflash"), ("llama", "dflash2"), ("qwen3", "dspark")])
 def test_a_round_reads_nothing_on_the_host(case, monkeypatch, family, variant):
-    monkeypatch.setattr("ds_dflash.decoding.sampling.nucleus_floor", lambda values, _: values[:, :1])
+    monkeypatch.setattr("ds_dflash.decoding.sampling.top_p_threshold", lambda values, _: values[:, :1])
     decoder = Engine(case(family)[0], context_tokens=64, sampling=Sampling(1, 0.9, 9), drafter=make_drafter(variant))
     with NoHostReads():
-        assert decoder._loop._round(2).shape[0] == 2
+        assert decoder._runner._round(2).shape[0] == 2
 
 
 def test_responses_end_at_a_stop_token_or_a_full_context(case):
@@ -225,11 +225,11 @@ def test_new_responses_start_while_a_long_one_runs_and_a_follow_up_goes_first(ca
 
 def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case, monkeypatch):
     model, expected = case("qwen3_5")
-    monkeypatch.setattr(capacity, "_free_bytes", lambda loop, *_: loop.rehearse(1) or 400_000)
+    monkeypatch.setattr(capacity, "_profile_free_bytes", lambda runner, *_: runner.warm_up(1) or 400_000)
     decoder = Engine(model, context_tokens=100)
-    cache = decoder._loop.cache
+    cache = decoder._runner.cache
     assert 1 < decoder.batch_size < 16
-    assert 200_000 < cache.pages * cache.page_bytes + cache.seats * cache.seat_bytes <= 400_000
+    assert 200_000 < cache.pages * cache.page_bytes + cache.slots * cache.slot_bytes <= 400_000
     assert decoder.generate(PROMPTS, LIMITS) == expected
     with pytest.raises(UserError, match="one full context"):
         Engine(model, context_tokens=1000)

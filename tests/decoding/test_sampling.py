@@ -40,7 +40,7 @@ def warped(logits, sampling):
 
 
 def fit(target, variant, sampling, draws):
-    """The p-value of whole responses against their exact chances, and how often each count of drafts stood."""
+    """The p-value of whole responses against their exact chances, and how often each count of drafts was accepted."""
     sizes = {"vocab_size": VOCAB, "mask_token_id": 0, "num_layers": 1, "target_layer_ids": (0,), "num_target_layers": 2}
     extras = {"selector_top_k": 2} if variant == "dflash2" else {}
     drafter = make_drafter(variant, block_size=2 if variant == "dspark" else 3, **sizes, **extras)
@@ -73,7 +73,7 @@ def test_sampling_keeps_the_targets_distribution(target, variant, sampling):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
-    ("part", "wrong"), [("stands", lambda p, q, uniforms: uniforms * q < 3 * p), ("leftover", lambda p, q: p)]
+    ("part", "wrong"), [("is_accepted", lambda p, q, uniforms: uniforms * q < 3 * p), ("residual", lambda p, q: p)]
 )
 def test_a_wrong_acceptance_rule_fails_that_test(target, monkeypatch, variant, part, wrong):
     monkeypatch.setattr(acceptance, part, wrong)
@@ -120,5 +120,5 @@ def test_a_draw_reaches_the_tail_of_a_large_vocabulary_and_nothing_without_weigh
 def test_a_drafter_that_overflows_still_guesses_tokens_that_exist(sampling, overflow):
     scores = torch.zeros(4, 300)
     scores[:2], scores[2:, 7] = overflow, overflow
-    tokens = sampling.guess(scores, torch.tensor([0.0, 0.999, 0.0, 0.999]))
+    tokens = sampling.choose_draft(scores, torch.tensor([0.0, 0.999, 0.0, 0.999]))
     assert tokens.min() >= 0 and tokens.max() < 300

@@ -83,7 +83,7 @@ def test_sampled_slots_give_the_full_gradient_on_average(loss):
     slots = sample_slots(5, case.objective.decay, np.random.default_rng(0))
     assert slots.chunks == ((5, 15),)
     # Over all rotations each block has each depth once, so their mean is the expectation, exactly.
-    rotations = [case.fast(slots=type(slots)(np.roll(slots.reach, shift, 0), slots.chunks)) for shift in range(5)]
+    rotations = [case.fast(slots=type(slots)(np.roll(slots.weights, shift, 0), slots.chunks)) for shift in range(5)]
     value, gradient = case.plain()
     assert np.mean([each for each, _ in rotations]) == pytest.approx(value, rel=1e-6)
     assert relative_error(torch.stack([each for _, each in rotations]).mean(0), gradient) < 1e-6
@@ -96,12 +96,12 @@ def test_sampled_slots_are_static_prefixes_of_unit_mean(seed):
     blocks, width = int(rng.integers(1, 700)), int(rng.integers(1, 33))
     decay = decay_weights(width, rng.uniform(0.2, 30))
     first, second = sample_slots(blocks, decay, rng), sample_slots(blocks, decay, rng)
-    scored = first.reach > 0
+    scored = first.weights > 0
     assert first.chunks == second.chunks
     assert tuple(np.sum(first.chunks, 0)) == (blocks, scored.sum())
     assert scored[:, 0].all()
     assert (scored[:, :-1] >= scored[:, 1:]).all()
-    np.testing.assert_allclose(first.reach.mean(0), 1)
+    np.testing.assert_allclose(first.weights.mean(0), 1)
 
 
 def test_the_decay_is_the_papers():

@@ -17,7 +17,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from ds_dflash import cli, fit
 from ds_dflash.config.load import load_config
-from ds_dflash.drafter.rotary import Rotary
+from ds_dflash.drafter.layers import Rotary
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.served_config import from_config, to_config
 from ds_dflash.exports.served_files import load_drafter, read_weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_dflash.kernels import delta, paged, softmax
-from ds_dflash.kernels.paged import PAGE, Packing, Scoring
+from ds_dflash.kernels.paged import PAGE, AttentionOptions, BatchMetadata
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -23,10 +23,10 @@ def scattered(counts, ends):
     table = torch.randperm(len(ends) * pages).view(len(ends), pages)
     everywhere = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
     spans = [torch.arange(end - count, end) for count, end in zip(counts, ends, strict=True)]
-    places = torch.cat([row[span] for row, span in zip(everywhere, spans, strict=True)])
-    tensors = table, torch.cat([counts[:1] * 0, counts.cumsum(0)]), ends, torch.cat(spans), places
+    indices = torch.cat([row[span] for row, span in zip(everywhere, spans, strict=True)])
+    tensors = table, torch.cat([counts[:1] * 0, counts.cumsum(0)]), ends, torch.cat(spans), indices
     unwritten = everywhere[torch.arange(pages * PAGE) >= ends[:, None]]
-    return Packing(*(tensor.to(DEVICE) for tensor in tensors), int(counts.max())), unwritten
+    return BatchMetadata(*(tensor.to(DEVICE) for tensor in tensors), int(counts.max())), unwritten
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -40,46 +40,49 @@ def scattered(counts, ends):
     ids=["plain", "wide, both ways", "odd, capped, sinks"],
 )
 def test_paged_attention(batch, dtype, heads, sizes, options):
-    packing, unwritten = scattered(*BATCHES[batch])
+    metadata, unwritten = scattered(*BATCHES[batch])
 
     def random(*shape):
         return torch.randn(shape, device=DEVICE).to(dtype)
 
-    keys, values = (random(heads[1], packing.table.numel() * PAGE, size) for size in sizes)
+    keys, values = (random(heads[1], metadata.page_table.numel() * PAGE, size) for size in sizes)
     keys[:, unwritten] = values[:, unwritten] = torch.nan
-    query, key = random(sum(heads), len(packing.places), sizes[0]).transpose(0, 1).split(heads, 1)
+    query, key = random(sum(heads), len(metadata.cache_indices), sizes[0]).transpose(0, 1).split(heads, 1)
     value = random(len(query), heads[1], sizes[1])
-    paged.store(key, value, keys, values, packing.places)
-    assert keys[:, packing.places].equal(key.transpose(0, 1)) and values[:, packing.places].equal(value.transpose(0, 1))
-    scoring = Scoring(sizes[0] ** -0.5, **options | ({"sinks": random(heads[0])} if "sinks" in options else {}))
-    expected = paged.attend_gathered(query.float(), keys.float(), values.float(), packing, scoring)
-    found = paged.attend_paged(query, keys, values, packing, scoring)
+    paged.write_cache(key, value, keys, values, metadata.cache_indices)
+    assert keys[:, metadata.cache_indices].equal(key.transpose(0, 1))
+    assert values[:, metadata.cache_indices].equal(value.transpose(0, 1))
+    scoring = AttentionOptions(
+        sizes[0] ** -0.5, **options | ({"sinks": random(heads[0])} if "sinks" in options else {})
+    )
+    expected = paged.plain_paged_attention(query.float(), keys.float(), values.float(), metadata, scoring)
+    found = paged.paged_attention(query, keys, values, metadata, scoring)
     torch.testing.assert_close(found.float(), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("kept", [None, [9, 1, 2, 1], [3, 1, 1, 1]], ids=["none", "all", "some"])
+@pytest.mark.parametrize("commit", [None, [9, 1, 2, 1], [3, 1, 1, 1]], ids=["none", "all", "some"])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 8), (torch.bfloat16, 128)])
-def test_the_delta_rule(dtype, size, kept):
-    packing, _ = scattered([9, 1, 2, 1], [20, 1, 2, 5])
-    channels, seats = (2 * 2 + 4) * size, torch.tensor([3, 1, 4, 2], device=DEVICE)
+def test_the_delta_rule(dtype, size, commit):
+    metadata, _ = scattered([9, 1, 2, 1], [20, 1, 2, 5])
+    channels, slots = (2 * 2 + 4) * size, torch.tensor([3, 1, 4, 2], device=DEVICE)
     with torch.device(DEVICE):
-        mixed, kernel = torch.randn(13, 2 * channels).to(dtype)[:, :channels], torch.randn(channels, 4).to(dtype)
-        given = delta.DeltaInput(mixed, -torch.rand(13, 4), torch.rand(13, 4).to(dtype), kernel)
+        qkv, conv_weight = torch.randn(13, 2 * channels).to(dtype)[:, :channels], torch.randn(channels, 4).to(dtype)
+        inputs = delta.DeltaInput(qkv, -torch.rand(13, 4), torch.rand(13, 4).to(dtype), conv_weight)
         states = delta.DeltaStates(torch.randn(5, 3, channels).to(dtype), torch.randn(5, 4, size, size))
-        twin, counts = delta.DeltaStates(*map(torch.clone, states)), kept and torch.tensor(kept)
+        twin, counts = delta.DeltaStates(*map(torch.clone, states)), commit and torch.tensor(commit)
     found, expected = (
-        delta.recur(given, states, packing, seats, counts),
-        delta.recur_plainly(given, twin, packing, seats, counts),
+        delta.gated_delta(inputs, states, metadata, slots, counts),
+        delta.plain_gated_delta(inputs, twin, metadata, slots, counts),
     )
     written = expected.flatten(1).any(1)
-    assert written.sum() == sum(kept or [13])
+    assert written.sum() == sum(commit or [13])
     torch.testing.assert_close((found[written], states), (expected[written], twin), atol=TOLERANCE[dtype], rtol=0.02)
 
 
 @pytest.mark.parametrize("share", [1e-6, 0.5, 0.95])
 @pytest.mark.parametrize("columns", [20, 151_936])
-def test_the_nucleus(columns, share):
+def test_the_top_p_threshold(columns, share):
     probabilities = (4 * torch.randn(5, columns, generator=torch.Generator().manual_seed(0))).softmax(-1)
-    found = softmax.nucleus_floor(probabilities.to(DEVICE), share).cpu()
-    torch.testing.assert_close(found, softmax.nucleus_floor(probabilities, share), atol=0, rtol=1e-2)
+    found = softmax.top_p_threshold(probabilities.to(DEVICE), share).cpu()
+    torch.testing.assert_close(found, softmax.top_p_threshold(probabilities, share), atol=0, rtol=1e-2)
     assert (probabilities == found).any(1).all()

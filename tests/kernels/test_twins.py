@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from ds_dflash.data.rows.anchors import draw_anchors
-from ds_dflash.drafter.blocks import block_spans
-from ds_dflash.kernels import fp8, runs
-from ds_dflash.kernels.attention import TILE, attend, classify_tiles, make_mask
-from ds_dflash.kernels.causal import attend_causally
+from ds_dflash.drafter.batch import block_spans
+from ds_dflash.kernels import fp8, span_attention
+from ds_dflash.kernels.attention import TILE, attend, attend_causally, classify_tiles, make_mask
 from ds_dflash.kernels.experts import grouped_product
-from ds_dflash.kernels.gated import gate, gate_pass, mlp_in_fp8
 from ds_dflash.kernels.softmax import scaled_softmax, summarise, top_ids
+from ds_dflash.kernels.swiglu import mlp_in_fp8, swiglu, swiglu_pass
 from ds_dflash.target.packing import causal_mask, row_mask
 from tests.drafters import CPU, Case, random_row, relative_error, small_shape
 
@@ -121,14 +120,15 @@ def test_attention_agrees_with_the_tiles_tuned_for_wide_heads_in_bf16(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_each_tile_of_keys_meets_all_who_see_it_and_skips_the_mask_only_where_all_do(seed):
     *_, spans, keys = random_blocks(seed)
-    tiling, mask = runs.TILINGS[128][2], runs.make_runs(spans, keys, 128, CPU)
+    tiling = span_attention.TILINGS[128].key_gradients
+    mask = span_attention.make_span_mask(spans, keys, 128, CPU)
     dense, covered = make_mask(mask.spans.numpy(), keys, CPU, sparse=False), []
     assert torch.equal(dense[: spans.shape[-1]], make_mask(spans, keys, CPU, sparse=False))
-    for run, first, end, begin, inner, outer, finish in mask.key_tiles.tolist():
+    for span, first, end, begin, full_begin, full_end, finish in mask.key_tiles.tolist():
         tiles = dense[:, first:end].reshape(len(dense) // tiling.queries, -1)
-        assert run == (first >= keys - spans.shape[-1])
-        assert begin <= inner <= outer <= finish
-        assert tiles[inner:outer].all()
+        assert span == (first >= keys - spans.shape[-1])
+        assert begin <= full_begin <= full_end <= finish
+        assert tiles[full_begin:full_end].all()
         assert tiles[begin:finish].sum() == tiles.sum()
         covered += range(first, end)
     assert sorted(covered) == list(range(keys))
@@ -141,9 +141,10 @@ def test_the_drafters_kernel_equals_dense_attention_and_repeats_exactly(seed):
     torch.manual_seed(seed)
     *_, spans, keys = random_blocks(seed)
     device, width = torch.device("cuda"), (64, 128)[seed // 4]
-    sizes, mask = ((spans.shape[-1], 6), (keys, 2), (keys, 2)), runs.make_runs(spans, keys, width, device)
+    sizes = (spans.shape[-1], 6), (keys, 2), (keys, 2)
+    mask = span_attention.make_span_mask(spans, keys, width, device)
     inputs = [torch.randn(*size, width, device=device, dtype=torch.bfloat16, requires_grad=True) for size in sizes]
-    fast, again = (runs.attend_runs(*inputs, mask) for _ in range(2))
+    fast, again = (span_attention.attend_spans(*inputs, mask) for _ in range(2))
     plain = attend(*(part.double().transpose(0, 1)[None] for part in inputs), make_mask(spans, keys, device, False))
     plain, upstream = plain[0].flatten(1), torch.randn_like(fast)
     results = ((out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))) for out in (fast, again, plain))
@@ -227,7 +228,7 @@ def test_the_two_layouts_of_a_cast_hold_the_same_bytes(device, size):
         assert relative_error(cast.float(), fp8.quantise(values, dtype)[0].float()) < 0.01
         assert torch.equal(cast.view(torch.uint8).T, transposed.view(torch.uint8))
     for upstream in (None, torch.randn_like(values[:, : size[1] // 2])):
-        cast, transposed = gate_pass(values, upstream, torch.full_like(scale, 0.1))
+        cast, transposed = swiglu_pass(values, upstream, torch.full_like(scale, 0.1))
         assert torch.equal(cast.view(torch.uint8).T, transposed.view(torch.uint8))
 
 
@@ -237,12 +238,12 @@ def test_the_gated_mlp_is_the_plain_one_within_rounding(device, rows):
     torch.manual_seed(0)
     sizes = (rows, 64), (2 * 80, 64), (64, 80)
     x, first, second = inputs = [(torch.randn(size, device=device) / 2).bfloat16().requires_grad_() for size in sizes]
-    opening, values = F.linear(x.double(), first.double()).chunk(2, 1)
-    plain = F.linear(F.silu(opening) * values, second.double())
+    gate, up = F.linear(x.double(), first.double()).chunk(2, 1)
+    plain = F.linear(F.silu(gate) * up, second.double())
     casts = [fp8.both_layouts(weight.detach()) for weight in (first, second)]
     upstream = torch.randn_like(x) * torch.logspace(-9, -6, rows, device=device).bfloat16()[:, None]
     expected = plain, *torch.autograd.grad(plain, inputs, upstream.double())
-    for fast, tolerance in ((F.linear(gate(F.linear(x, first)), second), 0.01), (mlp_in_fp8(*inputs, casts), 0.12)):
+    for fast, tolerance in ((F.linear(swiglu(F.linear(x, first)), second), 0.01), (mlp_in_fp8(*inputs, casts), 0.12)):
         found = fast, *torch.autograd.grad(fast, inputs, upstream)
         assert max(map(relative_error, found, expected)) < tolerance
         # A row whose gradient is a thousandth of another's keeps its precision.

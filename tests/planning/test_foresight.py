@@ -112,7 +112,7 @@ def test_the_whole_target_must_fit_unless_a_server_generates(run_config, asking,
     whole = WholeTarget.of(setup)
     assert whole.weights == pytest.approx(4 * target_model().num_parameters(), rel=0.01)
     engine = Engine(target_model(), context_tokens=128, cache_tokens=128)
-    assert whole.token * PAGE == engine._loop.cache.page_bytes
+    assert whole.token * PAGE == engine._runner.cache.page_bytes
     enough, short = (int(whole.least / 0.92 * share) for share in (1.01, 0.99))
     assert (whole_target_fits(setup, enough), whole_target_fits(setup, short)) == (True, False)
     check_generation_fits(setup, enough)

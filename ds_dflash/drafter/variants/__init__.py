@@ -1,4 +1,4 @@
-"""One file for each variant. docs/variants.md says how to add one."""
+"""The kinds of drafter, one in each file. docs/variants.md says how to add one."""
 
 from pkgutil import resolve_name
 
@@ -7,4 +7,5 @@ from ds_dflash.drafter.variants.dflash import DFlash
 
 
 def variant_class(name: str) -> type[DFlash]:
+    """Import the class that is registered under ``name``."""
     return resolve_name(VARIANTS[name])

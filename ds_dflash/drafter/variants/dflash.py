@@ -12,37 +12,52 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.kernels.softmax import widen
 
 Choose = Callable[[Tensor, int | slice], Tensor]
-"""From scores [rows, options], and the draft tokens that they are for, to one option for each row."""
+"""A sampler that picks one column from each row of scores [rows, options].
+
+Its second argument says which of the block's draft tokens the scores are for.
+"""
 
 
 class SlotChunk(NamedTuple):
     """What a variant's loss term may read of the slots that are scored together."""
 
     logits: Logits
-    previous: Tensor  # [slots]: the token before the label
-    ids: Tensor  # [slots, top_k + 1]: the likeliest tokens, best first, then the label
-    picked: Tensor  # their logits
-    overlap: Tensor  # [slots]: 1 - total variation from the target; with neither kl nor tv, the label's probability
-    soft_share: float = 0.0  # ``loss.selector_soft``
-    target_probs: Tensor | None = None  # of ``ids``, if that share is not 0
+    previous: Tensor
+    """[slots]: the token before the label."""
+    ids: Tensor
+    """[slots, top_k + 1]: the drafter's likeliest tokens, best first, and then the label."""
+    picked: Tensor
+    """The logits of ``ids``."""
+    overlap: Tensor
+    """[slots]: one minus the total variation distance from the target.
+
+    If the loss has neither ``kl`` nor ``tv``, it is the label's probability.
+    """
+    soft_share: float = 0.0
+    """The setting ``loss.selector_soft``."""
+    target_probs: Tensor | None = None
+    """The target's probabilities of ``ids``, unless ``soft_share`` is 0."""
 
 
 class DFlash:
-    """Adds nothing to the layers, and drafts all of a block's tokens at once."""
+    """The base variant. It adds nothing to the layers, and drafts a whole block at once."""
 
     default_sizes: ClassVar[dict[str, int]] = {}
     default_loss: ClassVar[dict[str, float]] = {"ce": 1.0}
-    free_sizes: tuple[
-        str, ...
-    ] = ()  # those that no weight depends on, so that a warm start may change them
+    free_sizes: tuple[str, ...] = ()
+    """The sizes that no weight depends on, and that a warm start may therefore change."""
     sample_from_anchor = False
     layer = Layer
-    top_k = 0  # how many of a slot's likeliest tokens ``add_loss`` is given
+    top_k = 0
+    """How many of a slot's likeliest tokens ``add_loss`` is given."""
 
     title = "DFlash"
-    architectures: tuple[str, ...] = ("DFlashDraftModel",)  # an export gets the first; all are read
-    method = "dflash"  # in the engines' flags
+    architectures: tuple[str, ...] = ("DFlashDraftModel",)
+    """The names in ``config.json`` that are read as this variant. An export gets the first."""
+    method = "dflash"
+    """The variant's name in the serving engines' flags."""
     caveats: tuple[str, ...] = ()
+    """Sentences for the model card that say which engines cannot serve it."""
     vllm_scales_embedding = False
 
     def __init__(self, shape: DrafterShape) -> None:
@@ -50,38 +65,60 @@ class DFlash:
         self.sizes: dict[str, int] = {name: getattr(shape, name) for name in self.default_sizes}
 
     def faults(self) -> Iterable[str]:
-        """What to tell the user about sizes that cannot be trained."""
+        """Return a message to the user for each size that cannot be trained."""
         return ()
 
     def add_heads(self, drafter: nn.Module) -> None:
-        """Set them on ``drafter``, under their served names. A warm start needs new heads to change no draft."""
+        """Set the variant's own modules on ``drafter``, under the names that engines load.
+
+        For a warm start to work, a newly made head must change no draft.
+        """
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
-        """A code [slots, r] and a table [vocabulary, r], whose product training adds to the logits."""
+        """Return a code [slots, r] and a table [vocabulary, r], or None.
+
+        Training adds ``code @ table.T`` to the logits.
+        """
         return None
 
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
-        """Each slot's loss so far plus the variant's own, and each slot's greedy draft token."""
+        """Return ``terms`` [slots] plus the variant's loss, and each slot's greedy draft token."""
         return terms, chunk.logits.best
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
-        """In decoding, change one slot's ``scores`` [sequences, vocabulary] in place, given the tokens before it."""
+        """Change one slot's ``scores`` [sequences, vocabulary] in place, when decoding.
+
+        ``previous`` [sequences] holds the token before that slot.
+        """
 
     def propose(
-        self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose
+        self,
+        logits: Tensor,  # [sequences, slots, vocabulary]
+        hidden: Tensor,  # [sequences, slots, hidden]
+        anchors: Tensor,  # [sequences]
+        choose: Choose,
     ) -> tuple[Tensor, Tensor]:
-        """From [sequences, slots, ...], the drafts and the scores that each token was chosen from."""
+        """Return the drafts [sequences, slots], and the scores that each token was chosen from."""
         if type(self).rescore is DFlash.rescore:
-            return choose(logits.flatten(0, 1), slice(None)).view(len(anchors), -1), logits
-        tokens, scores = [anchors], widen(logits)
+            # No slot depends on the token before it, so all are chosen at once.
+            draft = choose(logits.flatten(0, 1), slice(None))
+            return draft.view(len(anchors), -1), logits
+        tokens = [anchors]
+        scores = widen(logits)
         for slot in range(scores.shape[1]):
             self.rescore(scores[:, slot], hidden[:, slot], tokens[-1])
             tokens.append(choose(scores[:, slot], slot))
         return torch.stack(tokens[1:], 1), scores
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """For the top of ``config.json``, and for its ``dflash_config``. Each size must be in one of them."""
+        """Return the keys for the top level of ``config.json``, and those for ``dflash_config``.
+
+        Each size must be in one of the two.
+        """
         return {}, self.sizes
 
     def complete(self, stored: dict[str, Tensor], vocabulary: Tensor | None) -> None:
-        """Add to an export's tensors what other trainers leave out, or store for a reduced ``vocabulary`` only."""
+        """Fill in the tensors of another trainer's export, in place.
+
+        It may have left some out, or stored them only for the token ids in ``vocabulary``.
+        """

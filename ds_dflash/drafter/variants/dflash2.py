@@ -1,4 +1,4 @@
-"""DFlash2: convolutions inside each block, and a selector that rescores a slot's likeliest tokens."""
+"""DFlash2: convolutions inside each block, and a selector that rescores the likeliest tokens."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -14,11 +14,17 @@ from ds_dflash.kernels.softmax import top_ids, widen
 
 
 class BlockConv(nn.Module):
-    """A pair of causal convolutions inside a block, before and after a sublayer. Starts as the identity."""
+    """Two causal convolutions inside a block: one before a sublayer (side 0) and one after (1).
+
+    A kernel is a fixed base plus a dynamic part, which is computed from the sublayer's input and
+    shared by ``group`` channels. Both convolutions start as the identity.
+    """
 
     def __init__(self, hidden: int, width: int, group: int, block_size: int) -> None:
         super().__init__()
-        self.width, self.group, self.block_size = width, group, block_size
+        self.width = width
+        self.group = group
+        self.block_size = block_size
         base = torch.zeros(2, width, hidden)
         base[:, 0] = 1
         self.base_kernel = nn.Parameter(base)
@@ -26,29 +32,36 @@ class BlockConv(nn.Module):
         nn.init.zeros_(self.kernel_projection.weight)
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The sublayer's input, and the dynamic part of the kernel for its output."""
+        """Return the sublayer's input, and the dynamic part of the kernel for its output."""
         before, after = self.kernel_projection(x).chunk(2, -1)
         return self.convolve(x, before, side=0), after
 
     def convolve(self, x: Tensor, dynamic: Tensor, side: int) -> Tensor:
+        """Convolve ``x`` [blocks * block_size, hidden] along the slots of each block."""
         values = x.reshape(-1, self.block_size, x.shape[-1] // self.group, self.group)
         dynamic = dynamic.reshape(len(values), self.block_size, self.width, -1, 1)
         base = self.base_kernel[side].view(self.width, -1, self.group)
         output = (base[0] + dynamic[:, :, 0]) * values
-        for back in range(1, self.width):
-            earlier = F.pad(values, (0, 0, 0, 0, back, 0))[:, : self.block_size]
-            output = output + (base[back] + dynamic[:, :, back]) * earlier
+        for lag in range(1, self.width):
+            earlier = F.pad(values, (0, 0, 0, 0, lag, 0))[:, : self.block_size]
+            output = output + (base[lag] + dynamic[:, :, lag]) * earlier
         return output.reshape(x.shape)
 
 
 class ConvLayer(Layer):
+    """A layer with a ``BlockConv`` around its attention and another around its MLP."""
+
     mixes_slots = True
 
     def __init__(self, shape: DrafterShape) -> None:
         super().__init__(shape)
         assert shape.conv_kernel_size and shape.conv_group_size
-        sizes = shape.hidden_size, shape.conv_kernel_size, shape.conv_group_size, shape.block_size
-        self.attention_conv, self.mlp_conv = BlockConv(*sizes), BlockConv(*sizes)
+        self.attention_conv = BlockConv(
+            shape.hidden_size, shape.conv_kernel_size, shape.conv_group_size, shape.block_size
+        )
+        self.mlp_conv = BlockConv(
+            shape.hidden_size, shape.conv_kernel_size, shape.conv_group_size, shape.block_size
+        )
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.attention_conv.enter(self.input_layernorm(x))
@@ -64,20 +77,30 @@ class ConvLayer(Layer):
 
 
 class CandidateSelector(nn.Module):
+    """Scores how well each of a slot's likeliest tokens follows the token before it."""
+
     def __init__(self, vocab: int, hidden: int, rank: int) -> None:
         super().__init__()
-        # One codebook starts at zero. The other starts wide, since the first learns in proportion to it.
+        # One codebook starts at zero. The other starts large, since the first one's gradient is in
+        # proportion to it.
         self.predecessor_codebook = nn.Parameter(torch.empty(vocab, rank).normal_(std=0.5))
         self.successor_codebook = nn.Parameter(torch.zeros(vocab, rank))
         self.hidden_projection = nn.Linear(hidden, rank, bias=False)
 
-    def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """What to add to the logits of ``candidates`` [slots, k], given hidden [slots, H] and previous [slots]."""
+    def forward(
+        self,
+        hidden: Tensor,  # [slots, hidden]
+        previous: Tensor,  # [slots]
+        candidates: Tensor,  # [slots, k]
+    ) -> Tensor:
+        """Return what to add to the logits of ``candidates``."""
         query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
         return (F.embedding(candidates, self.successor_codebook) @ query[..., None])[..., 0]
 
 
 class DFlash2(DFlash):
+    """The variant with ``ConvLayer`` and ``CandidateSelector``."""
+
     default_sizes: ClassVar = {
         "conv_kernel_size": 2,
         "conv_group_size": 16,
@@ -93,8 +116,9 @@ class DFlash2(DFlash):
     vllm_scales_embedding = True
 
     def faults(self) -> Iterator[str]:
-        if self.sizes["selector_top_k"] > self.shape.vocab_size:
-            yield f"drafter.selector_top_k must be at most the vocabulary's size, {self.shape.vocab_size}."
+        vocab_size = self.shape.vocab_size
+        if self.sizes["selector_top_k"] > vocab_size:
+            yield f"drafter.selector_top_k must be at most the vocabulary's size, {vocab_size}."
         if self.shape.hidden_size % self.sizes["conv_group_size"]:
             yield f"drafter.conv_group_size must divide the hidden size, {self.shape.hidden_size}."
 
@@ -102,39 +126,48 @@ class DFlash2(DFlash):
         self.selector = CandidateSelector(
             self.shape.vocab_size, self.shape.hidden_size, self.sizes["selector_rank"]
         )
-        drafter.candidate_selector, self.top_k = self.selector, self.sizes["selector_top_k"]
+        drafter.candidate_selector = self.selector
+        self.top_k = self.sizes["selector_top_k"]
 
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
-        """A cross-entropy over the candidates. A label that is not among them takes the place of the weakest."""
+        """Add a cross-entropy over the candidates. A label not among them replaces the weakest."""
+        # [slots, top_k + 1]: the candidates, then the label.
         scores = chunk.picked + self.selector(chunk.logits.hidden, chunk.previous, chunk.ids)
-        offered, among = (
-            scores[:, :-1],
-            (chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1, keepdim=True),
-        )
+        candidate_scores = scores[:, :-1]
+        has_label = (chunk.ids[:, :-1] == chunk.ids[:, -1:]).any(1, keepdim=True)
 
-        def contested(values: Tensor) -> Tensor:
-            return torch.cat(
-                [values[:, :-2], torch.where(among, values[:, -2:-1], values[:, -1:])], 1
-            )
-
-        rivals = contested(scores)
-        lse = rivals.logsumexp(1, keepdim=True)
-        selection = lse[:, 0] - scores[:, -1]
+        contenders = _include_label(scores, has_label)
+        lse = contenders.logsumexp(1, keepdim=True)
+        loss = lse[:, 0] - scores[:, -1]
         if chunk.target_probs is not None:
-            selection = selection.lerp(
-                (contested(chunk.target_probs) * (lse - rivals)).sum(1), chunk.soft_share
-            )
-        return terms + selection, chunk.ids.gather(1, offered.argmax(1, keepdim=True))[:, 0]
+            soft_loss = (_include_label(chunk.target_probs, has_label) * (lse - contenders)).sum(1)
+            loss = loss.lerp(soft_loss, chunk.soft_share)
+        terms = terms + loss
+        greedy = chunk.ids.gather(1, candidate_scores.argmax(1, keepdim=True))[:, 0]
+        return terms, greedy
 
     def propose(
         self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose
     ) -> tuple[Tensor, Tensor]:
-        """Only the choice among a slot's candidates has to wait for the token before it."""
+        """Find all slots' candidates at once. Only the choice among them waits for a token."""
         candidates = top_ids(logits.flatten(0, 1), self.top_k).unflatten(0, logits.shape[:2])
-        tokens, scores = [anchors], widen(logits.gather(2, candidates))
-        for slot, (ids, own) in enumerate(zip(candidates.unbind(1), scores.unbind(1), strict=True)):
-            own += self.selector(hidden[:, slot], tokens[-1], ids)
-            tokens.append(ids.gather(1, choose(own, slot)[:, None])[:, 0])
-        return torch.stack(tokens[1:], 1), scores.new_full(logits.shape, -torch.inf).scatter_(
-            2, candidates, scores
-        )
+        scores = widen(logits.gather(2, candidates))  # [sequences, slots, top_k]
+        tokens = [anchors]
+        by_slot = zip(candidates.unbind(1), scores.unbind(1), strict=True)
+        for slot, (ids, slot_scores) in enumerate(by_slot):
+            slot_scores += self.selector(hidden[:, slot], tokens[-1], ids)
+            chosen = choose(slot_scores, slot)
+            tokens.append(ids.gather(1, chosen[:, None])[:, 0])
+        draft = torch.stack(tokens[1:], 1)
+        vocabulary_scores = scores.new_full(logits.shape, -torch.inf)
+        return draft, vocabulary_scores.scatter_(2, candidates, scores)
+
+
+def _include_label(values: Tensor, has_label: Tensor) -> Tensor:
+    """Reduce [slots, top_k + 1] to the top_k columns that compete in the loss.
+
+    These are the candidates'. Unless the label is among them, its column replaces the weakest.
+    """
+    stronger = values[:, :-2]
+    last = torch.where(has_label, values[:, -2:-1], values[:, -1:])
+    return torch.cat([stronger, last], 1)

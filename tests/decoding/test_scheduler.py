@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ds_dflash.decoding.pages import PagePool, pages_for
+from ds_dflash.decoding.scheduler import PagePool, pages_for
 from ds_dflash.kernels.paged import PAGE
 
 
@@ -15,12 +15,12 @@ def test_random_sequences_always_find_their_own_tokens(seed):
         tokens = [token for _ in range(rng.randint(1, 4)) for token in [rng.randrange(2)] * PAGE] + [7] * rng.randrange(
             2
         )
-        pages = pool.share(tokens)
+        pages = pool.match_prefix(tokens)
         known, needed = len(pages), pages_for(len(tokens)) - len(pages)
         if needed <= pool.free:
-            pages += pool.take(needed)
+            pages += pool.allocate(needed)
             content |= {page: tokens[: (index + 1) * PAGE] for index, page in enumerate(pages) if index >= known}
-            pool.offer(pages, tokens)
+            pool.cache_prefix(pages, tokens)
             held.append((pages, tokens))
             shared += known
         else:
@@ -35,7 +35,7 @@ def test_random_sequences_always_find_their_own_tokens(seed):
 
 def test_the_end_of_an_idle_chain_is_evicted_before_its_start():
     pool, tokens = PagePool(4), list(range(3 * PAGE))
-    pool.offer(pages := pool.take(3), tokens)
+    pool.cache_prefix(pages := pool.allocate(3), tokens)
     pool.release(pages)
-    assert pool.take(1) == pages[2:]
-    assert pool.share(tokens) == pages[:2]
+    assert pool.allocate(1) == pages[2:]
+    assert pool.match_prefix(tokens) == pages[:2]

@@ -1,0 +1,110 @@
+"""Runs the recurrent layers of hybrid models on packed sequences, with their states in the cache.
+
+Such a layer has a *mixer*, as transformers calls it, in the place of attention. Each class here
+wraps one and takes its place.
+"""
+
+import copy
+import inspect
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ds_dflash.decoding.cache import FORWARD_CONTEXT, gated_delta_cached
+from ds_dflash.kernels.paged import BatchMetadata
+from ds_dflash.target.packed_delta import gates, is_delta_mixer
+
+
+class DeltaMixer(nn.Module):
+    """Runs the Gated DeltaNet of Qwen3.5 and Qwen3.6 on our kernel."""
+
+    def __init__(self, mixer: Any) -> None:
+        super().__init__()
+        self.mixer = mixer
+
+    @staticmethod
+    def suits(mixer: Any) -> bool:
+        """Return whether our kernel can run ``mixer``. It needs head sizes that are powers of 2."""
+        if not is_delta_mixer(mixer):
+            return False
+        return mixer.head_k_dim.bit_count() == 1 and mixer.head_v_dim.bit_count() == 1
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        mixer = self.mixer
+        x = hidden_states[0]
+        qkv = mixer.in_proj_qkv(x)
+        output_gate = mixer.in_proj_z(x)
+        log_decay, beta = gates(mixer, x)
+        state_shape = (mixer.num_v_heads, mixer.head_v_dim, mixer.head_k_dim)
+        output = gated_delta_cached(qkv, log_decay, beta, mixer.conv1d.weight[:, 0], state_shape)
+        output = mixer.norm(output, output_gate.unflatten(1, state_shape[:2]))
+        return mixer.out_proj(output.flatten(1))[None]
+
+
+class TransformersMixer(nn.Module):
+    """Runs any other mixer with transformers' own code, on one sequence after another.
+
+    It can be neither compiled nor captured in a CUDA graph.
+    """
+
+    def __init__(self, mixer: nn.Module, config: Any) -> None:
+        super().__init__()
+        self.mixer = mixer
+        self._config = config
+        # transformers renamed this argument within the versions that we support.
+        parameters = inspect.signature(mixer.forward).parameters
+        self._cache_keyword = "cache" if "cache" in parameters else "cache_params"
+        # Given several tokens, Mamba 1 starts from an empty state, whatever the cache holds.
+        self._continues_token_by_token = type(mixer).__name__ == "JambaMambaMixer"
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        context = FORWARD_CONTEXT.get()
+        assert context.slots is not None
+        caches = context.cache.transformers_caches
+        recurrence = partial(self._run, caches, context.batch, context.slots, hidden_states)
+        return context.run_recurrence(recurrence)
+
+    def _run(
+        self,
+        caches: dict[Any, Any],
+        batch: BatchMetadata,
+        slots: Tensor,
+        x: Tensor,  # [1, tokens, hidden]
+        commit: Tensor | None,  # as for ``Recurrence``
+    ) -> Tensor:
+        outputs = []
+        for sequence, (start, stop) in enumerate(pairwise(batch.query_starts.tolist())):
+            key = (self, int(slots[sequence]))
+            is_new = bool(batch.seq_lens[sequence] == stop - start)
+            if is_new:
+                caches[key] = _MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
+            if commit is None:
+                cache = copy.deepcopy(caches[key])
+                count = stop - start
+            else:
+                cache = caches[key]
+                count = int(commit[sequence])
+            piece_len = 1 if self._continues_token_by_token and not is_new else count
+            for piece in x[:, start : start + count].split(piece_len, 1):
+                outputs.append(self.mixer(piece, **{self._cache_keyword: cache}))
+        return torch.cat(outputs, 1)
+
+
+class _MixerCache(DynamicCache):
+    """A transformers cache that only one mixer fills."""
+
+    def __init__(self, config: Any, own_layer: int | None) -> None:
+        super().__init__(config=config)
+        self._own_layer = own_layer
+
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        # Before transformers 5.21, OLMo Hybrid's mixer names no layer, which would mean the last.
+        if layer_idx is None:
+            layer_idx = self._own_layer
+        return super().has_previous_state(layer_idx, state_idx)
