@@ -145,6 +145,6 @@ def test_the_chat_beside_exact_ids_is_parsed_once(one, monkeypatch):
     parsed = []
     read_entries = fields.read_entries
     monkeypatch.setattr(fields, "read_entries", lambda messages: parsed.append(messages) or read_entries(messages))
-    conversation = one({"messages": PLAIN, "input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]})
+    conversation = one({"messages": PLAIN, "input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]})
     assert (conversation.input_ids, conversation.readable_copy) == ([1, 2, 3], PLAIN)
     assert parsed == [PLAIN]

@@ -215,7 +215,7 @@ def _declared_tools(item: dict[str, Any]) -> list[dict[str, Any]]:
 def _function(declaration: Any) -> dict[str, Any]:
     """Convert Gemini's function declaration or Bedrock's ``toolSpec``."""
     keyed = _by_column_key(as_object(declaration, "a tool"))
-    function = {key: keyed[key] for key in ("name", "description") if key in keyed}
+    function: dict[str, Any] = {key: keyed[key] for key in ("name", "description") if key in keyed}
     if "inputschema" in keyed:
         function["parameters"] = as_object(keyed["inputschema"], "a tool's schema").get("json", {})
     elif "parametersjsonschema" in keyed:
