@@ -57,7 +57,7 @@ def test_each_says_what_it_used_and_left_even_from_the_cache(run, tmp_path, comm
         status, said = run(command, source)
         assert status == 0
         assert "as prompt" in said and columns in said
-        assert "left out 'Persona' in 12 rows" in said and "(more.zip)" in said and "Skipped 2 rows" in said
+        assert "left out 'Persona' in 12 records" in said and "(more.zip)" in said and "Skipped 2 rows" in said
 
 
 @pytest.mark.parametrize("command", COMMANDS)
