@@ -12,12 +12,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.peers import INSTALL, PEERS, peer_step
-from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.shapes import TARGETS, drafter_role, one_rank, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.compiler import Compiler
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.planning.timing import Work, drafter_row, random_payload
-from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.planning.timing import Workload, drafter_row, random_payload
 
 _KINDS = {
     "bf16": (),
@@ -33,22 +32,22 @@ OURS |= {f"{name}-sampled": overrides for name, overrides in _KINDS.items()}
 _SIDE, _PRODUCTS = 8192, 50
 
 
-def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Work:
+def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Workload:
     """The code that a drafter rank runs."""
-    setup = one_rank(config, overrides)
-    check_precision(setup.config, device)
-    role = DrafterRole(setup, device, Compiler(setup.config.compile.backend, device))
-    return drafter_row(role, random_payload(setup, device))
+    run = one_rank(config, overrides)
+    check_precision(run.config, device)
+    role = drafter_role(run, device, Compiler(run.config.compile.backend, device))
+    return drafter_row(role, random_payload(run.resolved, device))
 
 
-def _peer(config: Path, name: str, device: torch.device) -> Work:
-    setup = one_rank(config)
+def _peer(config: Path, name: str, device: torch.device) -> Workload:
+    run = one_rank(config)
     return peer_step(
-        name, setup.shape, setup.config.data.row_tokens, setup.config.data.anchors_per_row, device
+        name, run.resolved.shape, run.resolved.row_tokens, run.resolved.anchors_per_row, device
     )
 
 
-def _product(device: torch.device) -> Work:
+def _product(device: torch.device) -> Workload:
     left, right, result = torch.randn(3, _SIDE, _SIDE, device=device, dtype=torch.bfloat16)
     return lambda: [torch.mm(left, right, out=result) for _ in range(_PRODUCTS)]
 

@@ -7,19 +7,21 @@ import xxhash
 from safetensors.torch import load_file, save_file
 
 from ds_dflash.distributed.schedule import Item
+from ds_dflash.training.features import LocalFeatures
 from ds_dflash.training.payload import Payload
-from ds_dflash.training.row_sources import LocalRows
 
 
 class KeptRows:
     """A source of rows. Processes may share ``folder``, if they have the same model and tapped layers."""
 
-    def __init__(self, rows: LocalRows, folder: Path) -> None:
+    def __init__(self, rows: LocalFeatures, folder: Path) -> None:
         self.buffer, self._rows, self._folder = rows.buffer, rows, folder
 
     def fetch(self, item: Item) -> Payload:
-        setup, tensors = self._rows.target.setup, self.buffer.tensors()
-        name = f"{xxhash.xxh3_64_hexdigest(setup.row(item).tokens.tobytes())}-{setup.config.target.precision}"
+        target = self._rows.target
+        tensors = self.buffer.tensors()
+        row_hash = xxhash.xxh3_64_hexdigest(target.read_row(item).tokens.tobytes())
+        name = f"{row_hash}-{target.config.target_precision}"
         paths = {
             self._folder / f"{name}-{index}-{tensor.numel()}": tensor
             for index, tensor in enumerate(tensors)

@@ -15,7 +15,7 @@ from ds_dflash.decoding.engine import Engine
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.evaluation.bandwidth import bytes_per_s, bytes_per_token, limit_tokens_per_s
 from ds_dflash.target.facts import read_facts
-from ds_dflash.training.drafter_defaults import resolve_shape
+from ds_dflash.training.resolved import checked_shape
 
 _PROMPT_TOKENS, _ROUNDS = 512, 256
 
@@ -28,7 +28,7 @@ def default_drafter(shape: str, variant: str, target: Any) -> Drafter:
             "data": {"train": "unused"},
         }
         config = validate_config(sections | {"drafter": {"variant": variant, "mask_token_id": 0}})
-        sizes = resolve_shape(config, read_facts(config.target))
+        sizes = checked_shape(config, read_facts(config.target))
     with target.device:
         return Drafter(sizes).to(target.dtype).requires_grad_(False)
 

@@ -62,7 +62,7 @@ def generation(shape: str, plan: dict[str, Any], seconds: float) -> None:
 def training(name: str, config: RunConfig, plan: dict[str, Any], steps: int) -> None:
     with ds_dflash.open_trainer(config) as trainer:
         role, engine, times = trainer._role, trainer._engine, []
-        device, rows = role.device, trainer.setup.rows_per_step
+        device, rows = role.device, trainer.config.train.rows_per_step
         optimizer, advance = list[float](), engine.advance
         wait = torch.get_device_module(device).synchronize
         trainer.step()  # it compiles
@@ -101,10 +101,10 @@ def training(name: str, config: RunConfig, plan: dict[str, Any], steps: int) -> 
         parts = {
             "optimizer_step": optimizer[-1],
             "target_row": timing.seconds(
-                lambda: trainer._rows.fetch(Item(next(numbers))), device, 4
+                lambda: trainer._features.fetch(Item(next(numbers))), device, 4
             ),
             "drafter_row": timing.seconds(
-                timing.drafter_row(role, trainer._rows.buffer), device, 4
+                timing.drafter_row(role, trainer._features.buffer), device, 4
             ),
         }
         for part, seconds in parts.items():

@@ -14,13 +14,12 @@ from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import kernel_times
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.launch import Launch
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.run.phases import load_target_role, load_trainer
+from ds_dflash.run.rank import Rank
+from ds_dflash.run.resolve import Run
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.to_drafter import export
-from ds_dflash.training.row_sources import LocalRows, RowSource
-from ds_dflash.training.setup import Setup
-from ds_dflash.training.target_role import TargetRole
-from ds_dflash.training.trainer import Trainer
+from ds_dflash.training.features import FeatureSource, LocalFeatures
 
 _UNTIMED = 2
 
@@ -34,21 +33,22 @@ class Entrant(NamedTuple):
 class Ours:
     """Trains through ``Trainer``, on one rank."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.rank = Rank(setup.config, Launch())
-        self.rank.connect(setup.topology)
-        self.target = TargetRole(setup, 0, False, self.rank.device, self.rank.compiler)
+    def __init__(self, run: Run) -> None:
+        self.rank = Rank(run.config, Launch())
+        self.rank.connect(run.topology)
+        self.target = load_target_role(run, self.rank)
 
-    def rows(self, kept: Path | None) -> RowSource:
-        rows = LocalRows(self.target, self.rank)
+    def rows(self, kept: Path | None) -> FeatureSource:
+        rows = LocalFeatures(self.target, self.rank.state)
         return KeptRows(rows, kept) if kept else rows
 
-    def start(self, setup: Setup, kept: Path | None) -> None:
+    def start(self, run: Run, kept: Path | None) -> None:
         """Begin a new run, with the same target and tapped layers."""
-        while self.rank.closers:
-            self.rank.closers.pop()()
-        self.target.setup = setup
-        self._trainer = Trainer(setup, self.rank, self.rows(kept), setup.schedule(0))
+        if self.rank.on_release:
+            self.rank.on_release()
+        self._output_dir = run.config.output_dir
+        self.target.read_row = run.dataset.row
+        self._trainer = load_trainer(run, self.rank, self.rows(kept), run.dataset.schedule(0))
 
     def step(self) -> None:
         self._trainer.step()
@@ -59,7 +59,7 @@ class Ours:
     def export(self, folder: Path) -> None:
         self._trainer.save()
         export(
-            Checkpoints(self._trainer.setup.config.output_dir).path(self._trainer.steps_done),
+            Checkpoints(self._output_dir).path(self._trainer.steps_done),
             folder,
         )
 
@@ -71,10 +71,10 @@ def _loaded(entrant: Entrant) -> Ours:
 
 def _started(
     entrant: Entrant, overrides: Sequence[str], kept: Path | None = None
-) -> tuple[Ours, Setup]:
-    trainer, setup = _loaded(entrant), one_rank(entrant.config, [*entrant.overrides, *overrides])
-    trainer.start(setup, kept)
-    return trainer, setup
+) -> tuple[Ours, Run]:
+    trainer, run = _loaded(entrant), one_rank(entrant.config, [*entrant.overrides, *overrides])
+    trainer.start(run, kept)
+    return trainer, run
 
 
 def warm_up(entrant: Entrant) -> None:
@@ -113,10 +113,13 @@ def curve(
     exported: Path | None = None,
 ) -> dict[int, float]:
     """The held-out accepted length by step, at even distances."""
-    (trainer, setup), lengths = _started(entrant, overrides, kept), {}
-    for step in range(1, setup.steps + 1):
+    (trainer, run), lengths = _started(entrant, overrides, kept), {}
+    for step in range(1, run.resolved.train.max_steps + 1):
         trainer.step()
-        if step * points // setup.steps > (step - 1) * points // setup.steps:
+        if (
+            step * points // run.resolved.train.max_steps
+            > (step - 1) * points // run.resolved.train.max_steps
+        ):
             lengths[step] = round(trainer.accepted_length(), 4)
     print(*entrant.overrides, *overrides, lengths, flush=True)
     if exported:

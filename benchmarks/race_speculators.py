@@ -11,14 +11,14 @@ from transformers import get_linear_schedule_with_warmup
 
 from benchmarks.peers import speculators_module
 from benchmarks.race_runs import Ours
+from benchmarks.shapes import drafter_role
 from ds_dflash.device import to_device
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.exports.served_names import from_served, standard_name
+from ds_dflash.run.resolve import Run
 from ds_dflash.target.parts import Parts
 from ds_dflash.training.checkpoints.history import BEST
-from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.payload import Payload, training_dtype
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.payload import Payload
 
 # The defaults of its command line, which cannot be imported without its dependencies.
 _OPTIMIZER = {
@@ -32,56 +32,60 @@ _OPTIMIZER = {
 _LOSS, _WARM_UP_SHARE, _CLIP = "kl_div", 0.01, 1.0
 
 
-def _with_last_layer(setup: Setup) -> Setup:
+def _with_last_layer(run: Run) -> Run:
     """Its loss computes the target's logits from the last layer's output."""
-    taps = *setup.shape.target_layer_ids, setup.facts.num_layers - 1
-    return replace(setup, shape=setup.shape.model_copy(update={"target_layer_ids": taps}))
+    facts = run.target.facts
+    taps = (*run.resolved.shape.target_layer_ids, facts.num_layers - 1)
+    shape = run.resolved.shape.model_copy(update={"target_layer_ids": taps})
+    resolved = replace(run.resolved, shape=shape, layer_costs=facts.layer_active_parameters)
+    return replace(run, resolved=resolved)
 
 
 class Speculators(Ours):
     """Its weights are evaluated by our drafter, so that all entrants' rounds are counted by the same code."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(_with_last_layer(setup))
-        self._judge = DrafterRole(setup, self.rank.device, self.rank.compiler)
-        self._ends = Parts(setup.config.target, torch.float32, self.rank.device).shell(
+    def __init__(self, run: Run) -> None:
+        super().__init__(_with_last_layer(run))
+        self._judge = drafter_role(run, self.rank.device, self.rank.compiler)
+        self._ends = Parts(run.config.target, torch.float32, self.rank.device).shell(
             embedding=True, head=True
         )
-        self._module = speculators_module(setup.shape, "dflash2", self.rank.device)
+        self._module = speculators_module(run.resolved.shape, "dflash2", self.rank.device)
 
-    def start(self, setup: Setup, kept: Path | None) -> None:
-        self.target.setup = _with_last_layer(setup)
-        self._setup, self._rows, self._done, module = setup, self.rows(kept), 0, self._module
-        torch.manual_seed(setup.config.seed)
+    def start(self, run: Run, kept: Path | None) -> None:
+        self.target.read_row = run.dataset.row
+        self._run, self._rows, self._done, module = run, self.rows(kept), 0, self._module
+        torch.manual_seed(run.config.seed)
         # A second module would be compiled anew.
         module.load_state_dict(
-            speculators_module(setup.shape, "dflash2", self.rank.device).state_dict()
+            speculators_module(run.resolved.shape, "dflash2", self.rank.device).state_dict()
         )
         module.embed_tokens.load_state_dict(self._ends.get_input_embeddings().state_dict())
         module.verifier_norm.load_state_dict(self._ends.get_decoder().norm.state_dict())
         for head in (module.lm_head, module.verifier_lm_head):
             head.load_state_dict(self._ends.get_output_embeddings().state_dict())
         settings = SimpleNamespace(
-            **_OPTIMIZER, lr=setup.config.train.lr, muon_lr=setup.config.train.lr
+            **_OPTIMIZER, lr=run.resolved.train.lr, muon_lr=run.resolved.train.lr
         )
         self._optimizers = import_module("speculators.train.optimizers").build_optimizers(
             module, settings
         )
-        rise = int(_WARM_UP_SHARE * setup.steps)
+        rise = int(_WARM_UP_SHARE * run.resolved.train.max_steps)
         self._schedules = [
-            get_linear_schedule_with_warmup(each, rise, setup.steps) for each in self._optimizers
+            get_linear_schedule_with_warmup(each, rise, run.resolved.train.max_steps)
+            for each in self._optimizers
         ]
         # The fused loss fails on torch 2.11. The "eager" one is compiled with the rest of the forward.
         self._options, _ = module.get_trainer_kwargs(
             loss_fn=_LOSS,
             loss_implementation="eager",
-            max_anchors=setup.config.data.anchors_per_row,
+            max_anchors=run.resolved.anchors_per_row,
         )
 
     def step(self) -> None:
-        self._done, setup, device = self._done + 1, self._setup, self.rank.device
-        for item in setup.schedule(0).training_items(self._done, 0, 1):
-            row, states = setup.row(item), self._rows.fetch(item).features
+        self._done, run, device = self._done + 1, self._run, self.rank.device
+        for item in run.dataset.schedule(0).training_items(self._done, 0, 1):
+            row, states = run.dataset.row(item), self._rows.fetch(item).features
             columns = {
                 "input_ids": row.tokens,
                 "loss_mask": row.supervised,
@@ -89,7 +93,7 @@ class Speculators(Ours):
                 "document_ids": np.cumsum(row.positions == 0),
             }
             with torch.autocast(
-                device.type, torch.bfloat16, enabled=training_dtype(setup) == torch.bfloat16
+                device.type, torch.bfloat16, enabled=run.resolved.dtype == torch.bfloat16
             ):
                 _, loss, _ = self._module(
                     hidden_states=states[:-1].transpose(0, 1).flatten(1)[None],
@@ -97,7 +101,7 @@ class Speculators(Ours):
                     **{name: to_device(values, device)[None] for name, values in columns.items()},
                     **self._options,
                 )
-            (loss / setup.rows_per_step).backward()
+            (loss / run.resolved.train.rows_per_step).backward()
         torch.nn.utils.clip_grad_norm_(self._module.parameters(), _CLIP)
         for each in (*self._optimizers, *self._schedules):
             each.step()
@@ -105,7 +109,7 @@ class Speculators(Ours):
 
     def accepted_length(self) -> float:
         stored = {standard_name(name): tensor for name, tensor in self._module.state_dict().items()}
-        self._judge.drafter.load_state_dict(from_served(self._setup.shape, stored))
-        items = [Item(number, held_out=True) for number in range(len(self._setup.data.eval))]
+        self._judge.drafter.load_state_dict(from_served(self._run.resolved.shape, stored))
+        items = [Item(number, held_out=True) for number in range(self._run.stats.eval_rows)]
         payloads = (Payload(self._rows.fetch(item).features[:-1], None) for item in items)
         return self._judge.evaluate(items, payloads)[BEST]

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
-from ds_dflash.training.setup import Setup, resolve
+from ds_dflash.run.resolve import Run, resolve_run
+from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.target_role import TargetRole
 
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 
@@ -86,6 +90,16 @@ def write_run(folder: Path, name: str, tokens: int = 4096) -> Path:
     return folder / "run.yaml"
 
 
-def one_rank(config: Path, overrides: Sequence[str] = ()) -> Setup:
+def one_rank(config: Path, overrides: Sequence[str] = ()) -> Run:
     """The run as one rank would see it."""
-    return resolve(load_config(config, overrides), [0])
+    return resolve_run(load_config(config, overrides), [0])
+
+
+def target_role(run: Run, device: torch.device, compiler: Compiler) -> TargetRole:
+    """The target's first stage."""
+    layers = run.stage_layers[0]
+    return TargetRole(run.resolved, run.target, run.dataset.row, layers, device, compiler)
+
+
+def drafter_role(run: Run, device: torch.device, compiler: Compiler) -> DrafterRole:
+    return DrafterRole(run.resolved, run.target, run.dataset.row, device, compiler)

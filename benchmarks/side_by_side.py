@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ds_dflash.device import pick_device
-from ds_dflash.planning.timing import Work, durations
+from ds_dflash.planning.timing import Workload, durations
 
-Subject = Callable[[torch.device], Work]
+Subject = Callable[[torch.device], Workload]
 _WARM_UP, _REPEATS, _ROUNDS = 4, 6, 2
 
 
@@ -110,7 +110,7 @@ def _serve(subject: Subject, pipe: Connection) -> None:
         pipe.send({"error": f"{type(error).__name__}: {str(error)[:200]}"})
 
 
-def kernel_times(work: Work) -> list[tuple[str, float, int]]:
+def kernel_times(work: Workload) -> list[tuple[str, float, int]]:
     """The ms and the calls of each GPU kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()

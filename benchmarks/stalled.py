@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.shapes import TARGETS, write_run
+from benchmarks.shapes import TARGETS, drafter_role, target_role, write_run
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
@@ -30,50 +30,51 @@ from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
+from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.through_launcher import free_port
-from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.setup import Setup, resolve
-from ds_dflash.training.target_role import TargetRole
 
 _ROLES, _PRECISIONS = ("drafter", "target"), ("bf16", "fp8")
 _SETTLING, _REPEATS = 2, 6
 Attend = Callable[[], None]
 
 
-def row_work(setup: Setup, role: str, device: torch.device) -> Callable[[Attend], object]:
+def row_work(run: Run, role: str, device: torch.device) -> Callable[[Attend], object]:
     """One row of that role's real work, attending to the links as often as it does in training."""
-    compiler = Compiler(setup.config.compile.backend, device)
+    compiler = Compiler(run.config.compile.backend, device)
     if role == "drafter":
-        step = drafter_row(DrafterRole(setup, device, compiler), random_payload(setup, device))
+        step = drafter_row(
+            drafter_role(run, device, compiler), random_payload(run.resolved, device)
+        )
 
         def train(attend: Attend) -> None:
             attend()
             step()
 
         return train
-    target, numbers = TargetRole(setup, 0, False, device, compiler), count()
+    target, numbers = target_role(run, device, compiler), count()
     return lambda attend: target.compute(Item(next(numbers)), None, target.payload, attend)
 
 
 class Pair:
     """Both ranks make the same calls. The ``subject`` works, and the other stands still until it is done."""
 
-    def __init__(self, setup: Setup, world: World, device: torch.device) -> None:
+    def __init__(self, run: Run, world: World, device: torch.device) -> None:
         self._world, self._device, self._meetings = world, device, count()
         self._end = Endpoint(
             world.rank,
-            setup.topology,
-            connect(world, setup.topology, device),
+            run.topology,
+            connect(world, run.topology, device),
             lambda _: nullcontext(),
         )
-        self._role = setup.topology.role(world.rank)
+        self._role = run.topology.role(world.rank)
         rings = [
-            random_payload(setup, device).tensors() for _ in range(setup.config.topology.rows_ahead)
+            random_payload(run.resolved, device).tensors()
+            for _ in range(run.config.topology.rows_ahead)
         ]
         self._places = [
             Place(None, *((each, ()) if self._role == "drafter" else ((), each))) for each in rings
         ]
-        self._work = row_work(setup, self._role, device)
+        self._work = row_work(run, self._role, device)
         self._work(lambda: None)
 
     def alone(self, subject: str) -> list[float]:
@@ -121,10 +122,10 @@ class Pair:
 def run_rank(config: Path, overrides: list[str], launch: Launch, rounds: int) -> list[float]:
     """This rank's median seconds: alone, with the other stalled, and beside a posted transfer."""
     claim_gpu(launch, share=True)
-    setup, device = resolve(load_config(config, overrides), [0, 0]), pick_device()
-    check_precision(setup.config, device)
+    run, device = resolve_run(load_config(config, overrides), [0, 0]), pick_device()
+    check_precision(run.config, device)
     world = World(launch, 600)
-    pair = Pair(setup, world, device)
+    pair = Pair(run, world, device)
     times: dict[object, list[float]] = defaultdict(list)
     for subject in _ROLES:
         # The device warms up and slows down, so the order alternates.

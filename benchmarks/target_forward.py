@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel
 
-from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.shapes import TARGETS, one_rank, target_role, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.compiler import Compiler
 from ds_dflash.kernels.precision import check_precision
-from ds_dflash.planning.timing import Work, target_row
+from ds_dflash.planning.timing import Workload, target_row
 
 
-def ours(config: Path, precision: str, device: torch.device) -> Work:
+def ours(config: Path, precision: str, device: torch.device) -> Workload:
     """The code that a target rank runs, on two rows."""
-    setup = one_rank(config, [f"target.precision={precision}"])
-    check_precision(setup.config, device)
-    row = target_row(setup, 0, device, Compiler(setup.config.compile.backend, device))
+    run = one_rank(config, [f"target.precision={precision}"])
+    check_precision(run.config, device)
+    row = target_row(target_role(run, device, Compiler(run.config.compile.backend, device)))
     return lambda: (row(), row())
 
 
-def _plain(config: Path, device: torch.device) -> Work:
+def _plain(config: Path, device: torch.device) -> Workload:
     described = AutoConfig.from_pretrained(config.parent / "target")
     with device:
         model = AutoModel.from_config(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.utils import logging
 
-from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.shapes import TARGETS, drafter_role, one_rank, target_role, write_run
 from benchmarks.side_by_side import device_name
 from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates
@@ -18,8 +18,6 @@ from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.kernels.softmax import scaled_softmax
 from ds_dflash.planning.timing import seconds
-from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.target_role import TargetRole
 
 
 def probabilities(state: Tensor, head: FrozenHead, batch: Batch) -> None:
@@ -31,11 +29,11 @@ def probabilities(state: Tensor, head: FrozenHead, batch: Batch) -> None:
 
 def report(config: Path, overrides: list[str]) -> str:
     """For the run's first row. The target's last layers run either way, and are not in the times."""
-    setup, device = one_rank(config, ["loss.kl=1", *overrides]), pick_device()
-    compiler = Compiler(setup.config.compile.backend, device)
+    run, device = one_rank(config, ["loss.kl=1", *overrides]), pick_device()
+    compiler = Compiler(run.config.compile.backend, device)
     target, drafter = (
-        TargetRole(setup, 0, False, device, compiler),
-        DrafterRole(setup, device, compiler),
+        target_role(run, device, compiler),
+        drafter_role(run, device, compiler),
     )
     stream, teacher = target.compute(Item(0), None, target.payload), target.payload.teacher
     assert teacher is not None
@@ -43,7 +41,7 @@ def report(config: Path, overrides: list[str]) -> str:
     state = torch.randn_like(stream, dtype=head.weight.dtype)
     on_target = seconds(lambda: target.stage.predict(stream, *teacher), device)
     on_drafter = seconds(lambda: probabilities(state, head, batch), device)
-    held = teacher.probs.cpu()[candidates(setup.row(Item(0)))].sum(1).mean()
+    held = teacher.probs.cpu()[candidates(run.dataset.row(Item(0)))].sum(1).mean()
     lines = [
         device_name(),
         "| What travels | MB a row | Target, ms a row | Drafter, ms a draw | Probability kept |",

@@ -8,30 +8,29 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.shapes import TARGETS, one_rank, write_run
+from benchmarks.shapes import TARGETS, drafter_role, one_rank, target_role, write_run
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.compiler import Compiler
 from ds_dflash.device import pick_device
 from ds_dflash.torch_private import compile_counts
-from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import new_payload
 from ds_dflash.training.target_role import TargetRole
 
 
 def turn(config: Path, overrides: list[str], role: str) -> str:
     """Load a role, then time what it does in its turn."""
-    setup, device = one_rank(config, overrides), pick_device()
-    compiler = Compiler(setup.config.compile.backend, device, setup.config.compile_cache)
+    run, device = one_rank(config, overrides), pick_device()
+    compiler = Compiler(run.config.compile.backend, device, run.config.compile_cache)
     loaded = (
-        TargetRole(setup, 0, False, device, compiler)
+        target_role(run, device, compiler)
         if role == "target"
-        else DrafterRole(setup, device, compiler)
+        else drafter_role(run, device, compiler)
     )
     start = time.perf_counter()
     if isinstance(loaded, TargetRole):
-        loaded.rehearse()
+        loaded.warm_up()
     else:
-        loaded.rehearse(new_payload(setup, device))
+        loaded.warm_up(new_payload(run.resolved, device), evaluates=len(run.dataset.held_out) > 0)
     torch.get_device_module(device).synchronize()
     return f"{time.perf_counter() - start:.1f} s, {compile_counts()}"
 

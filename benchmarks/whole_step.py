@@ -9,8 +9,9 @@ from pathlib import Path
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import TARGETS, one_rank, write_run
 from benchmarks.side_by_side import device_name
+from ds_dflash.compiler import Compiler
 from ds_dflash.device import pick_device
-from ds_dflash.planning.best_split import measure
+from ds_dflash.planning.timing import measure_costs
 
 _ROWS, _STEPS = 8, 8
 
@@ -29,10 +30,13 @@ def main() -> None:
             *args.overrides,
         ]
         launch(config, output, overrides)
-        setup, rates = one_rank(config, overrides), logged(output, "perf/tokens_per_s")
+        run, rates = one_rank(config, overrides), logged(output, "perf/tokens_per_s")
         rate = statistics.median(rate for step, rate in rates.items() if step > 2)
-        costs = measure(setup, pick_device())
-        step_s = _ROWS * setup.config.data.row_tokens / rate
+        device = pick_device()
+        compiler = Compiler(run.config.compile.backend, device, run.config.compile_cache)
+        layouts = run.stats.sample_layouts
+        costs = measure_costs(run.resolved, run.target, layouts, 1, device, compiler)
+        step_s = _ROWS * run.resolved.row_tokens / rate
         (warmup,) = json.loads((output / "warmup.json").read_text())
         report = {
             "device": device_name(),

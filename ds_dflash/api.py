@@ -1,4 +1,7 @@
-"""What Python can call: ``fit``, and a function for each command. Each imports torch only once its input is valid."""
+"""The Python API: ``fit``, and a function for each command.
+
+Each imports torch only once its input is valid, so that a mistake is reported at once.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -6,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ds_dflash.config.arguments import LINK_GB_PER_S, check_positive, rank_count
+from ds_dflash.config.arguments import LINK_GB_PER_S, GivenSizes, check_positive, rank_count
 from ds_dflash.config.evaluation import validate_options
 from ds_dflash.config.load import load_config, validate_config
 from ds_dflash.config.places import local_path
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import kept_environment
 from ds_dflash.errors import UserError
+from ds_dflash.planning.gpus import find_gpu
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.terminal import Terminal
 from ds_dflash.tracking.tracker import upload_state
 
@@ -27,9 +32,9 @@ Config = Path | str | Mapping[str, Any] | RunConfig
 @dataclass(frozen=True)
 class FitResult:
     drafter: Path | None
-    """The export's folder; None if the run was stopped before its end."""
+    """The export's folder. None if the run was stopped before its end."""
     accepted_length: float | None
-    """On the held-out data, after the last step taken; None if that step was not evaluated."""
+    """On the held-out data, after the last step taken. None if that step was not evaluated."""
     steps: int
     mlflow_run_id: str | None
     """None if MLflow was never reached."""
@@ -37,72 +42,80 @@ class FitResult:
     """The export of the checkpoint with the highest accepted length."""
     best_step: int | None = None
     decoded_accepted_length: float | None = None
-    """Of ``drafter``, from the proof's real decoding; None without that phase, as is ``speedup``."""
+    """From really decoding with ``drafter``. None without the proof phase, as is ``speedup``."""
     speedup: float | None = None
     gpu_hours: Mapping[str, float] = field(default_factory=dict)
-    """By phase, over all launches in ``output_dir``; empty on CPUs and for a stopped run."""
+    """By phase, over all launches in ``output_dir``. Empty on CPUs and for a stopped run."""
 
 
 @kept_environment()
 def fit(config: Config, ranks: int = 1) -> FitResult:
-    """Run the job, or resume it. One rank runs in this process; more go through DeepSpeed's launcher."""
+    """Run the job, or resume it. One rank runs in this process; more use DeepSpeed's launcher."""
     config = _with_data(config)
     ranks = rank_count(config, ranks)
-    from ds_dflash.run.in_process import run_here
-    from ds_dflash.run.through_launcher import run_launched
+    from ds_dflash.run.in_process import run_in_process
+    from ds_dflash.run.through_launcher import run_through_launcher
     from ds_dflash.training.checkpoints.history import Checkpoints
 
-    outcome = run_here(config) if ranks == 1 else run_launched(config, ranks)
-    folder, checkpoints = config.output_dir, Checkpoints(config.output_dir)
-    steps, drafter = (
-        max(checkpoints.steps(), default=0),
-        folder / "drafter" if outcome.state == "finished" else None,
+    outcome = run_in_process(config) if ranks == 1 else run_through_launcher(config, ranks)
+    checkpoints = Checkpoints(config.output_dir)
+    steps = max(checkpoints.steps(), default=0)
+    return FitResult(
+        drafter=config.folder.drafter if outcome.state == "finished" else None,
+        accepted_length=checkpoints.score(steps),
+        steps=steps,
+        mlflow_run_id=upload_state(config.output_dir).get("run_id"),
+        best=config.folder.best if "best_step" in outcome.results else None,
+        **outcome.results,
     )
-    best, run_id = (
-        folder / "best" if "best_step" in outcome.figures else None,
-        upload_state(folder).get("run_id"),
-    )
-    return FitResult(drafter, checkpoints.score(steps), steps, run_id, best, **outcome.figures)
 
 
 @contextmanager
 def open_trainer(config: Config) -> Iterator["Trainer"]:
-    """For a loop of your own, on one rank. It starts from the newest checkpoint in ``output_dir``, if there is one."""
+    """A trainer on one rank, for a loop of your own. It starts from the newest checkpoint."""
     with kept_environment():
         config = _with_data(config)
-        from ds_dflash.run.in_process import bare_trainer
+        from ds_dflash.run.in_process import trainer_in_process
 
-        with bare_trainer(config) as trainer:
+        with trainer_in_process(config) as trainer:
             yield trainer
 
 
 @kept_environment()
 def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None) -> str:
-    """Validate the config and its data, and describe the run."""
+    """Make all of a launch's checks that load no weights, and describe the run."""
     config = _with_data(config)
     ranks = rank_count(config, ranks)
-    from ds_dflash.planning.summary import check_run
-    from ds_dflash.run.output_folder import check_own_files
+    from ds_dflash.run.summary import check_and_describe
 
-    check_own_files(config.output_dir)
-    return check_run(config, ranks, gpu_gib)
+    return check_and_describe(config, ranks, gpu_gib)
 
 
 @kept_environment()
 def prepare(config: Config) -> "Prepared":
     """Tokenise and pack the data, unless the cache has it."""
     config = _with_data(config)
-    from ds_dflash.training.setup import prepare_alone
+    from ds_dflash.target.model import Target
+    from ds_dflash.training.dataset import open_rows
+    from ds_dflash.training.resolved import resolve_data
 
+    target = Target(config.target)
     with closing(Terminal(stderr=True)) as terminal:
-        return prepare_alone(config, lambda stage, done: terminal.progress(f"{stage}, row", done))
+
+        def progress(stage: str, done: int) -> None:
+            terminal.progress(f"{stage}, record", done)
+
+        return open_rows(config, resolve_data(config, target), target, progress)
 
 
 @kept_environment()
 def generate(
     config: Config, prompts: Path | str | None = None, out: Path | str | None = None
 ) -> Path:
-    """Have the target answer ``prompts``, into the JSONL file ``out``. With neither, it is a launch's first phase."""
+    """Have the target answer ``prompts``, into the JSONL file ``out``.
+
+    With neither, it answers ``data.prompts`` into ``output_dir``, as a launch's first phase does.
+    """
     if (prompts is None) != (out is None):
         raise UserError(
             "Give both --prompts and --out; or neither, to answer data.prompts into output_dir."
@@ -120,7 +133,7 @@ def generate(
         from ds_dflash.training.checkpoints.history import checkpoint_settings
 
         generate_for_run(config, checkpoint_settings(config.output_dir))
-        return config.prompt_files["data.prompts"][1]
+        return config.folder.responses
     path = local_path("--out", out)
     generate(config, str(prompts), path)
     return path
@@ -139,40 +152,40 @@ def plan(
     response_tokens: int | None = None,
     on_cpu: bool = False,
 ) -> dict[str, Any]:
-    """The job's hours and the best splits, timed here or estimated for ``gpu``: ``ds-dflash plan --json``."""
-    from ds_dflash.config.arguments import GivenSizes
-    from ds_dflash.planning.gpus import find_gpu
-
+    """The job's hours and the best splits of its ranks, timed here or estimated for ``gpu``."""
     given = GivenSizes(conversations, prompt_tokens, response_tokens)
-    valid = _valid(config) if gpu or conversations else _with_data(config)
-    ranks = rank_count(valid, ranks)
+    config = _valid(config) if gpu or conversations else _with_data(config)
+    ranks = rank_count(config, ranks)
     check_positive("--link-gb-per-s", link_gb_per_s)
-    named = None if gpu is None else find_gpu(gpu, gpu_gib)
-    if named and on_cpu:
+    named_gpu = None if gpu is None else find_gpu(gpu, gpu_gib)
+    if named_gpu and on_cpu:
         raise UserError("--on-cpu times this machine, and --gpu times nothing. Give one of them.")
-    from ds_dflash.distributed.lone import lone_rank
-    from ds_dflash.planning.best_split import plan, plan_for
     from ds_dflash.planning.memory import gpu_capacity
+    from ds_dflash.planning.plan import estimated_plan, measured_plan
+    from ds_dflash.run.rank import single_rank
 
-    if named:
-        return plan_for(valid, ranks, named, link_gb_per_s, given)
-    with lone_rank(valid) as rank:
-        return plan(valid, ranks, rank.device, gpu_capacity(gpu_gib), link_gb_per_s, given, on_cpu)
+    if named_gpu:
+        return estimated_plan(config, ranks, named_gpu, link_gb_per_s, given)
+    with single_rank(config) as rank:
+        capacity = gpu_capacity(gpu_gib)
+        return measured_plan(config, ranks, rank.device, capacity, link_gb_per_s, given, on_cpu)
 
 
 @kept_environment()
 def evaluate(
     target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any
 ) -> "Report | list[Report]":
-    """The arguments are the flags of ``ds-dflash eval``. Lists of drafters, prompts or sizes give a list of reports."""
+    """Measure a drafter by decoding with it. The arguments are the flags of ``ds-dflash eval``.
+
+    A list of drafters, prompts or sizes gives a list of reports.
+    """
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)
     from ds_dflash.evaluation.assessment import assess
 
     reports = assess(valid)
-    return (
-        reports if any(isinstance(value, list | tuple) for value in given.values()) else reports[0]
-    )
+    has_list = any(isinstance(value, list | tuple) for value in given.values())
+    return reports if has_list else reports[0]
 
 
 @kept_environment()
@@ -187,7 +200,7 @@ def export(checkpoint: Path | str, out: Path | str) -> Path:
 
 @kept_environment()
 def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
-    """Save a LoRA adapter merged into its base, as training has it. ``settings`` are keys of the ``target`` section."""
+    """Save a LoRA adapter merged into its base. ``settings`` are other ``target`` keys."""
     config = validate_config({"target": {"model": model, **settings}})
     from ds_dflash.target.merged import save_merged
 
@@ -198,10 +211,13 @@ def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
 
 @kept_environment()
 def sync(output_dir: Path | str, *overrides: str) -> str:
-    """Send MLflow the metrics that it missed, or with ``mlflow.key=value`` to another store. Returns the store."""
-    from ds_dflash.run.output_folder import sync_metrics
+    """Send MLflow the metrics that it missed, and return the store's URI.
 
-    return sync_metrics(local_path("OUTPUT_DIR", output_dir), overrides)
+    Overrides of the form ``mlflow.key=value`` send them to another store.
+    """
+    from ds_dflash.run.tracking import sync_metrics
+
+    return sync_metrics(RunFolder(local_path("OUTPUT_DIR", output_dir)), overrides)
 
 
 @kept_environment()
@@ -213,12 +229,12 @@ def init(
     hardware: str | None = None,
     train: Path | str | None = None,
 ) -> Path:
-    """Write a commented config to the new file ``out``. ``hardware`` is cpu or gpu; by default, what is here."""
-    data = {
-        key: source
-        for key, source in (("prompts", prompts), ("train", train))
-        if source is not None
-    }
+    """Write a commented config to the new file ``out``.
+
+    ``hardware`` is ``cpu`` or ``gpu``. By default it is what this machine has.
+    """
+    sources = {"prompts": prompts, "train": train}
+    data = {key: source for key, source in sources.items() if source is not None}
     if not data:
         raise UserError(
             "Give --prompts for the target to answer, --train for what it has answered, or both."
@@ -236,7 +252,7 @@ def init(
 
 @kept_environment()
 def push(folder: Path | str, repo: str, public: bool = False) -> str:
-    """Upload an export to a repository of the Hub, which is private unless ``public``. Returns its address."""
+    """Upload an export to a Hub repository, private unless ``public``, and return its URL."""
     if not isinstance(public, bool):
         raise UserError(f"public must be True or False, not {public!r}.")
     from ds_dflash.exports.hub_upload import upload_export
@@ -257,10 +273,7 @@ def _valid(config: Config) -> RunConfig:
         raise UserError(
             f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}."
         )
-    # One that comes from model_copy has not been validated.
-    given = (
-        config.model_dump(warnings=False, exclude_unset=True)
-        if isinstance(config, RunConfig)
-        else config
-    )
-    return validate_config(given)
+    if isinstance(config, RunConfig):
+        # One that comes from model_copy has not been validated.
+        return validate_config(config.model_dump(warnings=False, exclude_unset=True))
+    return validate_config(config)

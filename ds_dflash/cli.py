@@ -236,7 +236,7 @@ def _run_plan(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(result))
     else:
-        from ds_dflash.planning.advice import show_plan
+        from ds_dflash.planning.report import show_plan
 
         show_plan(result, config)
 

@@ -73,6 +73,22 @@ def _run_id_from_settings(
     return xxhash.xxh3_128_hexdigest(json.dumps(fixed, sort_keys=True).encode())
 
 
+# The run folder
+
+_START_OF_OLD_RUN_FILE = {
+    "metrics.jsonl": rb'\{"(settings": \{"output_dir"|step": \d+, "time_ms"|status": "[A-Z]+"\})',
+    "lock": rb"([0-9a-f]{32}|sync)\Z",
+}
+
+
+def is_earlier_run_file(name: str, start: bytes) -> bool:
+    """Say by its first bytes whether version 0.1.0 wrote a file in ``output_dir``.
+
+    Its metrics had no ``launch`` record first, and its lock file named its holder.
+    """
+    return name in _START_OF_OLD_RUN_FILE and bool(re.match(_START_OF_OLD_RUN_FILE[name], start))
+
+
 # proof.json
 
 

@@ -1,8 +1,20 @@
 """Where a run's files are. No other module knows a name inside ``output_dir``."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ds_dflash import migrations
+from ds_dflash.disk import write_whole
+from ds_dflash.errors import UserError, explained
+
+PLOT_SOFTWARE = "ds_dflash"
+"""In the metadata of the proof's plot."""
+_CONFIG_HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,10 @@ class RunFolder:
         """The resolved config of the last launch."""
         return self.root / "config.yaml"
 
+    def write_config(self, text: str) -> None:
+        # It is private, since it keeps any password in the MLflow URI for `ds-dflash sync`.
+        write_whole(self.config, _CONFIG_HEADER + text, mode=0o600)
+
     @property
     def metrics(self) -> Path:
         """All that the launches have reported. MLflow and the other trackers are fed from it."""
@@ -91,7 +107,7 @@ class RunFolder:
         folder.mkdir()
         return folder
 
-    # Keeping jobs apart
+    # Keeping other jobs out, and the user's own files safe
 
     @property
     def lock_file(self) -> Path:
@@ -100,3 +116,68 @@ class RunFolder:
     def job_mark(self, job_id: str) -> Path:
         """Exists for a moment, so that each host can show that it sees this very folder."""
         return self.root / f"job-{job_id}"
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make the folder, and keep other jobs out of it. The lock ends with the process."""
+        self.check_own_files()
+        with explained(f"output_dir: cannot write to {self.root}", OSError):
+            self.root.mkdir(parents=True, exist_ok=True)
+            try:
+                held = FileLock(self.lock_file).acquire(blocking=False)
+            except Timeout:
+                raise UserError(
+                    f"output_dir: another job is running in {self.root}. "
+                    "Stop it, or choose another."
+                ) from None
+        with held:
+            yield
+
+    def check_own_files(self) -> None:
+        """Raise ``UserError`` if a run would overwrite a file that no run has written."""
+        with explained(f"output_dir: cannot read {self.root}", OSError):
+            nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+            if not nearest.is_dir():
+                raise UserError(f"output_dir: {nearest} is a file. Choose another folder.")
+            foreign = [
+                path
+                for path, signature in self._signatures().items()
+                if path.exists() and not _is_ours(path, signature)
+            ]
+            if not self.lock_file.exists() and not self.config.exists():
+                foreign += self.logs.glob("rank-*.log")
+        if foreign:
+            raise UserError(
+                f"output_dir: the run would overwrite your {foreign[0]}. "
+                "Move it, or choose another folder."
+            )
+
+    def _signatures(self) -> dict[Path, bytes]:
+        """The first bytes of each file that a run replaces or appends to.
+
+        A mark on the whole folder would not protect a file that the user puts there later.
+        """
+        return {
+            self.config: _CONFIG_HEADER.encode(),
+            self.metrics: b'{"launch": {"job"',
+            self.mlflow_state: b'{"uri": ',
+            self.warmup: b'[\n {\n  "rank": ',
+            self.phase_seconds: b'{"seconds": ',
+            self.proof: b'{\n "measured": ',
+            self.proof_plot: b"\x89PNG",
+            # Ours stays empty.
+            self.lock_file: b"\0",
+        }
+
+
+def _is_ours(path: Path, signature: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(100)
+    # A kill leaves an empty file, and a power cut may leave zeros.
+    if start[:1] in (b"", b"\0"):
+        return True
+    if path.suffix == ".png" and PLOT_SOFTWARE.encode() not in start:
+        return False
+    return start.startswith(signature) or migrations.is_earlier_run_file(path.name, start)

@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             flush=True,
         )
     # A mistake in the config has been reported by now, without the wait for torch.
-    from ds_dflash.run.supervision import run_rank
+    from ds_dflash.run.launched import run_rank
 
     try:
         run_rank(config, launch, began)

@@ -14,11 +14,10 @@ from mlflow import MlflowClient
 
 from benchmarks.hosts import ADDRESSES
 from ds_dflash.data.rows import build
-from ds_dflash.distributed import rank as rank_module
-from ds_dflash.distributed.rank import Rank
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.generation.journal import Journal
-from ds_dflash.run import ending
+from ds_dflash.run import finish, tracking
+from ds_dflash.run.rank import Rank
 from ds_dflash.training.checkpoints import saver
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.drafter_role import DrafterRole
@@ -39,17 +38,17 @@ class Point(NamedTuple):
 
 _OWNERS = {
     "__init__": [TargetRole],
-    "rehearse": [TargetRole, DrafterRole],
+    "warm_up": [TargetRole, DrafterRole],
     "compute": [TargetRole],
     "batch": [DrafterRole],
     "evaluate": [DrafterRole],
-    "copy": [saver.Saver],
-    "export": [ending],
+    "snapshot": [saver.Saver],
+    "export": [finish],
     "write_rows": [build],
     "_pace": [Comparison],
     "add": [Journal],
 }
-LOADING_THE_TARGET, WARM_UP, EXPORT = Point("__init__"), Point("rehearse"), Point("export")
+LOADING_THE_TARGET, WARM_UP, EXPORT = Point("__init__"), Point("warm_up"), Point("export")
 PACKING, TIMING_THE_PROOF = Point("write_rows"), Point("_pace")
 
 
@@ -62,7 +61,7 @@ def evaluation(after):
 
 
 def copy_of_step(number):
-    return Point("copy", number)
+    return Point("snapshot", number)
 
 
 def response(index):
@@ -99,9 +98,9 @@ def _at(victim, point, action, args, rank):
             return given[1].index == point.row
         if point.row is not None:
             # The warm-up and the check of the data run the target too.
-            return given[1] == point.row and not _inside({"rehearse", "agreement"})
+            return given[1] == point.row and not _inside({"warm_up", "greedy_agreement"})
         if point.steps_done is not None:
-            return trainer().steps_done == point.steps_done and not _inside({"rehearse", "_evaluate_row"})
+            return trainer().steps_done == point.steps_done and not _inside({"warm_up", "_evaluate_row"})
         return True
 
     def wrap(real):
@@ -155,10 +154,10 @@ def until(condition):
 
 def send(rank, number):
     """Signal this rank, once the others have read what it is doing."""
-    activity = rank.status().activity
-    until(lambda: rank.statuses[rank.world.rank].activity == activity)
-    for other, status in enumerate(list(rank.statuses)):
-        until(lambda other=other, beat=status.beat: rank.statuses[other].beat > beat + 3)
+    activity = rank.state.status().activity
+    until(lambda: rank.state.statuses[rank.world.rank].activity == activity)
+    for other, status in enumerate(list(rank.state.statuses)):
+        until(lambda other=other, beat=status.beat: rank.state.statuses[other].beat > beat + 3)
     os.kill(os.getpid(), number)
 
 
@@ -175,14 +174,14 @@ def once_saved(rank, folder, number, action, *args):
 def ask_to_stop(rank, number):
     """Signal this rank, and hold it until the request has spread, so that the quick steps cannot outrun it."""
     os.kill(os.getpid(), number)
-    until(lambda: rank.statuses[rank.world.rank].stop)
+    until(lambda: rank.state.statuses[rank.world.rank].stop)
     send(rank, 0)
 
 
 def lose_an_hour(rank):
     """A real short timeout could blame a rank that is only slow on a busy machine."""
-    activity, limit, since = rank._activity
-    rank._activity = activity, limit, since - 3600
+    activity, limit, since = rank.state._activity
+    rank.state._activity = activity, limit, since - 3600
 
 
 def hang(rank):
@@ -206,7 +205,7 @@ def reached(gate):
 
 def impatient(rank):
     """For tests in which MLflow never answers."""
-    rank_module.MLFLOW_PATIENCE_S = 0.2
+    tracking.MLFLOW_TIMEOUT_S = 0.2
 
 
 def on_hosts(nodes, folders=None, hosts=None):

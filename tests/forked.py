@@ -6,7 +6,7 @@ from importlib import import_module
 gc.disable()
 for module in (
     "ds_dflash.train",
-    "ds_dflash.run.supervision",
+    "ds_dflash.run.launched",
     "ds_dflash.run.phases",
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",

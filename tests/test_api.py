@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 
 import ds_dflash
 from ds_dflash import UserError, cli
+from ds_dflash.config.schema import TrainConfig
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.trainer import Trainer
@@ -94,7 +95,13 @@ def test_a_mistake_that_only_the_ranks_find_is_a_user_error(config):
     ("change", "ranks", "message"),
     [
         (lambda config: config | {"train": {"lrr": 1}}, 1, "did you mean train.lr"),
-        (lambda config: ds_dflash.RunConfig(**config).updated("train", lr=-1), 1, "train.lr: must be greater"),
+        (
+            lambda config: ds_dflash.RunConfig(**config).model_copy(
+                update={"train": TrainConfig.model_construct(lr=-1)}
+            ),
+            1,
+            "train.lr: must be greater",
+        ),
         (lambda config: config | {"data": {"train": "/no/such.jsonl"}}, 1, "No file matches"),
         (lambda config: "/no/such.yaml", 1, "Cannot read the config"),
         (lambda config: None, 1, "a path, a dict or a RunConfig"),

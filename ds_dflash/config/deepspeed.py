@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from ds_dflash.config.load import describe_fault
 from ds_dflash.config.parsing import read_json
 from ds_dflash.config.places import local_path
-from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.schema import ResolvedTrain, RunConfig
 from ds_dflash.errors import UserError
 
 _FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "half"
@@ -30,8 +30,14 @@ _TUNABLE: dict[str, Any] = {
     "comms_logger": dict[str, Any],
 }
 _MONITORS = ("tensorboard", "csv_monitor", "wandb")
-BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
-_DECIDED = (*BATCH_KEYS, "train_micro_batch_size_per_gpu", "gradient_clipping", "bf16", "fp16")
+_DECIDED = (
+    "train_batch_size",
+    "gradient_accumulation_steps",
+    "train_micro_batch_size_per_gpu",
+    "gradient_clipping",
+    "bf16",
+    "fp16",
+)
 _REPLACED = {
     "optimizer": "train.optimizer and train.lr",
     "scheduler": "train.lr and train.lr_warmup_share",
@@ -59,49 +65,61 @@ def monitor_sections(config: RunConfig) -> dict[str, dict[str, Any]]:
     return sections
 
 
-def engine_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
-    """What ``deepspeed.initialize`` gets. ``train.rows_per_step`` must be resolved."""
-    settings, train = read_deepspeed(config), config.train
-    assert train.rows_per_step is not None
-    passes = train.rows_per_step * train.draws_per_row
+def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -> dict[str, Any]:
+    """What ``deepspeed.initialize`` gets: the ``user``'s settings, and those that we decide."""
+    _refuse_unknown(user)
+    settings = {key: copy.deepcopy(value) for key, value in user.items() if key not in _MONITORS}
+    settings |= {key: _typed(key, value) for key, value in settings.items() if key in _TUNABLE}
     decided = {
-        "train_batch_size": (passes, "train.rows_per_step"),
         "train_micro_batch_size_per_gpu": (1, "data.row_tokens"),
-        "gradient_accumulation_steps": (passes // drafters, "train.rows_per_step"),
         "gradient_clipping": (train.max_grad_norm, "train.max_grad_norm"),
         "bf16.enabled": (train.precision != "fp32", "train.precision"),
         "bf16.check_grad_overflow": (True, "failure.max_skipped_steps"),
         "fp16.enabled": (False, "train.precision"),
     }
-    _refuse_unknown(settings)
-    settings = {key: value for key, value in settings.items() if key not in _MONITORS}
-    settings |= {key: _typed(key, value) for key, value in settings.items() if key in _TUNABLE}
     for key, (value, owner) in decided.items():
         section, _, name = key.rpartition(".")
         table = _table(settings, section) if section else settings
-        if table.get(name, "auto") not in ("auto", value):
-            raise UserError(
-                f"deepspeed: {key} is {table[name]!r}, but {owner} makes it {value!r}. "
-                "Remove it from the DeepSpeed settings."
-            )
+        _refuse_conflict(key, table.get(name, "auto"), value, owner)
         table[name] = value
+    settings |= _batch_settings(train, drafters)
+    settings["zero_optimization"] = _zero_settings(_table(settings, "zero_optimization"))
+    settings["zero_allow_untested_optimizer"] = True
+    # The throughput timer would wait for the whole device around every row.
+    settings["timers"] = {"throughput": {"enabled": False}}
+    return settings
+
+
+def check_batch_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -> None:
+    """Refuse a batch size in the ``user``'s settings that is not the one of this launch."""
+    for key, value in _batch_settings(train, drafters).items():
+        _refuse_conflict(key, user.get(key, "auto"), value, "train.rows_per_step")
+
+
+def _batch_settings(train: ResolvedTrain, drafters: int) -> dict[str, int]:
+    batches = train.rows_per_step * train.draws_per_row
+    return {"train_batch_size": batches, "gradient_accumulation_steps": batches // drafters}
+
+
+def _refuse_conflict(key: str, given: Any, value: Any, owner: str) -> None:
+    if given not in ("auto", value):
+        raise UserError(
+            f"deepspeed: {key} is {given!r}, but {owner} makes it {value!r}. "
+            "Remove it from the DeepSpeed settings."
+        )
+
+
+def _zero_settings(given: dict[str, Any]) -> dict[str, Any]:
     zero = {"stage": 1, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
-    zero |= {
-        key: _as_in_json(value) for key, value in _table(settings, "zero_optimization").items()
-    }
+    zero |= {key: _as_in_json(value) for key, value in given.items()}
     if zero["stage"] not in (1, 2):
         raise UserError(
             f"deepspeed: zero_optimization.stage is {zero['stage']!r}; set it to 1 or 2, unquoted."
         )
-    if offloads := [
-        key
-        for key, value in zero.items()
-        if "offload" in key and value not in (False, {"device": "none"})
-    ]:
-        raise UserError(f"deepspeed: zero_optimization.{offloads[0]} is not supported; remove it.")
-    # The throughput timer would wait for the whole device around every row.
-    fixed = {"zero_allow_untested_optimizer": True, "timers": {"throughput": {"enabled": False}}}
-    return settings | fixed | {"zero_optimization": zero}
+    for key, value in zero.items():
+        if "offload" in key and value not in (False, {"device": "none"}):
+            raise UserError(f"deepspeed: zero_optimization.{key} is not supported; remove it.")
+    return zero
 
 
 def _as_in_json(value: Any) -> Any:

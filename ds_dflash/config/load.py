@@ -105,13 +105,18 @@ def describe_fault(detail: Any) -> str:
     )
 
 
-def dump_config(config: RunConfig, only_given: bool = False) -> str:
-    """With ``only_given``, keys that were left out stay out, for a recipe to fill in."""
-    return yaml.safe_dump(
-        config.model_dump(mode="json", exclude_unset=only_given),
-        sort_keys=False,
-        allow_unicode=True,
-    )
+def dump_config(config: RunConfig) -> str:
+    return dump_settings(flatten(config))
+
+
+def dump_settings(settings: Mapping[str, Any]) -> str:
+    """The YAML of a config that is given by dotted key, as ``flatten`` gives it."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        table = tree.setdefault(section, {}) if section else tree
+        table[name] = value
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:

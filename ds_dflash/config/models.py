@@ -154,3 +154,12 @@ class LossConfig(Section):
         if self.kl or self.tv:
             return self.top_k
         return 1 if self.labels == "target" else 0
+
+
+class ResolvedLoss(LossConfig):
+    """The ``loss`` section with its defaults filled in."""
+
+    ce: float
+    kl: float
+    tv: float
+    gamma: float

@@ -74,6 +74,17 @@ class TrainConfig(Section):
     """Steps between evaluations on held-out data. The last step and scheduled checkpoints are evaluated too."""
 
 
+class ResolvedTrain(TrainConfig):
+    """The ``train`` section with its defaults filled in."""
+
+    max_steps: int
+    """The steps that the run takes."""
+    epochs: float
+    """The passes over the data that those steps make."""
+    rows_per_step: int
+    lr_warmup_steps: int
+
+
 class TopologyConfig(Section):
     """How the launched ranks are split. One rank alone runs both roles."""
 
@@ -207,6 +218,11 @@ class RunConfig(Section):
         if self.data.eval:
             files["data.eval"] = (self.data.eval, self.folder.eval_responses)
         return files
+
+    @property
+    def unanswered(self) -> list[str]:
+        """The keys whose prompts have no file of responses yet."""
+        return [key for key, (_, responses) in self.prompt_files.items() if not responses.exists()]
 
     @property
     def proof_prompts(self) -> int:

@@ -1,1 +1,1 @@
-"""Ranks, links, warm-up turns and failure detection. Nothing here knows of models."""
+"""Ranks, links, the schedule and failure detection. Nothing here knows of models."""

@@ -1,4 +1,4 @@
-"""From what each rank last said to whether the job must end, and whose fault that is."""
+"""From the ranks' last heartbeats to whether the job must end, and which rank is at fault."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from ds_dflash.distributed.rendezvous import Member
 
-_BEAT_IN_FLIGHT_S, _CAUSE_PATIENCE_S = 0.5, 5
+_HEARTBEAT_LATENCY_S = 0.5
+_WAIT_FOR_CAUSE_S = 5
 
 
 @dataclass(frozen=True)
@@ -15,28 +16,30 @@ class Status:
 
     role: str = "role not yet known"
     activity: str = "starting"
-    limit: str | None = None
-    """The config key that bounds the activity; None while the rank waits for others."""
+    timeout_key: str | None = None
+    """The config key that limits the activity. None while the rank waits for others."""
     age: float = 0.0
     """Seconds in this activity, by the rank's own clock."""
     beat: int = 0
     stop: bool = False
-    figures: dict[str, float] = field(default_factory=dict)
+    usage: dict[str, float] = field(default_factory=dict)
+    """The rank's idle time and peak memory."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the job ends. The first one proposed holds for all ranks."""
+    """How the job ends. The first one that is proposed holds for all ranks."""
 
     state: Literal["finished", "stopped", "failed"]
     message: str = ""
     culprit: int | None = None
+    """The rank at fault."""
     lost: bool = False
     """The culprit is dead or out of reach, so it cannot clean up after itself."""
     mistake: bool = False
     """The failure is a ``UserError``."""
-    figures: dict[str, Any] = field(default_factory=dict)
-    """What a finished job has found, for ``fit``'s result."""
+    results: dict[str, Any] = field(default_factory=dict)
+    """What a finished job has measured, as fields of ``fit``'s result."""
 
 
 def describe(rank: int, members: Sequence[Member], status: Status) -> str:
@@ -48,38 +51,47 @@ def judge(
     statuses: Sequence[Status],
     dead: Sequence[int],
     silences: Sequence[float],
-    limits: Mapping[str, float],
+    timeouts: Mapping[str, float],
 ) -> Outcome | None:
-    """``silences`` are the seconds since each rank's heartbeat last changed."""
+    """The failure, if a rank is dead, silent or stuck.
+
+    ``silences`` are the seconds since each rank's last heartbeat. ``timeouts`` are by config key.
+    """
 
     def blame(rank: int, fault: str, lost: bool) -> Outcome:
         status = statuses[rank]
         message = f"{describe(rank, members, status)} {fault.format(activity=status.activity)}"
         return Outcome("failed", message, rank, lost)
 
-    def oldest(ranks: Sequence[int]) -> int:
+    def longest_in_activity(ranks: Sequence[int]) -> int:
         return max(ranks, key=lambda rank: statuses[rank].age + silences[rank])
 
     if dead:
         return blame(dead[0], "died while {activity}.", lost=True)
-    limit = limits["failure.silence_timeout_s"]
-    if silent := [rank for rank, silence in enumerate(silences) if silence > limit]:
+
+    timeout = timeouts["failure.silence_timeout_s"]
+    silent = [rank for rank, silence in enumerate(silences) if silence > timeout]
+    if silent:
         fault = (
-            f"has not been heard for {limit:g} s (failure.silence_timeout_s); it was {{activity}}."
+            f"has not been heard for {timeout:g} s (failure.silence_timeout_s); "
+            "it was {activity}. It is paused, dead or cut off."
         )
-        return blame(silent[0], f"{fault} It is paused, dead or cut off.", lost=True)
-    working = [rank for rank, status in enumerate(statuses) if status.limit]
-    if late := [
-        rank for rank in working if statuses[rank].age > limits[statuses[rank].limit or ""]
-    ]:
-        key = statuses[oldest(late)].limit or ""
-        return blame(
-            oldest(late), f"is stuck: {{activity}} took over {limits[key]:g} s ({key}).", lost=False
+        return blame(silent[0], fault, lost=True)
+
+    keys = {rank: status.timeout_key for rank, status in enumerate(statuses) if status.timeout_key}
+    late = [rank for rank, key in keys.items() if statuses[rank].age > timeouts[key]]
+    if late:
+        rank = longest_in_activity(late)
+        fault = f"is stuck: {{activity}} took over {timeouts[keys[rank]]:g} s ({keys[rank]})."
+        return blame(rank, fault, lost=False)
+
+    timeout = timeouts["failure.timeout_s"]
+    all_are_waiting = not keys
+    if all_are_waiting and min(status.age for status in statuses) > timeout:
+        fault = (
+            f"is stuck {{activity}}, and no rank has moved for {timeout:g} s (failure.timeout_s)."
         )
-    limit = limits["failure.timeout_s"]
-    if not working and min(status.age for status in statuses) > limit:
-        fault = f"is stuck {{activity}}, and no rank has moved for {limit:g} s (failure.timeout_s)."
-        return blame(oldest(range(len(statuses))), fault, lost=False)
+        return blame(longest_in_activity(range(len(statuses))), fault, lost=False)
     return None
 
 
@@ -90,12 +102,16 @@ def judge_broken_link(
     report: str,
     age: float,
 ) -> Outcome | None:
-    """A rank made that ``report`` ``age`` seconds ago. If all ranks live, the link itself is at fault."""
-    silent = [rank for rank, silence in enumerate(silences) if silence > age - _BEAT_IN_FLIGHT_S]
+    """The failure behind a rank's ``report``, ``age`` seconds ago, that a link has broken.
+
+    If all ranks have been heard since, the link itself is at fault. None means it is too early.
+    """
+    silent = [rank for rank, silence in enumerate(silences) if silence > age - _HEARTBEAT_LATENCY_S]
     if not silent:
         return Outcome("failed", report)
-    if age < _CAUSE_PATIENCE_S:
+    if age < _WAIT_FOR_CAUSE_S:
         return None
     status = statuses[silent[0]]
-    message = f"{describe(silent[0], members, status)} died or was cut off while {status.activity}.\n{report}"
+    culprit = describe(silent[0], members, status)
+    message = f"{culprit} died or was cut off while {status.activity}.\n{report}"
     return Outcome("failed", message, silent[0], lost=True)

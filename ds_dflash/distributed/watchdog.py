@@ -1,11 +1,12 @@
-"""Ending the job on all ranks, whether it is done, asked to stop, or has a dead, stuck or cut-off rank.
+"""Ending the job on all ranks, when it is done, is asked to stop, or has lost a rank.
 
-The main thread may be blocked for good inside NCCL, so it is a thread of the watchdog that ends the process.
+The main thread may be blocked for good inside NCCL, so the watchdog's thread ends the process.
 """
 
 import contextlib
 import ctypes
 import faulthandler
+import json
 import os
 import signal
 import socket
@@ -14,43 +15,106 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
-from ds_dflash.config.load import flatten
-from ds_dflash.distributed.heartbeat import PERIOD_S, Heartbeat
 from ds_dflash.distributed.launch import record_outcome
-from ds_dflash.distributed.rank import Rank
-from ds_dflash.distributed.verdict import Outcome, describe, judge, judge_broken_link
+from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.verdict import Outcome, Status, describe, judge, judge_broken_link
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
 LAST_RESORT_S = 40
-"""Beyond ``failure.silence_timeout_s``, and more than an orderly exit takes."""
-_STORE_PATIENCE_S = 5
+"""Added to ``failure.silence_timeout_s``. It is more than an orderly exit takes."""
+_PERIOD_S = 0.25
+_STORE_TIMEOUT_S = 5
+
+
+class Heartbeat:
+    """A thread that exchanges statuses and the job's outcome with the other ranks, by the store.
+
+    On a cut network its calls never return, so nobody waits for it without a timeout.
+    """
+
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self._store: Any = state.world.side_store
+        self._keys = [f"status/{rank}" for rank in range(len(state.statuses))]
+        self.last_heard = [time.monotonic() for _ in self._keys]
+        self.outcome: Outcome | None = None
+        self.settled = threading.Event()
+        """Set once there is an outcome, or the store is gone."""
+        self.all_informed = threading.Event()
+        """On rank 0, set once the other ranks have the outcome, so that the store may close."""
+        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
+
+    def _run(self) -> None:
+        is_lead = self._state.world.rank == 0
+        # The store raises this once its host has closed the connection.
+        with contextlib.suppress(RuntimeError):
+            if is_lead:
+                # Reading a missing key blocks, so a rank that died before its first heartbeat
+                # would silence all others.
+                self._store.multi_set(self._keys, ["{}"] * len(self._keys))
+            while not (outcome := self._exchange()):
+                self._state.has_proposal.wait(_PERIOD_S)
+            informed = self._store.add("informed", 1)
+            self.outcome = Outcome(**json.loads(outcome))
+            self.settled.set()
+            living = len(self._keys) - 1 if self.outcome.lost else len(self._keys)
+            while is_lead and informed < living:
+                time.sleep(_PERIOD_S / 5)
+                informed = self._store.add("informed", 0)
+        self.settled.set()
+        self.all_informed.set()
+
+    def _exchange(self) -> bytes:
+        """Send this rank's status and read the others'. Returns the outcome, if there is one."""
+        state = self._state
+        self._store.set(self._keys[state.world.rank], json.dumps(asdict(state.status())))
+        for rank, text in enumerate(self._store.multi_get(self._keys)):
+            status = Status(**json.loads(text))
+            if status.beat != state.statuses[rank].beat:
+                state.statuses[rank] = status
+                self.last_heard[rank] = time.monotonic()
+        proposal = json.dumps(asdict(state.proposal)) if state.proposal else ""
+        # This sets the key only if it is still empty, and returns whatever it then holds.
+        return self._store.compare_set("outcome", "", proposal)
 
 
 class Watchdog:
-    """Watches a launched rank from outside its work, which never needs to know of it."""
+    """Watches a launched rank from a thread, so that the rank's work need not know of it.
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank, self._world = rank, rank.world
-        self._limits = {
-            key: value for key, value in flatten(rank.config).items() if key.endswith("timeout_s")
-        }
+    ``timeouts`` are by config key. ``link_error`` gives NCCL's reason if a link has failed.
+    ``shut_down`` is called last, with the outcome and whether this rank is to print it.
+    """
+
+    def __init__(
+        self,
+        state: RankState,
+        timeouts: Mapping[str, float],
+        link_error: Callable[[], str | None],
+        shut_down: Callable[[Outcome, bool], None],
+    ) -> None:
+        self._state = state
+        self._world = state.world
+        self._timeouts = timeouts
+        self._link_error = link_error
+        self._shut_down = shut_down
         self._broken_link: tuple[str, float] | None = None
-        members, node = enumerate(rank.world.members), rank.world.launch.node
-        self._neighbours = {
-            number: _process(member.pid) for number, member in members if member.node == node
+        """The report of a broken link, and its time."""
+        self._local_ranks = {
+            rank: _process(member.pid)
+            for rank, member in enumerate(self._world.members)
+            if member.node == self._world.launch.node
         }
-        self._launchers = [
-            parent for parent in psutil.Process().parents()[:2] if _is_launcher(parent)
-        ]
+        self._launchers = list(filter(_is_launcher, psutil.Process().parents()[:2]))
         self._signals = _catch_stop_signals()
-        self._heartbeat = Heartbeat(rank)
+        self._heartbeat = Heartbeat(state)
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
     def end(
@@ -58,40 +122,28 @@ class Watchdog:
     ) -> NoReturn:
         """Propose how the job ends, if this rank knows, and wait for the end."""
         if outcome is not None:
-            self._rank.propose(outcome)
-        self._rank.waiting(activity)
+            self._state.propose(outcome)
+        self._state.waiting(activity)
         while True:
             time.sleep(60)
 
-    def fail(self, problem: str, secondhand: bool) -> NoReturn:
-        """End the job over an error here. If it is ``secondhand``, as a broken link is, first let its cause show."""
-        if not secondhand:
+    def fail(self, problem: str, is_link_error: bool) -> NoReturn:
+        """End the job over an error here. A link's error waits, as a dead rank may be its cause."""
+        if not is_link_error:
             self.end(Outcome("failed", self._report(problem)))
         self._broken_link = self._broken_link or (self._report(problem), time.monotonic())
-        self.end(None, self._rank.status().activity)
+        self.end(None, self._state.status().activity)
 
     def _report(self, problem: str) -> str:
-        status = self._rank.status()
-        return f"{describe(self._world.rank, self._world.members, status)} failed while {status.activity}: {problem}"
+        status = self._state.status()
+        rank = describe(self._world.rank, self._world.members, status)
+        return f"{rank} failed while {status.activity}: {problem}"
 
     def _run(self) -> None:
-        heartbeat, rank, outcome = self._heartbeat, self._rank, Outcome("failed")
+        outcome = Outcome("failed")
         try:
-            self._rewind_last_resort()
-            while not heartbeat.settled.wait(PERIOD_S) and not rank.proposal:
-                self._rewind_last_resort()
-                if verdict := self._look():
-                    rank.propose(verdict)
-            heartbeat.settled.wait(_STORE_PATIENCE_S)
-            # With neither, the store is gone, and so rank 0.
-            ending = (
-                heartbeat.outcome
-                or rank.proposal
-                or judge(self._world.members, rank.statuses, [0], [], {})
-            )
-            assert ending is not None
-            outcome = ending
-            self._leave(outcome)
+            outcome = self._await_outcome()
+            self._exit(outcome)
         except Exception:
             traceback.print_exc()
         finally:
@@ -100,66 +152,89 @@ class Watchdog:
                     child.kill()
             os._exit(1 if outcome.state == "failed" else 0)
 
-    def _rewind_last_resort(self) -> None:
-        """This thread too can be held up, as by C code that keeps the GIL. faulthandler's timer needs no GIL."""
-        faulthandler.dump_traceback_later(
-            self._limits["failure.silence_timeout_s"] + LAST_RESORT_S, file=2, exit=True
-        )
+    def _await_outcome(self) -> Outcome:
+        state = self._state
+        self._restart_last_resort_timer()
+        while not self._heartbeat.settled.wait(_PERIOD_S) and not state.proposal:
+            self._restart_last_resort_timer()
+            verdict = self._poll()
+            if verdict:
+                state.propose(verdict)
+        self._heartbeat.settled.wait(_STORE_TIMEOUT_S)
+        outcome = self._heartbeat.outcome or state.proposal
+        if outcome is None:
+            # The store is gone, and so rank 0, which hosts it.
+            outcome = judge(self._world.members, state.statuses, [0], [], {})
+        assert outcome is not None
+        return outcome
 
-    def _look(self) -> Outcome | None:
-        rank, members = self._rank, self._world.members
+    def _restart_last_resort_timer(self) -> None:
+        """C code that keeps the GIL can hold up this thread too. This timer needs no GIL."""
+        seconds = self._timeouts["failure.silence_timeout_s"] + LAST_RESORT_S
+        faulthandler.dump_traceback_later(seconds, file=2, exit=True)
+
+    def _poll(self) -> Outcome | None:
+        """The job's outcome, if it must end now."""
+        state = self._state
+        members = self._world.members
         with contextlib.suppress(BlockingIOError):
-            rank.stop |= any(number in STOP_SIGNALS for number in self._signals[0].recv(64))
-        # A killed `deepspeed` command passes nothing on to its ranks.
-        rank.stop |= not all(map(_alive, self._launchers))
-        dead = [number for number, process in self._neighbours.items() if not _alive(process)]
-        silences = [time.monotonic() - heard for heard in self._heartbeat.heard]
-        # Not hearing even itself, a rank has lost the store, and so rank 0; that says nothing of the others.
-        if silences[self._world.rank] > self._limits["failure.silence_timeout_s"] / 2:
+            if any(number in STOP_SIGNALS for number in self._signals[0].recv(64)):
+                state.stop_requested = True
+        # A killed `deepspeed` command passes no signal on to its ranks.
+        if not all(map(_alive, self._launchers)):
+            state.stop_requested = True
+
+        dead = [rank for rank, process in self._local_ranks.items() if not _alive(process)]
+        silences = [time.monotonic() - heard for heard in self._heartbeat.last_heard]
+        # A rank that does not even hear itself has lost the store, and so rank 0. That says
+        # nothing of the others.
+        if silences[self._world.rank] > self._timeouts["failure.silence_timeout_s"] / 2:
             silences = [silences[0]] + [0.0] * (len(silences) - 1)
-        verdict = judge(members, rank.statuses, dead, silences, self._limits)
+        verdict = judge(members, state.statuses, dead, silences, self._timeouts)
+
         # The main thread may never come back from a link that has failed.
-        if self._broken_link is None and rank.links and (problem := rank.links.nccl_error()):
-            self._broken_link = self._report(problem), time.monotonic()
+        if self._broken_link is None:
+            problem = self._link_error()
+            if problem:
+                self._broken_link = (self._report(problem), time.monotonic())
         if verdict is None and self._broken_link is not None:
             report, since = self._broken_link
-            verdict = judge_broken_link(
-                members, rank.statuses, silences, report, time.monotonic() - since
-            )
-        if verdict is None and rank.stop and not rank.can_save:
-            return Outcome("stopped", rank.if_stopped)
+            age = time.monotonic() - since
+            verdict = judge_broken_link(members, state.statuses, silences, report, age)
+        if verdict is None and state.stop_requested and not state.can_save:
+            return Outcome("stopped", state.stop_message)
         return verdict
 
-    def _leave(self, outcome: Outcome) -> None:
+    def _exit(self, outcome: Outcome) -> None:
         rank = self._world.rank
-        # In a collective it is a guess which rank holds up the rest, so the others' stacks may be needed too.
+        # In a collective it is a guess which rank holds up the rest, so all write their stacks.
         if outcome.culprit is not None:
             faulthandler.dump_traceback(sys.stderr)
-        speaks = rank == 0 if outcome.state != "failed" else self._claim_voice(outcome)
-        if speaks and outcome.lost and outcome.culprit != rank:
-            _put_down(self._neighbours.get(-1 if outcome.culprit is None else outcome.culprit))
-        if speaks:
+        prints = self._reports_for_host(outcome) if outcome.state == "failed" else rank == 0
+        if prints and outcome.lost and outcome.culprit is not None and outcome.culprit != rank:
+            _dump_stack_and_kill(self._local_ranks.get(outcome.culprit))
+        if prints:
             record_outcome(asdict(outcome))
-        self._rank.end(outcome, speaks)
+        self._shut_down(outcome, prints)
         if rank == 0:
-            self._heartbeat.all_told.wait(_STORE_PATIENCE_S)
+            self._heartbeat.all_informed.wait(_STORE_TIMEOUT_S)
 
-    def _claim_voice(self, outcome: Outcome) -> bool:
-        """One rank on each host tells of a failure: the first that is still able to."""
-        able = [rank for rank in self._neighbours if not (outcome.lost and rank == outcome.culprit)]
+    def _reports_for_host(self, outcome: Outcome) -> bool:
+        """One rank on each host prints a failure: the first that is still able to."""
+        lost = outcome.culprit if outcome.lost else None
+        able = [rank for rank in self._local_ranks if rank != lost]
         if able[:1] != [self._world.rank]:
             time.sleep(1)
+        name = f"ds_dflash-{self._world.job_id}-{self._world.launch.node}"
         try:
-            Path(
-                tempfile.gettempdir(), f"ds_dflash-{self._world.job_id}-{self._world.launch.node}"
-            ).touch(exist_ok=False)
+            Path(tempfile.gettempdir(), name).touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
 
 
 def _catch_stop_signals() -> tuple[socket.socket, socket.socket]:
-    """Python runs handlers only when the main thread is free, but it writes each signal's number here at once."""
+    """Python runs handlers only when the main thread is free, but writes to this socket at once."""
     reader, writer = socket.socketpair()
     reader.setblocking(False)
     writer.setblocking(False)
@@ -201,7 +276,7 @@ def _is_launcher(process: psutil.Process) -> bool:
 
 
 def _ask_for_stack(process: psutil.Process) -> None:
-    """If another thread took the signal, a resumed main thread would move on before its stack is written."""
+    """Signal the main thread, which would otherwise move on before its stack is written."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "tgkill"):  # since glibc 2.30
         libc.tgkill(process.pid, process.pid, STACK_SIGNAL)
@@ -209,7 +284,7 @@ def _ask_for_stack(process: psutil.Process) -> None:
         process.send_signal(STACK_SIGNAL)
 
 
-def _put_down(process: psutil.Process | None) -> None:
+def _dump_stack_and_kill(process: psutil.Process | None) -> None:
     """Have a silent rank on this host write its stack to its log, then kill it."""
     if process is not None and _alive(process):
         with contextlib.suppress(psutil.Error):

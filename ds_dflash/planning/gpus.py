@@ -1,4 +1,4 @@
-"""GPUs by their published peaks, and the shares of those that our kernels reach on an H100 or H200."""
+"""GPUs by their published peaks, and the share of each peak that our kernels reach."""
 
 from dataclasses import dataclass, replace
 
@@ -6,14 +6,17 @@ from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.models import Precision
 from ds_dflash.errors import UserError
 
-# benchmarks/README.md says which measurement gave each.
-_PRODUCTS, _ATTENTION, _RECURRENCE = 0.68, 0.35, 0.03
-_STREAMED, _GATHERED = 0.9, 0.8
+# On an H100 or H200. benchmarks/README.md says which measurement gave each.
+_MATMUL_EFFICIENCY = 0.68
+_ATTENTION_EFFICIENCY = 0.35
+_RECURRENCE_EFFICIENCY = 0.03
+_STREAM_EFFICIENCY = 0.9
+_GATHER_EFFICIENCY = 0.8
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """Its methods give seconds."""
+    """Its methods give the seconds for so many FLOPs or bytes."""
 
     title: str
     gib: float
@@ -24,40 +27,44 @@ class Gpu:
     """Without sparsity."""
     fp8_tflops: float | None
     hopper: bool = False
-    """Only these have our own attention kernels."""
+    """Our own attention kernels run only on these."""
     calibrated: bool = False
+    """The estimate has been compared with runs on this GPU."""
 
-    def products(self, operations: float, precision: Precision) -> float:
-        peak = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}[
-            precision
-        ]
+    def matmul(self, flops: float, precision: Precision) -> float:
+        peaks = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}
+        peak = peaks[precision]
         if peak is None:
             raise UserError(
-                f"The {self.title} has no FP8 units; use bf16 for train.precision and target.precision."
+                f"The {self.title} has no FP8 units; "
+                "use bf16 for train.precision and target.precision."
             )
-        return operations / (peak * 1e12 * _PRODUCTS)
+        return flops / (peak * 1e12 * _MATMUL_EFFICIENCY)
 
-    def attention(self, operations: float, precision: Precision) -> float:
-        return operations / (
-            (self.fp32_tflops if precision == "fp32" else self.bf16_tflops) * 1e12 * _ATTENTION
-        )
+    def attention(self, flops: float, precision: Precision) -> float:
+        peak = self.fp32_tflops if precision == "fp32" else self.bf16_tflops
+        return flops / (peak * 1e12 * _ATTENTION_EFFICIENCY)
 
-    def recurrence(self, operations: float) -> float:
-        return operations / (self.bf16_tflops * 1e12 * _RECURRENCE)
+    def recurrence(self, flops: float) -> float:
+        return flops / (self.bf16_tflops * 1e12 * _RECURRENCE_EFFICIENCY)
 
     def stream(self, size: float) -> float:
-        """For bytes that lie in a row."""
-        return size / (self.tb_per_s * 1e12 * _STREAMED)
+        """For contiguous bytes."""
+        return size / (self.tb_per_s * 1e12 * _STREAM_EFFICIENCY)
 
     def gather(self, size: float) -> float:
-        """For bytes in many pieces: the cache's pages, recurrent states, and experts."""
-        return size / (self.tb_per_s * 1e12 * _GATHERED)
+        """For scattered bytes: the KV cache's pages, recurrent states, and experts."""
+        return size / (self.tb_per_s * 1e12 * _GATHER_EFFICIENCY)
 
-    def times(self, count: int) -> "Gpu":
-        """So many that work as one, with nothing lost between them."""
-        sizes = ("gib", "tb_per_s", "fp32_tflops", "bf16_tflops", "fp8_tflops")
+    def in_parallel(self, count: int) -> "Gpu":
+        """So many of them as one, as under tensor parallelism with no cost for communication."""
         return replace(
-            self, **{name: getattr(self, name) and getattr(self, name) * count for name in sizes}
+            self,
+            gib=self.gib * count,
+            tb_per_s=self.tb_per_s * count,
+            fp32_tflops=self.fp32_tflops * count,
+            bf16_tflops=self.bf16_tflops * count,
+            fp8_tflops=self.fp8_tflops and self.fp8_tflops * count,
         )
 
 
@@ -75,10 +82,12 @@ GPUS["a100-80"] = GPUS["a100"]
 
 
 def find_gpu(name: str, gib: float | None = None) -> Gpu:
-    """With ``gib`` in place of its own memory."""
-    if (gpu := GPUS.get(str(name).lower())) is None:
+    """The named GPU, with ``gib`` in place of its own memory if that is given."""
+    gpu = GPUS.get(str(name).lower())
+    if gpu is None:
         raise UserError(
-            f"--gpu must be one of {', '.join(sorted(GPUS))}, not {name!r:.60}. Without it, plan measures."
+            f"--gpu must be one of {', '.join(sorted(GPUS))}, not {name!r:.60}. "
+            "Without it, plan measures."
         )
     if gib is None:
         return gpu

@@ -1,9 +1,7 @@
-"""How much device memory each role needs, by arithmetic."""
+"""The GPU memory that training and decoding need, by arithmetic. All sizes are in bytes."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 
 import torch
 
@@ -11,198 +9,195 @@ from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import pick_device
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.responder import context_tokens
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.target.outline import RECURRENT_LAYER, read_config
-from ds_dflash.training.setup import Setup
+from ds_dflash.target.facts import TargetFacts
+from ds_dflash.target.model import Target
+from ds_dflash.target.outline import RECURRENT_LAYER
+from ds_dflash.training.resolved import ResolvedConfig
 
 GIB = 2**30
-_USABLE = 0.92
+_USABLE_SHARE = 0.92
 """CUDA and NCCL take their share of a GPU, and the allocator wastes some."""
-_STATE_SIZES = "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
-
-
-def drafter_bytes(setup: Setup, drafters: int) -> int:
-    """Weights, gradients, this rank's share of the optimizer, the head, activations and receive buffers."""
-    config, shape = setup.config, setup.shape
-    size = DTYPES[config.train.precision].itemsize
-    parameters, head = _parameters(shape.model_dump_json()), shape.vocab_size * shape.hidden_size
-    # Masters, two moments and an fp32 gradient are shared out.
-    state = parameters * 2 * size + parameters * 16 // drafters + head * size
-    if config.train.precision == "fp8":
-        state += 2 * (parameters + head)
-    slots = config.data.anchors_per_row * shape.block_size
-    per_slot = (
-        3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * shape.num_heads * shape.head_dim
-    )
-    activations = (
-        shape.num_layers * slots * per_slot
-        + min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
-    )
-    return state + size * (activations + (config.topology.rows_ahead + 1) * _features(setup))
-
-
-def stage_bytes(setup: Setup, stages: int) -> list[int]:
-    """For each stage: its weights, one layer's activations and its send buffers."""
-    config, facts = setup.config, setup.facts
-    size = DTYPES[config.target_precision].itemsize
-    table = facts.vocab_size * facts.hidden_size * size
-    activations = config.data.row_tokens * (3 * facts.intermediate_size + 12 * facts.hidden_size)
-    needs = []
-    for layers in setup.stage_layers(stages):
-        need = size * (activations + config.topology.rows_ahead * _features(setup)) + table * (
-            layers.start == 0
-        )
-        if layers.stop == setup.needed_layers and (
-            config.loss.teacher_width or setup.checks_responses
-        ):
-            layers, need = range(layers.start, facts.num_layers), need + table
-        need += size * sum(facts.layer_parameters[index] for index in layers)
-        if config.target.precision == "fp8":
-            need -= sum(facts.layer_linear_parameters[index] for index in layers)
-        needs.append(need)
-    return needs
-
-
-def colocated_bytes(setup: Setup, ranks: int) -> int:
-    """Both roles on one of ``ranks``. They share one buffer, and have no rings."""
-    lone = replace(setup, config=setup.config.updated("topology", rows_ahead=0))
-    return drafter_bytes(lone, ranks) + stage_bytes(lone, 1)[0]
-
-
-def layout_bytes(setup: Setup, targets: int, drafters: int) -> int:
-    """On the fullest GPU. Without ``targets``, each drafter has both roles."""
-    if not targets:
-        return colocated_bytes(setup, drafters)
-    return max(
-        *stage_bytes(setup, setup.config.topology.target_stages), drafter_bytes(setup, drafters)
-    )
-
-
-def fits(need: int, capacity: int) -> bool:
-    """Whether a GPU of ``capacity`` bytes has room."""
-    return need <= capacity * _USABLE
+_RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
 
 
 def gpu_capacity(gib: float | None = None) -> int | None:
-    """Bytes on one GPU: as given, else as found here, else unknown."""
+    """The memory of one GPU: as given, else that of this machine's. None if it has no GPU."""
     if gib is not None:
         check_positive("--gpu-gib", gib)
         return int(gib * GIB)
-    return (
-        torch.cuda.get_device_properties(0).total_memory if pick_device().type == "cuda" else None
-    )
+    if pick_device().type == "cuda":
+        return torch.cuda.get_device_properties(0).total_memory
+    return None
 
 
-def stages_needed(setup: Setup, capacity: int) -> int:
-    """The configured number of stages if each fits a GPU of ``capacity`` bytes, else the next number that does."""
-    for stages in range(setup.config.topology.target_stages, setup.needed_layers + 1):
-        if fits(max(stage_bytes(setup, stages)), capacity):
-            return stages
-    raise UserError(
-        f"The target does not fit GPUs of {capacity / GIB:.3g} GiB in any number of stages. Lower data.row_tokens, "
-        "or set target.precision=fp8 or target.check_responses=false."
-    )
+def fits(size: int, capacity: int) -> bool:
+    return size <= capacity * _USABLE_SHARE
 
 
-def check_target_fits(setup: Setup, capacity: int) -> None:
-    """Refuse a target that is too large for its stages, and say how many it needs; or one too large to colocate."""
-    need = colocated_bytes(setup, len(setup.topology.drafters))
-    if setup.config.topology.colocate and not fits(need, capacity):
+class TrainingMemory:
+    """What each role needs on one GPU, for any split of the ranks."""
+
+    def __init__(self, config: ResolvedConfig, facts: TargetFacts) -> None:
+        self._config = config
+        self._facts = facts
+        shape = config.shape
+        self._parameters = count_parameters(shape)
+        self._features = len(shape.target_layer_ids) * config.row_tokens * shape.hidden_size
+
+    def drafter(self, drafters: int) -> int:
+        """One of ``drafters`` drafter ranks, with its receive buffers."""
+        return self._drafter(drafters, self._config.rows_ahead)
+
+    def stages(self, stages: int) -> list[int]:
+        """Each of the target's ``stages``, with its send buffers."""
+        rows_ahead = self._config.rows_ahead
+        return [self._stage(layers, rows_ahead) for layers in self._config.stage_layers(stages)]
+
+    def colocated(self, ranks: int) -> int:
+        """Both roles on one of ``ranks``. They share one buffer, and transfer nothing."""
+        return self._drafter(ranks, 0) + self._stage(range(self._config.target_layers), 0)
+
+    def fullest_gpu(self, targets: int, drafters: int, stages: int) -> int:
+        """The most on any rank of a split. Without ``targets``, each drafter has both roles."""
+        if not targets:
+            return self.colocated(drafters)
+        return max(*self.stages(stages), self.drafter(drafters))
+
+    def stages_needed(self, capacity: int, at_least: int) -> int:
+        """The fewest stages in which the target fits GPUs of ``capacity``."""
+        for stages in range(at_least, max(at_least, self._config.target_layers) + 1):
+            if fits(max(self.stages(stages)), capacity):
+                return stages
         raise UserError(
-            f"The target and the drafter do not fit one GPU together: they need about {need / GIB:.3g} GiB, and a GPU "
-            f"has {capacity / GIB:.3g}. Set topology.colocate=false, or target.precision=fp8."
+            f"The target does not fit GPUs of {capacity / GIB:.3g} GiB in any number of stages. "
+            "Lower data.row_tokens, or set target.precision=fp8 or target.check_responses=false."
         )
-    stages, needed = setup.config.topology.target_stages, stages_needed(setup, capacity)
-    if needed > stages:
-        raise UserError(
-            f"The target does not fit: a rank needs about {max(stage_bytes(setup, stages)) / GIB:.3g} GiB, and a GPU "
-            f"has {capacity / GIB:.3g}. Set topology.target_stages={needed} and launch at least {needed + 1} ranks."
-        )
+
+    def check_stages_fit(self, capacity: int, stages: int) -> None:
+        """Refuse a target that is too large for its ``stages``, and say how many it needs."""
+        needed = self.stages_needed(capacity, stages)
+        if needed > stages:
+            raise UserError(
+                f"The target does not fit: a rank needs about {max(self.stages(stages)) / GIB:.3g} "
+                f"GiB, and a GPU has {capacity / GIB:.3g}. Set topology.target_stages={needed} and "
+                f"launch at least {needed + 1} ranks."
+            )
+
+    def check_colocated_fits(self, capacity: int, ranks: int) -> None:
+        size = self.colocated(ranks)
+        if not fits(size, capacity):
+            raise UserError(
+                "The target and the drafter do not fit one GPU together: they need about "
+                f"{size / GIB:.3g} GiB, and a GPU has {capacity / GIB:.3g}. "
+                "Set topology.colocate=false, or target.precision=fp8."
+            )
+
+    def _drafter(self, drafters: int, buffers: int) -> int:
+        config = self._config
+        shape = config.shape
+        itemsize = config.dtype.itemsize
+        head = shape.vocab_size * shape.hidden_size
+        weights_and_gradients = (2 * self._parameters + head) * itemsize
+        if config.train.precision == "fp8":
+            weights_and_gradients += 2 * (self._parameters + head)
+        # ZeRO shards the fp32 masters, two moments and an fp32 gradient.
+        optimizer = self._parameters * 16 // drafters
+        slots = config.anchors_per_row * shape.block_size
+        attention_size = shape.num_heads * shape.head_dim
+        per_slot = 3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * attention_size
+        logits = min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
+        activations = shape.num_layers * slots * per_slot + logits + (buffers + 1) * self._features
+        return weights_and_gradients + optimizer + activations * itemsize
+
+    def _stage(self, layers: range, buffers: int) -> int:
+        """Its weights, one layer's activations and its buffers."""
+        config = self._config
+        facts = self._facts
+        table = facts.vocab_size * facts.hidden_size
+        values = config.row_tokens * (3 * facts.intermediate_size + 12 * facts.hidden_size)
+        values += buffers * self._features
+        if layers.start == 0:
+            values += table  # the embedding
+        is_last = layers.stop == config.target_layers
+        if is_last and (config.loss.teacher_width or config.checks_responses):
+            layers = range(layers.start, facts.num_layers)
+            values += table  # the head
+        values += sum(facts.layer_parameters[index] for index in layers)
+        size = values * DTYPES[config.target_precision].itemsize
+        if config.target_precision == "fp8":
+            # These take one byte, and not two.
+            size -= sum(facts.layer_linear_parameters[index] for index in layers)
+        return size
 
 
 @dataclass(frozen=True)
-class WholeTarget:
-    """What decoding holds on one device, in bytes."""
+class DecodingMemory:
+    """What decoding with the whole target needs on one GPU."""
 
-    loaded: int
-    """The weights before any cast to FP8."""
+    loaded_weights: int
+    """Before any cast to FP8."""
     weights: int
-    token: int
-    """Keys and values for one token."""
-    seat: int
-    """Recurrent states for one sequence."""
+    per_token: int
+    """The KV cache of one token."""
+    per_sequence: int
+    """The recurrent states of one sequence."""
     context_tokens: int
 
     @classmethod
-    def of(cls, setup: Setup) -> "WholeTarget":
-        config, facts = setup.config, setup.facts
-        text, size = (
-            read_config(config.target).get_text_config(),
-            DTYPES[config.target_precision].itemsize,
-        )
-        tables = 1 if getattr(text, "tie_word_embeddings", False) else 2
-        loaded = size * (
-            sum(facts.layer_parameters) + tables * facts.vocab_size * facts.hidden_size
-        )
-        recurrent = facts.layer_types.count(RECURRENT_LAYER)
+    def of(cls, config: RunConfig, target: Target) -> "DecodingMemory":
+        facts = target.facts
+        text_config = target.hf_config.get_text_config()
+        itemsize = DTYPES[config.target_precision].itemsize
+        tables = 1 if getattr(text_config, "tie_word_embeddings", False) else 2
+        parameters = sum(facts.layer_parameters) + tables * facts.vocab_size * facts.hidden_size
+        weights = parameters * itemsize
+        if config.target_precision == "fp8":
+            weights -= sum(facts.layer_linear_parameters)
+        recurrent_layers = facts.layer_types.count(RECURRENT_LAYER)
+        attention_layers = facts.num_layers - recurrent_layers
+        state = math.prod(getattr(text_config, key, 0) for key in _RECURRENT_STATE_SIZES)
         return cls(
-            loaded,
-            loaded - sum(facts.layer_linear_parameters) * (config.target_precision == "fp8"),
-            size * 2 * (facts.num_layers - recurrent) * facts.num_kv_heads * facts.head_dim,
-            4 * recurrent * math.prod(getattr(text, key, 0) for key in _STATE_SIZES),
-            decoding_context(config),
+            loaded_weights=parameters * itemsize,
+            weights=weights,
+            per_token=2 * attention_layers * facts.num_kv_heads * facts.head_dim * itemsize,
+            per_sequence=recurrent_layers * state * torch.float32.itemsize,
+            context_tokens=context_tokens(config, target.hf_config),
         )
 
     @property
-    def least(self) -> int:
-        """With one full context."""
-        return max(self.loaded, self.weights + self.seat + self.token * self.context_tokens)
+    def per_full_context(self) -> int:
+        return self.per_sequence + self.per_token * self.context_tokens
 
+    @property
+    def minimum(self) -> int:
+        """Enough to load the target, and to decode one full context."""
+        return max(self.loaded_weights, self.weights + self.per_full_context)
 
-def decoding_context(config: RunConfig) -> int:
-    """The most tokens in a prompt and its response."""
-    return context_tokens(config, read_config(config.target))
-
-
-def unanswered(config: RunConfig) -> list[str]:
-    """The keys whose prompts have no responses yet."""
-    return [key for key, (_, out) in config.prompt_files.items() if not out.exists()]
-
-
-def whole_target_fits(setup: Setup, capacity: int) -> bool:
-    """Whether one GPU of ``capacity`` bytes can decode with the target."""
-    return fits(WholeTarget.of(setup).least, capacity)
-
-
-def check_generation_fits(setup: Setup, capacity: int) -> None:
-    """Refuse to write responses here with a target that is too large for that."""
-    if setup.config.generate.endpoint or not unanswered(setup.config):
-        return
-    hosts, whole = setup.topology.hosts, WholeTarget.of(setup)
-    copies = max(Counter(hosts).values()) if setup.config.topology.share_gpu else 1
-    if not fits(copies * whole.least, capacity):
+    def check_fits(self, capacity: int, copies: int) -> None:
+        """Refuse to write responses if ``copies`` of the target overflow a GPU."""
+        if fits(copies * self.minimum, capacity):
+            return
         shared = f" for each of the {copies} ranks that share it" if copies > 1 else ""
-        shorter = (
-            ", or lower generate.context_tokens" if fits(copies * whole.loaded, capacity) else ""
-        )
+        weights_fit = fits(copies * self.loaded_weights, capacity)
+        shorter = ", or lower generate.context_tokens" if weights_fit else ""
         raise UserError(
-            f"The target is too large to write the responses here. With one context of {whole.context_tokens:,} tokens "
-            f"it needs about {whole.least / GIB:.3g} GiB on one GPU{shared}, and a GPU has {capacity / GIB:.3g}. "
-            f"Serve it on several GPUs and put the server's OpenAI-compatible URL in generate.endpoint{shorter}."
+            "The target is too large to write the responses here. With one context of "
+            f"{self.context_tokens:,} tokens it needs about {self.minimum / GIB:.3g} GiB on one "
+            f"GPU{shared}, and a GPU has {capacity / GIB:.3g}. Serve it on several GPUs and put "
+            f"the server's OpenAI-compatible URL in generate.endpoint{shorter}."
         )
 
 
-@cache
-def _parameters(shape: str) -> int:
-    """Counting builds the drafter, which is too slow to do for each of a thousand splits."""
-    return count_parameters(DrafterShape.model_validate_json(shape))
-
-
-def _features(setup: Setup) -> int:
-    return (
-        len(setup.shape.target_layer_ids) * setup.config.data.row_tokens * setup.shape.hidden_size
-    )
+def why_not_decodable(config: RunConfig, target: Target, capacity: int | None) -> str | None:
+    """Why no rank can write responses or run the proof, or None if one can."""
+    if capacity and not fits(DecodingMemory.of(config, target).minimum, capacity):
+        return "the whole target does not fit one GPU"
+    try:
+        target.require_decodable()
+    except UserError:
+        return f"a {target.facts.model_type} model cannot be decoded here"
+    return None

@@ -1,162 +1,204 @@
-"""Timing each role's real work on this device, in one process."""
+"""Timing each role's real work on this device, in one process and on random tokens."""
 
+import gc
 import os
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count, pairwise
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.rows.row import Row
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.schedule import Item
-from ds_dflash.generation.responder import response_engine
+from ds_dflash.generation.responder import context_tokens, response_engine
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.planning.memory import decoding_context
-from ds_dflash.planning.throughput import DecodingPace
-from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.planning.data_stats import Corpus, RowLayout
+from ds_dflash.planning.throughput import Costs, DecodingSpeed
+from ds_dflash.target.model import Target
 from ds_dflash.training.drafter_role import DrafterRole
-from ds_dflash.training.payload import Payload, new_payload, training_dtype
-from ds_dflash.training.setup import Setup
-from ds_dflash.training.stand_in import Corpus
+from ds_dflash.training.payload import Payload, new_payload
+from ds_dflash.training.resolved import ResolvedConfig
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.zero_engine import ZeroEngine
 
-Work = Callable[[], object]
-_DECODING_S, _DECODING_STEPS, _LONE_TOKENS = 4.0, 32, 17
+Workload = Callable[[], object]
+_DECODING_S = 4.0
+_DECODING_STEPS = 32
+_SINGLE_SEQUENCE_TOKENS = 17
 
 
-def durations(work: Work, device: torch.device, repeats: int) -> list[float]:
-    """Seconds for each of some calls in a row. As in training, the host may run ahead of a GPU."""
+def durations(workload: Workload, device: torch.device, repeats: int) -> list[float]:
+    """The seconds of each of some calls in a row. As in training, the host may run ahead."""
     if device.type == "cpu":
         times = [time.perf_counter()]
         for _ in range(repeats):
-            work()
+            workload()
             times.append(time.perf_counter())
         return [end - start for start, end in pairwise(times)]
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
-        work()
+        workload()
         event.record()
     events[-1].synchronize()
     return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
 
 
-def seconds(work: Work, device: torch.device, repeats: int = 8) -> float:
-    """The median, after a call that compiles."""
-    work()
-    return statistics.median(durations(work, device, repeats))
+def seconds(workload: Workload, device: torch.device, repeats: int = 8) -> float:
+    """The median duration, after one call that compiles."""
+    workload()
+    return statistics.median(durations(workload, device, repeats))
 
 
-def target_row(setup: Setup, stage: int, device: torch.device, compiler: Compiler) -> Work:
-    """Each call runs one stage on the next row."""
-    target, numbers = TargetRole(setup, stage, False, device, compiler), count()
-    incoming = target.new_stream().normal_() if stage else None
-    return lambda: target.compute(Item(next(numbers)), incoming, target.payload)
+def measure_costs(
+    config: ResolvedConfig,
+    target: Target,
+    layouts: Sequence[RowLayout],
+    stages: int,
+    device: torch.device,
+    compiler: Compiler,
+) -> Costs:
+    """Of a pipeline, the first and last stages are timed: the others do no more than these."""
+    rng = np.random.default_rng(0)
+    rows = [
+        Row(rng.integers(config.shape.vocab_size, size=config.row_tokens), *layout)
+        for layout in layouts
+    ]
+
+    def read_row(item: Item) -> Row:
+        return rows[item.number % len(rows)]
+
+    def time_stage(layers: range) -> float:
+        role = TargetRole(config, target, read_row, layers, device, compiler)
+        return seconds(target_row(role), device)
+
+    stage_layers = config.stage_layers(stages)
+    stage_seconds = []
+    for stage in {0, stages - 1}:
+        stage_seconds.append(time_stage(stage_layers[stage]))
+        gc.collect()
+    drafter = DrafterRole(config, target, read_row, device, compiler)
+    payload = random_payload(config, device)
+    row_seconds = seconds(drafter_row(drafter, payload), device)
+    costs = Costs(max(stage_seconds), row_seconds, _optimizer_seconds(drafter, payload))
+    compiler.forget()
+    return costs
 
 
-def random_payload(setup: Setup, device: torch.device) -> Payload:
-    """Zeros would run faster than real states do."""
-    payload = new_payload(setup, device)
+def target_row(role: TargetRole) -> Workload:
+    """Each call runs the stage on the next row."""
+    numbers = count()
+    incoming = role.new_stream().normal_() if role.layers.start else None
+    return lambda: role.compute(Item(next(numbers)), incoming, role.payload)
+
+
+def drafter_row(role: DrafterRole, payload: Payload) -> Workload:
+    """Each call draws the next row's anchors, builds their masks, and runs forward and backward."""
+    numbers = count()
+    if role.config.train.precision == "fp8":
+        role.drafter.cast_to_fp8()
+
+    def workload() -> None:
+        for draw in role.draws(Item(next(numbers))):
+            role.gradients(payload, draw)
+
+    return workload
+
+
+def random_payload(config: ResolvedConfig, device: torch.device) -> Payload:
+    """Zeros would run faster than real hidden states do."""
+    payload = new_payload(config, device)
     payload.features.normal_()
     if payload.teacher is not None:
-        payload.teacher.ids.random_(setup.shape.vocab_size)
+        payload.teacher.ids.random_(config.shape.vocab_size)
         payload.teacher.probs.fill_(0.9 / payload.teacher.probs.shape[1])
     return payload
 
 
-def drafter_row(role: DrafterRole, payload: Payload) -> Work:
-    """Each call draws the next row's anchors, builds their masks, and runs forward and backward."""
-    numbers = count()
-    if role.setup.config.train.precision == "fp8":
-        role.drafter.cast_to_fp8()
-
-    def work() -> None:
-        for draw in role.draws(Item(next(numbers))):
-            role.gradients(payload, draw)
-
-    return work
-
-
-def lone_engine(role: DrafterRole, config: RunConfig) -> ZeroEngine:
-    """A DeepSpeed engine whose world is this process."""
+def single_batch_engine(role: DrafterRole) -> ZeroEngine:
+    """A DeepSpeed engine whose world is this process, and which steps after every batch."""
     if not dist.is_initialized():
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         join_role(dist.HashStore(), 0, 1, role.device)
-    return ZeroEngine(role.objective, config, training_dtype(role.setup))
+    train = role.config.train.model_copy(update={"rows_per_step": 1, "draws_per_row": 1})
+    return ZeroEngine(role.objective, train, role.config.deepspeed)
 
 
-def optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> float:
-    engine = lone_engine(role, role.setup.config.updated("train", rows_per_step=1, draws_per_row=1))
-    device, times = role.device, []
+def _optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) -> float:
+    engine = single_batch_engine(role)
+    synchronize = torch.get_device_module(role.device).synchronize
+    times = []
     for number in range(repeats + 1):
         draw = role.draws(Item(number))[0]
         engine.accumulate(payload, role.batch(draw), 1 / max(draw.weight, 1))
-        torch.get_device_module(device).synchronize()
+        synchronize()
         start = time.perf_counter()
         engine.advance()
-        torch.get_device_module(device).synchronize()
+        synchronize()
         times.append(time.perf_counter() - start)
     engine.close()
     return statistics.median(times[1:])
 
 
-def decoding_pace(
-    setup: Setup, device: torch.device, corpus: Corpus, most_at_once: int
-) -> DecodingPace:
-    """The real engine, on random prompts. Set lengths stand in for stop tokens."""
-    config, context = setup.config, decoding_context(setup.config)
-    model = load_whole(
-        config.target, device, DTYPES[config.target_precision], config.target_precision == "fp8"
-    )
+def measure_decoding(
+    config: RunConfig, target: Target, device: torch.device, corpus: Corpus, max_batch: int
+) -> DecodingSpeed:
+    """Time the real engine on random prompts. Each response ends at a length drawn for it."""
+    context = context_tokens(config, target.hf_config)
+    model = target.load(device, config.target_precision)
     engine = response_engine(model, config, context, device, Launch())
-    rng, keys, counts, lengths = (
-        random.Random(0),
-        count(),
-        engine.counts,
-        list(corpus.responses / corpus.turns),
-    )
-    # A later turn finds the earlier ones in the cache, so only its own part of the prompts is read.
-    prompt = max(round(corpus.prompt_tokens / corpus.turns), 1)
+    rng = random.Random(0)
+    keys = count()
+    lengths = list(corpus.response_lengths / corpus.turns)
+    # A later turn finds the earlier ones in the KV cache, so only its own prompt is prefilled.
+    prompt_tokens = max(round(corpus.prompt_tokens / corpus.turns), 1)
 
     def submit(length: float, written: float = 0) -> int:
-        tokens = min(prompt + int(written), context - 1)
-        engine.submit(
-            next(keys),
-            rng.choices(range(setup.facts.vocab_size), k=tokens),
-            max(int(length - written), 1),
-        )
+        """Add a request that has already ``written`` some tokens. Returns its prompt's length."""
+        tokens = min(prompt_tokens + int(written), context - 1)
+        prompt = rng.choices(range(target.facts.vocab_size), k=tokens)
+        engine.submit(next(keys), prompt, max(int(length - written), 1))
         return tokens
 
-    def rate(seconds: float, steps: int) -> float:
-        """Over at least that time and so many steps, or until a whole batch has ended."""
-        start, before, ended, tokens = time.perf_counter(), counts.produced, 0, 0
-        while ended < at_once and (
-            time.perf_counter() - start < seconds or tokens < steps * at_once
-        ):
+    def tokens_per_s(min_seconds: float, min_steps: int) -> float:
+        """Decode for at least that long, or until a whole batch has ended."""
+        start = time.perf_counter()
+        produced_before = engine.counts.produced
+        ended = 0
+        tokens = 0
+        while ended < batch:
+            if time.perf_counter() - start >= min_seconds and tokens >= min_steps * batch:
+                break
             for _ in engine.step():
                 ended += 1
                 submit(rng.choice(lengths))
             # The engine does not count a response's first token.
-            tokens = counts.produced - before + ended
+            tokens = engine.counts.produced - produced_before + ended
         return tokens / (time.perf_counter() - start)
 
-    submit(_LONE_TOKENS)
+    submit(_SINGLE_SEQUENCE_TOKENS)
     list(engine.drain())
-    lone_step, room, at_once = counts.seconds / max(counts.rounds, 1), engine.cache_tokens, 0
-    # The steady state would take minutes to reach, so the batch starts as far along as it would then be.
-    for length in rng.choices(lengths, lengths, k=min(engine.batch_size, most_at_once)):
-        room, at_once = room - submit(length, rng.random() * length) - PAGE, at_once + 1
-        if room < context:
+    single_step = engine.counts.seconds / max(engine.counts.rounds, 1)
+
+    # The steady state would take minutes to reach, so the batch starts as far along as it would
+    # then be. In that state, a length is the more likely the longer it is.
+    free_tokens = engine.cache_tokens
+    batch = 0
+    for length in rng.choices(lengths, lengths, k=min(engine.batch_size, max_batch)):
+        free_tokens -= submit(length, rng.random() * length) + PAGE
+        batch += 1
+        if free_tokens < context:
             break
-    rate(0, 1)
-    rate(_DECODING_S / 4, 1)
-    tokens_per_s = rate(_DECODING_S, _DECODING_STEPS)
+    # The first two prefill the batch and warm up.
+    tokens_per_s(0, 1)
+    tokens_per_s(_DECODING_S / 4, 1)
+    measured = tokens_per_s(_DECODING_S, _DECODING_STEPS)
     torch.get_device_module(device).synchronize()
-    return DecodingPace(tokens_per_s, at_once, lone_step)
+    return DecodingSpeed(measured, batch, single_step)

@@ -1,1 +1,1 @@
-"""A whole run around the trainer: start-up, warm-up, monitoring, the export, and how it ends."""
+"""A whole job around the trainer: its checks, its phases, and how it ends."""

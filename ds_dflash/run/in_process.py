@@ -1,4 +1,4 @@
-"""Training on one rank inside the caller's process."""
+"""Training on one rank, inside the caller's process."""
 
 import signal
 import threading
@@ -6,68 +6,68 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.distributed.lone import lone_rank
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.distributed.watchdog import STOP_SIGNALS
-from ds_dflash.run.output_folder import lock
-from ds_dflash.run.phases import run
-from ds_dflash.run.startup import start
-from ds_dflash.run.supervision import shortage
-from ds_dflash.training.row_sources import LocalRows
-from ds_dflash.training.target_role import TargetRole
+from ds_dflash.run.launched import shortage_advice
+from ds_dflash.run.phases import load_target_role, load_trainer, run_phases
+from ds_dflash.run.rank import single_rank
+from ds_dflash.run.startup import Startup
+from ds_dflash.training.features import LocalFeatures
 from ds_dflash.training.trainer import Trainer
 
 
-def run_here(config: RunConfig) -> Outcome:
-    """The whole job. A failure is raised as it is, once the MLflow run is closed."""
-    with lock(config.output_dir), lone_rank(config) as rank, _saving_before_signals(rank):
+def run_in_process(config: RunConfig) -> Outcome:
+    """Run the whole job. A failure is raised as it is, once the MLflow run is closed."""
+    with config.folder.lock(), single_rank(config) as rank, _deferred_signals(rank.state):
         try:
-            outcome = run(config, rank)
+            outcome = run_phases(config, rank)
         except BaseException as error:
-            if lack := shortage(error, rank.role):
-                error.add_note(f"ds_dflash: {lack}")
-            rank.end(
-                Outcome("stopped" if isinstance(error, KeyboardInterrupt) else "failed"),
-                speaks=False,
-            )
+            advice = shortage_advice(error, rank.state.role)
+            if advice:
+                error.add_note(f"ds_dflash: {advice}")
+            interrupted = isinstance(error, KeyboardInterrupt)
+            rank.shut_down(Outcome("stopped" if interrupted else "failed"), prints=False)
             raise
         assert outcome is not None
-        rank.end(outcome, speaks=True)
+        rank.shut_down(outcome, prints=True)
         return outcome
 
 
 @contextmanager
-def bare_trainer(config: RunConfig) -> Iterator[Trainer]:
+def trainer_in_process(config: RunConfig) -> Iterator[Trainer]:
     """The job's trainer, at the folder's newest checkpoint, with no tracking and no export."""
-    with lock(config.output_dir), lone_rank(config) as rank:
-        setup, schedule = start(config, rank)
-        rank.connect(setup.topology)
-        target = TargetRole(setup, 0, False, rank.device, rank.compiler)
-        yield Trainer(setup, rank, LocalRows(target, rank), schedule)
+    with config.folder.lock(), single_rank(config) as rank:
+        run, schedule = Startup(config, rank).resolve()
+        rank.connect(run.topology)
+        features = LocalFeatures(load_target_role(run, rank), rank.state)
+        yield load_trainer(run, rank, features, schedule)
 
 
 @contextmanager
-def _saving_before_signals(rank: Rank) -> Iterator[None]:
-    """The caller gets SIGINT or SIGTERM once the step is saved, or at once if there is none or a second comes."""
+def _deferred_signals(state: RankState) -> Iterator[None]:
+    """Hold SIGINT and SIGTERM back from the caller until the step is saved.
+
+    The caller gets one at once if there is nothing to save, or if it is the second.
+    """
     caught = []
 
-    def note(number: int, _: object) -> None:
+    def handle(number: int, _: object) -> None:
         caught.append(number)
-        if rank.stop or not rank.can_save:
+        if state.stop_requested or not state.can_save:
             raise KeyboardInterrupt
-        rank.stop = True
+        state.stop_requested = True
 
-    # Python lets only the main thread set handlers, and cannot put back those that it did not set.
-    ours = [
-        number for number in STOP_SIGNALS if signal.getsignal(number) not in (None, signal.SIG_IGN)
-    ]
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    theirs = {number: signal.signal(number, note) for number in ours if on_main_thread}
+    previous = {}
+    # Python lets only the main thread set handlers, and cannot restore those that it did not set.
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                previous[number] = signal.signal(number, handle)
     try:
         yield
     finally:
-        for number, handler in theirs.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
         if caught and caught[0] != signal.SIGUSR1:
             signal.raise_signal(caught[0])

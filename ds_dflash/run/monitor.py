@@ -1,126 +1,168 @@
-"""The lead rank's view of the job's speed, and what it tells the user and MLflow."""
+"""Reporting training to the terminal and MLflow: its metrics, its speed, and which role waits."""
 
 import statistics
 import time
 
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.topology import Topology
 from ds_dflash.planning.throughput import Costs, predict, splits
+from ds_dflash.run.tracking import JobTracking
+from ds_dflash.terminal import Terminal
 from ds_dflash.training.checkpoints.history import BEST
-from ds_dflash.training.recipes import is_oversized
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.defaults import max_harmless_rows_per_step
+from ds_dflash.training.resolved import ResolvedConfig
 
-_MOSTLY, _WORTH_IT, _SETTLED_POINTS = 0.5, 1.1, 3
-_SHOWN = {
+_HINT_MIN_WAIT = 0.5
+_HINT_MIN_SPEEDUP = 1.1
+_HINT_AFTER_REPORTS = 3
+_ON_PROGRESS_BAR = {
     "train/loss": "loss {:.3f}",
     "train/accepted_length": "accepted {:.2f}",
     "perf/tokens_per_s": "{:,.0f} tokens/s",
 }
 
 
-def split_hint(
-    setup: Setup, rows_per_s: float, target_wait: float, drafter_wait: float
-) -> str | None:
-    """Advice, if one role mostly waits and another split of the same ranks would be clearly faster."""
-    topology, stages = setup.topology, setup.config.topology.target_stages
-    if max(target_wait, drafter_wait) <= _MOSTLY:
-        return None
-    costs = Costs(
-        max(1 - target_wait, 1e-3) * len(topology.pipelines) / rows_per_s,
-        max(1 - drafter_wait, 1e-3) * len(topology.drafters) / rows_per_s,
-    )
-    now = predict(costs, len(topology.targets), len(topology.drafters), stages, setup.rows_per_step)
-    harmless = (
-        split
-        for split in splits(costs, len(topology.hosts), stages, setup.rows_per_step)
-        if not is_oversized(
-            setup.config, setup.data.stats.rows, split.rows_per_step, setup.rows_per_step
-        )
-    )
-    best = next(harmless, now)
-    if best.rows_per_s < _WORTH_IT * now.rows_per_s:
-        return None
-    role, wait = (
-        ("target", target_wait) if target_wait > drafter_wait else ("drafter", drafter_wait)
-    )
-    advice = f"topology.target_ranks={best.targets} topology.drafter_ranks={best.drafters}"
-    if best.rows_per_step != setup.rows_per_step:
-        advice += f" train.rows_per_step={best.rows_per_step}, in a new run,"
-    gain = best.rows_per_s / now.rows_per_s
-    return f"hint: the {role} ranks wait {wait:.0%} of the time. {advice} should be {gain:.1f} times as fast."
-
-
 class Monitor:
-    """Rates are over the time since the last logged point, evaluation and checkpoints included."""
+    """A rate is over the time since the last report, evaluation and checkpoints included.
 
-    def __init__(self, setup: Setup, rank: Rank, step: int) -> None:
-        self._setup, self._rank, self._last = setup, rank, (step, time.perf_counter())
-        self._figures = self._read_figures()
+    ``rows`` is the number of the data's training rows, and ``step`` the one that training is at.
+    """
+
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        topology: Topology,
+        rows: int,
+        step: int,
+        state: RankState,
+        terminal: Terminal,
+        tracking: JobTracking,
+    ) -> None:
+        self._config = config
+        self._topology = topology
+        self._rows = rows
+        self._state = state
+        self._terminal = terminal
+        self._tracking = tracking
+        self._last_step = step
+        self._last_time = time.perf_counter()
+        self._usage = self._read_usage()
         self._waits: dict[int, float] = {}
-        self._points, self._hinted, self._warned = 0, False, False
+        """By rank, the share of its time in which it was idle."""
+        self._reports = 0
+        self._has_hinted = False
+        self._in_mlflow_outage = False
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
-        """Takes both training metrics and held-out ones. It tells of an MLflow outage once."""
-        rank = self._rank
+        """Report training metrics or held-out ones."""
         if BEST in metrics:
-            rank.log(step, metrics)
-            rank.terminal.say(f"step {step}: accepted length on held-out data {metrics[BEST]:.3f}")
-            if not self._points and step == self._last[0]:
-                # An evaluation before the first step is no part of any rate.
-                self._last, self._figures = (step, time.perf_counter()), self._read_figures()
+            self._report_evaluation(step, metrics)
         else:
             self._report_training(step, metrics)
-        problem = rank.tracker and rank.tracker.problem
-        if problem and not self._warned:
-            rank.terminal.say(
+        problem = self._tracking.problem
+        if problem and not self._in_mlflow_outage:
+            self._terminal.say(
                 f"warning: MLflow takes no metrics; they are kept for later. {problem}"
             )
-        self._warned = bool(problem)
+        self._in_mlflow_outage = bool(problem)
+
+    def _report_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        self._tracking.log(step, metrics)
+        self._terminal.say(f"step {step}: accepted length on held-out data {metrics[BEST]:.3f}")
+        if not self._reports and step == self._last_step:
+            # An evaluation before the first step is no part of any rate.
+            self._last_time = time.perf_counter()
+            self._usage = self._read_usage()
 
     def _report_training(self, step: int, metrics: dict[str, float]) -> None:
-        setup, terminal, now = self._setup, self._rank.terminal, time.perf_counter()
-        rows_per_s = (step - self._last[0]) * setup.rows_per_step / (now - self._last[1])
-        self._last, self._points = (step, now), self._points + 1
-        metrics = (
-            metrics
-            | {"perf/tokens_per_s": rows_per_s * setup.config.data.row_tokens}
-            | self._role_metrics()
+        train = self._config.train
+        now = time.perf_counter()
+        rows_per_s = (step - self._last_step) * train.rows_per_step / (now - self._last_time)
+        self._last_step = step
+        self._last_time = now
+        self._reports += 1
+        speed = {"perf/tokens_per_s": rows_per_s * self._config.row_tokens}
+        metrics = metrics | speed | self._role_metrics()
+        self._tracking.log(step, metrics)
+        shown = [
+            form.format(metrics[key]) for key, form in _ON_PROGRESS_BAR.items() if key in metrics
+        ]
+        self._terminal.progress("step", step, train.max_steps, shown)
+        if self._has_hinted or self._reports < _HINT_AFTER_REPORTS or step == train.max_steps:
+            return
+        hint = split_hint(
+            self._config,
+            self._topology,
+            self._rows,
+            rows_per_s,
+            metrics["perf/target_wait_fraction"],
+            metrics["perf/drafter_wait_fraction"],
         )
-        self._rank.log(step, metrics)
-        figures = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
-        terminal.progress("step", step, setup.steps, figures)
-        waits = metrics["perf/target_wait_fraction"], metrics["perf/drafter_wait_fraction"]
-        timely = not self._hinted and self._points >= _SETTLED_POINTS and step < setup.steps
-        if timely and (hint := split_hint(setup, rows_per_s, *waits)):
-            self._hinted = True
-            terminal.say(hint)
+        if hint:
+            self._has_hinted = True
+            self._terminal.say(hint)
 
-    def _read_figures(self) -> list[dict[str, float]]:
-        figures = [status.figures for status in self._rank.statuses]
-        figures[self._rank.world.rank] = self._rank.publish()
-        return figures
+    def _read_usage(self) -> list[dict[str, float]]:
+        usage = [status.usage for status in self._state.statuses]
+        usage[self._state.world.rank] = self._state.update_usage()
+        return usage
 
     def _role_metrics(self) -> dict[str, float]:
-        before, self._figures = self._figures, self._read_figures()
-        for rank, (old, new) in enumerate(zip(before, self._figures, strict=True)):
-            # With very quick steps, a rank may not have been heard from since the last point.
+        before = self._usage
+        self._usage = self._read_usage()
+        for rank, (old, new) in enumerate(zip(before, self._usage, strict=True)):
+            # With very quick steps, a rank may not have been heard from since the last report.
             if old and new["clock_s"] > old["clock_s"]:
-                self._waits[rank] = min(
-                    (new["idle_s"] - old["idle_s"]) / (new["clock_s"] - old["clock_s"]), 1.0
-                )
-        topology = self._setup.topology
-        # A drafter whose row comes early spends its wait in the gradient exchange, so the longest wait is the true one.
-        # In a pipeline, it is the busiest stage that tells whether the target holds the job back.
-        stage_waits = [
-            min(self._waits.get(rank, 0.0) for rank in ranks) for ranks in topology.pipelines
-        ]
+                idle = new["idle_s"] - old["idle_s"]
+                self._waits[rank] = min(idle / (new["clock_s"] - old["clock_s"]), 1.0)
+        topology = self._topology
+        # A drafter whose row comes early spends its wait in the gradient exchange, so the longest
+        # wait is the true one.
+        drafter_wait = max(self._waits.get(rank, 0.0) for rank in topology.drafters)
+        # A pipeline's busiest stage tells whether the target holds the job back.
+        target_wait = statistics.fmean(
+            min(self._waits.get(rank, 0.0) for rank in pipeline) for pipeline in topology.pipelines
+        )
         metrics = {
-            "perf/drafter_wait_fraction": max(
-                self._waits.get(rank, 0.0) for rank in topology.drafters
-            ),
-            "perf/target_wait_fraction": statistics.fmean(stage_waits),
+            "perf/drafter_wait_fraction": drafter_wait,
+            "perf/target_wait_fraction": target_wait,
         }
         for role, ranks in (("drafter", topology.drafters), ("target", topology.targets)):
-            metrics[f"memory/{role}_peak_gib"] = max(
-                self._figures[rank].get("peak_gib", 0.0) for rank in ranks
-            )
+            peaks = [self._usage[rank].get("peak_gib", 0.0) for rank in ranks]
+            metrics[f"memory/{role}_peak_gib"] = max(peaks)
         return metrics
+
+
+def split_hint(
+    config: ResolvedConfig,
+    topology: Topology,
+    rows: int,
+    rows_per_s: float,
+    target_wait: float,
+    drafter_wait: float,
+) -> str | None:
+    """Advice, if one role mostly waits and another split of the ranks would be clearly faster."""
+    wait = max(target_wait, drafter_wait)
+    if wait <= _HINT_MIN_WAIT:
+        return None
+    costs = Costs(
+        target_row=max(1 - target_wait, 1e-3) * len(topology.pipelines) / rows_per_s,
+        drafter_row=max(1 - drafter_wait, 1e-3) * len(topology.drafters) / rows_per_s,
+    )
+    stages = len(topology.pipelines[0])
+    batch = config.train.rows_per_step
+    current = predict(costs, len(topology.targets), len(topology.drafters), stages, batch)
+    max_batch = max(batch, max_harmless_rows_per_step(config.recipe, rows, config.row_tokens))
+    fastest_first = splits(costs, len(topology.hosts), stages, batch)
+    best = next((split for split in fastest_first if split.rows_per_step <= max_batch), current)
+    speedup = best.rows_per_s / current.rows_per_s
+    if speedup < _HINT_MIN_SPEEDUP:
+        return None
+    role = "target" if target_wait > drafter_wait else "drafter"
+    advice = f"topology.target_ranks={best.targets} topology.drafter_ranks={best.drafters}"
+    if best.rows_per_step != batch:
+        advice += f" train.rows_per_step={best.rows_per_step}, in a new run,"
+    return (
+        f"hint: the {role} ranks wait {wait:.0%} of the time. "
+        f"{advice} should be {speedup:.1f} times as fast."
+    )

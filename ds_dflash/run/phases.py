@@ -1,93 +1,173 @@
-"""One rank's way through the job: answer the prompts, settle the run, warm up in turn, train or serve, and conclude."""
+"""One rank's way through the job: responses, preparing, warm-up, training, export and proof."""
+
+from functools import partial
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.flow import Endpoint
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.verdict import Outcome
-from ds_dflash.distributed.warmup import warm_up
-from ds_dflash.run.answering import answer_prompts
-from ds_dflash.run.bill import Bill
-from ds_dflash.run.ending import conclude
+from ds_dflash.run.finish import finish
 from ds_dflash.run.monitor import Monitor
-from ds_dflash.run.startup import check_launch, open_run, settle
-from ds_dflash.training.row_sources import LocalRows, RemoteRows
-from ds_dflash.training.setup import Setup
+from ds_dflash.run.phase_timer import PhaseTimer
+from ds_dflash.run.rank import Rank
+from ds_dflash.run.resolve import Run
+from ds_dflash.run.responses import write_responses
+from ds_dflash.run.startup import Startup, announce_run
+from ds_dflash.run.warmup import warm_up
+from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.saver import Saver
+from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.features import FeatureSource, LocalFeatures, RemoteFeatures
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.trainer import Trainer
 
-_OWN_OUTPUT = 0.9
-"""Greedy responses agree with the target on all but near-ties."""
+_MIN_AGREEMENT = 0.9
+"""The target's own greedy responses agree with it on all but near-ties."""
 
 
-def run(config: RunConfig, rank: Rank, began: float | None = None) -> Outcome | None:
-    """Returns how the job ended on the lead, and None on the other ranks once their part is done."""
-    with Bill(rank, began) as bill:
-        check_launch(config, rank)
+def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> Outcome | None:
+    """Returns the job's outcome on the lead, and None on another rank once its part is done.
+
+    ``started`` is the monotonic time from which start-up is counted.
+    """
+    with _phase_timer(config, rank, started) as timer:
+        startup = Startup(config, rank)
         if config.data.prompts:
-            answer_prompts(config, rank, bill)
-        bill.enter("preparing")
-        setup, schedule = settle(config, rank)
-        bill.enter("start-up")
-        if rank.leads:
-            open_run(setup, schedule.done, rank)
-        rank.waiting("waiting for rank 0 to open MLflow")
+            write_responses(config, rank, startup, timer)
+
+        timer.enter("preparing")
+        run, schedule = startup.resolve()
+
+        timer.enter("start-up")
+        if rank.is_lead:
+            announce_run(run, schedule.done, rank)
+        rank.state.waiting("waiting for rank 0 to open MLflow")
         rank.world.gather("tracked")
-        step = schedule.done
+
+        steps_done = schedule.done
         if schedule.remaining or schedule.evaluates_first:
-            step = _play_roles(setup, schedule, rank, bill)
-        rank.if_stopped = "Stopped after training. The same command does the rest."
-        return conclude(setup, step, rank, bill) if rank.leads else None
+            steps_done = _train(run, schedule, rank, timer)
+        rank.state.stop_message = "Stopped after training. The same command does the rest."
+        return finish(run, steps_done, rank, timer) if rank.is_lead else None
 
 
-def _play_roles(setup: Setup, schedule: Schedule, rank: Rank, bill: Bill) -> int:
-    """Returns the steps that this rank knows to be done."""
-    topology, roles, target, trainer = (
-        setup.topology,
-        setup.topology.roles(rank.world.rank),
-        None,
-        None,
+def load_target_role(run: Run, rank: Rank, checks_responses: bool = False) -> TargetRole:
+    """This rank's stage of the target."""
+    _, stage = run.topology.stage_of(rank.world.rank)
+    layers = run.stage_layers[stage]
+    return TargetRole(
+        run.resolved,
+        run.target,
+        run.dataset.row,
+        layers,
+        rank.device,
+        rank.compiler,
+        checks_responses,
     )
-    rank.starting("connecting to the other ranks", limit=None)
-    end = rank.connect(topology)
+
+
+def load_trainer(run: Run, rank: Rank, features: FeatureSource, schedule: Schedule) -> Trainer:
+    """This rank's share of the drafter. It is a collective of the drafter ranks."""
+    role = DrafterRole(run.resolved, run.target, run.dataset.row, rank.device, rank.compiler)
+    checkpoints = Checkpoints(run.config.output_dir)
+    saver = Saver(checkpoints, run.config.checkpoint.keep, run.topology.drafters, rank.state)
+    run_fields = {
+        "settings": run.checkpoint_settings,
+        "family": run.target.facts.model_type,
+        "adapter_base": run.target.facts.adapter_base,
+    }
+    held_out_share = run.dataset.held_out.validation_share
+    trainer = Trainer(
+        role, features, schedule, saver, rank.state, rank.warn, run_fields, held_out_share
+    )
+    rank.on_failure = partial(saver.rescue, say=rank.terminal.say)
+    rank.on_release = trainer.close
+    return trainer
+
+
+def _phase_timer(config: RunConfig, rank: Rank, started: float | None) -> PhaseTimer:
+    members = rank.world.members
+    gpus = len({member.node for member in members}) if config.topology.share_gpu else len(members)
+    return PhaseTimer(
+        config.folder,
+        gpus if rank.device.type == "cuda" else 0,
+        started,
+        writes=rank.is_lead,
+        run_is_open=lambda: rank.tracking.is_open,
+    )
+
+
+def _train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
+    """Load this rank's roles, warm up and train. Returns the steps that it knows to be done."""
+    roles = run.topology.roles(rank.world.rank)
+    rank.starting("connecting to the other ranks", None)
+    endpoint = rank.connect(run.topology)
+    target = None
+    trainer = None
     if "target" in roles:
         rank.starting("loading the target")
-        pipeline, stage = topology.stage_of(rank.world.rank)
-        target = TargetRole(
-            setup, stage, setup.checks_responses and pipeline == 0, rank.device, rank.compiler
-        )
+        pipeline, _ = run.topology.stage_of(rank.world.rank)
+        target = load_target_role(run, rank, run.resolved.checks_responses and pipeline == 0)
     if "drafter" in roles:
         rank.starting("loading the drafter")
-        rows = LocalRows(target, rank) if target else RemoteRows(setup, schedule, end, rank)
-        trainer = Trainer(setup, rank, rows, schedule)
+        features: FeatureSource
+        if target:
+            features = LocalFeatures(target, rank.state)
+        else:
+            features = RemoteFeatures(run.resolved, schedule, endpoint, rank.device)
+        trainer = load_trainer(run, rank, features, schedule)
 
-    rehearsals = [role.rehearse for role in (target, trainer) if role]
-    bill.enter("warm-up")
-    warm_up(rank, topology.turns(setup.config.warmup.order), rehearsals, schedule.done)
-    rank.can_save = True
-    if setup.checks_responses:
-        rank.starting("comparing the data with the target's own choices", "failure.timeout_s")
-        if target and target.checks and (share := target.agreement(end)) is not None:
-            rank.world.put("agreement", share)
-        if trainer:
-            trainer.figures |= _report_agreement(rank, schedule.done)
+    timer.enter("warm-up")
+    # Loading ends everywhere before the first turn, so that a turn has the machine to itself.
+    rank.starting("waiting for the other ranks to load", None)
+    rank.world.gather("loaded")
+    turns = run.topology.turns(run.config.warmup.order)
+    compiles = [role.warm_up for role in (target, trainer) if role]
+    log = partial(rank.tracking.log, schedule.done)
+    warm_up(turns, compiles, rank.state, rank.device, rank.terminal, log, run.config.folder.warmup)
+    rank.state.can_save = True
+    if run.resolved.checks_responses:
+        _check_responses(target, trainer, endpoint, rank)
 
-    bill.enter("training")
+    timer.enter("training")
     if trainer:
         rank.announce("done; training")
-        trainer.train(Monitor(setup, rank, schedule.done).report)
-    elif target:
-        target.serve(end, schedule, rank.working, rank.meet_to_evaluate)
-    return trainer.steps_done if trainer else schedule.done
-
-
-def _report_agreement(rank: Rank, step: int) -> dict[str, float]:
-    rank.waiting("waiting for the target to check the data")
-    share = rank.world.get("agreement")
-    if share < _OWN_OUTPUT:
-        rank.terminal.say(
-            f"warning: only {share:.0%} of the response tokens are the target's greedy choice, so the logged accepted "
-            "length is not what serving will get. That is expected of responses sampled from the target. If another "
-            "author wrote them, have the target do so with `ds-dflash generate`."
+        monitor = Monitor(
+            run.resolved,
+            run.topology,
+            run.stats.rows,
+            schedule.done,
+            rank.state,
+            rank.terminal,
+            rank.tracking,
         )
-    rank.log(step, {"data/target_agreement": share})
-    return {"data/target_agreement": share}
+        trainer.train(monitor.report)
+        return trainer.steps_done
+    assert target is not None
+    target.serve(endpoint, schedule, rank.state.working, rank.state.evaluation_barrier)
+    return schedule.done
+
+
+def _check_responses(
+    target: TargetRole | None, trainer: Trainer | None, endpoint: Endpoint, rank: Rank
+) -> None:
+    """Warn if the responses are not what the target itself would write."""
+    rank.starting("comparing the data with the target's own choices", "failure.timeout_s")
+    if target and target.checks_responses:
+        measured = target.greedy_agreement(endpoint)
+        if measured is not None:
+            rank.world.put("agreement", measured)
+    if trainer is None:
+        return
+    rank.state.waiting("waiting for the target to check the data")
+    agreement = rank.world.get("agreement")
+    if agreement < _MIN_AGREEMENT:
+        rank.warn(
+            f"only {agreement:.0%} of the response tokens are the target's greedy choice, so the "
+            "logged accepted length is not what serving will get. That is expected of responses "
+            "sampled from the target. If another author wrote them, have the target do so with "
+            "`ds-dflash generate`."
+        )
+    metrics = {"data/target_agreement": agreement}
+    rank.tracking.log(trainer.steps_done, metrics)
+    trainer.card_metrics |= metrics

@@ -1,8 +1,8 @@
-"""The job's last phase: the lead decodes held-out prompts with the exported drafters, and without."""
+"""The proof, a job's last phase: decoding held-out prompts with each export, and without."""
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,118 +12,113 @@ import torch
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import device_name, divide_cores
 from ds_dflash.disk import write_whole
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Comparison, Report
 from ds_dflash.exports.served_files import load_drafter
 from ds_dflash.generation.replies import Replies
 from ds_dflash.generation.responder import context_tokens, engine_options
-from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.planning.foresight import obstacle_to_decoding
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.outline import read_config
-from ds_dflash.target.stop_tokens import stop_token_ids
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.terminal import plural
-from ds_dflash.training.checkpoints.proof_record import PROOF
-from ds_dflash.training.setup import Setup
+from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
+from ds_dflash.run.resolve import Run
+from ds_dflash.terminal import Terminal, plural
+
+_DECODING_KEYS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "max_new_tokens",
+    "context_tokens",
+    "cuda_graphs",
+}
 
 
 class Proof:
-    """Reports by step. Those that an earlier launch made of the same ``run`` in the same way are kept."""
+    """Has ``reports`` by step. Those that an earlier launch made in the same way are kept."""
 
-    def __init__(self, setup: Setup, rank: Rank, run: str) -> None:
-        self._setup, self._rank, config = setup, rank, setup.config
-        self._path, self.reports = config.output_dir / PROOF, dict[int, Report]()
-        decoding = {
-            "temperature",
-            "top_p",
-            "top_k",
-            "max_new_tokens",
-            "context_tokens",
-            "cuda_graphs",
-        }
-        self._way: dict[str, Any] = config.generate.model_dump(include=decoding) | {
-            "run": run,
-            "target": setup.settings["target_fingerprint"],
-            "held_out": "reserved" if setup.held_out.divided else "all",
+    def __init__(self, run: Run, run_id: str, device: torch.device) -> None:
+        config = run.config
+        self._config = config
+        self._target = run.target
+        self._held_out = run.dataset.held_out
+        self._device = device
+        self._settings: dict[str, Any] = config.generate.model_dump(include=_DECODING_KEYS) | {
+            "run": run_id,
+            "target": run.checkpoint_settings["target_fingerprint"],
+            "held_out": "reserved" if self._held_out.divided else "all",
             "split_seed": config.data.split_seed,
             "max_prompts": config.proof_prompts,
-            "device": device_name(rank.device),
+            "device": device_name(device),
             "precision": config.target_precision,
             "backend": config.compile.backend,
         }
-        # A record that is damaged or missing is made again.
+        self.reports: dict[int, Report] = {}
+        # A file that is damaged or missing is made again.
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            if (record := json.loads(self._path.read_bytes()))["measured"] == self._way:
-                self.reports = {
-                    int(step): Report(**report) for step, report in record["steps"].items()
-                }
+            stored = json.loads(config.folder.proof.read_bytes())
+            if stored["measured"] == self._settings:
+                steps = stored["steps"]
+                self.reports = {int(step): Report(**report) for step, report in steps.items()}
 
-    def measure(self, exports: Mapping[int, Path]) -> None:
-        """A ``UserError`` says why they cannot be measured."""
-        rank = self._rank
-        rank.working("measuring the drafter", "failure.startup_timeout_s")
-        rank.release()
-        if len(rank.world.members) > 1:
+    def measure(self, exports: Mapping[int, Path], state: RankState, terminal: Terminal) -> None:
+        """Add a report for each of the ``exports``. A ``UserError`` says why that is impossible."""
+
+        def on_progress() -> None:
+            state.working("measuring the drafter", "failure.startup_timeout_s")
+
+        if len(state.world.members) > 1:
             # The other ranks are idle from here on.
             divide_cores(1)
         try:
             with torch.compiler.set_stance("default"):
-                for step, report in self._reports(exports):
-                    self.reports[step] = report
-                    steps = {number: asdict(each) for number, each in self.reports.items()}
-                    write_whole(
-                        self._path, json.dumps({"measured": self._way, "steps": steps}, indent=1)
-                    )
+                comparison = self._comparison(state.world.launch)
+                prompts = plural(len(comparison.prompts), "held-out prompt")
+                for step, path in exports.items():
+                    terminal.say(f"Decoding {prompts} with {path}, and without.")
+                    drafter = load_drafter(str(path), self._device, comparison.target.dtype)
+                    drafted = comparison.decode(drafter, None, on_progress)
+                    report = comparison.report(drafter, drafted, batch_size=1)
+                    self._store(step, replace(report, settings=self._settings))
         except torch.OutOfMemoryError:
             raise UserError(
                 "The GPU ran out of memory; it must hold the whole target and the drafter."
             ) from None
 
-    def _reports(self, exports: Mapping[int, Path]) -> Iterator[tuple[int, Report]]:
-        rank = self._rank
-        comparison = self._comparison()
-        for step, folder in exports.items():
-            rank.terminal.say(
-                f"Decoding {plural(len(comparison.prompts), 'held-out prompt')} with {folder}, and without."
-            )
-            drafter = load_drafter(str(folder), rank.device, comparison.target.dtype)
-            drafted = comparison.decode(
-                drafter,
-                None,
-                lambda: rank.working("measuring the drafter", "failure.startup_timeout_s"),
-            )
-            report = comparison.report(drafter, drafted, batch_size=1)
-            yield step, replace(report, settings=self._way)
+    def _store(self, step: int, report: Report) -> None:
+        self.reports[step] = report
+        steps = {number: asdict(each) for number, each in self.reports.items()}
+        stored = {"measured": self._settings, "steps": steps}
+        write_whole(self._config.folder.proof, json.dumps(stored, indent=1))
 
-    def _comparison(self) -> Comparison:
-        config, device = self._setup.config, self._rank.device
-        described, tokenizer = read_config(config.target), load_tokenizer(config.target)
-        capacity = (
-            torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-        )
-        if obstacle := obstacle_to_decoding(self._setup, capacity):
+    def _comparison(self, launch: Launch) -> Comparison:
+        config = self._config
+        target = self._target
+        obstacle = why_not_decodable(config, target, gpu_capacity())
+        if obstacle:
             raise UserError(
                 f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics."
             )
-        context, settings = (
-            context_tokens(config.updated("generate", endpoint=None), described),
-            config.generate,
+        local = config.model_copy(
+            update={"generate": config.generate.model_copy(update={"endpoint": None})}
         )
-        prompts = self._setup.held_out.proof_prompts(
+        context = context_tokens(local, target.hf_config)
+        # A response needs room for two tokens.
+        prompts = self._held_out.proof_prompts(
             context - 2, config.proof_prompts, config.data.split_seed
         )
         if not prompts:
             raise UserError(
-                "No prompt is held out that it has not been trained on. `ds-dflash eval` takes others."
+                "No prompt is held out that it has not been trained on. "
+                "`ds-dflash eval` takes others."
             )
-        precision = config.target_precision
-        model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
-        stop_ids = Replies(tokenizer, config.data).stop_ids(stop_token_ids(model, tokenizer))
+        generate = config.generate
         return Comparison(
-            *(model, prompts, settings.max_new_tokens, stop_ids),
-            *(Sampling(settings.temperature, settings.top_p, settings.top_k), config.seed),
-            engine_options=engine_options(config, device, self._rank.world.launch),
+            target.load(self._device, config.target_precision),
+            prompts,
+            generate.max_new_tokens,
+            Replies(target.tokenizer, config.data).stop_ids(target.eos_token_ids),
+            Sampling(generate.temperature, generate.top_p, generate.top_k),
+            config.seed,
+            engine_options=engine_options(config, self._device, launch),
             context_tokens=context,
         )

@@ -1,134 +1,130 @@
-"""What all ranks settle together before any weights load."""
+"""What all ranks agree on before any weights load."""
 
-from functools import partial
 from importlib.metadata import version
 
 import torch
 
-from ds_dflash.config.deepspeed import monitor_sections, read_deepspeed
-from ds_dflash.config.load import dump_config
+from ds_dflash.config.deepspeed import read_deepspeed
+from ds_dflash.config.load import dump_settings, flatten
 from ds_dflash.config.resuming import changes_of_meaning
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import device_name
-from ds_dflash.distributed.rank import Rank
 from ds_dflash.distributed.schedule import Schedule
+from ds_dflash.distributed.topology import place
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.precision import check_precision
-from ds_dflash.planning.memory import check_target_fits
-from ds_dflash.planning.preflight import check_warm_start
-from ds_dflash.planning.summary import summarise
-from ds_dflash.run.output_folder import write_config
-from ds_dflash.run.tracking import open_tracker, start_afresh
+from ds_dflash.planning.memory import gpu_capacity
+from ds_dflash.redaction import shown_setting
+from ds_dflash.run.preflight import Preflight, check_machine, preflight
+from ds_dflash.run.rank import Rank
+from ds_dflash.run.resolve import Run, resolve_run
+from ds_dflash.run.summary import summarise
 from ds_dflash.terminal import labelled
 from ds_dflash.tracking.tracker import last_settings
 from ds_dflash.training.checkpoints.history import Checkpoints
-from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
-from ds_dflash.training.setup import Setup, resolve, shown_settings
-from ds_dflash.training.zero_engine import checked_settings
+from ds_dflash.training.zero_engine import import_deepspeed
 
 
-def start(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
-    """Check the config, the data and the target, on each host and between hosts, and look for a checkpoint."""
-    check_launch(config, rank)
-    return settle(config, rank)
+class Startup:
+    """Making one checks that all hosts have the same config and software. It is a collective."""
 
-
-def check_launch(config: RunConfig, rank: Rank) -> None:
-    """The part that needs no data."""
-    _agree_on_launch(config, rank)
-    monitor_sections(config)
-    if rank.leads:
-        check_place_for_export(config.output_dir)
-
-
-def settle(config: RunConfig, rank: Rank) -> tuple[Setup, Schedule]:
-    """The rest, which prepares the data."""
-    world, checkpoints = rank.world, Checkpoints(config.output_dir)
-    setup = _resolve_in_turn(config, rank)
-    rank.role, roles = setup.topology.role(world.rank), setup.topology.roles(world.rank)
-    check_precision(setup.config, rank.device)
-    if "target" in roles and rank.device.type == "cuda":
-        check_target_fits(setup, torch.cuda.get_device_properties(rank.device).total_memory)
-    if "drafter" in roles:
-        rank.starting("importing DeepSpeed")
-        checked_settings(setup.config, len(setup.topology.drafters))
-    if rank.leads and config.drafter.init_from is not None:
-        rank.starting("reading drafter.init_from")
-        check_warm_start(config)
-    rank.starting("fetching the target")
-    fingerprints = {
-        key: value for key, value in setup.settings.items() if key.endswith("_fingerprint")
-    }
-    rank.starting("waiting for the other ranks to read the data and the target", limit=None)
-    world.agree("data or target", fingerprints)
-    if rank.leads:
-        rank.starting("checking the newest checkpoint")
-        done = checkpoints.resume_point(
-            setup.settings, lambda text: rank.terminal.say(f"warning: {text}")
+    def __init__(self, config: RunConfig, rank: Rank) -> None:
+        self._config = config
+        self._rank = rank
+        world = rank.world
+        self._hosts = [member.node for member in world.members]
+        settings = flatten(config) | {"deepspeed": read_deepspeed(config)}
+        world.agree("config", shown_setting("", settings))
+        world.agree(
+            "software", {"torch": torch.__version__, "transformers": version("transformers")}
         )
-        world.put("resume", [done, checkpoints.score(done) is not None])
-    rank.waiting("waiting for rank 0 to look for checkpoints")
-    return setup, setup.schedule(*world.get("resume"))
+        gpu_bytes = world.gather("gpu_bytes", gpu_capacity())
+        if any(gpu_bytes) and None in gpu_bytes:
+            without = gpu_bytes.index(None)
+            raise UserError(
+                f"Rank {without} on {world.members[without].host} has no GPU of its own. Launch "
+                "one rank for each GPU, or set topology.share_gpu=true to try more on one card."
+            )
+        self._gpu_bytes = gpu_bytes if any(gpu_bytes) else None
+        check_machine(config, rank.device)
 
-
-def open_run(setup: Setup, done: int, rank: Rank) -> None:
-    """On the lead, open the MLflow run, record the config, and show the user what is about to happen."""
-    config, terminal, lead = setup.config, rank.terminal, rank.world.members[0]
-    if (
-        not done
-        and (last := last_settings(config.output_dir))
-        and changes_of_meaning(last, setup.settings)
-    ):
-        kept = start_afresh(rank)
-        terminal.say(
-            f"The last launch had other settings and left no checkpoint. Its metrics are now in {kept}."
+    def preflight(self, has_responses: bool) -> Preflight:
+        """The lead makes the checks for all ranks."""
+        checked = preflight(
+            self._config, self._hosts, self._gpu_bytes, self._show_progress, has_responses
         )
-    tracker = rank.tracker or open_tracker(rank)
-    write_config(config.output_dir, dump_config(config))
-    tracker.describe(setup.settings, dump_config(config))
-    lines = summarise(setup, [member.host for member in rank.world.members])
-    lines += [
+        self._rank.terminal.close()
+        return checked
+
+    def resolve(self) -> tuple[Run, Schedule]:
+        """Prepare the data, and find the step to go on from. It is a collective."""
+        rank = self._rank
+        world = rank.world
+        if rank.is_lead:
+            rank.starting("checking the config and preparing the data")
+            checked = self.preflight(has_responses=True)
+            run = checked.run
+        else:
+            run = self._resolve_after_lead()
+        world.put(f"prepared/{world.rank}", True)
+        rank.state.role = run.topology.role(world.rank)
+
+        rank.starting("fetching the target")
+        settings = run.checkpoint_settings
+        fingerprints = {key: settings[key] for key in ("data_fingerprint", "target_fingerprint")}
+        rank.starting("waiting for the other ranks to read the data and the target", None)
+        world.agree("data or target", fingerprints)
+
+        if rank.is_lead:
+            checkpoints = Checkpoints(self._config.output_dir)
+            checkpoints.clean_up(checked.resume_step, checked.damaged, rank.warn)
+            evaluated = checkpoints.score(checked.resume_step) is not None
+            world.put("resume", [checked.resume_step, evaluated])
+        rank.state.waiting("waiting for rank 0 to look for checkpoints")
+        return run, run.dataset.schedule(*world.get("resume"))
+
+    def _resolve_after_lead(self) -> Run:
+        """After rank 0, each host's first rank fills its cache if need be. The rest only read."""
+        rank = self._rank
+        own = rank.world.rank
+        if own in place(self._config.topology, self._hosts).drafters:
+            # There is time for it during the wait.
+            rank.starting("importing DeepSpeed")
+            import_deepspeed()
+        first_on_host = self._hosts.index(self._hosts[own])
+        before = 0 if own == first_on_host else first_on_host
+        rank.state.waiting(f"waiting for rank {before} to prepare the data")
+        rank.world.get(f"prepared/{before}")
+        rank.starting("checking the config and preparing the data")
+        return resolve_run(self._config, self._hosts, self._show_progress)
+
+    def _show_progress(self, stage: str, done: int) -> None:
+        self._rank.state.working("preparing the data", "failure.startup_timeout_s")
+        self._rank.terminal.progress(f"{stage}, record", done)
+
+
+def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
+    """On the lead: open the MLflow run, record the config, and show what is about to happen."""
+    output_dir = run.config.output_dir
+    last = None if steps_done else last_settings(output_dir)
+    if last and changes_of_meaning(last, run.checkpoint_settings):
+        kept = rank.tracking.start_new_run()
+        rank.terminal.say(
+            "The last launch had other settings and left no checkpoint. "
+            f"Its metrics are now in {kept}."
+        )
+    tracker = rank.tracking.open()
+    config_text = dump_settings(run.config_settings)
+    run.config.folder.write_config(config_text)
+    tracker.describe(run.checkpoint_settings, config_text)
+
+    lead = rank.world.members[0]
+    lines = [
+        *summarise(run, [member.host for member in rank.world.members]),
         ("device", device_name(rank.device)),
         ("mlflow", tracker.uri),
-        ("output", str(config.output_dir)),
+        ("output", str(output_dir)),
+        ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits"),
     ]
-    terminal.say(
-        labelled([*lines, ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits")])
-    )
-    if done:
-        terminal.say(f"Resuming after step {done} of {setup.steps}.")
-
-
-def show_preparing(rank: Rank, stage: str, done: int) -> None:
-    rank.working("preparing the data", "failure.startup_timeout_s")
-    rank.terminal.progress(f"{stage}, row", done)
-
-
-def _resolve_in_turn(config: RunConfig, rank: Rank) -> Setup:
-    """Rank 0 prepares the data, then each other host's first rank unless it finds it done. The rest only open it."""
-    world, hosts = rank.world, [member.node for member in rank.world.members]
-    if not rank.leads:
-        first = hosts.index(hosts[world.rank])
-        before = 0 if first == world.rank else first
-        rank.waiting(f"waiting for rank {before} to prepare the data")
-        world.get(f"prepared/{before}")
-    rank.starting("checking the config and preparing the data")
-    setup = resolve(config, hosts, partial(show_preparing, rank))
-    rank.terminal.close()
-    world.put(f"prepared/{world.rank}", True)
-    return setup
-
-
-def _agree_on_launch(config: RunConfig, rank: Rank) -> None:
-    world = rank.world
-    world.agree(
-        "config", shown_settings(config.model_copy(update={"deepspeed": read_deepspeed(config)}))
-    )
-    world.agree("software", {"torch": torch.__version__, "transformers": version("transformers")})
-    kinds = world.gather("device", rank.device.type)
-    if len(set(kinds)) > 1:
-        without = kinds.index("cpu")
-        raise UserError(
-            f"Rank {without} on {world.members[without].host} has no GPU of its own. Launch one rank for each GPU, "
-            "or set topology.share_gpu=true to try more on one card."
-        )
+    rank.terminal.say(labelled(lines))
+    if steps_done:
+        rank.terminal.say(f"Resuming after step {steps_done} of {run.resolved.train.max_steps}.")

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import yaml
+
 from ds_dflash.config.deepspeed import read_deepspeed
-from ds_dflash.config.load import dump_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import OUTCOME_FILE
 from ds_dflash.distributed.verdict import Outcome
@@ -18,51 +19,60 @@ from ds_dflash.errors import UserError
 
 
 def free_port() -> int:
-    """One that nothing on this host listens on."""
+    """A port that nothing on this host listens on."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-def run_launched(config: RunConfig, ranks: int) -> Outcome:
-    """The whole job. It is DeepSpeed's launcher for one host, as its front end would ignore CUDA_VISIBLE_DEVICES."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")
-    slots = base64.urlsafe_b64encode(
-        json.dumps({"localhost": (visible + [""] * ranks)[:ranks]}).encode()
-    ).decode()
+def run_through_launcher(config: RunConfig, ranks: int) -> Outcome:
+    """Run the whole job in new processes, and raise its failure here."""
     with TemporaryDirectory() as folder:
-        path, ending = Path(folder, "run.yaml"), Path(folder, "outcome.json")
-        inline = config.model_copy(update={"deepspeed": read_deepspeed(config)})
-        path.write_text(dump_config(inline, only_given=True), "utf-8")
-        command = [
-            sys.executable,
-            "-m",
-            "deepspeed.launcher.launch",
-            "--log_level=critical",
-            f"--world_info={slots}",
-        ]
-        command += [
-            f"--master_port={free_port()}",
-            "--module",
-            "ds_dflash.train",
-            f"--config={path}",
-        ]
+        config_path = Path(folder, "run.yaml")
+        outcome_path = Path(folder, "outcome.json")
+        config_path.write_text(launched_config(config), "utf-8")
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),
-            OUTCOME_FILE: str(ending),
+            OUTCOME_FILE: str(outcome_path),
         }
         sys.stdout.flush()
-        with subprocess.Popen(command, env=environment) as launcher:
+        with subprocess.Popen(_command(config_path, ranks), env=environment) as launcher:
             try:
                 launcher.wait()
             finally:
                 # After Ctrl-C, this has the ranks save, and waits for them.
                 launcher.terminate()
                 launcher.wait()
-        if not ending.exists():
+        if not outcome_path.exists():
             raise RuntimeError(
-                f"The ranks ended with status {launcher.returncode}; see {config.output_dir / 'logs'}."
+                f"The ranks ended with status {launcher.returncode}; see {config.folder.logs}."
             )
-        outcome = Outcome(**json.loads(ending.read_text()))
+        outcome = Outcome(**json.loads(outcome_path.read_text()))
     if outcome.state == "failed":
-        raise (UserError if outcome.mistake else RuntimeError)(outcome.message)
+        raise UserError(outcome.message) if outcome.mistake else RuntimeError(outcome.message)
     return outcome
+
+
+def launched_config(config: RunConfig) -> str:
+    """The YAML that the ranks get. Keys that were left out stay out, for the recipe to fill in."""
+    given = config.model_dump(mode="json", exclude_unset=True)
+    given["deepspeed"] = read_deepspeed(config)
+    return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+
+
+def _command(config_path: Path, ranks: int) -> list[str]:
+    """DeepSpeed's launcher for one host, as the ``deepspeed`` command ignores the visible GPUs."""
+    all_gpus = ",".join(map(str, range(ranks)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
+    slots = (visible + [""] * ranks)[:ranks]
+    world_info = base64.urlsafe_b64encode(json.dumps({"localhost": slots}).encode()).decode()
+    return [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.launch",
+        "--log_level=critical",
+        f"--world_info={world_info}",
+        f"--master_port={free_port()}",
+        "--module",
+        "ds_dflash.train",
+        f"--config={config_path}",
+    ]

@@ -1,6 +1,8 @@
-"""Opening the job's trackers."""
+"""The job's MLflow run: opening it, closing it, and sending later what it missed."""
 
 import platform
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,83 +11,167 @@ import torch
 import yaml
 
 import ds_dflash
-from ds_dflash.config.load import dump_config
+from ds_dflash.config.load import dump_config, read_tree, validate_config
+from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import device_name
-from ds_dflash.distributed.rank import MLFLOW_PATIENCE_S, Rank
-from ds_dflash.run.output_folder import CONFIG, write_config
-from ds_dflash.tracking.metrics_file import last_status
+from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.errors import UserError
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.terminal import Terminal
+from ds_dflash.tracking.metrics_file import last_job, last_status
 from ds_dflash.tracking.mirrors import enabled_sections
-from ds_dflash.tracking.tracker import Tracker, set_aside
+from ds_dflash.tracking.tracker import Tracker, Uploader, end_launch, set_aside
+
+MLFLOW_TIMEOUT_S = 20
+"""It is within the 30 s that the launcher gives a rank before it kills it."""
+_MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
-def open_tracker(rank: Rank) -> Tracker:
-    """On the lead, once in a launch. With prompts to answer, that is before the run's settings are known."""
-    rank.starting("opening MLflow")
-    config, sections = rank.config, enabled_sections(rank.config)
-    tags = _versions(rank.device) | _hardware(rank)
-    rank.tracker = Tracker(
-        config.output_dir,
-        config.mlflow,
-        tags,
-        rank.world.job_id,
-        lambda text: rank.terminal.say(f"warning: {text}"),
-    )
-    _leave_config_for_sync(rank)
-    if sections:
-        rank.starting(f"opening {', '.join(sections)}")
-    rank.tracker.mirrors.open(sections, config.mlflow.run_name)
-    return rank.tracker
+class JobTracking:
+    """Only the lead opens it. On the other ranks, ``log`` does nothing.
 
+    ``starting`` is told of each slow part of opening.
+    """
 
-def start_afresh(rank: Rank) -> Path:
-    """``set_aside``, also if this launch has opened the old run, which then ends as it had before."""
-    if rank.tracker is not None:
-        tracker, rank.tracker = rank.tracker, None
-        tracker.close(last_status(rank.config.output_dir) or "KILLED", MLFLOW_PATIENCE_S)
-    return set_aside(rank.config.output_dir)
+    def __init__(
+        self,
+        config: RunConfig,
+        world: World,
+        device: torch.device,
+        terminal: Terminal,
+        starting: Callable[[str], None],
+    ) -> None:
+        self._config = config
+        self._folder = config.folder
+        self._world = world
+        self._device = device
+        self._terminal = terminal
+        self._starting = starting
+        self._tracker: Tracker | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._tracker is not None
 
-def _leave_config_for_sync(rank: Rank) -> None:
-    """``sync`` reads the ``mlflow`` section. The rest of an earlier config stays, as this one may yet be refused."""
-    path, given = rank.config.output_dir / CONFIG, yaml.safe_load(dump_config(rank.config))
-    try:
-        tree = {**yaml.safe_load(path.read_bytes()), "mlflow": given["mlflow"]}
-    except (
-        FileNotFoundError,
-        yaml.YAMLError,
-        TypeError,
-    ):  # A kill leaves an empty file, and a power cut zeros.
-        tree = given
-    write_config(rank.config.output_dir, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+    @property
+    def problem(self) -> str | None:
+        """Why the last upload to MLflow failed, if it did."""
+        return self._tracker.problem if self._tracker else None
 
+    def open(self) -> Tracker:
+        """The tracker, opened if need be. With prompts, that is before the config is resolved."""
+        if self._tracker is not None:
+            return self._tracker
+        self._starting("opening MLflow")
+        config = self._config
+        sections = enabled_sections(config)
+        tags = self._version_tags() | self._hardware_tags()
+        self._tracker = Tracker(
+            config.output_dir, config.mlflow, tags, self._world.job_id, self._warn
+        )
+        self._write_mlflow_section()
+        if sections:
+            self._starting(f"opening {', '.join(sections)}")
+        self._tracker.mirrors.open(sections, config.mlflow.run_name)
+        return self._tracker
 
-def _versions(device: torch.device) -> dict[str, str]:
-    found = {
-        "ds_dflash": ds_dflash.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
-    found |= {name: version(name) for name in ("transformers", "deepspeed")}
-    if device.type == "cuda":
-        found |= {
-            "cuda": str(torch.version.cuda),
-            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._tracker is not None:
+            self._tracker.log(step, metrics)
+
+    def start_new_run(self) -> Path:
+        """Move the earlier run's records to the folder that is returned.
+
+        If this launch has already opened that run, it ends with the status that it had before.
+        """
+        tracker = self._tracker
+        self._tracker = None
+        if tracker is not None:
+            tracker.close(last_status(self._config.output_dir) or "KILLED", MLFLOW_TIMEOUT_S)
+        return set_aside(self._config.output_dir)
+
+    def close(self, outcome: Outcome) -> None:
+        tracker = self.open()
+        in_time = tracker.close(_MLFLOW_STATUS[outcome.state], MLFLOW_TIMEOUT_S)
+        if in_time and not tracker.unsent:
+            return
+        missing = "all metrics"
+        if tracker.unsent and not tracker.problem:
+            missing = ", ".join(tracker.unsent)
+        self._terminal.say(
+            f"MLflow has not taken {missing}. "
+            f"`ds-dflash sync` on {self._folder.root} sends the rest."
+        )
+
+    def close_for_lost_lead(self, outcome: Outcome) -> None:
+        """End the MLflow run from another rank."""
+
+        def close() -> None:
+            # The lead may have died before it opened the run, or even before it had the folder.
+            if last_job(self._config.output_dir) == self._world.job_id:
+                end_launch(self._config.output_dir, _MLFLOW_STATUS[outcome.state])
+                Uploader(self._config.output_dir, self._config.mlflow).upload()
+
+        thread = threading.Thread(target=close, daemon=True)
+        thread.start()
+        thread.join(MLFLOW_TIMEOUT_S)
+
+    def _warn(self, text: str) -> None:
+        self._terminal.say(f"warning: {text}")
+
+    def _write_mlflow_section(self) -> None:
+        """``sync`` needs it. An earlier config's other sections stay, as this may be refused."""
+        given = yaml.safe_load(dump_config(self._config))
+        try:
+            tree = {**yaml.safe_load(self._folder.config.read_bytes()), "mlflow": given["mlflow"]}
+        except (FileNotFoundError, yaml.YAMLError, TypeError):
+            # A kill leaves an empty file, and a power cut leaves zeros.
+            tree = given
+        self._folder.write_config(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+    def _version_tags(self) -> dict[str, str]:
+        versions = {
+            "ds_dflash": ds_dflash.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "transformers": version("transformers"),
+            "deepspeed": version("deepspeed"),
         }
-    return {f"version.{name}": value for name, value in found.items()}
+        if self._device.type == "cuda":
+            versions["cuda"] = str(torch.version.cuda)
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return {f"version.{name}": value for name, value in versions.items()}
+
+    def _hardware_tags(self) -> dict[str, str]:
+        memory = psutil.virtual_memory().total
+        if self._device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self._device).total_memory
+        hosts = {member.node: member.host for member in self._world.members}
+        return {
+            "hardware.device": device_name(self._device),
+            "hardware.device_memory_gib": f"{memory / 2**30:.1f}",
+            "hardware.ranks": str(len(self._world.members)),
+            "hardware.hosts": str(len(hosts)),
+            "hardware.host_names": ", ".join(hosts.values())[:5000],
+        }
 
 
-def _hardware(rank: Rank) -> dict[str, str]:
-    members, on_gpu = rank.world.members, rank.device.type == "cuda"
-    memory = (
-        torch.cuda.get_device_properties(rank.device).total_memory
-        if on_gpu
-        else psutil.virtual_memory().total
-    )
-    hosts = {member.node: member.host for member in members}
-    return {
-        "hardware.device": device_name(rank.device),
-        "hardware.device_memory_gib": f"{memory / 2**30:.1f}",
-        "hardware.ranks": str(len(members)),
-        "hardware.hosts": str(len(hosts)),
-        "hardware.host_names": ", ".join(hosts.values())[:5000],
-    }
+def sync_metrics(folder: RunFolder, overrides: Sequence[str]) -> str:
+    """Send MLflow all that it lacks of a folder in which no job runs. Returns the store's URI."""
+    if not folder.config.is_file():
+        raise UserError(f"{folder.root} has no {folder.config.name}. Name the output_dir of a run.")
+    # The other sections may name files that are gone.
+    tree = {"target": {"model": "unused"}, "mlflow": read_tree(folder.config).get("mlflow")}
+    config = validate_config(tree, overrides)
+    with folder.lock():
+        # No job holds the lock, so a launch that has not recorded its end was killed outright.
+        end_launch(folder.root, "KILLED")
+        uploader = Uploader(folder.root, config.mlflow)
+        try:
+            uploader.upload()
+        except ConnectionError as error:
+            raise UserError(
+                f"MLflow at {uploader.shown} did not take the metrics: {error}"
+            ) from None
+    return uploader.shown

@@ -23,7 +23,7 @@ from ds_dflash.target.facts import TargetFacts, read_facts
 from ds_dflash.target.outline import read_config, require_decodable, skeleton
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.terminal import show
-from ds_dflash.training.drafter_defaults import resolve_shape
+from ds_dflash.training.resolved import checked_shape
 
 _HEADING = """\
 # A ds_dflash run {}. Relative paths start from the folder in which you run the commands.
@@ -78,7 +78,7 @@ def write_starter(
         *_decisions(asked, str(Template(tokenizer, asked.data).source)),
     ]
     config = validate_config(suggested_tree(given, suggestions), overrides)
-    resolve_shape(config, facts)
+    checked_shape(config, facts)
     amount = data.check(config, tokenizer, facts)
     _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 

@@ -20,10 +20,11 @@ from ds_dflash.data.rows.source_report import too_many
 from ds_dflash.errors import UserError
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.prompt_file import PromptFile
-from ds_dflash.planning.memory import decoding_context
-from ds_dflash.planning.survey import prepare_part
+from ds_dflash.generation.responder import context_tokens
+from ds_dflash.planning.data_stats import prepare_part
 from ds_dflash.scaffold import row_size
 from ds_dflash.target.facts import TargetFacts
+from ds_dflash.target.outline import read_config
 from ds_dflash.terminal import Terminal, plural
 
 _OUTLIER = 4
@@ -145,7 +146,7 @@ class StartingData:
         limits = {
             "the target's context": facts.max_positions,
             "data.row_tokens": config.data.row_tokens,
-            "generate.context_tokens": decoding_context(config),
+            "generate.context_tokens": context_tokens(config, read_config(config.target)),
         }
         limit = min(limits, key=limits.__getitem__)
         turns = Turns(config, tokenizer, limits[limit], facts.vocab_size)

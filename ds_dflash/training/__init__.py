@@ -1,1 +1,1 @@
-"""The trainer, where its rows come from, the ZeRO engine, the optimizer and checkpoints."""
+"""The resolved config, the two roles, the trainer, the optimizer and checkpoints."""

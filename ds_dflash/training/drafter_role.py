@@ -1,6 +1,6 @@
-"""The drafter's side of the job: its model, its batches and its evaluation."""
+"""The drafter's side of training: its model, its batches and its evaluation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,69 +20,75 @@ from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
 from ds_dflash.exports.served_files import read_weights
-from ds_dflash.target.parts import load_ends
+from ds_dflash.target.model import Target
 from ds_dflash.training.metrics import MetricSums, walk_rounds
-from ds_dflash.training.payload import Payload, training_dtype
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.payload import Payload
+from ds_dflash.training.resolved import ResolvedConfig
 
-_FIRST_SPREAD = 0.6
+_INITIAL_LOGIT_STD = 0.6
 """The standard deviation of a new drafter's logits, with ``train.scale_logits``."""
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One set of anchors on a row."""
+    """One random choice of anchors on a row. An anchor is a token from which a block is drafted."""
 
     row: Row
     anchors: NDArray[np.int64]
     anchor_weight: float
     slots: Slots
     weight: float
-    """The sum of its labelled slots' weights: its part of the step's normaliser."""
+    """The summed weight of its labelled slots. A step's loss is divided by the sum of these."""
 
 
 class DrafterRole:
-    """The drafter, the two ends of the target that it borrows, and the batches that it is fed."""
+    """Holds the drafter and the target's embedding and head, and makes batches from rows."""
 
-    def __init__(self, setup: Setup, device: torch.device, compiler: Compiler) -> None:
-        self.setup, self.device, self._sparse = setup, device, compiler.sparse
-        config, dtype = setup.config, training_dtype(setup)
-        self._embedding, head = load_ends(config.target, dtype, device)
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        target: Target,
+        read_row: Callable[[Item], Row],
+        device: torch.device,
+        compiler: Compiler,
+    ) -> None:
+        self.config = config
+        self.read_row = read_row
+        self.device = device
+        self._sparse = compiler.sparse
+        shape = config.shape
+        self._embedding, head = target.load_embedding_and_head(config.dtype, device)
         torch.manual_seed(config.seed)
         with device:
-            self.drafter = Drafter(setup.shape).to(dtype)
-        if config.drafter.init_from is not None:
-            # What a plain drafter lacks of a larger variant starts out changing nothing.
-            self.drafter.load_state_dict(
-                self.drafter.state_dict() | read_weights(config.drafter.init_from)
-            )
+            self.drafter = Drafter(shape).to(config.dtype)
+        if config.init_from is not None:
+            # The weights that a plain drafter lacks of a larger variant start with no effect.
+            self.drafter.load_state_dict(self.drafter.state_dict() | read_weights(config.init_from))
         elif config.train.scale_logits:
-            nn.init.constant_(
-                self.drafter.norm.weight, _FIRST_SPREAD / float(head.var(0).float().sum().sqrt())
-            )
+            head_gain = float(head.var(0).float().sum().sqrt())
+            nn.init.constant_(self.drafter.norm.weight, _INITIAL_LOGIT_STD / head_gain)
         self.drafter.compile_parts(compiler)
-        self.objective = Objective(
-            self.drafter, FrozenHead(head, config.train.precision == "fp8"), config.loss
-        )
-        self._all_slots = all_slots(
-            config.data.anchors_per_row, setup.shape.draft_tokens, setup.shape.vocab_size
-        )
+        frozen_head = FrozenHead(head, config.train.precision == "fp8")
+        self.objective = Objective(self.drafter, frozen_head, config.loss)
+        self._all_slots = all_slots(config.anchors_per_row, shape.draft_tokens, shape.vocab_size)
 
     def draws(self, item: Item) -> list[Draw]:
-        """A training row's anchors. They depend on its number only, not on the rank."""
-        config, row, draws = self.setup.config, self.setup.row(item), []
+        """A training row's anchors. They depend on the row's number, and not on the rank."""
+        config = self.config
+        row = self.read_row(item)
+        draws = []
         for index in range(config.train.draws_per_row):
             rng = row_rng(config.seed, item.number, index)
-            anchors, anchor_weight = draw_anchors(row, config.data.anchors_per_row, rng)
+            anchors, anchor_weight = draw_anchors(row, config.anchors_per_row, rng)
             slots = self._all_slots
             if config.loss.slot_sampling:
-                slots = sample_slots(config.data.anchors_per_row, self.objective.decay, rng)
+                slots = sample_slots(config.anchors_per_row, self.objective.decay, rng)
             draws.append(self._draw(row, anchors, anchor_weight, slots))
         return draws
 
     def batch(self, draw: Draw) -> Batch:
         return make_batch(
-            self.setup.shape,
+            self.config.shape,
             draw.row,
             draw.anchors,
             draw.slots,
@@ -93,54 +99,52 @@ class DrafterRole:
         )
 
     def gradients(self, payload: Payload, draw: Draw) -> tuple[Tensor, ...]:
-        """Forward and backward alone. Nothing accumulates, so DeepSpeed's hooks do not fire."""
+        """Run forward and backward. Nothing accumulates, so DeepSpeed's hooks do not fire."""
         loss = self.objective(payload.features, payload.teacher, self.batch(draw)).loss
         return torch.autograd.grad(loss / max(draw.weight, 1), list(self.objective.parameters()))
 
-    def rehearse(self, payload: Payload) -> None:
-        """Run every mode once, to compile."""
-        if self.setup.config.train.precision == "fp8":
+    def warm_up(self, payload: Payload, evaluates: bool) -> None:
+        """Compile, by running one row as training does and, if it ``evaluates``, as that does."""
+        if self.config.train.precision == "fp8":
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
-        if len(self.setup.held_out):
-            self._evaluate_row(
-                self.setup.row(Item(0)),
-                payload,
-                MetricSums(self.setup.shape.draft_tokens, self.device),
-            )
+        if evaluates:
+            self._evaluate_row(self.read_row(Item(0)), payload, self.new_sums())
+
+    def new_sums(self) -> MetricSums:
+        return MetricSums(self.config.shape.draft_tokens, self.device)
 
     def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:
-        """Metrics over all drafters' held-out rows. A collective."""
-        tally, walked = (
-            MetricSums(self.setup.shape.draft_tokens, self.device),
-            np.zeros(2, np.int64),
-        )
+        """The metrics over all drafter ranks' held-out rows. It is a collective."""
+        sums = self.new_sums()
+        tokens_and_rounds = np.zeros(2, np.int64)
         for item, payload in zip(items, payloads, strict=False):
-            walked += self._evaluate_row(self.setup.row(item), payload, tally)
-        totals = torch.from_numpy(walked).to(self.device)
+            tokens_and_rounds += self._evaluate_row(self.read_row(item), payload, sums)
+        totals = torch.from_numpy(tokens_and_rounds).to(self.device)
         dist.all_reduce(totals)
         tokens, rounds = totals.tolist()
-        return tally.pooled("eval") | {"eval/accepted_length": tokens / rounds}
+        return sums.pooled("eval") | {"eval/accepted_length": tokens / rounds}
 
     @torch.no_grad()
-    def _evaluate_row(self, row: Row, payload: Payload, tally: MetricSums) -> tuple[int, int]:
-        """Draft at every position of the responses, in batches of the training shape, then walk the rounds."""
-        anchors, size, runs = candidates(row), self.setup.config.data.anchors_per_row, []
+    def _evaluate_row(self, row: Row, payload: Payload, sums: MetricSums) -> tuple[int, int]:
+        """Draft at every response token, and return the tokens and rounds of decoding the row."""
+        anchors = candidates(row)
+        # Batches have the shape of training's, so that nothing is compiled again.
+        size = self.config.anchors_per_row
+        accepted = []
         self.objective.eval()
         for start in range(0, max(len(anchors), 1), size):
             draw = self._draw(row, anchors[start : start + size], 1.0, self._all_slots)
             batch = self.batch(draw)
             scores = self.objective(payload.features, payload.teacher, batch)
-            tally.add(scores, batch.reach, draw.weight)
-            runs.append(scores.correct.cumprod(1).sum(1)[: len(draw.anchors)])
+            sums.add(scores, batch.reach, draw.weight)
+            accepted.append(scores.correct.cumprod(1).sum(1)[: len(draw.anchors)])
         self.objective.train()
-        return walk_rounds(anchors, torch.cat(runs).cpu().numpy())
+        return walk_rounds(anchors, torch.cat(accepted).cpu().numpy())
 
     def _draw(
         self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots
     ) -> Draw:
-        weight = (
-            anchor_weight
-            * (labelled(row, anchors, self.setup.shape.draft_tokens) * self.objective.decay).sum()
-        )
+        has_label = labelled(row, anchors, self.config.shape.draft_tokens)
+        weight = anchor_weight * (has_label * self.objective.decay).sum()
         return Draw(row, anchors, anchor_weight, slots, float(weight))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ds_dflash.config.schema import TrainConfig
+from ds_dflash.config.schema import ResolvedTrain
 from ds_dflash.training.muon import Orthogonaliser
 from ds_dflash.training.zero_partition import Piece
 
@@ -14,20 +14,17 @@ _ADAMW_RMS = 0.2
 """The size of a typical AdamW update. Muon's is scaled to it, so that one rate serves both."""
 
 
-def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
-    """A linear rise, and a fall that would reach zero one step after the last. Steps count from 1."""
-    rise = (
-        math.ceil(train.lr_warmup_share * steps)
-        if train.lr_warmup_steps is None
-        else train.lr_warmup_steps
-    )
+def learning_rate(train: ResolvedTrain, step: int) -> float:
+    """A linear warm-up, and a decay to 0 one step after the last. Steps count from 1."""
+    steps = train.max_steps
+    warmup = train.lr_warmup_steps
     if train.lr_schedule == "flat":
-        return train.lr * min(
-            step / max(rise, 1), 1, (steps + 1 - step) / (train.lr_decay_share * steps + 1)
-        )
-    if step <= rise:
-        return train.lr * step / rise
-    return train.lr * (1 + math.cos(math.pi * (step - rise - 1) / (steps - rise))) / 2
+        rising = step / max(warmup, 1)
+        falling = (steps + 1 - step) / (train.lr_decay_share * steps + 1)
+        return train.lr * min(rising, 1, falling)
+    if step <= warmup:
+        return train.lr * step / warmup
+    return train.lr * (1 + math.cos(math.pi * (step - warmup - 1) / (steps - warmup))) / 2
 
 
 class Optimizer(torch.optim.AdamW):

@@ -1,4 +1,4 @@
-"""What the target makes of a row for the drafter."""
+"""The payload: what the target computes from a row and hands to the drafter."""
 
 from dataclasses import dataclass
 
@@ -6,49 +6,40 @@ import torch
 from torch import Tensor
 
 from ds_dflash.drafter.loss import Teacher
-from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.resolved import ResolvedConfig
 
 
 @dataclass(frozen=True)
 class Payload:
-    """Buffers that are allocated once and filled again and again."""
+    """Buffers that are allocated once, and filled again for each row."""
 
     features: Tensor
-    """[tapped layers, tokens, H]. Layers come first, so that those of the stages so far are one contiguous message."""
+    """The tapped layers' hidden states, [tapped layers, tokens, hidden].
+
+    Layers come first, so that those of the stages so far are one contiguous message.
+    """
     teacher: Teacher | None
+    """The target's top-k predictions, if the loss needs them."""
 
     def tensors(self) -> list[Tensor]:
-        """Its messages, in the order in which they travel."""
+        """The messages that carry it, in the order in which they are sent."""
         return [tensor for tensor in (self.features, *(self.teacher or ())) if len(tensor)]
 
 
-def training_dtype(setup: Setup) -> torch.dtype:
-    """The type of the drafter's weights, and of the states that it receives."""
-    return DTYPES[setup.config.train.precision]
+def new_teacher(tokens: int, top_k: int, device: torch.device) -> Teacher:
+    """Buffers for the target's ``top_k`` most likely tokens at each position."""
+    ids = torch.zeros(tokens, top_k, dtype=torch.int32, device=device)
+    probs = torch.zeros(tokens, top_k, dtype=torch.float32, device=device)
+    return Teacher(ids, probs)
 
 
-def new_teacher(tokens: int, width: int, device: torch.device) -> Teacher:
-    """Room for the target's ``width`` most likely tokens at each position."""
-    return Teacher(
-        *(
-            torch.zeros(tokens, width, dtype=dtype, device=device)
-            for dtype in (torch.int32, torch.float32)
-        )
-    )
-
-
-def new_payload(setup: Setup, device: torch.device, layers: range | None = None) -> Payload:
-    """Room for what the target yields up to the end of ``layers``, or in all."""
-    layers = layers or range(setup.needed_layers)
-    tokens, width = setup.config.data.row_tokens, setup.config.loss.teacher_width
-    taps = sum(tap < layers.stop for tap in setup.shape.target_layer_ids)
-    features = torch.zeros(
-        taps, tokens, setup.shape.hidden_size, dtype=training_dtype(setup), device=device
-    )
-    return Payload(
-        features,
-        new_teacher(tokens, width, device)
-        if width and layers.stop == setup.needed_layers
-        else None,
-    )
+def new_payload(config: ResolvedConfig, device: torch.device, layers: int | None = None) -> Payload:
+    """Buffers for what the target's first ``layers`` yield. By default, that is all of them."""
+    layers = layers or config.target_layers
+    taps = sum(tap < layers for tap in config.shape.target_layer_ids)
+    size = (taps, config.row_tokens, config.shape.hidden_size)
+    features = torch.zeros(size, dtype=config.dtype, device=device)
+    teacher = None
+    if config.loss.teacher_width and layers == config.target_layers:
+        teacher = new_teacher(config.row_tokens, config.loss.teacher_width, device)
+    return Payload(features, teacher)

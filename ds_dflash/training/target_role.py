@@ -1,4 +1,4 @@
-"""The target's side of the job: one stage, turning rows into payloads."""
+"""The target's side of training: one pipeline stage, which turns rows into payloads."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,37 +9,54 @@ from torch import Tensor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.anchors import candidates
+from ds_dflash.data.rows.row import Row
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.schedule import Item, Schedule
-from ds_dflash.target.stage import Stage
+from ds_dflash.target.model import Target
 from ds_dflash.training.payload import Payload, new_payload, new_teacher
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.resolved import ResolvedConfig
 
-_CHECKED_ROWS = 4
+_AGREEMENT_ROWS = 4
 _Buffers = tuple[Payload, Tensor | None]
-"""For one row: its payload and, in a pipeline of several stages, its residual stream."""
+"""A row's payload and, in a pipeline of several stages, its residual stream."""
 
 
 class TargetRole:
-    """Stage ``index`` of a pipeline. If it ``checks``, it holds what the whole target needs until ``agreement``."""
+    """Runs the target's ``layers`` on rows.
+
+    With ``checks_responses``, the last stage also holds the later layers and the head, until
+    ``greedy_agreement`` has used them.
+    """
 
     def __init__(
-        self, setup: Setup, index: int, checks: bool, device: torch.device, compiler: Compiler
+        self,
+        config: ResolvedConfig,
+        target: Target,
+        read_row: Callable[[Item], Row],
+        layers: range,
+        device: torch.device,
+        compiler: Compiler,
+        checks_responses: bool = False,
     ) -> None:
-        self.setup, self.device, self.checks = setup, device, checks
-        self.layers = setup.stage_layers()[index]
-        self._last = self.layers.stop == setup.needed_layers
-        head = self._last and (checks or setup.config.loss.teacher_width > 0)
-        loaded = range(self.layers.start, setup.facts.num_layers) if head else self.layers
-        taps = setup.shape.target_layer_ids
-        self.stage = Stage(
-            setup.config.target, loaded, taps, head, device, compiler, compiler.sparse
+        self.config = config
+        self.read_row = read_row
+        self.layers = layers
+        self.device = device
+        self.checks_responses = checks_responses
+        self._is_first = layers.start == 0
+        self._is_last = layers.stop == config.target_layers
+        needs_head = self._is_last and (checks_responses or config.loss.teacher_width > 0)
+        loaded = range(layers.start, target.facts.num_layers) if needs_head else layers
+        taps = config.shape.target_layer_ids
+        self.stage = target.load_stage(
+            loaded, taps, needs_head, config.target_precision, device, compiler
         )
-        self.payload = new_payload(setup, device, self.layers)
-        self._earlier_taps = sum(tap < self.layers.start for tap in taps)
+        self.payload = new_payload(config, device, layers.stop)
+        self._earlier_taps = sum(tap < layers.start for tap in taps)
 
     def new_stream(self) -> Tensor:
-        size = self.setup.config.data.row_tokens, self.setup.shape.hidden_size
+        """A buffer for a row's residual stream, [tokens, hidden]."""
+        size = (self.config.row_tokens, self.config.shape.hidden_size)
         return torch.zeros(size, dtype=self.stage.dtype, device=self.device)
 
     def compute(
@@ -49,70 +66,72 @@ class TargetRole:
         payload: Payload,
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """Fill this stage's part of ``payload`` and return the stream for the next stage."""
-        row = self.setup.row(item)
+        """Fill this stage's part of ``payload``, and return the residual stream for the next."""
+        row = self.read_row(item)
         features = payload.features[self._earlier_taps :]
         stream = self.stage.run(row.tokens, row.positions, incoming, features, between_layers)
         if payload.teacher is not None:
             self.stage.predict(stream, *payload.teacher)
         return stream
 
-    def rehearse(self) -> None:
-        """Run a row alone, to compile."""
-        self.compute(Item(0), self.new_stream() if self.layers.start else None, self.payload)
+    def warm_up(self) -> None:
+        """Compile, by running one row without any other rank."""
+        self.compute(Item(0), None if self._is_first else self.new_stream(), self.payload)
 
-    def agreement(self, end: Endpoint) -> float | None:
-        """The share of response tokens that are the target's greedy choice. Only the last stage learns it."""
-        teacher, hits = new_teacher(self.setup.config.data.row_tokens, 1, self.device), []
+    def greedy_agreement(self, endpoint: Endpoint) -> float | None:
+        """The share of a few rows' response tokens that are the target's greedy choice.
+
+        All stages of the pipeline must call it. Only the last gets the figure.
+        """
+        top_1 = new_teacher(self.config.row_tokens, 1, self.device)
         place = self._place(self.payload)
-        flow = Flow(
-            end,
-            map(Item, range(_CHECKED_ROWS)),
-            [replace(place, outgoing=()) if self._last else place],
-        )
+        if self._is_last:
+            place = replace(place, outgoing=())
+        flow = Flow(endpoint, map(Item, range(_AGREEMENT_ROWS)), [place])
+        matches = []
         for item, buffers in flow:
-            stream = self._pass(item, buffers, flow.attend)
-            if self._last:
-                self.stage.predict(stream, *teacher)
-                row = self.setup.row(item)
-                hits.append(
-                    teacher.ids.cpu().numpy()[candidates(row), 0] == row.tokens[candidates(row) + 1]
-                )
-        if not self.setup.config.loss.teacher_width:
+            stream = self._run_row(item, buffers, flow.attend)
+            if self._is_last:
+                self.stage.predict(stream, *top_1)
+                row = self.read_row(item)
+                positions = candidates(row)
+                matches.append(top_1.ids.cpu().numpy()[positions, 0] == row.tokens[positions + 1])
+        if not self.config.loss.teacher_width:
             self.stage.shorten(self.layers.stop)
-        return float(np.concatenate(hits).mean()) if hits else None
+        return float(np.concatenate(matches).mean()) if matches else None
 
     def serve(
         self,
-        end: Endpoint,
+        endpoint: Endpoint,
         schedule: Schedule,
         working: Callable[[str], None],
-        meet: Callable[[int], None],
+        before_evaluation: Callable[[int], None],
     ) -> None:
-        """Make all of this stage's rows, for the ranks after it."""
+        """Compute all of this stage's rows, and send each to the next rank."""
 
-        def work(item: Item, buffers: _Buffers, attend: Callable[[], None]) -> None:
+        def work(item: Item, buffers: _Buffers, poll: Callable[[], None]) -> None:
             working(f"running the target on {item}")
-            self._pass(item, buffers, attend)
+            self._run_row(item, buffers, poll)
 
-        more = range(self.setup.config.topology.rows_ahead - 1)
-        payloads = [
-            self.payload,
-            *(new_payload(self.setup, self.device, self.layers) for _ in more),
-        ]
-        serve(end, schedule, list(map(self._place, payloads)), work, meet)
+        payloads = [self.payload]
+        for _ in range(self.config.rows_ahead - 1):
+            payloads.append(new_payload(self.config, self.device, self.layers.stop))
+        places = [self._place(payload) for payload in payloads]
+        serve(endpoint, schedule, places, work, before_evaluation)
 
     def _place(self, payload: Payload) -> Place[_Buffers]:
-        """A stage passes on the earlier stages' tapped states with its own, so that a row makes one journey."""
-        stream = self.new_stream() if self.layers.start or not self._last else None
-        earlier = Payload(payload.features[: self._earlier_taps], None).tensors()
-        passed = [] if stream is None else [stream]
-        incoming = passed + earlier if self.layers.start else []
-        return Place(
-            (payload, stream), incoming, ([] if self._last else passed) + payload.tensors()
-        )
+        """A stage forwards the earlier stages' features with its own, so a row has one route."""
+        if self._is_first and self._is_last:
+            return Place((payload, None), [], payload.tensors())
+        stream = self.new_stream()
+        earlier = Payload(payload.features[: self._earlier_taps], None)
+        incoming = [] if self._is_first else [stream, *earlier.tensors()]
+        outgoing = payload.tensors() if self._is_last else [stream, *payload.tensors()]
+        return Place((payload, stream), incoming, outgoing)
 
-    def _pass(self, item: Item, buffers: _Buffers, attend: Callable[[], None]) -> Tensor:
+    def _run_row(self, item: Item, buffers: _Buffers, poll: Callable[[], None]) -> Tensor:
         payload, stream = buffers
-        result = self.compute(item, stream if self.layers.start else None, payload, attend)
-        return result if stream is None or self._last else stream.copy_(result)
+        result = self.compute(item, None if self._is_first else stream, payload, poll)
+        if stream is None or self._is_last:
+            return result
+        return stream.copy_(result)

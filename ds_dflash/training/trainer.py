@@ -1,130 +1,146 @@
-"""The trainer. It needs no launcher: the job, ``fit`` and the benchmarks all train through it."""
+"""The training loop. It needs no launcher: the job, ``fit`` and the benchmarks all use it."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.history import BEST, EVALUATED_SHARE, Checkpoints
+from ds_dflash.training.checkpoints.history import BEST, EVALUATED_SHARE
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader
 from ds_dflash.training.drafter_role import DrafterRole
+from ds_dflash.training.features import FeatureSource, ScaledFeatures
 from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
-from ds_dflash.training.payload import training_dtype
-from ds_dflash.training.row_sources import RowSource
-from ds_dflash.training.scaled_rows import ScaledRows
-from ds_dflash.training.setup import Setup
 from ds_dflash.training.zero_engine import ZeroEngine
 
 Metrics = dict[str, float]
 
 
 class Trainer:
-    """Takes up ``schedule``, from its checkpoint if steps are done. All drafter ranks must make the same calls."""
+    """Trains through ``schedule``, from a checkpoint if some of its steps are done.
 
-    def __init__(self, setup: Setup, rank: Rank, rows: RowSource, schedule: Schedule) -> None:
-        self.setup, self.schedule, self.steps_done = setup, schedule, schedule.done
-        self.figures: Metrics = {}
-        """They go into every checkpoint, and from there into the drafter's card."""
-        self._rank, self._rows, self._place = rank, rows, (dist.get_rank(), dist.get_world_size())
-        self._role = DrafterRole(setup, rank.device, rank.compiler)
-        self._engine = ZeroEngine(self._role.objective, setup.config, training_dtype(setup))
-        stateful: list[ZeroEngine | ScaledRows] = [self._engine]
-        if setup.config.train.scale_features:
-            self._rows = ScaledRows(rows, setup, rank, self._role.drafter, self._engine)
-            stateful.append(self._rows)
+    All drafter ranks must make the same calls. ``run_fields`` are the fields of a checkpoint's
+    manifest that describe the run, and ``held_out_share`` is the share of the held-out
+    conversations that evaluation uses.
+    """
+
+    def __init__(
+        self,
+        role: DrafterRole,
+        features: FeatureSource,
+        schedule: Schedule,
+        saver: Saver,
+        state: RankState,
+        warn: Callable[[str], None],
+        run_fields: dict[str, Any],
+        held_out_share: float,
+    ) -> None:
+        self.config = role.config
+        self.schedule = schedule
+        self.steps_done = schedule.done
+        self.card_metrics: Metrics = {}
+        """These go into every checkpoint, and from there into the drafter's model card."""
+        self._role = role
+        self._features = features
+        self._saver = saver
+        self._state = state
+        self._warn = warn
+        self._run_fields = run_fields
+        self._held_out_share = held_out_share
+        self._rank = dist.get_rank()
+        self._ranks = dist.get_world_size()
+        self._sums = role.new_sums()
+        self._consecutive_skips = 0
+        self._is_warm = False
+
+        self._engine = ZeroEngine(role.objective, self.config.train, self.config.deepspeed)
+        stateful: list[ZeroEngine | ScaledFeatures] = [self._engine]
+        if self.config.train.scale_features:
+            self._features = ScaledFeatures(features, role, self._engine, state)
+            stateful.append(self._features)
         if schedule.done:
-            saved = Reader(Checkpoints(setup.config.output_dir).path(schedule.done))
+            checkpoint = Reader(saver.checkpoints.path(schedule.done))
             for part in stateful:
-                part.restore(saved)
-            self.figures = {
-                key: value
-                for key, value in saved.manifest.metrics.items()
-                if key == INHERITED_LENGTH
-            }
-        self._saver = Saver(
-            setup, rank, (entry for part in stateful for entry in part.state()), schedule.done
-        )
-        self._sums, self._skipped_in_a_row, self._rehearsed = self._new_sums(), 0, False
-        rank.rescue = self._saver.rescue
-        rank.closers += [self._saver.close, self._engine.close]
+                part.restore(checkpoint)
+            if INHERITED_LENGTH in checkpoint.manifest.metrics:
+                self.card_metrics[INHERITED_LENGTH] = checkpoint.manifest.metrics[INHERITED_LENGTH]
+        saver.track([entry for part in stateful for entry in part.state()], schedule.done)
 
     def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
         """Train to the end, or until asked to stop. The last step taken is then on the disk."""
-        config, schedule = self.setup.config, self.schedule
+        schedule = self.schedule
         if schedule.evaluates_first and self.steps_done == schedule.done:
             report(self.steps_done, self.evaluate())
         while self.step():
-            step, last = self.steps_done, self.steps_done == schedule.steps
-            if step % config.train.log_every_steps == 0 or last:
+            step = self.steps_done
+            is_last = step == schedule.steps
+            if step % self.config.train.log_every_steps == 0 or is_last:
                 report(step, self.metrics())
-            if step % config.checkpoint.every_steps == 0 or last:
-                self.save(wait=last)
+            if step % self.config.checkpoint.every_steps == 0 or is_last:
+                self.save(wait=is_last)
             if schedule.evaluates(step):
                 report(step, self.evaluate())
         self.save()
 
     def step(self) -> bool:
-        """Take the next optimizer step. Returns False instead if there is none, or any rank has been asked to stop."""
-        step, role, engine = self.steps_done + 1, self._role, self._engine
+        """Take the next optimizer step. Returns False if none is left, or a rank must stop."""
+        step = self.steps_done + 1
         if step > self.schedule.steps:
             return False
-        self.rehearse()
-        draws = {
-            item: role.draws(item) for item in self.schedule.training_items(step, *self._place)
-        }
-        weight, stop = self._agree(step, sum(draw.weight for row in draws.values() for draw in row))
+        self.warm_up()
+        items = self.schedule.training_items(step, self._rank, self._ranks)
+        draws = {item: self._role.draws(item) for item in items}
+        own_weight = sum(draw.weight for row_draws in draws.values() for draw in row_draws)
+        weight, stop = self._sum_weight_and_stop(step, own_weight)
         if stop:
             return False
-        engine.set_rate(learning_rate(self.setup.config.train, step, self.schedule.steps))
-        sums, applied = self._new_sums(), False
-        for item in draws:
-            payload = self._rows.fetch(item)  # the target's tapped states for this row
+        self._engine.set_rate(learning_rate(self.config.train, step))
+        sums = self._role.new_sums()
+        applied = False
+        for item in items:
+            payload = self._features.fetch(item)  # the target's tapped states for this row
             for draw in draws[item]:
-                self._rank.working(f"training step {step}")
-                batch = role.batch(draw)
-                scores = engine.accumulate(
-                    payload, batch, 1 / max(weight, 1)
-                )  # forward and backward
+                self._state.working(f"training step {step}")
+                batch = self._role.batch(draw)
+                scores = self._engine.accumulate(payload, batch, 1 / max(weight, 1))
                 sums.add(scores, batch.reach, draw.weight)
-                self._rank.waiting(f"in the optimizer at step {step}")
-                applied = (
-                    engine.advance()
-                )  # the optimizer's update, if that was the step's last batch
-        self._account(step, sums, applied)
+                self._state.waiting(f"in the optimizer at step {step}")
+                applied = self._engine.advance()  # updates after the step's last batch
+        self._finish_step(step, sums, applied)
         return True
 
     def evaluate(self) -> Metrics:
         """The metrics on the held-out rows. A checkpoint of this step gets them too."""
-        step, rank = self.steps_done, self._rank
+        step = self.steps_done
         if not self.schedule.eval_rows:
             raise UserError(
                 "There is no held-out data to evaluate on. Set data.eval, or raise data.eval_share."
             )
-        self.rehearse()
-        # The copy comes first, so that a failure in the evaluation does not cost the step.
-        self._saver.copy(self._manifest())
-        rank.waiting(f"waiting for the other ranks to finish step {step}")
-        rank.meet_to_evaluate(step)
-        rank.working(f"evaluating after step {step}")
-        items = self.schedule.held_out_items(*self._place)
-        metrics = self._role.evaluate(items, map(self._rows.fetch, items))
-        if self.setup.held_out.validation_share < 1:
-            metrics[EVALUATED_SHARE] = self.setup.held_out.validation_share
+        self.warm_up()
+        # The snapshot comes first, so that a failure in the evaluation does not cost the step.
+        self._saver.snapshot(self._manifest())
+        self._state.waiting(f"waiting for the other ranks to finish step {step}")
+        self._state.evaluation_barrier(step)
+        self._state.working(f"evaluating after step {step}")
+        items = self.schedule.held_out_items(self._rank, self._ranks)
+        metrics = self._role.evaluate(items, map(self._features.fetch, items))
+        if self._held_out_share < 1:
+            metrics[EVALUATED_SHARE] = self._held_out_share
         if step:
             self._saver.add_metrics(step, _finite(metrics))
-        elif self.setup.config.drafter.init_from is not None:
-            self.figures[INHERITED_LENGTH] = metrics[BEST]
+        elif self.config.init_from is not None:
+            self.card_metrics[INHERITED_LENGTH] = metrics[BEST]
         return metrics
 
     def save(self, wait: bool = True) -> None:
-        """Make a checkpoint of the last step, unless there is one. Without ``wait``, it is written beside training."""
-        self._saver.copy(self._manifest())
+        """Checkpoint the last step, unless that is done. Without ``wait``, training goes on."""
+        self._saver.snapshot(self._manifest())
         self._saver.write()
         if wait:
             self._saver.wait()
@@ -132,63 +148,59 @@ class Trainer:
     def metrics(self) -> Metrics:
         """The training metrics, pooled over the steps since the last call."""
         last_step = {
-            "train/lr": learning_rate(
-                self.setup.config.train, self.steps_done, self.schedule.steps
-            ),
+            "train/lr": learning_rate(self.config.train, self.steps_done),
             "train/gradient_norm": self._engine.gradient_norm,
             "train/skipped_steps": self.steps_done - self._engine.updates,
         }
         return _finite(self._sums.pooled("train") | last_step)
 
-    def rehearse(self) -> None:
-        """Compile now, and not in the first step. It is no collective."""
-        if not self._rehearsed:
-            self._role.rehearse(self._rows.buffer)
-        self._rehearsed = True
+    def warm_up(self) -> None:
+        """Compile now, and not in the first step. It is not a collective."""
+        if not self._is_warm:
+            self._role.warm_up(self._features.buffer, self.schedule.eval_rows > 0)
+        self._is_warm = True
 
-    def _agree(self, step: int, weight: float) -> list[float]:
-        """The weight of the step's labels on all ranks, which normalises its loss, and whether to stop."""
-        if self._rank.proposal is not None:
-            raise UserError(self._rank.proposal.message)
-        self._rank.waiting(f"waiting for the other drafters to begin step {step}")
-        shared = torch.tensor(
-            [weight, self._rank.stop_requested], dtype=torch.float64, device=self._rank.device
-        )
+    def close(self) -> None:
+        """Let a checkpoint that is being written finish, and free the optimizer's memory."""
+        self._saver.close()
+        self._engine.close()
+
+    def _sum_weight_and_stop(self, step: int, weight: float) -> list[float]:
+        """Sum over all ranks the weight of the step's labels, and the requests to stop."""
+        if self._state.proposal is not None:
+            raise UserError(self._state.proposal.message)
+        self._state.waiting(f"waiting for the other drafters to begin step {step}")
+        values = [weight, self._state.any_rank_stops]
+        shared = torch.tensor(values, dtype=torch.float64, device=self._role.device)
         dist.all_reduce(shared)
         return shared.tolist()
 
-    def _account(self, step: int, sums: MetricSums, applied: bool) -> None:
-        self.steps_done, self._skipped_in_a_row = step, 0 if applied else self._skipped_in_a_row + 1
+    def _finish_step(self, step: int, sums: MetricSums, applied: bool) -> None:
+        self.steps_done = step
         if applied:
+            self._consecutive_skips = 0
             self._sums.merge(sums)
-        elif self._skipped_in_a_row < self.setup.config.failure.max_skipped_steps:
-            self._rank.terminal.say(
-                f"warning: step {step} was skipped, as its gradient was not finite."
-            )
-        else:
+            return
+        self._consecutive_skips += 1
+        if self._consecutive_skips >= self.config.max_skipped_steps:
             raise UserError(
-                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, up to step {step} "
-                "(failure.max_skipped_steps); none reached the weights. Either the target's hidden states hold NaN, "
-                "or train.lr is too high."
+                f"The gradient was not finite in {self._consecutive_skips} steps in a row, up to "
+                f"step {step} (failure.max_skipped_steps); none reached the weights. Either the "
+                "target's hidden states hold NaN, or train.lr is too high."
             )
+        self._warn(f"step {step} was skipped, as its gradient was not finite.")
 
     def _manifest(self) -> Manifest:
+        parameters = self._role.drafter.named_parameters()
         return Manifest(
             step=self.steps_done,
             updates=self._engine.updates,
-            shape=self.setup.shape,
-            settings=self.setup.settings,
-            metrics=_finite(self.figures),
-            parameters={
-                name: tuple(value.shape) for name, value in self._role.drafter.named_parameters()
-            },
+            shape=self.config.shape,
+            metrics=_finite(self.card_metrics),
+            parameters={name: tuple(value.shape) for name, value in parameters},
             files={},
-            family=self.setup.facts.model_type,
-            adapter_base=self.setup.facts.adapter_base,
+            **self._run_fields,
         )
-
-    def _new_sums(self) -> MetricSums:
-        return MetricSums(self.setup.shape.draft_tokens, self._rank.device)
 
 
 def _finite(metrics: Metrics) -> Metrics:

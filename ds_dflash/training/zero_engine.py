@@ -3,92 +3,96 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor, nn
 
 from ds_dflash.config.deepspeed import engine_settings
-from ds_dflash.config.schema import RunConfig
+from ds_dflash.config.schema import ResolvedTrain
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
 from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.terminal import quiet_libraries
-from ds_dflash.tracking.mirrors import enabled_sections
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
 from ds_dflash.training.optimizer import Optimizer
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.zero_partition import Piece, pieces_of
 
 
-def checked_settings(config: RunConfig, drafters: int) -> dict[str, Any]:
-    """The engine's settings, once the sections on ZeRO and on trackers have passed DeepSpeed's own schemas."""
-    settings = engine_settings(config, drafters)
-    enabled_sections(config)
-    # DeepSpeed is slow to import, and target ranks never need it.
+def import_deepspeed() -> Any:
+    """DeepSpeed is slow to import, and target ranks never need it."""
     with quiet_libraries():
-        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+        import deepspeed
+    return deepspeed
+
+
+def check_zero_settings(settings: dict[str, Any]) -> None:
+    """Hold the ``zero_optimization`` section of an engine's settings to DeepSpeed's own schema."""
     try:
-        DeepSpeedZeroConfig(**settings["zero_optimization"])
+        import_deepspeed().runtime.zero.config.DeepSpeedZeroConfig(**settings["zero_optimization"])
     except ValidationError as error:
         detail = error.errors()[0]
-        raise UserError(
-            f"deepspeed: zero_optimization.{'.'.join(map(str, detail['loc']))}: {detail['msg']}."
-        ) from None
-    return settings
+        key = ".".join(map(str, detail["loc"]))
+        raise UserError(f"deepspeed: zero_optimization.{key}: {detail['msg']}.") from None
 
 
-def _matrices(objective: Objective, of_variant: bool) -> set[Tensor]:
-    """A variant's table for the vocabulary is no matrix in this sense, nor is a single row."""
+def _matrices(objective: Objective, include_variants: bool) -> set[Tensor]:
+    """The weights for Muon and weight decay. Tables over the vocabulary and vectors are not."""
     vocab_size = objective.drafter.shape.vocab_size
-    return {
-        module.weight
-        for module in objective.modules()
-        if isinstance(module, Projection)
-        or (
-            of_variant
-            and isinstance(module, nn.Linear)
-            and module.out_features not in (1, vocab_size)
-        )
-    }
+    matrices: set[Tensor] = set()
+    for module in objective.modules():
+        if isinstance(module, Projection):
+            matrices.add(module.weight)
+        elif isinstance(module, nn.Linear):
+            is_matrix = module.out_features not in (1, vocab_size)
+            if include_variants and is_matrix:
+                matrices.add(module.weight)
+    return matrices
 
 
 class ZeroEngine:
-    """Accumulates rows into steps. Making one, and training with it, are collectives."""
+    """Accumulates batches into optimizer steps. Making one, and training with it, are collectives.
 
-    def __init__(self, objective: Objective, config: RunConfig, dtype: torch.dtype) -> None:
-        self._drafter, self._fp8 = objective.drafter, config.train.precision == "fp8"
+    ``user_settings`` are those of the config's ``deepspeed`` key.
+    """
+
+    def __init__(
+        self, objective: Objective, train: ResolvedTrain, user_settings: dict[str, Any]
+    ) -> None:
+        self._drafter = objective.drafter
+        self._fp8 = train.precision == "fp8"
         named = objective.trained_parameters()
-        train, matrices = config.train, _matrices(objective, config.train.all_matrices)
+        matrices = _matrices(objective, train.all_matrices)
+        matrix_group = [(name, weight) for name, weight in named if weight in matrices]
+        other_group = [(name, weight) for name, weight in named if weight not in matrices]
         # A parameter of odd size would misalign all that follow it in the flat buffer.
-        rest = sorted(
-            (item for item in named if item[1] not in matrices),
-            key=lambda item: item[1].numel() % 8 > 0,
-        )
-        groups = [item for item in named if item[1] in matrices], rest
-        options = (
-            {
-                "weight_decay": train.weight_decay,
-                "orthogonal": train.optimizer == "muon",
-                "momentum": train.momentum,
-            },
-            {"weight_decay": 0.0, "orthogonal": False},
-        )
+        other_group.sort(key=lambda item: item[1].numel() % 8 > 0)
         self._optimizer = Optimizer(
             [
-                {"params": [tensor for _, tensor in group], **more}
-                for group, more in zip(groups, options, strict=True)
+                {
+                    "params": [weight for _, weight in matrix_group],
+                    "weight_decay": train.weight_decay,
+                    "orthogonal": train.optimizer == "muon",
+                    "momentum": train.momentum,
+                },
+                {
+                    "params": [weight for _, weight in other_group],
+                    "weight_decay": 0.0,
+                    "orthogonal": False,
+                },
             ],
-            dtype,
+            DTYPES[train.precision],
             {name: train.conv_lr_share for name, _ in named if "_conv." in name},
         )
-        settings = checked_settings(config, dist.get_world_size())
-        import deepspeed
-
-        # On a CPU, DeepSpeed would spend minutes building a shared-memory all-reduce that only inference uses.
+        settings = engine_settings(user_settings, train, dist.get_world_size())
+        check_zero_settings(settings)
+        deepspeed = import_deepspeed()
+        # On a CPU, DeepSpeed would spend minutes building an all-reduce that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # Left to itself, ZeRO makes a second group of the drafters, with torch's timeout and out of our sight.
+        # Left to itself, ZeRO makes a second group of the drafters. That one would have torch's
+        # timeout, and the watchdog could not see its errors.
         deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         with quiet_libraries():
             self._engine, *_ = deepspeed.initialize(
@@ -97,9 +101,9 @@ class ZeroEngine:
                 config=settings,
                 dist_init_required=False,
             )
-        # ZeRO also skips a step whose norm is not finite, which makes this search through every gradient a waste.
+        # ZeRO also skips a step whose norm is not finite, so searching every gradient is a waste.
         self._engine.optimizer.check_overflow = lambda partition_gradients: None
-        self._pieces = [pieces_of(group) for group in groups]
+        self._pieces = [pieces_of(matrix_group), pieces_of(other_group)]
         self._optimizer.attach(self._pieces)
 
     def set_rate(self, rate: float) -> None:
@@ -107,13 +111,16 @@ class ZeroEngine:
             group["lr"] = rate
 
     def accumulate(self, payload: Payload, batch: Batch, scale: float) -> Scores:
-        """Add ``scale`` times the batch's gradient to the sum over all ranks. Follow it with ``advance``."""
+        """Run forward and backward, and add ``scale`` times the gradient to all ranks' sum."""
         scores = self._engine(payload.features, payload.teacher, batch)
         self._engine.backward(scores.loss * (scale * dist.get_world_size()), scale_wrt_gas=False)
         return Scores(scores.loss.detach(), scores.correct)
 
     def advance(self) -> bool:
-        """Call it after every batch. After a step's last, it applies the gradient if that is finite, and says so."""
+        """Call it after every batch. After a step's last, it applies a finite gradient.
+
+        Returns whether the weights were updated.
+        """
         self._engine.step()
         applied = self._engine.was_step_applied()
         if applied and self._fp8:
@@ -122,16 +129,16 @@ class ZeroEngine:
 
     @property
     def gradient_norm(self) -> float:
-        """Of the last step, before clipping."""
+        """The last step's gradient norm, before clipping."""
         return float(self._engine.get_global_grad_norm())
 
     @property
     def updates(self) -> int:
-        """Steps that were applied."""
+        """The steps that were applied, and not skipped."""
         return int(next(iter(self._optimizer.state.values()))["step"])
 
     def close(self) -> None:
-        """ZeRO's hooks on the parameters would keep all of the state in memory for good."""
+        """Remove ZeRO's hooks on the parameters, which would keep its state in memory for good."""
         self._engine.destroy()
 
     def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
@@ -153,7 +160,7 @@ class ZeroEngine:
         self.adopt_masters()
 
     def adopt_masters(self) -> None:
-        """Compute with the masters, after they have been changed through ``state``. A collective."""
+        """Copy the fp32 masters to the model, after a change through ``state``. A collective."""
         self._engine.optimizer.update_lp_params()
         if self._fp8 and self._drafter.fc.cast is not None:
             self._drafter.cast_to_fp8()

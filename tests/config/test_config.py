@@ -1,49 +1,59 @@
 """A mistake in a config gets one message that names the key, before any weights load."""
 
 import json
-from pathlib import Path
+from types import NoneType
+from typing import get_args, get_type_hints
 
 import pytest
 from pydantic import ValidationError
 
-from ds_dflash.config.deepspeed import engine_settings
-from ds_dflash.config.load import dump_config, load_config
+from ds_dflash.config.deepspeed import engine_settings, read_deepspeed
+from ds_dflash.config.load import dump_settings, load_config
 from ds_dflash.config.reference import reference
 from ds_dflash.errors import UserError
+from ds_dflash.run.resolve import resolve_run
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import read_manifest, write_manifest
-from ds_dflash.training.setup import resolve
+from ds_dflash.training.resolved import ResolvedConfig
 from tests import tiny
 from tests.jobs import REPOSITORY, rewind
 
 EIGHT = [0] * 8
 
 
+def for_deepspeed(config, drafters):
+    return engine_settings(read_deepspeed(config), config.train, drafters)
+
+
 def test_only_the_target_and_the_data_are_required(tmp_path, tiny_target, chats):
     path = tmp_path / "run.yaml"
     path.write_text(f"target: {{model: {tiny_target()}}}\ndata: {{train: {chats}}}\ntrain:\n")
-    config = resolve(load_config(path), EIGHT).config
-    assert (config.topology.target_ranks, config.topology.drafter_ranks, config.train.rows_per_step) == (5, 3, 3)
-    assert (config.drafter.num_layers, config.drafter.block_size, config.drafter.intermediate_size) == (5, 16, 64)
-    assert (config.recipe, config.train.optimizer, config.loss.kl, config.proof_prompts) == ("tuned", "muon", 2, 200)
-    paper = resolve(load_config(path, ["recipe=paper"]), EIGHT).config
+    run = resolve_run(load_config(path), EIGHT)
+    config = run.resolved
+    assert (len(run.topology.targets), len(run.topology.drafters), config.train.rows_per_step) == (5, 3, 3)
+    assert (config.shape.num_layers, config.shape.block_size, config.shape.intermediate_size) == (5, 16, 64)
+    assert (config.recipe, config.train.optimizer, config.loss.kl) == ("tuned", "muon", 2)
+    assert run.config.proof_prompts == 200
+    paper = resolve_run(load_config(path, ["recipe=paper"]), EIGHT).resolved
     assert (paper.train.optimizer, paper.train.rows_per_step, paper.loss.kl) == ("adamw", 24, 0)
-    assert (paper.loss.ce, paper.loss.gamma, paper.train.lr, paper.target.precision) == (1, 7, 6e-4, "bf16")
+    assert (paper.loss.ce, paper.loss.gamma, paper.train.lr, paper.target_precision) == (1, 7, 6e-4, "bf16")
     with pytest.raises(ValidationError, match="frozen"):
         config.train.lr = 1
 
-    path.write_text(dump_config(config))
-    assert resolve(load_config(path), EIGHT).config == config
+    assert run.config == load_config(path)
+    path.write_text(dump_settings(run.config_settings))
+    assert resolve_run(load_config(path), EIGHT).config_settings == run.config_settings
 
 
-def test_overrides_are_yaml_but_names_stay_text(run_config):
-    overrides = ["train.lr=1e-4", "drafter.target_layer_ids=[0, 2]", "output_dir=007", "mlflow.experiment=no #1: x"]
-    config = load_config(run_config, overrides)
-    assert (config.train.lr, config.drafter.target_layer_ids) == (1e-4, (0, 2))
-    at_home = load_config(run_config, ["output_dir=~/run", "target.model=~/model", "drafter.init_from=12"])
-    assert (at_home.output_dir, Path(at_home.target.model)) == (Path.home() / "run", Path.home() / "model")
-    assert at_home.drafter.init_from == "12"
-    assert (config.output_dir, config.mlflow.experiment) == (Path("007"), "no #1: x")
+def test_the_resolved_config_has_no_gaps(run_config):
+    optional = {name for name, kind in get_type_hints(ResolvedConfig).items() if NoneType in get_args(kind)}
+    assert optional == {"init_from"}
+    config = resolve_run(load_config(run_config), [0]).resolved
+    for section in config.train, config.loss, config.checkpoint:
+        assert [
+            name for name, field in type(section).model_fields.items() if NoneType in get_args(field.annotation)
+        ] == []
+        assert None not in section.model_dump().values()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ def test_overrides_are_yaml_but_names_stay_text(run_config):
 )
 def test_a_mistake_names_its_key(run_config, override, message):
     with pytest.raises(UserError, match=message):
-        resolve(load_config(run_config, [override]), EIGHT)
+        resolve_run(load_config(run_config, [override]), EIGHT)
 
 
 @pytest.mark.parametrize(
@@ -126,11 +136,15 @@ def test_a_broken_file_is_located(tmp_path, text, message):
 
 
 def test_a_top_k_that_a_term_uses_or_a_run_began_with_is_kept(run_config, train, tmp_path):
-    assert resolve(load_config(run_config, ["loss.top_k=8", "drafter.variant=dspark"]), [0]).config.loss.top_k == 8
+    assert (
+        resolve_run(load_config(run_config, ["loss.top_k=8", "drafter.variant=dspark"]), [0]).resolved.loss.top_k == 8
+    )
     checkpoint = Checkpoints(rewind(train(1).folder, tmp_path, 6)).path(6)
     manifest = read_manifest(checkpoint)
     write_manifest(checkpoint, manifest.model_copy(update={"settings": manifest.settings | {"loss.top_k": 8}}))
-    assert resolve(load_config(run_config, ["loss.top_k=8", f"output_dir={tmp_path}"]), [0]).config.loss.top_k == 8
+    assert (
+        resolve_run(load_config(run_config, ["loss.top_k=8", f"output_dir={tmp_path}"]), [0]).resolved.loss.top_k == 8
+    )
 
 
 def test_the_deepspeed_file_may_be_at_home_and_overridden_key_by_key(run_config, tmp_path, monkeypatch):
@@ -143,17 +157,17 @@ def test_the_deepspeed_file_may_be_at_home_and_overridden_key_by_key(run_config,
         assert changed.deepspeed == {"zero_optimization": {"stage": 2, "overlap_comm": True}}
     (tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}, "zero_optimization": {}}')
     with pytest.raises(UserError, match="'zero_optimization' is given twice"):
-        engine_settings(load_config("~/run.yaml"), 1)
+        read_deepspeed(load_config("~/run.yaml"))
 
 
 def test_a_quoted_switch_reaches_deepspeed_as_a_switch(run_config):
     config = load_config(run_config, ["deepspeed={prescale_gradients: 'false'}"])
-    assert engine_settings(config, 1)["prescale_gradients"] is False
+    assert for_deepspeed(config, 1)["prescale_gradients"] is False
 
 
 def test_a_size_may_be_written_as_in_deepspeeds_docs(run_config):
     config = load_config(run_config, ["deepspeed.zero_optimization.reduce_bucket_size=5e8"])
-    assert engine_settings(config, 1)["zero_optimization"]["reduce_bucket_size"] == 500_000_000
+    assert for_deepspeed(config, 1)["zero_optimization"]["reduce_bucket_size"] == 500_000_000
 
 
 def test_a_config_written_as_json_keeps_its_emoji(tmp_path):
@@ -176,14 +190,14 @@ def test_a_config_saved_on_windows_is_the_same(run_config, tmp_path, encoding):
 
 
 def test_the_mask_token_is_an_unused_row(run_config, tmp_path):
-    assert resolve(load_config(run_config), [0]).shape.mask_token_id == 258
+    assert resolve_run(load_config(run_config), [0]).resolved.shape.mask_token_id == 258
     full = tiny.save_target(tmp_path / "full", vocab_size=258)
     with pytest.raises(UserError, match="no spare row and no unused special token"):
-        resolve(load_config(run_config, [f"target.model={full}"]), [0])
+        resolve_run(load_config(run_config, [f"target.model={full}"]), [0])
     # Its vocabulary has no spare row either, but it has special tokens that chats never use.
-    shape = resolve(
+    shape = resolve_run(
         load_config(run_config, [f"target.model={tiny.SMOLLM}", "drafter.target_layer_ids=null"]), [0]
-    ).shape
+    ).resolved.shape
     assert (shape.mask_token_id, shape.pad_token_id, shape.eos_token_id) == (16, 2, 2)
     assert shape.target_layer_ids == (1, 8, 14, 20, 27)
     assert shape.rope_parameters == {"rope_type": "default", "rope_theta": 100000}
@@ -193,7 +207,7 @@ def test_the_mask_token_is_an_unused_row(run_config, tmp_path):
 @pytest.mark.parametrize("zero", [1, 2])
 def test_the_shipped_configs_are_valid(path, zero):
     config = load_config(path, ["train.rows_per_step=24", *([f"deepspeed={path.parent}/zero2.json"] * (zero == 2))])
-    settings = engine_settings(config, drafters=3)
+    settings = for_deepspeed(config, drafters=3)
     assert (settings["zero_optimization"]["stage"], settings["gradient_accumulation_steps"]) == (zero, 8)
 
 

@@ -21,8 +21,9 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import decode_plainly, speculate
 from ds_dflash.exports.served_files import load_drafter
 from ds_dflash.target.facts import read_facts
-from ds_dflash.training.drafter_defaults import resolve_loss, resolve_shape
+from ds_dflash.training.defaults import Recipe
 from ds_dflash.training.metrics import walk_rounds
+from ds_dflash.training.resolved import checked_shape
 from tests.saved_drafters import PROMPT, export, make_drafter, propose, random_features
 
 PRODUCED = 12
@@ -34,9 +35,9 @@ def resolve(tiny_target, monkeypatch):
     monkeypatch.setitem(VARIANTS, "echo", "tests.drafter.toy_variant:Echo")
 
     def resolve(**drafter):
-        config = validate_config({"target": {"model": str(tiny_target())}, "data": {"train": "x"}, "drafter": drafter})
-        shape = resolve_shape(config, read_facts(config.target))
-        return shape, resolve_loss(config.loss, shape)
+        config = validate_config({"target": {"model": str(tiny_target())}, "recipe": "paper", "drafter": drafter})
+        shape = checked_shape(config, read_facts(config.target))
+        return shape, Recipe(config, {}).loss(shape)
 
     return resolve
 

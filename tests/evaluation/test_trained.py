@@ -18,8 +18,8 @@ from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import decode_plainly, speculate
 from ds_dflash.exports.served_files import load_drafter
 from ds_dflash.target.facts import read_facts
-from ds_dflash.training.drafter_defaults import resolve_shape
 from ds_dflash.training.metrics import walk_rounds
+from ds_dflash.training.resolved import checked_shape
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, export, make_shape
 
@@ -82,7 +82,7 @@ def test_only_the_base_of_the_targets_rotary_settings_is_exported(tiny_target, t
         del old_style["rope_parameters"]
         (target / "config.json").write_text(json.dumps(old_style))
     config = RunConfig(target={"model": str(target)}, data={"train": "unread"}, drafter={"mask_token_id": 280})
-    export(Drafter(resolve_shape(config, read_facts(config.target))), tmp_path / "drafter")
+    export(Drafter(checked_shape(config, read_facts(config.target))), tmp_path / "drafter")
     written = json.loads((tmp_path / "drafter" / "config.json").read_text())
     rotary = {key: value for key, value in written.items() if "rope" in key or "rotary" in key}
     assert rotary == {"rope_theta": base, "rope_parameters": {"rope_type": "default", "rope_theta": base}}

@@ -21,7 +21,7 @@ from ds_dflash.drafter.layers import Rotary
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.served_config import from_config, to_config
 from ds_dflash.exports.served_files import load_drafter, read_weights
-from ds_dflash.training.setup import resolve
+from ds_dflash.run.resolve import resolve_run
 from tests.saved_drafters import (
     PROMPT,
     VARIANTS,
@@ -197,5 +197,7 @@ def test_yarn_and_biases_survive_a_warm_start_its_checkpoint_and_its_export(targ
     assert_same_drafts(trained, DFlashDraftModel.from_pretrained(run / "drafter"), target_model())
 
     # A resumed run may drop ``init_from``, and no config key holds these.
-    resumed = resolve(load_config(run / "config.yaml", ["drafter.init_from=null", f"output_dir={run}"]), [0]).shape
+    resumed = resolve_run(
+        load_config(run / "config.yaml", ["drafter.init_from=null", f"output_dir={run}"]), [0]
+    ).resolved.shape
     assert (resumed.rope_parameters, resumed.attention_bias, resumed.mask_token_id) == (YARN, True, 280)

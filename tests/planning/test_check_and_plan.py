@@ -8,11 +8,15 @@ import ds_dflash
 from ds_dflash import cli
 from ds_dflash.config.load import load_config
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.planning.memory import colocated_bytes, drafter_bytes, stage_bytes
+from ds_dflash.planning.memory import TrainingMemory
 from ds_dflash.planning.throughput import Costs
-from ds_dflash.training.setup import resolve
+from ds_dflash.run.resolve import resolve_run
 
 EIGHT = [0] * 8
+
+
+def memory_of(run):
+    return TrainingMemory(run.resolved, run.target.facts)
 
 
 def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
@@ -45,7 +49,7 @@ def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_
 
 
 def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatch):
-    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.0))
+    monkeypatch.setattr("ds_dflash.planning.timing.measure_costs", lambda *_: Costs(1.0, 1.0))
     assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
     shown = capsys.readouterr().out
     assert "the run's 48 rows" in shown
@@ -54,10 +58,10 @@ def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatc
 
 
 def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_allow(run_config, capsys, monkeypatch):
-    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.3))
+    monkeypatch.setattr("ds_dflash.planning.timing.measure_costs", lambda *_: Costs(1.0, 1.3))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     both = ["topology.colocate=true", "train.rows_per_step=24"]
-    gib = colocated_bytes(resolve(load_config(run_config, both), EIGHT), 8) / 0.92 / 2**30
+    gib = memory_of(resolve_run(load_config(run_config, both), EIGHT)).colocated(8) / 0.92 / 2**30
 
     def run(command, *more):
         return cli.main([command, "--config", str(run_config), "--ranks", "8", *map(str, more)])
@@ -65,7 +69,7 @@ def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_al
     def advice(*more):
         assert run("plan", "train.rows_per_step=24", *more) == 0
         settings = capsys.readouterr().out.partition("Best: ")[2].split()
-        return resolve(load_config(run_config, [*(word for word in more if "=" in str(word)), *settings]), EIGHT)
+        return resolve_run(load_config(run_config, [*(word for word in more if "=" in str(word)), *settings]), EIGHT)
 
     assert advice("--gpu-gib", 1.01 * gib, "topology.drafter_ranks=2").topology.role(0) == "both"
     assert advice("--gpu-gib", 0.99 * gib, "topology.colocate=true").topology.role(0) == "drafter"
@@ -83,8 +87,8 @@ def test_plan_advises_both_roles_on_every_rank_only_if_they_fit_and_the_links_al
 
 
 def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
-    setup = resolve(load_config(run_config), EIGHT)
-    gib = str(max(stage_bytes(setup, 2)) / 0.92 / 2**30 * 1.001)
+    run = resolve_run(load_config(run_config), EIGHT)
+    gib = str(max(memory_of(run).stages(2)) / 0.92 / 2**30 * 1.001)
     arguments = ["--config", str(run_config), "--ranks", "8", "--gpu-gib", gib]
     assert cli.main(["check", *arguments]) == 2
     assert "Set topology.target_stages=2" in capsys.readouterr().err
@@ -101,8 +105,8 @@ def test_check_and_plan_say_how_many_stages_a_target_needs(run_config, capsys):
 
 
 def test_the_optimizers_share_of_memory_stays_with_many_drafters(run_config):
-    setup = resolve(load_config(run_config), [0])
-    assert drafter_bytes(setup, 32) - drafter_bytes(setup, 64) == count_parameters(setup.shape) // 4
+    run = resolve_run(load_config(run_config), [0])
+    assert memory_of(run).drafter(32) - memory_of(run).drafter(64) == count_parameters(run.resolved.shape) // 4
 
 
 def test_check_notes_a_key_that_has_no_effect(run_config):

@@ -12,20 +12,21 @@ from transformers import AutoConfig
 from benchmarks.shapes import _DRAFTERS, TARGETS
 from ds_dflash.config.arguments import GivenSizes
 from ds_dflash.config.load import validate_config
-from ds_dflash.planning.best_split import plan_for
-from ds_dflash.planning.estimate import estimate_costs, estimate_pace
+from ds_dflash.config.models import TargetConfig
+from ds_dflash.planning.cost_model import TargetCost, estimate_costs
+from ds_dflash.planning.data_stats import Corpus, expected_stats
 from ds_dflash.planning.gpus import GPUS
-from ds_dflash.planning.throughput import DecodingPace, predict
-from ds_dflash.target.facts import read_facts
-from ds_dflash.training.setup import sketch
-from ds_dflash.training.stand_in import Corpus, StandIn
+from ds_dflash.planning.plan import estimated_plan
+from ds_dflash.planning.throughput import DecodingSpeed, predict
+from ds_dflash.target.model import Target
+from ds_dflash.training.resolved import Resolver
 
 SMOLLM = {
     **{"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
     **{"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
 }
-PAIRS = Corpus(1000, prompt_tokens=0, response_tokens=2048, most_response_tokens=2048)
-CHATS = Corpus(10**6, prompt_tokens=144, response_tokens=735, most_response_tokens=2048)
+PAIRS = Corpus(1000, prompt_tokens=0, response_tokens=2048, max_response_tokens=2048)
+CHATS = Corpus(10**6, prompt_tokens=144, response_tokens=735, max_response_tokens=2048)
 FP8, EVERY_SLOT, DFLASH2 = "target.precision=fp8", "loss.slot_sampling=false", "drafter.variant=dflash2"
 H100 = GPUS["h100"]
 
@@ -33,7 +34,7 @@ H100 = GPUS["h100"]
 @pytest.fixture(scope="module")
 def configured(tmp_path_factory):
     """Gives a run config for a folder that has only the named shape's config.json."""
-    root, facts = tmp_path_factory.mktemp("shapes"), functools.cache(read_facts)
+    root = tmp_path_factory.mktemp("shapes")
     for name, sizes in (TARGETS | {"smollm": SMOLLM}).items():
         AutoConfig.for_model(**sizes, max_position_embeddings=8192).save_pretrained(root / name)
 
@@ -41,15 +42,23 @@ def configured(tmp_path_factory):
         tree = {"target": {"model": root / name}, "data": {"prompts": "none"}, "drafter": _DRAFTERS.get(name, {})}
         return validate_config(tree | {"output_dir": root / "out", "recipe": "paper"}, overrides)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "ds_dflash.training.setup.read_facts", lambda target: facts(target.model_copy(update={"precision": None}))
-        )
-        yield config
+    return config
 
 
-def setup_of(config, corpus=PAIRS):
-    return sketch(config, [0], lambda config, vocab_size: StandIn.of(config, vocab_size, [corpus]))
+def costs_of(config, gpu):
+    target = target_named(config.target.model)
+    stats = expected_stats(config.data, [PAIRS])
+    resolved = Resolver(config, target).resolve(stats.rows, drafters=1)
+    return estimate_costs(resolved, TargetCost(config, target, gpu), stats.sample_layouts, 1, gpu)
+
+
+def speed_of(config, max_batch):
+    return TargetCost(config, target_named(config.target.model), H100).decoding_speed(CHATS, max_batch)
+
+
+@functools.cache
+def target_named(model):
+    return Target(TargetConfig(model=model))
 
 
 @pytest.mark.parametrize(
@@ -62,16 +71,14 @@ def setup_of(config, corpus=PAIRS):
     ],
 )
 def test_writing_responses(configured, shape, settings, tokens_per_s, at_once, tolerance):
-    pace = estimate_pace(setup_of(configured(shape, *settings)), H100, CHATS, CHATS.conversations)
-    assert pace.at_once == pytest.approx(at_once, rel=0.1)
-    assert pace.tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
+    speed = speed_of(configured(shape, *settings), CHATS.conversations)
+    assert speed.at_once == pytest.approx(at_once, rel=0.1)
+    assert speed.tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
 
 
 @pytest.mark.parametrize(("shape", "tokens_per_s"), [("qwen3-8b", 160), ("smollm", 890)])
 def test_one_sequence(configured, shape, tokens_per_s):
-    assert 1 / estimate_pace(setup_of(configured(shape)), H100, CHATS, 1).lone_step == pytest.approx(
-        tokens_per_s, rel=0.1
-    )
+    assert 1 / speed_of(configured(shape), 1).lone_step == pytest.approx(tokens_per_s, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -80,9 +87,7 @@ def test_one_sequence(configured, shape, tokens_per_s):
 )
 def test_the_targets_two_rows(configured, shape, bf16_ms, fp8_ms):
     for settings, ms in (([], bf16_ms), ([FP8], fp8_ms)):
-        assert 2000 * estimate_costs(setup_of(configured(shape, *settings)), H100).target_row == pytest.approx(
-            ms, rel=0.1
-        )
+        assert 2000 * costs_of(configured(shape, *settings), H100).target_row == pytest.approx(ms, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -100,18 +105,18 @@ def test_the_targets_two_rows(configured, shape, bf16_ms, fp8_ms):
     ],
 )
 def test_the_drafters_row(configured, shape, gpu, settings, ms):
-    assert 1000 * estimate_costs(setup_of(configured(shape, *settings)), gpu).drafter_row == pytest.approx(ms, rel=0.1)
+    assert 1000 * costs_of(configured(shape, *settings), gpu).drafter_row == pytest.approx(ms, rel=0.1)
 
 
 def test_whole_steps(configured):
-    costs = estimate_costs(setup_of(configured("qwen3-8b")), replace(H100, hopper=False))
+    costs = costs_of(configured("qwen3-8b"), replace(H100, hopper=False))
     assert 4096 * predict(costs, 0, 1, 1, 8).rows_per_s == pytest.approx(20_600, rel=0.1)
 
 
 def test_a_small_model_is_bound_by_the_host(configured):
     race = ["recipe=tuned", "data.row_tokens=8192", "drafter={num_layers: 3, block_size: 8, variant: dflash2}"]
     config = configured("smollm", *race, "generate.max_new_tokens=256")
-    plan = plan_for(config, 1, H100, given=GivenSizes(7473, 90, 171))
+    plan = estimated_plan(config, 1, H100, given=GivenSizes(7473, 90, 171))
     assert 1 / plan["layout"]["rows_per_s"] == pytest.approx(70 / 767, rel=0.15)
     assert 3600 * next(each["hours"] for each in plan["phases"] if each["name"] == "responses") == pytest.approx(
         21, rel=0.3
@@ -119,8 +124,8 @@ def test_a_small_model_is_bound_by_the_host(configured):
 
 
 def test_the_last_batch_drains_for_as_long_as_its_longest_response():
-    pace = DecodingPace(tokens_per_s=1000, at_once=100, lone_step=0.02)
-    assert pace.seconds(1, [50]) == pytest.approx(50 * (0.02 + 0.0008))
-    assert pace.seconds(100, [50]) == pytest.approx(5)
-    assert pace.seconds(100, [10, 90]) == pytest.approx(5 + 40 * 0.02)
-    assert pace.seconds(10**6, [10, 90]) == pytest.approx(50_000 + 40 * 0.02)
+    speed = DecodingSpeed(tokens_per_s=1000, at_once=100, lone_step=0.02)
+    assert speed.seconds(1, [50]) == pytest.approx(50 * (0.02 + 0.0008))
+    assert speed.seconds(100, [50]) == pytest.approx(5)
+    assert speed.seconds(100, [10, 90]) == pytest.approx(5 + 40 * 0.02)
+    assert speed.seconds(10**6, [10, 90]) == pytest.approx(50_000 + 40 * 0.02)

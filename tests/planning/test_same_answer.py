@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import ds_dflash
 from ds_dflash import UserError, load_config
 from ds_dflash.planning.throughput import Costs
-from ds_dflash.training.setup import resolve
+from ds_dflash.run.resolve import resolve_run
 from tests.jobs import rewind
 from tests.saved_drafters import export, make_drafter
 
@@ -28,7 +28,7 @@ def configured(run_config, tmp_path):
 def test_prepare_counts_the_anchors_that_training_draws(configured, setting):
     config = configured(setting)
     stats = ds_dflash.prepare(config).stats
-    assert stats == resolve(config, [0]).data.stats
+    assert stats == resolve_run(config, [0]).prepared.stats
     assert stats.anchors_per_supervised_token < 0.5
 
 
@@ -43,15 +43,16 @@ def test_prepare_counts_the_anchors_that_a_stopped_run_began_with(configured, tr
 @pytest.mark.parametrize("ranks", [1, 8])
 @pytest.mark.parametrize("length", ["train.max_steps=7", "train.max_steps=null"])
 def test_check_and_both_plans_give_the_launchs_rows_and_steps(configured, monkeypatch, ranks, length):
-    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.0))
+    monkeypatch.setattr("ds_dflash.planning.timing.measure_costs", lambda *_: Costs(1.0, 1.0))
     config = configured(length)
-    launch = resolve(config, [0] * ranks)
+    launch = resolve_run(config, [0] * ranks)
+    train = launch.resolved.train
     checked = re.search(r"(\d+) steps of (\d+) row", ds_dflash.check(config, ranks))
-    assert checked.groups() == (str(launch.steps), str(launch.rows_per_step))
+    assert checked.groups() == (str(train.max_steps), str(train.rows_per_step))
     for gpu in (None, "h100"):
         plan = ds_dflash.plan(config, ranks, gpu=gpu)
-        assert (plan["steps"], plan["rows"]) == (launch.steps, launch.steps * launch.rows_per_step)
-        assert (plan["data"]["tokens"], plan["data"]["counted"]) == (launch.data.stats.tokens, True)
+        assert (plan["steps"], plan["rows"]) == (train.max_steps, train.max_steps * train.rows_per_step)
+        assert (plan["data"]["tokens"], plan["data"]["counted"]) == (launch.prepared.stats.tokens, True)
 
 
 def with_tensors(**changes):

@@ -7,7 +7,7 @@ import pytest
 from ds_dflash.config.load import load_config
 from ds_dflash.planning.throughput import Costs, Traffic, predict, splits
 from ds_dflash.run.monitor import split_hint
-from ds_dflash.training.setup import resolve
+from ds_dflash.run.resolve import resolve_run
 
 
 def test_the_slower_role_sets_the_rate():
@@ -28,12 +28,15 @@ def test_transfers_slow_a_split_and_the_gradient_exchange_slows_many_drafters():
     exchange = Traffic(gradients=0.2, weights=0.4)
     assert predict(costs, 4, 4, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.6))
     assert predict(costs, 0, 8, 1, 24, exchange).rows_per_s == pytest.approx(24 / (0.6 + 0.7))
-    assert predict(costs, 4, 4, 1, 24, replace(exchange, exchanges_per_row=1)).rows_per_s == pytest.approx(24 / 2.7)
+    assert predict(costs, 4, 4, 1, 24, replace(exchange, reductions_per_row=1)).rows_per_s == pytest.approx(24 / 2.7)
 
 
 def test_a_role_that_mostly_waits_gets_the_better_split(run_config):
-    setup = resolve(load_config(run_config), [0] * 8)
-    assert "topology.target_ranks=2 topology.drafter_ranks=6 should be 2.0" in split_hint(setup, 10, 0.8, 0)
-    assert "drafter ranks wait 80%" in split_hint(setup, 10, 0, 0.8)
-    assert split_hint(setup, 10, 0.3, 0) is None
-    assert split_hint(resolve(load_config(run_config), [0] * 2), 10, 0.9, 0) is None
+    def hint(ranks, *measured):
+        run = resolve_run(load_config(run_config), [0] * ranks)
+        return split_hint(run.resolved, run.topology, run.stats.rows, *measured)
+
+    assert "topology.target_ranks=2 topology.drafter_ranks=6 should be 2.0" in hint(8, 10, 0.8, 0)
+    assert "drafter ranks wait 80%" in hint(8, 10, 0, 0.8)
+    assert hint(8, 10, 0.3, 0) is None
+    assert hint(2, 10, 0.9, 0) is None

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from ds_dflash.config.schema import FailureConfig
 from ds_dflash.distributed import watchdog as watchdog_module
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import verify
@@ -115,7 +116,7 @@ def test_a_paused_rank_is_named_and_killed(fail, tmp_path, rank, role, point):
 
 def keep_the_gil(rank):
     # Two seconds in all, and a few heartbeats for the watchdog to take that up.
-    watchdog_module.LAST_RESORT_S = 2 - rank.config.failure.silence_timeout_s
+    watchdog_module.LAST_RESORT_S = 2 - FailureConfig().silence_timeout_s
     send(rank, 0)
     ctypes.PyDLL(None).sleep(3600)
 

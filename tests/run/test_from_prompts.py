@@ -199,7 +199,7 @@ def test_the_best_step_is_proven_on_prompts_that_did_not_choose_it(config, tmp_p
     evaluate, decode = drafter_role.DrafterRole.evaluate, proof_module.Comparison.decode
 
     def evaluating(role, items, payloads):
-        evaluated.update(prompt for prompt, _ in requests_in(map(role.setup.row, items)))
+        evaluated.update(prompt for prompt, _ in requests_in(map(role.read_row, items)))
         return evaluate(role, items, payloads)
 
     def decoding(comparison, *args):

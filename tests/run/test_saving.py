@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file
 
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.run.rank import Rank
 from ds_dflash.training.checkpoints import saver
 from ds_dflash.training.checkpoints.history import BEST, Checkpoints
 from ds_dflash.training.checkpoints.storage import read_manifest, verify
@@ -87,11 +87,11 @@ def test_a_target_that_fails_on_a_held_out_row_does_not_cost_the_step(run_config
 
 def long_after_a_hung_write(_):
     """Each wait for the hung write, or for word of it, has taken an hour. Rank 0's own write is not among them."""
-    saver.RESCUE_PATIENCE_S, real, own_rank = 1, saver.Saver.wait, remember(Rank)
+    saver.RESCUE_TIMEOUT_S, real, own_rank = 1, saver.Saver.wait, remember(Rank)
 
     def wait(self):
-        for job in self._jobs[own_rank().leads :][:1]:
-            job.announce()
+        for job in self._tasks[own_rank().is_lead :][:1]:
+            job.set_activity()
             lose_an_hour(own_rank())
             job.future.result()
         real(self)

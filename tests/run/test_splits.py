@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from ds_dflash.training.setup import Setup
+from ds_dflash.training.dataset import Dataset
 from tests import tiny
 from tests.jobs import distance, final_weights
 
@@ -93,14 +93,14 @@ def test_every_family_trains_and_exports(train, tiny_target, family):
 
 
 def empty_rows(numbers, rank):
-    real = Setup.row
+    real = Dataset.row
 
     def row(self, item):
         found = real(self, item)
         blank = not item.held_out and item.number in numbers
         return dataclasses.replace(found, supervised=np.zeros_like(found.supervised)) if blank else found
 
-    Setup.row = row
+    Dataset.row = row
 
 
 def test_rows_without_anchors_neither_hang_nor_change_the_result(train):

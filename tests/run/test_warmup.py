@@ -46,7 +46,7 @@ def test_turns_follow_the_order_and_later_ranks_hit_the_cache(train):
 
 
 def skip_rehearsal(rank):
-    DrafterRole.rehearse = TargetRole.rehearse = lambda *_: None
+    DrafterRole.warm_up = TargetRole.warm_up = lambda *_: None
 
 
 def test_the_warm_up_leaves_no_trace_in_the_run(train):
@@ -54,13 +54,13 @@ def test_the_warm_up_leaves_no_trace_in_the_run(train):
 
 
 def change_a_shape(rank):
-    real = DrafterRole.rehearse
+    real = DrafterRole.warm_up
 
-    def rehearse(self, payload):
-        real(self, payload)
+    def rehearse(self, payload, evaluates):
+        real(self, payload, evaluates)
         self.drafter.hidden_norm.eps *= 2
 
-    DrafterRole.rehearse = rehearse
+    DrafterRole.warm_up = rehearse
 
 
 def test_a_late_recompile_is_an_error_that_names_the_guard(run_config, tmp_path):
@@ -71,7 +71,7 @@ def test_a_late_recompile_is_an_error_that_names_the_guard(run_config, tmp_path)
 
 def dawdle(rank):
     if rank == 1:
-        TargetRole.rehearse = lambda _: time.sleep(600)
+        TargetRole.warm_up = lambda _: time.sleep(600)
 
 
 def test_the_timeout_names_the_rank_whose_turn_it_is(run_config, tmp_path):
@@ -128,7 +128,7 @@ def test_threads_meet_the_fx_tracing_race_and_our_wrapper_explains_it():
 def trace_beside_compiled_code(folder, rank):
     """The drafter holds a trace open from before the target's first row until that row is done."""
     tracing, computed = Path(folder, "tracing"), Path(folder, "computed")
-    rehearse, serve = DrafterRole.rehearse, TargetRole.serve
+    rehearse, serve = DrafterRole.warm_up, TargetRole.serve
 
     def wait_for(path):
         while not path.exists():
@@ -143,12 +143,12 @@ def trace_beside_compiled_code(folder, rank):
 
     def serve_after_a_row(self, *args):
         wait_for(tracing)
-        self.rehearse()
+        self.warm_up()
         computed.touch()
         serve(self, *args)
 
     rehearsed = []
-    DrafterRole.rehearse = lambda *args: rehearsed.append(rehearse(*args))
+    DrafterRole.warm_up = lambda *args: rehearsed.append(rehearse(*args))
     DrafterRole.draws, TargetRole.serve = draws_after_tracing, serve_after_a_row
 
 

@@ -16,10 +16,9 @@ from wandb.proto.wandb_internal_pb2 import Record
 import ds_dflash
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.load import load_config
-from ds_dflash.distributed.lone import lone_rank
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
-from ds_dflash.run.tracking import open_tracker
+from ds_dflash.run.rank import single_rank
 from ds_dflash.tracking.metrics_file import read_records
 from tests.faults import at, in_step, send
 from tests.jobs import Job
@@ -68,7 +67,7 @@ def wandb_records(path):
 
 
 def log_again(rank):
-    rank.tracker.log(0, {"data/target_agreement": 0.5}, again=True)
+    rank.tracking.open().log(0, {"data/target_agreement": 0.5}, again=True)
 
 
 def test_a_resumed_job_gives_all_three_its_metrics_once(run_config, tmp_path):
@@ -108,7 +107,7 @@ def test_a_resumed_job_gives_all_three_its_metrics_once(run_config, tmp_path):
 
 def test_the_engine_opens_no_second_copies(run_config):
     config = load_config(run_config, [f"deepspeed.{name}.enabled=true" for name in ("tensorboard", "csv_monitor")])
-    assert engine_settings(config, 1) == engine_settings(load_config(run_config), 1)
+    assert engine_settings(config.deepspeed, config.train, 1) == engine_settings({}, config.train, 1)
 
 
 @pytest.mark.parametrize(
@@ -126,28 +125,28 @@ def test_check_and_the_launch_refuse_a_mistake(run_config, tmp_path, monkeypatch
     config = load_config(run_config, [f"output_dir={tmp_path}", f"deepspeed.{given}"])
     with pytest.raises(UserError, match=told):
         ds_dflash.check(config, ranks=1)
-    with lone_rank(config) as rank, pytest.raises(UserError, match=told):
-        open_tracker(rank)
+    with single_rank(config) as rank, pytest.raises(UserError, match=told):
+        rank.tracking.open()
 
 
 def test_one_that_fails_warns_once_and_catches_up_in_the_next_launch(run_config, tmp_path, capsys):
     config = load_config(run_config, [f"output_dir={tmp_path}", "deepspeed.csv_monitor.enabled=true"])
     tables = tmp_path / "csv_monitor"
-    with lone_rank(config) as rank:
-        open_tracker(rank).log(1, {"x": 1})
+    with single_rank(config) as rank:
+        rank.tracking.open().log(1, {"x": 1})
         away = shutil.move(tables, tmp_path / "away")
         tables.touch()
         for step in (2, 3):
-            rank.log(step, {"x": step})
-        rank.end(Outcome("stopped"), speaks=False)
+            rank.tracking.log(step, {"x": step})
+        rank.shut_down(Outcome("stopped"), prints=False)
     assert capsys.readouterr().out.count("warning: csv_monitor") == 1
-    with lone_rank(config) as rank:
+    with single_rank(config) as rank:
         with pytest.raises(UserError, match="csv_monitor cannot be opened: File exists"):
-            open_tracker(rank)
-        rank.end(Outcome("failed"), speaks=False)
+            rank.tracking.open()
+        rank.shut_down(Outcome("failed"), prints=False)
     tables.unlink()
     away.rename(tables)
-    with lone_rank(config) as rank:
-        open_tracker(rank).log(4, {"x": 4})
-        rank.end(Outcome("finished"), speaks=False)
+    with single_rank(config) as rank:
+        rank.tracking.open().log(4, {"x": 4})
+        rank.shut_down(Outcome("finished"), prints=False)
     assert csv_points(tables / "x.csv") == [(step, step) for step in (1, 2, 3, 4)]

@@ -14,11 +14,10 @@ from mlflow.utils.validation import _validate_tag
 import ds_dflash
 from ds_dflash.config.load import dump_config, load_config, validate_config
 from ds_dflash.config.schema import MlflowConfig
-from ds_dflash.distributed.lone import lone_rank
 from ds_dflash.errors import UserError
-from ds_dflash.run import phases
-from ds_dflash.run.output_folder import write_config
-from ds_dflash.run.tracking import open_tracker, start_afresh
+from ds_dflash.run.rank import single_rank
+from ds_dflash.run.startup import Startup
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking import mlflow_client, tracker
 from ds_dflash.tracking.tracker import Tracker, Uploader
 from ds_dflash.training.checkpoints.history import Checkpoints
@@ -41,9 +40,9 @@ def launch(client, store, tmp_path):
 
     def run(name="out", step=1, **mlflow):
         (folder := tmp_path / name).mkdir(exist_ok=True)
-        config = validate_config({"target": {"model": "m"}, "data": {"train": "d"}, "mlflow": {"tracking_uri": store}})
-        config = config.updated("mlflow", **mlflow)
-        write_config(folder, dump_config(config))
+        mlflow_section = {"tracking_uri": store} | mlflow
+        config = validate_config({"target": {"model": "m"}, "data": {"train": "d"}, "mlflow": mlflow_section})
+        RunFolder(folder).write_config(dump_config(config))
         opened = Tracker(folder, config.mlflow, warn=run.warnings.append)
         opened.log(step, {"x": step})
         return mlflow_run(folder) if opened.close("FINISHED", 0 if "tracking_uri" in mlflow else 300) else None
@@ -238,13 +237,14 @@ def test_only_a_file_of_the_folder_without_secrets_is_attached(launch, client, s
 def die_once_open(rank):
     """As a launch does that is killed while it answers prompts."""
 
-    def settle(config, own):
-        if own.leads:
-            open_tracker(own)
+    def settle(startup):
+        own = startup._rank
+        if own.is_lead:
+            own.tracking.open()
             die(own)
         own.world.get("never")
 
-    phases.settle = settle
+    Startup.resolve = settle
 
 
 def test_a_launch_that_dies_before_it_knows_its_settings_is_closed(run_config, client, tmp_path):
@@ -260,15 +260,15 @@ def test_a_launch_that_dies_before_it_knows_its_settings_is_closed(run_config, c
 
 def test_opening_sets_a_failed_run_running_and_a_fresh_start_puts_that_back(run_config, client, tmp_path):
     config = load_config(run_config, [f"output_dir={tmp_path}", "deepspeed.csv_monitor.enabled=true"])
-    with lone_rank(config) as rank:
-        open_tracker(rank).log(1, {"x": 1})
-        assert rank.tracker.close("FAILED", 300)
-    with lone_rank(config.model_copy(update={"seed": 1})) as rank:
-        open_tracker(rank)
+    with single_rank(config) as rank:
+        rank.tracking.open().log(1, {"x": 1})
+        assert rank.tracking.open().close("FAILED", 300)
+    with single_rank(config.model_copy(update={"seed": 1})) as rank:
+        rank.tracking.open()
         until(lambda: mlflow_run(tmp_path).info.status == "RUNNING")
-        kept = start_afresh(rank)
-        open_tracker(rank).log(1, {"x": 2})
-        assert rank.tracker.close("FINISHED", 300)
+        kept = rank.tracking.start_new_run()
+        rank.tracking.open().log(1, {"x": 2})
+        assert rank.tracking.open().close("FINISHED", 300)
     found = [
         (mlflow_run(each).info.status, (each / "csv_monitor/x.csv").read_text(), load_config(each / "config.yaml").seed)
         for each in (kept, tmp_path)

@@ -17,6 +17,12 @@ TEMPLATE = read_manifest(Path(__file__).parent.parent / "fixtures/format-1/step-
 FILE = "drafter-0.safetensors"
 
 
+def resume(checkpoints, report):
+    step, damaged = checkpoints.find_resume_point(TEMPLATE.settings)
+    checkpoints.clean_up(step, damaged, report)
+    return step
+
+
 def saved(folder, scores, keep):
     """One checkpoint for each held-out score; None is a stop between evaluations."""
     checkpoints = Checkpoints(folder)
@@ -58,12 +64,12 @@ DAMAGE = {
 def test_a_damaged_checkpoint_is_set_aside_unless_it_is_the_only_one(tmp_path, damage):
     checkpoints, reports = saved(tmp_path, [1, 2], keep=2), []
     DAMAGE[damage](checkpoints.path(2))
-    assert checkpoints.resume_point(TEMPLATE.settings, reports.append) == 1
+    assert resume(checkpoints, reports.append) == 1
     assert "step-2 is damaged" in reports[0]
     assert sorted(path.name for path in checkpoints.root.iterdir()) == ["damaged-2.0", "step-1"]
     DAMAGE[damage](checkpoints.path(1))
     with pytest.raises(UserError, match="No checkpoint is whole"):
-        checkpoints.resume_point(TEMPLATE.settings, reports.append)
+        resume(checkpoints, reports.append)
     assert checkpoints.steps() == [1]
 
 
@@ -71,7 +77,7 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
     checkpoints = saved(tmp_path, [1, 2], keep=2)
     (checkpoints.path(2) / MANIFEST).write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="needs a later release"):
-        checkpoints.resume_point(TEMPLATE.settings, print)
+        resume(checkpoints, print)
     assert checkpoints.steps() == [1, 2]
 
 
@@ -89,7 +95,7 @@ def test_only_our_own_half_written_checkpoints_are_removed(tmp_path):
     for name in ("partial-results/table.csv", "partial-2/" + FILE, "partial-2/.tmpAb3xYz", "step-final/model.bin"):
         (checkpoints.root / name).parent.mkdir(exist_ok=True)
         (checkpoints.root / name).write_text("half")
-    assert checkpoints.resume_point(TEMPLATE.settings, print) == 1
+    assert resume(checkpoints, print) == 1
     assert sorted(path.name for path in checkpoints.root.iterdir()) == ["partial-results", "step-1", "step-final"]
 
 

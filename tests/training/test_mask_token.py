@@ -8,19 +8,17 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
+from ds_dflash.run.resolve import resolve_run
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import write_manifest
-from ds_dflash.training.drafter_defaults import UNCHOSEN, with_tokens
-from ds_dflash.training.setup import resolve
+from ds_dflash.training.defaults import choose_mask_token
 from tests import tiny
-from tests.saved_drafters import make_shape
 
 
 def chosen(added, spare_rows=0, template=None):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(added, special_tokens=True)
-    shape = make_shape(mask_token_id=UNCHOSEN, vocab_size=len(tokenizer) + spare_rows)
-    return with_tokens(shape, tokenizer, lambda token: False, False, template).mask_token_id
+    return choose_mask_token(tokenizer, len(tokenizer) + spare_rows, template, lambda token: False)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +41,7 @@ def test_a_real_tokenizers_own_idle_token_wins_over_the_users(run_config, tmp_pa
     tokenizer.save_pretrained(tmp_path)
     AutoConfig.from_pretrained(tiny.SMOLLM, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     config = load_config(run_config, [f"target.model={tmp_path}", "target.random_weights=true"])
-    assert resolve(config, [0]).shape.mask_token_id == 16
+    assert resolve_run(config, [0]).resolved.shape.mask_token_id == 16
 
 
 def test_a_stopped_run_keeps_the_token_that_it_began_with(tmp_path, monkeypatch):
@@ -53,6 +51,6 @@ def test_a_stopped_run_keeps_the_token_that_it_began_with(tmp_path, monkeypatch)
     shape, settings = manifest.shape.model_copy(update={"mask_token_id": 259}), {"drafter.mask_token_id": 259}
     manifest = manifest.model_copy(update={"shape": shape, "settings": manifest.settings | settings})
     write_manifest(checkpoints.path(2), manifest)
-    setup = resolve(load_config(Path("run.yaml"), ["output_dir=stopped"]), [0])
-    assert (setup.shape.mask_token_id, checkpoints.resume_point(setup.settings, print)) == (259, 2)
-    assert resolve(load_config(Path("run.yaml"), ["output_dir=new"]), [0]).shape.mask_token_id == 258
+    run = resolve_run(load_config(Path("run.yaml"), ["output_dir=stopped"]), [0])
+    assert (run.resolved.shape.mask_token_id, checkpoints.find_resume_point(run.checkpoint_settings)[0]) == (259, 2)
+    assert resolve_run(load_config(Path("run.yaml"), ["output_dir=new"]), [0]).resolved.shape.mask_token_id == 258

@@ -7,18 +7,21 @@ import torch
 import yaml
 
 import ds_dflash
-from ds_dflash import cli
-from ds_dflash.config.load import dump_config, flatten, load_config, validate_config
+from ds_dflash import cli, migrations
+from ds_dflash.config.load import flatten, load_config, validate_config
+from ds_dflash.config.models import LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.exports.served_files import load_drafter, read_weights
 from ds_dflash.run.monitor import split_hint
-from ds_dflash.training import recipes
+from ds_dflash.run.resolve import resolve_run
+from ds_dflash.run.through_launcher import launched_config
+from ds_dflash.training import defaults
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest
-from ds_dflash.training.scaled_rows import usual_sizes
-from ds_dflash.training.setup import resolve
+from ds_dflash.training.defaults import Recipe
+from ds_dflash.training.features import channel_sizes
 from tests.jobs import REPOSITORY, Job, distance, final_weights, rewind
 
 TUNED = "recipe=tuned", "drafter.variant=dflash2", "checkpoint.every_steps=1", "checkpoint.keep=12"
@@ -38,7 +41,7 @@ def bare_config(run_config, tmp_path):
 
 def test_tuned_fills_in_only_what_is_left_out(bare_config):
     def settings(*overrides):
-        return flatten(resolve(load_config(bare_config, overrides), [0]).config)
+        return resolve_run(load_config(bare_config, overrides), [0]).resolved.settings
 
     paper, tuned = settings("recipe=paper", "data.anchors_per_row=16"), settings()
     filled = {key for key in tuned if tuned[key] != paper[key]} - {"recipe"}
@@ -55,15 +58,13 @@ def test_tuned_fills_in_only_what_is_left_out(bare_config):
 def test_what_is_left_out_stays_so_on_the_way_to_the_ranks(bare_config):
     config = load_config(bare_config, ["recipe=paper"]).model_copy(update={"recipe": "tuned"})
     assert "muon at" in ds_dflash.check(config, ranks=1)
-    assert resolve(
-        validate_config(yaml.safe_load(dump_config(config, only_given=True))), [0]
-    ).config.train.scale_features
+    sent = validate_config(yaml.safe_load(launched_config(config)))
+    assert resolve_run(sent, [0]).resolved.train.scale_features
 
 
 def test_more_data_gets_larger_steps_and_a_wider_drafter_a_lower_rate():
     def chosen(rows, width, drafters=1):
-        config = recipes.with_rows_per_step(validate_config(BARE), rows, drafters, {})
-        return recipes.with_rates(config, width, rows / config.train.rows_per_step, 1000, {}).train
+        return Recipe(validate_config(BARE), {}).train(rows, drafters, width)
 
     few, many = chosen(500, 4096), chosen(400_000, 4096)
     assert (few.rows_per_step, many.rows_per_step, chosen(400_000, 4096, 8).rows_per_step) == (2, 59, 64)
@@ -90,7 +91,8 @@ def test_neither_plan_nor_the_hint_advises_a_step_that_is_too_large(bare_config,
         settings = [f"recipe={recipe}", "data.row_tokens=256", "data.anchors_per_row=16", "train.rows_per_step=3"]
         assert cli.main(["plan", "--config", str(bare_config), "--ranks", "8", "--gpu", "h100", *settings]) == 0
         plan, _, best = capsys.readouterr().out.partition("Best: ")
-        hint = split_hint(resolve(load_config(bare_config, settings), [0] * 8), 10, 0.8, 0)
+        run = resolve_run(load_config(bare_config, settings), [0] * 8)
+        hint = split_hint(run.resolved, run.topology, run.stats.rows, 10, 0.8, 0)
         return "weaker" in plan, load_config(bare_config, best.split()).train.rows_per_step > 4, hint or ""
 
     warned, larger, hint = advised("paper")
@@ -102,35 +104,38 @@ def test_neither_plan_nor_the_hint_advises_a_step_that_is_too_large(bare_config,
 def test_the_gsm8k_config_takes_the_same_steps_on_one_gpu_and_on_eight():
     config = load_config(REPOSITORY / "ds_configs/gsm8k.yaml")
     rows = 1_800_000 // config.data.row_tokens
-    one, eight = (recipes.with_rows_per_step(config, rows, drafters, {}) for drafters in (1, 3))
-    assert one.train.rows_per_step == eight.train.rows_per_step
-    assert not recipes.oversized_step_notes(eight, rows, 3)
+    one, eight = (Recipe(config, {}).train(rows, drafters, 576) for drafters in (1, 3))
+    assert one.rows_per_step == eight.rows_per_step
+    assert eight.rows_per_step <= defaults.max_harmless_rows_per_step(config.recipe, rows, config.data.row_tokens)
 
 
 def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypatch):
     config = load_config(bare_config)
     ds_dflash.fit(config)
     began = Checkpoints(config.output_dir).newest().settings
-    monkeypatch.setitem(recipes._TUNED, "loss.weights", "decay")
-    monkeypatch.setattr(recipes, "_SHORTEST_EPOCH", 1000)
+    monkeypatch.setattr(LossConfig.model_fields["weights"], "metadata", [Tuned("decay")])
+    monkeypatch.setattr(defaults, "_MIN_STEPS_PER_EPOCH", 1000)
     longer = load_config(bare_config, ["train.max_steps=1000"])
-    now = resolve(longer, [0]).settings
+    now = resolve_run(longer, [0]).checkpoint_settings
     assert {key for key in now if now[key] != began[key]} == {"train.max_steps", "steps"}
-    afresh = resolve(longer.model_copy(update={"output_dir": config.output_dir.with_name("new")}), [0]).settings
+    afresh = resolve_run(
+        longer.model_copy(update={"output_dir": config.output_dir.with_name("new")}), [0]
+    ).checkpoint_settings
     assert {"loss.weights", "train.lr", "train.lr_warmup_steps"} < {key for key in now if now[key] != afresh[key]}
 
 
 def test_a_run_that_began_before_a_key_existed_keeps_its_default(bare_config):
     config = load_config(bare_config)
-    setup = resolve(config, [0])
-    began = {key: value for key, value in setup.settings.items() if key != "loss.features"}
-    assert setup.config.loss.features > 0 == recipes.before_the_data(config, setup.shape, began).loss.features
+    run = resolve_run(config, [0])
+    stored = {key: value for key, value in run.checkpoint_settings.items() if key != "loss.features"}
+    saved = migrations.upgrade_settings(stored, flatten(validate_config(BARE)))
+    assert run.resolved.loss.features > 0 == Recipe(config, saved).loss(run.resolved.shape).features
 
 
 @pytest.mark.parametrize("more", ["loss.kl=1", "drafter.variant=dflash2"])
 def test_soft_labels_need_a_selector_and_the_targets_probabilities(run_config, more):
     with pytest.raises(ds_dflash.UserError, match=r"loss\.selector_soft needs"):
-        resolve(load_config(run_config, ["loss.selector_soft=0.5", more]), [0])
+        resolve_run(load_config(run_config, ["loss.selector_soft=0.5", more]), [0])
 
 
 def test_the_first_logits_are_small_and_the_first_step_is_gentle_on_the_convolutions(bare_config):
@@ -178,7 +183,7 @@ def test_muon_takes_the_convolutions_matrices_but_not_the_tables(train):
 def test_a_channels_size_ignores_outliers_and_has_a_floor():
     features = torch.tensor([0.0, 1.1, -3.7, 4.2, 300]).repeat(1, 9, 1)
     features[0, 0] = 1e4
-    assert usual_sizes(features).tolist() == [[[0.25, 1, 4, 4, 256]]]
+    assert channel_sizes(features).tolist() == [[[0.25, 1, 4, 4, 256]]]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -186,8 +191,8 @@ def test_the_export_computes_from_raw_states_exactly_what_training_did_from_scal
     config = load_config(bare_config, [f"train.precision={precision}"])
     with ds_dflash.open_trainer(config) as trainer:
         trainer.train()
-        raw = trainer._rows._rows.fetch(Item(3)).features.transpose(0, 1).flatten(1).clone()
-        scaled = trainer._rows.fetch(Item(3)).features.transpose(0, 1).flatten(1)
+        raw = trainer._features._source.fetch(Item(3)).features.transpose(0, 1).flatten(1).clone()
+        scaled = trainer._features.fetch(Item(3)).features.transpose(0, 1).flatten(1)
         trained = trainer._role.drafter.fc(scaled)
     assert 0.7 < scaled.abs().median() < 1.4 and not torch.equal(raw, scaled)
     folder = ds_dflash.export(Checkpoints(config.output_dir).path(2), config.output_dir / "drafter")
@@ -196,7 +201,7 @@ def test_the_export_computes_from_raw_states_exactly_what_training_did_from_scal
 
 def test_states_that_cannot_be_measured_are_refused(bare_config):
     with ds_dflash.open_trainer(bare_config) as trainer:
-        trainer._rows._rows.target.compute = lambda item, incoming, payload: payload.features.fill_(torch.nan)
+        trainer._features._source.target.compute = lambda item, incoming, payload: payload.features.fill_(torch.nan)
         with pytest.raises(ds_dflash.UserError, match="cannot measure the target's hidden states"):
             trainer.step()
 

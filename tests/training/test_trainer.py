@@ -8,24 +8,24 @@ import torch
 from ds_dflash import cli
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
-from ds_dflash.config.schema import TrainConfig
+from ds_dflash.config.schema import ResolvedTrain
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.loss import Scores
 from ds_dflash.errors import UserError
 from ds_dflash.exports.served_files import read_weights
 from ds_dflash.planning import timing
+from ds_dflash.run.resolve import resolve_run
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
-from ds_dflash.training.setup import resolve
 from tests.drafters import CPU, newton_schulz_in_fp64, relative_error
 from tests.jobs import Job, distance, final_weights, rewind
 
 
 def lone(run_config, *overrides):
-    setup = resolve(load_config(run_config, ["train.rows_per_step=1", *overrides]), [0])
-    role = DrafterRole(setup, CPU, Compiler("none", CPU))
-    return role, timing.random_payload(setup, CPU)
+    run = resolve_run(load_config(run_config, ["train.rows_per_step=1", *overrides]), [0])
+    role = DrafterRole(run.resolved, run.target, run.dataset.row, CPU, Compiler("none", CPU))
+    return role, timing.random_payload(run.resolved, CPU)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -38,7 +38,7 @@ def test_steps_are_those_of_torchs_own_optimizers(run_config, monkeypatch, optim
     role, payload = lone(run_config, *overrides, f"deepspeed={{zero_optimization: {{stage: {stage}}}}}")
     twin, _ = lone(run_config, *overrides)
     before = {name: value.clone() for name, value in twin.drafter.state_dict().items()}
-    engine, parameters = timing.lone_engine(role, role.setup.config), list(twin.drafter.parameters())
+    engine, parameters = timing.single_batch_engine(role), list(twin.drafter.parameters())
     matrices, rest = ([each for each in parameters if each.ndim == ndim] for ndim in (2, 1))
     plain = [torch.optim.AdamW(rest, 0.01, weight_decay=0), torch.optim.AdamW(matrices, 0.01, weight_decay=0.5)]
     if optimizer == "muon":
@@ -64,7 +64,7 @@ def test_steps_are_those_of_torchs_own_optimizers(run_config, monkeypatch, optim
 
 def test_rotary_angles_stay_exact_in_a_bf16_engine(run_config):
     role, _ = lone(run_config, "train.precision=bf16")
-    timing.lone_engine(role, role.setup.config)
+    timing.single_batch_engine(role)
     assert role.drafter.fc.weight.dtype == torch.bfloat16
     cos, sin = role.drafter.rotary(torch.tensor([8000]))
     angles = 8000 / 10000 ** (torch.arange(0, 16, 2).double() / 16)
@@ -74,7 +74,7 @@ def test_rotary_angles_stay_exact_in_a_bf16_engine(run_config):
 @pytest.mark.parametrize("batches", [[4], [1, 3], [1, 1, 1, 1]])
 def test_runs_of_3_2_1_0_are_an_accepted_length_of_two_and_a_half(run_config, batches):
     role, _ = lone(run_config)
-    timing.lone_engine(role, role.setup.config)
+    timing.single_batch_engine(role)
     tally = MetricSums(3, CPU)
     for correct in torch.tensor([[1, 1, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], dtype=torch.bool).split(batches):
         tally.add(Scores(torch.tensor(6.0 * len(correct)), correct), torch.ones(correct.shape), 2.0 * len(correct))
@@ -86,16 +86,19 @@ def test_runs_of_3_2_1_0_are_an_accepted_length_of_two_and_a_half(run_config, ba
     )
 
 
-def test_the_rate_rises_then_follows_a_cosine():
-    rates = [learning_rate(TrainConfig(lr=1.0), step, 100) for step in range(1, 101)]
+def test_the_rate_rises_then_follows_a_cosine(run_config):
+    train = resolve_run(load_config(run_config, ["train.lr=1", "train.max_steps=100"]), [0]).resolved.train
+    rates = [learning_rate(train, step) for step in range(1, 101)]
     assert rates[:5] == [0.25, 0.5, 0.75, 1, 1]
     assert rates[52] == pytest.approx(0.5)
     assert 0 < rates[-1] < 0.001
 
 
 def test_a_flat_rate_rises_stays_and_falls_in_a_line():
-    train = TrainConfig(lr=1.0, lr_schedule="flat", lr_warmup_steps=2, lr_decay_share=0.3)
-    assert [learning_rate(train, step, 10) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    train = ResolvedTrain(
+        lr=1.0, lr_schedule="flat", lr_warmup_steps=2, lr_decay_share=0.3, max_steps=10, epochs=1, rows_per_step=1
+    )
+    assert [learning_rate(train, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("variant", ["dflash", "dflash2"])
@@ -147,7 +150,7 @@ def test_a_warm_start_says_when_it_changes_the_function(train, run_config, capsy
 def test_a_warm_start_refuses_what_would_change_its_meaning(train, run_config, change):
     overrides = [f"drafter.init_from={train(1).folder / 'drafter'}", f"drafter.{change}"]
     with pytest.raises(UserError, match=f"drafter.{change.split('=')[0]} is .*, but drafter.init_from has"):
-        resolve(load_config(run_config, overrides), [0])
+        resolve_run(load_config(run_config, overrides), [0])
 
 
 def test_the_data_is_checked_against_the_targets_own_choices(train, run_config, chats, tmp_path):

@@ -66,9 +66,8 @@ class Checkpoints:
             if step != best and _holds_only_ours(self.path(step)):
                 shutil.rmtree(self.path(step).rename(self.partial(step)))
 
-    def resume_point(self, settings: dict[str, Any], report: Callable[[str], None]) -> int:
-        """The newest whole checkpoint's step, or 0 for a new run. Damaged ones are set aside, not deleted."""
-        step, damaged = self.find_resume_point(settings)
+    def clean_up(self, step: int, damaged: dict[int, str], report: Callable[[str], None]) -> None:
+        """Before going on from ``step``, delete partial checkpoints and set damaged ones aside."""
         for partial in map(self.partial, self._numbers("partial")):
             shutil.rmtree(partial)
         for later, fault in damaged.items():
@@ -78,7 +77,6 @@ class Checkpoints:
             report(
                 f"{fault} It is now {self.path(later).rename(aside)}; going on from step {step}."
             )
-        return step
 
     def find_resume_point(self, settings: dict[str, Any]) -> tuple[int, dict[int, str]]:
         """With the faults of the later checkpoints. It changes nothing."""

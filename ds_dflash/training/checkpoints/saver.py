@@ -1,10 +1,10 @@
-"""Checkpoints that training does not wait for: the state is copied to host memory, and a thread writes the copy."""
+"""Asynchronous checkpoints: the state is copied to host memory, and a thread writes the copy."""
 
 import contextlib
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,120 +12,125 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_dflash.distributed.rank import Rank
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.training.checkpoints.history import Checkpoints
 from ds_dflash.training.checkpoints.storage import Manifest, write_pieces
-from ds_dflash.training.setup import Setup
 from ds_dflash.training.zero_partition import Piece
 
-RESCUE_PATIENCE_S = 25
-"""Within the 30 s that the launcher gives a rank before it kills it."""
+RESCUE_TIMEOUT_S = 25
+"""It is within the 30 s that the launcher gives a rank before it kills it."""
+_State = Sequence[tuple[str, Piece, Tensor]]
 
 
-class _Job(NamedTuple):
+class _Task(NamedTuple):
     future: Future[Any]
-    announce: Callable[[], None]
-    """Tells the watchdog whom a rank that waits for this job is waiting on."""
+    set_activity: Callable[[], None]
+    """Tells the watchdog what the main thread is waiting for when it waits for this task."""
 
 
 class Saver:
-    """Every drafter rank makes the same calls. ``state`` must be views, which follow the training from ``step``."""
+    """Writes one drafter rank's share of each checkpoint. All ``drafters`` make the same calls."""
 
     def __init__(
-        self, setup: Setup, rank: Rank, state: Iterable[tuple[str, Piece, Tensor]], step: int
+        self, checkpoints: Checkpoints, keep: int, drafters: Sequence[int], state: RankState
     ) -> None:
-        self._rank, self._world, self._drafters = (
-            rank,
-            rank.world.for_thread(),
-            setup.topology.drafters,
-        )
-        self._checkpoints, self._keep = (
-            Checkpoints(setup.config.output_dir),
-            setup.config.checkpoint.keep,
-        )
-        self._state, self._copied_step = list(state), step
-        # Pinning takes seconds, so it is done once, before training.
-        self._copy = [
-            (kind, piece, torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda))
-            for kind, piece, values in self._state
-        ]
+        self.checkpoints = checkpoints
+        self._keep = keep
+        self._drafters = drafters
+        self._rank_state = state
+        self._world = state.world.for_thread()
+        self._is_lead = self._world.rank == 0
+        self._live: _State = []
+        self._snapshot: _State = []
+        self._snapshot_step = 0
         self._unwritten: Manifest | None = None
-        """Describes the copy, until it is handed to the thread."""
+        """The snapshot's manifest, until the snapshot is handed to the thread."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._jobs: list[_Job] = []
+        self._tasks: list[_Task] = []
         self._lock = threading.Lock()
-        """Keeps the main thread from the copy once ``rescue`` has it."""
+        """Keeps the main thread from the snapshot once ``rescue`` has it."""
 
-    def copy(self, manifest: Manifest) -> None:
-        """Take the state once for each step. There is one copy, so a write that is under way must end first."""
-        if manifest.step == self._copied_step:
+    def track(self, live: _State, step: int) -> None:
+        """Name the tensors to save. They must be views that follow the training after ``step``."""
+        self._live = live
+        self._snapshot_step = step
+        # Pinning takes seconds, so it is done once, before training.
+        self._snapshot = [
+            (kind, piece, torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda))
+            for kind, piece, values in live
+        ]
+
+    def snapshot(self, manifest: Manifest) -> None:
+        """Copy the state, once for each step. There is one copy, so any write must end first."""
+        if manifest.step == self._snapshot_step:
             return
         self.wait()
-        self._rank.working(f"copying the state of step {manifest.step}")
+        self._rank_state.working(f"copying the state of step {manifest.step}")
         with self._lock:
             self._unwritten = None
-            for (*_, values), (*_, copy) in zip(self._state, self._copy, strict=True):
+            for (_, _, values), (_, _, copy) in zip(self._live, self._snapshot, strict=True):
                 copy.copy_(values)
-            self._unwritten, self._copied_step = manifest, manifest.step
+            self._unwritten = manifest
+            self._snapshot_step = manifest.step
 
     def write(self) -> None:
-        """Start to make a checkpoint of the copy, unless that has been done."""
+        """Start to write the snapshot as a checkpoint, unless that has been done."""
         with self._lock:
-            self._submit_copy()
+            self._submit_snapshot()
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """Record an evaluation of the newest copy, or of the checkpoint that this launch resumed from."""
+        """Record an evaluation of the snapshot, or of the checkpoint that the run resumed from."""
         with self._lock:
             if self._unwritten is not None:
                 self._unwritten = self._unwritten.with_metrics(metrics)
-            elif self._rank.leads:
-                self._submit(
-                    step, partial(self._checkpoints.add_metrics, step, metrics, self._keep)
-                )
+            elif self._is_lead:
+                self._submit(step, partial(self.checkpoints.add_metrics, step, metrics, self._keep))
 
     def wait(self) -> None:
-        """Until all that was started is on the disk; on the lead, for all ranks."""
-        for job in self._jobs:
-            job.announce()
-            job.future.result()
-        self._jobs = []
+        """Wait until all that was started is on the disk. Rank 0 waits for the other ranks too."""
+        for task in self._tasks:
+            task.set_activity()
+            task.future.result()
+        self._tasks = []
 
     def close(self) -> None:
         """Let a write that is under way end."""
         self._thread.shutdown()
 
-    def rescue(self, outcome: Outcome) -> None:
-        """For the thread that ends a failed job: give the newest copy a little time to reach the disk."""
-        deadline, lines = time.monotonic() + RESCUE_PATIENCE_S, []
-        drafters_live = not (outcome.lost and outcome.culprit in self._drafters)
-        if drafters_live and self._lock.acquire(timeout=RESCUE_PATIENCE_S):
-            self._submit_copy()
-            if wait([job.future for job in self._jobs], deadline - time.monotonic()).not_done:
+    def rescue(self, outcome: Outcome, say: Callable[[str], None]) -> None:
+        """Give the snapshot a little time to reach the disk. For the thread that ends a job."""
+        deadline = time.monotonic() + RESCUE_TIMEOUT_S
+        lines = []
+        drafter_is_lost = outcome.lost and outcome.culprit in self._drafters
+        if not drafter_is_lost and self._lock.acquire(timeout=RESCUE_TIMEOUT_S):
+            self._submit_snapshot()
+            futures = [task.future for task in self._tasks]
+            if wait(futures, deadline - time.monotonic()).not_done:
                 lines.append(
-                    f"A checkpoint was given up, as it was not on the disk within {RESCUE_PATIENCE_S} s."
+                    "A checkpoint was given up, as it was not on the disk within "
+                    f"{RESCUE_TIMEOUT_S} s."
                 )
-        lines += [
-            f"The newest checkpoint is {self._checkpoints.path(step)}."
-            for step in self._checkpoints.steps()[-1:]
-        ]
+        steps = self.checkpoints.steps()
+        if steps:
+            lines.append(f"The newest checkpoint is {self.checkpoints.path(steps[-1])}.")
         # The log may be on a disk that has just filled up.
         with contextlib.suppress(OSError):
             for line in lines:
-                self._rank.terminal.say(line)
+                say(line)
 
-    def _submit_copy(self) -> None:
-        if (manifest := self._unwritten) is None:
+    def _submit_snapshot(self) -> None:
+        manifest = self._unwritten
+        if manifest is None:
             return
-        self._unwritten, step = None, manifest.step
+        self._unwritten = None
+        step = manifest.step
         self._submit(step, partial(self._write, step))
-        if self._rank.leads:
-            reports = self._thread.submit(
-                lambda: [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters]
-            )
+        if self._is_lead:
+            reports = self._thread.submit(self._collect_reports, step)
             activity = f"waiting for the other drafters to save step {step}"
-            self._jobs.append(_Job(reports, partial(self._rank.waiting, activity)))
+            self._tasks.append(_Task(reports, partial(self._rank_state.waiting, activity)))
             self._submit(step, lambda: self._commit(manifest, reports.result()))
 
     def _submit(self, step: int, work: Callable[[], None]) -> None:
@@ -134,38 +139,45 @@ class Saver:
                 work()
             except Exception as error:
                 message = str(error) if isinstance(error, UserError) else self._explain(step, error)
-                # The main thread would not look before the next checkpoint.
-                self._rank.propose(Outcome("failed", message, mistake=True))
+                # The main thread would not see the error before the next checkpoint.
+                self._rank_state.propose(Outcome("failed", message, mistake=True))
                 raise UserError(message) from None
 
         activity = f"saving the checkpoint of step {step}"
-        self._jobs.append(_Job(self._thread.submit(run), partial(self._rank.working, activity)))
+        future = self._thread.submit(run)
+        self._tasks.append(_Task(future, partial(self._rank_state.working, activity)))
 
     def _write(self, step: int) -> None:
-        """The lead is told of a failure too, so that it removes what the others have written."""
-        folder, name = (
-            self._checkpoints.partial(step),
-            f"drafter-{self._drafters.index(self._world.rank)}.safetensors",
-        )
+        """Rank 0 is told of a failure too, so that it removes what the others have written."""
+        folder = self.checkpoints.partial(step)
+        name = f"drafter-{self._drafters.index(self._world.rank)}.safetensors"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            report = {"name": name, "hash": write_pieces(folder / name, self._copy)}
+            report = {"name": name, "hash": write_pieces(folder / name, self._snapshot)}
         except Exception as error:
             report = {"error": self._explain(step, error)}
         self._world.put(f"saved/{step}/{self._world.rank}", report)
 
+    def _collect_reports(self, step: int) -> list[dict[str, str]]:
+        return [self._world.get(f"saved/{step}/{rank}") for rank in self._drafters]
+
     def _commit(self, manifest: Manifest, reports: list[dict[str, str]]) -> None:
         try:
-            if errors := [report["error"] for report in reports if "error" in report]:
-                raise UserError(errors[0])
+            for report in reports:
+                if "error" in report:
+                    raise UserError(report["error"])
             files = {report["name"]: report["hash"] for report in reports}
-            self._checkpoints.commit(manifest.model_copy(update={"files": files}), self._keep)
+            self.checkpoints.commit(manifest.model_copy(update={"files": files}), self._keep)
         finally:
-            shutil.rmtree(self._checkpoints.partial(manifest.step), ignore_errors=True)
+            shutil.rmtree(self.checkpoints.partial(manifest.step), ignore_errors=True)
 
     def _explain(self, step: int, error: Exception) -> str:
-        rank, reason = self._world.rank, f"{type(error).__name__}: {error}. Earlier ones are whole."
+        reason = f"{type(error).__name__}: {error}. Earlier ones are whole."
         if isinstance(error, OSError):
-            reason = f"{error.strerror or error}. Earlier ones are whole. Make room, then run the same command to resume."
-        place = f"in {self._checkpoints.root} by rank {rank} on {self._world.members[rank].host}"
+            reason = (
+                f"{error.strerror or error}. Earlier ones are whole. "
+                "Make room, then run the same command to resume."
+            )
+        rank = self._world.rank
+        place = f"in {self.checkpoints.root} by rank {rank} on {self._world.members[rank].host}"
         return f"The checkpoint of step {step} cannot be written {place}: {reason}"

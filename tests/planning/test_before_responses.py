@@ -12,13 +12,19 @@ from ds_dflash.config.load import load_config
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.planning.foresight import foresee
-from ds_dflash.planning.memory import WholeTarget, check_generation_fits, whole_target_fits
+from ds_dflash.planning.data_stats import estimate_stats
+from ds_dflash.planning.memory import DecodingMemory, why_not_decodable
 from ds_dflash.planning.throughput import Costs
-from ds_dflash.training.setup import resolve
+from ds_dflash.run.preflight import preflight
+from ds_dflash.run.resolve import resolve_run
+from ds_dflash.target.model import Target
 from tests import tiny
 
 SERVED = "generate.endpoint=http://127.0.0.1:1/v1"
+
+
+def before_responses(config, hosts):
+    return preflight(config, hosts, None).run
 
 
 def phases(plan):
@@ -43,51 +49,55 @@ def asking(run_config, tmp_path):
     return overrides
 
 
-def test_the_foreseen_run_is_the_size_of_the_real_one_and_writes_no_output(run_config, asking, chats, tmp_path):
+def test_the_expected_run_is_the_size_of_the_real_one_and_writes_no_output(run_config, asking, chats, tmp_path):
     beside = f"data.train=[{{path: {chats}, weight: 3}}]"
     config = load_config(run_config, asking(beside, "train.max_steps=null", "data.row_tokens=512", count=600))
-    foreseen = foresee(config, [0, 0])
+    expected = before_responses(config, [0, 0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "prompts.jsonl"]
     answer = {"role": "assistant", "content": "abcdefg"}
     rows = map(json.loads, (tmp_path / "prompts.jsonl").read_text().splitlines())
     config.output_dir.mkdir()
     chatted = ({"messages": [{"role": "user", "content": row["prompt"]}, answer]} for row in rows)
     write_rows(config.output_dir / "responses.jsonl", chatted)
-    real = resolve(config, [0, 0])
-    assert foreseen.data.stats.conversations == real.data.stats.conversations == 640
-    assert foreseen.data.stats.train_tokens == pytest.approx(real.data.stats.train_tokens, rel=0.03)
-    assert foreseen.steps == pytest.approx(real.steps, rel=0.1)
-    assert foreseen.shape == real.shape
-    assert len(foreseen.held_out) == pytest.approx(len(real.held_out), abs=1)
+    real = resolve_run(config, [0, 0])
+    assert expected.stats.conversations == real.stats.conversations == 640
+    assert sum(corpus.tokens(512) for corpus in expected.stats.corpora) * 0.98 == pytest.approx(
+        real.prepared.stats.train_tokens, rel=0.03
+    )
+    assert expected.resolved.train.max_steps == pytest.approx(real.resolved.train.max_steps, rel=0.1)
+    assert expected.resolved.shape == real.resolved.shape
+    assert expected.stats.eval_rows == pytest.approx(len(real.dataset.held_out), abs=1)
 
 
 def test_answered_data_beside_prompts_has_its_prepared_size(run_config, asking, tmp_path):
     chat = {"prompt": "Why is that?", "response": "Because of this and that."}
     log = write_rows(tmp_path / "log.jsonl", [chat] * 50 + [chat | {"prompt": f"Why {n}?"} for n in range(10)])
     source = f"data.train=[{{path: {log}, weight: 2}}]"
-    _, answered = foresee(load_config(run_config, asking(source)), [0]).data.corpora
+    _, answered = before_responses(load_config(run_config, asking(source)), [0]).stats.corpora
     stats = ds_dflash.prepare(load_config(run_config, [source, "data.eval_share=0"])).stats
     assert answered.conversations == stats.conversations
     assert answered.tokens(128) == pytest.approx(stats.train_tokens)
 
 
-def test_stand_in_rows_are_seeded_and_have_the_expected_lengths(run_config, asking):
+def test_the_expected_layout_of_rows_is_seeded_and_has_the_given_lengths(run_config, asking):
     config = load_config(run_config, asking("data.row_tokens=1024", "generate.max_new_tokens=100"))
-    rows = foresee(config, [0], GivenSizes(600, prompt_tokens=10, response_tokens=30)).data.train
+    given = GivenSizes(600, prompt_tokens=10, response_tokens=30)
+    stats, again = (estimate_stats(config, config.data, Target(config.target), given) for _ in range(2))
+    rows = stats.sample_layouts
     assert sum(row.supervised.mean() for row in rows) / len(rows) == pytest.approx(0.75, abs=0.02)
-    assert sum((row.positions == 0).sum() for row in rows) == pytest.approx(600, rel=0.1)
-    assert (rows[1].tokens == rows[1].tokens).all()
-    assert (rows[1].tokens != rows[2].tokens).any()
+    assert sum((row.positions == 0).sum() for row in rows) / len(rows) * stats.rows == pytest.approx(600, rel=0.1)
+    assert (rows[1].positions == again.sample_layouts[1].positions).all()
+    assert (rows[1].positions != rows[2].positions).any()
 
 
 def test_every_turn_counts_and_more_so_under_a_template_that_rewrites_them(run_config, asking, tmp_path):
     turns = [{"role": role, "content": "hello"} for role in ("user", "assistant") * 3]
     settings = asking(rows=[{"messages": turns}] * 5)
-    (corpus,) = foresee(load_config(run_config, settings), [0]).data.corpora
+    (corpus,) = before_responses(load_config(run_config, settings), [0]).stats.corpora
     assert (corpus.turns, corpus.response_tokens, corpus.repeats) == (3, 24, 1)
     (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\nso{% endif"))
     rewriting = load_config(run_config, [*settings, f"data.chat_template={tmp_path}/t.jinja"])
-    assert foresee(rewriting, [0]).data.corpora[0].repeats == 2
+    assert before_responses(rewriting, [0]).stats.corpora[0].repeats == 2
 
 
 @pytest.mark.parametrize(
@@ -104,24 +114,33 @@ def test_every_turn_counts_and_more_so_under_a_template_that_rewrites_them(run_c
 )
 def test_a_mistake_is_found_before_any_response(run_config, asking, tmp_path, setting, told):
     with pytest.raises(UserError, match=told):
-        foresee(load_config(run_config, asking(setting.replace("PROMPTS", f"{tmp_path}/prompts.jsonl"))), [0, 0])
+        before_responses(
+            load_config(run_config, asking(setting.replace("PROMPTS", f"{tmp_path}/prompts.jsonl"))), [0, 0]
+        )
 
 
 def test_the_whole_target_must_fit_unless_a_server_generates(run_config, asking, target_model):
-    setup = foresee(load_config(run_config, asking()), [0, 0])
-    whole = WholeTarget.of(setup)
-    assert whole.weights == pytest.approx(4 * target_model().num_parameters(), rel=0.01)
+    config = load_config(run_config, asking("generate.context_tokens=1024", "target.check_responses=false"))
+    target = Target(config.target)
+    memory = DecodingMemory.of(config, target)
+    assert memory.weights == pytest.approx(4 * target_model().num_parameters(), rel=0.01)
     engine = Engine(target_model(), context_tokens=128, cache_tokens=128)
-    assert whole.token * PAGE == engine._runner.cache.page_bytes
-    enough, short = (int(whole.least / 0.92 * share) for share in (1.01, 0.99))
-    assert (whole_target_fits(setup, enough), whole_target_fits(setup, short)) == (True, False)
-    check_generation_fits(setup, enough)
-    with pytest.raises(UserError, match=r"generate\.endpoint"):
-        check_generation_fits(setup, short)
+    assert memory.per_token * PAGE == engine._runner.cache.page_bytes
+    enough, short = (int(memory.minimum / 0.92 * share) for share in (1.01, 0.99))
+    assert why_not_decodable(config, target, enough) is None
+    assert why_not_decodable(config, target, short) == "the whole target does not fit one GPU"
+
+    def check(gpu_bytes, *more):
+        settings = asking("generate.context_tokens=1024", "target.check_responses=false", *more)
+        preflight(load_config(run_config, settings), [0, 0], gpu_bytes)
+
+    check([enough, enough])
+    for gpu_bytes in [short, short], [enough, short], [short, enough]:
+        with pytest.raises(UserError, match=r"generate\.endpoint"):
+            check(gpu_bytes)
     with pytest.raises(UserError, match="2 ranks that share it"):
-        check_generation_fits(foresee(load_config(run_config, asking("topology.share_gpu=true")), [0, 0]), enough)
-    served = foresee(load_config(run_config, asking(SERVED)), [0, 0])
-    check_generation_fits(served, short)
+        check([enough, enough], "topology.share_gpu=true")
+    check([short, short], SERVED)
 
 
 def test_check_says_what_is_expected_until_the_responses_exist(run_config, asking, chats, tmp_path):
@@ -147,7 +166,8 @@ def test_check_says_what_is_expected_until_the_responses_exist(run_config, askin
 
 def test_check_sends_a_large_target_to_a_server_and_leaves_out_its_proof(run_config, asking):
     staged = asking("topology.target_stages=5", "generate.context_tokens=1024")
-    gib = WholeTarget.of(foresee(load_config(run_config, staged), [0] * 8)).least / 2**30
+    config = load_config(run_config, staged)
+    gib = DecodingMemory.of(config, Target(config.target)).minimum / 2**30
     with pytest.raises(UserError, match=r"generate\.endpoint, or lower generate\.context_tokens"):
         ds_dflash.check(load_config(run_config, staged), gpu_gib=gib)
     shown = ds_dflash.check(load_config(run_config, [*staged, SERVED]), gpu_gib=gib)
@@ -175,7 +195,7 @@ def test_plan_times_the_engine_and_training_before_any_response(run_config, aski
 
 
 def test_plan_does_not_guess_a_servers_speed_from_this_device(run_config, asking, monkeypatch, capsys):
-    monkeypatch.setattr("ds_dflash.planning.best_split.measure", lambda setup, device: Costs(1.0, 1.0))
+    monkeypatch.setattr("ds_dflash.planning.timing.measure_costs", lambda *_: Costs(1.0, 1.0))
     assert cli.main(["plan", "--config", str(run_config), *asking(SERVED, "proof.max_prompts=0")]) == 0
     shown = capsys.readouterr().out
     assert "unknown    a server writes them" in shown

@@ -1,0 +1,251 @@
+"""A roofline model: the seconds that the work takes on some GPU, from its FLOPs and bytes.
+
+benchmarks/README.md says which measurement gave each constant.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from ds_dflash.config.models import Precision
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.capacity import PREFILL_TOKENS, USUAL_TOKENS
+from ds_dflash.decoding.engine import BATCH_SIZE, REFILL_ONE_IN, ROUNDS_AT_ONCE
+from ds_dflash.drafter.layers import Projection
+from ds_dflash.drafter.model import blank_drafter
+from ds_dflash.kernels.paged import PAGE
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.planning.data_stats import Corpus, RowLayout
+from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.memory import GIB, DecodingMemory
+from ds_dflash.planning.throughput import Costs, DecodingSpeed
+from ds_dflash.target.model import Target
+from ds_dflash.target.outline import RECURRENT_LAYER
+from ds_dflash.training.resolved import ResolvedConfig
+
+# The CPU's seconds to launch kernels. They set the pace for a small model.
+_HOST_TARGET_LAYER_S = 0.6e-3
+_HOST_FP8_EXPERTS_S = 1.75e-3
+_HOST_DRAFTER_LAYER_S = 3.5e-3
+_HOST_DRAFTER_BATCH_S = 25e-3
+_HOST_OPTIMIZER_S = 30e-3
+_HOST_DECODED_TOKEN_S = 3.3e-6
+
+_DECODE_LAYER_OVERHEAD_S = 35e-6
+_OPTIMIZER_BYTES = {"adamw": 112, "muon": 190}
+"""Memory traffic for each parameter, with ZeRO's copies, casts and clipping."""
+_FP8_TRAFFIC = 1.5
+"""The casts multiply the memory traffic between the matrix products by this."""
+_PASSES_OVER_LOGITS = 3
+_ENGINE_RESERVE = 3 * GIB
+
+
+class TargetCost:
+    """The seconds of the target's forward passes."""
+
+    def __init__(self, config: RunConfig, target: Target, gpu: Gpu) -> None:
+        self._generate = config.generate
+        self._facts = target.facts
+        self._gpu = gpu
+        self._precision = config.target_precision
+        self._itemsize = DTYPES[self._precision].itemsize
+        self._memory = DecodingMemory.of(config, target)
+        self._window = getattr(target.hf_config.get_text_config(), "sliding_window", None)
+        self._all_layers = range(target.facts.num_layers)
+
+    def prefill(
+        self, layers: range, tokens: float, positions: NDArray, tokens_with_logits: float
+    ) -> float:
+        """One pass over packed ``tokens``, of whose places ``positions`` is a sample."""
+        facts = self._facts
+        seconds = sum(self._layer_weights(index, tokens) for index in layers)
+        seconds += self._head(tokens_with_logits)
+        for index in layers:
+            kind = facts.layer_types[index]
+            if kind == RECURRENT_LAYER:
+                # The state is in fp32, and a token takes eight FLOPs for each of its values.
+                state = self._memory.per_sequence / 4 / facts.layer_types.count(kind)
+                seconds += self._gpu.recurrence(tokens * 8 * state)
+            else:
+                keys = self._mean_keys(kind, positions)
+                flops = 4 * tokens * keys * facts.num_heads * facts.head_dim
+                seconds += self._gpu.attention(flops, self._precision)
+        return max(seconds, self._host(layers))
+
+    def decode_step(self, batch: int, context: float) -> float:
+        """One token for each of ``batch`` sequences of ``context`` tokens."""
+        kinds = [kind for kind in self._facts.layer_types if kind != RECURRENT_LAYER]
+        keys = fmean(self._mean_keys(kind, np.array([context])) for kind in kinds)
+        seconds = sum(
+            self._layer_weights(index, batch) + _DECODE_LAYER_OVERHEAD_S
+            for index in self._all_layers
+        )
+        seconds += self._head(batch)
+        # A recurrent state is read and written.
+        cache_bytes = keys * self._memory.per_token + 2 * self._memory.per_sequence
+        seconds += self._gpu.gather(batch * cache_bytes)
+        if not self._generate.cuda_graphs:
+            seconds = max(seconds, self._host(self._all_layers))
+        return seconds + batch * _HOST_DECODED_TOKEN_S
+
+    def decoding_speed(self, corpus: Corpus, max_batch: int) -> DecodingSpeed:
+        """The engine's speed on such conversations, while there are enough to fill its batch."""
+        lengths = corpus.response_lengths
+        # A long response is under way for longer, and so counts for more.
+        context = corpus.prompt_tokens + float(np.square(lengths).mean() / (2 * lengths.mean()))
+        batch = self._batch_size(context, max_batch)
+
+        # New prompts are prefilled in groups, as earlier responses end.
+        endings_per_step = batch * corpus.turns / corpus.response_tokens
+        group = max(endings_per_step * ROUNDS_AT_ONCE["cuda"][0], batch // REFILL_ONE_IN, 1)
+        prompt = corpus.prompt_tokens / corpus.turns
+        passes = math.ceil(group * prompt / PREFILL_TOKENS)
+        one_pass = self.prefill(
+            self._all_layers, group * prompt / passes, np.array([prompt / 2]), group / passes
+        )
+        step = self.decode_step(batch, context) + endings_per_step / group * passes * one_pass
+        return DecodingSpeed(batch / step, batch, self.decode_step(1, context))
+
+    def _batch_size(self, context: float, max_batch: int) -> int:
+        memory = self._memory
+        tokens = context
+        if memory.per_sequence:
+            # The engine then divides its memory between states and pages for this context.
+            tokens = max(context, min(USUAL_TOKENS, memory.context_tokens))
+        sequence_bytes = memory.per_sequence + memory.per_token * (tokens + PAGE / 2)
+        free = self._gpu.gib * GIB - memory.weights - _ENGINE_RESERVE
+        wanted = self._generate.batch_size or BATCH_SIZE["cuda"]
+        return max(min(wanted, max_batch, int(free / sequence_bytes)), 1)
+
+    def _layer_weights(self, index: int, tokens: float) -> float:
+        """A layer without its attention."""
+        facts = self._facts
+        gpu = self._gpu
+        active = facts.layer_active_parameters[index]
+        stored = facts.layer_parameters[index]
+        itemsize: float = self._itemsize
+        if self._precision == "fp8":
+            itemsize -= facts.layer_linear_parameters[index] / stored
+        compute = gpu.matmul(2 * active * tokens, self._precision)
+        products = max(compute, gpu.stream(active * itemsize))
+        # In a mixture of experts, each token after the first may need others.
+        other_experts = (stored - active) * (1 - (1 - active / stored) ** max(tokens - 1, 0))
+        elementwise = _elementwise(gpu, active * tokens / facts.hidden_size, self._precision)
+        return products + gpu.gather(other_experts * itemsize) + elementwise
+
+    def _head(self, tokens: float) -> float:
+        if not tokens:
+            return 0.0
+        facts = self._facts
+        gpu = self._gpu
+        table = facts.vocab_size * facts.hidden_size
+        compute = gpu.matmul(2 * table * tokens, _unquantised(self._precision))
+        logits = _PASSES_OVER_LOGITS * tokens * facts.vocab_size * self._itemsize
+        return max(compute, gpu.stream(table * self._itemsize)) + gpu.stream(logits)
+
+    def _mean_keys(self, kind: str, positions: NDArray) -> float:
+        window = self._window if kind == "sliding_attention" else None
+        return float(positions.clip(0, window).mean())
+
+    def _host(self, layers: range) -> float:
+        facts = self._facts
+        seconds = 0.0
+        for index in layers:
+            has_experts = facts.layer_parameters[index] > facts.layer_active_parameters[index]
+            fp8_experts = has_experts and self._precision == "fp8"
+            seconds += _HOST_FP8_EXPERTS_S if fp8_experts else _HOST_TARGET_LAYER_S
+        return seconds
+
+
+def estimate_costs(
+    config: ResolvedConfig, target: TargetCost, layouts: Sequence[RowLayout], stages: int, gpu: Gpu
+) -> Costs:
+    """What ``timing.measure_costs`` would find on that GPU."""
+    positions = np.concatenate([layout.positions for layout in layouts])
+    supervised = np.concatenate([layout.supervised for layout in layouts])
+    stage_seconds = []
+    for layers in config.stage_layers(stages):
+        has_head = config.loss.teacher_width and layers.stop == config.target_layers
+        logits = config.row_tokens if has_head else 0
+        stage_seconds.append(target.prefill(layers, config.row_tokens, positions, logits))
+    drafter_row = config.train.draws_per_row * _drafter_batch(config, gpu, positions[supervised])
+    return Costs(max(stage_seconds), drafter_row, _optimizer_step(config, gpu))
+
+
+def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) -> float:
+    """Forward and backward for one draw of anchors on a row."""
+    shape = config.shape
+    drafter = blank_drafter(shape)
+    layer = drafter.layers[0]
+    precision = config.train.precision
+    anchors = config.anchors_per_row
+    slots = anchors * shape.block_size
+    scored_slots = anchors * shape.draft_tokens
+    if config.loss.slot_sampling:
+        scored_slots = anchors * ((shape.draft_tokens + 1) // 2)
+
+    # Multiply-adds in the forward pass.
+    per_slot = _parameters(layer)
+    qkv = _parameters(layer.q_proj) + _parameters(layer.kv_proj)
+    trained = shape.num_layers * (slots * per_slot + config.row_tokens * _parameters(layer.kv_proj))
+    if not layer.mixes_slots:
+        # The first layer projects the mask token once, and the last skips the unscored slots.
+        trained -= (slots - anchors) * qkv + (slots - scored_slots) * (per_slot - qkv)
+    if config.loss.features:
+        trained += scored_slots * shape.hidden_size**2
+    logits = scored_slots * shape.vocab_size
+    # The head needs no gradient for its weights, and fc none for its input.
+    one_gradient = config.row_tokens * _parameters(drafter.fc) + logits * shape.hidden_size
+    seconds = gpu.matmul(6 * trained + 4 * one_gradient, precision)
+    seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), _unquantised(precision))
+
+    keys = 0.0
+    for index in range(shape.num_layers):
+        window = shape.sliding_window if index in shape.sliding_layers else None
+        keys += float(anchor_positions.clip(0, window).mean()) + shape.block_size
+    # The forward pass has two products, and the backward pass five.
+    attention = gpu.attention(14 * slots * keys * shape.num_heads * shape.head_dim, precision)
+    has_own_kernel = gpu.hopper and shape.head_dim in (64, 128)
+    seconds += attention if has_own_kernel else 2 * attention  # flex_attention is half as fast
+
+    values = 3 * trained / shape.hidden_size
+    seconds += _elementwise(gpu, 2 * values if layer.mixes_slots else values, precision)
+    seconds += gpu.stream(_PASSES_OVER_LOGITS * logits * DTYPES[precision].itemsize)
+    return max(seconds, _HOST_DRAFTER_BATCH_S + shape.num_layers * _HOST_DRAFTER_LAYER_S)
+
+
+def _optimizer_step(config: ResolvedConfig, gpu: Gpu) -> float:
+    drafter = blank_drafter(config.shape)
+    train = config.train
+    seconds = gpu.stream(_parameters(drafter) * _OPTIMIZER_BYTES[train.optimizer])
+    if train.optimizer == "muon":
+        kinds = (Projection, nn.Linear) if train.all_matrices else (Projection,)
+        matrices = [module.weight for module in drafter.modules() if isinstance(module, kinds)]
+        flops = sum(_newton_schulz_flops(*sorted(matrix.shape)) for matrix in matrices)
+        seconds += gpu.matmul(flops, _unquantised(train.precision))
+    return max(seconds, _HOST_OPTIMIZER_S)
+
+
+def _newton_schulz_flops(short: int, long: int) -> int:
+    if long >= 2 * short:
+        # An oblong matrix is multiplied four times, and the rest is done on its Gram matrix.
+        return short * short * (8 * long + 28 * short)
+    return short * short * (20 * long + 10 * short)
+
+
+def _elementwise(gpu: Gpu, values: float, precision: Precision) -> float:
+    """Norms, gates and sums read and write the ``values`` between the matrix products."""
+    traffic = 2 * values * DTYPES[precision].itemsize
+    return gpu.stream(traffic * _FP8_TRAFFIC if precision == "fp8" else traffic)
+
+
+def _unquantised(precision: Precision) -> Precision:
+    return "bf16" if precision == "fp8" else precision
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,430 @@
+"""The sizes of a run's data: counted where its rows exist, and else estimated."""
+
+import math
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds_dflash.config.arguments import NO_SIZES, GivenSizes
+from ds_dflash.config.data import DataConfig, Source
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.prepare import Prepared, prepare
+from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.errors import UserError
+from ds_dflash.generation.backend import Question, Refusal
+from ds_dflash.generation.dialogues import Turns, outline
+from ds_dflash.generation.prompt_file import PromptFile
+from ds_dflash.generation.responder import context_tokens
+from ds_dflash.target.model import Target
+from ds_dflash.terminal import plural
+from ds_dflash.training.checkpoints.history import has_checkpoints
+from ds_dflash.training.dataset import open_rows
+
+_ASSUMED_CONVERSATIONS = 100_000
+_ASSUMED_PROMPT_TOKENS = 150
+_ASSUMED_MEDIAN_RESPONSE_TOKENS = 600
+_LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
+"""Equally likely multiples of a median length: log-normal, as in the benchmark of generation."""
+_SAMPLE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A set of conversations, by their mean sizes. Tokens are summed over all turns."""
+
+    conversations: int
+    prompt_tokens: float
+    response_tokens: float
+    max_response_tokens: float
+    turns: float = 1.0
+    repeats: float = 1.0
+    """Times that a token occurs in an epoch, through its source's weight or the chat template."""
+    answered: bool = False
+
+    @cached_property
+    def response_lengths(self) -> NDArray[np.float64]:
+        """Equally likely lengths, ascending, whose mean is ``response_tokens``."""
+        longest = self.max_response_tokens
+        medians = self.response_tokens * np.geomspace(0.5, 10, 3000)
+        index = bisect(
+            medians, self.response_tokens, key=lambda median: _lengths(median, longest).mean()
+        )
+        return _lengths(medians[min(index, len(medians) - 1)], longest)
+
+    def tokens(self, row_tokens: int) -> float:
+        """The tokens in an epoch. A conversation is cut at the end of a row."""
+        each = min(self.prompt_tokens + self.response_tokens, row_tokens)
+        return self.conversations * self.repeats * each
+
+
+class RowLayout(NamedTuple):
+    """How conversations lie in a row, which decides the cost of attention. Both are [tokens]."""
+
+    positions: NDArray[np.int64]
+    supervised: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class DataStats:
+    """All that planning and the choice of defaults know of the data."""
+
+    counted: bool
+    """Whether these are the counts of prepared rows, and not estimates."""
+    conversations: int
+    skipped: int
+    tokens: int
+    response_tokens: int
+    rows: int
+    """The training rows: one epoch."""
+    train_response_tokens: int
+    eval_conversations: int
+    eval_rows: int
+    corpora: Sequence[Corpus]
+    """The training sources, and then any ``data.eval``."""
+    sample_layouts: Sequence[RowLayout]
+    uses_token: Callable[[int], bool]
+    """Whether a token is known to occur."""
+    sources: Sequence[str] = ()
+    """How each source was read, in words."""
+    notes: Sequence[str] = ()
+    assumptions: Sequence[str] = ()
+
+    @property
+    def unanswered(self) -> list[Corpus]:
+        return [corpus for corpus in self.corpora if not corpus.answered]
+
+    @property
+    def decoded(self) -> Corpus:
+        """The conversations for which decoding is timed."""
+        return (self.unanswered or self.corpora)[0]
+
+
+def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
+    stats = prepared.stats
+    response = stats.supervised_tokens / stats.segments
+    prompt = stats.tokens / stats.segments - response
+    corpus = Corpus(stats.segments, prompt, response, max(max_new_tokens, response), answered=True)
+    rows = [prepared.train[index] for index in range(min(stats.rows, _SAMPLE_ROWS))]
+    return DataStats(
+        counted=True,
+        conversations=stats.conversations,
+        skipped=stats.skipped,
+        tokens=stats.tokens,
+        response_tokens=stats.supervised_tokens,
+        rows=stats.rows,
+        train_response_tokens=stats.train_supervised_tokens,
+        eval_conversations=stats.eval_conversations,
+        eval_rows=stats.eval_rows,
+        corpora=[corpus],
+        sample_layouts=[RowLayout(row.positions, row.supervised) for row in rows],
+        uses_token=prepared.uses_token,
+        sources=_describe_sources(prepared),
+        notes=prepared.notes,
+    )
+
+
+def expected_stats(
+    data: DataConfig, train: Sequence[Corpus], held_out: Corpus | None = None
+) -> DataStats:
+    """What packing these conversations will give."""
+    corpora = [*train, held_out] if held_out else list(train)
+    train_tokens = sum(corpus.tokens(data.row_tokens) for corpus in train)
+    eval_tokens = held_out.tokens(data.row_tokens) if held_out else data.eval_share * train_tokens
+    eval_tokens = min(eval_tokens, data.max_eval_rows * data.row_tokens)
+    if not held_out:
+        train_tokens -= eval_tokens
+    rows = math.ceil(train_tokens / data.row_tokens)
+    conversations = sum(corpus.conversations for corpus in corpora)
+    response_tokens = sum(corpus.conversations * corpus.response_tokens for corpus in corpora)
+    prompt_tokens = sum(corpus.conversations * corpus.prompt_tokens for corpus in corpora)
+    tokens = response_tokens + prompt_tokens
+    sample = range(min(rows, _SAMPLE_ROWS))
+    return DataStats(
+        counted=False,
+        conversations=conversations,
+        skipped=0,
+        tokens=round(tokens),
+        response_tokens=round(response_tokens),
+        rows=rows,
+        train_response_tokens=round(train_tokens * response_tokens / tokens),
+        eval_conversations=math.ceil(eval_tokens * conversations / tokens),
+        eval_rows=math.ceil(eval_tokens / data.row_tokens),
+        corpora=corpora,
+        sample_layouts=[_draw_layout(train, data.row_tokens, number) for number in sample],
+        uses_token=lambda token: False,
+    )
+
+
+def estimate_stats(
+    config: RunConfig,
+    data: DataConfig,
+    target: Target,
+    given: GivenSizes = NO_SIZES,
+    progress: Progress | None = None,
+) -> DataStats:
+    """Count the rows if all responses exist and no size is ``given``. Else estimate them.
+
+    ``data`` is the config's resolved section.
+    """
+    if _needs_no_data(data, given):
+        return _Estimator(config, data, target, None, given).without_data()
+    if given == NO_SIZES and not config.unanswered:
+        prepared = open_rows(config, data, target, progress)
+        return counted_stats(prepared, config.generate.max_new_tokens)
+    return _Estimator(config, data, target, target.tokenizer, given, progress).from_data()
+
+
+def best_effort_stats(
+    config: RunConfig, data: DataConfig, target: Target, given: GivenSizes
+) -> DataStats:
+    """The same, but a tokenizer or data that does not load leads to assumptions, which it names."""
+    if _needs_no_data(data, given):
+        return estimate_stats(config, data, target, given)
+    try:
+        if _has_tokenizer(target):
+            return estimate_stats(config, data, target, given)
+        stats = _Estimator(config, data, target, None, given).from_data()
+        problem = "No tokenizer loads, so the lengths in the data are not known."
+    except UserError as error:
+        stats = _Estimator(config, data, target, None, given).without_data()
+        problem = f"The data gives no sizes. {' '.join(str(error).split())}"
+    return replace(stats, assumptions=[problem, *stats.assumptions])
+
+
+def prepare_part(
+    config: RunConfig,
+    sources: Sequence[Source],
+    tokenizer: Any,
+    vocab_size: int,
+    progress: Progress | None = None,
+) -> Prepared:
+    """Prepare some sources alone. Nothing is held out, as that is decided for all data together."""
+    only = {"train": tuple(sources), "prompts": None, "eval": None, "eval_share": 0.0}
+    part = config.model_copy(update={"data": config.data.model_copy(update=only)})
+    return prepare(part, tokenizer, vocab_size, progress)
+
+
+class _Estimator:
+    """Prepares the sources that have responses, and tokenises a sample of the prompts.
+
+    Without a ``tokenizer`` it only counts the records, and assumes their lengths.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        data: DataConfig,
+        target: Target,
+        tokenizer: Any,
+        given: GivenSizes,
+        progress: Progress | None = None,
+    ) -> None:
+        self._config = config
+        self._data = data
+        self._tokenizer = tokenizer
+        self._vocab_size = target.facts.vocab_size
+        self._given = given
+        self._progress = progress
+        self._context = context_tokens(config, target.hf_config)
+        self._notes: list[str] = []
+        self._sources: list[str] = []
+        self._assumptions: list[str] = []
+        self._used_tokens: set[int] = set()
+
+    def from_data(self) -> DataStats:
+        data = self._data
+        if self._tokenizer:
+            self._notes += check_template_args(self._tokenizer, data)
+        prompts = {
+            key: self._prompts(source, responses)
+            for key, (source, responses) in self._config.prompt_files.items()
+        }
+        train = [prompts["data.prompts"]] if prompts else []
+        if data.sources:
+            train.append(self._answered(data.sources_with_columns))
+        held_out = prompts.get("data.eval")
+        if data.eval and not held_out:
+            held_out = self._answered([Source(path=data.eval, columns=data.columns)])
+        if self._given.conversations:
+            # So many like those of the first source, all yet to be answered.
+            train = [replace(train[0], conversations=self._given.conversations, answered=False)]
+        return self._stats(train, held_out)
+
+    def without_data(self) -> DataStats:
+        conversations = self._given.conversations
+        if not conversations:
+            conversations = _ASSUMED_CONVERSATIONS
+            self._assumptions.append(
+                f"The data is assumed to have {conversations:,} conversations (--conversations)."
+            )
+        return self._stats([self._corpus(conversations)], None)
+
+    def _stats(self, train: list[Corpus], held_out: Corpus | None) -> DataStats:
+        return replace(
+            expected_stats(self._data, train, held_out),
+            uses_token=self._used_tokens.__contains__,
+            sources=self._sources,
+            notes=list(dict.fromkeys(self._notes)),
+            assumptions=list(dict.fromkeys(self._assumptions)),
+        )
+
+    def _corpus(
+        self, conversations: int, prompt: float = 0, response: float = 0, turns: float = 1
+    ) -> Corpus:
+        """Each length is as the user gave it, else as it was measured, else assumed."""
+        given = self._given
+        prompt = given.prompt_tokens or prompt
+        if not prompt:
+            prompt = min(_ASSUMED_PROMPT_TOKENS, self._context // 2)
+            self._assumptions.append(
+                f"Prompts are assumed to have {prompt} tokens (--prompt-tokens)."
+            )
+        if given.prompt_tokens and prompt > min(self._context, self._data.row_tokens) - 2:
+            raise UserError(
+                "--prompt-tokens leaves no room for a response in data.row_tokens or the target's "
+                "context."
+            )
+        max_new_tokens = self._config.generate.max_new_tokens
+        longest = max(min(turns * max_new_tokens, self._context - prompt), 1)
+        response = given.response_tokens or response
+        if not response:
+            cut = min(max_new_tokens, longest)
+            per_turn = float(_lengths(_ASSUMED_MEDIAN_RESPONSE_TOKENS, cut).mean())
+            response = min(turns * per_turn, longest)
+            self._assumptions.append(
+                f"Responses are assumed to have {response / turns:,.0f} tokens on average: a "
+                f"median of {_ASSUMED_MEDIAN_RESPONSE_TOKENS}, cut at {cut:,.0f}. If you know "
+                "better, give plan --response-tokens."
+            )
+        elif given.response_tokens and response > longest:
+            self._assumptions.append(
+                f"The config would cut responses at {longest:,.0f} tokens; raise "
+                f"generate.max_new_tokens or data.row_tokens to get the {response:,} that this "
+                "assumes."
+            )
+        return Corpus(conversations, prompt, response, max(longest, response), turns)
+
+    def _prompts(self, source: str, responses: Path) -> Corpus:
+        if responses.exists():
+            return self._answered([Source(path=str(responses), columns={})])
+        file = PromptFile(source, self._data)
+        self._sources.append(file.report.account.describe(source))
+        self._notes += file.warnings()
+        count = file.report.usable
+        turns = file.user_turns / count
+        if not self._tokenizer:
+            return self._corpus(count, turns=turns)
+        # A prompt that fills a row is lost to training, even where it can be answered.
+        room = min(self._context, self._data.row_tokens)
+        asker = Turns(self._config, self._tokenizer, room, self._vocab_size)
+        if not has_checkpoints(self._config.output_dir):
+            file.require_answerable(asker)
+        results = [self._measure_prompt(asker, record) for record in file.sample]
+        refusals = [result.reason for result in results if isinstance(result, Refusal)]
+        sizes = [result for result in results if not isinstance(result, Refusal)]
+        if not sizes:
+            raise UserError(
+                f"None of {plural(len(results), 'prompt')} of {source} can be answered:\n"
+                f"  {refusals[0]}"
+            )
+        if refusals:
+            self._notes.append(
+                f"{len(refusals)} of {len(results)} sampled prompts will be skipped, "
+                f"as {refusals[0]}."
+            )
+        answerable = round(count * len(sizes) / len(results))
+        corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)
+        return replace(corpus, repeats=fmean(repeats for _, repeats in sizes))
+
+    def _measure_prompt(self, asker: Turns, record: Conversation) -> tuple[int, float] | Refusal:
+        """The tokens of all its turns without their answers, and how often training meets each."""
+        chat, turn_ends = outline(record)
+        first = asker.question(chat[: turn_ends[0]], record.tools, "", record.template_args)
+        if isinstance(first, Refusal):
+            return first
+        ids = first.prompt_ids
+        if len(turn_ends) > 1:
+            last = asker.question(chat[: turn_ends[-1]], record.tools, "", record.template_args)
+            if isinstance(last, Question):
+                ids = last.prompt_ids
+        self._used_tokens.update(ids)
+        if ids[: len(first.prompt_ids)] == first.prompt_ids:
+            return len(ids), 1
+        # The template rewrites earlier turns, so each answer is trained behind its own history.
+        return len(ids), (len(turn_ends) + 1) / 2
+
+    def _answered(self, sources: Sequence[Source]) -> Corpus:
+        if not self._tokenizer:
+            return self._count_records(sources)
+        prepared = prepare_part(
+            self._config, sources, self._tokenizer, self._vocab_size, self._progress
+        )
+        self._sources += _describe_sources(prepared)
+        self._notes += prepared.notes
+        self._used_tokens.update(filter(prepared.uses_token, range(self._vocab_size)))
+        stats = prepared.stats
+        response = stats.supervised_tokens / stats.conversations
+        prompt = max(stats.tokens / stats.conversations - response, 1)
+        once = Corpus(stats.conversations, prompt, response, response).tokens(self._data.row_tokens)
+        corpus = self._corpus(stats.conversations, prompt, response)
+        return replace(corpus, repeats=stats.train_tokens / once, answered=True)
+
+    def _count_records(self, sources: Sequence[Source]) -> Corpus:
+        """Each record is taken for a conversation."""
+        counts = []
+        for source in sources:
+            data = self._data.model_copy(update={"columns": source.columns})
+            records = SourceReader.of(source.path, data)
+            count = sum(isinstance(record, Conversation) for record in records)
+            if not count:
+                raise UserError(f"No record of {source.path} can be used.")
+            counts.append(count)
+        repeats = fmean([source.weight for source in sources], counts)
+        return replace(self._corpus(sum(counts)), repeats=repeats, answered=True)
+
+
+def _needs_no_data(data: DataConfig, given: GivenSizes) -> bool:
+    return not data.is_given or None not in vars(given).values()
+
+
+def _has_tokenizer(target: Target) -> bool:
+    try:
+        return target.tokenizer is not None
+    except UserError:
+        return False
+
+
+def _describe_sources(prepared: Prepared) -> list[str]:
+    return [account.describe(name) for name, account in prepared.accounts]
+
+
+def _lengths(median: float, longest: float) -> NDArray[np.float64]:
+    return np.minimum(median * _LENGTH_QUANTILES, longest)
+
+
+def _draw_layout(corpora: Sequence[Corpus], row_tokens: int, number: int) -> RowLayout:
+    """Fill a row with conversations of the corpora's lengths, seeded by its ``number``."""
+    rng = np.random.default_rng([0, number])
+    cumulative = np.cumsum([corpus.conversations * corpus.repeats for corpus in corpora])
+    positions = np.zeros(row_tokens, np.int64)
+    supervised = np.zeros(row_tokens, np.bool_)
+    start = 0
+    while start < row_tokens:
+        corpus = corpora[np.searchsorted(cumulative, rng.random() * cumulative[-1])]
+        prompt = min(round(corpus.prompt_tokens), row_tokens - 2)
+        response = max(round(rng.choice(corpus.response_lengths)), 2)
+        stop = min(start + prompt + response, row_tokens)
+        positions[start:stop] = np.arange(stop - start)
+        supervised[start + prompt : stop] = True
+        start = stop
+    return RowLayout(positions, supervised)

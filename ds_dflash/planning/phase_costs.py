@@ -1,0 +1,242 @@
+"""From the speeds of training and decoding to the hours and memory of each phase of a job."""
+
+import math
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.planning.data_stats import DataStats
+from ds_dflash.planning.memory import GIB, DecodingMemory
+from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split
+from ds_dflash.terminal import plural
+from ds_dflash.training.resolved import ResolvedConfig
+
+# benchmarks/README.md says which measurement gave each.
+_LAUNCH_S = 35
+_COMPILE_ENGINE_S = 19
+_PROOF_TIMING_S = 15
+_FIRST_WARMUP_TURNS_S = 7.4 + 23.5
+"""Those of a target rank and of a drafter rank, which fill the compile cache."""
+_CACHED_TARGET_TURN_S = 1.9
+_CACHED_DRAFTER_TURN_S = 4.3
+_DISK_BYTES_PER_S = 1.07e9
+_PREPARED_TOKENS_PER_CORE_S = 225_000
+_USEFUL_CORES = 12
+_CHECKPOINT_BYTES_PER_PARAMETER = 12
+
+Basis = Literal["measured", "estimated", "done", "unknown", "left out"]
+"""Where a figure comes from."""
+Phase = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Engines:
+    """What writes the responses: ``count`` engines, on ``gpus`` GPUs in all."""
+
+    speed: DecodingSpeed
+    count: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Speeds:
+    basis: Basis
+    training: Costs
+    engines: Engines | None
+    """None if decoding was not timed."""
+    gpus: int
+    """The GPUs that the job holds. It is 0 on CPUs."""
+
+
+@dataclass(frozen=True)
+class PhaseCosts:
+    config: RunConfig
+    resolved: ResolvedConfig
+    stats: DataStats
+    speeds: Speeds
+    split: Split
+    stages: int
+    steps: int
+    training_bytes: int
+    decoding_memory: DecodingMemory
+    obstacle: str | None
+    """Why no rank can decode, if none can."""
+    capacity: int | None
+
+    def describe(self) -> dict[str, Any]:
+        """The keys of ``plan --json`` on the whole job. The sums leave out what is unknown."""
+        phases = [
+            self._start_up(),
+            self._responses(),
+            self._preparing(),
+            self._training(),
+            self._export(),
+            self._proof(),
+        ]
+        stats = self.stats
+        speed = dict.fromkeys(field.name for field in fields(DecodingSpeed))
+        if self.speeds.engines:
+            speed = asdict(self.speeds.engines.speed)
+        to_write = sum(corpus.conversations * corpus.response_tokens for corpus in stats.unanswered)
+        return {
+            "basis": self.speeds.basis,
+            "data": {
+                "conversations": stats.conversations,
+                "tokens": stats.tokens,
+                "response_tokens": stats.response_tokens,
+                "counted": stats.counted,
+            },
+            "assumptions": list(stats.assumptions),
+            "generation": {"tokens": round(to_write), "needs_server": self.obstacle, **speed},
+            "phases": phases,
+            "hours": sum(phase["hours"] or 0 for phase in phases),
+            "gpu_hours": sum(phase["gpu_hours"] or 0 for phase in phases),
+        }
+
+    @property
+    def _uses_server(self) -> bool:
+        return bool(self.obstacle or self.config.generate.endpoint)
+
+    @property
+    def _compiles(self) -> bool:
+        return self.config.compile.backend == "inductor"
+
+    @property
+    def _load_seconds(self) -> float:
+        return self.decoding_memory.loaded_weights / _DISK_BYTES_PER_S
+
+    @property
+    def _engine_start_seconds(self) -> float:
+        if self._compiles and self.speeds.gpus:
+            return self._load_seconds + _COMPILE_ENGINE_S
+        return self._load_seconds
+
+    def _phase(
+        self,
+        name: str,
+        basis: Basis,
+        note: str,
+        seconds: float | None = 0,
+        size: float | None = None,
+        gpus: int = 0,
+    ) -> Phase:
+        hours = None if seconds is None else seconds / 3600
+        return {
+            "name": name,
+            "hours": hours,
+            "gpu_hours": None if hours is None else hours * (gpus or self.speeds.gpus),
+            "gib": None if size is None else size / GIB,
+            "basis": basis,
+            "note": note,
+        }
+
+    def _start_up(self) -> Phase:
+        seconds = _LAUNCH_S + self._load_seconds / self.stages
+        if self.stats.unanswered and not self._uses_server:
+            seconds += self._engine_start_seconds
+        if not self._compiles:
+            return self._phase("start-up", "estimated", "loading, no download", seconds)
+        later_targets = (self.split.targets or self.split.drafters) - 1
+        later_drafters = self.split.drafters - 1
+        later_turns = 0.0
+        if self.config.warmup.order == "ranks":
+            later_turns = (
+                later_targets * _CACHED_TARGET_TURN_S + later_drafters * _CACHED_DRAFTER_TURN_S
+            )
+        elif later_targets or later_drafters:
+            later_turns = _CACHED_DRAFTER_TURN_S
+        seconds += _FIRST_WARMUP_TURNS_S + later_turns
+        return self._phase("start-up", "estimated", "loading and compiling, no download", seconds)
+
+    def _responses(self) -> Phase:
+        if not self.stats.unanswered:
+            return self._phase("responses", "done", "they exist")
+        engines = self.speeds.engines
+        if engines is None or (self._uses_server and self.speeds.basis == "measured"):
+            note = "a server writes them; --gpu gives an estimate"
+            return self._phase("responses", "unknown", note, None)
+        speed = engines.speed
+        seconds = sum(
+            speed.seconds(corpus.conversations / engines.count, corpus.response_lengths.tolist())
+            for corpus in self.stats.unanswered
+        )
+        note = (
+            f"{speed.tokens_per_s * engines.count:,.0f} tokens/s, "
+            f"{speed.at_once * engines.count:,} at a time"
+        )
+        if self._uses_server:
+            note += f", on a server with {engines.gpus} such GPUs"
+            return self._phase("responses", "estimated", note, seconds, gpus=engines.gpus)
+        note += f"; it can do with {self.decoding_memory.minimum / GIB:.1f} GiB"
+        size = self._engine_bytes(speed.at_once)
+        return self._phase("responses", self.speeds.basis, note, seconds, size)
+
+    def _preparing(self) -> Phase:
+        if self.stats.counted:
+            return self._phase("preparing", "done", "the rows are in the cache")
+        cores = _USEFUL_CORES
+        if self.speeds.basis == "measured":
+            cores = min(len(os.sched_getaffinity(0)), cores)
+        tokens = self.stats.tokens
+        note = f"{tokens:,} tokens on {cores} CPU cores"
+        seconds = tokens / (_PREPARED_TOKENS_PER_CORE_S * cores)
+        return self._phase("preparing", "estimated", note, seconds)
+
+    def _training(self) -> Phase:
+        split = self.split
+        seconds = self.steps * split.rows_per_step / split.rows_per_s + self._evaluation_seconds()
+        if split.targets:
+            ranks = f"{split.targets} + {split.drafters} ranks"
+        elif split.drafters > 1:
+            ranks = f"{split.drafters} with both roles"
+        else:
+            ranks = "one rank"
+        tokens_per_s = split.rows_per_s * self.resolved.row_tokens
+        note = f"{tokens_per_s:,.0f} tokens/s, {self.steps:,} steps, {ranks}"
+        return self._phase("training", self.speeds.basis, note, seconds, self.training_bytes)
+
+    def _evaluation_seconds(self) -> float:
+        config = self.resolved
+        stats = self.stats
+        costs = self.speeds.training
+        # The last step is evaluated, and so is each earlier multiple of either period.
+        periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
+        earlier = self.steps - 1
+        multiples = sum(earlier // period for period in periods) - earlier // math.lcm(*periods)
+        # A held-out row is drafted at every response token. The forward pass is a third of a batch.
+        batches = math.ceil(stats.train_response_tokens / stats.rows / config.anchors_per_row)
+        row = costs.target_row + batches * costs.drafter_row / config.train.draws_per_row / 3
+        return (multiples + 1) * math.ceil(stats.eval_rows / self.split.drafters) * row
+
+    def _export(self) -> Phase:
+        # The last checkpoint is written, and then it and the best one are read.
+        size = 3 * _CHECKPOINT_BYTES_PER_PARAMETER * count_parameters(self.resolved.shape)
+        note = "the last checkpoint and the drafters"
+        return self._phase("export", "estimated", note, size / _DISK_BYTES_PER_S)
+
+    def _proof(self) -> Phase:
+        prompts = min(self.config.proof_prompts, self.stats.eval_conversations)
+        if not prompts:
+            return self._phase("proof", "left out", "no prompts for it")
+        if self.obstacle:
+            return self._phase("proof", "left out", self.obstacle)
+        if self.speeds.engines is None:
+            return self._phase("proof", "unknown", "this device cannot hold the whole target", None)
+        speed = self.speeds.engines.speed
+        seconds = self._engine_start_seconds + _PROOF_TIMING_S
+        seconds += 2 * speed.seconds(prompts, self.stats.decoded.response_lengths.tolist())
+        size = self._engine_bytes(
+            min(prompts, speed.at_once), count_parameters(self.resolved.shape)
+        )
+        note = f"{plural(prompts, 'prompt')}, with the drafter and without"
+        return self._phase("proof", "estimated", note, seconds, size)
+
+    def _engine_bytes(self, batch: int, drafter_parameters: int = 0) -> float:
+        """The KV cache takes the memory that is free, up to a full context for each sequence."""
+        memory = self.decoding_memory
+        drafter = drafter_parameters * DTYPES[self.resolved.target_precision].itemsize
+        wanted = memory.weights + drafter + batch * memory.per_full_context
+        return min(wanted, self.capacity or math.inf)

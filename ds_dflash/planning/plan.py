@@ -1,0 +1,247 @@
+"""The ``plan`` command: what a job costs, and the best split of its ranks."""
+
+import gc
+import math
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ds_dflash.compiler import Compiler
+from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
+from ds_dflash.config.deepspeed import engine_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.device import device_name
+from ds_dflash.distributed.topology import split_ranks
+from ds_dflash.drafter.model import count_parameters
+from ds_dflash.errors import UserError
+from ds_dflash.kernels.precision import DTYPES, check_precision
+from ds_dflash.planning import timing
+from ds_dflash.planning.cost_model import TargetCost, estimate_costs
+from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
+from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.memory import (
+    GIB,
+    DecodingMemory,
+    TrainingMemory,
+    fits,
+    gpu_capacity,
+    why_not_decodable,
+)
+from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
+from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
+from ds_dflash.target.facts import TargetFacts
+from ds_dflash.target.model import Target
+from ds_dflash.training.defaults import count_steps, max_harmless_rows_per_step
+from ds_dflash.training.payload import new_payload
+from ds_dflash.training.resolved import ResolvedConfig, Resolver
+
+_MAX_PARAMETERS_ON_CPU = 10**9
+_SERVER_WEIGHTS_SHARE = 2 / 3
+"""The most of a server's memory that the weights may take. The rest is for the KV cache."""
+
+
+def measured_plan(
+    config: RunConfig,
+    ranks: int,
+    device: torch.device,
+    capacity: int | None,
+    link_gb_per_s: float = LINK_GB_PER_S,
+    given: GivenSizes = NO_SIZES,
+    on_cpu: bool = False,
+) -> dict[str, Any]:
+    """Time the work on ``device``, with random weights for the target, so none are downloaded."""
+    target = Target(config.target)
+    if device.type == "cpu" and not on_cpu:
+        _refuse_large_target(target.facts)
+    resolver = Resolver(config, target)
+    stats = estimate_stats(config, resolver.data, target, given)
+    check_precision(config, device)
+    planner = _Planner(config, resolver, target, stats, ranks, capacity, link_gb_per_s)
+
+    timed = target.with_random_weights()
+    compiler = Compiler(config.compile.backend, device, config.compile_cache)
+    costs = timing.measure_costs(
+        planner.resolved, timed, stats.sample_layouts, planner.stages, device, compiler
+    )
+    gpus = 0
+    if device.type == "cuda":
+        gpus = 1 if config.topology.share_gpu else ranks
+    engines = None
+    decodes = config.proof_prompts or (stats.unanswered and not config.generate.endpoint)
+    if decodes and not (planner.obstacle or why_not_decodable(config, target, gpu_capacity())):
+        # Loading looks at the free memory, which does not include what torch's allocator keeps.
+        gc.collect()
+        torch.cuda.empty_cache()
+        max_batch = math.ceil(stats.decoded.conversations / ranks)
+        speed = timing.measure_decoding(config, timed, device, stats.decoded, max_batch)
+        engines = Engines(speed, ranks, gpus)
+    plan = planner.plan(Speeds("measured", costs, engines, gpus))
+    return {"device": device_name(device), **plan, "calibrated": None}
+
+
+def estimated_plan(
+    config: RunConfig,
+    ranks: int,
+    gpu: Gpu,
+    link_gb_per_s: float = LINK_GB_PER_S,
+    given: GivenSizes = NO_SIZES,
+) -> dict[str, Any]:
+    """Estimate the work for ``gpu``. It needs only the target's config, but reads any data."""
+    target = Target(config.target)
+    capacity = int(gpu.gib * GIB)
+    resolver = Resolver(config, target)
+    stats = best_effort_stats(config, resolver.data, target, given)
+    planner = _Planner(config, resolver, target, stats, ranks, capacity, link_gb_per_s)
+    costs = estimate_costs(
+        planner.resolved, TargetCost(config, target, gpu), stats.sample_layouts, planner.stages, gpu
+    )
+
+    # A target that we cannot decode is taken to be served, on as many GPUs as it needs.
+    gpus_per_engine = 1
+    needed = DecodingMemory.of(config, target).minimum
+    while planner.obstacle and needed > _SERVER_WEIGHTS_SHARE * gpus_per_engine * capacity:
+        gpus_per_engine *= 2
+    count = max(ranks // gpus_per_engine, 1)
+    decoding = TargetCost(config, target, gpu.in_parallel(gpus_per_engine))
+    speed = decoding.decoding_speed(stats.decoded, math.ceil(stats.decoded.conversations / count))
+    engines = Engines(speed, count, count * gpus_per_engine)
+    plan = planner.plan(Speeds("estimated", costs, engines, ranks))
+    return {"device": gpu.title, **plan, "calibrated": gpu.calibrated}
+
+
+class _Planner:
+    """Compares the splits of ``ranks`` GPUs, each of ``capacity`` bytes if that is known."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        resolver: Resolver,
+        target: Target,
+        stats: DataStats,
+        ranks: int,
+        capacity: int | None,
+        link_gb_per_s: float,
+    ) -> None:
+        self._config = config
+        self._target = target
+        self._stats = stats
+        self._ranks = ranks
+        self._capacity = capacity
+        self._link_gb_per_s = link_gb_per_s
+        # Each split rounds the batch up to a multiple of its own drafters.
+        self.resolved = resolver.resolve(stats.rows, drafters=1)
+        self._memory = TrainingMemory(self.resolved, target.facts)
+        self._traffic = link_traffic(self.resolved, link_gb_per_s)
+        self.stages = config.topology.target_stages
+        if capacity:
+            self.stages = self._memory.stages_needed(capacity, at_least=self.stages)
+        if self.stages > 1 and ranks <= self.stages:
+            raise UserError(
+                f"The target takes {self.stages} stages, and the drafter a rank too: "
+                f"--ranks {ranks} is too few."
+            )
+        self._stage_bytes = max(self._memory.stages(self.stages))
+        self.obstacle = why_not_decodable(config, target, capacity)
+
+    def plan(self, speeds: Speeds) -> dict[str, Any]:
+        """The keys of ``plan --json``. All splits get the rows that the chosen one trains on."""
+        costs = speeds.training
+        separate = self._splits(costs)
+        colocated = None
+        if self.stages == 1 and self._ranks > 1:
+            batch = self.resolved.train.rows_per_step
+            colocated = predict(costs, 0, self._ranks, 1, batch, self._traffic)
+        configured = self._configured([*separate, colocated] if colocated else separate)
+        chosen = configured or next(filter(self._fits, separate), separate[0])
+        # A batch that the user has given sets the run's length, whatever the split.
+        batch = self._config.train.rows_per_step or chosen.rows_per_step
+        rows = batch * count_steps(self._config.train, self._stats.rows, batch)
+        steps = math.ceil(rows / chosen.rows_per_step)
+        phases = PhaseCosts(
+            config=self._config,
+            resolved=self.resolved,
+            stats=self._stats,
+            speeds=speeds,
+            split=chosen,
+            stages=self.stages,
+            steps=steps,
+            training_bytes=self._fullest_gpu(chosen),
+            decoding_memory=DecodingMemory.of(self._config, self._target),
+            obstacle=self.obstacle,
+            capacity=self._capacity,
+        )
+        return {
+            "target_stages": self.stages,
+            "rows": rows,
+            "steps": steps,
+            "seconds": asdict(costs),
+            "link_gb_per_s": self._link_gb_per_s,
+            "splits": [self._describe(split, rows, chosen) for split in separate],
+            "colocated": self._describe(colocated, rows, chosen) if colocated else None,
+            "layout": self._describe(chosen, rows, chosen) | {"configured": bool(configured)},
+            **phases.describe(),
+        }
+
+    def _splits(self, costs: Costs) -> list[Split]:
+        batch = self.resolved.train.rows_per_step
+        return splits(costs, self._ranks, self.stages, batch, self._traffic)
+
+    def _configured(self, options: list[Split]) -> Split | None:
+        """The split that the config asks for, unless these ranks or this target cannot have it."""
+        if self.stages != self._config.topology.target_stages:
+            return None
+        try:
+            wanted = split_ranks(self._config.topology, self._ranks)
+        except UserError:
+            return None
+        return next((split for split in options if (split.targets, split.drafters) == wanted), None)
+
+    def _fullest_gpu(self, split: Split) -> int:
+        return self._memory.fullest_gpu(split.targets, split.drafters, self.stages)
+
+    def _fits(self, split: Split) -> bool | None:
+        return fits(self._fullest_gpu(split), self._capacity) if self._capacity else None
+
+    def _describe(self, split: Split, rows: int, chosen: Split) -> dict[str, Any]:
+        config = self.resolved
+        described = asdict(split)
+        if not split.targets and split.drafters > 1:
+            described["both_gib"] = self._memory.colocated(split.drafters) / GIB
+        max_batch = max_harmless_rows_per_step(config.recipe, self._stats.rows, config.row_tokens)
+        return described | {
+            "tokens_per_s": split.rows_per_s * config.row_tokens,
+            "hours": rows / split.rows_per_s / 3600,
+            "target_gib": self._stage_bytes / GIB,
+            "drafter_gib": self._memory.drafter(split.drafters) / GIB,
+            "fits": self._fits(split),
+            "weaker": split.rows_per_step > max(max_batch, chosen.rows_per_step),
+        }
+
+
+def link_traffic(config: ResolvedConfig, link_gb_per_s: float) -> Traffic:
+    """The seconds for a row's payload, and for the drafter's gradients and weights."""
+    settings = engine_settings(config.deepspeed, config.train, 1)
+    payload = new_payload(config, torch.device("meta"))
+    gradient_dtype = config.dtype
+    if settings.get("communication_data_type") is not None:
+        gradient_dtype = DTYPES.get(settings["communication_data_type"], torch.float16)
+    parameters = count_parameters(config.shape)
+    bytes_per_s = link_gb_per_s * 1e9
+    reduces_every_batch = settings["zero_optimization"]["stage"] == 2
+    return Traffic(
+        row=sum(tensor.nbytes for tensor in payload.tensors()) / bytes_per_s,
+        gradients=parameters * gradient_dtype.itemsize / bytes_per_s,
+        weights=parameters * config.dtype.itemsize / bytes_per_s,
+        reductions_per_row=config.train.draws_per_row if reduces_every_batch else 0,
+    )
+
+
+def _refuse_large_target(facts: TargetFacts) -> None:
+    parameters = sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size
+    if parameters > _MAX_PARAMETERS_ON_CPU:
+        raise UserError(
+            f"There is no GPU here, and timing would load the target's {parameters / 1e9:.1f} "
+            "billion parameters onto the CPU. For an estimate that loads nothing, name a GPU, as "
+            "in --gpu h100. To go on, add --on-cpu."
+        )

@@ -1,0 +1,197 @@
+"""Printing a plan, from the dictionary that ``plan --json`` gives."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.terminal import plural, show
+
+Json = dict[str, Any]
+_SPLITS_SHOWN = 5
+_COLUMNS = {
+    "targets": ("targets", "d"),
+    "drafters": ("drafters", "d"),
+    "tokens_per_s": ("tokens/s", ",.0f"),
+    "hours": ("hours", ".3g"),
+    "target_gib": ("target GiB", ".1f"),
+    "drafter_gib": ("drafter GiB", ".1f"),
+}
+"""Each key of a split, with its column's title and format."""
+
+
+def show_plan(plan: Json, config: RunConfig) -> None:
+    _show_phases(plan)
+    for note in (*plan["assumptions"], *_cautions(plan, config)):
+        show(note)
+
+    source = "Measured on" if plan["basis"] == "measured" else "Estimated for"
+    times = ", ".join(
+        f"{name.replace('_', ' ')} {seconds * 1000:,.1f} ms"
+        for name, seconds in plan["seconds"].items()
+    )
+    print(f"\n{source} {plan['device']}: {times}.")
+    if plan["target_stages"] > config.topology.target_stages:
+        given = plural(config.topology.target_stages, "stage")
+        print(f"The target does not fit in {given}; it needs {plan['target_stages']}.")
+
+    # Those that fit come first, and of them those that train as good a drafter.
+    splits = sorted(plan["splits"], key=lambda split: (split["fits"] is False, split["weaker"]))
+    _show_splits(splits[:_SPLITS_SHOWN], plan["colocated"])
+    print(
+        f"These hours are for training on the run's {plural(plan['rows'], 'row')}. "
+        "Memory is an estimate."
+    )
+    print(
+        "The rates assume a device like this for every rank, "
+        f"and links of {plan['link_gb_per_s']:g} GB/s (--link-gb-per-s)."
+    )
+    _recommend(splits[0], plan, config)
+
+
+def _show_phases(plan: Json) -> None:
+    data = plan["data"]
+    ranks = plural(plan["layout"]["targets"] + plan["layout"]["drafters"], "rank")
+    about = "" if data["counted"] else "about "
+    print(
+        f"The whole job on {ranks} ({plan['device']}), for "
+        f"{plural(data['conversations'], 'conversation')} with {about}{data['tokens']:,} tokens, "
+        f"{data['response_tokens']:,} in responses:"
+    )
+
+    def line(name: str, time: str, gpu_hours: str, gib: str, basis: str, note: str) -> None:
+        gpu_column = f"{gpu_hours:>10} " if plan["gpu_hours"] else ""
+        print(f" {name:<9} {time:>9} {gpu_column}{gib:>7}  {basis:<9}  {note}".rstrip())
+
+    line("", "time", "GPU hours", "GiB", "", "")
+    for phase in plan["phases"]:
+        time = _duration(phase["hours"])
+        gpu_hours = _figure(phase["gpu_hours"])
+        line(phase["name"], time, gpu_hours, _figure(phase["gib"]), phase["basis"], phase["note"])
+    unknown = [phase["name"] for phase in plan["phases"] if phase["basis"] == "unknown"]
+    note = f"without {' and '.join(unknown)}" if unknown else ""
+    line("in all", _duration(plan["hours"]), _figure(plan["gpu_hours"]), "-", "", note)
+
+
+def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
+    if plan["basis"] == "measured":
+        yield "Measured phases are scaled up from a few seconds on one rank, with random weights."
+    elif plan["calibrated"]:
+        yield f"Nothing was measured. The estimate is calibrated by runs on one {plan['device']}."
+    else:
+        yield (
+            "Nothing was measured, and no run has had this GPU: "
+            "its peaks are taken at an H100's efficiency."
+        )
+    generation = plan["generation"]
+    if generation["tokens"] and generation["needs_server"]:
+        remedy = "" if config.generate.endpoint else ", whose URL goes in generate.endpoint"
+        yield f"Generation needs a server{remedy}: {generation['needs_server']}."
+    if generation["tokens"] and (generation["needs_server"] or config.generate.endpoint):
+        yield (
+            "No server has been timed. "
+            "Run `ds-dflash generate` before the launch, whose GPUs would wait for it."
+        )
+    if not plan["layout"]["configured"]:
+        yield (
+            "The config's topology does not suit these ranks and this target, "
+            "so training is for the best split."
+        )
+    if plan["layout"]["fits"] is False:
+        yield (
+            "That training does not fit the GPU. "
+            "Lower data.anchors_per_row, or the drafter's layers or widths."
+        )
+
+
+def _show_splits(splits: list[Json], colocated: Json | None) -> None:
+    table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
+    for split in splits:
+        cells = [format(split[key], form) for key, (_, form) in _COLUMNS.items()]
+        if split["fits"] is False:
+            cells.append("does not fit")
+        elif split["weaker"]:
+            cells.append("weaker drafter")
+        table.add_row(*cells)
+    Console(markup=False, highlight=False).print(table)
+    if colocated:
+        remark = ""
+        if colocated["fits"] is None:
+            remark = "; --gpu-gib tells whether that fits"
+        elif not colocated["fits"]:
+            remark = ", which does not fit"
+        if colocated["weaker"]:
+            remark += "; a weaker drafter"
+        print(
+            f"Both roles on each of the {colocated['drafters']} ranks: "
+            f"{colocated['tokens_per_s']:,.0f} tokens/s, {colocated['hours']:.3g} hours, "
+            f"{colocated['both_gib']:.1f} GiB{remark}."
+        )
+    if any(split and split["weaker"] for split in (*splits, colocated)):
+        print(
+            "The weaker ones need too large a step for so little data. "
+            "A lower data.row_tokens avoids that."
+        )
+
+
+def _recommend(best: Json, plan: Json, config: RunConfig) -> None:
+    """``best`` is the best split in which the two roles have ranks of their own."""
+    colocated = plan["colocated"]
+    if colocated:
+        is_faster = colocated["rows_per_s"] > best["rows_per_s"] and not colocated["weaker"]
+        is_better = is_faster or best["fits"] is False
+        if is_better and colocated["fits"]:
+            _show_overrides("Best", colocated, plan, config)
+            return
+        if is_better and colocated["fits"] is None:
+            _show_overrides("Faster, if it fits", colocated, plan, config)
+    if best["targets"]:
+        label = "Fastest, but too large for this GPU" if best["fits"] is False else "Best"
+        _show_overrides(label, best, plan, config)
+
+
+def _show_overrides(label: str, split: Json, plan: Json, config: RunConfig) -> None:
+    overrides = []
+    if split["targets"]:
+        if config.topology.colocate:
+            overrides.append("topology.colocate=false")
+        overrides.append(f"topology.target_ranks={split['targets']}")
+        overrides.append(f"topology.drafter_ranks={split['drafters']}")
+    else:
+        overrides.append("topology.colocate=true")
+        overrides.append("topology.target_ranks=null")
+        overrides.append("topology.drafter_ranks=null")
+    batch = split["rows_per_step"]
+    overrides.append(f"topology.target_stages={plan['target_stages']}")
+    overrides.append(f"train.rows_per_step={batch}")
+    # With a larger batch, the same number of steps would be a longer run.
+    steps = math.ceil(plan["rows"] / batch)
+    if config.train.max_steps not in (None, steps):
+        overrides.append(f"train.max_steps={steps}")
+    if config.train.rows_per_step not in (None, batch):
+        print(
+            f"With {split['drafters']} drafters a step must have {batch} rows, "
+            "so the next line is for a new run."
+        )
+    print(f"{label}: {' '.join(overrides)}")
+
+
+def _duration(hours: float | None) -> str:
+    if not hours:
+        return "-"
+    if hours >= 1.5:
+        return f"{_figure(hours)} h"
+    if hours * 60 >= 1.5:
+        return f"{hours * 60:.1f} min"
+    return f"{math.ceil(hours * 3600)} s"
+
+
+def _figure(value: float | None) -> str:
+    if not value:
+        return "-"
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if value >= 1 else f"{value:.3f}"

@@ -1,0 +1,191 @@
+"""What the lead does after training: export, measure the exports, and report the results."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ds_dflash.data.rows.held_out import HeldOut, Use
+from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.errors import UserError
+from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
+from ds_dflash.exports.served_files import CARD
+from ds_dflash.run.phase_timer import PhaseTimer
+from ds_dflash.run.proof import Proof
+from ds_dflash.run.rank import Rank
+from ds_dflash.run.resolve import Run
+from ds_dflash.run_folder import PLOT_SOFTWARE, RunFolder
+from ds_dflash.terminal import labelled, plural
+from ds_dflash.tracking.tracker import Tracker
+from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.proof_record import card_figures
+from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, read_manifest, verify
+from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
+
+_BEST_MARK = "/best"
+"""Tells the job's own export of the best step from one that the user has put in that folder."""
+
+
+def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
+    """The job's outcome after ``step``. If that is the last step, export and measure it first."""
+    folder = run.config.folder
+    checkpoint = Checkpoints(folder.root).path(step)
+    steps = run.resolved.train.max_steps
+    if step < steps:
+        saved = f", saved in {checkpoint}" if step else ""
+        message = f"Stopped after step {step} of {steps}{saved}. The same command resumes."
+        return Outcome("stopped", message)
+
+    manifest = read_manifest(checkpoint)
+    proof = Proof(run, manifest.run_id, rank.device)
+    exports = _Exports(folder, step, run.dataset.held_out, proof.reports, rank.terminal.say)
+
+    def write_exports() -> None:
+        timer.enter("export")
+        rank.state.working("exporting the drafter")
+        exports.write()
+
+    # The drafter is on the disk before the proof starts, and gets its figures afterwards.
+    write_exports()
+    if run.config.proof_prompts and exports.unmeasured():
+        timer.enter("proof")
+        rank.state.can_save = False
+        rank.state.working("measuring the drafter", "failure.startup_timeout_s")
+        rank.release()
+        try:
+            proof.measure(exports.unmeasured(), rank.state, rank.terminal)
+        except UserError as error:
+            # The drafter is whole, so the job has not failed.
+            exports.proof_problem = str(error)
+        write_exports()
+
+    inherited = manifest.metrics.get(INHERITED_LENGTH, 0)
+    if manifest.metrics.get(BEST, 0) < inherited:
+        rank.warn(
+            f"drafter.init_from was better, at {inherited:.3f}. "
+            "Keep using it, or train again with a lower train.lr or more steps."
+        )
+    exports.track(rank.tracking.open(), _time_metrics(timer))
+    summary = labelled(exports.lines() + timer.lines())
+    message = f"{summary}\nThe drafter {how_to_serve(manifest, folder.drafter)}"
+    results = exports.results() | {"gpu_hours": timer.gpu_hours()}
+    return Outcome("finished", message, results=results)
+
+
+class _Exports:
+    """The drafters of the last step and of the best one. ``reports`` are the proof's, by step."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        last_step: int,
+        held_out: HeldOut,
+        reports: dict[int, Report],
+        say: Callable[[str], None],
+    ) -> None:
+        self.proof_problem: str | None = None
+        self._folder = folder
+        self._last_step = last_step
+        self._reports = reports
+        self._say = say
+        self._checkpoints = Checkpoints(folder.root)
+        best = self._checkpoints.best()
+        # An earlier launch may have evaluated it on other conversations than this one would.
+        scored_alike = (
+            best is not None
+            and self._checkpoints.evaluated_share(best) == held_out.validation_share
+        )
+        self._can_measure_best = scored_alike and held_out.divided
+        may_be_scored_on_training_data = held_out.has(Use.NONE) and not scored_alike
+        self._best_step = None if may_be_scored_on_training_data else best
+
+    def unmeasured(self) -> dict[int, Path]:
+        """The exports that the proof has no report on, by step."""
+        exports = {self._last_step: self._folder.drafter}
+        if self._best_step is not None and self._can_measure_best:
+            exports.setdefault(self._best_step, self._folder.best)
+        return {step: path for step, path in exports.items() if step not in self._reports}
+
+    def write(self) -> None:
+        """Export both. Their model cards get what the proof has measured so far."""
+        self._export(self._last_step, self._folder.drafter, "")
+        if self._best_step is None:
+            return
+        try:
+            verify(self._checkpoints.path(self._best_step))
+            self._export(self._best_step, self._folder.best, _BEST_MARK)
+        except UserError as error:
+            self._say(f"warning: the best step, {self._best_step}, is not exported. {error}")
+            self._best_step = None
+
+    def track(self, tracker: Tracker, time_metrics: dict[str, float]) -> None:
+        folder = self._folder
+        metrics = dict(time_metrics)
+        if self._best_step is not None:
+            metrics["eval/best_step"] = self._best_step
+        report = self._reports.get(self._last_step)
+        if report:
+            metrics |= {f"proof/{key}": value for key, value in report_metrics(report).items()}
+            acceptance_plot(report).savefig(folder.proof_plot, metadata={"Software": PLOT_SOFTWARE})
+            tracker.attach(folder.proof_plot, "acceptance_by_slot.png")
+            tracker.attach(folder.proof, folder.proof.name)
+        tracker.log(self._last_step, metrics, again=True)
+        tracker.attach(folder.drafter / CARD, "model_card.md")
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Labelled lines for the terminal."""
+        lines = []
+        report = self._reports.get(self._last_step)
+        if report:
+            lines += [("note", note) for note in report.notes]
+            lines.append(("proof", _describe(report)))
+        if self.proof_problem:
+            lines.append(("warning", f"The proof is not complete. {self.proof_problem}"))
+        if self._best_step is not None:
+            lines.append(("best", self._describe_best(self._best_step)))
+        return lines
+
+    def results(self) -> dict[str, Any]:
+        """Fields of ``fit``'s result."""
+        results: dict[str, Any] = {}
+        if self._best_step is not None:
+            results["best_step"] = self._best_step
+        report = self._reports.get(self._last_step)
+        if report:
+            results["decoded_accepted_length"] = report.accepted_length
+            results["speedup"] = report.speedup
+        return results
+
+    def _describe_best(self, step: int) -> str:
+        score = self._checkpoints.score(step)
+        text = f"step {step}, accepted length {score:.2f} as logged, is in {self._folder.best}"
+        if step == self._last_step:
+            return text
+        if step in self._reports:
+            return f"{text}; {_describe(self._reports[step])}"
+        if self._reports and not self._can_measure_best:
+            reason = "all held-out conversations had a part in choosing it"
+            return f"{text}; it is not decoded, as {reason}"
+        return text
+
+    def _export(self, step: int, path: Path, mark: str) -> None:
+        report = self._reports.get(step)
+        measured = card_figures(vars(report)) if report else {}
+        export(self._checkpoints.path(step), path, self._say, measured, mark)
+
+
+def _time_metrics(timer: PhaseTimer) -> dict[str, float]:
+    metrics = {f"time/{phase}_s": seconds for phase, seconds in timer.seconds().items()}
+    gpu_hours = timer.gpu_hours()
+    if gpu_hours:
+        metrics |= {f"gpu_hours/{phase}": hours for phase, hours in gpu_hours.items()}
+        metrics["gpu_hours/total"] = sum(gpu_hours.values())
+    return metrics
+
+
+def _describe(report: Report) -> str:
+    return (
+        f"accepted length {report.accepted_length:.2f}, speed-up {report.speedup:.2f}x "
+        f"({report.tokens_per_s:,.1f} against {report.plain_tokens_per_s:,.1f} tokens/s for one "
+        f"sequence), on {plural(report.prompts, 'held-out prompt')}"
+    )

@@ -1,0 +1,100 @@
+"""Running a rank that the launcher started. Whatever happens to it becomes one outcome for all."""
+
+import contextlib
+import errno
+import re
+import time
+import traceback
+from typing import NoReturn
+
+import torch
+
+from ds_dflash.config.load import flatten
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.links import PeerGone
+from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.distributed.watchdog import Watchdog
+from ds_dflash.errors import UserError
+from ds_dflash.run.rank import Rank
+from ds_dflash.run_folder import RunFolder
+
+# gloo, NCCL and the CPU allocator raise plain RuntimeErrors, so only their text tells them apart.
+_BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
+_LESS_MEMORY = {
+    "drafter": "lower data.anchors_per_row, data.row_tokens or drafter.num_layers, "
+    "or raise topology.drafter_ranks",
+    "target": "lower data.row_tokens or topology.rows_ahead, raise topology.target_stages, "
+    "or set target.precision=fp8",
+}
+_SHARED_FOLDER_TIMEOUT_S = 5
+
+
+def run_rank(config: RunConfig, launch: Launch, started: float | None = None) -> NoReturn:
+    """Run this rank's part of the job, until the watchdog ends the process."""
+    rank = Rank(config, launch)
+    log = config.folder.rank_log(launch.rank)
+    timeouts = {key: value for key, value in flatten(config).items() if key.endswith("timeout_s")}
+    watchdog = Watchdog(rank.state, timeouts, rank.link_error, rank.shut_down)
+    # It is never closed, so that the lock lasts as long as the process.
+    locks = contextlib.ExitStack()
+    try:
+        rank.state.waiting("waiting for rank 0 to lock the output folder")
+        if rank.is_lead:
+            locks.enter_context(config.folder.lock())
+        _check_shared(config.folder, rank.world)
+        rank.terminal.divert(log)
+        rank.starting("importing libraries")
+        from ds_dflash.run.phases import run_phases
+
+        watchdog.end(run_phases(config, rank, started))
+    except UserError as error:
+        message = str(error)
+        if not launch.single_host:
+            message += f"\n(Found by rank {launch.rank} on {rank.world.members[launch.rank].host}.)"
+        watchdog.end(Outcome("failed", message, mistake=True))
+    except PeerGone as error:
+        watchdog.fail(f"{error}.", is_link_error=True)
+    except Exception as error:
+        # The log may be on a disk that has just filled up; the message must still get out.
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
+        advice = shortage_advice(error, rank.state.role)
+        if advice:
+            watchdog.fail(advice, is_link_error=False)
+        text = str(error).strip()
+        is_link_error = isinstance(error, torch.distributed.DistError) or _BROKEN_LINK.search(text)
+        problem = f"{type(error).__name__}: {text[:1500]}\nThe traceback is in {log}."
+        watchdog.fail(problem, bool(is_link_error))
+
+
+def shortage_advice(error: BaseException, role: str) -> str | None:
+    """What to do, if the error is a lack of memory or of disk space."""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        remedy = _LESS_MEMORY.get(role) or "; or ".join(_LESS_MEMORY.values())
+        return f"out of memory. To need less, {remedy}."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the disk is full. Make room, then run the same command to resume."
+    return None
+
+
+def _check_shared(folder: RunFolder, world: World) -> None:
+    """Rank 0 makes a file that every host must see. It is a collective."""
+    mark = folder.job_mark(world.job_id)
+    if world.rank == 0:
+        mark.touch()
+    world.gather("locked")
+    deadline = time.monotonic() + _SHARED_FOLDER_TIMEOUT_S
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    sees_mark = world.gather("sees", mark.exists())
+    if world.rank == 0:
+        mark.unlink()
+    hosts = {member.host for member, sees in zip(world.members, sees_mark, strict=True) if not sees}
+    if hosts:
+        raise UserError(
+            f"output_dir ({folder.root}) on {', '.join(sorted(hosts))} is not the folder that "
+            f"{world.members[0].host} sees. It must be on a file system that all hosts share."
+        )

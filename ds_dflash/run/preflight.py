@@ -1,0 +1,88 @@
+"""Every check that is made before weights load. ``check`` and the launch both call these two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ds_dflash.config.deepspeed import engine_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.exports.served_files import read_weights
+from ds_dflash.generation.endpoint import read_key
+from ds_dflash.generation.responses import check_responses
+from ds_dflash.kernels.precision import check_precision
+from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
+from ds_dflash.run.resolve import Run, resolve_run
+from ds_dflash.tracking.mirrors import enabled_sections
+from ds_dflash.tracking.tracker import choose_store
+from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
+from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
+from ds_dflash.training.zero_engine import check_zero_settings
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """A run that has passed the checks."""
+
+    run: Run
+    resume_step: int
+    """The step of the newest whole checkpoint. It is 0 for a new run."""
+    damaged: dict[int, str]
+    """What is wrong with each later checkpoint, by its step."""
+
+
+def preflight(
+    config: RunConfig,
+    hosts: Sequence[int],
+    gpu_bytes: Sequence[int] | None,
+    progress: Progress | None = None,
+    has_responses: bool = False,
+) -> Preflight:
+    """Raise ``UserError`` if the run cannot train. It writes to the data cache and nowhere else.
+
+    ``hosts`` and ``gpu_bytes`` have an entry for each rank; without GPUs, memory is not checked.
+    A launch calls it before it spends time on responses. Once it ``has_responses``, and has
+    compared them with the prompts, it calls it again, since the data decides some defaults.
+    """
+    config.folder.check_own_files()
+    check_place_for_export(config.output_dir)
+    choose_store(config.output_dir, config.mlflow)
+    enabled_sections(config)
+    if not has_responses:
+        check_responses(config, checkpoint_settings(config.output_dir))
+
+    run = resolve_run(config, hosts, progress, may_estimate=not has_responses)
+    resolved = run.resolved
+    drafters = len(run.topology.drafters)
+    check_zero_settings(engine_settings(resolved.deepspeed, resolved.train, drafters))
+    generates_here = config.unanswered and not config.generate.endpoint
+    if generates_here:
+        run.target.require_decodable()
+    if gpu_bytes and generates_here:
+        copies = max(map(list(hosts).count, hosts)) if config.topology.share_gpu else 1
+        DecodingMemory.of(config, run.target).check_fits(min(gpu_bytes), copies)
+    if gpu_bytes:
+        smallest = min(gpu_bytes[rank] for rank in run.topology.targets)
+        memory = TrainingMemory(resolved, run.target.facts)
+        if config.topology.colocate:
+            memory.check_colocated_fits(smallest, drafters)
+        memory.check_stages_fit(smallest, config.topology.target_stages)
+    if resolved.init_from is not None:
+        # The tensors are read as training does: a header shows neither NaN nor a draft vocabulary.
+        read_weights(resolved.init_from)
+
+    checkpoints = Checkpoints(config.output_dir)
+    if checkpoints.steps() and run.prepared is None:
+        # They can be compared with the run only once the responses exist.
+        return Preflight(run, 0, {})
+    # The settings download the target, and only a comparison with a checkpoint needs them.
+    settings = run.checkpoint_settings if checkpoints.steps() else {}
+    return Preflight(run, *checkpoints.find_resume_point(settings))
+
+
+def check_machine(config: RunConfig, device: torch.device) -> None:
+    """Raise ``UserError`` if this machine lacks something. Every rank of a launch calls it."""
+    check_precision(config, device)
+    if config.unanswered and config.generate.endpoint:
+        read_key(config.generate.api_key_env)

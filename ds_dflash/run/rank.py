@@ -1,0 +1,123 @@
+"""One process of a job. The phases take from it what each part needs."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from ds_dflash.compiler import Compiler
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.device import pick_device, share_cores
+from ds_dflash.distributed.flow import Endpoint
+from ds_dflash.distributed.launch import Launch, kept_environment
+from ds_dflash.distributed.links import Links, connect
+from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.topology import Topology
+from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.errors import UserError
+from ds_dflash.run.tracking import JobTracking
+from ds_dflash.terminal import Terminal
+
+
+class Rank:
+    """Making one joins the other ranks. Rank 0 is the lead: it prints, tracks and exports."""
+
+    def __init__(self, config: RunConfig, launch: Launch) -> None:
+        self.is_lead = launch.rank == 0
+        self.device = pick_device()
+        self.terminal = Terminal(self.is_lead)
+        os.environ["DS_ACCELERATOR"] = self.device.type
+        share_cores(launch.local_ranks)
+        self.compiler = Compiler(config.compile.backend, self.device, config.compile_cache)
+        if launch.ranks > 1:
+            self.announce(f"waiting for all {launch.ranks} ranks to join")
+        self.world = World(launch, config.failure.join_timeout_s)
+        self.state = RankState(self.world, self.device)
+        self.tracking = JobTracking(config, self.world, self.device, self.terminal, self.starting)
+        self.on_failure: Callable[[Outcome], None] | None = None
+        """Saves what can be saved when the job has failed."""
+        self.on_release: Callable[[], None] | None = None
+        """Frees what the phase under way holds."""
+        self._logs = config.folder.logs
+        self._links: Links | None = None
+        """They must last as long as the process, which ends only when all ranks are done."""
+
+    def announce(self, activity: str) -> None:
+        """Show the user which part of start-up the lead is in."""
+        self.terminal.say(f"start-up  {activity}")
+
+    def starting(
+        self, activity: str, timeout_key: str | None = "failure.startup_timeout_s"
+    ) -> None:
+        """Begin a part of start-up. One that only waits for other ranks has no timeout."""
+        if timeout_key or len(self.world.members) > 1:
+            self.announce(activity)
+        self.state.working(activity, timeout_key)
+
+    def warn(self, text: str) -> None:
+        self.terminal.say(f"warning: {text}")
+
+    def connect(self, topology: Topology) -> Endpoint:
+        """Make the process groups. It is a collective."""
+        self._links = connect(self.world, topology, self.device)
+        return Endpoint(self.world.rank, topology, self._links, self.state.idling)
+
+    def link_error(self) -> str | None:
+        return self._links.nccl_error() if self._links else None
+
+    def release(self) -> None:
+        """Free the last phase's memory and compiled code."""
+        if self.on_release:
+            self.on_release()
+        self.on_release = None
+        self.on_failure = None
+        self.compiler.forget()
+        # The trainer's parts refer to each other.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def shut_down(self, outcome: Outcome, prints: bool) -> None:
+        """Print the outcome if this rank ``prints``, save what can be saved, and end tracking."""
+        self.terminal.close()
+        if prints:
+            message = outcome.message
+            if outcome.culprit is not None:
+                message += f"\nEach rank's log is in {self._logs}."
+            if outcome.state == "failed":
+                self.terminal.error(message)
+            else:
+                self.terminal.say(message)
+        if outcome.state == "failed" and self.on_failure:
+            self.on_failure(outcome)
+        if self.tracking.is_open:
+            self.tracking.close(outcome)
+        elif prints and outcome.lost and outcome.culprit == 0:
+            self.tracking.close_for_lost_lead(outcome)
+
+
+@contextmanager
+def single_rank(config: RunConfig) -> Iterator[Rank]:
+    """Act as a job's only rank inside the caller's process, with no watchdog.
+
+    Afterwards the environment, torch's compile stance and the random state are what they were.
+    """
+    if dist.is_initialized():
+        raise UserError(
+            "This process already has a torch.distributed process group, and training needs its "
+            "own. Close the other trainer or destroy that group first, or pass ranks=2 or more to "
+            "fit, which starts new processes."
+        )
+    gpus = range(torch.cuda.device_count() if pick_device().type == "cuda" else 0)
+    with kept_environment(), torch.compiler.set_stance("default"), torch.random.fork_rng(gpus):
+        rank = Rank(config, Launch())
+        try:
+            with torch.cuda.device(rank.device if gpus else -1), torch.enable_grad():
+                yield rank
+        finally:
+            rank.release()
+            if dist.is_initialized():
+                dist.destroy_process_group()

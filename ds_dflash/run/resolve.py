@@ -1,0 +1,107 @@
+"""A run as every rank works it out from the config, the target and the data. No weights load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ds_dflash.config.deepspeed import check_batch_settings, engine_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.prepare import Prepared
+from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.distributed.topology import Topology, place
+from ds_dflash.errors import UserError
+from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats
+from ds_dflash.redaction import shown_setting
+from ds_dflash.target.model import Target
+from ds_dflash.target.tokenizer import vocabulary_notes
+from ds_dflash.training.dataset import Dataset, open_rows
+from ds_dflash.training.resolved import ResolvedConfig, Resolver
+
+
+@dataclass(frozen=True)
+class Run:
+    """Only this package uses it. The trainer, the roles and the planner are given its parts."""
+
+    config: RunConfig
+    """As the user gave it."""
+    resolved: ResolvedConfig
+    target: Target
+    topology: Topology
+    stats: DataStats
+    prepared: Prepared | None
+    """None while some prompts have no responses. ``stats`` are then estimates."""
+    target_notes: tuple[str, ...]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        assert self.prepared is not None
+        return Dataset(self.prepared, self.resolved, has_proof=self.config.proof_prompts > 0)
+
+    @property
+    def stage_layers(self) -> list[range]:
+        return self.resolved.stage_layers(self.config.topology.target_stages)
+
+    @property
+    def config_settings(self) -> dict[str, Any]:
+        """The resolved config by dotted key, with this launch's split of the ranks."""
+        settings = dict(self.resolved.settings)
+        if not self.topology.colocated:
+            settings["topology.target_ranks"] = len(self.topology.targets)
+            settings["topology.drafter_ranks"] = len(self.topology.drafters)
+        return settings
+
+    @cached_property
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """What a checkpoint records, and a resume is compared with. It downloads the target."""
+        assert self.prepared is not None
+        return shown_setting("", self.config_settings) | {
+            "data_fingerprint": self.prepared.fingerprint,
+            "target_fingerprint": self.target.fingerprint(self.config.data.cache_root),
+            "steps": self.resolved.train.max_steps,
+        }
+
+
+def resolve_run(
+    config: RunConfig,
+    hosts: Sequence[int],
+    progress: Progress | None = None,
+    may_estimate: bool = False,
+) -> Run:
+    """``hosts`` has the host of each rank. The quick checks come first, and the data last.
+
+    Prompts that have no responses yet are an error, unless it ``may_estimate`` their sizes.
+    """
+    topology = place(config.topology, hosts)
+    topology.turns(config.warmup.order)
+    drafters = len(topology.drafters)
+    if config.train.rows_per_step is not None:
+        _check_rows_per_step(config.train.rows_per_step, topology)
+    target = Target(config.target)
+    resolver = Resolver(config, target)
+    notes = target.check_weights() + vocabulary_notes(target.tokenizer, target.facts.vocab_size)
+
+    if may_estimate and config.unanswered:
+        prepared = None
+        stats = estimate_stats(config, resolver.data, target, progress=progress)
+    else:
+        prepared = open_rows(config, resolver.data, target, progress)
+        stats = counted_stats(prepared, config.generate.max_new_tokens)
+    resolved = resolver.resolve(stats.rows, drafters, stats.uses_token)
+
+    _check_rows_per_step(resolved.train.rows_per_step, topology)
+    check_batch_settings(resolved.deepspeed, resolved.train, drafters)
+    engine_settings(resolved.deepspeed, resolved.train, drafters)
+    resolved.stage_layers(config.topology.target_stages)
+    return Run(config, resolved, target, topology, stats, prepared, notes)
+
+
+def _check_rows_per_step(rows: int, topology: Topology) -> None:
+    drafters = len(topology.drafters)
+    if rows % drafters == 0:
+        return
+    remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
+    raise UserError(
+        f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
+        f"set it to {rows + -rows % drafters} (in a new run), or {remedy} a divisor of it."
+    )

@@ -1,0 +1,100 @@
+"""The job's first phase: every rank has the target answer its share of the prompts."""
+
+import time
+
+import torch
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.generation.responder import Responder
+from ds_dflash.generation.responses import assignments
+from ds_dflash.run.phase_timer import PhaseTimer
+from ds_dflash.run.rank import Rank
+from ds_dflash.run.startup import Startup
+from ds_dflash.tracking.tracker import last_settings
+from ds_dflash.training.checkpoints.history import checkpoint_settings, has_checkpoints
+
+_POLL_S = 0.2
+
+
+def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseTimer) -> None:
+    """A collective. Afterwards every host sees the responses, and no rank holds the target."""
+    world = rank.world
+    if rank.is_lead:
+        world.put("unanswered", bool(config.unanswered))
+    rank.state.waiting("waiting for rank 0 to look for responses")
+    if world.get("unanswered"):
+        if rank.is_lead:
+            # No hour should go into responses for a run that cannot train.
+            rank.starting("checking the config and reading the prompts")
+            startup.preflight(has_responses=False)
+            _open_tracking(config, rank)
+        rank.state.waiting("waiting for rank 0 to check the config")
+        world.gather("checked")
+        timer.enter("responses")
+        rank.state.stop_message = (
+            "Stopped before training began. "
+            "Finished responses are kept, and the same command resumes."
+        )
+        _generate(config, rank)
+        rank.release()
+        if rank.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(rank.device)
+    elif rank.is_lead:
+        _check_and_complete(config, rank)
+    rank.state.waiting("waiting for rank 0 to write the responses")
+    world.gather("written")
+    rank.state.working("looking for the responses in output_dir, which all hosts must share")
+    # A network file system remembers for a while that a name was missing.
+    while config.unanswered:
+        time.sleep(_POLL_S)
+
+
+def _open_tracking(config: RunConfig, rank: Rank) -> None:
+    if has_checkpoints(config.output_dir):
+        rank.warn(
+            "output_dir has checkpoints but lacks their responses. They resume only if these come "
+            "out the same again; put the files back if you have them."
+        )
+    elif last_settings(config.output_dir):
+        kept = rank.tracking.start_new_run()
+        rank.terminal.say(
+            "The last launch had other responses and left no checkpoint. "
+            f"Its metrics are in {kept}."
+        )
+    rank.tracking.open()
+
+
+def _generate(config: RunConfig, rank: Rank) -> None:
+    rank.starting("reading the prompts")
+    responder = Responder(config, rank.world.launch, rank.terminal, rank.device)
+    files = assignments(responder, checkpoint_settings(config.output_dir))
+    for file in files:
+        rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
+        file.answer(lambda: rank.state.working("writing responses"))
+    rank.state.waiting("waiting for the other ranks to write their responses")
+    own = [sum(file.tokens for file in files), sum(file.seconds for file in files)]
+    by_rank = rank.world.gather("answered", own)
+    if not rank.is_lead:
+        return
+    rank.state.working("joining the responses", "failure.startup_timeout_s")
+    for file in files:
+        summary = file.finish(all_have_answered=True)
+        if summary:
+            rank.terminal.say(summary)
+    all_tokens = sum(tokens for tokens, _ in by_rank)
+    longest = max(seconds for _, seconds in by_rank)
+    if all_tokens:
+        rate = all_tokens / longest
+        rank.tracking.log(0, {"responses/tokens_per_s": rate})
+        rank.terminal.say(f"The responses took {longest:,.1f} s, at {rate:,.0f} tokens/s.")
+
+
+def _check_and_complete(config: RunConfig, rank: Rank) -> None:
+    """Refuse responses of another config. Ask again what a server failed, until training begins."""
+    rank.starting("comparing the responses with the prompts")
+    saved = checkpoint_settings(config.output_dir)
+    for file in assignments(Responder(config, Launch(), rank.terminal, rank.device), saved):
+        if not file.complete and saved is None:
+            file.answer(lambda: rank.state.working("writing responses"))
+            rank.terminal.say(file.finish() or "")

@@ -1,0 +1,55 @@
+"""The rows of a run, by their place in the schedule."""
+
+from dataclasses import replace
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.prepare import Prepared, prepare
+from ds_dflash.data.rows.order import row_index
+from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.distributed.schedule import Item, Schedule
+from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.history import checkpoint_settings
+from ds_dflash.training.resolved import ResolvedConfig
+
+
+def open_rows(
+    config: RunConfig, data: DataConfig, target: Target, progress: Progress | None = None
+) -> Prepared:
+    """Prepare the resolved ``data`` section. A run under way gets the rows that it began with."""
+    saved = checkpoint_settings(config.output_dir) or {}
+    return prepare(
+        config.model_copy(update={"data": data}),
+        target.tokenizer,
+        target.facts.vocab_size,
+        progress,
+        saved.get("data_fingerprint"),
+    )
+
+
+class Dataset:
+    """The target's ranks and the drafter's each read their own, so tokens never travel."""
+
+    def __init__(self, prepared: Prepared, config: ResolvedConfig, has_proof: bool) -> None:
+        self._train_rows = prepared.train
+        self._config = config
+        self._eval_periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
+        # If evaluation picks the best of several steps, the proof needs data that had no say.
+        picks_a_step = min(self._eval_periods) < config.train.max_steps
+        self.held_out = prepared.held_out(divided=picks_a_step and has_proof)
+
+    def row(self, item: Item) -> Row:
+        if item.held_out:
+            return self.held_out.validation_row(item.number)
+        return self._train_rows[row_index(self._config.seed, len(self._train_rows), item.number)]
+
+    def schedule(self, done: int, evaluated: bool = True) -> Schedule:
+        """What is left after ``done`` steps, the last of which may not have been ``evaluated``."""
+        train = self._config.train
+        schedule = Schedule(
+            done, train.max_steps, train.rows_per_step, len(self.held_out), self._eval_periods
+        )
+        # A warm start is evaluated before its first step, to compare the result with.
+        owes_evaluation = not evaluated if done else self._config.init_from is not None
+        return replace(schedule, evaluates_first=owes_evaluation and schedule.evaluates(done))
