@@ -59,6 +59,9 @@ class Startup:
         """Prepare the data, and find the step to go on from. It is a collective."""
         rank = self._rank
         world = rank.world
+        if world.rank in place(self._config.topology, self._hosts).drafters:
+            rank.starting("importing DeepSpeed")
+            import_deepspeed()
         if rank.is_lead:
             rank.starting("checking the config and preparing the data")
             checked = self.preflight(has_responses=True)
@@ -86,10 +89,6 @@ class Startup:
         """After rank 0, each host's first rank fills its cache if need be. The rest only read."""
         rank = self._rank
         own = rank.world.rank
-        if own in place(self._config.topology, self._hosts).drafters:
-            # There is time for it during the wait.
-            rank.starting("importing DeepSpeed")
-            import_deepspeed()
         first_on_host = self._hosts.index(self._hosts[own])
         before = 0 if own == first_on_host else first_on_host
         rank.state.waiting(f"waiting for rank {before} to prepare the data")
