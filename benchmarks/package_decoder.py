@@ -11,7 +11,7 @@ import torch
 from dflash import model as dflash
 
 from ds_dflash.config.load import load_config
-from ds_dflash.data.rows.chat_template import prompt_ids
+from ds_dflash.data.template.chat_template import prompt_ids
 from ds_dflash.device import pick_device
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.causal_lm import load_whole

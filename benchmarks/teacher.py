@@ -11,7 +11,7 @@ from transformers.utils import logging
 from benchmarks.shapes import TARGETS, drafter_role, one_rank, target_role, write_run
 from benchmarks.side_by_side import device_name
 from ds_dflash.compiler import Compiler
-from ds_dflash.data.rows.anchors import candidates
+from ds_dflash.data.rows.row import candidates
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.batch import Batch

@@ -184,3 +184,52 @@ def upgrade_mlflow_state(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, source in stored["unsent"].items()
     }
     return {**stored, "unsent": unsent}
+
+
+# The data cache. The code that builds an older release's rows again is data/rows/legacy.py.
+
+
+def stable_cache_key_fields(fields: Mapping[str, Any], thought_marker: str) -> dict[str, Any]:
+    """Return the fields of an entry's key in the form that keeps older entries' names.
+
+    A setting that is newer than the cache enters the key only if it is set. The first entries for a
+    template with Gemma 4's ``thought_marker`` lack its reasoning, so such templates get other keys.
+    A new format version would have cost all other stopped runs their entries.
+    """
+    settings = dict(fields["settings"])
+    for name in ("system", "encoding"):
+        if settings[name] is None:
+            del settings[name]
+    stable = {**fields, "settings": settings}
+    if thought_marker in str(fields["template"]):
+        stable["thoughts"] = True
+    return stable
+
+
+def older_cache_entry_names(key: str, reader_version: int) -> list[str]:
+    """Return the names of the entries that may hold the rows of readers before this version.
+
+    The first reader named its entries by the key alone.
+    """
+    numbered = [f"{key}-{version}" for version in range(2, reader_version)]
+    return [key, *numbered, rebuilt_cache_entry_name(key)]
+
+
+def rebuilt_cache_entry_name(key: str) -> str:
+    """Return the name of the entry whose rows were built again as older releases built them."""
+    return f"{key}-earlier"
+
+
+def was_always_read(file_format: str) -> bool:
+    """Whether every reader took a folder's files of this format. The first left out workbooks."""
+    return file_format != "xlsx"
+
+
+def is_cache_checksum_valid(stored: str | None, current: str) -> bool:
+    """Compare the checksum in an entry's ``meta.json`` with its content's. 0.1.0 stored none."""
+    return not stored or stored == current
+
+
+def upgrade_cache_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an entry's ``meta.json`` with all of today's keys, where None means not known."""
+    return {"accounts": [], "repeated_tokens": None, "eval_uses": None, **stored}

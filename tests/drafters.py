@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from ds_dflash.config.models import LossConfig
-from ds_dflash.data.rows.anchors import draw_anchors
-from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.row import Row, draw_anchors
 from ds_dflash.drafter.batch import make_batch
 from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective, Teacher

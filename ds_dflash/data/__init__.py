@@ -1,1 +1,5 @@
-"""From a user's files to static rows of tokens."""
+"""From a user's files to packed rows of tokens.
+
+The steps are ``files``, ``conversations``, ``template``, ``tokens`` and ``rows``, a package each.
+``prepare`` runs them once, and keeps the result in the ``cache``.
+"""

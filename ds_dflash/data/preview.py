@@ -13,14 +13,14 @@ from rich.text import Text
 from ds_dflash.data.prepare import Prepared
 from ds_dflash.terminal import plural, printable, printable_lines
 
-# A segment as runs of text, each with whether it is supervised.
 Spans = list[tuple[str, bool]]
+"""A segment as runs of text, each with whether it is supervised."""
 
 
 def show_prepared(
     prepared: Prepared, tokenizer: Any, row_tokens: int, count: int, as_json: bool
 ) -> None:
-    """With the first ``count`` conversations."""
+    """Print the figures and warnings, after the first ``count`` conversations."""
     examples = list(islice(_examples(prepared, tokenizer), count))
     if as_json:
         print(json.dumps(_as_json(prepared, examples)))
@@ -33,14 +33,16 @@ def show_prepared(
 
 
 def _examples(prepared: Prepared, tokenizer: Any) -> Iterator[Spans]:
+    """Yield each training segment, padding aside."""
     for row in prepared.train:
+        supervised = row.supervised.tolist()
         starts = (row.positions == 0).nonzero()[0].tolist()
         for start, stop in pairwise([*starts, len(row.tokens)]):
-            if row.supervised[start:stop].any():
-                runs = groupby(range(start, stop), key=row.supervised.tolist().__getitem__)
+            if any(supervised[start:stop]):
+                runs = groupby(range(start, stop), key=supervised.__getitem__)
                 yield [
-                    (tokenizer.decode(row.tokens[list(places)].tolist()), flag)
-                    for flag, places in runs
+                    (tokenizer.decode(row.tokens[list(indices)].tolist()), flag)
+                    for flag, indices in runs
                 ]
 
 
@@ -51,8 +53,8 @@ def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
         "cache": str(prepared.folder),
         "notes": prepared.notes,
         "sources": [
-            {"source": name, "layouts": account.layouts, "used": account.used, "left": account.left}
-            for name, account in prepared.accounts
+            {"source": name, "layouts": report.layouts, "used": report.used, "left": report.left}
+            for name, report in prepared.accounts
         ],
         "examples": [
             [{"text": text, "supervised": flag} for text, flag in spans] for spans in examples
@@ -63,32 +65,33 @@ def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
 def _print_example(number: int, spans: Spans) -> None:
     console = Console(soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
-    text = Text(
-        f"--- Example {number}: supervised tokens are {'green' if coloured else 'between [[ and ]]'} ---\n"
-    )
+    marking = "green" if coloured else "between [[ and ]]"
+    text = Text(f"--- Example {number}: supervised tokens are {marking} ---\n")
     for raw, supervised in spans:
-        shown = (
-            printable_lines(raw)
-            .encode(console.encoding, "backslashreplace")
-            .decode(console.encoding)
-        )
-        text.append(
-            f"[[{shown}]]" if supervised and not coloured else shown,
-            "bold green" if supervised else "dim",
-        )
+        # Characters that the terminal's encoding lacks are shown as escapes.
+        encoded = printable_lines(raw).encode(console.encoding, "backslashreplace")
+        shown = encoded.decode(console.encoding)
+        if supervised and not coloured:
+            shown = f"[[{shown}]]"
+        text.append(shown, "bold green" if supervised else "dim")
     console.print(text, end="\n\n")
 
 
 def _print_summary(prepared: Prepared, row_tokens: int) -> None:
     stats = prepared.stats
-    for name, account in prepared.accounts:
-        print(f"{'Read':<15}{account.describe(name)}")
+    for name, report in prepared.accounts:
+        print(f"{'Read':<15}{report.describe(name)}")
     requests = f", of {plural(stats.requests, 'request')}" if stats.requests else ""
     lines = {
         "Conversations": f"{stats.conversations:,}{requests}",
-        "Records": f"{stats.skipped:,} skipped, {stats.truncated:,} truncated, {stats.duplicates:,} duplicates",
+        "Records": (
+            f"{stats.skipped:,} skipped, {stats.truncated:,} truncated, "
+            f"{stats.duplicates:,} duplicates"
+        ),
         "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",
-        "Training rows": f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)",
+        "Training rows": (
+            f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)"
+        ),
         "Held-out rows": f"{stats.eval_rows:,} ({stats.eval_conversations:,} of the conversations)",
         "Anchors": f"{stats.anchors_per_supervised_token:.2f} per supervised token in each epoch",
         "Cache": printable(str(prepared.folder), 4096),

@@ -18,7 +18,7 @@ from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
-from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.scheduler import Request

@@ -8,9 +8,9 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, request_ends
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.records import RecordError
-from ds_dflash.data.rows.chat_template import encode, prompt_ids, tokenizer_id
-from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
-from ds_dflash.data.rows.templated_text import TemplatedText
+from ds_dflash.data.template.chat_template import encode, prompt_ids, tokenizer_id
+from ds_dflash.data.template.templated_text import TemplatedTextParser
+from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
 
 _AS_REQUESTS = (
@@ -47,7 +47,7 @@ def read_prompt_set(
     )
     report = SourceReport.of(source, reader)
     later_turns: Counter[str] = Counter()
-    for row in map(TemplatedText(tokenizer, data).as_chat, reader):
+    for row in map(TemplatedTextParser(tokenizer, data).as_chat, reader):
         try:
             if isinstance(row, BadRecord):
                 raise RecordError(row.reason)

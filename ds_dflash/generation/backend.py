@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ds_dflash.data.conversations.conversation import Message
-from ds_dflash.data.rows.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING
+from ds_dflash.data.template.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING
 from ds_dflash.errors import UserError
 
 BY_THE_SERVER = "the endpoint"

@@ -10,8 +10,8 @@ import xxhash
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
-from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
-from ds_dflash.data.rows.templated_text import TemplatedText
+from ds_dflash.data.template.chat_template import TemplateRejection, prompt_ids, tokenizer_id
+from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.generation.backend import Answer, Backend, Question, Refusal
 from ds_dflash.generation.journal_log import Entry
 from ds_dflash.generation.replies import Replies
@@ -47,7 +47,7 @@ class Turns:
         tick: Callable[[], None],
     ) -> Iterator[Entry]:
         """One entry for each numbered row, as it ends. `tick` is called often, also while nothing ends."""
-        templated = TemplatedText(self.tokenizer, self.config.data)
+        templated = TemplatedTextParser(self.tokenizer, self.config.data)
         unread = ((index, templated.as_chat(row)) for index, row in rows)
         active: dict[int, _Dialogue] = {}
         while True:

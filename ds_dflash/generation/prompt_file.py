@@ -12,7 +12,7 @@ import xxhash
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
 from ds_dflash.data.conversations.read import Reservoir, SourceReader
-from ds_dflash.data.rows.source_report import SourceReport, most_is_lost
+from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
 from ds_dflash.generation.dialogues import Turns, count_lost
 from ds_dflash.generation.journal_log import Entry

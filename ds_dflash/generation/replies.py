@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.rows.answer_form import read_answer_form
+from ds_dflash.data.template.answer_text import read_answer_form
 from ds_dflash.generation.backend import Answer, assistant_message
 
 _PROMPT_END_TOKENS = 16

@@ -12,8 +12,7 @@ from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import Precision
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.rows.chat_template import Template
-from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import pick_device, share_cores

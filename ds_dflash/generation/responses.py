@@ -11,7 +11,7 @@ import torch
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
-from ds_dflash.data.rows.source_report import too_many
+from ds_dflash.data.tokens.source_report import too_many
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure

@@ -18,8 +18,8 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.rows.template_args import check_template_args
-from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.data.template.chat_template import check_template_args
+from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Question, Refusal
 from ds_dflash.generation.dialogues import Turns, outline

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ds_dflash.data.rows.held_out import HeldOut, Use
+from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
@@ -96,7 +96,7 @@ class _Exports:
             and self._checkpoints.evaluated_share(best) == held_out.validation_share
         )
         self._can_measure_best = scored_alike and held_out.divided
-        may_be_scored_on_training_data = held_out.has(Use.NONE) and not scored_alike
+        may_be_scored_on_training_data = held_out.has(EvalSplit.SEEN) and not scored_alike
         self._best_step = None if may_be_scored_on_training_data else best
 
     def unmeasured(self) -> dict[int, Path]:

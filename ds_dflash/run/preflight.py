@@ -7,7 +7,7 @@ import torch
 
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.exports.served_files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.responses import check_responses

@@ -8,7 +8,7 @@ from typing import Any
 from ds_dflash.config.deepspeed import check_batch_settings, engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared
-from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.distributed.topology import Topology, place
 from ds_dflash.errors import UserError
 from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.data.conversations.read import Reservoir
-from ds_dflash.data.rows.chat_template import TemplateRejection, encode, prompt_ids
+from ds_dflash.data.template.chat_template import TemplateRejection, encode, prompt_ids
 from ds_dflash.generation.dialogues import outline
 
 _LARGEST = 64

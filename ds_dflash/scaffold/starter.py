@@ -11,8 +11,7 @@ import torch
 from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.parsing import parse_yaml
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.rows.chat_template import Template
-from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.served_files import read_shape

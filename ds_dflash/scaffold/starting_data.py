@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.conversation import (
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.rows.source_report import too_many
+from ds_dflash.data.tokens.source_report import too_many
 from ds_dflash.errors import UserError
 from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.prompt_file import PromptFile

@@ -5,9 +5,8 @@ from dataclasses import replace
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.rows.order import row_index
-from ds_dflash.data.rows.row import Row
-from ds_dflash.data.rows.tokenising import Progress
+from ds_dflash.data.rows.row import Row, row_index
+from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.history import checkpoint_settings

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.data.rows.anchors import candidates, draw_anchors
-from ds_dflash.data.rows.order import row_rng
-from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.row import Row, candidates, draw_anchors, row_rng
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.batch import Batch, labelled, make_batch
 from ds_dflash.drafter.logits import FrozenHead

@@ -12,7 +12,7 @@ from ds_dflash.config.deepspeed import read_deepspeed
 from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, ResolvedLoss
 from ds_dflash.config.schema import CheckpointConfig, ResolvedTrain, RunConfig, TrainConfig
-from ds_dflash.data.rows.chat_template import Template
+from ds_dflash.data.template.chat_template import Template
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.data.rows.anchors import candidates
-from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.row import Row, candidates
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.target.model import Target

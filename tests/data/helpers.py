@@ -13,7 +13,7 @@ from ds_dflash.config.load import validate_config
 from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.layouts import read_record
 from ds_dflash.data.conversations.read import SourceReader
-from ds_dflash.data.rows.source_report import SourceReport
+from ds_dflash.data.tokens.source_report import SourceReport
 from tests import tiny
 from tests.scripted import alone
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
-from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.generation.replies import Replies
 from tests import tiny
 from tests.data.helpers import KINDS, assistant, run_config, template_tokenizer, user
@@ -25,7 +25,7 @@ MARKS = {
 
 def tokenise(tokenizer, messages, **data):
     config = run_config(row_tokens=8192, **data).data
-    return Segmenter(tokenizer, config, len(tokenizer)).tokenise_row(Conversation(messages, TOOLS))
+    return Segmenter(tokenizer, config, len(tokenizer)).tokenise(Conversation(messages, TOOLS))
 
 
 def written(name, *messages, **data):

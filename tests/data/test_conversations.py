@@ -8,7 +8,7 @@ from itertools import chain
 import pytest
 
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows.chat_template import Template
+from ds_dflash.data.template.chat_template import Template
 from ds_dflash.errors import UserError
 from tests.data.helpers import KINDS, assistant, chat, run_config, segments_in, template_tokenizer, user, write_lines
 from tests.data.simulated_server import Server
@@ -274,4 +274,4 @@ def test_answers_that_their_label_rejects_are_skipped_and_counted(run):
     prepared = run(rows, eval_share=0)
     assert replies_in(prepared.train) == [f"a{number}" for number in range(5)]
     assert prepared.stats.skipped == 35
-    assert [note for note in prepared.notes if "Skipped 35 rows" in note and "label" in note]
+    assert [note for note in prepared.notes if "Skipped 35 records" in note and "label" in note]

@@ -57,14 +57,14 @@ def test_each_says_what_it_used_and_left_even_from_the_cache(run, tmp_path, comm
         status, said = run(command, source)
         assert status == 0
         assert "as prompt" in said and columns in said
-        assert "left out 'Persona' in 12 records" in said and "(more.zip)" in said and "Skipped 2 rows" in said
+        assert "left out 'Persona' in 12 records" in said and "(more.zip)" in said and "Skipped 2 records" in said
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_too_many_bad_rows_stop_each_and_name_the_key(run, tmp_path, command):
     source = spreadsheet(tmp_path, 11)
     status, said = run(command, source)
-    assert status == 2 and "11 of the 14 rows" in said and not (tmp_path / "out.jsonl").exists()
+    assert status == 2 and "11 of the 14 records" in said and not (tmp_path / "out.jsonl").exists()
     assert "data.encoding" in said
     status, said = run(command, source, encoding="cp1252")
     assert status == 0 and "Skipped" not in said

@@ -7,11 +7,10 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
-from ds_dflash.data.rows.answer_form import read_answer_form
-from ds_dflash.data.rows.answer_text import Answers, UnshownCall
-from ds_dflash.data.rows.chat_template import Template, TemplateRejection, encode
-from ds_dflash.data.rows.pieces import PieceEncoder
-from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.template.answer_text import AnswerRenderer, UnsupportedToolCall, read_answer_form
+from ds_dflash.data.template.chat_template import Template, TemplateRejection, encode
+from ds_dflash.data.tokens.incremental import PieceEncoder
+from ds_dflash.data.tokens.segments import Segmenter
 from tests import tiny
 from tests.data.helpers import assistant, run_config, template_tokenizer, user
 from tests.data.random_chats import TOOLS, random_chat
@@ -20,7 +19,7 @@ from tests.data.random_chats import TOOLS, random_chat
 def plainly(tokenizer, data, messages, tools):
     """The segments by their definition, or None for a bad row."""
     template, form, segments = Template(tokenizer, data), read_answer_form(tokenizer, data), []
-    answers = Answers(template, tokenizer)
+    answers = AnswerRenderer(template, tokenizer)
     for index, message in enumerate(messages):
         history = messages[:index]
         if message["role"] != "assistant" or message.get("weight") == 0 or all(m["role"] != "user" for m in history):
@@ -28,9 +27,9 @@ def plainly(tokenizer, data, messages, tools):
         try:
             prompt = template.render(history, tools, prompt=True)
             for earlier in () if "token_ids" in message else history:
-                answers.require_shown(earlier, tools)
+                answers.require_calls_shown(earlier, tools)
             text = "" if "token_ids" in message else answers.text(history, message, tools, prompt).written
-        except UnshownCall:
+        except UnsupportedToolCall:
             break
         except TemplateRejection:
             return None
@@ -47,7 +46,7 @@ def assert_plain(tokenizer, chats, **data):
     data = run_config(**{"row_tokens": 100_000, **data}).data
     segmenter = Segmenter(tokenizer, data, len(tokenizer))
     for chat in chats:
-        result = segmenter.tokenise_row(Conversation(**chat))
+        result = segmenter.tokenise(Conversation(**chat))
         found = None if isinstance(result, BadRecord) else [(part.tokens, part.supervised) for part in result.segments]
         assert found == plainly(tokenizer, data, chat["messages"], chat.get("tools"))
 
@@ -140,7 +139,7 @@ def test_ten_times_the_turns_are_about_ten_times_the_work(name, monkeypatch):
     monkeypatch.setattr(PieceEncoder, "encode", lambda *a: encoded.append(len(a[1])) or encode(*a))
     segmenter, work = Segmenter(tokenizer, run_config(row_tokens=100_000).data, len(tokenizer)), []
     for count in (20, 200):
-        assert len(segmenter.tokenise_row(Conversation(turns(count))).segments) == 1
+        assert len(segmenter.tokenise(Conversation(turns(count))).segments) == 1
         work.append((sum(rendered), sum(encoded)))
         rendered.clear(), encoded.clear()
     assert all(long <= 12 * short for short, long in zip(*work, strict=True))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ds_dflash.data.rows.pack import pack
+from ds_dflash.data.rows.packing import pack
 
 
 def padding(lengths, row_tokens):

@@ -88,9 +88,9 @@ def test_an_entry_is_private_before_anything_is_written_in_it(tmp_path, monkeypa
     seen = []
     build = cache.build
 
-    def watched(folder, *rest):
-        seen.append(modes(folder))
-        return build(folder, *rest)
+    def watched(train_file, *rest):
+        seen.append(modes(train_file.parent))
+        return build(train_file, *rest)
 
     monkeypatch.setattr(cache, "build", watched)
     prepare(tmp_path, source(tmp_path / "a.jsonl", 0o600))

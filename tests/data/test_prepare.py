@@ -144,12 +144,12 @@ def test_notes_locate_rows_under_the_present_path(run, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "data", "message"),
     [
-        ([""], {}, "has no rows"),
+        ([""], {}, "has no records"),
         ([{"turns": ["a", "b"]}, {"prompt": "c"}], {}, "run `ds-dflash generate`"),
-        (numbered(3), {"row_tokens": 8}, r"(?s)No row.*raise data\.row_tokens"),
-        (numbered(50) + ["{"] * 11, {}, r"(?s)11 of the 61 rows.*data\.max_bad_share.*line 51.*not valid JSON"),
-        ([*numbered(50), "{"], {"max_bad_share": 0}, "1 of the 51 rows"),
-        (["{"] * 3000 + numbered(1), {}, "None of the first 1,000 rows"),
+        (numbered(3), {"row_tokens": 8}, r"(?s)No record.*raise data\.row_tokens"),
+        (numbered(50) + ["{"] * 11, {}, r"(?s)11 of the 61 records.*data\.max_bad_share.*line 51.*not valid JSON"),
+        ([*numbered(50), "{"], {"max_bad_share": 0}, "1 of the 51 records"),
+        (["{"] * 3000 + numbered(1), {}, "None of the first 1,000 records"),
     ],
     ids=range(6),
 )

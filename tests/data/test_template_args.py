@@ -6,8 +6,7 @@ import pytest
 import yaml
 
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids
-from ds_dflash.data.rows.template_args import check_template_args
+from ds_dflash.data.template.chat_template import TemplateRejection, check_template_args, prompt_ids
 from ds_dflash.errors import UserError
 from tests.data.helpers import chat, run_config, segments_in, template_tokenizer, user, write_lines
 
@@ -94,4 +93,4 @@ def test_each_row_is_trained_under_its_own_arguments(tmp_path):
     )
     skipped, unread = prepared.notes
     assert "line 3): in its template arguments" in skipped and "did you mean 'enable_thinking'" in skipped
-    assert unread.startswith("In the template arguments of 2 rows, the chat template does not read 'colour'")
+    assert unread.startswith("In the template arguments of 2 records, the chat template does not read 'colour'")

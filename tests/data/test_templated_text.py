@@ -4,9 +4,9 @@ import pytest
 
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows.chat_template import Template
-from ds_dflash.data.rows.segments import Segmenter
-from ds_dflash.data.rows.templated_text import UNKNOWN_FORM, TemplatedText
+from ds_dflash.data.template.chat_template import Template
+from ds_dflash.data.template.templated_text import UNKNOWN_FORM, TemplatedTextParser
+from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.generation.backend import Answer
 from ds_dflash.generation.dialogues import Turns
@@ -45,12 +45,12 @@ def render(name, messages, prompt=False, tools=None):
 
 def tokenise(tokenizer, record, **data):
     segmenter = Segmenter(tokenizer, run_config(row_tokens=8192, **data).data, len(tokenizer))
-    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(record)))
+    return segmenter.tokenise(segmenter.templated.as_chat(to_conversation(record)))
 
 
 def as_chat(record, name="plain", **data):
     record = to_conversation(record) if isinstance(record, dict) else record
-    return TemplatedText(template_tokenizer(name), run_config(**data).data).as_chat(record)
+    return TemplatedTextParser(template_tokenizer(name), run_config(**data).data).as_chat(record)
 
 
 @pytest.mark.parametrize("name", [*KINDS, *PUBLISHED])

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows.chat_template import TemplateRejection, prompt_ids, tokenizer_id
-from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.template.chat_template import TemplateRejection, prompt_ids, tokenizer_id
+from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.errors import UserError
 from tests import tiny
 from tests.data.helpers import assistant, chat, run_config, template_tokenizer, to_conversation, user
@@ -47,7 +47,7 @@ def thought(number):
 
 def tokenise(tokenizer, row, **data):
     segmenter = Segmenter(tokenizer, run_config(**data).data, len(tokenizer))
-    return segmenter.tokenise_row(segmenter.templated.as_chat(to_conversation(row)))
+    return segmenter.tokenise(segmenter.templated.as_chat(to_conversation(row)))
 
 
 def trained(tokenizer, result):
@@ -170,7 +170,7 @@ def test_a_thought_that_gemma_4s_prompt_opens_after_a_tool_result_is_closed(cont
 def test_gemma_4s_rows_are_not_taken_from_a_cache_that_lacks_its_thoughts(chats, monkeypatch):
     tokenizer = template_tokenizer("gemma4_v5")
     now = prepare(run_config(chats), tokenizer, len(tokenizer)).folder
-    monkeypatch.setattr("ds_dflash.data.prepare.THOUGHT_CLOSING", "unknown to the first release")
+    monkeypatch.setattr("ds_dflash.data.cache.THOUGHT_CLOSING", "unknown to the first release")
     assert prepare(run_config(chats), tokenizer, len(tokenizer)).folder != now
 
 

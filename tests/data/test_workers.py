@@ -1,35 +1,41 @@
 """Tokenising on several cores: the same result as on one, and no process left behind."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import contextmanager
 
 import psutil
 import pytest
+import torch
 
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows import workers
-from ds_dflash.data.rows.workers import in_parallel, usable_cores
+from ds_dflash.data.tokens import workers
+from ds_dflash.data.tokens.workers import parallel_map, usable_cores
 from ds_dflash.errors import UserError
 from tests import tiny
 from tests.data.helpers import chat, run_config, write_lines
 
+# The tests ask for more workers than the machine may have cores.
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
 # It has no main guard, and handles SIGUSR1 as a rank does.
 SCRIPT = """
 import os, signal, time
-from ds_dflash.data.rows import workers
-workers.usable_cores, workers._BATCH_BYTES = lambda: 2, 1
+from ds_dflash.data.tokens import workers
+workers.usable_cores, workers._BATCH_CHARS = lambda: 2, 1
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"handled\\n"))
 # A shell's background job inherits it ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-def work(number):
-    if number:
+def work(line):
+    if int(line):
         os.write(1, b"%d\\n" % os.getpid())
         time.sleep(600)
-list(workers.in_parallel(work, range(9)))
+with workers.parallel_map(work, "012345678") as results:
+    list(results)
 """
 
 
@@ -43,7 +49,18 @@ def three_cores(monkeypatch):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(workers, "_BATCH_BYTES", 3)
+    monkeypatch.setattr(workers, "_BATCH_CHARS", 3)
+
+
+@contextmanager
+def map_numbers(function, numbers):
+    with parallel_map(lambda line: function(int(line)), (f"{number:2}" for number in numbers)) as results:
+        yield results
+
+
+def mapped(function, numbers):
+    with map_numbers(function, numbers) as results:
+        return list(results)
 
 
 def test_the_rows_and_notes_do_not_depend_on_the_number_of_workers(tmp_path, monkeypatch):
@@ -53,7 +70,7 @@ def test_the_rows_and_notes_do_not_depend_on_the_number_of_workers(tmp_path, mon
         write_lines(tmp_path / f"{part}.jsonl", rows)
     for cores, size in ((1, 1), (2, 3000), (5, 700)):
         monkeypatch.setattr(workers, "usable_cores", lambda cores=cores: cores)
-        monkeypatch.setattr(workers, "_BATCH_BYTES", size)
+        monkeypatch.setattr(workers, "_BATCH_CHARS", size)
         config = run_config(tmp_path / "*.jsonl", row_tokens=100, cache_dir=tmp_path / f"cache{cores}")
         prepared = prepare(config, tokenizer, len(tokenizer))
         results.append((prepared.fingerprint, prepared.stats, prepared.notes))
@@ -62,7 +79,7 @@ def test_the_rows_and_notes_do_not_depend_on_the_number_of_workers(tmp_path, mon
 
 
 def test_small_data_starts_no_worker():
-    assert set(in_parallel(lambda _: os.getpid(), range(1000))) == {os.getpid()}
+    assert set(mapped(lambda _: os.getpid(), range(1000))) == {os.getpid()}
 
 
 def test_a_slow_batch_keeps_its_place_and_bounds_what_is_read_ahead(small_batches):
@@ -71,9 +88,10 @@ def test_a_slow_batch_keeps_its_place_and_bounds_what_is_read_ahead(small_batche
         return number, os.getpid()
 
     items, pids = iter(range(300)), set()
-    for expected, (number, pid) in enumerate(in_parallel(work, items)):
-        assert number == expected and 300 - items.__length_hint__() < number + 30
-        pids.add(pid)
+    with map_numbers(work, items) as results:
+        for expected, (number, pid) in enumerate(results):
+            assert number == expected and 300 - items.__length_hint__() < number + 30
+            pids.add(pid)
     assert number == 299 and len(pids - {os.getpid()}) in (2, 3)
 
 
@@ -89,25 +107,40 @@ def test_the_first_error_comes_after_all_results_before_it(small_batches, bad_it
         return number
 
     results = []
-    with pytest.raises(UserError, match="at 21"):
-        results.extend(in_parallel(work, items()))
+    with pytest.raises(UserError, match="at 21"), map_numbers(work, items()) as each:
+        results.extend(each)
     assert results == list(range(21))
 
 
 def test_a_fault_in_a_worker_keeps_its_kind_and_its_traceback(small_batches):
     with pytest.raises(ZeroDivisionError) as caught:
-        list(in_parallel(lambda number: 1 / (number - 20), range(30)))
+        mapped(lambda number: 1 / (number - 20), range(30))
     assert caught.traceback[-1].name == "<lambda>"
 
 
 def test_a_killed_worker_is_named(small_batches):
     parent = os.getpid()
     with pytest.raises(UserError, match=r"ended by signal 9 .*taskset"):
-        list(in_parallel(lambda _: os.getpid() != parent and os.kill(os.getpid(), signal.SIGKILL), range(30)))
+        mapped(lambda _: os.getpid() != parent and os.kill(os.getpid(), signal.SIGKILL), range(30))
+
+
+def test_a_worker_that_is_killed_as_it_writes_is_named_while_the_caller_is_busy(small_batches):
+    with (
+        pytest.raises(UserError, match="ended by signal 9"),
+        map_numbers(lambda _: (os.getpid(), bytes(1 << 20)), range(99)) as results,
+    ):
+        os.kill(next(pid for pid, _ in results if pid != os.getpid()), signal.SIGKILL)
+        time.sleep(600)
+
+
+def test_the_global_generator_is_left_alone(small_batches):
+    before = torch.get_rng_state()
+    assert mapped(abs, range(30)) == list(range(30))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_leaving_early_ends_the_workers(small_batches):
-    with closing(in_parallel(lambda number: time.sleep(600 * (number > 5)) or os.getpid(), range(99))) as results:
+    with map_numbers(lambda number: time.sleep(600 * (number > 5)) or os.getpid(), range(99)) as results:
         worker = next(pid for pid in results if pid != os.getpid())
     assert not psutil.pid_exists(worker)
 
@@ -124,6 +157,11 @@ def test_busy_workers_leave_signals_to_the_parent_and_end_with_it(ending):
         # The pipes stay open for as long as a worker lives.
         printed, errors = parent.communicate(timeout=60)
     assert (printed, errors.count("Traceback")) == ("", ending == "Ctrl-C")
+
+
+def test_a_daemonic_process_starts_no_worker(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert usable_cores() == 1
 
 
 def test_only_the_cores_that_the_process_may_use_are_counted():

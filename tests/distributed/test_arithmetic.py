@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.data.rows.order import row_index, row_rng
+from ds_dflash.data.rows.row import row_index, row_rng
 from ds_dflash.distributed.launch import Launch, claim_gpu, refuse_other_launchers
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place, split_ranks

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.data.rows.anchors import candidates, draw_anchors
-from ds_dflash.data.rows.row import Row
+from ds_dflash.data.rows.row import Row, candidates, draw_anchors
 from ds_dflash.drafter import slots as slots_module
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences

@@ -77,7 +77,7 @@ def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, 
     assert status == 0
     assert prompts_seen == [*(f"<|start|>user\n{text}<|end|>\n<|start|>assistant\nquick!" for text in "ac"), "e", "b"]
     assert "Accepted length" in out
-    assert out.count("Skipped 1 row") == 2
+    assert out.count("Skipped 1 record") == 2
     assert "[red]rows.jsonl, line 1" in out
 
 

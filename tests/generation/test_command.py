@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from ds_dflash.config.load import load_config
 from ds_dflash.data.prepare import prepare
-from ds_dflash.data.rows.chat_template import prompt_ids, tokenizer_id
+from ds_dflash.data.template.chat_template import prompt_ids, tokenizer_id
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ds_dflash.data.rows.anchors import draw_anchors
+from ds_dflash.data.rows.row import draw_anchors
 from ds_dflash.drafter.batch import block_spans
 from ds_dflash.kernels import fp8, span_attention
 from ds_dflash.kernels.attention import TILE, attend, attend_causally, classify_tiles, make_mask

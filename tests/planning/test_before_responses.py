@@ -179,7 +179,7 @@ def test_check_finds_unusable_prompts_and_a_target_that_cannot_be_decoded(run_co
     recurrent = tiny.save_target(tmp_path / "target", "qwen3_5", layer_types=["linear_attention"] * 6)
     with pytest.raises(UserError, match="cannot be decoded here"):
         ds_dflash.check(load_config(run_config, asking(f"target.model={recurrent}")))
-    with pytest.raises(UserError, match=r"No row of .* can be used"):
+    with pytest.raises(UserError, match=r"No record of .* can be used"):
         ds_dflash.check(load_config(run_config, asking(rows=[{"text": "no chat"}] * 3)))
 
 

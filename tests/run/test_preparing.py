@@ -9,25 +9,25 @@ import psutil
 import yaml
 
 import ds_dflash
-from ds_dflash.data.rows import workers
-from ds_dflash.data.rows.segments import Segmenter
+from ds_dflash.data.tokens import workers
+from ds_dflash.data.tokens.segments import Segmenter
 from tests.faults import until
 from tests.jobs import Job, distance, final_weights
 
 
 def with_workers(folder, stall_s, rank=0, change=setattr):
     """Two workers tokenise even a small file, and each leaves its process id in the folder."""
-    parent, real = os.getpid(), Segmenter.tokenise_row
+    parent, real = os.getpid(), Segmenter.tokenise
 
-    def tokenise_row(self, row):
+    def tokenise(self, row):
         if os.getpid() != parent:
             (folder / f"{os.getpid()}.worker").touch()
             time.sleep(stall_s)
         return real(self, row)
 
-    change(Segmenter, "tokenise_row", tokenise_row)
+    change(Segmenter, "tokenise", tokenise)
     change(workers, "usable_cores", lambda: 2)
-    change(workers, "_BATCH_BYTES", 500)
+    change(workers, "_BATCH_CHARS", 500)
 
 
 def worker_ids(folder):

@@ -203,7 +203,7 @@ def test_one_huge_prompt_does_not_set_the_size_of_all_rows(capsys):
         ("--prompts", [{"input_ids": [1, 2, 3]}], "init --train"),
         ("--prompts", [{"prompt": "Why?"}] + [{"prompt": "?" * 1100}] * 11, "would be lost"),
         ("--train", [{"prompt": "Why?"}], "Give the file as --prompts"),
-        ("--train", [{"prompt": "?" * 1100, "response": "Because."}], "No row of data.jsonl can be used"),
+        ("--train", [{"prompt": "?" * 1100, "response": "Because."}], "No record of data.jsonl can be used"),
     ],
 )
 def test_data_that_would_be_thrown_away_is_refused(capsys, flag, records, said):
@@ -229,8 +229,8 @@ def test_no_file_is_overwritten(capsys):
     ("spoil", "overrides", "said"),
     [
         (lambda: Path("prompts.jsonl").unlink(), [], "No file matches 'prompts.jsonl'"),
-        (lambda: write_prompts("prompts.jsonl"), [], "has no rows"),
-        (lambda: Path("prompts.jsonl").write_text('{"size": 3}\n'), [], "No row of prompts.jsonl can be used"),
+        (lambda: write_prompts("prompts.jsonl"), [], "has no records"),
+        (lambda: Path("prompts.jsonl").write_text('{"size": 3}\n'), [], "No record of prompts.jsonl can be used"),
         (lambda: write_prompts("prompts.jsonl", "a" * 1100), [], "no room for a response in the target's context"),
         (lambda: Path("model/config.json").unlink(), [], "no model config loads"),
         (lambda: edit_config(is_causal=False), [], "not supported: it attends in both directions"),

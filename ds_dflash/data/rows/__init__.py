@@ -1,1 +1,1 @@
-"""From conversations to packed rows of tokens, and the order in which they are trained on."""
+"""From tokenised requests to the packed rows that training reads."""

@@ -1,4 +1,4 @@
-"""The work behind a cache entry: tokenise, select, pack and write."""
+"""Building a run's rows: tokenise the records, select the conversations, pack and write them."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,49 +8,54 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.report import ReadReport
-from ds_dflash.data.rows.cache_entry import EVAL, TRAIN, fingerprint
-from ds_dflash.data.rows.held_out import Use
-from ds_dflash.data.rows.last_answers import LastAnswers
-from ds_dflash.data.rows.merging import SegmentTable
-from ds_dflash.data.rows.requests import Spool
-from ds_dflash.data.rows.segments import Segmenter
-from ds_dflash.data.rows.selection import Selection, plan_rows, select
-from ds_dflash.data.rows.source_report import Note
-from ds_dflash.data.rows.store import write_rows
-from ds_dflash.data.rows.templated_text import TemplatedText
-from ds_dflash.data.rows.tokenising import (
+from ds_dflash.data.rows.held_out import EvalSplit
+from ds_dflash.data.rows.packing import SegmentTable, plan_rows
+from ds_dflash.data.rows.requests import RequestStore
+from ds_dflash.data.rows.selection import Selection, select
+from ds_dflash.data.rows.store import RowCounts, write_rows
+from ds_dflash.data.template.templated_text import TemplatedTextParser
+from ds_dflash.data.tokens.continuations import ContinuationIndex
+from ds_dflash.data.tokens.segments import Segmenter
+from ds_dflash.data.tokens.source_report import Note
+from ds_dflash.data.tokens.tokenising import (
     REPORT_EVERY,
     AsChat,
-    Input,
-    Place,
+    Link,
     Progress,
-    tokenise_inputs,
+    ResolvedSource,
+    SourceTokeniser,
 )
 from ds_dflash.disk import hash_files
 from ds_dflash.terminal import plural
 
 
-class Rules(NamedTuple):
-    """Which answers of a record are supervised, and what becomes of the requests. Earlier releases had others."""
+class BuildPolicy(NamedTuple):
+    """The steps of a build that older releases did differently. The defaults are today's."""
 
-    place: Place = LastAnswers.place
-    select: Callable[[Spool, Sequence[int], DataConfig], Selection] = select
-    as_chat: AsChat = TemplatedText.as_chat
+    as_chat: AsChat = TemplatedTextParser.as_chat
+    link: Link = ContinuationIndex.link
+    select: Callable[[RequestStore, Sequence[int], DataConfig], Selection] = select
 
 
 @dataclass(frozen=True)
 class Stats:
-    """The first six count all sources, held-out data included, each conversation once whatever its weight."""
+    """Figures of the prepared data.
+
+    The first six count all sources, held-out data included, and each conversation once whatever its
+    weight.
+    """
 
     conversations: int
-    """Those that are usable."""
+    """Usable conversations."""
     skipped: int
+    """Records that were not used."""
     truncated: int
-    """With ``skipped``, records."""
+    """Records that were cut to the length of a row."""
     segments: int
     """More than the conversations where the template rewrites earlier turns."""
     tokens: int
@@ -63,64 +68,68 @@ class Stats:
     eval_conversations: int
     eval_rows: int
     padding_share: float
-    """Of the training rows."""
+    """The share of the training rows that is padding."""
     anchors_per_supervised_token: float
     """In one epoch, with one draw of anchors from each row."""
     requests: int | None = None
-    """The distinct ones in all conversations. None where it is not known."""
+    """Distinct requests in all conversations, or None if that is not known."""
     duplicates: int = 0
     """Records that only repeat others."""
 
 
 @dataclass(frozen=True)
-class Built:
-    """What ``meta.json`` says about the rows."""
+class Metadata:
+    """What is known of the rows. The fields' names are keys in a cache entry's ``meta.json``."""
 
     fingerprint: str
     stats: Stats
     notes: list[Note]
     candidates: list[tuple[int, int]]
-    """Numbers of possible anchors, each with how many training rows have it."""
+    """Indices of possible anchors, each with how many training rows have it."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
     accounts: Sequence[ReadReport]
-    """How each input was read."""
+    """How each source was read."""
     repeated_tokens: int
-    eval_uses: list[list[Use]]
-    """By held-out row and segment."""
+    """About how many tokens are earlier turns, shown again in a later segment."""
+    eval_uses: list[list[EvalSplit]]
+    """The split of each segment of each held-out row."""
 
 
 def build(
-    folder: Path,
-    inputs: Sequence[Input],
+    train_file: Path,
+    eval_file: Path,
+    sources: Sequence[ResolvedSource],
     segmenter: Segmenter,
     config: DataConfig,
     vocab_size: int,
     progress: Progress,
-    rules: Rules,
-) -> Built:
-    """Write ``train.bin`` and ``eval.bin``. ``inputs`` are the training sources and then, if given, ``data.eval``."""
-    train_file, eval_file = folder / TRAIN, folder / EVAL
+    policy: BuildPolicy,
+) -> Metadata:
+    """Write the two files of rows, with temporary files beside them.
+
+    ``sources`` are the training sources and then, if it is given, ``data.eval``.
+    """
+    folder = train_file.parent
+    tokeniser = SourceTokeniser(sources, segmenter, config, progress, policy.as_chat, policy.link)
+    reports = tokeniser.reports
     used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
-        spool = Spool(file)
-        reports, mistakes = tokenise_inputs(
-            inputs, segmenter, rules.as_chat, rules.place, spool, folder, config, progress
-        )
-        selection = rules.select(
-            spool, [report.usable + report.skipped for report in reports], config
-        )
+        store = RequestStore(file)
+        tokeniser.run(folder, store.add)
+        record_counts = [report.usable + report.skipped for report in reports]
+        selection = policy.select(store, record_counts, config)
         segments = selection.segments
-        held = (selection.held_out >= 0).astype(np.int32)
+
+        def write(path: Path, plan: Iterable[list[int]]) -> RowCounts:
+            return write_rows(path, _read_rows(segments, plan, progress), config.row_tokens, used)
+
+        eval_copies = (selection.held_out >= 0).astype(np.int32)
         # One conversation alone can have more segments than there may be rows.
-        eval_plan = list(islice(plan_rows(segments, held, config), config.max_eval_rows))
-        evaluation = write_rows(
-            eval_file, _fetch(segments, eval_plan, progress), config.row_tokens, used
-        )
-        train_plan = plan_rows(segments, selection.copies, config)
-        train = write_rows(
-            train_file, _fetch(segments, train_plan, progress), config.row_tokens, used
-        )
+        eval_plan = list(islice(plan_rows(segments, eval_copies, config), config.max_eval_rows))
+        evaluation = write(eval_file, eval_plan)
+        train = write(train_file, plan_rows(segments, selection.copies, config))
+
     candidates = sorted(train.candidates.items())
     stats = Stats(
         conversations=int(np.count_nonzero(segments.sizes)),
@@ -132,7 +141,7 @@ def build(
         rows=train.rows,
         train_tokens=train.tokens,
         train_supervised_tokens=train.supervised_tokens,
-        eval_conversations=int(np.count_nonzero(held * segments.sizes)),
+        eval_conversations=int(np.count_nonzero(segments.sizes[selection.held_out >= 0])),
         eval_rows=evaluation.rows,
         padding_share=1 - train.tokens / (train.rows * config.row_tokens),
         anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
@@ -141,70 +150,91 @@ def build(
     )
     notes = [note for report in reports for note in report.notes()]
     notes += [[text] for text in _warnings(stats, selection, config)]
-    notes += [
-        [f"In the template arguments of {plural(count, 'row')}, {text}"]
-        for text, count in mistakes.items()
-    ]
-    content = fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file))
-    used_tokens = np.packbits(used, bitorder="little").tobytes().hex()
-    accounts = [report.account for report in reports]
-    places = (selection.held_out[segments.conversation[row]] for row in eval_plan)
-    uses = [[Use.PROOF if place % 2 else Use.VALIDATION for place in row] for row in places]
-    return Built(
-        content, stats, notes, candidates, used_tokens, accounts, segments.repeated_tokens(), uses
+    for mistake, count in tokeniser.argument_mistakes.items():
+        notes.append([f"In the template arguments of {plural(count, 'record')}, {mistake}"])
+    return Metadata(
+        fingerprint=fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file)),
+        stats=stats,
+        notes=notes,
+        candidates=candidates,
+        used_tokens=np.packbits(used, bitorder="little").tobytes().hex(),
+        accounts=[report.account for report in reports],
+        repeated_tokens=segments.repeated_tokens(),
+        eval_uses=[_eval_splits(selection, row) for row in eval_plan],
     )
+
+
+def fingerprint(row_tokens: int, train_hash: str, eval_hash: str) -> str:
+    """Hash the packed rows, given the hashes of their two files."""
+    return xxhash.xxh3_128_hexdigest(f"{row_tokens} {train_hash} {eval_hash}".encode())
+
+
+def _eval_splits(selection: Selection, row: list[int]) -> list[EvalSplit]:
+    """Return the split of each segment of a held-out row. The groups alternate between the two."""
+    positions = selection.held_out[selection.segments.conversation[row]]
+    return [EvalSplit.PROOF if position % 2 else EvalSplit.VALIDATION for position in positions]
 
 
 def anchor_rate(
     candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int
 ) -> float:
-    """Anchors drawn in an epoch for each supervised token."""
-    return (
-        sum(min(count, config.anchors_per_row) * rows for count, rows in candidates)
-        / supervised_tokens
-    )
+    """Return how many anchors an epoch draws for each supervised token."""
+    anchors = sum(min(count, config.anchors_per_row) * rows for count, rows in candidates)
+    return anchors / supervised_tokens
 
 
-def cost_of_segments(stats: Stats, repeated_tokens: int | None) -> list[str]:
-    """A warning if earlier turns are often repeated. Entries of the first release did not count those tokens."""
+def repetition_warnings(stats: Stats, repeated_tokens: int | None) -> list[str]:
+    """Warn if earlier turns are often repeated. ``repeated_tokens`` is None if it is not known."""
     if repeated_tokens is None:
-        factor, cost = stats.segments / stats.conversations, "more tokens"
+        factor = stats.segments / stats.conversations
+        cost = "more tokens"
     else:
         factor = stats.tokens / (stats.tokens - repeated_tokens)
         cost = f"about {factor:.1f} times the tokens"
-    warning = (
-        f"Training takes {cost}: {plural(stats.conversations, 'conversation')} became {stats.segments:,} segments, "
-        "since a later prompt shows earlier answers otherwise than they were written, as under Qwen3's template, or "
-        "branches off, and so repeats them. That is what the server will do too. For a shorter epoch, use chats with "
-        "fewer turns, or give earlier answers `weight: 0`."
-    )
-    return [warning] if factor >= 1.1 else []
+    if factor < 1.1:
+        return []
+    return [
+        f"Training takes {cost}: {plural(stats.conversations, 'conversation')} became "
+        f"{stats.segments:,} segments, since a later prompt shows earlier answers otherwise than "
+        "they were written, as under Qwen3's template, or branches off, and so repeats them. That "
+        "is what the server will do too. For a shorter epoch, use chats with fewer turns, or give "
+        "earlier answers `weight: 0`."
+    ]
 
 
-def _fetch(
+def _read_rows(
     segments: SegmentTable, plan: Iterable[list[int]], progress: Progress
 ) -> Iterator[NDArray[np.uint32]]:
+    """Yield the flagged ids of each planned row."""
     for done, row in enumerate(plan):
         if done % REPORT_EVERY == 0:
             progress("Packing", done)
-        yield np.concatenate([segments.cells(segment) for segment in row])
+        yield np.concatenate([segments.flagged_ids(segment) for segment in row])
 
 
 def _warnings(stats: Stats, selection: Selection, config: DataConfig) -> Iterator[str]:
     if stats.duplicates:
         yield (
-            f"Left out {plural(stats.duplicates, 'duplicate')}: a request is trained once, however many records have "
-            "it. To repeat data, give its source a weight."
+            f"Left out {plural(stats.duplicates, 'duplicate')}: a request is trained once, however "
+            "many records have it. To repeat data, give its source a weight."
         )
     if selection.in_eval_too:
-        yield f"Left {plural(selection.in_eval_too, 'conversation')} out of training for being in data.eval too."
-    if selection.like_eval:
+        conversations = plural(selection.in_eval_too, "conversation")
+        yield f"Left {conversations} out of training for being in data.eval too."
+    if selection.shares_eval_prompt:
+        conversations = plural(selection.shares_eval_prompt, "conversation")
         yield (
-            f"Left {plural(selection.like_eval, 'conversation')} out of training for a prompt in common with "
-            "data.eval, such as the same first message."
+            f"Left {conversations} out of training for a prompt in common with data.eval, such as "
+            "the same first message."
         )
     # With few rows, the last one's padding alone can be this much.
     if stats.padding_share > 0.1 and stats.rows > 20:
-        yield f"{stats.padding_share:.0%} of the rows is padding; a larger data.row_tokens packs more tightly."
+        yield (
+            f"{stats.padding_share:.0%} of the rows is padding; a larger data.row_tokens packs "
+            "more tightly."
+        )
     if config.eval_share and not stats.eval_rows:
-        yield "Nothing is held out, since the data is one conversation, or all its conversations share a prompt."
+        yield (
+            "Nothing is held out, since the data is one conversation, or all its conversations "
+            "share a prompt."
+        )

@@ -1,4 +1,4 @@
-"""The held-out rows, and what each of their segments may be used for."""
+"""The held-out rows, divided between evaluation during training and the proof after it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,78 +7,81 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_dflash.data.rows.hashes import shuffled
-from ds_dflash.data.rows.requests import SHORTEST_PROMPT, replies
+from ds_dflash.data.hashes import shuffled
+from ds_dflash.data.rows.requests import SHORTEST_PROMPT
 from ds_dflash.data.rows.row import Row
 from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.tokens.incremental import reply_spans
 
 
-class Use(IntEnum):
-    """Stored in the data cache."""
+class EvalSplit(IntEnum):
+    """What a held-out segment is for. The data cache stores these numbers."""
 
     VALIDATION = 0
+    """For evaluation during training."""
     PROOF = 1
-    NONE = 2
-    """Its conversation is trained on too. Only rows of earlier releases have such segments."""
+    """For measuring the finished drafter."""
+    SEEN = 2
+    """For neither, as its prompt is trained on too. Only older releases made such segments."""
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Unless it is ``divided``, evaluation during training and the proof both use all that is unseen."""
+    """The held-out rows. Unless ``divided``, validation and the proof both get all unseen data."""
 
     rows: Rows
-    uses: Sequence[Sequence[int]]
-    """By row and segment. Empty: all are for validation."""
+    splits: Sequence[Sequence[int]]
+    """The ``EvalSplit`` of each segment of each row. If it is empty, all are for validation."""
     divided: bool
 
     def __len__(self) -> int:
-        """The rows that training evaluates."""
+        """Return the number of rows that training evaluates."""
         return len(self.rows) if self.validation_share else 0
 
-    def has(self, use: Use) -> bool:
-        return any(use in row for row in self.uses)
+    def has(self, split: EvalSplit) -> bool:
+        return any(split in row for row in self.splits)
 
     @property
     def validation_share(self) -> float:
-        """Of the segments, those that training evaluates."""
-        uses = [use for row in self.uses for use in row]
-        return float(np.isin(uses, self._for(Use.VALIDATION)).mean()) if uses else 1.0
+        """The share of the segments that training evaluates."""
+        splits = [split for row in self.splits for split in row]
+        return (
+            float(np.isin(splits, self._included(EvalSplit.VALIDATION)).mean()) if splits else 1.0
+        )
 
     def validation_row(self, number: int) -> Row:
-        return self._row(number, Use.VALIDATION)
+        return self._row(number, EvalSplit.VALIDATION)
 
     def proof_prompts(self, longest: int, count: int, seed: int) -> list[list[int]]:
-        """A seeded sample of the distinct prompts of at most ``longest`` tokens, from any turn."""
-        rows = (self._row(number, Use.PROOF) for number in range(len(self.rows)))
-        found = (
-            (prompt.tobytes(), prompt)
-            for row in rows
-            for _, prompt in prompts_in(row)
-            if len(prompt) <= longest
-        )
-        prompts = list(dict(found).values())
-        return [
-            prompts[index].tolist()
-            for index in shuffled(np.arange(len(prompts)), seed, "proof")[:count]
-        ]
+        """Sample the distinct prompts of at most ``longest`` tokens, from any turn."""
+        rows = (self._row(number, EvalSplit.PROOF) for number in range(len(self.rows)))
+        distinct = {}
+        for row in rows:
+            for _, prompt in prompts_in(row):
+                if len(prompt) <= longest:
+                    distinct[prompt.tobytes()] = prompt
+        prompts = list(distinct.values())
+        order = shuffled(np.arange(len(prompts)), seed, "proof")
+        return [prompts[index].tolist() for index in order[:count]]
 
-    def _for(self, use: Use) -> list[Use]:
-        return [use] if self.divided else [Use.VALIDATION, Use.PROOF]
+    def _included(self, split: EvalSplit) -> list[EvalSplit]:
+        return [split] if self.divided else [EvalSplit.VALIDATION, EvalSplit.PROOF]
 
-    def _row(self, number: int, use: Use) -> Row:
-        """With nothing supervised in the segments that have another use."""
+    def _row(self, number: int, split: EvalSplit) -> Row:
+        """Return a row with nothing supervised in the segments of other splits."""
         row = self.rows[number]
-        if not self.uses:
+        if not self.splits:
             return row
         # Padding is one more segment.
-        kept = np.isin([*self.uses[number], Use.NONE], self._for(use))
-        return replace(row, supervised=row.supervised & kept[np.cumsum(row.positions == 0) - 1])
+        kept = np.isin([*self.splits[number], EvalSplit.SEEN], self._included(split))
+        segments = np.cumsum(row.positions == 0) - 1
+        return replace(row, supervised=row.supervised & kept[segments])
 
 
 def prompts_in(row: Row) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """The prompt of each request, after the number of its segment."""
+    """Yield the number of the segment and the prompt, for each request of the row."""
     segments = np.cumsum(row.positions == 0) - 1
-    for start, _ in replies((row.supervised & (row.positions > 0)).tobytes()):
-        given = row.positions[start]
-        if given >= SHORTEST_PROMPT:
-            yield int(segments[start]), row.tokens[start - given : start]
+    for start, _ in reply_spans((row.supervised & (row.positions > 0)).tobytes()):
+        prompt_length = row.positions[start]
+        if prompt_length >= SHORTEST_PROMPT:
+            yield int(segments[start]), row.tokens[start - prompt_length : start]

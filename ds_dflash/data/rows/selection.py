@@ -1,18 +1,19 @@
-"""Which conversations are held out, how often the others occur, and which rows they go to."""
+"""Which conversations are held out, and how often each of the others occurs in an epoch.
 
-from collections.abc import Iterator, Sequence
+Conversations are held out in groups, which share a prompt, so that no held-out prompt is trained.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.rows.grouping import Grouping, Numbers, group_requests
-from ds_dflash.data.rows.hashes import shuffled
-from ds_dflash.data.rows.merging import SegmentTable
-from ds_dflash.data.rows.pack import pack
-from ds_dflash.data.rows.requests import Spool
-from ds_dflash.data.rows.source_report import most_is_lost
+from ds_dflash.data.hashes import shuffled
+from ds_dflash.data.rows.packing import SegmentTable, plan_rows
+from ds_dflash.data.rows.requests import Grouping, Indices, RequestStore, group_requests
+from ds_dflash.data.tokens.source_report import most_is_lost
 from ds_dflash.errors import UserError
 
 _LARGE_SHARE = 0.25
@@ -21,47 +22,58 @@ _LARGE_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Selection:
+    """The segments of all conversations, and what becomes of each conversation."""
+
     segments: SegmentTable
     copies: NDArray[np.int32]
     """For each conversation, how often it occurs in an epoch."""
-    held_out: Numbers
-    """For each conversation, the place of its group in a seeded order of those that are held out, or -1."""
+    held_out: Indices
+    """For each conversation, its group's position in a seeded order of held-out groups, or -1."""
     duplicates: int = 0
-    """Records that repeat an earlier one."""
+    """How many records repeat an earlier one."""
     in_eval_too: int = 0
-    """Conversations that training loses, since ``data.eval`` has requests of them."""
-    like_eval: int = 0
-    """Others that it loses, for a prompt in common with ``data.eval``."""
+    """How many conversations training loses because ``data.eval`` has requests of them."""
+    shares_eval_prompt: int = 0
+    """How many others it loses, for a prompt in common with ``data.eval``."""
 
 
-def select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection:
-    """``inputs`` has the number of records in each training source and then, if given, in ``data.eval``."""
-    grouping = group_requests(spool)
-    records = spool.requests["record"]
-    source = np.cumsum(inputs).searchsorted(records, side="right")
+def select(store: RequestStore, record_counts: Sequence[int], config: DataConfig) -> Selection:
+    """Split the requests into training and held-out data.
+
+    ``record_counts`` has the number of records in each training source and then, if it is given, in
+    ``data.eval``.
+    """
+    grouping = group_requests(store)
+    records = store.requests["record"]
+    source = np.cumsum(record_counts).searchsorted(records, side="right")
     from_eval = source == len(config.sources)
     groups = grouping.group.max() + 1
-    # The context of many conversations holds a fixed opening, so it cannot be unseen.
-    may_be_held = ~_among(grouping.group[grouping.opening & ~from_eval], groups)
-    given_away = may_be_held & _among(grouping.group[from_eval], groups)
-    lost = given_away[grouping.group] & ~from_eval
+    # A fixed opening, such as a few-shot example, is context for many conversations, so it cannot
+    # be unseen.
+    may_be_held = ~_mask_of(grouping.group[grouping.opening & ~from_eval], groups)
+    in_eval_group = may_be_held & _mask_of(grouping.group[from_eval], groups)
+    lost = in_eval_group[grouping.group] & ~from_eval
     _require_training_data(grouping, ~from_eval, lost, config)
 
-    on_its_side = given_away[grouping.group] == from_eval
-    segments = SegmentTable(spool, grouping, _among(grouping.original[on_its_side], len(records)))
+    # A group that data.eval has keeps only its requests from there. Others keep only the rest.
+    on_its_side = in_eval_group[grouping.group] == from_eval
+    wanted = _mask_of(grouping.original[on_its_side], len(records))
+    segments = SegmentTable(store, grouping, wanted)
     group_of = np.zeros(len(segments.sizes), np.int64)
     group_of[grouping.conversation] = grouping.group
-    # A group is known by its content, so that the split does not depend on the order of the records.
-    hashes = np.asarray(spool.record_hashes)[records]
+
+    # A group's key comes from its content, so the split does not depend on the records' order.
+    hashes = np.asarray(store.record_hashes)[records]
     keys = np.full(groups, hashes.max())
     np.minimum.at(keys, grouping.group, hashes)
     sizes = np.bincount(group_of, segments.sizes).astype(np.int64)
     order = shuffled(keys, config.split_seed, "hold out")
     order = order[may_be_held[order] & (sizes[order] > 0)]
-    chosen = _by_share(order, sizes, config) if config.eval is None else order[given_away[order]]
+    from_data_eval = order[in_eval_group[order]]
+    chosen = _by_share(order, sizes, config) if config.eval is None else from_data_eval
     held_out = hold_out(segments, group_of, chosen, config)
 
-    trained = (segments.sizes > 0) & (held_out < 0) & ~given_away[group_of]
+    trained = (segments.sizes > 0) & (held_out < 0) & ~in_eval_group[group_of]
     source_of = _heaviest_sources(
         grouping.conversation[~from_eval], source[~from_eval], len(trained), config
     )
@@ -69,60 +81,63 @@ def select(spool: Spool, inputs: Sequence[int], config: DataConfig) -> Selection
         _duplicates(grouping.original[side], records[side]) for side in (from_eval, ~from_eval)
     )
     in_eval = np.isin(np.unique(grouping.conversation[lost]), grouping.conversation[from_eval])
-    copies = weigh(source_of, trained, config)
     return Selection(
-        segments, copies, held_out, duplicates, int(in_eval.sum()), int((~in_eval).sum())
+        segments,
+        copies_by_weight(source_of, trained, config),
+        held_out,
+        duplicates,
+        in_eval_too=int(in_eval.sum()),
+        shares_eval_prompt=int((~in_eval).sum()),
     )
 
 
-def plan_rows(
-    segments: SegmentTable, copies: NDArray[np.integer], config: DataConfig
-) -> Iterator[list[int]]:
-    """Rows, as lists of segment numbers, that hold each conversation as often as ``copies`` says."""
-    numbers = segments.of(copies)
-    numbers = numbers[shuffled(np.arange(len(numbers)), config.split_seed, "mix")]
-    for row in pack(segments.lengths[numbers], config.row_tokens):
-        yield numbers[row].tolist()
-
-
 def hold_out(
-    segments: SegmentTable, group_of: Numbers, chosen: Numbers, config: DataConfig
-) -> Numbers:
-    """``Selection.held_out`` for the first of the ``chosen`` groups that fit ``data.max_eval_rows``, at least one."""
+    segments: SegmentTable, group_of: Indices, chosen: Indices, config: DataConfig
+) -> Indices:
+    """Hold out as many of the ``chosen`` groups as fit ``data.max_eval_rows``, and at least one.
+
+    Returns ``Selection.held_out``.
+    """
     sizes = np.bincount(group_of, segments.sizes)
     fitting = np.searchsorted(
         sizes[chosen].cumsum(), config.max_eval_rows * config.row_tokens, side="right"
     )
     chosen = chosen[: max(1, int(fitting))]
     while True:
-        places = np.full(len(sizes), -1)
-        places[chosen] = np.arange(len(chosen))
-        held_out = places[group_of]
+        positions = np.full(len(sizes), -1)
+        positions[chosen] = np.arange(len(chosen))
+        held_out = positions[group_of]
         rows = sum(1 for _ in plan_rows(segments, (held_out >= 0).astype(np.int32), config))
         if rows <= config.max_eval_rows or len(chosen) == 1:
             return held_out
         chosen = chosen[: max(1, len(chosen) * config.max_eval_rows // rows)]
 
 
-def weigh(source_of: Numbers, trained: NDArray[np.bool_], config: DataConfig) -> NDArray[np.int32]:
-    """For each conversation, how often it occurs in an epoch."""
+def copies_by_weight(
+    source_of: Indices, trained: NDArray[np.bool_], config: DataConfig
+) -> NDArray[np.int32]:
+    """For each conversation, return how often its source's weight puts it into an epoch."""
     copies = np.zeros(len(trained), np.int32)
     for number, source in enumerate(config.sources):
         own = np.flatnonzero(source_of == number)
-        places = np.flatnonzero(trained[own])
+        positions = np.flatnonzero(trained[own])
         whole, fraction = divmod(source.weight, 1)
-        copies[own[places]] = whole
+        copies[own[positions]] = whole
         if fraction:
-            extra = max(round(fraction * len(places)), 0 if whole else 1)
-            copies[own[places[shuffled(places, config.split_seed, "weigh")[:extra]]]] += 1
+            # However small a source's weight, one of its conversations is trained.
+            least = 0 if whole else 1
+            extra = max(round(fraction * len(positions)), least)
+            drawn = shuffled(positions, config.split_seed, "weigh")[:extra]
+            copies[own[positions[drawn]]] += 1
     return copies
 
 
-def _by_share(order: Numbers, sizes: Numbers, config: DataConfig) -> Numbers:
-    """The first groups in this order, up to ``data.eval_share`` of the tokens."""
+def _by_share(order: Indices, sizes: Indices, config: DataConfig) -> Indices:
+    """Return the first groups in this order, up to ``data.eval_share`` of the tokens."""
     if config.eval_share == 0 or len(order) < 2:
         return order[:0]
     total = sizes.sum()
+    # Large groups go to the end, from the smallest.
     large = np.where(sizes > _LARGE_SHARE * total, sizes, 0)
     order = order[np.argsort(large[order], kind="stable")]
     count = np.searchsorted(sizes[order].cumsum(), config.eval_share * total, side="right")
@@ -130,11 +145,12 @@ def _by_share(order: Numbers, sizes: Numbers, config: DataConfig) -> Numbers:
 
 
 def _heaviest_sources(
-    conversation: Numbers, source: Numbers, count: int, config: DataConfig
-) -> Numbers:
-    """For each conversation, the source of highest weight among those that have a request of it, or -1."""
+    conversation: Indices, source: Indices, count: int, config: DataConfig
+) -> Indices:
+    """For each conversation, return the source of highest weight with a request of it, or -1."""
     source_of = np.full(count, -1)
-    for number in np.argsort([-each.weight for each in config.sources], kind="stable")[::-1]:
+    heaviest_first = np.argsort([-each.weight for each in config.sources], kind="stable")
+    for number in heaviest_first[::-1]:
         source_of[conversation[source == number]] = number
     return source_of
 
@@ -142,26 +158,28 @@ def _heaviest_sources(
 def _require_training_data(
     grouping: Grouping, offered: NDArray[np.bool_], lost: NDArray[np.bool_], config: DataConfig
 ) -> None:
+    """Refuse a ``data.eval`` that takes most of the ``offered`` requests from training."""
     total = len(np.unique(grouping.original[offered]))
     count = len(np.unique(grouping.original[lost]))
     if count == total:
         raise UserError(
-            "Every conversation of data.train is in data.eval too, or has a prompt in common with it. Unset data.eval, "
-            "or give it other data."
+            "Every conversation of data.train is in data.eval too, or has a prompt in common with "
+            "it. Unset data.eval, or give it other data."
         )
     if most_is_lost(count, total, config.max_bad_share):
         raise UserError(
-            f"{count:,} of the {total:,} requests of data.train would be left out, as data.eval has their prompts or "
-            "other requests of their conversations. Unset data.eval, or give it other conversations."
+            f"{count:,} of the {total:,} requests of data.train would be left out, as data.eval "
+            "has their prompts or other requests of their conversations. Unset data.eval, or give "
+            "it other conversations."
         )
 
 
-def _duplicates(original: Numbers, records: NDArray[np.integer]) -> int:
-    """How many of the records bring no request that an earlier one lacks."""
+def _duplicates(original: Indices, records: NDArray[np.integer]) -> int:
+    """Count the records that have no request which the earlier ones lack."""
     firsts = np.unique(original, return_index=True)[1]
     return len(np.unique(records)) - len(np.unique(records[firsts]))
 
 
-def _among(numbers: Numbers, count: int) -> NDArray[np.bool_]:
-    """For each number below ``count``, whether it occurs."""
+def _mask_of(numbers: Indices, count: int) -> NDArray[np.bool_]:
+    """For each number below ``count``, return whether it is among ``numbers``."""
     return np.bincount(numbers, minlength=count) > 0

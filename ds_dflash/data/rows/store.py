@@ -1,4 +1,8 @@
-"""Tokens on disk, before and after packing: a little-endian 32-bit cell for each, with two flags above the id."""
+"""Tokens on disk, before and after packing.
+
+Each is a flagged id: a little-endian 32-bit number with the token's id in its low bits, and two
+flags above it.
+"""
 
 import operator
 import os
@@ -17,28 +21,38 @@ from ds_dflash.data.rows.row import Row
 from ds_dflash.disk import sync
 from ds_dflash.errors import UserError, explained
 
-CELL = np.dtype("<u4")
+FLAGGED_ID = np.dtype("<u4")
 SUPERVISED = 1 << 31
+"""The flag on a token that the target wrote."""
 START = 1 << 30
+"""The flag on the first token of a segment."""
 TOKEN_ID = START - 1
+"""The mask that removes the flags."""
 
 
-def to_cells(tokens: Sequence[int], supervised: bytes) -> NDArray[np.uint32]:
-    cells = np.array(tokens, CELL)
-    cells[np.frombuffer(supervised, np.bool_)] |= SUPERVISED
-    cells[0] |= START
-    return cells
+def flag_ids(tokens: Sequence[int], supervised: bytes) -> NDArray[np.uint32]:
+    """Return the flagged ids of one segment."""
+    flagged = np.array(tokens, FLAGGED_ID)
+    flagged[np.frombuffer(supervised, np.bool_)] |= SUPERVISED
+    flagged[0] |= START
+    return flagged
 
 
 class Rows:
-    """A sequence of rows in a file. Opening reads them all, and each is refused later if it has changed since."""
+    """A sequence of rows in a file.
+
+    Opening it hashes every row, and a row that has changed since is refused when it is read.
+    """
 
     def __init__(self, path: Path, count: int, row_tokens: int) -> None:
-        self._path, self._row_bytes = path, row_tokens * CELL.itemsize
+        self._path = path
+        self._row_bytes = row_tokens * FLAGGED_ID.itemsize
         if path.stat().st_size != count * self._row_bytes:
             raise ValueError(f"{path} has the wrong size")
-        self._hashes, whole = array("Q"), xxhash.xxh3_128()
-        # Read, not mapped: a mapped file that is cut short, or lost by its server, ends the process with SIGBUS.
+        self._hashes = array("Q")
+        whole = xxhash.xxh3_128()
+        # The file is read and not mapped. A mapped file that is cut short, or lost by its server,
+        # ends the process with SIGBUS.
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         with open(self._descriptor, "rb", buffering=1 << 20, closefd=False) as file:
@@ -49,8 +63,8 @@ class Rows:
         """What ``hash_files`` gives for the file."""
 
     def __reduce__(self) -> tuple[type["Rows"], tuple[Path, int, int]]:
-        """A copy opens the file for itself."""
-        return Rows, (self._path, len(self), self._row_bytes // CELL.itemsize)
+        """Let a copy open the file for itself."""
+        return Rows, (self._path, len(self), self._row_bytes // FLAGGED_ID.itemsize)
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -61,19 +75,26 @@ class Rows:
             content = os.pread(self._descriptor, self._row_bytes, index * self._row_bytes)
         if xxhash.xxh3_64_intdigest(content) != self._hashes[index]:
             raise UserError(
-                f"The cached rows in {self._path} changed while in use. Run again to have them rebuilt."
+                f"The cached rows in {self._path} changed while in use. Run again to have them "
+                "rebuilt."
             )
-        cells = np.frombuffer(content, CELL)
-        places = np.arange(len(cells), dtype=np.int64)
-        starts = np.maximum.accumulate(np.where(cells & START, places, 0))
-        return Row((cells & TOKEN_ID).astype(np.int64), places - starts, cells >= SUPERVISED)
+        flagged = np.frombuffer(content, FLAGGED_ID)
+        indices = np.arange(len(flagged), dtype=np.int64)
+        starts = np.maximum.accumulate(np.where(flagged & START, indices, 0))
+        return Row(
+            tokens=(flagged & TOKEN_ID).astype(np.int64),
+            positions=indices - starts,
+            supervised=flagged >= SUPERVISED,
+        )
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
 
 @dataclass
-class Written:
+class RowCounts:
+    """What a file of rows holds. Padding is not counted."""
+
     rows: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
@@ -83,20 +104,20 @@ class Written:
 
 def write_rows(
     path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]
-) -> Written:
+) -> RowCounts:
     """Pad and write the rows, and mark in ``used`` the ids that occur in them."""
-    written = Written()
+    counts = RowCounts()
     with path.open("wb") as file:
-        for cells in rows:
-            padding = np.zeros(row_tokens - len(cells), CELL)
+        for flagged in rows:
+            padding = np.zeros(row_tokens - len(flagged), FLAGGED_ID)
             padding[:1] = START
-            file.writelines([cells.data, padding.data])
-            used[cells & TOKEN_ID] = True
-            supervised = cells >= SUPERVISED
-            anchors = supervised[:-1] & supervised[1:] & (cells[1:] & START == 0)
-            written.rows += 1
-            written.tokens += len(cells)
-            written.supervised_tokens += int(supervised.sum())
-            written.candidates[int(anchors.sum())] += 1
+            file.writelines([flagged.data, padding.data])
+            used[flagged & TOKEN_ID] = True
+            supervised = flagged >= SUPERVISED
+            anchors = supervised[:-1] & supervised[1:] & (flagged[1:] & START == 0)
+            counts.rows += 1
+            counts.tokens += len(flagged)
+            counts.supervised_tokens += int(supervised.sum())
+            counts.candidates[int(anchors.sum())] += 1
     sync(path)
-    return written
+    return counts

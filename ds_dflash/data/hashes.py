@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """A hash of each value, in place: the finaliser of SplitMix64."""
+    """Hash each value in place, with the finaliser of SplitMix64."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         values ^= values >> np.uint64(shift)
         values *= np.uint64(factor)
@@ -14,27 +14,27 @@ def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def shuffled(values: NDArray[np.integer], seed: int, purpose: str) -> NDArray[np.int64]:
-    """The order that sorts the values by a seeded hash."""
+    """Return the order that sorts the values by a seeded hash."""
     salt = np.uint64(xxhash.xxh3_64_intdigest(f"{purpose} {seed}".encode()))
     return np.argsort(mixed(values.astype(np.uint64) + salt), kind="stable")
 
 
 def prefix_hashes(tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """Entry ``n`` is a hash of the first ``n + 1`` tokens."""
-    places = np.arange(1, len(tokens) + 1, dtype=np.uint64)
-    return mixed(places << np.uint64(32) | tokens.astype(np.uint64)).cumsum()
+    """Hash every prefix. Entry ``n`` is the hash of the first ``n + 1`` tokens."""
+    positions = np.arange(1, len(tokens) + 1, dtype=np.uint64)
+    return mixed(positions << np.uint64(32) | tokens.astype(np.uint64)).cumsum()
 
 
 class HashIndex:
     """Finds where hashes stand in a list of them."""
 
     def __init__(self, hashes: ArrayLike) -> None:
-        self._sorted, self._places = np.unique(np.asarray(hashes, np.uint64), return_index=True)
+        self._sorted, self._positions = np.unique(np.asarray(hashes, np.uint64), return_index=True)
 
     def find(self, hashes: ArrayLike) -> NDArray[np.int64]:
-        """The first place of each, or -1."""
+        """Return the first position of each hash, or -1."""
         wanted = np.asarray(hashes, np.uint64)
         if not len(self._sorted):
             return np.full(len(wanted), -1)
         nearest = self._sorted.searchsorted(wanted).clip(max=len(self._sorted) - 1)
-        return np.where(self._sorted[nearest] == wanted, self._places[nearest], -1)
+        return np.where(self._sorted[nearest] == wanted, self._positions[nearest], -1)

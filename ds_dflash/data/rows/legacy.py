@@ -1,0 +1,93 @@
+"""Rows as older releases built them, for a stopped run whose rows the data cache has lost.
+
+Those releases took each record for a conversation of its own, supervised all its answers, and took
+templated text as it stood. The run's fingerprint says whether the result is what it began with.
+This is a migration, but it needs the code that builds rows, which ``migrations.py`` may not import.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.hashes import shuffled
+from ds_dflash.data.rows.build import BuildPolicy
+from ds_dflash.data.rows.held_out import EvalSplit, prompts_in
+from ds_dflash.data.rows.packing import SegmentTable
+from ds_dflash.data.rows.requests import Grouping, RequestStore
+from ds_dflash.data.rows.selection import Selection, copies_by_weight, hold_out
+from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.tokens.continuations import ContinuationIndex, RecordLinks
+from ds_dflash.errors import UserError
+
+
+def find_eval_splits(train: Rows, held_out: Rows) -> list[list[EvalSplit]]:
+    """Return each held-out segment's split, for an entry that does not store them.
+
+    A segment has been seen if one of its prompts is trained on. All others are for validation.
+    """
+    unseen = {prompt.tobytes() for row in held_out for _, prompt in prompts_in(row)}
+    for row in train:
+        unseen.difference_update(prompt.tobytes() for _, prompt in prompts_in(row))
+    splits = []
+    for row in held_out:
+        seen = {segment for segment, prompt in prompts_in(row) if prompt.tobytes() not in unseen}
+        segments = np.count_nonzero(row.positions[: row.supervised.nonzero()[0][-1]] == 0)
+        splits.append(
+            [
+                EvalSplit.SEEN if segment in seen else EvalSplit.VALIDATION
+                for segment in range(segments)
+            ]
+        )
+    return splits
+
+
+def _link(_: ContinuationIndex, record: Conversation) -> tuple[Conversation, RecordLinks]:
+    """Link the record to no other, and supervise its answers whatever their labels."""
+    messages = [
+        {key: value for key, value in message.items() if key != "stopped"}
+        for message in record.messages
+    ]
+    return replace(record, messages=messages, history=0, rejected=False), RecordLinks()
+
+
+def _select(store: RequestStore, record_counts: Sequence[int], config: DataConfig) -> Selection:
+    """Choose the held-out records one by one, with no grouping."""
+    records, conversation = np.unique(store.requests["record"], return_inverse=True)
+    count = len(conversation)
+    alone = Grouping(
+        original=np.arange(count),
+        prefix=store.earlier_in_segment(),
+        conversation=conversation,
+        group=conversation,
+        opening=np.zeros(count, bool),
+    )
+    segments = SegmentTable(store, alone, np.ones(count, bool))
+    keys = np.asarray(store.record_hashes)[records]
+    source = np.cumsum(record_counts).searchsorted(records, side="right")
+
+    if config.eval is None:
+        candidates = np.arange(len(keys))
+    else:
+        candidates = np.flatnonzero(source == len(config.sources))
+    order = candidates[shuffled(keys[candidates], config.split_seed, "hold out")]
+    # In this order equal records are neighbours. One of them was held out, and all counted against
+    # the share.
+    firsts = np.flatnonzero(np.append(True, np.diff(keys[order]) != 0))
+    chosen = order[firsts]
+    if config.eval is None:
+        lost = np.add.reduceat(segments.sizes[order], firsts).cumsum()
+        wanted = max(1, int(np.searchsorted(lost, config.eval_share * lost[-1], side="right")))
+        if not config.eval_share or len(firsts) < 2:
+            wanted = 0
+        chosen = chosen[:wanted]
+    held_out = hold_out(segments, np.arange(len(keys)), chosen, config)
+    copies = copies_by_weight(source, ~np.isin(keys, keys[held_out >= 0]), config)
+    if not copies.any():
+        raise UserError("Every conversation of data.train is in data.eval too.")
+    return Selection(segments, copies, held_out)
+
+
+LEGACY_POLICY = BuildPolicy(as_chat=lambda _, record: record, link=_link, select=_select)

@@ -1,0 +1,159 @@
+"""Merging requests into segments, and choosing which segments share a row.
+
+Requests that extend one another id for id share a segment, so that the target computes their common
+prefix once.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.hashes import shuffled
+from ds_dflash.data.rows.requests import Grouping, Indices, RequestStore
+from ds_dflash.data.rows.store import START, SUPERVISED
+
+_WINDOW = 4096
+"""How many segments are packed at a time."""
+_CANDIDATES = 256
+"""How many more segments than are needed to fill a row are considered for it."""
+
+
+class SegmentTable:
+    """The ``wanted`` requests as segments, in the order of their conversations.
+
+    Each request is supervised in exactly one segment.
+    """
+
+    def __init__(self, store: RequestStore, grouping: Grouping, wanted: NDArray[np.bool_]) -> None:
+        self._store = store
+        requests = store.requests
+        last = _last_of_chain(grouping.prefix, wanted, requests["whole_hash"])
+        reply_lengths = requests["length"] - requests["prompt_length"]
+        # A segment is of use only if it has an anchor: two supervised tokens in a row.
+        useful = np.zeros(len(requests), np.bool_)
+        useful[last[wanted & (reply_lengths > 1)]] = True
+        members = np.flatnonzero(wanted & useful[last])
+        order = np.lexsort(
+            (requests["length"][members], last[members], grouping.conversation[members])
+        )
+        self._members = members[order]
+        """The requests of each segment in turn, from the shortest."""
+        self._bounds = np.flatnonzero(np.diff(last[self._members], prepend=-1, append=-1))
+        """Where each segment's requests start in ``_members``, and where the last one's end."""
+        ends = self._members[self._bounds[1:] - 1]
+        self.lengths = requests["length"][ends]
+        """The tokens of each segment."""
+        self.conversation = grouping.conversation[ends]
+        """The conversation of each segment."""
+        self.sizes = np.bincount(
+            self.conversation, self.lengths, grouping.conversation.max() + 1
+        ).astype(np.int64)
+        """The tokens of each conversation. One with no segment has none."""
+        self.requests = len(members)
+        self.supervised_tokens = int(reply_lengths[members].sum())
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def repeated_tokens(self) -> int:
+        """Estimate how many tokens are earlier turns, shown again in a later segment's prompt."""
+        prompts = self._store.requests["prompt_length"][self._members[self._bounds[:-1]]]
+        order = np.lexsort((self.lengths, self.conversation))
+        repeated = np.minimum(self.lengths[order[:-1]], prompts[order[1:]])
+        return int(repeated[np.diff(self.conversation[order]) == 0].sum())
+
+    def repeat(self, copies: NDArray[np.integer]) -> Indices:
+        """Return the segments' numbers, each as often as ``copies`` says for its conversation."""
+        return np.repeat(np.arange(len(self)), copies[self.conversation])
+
+    def flagged_ids(self, segment: int) -> NDArray[np.uint32]:
+        members = self._members[self._bounds[segment] : self._bounds[segment + 1]]
+        requests = self._store.requests[members]
+        flagged = self._store.ids(requests["offset"][-1], requests["length"][-1])
+        for prompt_length, length in zip(
+            requests["prompt_length"], requests["length"], strict=True
+        ):
+            flagged[prompt_length:length] |= SUPERVISED
+        flagged[0] |= START
+        return flagged
+
+
+def _last_of_chain(
+    prefix: Indices, wanted: NDArray[np.bool_], hashes: NDArray[np.uint64]
+) -> Indices:
+    """For each request, return the one that ends its segment.
+
+    Where a conversation branches, the branch with the least hash continues the segment.
+    """
+    later = np.flatnonzero(wanted & (prefix >= 0))
+    later = later[np.argsort(hashes[later], kind="stable")]
+    earlier, chosen = np.unique(prefix[later], return_index=True)
+    last = np.arange(len(prefix))
+    last[earlier] = later[chosen]
+    # Each pass doubles the distance that is followed.
+    while not np.array_equal(last[last], last):
+        last = last[last]
+    return last
+
+
+def plan_rows(
+    segments: SegmentTable, copies: NDArray[np.integer], config: DataConfig
+) -> Iterator[list[int]]:
+    """Yield rows as lists of segment numbers, with each conversation ``copies`` times."""
+    numbers = segments.repeat(copies)
+    numbers = numbers[shuffled(np.arange(len(numbers)), config.split_seed, "mix")]
+    for row in pack(segments.lengths[numbers], config.row_tokens):
+        yield numbers[row].tolist()
+
+
+def pack(lengths: NDArray[np.integer], row_tokens: int) -> Iterator[list[int]]:
+    """Yield rows as lists of indices into ``lengths``, each index once.
+
+    Within a window of segments, a row takes the longest that is left, and then the earliest ones
+    that fill it exactly, or else as far as possible. The window bounds the work for a row, so the
+    time is linear in the number of segments.
+    """
+    carried: list[int] = []
+    for start in range(0, len(lengths), _WINDOW):
+        stop = min(start + _WINDOW, len(lengths))
+        indices = np.array([*carried, *range(start, stop)])
+        rows = list(_pack_window(lengths[indices].astype(np.int64), row_tokens))
+        # The last row has the leftovers, which the next window can fill up.
+        carried = indices[rows.pop()].tolist() if stop < len(lengths) else []
+        yield from (indices[row].tolist() for row in rows)
+
+
+def _pack_window(lengths: NDArray[np.int64], row_tokens: int) -> Iterator[list[int]]:
+    # A segment that is taken gets this length, which fits no row.
+    taken = row_tokens + 1
+    for first in np.argsort(-lengths, kind="stable").tolist():
+        if lengths[first] == taken:
+            continue
+        room = row_tokens - int(lengths[first])
+        lengths[first] = taken
+        fitting = np.flatnonzero(lengths <= room)
+        # Enough to fill the row even if they are all short, and plenty more to choose from.
+        fitting = fitting[: np.searchsorted(np.cumsum(lengths[fitting]), room) + _CANDIDATES]
+        rest = fitting[_best_subset(lengths[fitting].tolist(), room)]
+        lengths[rest] = taken
+        yield sorted([first, *rest.tolist()])
+
+
+def _best_subset(lengths: list[int], room: int) -> list[int]:
+    """Return the indices of the lengths that have the largest sum within ``room``."""
+    # Bit n of masks[k] says that some of the first k lengths add up to n.
+    within = (2 << room) - 1
+    masks = [1]
+    for length in lengths:
+        masks.append((masks[-1] | masks[-1] << length) & within)
+        if masks[-1] >> room:
+            break
+    total = masks.pop().bit_length() - 1
+    chosen = []
+    for index in reversed(range(len(masks))):
+        if not masks[index] >> total & 1:
+            chosen.append(index)
+            total -= lengths[index]
+    return chosen

@@ -1,0 +1,187 @@
+"""Counting what became of each record of a source, and telling the user."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import BadRecord
+from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.conversations.report import ReadReport
+from ds_dflash.data.tokens.segments import TokenisedRecord
+from ds_dflash.errors import UserError
+from ds_dflash.terminal import plural
+
+NO_FORM_FOR_CALLS = (
+    "which the chat template has no form for; if you serve with another, set data.chat_template"
+)
+_NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
+_NO_ANCHOR = "it has no two supervised tokens in a row, as when the answer is empty"
+_ALWAYS_TOLERATED = 10
+GIVE_UP_AFTER = 1000
+"""A source that starts with this many bad records is refused without reading the rest."""
+_REASONS_KEPT = 100
+_REASONS_SHOWN = 5
+_LOCATIONS_SHOWN = 3
+
+Note = list[str | int]
+"""A warning in pieces, in which a number stands for the name of that part of the data.
+
+The names are filled in when the cache is opened, as the same content may have another path by then.
+"""
+
+
+def format_note(note: Note, names: Sequence[str]) -> str:
+    return "".join(names[piece] if isinstance(piece, int) else piece for piece in note)
+
+
+@dataclass
+class SourceReport:
+    """Counts of one source's records, by which every command decides whether it can go on."""
+
+    source: str
+    names: Sequence[str]
+    """The names of the parts of all sources."""
+    config: DataConfig
+    usable: int = 0
+    bad: int = 0
+    skipped: int = 0
+    """The bad records, and the sound ones that have nothing to train on."""
+    answers: int = 0
+    """How many answers the tokenised records offer for training."""
+    kept: float = 0
+    """How many of those are left."""
+    truncated: int = 0
+    dropped_reasoning: int = 0
+    ended_at_call: int = 0
+    has_continuations: bool = False
+    """Whether some records continue others, so that a record is not a conversation."""
+    account: ReadReport = field(default_factory=ReadReport)
+    remarks: list[tuple[str, str]] = field(default_factory=list)
+    """The reader's remarks on what is in no record, each after the name of its file."""
+    _tokenised: int = 0
+    _reasons: Counter[str] = field(default_factory=Counter)
+    _locations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: str, reader: SourceReader, names: Sequence[str] = ("",)) -> "SourceReport":
+        """Start the report on a reader's source. Only notes that are stored need ``names``."""
+        return cls(source, names, reader.config, account=reader.report, remarks=reader.remarks)
+
+    def count(self, record: TokenisedRecord | BadRecord, part: int = 0) -> None:
+        """Count one record, and give up early on a source that starts with only bad ones."""
+        if isinstance(record, BadRecord):
+            self.bad += 1
+            self.skip(record.reason, record.location, part)
+            if self.bad == GIVE_UP_AFTER and not self.usable and self.config.max_bad_share < 1:
+                raise self._error(
+                    f"None of the first {self.skipped:,} records of {self.source} can be used."
+                )
+            return
+        self._tokenised += 1
+        if not record.rejected:
+            self.answers += max(record.answers, 1)
+        self.kept += record.kept
+        if record.rejected:
+            self.skip("its label marks the answer as a bad one", record.location, part)
+        elif record.segments:
+            self.usable += 1
+            self.truncated += record.truncated
+            self.dropped_reasoning += record.dropped_reasoning
+            self.ended_at_call += record.ended_at_call
+        elif record.ended_at_call:
+            reason = f"its first answer is a tool call, {NO_FORM_FOR_CALLS}"
+            self.skip(reason, record.location, part)
+        elif record.truncated:
+            self.skip(_NO_ROOM.format(self.config.row_tokens), record.location, part)
+        else:
+            self.skip(_NO_ANCHOR, record.location, part)
+
+    def check(self) -> None:
+        """Refuse a source of which too little is usable."""
+        total = self.usable + self.skipped
+        share = self.config.max_bad_share
+        if not total:
+            raise UserError(f"{self.source} has no records.")
+        if not self.usable:
+            raise self._error(f"No record of {self.source} can be used.")
+        if too_many(self.bad, total, share):
+            raise self._error(
+                f"{self.bad:,} of the {total:,} records of {self.source} are bad. "
+                f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
+            )
+        # A record that was not tokenised counts as one answer.
+        answers = self.answers + total - self._tokenised
+        lost = answers - (self.kept if self._tokenised else self.usable)
+        if most_is_lost(lost, answers, share):
+            raise self._error(
+                f"{lost / answers:.0%} of the {answers:,} answers of {self.source} would be lost. "
+                f"To go on with the rest, raise data.max_bad_share (now {share:g}) above that "
+                "share."
+            )
+
+    def notes(self) -> list[Note]:
+        """List the commonest reasons for skipping, with a few locations, and then other losses."""
+        notes: list[Note] = []
+        rest = self.skipped
+        for reason, count in self._reasons.most_common(_REASONS_SHOWN):
+            note: Note = [f"Skipped {plural(count, 'record')} ("]
+            for index, (part, location) in enumerate(self._locations[reason]):
+                note += ["; " if index else "", part, location]
+            if count > _LOCATIONS_SHOWN:
+                note.append("; ...")
+            note.append(f"): {reason.rstrip('.')}.")
+            notes.append(note)
+            rest -= count
+        if rest:
+            notes.append([f"Skipped {plural(rest, 'more record')} for other reasons."])
+        notes += [[text] for text in self._partial_use_notes()]
+        for name, text in self.remarks:
+            notes.append([self.names.index(name) if name in self.names else name, text])
+        return notes
+
+    def warnings(self) -> list[str]:
+        """Return all that the user might not expect, as text."""
+        notes = [format_note(note, self.names) for note in self.notes()]
+        return notes + self.account.warnings(self.source)
+
+    def skip(self, reason: str, location: str, part: int = 0) -> None:
+        """Count a sound record that this command has no use for."""
+        self.skipped += 1
+        # Reasons may quote the record, so there can be as many as there are records.
+        if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
+            self._reasons[reason] += 1
+            if self._reasons[reason] <= _LOCATIONS_SHOWN:
+                self._locations.setdefault(reason, []).append(
+                    (part, location.removeprefix(self.names[part]))
+                )
+
+    def _partial_use_notes(self) -> Iterator[str]:
+        """Yield the notes on records of which only a part is used."""
+        noun = "record" if self.has_continuations else "conversation"
+        if self.truncated:
+            yield (
+                f"Cut {self.truncated:,} of {plural(self.usable, noun)} at "
+                f"{self.config.row_tokens:,} tokens; raise data.row_tokens to keep more."
+            )
+        if self.ended_at_call:
+            ended = plural(self.ended_at_call, noun)
+            yield f"Ended {ended} before a tool call, {NO_FORM_FOR_CALLS}."
+        if self.dropped_reasoning:
+            yield (
+                f"Left out the reasoning of {plural(self.dropped_reasoning, noun)}: "
+                "the chat template has no place for it, or data.template_args turns thinking off."
+            )
+
+    def _error(self, summary: str) -> UserError:
+        return UserError("\n  ".join([summary, *self.warnings()]))
+
+
+def too_many(bad: int, total: float, share: float) -> bool:
+    """Whether more records are bad than ``data.max_bad_share`` allows."""
+    return bad > share * total and (bad > _ALWAYS_TOLERATED or not share)
+
+
+def most_is_lost(lost: float, total: float, max_bad_share: float) -> bool:
+    """Whether so many of the answers are lost that the command must stop, whatever the reason."""
+    return lost > _ALWAYS_TOLERATED and lost > max(0.5, max_bad_share) * total
