@@ -12,7 +12,8 @@ from pathlib import Path
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import TARGETS, write_run
 from benchmarks.side_by_side import device_name
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import MANIFEST
 
 _ROWS, _TOKENS, _SETTLING = 2, 4096, 5
@@ -55,7 +56,7 @@ def main() -> None:
             output,
             [*overrides, "train.log_every_steps=1", "data.eval_share=0", *args.overrides],
         )
-        saved, times = Checkpoints(output).path(args.steps), logged_times(output)
+        saved, times = Checkpoints(RunFolder(output)).path(args.steps), logged_times(output)
         size, whole = (
             sum(file.stat().st_size for file in saved.iterdir()),
             (saved / MANIFEST).stat().st_mtime,

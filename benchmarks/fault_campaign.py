@@ -24,7 +24,8 @@ from rich.table import Table
 from benchmarks.hosts import NoNamespacesError, two_hosts
 from benchmarks.launches import Launched
 from benchmarks.tiny_run import write_tiny_run
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader
 
 _VICTIMS = "rank 0 (drafter)", "rank 1 (drafter)", "rank 2 (target)"
@@ -48,7 +49,7 @@ class Trial:
 
 def writing(folder: Path) -> bool:
     """Whether a new checkpoint has been begun and is not yet whole."""
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(RunFolder(folder))
     return checkpoints.partial(max(checkpoints.steps(), default=0) + _CHECKPOINT_EVERY).exists()
 
 
@@ -127,7 +128,7 @@ def finish(config: Path, folder: Path) -> dict[str, torch.Tensor]:
     with Launched(config, folder, [3]) as job:
         if any(job.wait()):
             sys.exit(job.output())
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(RunFolder(folder))
     return Reader(checkpoints.path(checkpoints.steps()[-1])).weights()
 
 
@@ -170,7 +171,7 @@ def main() -> None:
             trials.append(cut(config, folder, rng))
         except NoNamespacesError as error:
             print(f"The cut link was not tried: {error}.")
-        reached = max(Checkpoints(folder).steps(), default=0)
+        reached = max(Checkpoints(RunFolder(folder)).steps(), default=0)
         weights, reference = finish(config, folder), finish(config, root / "undisturbed")
         same = all(torch.equal(weights[name], value) for name, value in reference.items())
     Console(width=120).print(tabulate(trials))

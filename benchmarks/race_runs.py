@@ -17,8 +17,10 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.run.phases import load_target_role, load_trainer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.to_drafter import export
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.export import export
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.features import FeatureSource, LocalFeatures
 
 _UNTIMED = 2
@@ -54,12 +56,12 @@ class Ours:
         self._trainer.step()
 
     def accepted_length(self) -> float:
-        return self._trainer.evaluate()[BEST]
+        return self._trainer.evaluate()[ACCEPTED_LENGTH]
 
     def export(self, folder: Path) -> None:
         self._trainer.save()
         export(
-            Checkpoints(self._output_dir).path(self._trainer.steps_done),
+            Checkpoints(RunFolder(self._output_dir)).path(self._trainer.steps_done),
             folder,
         )
 

@@ -14,10 +14,10 @@ from benchmarks.race_runs import Ours
 from benchmarks.shapes import drafter_role
 from ds_dflash.device import to_device
 from ds_dflash.distributed.schedule import Item
-from ds_dflash.exports.served_names import from_served, standard_name
+from ds_dflash.exports.format import from_served, standard_name
 from ds_dflash.run.resolve import Run
 from ds_dflash.target.parts import Parts
-from ds_dflash.training.checkpoints.history import BEST
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.payload import Payload
 
 # The defaults of its command line, which cannot be imported without its dependencies.
@@ -112,4 +112,4 @@ class Speculators(Ours):
         self._judge.drafter.load_state_dict(from_served(self._run.resolved.shape, stored))
         items = [Item(number, held_out=True) for number in range(self._run.stats.eval_rows)]
         payloads = (Payload(self._rows.fetch(item).features[:-1], None) for item in items)
-        return self._judge.evaluate(items, payloads)[BEST]
+        return self._judge.evaluate(items, payloads)[ACCEPTED_LENGTH]

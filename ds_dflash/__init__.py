@@ -10,7 +10,7 @@ _HOMES = {
     **dict.fromkeys(("init", "push"), "api"),
     "load_config": "config.load",
     "RunConfig": "config.schema",
-    "load_drafter": "exports.served_files",
+    "load_drafter": "exports.files",
     "Trainer": "training.trainer",
     "UserError": "errors",
 }

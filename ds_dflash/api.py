@@ -19,7 +19,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.planning.gpus import find_gpu
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.terminal import Terminal
-from ds_dflash.tracking.tracker import upload_state
+from ds_dflash.tracking.mlflow import upload_state
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared
@@ -55,16 +55,16 @@ def fit(config: Config, ranks: int = 1) -> FitResult:
     ranks = rank_count(config, ranks)
     from ds_dflash.run.in_process import run_in_process
     from ds_dflash.run.through_launcher import run_through_launcher
-    from ds_dflash.training.checkpoints.history import Checkpoints
+    from ds_dflash.training.checkpoints.folder import Checkpoints
 
     outcome = run_in_process(config) if ranks == 1 else run_through_launcher(config, ranks)
-    checkpoints = Checkpoints(config.output_dir)
+    checkpoints = Checkpoints(config.folder)
     steps = max(checkpoints.steps(), default=0)
     return FitResult(
         drafter=config.folder.drafter if outcome.state == "finished" else None,
         accepted_length=checkpoints.score(steps),
         steps=steps,
-        mlflow_run_id=upload_state(config.output_dir).get("run_id"),
+        mlflow_run_id=upload_state(config.folder).get("run_id"),
         best=config.folder.best if "best_step" in outcome.results else None,
         **outcome.results,
     )
@@ -130,9 +130,9 @@ def generate(
     from ds_dflash.generation.responses import generate, generate_for_run
 
     if out is None:
-        from ds_dflash.training.checkpoints.history import checkpoint_settings
+        from ds_dflash.training.checkpoints.folder import Checkpoints
 
-        generate_for_run(config, checkpoint_settings(config.output_dir))
+        generate_for_run(config, Checkpoints(config.folder).settings())
         return config.folder.responses
     path = local_path("--out", out)
     generate(config, str(prompts), path)
@@ -191,10 +191,10 @@ def evaluate(
 @kept_environment()
 def export(checkpoint: Path | str, out: Path | str) -> Path:
     """Turn a folder ``OUTPUT_DIR/checkpoints/step-N`` into a drafter."""
-    from ds_dflash.training.checkpoints.to_drafter import export_checked
+    from ds_dflash.training.checkpoints.export import verify_and_export
 
     folder = local_path("--out", out)
-    export_checked(local_path("CHECKPOINT", checkpoint), folder)
+    verify_and_export(local_path("CHECKPOINT", checkpoint), folder)
     return folder
 
 
@@ -255,7 +255,7 @@ def push(folder: Path | str, repo: str, public: bool = False) -> str:
     """Upload an export to a Hub repository, private unless ``public``, and return its URL."""
     if not isinstance(public, bool):
         raise UserError(f"public must be True or False, not {public!r}.")
-    from ds_dflash.exports.hub_upload import upload_export
+    from ds_dflash.exports.hub import upload_export
 
     return upload_export(local_path("FOLDER", folder), repo, public)
 

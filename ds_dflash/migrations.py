@@ -158,7 +158,7 @@ def parse_old_card(card: str) -> OldCard:
 
 def upgrade_metrics_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a record without the secrets and the user's text that 0.1.0 left in it."""
-    if "settings" not in stored:
+    if "settings" not in stored or "config" not in stored:
         return dict(stored)
     settings = shown_setting("", stored["settings"])
     return {**stored, "settings": settings, "config": shown_config(stored["config"])}

@@ -21,6 +21,11 @@ _CONFIG_HEADER = "# The resolved config, written by ds_dflash at every launch.\n
 class RunFolder:
     root: Path
 
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Path) -> "RunFolder":
+        """The folder of the run that wrote a checkpoint, if that has not been moved."""
+        return cls(checkpoint.absolute().parent.parent)
+
     # Results
 
     @property
@@ -84,6 +89,10 @@ class RunFolder:
     def mlflow_state(self) -> Path:
         """Which MLflow run is this folder's, and how much of the metrics it has."""
         return self.root / "mlflow.json"
+
+    def metric_files(self, section: str) -> Path:
+        """The default folder of the DeepSpeed config's ``tensorboard`` or ``csv_monitor``."""
+        return self.root / section
 
     @property
     def phase_seconds(self) -> Path:

@@ -18,8 +18,9 @@ from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.generation.journal import Journal
 from ds_dflash.run import finish, tracking
 from ds_dflash.run.rank import Rank
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints import saver
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.trainer import Trainer
@@ -167,7 +168,7 @@ def die(rank):
 
 def once_saved(rank, folder, number, action, *args):
     """Checkpoints are written in the background, so a later step can come before one is whole."""
-    until(lambda: Checkpoints(folder).score(number) is not None)
+    until(lambda: Checkpoints(RunFolder(folder)).score(number) is not None)
     action(rank, *args)
 
 

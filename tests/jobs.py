@@ -15,7 +15,8 @@ import torch
 import yaml
 
 from ds_dflash.run.through_launcher import free_port
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader
 
 REPOSITORY = Path(__file__).parent.parent
@@ -122,13 +123,13 @@ class Job:
 
 def rewind(source, folder, step):
     """A copy of a run's checkpoints as they were after that step."""
-    shutil.copytree(Checkpoints(source).path(step), Checkpoints(folder).path(step))
+    shutil.copytree(Checkpoints(RunFolder(source)).path(step), Checkpoints(RunFolder(folder)).path(step))
     return folder
 
 
 def final_weights(folder):
     """The fp32 masters of the newest checkpoint."""
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(RunFolder(folder))
     return Reader(checkpoints.path(checkpoints.steps()[-1])).weights()
 
 

@@ -8,7 +8,7 @@ from ds_dflash.decoding.drafting import DraftRunner
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.exports.card import model_card
-from ds_dflash.exports.served_files import save_drafter
+from ds_dflash.exports.files import save_drafter
 from ds_dflash.kernels.paged import BatchMetadata
 from tests import tiny
 
@@ -64,7 +64,7 @@ def make_drafter(variant="dflash", **changes):
 
 
 def export(drafter, folder, target="owner/model", dtype=torch.float32):
-    save_drafter(folder, drafter.shape, drafter.state_dict(), dtype, model_card(drafter.shape, str(target), folder, {}))
+    save_drafter(folder, drafter.shape, drafter.state_dict(), dtype, model_card(drafter.shape, str(target), {}))
     return str(folder)
 
 

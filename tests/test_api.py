@@ -16,7 +16,9 @@ import ds_dflash
 from ds_dflash import UserError, cli
 from ds_dflash.config.schema import TrainConfig
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.trainer import Trainer
 from tests.faults import mlflow_run
 from tests.jobs import CPU_ONLY, REPOSITORY, distance, final_weights
@@ -47,7 +49,7 @@ def test_a_script_fits_twice_survives_a_mistake_and_gets_the_same_on_three_ranks
     for name in ("first", "second", "launched"):
         run = MlflowClient(store).get_run(found[name]["mlflow_run_id"])
         assert (found[name]["drafter"], found[name]["steps"], run.info.status) == (f"{name}/drafter", 6, "FINISHED")
-        assert found[name]["accepted_length"] == run.data.metrics[BEST]
+        assert found[name]["accepted_length"] == run.data.metrics[ACCEPTED_LENGTH]
     graphs = [json.loads((tmp_path / name / "warmup.json").read_text())[0]["graphs"] for name in ("first", "second")]
     assert graphs[0] == graphs[1] > 0
 
@@ -68,7 +70,7 @@ def test_ctrl_c_saves_the_step_before_it_reaches_the_caller(config, train, monke
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         before_step(patch, 3, lambda _: signal.raise_signal(signal.SIGINT))
         ds_dflash.fit(config)
-    assert Checkpoints(config["output_dir"]).steps() == [2]
+    assert Checkpoints(RunFolder(config["output_dir"])).steps() == [2]
     assert mlflow_run(config["output_dir"]).info.status == "KILLED"
     with monkeypatch.context() as patch:
         before_step(patch, 5, lambda _: signal.raise_signal(signal.SIGUSR1))
@@ -118,18 +120,18 @@ def test_a_loop_of_ones_own_trains_as_fit_does_and_fit_takes_it_up(config, train
     with ds_dflash.open_trainer(config) as trainer:
         assert trainer.step() and trainer.step()
         assert trainer.metrics()["train/skipped_steps"] == 0
-        length = trainer.evaluate()[BEST]
+        length = trainer.evaluate()[ACCEPTED_LENGTH]
         trainer.save()
         with pytest.raises(UserError, match="already has a torch"):
             ds_dflash.fit(config | {"output_dir": config["output_dir"] / "other"})
         with pytest.raises(UserError, match="another job is running"):
             ds_dflash.fit(config)
-    assert Checkpoints(config["output_dir"]).score(2) == length
+    assert Checkpoints(RunFolder(config["output_dir"])).score(2) == length
     with ds_dflash.open_trainer(config) as trainer:
         assert trainer.steps_done == 2
         trainer.train()
         assert not trainer.step()
-    assert ds_dflash.fit(config).accepted_length == train(1).metric(BEST)[6]
+    assert ds_dflash.fit(config).accepted_length == train(1).metric(ACCEPTED_LENGTH)[6]
     assert distance(final_weights(config["output_dir"]), final_weights(train(1).folder)) == 0
 
 
@@ -142,7 +144,7 @@ def test_each_command_is_a_function_that_leaves_the_environment_alone(config, tr
     brief = {"target": config["target"], "generate": {"max_new_tokens": 2}}
     written = ds_dflash.generate(brief, chats, tmp_path / "responses.jsonl")
     assert len(written.read_text().splitlines()) == len(chats.read_text().splitlines())
-    drafter = ds_dflash.export(Checkpoints(run).path(6), tmp_path / "drafter")
+    drafter = ds_dflash.export(Checkpoints(RunFolder(run)).path(6), tmp_path / "drafter")
     assert ds_dflash.evaluate(config["target"]["model"], drafter, chats, limit=1, max_new_tokens=4).lossless
     assert ds_dflash.sync(run) == store
     assert (dict(os.environ), torch.distributed.is_initialized()) == (environment, False)

@@ -4,7 +4,8 @@ import pytest
 
 from ds_dflash import migrations
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.tracking.metrics_file import last_settings
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.tracking.tracker import last_settings
 from ds_dflash.training.checkpoints.storage import read_manifest
 from tests.jobs import REPOSITORY
 
@@ -27,7 +28,7 @@ def test_a_checkpoint_has_every_key_of_today_and_keeps_its_run_id(checkpoint):
 
 def test_a_run_of_the_first_version_had_the_papers_recipe():
     run = FIXTURES / "released/stopped"
-    for settings in (read_manifest(run / "checkpoints/step-2").settings, last_settings(run)):
+    for settings in (read_manifest(run / "checkpoints/step-2").settings, last_settings(RunFolder(run))):
         assert (settings["recipe"], settings["train.lr_schedule"], settings["loss.features"]) == ("paper", "cosine", 0)
 
 

@@ -29,7 +29,7 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
 from ds_dflash.evaluation.prompts import read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
-from ds_dflash.exports.served_files import check_stored_ends, load_drafter, read_shape
+from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape
 from ds_dflash.generation.replies import Replies
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.kernels.precision import DTYPES, check_has_precision
@@ -39,8 +39,8 @@ from ds_dflash.target.outline import decodable_tokens, read_config, require_deco
 from ds_dflash.target.stop_tokens import stop_token_ids
 from ds_dflash.target.tokenizer import load_tokenizer
 from ds_dflash.terminal import Terminal
+from ds_dflash.training.checkpoints.export import export
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
-from ds_dflash.training.checkpoints.to_drafter import export
 
 
 def assess(
@@ -153,7 +153,7 @@ class _Assessment:
         done = count(1)
         for name, folder in self._folders.items():
             drafter = load_drafter(folder, self._device, model.dtype)
-            check_stored_ends(
+            check_embedding_and_head(
                 folder, model.get_input_embeddings().weight, model.get_output_embeddings().weight
             )
             for (source, comparison), tokens in product(comparisons.items(), lengths):

@@ -11,9 +11,15 @@ from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.redaction import split_secrets
-from ds_dflash.tracking.destination import Destination
-from ds_dflash.tracking.mlflow_client import MlflowRun, explain, overrules_environment, tracking_uri
-from ds_dflash.tracking.tracker import upload_state
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.tracking.mlflow import (
+    Destination,
+    MlflowRun,
+    explain,
+    overrules_environment,
+    tracking_uri,
+    upload_state,
+)
 
 _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
 
@@ -47,7 +53,8 @@ class EvalTracker:
             enumerate(report.acceptance_by_slot, 1),
         )
         with self._reported():
-            trained = upload_state(_run_folder(parameters.get("drafter", ""))).get("run_id")
+            folder = RunFolder(_run_folder(parameters.get("drafter", "")))
+            trained = upload_state(folder).get("run_id")
             run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
             run.log_settings(parameters)
             run.log_metrics(

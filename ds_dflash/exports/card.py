@@ -1,15 +1,16 @@
-"""The model card of an export: what was measured, how to serve it, and where an engine will disagree.
+"""An export's model card: what was measured, how to serve it, and where an engine will disagree.
 
-It is made to be published, so it names no local folder. Its commands take those from two variables.
+The card is made to be published, so it names no local folder. Its commands take the folders from
+the variables DRAFTER and TARGET.
 """
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -18,268 +19,287 @@ import ds_dflash
 from ds_dflash import migrations
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
-from ds_dflash.exports.engines import LLAMA_CPP, SGLANG, VLLM, can_serve, verdict
-from ds_dflash.exports.hub_names import hub_name
+from ds_dflash.exports.engines import (
+    LLAMA_CPP,
+    SGLANG,
+    VLLM,
+    can_serve,
+    engine_support,
+    engine_warnings,
+    revision_flags,
+    speculative_config,
+)
 
-_MERGED = "./merged-target"
+Figures = Mapping[str, float | int | str]
+"""The rows of the card's table "Measured", by label."""
+
+STARTED_FROM = "Started from"
+_MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
-_FIND_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
+_SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
+_NAME_PART = r"\w(?:[\w.-]*\w)?"
+_HUB_NAME = re.compile(rf"{_NAME_PART}/{_NAME_PART}", re.ASCII)
+_FOLDER_IN_HUB_CACHE = re.compile(
+    rf".*/models--({_NAME_PART})--({_NAME_PART})/snapshots/([0-9a-f]{{40}})", re.ASCII | re.DOTALL
+)
 
 
 @dataclass(frozen=True)
-class _Target:
-    """As the commands name it. With no name, it is the folder in the variable TARGET."""
+class _Model:
+    """A model as the card names it. A target with no name is the folder in the variable TARGET."""
 
     name: str | None = None
     revision: str | None = None
 
+    @classmethod
+    def publishable(cls, model: str, revision: str | None = None) -> Self:
+        """Keep a name on the Hub, also that of a folder in the Hub's cache, but no other folder."""
+        cached = _FOLDER_IN_HUB_CACHE.fullmatch(os.path.realpath(model))
+        if cached:
+            owner, name, commit = cached.groups()
+            return cls(f"{owner}/{name}", commit)
+        if _HUB_NAME.fullmatch(model) and not os.path.lexists(model):
+            return cls(model, revision)
+        return cls()
+
     @property
     def in_shell(self) -> str:
-        return shlex.join([self.name, *_pinned(self.revision)]) if self.name else '"$TARGET"'
+        return shlex.join([self.name, *revision_flags(self.revision)]) if self.name else '"$TARGET"'
 
     @property
     def in_python(self) -> str:
         return repr(self.name) if self.name else 'os.environ["TARGET"]'
 
     @property
-    def keyword(self) -> str:
+    def revision_argument(self) -> str:
+        """The text that follows ``in_python`` in a call's arguments."""
         return f", revision={self.revision!r}" if self.revision else ""
-
-
-def serve_command(
-    shape: DrafterShape, target: str, folder: Path, revision: str | None = None
-) -> str:
-    """One vLLM command line for this machine. Its paths are absolute, so that they are never read as flags."""
-    model = [str(Path(target).absolute()) if Path(target).is_dir() else target, *_pinned(revision)]
-    return shlex.join(
-        [
-            "vllm",
-            "serve",
-            *model,
-            "--speculative-config",
-            _speculation(shape, str(folder.absolute())),
-        ]
-    )
-
-
-def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
-    """Where an engine cannot serve this drafter, or computes another function and so accepts fewer tokens."""
-    variant = variant_class(shape.variant)
-    name, warnings = variant.title, list(variant.caveats)
-    if unable := [engine for engine, can in can_serve(family).items() if can is False]:
-        warnings.append(
-            f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a drafter."
-        )
-    if shape.sample_from_anchor and not variant.sample_from_anchor:
-        warnings.append(f"No engine serves {name} with sample_from_anchor; train it as dspark.")
-    if (
-        shape.embedding_scale != 1
-        and not variant.vllm_scales_embedding
-        and can_serve(family)[VLLM] is not False
-    ):
-        warnings.append(
-            f"{VLLM} does not apply this target's embedding scale of {shape.embedding_scale:.4g} for {name},"
-            " so it would accept fewer tokens. It applies it for DFlash2."
-        )
-    if shape.variant == "dflash" and shape.sliding_layers:
-        warnings.append("transformers lets sliding layers see one position more than in training.")
-    if shape.causal_layers and len(shape.causal_layers) < shape.num_layers:
-        warnings.append(
-            "transformers and llama.cpp ignore that this drafter's sliding layers are causal in a block."
-        )
-    if 0 < len(shape.sliding_layers) < shape.num_layers:
-        warnings.append(
-            "vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers."
-        )
-    return warnings
 
 
 def model_card(
     shape: DrafterShape,
     target: str,
-    folder: Path,
-    figures: Mapping[str, float | int | str],
+    figures: Figures,
     family: str | None = None,
     revision: str | None = None,
     adapter_base: str | None = None,
     settings: Mapping[str, Any] = {},
 ) -> str:
-    """The export's README.md, which is the same in any ``folder``. ``settings`` are shown as they are."""
-    variant, model = variant_class(shape.variant), _Target(*hub_name(target, revision) or ())
-    about = {"base_model": model.name} if model.name else {}
-    about_text = yaml.safe_dump(
-        about | {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]}
-    )
-    unnamed = f"a local {family} model" if family else "a local model"
-    sections = [
-        f"---\n{about_text}---",
-        f"# {variant.title} drafter for {_code(model.name) if model.name else unnamed}",
-        f"From ds_dflash {ds_dflash.__version__}. This {shape.num_layers}-layer model proposes {shape.draft_tokens}"
-        f" tokens at a time from the outputs of the target's layers {', '.join(map(str, shape.target_layer_ids))}."
-        " It uses the target's embedding and head, and generates no text alone.",
+    """Return an export's README.md. The ``settings`` are shown as they are.
+
+    ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
+    adapter.
+    """
+    model = _Model.publishable(target, revision)
+    paragraphs = [
+        *_introduction(shape, model, family),
+        *_tables(figures, settings),
+        *_first_commands(model),
+        *_serving(shape, model, family, adapter_base),
     ]
-    if figures:
-        sections += [
-            "## Measured",
-            _table("Figure", {_cell(key): _figure(value) for key, value in figures.items()}),
-        ]
-        sections.append(
-            "These figures hold for prompts like those of its training. On others it accepts less, and may be slower"
-            " than no drafter. A faster engine may gain less from it."
-        )
-    if settings:
-        cells = {_code(key): _setting(value) for key, value in settings.items()}
-        sections += ["## Training", _table("Setting", cells)]
-    sections += [
-        "## Before you run a command",
-        "The commands below find the drafter through a variable.",
-        _fenced("sh", _FIND_DRAFTER),
-        *(
-            []
-            if model.name
-            else [
-                "Export `TARGET` too, as the folder of the model that the drafter was trained for."
-            ]
-        ),
-        "## Measure it on your prompts",
-        _fenced(
-            "sh", f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"
-        ),
-        "## Serve it",
-        f"{verdict(family)}.",
-        *(f"**Warning.** {warning}" for warning in engine_warnings(shape, family)),
-    ]
-    if adapter_base:
-        base = _code(found[0]) if (found := hub_name(adapter_base)) else "a local model"
-        sections += [
-            f"The target is a LoRA adapter of {base}. Serve the two merged, as they were in training:",
-            _fenced("python", _merge(model)),
-        ]
-        model = _Target(_MERGED)
-    commands = {
-        VLLM: _vllm(model, shape),
-        SGLANG: _sglang(model, variant.method, shape.draft_tokens),
-    }
-    for engine, command in commands.items():
-        if can_serve(family)[engine] is not False:
-            evidence = f"Not run by the ds_dflash project: the flags and file format follow the source of {engine}."
-            sections += [f"### {engine.split()[0]}", evidence, _fenced("sh", command)]
-    sections += [
-        "### llama.cpp",
-        f"The ds_dflash tests ran these commands with {LLAMA_CPP} on a CPU, for SmolLM2-135M-Instruct and each variant."
-        " On equal responses, its accepted length was within 2% of ds-dflash eval's. This drafter was not among them.",
-        _fenced("sh", _llama_cpp(model, variant.method, shape.draft_tokens)),
-    ]
-    if shape.variant == "dflash" and _is_causal_lm(family):
-        sections += [
-            "### transformers",
-            "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft tokens with ours.",
-            _fenced("python", _transformers(model)),
-        ]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def renewed(card: str, shape: DrafterShape, folder: Path) -> str:
-    """Write today's card with the target and the figures of one that names local folders."""
+def publishable_drafter_name(source: str) -> str:
+    """Return what the card calls the drafter that a run started from."""
+    return _Model.publishable(source).name or "a local drafter"
+
+
+def rewrite_old_card(card: str, shape: DrafterShape) -> str:
+    """Return today's card with the target and the figures of one that names local folders."""
     old = migrations.parse_old_card(card)
     figures = dict(old.figures)
-    if "Started from" in figures:
-        found = hub_name(figures["Started from"])
-        figures["Started from"] = found[0] if found else "a local drafter"
-    return model_card(
-        shape, old.target, folder, figures, old.family, old.revision, old.adapter_base
-    )
+    if STARTED_FROM in figures:
+        figures[STARTED_FROM] = publishable_drafter_name(figures[STARTED_FROM])
+    return model_card(shape, old.target, figures, old.family, old.revision, old.adapter_base)
 
 
-def naming_repository(card: str, repo: str) -> str:
-    """For readers on the Hub, who have no folder yet."""
+def with_download_command(card: str, repo: str) -> str:
+    """Adapt a card for readers on the Hub, who have no folder yet."""
     download = f'hf download {shlex.quote(repo)} --local-dir drafter\nexport DRAFTER="$PWD/drafter"'
-    return card.replace(_FIND_DRAFTER, download)
+    return card.replace(_SET_DRAFTER, download)
 
 
-def _pinned(revision: str | None) -> list[str]:
-    return [f"--revision={revision}"] if revision else []
+# The card's sections, each as a list of paragraphs
 
 
-def _is_causal_lm(family: str | None) -> bool:
-    """Whether ``AutoModelForCausalLM`` loads it. It did so for all targets whose family was not recorded."""
-    return family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+def _introduction(shape: DrafterShape, model: _Model, family: str | None) -> list[str]:
+    front_matter: dict[str, Any] = {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]}
+    if model.name:
+        front_matter["base_model"] = model.name
+        name = _code(model.name)
+    else:
+        name = f"a local {family} model" if family else "a local model"
+    layers = ", ".join(map(str, shape.target_layer_ids))
+    return [
+        f"---\n{yaml.safe_dump(front_matter)}---",
+        f"# {variant_class(shape.variant).title} drafter for {name}",
+        f"From ds_dflash {ds_dflash.__version__}. This {shape.num_layers}-layer model proposes"
+        f" {shape.draft_tokens} tokens at a time from the outputs of the target's layers {layers}."
+        " It uses the target's embedding and head, and generates no text alone.",
+    ]
 
 
-def _speculation(shape: DrafterShape, drafter: str) -> str:
-    method = variant_class(shape.variant).method
-    return json.dumps(
-        {"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens}
-    )
+def _tables(figures: Figures, settings: Mapping[str, Any]) -> list[str]:
+    paragraphs = []
+    if figures:
+        cells = {_cell(label): _figure(value) for label, value in figures.items()}
+        paragraphs += [
+            "## Measured",
+            _table("Figure", cells),
+            "These figures hold for prompts like those of its training. On others it accepts less,"
+            " and may be slower than no drafter. A faster engine may gain less from it.",
+        ]
+    if settings:
+        cells = {_code(key): _setting(value) for key, value in settings.items()}
+        paragraphs += ["## Training", _table("Setting", cells)]
+    return paragraphs
 
 
-def _merge(adapter: _Target) -> str:
+def _first_commands(model: _Model) -> list[str]:
+    paragraphs = [
+        "## Before you run a command",
+        "The commands below find the drafter through a variable.",
+        _fenced("sh", _SET_DRAFTER),
+    ]
+    if not model.name:
+        paragraphs.append(
+            "Export `TARGET` too, as the folder of the model that the drafter was trained for."
+        )
+    command = f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"
+    return [*paragraphs, "## Measure it on your prompts", _fenced("sh", command)]
+
+
+def _serving(
+    shape: DrafterShape, model: _Model, family: str | None, adapter_base: str | None
+) -> list[str]:
+    paragraphs = ["## Serve it", f"{engine_support(family)}."]
+    paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
+    if adapter_base:
+        base_name = _Model.publishable(adapter_base).name
+        base = _code(base_name) if base_name else "a local model"
+        paragraphs += [
+            f"The target is a LoRA adapter of {base}. Serve the two merged, as they were in"
+            " training:",
+            _fenced("python", _merge_code(model)),
+        ]
+        model = _Model(_MERGED_TARGET)
+
+    commands = {VLLM: _vllm_command(model, shape), SGLANG: _sglang_command(model, shape)}
+    for engine, command in commands.items():
+        if can_serve(family)[engine] is not False:
+            paragraphs += [
+                f"### {engine.split()[0]}",
+                "Not run by the ds_dflash project: the flags and file format follow the source of"
+                f" {engine}.",
+                _fenced("sh", command),
+            ]
+    paragraphs += [
+        "### llama.cpp",
+        f"The ds_dflash tests ran these commands with {LLAMA_CPP} on a CPU, for"
+        " SmolLM2-135M-Instruct and each variant. On equal responses, its accepted length was"
+        " within 2% of ds-dflash eval's. This drafter was not among them.",
+        _fenced("sh", _llama_cpp_commands(model, shape)),
+    ]
+    # ``AutoModelForCausalLM`` loaded all targets whose family was not recorded.
+    is_causal_lm = family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if shape.variant == "dflash" and is_causal_lm:
+        paragraphs += [
+            "### transformers",
+            "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft"
+            " tokens with ours.",
+            _fenced("python", _transformers_code(model)),
+        ]
+    return paragraphs
+
+
+# Commands and code for each engine
+
+
+def _merge_code(adapter: _Model) -> str:
     imports = "import ds_dflash" if adapter.name else "import os\n\nimport ds_dflash"
-    return f"{imports}\n\nds_dflash.merge_target({adapter.in_python}, {_MERGED!r}{adapter.keyword})"
+    arguments = f"{adapter.in_python}, {_MERGED_TARGET!r}{adapter.revision_argument}"
+    return f"{imports}\n\nds_dflash.merge_target({arguments})"
 
 
-def _vllm(target: _Target, shape: DrafterShape) -> str:
-    speculation = _DRAFTER.join(map(shlex.quote, _speculation(shape, "$DRAFTER").split("$DRAFTER")))
-    return f"vllm serve {target.in_shell} --speculative-config {speculation}"
+def _vllm_command(target: _Model, shape: DrafterShape) -> str:
+    # The variable stands outside the single quotes, so that the shell expands it.
+    before, after = speculative_config(shape, "$DRAFTER").split("$DRAFTER")
+    config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
+    return f"vllm serve {target.in_shell} --speculative-config {config}"
 
 
-def _sglang(target: _Target, method: str, tokens: int) -> str:
+def _sglang_command(target: _Model, shape: DrafterShape) -> str:
+    algorithm = variant_class(shape.variant).method.upper()
     return rf"""python -m sglang.launch_server --model-path {target.in_shell} \
-  --speculative-algorithm {method.upper()} --speculative-num-draft-tokens {tokens + 1} \
+  --speculative-algorithm {algorithm} --speculative-num-draft-tokens {shape.draft_tokens + 1} \
   --speculative-draft-model-path {_DRAFTER}"""
 
 
-def _llama_cpp(target: _Target, method: str, tokens: int) -> str:
-    download, folder = f"hf download {target.in_shell} --local-dir target\n", "target"
-    if target.name in (None, _MERGED):
-        download, folder = "", target.in_shell
+def _llama_cpp_commands(target: _Model, shape: DrafterShape) -> str:
+    if target.name in (None, _MERGED_TARGET):
+        download = ""
+        folder = target.in_shell
+    else:
+        download = f"hf download {target.in_shell} --local-dir target\n"
+        folder = "target"
+    method = variant_class(shape.variant).method
     return rf"""{download}python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile target.gguf
 python convert_hf_to_gguf.py {_DRAFTER} \
   --target-model-dir {folder} --outtype bf16 --outfile drafter.gguf
 llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
-  --spec-type draft-{method} --spec-draft-n-max {tokens}"""
+  --spec-type draft-{method} --spec-draft-n-max {shape.draft_tokens}"""
 
 
-def _transformers(target: _Target) -> str:
+def _transformers_code(target: _Model) -> str:
     return f"""\
 import os
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
 
 name, folder = {target.in_python}, os.environ["DRAFTER"]
-tokenizer = AutoTokenizer.from_pretrained(name{target.keyword})
-target = AutoModelForCausalLM.from_pretrained(name{target.keyword}, device_map="auto")
+tokenizer = AutoTokenizer.from_pretrained(name{target.revision_argument})
+target = AutoModelForCausalLM.from_pretrained(name{target.revision_argument}, device_map="auto")
 renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
-drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, dtype=target.dtype).to(target.device)
+drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, \
+dtype=target.dtype).to(target.device)
 chat = [{{"role": "user", "content": "Why is the sky blue?"}}]
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(target.device)
-output = target.generate(**inputs, assistant_model=drafter, speculation_type="dflash", max_new_tokens=64)
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, \
+return_tensors="pt").to(target.device)
+output = target.generate(**inputs, assistant_model=drafter, speculation_type="dflash", \
+max_new_tokens=64)
 print(tokenizer.decode(output[0]))"""
 
 
+# Markdown, in which the user's text stays text
+
+
 def _table(heading: str, cells: Mapping[str, str]) -> str:
-    rows = [f"| {key} | {cell} |" for key, cell in cells.items()]
-    return "\n".join([f"| {heading} | Value |", "|---|---|", *rows])
+    lines = [f"| {key} | {cell} |" for key, cell in cells.items()]
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *lines])
 
 
-def _ticks(text: str, fewest: int) -> str:
-    """More backticks than any run in ``text``, so that it cannot close its own quotation."""
-    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", text))])
+def _backticks(text: str, fewest: int) -> str:
+    """Return more backticks than any run in ``text``, so that it cannot close its own quotation."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(fewest, longest + 1)
 
 
 def _fenced(language: str, code: str) -> str:
-    return f"{_ticks(code, 3)}{language}\n{code}\n{_ticks(code, 3)}"
+    fence = _backticks(code, 3)
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def _code(text: str) -> str:
     line = " ".join(text.splitlines())
+    quote = _backticks(line, 1)
     pad = " " if "`" in line or not line else ""
-    return f"{_ticks(line, 1)}{pad}{line}{pad}{_ticks(line, 1)}"
+    return f"{quote}{pad}{line}{pad}{quote}"
 
 
 def _cell(text: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z0-9 ,.:;%()/+'-]+", text) and "//" not in text
-    return text if plain else _code(text).replace("|", "\\|")
+    is_plain = re.fullmatch(r"[A-Za-z0-9 ,.:;%()/+'-]+", text) and "//" not in text
+    return text if is_plain else _code(text).replace("|", "\\|")
 
 
 def _figure(value: float | int | str) -> str:

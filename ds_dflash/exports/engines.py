@@ -1,55 +1,111 @@
-"""Which serving engines can hand a target's hidden states to a drafter. Each has its own class for each family."""
+"""Which serving engines can serve a drafter, where they differ from training, and vLLM's command.
 
-VLLM, SGLANG = "vLLM 0.35", "SGLang 1.0.1"
-LLAMA_CPP = "llama.cpp 1.0.0-dev (commit f5e6915)"  # the build that tests/exports/test_llama_cpp.py last ran with
-# By the ``model_type`` at the top of the target's config: whether vLLM can, and whether SGLang can. vLLM's class
-# must implement ``SupportsEagle3``, and SGLang's ``set_dflash_layers_to_capture``, down to the decoder.
-_FAMILIES: dict[tuple[bool | None, bool | None], str] = {
-    (
-        True,
-        True,
-    ): "llama llama4_text mistral ministral3 phi3 qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_text"
-    " qwen3_5_moe qwen3_5_moe_text qwen3_vl_moe gemma4 gemma4_text gpt_oss deepseek_v2 deepseek_v3 deepseek_v32"
-    " glm_moe_dsa",
-    (
-        True,
-        False,
-    ): "llama4 mistral3 qwen2 qwen2_moe qwen3_vl gemma granite granitemoe glm olmo2 olmo3 smollm3"
-    " seed_oss minimax_m2",
+An engine has a class for each family of targets, and only some of those classes can hand the
+target's hidden states to a drafter.
+"""
+
+import json
+import shlex
+from pathlib import Path
+
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
+
+VLLM = "vLLM 0.35"
+SGLANG = "SGLang 1.0.1"
+# This is the build that tests/exports/test_llama_cpp.py last ran with.
+LLAMA_CPP = "llama.cpp 1.0.0-dev (commit f5e6915)"
+
+# The key says whether vLLM can serve a drafter and whether SGLang can; None means not known. The
+# value lists the ``model_type`` at the top of each such target's config. vLLM's class must
+# implement ``SupportsEagle3``, and SGLang's ``set_dflash_layers_to_capture``, down to the decoder.
+FAMILIES: dict[tuple[bool | None, bool | None], str] = {
+    (True, True): (
+        "llama llama4_text mistral ministral3 phi3 qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_text"
+        " qwen3_5_moe qwen3_5_moe_text qwen3_vl_moe gemma4 gemma4_text gpt_oss deepseek_v2"
+        " deepseek_v3 deepseek_v32 glm_moe_dsa"
+    ),
+    (True, False): (
+        "llama4 mistral3 qwen2 qwen2_moe qwen3_vl gemma granite granitemoe glm olmo2 olmo3 smollm3"
+        " seed_oss minimax_m2"
+    ),
     (False, True): "glm4_moe_lite",
     (None, False): "qwen2_5_vl",
-    (
-        False,
-        False,
-    ): "mixtral qwen2_vl gemma2 gemma3 gemma3_text glm4 glm4_moe cohere cohere2 exaone4",
+    (False, False): (
+        "mixtral qwen2_vl gemma2 gemma3 gemma3_text glm4 glm4_moe cohere cohere2 exaone4"
+    ),
 }
-_WORDS = {True: "yes", False: "no", None: "not known"}
+_ANSWERS = {True: "yes", False: "no", None: "not known"}
 
 
 def can_serve(family: str | None) -> dict[str, bool | None]:
-    """For each engine. None where it is not known."""
-    verdicts = next(
-        (key for key, names in _FAMILIES.items() if family in names.split()), (None, None)
-    )
-    return dict(zip((VLLM, SGLANG), verdicts, strict=True))
+    """Say for each engine whether it can serve a drafter for such a target. None is not known."""
+    for (vllm, sglang), names in FAMILIES.items():
+        if family in names.split():
+            return {VLLM: vllm, SGLANG: sglang}
+    return {VLLM: None, SGLANG: None}
 
 
-def verdict(family: str | None) -> str:
-    """One line for the user."""
-    answers = "; ".join(f"{engine}: {_WORDS[can]}" for engine, can in can_serve(family).items())
+def engine_support(family: str | None) -> str:
+    """Put ``can_serve`` in one line for the user."""
+    answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in can_serve(family).items())
     target = f"a {family} target" if family else "a target whose family was not recorded"
     return f"{answers} (for {target}; from their source, not from a run)"
 
 
-def family_table() -> str:
-    """The whole table, as docs/serving.md shows it."""
-    rows = [
-        (", ".join(f"`{name}`" for name in names.split()), *key) for key, names in _FAMILIES.items()
-    ]
-    lines = [
-        f"| {names} | {_WORDS[vllm]} | {_WORDS[sglang]} |"
-        for names, vllm, sglang in [*rows, ("Others", None, None)]
-    ]
-    return "\n".join(
-        [f"| The target's `model_type` | {VLLM} | {SGLANG} |", "|---|---|---|", *lines]
-    )
+def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
+    """List where an engine cannot serve this drafter, or computes another function.
+
+    An engine that computes another function than training did accepts fewer tokens.
+    """
+    variant = variant_class(shape.variant)
+    warnings = list(variant.caveats)
+    unable = [engine for engine, can in can_serve(family).items() if can is False]
+    if unable:
+        warnings.append(
+            f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a"
+            " drafter."
+        )
+    if shape.sample_from_anchor and not variant.sample_from_anchor:
+        warnings.append(
+            f"No engine serves {variant.title} with sample_from_anchor; train it as dspark."
+        )
+    if shape.embedding_scale != 1 and not variant.vllm_scales_embedding and VLLM not in unable:
+        warnings.append(
+            f"{VLLM} does not apply this target's embedding scale of {shape.embedding_scale:.4g}"
+            f" for {variant.title}, so it would accept fewer tokens. It applies it for DFlash2."
+        )
+    if shape.variant == "dflash" and shape.sliding_layers:
+        warnings.append("transformers lets sliding layers see one position more than in training.")
+    if 0 < len(shape.causal_layers) < shape.num_layers:
+        warnings.append(
+            "transformers and llama.cpp ignore that this drafter's sliding layers are causal in a"
+            " block."
+        )
+    if 0 < len(shape.sliding_layers) < shape.num_layers:
+        warnings.append(
+            "vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers."
+        )
+    return warnings
+
+
+def serve_command(
+    shape: DrafterShape, target: str, folder: Path, revision: str | None = None
+) -> str:
+    """Return the vLLM command line that serves the drafter in ``folder`` on this machine."""
+    # Paths are made absolute, so that they are never read as flags.
+    model = str(Path(target).absolute()) if Path(target).is_dir() else target
+    config = speculative_config(shape, str(folder.absolute()))
+    words = ["vllm", "serve", model, *revision_flags(revision), "--speculative-config", config]
+    return shlex.join(words)
+
+
+def speculative_config(shape: DrafterShape, drafter: str) -> str:
+    """Return the JSON that vLLM takes as ``--speculative-config``."""
+    method = variant_class(shape.variant).method
+    config = {"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens}
+    return json.dumps(config)
+
+
+def revision_flags(revision: str | None) -> list[str]:
+    return [f"--revision={revision}"] if revision else []

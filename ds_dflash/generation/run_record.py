@@ -9,7 +9,7 @@ from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.generation.journal_settings import EXTRA_BODY, WEIGHTS
-from ds_dflash.tracking.metrics_file import last_settings
+from ds_dflash.tracking.tracker import last_settings
 
 _CONTEXT, _PRECISION = "generate.context_tokens", "target.precision"
 
@@ -27,7 +27,7 @@ def recorded_settings(config: RunConfig, checkpointed: Mapping[str, Any] | None)
             )
             recorded |= section or {name: value}
     # These have the target's fingerprint, but no text of the extra body.
-    shown = checkpointed or last_settings(config.output_dir)
+    shown = checkpointed or last_settings(config.folder)
     return recorded | {key: value for key, value in shown.items() if key != EXTRA_BODY}
 
 

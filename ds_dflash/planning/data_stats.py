@@ -27,7 +27,7 @@ from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.generation.responder import context_tokens
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
-from ds_dflash.training.checkpoints.history import has_checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.dataset import open_rows
 
 _ASSUMED_CONVERSATIONS = 100_000
@@ -327,7 +327,7 @@ class _Estimator:
         # A prompt that fills a row is lost to training, even where it can be answered.
         room = min(self._context, self._data.row_tokens)
         asker = Turns(self._config, self._tokenizer, room, self._vocab_size)
-        if not has_checkpoints(self._config.output_dir):
+        if not Checkpoints(self._config.folder).steps():
             file.require_answerable(asker)
         results = [self._measure_prompt(asker, record) for record in file.sample]
         refusals = [result.reason for result in results if isinstance(result, Refusal)]

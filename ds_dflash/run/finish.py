@@ -9,7 +9,7 @@ from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
-from ds_dflash.exports.served_files import CARD
+from ds_dflash.exports.files import CARD
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.proof import Proof
 from ds_dflash.run.rank import Rank
@@ -17,10 +17,14 @@ from ds_dflash.run.resolve import Run
 from ds_dflash.run_folder import PLOT_SOFTWARE, RunFolder
 from ds_dflash.terminal import labelled, plural
 from ds_dflash.tracking.tracker import Tracker
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.proof_record import card_figures
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, read_manifest, verify
-from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
+from ds_dflash.training.checkpoints.export import card_figures, export, how_to_serve
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import (
+    ACCEPTED_LENGTH,
+    INITIAL_ACCEPTED_LENGTH,
+    read_manifest,
+    verify,
+)
 
 _BEST_MARK = "/best"
 """Tells the job's own export of the best step from one that the user has put in that folder."""
@@ -29,7 +33,7 @@ _BEST_MARK = "/best"
 def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
     """The job's outcome after ``step``. If that is the last step, export and measure it first."""
     folder = run.config.folder
-    checkpoint = Checkpoints(folder.root).path(step)
+    checkpoint = Checkpoints(folder).path(step)
     steps = run.resolved.train.max_steps
     if step < steps:
         saved = f", saved in {checkpoint}" if step else ""
@@ -59,8 +63,8 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
             exports.proof_problem = str(error)
         write_exports()
 
-    inherited = manifest.metrics.get(INHERITED_LENGTH, 0)
-    if manifest.metrics.get(BEST, 0) < inherited:
+    inherited = manifest.metrics.get(INITIAL_ACCEPTED_LENGTH, 0)
+    if manifest.metrics.get(ACCEPTED_LENGTH, 0) < inherited:
         rank.warn(
             f"drafter.init_from was better, at {inherited:.3f}. "
             "Keep using it, or train again with a lower train.lr or more steps."
@@ -88,7 +92,7 @@ class _Exports:
         self._last_step = last_step
         self._reports = reports
         self._say = say
-        self._checkpoints = Checkpoints(folder.root)
+        self._checkpoints = Checkpoints(folder)
         best = self._checkpoints.best()
         # An earlier launch may have evaluated it on other conversations than this one would.
         scored_alike = (

@@ -8,7 +8,7 @@ from ds_dflash.distributed.topology import Topology
 from ds_dflash.planning.throughput import Costs, predict, splits
 from ds_dflash.run.tracking import JobTracking
 from ds_dflash.terminal import Terminal
-from ds_dflash.training.checkpoints.history import BEST
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.defaults import max_harmless_rows_per_step
 from ds_dflash.training.resolved import ResolvedConfig
 
@@ -55,7 +55,7 @@ class Monitor:
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
         """Report training metrics or held-out ones."""
-        if BEST in metrics:
+        if ACCEPTED_LENGTH in metrics:
             self._report_evaluation(step, metrics)
         else:
             self._report_training(step, metrics)
@@ -68,7 +68,8 @@ class Monitor:
 
     def _report_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._tracking.log(step, metrics)
-        self._terminal.say(f"step {step}: accepted length on held-out data {metrics[BEST]:.3f}")
+        length = metrics[ACCEPTED_LENGTH]
+        self._terminal.say(f"step {step}: accepted length on held-out data {length:.3f}")
         if not self._reports and step == self._last_step:
             # An evaluation before the first step is no part of any rate.
             self._last_time = time.perf_counter()

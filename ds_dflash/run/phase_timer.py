@@ -11,7 +11,7 @@ from typing import Self
 from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 from ds_dflash.run_folder import RunFolder
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 
 PHASES = ("start-up", "responses", "preparing", "warm-up", "training", "export", "proof")
 _PERIOD_S = 5.0
@@ -113,7 +113,7 @@ class PhaseTimer:
     def _read(self) -> None:
         path = self._folder.phase_seconds
         if not path.exists():
-            self._from_step = max(Checkpoints(self._folder.root).steps(), default=0)
+            self._from_step = max(Checkpoints(self._folder).steps(), default=0)
             return
         errors = (OSError, ValueError, KeyError, TypeError)
         remedy = "Delete it, and the hours count from here."

@@ -14,7 +14,7 @@ from ds_dflash.run.resolve import Run
 from ds_dflash.run.responses import write_responses
 from ds_dflash.run.startup import Startup, announce_run
 from ds_dflash.run.warmup import warm_up
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.features import FeatureSource, LocalFeatures, RemoteFeatures
@@ -69,7 +69,7 @@ def load_target_role(run: Run, rank: Rank, checks_responses: bool = False) -> Ta
 def load_trainer(run: Run, rank: Rank, features: FeatureSource, schedule: Schedule) -> Trainer:
     """This rank's share of the drafter. It is a collective of the drafter ranks."""
     role = DrafterRole(run.resolved, run.target, run.dataset.row, rank.device, rank.compiler)
-    checkpoints = Checkpoints(run.config.output_dir)
+    checkpoints = Checkpoints(run.config.folder)
     saver = Saver(checkpoints, run.config.checkpoint.keep, run.topology.drafters, rank.state)
     run_fields = {
         "settings": run.checkpoint_settings,

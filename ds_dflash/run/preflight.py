@@ -8,16 +8,16 @@ import torch
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
-from ds_dflash.exports.served_files import read_weights
+from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.responses import check_responses
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
-from ds_dflash.tracking.mirrors import enabled_sections
-from ds_dflash.tracking.tracker import choose_store
-from ds_dflash.training.checkpoints.history import Checkpoints, checkpoint_settings
-from ds_dflash.training.checkpoints.to_drafter import check_place_for_export
+from ds_dflash.tracking.mlflow import choose_store
+from ds_dflash.tracking.writers import enabled_sections
+from ds_dflash.training.checkpoints.export import check_place_for_export
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.zero_engine import check_zero_settings
 
 
@@ -46,11 +46,11 @@ def preflight(
     compared them with the prompts, it calls it again, since the data decides some defaults.
     """
     config.folder.check_own_files()
-    check_place_for_export(config.output_dir)
-    choose_store(config.output_dir, config.mlflow)
+    check_place_for_export(config.folder)
+    choose_store(config.folder, config.mlflow)
     enabled_sections(config)
     if not has_responses:
-        check_responses(config, checkpoint_settings(config.output_dir))
+        check_responses(config, Checkpoints(config.folder).settings())
 
     run = resolve_run(config, hosts, progress, may_estimate=not has_responses)
     resolved = run.resolved
@@ -72,7 +72,7 @@ def preflight(
         # The tensors are read as training does: a header shows neither NaN nor a draft vocabulary.
         read_weights(resolved.init_from)
 
-    checkpoints = Checkpoints(config.output_dir)
+    checkpoints = Checkpoints(config.folder)
     if checkpoints.steps() and run.prepared is None:
         # They can be compared with the run only once the responses exist.
         return Preflight(run, 0, {})

@@ -16,7 +16,7 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Comparison, Report
-from ds_dflash.exports.served_files import load_drafter
+from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.replies import Replies
 from ds_dflash.generation.responder import context_tokens, engine_options
 from ds_dflash.planning.memory import gpu_capacity, why_not_decodable

@@ -12,7 +12,7 @@ from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.startup import Startup
 from ds_dflash.tracking.tracker import last_settings
-from ds_dflash.training.checkpoints.history import checkpoint_settings, has_checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 
 _POLL_S = 0.2
 
@@ -51,12 +51,12 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
 
 
 def _open_tracking(config: RunConfig, rank: Rank) -> None:
-    if has_checkpoints(config.output_dir):
+    if Checkpoints(config.folder).steps():
         rank.warn(
             "output_dir has checkpoints but lacks their responses. They resume only if these come "
             "out the same again; put the files back if you have them."
         )
-    elif last_settings(config.output_dir):
+    elif last_settings(config.folder):
         kept = rank.tracking.start_new_run()
         rank.terminal.say(
             "The last launch had other responses and left no checkpoint. "
@@ -68,7 +68,7 @@ def _open_tracking(config: RunConfig, rank: Rank) -> None:
 def _generate(config: RunConfig, rank: Rank) -> None:
     rank.starting("reading the prompts")
     responder = Responder(config, rank.world.launch, rank.terminal, rank.device)
-    files = assignments(responder, checkpoint_settings(config.output_dir))
+    files = assignments(responder, Checkpoints(config.folder).settings())
     for file in files:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
         file.answer(lambda: rank.state.working("writing responses"))
@@ -93,7 +93,7 @@ def _generate(config: RunConfig, rank: Rank) -> None:
 def _check_and_complete(config: RunConfig, rank: Rank) -> None:
     """Refuse responses of another config. Ask again what a server failed, until training begins."""
     rank.starting("comparing the responses with the prompts")
-    saved = checkpoint_settings(config.output_dir)
+    saved = Checkpoints(config.folder).settings()
     for file in assignments(Responder(config, Launch(), rank.terminal, rank.device), saved):
         if not file.complete and saved is None:
             file.answer(lambda: rank.state.working("writing responses"))

@@ -20,7 +20,7 @@ from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.summary import summarise
 from ds_dflash.terminal import labelled
 from ds_dflash.tracking.tracker import last_settings
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.zero_engine import import_deepspeed
 
 
@@ -78,7 +78,7 @@ class Startup:
         world.agree("data or target", fingerprints)
 
         if rank.is_lead:
-            checkpoints = Checkpoints(self._config.output_dir)
+            checkpoints = Checkpoints(self._config.folder)
             checkpoints.clean_up(checked.resume_step, checked.damaged, rank.warn)
             evaluated = checkpoints.score(checked.resume_step) is not None
             world.put("resume", [checked.resume_step, evaluated])
@@ -104,7 +104,7 @@ class Startup:
 def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
     """On the lead: open the MLflow run, record the config, and show what is about to happen."""
     output_dir = run.config.output_dir
-    last = None if steps_done else last_settings(output_dir)
+    last = None if steps_done else last_settings(run.config.folder)
     if last and changes_of_meaning(last, run.checkpoint_settings):
         kept = rank.tracking.start_new_run()
         rank.terminal.say(

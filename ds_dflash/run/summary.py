@@ -9,9 +9,8 @@ from ds_dflash.distributed.topology import Topology
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
-from ds_dflash.exports.card import engine_warnings
-from ds_dflash.exports.engines import verdict
-from ds_dflash.exports.served_files import read_shape
+from ds_dflash.exports.engines import engine_support, engine_warnings
+from ds_dflash.exports.files import read_shape
 from ds_dflash.planning.memory import (
     GIB,
     DecodingMemory,
@@ -23,7 +22,7 @@ from ds_dflash.run.preflight import Preflight, check_machine, preflight
 from ds_dflash.run.resolve import Run
 from ds_dflash.target.outline import RECURRENT_LAYER
 from ds_dflash.terminal import labelled, plural
-from ds_dflash.training.checkpoints.history import has_checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import max_harmless_rows_per_step, tuned_rows_per_step
 from ds_dflash.training.resolved import ResolvedConfig
 
@@ -70,7 +69,7 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
         *_host_lines(run.topology, host_names),
         ("memory", _memory(run)),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in turns)),
-        ("serving", verdict(facts.model_type)),
+        ("serving", engine_support(facts.model_type)),
         *(("note", note) for note in _notes(run)),
     ]
 
@@ -168,7 +167,7 @@ def _host_lines(topology: Topology, host_names: Sequence[str]) -> Lines:
 
 def _resume_lines(checked: Preflight) -> Lines:
     run = checked.run
-    if run.prepared is None and has_checkpoints(run.config.output_dir):
+    if run.prepared is None and Checkpoints(run.config.folder).steps():
         note = (
             "output_dir has checkpoints but not their responses. "
             "They resume only if those come out the same."

@@ -19,9 +19,15 @@ from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.terminal import Terminal
-from ds_dflash.tracking.metrics_file import last_job, last_status
-from ds_dflash.tracking.mirrors import enabled_sections
-from ds_dflash.tracking.tracker import Tracker, Uploader, end_launch, set_aside
+from ds_dflash.tracking.tracker import (
+    Tracker,
+    Uploader,
+    end_launch,
+    last_job,
+    last_status,
+    set_aside,
+)
+from ds_dflash.tracking.writers import enabled_sections
 
 MLFLOW_TIMEOUT_S = 20
 """It is within the 30 s that the launcher gives a rank before it kills it."""
@@ -67,13 +73,11 @@ class JobTracking:
         config = self._config
         sections = enabled_sections(config)
         tags = self._version_tags() | self._hardware_tags()
-        self._tracker = Tracker(
-            config.output_dir, config.mlflow, tags, self._world.job_id, self._warn
-        )
+        self._tracker = Tracker(config.folder, config.mlflow, tags, self._world.job_id, self._warn)
         self._write_mlflow_section()
         if sections:
             self._starting(f"opening {', '.join(sections)}")
-        self._tracker.mirrors.open(sections, config.mlflow.run_name)
+        self._tracker.open_writers(sections, config.mlflow.run_name)
         return self._tracker
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -88,8 +92,8 @@ class JobTracking:
         tracker = self._tracker
         self._tracker = None
         if tracker is not None:
-            tracker.close(last_status(self._config.output_dir) or "KILLED", MLFLOW_TIMEOUT_S)
-        return set_aside(self._config.output_dir)
+            tracker.close(last_status(self._config.folder) or "KILLED", MLFLOW_TIMEOUT_S)
+        return set_aside(self._config.folder)
 
     def close(self, outcome: Outcome) -> None:
         tracker = self.open()
@@ -109,9 +113,9 @@ class JobTracking:
 
         def close() -> None:
             # The lead may have died before it opened the run, or even before it had the folder.
-            if last_job(self._config.output_dir) == self._world.job_id:
-                end_launch(self._config.output_dir, _MLFLOW_STATUS[outcome.state])
-                Uploader(self._config.output_dir, self._config.mlflow).upload()
+            if last_job(self._config.folder) == self._world.job_id:
+                end_launch(self._config.folder, _MLFLOW_STATUS[outcome.state])
+                Uploader(self._config.folder, self._config.mlflow).upload()
 
         thread = threading.Thread(target=close, daemon=True)
         thread.start()
@@ -166,8 +170,8 @@ def sync_metrics(folder: RunFolder, overrides: Sequence[str]) -> str:
     config = validate_config(tree, overrides)
     with folder.lock():
         # No job holds the lock, so a launch that has not recorded its end was killed outright.
-        end_launch(folder.root, "KILLED")
-        uploader = Uploader(folder.root, config.mlflow)
+        end_launch(folder, "KILLED")
+        uploader = Uploader(folder, config.mlflow)
         try:
             uploader.upload()
         except ConnectionError as error:

@@ -14,7 +14,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
-from ds_dflash.exports.served_files import read_shape
+from ds_dflash.exports.files import read_shape
 from ds_dflash.redaction import shown_setting
 from ds_dflash.scaffold.commented import Suggestion, commented_yaml, suggested_tree
 from ds_dflash.scaffold.starting_data import StartingData

@@ -1,1 +1,1 @@
-"""What the user is told: terminal messages, the progress display, and metrics for MLflow."""
+"""A run's metrics: the file that holds them, and MLflow and the other trackers that get them."""

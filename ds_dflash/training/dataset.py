@@ -9,7 +9,7 @@ from ds_dflash.data.rows.row import Row, row_index
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.target.model import Target
-from ds_dflash.training.checkpoints.history import checkpoint_settings
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.resolved import ResolvedConfig
 
 
@@ -17,7 +17,7 @@ def open_rows(
     config: RunConfig, data: DataConfig, target: Target, progress: Progress | None = None
 ) -> Prepared:
     """Prepare the resolved ``data`` section. A run under way gets the rows that it began with."""
-    saved = checkpoint_settings(config.output_dir) or {}
+    saved = Checkpoints(config.folder).settings() or {}
     return prepare(
         config.model_copy(update={"data": data}),
         target.tokenizer,

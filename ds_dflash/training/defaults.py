@@ -21,7 +21,7 @@ from ds_dflash.drafter.slots import default_gamma
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash import DFlash
 from ds_dflash.errors import UserError
-from ds_dflash.exports.served_files import read_shape
+from ds_dflash.exports.files import read_shape
 from ds_dflash.target.facts import TargetFacts
 
 _EPOCHS = 6

@@ -17,7 +17,7 @@ from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
-from ds_dflash.exports.served_files import read_weights
+from ds_dflash.exports.files import read_weights
 from ds_dflash.target.model import Target
 from ds_dflash.training.metrics import MetricSums, walk_rounds
 from ds_dflash.training.payload import Payload

@@ -12,7 +12,7 @@ from ds_dflash.distributed.flow import Endpoint, Flow, Place
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.schedule import Item, Schedule
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.storage import DIVISOR, MASTER, READS_FEATURES, Reader
+from ds_dflash.training.checkpoints.storage import DIVISOR, FEATURE_PROJECTION, MASTER, Reader
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import Payload, new_payload
 from ds_dflash.training.resolved import ResolvedConfig
@@ -99,10 +99,11 @@ class ScaledFeatures:
         """The divisors, for a checkpoint. All ranks have the same, so the first saves them."""
         if dist.get_rank() == 0:
             values = self._divisors.view(-1)
-            yield DIVISOR, Piece(READS_FEATURES, (len(values),), 0, slice(0, len(values))), values
+            piece = Piece(FEATURE_PROJECTION, (len(values),), 0, slice(0, len(values)))
+            yield DIVISOR, piece, values
 
     def restore(self, checkpoint: Reader) -> None:
-        checkpoint.read_into(self._divisors.view(-1), DIVISOR, READS_FEATURES, 0)
+        checkpoint.read_into(self._divisors.view(-1), DIVISOR, FEATURE_PROJECTION, 0)
 
     def _measure(self, features: Tensor) -> None:
         self._divisors.copy_(channel_sizes(features))
@@ -128,7 +129,7 @@ class ScaledFeatures:
         self._divisors *= _nearest_power_of_two(other_std / scaled_fc.std())
         factors = self._divisors.flatten().repeat(len(scaled_fc))
         for kind, piece, values in self._engine.state():
-            if kind == MASTER and piece.name == READS_FEATURES:
+            if kind == MASTER and piece.name == FEATURE_PROJECTION:
                 values *= factors[piece.start : piece.start + piece.size]
         self._engine.adopt_masters()
 

@@ -22,7 +22,7 @@ from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from ds_dflash.target.stage_split import balance
 from ds_dflash.training import defaults
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 
 _KEPT_ON_RESUME = {"rope_parameters", "max_positions", "rms_norm_eps", "attention_bias"}
 """What a warm start inherited. These have no config key, so only a checkpoint records them."""
@@ -84,7 +84,7 @@ class Resolver:
         self._config = config
         self._target = target
         self._deepspeed = read_deepspeed(config)
-        checkpoint = Checkpoints(config.output_dir).newest()
+        checkpoint = Checkpoints(config.folder).newest()
         saved = checkpoint.settings if checkpoint else {}
         self._recipe = defaults.Recipe(config, saved)
         self._shape = checked_shape(config, target.facts)
@@ -178,7 +178,7 @@ class Resolver:
 
 def resolve_data(config: RunConfig, target: Target) -> DataConfig:
     """Only the ``data`` section, for ``prepare``, which a mistake elsewhere does not stop."""
-    checkpoint = Checkpoints(config.output_dir).newest()
+    checkpoint = Checkpoints(config.folder).newest()
     recipe = defaults.Recipe(config, checkpoint.settings if checkpoint else {})
     return recipe.data(defaults.drafter_shape(config, target.facts).block_size)
 

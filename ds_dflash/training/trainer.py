@@ -10,9 +10,14 @@ import torch.distributed as dist
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.history import BEST, EVALUATED_SHARE
 from ds_dflash.training.checkpoints.saver import Saver
-from ds_dflash.training.checkpoints.storage import INHERITED_LENGTH, Manifest, Reader
+from ds_dflash.training.checkpoints.storage import (
+    ACCEPTED_LENGTH,
+    EVALUATED_SHARE,
+    INITIAL_ACCEPTED_LENGTH,
+    Manifest,
+    Reader,
+)
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.features import FeatureSource, ScaledFeatures
 from ds_dflash.training.metrics import MetricSums
@@ -68,8 +73,9 @@ class Trainer:
             checkpoint = Reader(saver.checkpoints.path(schedule.done))
             for part in stateful:
                 part.restore(checkpoint)
-            if INHERITED_LENGTH in checkpoint.manifest.metrics:
-                self.card_metrics[INHERITED_LENGTH] = checkpoint.manifest.metrics[INHERITED_LENGTH]
+            metrics = checkpoint.manifest.metrics
+            if INITIAL_ACCEPTED_LENGTH in metrics:
+                self.card_metrics[INITIAL_ACCEPTED_LENGTH] = metrics[INITIAL_ACCEPTED_LENGTH]
         saver.track([entry for part in stateful for entry in part.state()], schedule.done)
 
     def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
@@ -135,7 +141,7 @@ class Trainer:
         if step:
             self._saver.add_metrics(step, _finite(metrics))
         elif self.config.init_from is not None:
-            self.card_metrics[INHERITED_LENGTH] = metrics[BEST]
+            self.card_metrics[INITIAL_ACCEPTED_LENGTH] = metrics[ACCEPTED_LENGTH]
         return metrics
 
     def save(self, wait: bool = True) -> None:

@@ -12,7 +12,8 @@ from ds_dflash.config.load import dump_settings, load_config
 from ds_dflash.config.reference import reference
 from ds_dflash.errors import UserError
 from ds_dflash.run.resolve import resolve_run
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import read_manifest, write_manifest
 from ds_dflash.training.resolved import ResolvedConfig
 from tests import tiny
@@ -139,7 +140,7 @@ def test_a_top_k_that_a_term_uses_or_a_run_began_with_is_kept(run_config, train,
     assert (
         resolve_run(load_config(run_config, ["loss.top_k=8", "drafter.variant=dspark"]), [0]).resolved.loss.top_k == 8
     )
-    checkpoint = Checkpoints(rewind(train(1).folder, tmp_path, 6)).path(6)
+    checkpoint = Checkpoints(RunFolder(rewind(train(1).folder, tmp_path, 6))).path(6)
     manifest = read_manifest(checkpoint)
     write_manifest(checkpoint, manifest.model_copy(update={"settings": manifest.settings | {"loss.top_k": 8}}))
     assert (

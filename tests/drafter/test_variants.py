@@ -19,7 +19,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import decode_plainly, speculate
-from ds_dflash.exports.served_files import load_drafter
+from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.defaults import Recipe
 from ds_dflash.training.metrics import walk_rounds

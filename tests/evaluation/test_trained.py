@@ -16,7 +16,7 @@ from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import decode_plainly, speculate
-from ds_dflash.exports.served_files import load_drafter
+from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.facts import read_facts
 from ds_dflash.training.metrics import walk_rounds
 from ds_dflash.training.resolved import checked_shape

@@ -13,10 +13,10 @@ from markdown_it import MarkdownIt
 from transformers import CONFIG_MAPPING
 
 import ds_dflash
-from ds_dflash.exports.card import engine_warnings, model_card, serve_command
-from ds_dflash.exports.engines import family_table
+from ds_dflash.exports.card import model_card
+from ds_dflash.exports.engines import FAMILIES, SGLANG, VLLM, engine_warnings, serve_command
+from ds_dflash.training.checkpoints.export import export, how_to_serve
 from ds_dflash.training.checkpoints.storage import Reader
-from ds_dflash.training.checkpoints.to_drafter import export, how_to_serve
 from tests.jobs import REPOSITORY
 from tests.saved_drafters import make_shape
 
@@ -44,7 +44,7 @@ def value_of(flag, words):
 )
 def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, tokens, tmp_path):
     shape, folder = make_shape(variant), tmp_path
-    card = model_card(shape, "owner/model", folder, {"Accepted length": 3.14159, "Steps": 12000})
+    card = model_card(shape, "owner/model", {"Accepted length": 3.14159, "Steps": 12000})
     _, vllm, sglang, llama = shell_words(card, folder)
     assert vllm == shlex.split(serve_command(shape, "owner/model", folder))
     assert json.loads(vllm[-1]) == {"method": method, "model": str(folder), "num_speculative_tokens": tokens}
@@ -58,7 +58,7 @@ def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, 
 def test_the_users_text_stays_text(tmp_path):
     odd = 'it\'s "$(x)" <b>[a](b)</b> | *c*\n```\n# d'
     (folder := tmp_path / "it's $(x) *").mkdir()
-    card = model_card(make_shape(), odd, folder, {odd: odd}, settings={"key": odd})
+    card = model_card(make_shape(), odd, {odd: odd}, settings={"key": odd})
     measure, vllm, sglang, llama = shell_words(card, folder, odd)
     assert value_of("--target", measure) == vllm[2] == value_of("--model-path", sglang) == llama[2] == odd
     assert json.loads(vllm[-1])["model"] == value_of("--speculative-draft-model-path", sglang) == str(folder)
@@ -79,7 +79,7 @@ def test_the_users_text_stays_text(tmp_path):
     ],
 )
 def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
-    assert warning in model_card(make_shape(variant, **changes), "owner/model", Path("drafter"), {})
+    assert warning in model_card(make_shape(variant, **changes), "owner/model", {})
 
 
 def test_the_default_drafter_suits_every_engine():
@@ -99,9 +99,18 @@ def test_the_default_drafter_suits_every_engine():
     ],
 )
 def test_the_card_gives_no_command_for_an_engine_that_cannot_tap_the_target(family, said, commands):
-    card = model_card(make_shape(), "owner/model", Path("drafter"), {}, family)
+    card = model_card(make_shape(), "owner/model", {}, family)
     assert said in card
     assert [words[0] for words in shell_words(card)[1:-1]] == commands
+
+
+def family_table():
+    words = {True: "yes", False: "no", None: "not known"}
+    lines = [f"| The target's `model_type` | {VLLM} | {SGLANG} |", "|---|---|---|"]
+    for (vllm, sglang), families in FAMILIES.items():
+        names = ", ".join(f"`{name}`" for name in families.split())
+        lines.append(f"| {names} | {words[vllm]} | {words[sglang]} |")
+    return "\n".join([*lines, "| Others | not known | not known |"])
 
 
 def test_the_docs_have_the_codes_table_of_families_each_once_and_rightly_spelt():
@@ -112,14 +121,14 @@ def test_the_docs_have_the_codes_table_of_families_each_once_and_rightly_spelt()
 
 
 def test_every_command_pins_the_targets_revision():
-    card = model_card(make_shape(), "org/model", Path("/d"), {}, "qwen3", "v2; rm")
+    card = model_card(make_shape(), "org/model", {}, "qwen3", "v2; rm")
     commands = shell_words(card)
     assert len(commands) == 4 and all("--revision=v2; rm" in words for words in commands)
     assert card.count("from_pretrained(name, revision='v2; rm'") == 2
 
 
 def test_no_transformers_snippet_is_given_for_a_target_that_it_could_not_load():
-    cards = [model_card(make_shape(), "org/model", Path("/d"), {}, family) for family in ("qwen3", "qwen3_vl")]
+    cards = [model_card(make_shape(), "org/model", {}, family) for family in ("qwen3", "qwen3_vl")]
     assert ["AutoModelForCausalLM" in card for card in cards] == [True, False]
 
 
@@ -139,7 +148,7 @@ def test_the_front_matter_has_the_targets_hub_name_and_no_folder_is_named(
     monkeypatch.chdir(tmp_path)
     Path("private/model").mkdir(parents=True)
     Path("private-link").symlink_to(f"models--owner--linked/snapshots/{COMMIT}")
-    card = model_card(make_shape(), target, Path("private"), {})
+    card = model_card(make_shape(), target, {})
     about = ModelCard(card).data
     assert (about.base_model, about.tags) == (name, ["speculative-decoding", "dflash", "ds_dflash"])
     assert "private" not in card and tmp_path.name not in card
@@ -150,7 +159,7 @@ def test_the_front_matter_has_the_targets_hub_name_and_no_folder_is_named(
 
 @pytest.mark.parametrize(("base", "shown"), [("owner/base", "`owner/base`"), ("/private/base", "a local model")])
 def test_an_adapters_base_is_named_only_if_it_is_on_the_hub(base, shown):
-    card = model_card(make_shape(), "/private/lora", Path("/private"), {}, "qwen3", None, base)
+    card = model_card(make_shape(), "/private/lora", {}, "qwen3", None, base)
     assert f"adapter of {shown}." in card and "private" not in card
 
 
@@ -173,7 +182,7 @@ def test_an_export_from_another_folder_shows_none_of_the_runs_paths_or_secrets(t
     settings = reader.manifest.settings | folders | {"data.prompts": "private.jsonl", "data.system": "private"}
     settings["data.template_args"] = {"enable_thinking": False, "key": "private"}
     reader.manifest = reader.manifest.model_copy(update={"settings": settings, "adapter_base": "private/base"})
-    monkeypatch.setattr("ds_dflash.training.checkpoints.to_drafter.Reader", lambda _: reader)
+    monkeypatch.setattr("ds_dflash.training.checkpoints.export.Reader", lambda _: reader)
     export(checkpoint, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     assert "private" not in card and ModelCard(card).data.base_model is None

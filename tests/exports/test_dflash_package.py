@@ -19,8 +19,8 @@ from ds_dflash import cli, fit
 from ds_dflash.config.load import load_config
 from ds_dflash.drafter.layers import Rotary
 from ds_dflash.evaluation.decode import speculate
-from ds_dflash.exports.served_config import from_config, to_config
-from ds_dflash.exports.served_files import load_drafter, read_weights
+from ds_dflash.exports.files import load_drafter, read_weights
+from ds_dflash.exports.format import from_config, to_config
 from ds_dflash.run.resolve import resolve_run
 from tests.saved_drafters import (
     PROMPT,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import ds_dflash
 from ds_dflash import UserError, cli
-from ds_dflash.exports.card import renewed
+from ds_dflash.exports.card import rewrite_old_card
 from ds_dflash.migrations import line_with_local_path
 from tests import hub_server
 from tests.hub_server import TOKEN, Repository
@@ -166,7 +166,7 @@ def test_the_first_releases_card_arrives_with_its_figures_and_without_its_paths(
 
 def test_an_earlier_card_keeps_its_targets_hub_name_but_not_the_folder_that_it_started_from():
     old = (RELEASED / "dflash/README.md").read_text().replace("/tmp/run/target", "owner/model")
-    card = renewed(old.replace("| 512 |", "| 512 |\n| Started from | `runs/my_first/drafter` |"), make_shape(), Path())
+    card = rewrite_old_card(old.replace("| 512 |", "| 512 |\n| Started from | `runs/my_first/drafter` |"), make_shape())
     assert ModelCard(card).data.base_model == "owner/model" and "my_first" not in card
 
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from ds_dflash.errors import UserError
-from ds_dflash.exports import served_files as files
-from ds_dflash.exports.served_files import load_drafter, read_shape, read_weights
+from ds_dflash.exports import files
+from ds_dflash.exports.files import load_drafter, read_shape, read_weights
 from tests.saved_drafters import VARIANTS, export, make_drafter, make_shape
 
 LAYER = [

@@ -12,7 +12,7 @@ from transformers import Qwen3Config
 
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
-from ds_dflash.exports.served_files import check_stored_ends, load_drafter, read_shape, read_weights
+from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape, read_weights
 from tests.saved_drafters import VARIANTS, export, make_drafter, propose, random_features, scramble, side_by_side
 
 PEERS = {
@@ -138,9 +138,9 @@ def test_a_reduced_vocabulary_is_kept_for_decoding_and_widened_for_training(targ
     assert scores.isfinite().sum(1).tolist() == [len(vocabulary)] * len(scores)
     Drafter(read_shape(source)).load_state_dict(read_weights(source))
     embedding, head = target.get_input_embeddings().weight, target.lm_head.weight
-    check_stored_ends(source, embedding, head)
+    check_embedding_and_head(source, embedding, head)
     with pytest.raises(UserError, match=r"its own lm_head\.weight differs"):
-        check_stored_ends(source, embedding, head.roll(1, 0))
+        check_embedding_and_head(source, embedding, head.roll(1, 0))
 
 
 def test_another_kind_of_markov_head_is_refused(target_model, tmp_path):

@@ -10,7 +10,8 @@ import pytest
 from safetensors.torch import load_file
 
 from ds_dflash import cli
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests import tiny
 from tests.jobs import REPOSITORY, Job, distance
 from tests.released import surface
@@ -86,9 +87,9 @@ def test_a_seeded_run_writes_what_it_wrote_then(home, variant):
 def test_a_stopped_run_resumes_on_its_own_cache_and_keeps_its_metrics(home):
     (meta,) = home.glob("cache/data/*/meta.json")
     written = meta.stat().st_mtime_ns
-    began = Checkpoints(home / "stopped").newest()
+    began = Checkpoints(RunFolder(home / "stopped")).newest()
     job = Job(Path("run.yaml"), home / "stopped").start().wait()
-    ended = Checkpoints(job.folder).newest()
+    ended = Checkpoints(RunFolder(job.folder)).newest()
     assert (ended.step, ended.run_id) == (4, began.run_id)
     assert ended.settings["target_fingerprint"].startswith(began.settings["target_fingerprint"] + "-")
     assert "Resuming after step 2 of 4" in job.output

@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 import ds_dflash
 from ds_dflash.data.prepare import prepare
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests import tiny
 from tests.data.helpers import chat, write_lines
 from tests.data.test_conversations import requests_in
@@ -33,7 +34,7 @@ def rows(resumes=None):
 
 
 def fingerprint():
-    return Checkpoints(Path("stopped")).newest().settings["data_fingerprint"]
+    return Checkpoints(RunFolder(Path("stopped"))).newest().settings["data_fingerprint"]
 
 
 def test_it_finishes_with_its_own_weights(home):

@@ -16,7 +16,8 @@ import torch
 
 from ds_dflash.config.schema import FailureConfig
 from ds_dflash.distributed import watchdog as watchdog_module
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import verify
 from ds_dflash.training.target_role import TargetRole
 from tests.faults import (
@@ -69,7 +70,7 @@ def test_each_stop_signal_to_either_role_saves_and_loses_nothing(train, run_conf
             done += 1
             assert f"Stopped after step {done} of 8" in job.output
             assert f"`kill -USR1 {job.processes[0].pid}`" in job.output
-            assert verify(Checkpoints(folder).path(done)).step == done
+            assert verify(Checkpoints(RunFolder(folder)).path(done)).step == done
     assert not (folder / "drafter").exists()
     assert mlflow_run(folder).info.status == "KILLED"
     Job(run_config, folder, 1, recipe).start().wait()
@@ -175,7 +176,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all_and_repeats_stop_the_run(fail, 
     recipe += "topology.target_ranks=1", "checkpoint.every_steps=1", "checkpoint.keep=6", "failure.max_skipped_steps=2"
     message = fail(3, partial(poison, (7, 19, 25)), *recipe)
     assert "not finite in 2 steps in a row, up to step 5" in message
-    checkpoints = Checkpoints(tmp_path / "out")
+    checkpoints = Checkpoints(RunFolder(tmp_path / "out"))
     first, skipped, third = (verify(checkpoints.path(step)) for step in (1, 2, 3))
     assert (first.updates, skipped.updates, third.updates) == (1, 1, 2)
     assert skipped.files == first.files
@@ -192,9 +193,9 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_whole(fail, tmp
     message = fail(3, hook, *TWO_DRAFTERS, "checkpoint.keep=1")
     assert message.startswith("The checkpoint of step 4 cannot be written")
     assert f"by rank 1 on {HOST}" in message
-    assert not Checkpoints(tmp_path / "out").partial(4).exists()
-    assert Checkpoints(tmp_path / "out").steps() == [2]
-    verify(Checkpoints(tmp_path / "out").path(2))
+    assert not Checkpoints(RunFolder(tmp_path / "out")).partial(4).exists()
+    assert Checkpoints(RunFolder(tmp_path / "out")).steps() == [2]
+    verify(Checkpoints(RunFolder(tmp_path / "out")).path(2))
 
 
 @pytest.fixture

@@ -16,8 +16,10 @@ from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.generation import responder
 from ds_dflash.run import proof as proof_module
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.training import drafter_role
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from tests import faults, tiny
 from tests.data.test_conversations import requests_in
 from tests.faults import EXPORT, PACKING, TIMING_THE_PROOF, at, errors, in_step, mlflow_run, on_hosts, response
@@ -66,7 +68,7 @@ def test_the_launch_answers_trains_exports_and_proves(whole, store, tmp_path):
     assert [row[0]["content"] for row in rows] == [f"q{number * 37}" for number in range(40)]
     ending = whole.output[whole.output.index("\nproof ") :]
     assert f"accepted length {report['accepted_length']:.2f}, speed-up {report['speedup']:.2f}x" in ending
-    assert f"step {Checkpoints(folder).best()}," in ending
+    assert f"step {Checkpoints(RunFolder(folder)).best()}," in ending
     assert all(f" {phase} " in ending for phase in ("responses", "preparing", "training", "export", "proof"))
     assert "vllm serve" in ending
     assert f"{report['speedup']:.4g}" in (folder / "drafter" / "README.md").read_text()
@@ -128,7 +130,7 @@ def test_a_finished_job_is_not_done_again_even_if_the_target_has_moved(copy, who
     moved = shutil.copytree(tiny_target(), tmp_path / "moved")
     result, report = ds_dflash.fit(copy(f"target.model={moved}")), proof(whole.folder)
     assert (result.speedup, result.decoded_accepted_length) == (report["speedup"], report["accepted_length"])
-    assert (result.best, result.best_step) == (tmp_path / "out" / "best", Checkpoints(whole.folder).best())
+    assert (result.best, result.best_step) == (tmp_path / "out" / "best", Checkpoints(RunFolder(whole.folder)).best())
 
 
 @pytest.mark.parametrize("gone", [(), ("responses.jsonl",), ("checkpoints", "drafter", "best")], ids=str)
@@ -184,8 +186,8 @@ def test_a_run_that_cannot_train_is_refused_before_any_response(config, tmp_path
 
 
 def test_an_earlier_best_step_is_exported_and_proven_too(copy, tmp_path):
-    checkpoints = Checkpoints(tmp_path / "out")
-    checkpoints.add_metrics(4, {BEST: 3.5}, keep=2)
+    checkpoints = Checkpoints(RunFolder(tmp_path / "out"))
+    checkpoints.add_metrics(4, {ACCEPTED_LENGTH: 3.5}, keep=2)
     result = ds_dflash.fit(copy())
     expected = ds_dflash.load_drafter(str(ds_dflash.export(checkpoints.path(4), tmp_path / "step-4"))).state_dict()
     assert result.best_step == 4
@@ -216,7 +218,7 @@ def test_the_best_step_is_proven_on_prompts_that_did_not_choose_it(config, tmp_p
 
 def test_a_best_step_that_all_held_out_data_chose_is_not_proven(config, tmp_path, capsys):
     ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}", "proof.max_prompts=0"]))
-    Checkpoints(tmp_path).add_metrics(4, {BEST: 3.5}, keep=2)
+    Checkpoints(RunFolder(tmp_path)).add_metrics(4, {ACCEPTED_LENGTH: 3.5}, keep=2)
     assert ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}"])).best_step == 4
     assert json.loads((tmp_path / "proof.json").read_text())["steps"].keys() == {"6"}
     assert "it is not decoded" in capsys.readouterr().out
@@ -225,14 +227,14 @@ def test_a_best_step_that_all_held_out_data_chose_is_not_proven(config, tmp_path
 def test_exporting_a_proven_step_again_keeps_its_proof(copy, tmp_path):
     card = tmp_path / "out/drafter/README.md"
     before = card.read_text()
-    ds_dflash.export(Checkpoints(tmp_path / "out").path(6), card.parent)
+    ds_dflash.export(Checkpoints(RunFolder(tmp_path / "out")).path(6), card.parent)
     assert "Speed-up there" in before
     assert card.read_text() == before
 
 
 def test_the_users_own_export_in_best_is_left_alone(copy, tmp_path, capsys):
     shutil.rmtree(best := tmp_path / "out" / "best")
-    weights = ds_dflash.export(Checkpoints(tmp_path / "out").path(4), best) / "model.safetensors"
+    weights = ds_dflash.export(Checkpoints(RunFolder(tmp_path / "out")).path(4), best) / "model.safetensors"
     before = weights.read_bytes()
     assert ds_dflash.fit(copy()).best is None
     assert weights.read_bytes() == before

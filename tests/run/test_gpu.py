@@ -6,7 +6,8 @@ import pytest
 
 from benchmarks.runs import launch, logged
 from benchmarks.shapes import write_run
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests.jobs import distance, final_weights
 
 pytestmark = pytest.mark.gpu
@@ -53,8 +54,8 @@ def overlapping(stage):
 def test_a_run_resumes_in_another_layout_under_nccl(wide_run, tmp_path, ranks, layout):
     config, settings, whole = wide_run
     resumed = tmp_path / "out"
-    Checkpoints(resumed).root.mkdir(parents=True)
-    Checkpoints(resumed).path(5).symlink_to(Checkpoints(whole).path(5))
+    Checkpoints(RunFolder(resumed)).root.mkdir(parents=True)
+    Checkpoints(RunFolder(resumed)).path(5).symlink_to(Checkpoints(RunFolder(whole)).path(5))
     launch(config, resumed, [*settings, *layout], ranks)
     for key, rounding in (("train/loss", 0.005), ("train/gradient_norm", 0.05)):
         expected = {step: logged(whole, key)[step] for step in range(6, 11)}

@@ -7,9 +7,10 @@ import torch
 
 import ds_dflash
 from ds_dflash import UserError, cli
-from ds_dflash.exports.served_files import save_drafter
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.storage import read_manifest, write_manifest
+from ds_dflash.exports.files import save_drafter
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, read_manifest, write_manifest
 from tests.jobs import REPOSITORY, rewind
 
 RELEASED = REPOSITORY / "tests/fixtures/released"
@@ -70,7 +71,7 @@ def test_a_drafter_whose_checkpoints_are_gone_is_kept(refused, finished, seed):
 
 
 def test_another_runs_drafter_is_kept_by_a_launch_and_by_export(refused, finished, capsys):
-    checkpoint = Checkpoints(finished).path(6)
+    checkpoint = Checkpoints(RunFolder(finished)).path(6)
     write_manifest(checkpoint, read_manifest(checkpoint).model_copy(update={"run": "another"}))
     refused(finished, "another run's drafter")
     before = contents(finished)
@@ -80,7 +81,9 @@ def test_another_runs_drafter_is_kept_by_a_launch_and_by_export(refused, finishe
 
 
 def test_a_runs_steps_replace_each_other(train, tmp_path):
-    checkpoints = Checkpoints(train(1, "checkpoint.every_steps=1", "checkpoint.keep=6", "train.precision=fp32").folder)
+    checkpoints = Checkpoints(
+        RunFolder(train(1, "checkpoint.every_steps=1", "checkpoint.keep=6", "train.precision=fp32").folder)
+    )
     weights = [(ds_dflash.export(checkpoints.path(n), tmp_path) / "model.safetensors").read_bytes() for n in (6, 2)]
     assert weights[0][-99:] != weights[1][-99:] and len(contents(tmp_path)) == 3
 
@@ -88,7 +91,7 @@ def test_a_runs_steps_replace_each_other(train, tmp_path):
 @pytest.mark.parametrize("fate", ["removed", "damaged", "still training"])
 def test_an_export_whose_checkpoint_does_not_last_is_kept(train, tmp_path, fate):
     run = train(1, "checkpoint.every_steps=1", "checkpoint.keep=6", "train.precision=fp32")
-    checkpoints = Checkpoints(shutil.copytree(run.folder, tmp_path / "out"))
+    checkpoints = Checkpoints(RunFolder(shutil.copytree(run.folder, tmp_path / "out")))
     folder = ds_dflash.export(checkpoints.path(2), tmp_path / "served")
     first = {path.name: content for path, content in contents(folder).items()}
     if fate == "damaged":
@@ -109,7 +112,7 @@ def test_a_run_that_is_made_longer_keeps_its_earlier_exports(run_config, tmp_pat
 
     first = (fit(1).drafter / "model.safetensors").read_bytes()
     first_best = (tmp_path / "best/model.safetensors").read_bytes()
-    Checkpoints(tmp_path).add_metrics(1, {BEST: 0.5}, keep=2)
+    Checkpoints(RunFolder(tmp_path)).add_metrics(1, {ACCEPTED_LENGTH: 0.5}, keep=2)
     assert fit(2).best_step == fit(2).best_step == 2
     assert [path.read_bytes() for path in tmp_path.glob("drafter/earlier-*/model.safetensors")] == [first]
     assert [path.read_bytes() for path in tmp_path.glob("best/earlier-*/model.safetensors")] == [first_best]
@@ -132,7 +135,7 @@ def test_an_export_that_names_no_run_is_copied_aside_unless_it_is_the_same(tmp_p
 
 
 def test_a_run_begun_by_an_earlier_release_keeps_one_name(tmp_path):
-    checkpoints = Checkpoints(rewind(RELEASED / "stopped", tmp_path, 2))
+    checkpoints = Checkpoints(RunFolder(rewind(RELEASED / "stopped", tmp_path, 2)))
     old = checkpoints.newest()
     moved = old.settings | {"output_dir": "elsewhere", "train.lr_schedule": "cosine", "checkpoint.keep": 9}
     for settings, same in ((moved | {"seed": 1}, False), (moved, True)):

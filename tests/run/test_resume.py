@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from ds_dflash import cli
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest
 from tests import tiny
 from tests.faults import at, die, errors, hold, in_step, in_write, once_saved, reached
@@ -34,7 +35,7 @@ def test_a_killed_run_resumes_bit_for_bit(train, run_config, tmp_path, recipe, m
     recipe = "topology.target_ranks=1", "checkpoint.every_steps=2", *recipe
     whole, folder = train(3, *recipe), tmp_path / "out"
     Job(run_config, folder, 3, recipe, moment(once_saved, folder, 2, die)).start().wait(succeeds=False)
-    assert Checkpoints(folder).steps() == [2]
+    assert Checkpoints(RunFolder(folder)).steps() == [2]
     job = Job(run_config, folder, 3, recipe).start().wait()
     assert "Resuming after step 2 of 6" in job.output
     # The target runs ahead across steps, and the 24 rows that are left hold more than an epoch.
@@ -52,12 +53,12 @@ def test_a_run_goes_from_eight_ranks_to_four_to_one(train, run_config, tmp_path,
     job = Job(run_config, folder, 4, four, at(0, in_step(5), once_saved, folder, 4, die)).start().wait(succeeds=False)
     assert "Resuming after step 2" in job.output
     assert "Resuming after step 4" in Job(run_config, folder, 1, recipe).start().wait().output
-    saved = [len(read_manifest(Checkpoints(folder).path(step)).files) for step in (2, 4, 6)]
+    saved = [len(read_manifest(Checkpoints(RunFolder(folder)).path(step)).files) for step in (2, 4, 6)]
     assert saved == [3, 2, 1]
     # Against the way that the weights went after the first resume, which is what lost moments would spoil.
     whole = train(1, *recipe).folder
     before, expected, found = (
-        torch.cat([value.flatten() for value in Reader(Checkpoints(run).path(step)).weights().values()])
+        torch.cat([value.flatten() for value in Reader(Checkpoints(RunFolder(run)).path(step)).weights().values()])
         for run, step in ((whole, 2), (whole, 6), (folder, 6))
     )
     assert (found - expected).norm() / (expected - before).norm() < rounding
@@ -88,7 +89,7 @@ def test_master_norm_weights_keep_moving_in_bf16(train, run_config, tmp_path):
     recipe = *EVERY_STEP, "train.precision=bf16", "train.lr=1e-4"
     whole = train(1, *recipe).folder
     folder = Job(run_config, rewind(whole, tmp_path / "out", 3), 1, recipe).start().wait().folder
-    before, after = Reader(Checkpoints(folder).path(3)).weights(), final_weights(folder)
+    before, after = Reader(Checkpoints(RunFolder(folder)).path(3)).weights(), final_weights(folder)
     norms = [name for name in after if "norm" in name]
     assert norms
     for name in norms:
@@ -107,13 +108,13 @@ def test_changes_of_meaning_are_refused_by_name(train, run_config, tmp_path, tin
     for change in changes:
         assert f"{change.partition('=')[0]} was" in message
     assert "log_every_steps" not in message
-    assert Checkpoints(folder).steps() == [3]
+    assert Checkpoints(RunFolder(folder)).steps() == [3]
 
 
 def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_used(train, run_config, tmp_path):
     whole = train(1, *EVERY_STEP, "train.precision=fp32").folder
     folder = rewind(whole, rewind(whole, tmp_path / "out", 3), 4)
-    file = Checkpoints(folder).path(4) / "drafter-0.safetensors"
+    file = Checkpoints(RunFolder(folder)).path(4) / "drafter-0.safetensors"
     file.write_bytes(file.read_bytes()[:-4] + b"rot!")
     job = Job(run_config, folder).start().wait()
     assert "step-4 is damaged: drafter-0.safetensors" in job.output
@@ -141,7 +142,7 @@ def test_a_second_job_on_the_folder_or_the_port_is_refused_and_does_no_harm(trai
 
 def test_export_gives_the_drafter_that_the_run_wrote(train, tmp_path, capsys):
     folder = train(1, *EVERY_STEP, "train.precision=bf16").folder
-    assert cli.main(["export", str(Checkpoints(folder).path(6)), "--out", str(tmp_path / "drafter")]) == 0
+    assert cli.main(["export", str(Checkpoints(RunFolder(folder)).path(6)), "--out", str(tmp_path / "drafter")]) == 0
     exported, written = (run / "drafter" for run in (tmp_path, folder))
     assert distance(load_file(exported / "model.safetensors"), load_file(written / "model.safetensors")) == 0
     assert (exported / "config.json").read_text() == (written / "config.json").read_text()
@@ -159,7 +160,7 @@ def test_a_checkpoint_of_format_1_exports(tmp_path):
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, store):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    shutil.copytree(FORMAT_1 / "step-2", Checkpoints(tmp_path / "out").path(2))
+    shutil.copytree(FORMAT_1 / "step-2", Checkpoints(RunFolder(tmp_path / "out")).path(2))
     job = Job(tmp_path / "run.yaml", tmp_path / "out", 1, (f"mlflow.tracking_uri={store}",)).start().wait()
     assert "Resuming after step 2 of 4" in job.output
     assert sorted(job.metric("train/loss")) == [3, 4]

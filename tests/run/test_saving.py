@@ -9,9 +9,10 @@ import pytest
 from safetensors.torch import load_file
 
 from ds_dflash.run.rank import Rank
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints import saver
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.storage import read_manifest, verify
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, read_manifest, verify
 from tests.faults import (
     ask_to_stop,
     at,
@@ -36,7 +37,7 @@ EVERY_THIRD = TWO_DRAFTERS, "checkpoint.every_steps=3"
 
 
 def open_gate(rank, gate, folder):
-    assert Checkpoints(folder).steps() == []
+    assert Checkpoints(RunFolder(folder)).steps() == []
     gate.touch()
 
 
@@ -45,9 +46,11 @@ def test_steps_go_on_while_the_disk_stands_still_and_the_checkpoint_is_of_its_ow
     hook = together(in_write(1, 3, hold, gate), at(1, in_step(6), open_gate, gate, folder))
     Job(run_config, folder, 3, EVERY_THIRD, hook).start().wait()
     for step in (3, 6):
-        found, expected = (verify(Checkpoints(run).path(step)) for run in (folder, train(3, *EVERY_THIRD).folder))
+        found, expected = (
+            verify(Checkpoints(RunFolder(run)).path(step)) for run in (folder, train(3, *EVERY_THIRD).folder)
+        )
         assert (found.files, found.metrics) == (expected.files, expected.metrics)
-        assert BEST in found.metrics
+        assert ACCEPTED_LENGTH in found.metrics
 
 
 def fail_once_it_ends(rank, gate):
@@ -66,11 +69,13 @@ def test_an_error_in_an_evaluation_does_not_cost_its_step(train, run_config, tmp
     hook = together(in_write(1, step, hold, gate), at(1, evaluation(step), fail_once_it_ends, gate))
     failed = Job(run_config, folder, 3, recipe, hook).start().wait(succeeds=False)
     assert "on purpose" in errors(failed.output)[0]
-    assert f"The newest checkpoint is {Checkpoints(folder).path(step)}." in failed.output
-    assert BEST not in verify(Checkpoints(folder).path(step)).metrics
+    assert f"The newest checkpoint is {Checkpoints(RunFolder(folder)).path(step)}." in failed.output
+    assert ACCEPTED_LENGTH not in verify(Checkpoints(RunFolder(folder)).path(step)).metrics
     job = Job(run_config, folder, 3, (*recipe, "checkpoint.keep=6")).start().wait()
     assert f"Resuming after step {step} of 6" in job.output
-    assert verify(Checkpoints(folder).path(step)).metrics[BEST] == job.metric(BEST)[step]
+    assert (
+        verify(Checkpoints(RunFolder(folder)).path(step)).metrics[ACCEPTED_LENGTH] == job.metric(ACCEPTED_LENGTH)[step]
+    )
     assert distance(final_weights(folder), final_weights(whole.folder)) == 0
 
 
@@ -82,7 +87,7 @@ def test_a_target_that_fails_on_a_held_out_row_does_not_cost_the_step(run_config
     recipe = "train.rows_per_step=1", f"train.eval_every_steps={step}"
     job = Job(run_config, tmp_path / "out", 2, recipe, at(1, target_row(0, held_out=True), *fault))
     assert errors(job.start().wait(succeeds=False).output)[0].startswith("Rank 1 (target)")
-    assert verify(Checkpoints(job.folder).path(step)).step == step
+    assert verify(Checkpoints(RunFolder(job.folder)).path(step)).step == step
 
 
 def long_after_a_hung_write(_):
@@ -111,9 +116,9 @@ def test_a_write_that_hangs_is_blamed_on_its_own_rank(run_config, tmp_path):
 def test_a_death_in_the_last_evaluation_leaves_only_that_and_the_export_to_do(train, run_config, tmp_path):
     folder, whole = tmp_path / "out", train(3, *EVERY_THIRD)
     Job(run_config, folder, 3, EVERY_THIRD, at(1, evaluation(6), die)).start().wait(succeeds=False)
-    assert Checkpoints(folder).steps() == [3, 6]
+    assert Checkpoints(RunFolder(folder)).steps() == [3, 6]
     job = Job(run_config, folder, 3, EVERY_THIRD).start().wait()
-    assert job.metric(BEST) == whole.metric(BEST)
+    assert job.metric(ACCEPTED_LENGTH) == whole.metric(ACCEPTED_LENGTH)
     assert "step 6/6" not in job.output
     assert "Accepted length on held-out data" in (folder / "drafter/README.md").read_text()
     exported, expected = (load_file(run / "drafter/model.safetensors") for run in (folder, whole.folder))
@@ -123,7 +128,10 @@ def test_a_death_in_the_last_evaluation_leaves_only_that_and_the_export_to_do(tr
 def test_a_stop_after_an_evaluation_saves_its_result(run_config, tmp_path):
     hook = at(0, evaluation(2), ask_to_stop, signal.SIGUSR1)
     job = Job(run_config, tmp_path / "out", 1, ("train.eval_every_steps=2",), hook).start().wait()
-    assert read_manifest(Checkpoints(job.folder).path(2)).metrics[BEST] == job.metric(BEST)[2]
+    assert (
+        read_manifest(Checkpoints(RunFolder(job.folder)).path(2)).metrics[ACCEPTED_LENGTH]
+        == job.metric(ACCEPTED_LENGTH)[2]
+    )
 
 
 def throw_once_reached(rank, gate, error):
@@ -141,4 +149,4 @@ def test_a_write_that_fails_ends_the_job_without_waiting_for_the_next(run_config
     assert message.startswith("The checkpoint of step 3 cannot be written")
     assert "by rank 0 on" in message
     assert error.args[-1] in message
-    assert Checkpoints(job.folder).steps() == []
+    assert Checkpoints(RunFolder(job.folder)).steps() == []

@@ -14,10 +14,11 @@ import ds_dflash
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.migrations import is_same_target
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.target import file_hashes
 from ds_dflash.target.weights import fingerprint
 from ds_dflash.tensor_file import TensorFile
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests.jobs import REPOSITORY, rewind
 from tests.target.checkpoints import edit_json
 
@@ -163,7 +164,7 @@ def test_a_download_is_known_by_its_name_until_it_is_written(target, tmp_path, r
 
 
 def test_an_earlier_releases_fingerprint_stands_for_its_own_target_only(target):
-    recorded = Checkpoints(RELEASED / "stopped").newest().settings["target_fingerprint"]
+    recorded = Checkpoints(RunFolder(RELEASED / "stopped")).newest().settings["target_fingerprint"]
     assert is_same_target(recorded, of(RELEASED / "target"))
     assert not is_same_target(recorded, of(target))
 

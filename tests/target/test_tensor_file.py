@@ -21,10 +21,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.exports.served_files import check_export_folder, load_drafter
+from ds_dflash.exports.files import check_export_folder
+from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.causal_lm import load_whole
 from ds_dflash.target.weights import fingerprint
-from ds_dflash.training.checkpoints.storage import Reader, verify
+from ds_dflash.training.checkpoints.storage import Reader
+from ds_dflash.training.checkpoints.storage import verify
 
 fingerprint(TargetConfig(model="target"))
 load_whole(TargetConfig(model="target"), torch.device("cpu"), torch.float32)

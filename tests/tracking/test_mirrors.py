@@ -19,7 +19,8 @@ from ds_dflash.config.load import load_config
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.run.rank import single_rank
-from ds_dflash.tracking.metrics_file import read_records
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.tracking.tracker import read_records
 from tests.faults import at, in_step, send
 from tests.jobs import Job
 from tests.tracking.test_secrets import SECRET, leaking_files
@@ -79,7 +80,7 @@ def test_a_resumed_job_gives_all_three_its_metrics_once(run_config, tmp_path):
     recipe.append(f"deepspeed.csv_monitor={{enabled: true, output_path: {tmp_path}}}")
     recipe.append("deepspeed.csv_monitor.job_name=tables")
     job = Job(run_config, folder, 2, (*recipe, "topology.colocate=true"), at(0, in_step(6), log_again)).start().wait()
-    expected = by_name((each["step"], each["metrics"]) for each in read_records(folder) if "metrics" in each)
+    expected = by_name((each["step"], each["metrics"]) for each in read_records(RunFolder(folder)) if "metrics" in each)
     assert [step for step, _ in expected["train/loss"]] == [1, 2, 3, 4, 5, 6] and expected["eval/loss"]
     assert [value for step, value in expected["data/target_agreement"] if step == 0][1:] == [0.5]
 

@@ -18,9 +18,10 @@ from ds_dflash.errors import UserError
 from ds_dflash.run.rank import single_rank
 from ds_dflash.run.startup import Startup
 from ds_dflash.run_folder import RunFolder
-from ds_dflash.tracking import mlflow_client, tracker
+from ds_dflash.tracking import mlflow as mlflow_client
+from ds_dflash.tracking import tracker
 from ds_dflash.tracking.tracker import Tracker, Uploader
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests.faults import die, mlflow_run, until
 from tests.jobs import REPOSITORY, Job, free_port
 from tests.tracking.test_secrets import SECRET, leaking_files
@@ -30,7 +31,7 @@ from tests.tracking.test_tracker import history
 @pytest.fixture
 def client(store, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    monkeypatch.setattr(tracker, "_PERIOD_S", 0.02)
+    monkeypatch.setattr(tracker, "_UPLOAD_EVERY_S", 0.02)
     return MlflowClient(store)
 
 
@@ -43,7 +44,7 @@ def launch(client, store, tmp_path):
         mlflow_section = {"tracking_uri": store} | mlflow
         config = validate_config({"target": {"model": "m"}, "data": {"train": "d"}, "mlflow": mlflow_section})
         RunFolder(folder).write_config(dump_config(config))
-        opened = Tracker(folder, config.mlflow, warn=run.warnings.append)
+        opened = Tracker(RunFolder(folder), config.mlflow, warn=run.warnings.append)
         opened.log(step, {"x": step})
         return mlflow_run(folder) if opened.close("FINISHED", 0 if "tracking_uri" in mlflow else 300) else None
 
@@ -63,7 +64,7 @@ def experiment_of(run, uri):
 
 def test_a_job_records_its_software_hardware_and_fingerprints(train):
     folder = train(1).folder
-    run, settings = mlflow_run(folder), Checkpoints(folder).newest().settings
+    run, settings = mlflow_run(folder), Checkpoints(RunFolder(folder)).newest().settings
     expected = {f"version.{name}": version(name) for name in ("transformers", "deepspeed")}
     expected |= {"version.ds_dflash": ds_dflash.__version__, "version.torch": torch.__version__}
     expected |= {"hardware.device": "CPU", "hardware.ranks": "1", "hardware.hosts": "1"}
@@ -182,7 +183,7 @@ def test_system_metrics_outlast_a_failed_call_and_end_with_the_launch(client, st
     monkeypatch.setattr(mlflow_client, "_MONITOR_PAUSE_S", 0)
     for name, value in ("ENABLE_SYSTEM_METRICS_LOGGING", "1"), ("SYSTEM_METRICS_SAMPLING_INTERVAL", "0.02"):
         monkeypatch.setenv(f"MLFLOW_{name}", value)
-    opened = Tracker(tmp_path, MlflowConfig(tracking_uri=store))
+    opened = Tracker(RunFolder(tmp_path), MlflowConfig(tracking_uri=store))
     until(lambda: refused and "system/cpu_utilization_percentage" in mlflow_run(tmp_path).data.metrics)
     assert opened.close("FINISHED", 300)
     assert "SystemMetricsMonitor" not in [thread.name for thread in threading.enumerate()]
@@ -190,7 +191,7 @@ def test_system_metrics_outlast_a_failed_call_and_end_with_the_launch(client, st
 
 def test_a_figure_is_logged_again_at_its_step_only_on_request(launch, store, tmp_path):
     launch(step=3)
-    opened = Tracker(tmp_path / "out", MlflowConfig(tracking_uri=store))
+    opened = Tracker(RunFolder(tmp_path / "out"), MlflowConfig(tracking_uri=store))
     opened.log(3, {"x": 1})
     opened.log(3, {"x": 2}, again=True)
     assert opened.close("FINISHED", 300)
@@ -209,7 +210,7 @@ def test_an_artifact_store_that_hangs_holds_back_nothing_and_sync_sends_the_file
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MlflowClient, "log_artifacts", hang)
-        opened = Tracker(folder, MlflowConfig(tracking_uri=store))
+        opened = Tracker(RunFolder(folder), MlflowConfig(tracking_uri=store))
         opened.attach(folder / "plot.png", "proof/acceptance.png")
         assert hanging.wait(300)
         opened.log(2, {"x": 2})
@@ -218,14 +219,14 @@ def test_an_artifact_store_that_hangs_holds_back_nothing_and_sync_sends_the_file
         assert opened.close("FINISHED", 300) and opened.unsent == ["proof/acceptance.png"]
     ds_dflash.sync(folder)
     assert Path(client.download_artifacts(run_id, "proof/acceptance.png")).read_bytes() == content
-    assert not Uploader(folder, MlflowConfig()).unsent
+    assert not Uploader(RunFolder(folder), MlflowConfig()).unsent
 
 
 def test_only_a_file_of_the_folder_without_secrets_is_attached(launch, client, store, tmp_path):
     run_id, folder = launch().info.run_id, tmp_path / "out"
     for path in folder / "card.md", tmp_path / "outside":
         path.write_text("text")
-    opened = Tracker(folder, MlflowConfig(tracking_uri=store))
+    opened = Tracker(RunFolder(folder), MlflowConfig(tracking_uri=store))
     for path, name in ("../outside", "a"), ("config.yaml", "a"), ("card.md", "../a"):
         with pytest.raises(ValueError, match="must be inside"):
             opened.attach(folder / path, name)

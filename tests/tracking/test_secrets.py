@@ -21,6 +21,7 @@ from ds_dflash import cli, train
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.redaction import redact, split_secrets
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.tracker import Uploader
 from tests import hub_server
 from tests.chat_server import completion
@@ -265,7 +266,7 @@ def test_an_address_in_place_of_a_file_is_named_without_its_password(command, ru
 
 def test_the_traceback_of_a_failed_upload_has_no_password(closed_port, tmp_path):
     with pytest.raises(ConnectionError) as failure:
-        Uploader(tmp_path, MlflowConfig(tracking_uri=f"http://me:{SECRET}@{closed_port}")).upload()
+        Uploader(RunFolder(tmp_path), MlflowConfig(tracking_uri=f"http://me:{SECRET}@{closed_port}")).upload()
     assert not leaks("".join(traceback.format_exception(failure.value)))
 
 

@@ -17,6 +17,7 @@ from mlflow import MlflowClient, MlflowException
 from ds_dflash import cli
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.tracker import Tracker, Uploader
 from tests.faults import at, die, hold, impatient, in_step, mlflow_run, reached, throw, together, until
 from tests.jobs import Job, free_port
@@ -148,7 +149,7 @@ def test_a_run_keeps_its_sqlite_file_from_another_working_folder(store, tmp_path
     config = MlflowConfig(tracking_uri=uri)
     for step, working in enumerate((Path(store.removeprefix("sqlite:///")).parent, tmp_path), 1):
         monkeypatch.chdir(working)
-        tracker = Tracker(tmp_path, config)
+        tracker = Tracker(RunFolder(tmp_path), config)
         tracker.log(step, {"x": step})
         assert tracker.close("FINISHED", 300)
     assert history(store, tmp_path, "x") == [(1, 1), (2, 2)]
@@ -157,16 +158,16 @@ def test_a_run_keeps_its_sqlite_file_from_another_working_folder(store, tmp_path
 
 def test_a_password_is_not_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{free_port()}")
-    Uploader(tmp_path, MlflowConfig())
+    Uploader(RunFolder(tmp_path), MlflowConfig())
     assert "secret" not in (tmp_path / "mlflow.json").read_text()
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with pytest.raises(UserError, match="with its password"):
-        Uploader(tmp_path, MlflowConfig())
+        Uploader(RunFolder(tmp_path), MlflowConfig())
 
 
 def test_an_artifact_store_that_fails_holds_back_no_metric(store, tmp_path, monkeypatch):
     monkeypatch.setattr(MlflowClient, "log_text", Mock(side_effect=MlflowException("no bucket")))
-    tracker = Tracker(tmp_path, MlflowConfig(tracking_uri=store))
+    tracker = Tracker(RunFolder(tmp_path), MlflowConfig(tracking_uri=store))
     tracker.describe({"seed": 0}, "seed: 0")
     tracker.log(1, {"x": 2})
     assert tracker.close("FINISHED", 300)
@@ -175,4 +176,4 @@ def test_an_artifact_store_that_fails_holds_back_no_metric(store, tmp_path, monk
 
 def test_an_sqlite_file_may_be_at_home(store, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(Path(store.removeprefix("sqlite:///")).parent))
-    assert Uploader(tmp_path, MlflowConfig(tracking_uri="sqlite:///~/mlflow.db")).uri == store
+    assert Uploader(RunFolder(tmp_path), MlflowConfig(tracking_uri="sqlite:///~/mlflow.db")).uri == store

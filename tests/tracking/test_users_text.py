@@ -9,7 +9,8 @@ import yaml
 
 import ds_dflash
 from ds_dflash import UserError
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import write_manifest
 from tests import tiny
 from tests.data.helpers import write_lines
@@ -68,7 +69,7 @@ def test_only_private_files_of_a_run_and_of_eval_have_it(job, store):
 def test_a_run_whose_records_have_the_text_itself_resumes_and_a_change_is_noticed(job, tmp_path):
     folder = shutil.copytree(job.folder, tmp_path / "out")
     plain = {f"data.{name}": value for name, value in DATA.items()}
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(RunFolder(folder))
     hashed = checkpoints.newest().model_copy(update={"run": None})
     write_manifest(checkpoints.path(1), hashed)
     run_id = checkpoints.newest().run_id

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.history import BEST, Checkpoints
-from ds_dflash.training.checkpoints.storage import MANIFEST, MASTER, read_manifest, write_pieces
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, MANIFEST, MASTER, read_manifest, write_pieces
 from ds_dflash.training.zero_partition import Piece
 
 TEMPLATE = read_manifest(Path(__file__).parent.parent / "fixtures/format-1/step-2")
@@ -25,12 +26,12 @@ def resume(checkpoints, report):
 
 def saved(folder, scores, keep):
     """One checkpoint for each held-out score; None is a stop between evaluations."""
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(RunFolder(folder))
     for step, score in enumerate(scores, 1):
         checkpoints.partial(step).mkdir(parents=True)
         state = [(MASTER, Piece("w", (4,), 0, slice(0, 4)), torch.ones(4))]
         files = {FILE: write_pieces(checkpoints.partial(step) / FILE, state)}
-        metrics = {} if score is None else {BEST: score}
+        metrics = {} if score is None else {ACCEPTED_LENGTH: score}
         checkpoints.commit(TEMPLATE.model_copy(update={"step": step, "metrics": metrics, "files": files}), keep)
     return checkpoints
 
@@ -86,8 +87,16 @@ def test_thinning_spares_what_this_run_did_not_write(tmp_path):
     (checkpoints.path(1) / "notes.txt").write_text("mine")
     shutil.rmtree(checkpoints.path(2))
     saved(tmp_path / "theirs", [None, 9], keep=1).path(2).rename(checkpoints.path(2))
-    checkpoints.add_metrics(4, {BEST: 1}, keep=1)
+    checkpoints.add_metrics(4, {ACCEPTED_LENGTH: 1}, keep=1)
     assert checkpoints.steps() == [1, 2, 4]
+
+
+def test_a_file_that_the_manifest_does_not_list_is_the_users_even_if_it_is_named_like_a_shard(tmp_path):
+    checkpoints = saved(tmp_path, [None] * 3, keep=3)
+    (checkpoints.path(1) / "drafter-7.safetensors").write_text("mine")
+    (checkpoints.path(2) / f"{MANIFEST}.123.partial").write_text("half")
+    checkpoints.add_metrics(3, {ACCEPTED_LENGTH: 1}, keep=1)
+    assert checkpoints.steps() == [1, 3]
 
 
 def test_only_our_own_half_written_checkpoints_are_removed(tmp_path):

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoTokenizer
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.run.resolve import resolve_run
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import write_manifest
 from ds_dflash.training.defaults import choose_mask_token
 from tests import tiny
@@ -46,7 +47,7 @@ def test_a_real_tokenizers_own_idle_token_wins_over_the_users(run_config, tmp_pa
 
 def test_a_stopped_run_keeps_the_token_that_it_began_with(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/released", tmp_path / "home"))
-    checkpoints = Checkpoints(Path("stopped"))
+    checkpoints = Checkpoints(RunFolder(Path("stopped")))
     manifest = checkpoints.newest()
     shape, settings = manifest.shape.model_copy(update={"mask_token_id": 259}), {"drafter.mask_token_id": 259}
     manifest = manifest.model_copy(update={"shape": shape, "settings": manifest.settings | settings})

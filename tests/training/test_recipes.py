@@ -13,12 +13,13 @@ from ds_dflash.config.models import LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
 from ds_dflash.distributed.schedule import Item
-from ds_dflash.exports.served_files import load_drafter, read_weights
+from ds_dflash.exports.files import load_drafter, read_weights
 from ds_dflash.run.monitor import split_hint
 from ds_dflash.run.resolve import resolve_run
 from ds_dflash.run.through_launcher import launched_config
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.training import defaults
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader, read_manifest
 from ds_dflash.training.defaults import Recipe
 from ds_dflash.training.features import channel_sizes
@@ -112,7 +113,7 @@ def test_the_gsm8k_config_takes_the_same_steps_on_one_gpu_and_on_eight():
 def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypatch):
     config = load_config(bare_config)
     ds_dflash.fit(config)
-    began = Checkpoints(config.output_dir).newest().settings
+    began = Checkpoints(config.folder).newest().settings
     monkeypatch.setattr(LossConfig.model_fields["weights"], "metadata", [Tuned("decay")])
     monkeypatch.setattr(defaults, "_MIN_STEPS_PER_EPOCH", 1000)
     longer = load_config(bare_config, ["train.max_steps=1000"])
@@ -173,7 +174,7 @@ def test_a_run_of_the_papers_recipe_goes_on_with_it_though_its_config_names_none
 
 
 def test_muon_takes_the_convolutions_matrices_but_not_the_tables(train):
-    stored = Reader(Checkpoints(train(1, *TUNED).folder).path(6))._stored
+    stored = Reader(Checkpoints(RunFolder(train(1, *TUNED).folder)).path(6))._pieces
     with_muon = {name for kind, name in stored if kind == "momentum"}
     assert {"fc.weight", "layers.0.mlp_conv.kernel_projection.weight", "feature_head.weight"} < with_muon
     assert not any("feature_head" in name for name in read_weights(str(train(1, *TUNED).folder / "drafter")))
@@ -195,7 +196,7 @@ def test_the_export_computes_from_raw_states_exactly_what_training_did_from_scal
         scaled = trainer._features.fetch(Item(3)).features.transpose(0, 1).flatten(1)
         trained = trainer._role.drafter.fc(scaled)
     assert 0.7 < scaled.abs().median() < 1.4 and not torch.equal(raw, scaled)
-    folder = ds_dflash.export(Checkpoints(config.output_dir).path(2), config.output_dir / "drafter")
+    folder = ds_dflash.export(Checkpoints(config.folder).path(2), config.output_dir / "drafter")
     assert torch.equal(load_drafter(folder, dtype=raw.dtype).fc(raw), trained)
 
 
@@ -231,7 +232,7 @@ def test_a_finished_run_goes_on_with_its_optimizer(bare_config):
     first = ds_dflash.fit(bare_config)
     before = read_weights(str(first.drafter))
     second = ds_dflash.fit(load_config(bare_config, ["train.max_steps=null", "train.epochs=1"]))
-    manifest = read_manifest(Checkpoints(second.drafter.parent).path(second.steps))
+    manifest = read_manifest(Checkpoints(RunFolder(second.drafter.parent)).path(second.steps))
     assert manifest.updates == second.steps > first.steps
     assert second.mlflow_run_id == first.mlflow_run_id
     assert distance(read_weights(str(second.drafter)), before) > 0.01

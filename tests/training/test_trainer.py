@@ -12,7 +12,7 @@ from ds_dflash.config.schema import ResolvedTrain
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.drafter.loss import Scores
 from ds_dflash.errors import UserError
-from ds_dflash.exports.served_files import read_weights
+from ds_dflash.exports.files import read_weights
 from ds_dflash.planning import timing
 from ds_dflash.run.resolve import resolve_run
 from ds_dflash.training.drafter_role import DrafterRole

@@ -15,7 +15,7 @@ from torch import Tensor
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
-from ds_dflash.training.checkpoints.history import Checkpoints
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Manifest, write_pieces
 from ds_dflash.training.zero_partition import Piece
 

@@ -1,6 +1,7 @@
-"""A checkpoint's files: each drafter rank's pieces of the fp32 state, and a manifest that vouches for them.
+"""One checkpoint's files: each drafter rank's shard of the fp32 state, and a manifest with hashes.
 
-Pieces are keyed by parameter and offset, not by rank, so any number of ranks can read them back.
+The pieces in a shard are keyed by parameter and offset, not by rank, so any number of ranks can
+read them back.
 """
 
 import json
@@ -26,45 +27,56 @@ from ds_dflash.errors import UserError
 from ds_dflash.tensor_file import TensorFile
 from ds_dflash.training.zero_partition import Piece
 
-FORMAT_VERSION = 1
-_WITH_DIVISORS = 2
-"""The format of a run with scaled features. A release that knows only the first would export it unfolded."""
 MANIFEST = "manifest.json"
+_PLAIN_FORMAT = 1
+_FORMAT_WITH_DIVISORS = 2
+"""The format of a run with ``train.scale_features``. A release that knows only the first format
+must refuse it, as it would export the weights without dividing them."""
+
 MASTER = "master"
-"""The kind of state that is the weights. The others are the optimizer's."""
-DIVISOR, READS_FEATURES = "divisor", "fc.weight"
-"""The kind of state that scales the features, and the parameter whose inputs they are."""
-INHERITED_LENGTH = "init_from/accepted_length"
-"""Among a manifest's metrics: what a warm start measured before its first step."""
+"""The kind of state that is the weights. Other kinds are the optimizer's, and ``DIVISOR``."""
+DIVISOR = "divisor"
+"""The kind of state that the target's hidden states are divided by, with one value a feature."""
+FEATURE_PROJECTION = "fc.weight"
+"""The parameter whose inputs are those hidden states."""
+
+# These are keys among a manifest's metrics.
+ACCEPTED_LENGTH = "eval/accepted_length"
+"""The accepted length on held-out data. It decides which checkpoint is the best."""
+INITIAL_ACCEPTED_LENGTH = "init_from/accepted_length"
+"""The accepted length that a warm start had before its first step."""
+EVALUATED_SHARE = "eval/held_out_share"
+"""The share of the held-out data that an evaluation covered, if it left some out."""
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A checkpoint is not what was written."""
 
 
 class Manifest(Section):
-    """All but the tensors."""
+    """Everything in a checkpoint but the tensors."""
 
     step: int
     updates: int
-    """Steps that were applied, and not skipped."""
+    """The number of steps that were applied, and not skipped."""
     shape: DrafterShape
     settings: dict[str, Any]
-    """The resolved config by dotted key, with the run's length and its data's and target's fingerprints."""
+    """The resolved config by dotted key, with ``steps`` and the fingerprints of data and target."""
     metrics: dict[str, float]
     parameters: dict[str, tuple[int, ...]]
+    """The shape of each parameter."""
     files: dict[str, str]
-    """The hash of each."""
+    """The hash of each shard, by its file's name."""
     family: str | None = None
-    """The target's ``model_type``, for the card. The first release did not record it."""
+    """The target's ``model_type`` if it was recorded, for the card."""
     adapter_base: str | None = None
     """The base's name if the target is a LoRA adapter, for the card."""
     run: str | None = None
-    """The same in all of a run's checkpoints. Earlier releases did not record it."""
+    """The ID that all of a run's checkpoints share. It is set when a checkpoint is committed."""
 
     @property
     def run_id(self) -> str:
-        assert self.run is not None, "a manifest gets its run's ID when it is committed"
+        assert self.run is not None, "the checkpoint has not been committed"
         return self.run
 
     @property
@@ -76,7 +88,10 @@ class Manifest(Section):
 
 
 def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
-    """Write one rank's file from host memory, and return its hash."""
+    """Write one rank's shard from host memory, and return its hash.
+
+    Each item of ``state`` has a kind of state, a piece of a parameter, and the piece's flat values.
+    """
     tensors = {f"{kind}/{piece.name}/{piece.start}": values for kind, piece, values in state}
     try:
         with usual_mode(path):
@@ -88,28 +103,30 @@ def write_pieces(path: Path, state: Iterable[tuple[str, Piece, Tensor]]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Write it after the files that it vouches for. It replaces an earlier one in a single step."""
+    """Write or replace the manifest atomically. The shards that it lists must be written first."""
     content = manifest.model_dump(mode="json")
-    version = _WITH_DIVISORS if manifest.scales_features else FORMAT_VERSION
+    version = _FORMAT_WITH_DIVISORS if manifest.scales_features else _PLAIN_FORMAT
     document = {"format_version": version, "hash": _hash_json(content), "checkpoint": content}
     write_whole(folder / MANIFEST, json.dumps(document, indent=1))
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether whole or not."""
+    """Say whether the folder holds a checkpoint, whole or not."""
     return (folder / MANIFEST).exists() or any(folder.glob("drafter-*.safetensors"))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest, if it is whole."""
+    """Return the manifest in today's form, or raise ``DamagedCheckpoint``. No shard is read."""
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
-        if (version := document["format_version"]) not in (FORMAT_VERSION, _WITH_DIVISORS):
+        version = document["format_version"]
+        if version not in (_PLAIN_FORMAT, _FORMAT_WITH_DIVISORS):
             raise UserError(
-                f"{folder} has checkpoint format {version}, which needs a later release of ds_dflash."
+                f"{folder} has checkpoint format {version}, which needs a later release of "
+                "ds_dflash."
             )
         if document["hash"] != _hash_json(document["checkpoint"]):
-            raise Damaged(f"{folder} is damaged: {MANIFEST} has been changed.")
+            raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} has been changed.")
         content = migrations.upgrade_manifest(document["checkpoint"], SETTING_DEFAULTS, may_change)
         return Manifest.model_validate(content)
     except (
@@ -120,53 +137,57 @@ def read_manifest(folder: Path) -> Manifest:
         KeyError,
         TypeError,
     ):
-        raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from None
+        raise DamagedCheckpoint(
+            f"{folder} is damaged: {MANIFEST} is missing or unreadable."
+        ) from None
 
 
 def verify(folder: Path) -> Manifest:
-    """The manifest, once every file has been checked against it."""
+    """Check every shard against its hash, and return the manifest."""
     manifest = read_manifest(folder)
     for name, expected in manifest.files.items():
         if not (folder / name).is_file() or hash_files(folder / name) != expected:
-            raise Damaged(f"{folder} is damaged: {name} is missing or is not what was written.")
+            raise DamagedCheckpoint(
+                f"{folder} is damaged: {name} is missing or is not what was written."
+            )
     return manifest
 
 
 class Reader:
-    """Reads any run of any parameter, whichever files hold it."""
+    """Reads any range of any parameter's state from a checkpoint, whichever shards hold it."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
-        self._stored: dict[tuple[str, str], list[tuple[int, TensorFile, str]]] = defaultdict(list)
-        for file in self.manifest.files:
-            opened = TensorFile(folder / file)
-            for key in opened.tensors:
-                kind, name, start = key.split("/")
-                self._stored[kind, name].append((int(start), opened, key))
+        # For each kind of state and parameter: each piece's offset, file, and key in that file.
+        self._pieces: dict[tuple[str, str], list[tuple[int, TensorFile, str]]] = defaultdict(list)
+        for file_name in self.manifest.files:
+            file = TensorFile(folder / file_name)
+            for key in file.tensors:
+                kind, name, offset = key.split("/")
+                self._pieces[kind, name].append((int(offset), file, key))
 
     def read_into(self, values: Tensor, kind: str, name: str, start: int) -> Tensor:
-        """Fill flat ``values`` with the elements from ``start`` on."""
+        """Fill the flat ``values`` with the flattened parameter's elements from ``start`` on."""
         filled = 0
-        for first, file, key in self._stored[kind, name]:
-            low = max(start, first)
-            high = min(start + len(values), first + file.tensors[key].shape[0])
+        for offset, file, key in self._pieces[kind, name]:
+            low = max(start, offset)
+            high = min(start + len(values), offset + file.tensors[key].shape[0])
             if low < high:
-                values[low - start : high - start].copy_(
-                    file.read_flat(key, low - first, high - first)
-                )
+                overlap = file.read_flat(key, low - offset, high - offset)
+                values[low - start : high - start].copy_(overlap)
                 filled += high - low
         assert filled == len(values), f"the checkpoint lacks part of {kind}/{name}"
         return values
 
     def weights(self) -> dict[str, Tensor]:
-        """For the target's states as they are."""
+        """Return the drafter's state dict as it is served, which is for unscaled hidden states."""
         weights = {
             name: self.read_into(torch.empty(math.prod(shape)), MASTER, name, 0).view(shape)
             for name, shape in self.manifest.parameters.items()
         }
         if self.manifest.scales_features:
-            divisors = torch.empty(weights[READS_FEATURES].shape[1])
-            weights[READS_FEATURES] /= self.read_into(divisors, DIVISOR, READS_FEATURES, 0)
+            divisors = torch.empty(weights[FEATURE_PROJECTION].shape[1])  # [features]
+            weights[FEATURE_PROJECTION] /= self.read_into(divisors, DIVISOR, FEATURE_PROJECTION, 0)
         return weights
 
 

@@ -1,0 +1,225 @@
+"""Exporting a checkpoint as a drafter that engines can serve, with no GPU and no target."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ds_dflash import migrations
+from ds_dflash.errors import UserError
+from ds_dflash.exports.card import STARTED_FROM, Figures, model_card, publishable_drafter_name
+from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
+from ds_dflash.exports.files import WEIGHTS, check_export_folder, save_drafter
+from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.terminal import plural, show
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import (
+    ACCEPTED_LENGTH,
+    INITIAL_ACCEPTED_LENGTH,
+    DamagedCheckpoint,
+    Manifest,
+    Reader,
+    is_checkpoint,
+    verify,
+)
+
+_CARD_METRICS = {
+    ACCEPTED_LENGTH: "Accepted length on held-out data, greedy",
+    INITIAL_ACCEPTED_LENGTH: "Accepted length there of the drafter that it started from",
+    "eval/loss": "Loss on held-out data",
+    "data/target_agreement": "Share of response tokens that are the target's greedy choice",
+}
+# The card is published, so it shows only keys that cannot hold a path or a secret.
+_CARD_SETTINGS = (
+    "recipe",
+    "train.optimizer",
+    "train.lr",
+    "train.lr_schedule",
+    "train.precision",
+    "target.precision",
+    "train.rows_per_step",
+    "data.row_tokens",
+    "data.anchors_per_row",
+    "loss.ce",
+    "loss.kl",
+    "loss.tv",
+    "loss.features",
+    "loss.weights",
+    "seed",
+)
+_SAMPLING_SETTINGS = (
+    "generate.temperature",
+    "generate.top_p",
+    "generate.top_k",
+    "generate.max_new_tokens",
+)
+
+
+def export(
+    checkpoint: Path,
+    folder: Path,
+    say: Callable[[str], None] = show,
+    measured: Mapping[str, float | int | str] = {},
+    mark: str = "",
+    reproducible: Iterable[Mapping[str, Tensor]] = (),
+) -> Manifest:
+    """Write a checkpoint's drafter to ``folder``, in the training precision, or in bf16 for FP8.
+
+    What has been ``measured`` heads the card's figures. The export replaces only one that was made
+    of the same run with the same ``mark``, a suffix to the run's ID. It backs that one up, unless
+    its weights are among the ``reproducible`` state dicts.
+    """
+    reader = Reader(checkpoint)
+    manifest = reader.manifest
+    backup = save_drafter(
+        folder,
+        manifest.shape,
+        reader.weights(),
+        DTYPES[manifest.settings["train.precision"]],
+        _card(checkpoint, manifest, measured),
+        manifest.run_id + mark,
+        reproducible,
+    )
+    if backup:
+        say(
+            f"The drafter that was in {folder} has no checkpoint that will last. It is now in "
+            f"{backup}."
+        )
+    return manifest
+
+
+def verify_and_export(checkpoint: Path, folder: Path) -> None:
+    """Export a checkpoint that the user has named, and tell them how to serve it."""
+    if not is_checkpoint(checkpoint):
+        # The user may have named the folder of checkpoints, or the run's.
+        places = checkpoint, RunFolder(checkpoint).checkpoints
+        found = [str(path) for place in places for path in sorted(place.glob("step-*"))]
+        choice = f"one of {', '.join(found)}" if found else "a folder OUTPUT_DIR/checkpoints/step-N"
+        raise UserError(f"{checkpoint} is not a checkpoint. Name {choice}.")
+    manifest = verify(checkpoint)
+    run = RunFolder.of_checkpoint(checkpoint)
+    measured = _stored_proof_figures(run, manifest)
+    export(checkpoint, folder, measured=measured, reproducible=_lasting_weights(run))
+    for warning in engine_warnings(manifest.shape, manifest.family):
+        show(f"warning: {warning}")
+    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
+
+
+def check_place_for_export(run: RunFolder) -> None:
+    """Refuse, before a run spends any time, a folder in which it would replace another drafter."""
+    checkpoints = Checkpoints(run)
+    newest = checkpoints.newest()
+    check_export_folder(run.drafter, newest.run_id if newest else None)
+    if (run.drafter / WEIGHTS).exists() and not checkpoints.steps():
+        raise UserError(
+            f"output_dir: {run.drafter} holds the drafter of a run whose checkpoints are gone, and "
+            "a new run would replace it. Move it, or choose another folder."
+        )
+
+
+def how_to_serve(manifest: Manifest, folder: Path) -> str:
+    """Complete a sentence that begins with "The drafter"."""
+    place = f"is in {folder}."
+    if can_serve(manifest.family)[VLLM] is False:
+        return f"{place} {VLLM} cannot serve it; its README.md has the other engines' commands."
+    if manifest.adapter_base:
+        return f"{place} Its README.md says how to serve it with the adapter merged."
+    target = manifest.settings["target.model"]
+    command = serve_command(manifest.shape, target, folder, manifest.settings["target.revision"])
+    return f"{place} Its README.md has each engine's command; for vLLM:\n  {command}"
+
+
+def card_figures(report: Mapping[str, Any]) -> Figures:
+    """Return the figures that a card shows of one step's report in ``proof.json``."""
+    settings = report["settings"]
+    sampling = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+    prompts = plural(report["prompts"], "held-out prompt")
+    return {
+        f"Accepted length in decoding {prompts}, {sampling}": report["accepted_length"],
+        "Speed-up there for one sequence, in ds-dflash's own engine": report["speedup"],
+        "Measured on": f"{settings['device']}, {settings['precision']}",
+    }
+
+
+def _stored_proof_figures(run: RunFolder, manifest: Manifest) -> Figures:
+    """Return a checkpoint's figures, if ``proof.json`` is sound and has this run and step."""
+    try:
+        proof = migrations.upgrade_proof(json.loads(run.proof.read_bytes()))
+        if proof["measured"]["run"] != manifest.run_id:
+            return {}
+        return card_figures(proof["steps"][str(manifest.step)])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
+    """Yield the weights of each whole checkpoint of a finished run.
+
+    A run that has not finished yields none, as it will delete its checkpoints when it goes on.
+    """
+    checkpoints = Checkpoints(run)
+    newest = checkpoints.newest()
+    if newest is None or newest.step < newest.settings["steps"]:
+        return
+    for step in reversed(checkpoints.steps()):
+        try:
+            verify(checkpoints.path(step))
+        except DamagedCheckpoint:
+            continue
+        yield Reader(checkpoints.path(step)).weights()
+
+
+def _card(checkpoint: Path, manifest: Manifest, measured: Figures) -> str:
+    settings = manifest.settings
+    figures = dict(measured)
+    for key, label in _CARD_METRICS.items():
+        if key in manifest.metrics:
+            figures[label] = manifest.metrics[key]
+    tokens = manifest.step * settings["train.rows_per_step"] * settings["data.row_tokens"]
+    figures["Training steps"] = f"{manifest.step} of {settings['steps']}"
+    figures["Tokens trained on, with repeats and padding"] = tokens
+    if settings["drafter.init_from"]:
+        source = _as_the_run_saw_it(settings["drafter.init_from"], checkpoint)
+        figures[STARTED_FROM] = publishable_drafter_name(source)
+    base = manifest.adapter_base
+    return model_card(
+        manifest.shape,
+        _as_the_run_saw_it(settings["target.model"], checkpoint),
+        figures,
+        family=manifest.family,
+        revision=settings["target.revision"],
+        adapter_base=_as_the_run_saw_it(base, checkpoint) if base else None,
+        settings=_card_settings(settings),
+    )
+
+
+def _as_the_run_saw_it(model: str, checkpoint: Path) -> str:
+    """Return the folder that a relative name meant in the run, or else the name as it is.
+
+    From another working folder, ``models/qwen`` would pass for a Hub name and be published. The
+    run's working folder is most often one of those above the checkpoint.
+    """
+    candidates = (str(parent / model) for parent in checkpoint.resolve().parents)
+    # Unlike Path.is_dir, os.path.isdir does not raise for a folder that may not be entered.
+    return next(filter(os.path.isdir, candidates), model)
+
+
+def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    keys = list(_CARD_SETTINGS)
+    # Responses from data.train, in contrast, may have been sampled in any way.
+    if settings["data.prompts"]:
+        keys += _SAMPLING_SETTINGS
+    shown = {key: settings[key] for key in keys if settings[key] is not None}
+    if settings["data.system"]:
+        shown["data.system"] = "set, and not shown"
+    arguments = settings["data.template_args"]
+    switches = {name: value for name, value in arguments.items() if isinstance(value, bool)}
+    if switches:
+        shown["data.template_args"] = switches
+    if settings["target.random_weights"]:
+        shown["target.random_weights"] = True
+    return shown
