@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
-from ds_dflash.decoding.capacity import PREFILL_TOKENS, size_cache
+from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, size_cache
 from ds_dflash.decoding.drafting import DraftRunner, check_fit
 from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling

@@ -59,7 +59,7 @@ class Batch:
     """[scored]: the token before each label."""
     labels: Tensor
     """[scored]: the token that each slot should predict."""
-    reach: Tensor
+    weights: Tensor
     """[blocks, draft tokens]: each slot's sampling weight, or 0 if it is unscored or has no label.
 
     It makes up for the anchors and the slots that were not drawn.
@@ -107,7 +107,7 @@ def make_batch(
         source=upload(source),
         previous=upload(row.tokens[source]),
         labels=upload(row.tokens[np.minimum(source + 1, length - 1)]),
-        reach=upload(weights.astype(np.float32)),
+        weights=upload(weights.astype(np.float32)),
     )
 
 

@@ -85,8 +85,8 @@ class Objective(nn.Module):
             losses.append(loss)
             hits.append(hit)
             start = part.stop
-        correct = _to_grid(torch.cat(hits), batch.grid_indices, batch.reach, fill=False)
-        correct = correct & (batch.reach > 0)
+        correct = _to_grid(torch.cat(hits), batch.grid_indices, batch.weights, fill=False)
+        correct = correct & (batch.weights > 0)
         return Scores(torch.stack(losses).sum(), correct)
 
     def _score_chunk(
@@ -152,12 +152,12 @@ class Objective(nn.Module):
     def _loss_weights(self, batch: Batch, grid_indices: Tensor, label_log_prob: Tensor) -> Tensor:
         """Return the weight of each slot of a chunk in the loss."""
         if self.config.weights == "decay":
-            return (batch.reach * self._decay_on_device).flatten()[grid_indices]
+            return (batch.weights * self._decay_on_device).flatten()[grid_indices]
         # D-PACE weighs a slot by the part of the expected accepted length that depends on it: the
         # sum, over it and all later slots, of the chance that the draft is right up to there.
         smoothed = (1 - DPACE_ALPHA) * label_log_prob.exp() + DPACE_ALPHA
-        smoothed = _to_grid(smoothed, grid_indices, batch.reach, fill=1.0)
-        right_so_far = smoothed.cumprod(1) * batch.reach
+        smoothed = _to_grid(smoothed, grid_indices, batch.weights, fill=1.0)
+        right_so_far = smoothed.cumprod(1) * batch.weights
         return right_so_far.flip(1).cumsum(1).flip(1).flatten()[grid_indices]
 
 

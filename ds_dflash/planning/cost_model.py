@@ -13,7 +13,7 @@ from torch import nn
 
 from ds_dflash.config.models import Precision
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.decoding.capacity import PREFILL_TOKENS, USUAL_TOKENS
+from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, USUAL_TOKENS
 from ds_dflash.decoding.engine import BATCH_SIZE, REFILL_ONE_IN, ROUNDS_AT_ONCE
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.model import blank_drafter
@@ -101,7 +101,7 @@ class TargetCost:
 
         # New prompts are prefilled in groups, as earlier responses end.
         endings_per_step = batch * corpus.turns / corpus.response_tokens
-        group = max(endings_per_step * ROUNDS_AT_ONCE["cuda"][0], batch // REFILL_ONE_IN, 1)
+        group = max(endings_per_step * ROUNDS_AT_ONCE["cuda"].plain, batch // REFILL_ONE_IN, 1)
         prompt = corpus.prompt_tokens / corpus.turns
         passes = math.ceil(group * prompt / PREFILL_TOKENS)
         one_pass = self.prefill(

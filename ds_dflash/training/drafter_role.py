@@ -135,7 +135,7 @@ class DrafterRole:
             draw = self._draw(row, anchors[start : start + size], 1.0, self._all_slots)
             batch = self.batch(draw)
             scores = self.objective(payload.features, payload.teacher, batch)
-            sums.add(scores, batch.reach, draw.weight)
+            sums.add(scores, batch.weights, draw.weight)
             accepted.append(scores.correct.cumprod(1).sum(1)[: len(draw.anchors)])
         self.objective.train()
         return walk_rounds(anchors, torch.cat(accepted).cpu().numpy())

@@ -17,11 +17,11 @@ class MetricSums:
         # By slot: labels, correct tokens, and correct tokens with no mistake before them.
         self._slots = torch.zeros(3, draft_tokens, dtype=torch.float64, device=device)
 
-    def add(self, scores: Scores, reach: Tensor, weight: float) -> None:
+    def add(self, scores: Scores, slot_weights: Tensor, weight: float) -> None:
         self._loss[0].add_(scores.loss)
         self._loss[1].add_(weight)
         self._slots += torch.stack(
-            [reach, reach * scores.correct, reach * scores.correct.cumprod(1)]
+            [slot_weights, slot_weights * scores.correct, slot_weights * scores.correct.cumprod(1)]
         ).sum(1)
 
     def merge(self, other: "MetricSums") -> None:

@@ -115,7 +115,7 @@ class Trainer:
                 self._state.working(f"training step {step}")
                 batch = self._role.batch(draw)
                 scores = self._engine.accumulate(payload, batch, 1 / max(weight, 1))
-                sums.add(scores, batch.reach, draw.weight)
+                sums.add(scores, batch.weights, draw.weight)
                 self._state.waiting(f"in the optimizer at step {step}")
                 applied = self._engine.advance()  # updates after the step's last batch
         self._finish_step(step, sums, applied)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.decoding import capacity, engine, scheduler
+from ds_dflash.decoding import cache_sizing, engine, scheduler
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
@@ -225,7 +225,7 @@ def test_new_responses_start_while_a_long_one_runs_and_a_follow_up_goes_first(ca
 
 def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case, monkeypatch):
     model, expected = case("qwen3_5")
-    monkeypatch.setattr(capacity, "_profile_free_bytes", lambda runner, *_: runner.warm_up(1) or 400_000)
+    monkeypatch.setattr(cache_sizing, "_profile_free_bytes", lambda runner, *_: runner.warm_up(1) or 400_000)
     decoder = Engine(model, context_tokens=100)
     cache = decoder._runner.cache
     assert 1 < decoder.batch_size < 16
