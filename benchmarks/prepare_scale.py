@@ -69,13 +69,13 @@ def measure(model: str, tokenizer: Any, path: Path, cores: int, row_tokens: int)
         data = {"train": str(path), "cache_dir": folder, "row_tokens": row_tokens}
         config = validate_config({"target": {"model": model}, "data": data})
         start, cpu_start, own_start = time.perf_counter(), cpu_seconds(), time.process_time()
-        prepared = prepare(config, tokenizer, len(tokenizer))
+        prepared = prepare(config.data, tokenizer, len(tokenizer))
         built, cpu, own = (
             time.perf_counter(),
             cpu_seconds() - cpu_start,
             time.process_time() - own_start,
         )
-        prepare(config, tokenizer, len(tokenizer))
+        prepare(config.data, tokenizer, len(tokenizer))
     assert not prepared.stats.truncated
     peaks = [
         resource.getrusage(who).ru_maxrss

@@ -8,7 +8,6 @@ from typing import Any
 
 from ds_dflash import migrations
 from ds_dflash.config.data import DataConfig, Source
-from ds_dflash.config.schema import RunConfig
 from ds_dflash.data import cache
 from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.files.permissions import ReadAccess
@@ -66,19 +65,24 @@ class Prepared:
 
 
 def prepare(
-    config: RunConfig,
+    data: DataConfig,
     tokenizer: Any,
     vocab_size: int,
     progress: Progress | None = None,
+    *,
+    responses: Mapping[str, Path] | None = None,
     resumes: str | None = None,
 ) -> Prepared:
     """Open the run's rows, and first build them if the cache lacks them.
 
-    Many processes may call this at once. ``resumes`` is the fingerprint of the rows that a stopped
-    run began with.
+    Many processes may call this at once. If there are ``data.prompts``, ``responses`` has the files
+    of the target's answers, under the keys ``data.prompts`` and ``data.eval``. ``resumes`` is the
+    fingerprint of the rows that a stopped run began with.
     """
-    notes = check_template_args(tokenizer, config.data)
-    data = _with_responses(config.data, {key: out for key, (_, out) in config.prompt_files.items()})
+    notes = check_template_args(tokenizer, data)
+    if data.prompts:
+        assert responses, "prompts are trained on through their responses"
+        data = _with_responses(data, responses)
     sources = _resolve_sources(data, notes.append)
     entries = _Entries(sources, data, tokenizer, vocab_size, progress or (lambda stage, done: None))
     prepared = entries.with_fingerprint(resumes) if resumes else entries.current()
@@ -87,8 +91,6 @@ def prepare(
 
 def _with_responses(data: DataConfig, responses: Mapping[str, Path]) -> DataConfig:
     """Put the files of the target's responses in place of the prompts that they answer."""
-    if not responses:
-        return data
     for key, path in responses.items():
         if not path.exists():
             raise UserError(

@@ -202,7 +202,7 @@ def best_effort_stats(
 
 
 def prepare_part(
-    config: RunConfig,
+    data: DataConfig,
     sources: Sequence[Source],
     tokenizer: Any,
     vocab_size: int,
@@ -210,8 +210,7 @@ def prepare_part(
 ) -> Prepared:
     """Prepare some sources alone. Nothing is held out, as that is decided for all data together."""
     only = {"train": tuple(sources), "prompts": None, "eval": None, "eval_share": 0.0}
-    part = config.model_copy(update={"data": config.data.model_copy(update=only)})
-    return prepare(part, tokenizer, vocab_size, progress)
+    return prepare(data.model_copy(update=only), tokenizer, vocab_size, progress)
 
 
 class _Estimator:
@@ -367,7 +366,7 @@ class _Estimator:
         if not self._tokenizer:
             return self._count_records(sources)
         prepared = prepare_part(
-            self._config, sources, self._tokenizer, self._vocab_size, self._progress
+            self._config.data, sources, self._tokenizer, self._vocab_size, self._progress
         )
         self._sources += _describe_sources(prepared)
         self._notes += prepared.notes

@@ -166,11 +166,11 @@ class StartingData:
         with closing(Terminal(stderr=True)) as terminal:
 
             def progress(stage: str, done: int) -> None:
-                terminal.progress(f"{stage}, row", done)
+                terminal.progress(f"{stage}, record", done)
 
             if self._prompts:
-                return prepare_part(config, self._sources, tokenizer, vocab_size, progress)
-            return prepare(config, tokenizer, vocab_size, progress)
+                return prepare_part(config.data, self._sources, tokenizer, vocab_size, progress)
+            return prepare(config.data, tokenizer, vocab_size, progress)
 
 
 def _read_prompts(asked: RunConfig) -> PromptFile:

@@ -19,11 +19,12 @@ def open_rows(
     """Prepare the resolved ``data`` section. A run under way gets the rows that it began with."""
     saved = Checkpoints(config.folder).settings() or {}
     return prepare(
-        config.model_copy(update={"data": data}),
+        data,
         target.tokenizer,
         target.facts.vocab_size,
         progress,
-        saved.get("data_fingerprint"),
+        responses={key: path for key, (_, path) in config.prompt_files.items()},
+        resumes=saved.get("data_fingerprint"),
     )
 
 

@@ -21,7 +21,7 @@ TOKENIZER = tiny.byte_tokenizer()
 def run(tmp_path):
     train = write_lines(tmp_path / "train.jsonl", [chat(f"q{number}", f"a{number}") for number in range(30)])
     config = run_config(train, row_tokens=128, cache_dir=tmp_path / "cache")
-    return lambda **more: prepare(config, TOKENIZER, 400, **more)
+    return lambda **more: prepare(config.data, TOKENIZER, 400, **more)
 
 
 def overwrite(path, change):

@@ -22,7 +22,7 @@ def run(tmp_path):
         if isinstance(train, list) and "path" not in train[0]:
             train = write_lines(tmp_path / "train.jsonl", train)
         config = run_config(train, **{"row_tokens": 2048, "cache_dir": tmp_path / "cache", **data})
-        return prepare(config, tokenizer, len(tokenizer))
+        return prepare(config.data, tokenizer, len(tokenizer))
 
     return run
 

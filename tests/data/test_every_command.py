@@ -87,7 +87,7 @@ def test_a_rows_template_arguments_and_data_system_reach_every_prompt(run, tmp_p
     kept = [json.loads(line).get("chat_template_kwargs") for line in out.read_text().splitlines()]
     assert kept == [{"tag": "own"}, None]
     tokenizer = tiny.byte_tokenizer()
-    prepared = cache.prepare(run_config(out, eval_share=0, cache_dir=tmp_path / "cache", **data), tokenizer, 400)
+    prepared = cache.prepare(run_config(out, eval_share=0, cache_dir=tmp_path / "cache", **data).data, tokenizer, 400)
     trained = sorted(tokenizer.decode(list(tokens)) for tokens, _ in segments_in(prepared.train))
     assert [text[: len(start)] for text, start in zip(trained, starts, strict=True)] == starts
 
@@ -97,21 +97,21 @@ def test_a_stopped_run_keeps_a_misread_entry_and_a_new_run_does_not(tmp_path, mo
     config, tokenizer = run_config(write_lines(tmp_path / "a.jsonl", [row]), cache_dir=tmp_path), tiny.byte_tokenizer()
     with monkeypatch.context() as patch:
         patch.setattr("ds_dflash.data.conversations.exchanges._reply_field", lambda *_, **__: None)
-        old = cache.prepare(config, tokenizer, 400)
+        old = cache.prepare(config.data, tokenizer, 400)
     entry = old.folder.rename(old.folder.with_name(old.folder.name.partition("-")[0]))
-    new = cache.prepare(config, tokenizer, 400)
+    new = cache.prepare(config.data, tokenizer, 400)
     assert "logged" in tokenizer.decode(new.train[0].tokens.tolist()) and new.fingerprint != old.fingerprint
-    resumed = cache.prepare(config, tokenizer, 400, resumes=old.fingerprint)
+    resumed = cache.prepare(config.data, tokenizer, 400, resumes=old.fingerprint)
     assert (resumed.folder, resumed.fingerprint) == (entry, old.fingerprint) and "earlier version" in resumed.notes[-1]
-    assert cache.prepare(config, tokenizer, 400, resumes=new.fingerprint).folder == new.folder
+    assert cache.prepare(config.data, tokenizer, 400, resumes=new.fingerprint).folder == new.folder
 
 
 def test_a_stopped_run_resumes_though_its_folders_workbook_is_read_now(tmp_path):
     (folder := tmp_path / "data").mkdir()
     write_lines(folder / "a.jsonl", [{"prompt": "Q", "response": "A"}])
     config, tokenizer = run_config(folder, cache_dir=tmp_path / "cache", eval_share=0), tiny.byte_tokenizer()
-    old = cache.prepare(config, tokenizer, 400)
+    old = cache.prepare(config.data, tokenizer, 400)
     entry = old.folder.rename(old.folder.with_name(old.folder.name.partition("-")[0]))
     write_workbook(folder / "b.xlsx", rows=[["prompt", "response"], ["R", "B"]])
-    assert cache.prepare(config, tokenizer, 400, resumes=old.fingerprint).folder == entry
-    assert cache.prepare(config, tokenizer, 400).stats.conversations == 2
+    assert cache.prepare(config.data, tokenizer, 400, resumes=old.fingerprint).folder == entry
+    assert cache.prepare(config.data, tokenizer, 400).stats.conversations == 2

@@ -9,7 +9,7 @@ from tests.data.test_conversations import THINKER, log, names_in, replies_in, tu
 
 def held_out(tmp_path, records, **data):
     train, held = write_lines(tmp_path / "train.jsonl", [chat("q", "a")]), write_lines(tmp_path / "eval.jsonl", records)
-    return prepare(run_config(train, eval=str(held), cache_dir=tmp_path, **data), THINKER, len(THINKER))
+    return prepare(run_config(train, eval=str(held), cache_dir=tmp_path, **data).data, THINKER, len(THINKER))
 
 
 def test_the_proof_is_a_fair_seeded_sample(tmp_path):

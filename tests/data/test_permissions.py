@@ -28,7 +28,7 @@ def source(path, mode=0o644):
 
 def prepare(tmp_path, train, **settings):
     config = run_config(train, cache_dir=tmp_path / "cache", eval_share=0, **settings)
-    return cache.prepare(config, tiny.byte_tokenizer(), 400)
+    return cache.prepare(config.data, tiny.byte_tokenizer(), 400)
 
 
 def modes(folder):

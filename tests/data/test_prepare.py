@@ -25,7 +25,7 @@ def run(tmp_path):
         if isinstance(train, list) and "path" not in train[0]:
             train = write_lines(tmp_path / "train.jsonl", train)
         config = run_config(train, **{"row_tokens": 128, "cache_dir": tmp_path / "cache", **data})
-        return prepare(config, tokenizer, 400, progress)
+        return prepare(config.data, tokenizer, 400, progress)
 
     return run
 

@@ -53,7 +53,7 @@ def test_what_gives_the_prompt_that_was_meant_gets_at_most_a_warning(name, writt
 def test_rows_from_the_cache_come_with_the_warning_too(chats):
     tokenizer, config = template_tokenizer("llama3"), run_config(chats, template_args={"enable_thinking": False})
     for _ in range(2):
-        assert "does not read 'enable_thinking'" in prepare(config, tokenizer, len(tokenizer)).notes[0]
+        assert "does not read 'enable_thinking'" in prepare(config.data, tokenizer, len(tokenizer)).notes[0]
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -83,7 +83,7 @@ def test_each_row_is_trained_under_its_own_arguments(tmp_path):
     rows = [{**chat(f"Q{at}", "Up."), "chat_template_kwargs": args} for at, args in enumerate(given)]
     tokenizer, path = template_tokenizer("qwen3"), write_lines(tmp_path / "chats.jsonl", rows)
     config = run_config(path, template_args={"enable_thinking": False}, eval_share=0)
-    prepared = prepare(config, tokenizer, len(tokenizer))
+    prepared = prepare(config.data, tokenizer, len(tokenizer))
     answers = {
         tokenizer.decode(list(ids)).split()[1][:2]: tokenizer.decode(list(compress(ids, flags)))
         for ids, flags in segments_in(prepared.train)

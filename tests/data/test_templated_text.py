@@ -172,7 +172,7 @@ def test_templated_records_that_extend_one_another_are_prepared_as_their_chats(t
     found = []
     for name, records in (("texts", texts), ("chats", [{"messages": chat} for chat in chats])):
         config = run_config(write_lines(tmp_path / f"{name}.jsonl", records), eval_share=0)
-        found.append(sorted(segments_in(prepare(config, tokenizer, len(tokenizer)).train)))
+        found.append(sorted(segments_in(prepare(config.data, tokenizer, len(tokenizer)).train)))
     assert len(found[0]) == 8 and found[0] == found[1]
 
 

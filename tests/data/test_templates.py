@@ -169,9 +169,9 @@ def test_a_thought_that_gemma_4s_prompt_opens_after_a_tool_result_is_closed(cont
 
 def test_gemma_4s_rows_are_not_taken_from_a_cache_that_lacks_its_thoughts(chats, monkeypatch):
     tokenizer = template_tokenizer("gemma4_v5")
-    now = prepare(run_config(chats), tokenizer, len(tokenizer)).folder
+    now = prepare(run_config(chats).data, tokenizer, len(tokenizer)).folder
     monkeypatch.setattr("ds_dflash.data.cache.THOUGHT_CLOSING", "unknown to the first release")
-    assert prepare(run_config(chats), tokenizer, len(tokenizer)).folder != now
+    assert prepare(run_config(chats).data, tokenizer, len(tokenizer)).folder != now
 
 
 def test_generated_ids_that_run_past_the_templates_end_of_turn_are_cut_there():

@@ -72,7 +72,7 @@ def test_the_rows_and_notes_do_not_depend_on_the_number_of_workers(tmp_path, mon
         monkeypatch.setattr(workers, "usable_cores", lambda cores=cores: cores)
         monkeypatch.setattr(workers, "_BATCH_CHARS", size)
         config = run_config(tmp_path / "*.jsonl", row_tokens=100, cache_dir=tmp_path / f"cache{cores}")
-        prepared = prepare(config, tokenizer, len(tokenizer))
+        prepared = prepare(config.data, tokenizer, len(tokenizer))
         results.append((prepared.fingerprint, prepared.stats, prepared.notes))
     assert results[0] == results[1] == results[2]
     assert prepared.stats.skipped > 9 and prepared.stats.truncated

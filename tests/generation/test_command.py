@@ -91,7 +91,7 @@ def test_training_supervises_exactly_the_generated_ids(job):
         if message["role"] == "assistant"
     ]
     found = []
-    for row in prepare(config, tokenizer, tiny.VOCAB).train:
+    for row in prepare(config.data, tokenizer, tiny.VOCAB).train:
         edges = np.flatnonzero(np.diff(row.supervised, prepend=False, append=False)).reshape(-1, 2)
         for start, end in edges:
             found.append((row.tokens[start - row.positions[start] : start].tolist(), row.tokens[start:end].tolist()))

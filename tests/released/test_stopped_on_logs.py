@@ -30,7 +30,7 @@ def home(request, tmp_path, monkeypatch, store):
 
 def rows(resumes=None):
     config = ds_dflash.load_config("run.yaml")
-    return prepare(config, load_tokenizer(config.target), tiny.VOCAB, resumes=resumes)
+    return prepare(config.data, load_tokenizer(config.target), tiny.VOCAB, resumes=resumes)
 
 
 def fingerprint():
