@@ -51,7 +51,7 @@ def test_imports_point_one_way():
 
 
 def test_data_goes_from_files_to_conversations_to_rows():
-    order = ["files", "conversations", "rows"]
+    order = ["files", "conversations", "template", "hashes", "tokens", "rows"]
     edges = {
         (user, module.split(".")[2])
         for user in order
