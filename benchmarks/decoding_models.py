@@ -12,13 +12,13 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.shapes import write_target
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.device import pick_device
-from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.model import Target
 
 
 def random_target(shape: str, fp8: bool = False) -> Any:
     with TemporaryDirectory() as folder:
         config = TargetConfig(model=str(write_target(Path(folder), shape)), random_weights=True)
-        return load_whole(config, pick_device(), torch.bfloat16, fp8)
+        return Target(config).load(pick_device(), "fp8" if fp8 else "bf16")
 
 
 def print_profile(work: Callable[[], object], rows: int = 14) -> None:

@@ -20,17 +20,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.miniatures import REACH, VOCAB, save_tiny
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.bandwidth import bytes_per_token
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.facts import read_facts
-from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
-from ds_dflash.target.stage import Stage
-from ds_dflash.target.weights import inspect_weights
+from ds_dflash.evaluation.speed import bytes_per_token
+from ds_dflash.target.model import Target
 
 TEXT_PATHS = ("mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 """Multimodal types that transformers does not list among its causal LMs."""
@@ -54,26 +51,16 @@ def their_model(folder: Path) -> Any:
 
 
 @torch.no_grad()
-def compare_training(target: TargetConfig, reference: Callable[[], Any]) -> None:
+def compare_training(target: Target, reference: Callable[[], Any]) -> None:
     """Features and teacher of a packed row through three stages, against each conversation alone."""
-    count = read_facts(target).num_layers
-    inspect_weights(target)
+    count = target.facts.num_layers
+    target.check_weights()
+    compiler = Compiler("none", _CPU)
     stream, found, positions = None, [], np.concatenate([np.arange(length) for length in _LENGTHS])
     for layers in (range(1), range(1, 2), range(2, count)):
-        stage = Stage(
-            target,
-            layers,
-            range(count - 1),
-            layers.stop == count,
-            _CPU,
-            lambda run: run,
-            sparse=False,
-        )
-        found.append(
-            torch.empty(
-                len(stage.taps), len(_TOKENS), read_config(target).get_text_config().hidden_size
-            )
-        )
+        head = layers.stop == count
+        stage = target.load_stage(layers, range(count - 1), head, "fp32", _CPU, compiler)
+        found.append(torch.empty(len(stage.taps), len(_TOKENS), target.facts.hidden_size))
         stream = stage.run(_TOKENS, positions, stream, found[-1])
     ids, probs = torch.empty(len(_TOKENS), 5, dtype=torch.long), torch.empty(len(_TOKENS), 5)
     assert stream is not None
@@ -90,12 +77,12 @@ def compare_training(target: TargetConfig, reference: Callable[[], Any]) -> None
 
 
 @torch.no_grad()
-def compare_decoding(target: TargetConfig, reference: Callable[[], Any]) -> None:
+def compare_decoding(target: Target, reference: Callable[[], Any]) -> None:
     """Each token of a batch's greedy responses, plain or drafted, is the one that the model's forward puts first."""
-    require_decodable(skeleton(target, config := read_config(target)))
-    context = min(decodable_tokens(config) or 128, 128)
+    target.require_decodable()
+    context = min(target.max_context_tokens() or 128, 128)
     prompts = [part[: context - _NEW_TOKENS].tolist() for part in _CONVERSATIONS]
-    ours, model = load_whole(target, _CPU, torch.float32), reference()
+    ours, model = target.load(_CPU, "fp32"), reference()
     engine = partial(Engine, ours, context_tokens=context, cache_tokens=1024)
     responses = engine().generate(prompts, _NEW_TOKENS)
     for prompt, response in zip(prompts, responses, strict=True):
@@ -105,7 +92,7 @@ def compare_decoding(target: TargetConfig, reference: Callable[[], Any]) -> None
         assert response == logits.argmax(-1).tolist(), (
             f"after {len(prompt)} tokens, the responses differ"
         )
-    drafted = engine(drafter=_random_drafter(config.get_text_config())).generate(
+    drafted = engine(drafter=_random_drafter(target.hf_config.get_text_config())).generate(
         prompts, _NEW_TOKENS
     )
     assert drafted == responses, "a drafter changes the responses"
@@ -118,7 +105,7 @@ def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
     for compare in (compare_training, compare_decoding):
         try:
             compare(
-                TargetConfig(model=str(folder), precision="fp32"),
+                Target(TargetConfig(model=str(folder))),
                 lambda: their_model(reference or folder),
             )
             verdicts.append(MATCHES)

@@ -13,8 +13,8 @@ from ds_dflash.config.load import validate_config
 from ds_dflash.config.models import VARIANTS
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.evaluation.bandwidth import bytes_per_s, bytes_per_token, limit_tokens_per_s
-from ds_dflash.target.facts import read_facts
+from ds_dflash.evaluation.speed import bytes_per_s, bytes_per_token, limit_tokens_per_s
+from ds_dflash.target.model import Target
 from ds_dflash.training.resolved import checked_shape
 
 _PROMPT_TOKENS, _ROUNDS = 512, 256
@@ -28,7 +28,7 @@ def default_drafter(shape: str, variant: str, target: Any) -> Drafter:
             "data": {"train": "unused"},
         }
         config = validate_config(sections | {"drafter": {"variant": variant, "mask_token_id": 0}})
-        sizes = checked_shape(config, read_facts(config.target))
+        sizes = checked_shape(config, Target(config.target).facts)
     with target.device:
         return Drafter(sizes).to(target.dtype).requires_grad_(False)
 

@@ -11,12 +11,11 @@ import torch
 from dflash import model as dflash
 
 from ds_dflash.config.load import load_config
+from ds_dflash.config.models import Precision
 from ds_dflash.data.template.chat_template import prompt_ids
 from ds_dflash.device import pick_device
 from ds_dflash.kernels.precision import DTYPES
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.stop_tokens import stop_token_ids
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.model import Target
 
 
 def main() -> None:
@@ -26,17 +25,20 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
     config, device = load_config(args.config, args.overrides), pick_device()
-    tokenizer, dtype = load_tokenizer(config.target), DTYPES[config.target_precision]
-    target = load_whole(config.target, device, dtype)
+    target = Target(config.target)
+    tokenizer = target.tokenizer
+    precision: Precision = "fp32" if config.target_precision == "fp32" else "bf16"
+    dtype = DTYPES[precision]
+    model = target.load(device, precision)
     (architecture,) = json.loads((args.drafter / "config.json").read_text())["architectures"]
     drafter = getattr(dflash, architecture).from_pretrained(args.drafter, dtype=dtype).to(device)
-    stop, calls, tokens = list(stop_token_ids(target, tokenizer)), [], 0
+    stop, calls, tokens = list(target.eos_token_ids), [], 0
     # Its own statistics need CUDA, so the target's calls are counted: one for the prompt, then one a round.
-    target.register_forward_hook(lambda *_: calls.append(1))
+    model.register_forward_hook(lambda *_: calls.append(1))
     for done, line in enumerate(Path(str(config.data.eval)).read_bytes().splitlines(), 1):
         prompt = prompt_ids(tokenizer, json.loads(line)["messages"][:-1], None, config.data)
         output = drafter.spec_generate(
-            target, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop
+            model, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop
         )
         tokens += output.shape[1] - len(prompt) - 1
         print(

@@ -17,7 +17,7 @@ from typing import Any
 from ds_dflash.config.load import validate_config
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.data.prepare import prepare
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.model import Target
 
 _REPEATS = 3
 
@@ -149,7 +149,10 @@ def main() -> None:
         "--logs", action="store_true", help="measure serving logs in place of chats"
     )
     args = parser.parse_args()
-    tokenizer, cores = load_tokenizer(TargetConfig(model=args.model)), len(os.sched_getaffinity(0))
+    tokenizer, cores = (
+        Target(TargetConfig(model=args.model)).tokenizer,
+        len(os.sched_getaffinity(0)),
+    )
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
     words = [piece[1:] for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
     with tempfile.TemporaryDirectory() as folder:

@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ds_dflash
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.stage import Stage
+from ds_dflash.target.model import Target
 
 _PROMPTS = Path(__file__).parent.parent / "demo/prompts.jsonl"
 
@@ -115,16 +116,10 @@ def feature_error(folder: Path, reference: Any) -> float:
     """The largest relative error of a token's state after any layer but the last, or of its logits' five largest."""
     text = reference.config.get_text_config()
     count, tokens = text.num_hidden_layers, np.linspace(0, text.vocab_size - 1, 40).astype(np.int64)
-    target = TargetConfig(model=str(folder), precision="fp32")
-    stage = Stage(
-        target,
-        range(count),
-        range(count - 1),
-        True,
-        torch.device("cpu"),
-        lambda run: run,
-        sparse=False,
-    )
+    target = Target(TargetConfig(model=str(folder)))
+    cpu = torch.device("cpu")
+    compiler = Compiler("none", cpu)
+    stage = target.load_stage(range(count), range(count - 1), True, "fp32", cpu, compiler)
     features, probs = torch.empty(count - 1, 40, text.hidden_size), torch.empty(40, 5)
     stage.predict(
         stage.run(tokens, np.arange(40), None, features),

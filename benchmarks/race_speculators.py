@@ -16,7 +16,6 @@ from ds_dflash.device import to_device
 from ds_dflash.distributed.schedule import Item
 from ds_dflash.exports.format import from_served, standard_name
 from ds_dflash.run.resolve import Run
-from ds_dflash.target.parts import Parts
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.payload import Payload
 
@@ -47,9 +46,8 @@ class Speculators(Ours):
     def __init__(self, run: Run) -> None:
         super().__init__(_with_last_layer(run))
         self._judge = drafter_role(run, self.rank.device, self.rank.compiler)
-        self._ends = Parts(run.config.target, torch.float32, self.rank.device).shell(
-            embedding=True, head=True
-        )
+        loader = run.target.part_loader(torch.float32, self.rank.device)
+        self._ends = loader.load_without_layers(embedding=True, head=True)
         self._module = speculators_module(run.resolved.shape, "dflash2", self.rank.device)
 
     def start(self, run: Run, kept: Path | None) -> None:

@@ -14,10 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.published_forms import save_compressed, save_lora
 from benchmarks.side_by_side import processes_context
+from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.facts import read_facts
-from ds_dflash.target.stage import Stage
-from ds_dflash.target.stage_split import balance
+from ds_dflash.target.model import Target
+from ds_dflash.target.stage import split_layers
 
 _HIDDEN, _LAYERS, _TOKENS, _STAGES = 1024, 24, 16, 3
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -59,13 +59,12 @@ def _save(folder: Path, family: str, form: str, layers: int) -> TargetConfig:
     save_random(str(folder), family, layers)
     if form:
         _FORMS[form](str(folder), folder / form)
-    return TargetConfig(model=str(folder / form), precision="bf16")
+    return TargetConfig(model=str(folder / form))
 
 
 def _run(target: TargetConfig, layers: range, head: bool) -> None:
-    stage = Stage(
-        target, layers, (), head, torch.device("cpu"), lambda function: function, sparse=False
-    )
+    cpu = torch.device("cpu")
+    stage = Target(target).load_stage(layers, (), head, "bf16", cpu, Compiler("none", cpu))
     incoming = torch.ones(_TOKENS, _HIDDEN, dtype=stage.dtype) if layers.start else None
     stream = stage.run(np.arange(_TOKENS), np.arange(_TOKENS), incoming, torch.empty(0))
     if head:
@@ -97,8 +96,8 @@ def main() -> None:
                 _save(Path(folder), family, form, _LAYERS),
                 _save(Path(small), family, form, 4),
             )
-            facts = read_facts(target)
-            for layers in balance(facts.layer_active_parameters, _STAGES):
+            facts = Target(target).facts
+            for layers in split_layers(facts.layer_active_parameters, _STAGES):
                 tables = (layers.start == 0) + (layers.stop == _LAYERS)
                 share = 2 * (
                     sum(facts.layer_parameters[i] for i in layers)

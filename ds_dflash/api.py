@@ -181,9 +181,9 @@ def evaluate(
     """
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)
-    from ds_dflash.evaluation.assessment import assess
+    from ds_dflash.evaluation.runner import run_eval
 
-    reports = assess(valid)
+    reports = run_eval(valid)
     has_list = any(isinstance(value, list | tuple) for value in given.values())
     return reports if has_list else reports[0]
 
@@ -202,10 +202,10 @@ def export(checkpoint: Path | str, out: Path | str) -> Path:
 def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
     """Save a LoRA adapter merged into its base. ``settings`` are other ``target`` keys."""
     config = validate_config({"target": {"model": model, **settings}})
-    from ds_dflash.target.merged import save_merged
+    from ds_dflash.target.model import Target
 
     folder = local_path("out", out)
-    save_merged(config.target, folder)
+    Target(config.target).save_merged(folder)
     return folder
 
 

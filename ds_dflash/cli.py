@@ -273,10 +273,10 @@ def _parse_json(text: str) -> Any:
 
 def _run_eval(args: argparse.Namespace) -> None:
     options = validate_options({name: getattr(args, name) for name in EvalOptions.model_fields})
-    from ds_dflash.evaluation.assessment import assess
     from ds_dflash.evaluation.report_table import show_json, show_tables
+    from ds_dflash.evaluation.runner import run_eval
 
-    assess(options, show_json if args.json else show_tables)
+    run_eval(options, show_json if args.json else show_tables)
 
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.model import Target
 from tests import chat_server, jobs, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -59,7 +59,7 @@ def target_model(tiny_target):
 
     @functools.cache
     def load(family="qwen3"):
-        return load_whole(TargetConfig(model=str(tiny_target(family))), torch.device("cpu"), torch.float32)
+        return Target(TargetConfig(model=str(tiny_target(family)))).load(torch.device("cpu"), "fp32")
 
     return load
 

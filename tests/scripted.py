@@ -3,7 +3,7 @@
 import torch
 
 from ds_dflash.decoding.drafting import DraftRunner
-from ds_dflash.target.cpu_mixers import allow_cpu
+from ds_dflash.target.linear_attention import allow_cpu
 from tests import tiny
 
 RUNS = {0: 3, 4: 2, 7: 1, 9: 0}

@@ -1,6 +1,5 @@
-"""What ``eval`` is asked to measure. Each field is a flag of the command and an argument of ``ds_dflash.evaluate``."""
+"""The options of ``eval``. Each is a flag of the command and an argument of ``evaluate``."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -16,6 +15,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
 from ds_dflash.config.load import describe_fault, load_config, paths_as_text
@@ -23,7 +23,6 @@ from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
 from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName, Tokens
 from ds_dflash.errors import UserError
-from ds_dflash.redaction import texts_in
 
 Item = TypeVar("Item")
 Several = Annotated[
@@ -31,29 +30,39 @@ Several = Annotated[
     BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
     AfterValidator(lambda items: list(dict.fromkeys(items))),
 ]
-"""One or more, each once."""
-# What ``--config`` may give, and its key there.
-_KEYS = {
-    **{
-        name: f"data.{name}"
-        for name in ("template_args", "chat_template", "columns", "system", "encoding")
-    },
-    **{name: f"target.{name}" for name in ("revision", "trust_remote_code", "precision")},
-    **{name: f"generate.{name}" for name in ("temperature", "top_p", "top_k")},
-    **{"target": "target.model", "drafter": "output_dir", "prompts": "data.eval", "seed": "seed"},
-    **{
-        "max_bad_share": "data.max_bad_share",
-        "experiment": "mlflow.experiment",
-        "mlflow": "mlflow.tracking_uri",
-    },
+"""One value or a list of them, without repeats."""
+_CONFIG_KEYS = {
+    "target": "target.model",
+    "revision": "target.revision",
+    "trust_remote_code": "target.trust_remote_code",
+    "precision": "target.precision",
+    "drafter": "output_dir",
+    "prompts": "data.eval",
+    "template_args": "data.template_args",
+    "chat_template": "data.chat_template",
+    "columns": "data.columns",
+    "system": "data.system",
+    "encoding": "data.encoding",
+    "max_bad_share": "data.max_bad_share",
+    "temperature": "generate.temperature",
+    "top_p": "generate.top_p",
+    "top_k": "generate.top_k",
+    "seed": "seed",
+    "experiment": "mlflow.experiment",
+    "mlflow": "mlflow.tracking_uri",
 }
+"""The options that ``--config`` may give, with their keys in the run config."""
 
 
 class EvalOptions(Section):
-    """Drafters, their target, sets of prompts, and how to decode them."""
+    """Drafters, their target, sets of prompts, and how to decode them.
+
+    A field's docstring is its flag's help, in which a line break counts as a space.
+    """
 
     config: Folder | None = None
-    """a run config, which gives the target, the drafter, data.eval as the prompts, the template and the sampling"""
+    """a run config, which gives the target, the drafter, data.eval as the prompts, the template
+    and the sampling"""
     target: NameOrFolder
     """the target's Hub name or folder"""
     revision: Annotated[str | None, Field(min_length=1)] = None
@@ -97,37 +106,29 @@ class EvalOptions(Section):
     encoding: Encoding | None = None
     """the encoding of the files of prompts that are not Unicode, such as cp1252"""
     max_bad_share: float = Field(default=0.1, ge=0, le=1)
-    """stop if more than this share of the rows that are read, and over ten, are bad; 0 allows none"""
+    """stop if more than this share of the records that are read, and over ten, are bad; 0 allows
+    none"""
     trust_remote_code: bool = False
     """run the Python code that comes with the target"""
     mlflow: str | None = Field(default=None, repr=False)
     """log to this MLflow store; if empty, to MLFLOW_TRACKING_URI or ./mlflow.db"""
     experiment: str = Field(default="ds_dflash", min_length=1)
-    """the MLflow experiment; if left out, MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID may name it"""
-    _keys: dict[str, str] = PrivateAttr(default={})
+    """the MLflow experiment; if left out, MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID may name
+    it"""
+    _config_keys: dict[str, str] = PrivateAttr(default={})
+    """The keys of the options that ``--config`` decides, as no flag overrides them."""
 
     def name(self, option: str) -> str:
-        """Where the user would change it: the config's key, or the flag."""
-        return self._keys.get(option) or flag(option)
+        """Where the user would change this option: its key in their config, or else its flag."""
+        return self._config_keys.get(option) or flag(option)
 
-    def with_flags(self, message: str) -> str:
-        """The loaders name the keys of a run config, also for what was given as a flag."""
-        names = {key: self.name(option) for option, key in _KEYS.items() if "." in key}
-        names["generate.context_tokens"] = "--max-new-tokens"
-        if "trust_remote_code" not in self._keys:
-            names["target.trust_remote_code=true"] = "--trust-remote-code"
-        # A longer match wins, so what the user typed stays as it is.
-        typed = [
-            text
-            for text in texts_in(self.model_dump(mode="json"))
-            if any(key in text for key in names)
-        ]
-        words = "|".join(map(re.escape, sorted([*typed, *names], key=len, reverse=True)))
-        return re.sub(
-            rf"(?<![\w/.-])({words})(?![\w/-]|\.\w)",
-            lambda found: names.get(found[0], found[0]),
-            message,
-        )
+    def setting_names(self) -> dict[str, str]:
+        """What messages should call the run config's keys, for ``errors.using_setting_names``."""
+        names = {key: self.name(option) for option, key in _CONFIG_KEYS.items()}
+        names["generate.context_tokens"] = flag("max_new_tokens")
+        if "trust_remote_code" not in self._config_keys:
+            names["target.trust_remote_code=true"] = flag("trust_remote_code")
+        return names
 
     @field_validator("per_prompt")
     @classmethod
@@ -148,50 +149,65 @@ class EvalOptions(Section):
 
 
 def validate_options(given: Mapping[str, Any]) -> EvalOptions:
-    """What is None counts as not given."""
+    """Validate the given options, on top of those that ``config`` gives. None means not given."""
     check_size(given, "The list of options")
-    given = {name: value for name, value in paths_as_text(given).items() if value is not None}
-    flagged = {name for name, value in given.items() if (name, value) != ("mlflow", "")}
-    flagged |= {"revision"} if "target" in given else set()
-    keys = {name: key for name, key in _KEYS.items() if "config" in given and name not in flagged}
+    flags = {name: value for name, value in paths_as_text(given).items() if value is not None}
+    from_config: dict[str, Any] = {}
+    config_keys: dict[str, str] = {}
     try:
-        options = EvalOptions.model_validate(_from_config(given) | given)
+        if "config" in flags:
+            from_config = _options_from_config(flags)
+            if flags.get("mlflow") == "":
+                # A bare --mlflow only turns logging on, and leaves the address to the config.
+                del flags["mlflow"]
+            overridden = set(flags)
+            if "target" in flags:
+                overridden.add("revision")
+            config_keys = {
+                name: key for name, key in _CONFIG_KEYS.items() if name not in overridden
+            }
+        options = EvalOptions.model_validate(from_config | flags)
     except ValidationError as error:
-        fault = error.errors()[0]
-        given_as = {} if fault["type"] == "missing" else keys
-        named = "".join(
-            f"{given_as.get(name) or flag(name)}: " for name in map(str, fault["loc"][:1])
-        )
-        key = " as data.eval" if fault["loc"] == ("prompts",) else ""
-        ours = {
-            "missing": f"it is required, unless --config gives it{key}",
-            "extra_forbidden": "no such option",
-        }
-        raise UserError(f"{named}{ours.get(fault['type']) or describe_fault(fault)}.") from None
-    options._keys = keys
+        raise UserError(_describe(error.errors()[0], config_keys)) from None
+    options._config_keys = config_keys
     return options
 
 
-def _from_config(given: dict[str, Any]) -> dict[str, Any]:
-    if "config" not in given:
-        return {}
-    config = load_config(given["config"])
-    found = config.data.model_dump(include=set(EvalOptions.model_fields))
-    found |= {
+def _options_from_config(flags: dict[str, Any]) -> dict[str, Any]:
+    config = load_config(flags["config"])
+    options = config.data.model_dump(include=set(EvalOptions.model_fields))
+    options |= {
         "target": config.target.model,
         "trust_remote_code": config.target.trust_remote_code,
+        "precision": config.target.precision,
+        "drafter": str(config.folder.drafter),
+        "prompts": config.data.eval,
         "seed": config.seed,
     }
-    found |= {"drafter": str(config.folder.drafter), "prompts": config.data.eval}
-    found |= {"precision": config.target.precision}
-    found |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
-    found |= {} if "target" in given else {"revision": config.target.revision}
-    if config.generate.temperature and "temperature" not in given:
-        found |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})
-    if given.get("mlflow") == "":
-        given["mlflow"] = config.mlflow.tracking_uri or ""
-    return {name: value for name, value in found.items() if value is not None}
+    options |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
+    # The config's revision is of its own target, and its top_p and top_k go with its temperature.
+    if "target" not in flags:
+        options["revision"] = config.target.revision
+    if config.generate.temperature and "temperature" not in flags:
+        options |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})
+    if flags.get("mlflow") == "":
+        options["mlflow"] = config.mlflow.tracking_uri or ""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _describe(fault: ErrorDetails, config_keys: dict[str, str]) -> str:
+    """Put one of pydantic's errors into words, under the flag or the key that the user gave."""
+    if not fault["loc"]:
+        return f"{describe_fault(fault)}."
+    option = str(fault["loc"][0])
+    if fault["type"] == "missing":
+        as_key = " as data.eval" if option == "prompts" else ""
+        return f"{flag(option)}: it is required, unless --config gives it{as_key}."
+    if fault["type"] == "extra_forbidden":
+        return f"{flag(option)}: no such option."
+    return f"{config_keys.get(option) or flag(option)}: {describe_fault(fault)}."
 
 
 def flag(name: str) -> str:
+    """The command-line flag of an option."""
     return f"--{name.replace('_', '-')}"

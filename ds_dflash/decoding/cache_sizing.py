@@ -7,7 +7,7 @@ import torch
 
 from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
 from ds_dflash.decoding.scheduler import pages_for
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 
 PREFILL_TOKENS = 4096
 """The most tokens in one prefill pass."""
@@ -51,7 +51,7 @@ def size_cache(
         raise UserError(
             f"Beside the weights, {runner.device} has {max(free, 0) / 2**30:.1f} GiB for the "
             f"cache, but one full context takes {needed / 2**30:.1f}. "
-            "Lower generate.context_tokens, or free some memory."
+            f"Lower {setting_name('generate.context_tokens')}, or free some memory."
         )
     cache.resize(1 + min(pages, batch_size * context_pages), 1 + batch_size)
     return batch_size

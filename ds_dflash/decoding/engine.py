@@ -20,7 +20,7 @@ from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.target.outline import rope_switch
+from ds_dflash.target.architecture import rope_switch
 
 
 class RoundsAtOnce(NamedTuple):

@@ -16,7 +16,7 @@ from transformers import DynamicCache
 
 from ds_dflash.decoding.cache import FORWARD_CONTEXT, gated_delta_cached
 from ds_dflash.kernels.paged import BatchMetadata
-from ds_dflash.target.packed_delta import gates, is_delta_mixer
+from ds_dflash.target.linear_attention import gates, is_delta_mixer
 
 
 class DeltaMixer(nn.Module):

@@ -21,7 +21,7 @@ from ds_dflash.decoding.recurrent import DeltaMixer, TransformersMixer
 from ds_dflash.decoding.shared_weights import copy_sharing_weights, fuse_linears
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, PAGE, BatchMetadata
-from ds_dflash.target.outline import (
+from ds_dflash.target.architecture import (
     RECURRENT_LAYER,
     USE_A_SERVER,
     decodable_tokens,
@@ -31,7 +31,7 @@ from ds_dflash.target.outline import (
     require_decodable,
 )
 from ds_dflash.target.packing import use_attention
-from ds_dflash.target.self_check import LENGTHS, OwnPass, refusing, trial_tokens
+from ds_dflash.target.self_check import LENGTHS, ReferencePass, random_tokens, refuse_on_failure
 
 Windows = Mapping[int, int | None]
 """The sliding window, if any, of each layer that has attention."""
@@ -145,10 +145,10 @@ def check_decoding(model: Any) -> Windows:
         config = model.config.get_text_config()
         device = model.device
         with (
-            refusing(config.model_type, "decoded here", USE_A_SERVER),
+            refuse_on_failure(config.model_type, "decoded here", USE_A_SERVER),
             torch.cuda.device(device if device.type == "cuda" else -1),
         ):
-            tokens = trial_tokens(config.vocab_size, device)
+            tokens = random_tokens(config.vocab_size, device)
             _CHECKED[model] = _compare_with_own_pass(copy_sharing_weights(model).eval(), tokens)
     return _CHECKED[model]
 
@@ -156,7 +156,7 @@ def check_decoding(model: Any) -> Windows:
 def _compare_with_own_pass(model: Any, tokens: Tensor) -> Windows:
     """Compare over three passes: a prefill, several tokens as in a draft, and a single token."""
     device = tokens.device
-    reference = OwnPass(model, dict(enumerate(layer_list(model))), {"input_ids": tokens})
+    reference = ReferencePass(model, dict(enumerate(layer_list(model))), {"input_ids": tokens})
     runner = TargetRunner(model, reference.windows, (), Compiler("none", device))
     reference.layers = dict(enumerate(runner.layers))
 
@@ -185,7 +185,7 @@ def _compare_with_own_pass(model: Any, tokens: Tensor) -> Windows:
         context = ForwardContext(cache, "target", batch, slots)
         # The reversed order shows up a model that ignores ``logits_to_keep``.
         logits_to_keep = torch.arange(len(indices), device=device).flip(0)
-        with reference.following(indices):
+        with reference.comparing(indices):
             logits, _ = runner(tokens[indices], context, logits_to_keep)
         reference.compare("the head", logits, reference.logits[indices[logits_to_keep]])
     return reference.windows

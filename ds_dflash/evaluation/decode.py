@@ -1,11 +1,8 @@
-"""Speculative and plain decoding of one prompt, from token ids to token ids. Nothing is compiled for it."""
+"""Speculative decoding of one prompt, from token ids to token ids, without compiling."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
@@ -15,10 +12,12 @@ from ds_dflash.drafter.model import Drafter
 
 @dataclass(frozen=True)
 class Response:
+    """What was decoded after one prompt."""
+
     tokens: list[int]
-    """Without the prompt; with the stop token, if there was one."""
+    """The new tokens, which end with the stop token if there was one."""
     seconds: float
-    """From the first token to the last. The target's pass over the prompt is the same with and without a drafter."""
+    """The time from the first token to the last. Prefill is left out, as no drafter changes it."""
     rounds: Sequence[Round] = ()
 
 
@@ -31,31 +30,21 @@ def speculate(
     sampling: Sampling = GREEDY,
     seed: int = 0,
 ) -> Response:
-    """``target`` is a transformers causal LM, on the drafter's device and in its dtype."""
-    context = len(prompt) + max_new_tokens
-    sizes: dict[str, Any] = {"batch_size": 1, "context_tokens": context, "cache_tokens": context}
+    """Decode one prompt with ``drafter``, or plainly if it is None.
+
+    ``target`` is a transformers causal LM, on the drafter's device and in its dtype.
+    """
+    context_tokens = len(prompt) + max_new_tokens
     engine = Engine(
-        target, sampling=sampling, stop_ids=stop, drafter=drafter, backend="none", **sizes
+        target,
+        batch_size=1,
+        context_tokens=context_tokens,
+        cache_tokens=context_tokens,
+        sampling=sampling,
+        stop_ids=stop,
+        drafter=drafter,
+        backend="none",
     )
     engine.submit(0, prompt, max_new_tokens, seed)
     (request,) = engine.drain()
     return Response(request.tokens, engine.counts.seconds, request.rounds)
-
-
-def decode_plainly(
-    target: Any,
-    prompt: Sequence[int],
-    max_new_tokens: int,
-    stop: Collection[int] = (),
-    sampling: Sampling = GREEDY,
-    seed: int = 0,
-) -> Response:
-    return speculate(target, None, prompt, max_new_tokens, stop, sampling, seed)
-
-
-@torch.no_grad()
-def next_logits(target: Any, prompt: Sequence[int]) -> Tensor:
-    """The target's logits after ``prompt``, [vocabulary], by transformers' own attention."""
-    return target(
-        torch.as_tensor(prompt, device=target.device)[None], use_cache=False, logits_to_keep=1
-    ).logits[0, 0]

@@ -23,13 +23,9 @@ from ds_dflash.generation.dialogues import Turns
 from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.journal_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS
 from ds_dflash.generation.local import LocalBackend
-from ds_dflash.kernels.precision import DTYPES, has_fp8
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.file_hashes import config_hash
-from ds_dflash.target.outline import decodable_tokens, read_config, require_decodable, skeleton
-from ds_dflash.target.stop_tokens import listed_stop_ids, stop_token_ids
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import TargetWeights, fingerprint
+from ds_dflash.kernels.precision import has_fp8
+from ds_dflash.target.architecture import decodable_tokens
+from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal
 
 _ENDPOINT_BATCH = 64
@@ -46,7 +42,8 @@ class Responder:
         device: torch.device | None = None,
     ) -> None:
         self.config, self.launch, self.terminal, self._device = config, launch, terminal, device
-        described, tokenizer = read_config(config.target), load_tokenizer(config.target)
+        self.target = Target(config.target)
+        described, tokenizer = self.target.hf_config, self.target.tokenizer
         self._template = Template(tokenizer, config.data).source
         # With the template's text in place of its file, which would be read again for every turn.
         fixed = config.updated("data", chat_template=config.data.chat_template and self._template)
@@ -63,8 +60,8 @@ class Responder:
                 "warning: generate.top_p and generate.top_k have no effect while generate.temperature is 0."
             )
         if not config.generate.endpoint:
-            require_decodable(skeleton(config.target, described))
-            TargetWeights(config.target, described).check()
+            self.target.require_decodable()
+            self.target.require_weights()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -76,9 +73,9 @@ class Responder:
             "target.precision": _precision(config),
         }
         if config.generate.endpoint:
-            target = {TARGET_CONFIG: config_hash(config.target)}
+            target = {TARGET_CONFIG: self.target.config_hash()}
         else:
-            target = {WEIGHTS: fingerprint(config.target, config.data.cache_root)}
+            target = {WEIGHTS: self.target.fingerprint(config.data.cache_root)}
         contents = {"the tokenizer": turns.tokenizer_id, TEMPLATE: template}
         return response_settings(config) | resolved | contents | target
 
@@ -107,7 +104,7 @@ class Responder:
 
     def _connect(self, batch_size: int) -> Backend:
         listed, settings = (
-            listed_stop_ids(self.config.target, self.turns.tokenizer),
+            self.target.eos_token_ids,
             self.config.generate,
         )
         backend, say = (
@@ -139,8 +136,8 @@ class Responder:
                 "warning: target.precision is fp8, but this device has no FP8 units, so generate decodes in bf16."
             )
         say(f"Loading the target on {device.type} in {precision}.")
-        model = load_whole(config.target, device, DTYPES[precision], fp8=precision == "fp8")
-        stop_ids = self._stop_ids(stop_token_ids(model, self.turns.tokenizer))
+        model = self.target.load(device, precision)
+        stop_ids = self._stop_ids(self.target.eos_token_ids)
         engine = response_engine(
             model, config, self.turns.context_tokens, device, self.launch, stop_ids
         )

@@ -23,8 +23,8 @@ from ds_dflash.planning.data_stats import Corpus, RowLayout
 from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
+from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.model import Target
-from ds_dflash.target.outline import RECURRENT_LAYER
 from ds_dflash.training.resolved import ResolvedConfig
 
 # The CPU's seconds to launch kernels. They set the pace for a small model.

@@ -13,9 +13,9 @@ from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.responder import context_tokens
 from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
-from ds_dflash.target.outline import RECURRENT_LAYER
 from ds_dflash.training.resolved import ResolvedConfig
 
 GIB = 2**30

@@ -14,7 +14,6 @@ from ds_dflash.errors import UserError
 from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats
 from ds_dflash.redaction import shown_setting
 from ds_dflash.target.model import Target
-from ds_dflash.target.tokenizer import vocabulary_notes
 from ds_dflash.training.dataset import Dataset, open_rows
 from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
@@ -79,7 +78,7 @@ def resolve_run(
         _check_rows_per_step(config.train.rows_per_step, topology)
     target = Target(config.target)
     resolver = Resolver(config, target)
-    notes = target.check_weights() + vocabulary_notes(target.tokenizer, target.facts.vocab_size)
+    notes = target.check_weights() + target.check_vocabulary()
 
     if may_estimate and config.unanswered:
         prepared = None

@@ -20,7 +20,7 @@ from ds_dflash.planning.memory import (
 )
 from ds_dflash.run.preflight import Preflight, check_machine, preflight
 from ds_dflash.run.resolve import Run
-from ds_dflash.target.outline import RECURRENT_LAYER
+from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.terminal import labelled, plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import max_harmless_rows_per_step, tuned_rows_per_step

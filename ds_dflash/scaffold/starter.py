@@ -18,9 +18,8 @@ from ds_dflash.exports.files import read_shape
 from ds_dflash.redaction import shown_setting
 from ds_dflash.scaffold.commented import Suggestion, commented_yaml, suggested_tree
 from ds_dflash.scaffold.starting_data import StartingData
-from ds_dflash.target.facts import TargetFacts, read_facts
-from ds_dflash.target.outline import read_config, require_decodable, skeleton
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.facts import TargetFacts
+from ds_dflash.target.model import Target
 from ds_dflash.terminal import show
 from ds_dflash.training.resolved import checked_shape
 
@@ -52,10 +51,11 @@ def write_starter(
     gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
     on_cpu = hardware == "cpu" if hardware else not gpus
     data = StartingData(asked, train_must_exist="train" in given["data"])
-    facts = read_facts(asked.target)
-    tokenizer = load_tokenizer(asked.target)
+    target = Target(asked.target)
+    facts = target.facts
+    tokenizer = target.tokenizer
     if asked.data.prompts and not asked.generate.endpoint:
-        require_decodable(skeleton(asked.target, read_config(asked.target)))
+        target.require_decodable()
     notes = check_template_args(tokenizer, asked.data)
 
     chosen = "max_new_tokens" in asked.generate.model_fields_set

@@ -24,7 +24,7 @@ from ds_dflash.generation.responder import context_tokens
 from ds_dflash.planning.data_stats import prepare_part
 from ds_dflash.scaffold import row_size
 from ds_dflash.target.facts import TargetFacts
-from ds_dflash.target.outline import read_config
+from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural
 
 _OUTLIER = 4
@@ -146,7 +146,7 @@ class StartingData:
         limits = {
             "the target's context": facts.max_positions,
             "data.row_tokens": config.data.row_tokens,
-            "generate.context_tokens": context_tokens(config, read_config(config.target)),
+            "generate.context_tokens": context_tokens(config, Target(config.target).hf_config),
         }
         limit = min(limits, key=limits.__getitem__)
         turns = Turns(config, tokenizer, limits[limit], facts.vocab_size)

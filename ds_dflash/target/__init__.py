@@ -1,1 +1,1 @@
-"""The frozen target model. Nothing here knows of ranks."""
+"""The frozen target model. ``model.Target`` is the way in. Nothing here knows of ranks."""

@@ -1,26 +1,27 @@
-"""What a target's config tells of it, and whether a drafter can be trained for it."""
+"""The sizes of a target, and the check that a drafter can be trained for it."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError
-from ds_dflash.target.fp8_layers import fp8_values
-from ds_dflash.target.location import Origin, locate
-from ds_dflash.target.outline import (
+from ds_dflash.errors import UserError, reason
+from ds_dflash.target.architecture import (
     ATTENTION_LAYERS,
     RECURRENT_LAYER,
+    LayerPlaceholder,
     first_layer_config,
     layer_list,
     layer_types,
-    read_config,
-    skeleton,
 )
-from ds_dflash.target.recorder import obstacle_to_stages
+from ds_dflash.target.fp8_layers import count_fp8_parameters
+from ds_dflash.target.location import target_error
+from ds_dflash.target.packing import PACKED_ATTENTION, use_attention
+from ds_dflash.torch_private import tensors_in
 
-_CHOSEN_EXPERTS = (
+_EXPERTS_PER_TOKEN_KEYS = (
     "num_experts_per_tok",
     "top_k_experts",
     "moe_topk",
@@ -31,7 +32,7 @@ _CHOSEN_EXPERTS = (
 
 @dataclass(frozen=True)
 class TargetFacts:
-    """What the rest of the project needs to know of a target."""
+    """A target's sizes, under the same names for every model family."""
 
     vocab_size: int
     hidden_size: int
@@ -46,11 +47,11 @@ class TargetFacts:
     layer_types: tuple[str, ...]
     layer_parameters: tuple[int, ...]
     layer_linear_parameters: tuple[int, ...]
-    """Of each layer's parameters, those that ``target.precision: fp8`` stores in one byte."""
+    """For each layer, the parameters that ``target.precision: fp8`` stores in one byte."""
     layer_active_parameters: tuple[int, ...]
-    """Of each layer's parameters, those that one token meets: fewer than all in a mixture of experts."""
+    """For each layer, the parameters that one token uses: not all, in a mixture of experts."""
     model_type: str = ""
-    """As in the published config, which may be that of a multimodal model."""
+    """The type in the published config, which may be that of a multimodal model."""
     adapter_base: str | None = None
     """The base's name, if the target is an adapter."""
 
@@ -59,98 +60,153 @@ class TargetFacts:
         return len(self.layer_types)
 
 
+def facts_of(meta_model: Any, model_type: str, adapter_base: str | None) -> TargetFacts:
+    """Read the sizes of a model on the meta device, which is unusable afterwards.
+
+    Refuses a model that could not run on packed rows or in pipeline stages, or whose embedding
+    and head a drafter could not share.
+    """
+    text_config = meta_model.config.get_text_config()
+    problem = _why_unsupported(meta_model)
+    if problem:
+        raise _unsupported(text_config, problem)
+    facts = _read_sizes(meta_model, model_type, adapter_base)
+    problem = _why_not_in_stages(meta_model)
+    if problem:
+        raise _unsupported(text_config, problem)
+    return facts
+
+
 def active_values(name: str, weight: Tensor, text_config: Any) -> int:
-    """How many of a weight's values one token meets: of a stack of experts, only the chosen ones'."""
-    settings = (getattr(first_layer_config(text_config), key, None) for key in _CHOSEN_EXPERTS)
-    if "experts" in name.split(".") and weight.dim() == 3:
-        return (
-            weight.numel()
-            // len(weight)
-            * next((each for each in settings if isinstance(each, int)), len(weight))
-        )
+    """How many of a weight's values one token uses: of stacked experts, only the chosen ones'."""
+    if "experts" not in name.split(".") or weight.dim() != 3:
+        return weight.numel()
+    layer_config = first_layer_config(text_config)
+    for key in _EXPERTS_PER_TOKEN_KEYS:
+        chosen = getattr(layer_config, key, None)
+        if isinstance(chosen, int):
+            return weight.numel() // len(weight) * chosen
     return weight.numel()
 
 
-def read_facts(target: TargetConfig) -> TargetFacts:
-    """Refuses a target whose rows could not be packed, or whose head the drafter could not share."""
-    config = read_config(target)
-    model = skeleton(target, config)
-    text, layers = model.config.get_text_config(), layer_list(model)
-    if not (refusal := _refusal(model, text, layers)):
-        facts = _facts(config.model_type, locate(target), model, layers)
-        if not (refusal := obstacle_to_stages(model, layers)):
-            return facts
-    raise UserError(
-        f"target.model: this {text.model_type} model is not supported: {refusal}. See docs/targets.md."
-    )
-
-
-def _facts(model_type: str, origin: Origin, model: Any, layers: Any) -> TargetFacts:
-    text, embedding = model.config.get_text_config(), model.get_input_embeddings()
-    first = first_layer_config(text)
-    mixture = any(".experts." in name for name, _ in layers.named_parameters())
-    width = None if mixture else getattr(first, "intermediate_size", None)
+def _read_sizes(model: Any, model_type: str, adapter_base: str | None) -> TargetFacts:
+    text_config = model.config.get_text_config()
+    layer_config = first_layer_config(text_config)
+    embedding = model.get_input_embeddings()
+    layers = layer_list(model)
+    hidden_size = text_config.hidden_size
+    num_heads = layer_config.num_attention_heads
+    has_experts = any(".experts." in name for name, _ in layers.named_parameters())
+    mlp_width = None if has_experts else getattr(layer_config, "intermediate_size", None)
     return TargetFacts(
         vocab_size=embedding.num_embeddings,
-        hidden_size=text.hidden_size,
-        intermediate_size=width if isinstance(width, int) else 3 * text.hidden_size,
-        num_heads=first.num_attention_heads,
-        num_kv_heads=getattr(first, "num_key_value_heads", None) or first.num_attention_heads,
-        head_dim=getattr(first, "head_dim", None) or text.hidden_size // first.num_attention_heads,
-        rms_norm_eps=getattr(first, "rms_norm_eps", None) or 1e-6,
-        rope_theta=float(_rope_theta(first)),
-        max_positions=text.max_position_embeddings,
+        hidden_size=hidden_size,
+        intermediate_size=mlp_width if isinstance(mlp_width, int) else 3 * hidden_size,
+        num_heads=num_heads,
+        num_kv_heads=getattr(layer_config, "num_key_value_heads", None) or num_heads,
+        head_dim=getattr(layer_config, "head_dim", None) or hidden_size // num_heads,
+        rms_norm_eps=getattr(layer_config, "rms_norm_eps", None) or 1e-6,
+        rope_theta=float(_rope_theta(layer_config)),
+        max_positions=text_config.max_position_embeddings,
         embedding_scale=float(getattr(embedding, "scalar_embed_scale", 1.0)),
-        layer_types=layer_types(text),
-        layer_parameters=tuple(
-            sum(weight.numel() for weight in layer.parameters()) for layer in layers
-        ),
-        layer_linear_parameters=tuple(map(fp8_values, layers)),
-        layer_active_parameters=tuple(_active_parameters(layer, first) for layer in layers),
+        layer_types=layer_types(text_config),
+        layer_parameters=tuple(map(_count_parameters, layers)),
+        layer_linear_parameters=tuple(map(count_fp8_parameters, layers)),
+        layer_active_parameters=tuple(_count_active(layer, layer_config) for layer in layers),
         model_type=model_type,
-        adapter_base=origin.base.name if origin.adapter else None,
+        adapter_base=adapter_base,
     )
 
 
-def _refusal(model: Any, text: Any, layers: Any) -> str | None:
-    if layers is None:
-        return "its decoder is not one stack of layers"
-    if not model._can_set_attn_implementation():
-        return "its attention cannot be replaced by one that keeps packed conversations apart"
-    for kind, layer in zip(layer_types(text), layers, strict=False):
-        if kind not in ATTENTION_LAYERS and not (
-            kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")
-        ):
-            return f"packed conversations would leak through its {kind} layers"
-    for key in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
-        if getattr(text, key, 0):
-            return f"with {key}, its layers pass on more than the residual stream"
-    if not getattr(text, "is_causal", True) or getattr(
-        text, "use_bidirectional_attention", None
-    ) in (True, "all"):
-        return "it attends in both directions"
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if getattr(head, "bias", None) is not None:
-        return "its head has a bias"
-    if not isinstance(head, nn.Linear) or not isinstance(embedding, nn.Embedding):
-        return "its embedding or head is not one matrix"
-    if (
-        not head.weight.shape
-        == embedding.weight.shape
-        == (embedding.num_embeddings, text.hidden_size)
-    ):
-        return "its embedding and head are not both the vocabulary by the hidden size"
-    if _rope_theta(first_layer_config(text)) is None:
-        return "its config has no RoPE base for the drafter to follow"
-    return None
+def _count_parameters(layer: nn.Module) -> int:
+    return sum(weight.numel() for weight in layer.parameters())
 
 
-def _rope_theta(text: Any) -> Any:
-    parameters = getattr(text, "rope_parameters", None) or {}
+def _count_active(layer: nn.Module, config: Any) -> int:
+    return sum(active_values(name, weight, config) for name, weight in layer.named_parameters())
+
+
+def _rope_theta(layer_config: Any) -> Any:
+    parameters = getattr(layer_config, "rope_parameters", None) or {}
     # Where the base differs by layer type, the drafter's layers are most like the full ones.
     by_type = parameters.get("full_attention") or parameters.get("sliding_attention")
     return (by_type or parameters).get("rope_theta")
 
 
-def _active_parameters(layer: nn.Module, text: Any) -> int:
-    return sum(active_values(name, weight, text) for name, weight in layer.named_parameters())
+def _unsupported(text_config: Any, problem: str) -> UserError:
+    return target_error(
+        f"this {text_config.model_type} model is not supported: {problem}. See docs/targets.md."
+    )
+
+
+def _why_unsupported(model: Any) -> str | None:
+    """What in the model's config or modules rules it out, if anything does."""
+    text_config = model.config.get_text_config()
+    layers = layer_list(model)
+    if layers is None:
+        return "its decoder is not one stack of layers"
+    if not model._can_set_attn_implementation():
+        return "its attention cannot be replaced by one that keeps packed conversations apart"
+    for kind, layer in zip(layer_types(text_config), layers, strict=False):
+        is_linear_attention = kind == RECURRENT_LAYER and hasattr(layer, "linear_attn")
+        if kind not in ATTENTION_LAYERS and not is_linear_attention:
+            return f"packed conversations would leak through its {kind} layers"
+    for key in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
+        if getattr(text_config, key, 0):
+            return f"with {key}, its layers pass on more than the residual stream"
+    is_bidirectional = getattr(text_config, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or not getattr(text_config, "is_causal", True):
+        return "it attends in both directions"
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    if getattr(head, "bias", None) is not None:
+        return "its head has a bias"
+    if not isinstance(head, nn.Linear) or not isinstance(embedding, nn.Embedding):
+        return "its embedding or head is not one matrix"
+    shape = (embedding.num_embeddings, text_config.hidden_size)
+    if head.weight.shape != shape or embedding.weight.shape != shape:
+        return "its embedding and head are not both the vocabulary by the hidden size"
+    if _rope_theta(first_layer_config(text_config)) is None:
+        return "its config has no RoPE base for the drafter to follow"
+    return None
+
+
+def _why_not_in_stages(model: Any) -> str | None:
+    """Why the layers could not be run one after another on the residual stream alone.
+
+    It runs the model's own code on three tokens, with a placeholder for each layer. The embedded
+    tokens and the layers' outputs require gradients, which marks all that is computed from them.
+    """
+    tokens = torch.zeros(1, 3, dtype=torch.long)
+    embedding = model.get_input_embeddings()
+    shape = (1, 3, embedding.weight.shape[1])
+    layers = layer_list(model)
+    placeholders = [LayerPlaceholder(layer) for layer in layers]
+    for index, placeholder in enumerate(placeholders):
+        placeholder.output = torch.full(shape, index + 1.0, requires_grad=True)
+        layers[index] = placeholder
+    _fill_with_zeros(model)
+    embedding.register_forward_hook(lambda _, __, output: output.clone().requires_grad_())
+    use_attention(model.eval(), PACKED_ATTENTION)
+    positions = torch.arange(3)[None]
+    try:
+        with torch.enable_grad():
+            model.get_decoder()(input_ids=tokens, position_ids=positions, use_cache=False)
+    except Exception as error:
+        return f"its code needs more of a layer than its output ({reason(error)})"
+    arguments = tensors_in([placeholder.arguments for placeholder in placeholders])
+    if any(tensor.requires_grad or tensor is tokens for tensor in arguments):
+        return "its layers get more of the tokens than the residual stream"
+    if any(after.hidden_states is not before.output for before, after in pairwise(placeholders)):
+        return "its code does not hand a layer's output to the next as it is"
+    return None
+
+
+def _fill_with_zeros(model: nn.Module) -> None:
+    """Make a meta model runnable on the CPU. Each parameter is a view of a single zero."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            zeros = torch.zeros(()).expand(parameter.shape)
+            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))

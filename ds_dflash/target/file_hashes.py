@@ -1,10 +1,11 @@
-"""Hashes of a target's files, by which a resume tells whether it is still the same target."""
+"""Hashes of a target's files, by which a resumed run tells whether it has the same target."""
 
 import contextlib
 import hashlib
 import json
 import re
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,14 +16,15 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.disk import write_whole
-from ds_dflash.errors import explained
 from ds_dflash.target.location import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
     INDEX,
+    TOKENIZER_CONFIG,
     Location,
-    Origin,
-    locate,
+    TargetFiles,
+    as_target_error,
 )
 from ds_dflash.target.shards import shard_names
 
@@ -34,41 +36,50 @@ _COARSEST_FILE_TIME_S = 2
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
-def config_hash(target: TargetConfig) -> str:
-    """Of all that defines the target but its tensors, so that no weights need be here."""
-    origin = locate(target)
-    files = [origin.base.folder / "config.json", origin.base.folder / "hf_quant_config.json"]
-    files.append(origin.holder("generation_config.json").folder / "generation_config.json")
-    if origin.adapter:
-        files.append(origin.adapter.folder / ADAPTER_CONFIG)
-    # It ends a response as those of the generation config do.
-    eos_token = (
-        origin.holder("tokenizer_config.json").read_json("tokenizer_config.json").get("eos_token")
-    )
-    return _combine([_hash_each(files, None), eos_token])
-
-
-def full_hash(target: TargetConfig, cache: Path | None) -> str:
-    """Of the config and of every byte of the weights. Those of large files are kept in ``cache``, if it is given."""
-    origin = locate(target)
-    files = _own_code(origin.base) if target.trust_remote_code else []
-    if not target.random_weights:
-        files += [origin.base.folder / name for name in (INDEX, *shard_names(origin.base))]
-        if origin.adapter:
-            files.append(origin.adapter.folder / ADAPTER_WEIGHTS)
-    return _combine([config_hash(target), _hash_each(files, cache)])
-
-
-def sampled_hash(origin: Origin, random_weights: bool) -> str:
-    """The whole fingerprint of earlier releases. Their checkpoints and journals hold it, so it must not change."""
-    folder = origin.base.folder
-    shards = sorted(folder.glob("model*.safetensors")) or [
-        folder / name for name in shard_names(origin.base)
+def config_hash(files: TargetFiles) -> str:
+    """Hash all that defines the target but its tensors, so that no weights need be here."""
+    paths = [
+        files.base.folder / "config.json",
+        files.base.folder / "hf_quant_config.json",
+        files.location_of(GENERATION_CONFIG).folder / GENERATION_CONFIG,
     ]
-    if origin.adapter:
-        shards += [origin.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    if files.adapter:
+        paths.append(files.adapter.folder / ADAPTER_CONFIG)
+    # The tokenizer's EOS token ends a response, as those of the generation config do.
+    eos_token = files.location_of(TOKENIZER_CONFIG).read_json(TOKENIZER_CONFIG).get("eos_token")
+    return _combine([_hash_files(paths, None), eos_token])
+
+
+def full_hash(config: TargetConfig, files: TargetFiles, cache: Path | None) -> str:
+    """Hash the configs, the model's own code and every byte of the weights.
+
+    The hashes of large files are kept in ``cache``, if it is given.
+    """
+    paths = _remote_code_files(files.base) if config.trust_remote_code else []
+    if not config.random_weights:
+        paths += [files.base.folder / name for name in (INDEX, *shard_names(files.base))]
+        if files.adapter:
+            paths.append(files.adapter.folder / ADAPTER_WEIGHTS)
+    return _combine([config_hash(files), _hash_files(paths, cache)])
+
+
+def sampled_hash(files: TargetFiles, random_weights: bool) -> str:
+    """Hash evenly spaced samples of the config and the weights.
+
+    This was the whole fingerprint in earlier releases. Their checkpoints and journals hold it, so
+    it must not change.
+    """
+    folder = files.base.folder
+    shards = sorted(folder.glob("model*.safetensors"))
+    if not shards:
+        shards = [folder / name for name in shard_names(files.base)]
+    if files.adapter:
+        shards += [files.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    paths = [folder / "config.json"]
+    if not random_weights:
+        paths += shards
     digest = xxhash.xxh3_64()
-    for path in filter(Path.is_file, [folder / "config.json", *([] if random_weights else shards)]):
+    for path in filter(Path.is_file, paths):
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -77,55 +88,60 @@ def sampled_hash(origin: Origin, random_weights: bool) -> str:
     return digest.hexdigest()
 
 
-def _own_code(location: Location) -> list[Path]:
-    """The files that define a causal LM which brings its own code."""
+def _remote_code_files(location: Location) -> list[Path]:
+    """The Python files that define a causal LM which comes with its own code."""
     classes = location.read_json("config.json").get("auto_map") or {}
-    modules = {
-        classes[key].rpartition(".")[0]
-        for key in ("AutoConfig", "AutoModelForCausalLM")
-        if key in classes
-    }
-    files = set(filter(Path.is_file, (location.folder / f"{module}.py" for module in modules)))
-    return sorted(
-        files | {Path(imported) for path in files for imported in get_relative_import_files(path)}
-    )
+    paths: set[Path] = set()
+    for key in classes.keys() & {"AutoConfig", "AutoModelForCausalLM"}:
+        module = classes[key].rpartition(".")[0]
+        path = location.folder / f"{module}.py"
+        if path.is_file():
+            paths.add(path)
+            paths.update(map(Path, get_relative_import_files(path)))
+    return sorted(paths)
 
 
-def _combine(parts: list[object]) -> str:
+def _combine(parts: Sequence[object]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
-def _hash_each(files: list[Path], cache: Path | None) -> list[str | None]:
-    """None for a file that is not there."""
+def _hash_files(paths: list[Path], cache: Path | None) -> list[str | None]:
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(partial(_hash_one, cache=cache), files))
+        return list(pool.map(partial(_hash_file, cache=cache), paths))
 
 
-def _hash_one(path: Path, cache: Path | None) -> str | None:
-    """SHA-256, since the Hub names a large file by that, and a download and a copy of it must count as the same."""
+def _hash_file(path: Path, cache: Path | None) -> str | None:
+    """The file's SHA-256, or None if it is not there.
+
+    The Hub names a large file by that hash, so a download needs no reading and still counts as
+    the same as a copy of it.
+    """
     if not path.is_file():
         return None
-    with explained(f"target.model: {path} cannot be read", OSError):
-        if name := _blob_name(path):
-            return name
+    with as_target_error(f"{path} cannot be read", OSError):
+        known = _sha256_from_hub_cache(path)
+        if known:
+            return known
         if cache is not None and path.stat().st_size >= _WORTH_KEEPING_BYTES:
             # A cache that cannot be written costs only time.
             with contextlib.suppress(OSError):
-                return _kept_sha256(path, cache / "target-hashes")
+                return _cached_sha256(path, cache / "target-hashes")
         return _sha256(path)
 
 
-def _blob_name(path: Path) -> str | None:
-    """In the Hub's cache a file is a link to a blob. One that was written to after the download is newer than that."""
+def _sha256_from_hub_cache(path: Path) -> str | None:
+    """In the Hub's cache, a large file is a link to a blob that is named by its hash."""
     if not path.is_symlink():
         return None
     blob = path.readlink()
     is_blob = blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name)
-    return blob.name if is_blob and path.stat().st_mtime_ns <= path.lstat().st_mtime_ns else None
+    # A blob that was written to after the download is newer than its link.
+    is_unchanged = path.stat().st_mtime_ns <= path.lstat().st_mtime_ns
+    return blob.name if is_blob and is_unchanged else None
 
 
-def _kept_sha256(path: Path, folder: Path) -> str:
-    """Whichever rank comes first reads the file. The rest wait for its result, and later launches find it."""
+def _cached_sha256(path: Path, folder: Path) -> str:
+    """The first rank reads the file. The others wait for its result, and later launches find it."""
     status = path.stat()
     # A program can put a file's mtime back after a write, but not its ctime.
     version = [
@@ -135,7 +151,7 @@ def _kept_sha256(path: Path, folder: Path) -> str:
         status.st_mtime_ns,
         status.st_ctime_ns,
     ]
-    entry = folder / _combine([*version])
+    entry = folder / _combine(version)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(entry.with_suffix(".lock")):
         if entry.exists():

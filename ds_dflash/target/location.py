@@ -1,9 +1,9 @@
-"""Where a target's files are: in a folder or on the Hub, and for an adapter, in its base as well."""
+"""Where a target's files are: in a folder or on the Hub, and for an adapter, in its base too."""
 
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,27 @@ from huggingface_hub.errors import HFValidationError
 from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.errors import UserError, explained, reason, setting_name
 from ds_dflash.network import quoting_no_password
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def target_error(problem: str) -> UserError:
+    """Make an error that starts with the setting which names the target."""
+    return UserError(f"{setting_name('target.model')}: {problem}")
+
+
+def as_target_error(
+    problem: str, *kinds: type[Exception], remedy: str = ""
+) -> AbstractContextManager[None]:
+    """Turn errors of these ``kinds`` into a ``target_error`` that quotes their reason."""
+    return explained(f"{setting_name('target.model')}: {problem}", *kinds, remedy=remedy)
 
 
 @dataclass(frozen=True)
@@ -33,128 +49,137 @@ class Location:
 
     @property
     def folder(self) -> Path:
-        """It has the configs and the index. Of a repository's other files, it has those that were fetched."""
-        return Path(self.name) if self.is_local else _small_files(self.name, self.revision)
+        """The local folder. A repository's has its configs, its index and whatever was fetched."""
+        if self.is_local:
+            return Path(self.name)
+        return _download_configs(self.name, self.revision)
+
+    def has(self, name: str) -> bool:
+        """Whether this file is in the local folder."""
+        return (self.folder / name).is_file()
 
     def fetch(self, names: Sequence[str]) -> Path:
-        """Download those of these files that exist. Returns their folder."""
-        if self.is_local or all((self.folder / name).is_file() for name in names):
+        """Download those of these files that exist, and return their folder."""
+        if self.is_local or all(map(self.has, names)):
             return self.folder
-        with (
-            explained(f"target.model: cannot download '{self.name}'", OSError),
-            quoting_no_password(),
-        ):
-            return Path(
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names))
-            )
+        commit = self.folder.name
+        with as_target_error(f"cannot download '{self.name}'", OSError), quoting_no_password():
+            return Path(snapshot_download(self.name, revision=commit, allow_patterns=list(names)))
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Read a JSON object, which is empty if there is no such file."""
         path = self.folder / name
-        with explained(
-            f"target.model: {name} of '{self.name}' cannot be read", OSError, ValueError
-        ):
-            found = json.loads(path.read_bytes()) if path.is_file() else {}
-        if not isinstance(found, dict):
-            raise UserError(f"target.model: {name} of '{self.name}' must hold a JSON object.")
-        return found
+        with as_target_error(f"{name} of '{self.name}' cannot be read", OSError, ValueError):
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        if not isinstance(content, dict):
+            raise target_error(f"{name} of '{self.name}' must hold a JSON object.")
+        return content
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A whole model, and perhaps an adapter of it."""
+class TargetFiles:
+    """The location of a whole model, and of a LoRA adapter for it if the target is one."""
 
     base: Location
     adapter: Location | None = None
 
-    def holder(self, name: str) -> Location:
-        """The adapter, if it has its own small file of this name; else the base."""
-        return (
-            self.adapter if self.adapter and (self.adapter.folder / name).is_file() else self.base
-        )
+    def location_of(self, name: str) -> Location:
+        """The adapter, if it was saved with its own config file of this name; else the base."""
+        if self.adapter and self.adapter.has(name):
+            return self.adapter
+        return self.base
 
 
-def locate(target: TargetConfig) -> Origin:
-    given = Location(target.model, target.revision)
-    if given.is_local and target.revision is not None:
+def locate(config: TargetConfig) -> TargetFiles:
+    """Find the target's files. From the Hub, its configs are downloaded."""
+    given = Location(config.model, config.revision)
+    revision_setting = setting_name("target.revision")
+    if given.is_local and config.revision is not None:
         raise UserError(
-            f"target.revision is for a model on the Hub, but '{target.model}' is a folder. Remove it."
-        )
-    try:
-        if not _is_adapter(given):
-            return Origin(given)
-    except (OSError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
-        problem = f"target.model: no model config loads from '{target.model}'"
-        if target.revision:
-            raise UserError(
-                f"{problem} at target.revision '{target.revision}': check both ({_why(error)})"
-            ) from None
-        raise UserError(
-            f"{problem}: give a Hub name or a folder with config.json ({_why(error)})"
-        ) from None
-    settings = given.read_json(ADAPTER_CONFIG)
-    base = Location(str(settings.get("base_model_name_or_path")), settings.get("revision"))
-    problem = f"target.model: '{target.model}' is an adapter, and its base '{base.name}'"
-    remedy = (
-        f"Put the base's Hub name or folder in base_model_name_or_path of its {ADAPTER_CONFIG}."
-    )
-    if not settings.get("base_model_name_or_path"):
-        raise UserError(
-            f"target.model: '{target.model}' is an adapter that names no base. {remedy}"
+            f"{revision_setting} is for a model on the Hub, but '{config.model}' is a folder. "
+            "Remove it."
         )
     try:
-        stacked = _is_adapter(base)
+        is_adapter = _is_adapter(given)
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
-        pinned = f" Check its revision '{base.revision}' there too." if base.revision else ""
-        raise UserError(f"{problem} cannot be found: {_why(error)}. {remedy}{pinned}") from None
-    if stacked:
-        raise UserError(f"{problem} is an adapter too. Merge that one into its own base first.")
-    return Origin(base, given)
+        problem = f"no model config loads from '{config.model}'"
+        remedy = "give a Hub name or a folder with config.json"
+        if config.revision:
+            problem += f" at {revision_setting} '{config.revision}'"
+            remedy = "check both"
+        raise target_error(f"{problem}: {remedy} ({_why_not_found(error)})") from None
+    if is_adapter:
+        return TargetFiles(_locate_base(given), given)
+    return TargetFiles(given)
 
 
-def refuse_pointer(path: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
-    if (
-        path.is_file()
-        and path.stat().st_size < 1024
-        and path.read_bytes().startswith(b"version https://git-lfs")
-    ):
-        raise UserError(
-            f"target.model: {path} is only a Git LFS pointer; run `git lfs pull` in its folder."
-        )
+def refuse_lfs_pointer(path: Path) -> None:
+    """Refuse the few lines of text that a clone without Git LFS has in place of a large file."""
+    is_small = path.is_file() and path.stat().st_size < 1024
+    if is_small and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise target_error(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """transformers would list every weight that was left unread on purpose, and draw a bar for each layer."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+def quiet_transformers() -> Iterator[None]:
+    """Silence the warnings and progress bars of transformers.
+
+    It would list every weight that was left unread on purpose, and draw a bar for each layer.
+    """
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()
 
 
-def _why(error: Exception) -> str:
+def _locate_base(adapter: Location) -> Location:
+    settings = adapter.read_json(ADAPTER_CONFIG)
+    remedy = (
+        f"Put the base's Hub name or folder in base_model_name_or_path of its {ADAPTER_CONFIG}."
+    )
+    if not settings.get("base_model_name_or_path"):
+        raise target_error(f"'{adapter.name}' is an adapter that names no base. {remedy}")
+    base = Location(str(settings["base_model_name_or_path"]), settings.get("revision"))
+    problem = f"'{adapter.name}' is an adapter, and its base '{base.name}'"
+    try:
+        base_is_adapter = _is_adapter(base)
+    except (OSError, ValueError) as error:
+        if base.revision:
+            remedy += f" Check its revision '{base.revision}' there too."
+        raise target_error(
+            f"{problem} cannot be found: {_why_not_found(error)}. {remedy}"
+        ) from None
+    if base_is_adapter:
+        raise target_error(f"{problem} is an adapter too. Merge that one into its own base first.")
+    return base
+
+
+def _why_not_found(error: Exception) -> str:
+    # A path that does not exist is taken for a Hub name, and is no valid one.
     return "there is no such folder" if isinstance(error, HFValidationError) else reason(error)
 
 
 def _is_adapter(location: Location) -> bool:
-    """Whole weights beside an adapter's files are what an engine serves, and most often have it merged."""
-    if not (location.folder / ADAPTER_CONFIG).is_file() or (location.folder / INDEX).is_file():
+    """Whether the location has an adapter and no whole weights.
+
+    Whole weights beside an adapter are what an engine serves, and most often have it merged.
+    """
+    if not location.has(ADAPTER_CONFIG) or location.has(INDEX):
         return False
     return not (location.fetch([WEIGHTS]) / WEIGHTS).is_file()
 
 
 @functools.cache
-def _small_files(name: str, revision: str | None) -> Path:
-    """Asked once, so that a branch that moves cannot give a process files of two commits."""
-    with quietly(), quoting_no_password():
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX])
-        )
+def _download_configs(name: str, revision: str | None) -> Path:
+    # Cached, so that a branch that moves cannot give one process files of two commits.
+    with quiet_transformers(), quoting_no_password():
+        folder = snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX])
+    return Path(folder)

@@ -1,4 +1,4 @@
-"""Saving an adapted target as the plain model that a drafter was trained on, for an engine to serve."""
+"""Saving an adapted target as the plain model that a drafter was trained on, for serving."""
 
 import json
 import shutil
@@ -6,50 +6,54 @@ from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.disk import usual_mode
 from ds_dflash.errors import UserError, explained
-from ds_dflash.target.location import INDEX, locate
-from ds_dflash.target.shards import Stored, Unreadable, Weight
-from ds_dflash.target.stop_tokens import read_generation_config
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import TargetWeights, local_folder
+from ds_dflash.target.location import GENERATION_CONFIG, INDEX, Location
+from ds_dflash.target.shards import Unreadable, Weight, read_weight
+from ds_dflash.target.weights import TargetWeights
 
 _SHARD_VALUES = 1 << 31
 
 
-def save_merged(target: TargetConfig, folder: Path) -> None:
-    """What is merged or expanded is saved in bf16, or in fp32 if the base is. Towers and all else are copied."""
-    if folder.exists():
-        raise UserError(f"{folder} exists already; name a new folder.")
-    (weights := TargetWeights(target)).check()
-    local_folder(target)
-    config, files = weights.whole_config, dict[str, str]()
-    dtype = torch.float32 if config.dtype == torch.float32 else torch.bfloat16
+def write_merged(
+    folder: Path, weights: TargetWeights, base: Location, generation_config: Any, tokenizer: Any
+) -> None:
+    """Write a new model folder, which appears only once it is complete.
+
+    Merged and dequantised weights are saved in bf16, or in fp32 if the base is. All other tensors
+    are copied, including those of vision and audio towers.
+    """
+    hf_config = weights.plain_config
+    dtype = torch.float32 if hf_config.dtype == torch.float32 else torch.bfloat16
     with (
         explained(f"Cannot write {folder}", OSError),
         TemporaryDirectory(dir=folder.parent) as scratch,
     ):
-        (draft := Path(scratch, "model")).mkdir()
-        for number, shard in enumerate(_shards(weights.by_name, dtype), 1):
-            with usual_mode(draft / (name := f"model-{number:05}.safetensors")):
-                save_file(shard, draft / name, {"format": "pt"})
-            files |= dict.fromkeys(shard, name)
-        (draft / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
-        for path in locate(target).base.folder.glob("*processor_config.json"):
-            shutil.copyfile(path, draft / path.name)
-        config.save_pretrained(draft)
-        read_generation_config(target).to_json_file(draft / "generation_config.json")
-        load_tokenizer(target).save_pretrained(draft)
-        draft.rename(folder)
+        partial = Path(scratch, "model")
+        partial.mkdir()
+        weight_map: dict[str, str] = {}
+        for number, shard in enumerate(_read_in_shards(weights.by_name, dtype), 1):
+            path = partial / f"model-{number:05}.safetensors"
+            with usual_mode(path):
+                save_file(shard, path, {"format": "pt"})
+            weight_map |= dict.fromkeys(shard, path.name)
+        index = {"metadata": {}, "weight_map": weight_map}
+        (partial / INDEX).write_text(json.dumps(index, indent=2))
+        for path in base.folder.glob("*processor_config.json"):
+            shutil.copyfile(path, partial / path.name)
+        hf_config.save_pretrained(partial)
+        generation_config.to_json_file(partial / GENERATION_CONFIG)
+        tokenizer.save_pretrained(partial)
+        partial.rename(folder)
 
 
-def _shards(weights: dict[str, Weight], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _read_in_shards(weights: dict[str, Weight], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, weight in weights.items():
@@ -61,7 +65,8 @@ def _shards(weights: dict[str, Weight], dtype: torch.dtype) -> Iterator[dict[str
             )
         if shard and size + prod(weight.shape) > _SHARD_VALUES:
             yield shard
-            shard, size = {}, 0
-        shard[name] = weight.read() if isinstance(weight, Stored) else weight.compute(dtype)
+            shard = {}
+            size = 0
+        shard[name] = read_weight(weight, dtype)
         size += prod(weight.shape)
     yield shard

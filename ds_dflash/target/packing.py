@@ -1,4 +1,7 @@
-"""Keeping the conversations of a packed row apart inside a transformers model."""
+"""Keeping the conversations of a packed row apart inside a transformers model.
+
+A row's ``positions`` [tokens] start again from 0 with each conversation.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,46 +15,51 @@ from transformers import AttentionInterface, PreTrainedConfig
 from ds_dflash.device import to_device
 from ds_dflash.kernels.attention import Mask, attend, attend_causally, is_tuned, make_mask
 
-ATTENTION = "packed_rows"
-"""transformers builds no mask for a name that it has no mask function for. One with "flash" in it would count as
-FlashAttention, for which some models change their code."""
+PACKED_ATTENTION = "packed_rows"
+"""The name under which transformers knows our attention.
+
+It builds no mask for a name that it has no mask function for. A name with "flash" in it would
+count as FlashAttention, for which some models change their code.
+"""
 
 
 class RowMask(NamedTuple):
-    """What a row's tokens see, in the form that each attention kernel takes."""
+    """What a row's tokens may attend to, in the form that each attention kernel takes."""
 
     general: Mask
+    """For the kernel that takes any mask."""
     first: Tensor | None
-    """Each token's first visible key; None where only plain torch is to run."""
+    """Each token's first visible key [tokens], for the causal kernel. None to run plain torch."""
 
 
 def row_mask(
     positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool
 ) -> RowMask:
-    """What a layer gets in place of transformers' attention mask."""
-    first = (
-        to_device(_first_visible(positions, window).astype(np.int32), device) if sparse else None
-    )
+    """Make what an attention layer gets in place of transformers' attention mask."""
+    first = None
+    if sparse:
+        first = to_device(_first_visible(positions, window).astype(np.int32), device)
     return RowMask(causal_mask(positions, window, device, sparse), first)
 
 
 def causal_mask(
     positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool
 ) -> Mask:
-    """Each token sees its own conversation up to itself."""
-    spans = np.array([[_first_visible(positions, window), np.arange(len(positions)) + 1]])
-    return make_mask(spans, len(positions), device, sparse)
+    """Let each token see its own conversation up to itself, within a sliding ``window``."""
+    starts = _first_visible(positions, window)
+    stops = np.arange(len(positions)) + 1
+    return make_mask(np.array([[starts, stops]]), len(positions), device, sparse)
 
 
 def _first_visible(positions: NDArray[np.int64], window: int | None) -> NDArray[np.int64]:
-    return np.arange(len(positions)) - (
-        positions if window is None else np.minimum(positions, window - 1)
-    )
+    earlier_tokens = positions if window is None else np.minimum(positions, window - 1)
+    return np.arange(len(positions)) - earlier_tokens
 
 
 def conversation_lengths(positions: NDArray[np.int64]) -> list[int]:
-    """In the row's order."""
-    return np.diff(np.flatnonzero(positions == 0), append=len(positions)).tolist()
+    """The length of each conversation, in the row's order."""
+    starts = np.flatnonzero(positions == 0)
+    return np.diff(starts, append=len(positions)).tolist()
 
 
 def _packed_attention(
@@ -62,25 +70,31 @@ def _packed_attention(
     attention_mask: RowMask,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
-    plain = softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
-    if attention_mask.first is not None and plain and is_tuned(query):
+    scale = kwargs.get("scaling")
+    softcap = kwargs.get("softcap")
+    sinks = kwargs.get("s_aux")
+    is_standard = softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
+    if attention_mask.first is not None and is_standard and is_tuned(query):
         return attend_causally(query, key, value, attention_mask.first, scale), None
     return attend(query, key, value, attention_mask.general, scale, softcap, sinks), None
 
 
-AttentionInterface.register(ATTENTION, _packed_attention)
+AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
 
 
 def use_attention(model: nn.Module, name: str) -> None:
-    """A layer may have a config of its own."""
-    found = (getattr(part, "config", None) for part in model.modules())
-    for config in {id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values():
+    """Set the attention implementation in every config of the model. A layer may have its own."""
+    configs = {}
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig):
+            configs[id(config)] = config
+    for config in configs.values():
         config._attn_implementation = name
 
 
-class PerConversation(nn.Module):
-    """Runs a recurrent mixer on each conversation alone, since no mask can stop its state.
+class MixerPerConversation(nn.Module):
+    """Runs a recurrent mixer on each conversation alone, since no mask can reset its state.
 
     The conversations' lengths arrive in place of the attention mask.
     """
@@ -90,17 +104,15 @@ class PerConversation(nn.Module):
         self.mixer = mixer
 
     def forward(self, hidden_states: Tensor, attention_mask: Sequence[int], **_: Any) -> Tensor:
-        return torch.cat(
-            [
-                self.mixer(hidden_states=part)
-                for part in hidden_states.split(list(attention_mask), 1)
-            ],
-            1,
-        )
+        conversations = hidden_states.split(list(attention_mask), 1)
+        return torch.cat([self.mixer(hidden_states=each) for each in conversations], 1)
 
 
-class AnglesPerConversation(nn.Module):
-    """For a rotary embedding that picks its angles by the largest position that it is given, as LongRoPE does."""
+class RotaryPerConversation(nn.Module):
+    """Runs a rotary embedding on each conversation alone.
+
+    Some, such as LongRoPE, pick their frequencies by the largest position that they are given.
+    """
 
     def __init__(self, rotary: nn.Module) -> None:
         super().__init__()
@@ -109,11 +121,12 @@ class AnglesPerConversation(nn.Module):
     def forward(
         self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, ...]:
+        # A multimodal model has several axes of positions, which are equal for text.
+        positions = position_ids.flatten(0, -2)[0].cpu().numpy()
         angles = []
-        for own in position_ids.split(
-            conversation_lengths(position_ids.flatten(0, -2)[0].cpu().numpy()), -1
-        ):
-            # Dynamic scaling keeps the angles of the longest sequence so far, until it meets a short one.
-            self.rotary(x, own[..., :1], *args, **kwargs)
-            angles.append(self.rotary(x, own, *args, **kwargs))
+        for ids in position_ids.split(conversation_lengths(positions), -1):
+            # Dynamic scaling keeps the frequencies of the longest sequence so far, until it meets
+            # a short one.
+            self.rotary(x, ids[..., :1], *args, **kwargs)
+            angles.append(self.rotary(x, ids, *args, **kwargs))
         return tuple(torch.cat(parts, -2) for parts in zip(*angles, strict=True))

@@ -1,30 +1,33 @@
-"""Expanding quantised weights. The stored tensors say what a weight is; the config gives its bits and its blocks.
+"""Dequantising weights as they load.
 
-Whatever is not understood stays under its own name, so that loading finds it unread.
+The stored tensors show a weight's format, and the config gives its bits and its block size. A
+tensor that is not understood keeps its own name, so that loading reports it as unread.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_dflash.errors import UserError
-from ds_dflash.target.location import Location
-from ds_dflash.target.shards import Derived, Rows, Stored, Unreadable, Weight
+from ds_dflash.target.location import Location, target_error
+from ds_dflash.target.shards import Derived, RowReader, Stored, Unreadable, Weight
 
 _METHODS = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
-_FP8 = ("F8_E4M3", "F8_E5M2")
-_NARROW = (*_FP8, "I8", "U8", "I32")
-_OF_ACTIVATIONS = re.compile(
-    r"\.((input|output|[qkv])_(global_scale|scale|zero_point)|(activation|kv|prob)_scale|input_scale_ub"
-    r"|[kv]_proj\.[kv]_bias)$"
+_FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
+_QUANTISED_DTYPES = (*_FP8_DTYPES, "I8", "U8", "I32")
+_ACTIVATION_SCALES = re.compile(
+    r"\.((input|output|[qkv])_(global_scale|scale|zero_point)"
+    r"|(activation|kv|prob)_scale|input_scale_ub|[kv]_proj\.[kv]_bias)$"
 )
-"""These say how an engine rounds activations and its cache. They are no part of a weight, and we round neither."""
+"""These tensors say how an engine quantises activations and its KV cache. We quantise neither."""
 _MODELOPT_BLOCK = 128
+
+_Block = tuple[int, int]
+"""How many rows and columns of a weight share one scale."""
 
 
 @dataclass(frozen=True)
@@ -35,243 +38,267 @@ class Quantisation:
     settings: dict[str, Any]
 
     def weight_settings(self, module: str) -> dict[str, Any]:
-        """Those of the compressed-tensors group that names ``module`` most exactly."""
+        """The weight settings of the compressed-tensors group that names ``module`` best."""
 
-        def closeness(target: str) -> int:
-            if target.startswith("re:"):
-                return 2 if re.match(target[3:], module) else 0
-            return 3 if target == module else int(target.isidentifier() and target[0].isupper())
+        def best_match(group: dict[str, Any]) -> int:
+            return max((_match(each, module) for each in group.get("targets") or ()), default=0)
 
         groups = [
             group
             for group in (self.settings.get("config_groups") or {}).values()
-            if isinstance(group, dict)
+            if isinstance(group, dict) and group.get("weights")
         ]
-        ranked = sorted(
-            groups, key=lambda group: -max(map(closeness, group.get("targets") or ()), default=0)
-        )
-        return next((group["weights"] for group in ranked if group.get("weights")), {})
+        return max(groups, key=best_match)["weights"] if groups else {}
 
-    def blocks(self, module: str) -> Iterator[tuple[int, int]]:
-        """The rows and columns that may share a scale."""
-        own = self.weight_settings(module)
-        for block in filter(
-            None, (self.settings.get("weight_block_size"), own.get("block_structure"))
-        ):
-            yield block[0], block[1]
-        if (own.get("group_size") or 0) > 0:
-            yield 1, own["group_size"]
+    def blocks(self, module: str) -> Iterator[_Block]:
+        """The block sizes that the config allows for ``module``."""
+        settings = self.weight_settings(module)
+        for block in (self.settings.get("weight_block_size"), settings.get("block_structure")):
+            if block:
+                yield block[0], block[1]
+        if (settings.get("group_size") or 0) > 0:
+            yield 1, settings["group_size"]
         if self.method == "modelopt":
-            yield (side := self.settings.get("group_size") or _MODELOPT_BLOCK), side
+            side = self.settings.get("group_size") or _MODELOPT_BLOCK
+            yield side, side
 
 
-def take_quantisation(location: Location, config: Any) -> Quantisation:
-    """Takes the declaration out of ``config``, since transformers is given expanded weights."""
-    keys, parts = ("quantization_config", "compression_config"), (config, config.get_text_config())
-    found = [vars(part).pop(key, None) for part in parts for key in keys]
-    settings = next(filter(None, [*found, location.read_json("hf_quant_config.json")]), {})
+def _match(pattern: str, module: str) -> int:
+    """Rank one of a group's ``targets``: the module's name, then a regex, then a class name."""
+    if pattern.startswith("re:"):
+        return 2 if re.match(pattern.removeprefix("re:"), module) else 0
+    if pattern == module:
+        return 3
+    is_class_name = pattern.isidentifier() and pattern[0].isupper()
+    return 1 if is_class_name else 0
+
+
+def pop_quantisation(location: Location, hf_config: Any) -> Quantisation:
+    """Remove the declaration from ``hf_config``, since transformers gets dequantised weights."""
+    declarations = [
+        vars(part).pop(key, None)
+        for part in (hf_config, hf_config.get_text_config())
+        for key in ("quantization_config", "compression_config")
+    ]
+    declarations.append(location.read_json("hf_quant_config.json"))
+    settings = next(filter(None, declarations), None)
+    if settings is None:
+        return Quantisation("", {})
     settings = settings | settings.get("quantization", {})
     method = "modelopt" if "quant_algo" in settings else settings.get("quant_method")
-    return Quantisation(method or ("a method that it does not name" if settings else ""), settings)
+    return Quantisation(method or "a method that it does not name", settings)
 
 
-def require_expandable(location: Location, quantisation: Quantisation) -> None:
-    """Refuse another method, and what compressed-tensors can declare beyond a weight's values."""
+def require_supported(location: Location, quantisation: Quantisation) -> None:
+    """Refuse other methods, and compressed-tensors transforms that are not in the weights."""
     if quantisation.method not in ("", *_METHODS):
-        raise UserError(
-            f"target.model: '{location.name}' is quantised with {quantisation.method}, which cannot be loaded; "
+        raise target_error(
+            f"'{location.name}' is quantised with {quantisation.method}, which cannot be loaded; "
             f"name the unquantised model, or one in {', '.join(_METHODS)}."
         )
-    groups = (
-        (quantisation.settings.get("transform_config") or {}).get("config_groups") or {}
-    ).values()
-    if any(
-        not use["location"].startswith("weight_")
-        for group in groups
-        for use in group.get("apply", ())
-    ):
-        raise UserError(
-            f"target.model: '{location.name}' transforms its activations as it runs (transform_config), which is not "
-            "supported; name the unquantised model."
-        )
+    transforms = quantisation.settings.get("transform_config") or {}
+    for group in (transforms.get("config_groups") or {}).values():
+        if not all(use["location"].startswith("weight_") for use in group.get("apply", ())):
+            raise target_error(
+                f"'{location.name}' transforms its activations as it runs (transform_config), "
+                "which is not supported; name the unquantised model."
+            )
 
 
-def expand(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, Weight]:
-    """The weights of the plain model, by the names that its own checkpoint would give them."""
-    left = {name: tensor for name, tensor in stored.items() if not _OF_ACTIVATIONS.search(name)}
+def dequantise(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, Weight]:
+    """Return the unquantised model's weights, by the names in its checkpoint. None is read yet."""
+    unused = {name: each for name, each in stored.items() if not _ACTIVATION_SCALES.search(name)}
+    quantised = [name for name, each in unused.items() if each.dtype in _QUANTISED_DTYPES]
     weights: dict[str, Weight] = {}
-    # A scale may be narrow too, so it must have been taken by its weight before its own turn comes.
-    for name in sorted((name for name in left if left[name].dtype in _NARROW), key=len):
-        if name.endswith("_blocks") and (scales := left.pop(f"{name[:-7]}_scales", None)):
-            weights[name[:-7]] = _expand_mxfp4(left.pop(name), scales)
-        elif (
-            name in left
-            and len(left[name].shape) > 1
-            and name.endswith(("weight", "weight_packed", "_proj"))
-        ):
-            weights[name.removesuffix("_packed")] = _expand(left.pop(name), left, quantisation)
-    return {**left, **weights}
+    # A scale may have such a dtype too. Its weight has a shorter name, and so claims it first.
+    for name in sorted(quantised, key=len):
+        if name not in unused:
+            continue
+        stem = name.removesuffix("_blocks")
+        if name.endswith("_blocks") and f"{stem}_scales" in unused:
+            weights[stem] = _dequantise_mxfp4(unused.pop(name), unused.pop(f"{stem}_scales"))
+        elif len(unused[name].shape) > 1 and name.endswith(("weight", "weight_packed", "_proj")):
+            weight = _dequantise_weight(unused.pop(name), unused, quantisation)
+            weights[name.removesuffix("_packed")] = weight
+    return {**unused, **weights}
 
 
-def _expand(values: Stored, left: dict[str, Stored], quantisation: Quantisation) -> Weight:
-    """Takes from ``left`` the tensors that it uses."""
+@dataclass(frozen=True)
+class _Unpacked:
+    """A weight's values before they are scaled."""
+
+    shape: tuple[int, ...]
+    open: Callable[[], RowReader]
+    blocks: Sequence[_Block] = ()
+    """The block sizes that the format itself implies."""
+
+
+def _dequantise_weight(
+    values: Stored, unused: dict[str, Stored], quantisation: Quantisation
+) -> Weight:
+    """Combine ``values`` with its scales and zero points, which are removed from ``unused``."""
     name = values.name.removesuffix("_packed")
     module = name.rpartition(".")[0]
-    scale = next(
-        (left.pop(key) for key in (f"{name}_scale_inv", f"{name}_scale") if key in left), None
-    )
+    scale = unused.pop(f"{name}_scale_inv", None) or unused.pop(f"{name}_scale", None)
     if scale is None:
-        plain = values.dtype in _FP8 and not quantisation.method
-        return (
-            values
-            if plain
-            else Unreadable(f"{values.name} is stored as {values.dtype}, but has no scale")
-        )
-    try:
-        shape, codes, implied = _codes(
-            values, scale, quantisation.weight_settings(module), quantisation.method
-        )
-    except NotImplementedError:
+        if values.dtype in _FP8_DTYPES and not quantisation.method:
+            return values
+        return Unreadable(f"{values.name} is stored as {values.dtype}, but has no scale")
+    unpacked = _unpack(values, scale, quantisation.weight_settings(module), quantisation.method)
+    if unpacked is None:
         return Unreadable(f"{values.name} is packed as {values.dtype} in a way that is not known")
-    *lead, height, width = shape
-    blocks = [(height, width), (1, width), *implied, *quantisation.blocks(module)]
-    grids = {
-        (rows, columns): (*lead, -(-height // rows), -(-width // columns))
-        for rows, columns in blocks
-    }
-    block = next(
-        (block for block, grid in grids.items() if _squeezed(grid) == _squeezed(scale.shape)), None
-    )
+    shape = unpacked.shape
+    block = _find_block(shape, scale.shape, [*unpacked.blocks, *quantisation.blocks(module)])
     if block is None:
         return Unreadable(
-            f"{scale.name} has the shape {list(scale.shape)}, which is not one scale for a weight of {list(shape)}, "
-            "for each of its rows, or for each block or group of the size that its config declares"
+            f"{scale.name} has the shape {list(scale.shape)}, which is not one scale for a weight "
+            f"of {list(shape)}, for each of its rows, or for each block or group of the size that "
+            "its config declares"
         )
-    keys = (
-        f"{name}_zero_point",
-        f"{name}_g_idx",
-        f"{name}_global_scale",
-        f"{name}_scale_2",
-        f"{module}.pre_quant_scale",
-    )
-    zero, order, divisor, factor, smoothing = (left.pop(key, None) for key in keys)
-    true_shape, (*_, down, across) = left.pop(f"{name}_shape", None), grids[block]
+    *experts, height, width = shape
+    block_height, block_width = block
     bits = 32 * values.shape[-1] // width
+    zero_point = unused.pop(f"{name}_zero_point", None)
+    group_index = unused.pop(f"{name}_g_idx", None)
+    global_scale = unused.pop(f"{name}_global_scale", None)
+    second_scale = unused.pop(f"{name}_scale_2", None)
+    smoothing_scale = unused.pop(f"{module}.pre_quant_scale", None)
+    declared_shape = unused.pop(f"{name}_shape", None)
 
-    def open_rows() -> Rows:
-        if true_shape and true_shape.read().tolist() != list(shape):
-            raise UserError(
-                f"target.model: {true_shape.name} is not {list(shape)}, as {bits} bits a value would give."
+    def open_rows() -> RowReader:
+        if declared_shape and declared_shape.read().tolist() != list(shape):
+            raise target_error(
+                f"{declared_shape.name} is not {list(shape)}, as {bits} bits a value would give."
             )
-        read, scales = codes(), _scales(scale).reshape(-1, across)
-        # In ModelOpt's INT4, the second scale is only for a kernel's FP8 products.
-        scales = (
-            scales * factor.read().float() if factor and shape[-2] == values.shape[-2] else scales
-        )
-        scales = scales / divisor.read().float() if divisor else scales
-        zeros = _zero_points(zero.read(), bits, scales.shape) if zero else None
-        row_blocks = (
-            torch.arange(height) // block[0] + down * torch.arange(prod(lead))[:, None]
-        ).flatten()
-        groups = order.read().long() if order else None
-        columns = smoothing.read().float() if smoothing else None
+        read_values = unpacked.open()
+        scales = _read_scales(scale).reshape(-1, ceil(width / block_width))
+        # ModelOpt's INT4 packs rows in pairs. Its second scale is only for a kernel's FP8 products.
+        if second_scale and height == values.shape[-2]:
+            scales = scales * second_scale.read().float()
+        if global_scale:
+            scales = scales / global_scale.read().float()
+        zeros = _read_zero_points(zero_point, bits, scales.shape) if zero_point else None
+        groups = group_index.read().long() if group_index else None
+        column_scales = smoothing_scale.read().float() if smoothing_scale else None
+        # For each row of the weight, the row of ``scales`` that applies to it.
+        expert_starts = ceil(height / block_height) * torch.arange(prod(experts))
+        scale_rows = (expert_starts[:, None] + torch.arange(height) // block_height).flatten()
 
-        def spread(grid: Tensor, rows: slice) -> Tensor:
+        def per_value(per_block: Tensor, rows: slice) -> Tensor:
+            per_row = per_block[scale_rows[rows]]
             if groups is not None and groups.min() >= 0:
-                return grid[row_blocks[rows]][:, groups]
-            return grid[row_blocks[rows]].repeat_interleave(block[1], 1)[:, :width]
+                return per_row[:, groups]
+            return per_row.repeat_interleave(block_width, 1)[:, :width]
 
-        def expanded(rows: slice) -> Tensor:
-            result = read(rows) if zeros is None else read(rows) - spread(zeros, rows)
-            result = result * spread(scales, rows)
-            return result if columns is None else result * columns
+        def read_rows(rows: slice) -> Tensor:
+            result = read_values(rows)
+            if zeros is not None:
+                result = result - per_value(zeros, rows)
+            result = result * per_value(scales, rows)
+            if column_scales is not None:
+                result = result * column_scales
+            return result
 
-        return expanded
+        return read_rows
 
     return Derived(shape, open_rows)
 
 
-def _codes(
-    values: Stored, scale: Stored, own: dict[str, Any], method: str
-) -> tuple[tuple[int, ...], Callable[[], Rows], list[tuple[int, int]]]:
-    """The weight's shape, its values before scaling, and the blocks that the packing itself implies."""
-    *lead, height, width = values.shape
-    if values.dtype in (*_FP8, "I8"):
-        return values.shape, values.open, []
+def _find_block(
+    shape: tuple[int, ...], scale_shape: tuple[int, ...], declared: Sequence[_Block]
+) -> _Block | None:
+    """The block that gives a weight scales of this shape: all of it, a row, or a declared one."""
+    *experts, height, width = shape
+    for rows, columns in [(height, width), (1, width), *declared]:
+        grid = (*experts, ceil(height / rows), ceil(width / columns))
+        if _squeezed(grid) == _squeezed(scale_shape):
+            return rows, columns
+    return None
+
+
+def _unpack(
+    values: Stored, scale: Stored, settings: dict[str, Any], method: str
+) -> _Unpacked | None:
+    """Recognise how ``values`` is packed. None if it is in no format that we know."""
+    if values.dtype in (*_FP8_DTYPES, "I8"):
+        return _Unpacked(values.shape, values.open)
     # Imported here, since it takes a second.
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-    def unpacking(unpack: Callable[[Tensor], Tensor]) -> Callable[[], Rows]:
-        def open_rows() -> Rows:
-            matrix = values.read().flatten(0, -2)
-            return lambda rows: unpack(matrix[rows]).float()
+    *experts, height, packed_width = values.shape
+    bits = settings.get("num_bits")
+    if values.dtype == "I32" and settings.get("type") == "int" and bits:
+        width = packed_width * 32 // bits
 
-        return open_rows
+        def unpack_integers(rows: Tensor) -> Tensor:
+            return unpack_from_int32(rows, bits, (len(rows), width))
 
-    if values.dtype == "I32" and own.get("type") == "int" and (bits := own.get("num_bits")):
-        whole = width * 32 // bits
-        return (
-            (*lead, height, whole),
-            unpacking(lambda part: unpack_from_int32(part, bits, (len(part), whole))),
-            [],
-        )
+        return _Unpacked((*experts, height, width), lambda: _open_packed(values, unpack_integers))
     if values.dtype == "U8" and scale.dtype in ("F8_E4M3", "U8"):
-        fp4 = unpacking(
-            lambda part: unpack_fp4_from_uint8(part, len(part), 2 * width, torch.float32)
-        )
-        return (*lead, height, 2 * width), fp4, [(1, 32 if scale.dtype == "U8" else 16)]
+        width = 2 * packed_width
+        # MXFP4 has a power of two for every 32 values, and NVFP4 an FP8 scale for every 16.
+        group_size = 32 if scale.dtype == "U8" else 16
+
+        def unpack_fp4(rows: Tensor) -> Tensor:
+            return unpack_fp4_from_uint8(rows, len(rows), width, torch.float32)
+
+        shape = (*experts, height, width)
+        return _Unpacked(shape, lambda: _open_packed(values, unpack_fp4), [(1, group_size)])
     if values.dtype == "U8" and method == "modelopt" and scale.shape[:-1] == (2 * height,):
-        return (
-            (2 * height, width),
-            lambda: _paired_rows(values.read()),
-            [(1, -(-width // scale.shape[-1]))],
-        )
-    raise NotImplementedError
+        group_size = ceil(packed_width / scale.shape[-1])
+        shape = (2 * height, packed_width)
+        return _Unpacked(shape, lambda: _open_modelopt_int4(values), [(1, group_size)])
+    return None
 
 
-def _paired_rows(packed: Tensor) -> Rows:
-    """ModelOpt's INT4: each byte has a signed value of an even row in its low half, and of the next in its high."""
-    signed = packed.view(torch.int8)
-    whole = torch.stack([signed << 4 >> 4, signed >> 4], 1).flatten(0, 1)
-    return lambda rows: whole[rows].float()
+def _open_packed(values: Stored, unpack: Callable[[Tensor], Tensor]) -> RowReader:
+    matrix = values.read().flatten(0, -2)
+    return lambda rows: unpack(matrix[rows]).float()
 
 
-def _scales(scale: Stored) -> Tensor:
-    """In the MX formats, a byte is an exponent."""
-    return torch.exp2(scale.read().float() - 127) if scale.dtype == "U8" else scale.read().float()
+def _open_modelopt_int4(values: Stored) -> RowReader:
+    # A byte has a signed value of an even row in its low half, and of the next row in its high.
+    signed = values.read().view(torch.int8)
+    matrix = torch.stack([signed << 4 >> 4, signed >> 4], 1).flatten(0, 1)
+    return lambda rows: matrix[rows].float()
 
 
-def _zero_points(stored: Tensor, bits: int, shape: torch.Size) -> Tensor:
+def _read_scales(scale: Stored) -> Tensor:
+    values = scale.read().float()
+    # In the MX formats, a byte is a biased exponent.
+    return torch.exp2(values - 127) if scale.dtype == "U8" else values
+
+
+def _read_zero_points(zero_point: Stored, bits: int, shape: torch.Size) -> Tensor:
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
-    unpacked = (
-        unpack_from_int32(stored, bits, shape, packed_dim=0)
-        if stored.dtype == torch.int32
-        else stored
-    )
-    return unpacked.float().reshape(shape)
+    values = zero_point.read()
+    if values.dtype == torch.int32:
+        values = unpack_from_int32(values, bits, shape, packed_dim=0)
+    return values.float().reshape(shape)
 
 
-def _expand_mxfp4(blocks: Stored, scales: Stored) -> Weight:
-    """gpt-oss's experts, [experts, outputs, groups, 16] bytes, become [experts, inputs, outputs]."""
+def _dequantise_mxfp4(blocks: Stored, scales: Stored) -> Weight:
+    """Turn gpt-oss's [experts, outputs, groups, 16] bytes into [experts, inputs, outputs]."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     if len(blocks.shape) != 4 or blocks.shape[:-1] != scales.shape:
         return Unreadable(
-            f"{blocks.name} of {list(blocks.shape)} does not suit its scales of {list(scales.shape)}"
+            f"{blocks.name} of {list(blocks.shape)} does not suit its scales of "
+            f"{list(scales.shape)}"
         )
-    experts, outputs, groups, size = blocks.shape
+    experts, outputs, groups, group_bytes = blocks.shape
 
-    def open_rows() -> Rows:
-        pairs = zip(blocks.read().split(1), scales.read().split(1), strict=True)
+    def open_rows() -> RowReader:
+        by_expert = zip(blocks.read().split(1), scales.read().split(1), strict=True)
         # bf16 holds these values exactly.
-        whole = torch.cat(
-            [convert_moe_packed_tensors(*pair, dtype=torch.bfloat16)[0] for pair in pairs]
+        matrix = torch.cat(
+            [convert_moe_packed_tensors(*each, dtype=torch.bfloat16)[0] for each in by_expert]
         )
-        return lambda rows: whole[rows].float()
+        return lambda rows: matrix[rows].float()
 
-    return Derived((experts, groups * size * 2, outputs), open_rows)
+    return Derived((experts, groups * group_bytes * 2, outputs), open_rows)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -1,7 +1,8 @@
-"""Holding our way of running a model's layers against the model's own forward pass, on a few short conversations.
+"""Checking our way of running a model's layers against the model's own forward pass.
 
-Each part of a layer is compared and then given the model's own result to pass on. So rounding cannot build up, even
-in bf16, and the first part that differs is the one at fault.
+Both run a few short conversations. The output of each submodule of a layer is compared, and then
+replaced with the model's own. So rounding cannot build up, even in bf16, and the first submodule
+that differs is the one at fault.
 """
 
 import inspect
@@ -18,166 +19,187 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
 from ds_dflash.errors import UserError, reason
-from ds_dflash.target.cpu_mixers import allow_cpu
-from ds_dflash.target.location import quietly
+from ds_dflash.target.linear_attention import allow_cpu
+from ds_dflash.target.location import quiet_transformers, target_error
 from ds_dflash.target.packing import use_attention
 from ds_dflash.torch_private import base_of
 
 LENGTHS = (12, 4, 4, 4, 4, 4)
-"""A leak between neighbours would show in five tokens at least."""
+"""The conversations' lengths. A leak between neighbours would show in five tokens at least."""
 TOKENS = sum(LENGTHS)
-_OWN = "own_in_fp32"
-_FP32_TOLERANCE, _BF16_TOLERANCE = 0.01, 0.08
-"""Some GPU kernels keep only ten bits of an fp32 value. In bf16, SmolLM2's parts differ by 0.4%."""
-_STRAY_TOKENS = 2
+_REFERENCE_ATTENTION = "own_in_fp32"
+_FP32_TOLERANCE = 0.01
+"""Some GPU kernels keep only ten bits of an fp32 value."""
+_BF16_TOLERANCE = 0.08
+"""In bf16, the submodules of SmolLM2 differ by 0.4%."""
+_ALLOWED_OUTLIERS = 2
+"""So many tokens may be beyond the tolerance."""
 
 
-class DiffersError(Exception):
-    """Says how, as a sentence's end."""
+class MismatchError(Exception):
+    """We compute something else than the model does. The message is the end of a sentence."""
 
 
-class OwnPass:
-    """What the model itself computes for each conversation alone, with ``layers`` by their numbers.
+class ReferencePass:
+    """What the model's own code computes for each conversation alone, to compare ours with.
 
-    ``given`` has the tokens or the embeddings of all conversations, under the name by which the model takes them.
+    ``layers`` are the decoder layers to watch, by index. ``inputs`` has one entry for all
+    conversations: ``input_ids`` [TOKENS] or ``inputs_embeds`` [TOKENS, hidden].
     """
 
     def __init__(
-        self, model: Any, layers: Mapping[int, nn.Module], given: dict[str, Tensor]
+        self, model: Any, layers: Mapping[int, nn.Module], inputs: dict[str, Tensor]
     ) -> None:
+        self.layers = layers
         in_fp32 = all(weight.itemsize >= 4 for weight in model.parameters())
-        self.layers, self._tolerance = layers, _FP32_TOLERANCE if in_fp32 else _BF16_TOLERANCE
-        self._results: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        self._tolerance = _FP32_TOLERANCE if in_fp32 else _BF16_TOLERANCE
+        # Each conversation's output, by the module's name and the number of its call in the pass.
+        self._outputs: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
         self._calls: Counter[str] = Counter()
-        logits = []
-        use_attention(model, _OWN)
+        use_attention(model, _REFERENCE_ATTENTION)
         allow_cpu(model)
-        ((key, whole),) = given.items()
-        for part in whole.split(LENGTHS):
-            with self._watching(partial(self._record, len(part))):
-                logits.append(model(**{key: part[None]}, use_cache=False).logits[0])
+        ((keyword, packed),) = inputs.items()
+        logits = []
+        for conversation in packed.split(LENGTHS):
+            with self._hooks(partial(self._record, len(conversation))):
+                logits.append(model(**{keyword: conversation[None]}, use_cache=False).logits[0])
         self.logits = torch.cat(logits)
-        self.windows: dict[int, int | None] = {
-            index: vars(module).pop("_own_window")
-            for index, layer in layers.items()
-            for module in layer.modules()
-            if "_own_window" in vars(module)
-        }
-        """For each layer with attention, how far back the model's mask lets it see."""
+        self.windows: dict[int, int | None] = {}
+        """For each layer with attention, the sliding window of the model's own mask, if any."""
+        for index, layer in layers.items():
+            for module in layer.modules():
+                if "_reference_window" in vars(module):
+                    self.windows[index] = vars(module).pop("_reference_window")
 
     def output_of(self, layer: int) -> Tensor:
-        return torch.cat(self._results[f"layer {layer}", 0])
+        """The output [TOKENS, hidden] of one decoder layer."""
+        return torch.cat(self._outputs[f"layer {layer}", 0])
 
     @contextmanager
-    def following(self, tokens: Tensor) -> Iterator[None]:
-        """Within, the layers are to run once, on the ``tokens`` of these numbers."""
-        with self._watching(partial(self._follow, tokens)):
+    def comparing(self, indices: Tensor) -> Iterator[None]:
+        """Compare each submodule while the layers run once, on the tokens at these ``indices``."""
+        with self._hooks(partial(self._compare_and_replace, indices)):
             yield
 
-    def compare(self, what: str, ours: Tensor, own: Tensor, allowed: int = _STRAY_TOKENS) -> None:
-        """Both are [tokens, width]."""
-        if not own.isfinite().all():
-            raise UserError(
-                f"target.model: the output of {what} is not finite; check the weights, or try fp32."
+    def compare(
+        self, what: str, ours: Tensor, reference: Tensor, allowed: int = _ALLOWED_OUTLIERS
+    ) -> None:
+        """Raise if two tensors [tokens, width] differ in more than ``allowed`` tokens."""
+        if not reference.isfinite().all():
+            raise target_error(
+                f"the output of {what} is not finite; check the weights, or try fp32."
             )
-        errors = (ours.float() - own.float()).norm(dim=1) / own.float().norm(dim=1).clamp_min(1e-20)
-        if (off := int((~(errors <= self._tolerance)).sum())) > allowed:
-            raise DiffersError(
-                f"{what} differs in {off} of {len(own)} tokens, by up to {errors.max():.1%}"
+        distances = (ours.float() - reference.float()).norm(dim=1)
+        errors = distances / reference.float().norm(dim=1).clamp_min(1e-20)
+        # Negated, so that NaN counts as an outlier.
+        outliers = int((~(errors <= self._tolerance)).sum())
+        if outliers > allowed:
+            raise MismatchError(
+                f"{what} differs in {outliers} of {len(reference)} tokens, "
+                f"by up to {errors.max():.1%}"
             )
 
     @contextmanager
-    def _watching(self, watch: Callable[[str, nn.Module, Any, Any], Any]) -> Iterator[None]:
+    def _hooks(self, hook: Callable[[str, nn.Module, Any, Any], Any]) -> Iterator[None]:
+        """Call ``hook`` after each layer and each of its direct submodules, with its name."""
         self._calls.clear()
-        with ExitStack() as hooks:
+        with ExitStack() as handles:
             for index, layer in self.layers.items():
-                parts = {f"{name} of layer {index}": part for name, part in layer.named_children()}
-                for name, part in {**parts, f"layer {index}": layer}.items():
-                    hooks.enter_context(part.register_forward_hook(partial(watch, name)))
+                modules = {
+                    f"{name} of layer {index}": child for name, child in layer.named_children()
+                }
+                modules[f"layer {index}"] = layer
+                for name, module in modules.items():
+                    handles.enter_context(module.register_forward_hook(partial(hook, name)))
             yield
 
     def _record(self, tokens: int, name: str, _: nn.Module, __: Any, output: Any) -> None:
-        if (result := _by_token(output, tokens)) is not None:
-            self._results[name, self._calls[name]].append(result.clone())
+        per_token = _per_token(output, tokens)
+        if per_token is not None:
+            self._outputs[name, self._calls[name]].append(per_token.clone())
         self._calls[name] += 1
 
-    def _follow(self, tokens: Tensor, name: str, part: nn.Module, _: Any, output: Any) -> Any:
-        recorded, ours = self._results[name, self._calls[name]], _by_token(output, len(tokens))
+    def _compare_and_replace(
+        self, indices: Tensor, name: str, module: nn.Module, _: Any, output: Any
+    ) -> Any:
+        recorded = self._outputs[name, self._calls[name]]
         self._calls[name] += 1
+        ours = _per_token(output, len(indices))
         if ours is None or len(recorded) < len(LENGTHS):
             return None
-        own = torch.cat(recorded)[tokens]
-        # A last bit can send a token to another expert.
-        routes = " of " in name and any("expert" in key for key, _ in part.named_parameters(name))
-        self.compare(name, ours, own, len(tokens) // 2 if routes else _STRAY_TOKENS)
-        return (
-            (own.view(output[0].shape), *output[1:])
-            if isinstance(output, tuple)
-            else own.view(output.shape)
-        )
+        reference = torch.cat(recorded)[indices]
+        allowed = _ALLOWED_OUTLIERS
+        is_submodule = module not in self.layers.values()
+        if is_submodule and any("expert" in key for key, _ in module.named_parameters(name)):
+            # A difference in the last bit can route a token to another expert.
+            allowed = len(indices) // 2
+        self.compare(name, ours, reference, allowed)
+        if isinstance(output, tuple):
+            return reference.view(output[0].shape), *output[1:]
+        return reference.view(output.shape)
 
 
-def trial_tokens(vocab_size: int, device: torch.device) -> Tensor:
-    """From the middle of the vocabulary, since special tokens are at its ends."""
-    chosen = torch.randint(
-        vocab_size // 4, vocab_size // 2 + 1, (TOKENS,), generator=torch.Generator().manual_seed(0)
-    )
-    return chosen.to(device)
+def random_tokens(vocab_size: int, device: torch.device) -> Tensor:
+    """Fixed token ids [TOKENS] from mid-vocabulary, since special tokens are at its ends."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocab_size // 4, vocab_size // 2 + 1, (TOKENS,), generator=generator)
+    return ids.to(device)
 
 
 @contextmanager
-def refusing(model_type: str, manner: str, remedy: str) -> Iterator[None]:
-    """Whatever goes wrong in a model's code while it is being checked becomes one line."""
-    problem = f"target.model: this {model_type} model cannot be {manner}"
+def refuse_on_failure(model_type: str, action: str, remedy: str) -> Iterator[None]:
+    """Turn a mismatch, or any error in a model's code, into "this model cannot be ``action``"."""
+    problem = f"this {model_type} model cannot be {action}"
     try:
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quiet_transformers():
             yield
     except (UserError, torch.OutOfMemoryError):
         raise
-    except DiffersError as error:
-        raise UserError(f"{problem}: against its own forward pass, {error}. {remedy}") from None
+    except MismatchError as error:
+        raise target_error(f"{problem}: against its own forward pass, {error}. {remedy}") from None
     except Exception as error:
-        raise UserError(
-            f"{problem}: its code fails there ({type(error).__name__}: {reason(error)}). {remedy}"
-        ) from error
+        cause = f"{type(error).__name__}: {reason(error)}"
+        raise target_error(f"{problem}: its code fails there ({cause}). {remedy}") from error
 
 
-def _by_token(output: Any, tokens: int) -> Tensor | None:
+def _per_token(output: Any, tokens: int) -> Tensor | None:
+    """A module's main output as [tokens, width], or None if it has no floats for each token."""
     first = output[0] if isinstance(output, tuple) else output
     if not isinstance(first, Tensor) or not first.is_floating_point():
         return None
-    return (
-        first.reshape(tokens, -1)
-        if first.shape[:2] == (1, tokens) or first.shape[:1] == (tokens,)
-        else None
-    )
+    if first.shape[:2] == (1, tokens) or first.shape[:1] == (tokens,):
+        return first.reshape(tokens, -1)
+    return None
 
 
-def _own_mask(**given: Any) -> Tensor | None:
-    """transformers' mask. One that slides or is causal carries its window, which a short conversation hides."""
-    mask, window = eager_mask(**given), given.get("local_size")
-    if mask is not None and window in (None, getattr(given["config"], "sliding_window", None)):
+def _reference_mask(**arguments: Any) -> Tensor | None:
+    """transformers' mask. A causal or sliding one is tagged with its window.
+
+    The window cannot be told from the mask itself, as the conversations are shorter than it.
+    """
+    mask = eager_mask(**arguments)
+    window = arguments.get("local_size")
+    if mask is not None and window in (None, getattr(arguments["config"], "sliding_window", None)):
         mask.window = window
     return mask
 
 
-def _own_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any
+def _reference_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
-    """The model's own, in fp32: large scores lose too much in bf16."""
+    """The model's own eager attention, in fp32, since large scores lose too much in bf16."""
     # A model may pass on a view of the mask.
-    built: Any = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
-    if not hasattr(built, "window"):
-        raise DiffersError("its attention has another mask than a causal one or a sliding window")
-    module._own_window = built.window
-    own = inspect.unwrap(type(module).forward).__globals__.get(
-        "eager_attention_forward", sdpa_attention_forward
-    )
-    output, _ = own(
-        module, query.float(), key.float(), value.float(), attention_mask.float(), **given
+    mask: Any = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
+    if not hasattr(mask, "window"):
+        raise MismatchError("its attention has another mask than a causal one or a sliding window")
+    module._reference_window = mask.window
+    modeling_globals = inspect.unwrap(type(module).forward).__globals__
+    attention = modeling_globals.get("eager_attention_forward", sdpa_attention_forward)
+    output, _ = attention(
+        module, query.float(), key.float(), value.float(), attention_mask.float(), **kwargs
     )
     return output.to(query.dtype), None
 
 
-AttentionInterface.register(_OWN, _own_attention)
-AttentionMaskInterface.register(_OWN, _own_mask)
+AttentionInterface.register(_REFERENCE_ATTENTION, _reference_attention)
+AttentionMaskInterface.register(_REFERENCE_ATTENTION, _reference_mask)

@@ -1,9 +1,10 @@
-"""The tensors in a target's safetensors files. Their names and shapes are known before any is downloaded or read."""
+"""The tensors in a target's safetensors files, listed before any is downloaded or read."""
 
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -15,18 +16,29 @@ from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ds_dflash.errors import UserError, explained
-from ds_dflash.target.location import INDEX, WEIGHTS, Location, refuse_pointer
+from ds_dflash.target.location import (
+    INDEX,
+    WEIGHTS,
+    Location,
+    as_target_error,
+    refuse_lfs_pointer,
+    target_error,
+)
 from ds_dflash.tensor_file import TensorFile
 
-Rows = Callable[[slice], Tensor]
-"""Gives some rows of a weight in fp32. All its dimensions but the last count as rows."""
-_CHUNK_VALUES = 1 << 18
+RowReader = Callable[[slice], Tensor]
+"""Returns some rows of a weight in fp32. All its dimensions but the last count as rows."""
 _Header = dict[str, tuple[tuple[int, ...], str]]
+"""The shape and dtype of each tensor in a file, by name."""
+_CHUNK_VALUES = 1 << 18
+_THREADS = 8
 
 
 class _Shard:
-    """Opened once, since a header may list thousands of tensors. It is not mapped, so what was read can be freed."""
+    """A file that is opened on first use and only once, as its header may list thousands.
+
+    It is not memory-mapped, so what was read from it can be freed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,46 +50,47 @@ class _Shard:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor as it lies in its file."""
+    """A tensor as it is stored in its file."""
 
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors names it."""
+    """The name that safetensors uses, such as ``BF16``."""
     shard: _Shard
     name: str
 
     def read(self) -> Tensor:
-        with explained(
-            f"target.model: {self.name} cannot be read from {self.shard.path}",
-            OSError,
-            SafetensorError,
-        ):
+        problem = f"{self.name} cannot be read from {self.shard.path}"
+        with as_target_error(problem, OSError, SafetensorError):
             return self.shard.file.read(self.name)
 
-    def open(self) -> Rows:
+    def open(self) -> RowReader:
         matrix = self.read().reshape(-1, self.shape[-1])
         return lambda rows: matrix[rows].float()
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A weight that is computed from stored tensors."""
+    """A weight that is computed from stored tensors: dequantised, or merged with an adapter."""
 
     shape: tuple[int, ...]
-    open: Callable[[], Rows]
+    open: Callable[[], RowReader]
+    """Reads the stored tensors."""
 
     def compute(self, dtype: torch.dtype) -> Tensor:
-        """A few rows at a time, so that it takes little more memory than the result."""
-        result, rows = torch.empty(prod(self.shape[:-1]), self.shape[-1], dtype=dtype), self.open()
-        step = max(_CHUNK_VALUES // self.shape[-1], 1)
+        """Compute a few rows at a time, which takes little more memory than the result."""
+        width = self.shape[-1]
+        result = torch.empty(prod(self.shape[:-1]), width, dtype=dtype)
+        read_rows = self.open()
+        step = max(_CHUNK_VALUES // width, 1)
         for start in range(0, len(result), step):
-            result[start : start + step] = rows(slice(start, start + step))
+            rows = slice(start, start + step)
+            result[rows] = read_rows(rows)
         return result.view(self.shape)
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """It is an error only if the text model needs it."""
+    """A weight that cannot be computed. That is an error only if the text model needs it."""
 
     cause: str
 
@@ -85,79 +98,79 @@ class Unreadable:
 Weight = Stored | Derived | Unreadable
 
 
+def read_weight(weight: Stored | Derived, dtype: torch.dtype) -> Tensor:
+    """Read a stored tensor as it is, or compute a derived one in ``dtype``."""
+    return weight.read() if isinstance(weight, Stored) else weight.compute(dtype)
+
+
 def shard_names(location: Location) -> list[str]:
-    """The files with a whole model's weights. As in transformers, a single file comes before an index."""
-    if (location.is_local and (location.folder / WEIGHTS).is_file()) or not (
-        location.folder / INDEX
-    ).is_file():
+    """The files with a whole model's weights. As in transformers, one file wins over an index."""
+    if (location.is_local and location.has(WEIGHTS)) or not location.has(INDEX):
         return [WEIGHTS]
     files = location.read_json(INDEX).get("weight_map")
+    index = f"{INDEX} of '{location.name}'"
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-        raise UserError(
-            f"target.model: {INDEX} of '{location.name}' has no weight_map from tensors to files."
-        )
-    if outside := [
-        name for name in files.values() if Path(name).is_absolute() or ".." in Path(name).parts
-    ]:
-        raise UserError(
-            f"target.model: {INDEX} of '{location.name}' names a file outside its folder, {outside[0]}."
-        )
+        raise target_error(f"{index} has no weight_map from tensors to files.")
+    for name in files.values():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise target_error(f"{index} names a file outside its folder, {name}.")
     return sorted(set(files.values()))
 
 
 def list_tensors(location: Location, files: Sequence[str]) -> tuple[dict[str, Stored], list[str]]:
-    """The tensors by name, and the files that do not exist, which matters only if a needed tensor is in one."""
-    with ThreadPoolExecutor(8) as pool:
-        headers = dict(
-            zip(files, pool.map(functools.partial(_header, location), files), strict=True)
-        )
-    absent = [file for file, header in headers.items() if header is None]
-    if len(absent) == len(files):
-        require_files(location, files)
-    folder, homes = location.folder, location.read_json(INDEX)["weight_map"] if files[1:] else {}
+    """Return the tensors in these files by name, and the files that do not exist.
+
+    A missing file matters only if a tensor that is needed is in it.
+    """
+    with ThreadPoolExecutor(_THREADS) as pool:
+        # With the caller's context, errors call the target's setting what the caller does.
+        reads = {
+            file: pool.submit(copy_context().run, _read_header, location, file) for file in files
+        }
+    headers = {file: read.result() for file, read in reads.items()}
+    missing = [file for file, header in headers.items() if header is None]
+    if len(missing) == len(files):
+        require_any_file(location, files)
+    weight_map = location.read_json(INDEX)["weight_map"] if len(files) > 1 else {}
     tensors: dict[str, Stored] = {}
     for file, header in headers.items():
-        shard = _Shard(folder / file)
+        shard = _Shard(location.folder / file)
         for name, (shape, dtype) in (header or {}).items():
-            if name not in tensors or homes.get(name) == file:
+            # If several files have a tensor, the index decides.
+            if name not in tensors or weight_map.get(name) == file:
                 tensors[name] = Stored(shape, dtype, shard, name)
-    return tensors, absent
+    return tensors, missing
 
 
-def require_files(location: Location, files: Sequence[str]) -> None:
-    """At least one of them must be here."""
-    if not any((location.folder / name).is_file() for name in files):
-        listed = (
-            f"has none of the files that {INDEX} lists, such as {files[0]}" if files[1:] else ""
-        )
-        if not listed and (
-            shard := min(location.folder.glob("*-[0-9]*.safetensors"), default=None)
-        ):
-            listed = f"has shards such as {shard.name}, but no {INDEX} to list them"
-        lacking = (
-            listed
-            or f"has no safetensors weights ({', '.join(files)}), and pickled ones can run code"
-        )
-        raise UserError(f"target.model: '{location.name}' {lacking}.")
+def require_any_file(location: Location, files: Sequence[str]) -> None:
+    """Raise ``UserError`` unless at least one of these weight files is in the local folder."""
+    if any(map(location.has, files)):
+        return
+    unlisted = min(location.folder.glob("*-[0-9]*.safetensors"), default=None)
+    if len(files) > 1:
+        problem = f"has none of the files that {INDEX} lists, such as {files[0]}"
+    elif unlisted:
+        problem = f"has shards such as {unlisted.name}, but no {INDEX} to list them"
+    else:
+        problem = f"has no safetensors weights ({', '.join(files)}), and pickled ones can run code"
+    raise target_error(f"'{location.name}' {problem}.")
 
 
-def _header(location: Location, name: str) -> _Header | None:
-    path, problem = (
-        location.folder / name,
-        f"target.model: no weights load from {name} of '{location.name}'",
-    )
+def _read_header(location: Location, name: str) -> _Header | None:
+    """Read a header from the local file, or else from the Hub. None if neither has the file."""
+    path = location.folder / name
+    problem = f"no weights load from {name} of '{location.name}'"
     if path.is_file():
-        refuse_pointer(path)
+        refuse_lfs_pointer(path)
         remedy = "It must be a whole safetensors file; download or save it again."
-        with explained(problem, OSError, SafetensorError, remedy=remedy):
+        with as_target_error(problem, OSError, SafetensorError, remedy=remedy):
             return {key: (info.shape, info.dtype) for key, info in TensorFile(path).tensors.items()}
     if not location.is_local:
         with (
-            explained(problem, OSError, HTTPError, SafetensorsParsingError),
+            as_target_error(problem, OSError, HTTPError, SafetensorsParsingError),
             suppress(EntryNotFoundError),
         ):
-            found = parse_safetensors_file_metadata(
-                location.name, name, revision=location.folder.name
-            )
-            return {key: (tuple(info.shape), info.dtype) for key, info in found.tensors.items()}
+            commit = location.folder.name
+            header = parse_safetensors_file_metadata(location.name, name, revision=commit)
+            return {key: (tuple(info.shape), info.dtype) for key, info in header.tensors.items()}
     return None

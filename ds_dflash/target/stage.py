@@ -1,8 +1,8 @@
-"""A run of the target's layers, applied to packed rows."""
+"""A pipeline stage: consecutive layers of the target, applied to packed rows."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,66 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ds_dflash.config.models import TargetConfig
+from ds_dflash.compiler import Compiler
+from ds_dflash.config.models import Precision
 from ds_dflash.device import to_device
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.kernels.softmax import summarise, top_ids
-from ds_dflash.target import packing
+from ds_dflash.target.architecture import (
+    RECURRENT_LAYER,
+    Placeholder,
+    layer_list,
+    layer_types,
+    rope_switch,
+)
 from ds_dflash.target.fp8_layers import cast_to_fp8
-from ds_dflash.target.outline import RECURRENT_LAYER, Absent, layer_list, layer_types, rope_switch
-from ds_dflash.target.packed_delta import PackedDelta, RowPositions, is_delta_mixer, tune_kernels
-from ds_dflash.target.parts import Parts
-from ds_dflash.target.self_check import LENGTHS, TOKENS, OwnPass, refusing, trial_tokens
+from ds_dflash.target.linear_attention import (
+    PackedDelta,
+    RowPositions,
+    autotune_kernels,
+    is_delta_mixer,
+)
+from ds_dflash.target.loading import PartLoader
+from ds_dflash.target.packing import (
+    PACKED_ATTENTION,
+    MixerPerConversation,
+    RotaryPerConversation,
+    conversation_lengths,
+    row_mask,
+    use_attention,
+)
+from ds_dflash.target.self_check import (
+    LENGTHS,
+    TOKENS,
+    ReferencePass,
+    random_tokens,
+    refuse_on_failure,
+)
 
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-_HEAD_CHUNK, _HEAD_LOGITS = 1024, 1 << 28
-"""Tokens whose logits exist at once. A small vocabulary gets a multiple, within so many logits."""
-_Sight = int | type[nn.Module] | None
-"""How a layer sees earlier tokens: within a window, through a recurrent mixer of this kind, or all of them."""
+_HEAD_CHUNK = 1024
+"""The tokens whose logits exist at once."""
+_HEAD_LOGITS = 1 << 28
+"""A small vocabulary gets a multiple of that chunk, within so many logits."""
+_MaskKind = int | type[nn.Module] | None
+"""What decides a layer's mask: its sliding window, its mixer's class, or None if it sees all."""
+
+
+def split_layers(costs: Sequence[float], stages: int) -> list[range]:
+    """Give each stage one or more consecutive layers, so that the highest total cost is least."""
+    count = len(costs)
+    sums = [0.0, *accumulate(costs)]
+    # For the first n layers and the stages so far: the least highest cost, and its boundaries.
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, (0,))}
+    for stage in range(1, stages + 1):
+        previous = best
+        best = {}
+        for stop in range(stage, count + 1):
+            best[stop] = min(
+                (max(highest, sums[stop] - sums[start]), (*boundaries, stop))
+                for start, (highest, boundaries) in previous.items()
+                if start < stop
+            )
+    _, boundaries = best[count]
+    return [range(start, stop) for start, stop in pairwise(boundaries)]
 
 
 def _run_layer(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -37,56 +81,54 @@ def _run_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
 
 
 class Stage:
-    """The model's own code embeds the tokens, computes rotary angles and applies the head; we run the layers.
+    """Runs some of the target's layers, and returns the hidden states of those that are tapped.
 
-    ``layers`` may go past the last tapped layer. Those run only when logits are wanted. A model whose own forward
-    pass gives something else than this stage does is refused.
+    The model's own code embeds the tokens, computes rotary angles and applies the head, with a
+    placeholder for each layer. We run the layers, with the arguments that their placeholders got.
+    A model whose own forward pass gives something else than this stage does is refused.
+
+    ``layers`` may go past the last tapped layer. Those run only while logits are wanted.
     """
 
     def __init__(
         self,
-        target: TargetConfig,
+        loader: PartLoader,
         layers: range,
         taps: Sequence[int],
         head: bool,
-        device: torch.device,
+        precision: Precision,
         compiler: Compiler,
-        sparse: bool,
     ) -> None:
-        self.device, self.sparse = device, False
-        self.dtype = DTYPES[target.precision or "bf16"]
+        self.device = loader.device
+        self.dtype = loader.dtype
         self.taps = [index for index in taps if index in layers]
-        parts = Parts(target, self.dtype, device)
-        self._model = parts.shell(layers.start == 0, head)
-        if layers.start > 0:
-            self._model.set_input_embeddings(Absent())
-        self._decoder, self._config = (
-            self._model.to(device).get_decoder(),
-            self._model.config.get_text_config(),
-        )
-        self._types, self._recorders = layer_types(self._config), list(layer_list(self._model))
+        is_first = layers.start == 0
+        self._model = loader.load_without_layers(embedding=is_first, head=head)
+        if not is_first:
+            # It was loaded if the head is tied to it.
+            self._model.set_input_embeddings(Placeholder())
+        self._decoder = self._model.to(self.device).get_decoder()
+        self._config = self._model.config.get_text_config()
+        self._placeholders = list(layer_list(self._model))
         self._layers: dict[int, Any] = {}
         for index in layers:
             # Layers arrive one at a time, so FP8 never needs room for all of them in bf16.
-            self._layers[index] = layer = parts.layer(index, self._config)
-            if target.precision == "fp8":
-                cast_to_fp8(layer)
-        # The check runs plain code, since its short row would need graphs of its own.
+            self._layers[index] = loader.load_layer(index, self._config)
+            if precision == "fp8":
+                cast_to_fp8(self._layers[index])
+        self._mask_kinds: dict[int, _MaskKind] = {}
+
+        # The self-check runs uncompiled, since its short row would need graphs of its own.
+        self._sparse = False
         self._run_layer: Callable[..., Any] = _run_layer
-        with refusing(self._config.model_type, "run on packed rows", "See docs/targets.md."):
-            for mixer in islice(
-                filter(is_delta_mixer, nn.ModuleList(self._layers.values()).modules()), 1
-            ):
-                tune_kernels(mixer)
-            given = self._trial_input(layers.start == 0)
-            own = self._run_own_forward(given)
-            self._adapt_to_rows(own)
-            self._check(own, given, head)
-        self.sparse, self._run_layer, run_mlp = sparse, compiler(_run_layer), compiler(_run_mlp)
-        for index, layer in self._layers.items():
-            if self._sights[index] is packing.PerConversation:
-                # Conversations differ in length, so of such a layer only the MLP has static shapes to compile.
-                layer.mlp.forward = partial(run_mlp, layer.mlp)
+        model_type = self._config.model_type
+        with refuse_on_failure(model_type, "run on packed rows", "See docs/targets.md."):
+            self._autotune()
+            inputs = self._check_inputs(is_first)
+            reference = self._run_reference(inputs)
+            self._adapt_to_packed_rows(reference.windows)
+            self._compare_with(reference, inputs, head)
+        self._compile(compiler)
 
     @torch.no_grad()
     def run(
@@ -97,105 +139,128 @@ class Stage:
         features: Tensor,
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """Fill ``features`` [own taps, tokens, H] and return the residual stream [tokens, H] after the last layer.
+        """Run one row, and return the residual stream [tokens, hidden] after the last layer.
 
-        ``incoming`` is the stream from the stage before; the first stage has none.
+        ``incoming`` is the stream from the stage before; the first stage has none. The outputs of
+        this stage's tapped layers are written to ``features`` [taps, tokens, hidden].
         """
-        inputs = (
-            {"input_ids": to_device(tokens, self.device)[None]}
-            if incoming is None
-            else {"inputs_embeds": incoming[None]}
-        )
-        self._decoder(
-            **inputs, position_ids=to_device(positions, self.device)[None], use_cache=False
-        )
-        x = self._recorders[0].stream if incoming is None else incoming[None]
-        masks = {
-            sight: self._mask(sight, positions)
-            for sight in {self._sights[index] for index in self._layers}
-        }
+        if incoming is None:
+            inputs = {"input_ids": to_device(tokens, self.device)[None]}
+        else:
+            inputs = {"inputs_embeds": incoming[None]}
+        position_ids = to_device(positions, self.device)[None]
+        # This hands each placeholder its layer's arguments.
+        self._decoder(**inputs, position_ids=position_ids, use_cache=False)
+        x = self._placeholders[0].hidden_states if incoming is None else incoming[None]
+        kinds = {self._mask_kinds[index] for index in self._layers}
+        masks = {kind: self._make_mask(kind, positions) for kind in kinds}
         for index, layer in self._layers.items():
             between_layers()
-            run = _run_layer if self._sights[index] is packing.PerConversation else self._run_layer
-            x = run(
-                layer,
-                x,
-                self._recorders[index].arguments | {"attention_mask": masks[self._sights[index]]},
-            )
+            kind = self._mask_kinds[index]
+            run_layer = _run_layer if kind is MixerPerConversation else self._run_layer
+            arguments = self._placeholders[index].arguments | {"attention_mask": masks[kind]}
+            x = run_layer(layer, x, arguments)
             if index in self.taps:
                 features[self.taps.index(index)].copy_(x[0])
         return x[0]
 
     @torch.no_grad()
     def predict(self, stream: Tensor, ids: Tensor, probs: Tensor) -> None:
-        """Fill ``ids`` and ``probs`` [tokens, k] with the most likely next tokens, given the last layer's output."""
+        """Fill ``ids`` and ``probs`` [tokens, k] with the most likely next tokens.
+
+        ``stream`` [tokens, hidden] is the output of the target's last layer.
+        """
         chunk = _HEAD_CHUNK * max(_HEAD_LOGITS // (_HEAD_CHUNK * self._config.vocab_size), 1)
-        for states, some_ids, some_probs in zip(
-            *(part.split(chunk) for part in (stream, ids, probs)), strict=True
-        ):
+        chunks = zip(stream.split(chunk), ids.split(chunk), probs.split(chunk), strict=True)
+        for states, chunk_ids, chunk_probs in chunks:
             logits = self._logits(states)
             lse, best = summarise(logits)
             top = best[:, None] if ids.shape[1] == 1 else top_ids(logits, ids.shape[1])
-            some_ids.copy_(top)
-            some_probs.copy_((logits.gather(1, top) - lse[:, None]).exp())
+            chunk_ids.copy_(top)
+            chunk_probs.copy_((logits.gather(1, top) - lse[:, None]).exp())
 
     def shorten(self, stop: int) -> None:
         """Free the head and the layers from ``stop`` on, for a run that needs no more logits."""
         self._layers = {index: layer for index, layer in self._layers.items() if index < stop}
-        self._model.set_output_embeddings(Absent())
+        self._model.set_output_embeddings(Placeholder())
 
     def _logits(self, states: Tensor) -> Tensor:
-        self._recorders[-1].result = states[None]
+        """Apply the model's own final norm and head, by having its last layer return ``states``."""
+        self._placeholders[-1].output = states[None]
         logits = self._model(inputs_embeds=states[None], use_cache=False).logits[0]
-        self._recorders[-1].result = None
+        self._placeholders[-1].output = None
         return logits
 
-    def _mask(self, sight: _Sight, positions: NDArray[np.int64]) -> Any:
-        if sight is PackedDelta:
+    def _make_mask(self, kind: _MaskKind, positions: NDArray[np.int64]) -> Any:
+        if kind is PackedDelta:
             return RowPositions(to_device(positions, self.device), torch.tensor(positions))
-        if isinstance(sight, type):
-            return packing.conversation_lengths(positions)
-        return packing.row_mask(positions, sight, self.device, self.sparse)
+        if isinstance(kind, type):
+            return conversation_lengths(positions)
+        return row_mask(positions, kind, self.device, self._sparse)
 
-    def _trial_input(self, embeds: bool) -> dict[str, Tensor]:
-        if embeds:
-            return {"input_ids": trial_tokens(self._config.vocab_size, self.device)}
-        stream = torch.randn(
-            TOKENS, self._config.hidden_size, generator=torch.Generator().manual_seed(0)
-        )
+    def _autotune(self) -> None:
+        modules = nn.ModuleList(self._layers.values()).modules()
+        mixer = next(filter(is_delta_mixer, modules), None)
+        if mixer is not None:
+            autotune_kernels(mixer)
+
+    def _check_inputs(self, is_first: bool) -> dict[str, Tensor]:
+        if is_first:
+            return {"input_ids": random_tokens(self._config.vocab_size, self.device)}
+        generator = torch.Generator().manual_seed(0)
+        stream = torch.randn(TOKENS, self._config.hidden_size, generator=generator)
         return {"inputs_embeds": stream.to(self.device, self.dtype)}
 
-    def _run_own_forward(self, given: dict[str, Tensor]) -> OwnPass:
-        """With this stage's layers in their places, and the others passing the stream on."""
-        places = layer_list(self._model)
+    def _run_reference(self, inputs: dict[str, Tensor]) -> ReferencePass:
+        """Run the model's own forward pass, with this stage's layers put in for the duration."""
+        model_layers = layer_list(self._model)
         for index, layer in self._layers.items():
-            places[index] = layer
-        own = OwnPass(self._model, self._layers, given)
-        packing.use_attention(self._model, packing.ATTENTION)
+            model_layers[index] = layer
+        reference = ReferencePass(self._model, self._layers, inputs)
+        use_attention(self._model, PACKED_ATTENTION)
         for index in self._layers:
-            places[index] = self._recorders[index]
-        return own
+            model_layers[index] = self._placeholders[index]
+        return reference
 
-    def _adapt_to_rows(self, own: OwnPass) -> None:
-        self._sights: dict[int, _Sight] = {}
+    def _adapt_to_packed_rows(self, windows: dict[int, int | None]) -> None:
+        """Wrap the modules that would let one conversation affect the next."""
+        types = layer_types(self._config)
         for index, layer in self._layers.items():
-            self._sights[index] = own.windows.get(index)
-            if self._types[index] == RECURRENT_LAYER:
-                kind = PackedDelta if is_delta_mixer(layer.linear_attn) else packing.PerConversation
-                self._sights[index], layer.linear_attn = kind, kind(layer.linear_attn)
+            if types[index] == RECURRENT_LAYER:
+                wrapper = PackedDelta if is_delta_mixer(layer.linear_attn) else MixerPerConversation
+                layer.linear_attn = wrapper(layer.linear_attn)
+                self._mask_kinds[index] = wrapper
+            else:
+                self._mask_kinds[index] = windows.get(index)
         if rope_switch(self._config):
-            self._decoder.rotary_emb = packing.AnglesPerConversation(self._decoder.rotary_emb)
+            self._decoder.rotary_emb = RotaryPerConversation(self._decoder.rotary_emb)
 
-    def _check(self, own: OwnPass, given: dict[str, Tensor], head: bool) -> None:
-        tokens, incoming = given.get("input_ids", torch.zeros(TOKENS)).cpu().numpy(), None
-        if "inputs_embeds" in given:
+    def _compare_with(
+        self, reference: ReferencePass, inputs: dict[str, Tensor], head: bool
+    ) -> None:
+        """Run the reference's conversations as one packed row, and raise if the results differ."""
+        if "input_ids" in inputs:
+            tokens = inputs["input_ids"].cpu().numpy()
+            incoming = None
+        else:
+            tokens = np.zeros(TOKENS, np.int64)
             # A model may scale the embeddings that it is given.
-            self._decoder(inputs_embeds=given["inputs_embeds"][None], use_cache=False)
-            incoming = self._recorders[0].stream[0]
+            self._decoder(inputs_embeds=inputs["inputs_embeds"][None], use_cache=False)
+            incoming = self._placeholders[0].hidden_states[0]
         positions = np.concatenate([np.arange(length) for length in LENGTHS])
         features = torch.empty(len(self.taps), TOKENS, self._config.hidden_size, device=self.device)
-        with own.following(torch.arange(TOKENS, device=self.device)):
+        with reference.comparing(torch.arange(TOKENS, device=self.device)):
             stream = self.run(tokens, positions, incoming, features)
-        own.compare(f"layer {max(self._layers)}", stream, own.output_of(max(self._layers)))
+        last = max(self._layers)
+        reference.compare(f"layer {last}", stream, reference.output_of(last))
         if head:
-            own.compare("the head", self._logits(stream), own.logits)
+            reference.compare("the head", self._logits(stream), reference.logits)
+
+    def _compile(self, compiler: Compiler) -> None:
+        self._sparse = compiler.sparse
+        self._run_layer = compiler(_run_layer)
+        run_mlp = compiler(_run_mlp)
+        for index, layer in self._layers.items():
+            if self._mask_kinds[index] is MixerPerConversation:
+                # Conversations differ in length, so only the MLP has static shapes to compile.
+                layer.mlp.forward = partial(run_mlp, layer.mlp)

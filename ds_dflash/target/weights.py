@@ -1,264 +1,240 @@
-"""Reading a target's stored weights into its model, with every one of them accounted for."""
+"""Reading a target's checkpoint into its model, with no weight missing and none left unread."""
 
 import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError, explained
-from ds_dflash.target.file_hashes import full_hash, sampled_hash
+from ds_dflash.target.architecture import Placeholder, build_meta_model, drop_towers
 from ds_dflash.target.location import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     INDEX,
-    Origin,
-    locate,
-    quietly,
+    TargetFiles,
+    as_target_error,
+    quiet_transformers,
+    target_error,
 )
-from ds_dflash.target.lora import MERGE_IT, Adapter, path_in_text_model
-from ds_dflash.target.outline import Absent, keep_text_path, read_config, skeleton
-from ds_dflash.target.quantised import expand, require_expandable, take_quantisation
-from ds_dflash.target.shards import (
-    Stored,
-    Unreadable,
-    Weight,
-    list_tensors,
-    require_files,
-    shard_names,
-)
+from ds_dflash.target.lora import MERGE_WITH_PEFT, Adapter, path_in_text_model
+from ds_dflash.target.quantised import dequantise, pop_quantisation, require_supported
+from ds_dflash.target.shards import Unreadable, Weight, list_tensors, read_weight, shard_names
 
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _META = torch.device("meta")
 _OLD_BUFFERS = re.compile(r"(rotary_emb\.\w+|attn\.(masked_)?bias|attention\.(masked_)?bias)$")
 """Tables and masks that old versions of transformers saved, and that follow from the config."""
 
 
-def local_folder(target: TargetConfig) -> Path:
-    """The folder with the config and, unless they are to be random, the weights. Downloads them if need be."""
-    origin = locate(target)
-    if origin.adapter and not target.random_weights:
-        origin.adapter.fetch([ADAPTER_WEIGHTS])
-    return origin.base.fetch([] if target.random_weights else shard_names(origin.base))
-
-
-def fingerprint(target: TargetConfig, cache: Path | None = None) -> str:
-    """Differs for any change of the target. It starts with an earlier release's, which ``is_same_target`` relies on."""
-    origin = locate(target)
-    local_folder(target)
-    if not target.random_weights:
-        require_files(origin.base, shard_names(origin.base))
-    return f"{sampled_hash(origin, target.random_weights)}-{full_hash(target, cache)}"
-
-
-def inspect_weights(target: TargetConfig) -> tuple[str, ...]:
-    """Refuse weights that would not load, without fetching or reading them. Returns what the user should know."""
-    origin = locate(target)
-    if target.random_weights:
-        return ()
-    if origin.base.is_local and not any(
-        path.suffix in _WEIGHT_FILES for path in origin.base.folder.iterdir()
-    ):
-        return (f"'{origin.base.name}' has no weights here. A launch needs them.",)
-    (weights := TargetWeights(target)).check()
-    return weights.notes()
-
-
-def read_weights(model_class: Any, source: Path | str, config: Any, **options: Any) -> Any:
-    """``from_pretrained``, but with quantised weights expanded, no pickles, and no weight made up or left unread."""
-    target = TargetConfig(
-        model=str(source), trust_remote_code=options.pop("trust_remote_code", False)
-    )
-    local_folder(target)
-    weights = TargetWeights(target, config)
-    if hasattr(model_class, "config_class"):
-        weights.model_class = model_class
-    return weights.load(
-        lambda _: None,
-        options.pop("dtype", torch.float32),
-        options.pop("device_map", None),
-        **options,
-    )
-
-
 @dataclass(frozen=True)
-class _Unread:
-    """What ``from_pretrained`` takes in place of a tensor: it asks for ``[...]`` when it has a use for it."""
+class _LazyTensor:
+    """An entry of the state dict for ``from_pretrained``, which takes ``[...]`` of what it uses."""
 
     weight: Weight
     dtype: torch.dtype
-    dry: bool
-    source: str
+    shape_only: bool
+    model_name: str
 
     def __getitem__(self, _: Any) -> Tensor:
         if isinstance(self.weight, Unreadable):
-            raise UserError(f"target.model: '{self.source}' cannot be loaded: {self.weight.cause}.")
-        if self.dry:
+            raise target_error(f"'{self.model_name}' cannot be loaded: {self.weight.cause}.")
+        if self.shape_only:
             return torch.empty(self.weight.shape, dtype=self.dtype, device=_META)
-        return (
-            self.weight.read()
-            if isinstance(self.weight, Stored)
-            else self.weight.compute(self.dtype)
-        )
+        return read_weight(self.weight, self.dtype)
 
 
 class TargetWeights:
-    """A target's weights as the plain model has them: expanded, and with its adapter merged. None is read yet."""
+    """A target's weights, dequantised and with its adapter merged. Making one reads only headers.
 
-    def __init__(self, target: TargetConfig, config: Any = None) -> None:
-        self._target, self._origin = target, locate(target)
-        self.whole_config = self.config = (
-            copy.deepcopy(config) if config is not None else read_config(target)
-        )
-        self.quantisation = take_quantisation(self._origin.base, self.config)
-        self.outline = skeleton(target, self.config)
-        self.model_class = type(self.outline)
-        if type(self.outline.config) is not type(self.config):
-            # The causal LM is the text part of a larger model.
-            self.config = self.config.get_text_config()
-        self._strays: list[str] = []
-        self.by_name, absent = ({}, []) if target.random_weights else self._list(self._origin)
-        self._absence = (
-            f"{INDEX} lists {absent[0]}, which is not there; download it." if absent else ""
-        )
+    Each file that is read stays open for as long as this object lives.
+    """
+
+    def __init__(self, config: TargetConfig, files: TargetFiles, hf_config: Any) -> None:
+        self.config = config
+        self._files = files
+        self.plain_config = copy.deepcopy(hf_config)
+        """The transformers config of the model that these weights make."""
+        self._quantisation = pop_quantisation(files.base, self.plain_config)
+        self.meta_model = build_meta_model(config, self.plain_config)
+        self.lm_config = self.plain_config
+        """The config that the causal LM takes, which may be the text part of ``plain_config``."""
+        if type(self.meta_model.config) is not type(self.plain_config):
+            self.lm_config = self.plain_config.get_text_config()
+        self.by_name: dict[str, Weight] = {}
+        self._adapter: Adapter | None = None
+        self._unmatched_adapter_tensors: list[str] = []
+        self._missing_file_remedy = ""
+        if not config.random_weights:
+            self._list_base()
+            if files.adapter:
+                self._merge(Adapter.read(files.adapter))
 
     def check(self) -> None:
         """Raise what loading would, from names and shapes alone."""
-        if not self._target.random_weights:
-            self.load(lambda _: None, torch.bfloat16, _META)
+        if not self.config.random_weights:
+            self.load(torch.bfloat16, _META)
 
     def notes(self) -> tuple[str, ...]:
-        """Where the model that runs may not be the one that the user has in mind."""
-        origin, text, method = self._origin, self.config.get_text_config(), self.quantisation.method
-        count, beside = text.num_hidden_layers, (origin.base.folder / ADAPTER_CONFIG).is_file()
-        # Layers for multi-token prediction follow the others.
-        first_extra = count + (getattr(text, "num_nextn_predict_layers", 0) or 0)
-        extra = any(
-            path_in_text_model(name).startswith(f"layers.{first_extra}.") for name in self.by_name
-        )
-        notes = {
-            f"The target is a LoRA adapter, and is merged into {origin.base.name} as it loads.": origin.adapter,
-            "The adapter has nothing for its base's last layer. Check that it names the right base.": (
-                origin.adapter and Adapter.read(origin.adapter).stops_short(count)
-            ),
-            "The target's whole weights are used, and not the adapter beside them. To apply that to its base, put its "
-            "files in a folder of their own.": beside,
-            f"The target's quantised weights ({method}) are expanded to target.precision as they load. Activations "
-            "are not rounded as an engine may round them.": method,
-            f"The target's checkpoint has more layers than the {count} of its config, and they are not run.": extra,
-        }
-        return tuple(note for note, applies in notes.items() if applies)
+        """Tell the user where the model that runs may not be the one that they have in mind."""
+        base = self._files.base
+        text_config = self.lm_config.get_text_config()
+        num_layers = text_config.num_hidden_layers
+        notes = []
+        if self._adapter:
+            notes.append(
+                f"The target is a LoRA adapter, and is merged into {base.name} as it loads."
+            )
+            if self._adapter.omits_last_layer(num_layers):
+                notes.append(
+                    "The adapter has nothing for its base's last layer. Check that it names the "
+                    "right base."
+                )
+        if base.has(ADAPTER_CONFIG):
+            notes.append(
+                "The target's whole weights are used, and not the adapter beside them. To apply "
+                "that to its base, put its files in a folder of their own."
+            )
+        if self._quantisation.method:
+            notes.append(
+                f"The target's quantised weights ({self._quantisation.method}) are expanded to "
+                "target.precision as they load. Activations are not rounded as an engine may "
+                "round them."
+            )
+        # Layers for multi-token prediction follow the others, and are not run on purpose.
+        first_extra = num_layers + (getattr(text_config, "num_nextn_predict_layers", 0) or 0)
+        paths = map(path_in_text_model, self.by_name)
+        if any(path.startswith(f"layers.{first_extra}.") for path in paths):
+            notes.append(
+                f"The target's checkpoint has more layers than the {num_layers} of its config, "
+                "and they are not run."
+            )
+        return tuple(notes)
 
     def load(
         self,
-        prune: Callable[[Any], None],
         dtype: torch.dtype,
         device: torch.device | None = None,
+        prune: Callable[[Any], None] = lambda _: None,
         **options: Any,
     ) -> Any:
-        """The frozen model. Only the parts that ``prune`` leaves in it are read."""
-        whole = self.model_class
+        """Load the frozen model. Only the modules that ``prune`` leaves in it are read.
 
-        def construct(model: Any, *args: Any, **kwargs: Any) -> None:
-            whole.__init__(model, *args, **kwargs)
-            keep_text_path(model)
-            prune(model)
-
-        # Going through from_pretrained keeps its renaming and merging of stored weights, which it looks up by the
-        # class's name and module.
-        pruned: Any = type(
-            whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__}
-        )
-        source = self._target.model
-        unread = {
-            name: _Unread(weight, dtype, device == _META, source)
-            for name, weight in self.by_name.items()
+        ``options`` go to ``from_pretrained``.
+        """
+        model_class = type(self.meta_model)
+        name = self.config.model
+        shape_only = device == _META
+        state_dict = {
+            key: _LazyTensor(weight, dtype, shape_only, name)
+            for key, weight in self.by_name.items()
         }
-        options |= {
-            "dtype": dtype,
-            "device_map": device,
-            "ignore_mismatched_sizes": True,
-            "output_loading_info": True,
-        }
-        # transformers would otherwise fetch code for some layers from the Hub.
-        options["use_kernels"] = False
-        problem = f"target.model: the weights of '{source}' do not fit together as its config says"
+        # On a real device, a RuntimeError may have other causes, such as a lack of memory.
+        misfits = [RuntimeError] if shape_only else []
+        problem = f"the weights of '{name}' do not fit together as its config says"
         with (
-            quietly(),
-            explained(problem, *([RuntimeError] if device == _META else []), remedy=self._absence),
+            quiet_transformers(),
+            as_target_error(problem, *misfits, remedy=self._missing_file_remedy),
         ):
-            model, report = pruned.from_pretrained(
-                None, config=self.config, state_dict=unread, **options
+            model, loading_info = _pruned_class(model_class, prune).from_pretrained(
+                None,
+                config=self.lm_config,
+                state_dict=state_dict,
+                dtype=dtype,
+                device_map=device,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                # transformers would otherwise fetch code for some layers from the Hub.
+                use_kernels=False,
+                **options,
             )
-        model.__class__, model.name_or_path = whole, source
-        self._account(model, report)
+        model.__class__ = model_class
+        model.name_or_path = name
+        mistake = self._find_mistake(model, loading_info)
+        if mistake:
+            raise target_error(f"the checkpoint '{name}' {mistake}")
         return model.eval().requires_grad_(False)
 
-    def _list(self, origin: Origin) -> tuple[dict[str, Weight], list[str]]:
-        require_expandable(origin.base, self.quantisation)
-        stored, absent = list_tensors(origin.base, shard_names(origin.base))
-        weights = expand(stored, self.quantisation)
-        if origin.adapter:
-            adapter = Adapter.read(origin.adapter)
-            tied = (
-                self.outline.get_output_embeddings().weight
-                is self.outline.get_input_embeddings().weight
-            )
-            parted = tied and (adapter.touches("embed_tokens") or adapter.touches("lm_head"))
-            self._strays = adapter.strays(weights)
-            weights = adapter.merged(weights, parted)
-            for part in (self.whole_config, self.whole_config.get_text_config()) if parted else ():
-                part.tie_word_embeddings = False
-        return weights, absent
-
-    def _account(self, model: Any, report: dict[str, Any]) -> None:
-        problem = f"target.model: the checkpoint '{self._target.model}'"
-        missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-        if mismatched := sorted(report["mismatched_keys"]):
-            (name, stored, wanted), size = mismatched[0], self.config.get_text_config().vocab_size
-            sizes = f"Its vocab_size is {size}, and the weights have {stored[0]}."
-            cause = sizes if stored[0] != wanted[0] == size else self._absence
-            raise UserError(
-                f"{problem} has {name} as {list(stored)}, but its config gives {list(wanted)}. {cause}".strip()
-            )
-        if missing and unexpected and len(missing) == len(model.state_dict()):
-            raise UserError(
-                f"{problem} has names such as {unexpected[0]}, and none that {type(model).__name__} reads."
-            )
+    def _list_base(self) -> None:
+        base = self._files.base
+        require_supported(base, self._quantisation)
+        stored, missing = list_tensors(base, shard_names(base))
+        self.by_name = dequantise(stored, self._quantisation)
         if missing:
-            remedy = self._absence or "Download or save it again."
-            raise UserError(
-                f"{problem} lacks {len(missing)} of the model's weights, such as {missing[0]}. {remedy}"
-            )
-        if self._strays:
-            raise UserError(
-                f"{problem} adapts {self._strays[0]}, which is no part of its base. Check its base model."
-            )
-        if unread := [name for name in unexpected if _is_run(name, model)]:
-            remedy = (
-                MERGE_IT
-                if self._origin.adapter
-                else "Its config or its quantisation is not one that we read."
-            )
-            raise UserError(
-                f"{problem} has {len(unread)} tensors that belong to the model's layers but would go unread, such as "
-                f"{unread[0]}. {remedy}"
+            self._missing_file_remedy = (
+                f"{INDEX} lists {missing[0]}, which is not there; download it."
             )
 
+    def _merge(self, adapter: Adapter) -> None:
+        model = self.meta_model
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        untie = is_tied and (adapter.changes("embed_tokens") or adapter.changes("lm_head"))
+        self._adapter = adapter
+        self._unmatched_adapter_tensors = adapter.unmatched_tensors(self.by_name)
+        self.by_name = adapter.merge_into(self.by_name, untie)
+        if untie:
+            self.plain_config.tie_word_embeddings = False
+            self.plain_config.get_text_config().tie_word_embeddings = False
 
-def _is_run(name: str, model: Any) -> bool:
-    """Whether a tensor of this name lies within a part that ``model`` holds, unlike a tower or an MTP layer."""
-    first, _, rest = path_in_text_model(name.removeprefix(f"{model.base_model_prefix}.")).partition(
-        "."
-    )
-    part = dict(model.get_decoder().named_children(), lm_head=model.get_output_embeddings()).get(
-        first
-    )
-    if isinstance(part, torch.nn.ModuleList):
-        part = dict(part.named_children()).get(rest.partition(".")[0])
-    return part is not None and not isinstance(part, Absent) and not _OLD_BUFFERS.search(name)
+    def _find_mistake(self, model: Any, loading_info: dict[str, Any]) -> str | None:
+        """What is wrong with the checkpoint, as the end of a sentence, if anything is."""
+        mismatched = sorted(loading_info["mismatched_keys"])
+        missing = sorted(loading_info["missing_keys"])
+        unexpected = sorted(loading_info["unexpected_keys"])
+        if mismatched:
+            name, stored, wanted = mismatched[0]
+            vocab_size = self.lm_config.get_text_config().vocab_size
+            cause = self._missing_file_remedy
+            if wanted[0] == vocab_size and stored[0] != vocab_size:
+                cause = f"Its vocab_size is {vocab_size}, and the weights have {stored[0]}."
+            mistake = f"has {name} as {list(stored)}, but its config gives {list(wanted)}. {cause}"
+            return mistake.strip()
+        if missing and unexpected and len(missing) == len(model.state_dict()):
+            return f"has names such as {unexpected[0]}, and none that {type(model).__name__} reads."
+        if missing:
+            remedy = self._missing_file_remedy or "Download or save it again."
+            return f"lacks {len(missing)} of the model's weights, such as {missing[0]}. {remedy}"
+        if self._unmatched_adapter_tensors:
+            name = self._unmatched_adapter_tensors[0]
+            return f"adapts {name}, which is no part of its base. Check its base model."
+        unread = [name for name in unexpected if _is_in_loaded_module(name, model)]
+        if unread:
+            remedy = "Its config or its quantisation is not one that we read."
+            if self._adapter:
+                remedy = MERGE_WITH_PEFT
+            return (
+                f"has {len(unread)} tensors that belong to the model's layers but would go "
+                f"unread, such as {unread[0]}. {remedy}"
+            )
+        return None
+
+
+def _pruned_class(model_class: Any, prune: Callable[[Any], None]) -> Any:
+    """Make a subclass whose instances are pruned before ``from_pretrained`` loads into them.
+
+    Going through ``from_pretrained`` keeps its renaming and merging of stored weights. It looks
+    those up by the class's name and module, so the subclass has the same.
+    """
+
+    def construct(model: Any, *args: Any, **kwargs: Any) -> None:
+        model_class.__init__(model, *args, **kwargs)
+        drop_towers(model)
+        prune(model)
+
+    members = {"__init__": construct, "__module__": model_class.__module__}
+    return type(model_class.__name__, (model_class,), members)
+
+
+def _is_in_loaded_module(name: str, model: Any) -> bool:
+    """Whether this tensor belongs to a module of ``model``, unlike a tower's or an MTP layer's."""
+    path = path_in_text_model(name.removeprefix(f"{model.base_model_prefix}."))
+    first, _, rest = path.partition(".")
+    modules = dict(model.get_decoder().named_children(), lm_head=model.get_output_embeddings())
+    module = modules.get(first)
+    if isinstance(module, torch.nn.ModuleList):
+        index = rest.partition(".")[0]
+        module = dict(module.named_children()).get(index)
+    if module is None or isinstance(module, Placeholder):
+        return False
+    return not _OLD_BUFFERS.search(name)

@@ -20,7 +20,7 @@ from ds_dflash.kernels import fp8
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
-from ds_dflash.target.stage_split import balance
+from ds_dflash.target.stage import split_layers
 from ds_dflash.training import defaults
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
@@ -71,7 +71,7 @@ class ResolvedConfig:
                 f"topology.target_stages must be at most {self.target_layers}, "
                 "the layers that have to run."
             )
-        return balance(self.layer_costs, stages)
+        return split_layers(self.layer_costs, stages)
 
 
 class Resolver:

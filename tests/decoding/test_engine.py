@@ -14,7 +14,7 @@ from ds_dflash.decoding import cache_sizing, engine, scheduler
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
-from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.model import Target
 from ds_dflash.torch_private import compile_counts
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter, propose
@@ -181,7 +181,7 @@ def test_graphs_change_nothing_in_bf16(case, family):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5"])
 def test_experts_and_recurrent_mixers_decode_in_fp8(tiny_target, family, device):
     torch.compiler.reset()
-    model = load_whole(TargetConfig(model=str(tiny_target(family))), torch.device(device), torch.bfloat16, fp8=True)
+    model = Target(TargetConfig(model=str(tiny_target(family)))).load(torch.device(device), "fp8")
     decoder = Engine(model, batch_size=2, context_tokens=64, backend="inductor" if device == "cuda" else "none")
     prompts = [random.Random(seed).choices(range(256), k=9) for seed in range(3)]
     both = torch.cat([torch.tensor(prompts), torch.tensor(decoder.generate(prompts, 8))], 1).to(device)

@@ -14,7 +14,7 @@ from ds_dflash.distributed.launch import Launch, claim_gpu, refuse_other_launche
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place, split_ranks
 from ds_dflash.errors import UserError
-from ds_dflash.target.stage_split import balance
+from ds_dflash.target.stage import split_layers
 
 
 def random_topology(rng):
@@ -75,7 +75,7 @@ def test_each_epoch_meets_every_row_in_a_new_order_with_new_anchors():
 def test_stages_are_balanced_as_well_as_can_be(seed):
     rng = random.Random(seed)
     costs = [rng.randint(1, 20) for _ in range(rng.randint(4, 10))]
-    stages = balance(costs, rng.randint(1, 4))
+    stages = split_layers(costs, rng.randint(1, 4))
     assert [index for layers in stages for index in layers] == list(range(len(costs)))
     every = (
         itertools.pairwise((0, *cuts, len(costs)))

@@ -18,9 +18,9 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.decode import decode_plainly, speculate
+from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
-from ds_dflash.target.facts import read_facts
+from ds_dflash.target.model import Target
 from ds_dflash.training.defaults import Recipe
 from ds_dflash.training.metrics import walk_rounds
 from ds_dflash.training.resolved import checked_shape
@@ -36,7 +36,7 @@ def resolve(tiny_target, monkeypatch):
 
     def resolve(**drafter):
         config = validate_config({"target": {"model": str(tiny_target())}, "recipe": "paper", "drafter": drafter})
-        shape = checked_shape(config, read_facts(config.target))
+        shape = checked_shape(config, Target(config.target).facts)
         return shape, Recipe(config, {}).loss(shape)
 
     return resolve
@@ -48,7 +48,7 @@ def test_an_added_variant_is_configured_trained_exported_and_decoded(resolve, ta
     assert loss.ce == 0.5
     assert DrafterShape.model_validate_json(shape.model_dump_json()) == shape
 
-    tokens = np.array(PROMPT + decode_plainly(target, PROMPT, PRODUCED + 1).tokens)
+    tokens = np.array(PROMPT + speculate(target, None, PROMPT, PRODUCED + 1).tokens)
     positions = np.arange(len(tokens))
     row, anchors = Row(tokens, positions, positions >= len(PROMPT)), positions[len(PROMPT) : -1]
     embedding, slots = target.get_input_embeddings().weight, all_slots(PRODUCED, shape.draft_tokens)

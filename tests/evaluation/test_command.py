@@ -9,7 +9,8 @@ import torch
 from mlflow import MlflowClient
 
 from ds_dflash.cli import main
-from ds_dflash.evaluation import assessment as job
+from ds_dflash.evaluation import runner
+from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
 from tests.faults import mlflow_run
@@ -37,13 +38,13 @@ def run(tiny_target, chats, tmp_path, capsys):
 
 @pytest.fixture
 def prompts_seen(monkeypatch):
-    seen, real = [], job.Comparison
+    seen, real = [], runner.Comparison
 
-    def compare(target, prompts, *rest):
+    def compare(target, prompts, *rest, **named):
         seen.extend(tiny.byte_tokenizer().batch_decode(prompts))
-        return real(target, prompts, *rest)
+        return real(target, prompts, *rest, **named)
 
-    monkeypatch.setattr(job, "Comparison", compare)
+    monkeypatch.setattr(runner, "Comparison", compare)
     return seen
 
 
@@ -98,12 +99,12 @@ def test_plain_text_is_pointed_out(run, tmp_path):
     assert "no chat template" not in run("--json")[1]
 
 
-@pytest.mark.parametrize("stage", ["load_whole", "Comparison"])
-def test_running_out_of_memory_gets_a_message(run, monkeypatch, stage):
+@pytest.mark.parametrize(("owner", "name"), [(Target, "load"), (runner, "Comparison")])
+def test_running_out_of_memory_gets_a_message(run, monkeypatch, owner, name):
     def exhaust(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(job, stage, exhaust)
+    monkeypatch.setattr(owner, name, exhaust)
     status, _, err = run()
     assert status == 2 and "ran out of memory" in err and "--max-new-tokens" in err
 
@@ -118,7 +119,7 @@ def test_folders_may_start_with_a_tilde(run, tiny_target, tmp_path, monkeypatch)
 def test_the_default_device_follows_the_accelerator(monkeypatch, accelerator):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setenv("DS_ACCELERATOR", accelerator)
-    assert job.pick_device(None).type == accelerator
+    assert runner.pick_device(None).type == accelerator
 
 
 def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
@@ -162,8 +163,8 @@ def test_mlflows_variables_name_the_experiment_unless_the_user_does(
 
 
 def test_every_combination_is_measured_with_the_target_loaded_once(run, tmp_path, chats, monkeypatch):
-    loads, real = [], job.load_whole
-    monkeypatch.setattr(job, "load_whole", lambda *args, **named: (loads.append(1), real(*args, **named))[1])
+    loads, real = [], Target.load
+    monkeypatch.setattr(Target, "load", lambda *args, **named: (loads.append(1), real(*args, **named))[1])
     other, plain = export(make_drafter("dspark"), tmp_path / "other"), tmp_path / "drafter"
     topics = write_rows(
         tmp_path / "topics.jsonl", *({"prompt": f"q{n}", "category": "[b]" * (n % 2) or 7} for n in range(3))
@@ -224,8 +225,8 @@ def test_an_error_names_the_key_or_the_flag_that_was_used_and_keeps_paths(run, r
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(run, tmp_path, monkeypatch):
-    real, path = job.load_whole, tmp_path / "rows.jsonl"
-    monkeypatch.setattr(job, "load_whole", lambda *args, **more: (path.write_text("mine"), real(*args, **more))[1])
+    real, path = Target.load, tmp_path / "rows.jsonl"
+    monkeypatch.setattr(Target, "load", lambda *args, **more: (path.write_text("mine"), real(*args, **more))[1])
     assert "rows-1.jsonl" in run("--per-prompt", path)[2]
     assert path.read_text() == "mine" and len((tmp_path / "rows-1.jsonl").read_text().splitlines()) == 2
 
@@ -274,7 +275,7 @@ def test_a_mistake_gets_a_message(run, flags, message):
 
 
 def test_a_mismatch_is_named_before_weights_load(run, tmp_path, tiny_target, monkeypatch):
-    monkeypatch.delattr(job, "load_whole")
+    monkeypatch.delattr(Target, "load")
     other = export(make_drafter(hidden_size=64), tmp_path / "other")
     assert "hidden size 64, not 32" in run("--drafter", other)[2]
     assert "Qwen3ForCausalLM" in run("--drafter", tiny_target())[2]

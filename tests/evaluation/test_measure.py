@@ -9,9 +9,10 @@ import pytest
 from ds_dflash.decoding import engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation import bandwidth, measure
-from ds_dflash.evaluation.decode import Response, decode_plainly, speculate
-from ds_dflash.evaluation.measure import Comparison, Pace, evaluate
+from ds_dflash.evaluation import measure, speed
+from ds_dflash.evaluation.decode import Response, speculate
+from ds_dflash.evaluation.measure import Comparison, evaluate
+from ds_dflash.evaluation.speed import Pace
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
 from tests.scripted import alone, script_drafts
@@ -21,7 +22,7 @@ def test_runs_of_3_2_1_0_give_an_accepted_length_of_two_and_a_half(target_model,
     target = target_model()
     script_drafts(monkeypatch, [PROMPT], [text := alone(target, PROMPT, 16)])
     response, report = speculate(target, make_drafter(), PROMPT, 11), evaluate(target, make_drafter(), [PROMPT], 11)
-    assert response.tokens == decode_plainly(target, PROMPT, 11).tokens == text[:11]
+    assert response.tokens == speculate(target, None, PROMPT, 11).tokens == text[:11]
     assert [one.accepted for one in response.rounds] == [3, 2, 1, 0]
     assert (report.accepted_length, report.acceptance_by_slot) == (2.5, [0.75, 0.5, 0.25])
     assert (report.tokens, report.rounds, report.lossless) == (11, 4, True)
@@ -67,9 +68,9 @@ def test_an_unsteady_timing_is_pointed_out(target_model, monkeypatch, slowing, r
 def test_a_token_reads_the_layers_its_own_experts_and_the_head_once(target_model):
     tied, apart, mixture = map(target_model, ("llama", "qwen3", "qwen3_moe"))
     table, unmet_experts = tiny.VOCAB * 32, 6 * 2 * 3 * 32 * 32
-    assert bandwidth.bytes_per_token(tied) == 4 * tied.num_parameters()
-    assert bandwidth.bytes_per_token(apart) == 4 * (apart.num_parameters() - table)
-    assert bandwidth.bytes_per_token(mixture) == 4 * (mixture.num_parameters() - table - unmet_experts)
+    assert speed.bytes_per_token(tied) == 4 * tied.num_parameters()
+    assert speed.bytes_per_token(apart) == 4 * (apart.num_parameters() - table)
+    assert speed.bytes_per_token(mixture) == 4 * (mixture.num_parameters() - table - unmet_experts)
 
 
 @pytest.mark.parametrize(("tied", "verdict"), [(True, "These are near ties"), (False, "more than a near tie")])
@@ -78,8 +79,8 @@ def test_a_changed_output_is_reported_and_explained(target_model, tied, verdict)
     comparison = Comparison(target, [PROMPT], 2, (), Sampling(), 0)
     drafted, (plain,) = comparison.decode(drafter, None), comparison.plain
     if tied:
-        target.lm_head.weight[-1] = target.lm_head.weight[plain.text[-1]]
-    plain.text[-1] = tiny.VOCAB - 1
+        target.lm_head.weight[-1] = target.lm_head.weight[plain.all_tokens[-1]]
+    plain.all_tokens[-1] = tiny.VOCAB - 1
     report = comparison.report(drafter, drafted, 1)
     assert report.lossless is False
     assert verdict in report.notes[-1]

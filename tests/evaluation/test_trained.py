@@ -15,9 +15,9 @@ from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import all_slots
-from ds_dflash.evaluation.decode import decode_plainly, speculate
+from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
-from ds_dflash.target.facts import read_facts
+from ds_dflash.target.model import Target
 from ds_dflash.training.metrics import walk_rounds
 from ds_dflash.training.resolved import checked_shape
 from tests import tiny
@@ -38,7 +38,7 @@ def package_rounds(peer, target):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_trainer_eval_and_the_dflash_package_count_the_same_rounds(target_model, tmp_path, variant):
     target, shape = target_model(), make_shape(variant)
-    tokens = np.array(PROMPT + decode_plainly(target, PROMPT, PRODUCED + 1).tokens)
+    tokens = np.array(PROMPT + speculate(target, None, PROMPT, PRODUCED + 1).tokens)
     positions = np.arange(len(tokens))
     row = SimpleNamespace(tokens=tokens, positions=positions, supervised=positions >= len(PROMPT))
     anchors, embedding = positions[len(PROMPT) : -1], target.get_input_embeddings().weight
@@ -82,7 +82,7 @@ def test_only_the_base_of_the_targets_rotary_settings_is_exported(tiny_target, t
         del old_style["rope_parameters"]
         (target / "config.json").write_text(json.dumps(old_style))
     config = RunConfig(target={"model": str(target)}, data={"train": "unread"}, drafter={"mask_token_id": 280})
-    export(Drafter(checked_shape(config, read_facts(config.target))), tmp_path / "drafter")
+    export(Drafter(checked_shape(config, Target(config.target).facts)), tmp_path / "drafter")
     written = json.loads((tmp_path / "drafter" / "config.json").read_text())
     rotary = {key: value for key, value in written.items() if "rope" in key or "rotary" in key}
     assert rotary == {"rope_theta": base, "rope_parameters": {"rope_type": "default", "rope_theta": base}}

@@ -19,7 +19,7 @@ from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.journal import Journal
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.responder import _own_device
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
 from tests.generation.conftest import chat
@@ -62,7 +62,7 @@ def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_m
     assert [message["role"] for message in first["messages"]] == ["system", "user", "assistant", "user", "assistant"]
     assert first["tools"] == tools and len(second["messages"]) == 4
     config = load_config(job.config, ["data.train=unused"])
-    model, tokenizer = target_model(), load_tokenizer(config.target)
+    model, tokenizer = target_model(), Target(config.target).tokenizer
     assert first["tokenizer"] == tokenizer_id(tokenizer)
     for turn in (2, 4):
         ids = alone(model, prompt_ids(tokenizer, first["messages"][:turn], tools, config.data), 10, 257)
@@ -83,7 +83,7 @@ def test_training_supervises_exactly_the_generated_ids(job):
     job.write(chat("a", "b", "c"), chat("d"), chat("e", "f"))
     assert job.run(SAMPLED) == 0
     config = load_config(job.config, [f"data.train={job.out}", "data.eval_share=0", "data.row_tokens=256"])
-    tokenizer = load_tokenizer(config.target)
+    tokenizer = Target(config.target).tokenizer
     expected = [
         (prompt_ids(tokenizer, row["messages"][:turn], None, config.data), message["token_ids"])
         for row in job.rows()
@@ -107,7 +107,7 @@ def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, tiny_target, tmp_
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": {ids[4]}}}')
     assert job.run(f"target.model={folder}") == 0 and "Responses cut" not in capsys.readouterr().out
     answer, end = job.rows()[0]["messages"][1], ids.index(ids[4])
-    tokenizer = load_tokenizer(load_config(job.config, ["data.train=unused"]).target)
+    tokenizer = Target(load_config(job.config, ["data.train=unused"]).target).tokenizer
     assert (answer["token_ids"], answer["content"]) == (ids[: end + 1], tokenizer.decode(ids[:end]))
 
 

@@ -33,7 +33,7 @@ def asking(run_config, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_command_stops_before_the_target_loads(asking, tmp_path, monkeypatch, case):
-    monkeypatch.delattr("ds_dflash.generation.responder.load_whole")
+    monkeypatch.delattr("ds_dflash.target.model.Target.load")
     records, overrides, said = CASES[case]
     config = asking(records, *overrides)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import ds_dflash
 from ds_dflash.data.prepare import prepare
 from ds_dflash.run_folder import RunFolder
-from ds_dflash.target.tokenizer import load_tokenizer
+from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests import tiny
 from tests.data.helpers import chat, write_lines
@@ -30,7 +30,7 @@ def home(request, tmp_path, monkeypatch, store):
 
 def rows(resumes=None):
     config = ds_dflash.load_config("run.yaml")
-    return prepare(config.data, load_tokenizer(config.target), tiny.VOCAB, resumes=resumes)
+    return prepare(config.data, Target(config.target).tokenizer, tiny.VOCAB, resumes=resumes)
 
 
 def fingerprint():

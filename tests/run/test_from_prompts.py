@@ -14,9 +14,9 @@ import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
-from ds_dflash.generation import responder
 from ds_dflash.run import proof as proof_module
 from ds_dflash.run_folder import RunFolder
+from ds_dflash.target.model import Target
 from ds_dflash.training import drafter_role
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
@@ -278,8 +278,7 @@ def test_no_phase_keeps_the_models_of_the_one_before(config, tmp_path, monkeypat
 
         return call
 
-    for module in (responder, proof_module):
-        monkeypatch.setattr(module, "load_whole", watching(module.load_whole))
+    monkeypatch.setattr(Target, "load", watching(Target.load))
     monkeypatch.setattr(drafter_role, "Objective", watching(drafter_role.Objective))
     ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}", "train.max_steps=1"]))
     assert seen == [[], [True], [True, True]]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.target.causal_lm import load_whole
+from ds_dflash.target.model import Target
 
 
 def rewrite(source, folder, change):
@@ -25,5 +25,9 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def load(folder, dtype=torch.float32, **settings):
-    return load_whole(TargetConfig(model=str(folder), **settings), torch.device("cpu"), dtype)
+def target_at(folder, **settings):
+    return Target(TargetConfig(model=str(folder), **settings))
+
+
+def load(folder, precision="fp32", **settings):
+    return target_at(folder, **settings).load(torch.device("cpu"), precision)

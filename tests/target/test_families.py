@@ -12,14 +12,11 @@ from benchmarks.every_family import MATCHES, judge
 from benchmarks.miniatures import REACH, save_tiny
 from benchmarks.published_forms import go_through
 from ds_dflash.compiler import Compiler
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.stage import Stage
 from tests import tiny
 from tests.jobs import REPOSITORY
-from tests.target.checkpoints import load
+from tests.target.checkpoints import load, target_at
 
 CPU = torch.device("cpu")
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -117,7 +114,7 @@ def test_one_rows_graphs_serve_other_conversations(tmp_path, model_type):
     save_tiny(tmp_path, model_type)
     compiler, positions = Compiler("aot_eager", CPU), np.arange(20)
     stages = [
-        Stage(TargetConfig(model=str(tmp_path)), range(4), (), False, CPU, each, False)
+        target_at(tmp_path).load_stage(range(4), (), False, "bf16", CPU, each)
         for each in (compiler, Compiler("none", CPU))
     ]
     try:
@@ -153,20 +150,20 @@ def test_a_model_that_we_would_compute_differently_is_refused(
     """Nothing in its config shows it, and each stage finds it alone."""
     real = getattr(modeling_qwen3, part).forward
     monkeypatch.setattr(getattr(modeling_qwen3, part), "forward", lambda *args, **kwargs: fault(real(*args, **kwargs)))
-    target = TargetConfig(model=str(tiny_target()), precision=precision)
+    target = target_at(tiny_target())
     for layers in (range(2), range(2, 3), range(3, 6)):
         with pytest.raises(UserError, match=f"cannot be run on packed rows: against its own forward pass, .*{message}"):
-            Stage(target, layers, (), layers.stop == 6, CPU, lambda run: run, sparse=False)
-    model = load(tiny_target(), torch.bfloat16 if precision == "bf16" else torch.float32)
+            target.load_stage(layers, (), layers.stop == 6, precision, CPU, Compiler("none", CPU))
+    model = load(tiny_target(), precision)
     with pytest.raises(UserError, match=f"cannot be decoded here: .*{message}.*generate.endpoint"):
         Engine(model, context_tokens=64)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rounding_in_bf16_is_no_difference(tiny_target, family):
-    stage = Stage(TargetConfig(model=str(tiny_target(family))), range(6), (), True, CPU, lambda run: run, sparse=False)
+    stage = target_at(tiny_target(family)).load_stage(range(6), (), True, "bf16", CPU, Compiler("none", CPU))
     assert stage.dtype == torch.bfloat16
-    assert len(Engine(load(tiny_target(family), torch.bfloat16), context_tokens=64).generate([[1, 2]], 3)[0]) == 3
+    assert len(Engine(load(tiny_target(family), "bf16"), context_tokens=64).generate([[1, 2]], 3)[0]) == 3
 
 
 def test_weights_that_are_not_finite_are_named(tiny_target):
@@ -190,10 +187,10 @@ REAL_HEADS = {
 def test_published_head_sizes_run_compiled_on_a_gpu(tmp_path, model_type, part):
     torch.compiler.reset()
     save_tiny(tmp_path, model_type, **REAL_HEADS[model_type])
-    target, gpu, tokens = TargetConfig(model=str(tmp_path)), torch.device("cuda"), np.arange(3, 259)
-    model = load_whole(target, gpu, torch.bfloat16)
+    target, gpu, tokens = target_at(tmp_path), torch.device("cuda"), np.arange(3, 259)
+    model = target.load(gpu, "bf16")
     if part == "stage":
-        stage = Stage(target, range(4), (0,), False, gpu, Compiler("inductor", gpu), sparse=True)
+        stage = target.load_stage(range(4), (0,), False, "bf16", gpu, Compiler("inductor", gpu))
         stage.run(tokens, np.arange(256) % 128, None, features := torch.empty(1, 256, 64, device=gpu))
         theirs = model(torch.tensor(tokens, device=gpu).view(2, 128), output_hidden_states=True).hidden_states[1]
         assert ((features[0] - theirs.flatten(0, 1)).norm(dim=1) / theirs.flatten(0, 1).norm(dim=1)).median() < 0.08

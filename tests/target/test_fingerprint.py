@@ -11,22 +11,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ds_dflash
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.migrations import is_same_target
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.target import file_hashes
-from ds_dflash.target.weights import fingerprint
 from ds_dflash.tensor_file import TensorFile
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests.jobs import REPOSITORY, rewind
-from tests.target.checkpoints import edit_json
+from tests.target.checkpoints import edit_json, target_at
 
 RELEASED = REPOSITORY / "tests/fixtures/released"
 
 
 def of(folder, cache=None, **settings):
-    return fingerprint(TargetConfig(model=str(folder), **settings), cache)
+    return target_at(folder, **settings).fingerprint(cache)
 
 
 def save_large(path):

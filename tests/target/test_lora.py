@@ -9,15 +9,10 @@ from transformers import AutoModelForImageTextToText
 
 import ds_dflash
 from benchmarks.published_forms import feature_error, go_through, load_plain, save_compressed, save_lora
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.target import merged
-from ds_dflash.target.facts import read_facts
-from ds_dflash.target.parts import load_ends
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint, inspect_weights
 from tests import tiny
-from tests.target.checkpoints import edit_json, load
+from tests.target.checkpoints import edit_json, load, target_at
 
 ENDS = ["embed_tokens", "lm_head"]
 ADAPTERS = {
@@ -88,18 +83,18 @@ def test_tokens_without_an_embedding_are_noted_and_their_prompts_skipped(adapter
 
 
 def test_an_adapter_of_a_shallower_base_is_noted(adapter, tmp_path):
-    assert len(inspect_weights(TargetConfig(model=str(adapter)))) == 1
+    assert len(target_at(adapter).check_weights()) == 1
     deeper = tiny.save_target(tmp_path / "deeper", num_hidden_layers=7)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(deeper))
-    assert "nothing for its base's last layer" in inspect_weights(TargetConfig(model=str(adapter)))[1]
+    assert "nothing for its base's last layer" in target_at(adapter).check_weights()[1]
 
 
 def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypatch, capsys):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     reference = save_lora(tiny_target("llama"), tmp_path / "lora", added_tokens=3, modules_to_save=ENDS)
-    target = TargetConfig(model=str(tmp_path / "lora"))
-    assert read_facts(target).vocab_size == len(load_tokenizer(target)) == tiny.VOCAB + 3
-    embedding, head = load_ends(target, torch.float32, torch.device("cpu"))
+    target = target_at(tmp_path / "lora")
+    assert target.facts.vocab_size == len(target.tokenizer) == tiny.VOCAB + 3
+    embedding, head = target.load_embedding_and_head(torch.float32, torch.device("cpu"))
     assert torch.equal(embedding, reference.get_input_embeddings().weight) and not torch.equal(embedding, head)
     result, report = go_through(tmp_path / "lora", chats, tmp_path, 12, 2, {"mask_token_id": tiny.VOCAB + 2})
     assert ds_dflash.load_drafter(result.drafter).shape.vocab_size == tiny.VOCAB + 3 and report.accepted_length >= 1
@@ -110,7 +105,7 @@ def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypa
     monkeypatch.chdir(tmp_path)
     exec(card.partition("```python")[2].partition("```")[0], {})
     assert feature_error(tmp_path / "lora", load_plain("merged-target")) < 1e-4
-    assert len(load_tokenizer(TargetConfig(model="merged-target"))) == tiny.VOCAB + 3
+    assert len(target_at("merged-target").tokenizer) == tiny.VOCAB + 3
     with pytest.raises(UserError, match="exists already"):
         ds_dflash.merge_target("lora", "merged-target")
     assert "is a LoRA adapter" in capsys.readouterr().out
@@ -119,12 +114,12 @@ def test_added_tokens_reach_every_command(tiny_target, tmp_path, chats, monkeypa
 def test_another_adapter_of_one_base_is_another_target(tiny_target, adapter, tmp_path):
     save_lora(tiny_target(), tmp_path / "other", lora_alpha=7)
     folders = tiny_target(), adapter, tmp_path / "other"
-    assert len({fingerprint(TargetConfig(model=str(folder))) for folder in folders}) == 3
+    assert len({target_at(folder).fingerprint(None) for folder in folders}) == 3
 
 
 def test_whole_weights_beside_an_adapter_are_used_and_that_is_said(tiny_target, adapter):
     shutil.copytree(tiny_target(), adapter, dirs_exist_ok=True)
-    assert "not the adapter beside them" in inspect_weights(TargetConfig(model=str(adapter)))[0]
+    assert "not the adapter beside them" in target_at(adapter).check_weights()[0]
     torch.testing.assert_close(load(adapter).state_dict(), load_plain(tiny_target()).state_dict(), rtol=0, atol=0)
 
 
@@ -149,7 +144,7 @@ def test_whole_weights_beside_an_adapter_are_used_and_that_is_said(tiny_target, 
 def test_what_cannot_be_merged_is_refused_before_loading(adapter, settings, message):
     edit_json(adapter / "adapter_config.json", **settings)
     with pytest.raises(UserError, match=message):
-        inspect_weights(TargetConfig(model=str(adapter)))
+        target_at(adapter).check_weights()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +160,7 @@ def test_an_adapters_tensor_with_no_place_is_refused(adapter, old, new, message)
     path = adapter / "adapter_model.safetensors"
     save_file({name.replace(old, new): tensor.clone() for name, tensor in load_file(path).items()}, path)
     with pytest.raises(UserError, match=message):
-        inspect_weights(TargetConfig(model=str(adapter)))
+        target_at(adapter).check_weights()
 
 
 def test_a_pickled_adapter_is_never_opened(adapter):

@@ -9,13 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.published_forms import feature_error, load_plain, save_compressed
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.target import shards
-from ds_dflash.target.weights import inspect_weights
 from tests import tiny
 from tests.jobs import REPOSITORY
-from tests.target.checkpoints import edit_json, load, rewrite
+from tests.target.checkpoints import edit_json, load, rewrite, target_at
 
 DOWN = "model.layers.0.mlp.down_proj"
 MODELOPT = [
@@ -41,7 +39,7 @@ def wide(tmp_path_factory):
 
 
 def check(folder):
-    return inspect_weights(TargetConfig(model=str(folder)))
+    return target_at(folder).check_weights()
 
 
 def to_fp8(weight, rows, columns):

@@ -4,14 +4,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
-from ds_dflash.target.cpu_mixers import allow_cpu
-from ds_dflash.target.facts import read_facts
-from ds_dflash.target.parts import load_ends
-from ds_dflash.target.stage import Stage
+from ds_dflash.target.linear_attention import allow_cpu
 from tests import tiny
-from tests.target.checkpoints import rewrite
+from tests.target.checkpoints import rewrite, target_at
 
 CPU = torch.device("cpu")
 LENGTHS = (19, 1, 70, 12)
@@ -20,9 +16,8 @@ POSITIONS = np.concatenate([np.arange(length) for length in LENGTHS])
 TAPS = (1, 3)
 
 
-def stage_of(folder, layers=range(6), head=True, device=CPU, compiler=lambda function: function, **settings):
-    target = TargetConfig(model=str(folder), **{"precision": "fp32", **settings})
-    return Stage(target, layers, TAPS, head, device, compiler, sparse=device.type == "cuda")
+def stage_of(folder, layers=range(6), head=True, device=CPU, backend="none", precision="fp32", **settings):
+    return target_at(folder, **settings).load_stage(layers, TAPS, head, precision, device, Compiler(backend, device))
 
 
 def run(stage, incoming=None):
@@ -66,14 +61,12 @@ def test_stages_together_are_the_whole_model(tiny_target, family):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_ends_are_the_targets_own(tiny_target, family):
-    target = TargetConfig(model=str(tiny_target(family)))
-    model = AutoModelForCausalLM.from_pretrained(target.model, dtype=torch.float32)
-    embedding, head = load_ends(target, torch.float32, CPU)
+    target = target_at(tiny_target(family))
+    model = AutoModelForCausalLM.from_pretrained(target.config.model, dtype=torch.float32)
+    embedding, head = target.load_embedding_and_head(torch.float32, CPU)
     tokens = torch.arange(256)
     assert torch.equal(head, model.get_output_embeddings().weight)
-    torch.testing.assert_close(
-        embedding[tokens] * read_facts(target).embedding_scale, model.get_input_embeddings()(tokens)
-    )
+    torch.testing.assert_close(embedding[tokens] * target.facts.embedding_scale, model.get_input_embeddings()(tokens))
 
 
 def test_the_text_model_inside_a_multimodal_gemma(tmp_path):
@@ -147,19 +140,19 @@ def test_random_weights_agree_between_stages(tiny_target, family):
 )
 def test_the_rope_base_is_found_flat_or_nested(tiny_target, tmp_path, change, theta):
     folder = rewrite(tiny_target(), tmp_path / "m", lambda _, config: config.update(change))
-    assert read_facts(TargetConfig(model=str(folder))).rope_theta == theta
+    assert target_at(folder).facts.rope_theta == theta
 
 
 def test_the_rope_base_is_found_by_layer_type_and_in_a_text_config(tiny_target):
-    assert read_facts(TargetConfig(model=str(tiny_target("gemma3_text")))).rope_theta == 1e6
-    assert read_facts(TargetConfig(model=str(tiny_target("qwen3_5")))).rope_theta == 1e7
+    assert target_at(tiny_target("gemma3_text")).facts.rope_theta == 1e6
+    assert target_at(tiny_target("qwen3_5")).facts.rope_theta == 1e7
 
 
 @pytest.mark.parametrize(("family", "least"), [("qwen3_moe", 0.95), ("gpt_oss", 0.95), ("qwen3_5", 0.9)])
 def test_fp8_covers_experts_and_recurrent_mixers_as_the_plan_counts_them(tiny_target, family, least):
     stage, facts = (
         stage_of(tiny_target(family), precision="fp8"),
-        read_facts(TargetConfig(model=str(tiny_target(family)))),
+        target_at(tiny_target(family)).facts,
     )
     for index, layer in stage._layers.items():
         casts = [module.cast for module in layer.modules() if hasattr(module, "cast")]
@@ -182,8 +175,7 @@ def test_fp8_covers_experts_and_recurrent_mixers_as_the_plan_counts_them(tiny_ta
 )
 def test_the_compiled_gpu_path_matches_transformers(tiny_target, family, precision, tolerance):
     torch.compiler.reset()
-    compiler = lambda function: torch.compile(function, fullgraph=True, dynamic=False)  # noqa: E731
-    stage = stage_of(tiny_target(family), device=torch.device("cuda"), compiler=compiler, precision=precision)
+    stage = stage_of(tiny_target(family), device=torch.device("cuda"), backend="inductor", precision=precision)
     expected, _ = unpacked(tiny_target(family))
     # The median, since rounding may send a token to another expert.
     errors = (run(stage)[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
@@ -196,7 +188,7 @@ def test_the_compiled_gpu_path_matches_transformers(tiny_target, family, precisi
 def test_wide_heads_take_the_causal_kernel_and_match_transformers(tmp_path, family):
     torch.compiler.reset()
     folder, device = tiny.save_target(tmp_path, family, head_dim=128), torch.device("cuda")
-    stage = stage_of(folder, device=device, compiler=Compiler("inductor", device), precision="bf16")
+    stage = stage_of(folder, device=device, backend="inductor", precision="bf16")
     expected, _ = unpacked(folder)
     errors = (run(stage)[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.median() < 0.03

@@ -23,13 +23,12 @@ from safetensors.torch import load_file
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.exports.files import check_export_folder
 from ds_dflash.exports.files import load_drafter
-from ds_dflash.target.causal_lm import load_whole
-from ds_dflash.target.weights import fingerprint
 from ds_dflash.training.checkpoints.storage import Reader
 from ds_dflash.training.checkpoints.storage import verify
+from ds_dflash.target.model import Target
 
-fingerprint(TargetConfig(model="target"))
-load_whole(TargetConfig(model="target"), torch.device("cpu"), torch.float32)
+Target(TargetConfig(model="target")).fingerprint(None)
+Target(TargetConfig(model="target")).load(torch.device("cpu"), "fp32")
 verify(Path("stopped/checkpoints/step-2"))
 Reader(Path("stopped/checkpoints/step-2")).weights()
 check_export_folder(Path("exports/dflash"))

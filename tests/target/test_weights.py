@@ -7,27 +7,20 @@ import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_dflash
 from benchmarks.miniatures import save_tiny
 from benchmarks.published_forms import feature_error, load_plain
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.errors import UserError
 from ds_dflash.target import location
-from ds_dflash.target.facts import read_facts
-from ds_dflash.target.parts import Parts
-from ds_dflash.target.stop_tokens import listed_stop_ids
-from ds_dflash.target.tokenizer import load_tokenizer
-from ds_dflash.target.weights import fingerprint, inspect_weights, read_weights
 from tests import tiny
-from tests.target.checkpoints import edit_json, load, rewrite
+from tests.target.checkpoints import edit_json, load, rewrite, target_at
 
 INDEX = "model.safetensors.index.json"
 
 
 def check(folder):
-    return inspect_weights(TargetConfig(model=str(folder)))
+    return target_at(folder).check_weights()
 
 
 def with_other_shard_names(source, folder):
@@ -50,12 +43,12 @@ def test_shards_are_those_that_the_index_names(tiny_target, target_model, tmp_pa
     folder = with_other_shard_names(tiny_target(), tmp_path / "m")
     assert "more layers than the 6 of its config" in check(folder)[0]
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
-    before = fingerprint(TargetConfig(model=str(folder)))
+    before = target_at(folder).fingerprint(None)
     for _ in ("with the unused file", "without"):
         assert check(folder) == ()
         torch.testing.assert_close(load(folder).state_dict(), target_model().state_dict(), rtol=0, atol=0)
         (folder / "mtp.safetensors").unlink(missing_ok=True)
-    assert fingerprint(TargetConfig(model=str(folder))) != before
+    assert target_at(folder).fingerprint(None) != before
     (folder / "layers-1.safetensors").unlink()
     with pytest.raises(UserError, match=r"lacks \d+ .*lists layers-1\.safetensors, which is not there"):
         check(folder)
@@ -116,9 +109,14 @@ def test_a_size_that_disagrees_with_the_weights_is_named_by_check(
 )
 def test_a_tensor_of_a_part_that_runs_may_not_go_unread(tiny_target, tmp_path, family, name):
     folder = rewrite(tiny_target(family), tmp_path / "m", lambda weights, _: weights.update({name: torch.ones(4)}))
-    parts = Parts(TargetConfig(model=str(folder)), torch.float32, torch.device("cpu"))
-    assert parts.layer(1) is not None
-    for attempt in (lambda: check(folder), lambda: parts.layer(2) if "layers" in name else parts.shell(True, True)):
+    parts = target_at(folder).part_loader(torch.float32, torch.device("cpu"))
+    text_config = target_at(folder).hf_config.get_text_config()
+    assert parts.load_layer(1, text_config) is not None
+
+    def load_part():
+        return parts.load_layer(2, text_config) if "layers" in name else parts.load_without_layers(True, True)
+
+    for attempt in (lambda: check(folder), load_part):
         with pytest.raises(UserError, match=f"1 tensors .* unread, such as .*{name[-16:]}"):
             attempt()
 
@@ -147,13 +145,6 @@ def test_a_lost_shard_of_experts_is_named(tiny_target, tmp_path, lost):
         check(folder)
 
 
-def test_read_weights_takes_what_from_pretrained_does(tiny_target):
-    model = read_weights(
-        AutoModelForCausalLM, tiny_target(), AutoConfig.from_pretrained(tiny_target()), dtype=torch.half
-    )
-    torch.testing.assert_close(model.state_dict(), load_plain(tiny_target()).half().state_dict(), rtol=0, atol=0)
-
-
 def test_towers_are_neither_held_nor_accounted_for(tmp_path):
     def spoil_the_tower(weights, _):
         for name in [name for name in weights if "vision" in name]:
@@ -175,13 +166,13 @@ def test_a_folder_with_only_a_config_passes_with_a_note(tiny_target, tmp_path):
 @pytest.fixture
 def hub_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    location._small_files.cache_clear()
+    location._download_configs.cache_clear()
     yield tmp_path
-    location._small_files.cache_clear()
+    location._download_configs.cache_clear()
 
 
 def test_a_hub_models_weights_are_checked_without_a_download(hub_cache):
-    assert inspect_weights(TargetConfig(model=tiny.SMOLLM)) == ()
+    assert target_at(tiny.SMOLLM).check_weights() == ()
     assert list(hub_cache.glob("**/config.json")) and not list(hub_cache.glob("**/*.safetensors"))
 
 
@@ -196,13 +187,13 @@ def test_every_file_comes_from_the_revision(hub_cache, tiny_target, monkeypatch)
     second = repository / "snapshots" / ("b" * 40)
     edit_json(second / "generation_config.json", eos_token_id=[7])
     (second / "chat_template.jinja").write_text("second")
-    main, v2 = (TargetConfig(model="someone/model", revision=revision) for revision in (None, "v2"))
-    assert [read_facts(target).model_type for target in (main, v2)] == ["qwen3", "llama"]
-    assert load_tokenizer(v2).chat_template == "second" != load_tokenizer(main).chat_template
-    assert listed_stop_ids(v2, load_tokenizer(v2)) == {7, 257}
-    assert fingerprint(v2) == fingerprint(TargetConfig(model=str(second))) != fingerprint(main)
+    main, v2 = (target_at("someone/model", revision=revision) for revision in (None, "v2"))
+    assert [target.facts.model_type for target in (main, v2)] == ["qwen3", "llama"]
+    assert v2.tokenizer.chat_template == "second" != main.tokenizer.chat_template
+    assert v2.eos_token_ids == {7, 257}
+    assert v2.fingerprint(None) == target_at(second).fingerprint(None) != main.fingerprint(None)
     torch.testing.assert_close(load("someone/model", revision="v2").state_dict(), load(second).state_dict())
     with pytest.raises(UserError, match=r"at target\.revision 'v3'"):
-        read_facts(TargetConfig(model="someone/model", revision="v3"))
+        target_at("someone/model", revision="v3").require_decodable()
     with pytest.raises(UserError, match="is a folder"):
-        read_facts(TargetConfig(model=str(second), revision="v2"))
+        target_at(second, revision="v2").require_decodable()

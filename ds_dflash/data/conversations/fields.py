@@ -192,8 +192,7 @@ class Fields:
             elif self.columns[field] and not is_optional:
                 raise RecordError(
                     f"{setting_name('data.columns')} names '{self.columns[field]}', but the "
-                    "columns with a value "
-                    f"are: {printable(', '.join(self.cells))}"
+                    f"columns with a value are: {printable(', '.join(self.cells))}"
                 )
 
     def _follow_path(self, record: dict[Any, Any], wanted: str) -> str | None:

@@ -71,8 +71,7 @@ def as_text(value: Any, what: str) -> str:
     except UnicodeEncodeError:
         raise RecordError(
             f"{what} is not valid Unicode; if the file is not UTF-8, set "
-            f"{setting_name('data.encoding')}, "
-            "as to cp1252"
+            f"{setting_name('data.encoding')}, as to cp1252"
         ) from None
     return value
 

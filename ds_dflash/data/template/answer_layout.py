@@ -23,7 +23,7 @@ from ds_dflash.data.template.chat_template import (
     TemplateRejection,
     Tools,
 )
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 
 TAG = r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,48}\]"
 """A pattern for what looks like a marker, even if the vocabulary spells it with several tokens."""
@@ -106,7 +106,7 @@ class TurnEnds:
         if not found:
             raise UserError(
                 "The chat template does not show an answer's text; give another in "
-                "data.chat_template."
+                f"{setting_name('data.chat_template')}."
             )
         controls = list(self._markers.control.finditer(tail))
         if not controls:

@@ -24,7 +24,7 @@ from ds_dflash.config.data import DataConfig, TemplateArgs
 from ds_dflash.data.conversations.content import REASONING_KEYS
 from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
 from ds_dflash.data.files.records import RecordError
-from ds_dflash.errors import UserError, explained
+from ds_dflash.errors import UserError, explained, setting_name
 from ds_dflash.redaction import is_template_text
 from ds_dflash.terminal import printable
 
@@ -169,7 +169,7 @@ class Template:
         if not self.source:
             raise UserError(
                 "The target's tokenizer has no chat template; give the server's in "
-                "data.chat_template."
+                f"{setting_name('data.chat_template')}."
             )
         options = {"tools": tools, **ending, **self._args}
         try:
@@ -181,7 +181,7 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
-                "Give a sound one in data.chat_template."
+                f"Give a sound one in {setting_name('data.chat_template')}."
             ) from None
         except Exception as error:
             # A template is a program, and may fail in any way on unexpected messages.
@@ -195,12 +195,15 @@ def _read_template(setting: str | None) -> str | None:
     if setting is None or is_template_text(setting):
         return setting
     with explained(
-        f"data.chat_template: cannot read '{setting}' as a UTF-8 file", OSError, UnicodeError
+        f"{setting_name('data.chat_template')}: cannot read '{setting}' as a UTF-8 file",
+        OSError,
+        UnicodeError,
     ):
         text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
     if "messages" not in text:
         raise UserError(
-            f"data.chat_template: {setting} never uses 'messages'; name a Jinja chat template."
+            f"{setting_name('data.chat_template')}: {setting} never uses 'messages'; name a Jinja "
+            "chat template."
         )
     return text
 
@@ -224,7 +227,7 @@ def check_template_args(tokenizer: Any, config: DataConfig) -> list[str]:
     template = Template(tokenizer, config)
     serious, harmless = _find_mistakes(template, config.template_args)
     if serious:
-        raise UserError(f"data.template_args: {serious[0]}")
+        raise UserError(f"{setting_name('data.template_args')}: {serious[0]}")
     return [f"data.template_args: {mistake}" for mistake in harmless]
 
 

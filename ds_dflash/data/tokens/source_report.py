@@ -9,7 +9,7 @@ from ds_dflash.data.conversations.conversation import BadRecord
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.tokens.segments import TokenisedRecord
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import plural
 
 NO_FORM_FOR_CALLS = (
@@ -108,7 +108,8 @@ class SourceReport:
         if too_many(self.bad, total, share):
             raise self._error(
                 f"{self.bad:,} of the {total:,} records of {self.source} are bad. "
-                f"Mend them, or raise data.max_bad_share (now {share:g}) to go on without them."
+                f"Mend them, or raise {setting_name('data.max_bad_share')} (now {share:g}) to go "
+                "on without them."
             )
         # A record that was not tokenised counts as one answer.
         answers = self.answers + total - self._tokenised
@@ -116,8 +117,8 @@ class SourceReport:
         if most_is_lost(lost, answers, share):
             raise self._error(
                 f"{lost / answers:.0%} of the {answers:,} answers of {self.source} would be lost. "
-                f"To go on with the rest, raise data.max_bad_share (now {share:g}) above that "
-                "share."
+                f"To go on with the rest, raise {setting_name('data.max_bad_share')} (now "
+                f"{share:g}) above that share."
             )
 
     def notes(self) -> list[Note]:

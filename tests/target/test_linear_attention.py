@@ -5,7 +5,7 @@ from types import ModuleType
 
 import torch
 
-from ds_dflash.target import cpu_mixers
+from ds_dflash.target import linear_attention
 
 
 def test_only_tensors_off_the_cpu_reach_the_installed_kernel(monkeypatch):
@@ -19,8 +19,8 @@ def test_only_tensors_off_the_cpu_reach_the_installed_kernel(monkeypatch):
 
     modeling = ModuleType("modeling")
     modeling.torch_chunk_gated_delta_rule = installed
-    monkeypatch.setattr(cpu_mixers, "_CHOOSES_BY_DEVICE", False)
-    cpu_mixers.allow_cpu_in(modeling)
+    monkeypatch.setattr(linear_attention, "_CHOOSES_BY_DEVICE", False)
+    linear_attention.allow_cpu_in(modeling)
     rule = modeling.torch_chunk_gated_delta_rule
     assert rule(torch.ones(2), scale=3, cu_seqlens=None).tolist() == [3, 3]
     assert rule(torch.ones(2, device="meta"), cu_seqlens=None) == {"cu_seqlens": None}

@@ -1,3 +1,6 @@
+"""``Target``: loading the whole model, and what it reads once."""
+
+import copy
 import json
 import shutil
 
@@ -5,12 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_dflash.config.models import TargetConfig
+from ds_dflash.compiler import Compiler
 from ds_dflash.errors import UserError
-from ds_dflash.target.causal_lm import require_room
-from ds_dflash.target.stop_tokens import stop_token_ids
+from ds_dflash.target.loading import require_gpu_memory
 from tests import tiny
-from tests.target.checkpoints import load
+from tests.target.checkpoints import load, rewrite, target_at
 
 
 def take_weights(source, folder):
@@ -23,14 +25,14 @@ def take_weights(source, folder):
 def test_every_family_loads_its_own_weights_frozen(tiny_target, tmp_path, family):
     weights = take_weights(tiny_target(family), tmp_path / "bare")
     saved = next(weight for name, weight in weights.items() if name.endswith("embed_tokens.weight"))
-    model = load(tiny_target(family), torch.bfloat16)
+    model = load(tiny_target(family), "bf16")
     assert torch.equal(model.get_input_embeddings().weight, saved.bfloat16())
     assert not model.training and not any(weight.requires_grad for weight in model.parameters())
     assert type(load(tmp_path / "bare", random_weights=True)) is type(model)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fp8_weights_are_expanded(tiny_target, tmp_path, dtype):
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_fp8_weights_are_expanded(tiny_target, tmp_path, precision, dtype):
     folder = tmp_path / "fp8"
     weights, expected = take_weights(tiny_target(), folder), {}
     for name in [name for name in weights if name.endswith("proj.weight")]:
@@ -43,7 +45,7 @@ def test_fp8_weights_are_expanded(tiny_target, tmp_path, dtype):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     (folder / "config.json").write_text(json.dumps(config))
-    loaded = load(folder, dtype).state_dict()
+    loaded = load(folder, precision).state_dict()
     torch.testing.assert_close({name: loaded[name] for name in expected}, expected, rtol=0, atol=0)
 
 
@@ -60,13 +62,35 @@ def test_mistakes_name_their_cause(tiny_target, tmp_path):
     with pytest.raises(UserError, match=r"lacks 1 .* model\.norm\.weight"):
         load(folder)
     with pytest.raises(UserError, match=r"(?s)140\.0 GiB.*generate\.endpoint.*eval/accepted_length"):
-        require_room(TargetConfig(model="large"), 140 * 2**30, 79 * 2**30)
+        require_gpu_memory("large", 140 * 2**30, 79 * 2**30)
 
 
 def test_stop_tokens_join_the_generation_config_and_the_tokenizer(tiny_target, tmp_path):
     folder = shutil.copytree(tiny_target(), tmp_path / "target")
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
-    tokenizer = tiny.byte_tokenizer()
-    assert stop_token_ids(load(folder), tokenizer) == {5, 6, 257}
+    assert load(folder).generation_config.eos_token_id == [5, 6]
+    assert target_at(folder).eos_token_ids == {5, 6, 257}
     (folder / "generation_config.json").unlink()
-    assert stop_token_ids(load(folder), tokenizer) == {257}
+    assert target_at(folder).eos_token_ids == {257}
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_the_config_is_read_once_and_never_changed(tiny_target, tmp_path, monkeypatch, random_weights):
+    def declare_fp8(_, config):
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+
+    folder = rewrite(tiny_target("llama"), tmp_path / "m", declare_fp8)
+    (folder / "generation_config.json").unlink()
+    target = target_at(folder, random_weights=random_weights)
+    before = copy.deepcopy(vars(target.hf_config))
+    assert before["quantization_config"] and before["tie_word_embeddings"]
+    monkeypatch.delattr("ds_dflash.target.model.read_hf_config")
+    cpu = torch.device("cpu")
+    assert target.facts.num_layers == 6 and target.eos_token_ids == {257}
+    target.require_decodable()
+    target.check_weights()
+    target.load(cpu, "bf16")
+    target.load_stage(range(1, 3), (1,), False, "bf16", cpu, Compiler("none", cpu))
+    target.load_embedding_and_head(torch.float32, cpu)
+    target.save_merged(tmp_path / "merged")
+    assert vars(target.hf_config) == before

@@ -1,0 +1,76 @@
+"""How fast decoding ran, and how fast it could run.
+
+Plain decoding of one sequence reads the weights once for every token, so the device's memory
+bandwidth limits it.
+"""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ds_dflash.kernels.fp8 import FrozenLinear
+from ds_dflash.target.facts import active_values
+
+_COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
+_TIMINGS = 5
+
+
+class Pace(NamedTuple):
+    """Decoding rounds per second, summed over the sequences of a batch."""
+
+    rounds_per_s: float
+    variation: float = 0.0
+    """How much faster one half of the timing was than the other, as a share."""
+
+    @classmethod
+    def of(cls, readings: Sequence[tuple[int, float]]) -> "Pace":
+        """Compute it from the rounds and the seconds so far, read at several moments."""
+        rounds, seconds = readings[-1]
+        early_rounds, early_seconds = readings[(len(readings) - 1) // 2]
+        if early_rounds in (0, rounds):
+            return cls(rounds / seconds)
+        early = early_rounds / early_seconds
+        late = (rounds - early_rounds) / (seconds - early_seconds)
+        return cls(rounds / seconds, max(early, late) / min(early, late) - 1)
+
+
+def limit_tokens_per_s(model: Any) -> float:
+    """The most tokens per second that plain decoding of one sequence could reach."""
+    return bytes_per_s(model.device) / bytes_per_token(model)
+
+
+def bytes_per_token(model: Any) -> int:
+    """The bytes of the head and the layers, counting only the experts that one token uses."""
+    text_config = model.config.get_text_config()
+    embedding = model.get_input_embeddings().weight
+    is_tied = embedding is model.get_output_embeddings().weight
+    total = 0
+    for name, weight in model.named_parameters():
+        # A token reads only one row of the embedding, unless that is the head too.
+        if weight is not embedding or is_tied:
+            total += active_values(name, weight, text_config) * weight.itemsize
+    # FP8 weights are not among the parameters.
+    for module in model.modules():
+        if isinstance(module, FrozenLinear):
+            total += module.cast.nbytes
+    return total
+
+
+@cache
+def bytes_per_s(device: torch.device) -> float:
+    """The memory bandwidth in the best of several large copies, counting reads and writes."""
+    source, copy = torch.zeros(2, _COPIED_BYTES[device.type], dtype=torch.uint8, device=device)
+    synchronize = torch.get_device_module(device).synchronize
+    repeats = 8 if device.type == "cuda" else 1
+    seconds = []
+    for _ in range(_TIMINGS):
+        synchronize(device)
+        started = time.perf_counter()
+        for _ in range(repeats):
+            copy.copy_(source)
+        synchronize(device)
+        seconds.append(time.perf_counter() - started)
+    return 2 * repeats * source.nbytes / min(seconds)

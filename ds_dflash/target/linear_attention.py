@@ -1,0 +1,181 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3.6, on packed rows and on the CPU.
+
+A *mixer* is the module that mixes tokens in a recurrent layer, as attention does in the others.
+``PackedDelta`` runs one on a whole row with static shapes, so that its layer compiles as one graph.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from ds_dflash.device import to_device
+from ds_dflash.target.packing import conversation_lengths
+
+_TUNING_TOKENS = 4096
+_CHOOSES_BY_DEVICE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 25)
+_GPU_KERNELS = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+)
+"""Before 5.25, transformers sends every call of these to fla-core or causal-conv1d if installed."""
+
+
+class RowPositions(NamedTuple):
+    """A row's positions [tokens], which the layer gets in place of an attention mask."""
+
+    on_device: Tensor
+    on_host: Tensor
+
+
+def is_delta_mixer(mixer: Any) -> bool:
+    """Whether ``PackedDelta`` computes what this module does."""
+    is_known = type(mixer).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+    return is_known and mixer.activation == "silu"
+
+
+def gates(mixer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log of the state's decay, and beta, the strength with which a token is written.
+
+    ``x`` is [tokens, hidden], and both results are [tokens, value heads].
+    """
+    decay = -mixer.A_log.float().exp() * F.softplus(mixer.in_proj_a(x).float() + mixer.dt_bias)
+    return decay, mixer.in_proj_b(x).sigmoid()
+
+
+class PackedDelta(nn.Module):
+    """Replaces a Gated DeltaNet module, and keeps the conversations of a packed row apart."""
+
+    def __init__(self, mixer: Any) -> None:
+        super().__init__()
+        self.mixer = mixer
+
+    def forward(self, hidden_states: Tensor, attention_mask: RowPositions, **_: Any) -> Tensor:
+        mixer = self.mixer
+        x = hidden_states[0]  # [tokens, hidden]
+        heads = mixer.num_v_heads
+        sizes = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
+        projections = mixer.in_proj_qkv(x).split(sizes, 1)
+        kernels = mixer.conv1d.weight.split(sizes)
+        query, key, value = (
+            _convolve(projection, kernel, attention_mask.on_device)
+            for projection, kernel in zip(projections, kernels, strict=True)
+        )
+        # Each becomes [tokens, value heads, size]. Several value heads share one key head.
+        repeats = heads // mixer.num_k_heads
+        query = query.unflatten(1, (mixer.num_k_heads, -1)).repeat_interleave(repeats, 1)
+        key = key.unflatten(1, (mixer.num_k_heads, -1)).repeat_interleave(repeats, 1)
+        value = value.unflatten(1, (heads, -1))
+        decay, beta = gates(mixer, x)
+        output = delta_rule(query, key, value, decay, beta, attention_mask.on_host)
+        output_gate = mixer.in_proj_z(x).unflatten(1, (heads, -1))
+        return mixer.out_proj(mixer.norm(output, output_gate).flatten(1))[None]
+
+
+def autotune_kernels(mixer: Any) -> None:
+    """Run a long row through flash-linear-attention's kernels, if they are used.
+
+    They keep the tile sizes that suit their first input, which would be the self-check's short row.
+    """
+    weight = mixer.conv1d.weight
+    if _uses_fla(weight):
+        positions = torch.arange(_TUNING_TOKENS)
+        hidden_states = weight.new_ones(1, _TUNING_TOKENS, mixer.hidden_size)
+        PackedDelta(mixer)(hidden_states, RowPositions(positions.to(weight.device), positions))
+
+
+@torch.library.custom_op("ds_dflash::delta_rule", mutates_args=())
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, positions: Tensor
+) -> Tensor:
+    """Apply the gated delta rule to [tokens, heads, size], from a zero state in each conversation.
+
+    ``positions`` [tokens] are on the host.
+    """
+    lengths = conversation_lengths(positions.numpy())
+    inputs = [tensor[None] for tensor in (query, key, value, decay, beta)]
+    if _uses_fla(query):
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        cu_seqlens = _cu_seqlens(query.device, *lengths)
+        return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **cu_seqlens)[0][0]
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    allow_cpu_in(modeling_qwen3_5)
+    plain_rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    conversations = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
+    outputs = [plain_rule(*each, use_qk_l2norm_in_kernel=True)[0][0] for each in conversations]
+    return torch.cat(outputs)
+
+
+delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
+
+
+@functools.lru_cache(maxsize=1)
+def _cu_seqlens(device: torch.device, *lengths: int) -> dict[str, Tensor]:
+    # flash-linear-attention waits for the GPU whenever these are new tensors, so the cache lets
+    # all layers share a row's.
+    starts = np.cumsum([0, *lengths])
+    return {"cu_seqlens": to_device(starts, device), "cu_seqlens_cpu": torch.from_numpy(starts)}
+
+
+def _uses_fla(tensor: Tensor) -> bool:
+    return tensor.is_cuda and find_spec("fla") is not None
+
+
+def _convolve(x: Tensor, kernel: Tensor, positions: Tensor) -> Tensor:
+    """Apply a causal convolution and SiLU, such that no token sees another conversation's.
+
+    ``x`` is [tokens, channels] and ``kernel`` is [channels, 1, width].
+    """
+    total = x.float() * kernel[:, 0, -1]
+    for lag in range(1, kernel.shape[2]):
+        earlier = torch.where(positions[:, None] >= lag, F.pad(x, (0, 0, lag, 0))[: len(x)], 0)
+        total = total + earlier.float() * kernel[:, 0, -1 - lag]
+    return F.silu(total).to(x.dtype)
+
+
+def allow_cpu(model: nn.Module) -> None:
+    """Let the model's recurrent mixers run on CPU tensors, whatever GPU kernels are installed."""
+    for name in {type(module).__module__ for module in model.modules()}:
+        if name.startswith("transformers.models."):
+            allow_cpu_in(sys.modules[name])
+
+
+@functools.cache
+def allow_cpu_in(modeling: ModuleType) -> None:
+    """Patch one of transformers' modeling files, so that only GPU tensors reach its GPU kernels."""
+    if _CHOOSES_BY_DEVICE:
+        return
+    for name in _GPU_KERNELS:
+        function = getattr(modeling, name, None)
+        if function:
+            setattr(modeling, name, _dispatch_by_device(function))
+
+
+def _dispatch_by_device(installed: Callable[..., Any]) -> Callable[..., Any]:
+    wrapped = installed
+    if isinstance(installed, nn.Module):
+        # The ``kernels`` package has made a module of it.
+        wrapped = inspect.getclosurevars(type(installed).forward).nonlocals["func"]
+    plain = inspect.unwrap(wrapped)
+    parameters = inspect.signature(plain).parameters
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        if first.device.type != "cpu":
+            return installed(*args, **kwargs)
+        return plain(*args, **{key: value for key, value in kwargs.items() if key in parameters})
+
+    return call
