@@ -127,15 +127,17 @@ def generate(
         raise UserError(
             "The config has no data.prompts to answer. Set it, or give --prompts and --out."
         )
-    from ds_dflash.generation.responses import generate, generate_for_run
+    from ds_dflash.generation.job import generate, generate_for_run
+    from ds_dflash.target.model import Target
 
+    target = Target(config.target)
     if out is None:
         from ds_dflash.training.checkpoints.folder import Checkpoints
 
-        generate_for_run(config, Checkpoints(config.folder).settings())
+        generate_for_run(config, target, Checkpoints(config.folder).settings())
         return config.folder.responses
     path = local_path("--out", out)
-    generate(config, str(prompts), path)
+    generate(config, target, str(prompts), path)
     return path
 
 

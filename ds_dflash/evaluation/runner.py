@@ -33,7 +33,7 @@ from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
 from ds_dflash.evaluation.prompts import PromptSet, read_prompt_set
 from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape
-from ds_dflash.generation.replies import Replies
+from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.kernels.precision import check_has_precision
 from ds_dflash.redaction import without_text
@@ -120,7 +120,7 @@ class _Evaluation:
         data_options = options.model_dump(include=DataConfig.model_fields.keys() - {"prompts"})
         data = DataConfig(train=options.prompts[0], **data_options)
         self._template_notes = check_template_args(tokenizer, data)
-        self._replies = Replies(tokenizer, data)
+        self._parser = ResponseParser(tokenizer, data)
         vocab_size = self._target.hf_config.get_text_config().vocab_size
         self._prompt_sets = {
             source: read_prompt_set(
@@ -143,7 +143,7 @@ class _Evaluation:
         """Load the target once and each drafter in turn, and yield a report for each case."""
         options = self._options
         model = self._target.load(self._device, self._precision)
-        stop_notes = self._replies.stop_notes(self._target.eos_token_ids)
+        stop_notes = self._parser.stop_notes(self._target.eos_token_ids)
         comparisons = {
             source: self._comparison(model, prompts)
             for source, prompts in self._prompt_sets.items()
@@ -206,7 +206,7 @@ class _Evaluation:
             model,
             prompts.ids,
             options.max_new_tokens,
-            self._replies.stop_ids(self._target.eos_token_ids),
+            self._parser.stop_ids(self._target.eos_token_ids),
             self._sampling,
             options.seed,
             categories=prompts.categories,

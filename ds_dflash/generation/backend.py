@@ -1,79 +1,140 @@
-"""What passes between the conversations and whichever back end answers them."""
+"""Requests to the target and its responses, whether it runs in this process or at a server."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.template.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING
+from ds_dflash.data.template.answer_text import read_answer_form
 from ds_dflash.errors import UserError
 
-BY_THE_SERVER = "the endpoint"
-"""Starts each refusal that a server is the cause of. Stored journals know by it which rows to ask again."""
-# The tags before and after the reasoning, in the styles of Qwen and DeepSeek, Mistral, Gemma 4 and gpt-oss.
+# The tags before and after the reasoning.
 _REASONING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    (THOUGHT_OPENING.strip(), THOUGHT_CLOSING),
-    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    ("<think>", "</think>"),  # Qwen and DeepSeek
+    ("[THINK]", "[/THINK]"),  # Mistral
+    (THOUGHT_OPENING.strip(), THOUGHT_CLOSING),  # Gemma 4
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),  # gpt-oss
 )
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+"""What gpt-oss writes before an answer's content."""
+_PROMPT_END_TOKENS = 16
+"""How much of a prompt's end is searched for a tag that opens the reasoning."""
 
 
 @dataclass(frozen=True)
-class Question:
+class Request:
+    """One turn to answer, as messages for a server and as token ids for the local engine."""
+
     messages: list[Message]
     tools: Any
+    template_args: dict[str, Any]
+    """The run's chat template arguments, overridden by the record's own."""
     prompt_ids: list[int]
     max_new_tokens: int
     seed: int
-    template_args: dict[str, Any] = field(default_factory=dict)
-    """The row's own."""
 
 
 @dataclass(frozen=True)
-class Answer:
-    """The assistant's message, and whether the target ended it by itself."""
+class Response:
+    """The assistant's message for one request."""
 
     message: Message
     stopped: bool
-    tokens: int = 0
-    """A server's own count, which stands in where it gives no ids."""
+    """True if the target ended the message itself, and False if a limit cut it."""
+    completion_tokens: int = 0
+    """A server's own count, which is used if it returns no token ids."""
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why one turn has no answer, where others may still get theirs."""
+    """Why one request has no response. Other requests may still get theirs."""
 
     reason: str
+    by_server: bool = False
+    """Whether a server is the cause, so that asking again may help."""
 
 
 class ServerFailure(UserError):
-    """The server answers nothing more for now."""
+    """The server answers no request for now."""
 
 
 class Backend(Protocol):
-    """Answers many questions at once, in any order."""
+    """Answers many requests at once, in any order."""
 
-    def submit(self, key: int, question: Question) -> None:
-        """Queue a question."""
+    def submit(self, key: int, request: Request) -> None:
+        """Queue a request."""
 
-    def collect(self) -> dict[int, Answer | Refusal]:
-        """Work for a moment, and return what has been settled, if anything."""
+    def collect(self) -> dict[int, Response | Refusal]:
+        """Work for a moment, and return the outcomes of the requests that have ended, by key."""
+
+
+class ResponseParser:
+    """Turns the target's output into the message that a client would send back as history."""
+
+    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self._form = read_answer_form(tokenizer, config)
+
+    def stop_ids(self, eos_ids: frozenset[int]) -> frozenset[int]:
+        """The target's EOS tokens, and the tokens with which the chat template ends a turn."""
+        return eos_ids | self._form.end_ids
+
+    def stop_notes(self, eos_ids: frozenset[int]) -> list[str]:
+        """Warnings on where a server, which knows only the EOS tokens, would stop elsewhere."""
+        notes = [
+            f"The chat template ends a turn with {self._decode([token])} ({token}), which the "
+            "target does not list as an EOS token. Responses end there; to have a server do so, "
+            "add it to eos_token_id in generation_config.json."
+            for token in sorted(self._form.end_ids - eos_ids)
+        ]
+        return [*notes, *self._form.notes]
+
+    def parse(self, ids: list[int], prompt_ids: list[int], stop_ids: Collection[int]) -> Response:
+        """Decode generated ids, with the reasoning apart from the content as a server gives it."""
+        stopped = ids[-1] in stop_ids
+        text = self._decode(ids[:-1] if stopped else ids)
+        prompt_end = self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
+        message = assistant_message(text, prompt_end, self._form.reasoning_tags)
+        return Response({**message, "token_ids": ids}, stopped)
+
+    def trim(self, response: Response, prompt_ids: list[int]) -> Response:
+        """Remove what was written past the turn's end, and what the template will add again."""
+        form = self._form
+        ids = response.message.get("token_ids", [])
+        turn_ids = form.turn(ids)
+        if len(turn_ids) < len(ids):
+            response = self.parse(turn_ids, prompt_ids, form.end_ids)
+        content = response.message["content"]
+        stopped = response.stopped
+        # Only without ids: where they are known, such a string is plain text and no stop token.
+        if not ids:
+            for end_id in form.end_ids:
+                content, found, _ = content.partition(self._decode([end_id]))
+                if found:
+                    stopped = True
+        content = content.removeprefix(form.head).removesuffix(form.tail)
+        return replace(response, message={**response.message, "content": content}, stopped=stopped)
+
+    def _decode(self, ids: list[int]) -> str:
+        # The tags of reasoning and of tool calls are special tokens in some vocabularies.
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
 
 
 def assistant_message(
     text: str, prompt_end: str, more_tags: Iterable[tuple[str, str]] = ()
 ) -> Message:
-    """Split a decoded response into reasoning and content, as a server would, for the template of the next turn."""
+    """Split a decoded response into reasoning and content, as a server would."""
     for opening, closing in (*_REASONING_TAGS, *more_tags):
         # Some templates open the reasoning themselves, at the end of the prompt.
         if text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening):
             reasoning, _, content = text.lstrip().removeprefix(opening).partition(closing)
-            content = content.removeprefix(_FINAL_CHANNEL).lstrip("\n")
             return {
                 "role": "assistant",
-                "content": content,
+                "content": content.removeprefix(_FINAL_CHANNEL).lstrip("\n"),
                 "reasoning_content": reasoning.strip("\n"),
             }
     return {"role": "assistant", "content": text.removeprefix(_FINAL_CHANNEL)}

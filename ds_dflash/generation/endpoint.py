@@ -1,4 +1,4 @@
-"""Answers from an OpenAI-compatible server."""
+"""The backend that sends requests to an OpenAI-compatible server."""
 
 import json
 import os
@@ -11,169 +11,186 @@ from typing import Any
 import httpx2
 
 from ds_dflash.config.generation import GenerateConfig
-from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
 from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.turns import normalise_messages
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError, explained
-from ds_dflash.generation.backend import BY_THE_SERVER, Answer, Question, Refusal, ServerFailure
+from ds_dflash.generation.backend import Refusal, Request, Response, ServerFailure
 from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact, texts_in
 from ds_dflash.terminal import printable
 
-_ABOUT_THIS_REQUEST = (400, 413, 422)
-# The client has already retried these, and those from 500.
-_TEMPORARY = (408, 409, 429)
-# Values of finish_reason.
-_BROKEN_OFF = ("abort", "error", "cancelled")
-_PAUSE_S = 0.25
+_BAD_REQUEST_STATUSES = (400, 413, 422)
+"""With these a server refuses one request, and may well answer the next."""
+_TEMPORARY_STATUSES = (408, 409, 429)
+"""The client has already retried these, and all from 500."""
+_ABORTED_FINISH_REASONS = ("abort", "error", "cancelled")
+_RETRY_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 10
 
 
 class EndpointBackend:
-    """Sends each question to `/chat/completions`, `concurrency` at a time, asking it to stop at `stop_ids` too."""
+    """Sends each request to ``/chat/completions``, ``concurrency`` at a time.
 
-    def __init__(self, config: RunConfig, concurrency: int, stop_ids: Collection[int] = ()) -> None:
-        self._config, self._settings, self._stop_ids = config, config.generate, sorted(stop_ids)
-        self._url = f"{self._settings.endpoint}/chat/completions"
-        self._key = read_key(self._settings.api_key_env)
-        self._client = _client(self._settings, self._key)
-        self._secrets = [self._key, *texts_in(self._settings.extra_body)]
-        self.neutral = {
-            "repetition_penalty": 1.0,
-            **({"min_p": 0.0} if self._settings.temperature else {}),
-        }
-        """Left out, vLLM and SGLang take these from the model's generation_config.json, as they do top_k."""
-        self._permits = threading.Semaphore(concurrency)
-        self._settled: queue.SimpleQueue[tuple[int, Answer | Refusal | Exception]] = (
-            queue.SimpleQueue()
-        )
+    ``extra_stop_ids`` are tokens that end a turn although the server does not know them as EOS.
+    """
 
-    def probe(self, question: Question) -> bool:
-        """Whether the server gives exact ids. Refusing a plain question means wrong settings, so it is fatal."""
-        answer = self._ask(question)
-        if isinstance(answer, Refusal) and any(name in answer.reason for name in self.neutral):
-            # A server that does not know these fields has no defaults for them.
-            self.neutral = {}
-            answer = self._ask(question)
-        if isinstance(answer, Refusal):
+    def __init__(
+        self,
+        settings: GenerateConfig,
+        model: str,
+        concurrency: int,
+        extra_stop_ids: Collection[int],
+    ) -> None:
+        self._settings = settings
+        self._model = settings.served_model or model
+        self._stop_ids = sorted(extra_stop_ids)
+        self._url = f"{settings.endpoint}/chat/completions"
+        key = read_key(settings.api_key_env)
+        self._client = _client(settings, key)
+        self._secrets = [key, *texts_in(settings.extra_body)]
+        self.neutral_fields = {"repetition_penalty": 1.0}
+        """Sampling fields at values that turn them off. Left out, vLLM and SGLang would take them
+        from the model's generation_config.json, as they do top_k."""
+        if settings.temperature:
+            self.neutral_fields["min_p"] = 0.0
+        self._slots = threading.Semaphore(concurrency)
+        self._finished = queue.SimpleQueue[tuple[int, Response | Refusal | Exception]]()
+
+    def probe(self, request: Request) -> bool:
+        """Send a trial request, and return whether the server gives exact token ids.
+
+        A server that refuses so plain a request has the wrong settings, which is fatal.
+        """
+        outcome = self._send_with_retries(request)
+        if isinstance(outcome, Refusal) and self._names_a_neutral_field(outcome):
+            # A server that does not know these fields has no defaults for them either.
+            self.neutral_fields = {}
+            outcome = self._send_with_retries(request)
+        if isinstance(outcome, Refusal):
             raise ServerFailure(
-                f"generate.endpoint: a trial request failed: {answer.reason}\nIf the server does not know a field,"
-                " remove it, as in generate.extra_body='{return_token_ids: null}'. Finished conversations are kept: "
-                "the same command resumes."
+                f"generate.endpoint: a trial request failed: {outcome.reason}\n"
+                "If the server does not know a field, remove it, as in "
+                "generate.extra_body='{return_token_ids: null}'. "
+                "Finished conversations are kept: the same command resumes."
             )
-        return "token_ids" in answer.message
+        return "token_ids" in outcome.message
 
-    def submit(self, key: int, question: Question) -> None:
+    def submit(self, key: int, request: Request) -> None:
         # Unlike a pool's threads, daemons do not hold up Ctrl-C until their responses arrive.
-        threading.Thread(target=self._settle, args=(key, question), daemon=True).start()
+        threading.Thread(target=self._worker, args=(key, request), daemon=True).start()
 
-    def collect(self) -> dict[int, Answer | Refusal]:
-        """Wait up to a second for the next answer."""
+    def collect(self) -> dict[int, Response | Refusal]:
+        """Wait up to a second for the next request to end."""
         try:
-            key, outcome = self._settled.get(timeout=1)
+            key, outcome = self._finished.get(timeout=1)
         except queue.Empty:
             return {}
         if isinstance(outcome, Exception):
             raise outcome
         return {key: outcome}
 
-    def _settle(self, key: int, question: Question) -> None:
-        with self._permits:
+    def _names_a_neutral_field(self, refusal: Refusal) -> bool:
+        # Servers have no common code for an unknown field, but the reason quotes their reply.
+        return any(name in refusal.reason for name in self.neutral_fields)
+
+    def _worker(self, key: int, request: Request) -> None:
+        with self._slots:
             try:
-                self._settled.put((key, self._ask(question)))
+                self._finished.put((key, self._send_with_retries(request)))
             except Exception as error:
-                self._settled.put((key, error))
+                self._finished.put((key, error))
 
-    def _ask(self, question: Question) -> Answer | Refusal:
-        for tries in range(self._settings.retries + 1):
-            time.sleep(min(tries * _PAUSE_S, 10))
-            if answer := self._request(question):
-                return answer
-        return Refusal(
-            f"{BY_THE_SERVER} broke off its answer (generate.retries is {self._settings.retries})"
-        )
+    def _send_with_retries(self, request: Request) -> Response | Refusal:
+        """Retry an answer that the server broke off. The client itself retries HTTP errors."""
+        retries = self._settings.retries
+        for attempt in range(retries + 1):
+            time.sleep(min(attempt * _RETRY_PAUSE_S, _LONGEST_PAUSE_S))
+            outcome = self._send(request)
+            if outcome is not None:
+                return outcome
+        return _refusal(f"the endpoint broke off its answer (generate.retries is {retries})")
 
-    def _request(self, question: Question) -> Answer | Refusal | None:
-        """None if the server gave up half way."""
+    def _send(self, request: Request) -> Response | Refusal | None:
+        """Send one request. Returns None if the server broke off its answer."""
         import openai
 
+        body = json.dumps(self._body(request)).encode()
         try:
-            payload = self._client.post(
-                self._url, cast_to=bytes, content=json.dumps(self._body(question)).encode()
-            )
-            return self._parse(payload, question)
+            return self._parse(self._client.post(self._url, cast_to=bytes, content=body), request)
         except openai.APIConnectionError as error:
             problem = self._excerpt(str(error.__cause__ or error))
         except openai.APIStatusError as error:
             status = error.status_code
             problem = f"HTTP {status} {self._excerpt(error.response.text)}"
-            if status in _ABOUT_THIS_REQUEST:
-                return Refusal(f"{BY_THE_SERVER} answered {problem}")
-            if status < 500 and status not in _TEMPORARY:
-                keys = (
-                    "api_key_env"
-                    if status in (401, 403)
-                    else "endpoint (often .../v1) and generate.served_model"
-                )
-                raise ServerFailure(
-                    f"{self._url} answered {problem}\nCheck generate.{keys}."
-                ) from None
+            if status in _BAD_REQUEST_STATUSES:
+                return _refusal(f"the endpoint answered {problem}")
+            if status < 500 and status not in _TEMPORARY_STATUSES:
+                if status in (401, 403):
+                    suspects = "generate.api_key_env"
+                else:
+                    suspects = "generate.endpoint (often .../v1) and generate.served_model"
+                raise ServerFailure(f"{self._url} answered {problem}\nCheck {suspects}.") from None
         raise ServerFailure(
-            f"generate.endpoint: {self._url} still fails (generate.retries is {self._settings.retries}): {problem}\n"
+            f"generate.endpoint: {self._url} still fails "
+            f"(generate.retries is {self._settings.retries}): {problem}\n"
             "Finished conversations are kept: once the server is up, run the same command again."
         )
 
-    def _body(self, question: Question) -> dict[str, Any]:
+    def _body(self, request: Request) -> dict[str, Any]:
+        settings = self._settings
+        top_k = settings.top_k or -1  # To vLLM and SGLang, -1 means all tokens.
         body = {
-            "model": self._settings.served_model or self._config.target.model,
-            "messages": [_for_the_server(message) for message in question.messages],
-            "tools": question.tools or None,
-            "max_tokens": question.max_new_tokens,
-            "temperature": self._settings.temperature,
-            "top_p": self._settings.top_p,
-            "top_k": (self._settings.top_k or -1) if self._settings.temperature else None,
-            **self.neutral,
-            "seed": question.seed,
-            "chat_template_kwargs": self._config.data.template_args | question.template_args
-            or None,
+            "model": self._model,
+            "messages": [_for_the_server(message) for message in request.messages],
+            "tools": request.tools or None,
+            "max_tokens": request.max_new_tokens,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "top_k": top_k if settings.temperature else None,
+            **self.neutral_fields,
+            "seed": request.seed,
+            "chat_template_kwargs": request.template_args or None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
-            **self._settings.extra_body,
+            **settings.extra_body,
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    def _parse(self, payload: bytes, question: Question) -> Answer | Refusal | None:
+    def _parse(self, payload: bytes, request: Request) -> Response | Refusal | None:
+        """Read a chat completion. Returns None if the server broke it off."""
         try:
             reply = json.loads(payload)
             choice = reply["choices"][0]
-            if (ending := choice.get("finish_reason")) in _BROKEN_OFF:
+            finish_reason = choice.get("finish_reason")
+            if finish_reason in _ABORTED_FINISH_REASONS:
                 return None
-            if ending == "content_filter":
-                return Refusal(f"{BY_THE_SERVER}'s content filter cut its answer")
-            said = {
+            if finish_reason == "content_filter":
+                return _refusal("the endpoint's content filter cut its answer")
+            raw_message = {
                 **choice["message"],
                 "role": "assistant",
                 "content": choice["message"].get("content") or "",
             }
-            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+            usage = reply.get("usage") or {}
+            tokens = int(usage.get("completion_tokens") or 0)
         except (ValueError, LookupError, TypeError, AttributeError):
             sent = self._excerpt(payload.decode(errors="replace"))
             raise ServerFailure(
                 f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}"
             ) from None
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        # The first name is vLLM's, and the second SGLang's.
+        ids = choice.get("token_ids") or choice.get("response_token_ids")
         # Ids are exact only after the very prompt that training will put before them.
-        ids = choice.get("token_ids") or choice.get(
-            "response_token_ids"
-        )  # vLLM's name, and SGLang's
-        if ids and prompt_ids in (None, question.prompt_ids):
-            said["token_ids"] = ids
+        if ids and prompt_ids in (None, request.prompt_ids):
+            raw_message["token_ids"] = ids
         try:
-            (message,) = normalise_messages([said])
+            (message,) = normalise_messages([raw_message])
         except RecordError as error:
-            return Refusal(f"{BY_THE_SERVER}'s answer is of no use: {self._excerpt(str(error))}")
-        return Answer(message, stopped=not was_cut(choice), tokens=tokens)
+            return _refusal(f"the endpoint's answer is of no use: {self._excerpt(str(error))}")
+        return Response(message, stopped=not was_cut(choice), completion_tokens=tokens)
 
     def _excerpt(self, text: str) -> str:
         # Some servers quote the key, or the whole request, when they refuse it.
@@ -181,15 +198,21 @@ class EndpointBackend:
 
 
 def read_key(variable: str | None) -> str:
+    """Read the API key from the environment variable. Without a variable, the key is empty."""
     if variable is None:
         return ""
     key = os.environ.get(variable, "").strip()
     # The HTTP library's own complaint about a bad header would quote the key.
     if not (key and key.isascii() and key.isprintable()):
         raise UserError(
-            "generate.api_key_env: the variable that it names must hold the key, as one line of ASCII."
+            "generate.api_key_env: the variable that it names must hold the key, "
+            "as one line of ASCII."
         )
     return key
+
+
+def _refusal(reason: str) -> Refusal:
+    return Refusal(reason, by_server=True)
 
 
 def _client(settings: GenerateConfig, key: str) -> Any:
@@ -200,7 +223,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
         headers["Authorization"] = f"Bearer {key}"
 
     def replace_headers(request: httpx2.Request) -> None:
-        """The library adds some from OPENAI_* variables, which are meant for another server."""
+        # The library adds headers from OPENAI_* variables, which are meant for another server.
         request.headers = httpx2.Request(
             "POST", request.url, headers=headers, content=request.content
         ).headers
@@ -212,13 +235,14 @@ def _client(settings: GenerateConfig, key: str) -> Any:
         http = httpx2.Client(
             # A redirect would carry the key to a host that the user did not name.
             follow_redirects=False,
-            # The permits are the only limit. An idle connection may be closed just as it is used again.
+            # The backend limits the concurrency itself. No connection is kept, since a server may
+            # close an idle one just as it is used again.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             event_hooks={"request": [replace_headers]},
         )
     return openai.OpenAI(
         base_url=settings.endpoint,
-        api_key="unused",  # It insists on one, and would else take OPENAI_API_KEY.
+        api_key="unused",  # It insists on one, and would otherwise take OPENAI_API_KEY.
         max_retries=settings.retries,
         timeout=settings.timeout_s,
         http_client=http,
@@ -226,6 +250,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
 
 def _for_the_server(message: Message) -> Message:
+    """Drop our own keys and empty lists, and write the arguments of tool calls as JSON text."""
     return with_text_arguments(
         {name: value for name, value in message.items() if name not in MARKS and value != []}
     )

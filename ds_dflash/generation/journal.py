@@ -1,353 +1,358 @@
-"""The record on disk of finished conversations, through which ranks share a job and a killed job resumes.
+"""The journal of finished conversations, through which ranks share a job and a killed job resumes.
 
-Ranks never talk. Each appends to a file of its own, and the one that finds every row done writes the output.
+Ranks never talk to each other. Each appends to a log of its own, and the one that finds every
+record done writes the output. The journal is a folder beside the output:
+
+    settings        what the job began with, and may not change
+    JOB-UUID.log    the results of one rank in one attempt, until the output is complete
+    written         the hash of the output, which tells it from a file of the user's
+    gaps            exists while the output lacks responses that a server failed to give
+    problems        why records were skipped or ended early
 """
 
-import contextlib
 import json
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TextIO
 
 from filelock import FileLock
 
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
-from ds_dflash.generation.journal_log import Entry, append_entry, intact_lines, parse_entry
-from ds_dflash.generation.journal_settings import READING, JobSettings, Recorded
-from ds_dflash.generation.matching import Matcher
-from ds_dflash.generation.prompt_file import PROMPTS
+from ds_dflash.generation.conversations import Result
+from ds_dflash.generation.job_settings import (
+    PROMPTS,
+    READER_VERSION,
+    JobFiles,
+    JobSettings,
+    StoredSettings,
+)
+from ds_dflash.generation.journal_log import (
+    Position,
+    append_result,
+    intact_lines,
+    locate_results,
+    read_results,
+)
+from ds_dflash.generation.matching import PromptComparison
 from ds_dflash.terminal import plural
 
-_EXAMPLES = 5
-
-
-class Naming(NamedTuple):
-    """The flags or keys by which the user has named the prompts and the output's place."""
-
-    prompts: str
-    place: str
-    trained_on: bool = False
-    """Whether that place has checkpoints, which resume on no other responses."""
-
-    @property
-    def is_run(self) -> bool:
-        return self.place == "output_dir"
-
-
-FLAGS = Naming(PROMPTS, "--out")
+_PROBLEMS_SHOWN = 5
 
 
 @dataclass
 class Summary:
-    """The whole job's counts, and its first few problems."""
+    """A job's counts, and its first few problems."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    examples: list[str] = field(default_factory=list)
-    replaced: Path | None = None
-    """Where the output now is that this one has taken the place of."""
+    problems: list[str] = field(default_factory=list)
+    earlier_output: Path | None = None
+    """Where the output that this job has replaced is now."""
 
-    def add(self, entry: Entry) -> None:
-        self.counts.update(entry.counts, failed=entry.failed)
-        if entry.note and len(self.examples) < _EXAMPLES:
-            self.examples.append(entry.note)
-
-
-class _Place(NamedTuple):
-    """The better of two entries for a row sorts first."""
-
-    failed: bool
-    minus_responses: int
-    log: Path
-    start: int
+    def add(self, result: Result) -> None:
+        self.counts.update(result.counts, server_failed=int(result.server_failed))
+        if result.output:
+            self.counts["conversations"] += 1
+        if result.problem:
+            self.counts["ended_early" if result.output else "skipped"] += 1
+            if len(self.problems) < _PROBLEMS_SHOWN:
+                self.problems.append(result.problem)
 
 
 class Journal:
-    """Lives in a folder beside the output."""
+    """The stored progress of a job with ``total`` records. Making one writes nothing."""
 
     def __init__(
         self,
-        out: Path,
+        files: JobFiles,
         settings: dict[str, Any],
         total: int,
-        naming: Naming,
-        audience: ReadAccess,
-        matcher: Matcher,
+        access: ReadAccess,
+        comparison: PromptComparison,
     ) -> None:
-        self.out = out
+        self.out = files.out
         self.total = total
-        self._naming = naming
-        self._audience = audience
-        self._matcher = matcher
-        self.folder = journal_folder(out, naming)
-        self.problems = self.folder / "problems"
-        self._gaps = self.folder / "gaps"
-        """Marks an output that lacks what a server failed. Its logs are kept, so that the rest need not be redone."""
-        self._settings = JobSettings(settings, naming.prompts)
-        # In the file names, so that two jobs started together with different settings cannot mix their rows.
-        self._job = self._settings.job
+        self.folder = journal_folder(files)
+        self.problems_file = self.folder / "problems"
+        self._settings_file = self.folder / "settings"
+        self._hash_file = self.folder / "written"
+        self._gaps_file = self.folder / "gaps"
         self._lock = FileLock(self.folder / "lock")
-        self._seen: dict[Path, int] = {}
+        self._files = files
+        self._access = access
+        self._comparison = comparison
+        self._settings = JobSettings(settings, files.prompts_key)
+        # It is in the logs' names, so that jobs with different settings never mix their results.
+        self._job_id = self._settings.job_id
+        self._bytes_counted: dict[Path, int] = {}
         self._done: set[int] = set()
 
     def start(self) -> set[int] | None:
-        """The rows that need not be asked again, or None if the output is already this job's whole result."""
-        if self.out.exists() and not (self.folder / "written").exists():
-            raise self._in_the_way()
+        """Begin or resume. Returns the finished records, or None if the output is complete."""
+        if self.out.exists() and not self._hash_file.exists():
+            raise self._foreign_output_error()
         self.out.parent.mkdir(parents=True, exist_ok=True)
-        self.folder.mkdir(self._audience.folder_mode(self.out.parent), exist_ok=True)
+        self.folder.mkdir(self._access.folder_mode(self.out.parent), exist_ok=True)
         with self._lock:
-            whole = self._output_is_whole()
+            complete = self._output_is_complete()
             if self._has_begun():
-                begun = self._recorded(self._deleting(whole))
-                if not self._was_read_otherwise(begun):
-                    self._job = self._require_same_settings(self._deleting(whole))
-                elif whole or (self.out.exists() and self._naming.trained_on):
+                remedy = self._how_to_start_again(complete)
+                stored = self._read_settings(remedy)
+                if not self._only_the_reader_changed(stored):
+                    self._require_same_settings(stored, remedy)
+                    self._job_id = stored.job_id
+                elif complete or (self.out.exists() and self._files.trained_on):
                     return None
                 else:
-                    for entry in filter(self._matcher.fits, self._entries(begun.job)):
-                        self.add(entry)
-            if whole:
+                    self._adopt_results(stored.job_id)
+            if complete:
                 self._remove_logs()
                 return None
-            self._write(self.folder / "settings", self._settings.record(self._job))
-            return {index for index, place in self._places(self._job).items() if not place.failed}
-
-    def restrict(self) -> list[str]:
-        """The prompts may have been made private since an earlier start. Returns warnings."""
-        return self._audience.restrict(self.folder, self.out)
+            self._write(self._settings_file, self._settings.dump(self._job_id))
+            positions = locate_results(self._logs(self._job_id))
+            return {index for index, position in positions.items() if not position.server_failed}
 
     def check(self) -> None:
-        """Refuse what ``start`` would, and write nothing."""
-        whole = self._output_is_whole()
-        if self._has_begun() and not self._was_read_otherwise(
-            self._recorded(self._deleting(whole))
-        ):
-            self._require_same_settings(self._deleting(whole))
+        """Refuse what ``start`` would, but write nothing."""
+        complete = self._output_is_complete()
+        if self._has_begun():
+            remedy = self._how_to_start_again(complete)
+            stored = self._read_settings(remedy)
+            if not self._only_the_reader_changed(stored):
+                self._require_same_settings(stored, remedy)
 
-    @property
-    def was_left_behind(self) -> bool:
-        """Earlier releases hid a run's journal, so ``cp -r RUN/*`` copied the responses without it."""
-        return self._naming.is_run and self.out.is_file() and not (self.folder / "written").exists()
+    def is_missing(self) -> bool:
+        """Whether a run's responses are there without their journal.
 
-    def check_without_it(self, known: dict[str, Any]) -> None:
-        """Refuse an output that is not this job's, by those of its settings that are ``known``, and by its rows."""
-        if not self._matcher.is_output(self.out):
-            raise self._in_the_way()
+        Earlier releases hid the journal, so ``cp -r RUN/*`` copied the responses alone.
+        """
+        return self._files.in_run and self.out.is_file() and not self._hash_file.exists()
+
+    def check_output_alone(self, known_settings: dict[str, Any]) -> None:
+        """Refuse an output without a journal if its known settings or its lines are another's."""
+        if not self._comparison.is_generated_file(self.out):
+            raise self._foreign_output_error()
         remedy = f"move {self.out} away"
-        self._refuse(self._settings.changes(self._settings.with_known(known)), remedy)
-        if sign := self._matcher.in_output(self.out):
-            self._refuse([f"  {self._naming.prompts}: {sign}"], remedy)
+        changes = self._settings.describe_changes(self._settings.completed(known_settings))
+        if changes:
+            raise self._changed_settings_error(changes, remedy)
+        mismatch = self._comparison.find_mismatch(self.out)
+        if mismatch:
+            raise self._changed_settings_error([f"  {self._files.prompts_key}: {mismatch}"], remedy)
 
-    def add(self, entry: Entry) -> None:
-        """Record one row. It survives a kill from here on."""
-        append_entry(self._own_log, entry)
+    def restrict_permissions(self) -> list[str]:
+        """Make the files as private as the prompts have become since. Returns warnings."""
+        return self._access.restrict(self.folder, self.out)
+
+    def add(self, result: Result) -> None:
+        """Store one record's result. From here on it survives a kill."""
+        append_result(self._own_log, result)
 
     def count_done(self) -> int:
-        """How many rows all ranks have finished. Reads only what is new since the last call."""
-        for path in self._logs():
+        """Count the records that all ranks have finished, reading only what is new."""
+        for log in self._logs(self._job_id):
             # The last rank removes the logs, maybe while another is still counting.
-            with contextlib.suppress(FileNotFoundError):
-                for index, _, end, _ in intact_lines(path, self._seen.get(path, 0)):
-                    self._done.add(index)
-                    self._seen[path] = end
+            with suppress(FileNotFoundError):
+                for line in intact_lines(log, self._bytes_counted.get(log, 0)):
+                    self._done.add(line.record_index)
+                    self._bytes_counted[log] = line.offset + len(line.text)
         return len(self._done)
 
     def finish(
-        self, share: Collection[int] = (), accept: Callable[[Summary], None] = lambda _: None
+        self, expected: Collection[int], validate: Callable[[Summary], None]
     ) -> Summary | None:
-        """Write the output in prompt order, unless some rank is still at work or has already done so.
+        """Write the output in the prompts' order, unless a rank is still at work or has done so.
 
-        If ``accept`` raises, there is no output, and the finished rows stay.
+        The ``expected`` records are known to be finished, so it is an error if they are not stored.
+        If ``validate`` raises, there is no output, and the results stay in the journal.
         """
         with self._lock:
-            if self._output_is_whole():
+            if self._output_is_complete():
                 return None
-            places = self._places(self._job)
-            if lost := sum(index not in places for index in share):
+            positions = locate_results(self._logs(self._job_id))
+            lost = sum(index not in positions for index in expected)
+            if lost:
                 raise UserError(
-                    f"{self.folder} has lost {plural(lost, 'finished row')}. The same command resumes."
+                    f"{self.folder} has lost {plural(lost, 'finished record')}. "
+                    "The same command resumes."
                 )
-            # Another job has begun on the same output, and none of its ranks will write this one's.
-            self._require_same_settings(f"delete {self.folder}")
-            if len(places) < self.total:
+            # If another job has begun on the same output, none of its ranks will write this one's.
+            remedy = f"delete {self.folder}"
+            self._require_same_settings(self._read_settings(remedy), remedy)
+            if len(positions) < self.total:
                 return None
             merged = self.folder / "merged"
             try:
-                summary = self._merge(places, merged)
+                summary = self._merge(positions, merged)
                 if not summary.counts["conversations"]:
                     self._remove_logs()
-                    raise UserError("\n".join(["No prompt could be answered:", *summary.examples]))
-                accept(summary)
+                    raise UserError("\n".join(["No prompt could be answered:", *summary.problems]))
+                validate(summary)
                 self._publish(merged, summary)
             finally:
                 merged.unlink(missing_ok=True)
             return summary
 
-    @cached_property
-    def _own_log(self) -> Path:
-        """A new file for each attempt, so nothing is ever appended to a torn line."""
-        return self._created(self.folder / f"{self._job}-{uuid.uuid4().hex}.log")
+    # Writing the output
 
-    def _created(self, path: Path) -> Path:
-        path.touch(self._audience.file_mode(self.folder))
-        return path
-
-    def _write(self, path: Path, text: str) -> None:
-        write_whole(path, text, self._audience.file_mode(self.folder))
-
-    def _has_begun(self) -> bool:
-        bound = self._naming.trained_on and (self.folder / "settings").exists()
-        return bound or self.out.exists() or any(self.folder.glob("*.log"))
-
-    def _deleting(self, whole: bool) -> str:
-        ours = [self.out] * self.out.exists() + [self.folder] * (not whole)
-        return f"delete {' and '.join(map(str, ours))}"
-
-    def _publish(self, merged: Path, summary: Summary) -> None:
-        written = hash_files(merged)
-        if self.out.exists():
-            if not self._wrote_the_output():
-                raise self._in_the_way()
-            if written != hash_files(self.out):
-                # A run that trains on it can resume on nothing else.
-                summary.replaced = self.out.rename(unused_path(self.folder / "earlier", ".jsonl"))
-        self._write(self.folder / "written", written)
-        if summary.counts["failed"]:
-            self._write(self._gaps, "")
-        else:
-            self._gaps.unlink(missing_ok=True)
-        publish(merged, self.out)
-        if not summary.counts["failed"]:
-            self._remove_logs()
-
-    def _places(self, job: str) -> dict[int, _Place]:
-        """Where each row's entry is, read and checked anew. Of several, it is the one that got furthest."""
-        places: dict[int, _Place] = {}
-        for path in self._logs(job):
-            for index, start, _, line in intact_lines(path, 0):
-                # Most rows have no problem, and need not be parsed.
-                entry = None if line.endswith(b'"note": null}\n') else parse_entry(line)
-                failed, responses = (
-                    (entry.failed, entry.counts.get("responses", 0)) if entry else (False, 0)
-                )
-                place = _Place(failed, -responses, path, start)
-                places[index] = min(place, places.get(index, place))
-        return places
-
-    def _merge(self, places: dict[int, _Place], merged: Path) -> Summary:
+    def _merge(self, positions: dict[int, Position], merged: Path) -> Summary:
         summary = Summary()
-        with contextlib.ExitStack() as stack:
-            # JSON can hold half of a surrogate pair, and UTF-8 cannot; this writes it as the same JSON escape.
-            rows, notes = (
-                stack.enter_context(
-                    self._created(path).open("w", encoding="utf-8", errors="backslashreplace")
-                )
-                for path in (merged, self.problems)
-            )
-            for entry in _in_order(places):
-                summary.add(entry)
-                if entry.row:
-                    summary.counts["conversations"] += 1
-                    print(
-                        json.dumps(entry.row, ensure_ascii=False, separators=(",", ":")), file=rows
-                    )
-                if entry.note:
-                    summary.counts["ended_early" if entry.row else "skipped"] += 1
-                    print(entry.note, file=notes)
+        with self._open_text(merged) as outputs, self._open_text(self.problems_file) as problems:
+            for result in read_results(positions):
+                summary.add(result)
+                if result.output:
+                    line = json.dumps(result.output, ensure_ascii=False, separators=(",", ":"))
+                    print(line, file=outputs)
+                if result.problem:
+                    print(result.problem, file=problems)
         return summary
 
-    def _entries(self, job: str) -> Iterator[Entry]:
-        return _in_order(self._places(job))
-
-    def _was_read_otherwise(self, begun: Recorded) -> bool:
-        """Whether the only change is that an earlier release made other rows of the same prompts."""
-        if begun.reading >= READING or self._settings.changed(begun.settings) != [PROMPTS]:
-            return False
-        same_count = begun.settings[PROMPTS].startswith(f"{self.total} ")
+    def _publish(self, merged: Path, summary: Summary) -> None:
+        merged_hash = hash_files(merged)
         if self.out.exists():
-            return same_count and not self._matcher.in_output(self.out)
-        if not begun.reading and any(map(self._matcher.fits, self._entries(begun.job))):
-            # It passed over whole columns, so a row that differs is no sign of a change.
-            return True
-        return (
-            same_count
-            and bool(self._logs(begun.job))
-            and not self._matcher.in_journal(self._entries(begun.job))
-        )
+            if not self._wrote_the_output():
+                raise self._foreign_output_error()
+            if merged_hash != hash_files(self.out):
+                # It is kept, because a run that trains on it can resume on nothing else.
+                kept = unused_path(self.folder / "earlier", ".jsonl")
+                summary.earlier_output = self.out.rename(kept)
+        self._write(self._hash_file, merged_hash)
+        has_gaps = summary.counts["server_failed"] > 0
+        if has_gaps:
+            self._write(self._gaps_file, "")
+        else:
+            self._gaps_file.unlink(missing_ok=True)
+        publish(merged, self.out)
+        # With gaps the logs stay, so that only the failed records are asked again.
+        if not has_gaps:
+            self._remove_logs()
 
-    def _recorded(self, remedy: str) -> Recorded:
+    def _output_is_complete(self) -> bool:
+        """Whether the output exists and has no gaps. Refuses a file that we did not write."""
+        if self.out.exists() and not self._wrote_the_output():
+            raise self._foreign_output_error()
+        return self.out.exists() and not self._gaps_file.exists()
+
+    def _wrote_the_output(self) -> bool:
+        if not self.out.is_file() or not self._hash_file.exists():
+            return False
+        return self._hash_file.read_bytes() == hash_files(self.out).encode()
+
+    # Resuming
+
+    def _has_begun(self) -> bool:
+        """Whether there is work that binds this job to the stored settings."""
+        has_checkpoints = self._files.trained_on and self._settings_file.exists()
+        return has_checkpoints or self.out.exists() or any(self.folder.glob("*.log"))
+
+    def _read_settings(self, remedy: str) -> StoredSettings:
         try:
-            return self._settings.parse((self.folder / "settings").read_bytes())
+            return self._settings.parse(self._settings_file.read_bytes())
         except (FileNotFoundError, ValueError, TypeError):
             raise UserError(
                 f"{self.folder} has lost its record of the settings; {remedy} to start again."
             ) from None
 
-    def _require_same_settings(self, remedy: str) -> str:
-        """Returns the job's name in its logs."""
-        begun = self._recorded(remedy)
-        changes = self._settings.changes(begun.settings)
-        if not begun.reading and PROMPTS in self._settings.changed(begun.settings):
+    def _require_same_settings(self, stored: StoredSettings, remedy: str) -> None:
+        changes = self._settings.describe_changes(stored.settings)
+        if stored.reader_version == 0 and PROMPTS in self._settings.changed_keys(stored.settings):
             changes.append("  An earlier version began it, and may have misread the same prompts.")
-        self._refuse(changes, remedy)
-        return begun.job
+        if changes:
+            raise self._changed_settings_error(changes, remedy)
 
-    def _refuse(self, changes: list[str], remedy: str) -> None:
-        """Unless there are no ``changes``."""
-        if not changes:
-            return
-        advice = f"Put them back, choose another {self._naming.place}, or {remedy} to start again."
-        if self._naming.trained_on:
+    def _only_the_reader_changed(self, stored: StoredSettings) -> bool:
+        """Whether the one difference is that an earlier release read the same prompts otherwise."""
+        if stored.reader_version >= READER_VERSION:
+            return False
+        if self._settings.changed_keys(stored.settings) != [PROMPTS]:
+            return False
+        same_count = stored.settings[PROMPTS].startswith(f"{self.total} ")
+        if self.out.exists():
+            return same_count and not self._comparison.find_mismatch(self.out)
+        # The first reader passed over whole columns, so a record that differs proves no change.
+        if stored.reader_version == 0 and any(self._exact_results(stored.job_id)):
+            return True
+        logs = self._logs(stored.job_id)
+        if not same_count or not logs:
+            return False
+        return self._comparison.results_match(read_results(locate_results(logs)))
+
+    def _exact_results(self, job_id: str) -> Iterator[Result]:
+        """The results of an earlier job whose records are still read the same."""
+        results = read_results(locate_results(self._logs(job_id)))
+        return filter(self._comparison.is_exact, results)
+
+    def _adopt_results(self, job_id: str) -> None:
+        for result in self._exact_results(job_id):
+            self.add(result)
+
+    # Errors
+
+    def _how_to_start_again(self, complete: bool) -> str:
+        paths = []
+        if self.out.exists():
+            paths.append(str(self.out))
+        if not complete:
+            paths.append(str(self.folder))
+        return f"delete {' and '.join(paths)}"
+
+    def _changed_settings_error(self, changes: list[str], remedy: str) -> UserError:
+        out_key = self._files.out_key
+        if self._files.trained_on:
             advice = (
-                "The checkpoints resume on no other responses. Put the settings back, or choose another "
-                f"{self._naming.place}, where data.train can name these responses and drafter.init_from an export."
+                "The checkpoints resume on no other responses. Put the settings back, or choose "
+                f"another {out_key}, where data.train can name these responses and "
+                "drafter.init_from an export."
             )
-        raise UserError("\n".join([f"{self.out} was begun with other settings:", *changes, advice]))
+        else:
+            advice = f"Put them back, choose another {out_key}, or {remedy} to start again."
+        heading = f"{self.out} was begun with other settings:"
+        return UserError("\n".join([heading, *changes, advice]))
 
-    def _output_is_whole(self) -> bool:
-        if self.out.exists() and not self._wrote_the_output():
-            raise self._in_the_way()
-        return self.out.exists() and not self._gaps.exists()
-
-    def _wrote_the_output(self) -> bool:
-        written = self.folder / "written"
-        return (
-            self.out.is_file()
-            and written.exists()
-            and written.read_bytes() == hash_files(self.out).encode()
+    def _foreign_output_error(self) -> UserError:
+        return UserError(
+            f"{self.out} exists and is not as this command wrote it; "
+            f"move it, or choose another {self._files.out_key}."
         )
 
-    def _in_the_way(self) -> UserError:
-        remedy = f"move it, or choose another {self._naming.place}"
-        return UserError(f"{self.out} exists and is not as this command wrote it; {remedy}.")
+    # Files
 
-    def _logs(self, job: str | None = None) -> list[Path]:
-        return sorted(self.folder.glob(f"{job or self._job}-*.log"))
+    @cached_property
+    def _own_log(self) -> Path:
+        """A new log for each attempt, so that nothing is ever appended to a torn line."""
+        log = self.folder / f"{self._job_id}-{uuid.uuid4().hex}.log"
+        log.touch(self._access.file_mode(self.folder))
+        return log
+
+    def _logs(self, job_id: str) -> list[Path]:
+        return sorted(self.folder.glob(f"{job_id}-*.log"))
 
     def _remove_logs(self) -> None:
-        for path in self._logs():
-            path.unlink()
+        for log in self._logs(self._job_id):
+            log.unlink()
+
+    def _write(self, path: Path, text: str) -> None:
+        write_whole(path, text, self._access.file_mode(self.folder))
+
+    def _open_text(self, path: Path) -> TextIO:
+        path.touch(self._access.file_mode(self.folder))
+        # JSON can hold half of a surrogate pair, and UTF-8 cannot. This writes its JSON escape.
+        return path.open("w", encoding="utf-8", errors="backslashreplace")
 
 
-def journal_folder(out: Path, naming: Naming) -> Path:
-    """The one that exists. A run's new one is not hidden, so that a copy of the run's files has it."""
-    hidden = out.with_name(f".{out.name}.progress")
-    visible = out.with_name(f"{out.name}.progress")
-    return visible if visible.exists() or (naming.is_run and not hidden.exists()) else hidden
-
-
-def _in_order(places: dict[int, _Place]) -> Iterator[Entry]:
-    with contextlib.ExitStack() as stack:
-        files = {
-            log: stack.enter_context(log.open("rb"))
-            for log in {place.log for place in places.values()}
-        }
-        for _, place in sorted(places.items()):
-            files[place.log].seek(place.start)
-            yield parse_entry(files[place.log].readline())
+def journal_folder(files: JobFiles) -> Path:
+    """The folder of a job's journal. A run's is not hidden, so that a copy of the run has it."""
+    visible = files.out.with_name(f"{files.out.name}.progress")
+    hidden = visible.with_name(f".{visible.name}")
+    if visible.exists():
+        return visible
+    # Earlier releases hid a run's journal too.
+    if hidden.exists() or not files.in_run:
+        return hidden
+    return visible

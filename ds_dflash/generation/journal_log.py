@@ -1,46 +1,89 @@
-"""One file of a journal: a line for each finished row, with a checksum."""
+"""A journal's log files, which have one line for each finished record.
+
+A line is ``CRC32 INDEX JSON``. One whose checksum fails was torn by a kill or damaged since, and is
+passed over, so that its record is answered again.
+"""
 
 import json
 import zlib
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ds_dflash.generation.backend import BY_THE_SERVER
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What became of one row of the prompts: `row` is None if it was skipped, and `note` locates any problem."""
-
-    index: int
-    row: dict[str, Any] | None
-    counts: dict[str, int]
-    note: str | None
-
-    @property
-    def failed(self) -> bool:
-        """Whether a server is the cause of its problem, so that asking again may help."""
-        return f": {BY_THE_SERVER}" in (self.note or "")
+from ds_dflash.generation import older
+from ds_dflash.generation.conversations import Result
 
 
-def append_entry(path: Path, entry: Entry) -> None:
-    body = b"%d %s" % (entry.index, json.dumps(asdict(entry)).encode())
-    with path.open("ab") as file:
+class Line(NamedTuple):
+    record_index: int
+    offset: int
+    text: bytes
+
+
+class Position(NamedTuple):
+    """Where a result is stored. Of two for the same record, the better one sorts first."""
+
+    server_failed: bool
+    minus_responses: int
+    log: Path
+    offset: int
+
+
+def append_result(log: Path, result: Result) -> None:
+    counts = dict(result.counts)
+    if result.problem is not None:
+        counts["server_failed"] = int(result.server_failed)
+    stored = {"index": result.index, "row": result.output, "counts": counts, "note": result.problem}
+    body = b"%d %s" % (result.index, json.dumps(stored).encode())
+    with log.open("ab") as file:
         file.write(b"%08x %s\n" % (zlib.crc32(body), body))
 
 
-def parse_entry(line: bytes) -> Entry:
-    return Entry(**json.loads(line.split(b" ", 2)[2]))
+def intact_lines(log: Path, offset: int = 0) -> Iterator[Line]:
+    """The lines from ``offset`` on whose checksum holds."""
+    with log.open("rb") as file:
+        file.seek(offset)
+        for text in file:
+            checksum = text[:8]
+            body = text[9:-1]
+            if body and text.endswith(b"\n") and checksum == b"%08x" % zlib.crc32(body):
+                yield Line(int(body.partition(b" ")[0]), offset, text)
+            offset += len(text)
 
 
-def intact_lines(path: Path, start: int) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each intact line, after its row number, start and end. The row of a torn or damaged one is done again."""
-    with path.open("rb") as file:
-        file.seek(start)
-        for line in file:
-            body = line[9:-1]
-            if body and line.endswith(b"\n") and line[:8] == b"%08x" % zlib.crc32(body):
-                yield int(body.partition(b" ")[0]), start, start + len(line), line
-            start += len(line)
+def locate_results(logs: Iterable[Path]) -> dict[int, Position]:
+    """Find each record's result by its index. Of several, it is the one that got furthest."""
+    positions: dict[int, Position] = {}
+    for log in logs:
+        for line in intact_lines(log):
+            # Most results have no problem, and need not be parsed.
+            if line.text.endswith(b'"note": null}\n'):
+                position = Position(False, 0, log, line.offset)
+            else:
+                result = _parse(line.text)
+                responses = result.counts.get("responses", 0)
+                position = Position(result.server_failed, -responses, log, line.offset)
+            index = line.record_index
+            positions[index] = min(position, positions.get(index, position))
+    return positions
+
+
+def read_results(positions: dict[int, Position]) -> Iterator[Result]:
+    """Read the results in the order of their records."""
+    logs = {position.log for position in positions.values()}
+    with ExitStack() as stack:
+        files = {log: stack.enter_context(log.open("rb")) for log in logs}
+        for _, position in sorted(positions.items()):
+            file = files[position.log]
+            file.seek(position.offset)
+            yield _parse(file.readline())
+
+
+def _parse(text: bytes) -> Result:
+    stored = json.loads(text.split(b" ", 2)[2])
+    counts = stored["counts"]
+    server_failed = counts.pop("server_failed", None)
+    if server_failed is None:
+        server_failed = older.journal_note_blames_server(stored["note"] or "")
+    return Result(stored["index"], stored["row"], counts, stored["note"], bool(server_failed))

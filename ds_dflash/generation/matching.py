@@ -1,194 +1,200 @@
-"""Whether stored responses answer a file of prompts, where no hash can tell.
+"""Comparing stored responses with a file of prompts record by record, where no hash can tell.
 
-That is so if their journal was left behind, or if an earlier release, which read some records otherwise, wrote it.
+That is needed if the responses were copied without their journal, or if they were written by an
+earlier release, which read some records differently.
 """
 
 import json
-import re
-from collections.abc import Hashable, Iterable, Iterator
+from array import array
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
-from ds_dflash.generation.backend import Question
-from ds_dflash.generation.dialogues import Turns
-from ds_dflash.generation.journal_log import Entry
+from ds_dflash.generation import older
+from ds_dflash.generation.backend import Request
+from ds_dflash.generation.conversations import RequestBuilder, Result
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.redaction import texts_in
 
-Response = dict[str, Any]
-"""One line of the output."""
-_KINDS = ("role", "from", "type")
-_CONTINUED = re.compile("previous_?response_?id", re.IGNORECASE)
+Output = dict[str, Any]
+"""One line of the output file."""
 
 
-class Matcher:
-    """``in_journal`` and ``in_output`` return the first sign that the prompts have changed, or None."""
+class PromptComparison:
+    """Tells whether stored results or a finished output answer these prompts.
 
-    def __init__(self, prompts: PromptFile, turns: Turns, served: bool) -> None:
+    ``system`` is ``data.system``. If the responses were ``served``, a missing one proves nothing,
+    since a server may have failed any request.
+    """
+
+    def __init__(
+        self, prompts: PromptFile, requests: RequestBuilder, system: str | None, served: bool
+    ) -> None:
         self._prompts = prompts
-        self._turns = turns
+        self._requests = requests
+        self._system = system
         self._served = served
-        """A server may have failed any request, so a missing answer says nothing."""
         self.unanswered = 0
-        """The prompts that ``in_output`` has let pass without a response, and that could have one."""
+        """How many prompts could be answered, but had no response in the last output compared."""
 
-    def fits(self, entry: Entry) -> bool:
-        """Whether it answers its row as that is read today."""
-        return self._prompts.is_answered_by(entry)
+    def is_exact(self, result: Result) -> bool:
+        """Whether the result has all turns, tools and arguments of its record, as read today."""
+        output = result.output
+        if output is None or result.index >= self._prompts.total:
+            return False
+        stored_hash = _prompt_hash(
+            output["messages"], output.get("tools"), output.get("chat_template_kwargs")
+        )
+        return stored_hash == self._prompt_hashes[result.index]
 
-    def in_journal(self, entries: Iterable[Entry]) -> str | None:
-        """The entries are in the order of their rows."""
-        rows = enumerate(self._rows())
-        for entry in entries:
-            row, record = next(found for index, found in rows if index == entry.index)
-            if entry.row and not self._may_answer(entry.row, row, record):
-                return f"it answers another prompt than {row.location}"
-        return None
+    def results_match(self, results: Iterable[Result]) -> bool:
+        """Whether each result may answer its record. They must come in the records' order."""
+        records = enumerate(self._records_with_raw())
+        for result in results:
+            record, raw = next(pair for index, pair in records if index == result.index)
+            if result.output and not self._may_answer(result.output, record, raw):
+                return False
+        return True
 
-    def is_output(self, out: Path) -> bool:
-        """Whether it is what ``generate`` writes with this tokenizer, as ``in_output`` needs."""
-        return all(map(self._is_response, _lines(out)))
+    def is_generated_file(self, out: Path) -> bool:
+        """Whether the file has the form that ``generate`` writes with this tokenizer."""
+        return all(self._is_generated_line(line) for line in _lines(out))
 
-    def in_output(self, out: Path) -> str | None:
-        """It has the responses in the prompts' order, and none for a row that was skipped."""
-        responses = map(json.loads, _lines(out))
-        # A row that is bad today may have been answered, so the next prompt's response is one of the first few.
-        waiting: list[Response] = []
-        spare = 0
-        answered_forms: set[Hashable] = set()
-        unanswered_forms: dict[Hashable, str] = {}
+    def find_mismatch(self, out: Path) -> str | None:
+        """Describe the first sign that a generated file answers other prompts, if there is one.
+
+        The file has its lines in the prompts' order, and none for a record that was skipped.
+        """
+        outputs = map(json.loads, _lines(out))
+        # A record that is bad today may have been answered then. So any of the first `slack` lines
+        # that are pending may belong to an earlier record, and not to the next one.
+        pending: list[Output] = []
+        slack = 0
+        answered_kinds: set[Hashable] = set()
+        first_unanswered: dict[Hashable, str] = {}  # A location for each kind of record.
         self.unanswered = 0
-        for row, record in self._rows():
-            waiting += islice(responses, max(0, spare + 1 - len(waiting)))
-            if isinstance(row, BadRecord):
-                if any(
-                    self._may_answer(each, row, record) for each in reversed(waiting[: spare + 1])
-                ):
-                    spare += 1
+        for record, raw in self._records_with_raw():
+            pending += islice(outputs, max(0, slack + 1 - len(pending)))
+            candidates = pending[: slack + 1]
+            if isinstance(record, BadRecord):
+                if any(self._may_answer(output, record, raw) for output in reversed(candidates)):
+                    slack += 1
                 continue
             matches = [
-                at
-                for at, each in enumerate(waiting[: spare + 1])
-                if self._may_answer(each, row, record)
+                position
+                for position, output in enumerate(candidates)
+                if self._may_answer(output, record, raw)
             ]
             if matches:
-                del waiting[: matches[0] + 1]
-                spare = matches[-1] - matches[0]
-                answered_forms.add(self._form(row, record))
-            elif self._can_go_on([], row):
+                del pending[: matches[0] + 1]
+                slack = matches[-1] - matches[0]
+                answered_kinds.add(self._kind(record, raw))
+            elif self._can_continue([], record):
                 self.unanswered += 1
-                unanswered_forms.setdefault(self._form(row, record), row.location)
-        # A record of another form may have been refused then. One like those that were answered was not there.
-        new = [location for form, location in unanswered_forms.items() if form in answered_forms]
-        if len(waiting) > spare or next(responses, None) is not None:
-            first = next(iter(unanswered_forms.values()), None)
-            return f"it answers other prompts{f', and not {first}' if first else ' too'}"
-        return f"it has no response to {new[0]}" if new and not self._served else None
+                first_unanswered.setdefault(self._kind(record, raw), record.location)
 
-    def _is_response(self, line: bytes) -> bool:
+        if len(pending) > slack or next(outputs, None) is not None:
+            if not first_unanswered:
+                return "it answers other prompts too"
+            return f"it answers other prompts, and not {next(iter(first_unanswered.values()))}"
+        if not self._served:
+            # An earlier release may have refused a record of another kind. But one that is like
+            # those that it answered must have been added since.
+            for kind, location in first_unanswered.items():
+                if kind in answered_kinds:
+                    return f"it has no response to {location}"
+        return None
+
+    @cached_property
+    def _prompt_hashes(self) -> Sequence[int]:
+        hashes = array("Q")
+        for _, record in self._prompts.records():
+            if isinstance(record, BadRecord):
+                hashes.append(0)
+            else:
+                hashes.append(_prompt_hash(record.messages, record.tools, record.template_args))
+        return hashes
+
+    def _is_generated_line(self, line: bytes) -> bool:
         try:
-            response = json.loads(line)
-            has_text = all(isinstance(message["content"], str) for message in response["messages"])
-            has_prompt = bool(_contents(response["messages"], "user"))
-            return has_text and has_prompt and response["tokenizer"] == self._turns.tokenizer_id
+            output = json.loads(line)
+            has_text = all(isinstance(message["content"], str) for message in output["messages"])
+            has_prompt = bool(_user_texts(output["messages"]))
+            return has_text and has_prompt and output["tokenizer"] == self._requests.tokenizer_id
         except (ValueError, KeyError, TypeError):
             return False
 
-    def _rows(self) -> Iterator[tuple[Conversation | BadRecord, Any]]:
-        records = self._prompts.records()
-        for _, row in self._prompts.rows():
-            yield row, next(record for location, record in records if location == row.location)
+    def _records_with_raw(self) -> Iterator[tuple[Conversation | BadRecord, Any]]:
+        """Each record as it is read today, and as it stands in the file."""
+        raw_records = self._prompts.raw_records()
+        for _, record in self._prompts.records():
+            yield record, next(raw for location, raw in raw_records if location == record.location)
 
-    def _may_answer(self, response: Response, row: Conversation | BadRecord, record: Any) -> bool:
-        """As any release may have read the record."""
-        users = _contents(response["messages"], "user")
-        if isinstance(row, BadRecord):
-            return _is_made_from(users[0], record)
-        # Bedrock's toolConfig was left.
-        tools_were_left = not response.get("tools") and "tools" not in record
-        if (response.get("tools") or None) != (row.tools or None) and not tools_were_left:
+    def _may_answer(self, output: Output, record: Conversation | BadRecord, raw: Any) -> bool:
+        """Whether the output answers the record as this release or any earlier one has read it."""
+        answered = _user_texts(output["messages"])
+        if isinstance(record, BadRecord):
+            return older.may_be_read_from(answered[0], raw)
+        same_tools = (output.get("tools") or None) == (record.tools or None)
+        if not same_tools and not older.lost_its_tools(output, raw):
             return False
-        if response.get("chat_template_kwargs", {}) != row.template_args:
+        if output.get("chat_template_kwargs", {}) != record.template_args:
             return False
-        asked = _contents(row.messages, "user")
-        if (
-            len(asked) > len(users)
-            and _CONTINUED.search(repr(record))
-            and users == asked[-len(users) :]
-        ):
+        asked = _user_texts(record.messages)
+        if older.lost_its_history(answered, asked, raw):
             return True
-        verbatim = self._verbatim(record)
-        if len(users) > len(asked):
+        if len(answered) > len(asked):
             return False
-        for then, now in zip(users, asked, strict=False):
-            # Text parts were joined without a newline.
-            if then != now and (now in verbatim or _one_line(then) != _one_line(now)):
+        verbatim = self._verbatim_texts(raw)
+        for then, now in zip(answered, asked, strict=False):
+            if not older.same_user_text(then, now, verbatim):
                 return False
-        if not _same_system(response["messages"], row.messages, verbatim):
+        if not older.same_system_messages(output["messages"], record.messages, verbatim):
             return False
-        return (
-            len(users) == len(asked)
-            or self._served
-            or not self._can_go_on(response["messages"], row)
-        )
+        if len(answered) == len(asked) or self._served:
+            return True
+        return not self._can_continue(output["messages"], record)
 
-    def _can_go_on(self, written: list[Message], row: Conversation) -> bool:
-        """Whether the target can answer the first user turn that is not among the ``written`` ones."""
-        kept = [message for message in row.messages if message["role"] in ("system", "user")]
-        ends = [0, *(at + 1 for at, message in enumerate(kept) if message["role"] == "user")]
-        done = len(_contents(written, "user"))
-        if done + 1 >= len(ends):
+    def _can_continue(self, history: list[Message], record: Conversation) -> bool:
+        """Whether the target can answer the record's first user turn that ``history`` lacks."""
+        kept = _prompt_messages(record.messages)
+        turn_ends = [index + 1 for index, message in enumerate(kept) if message["role"] == "user"]
+        done = len(_user_texts(history))
+        if done >= len(turn_ends):
             return False
-        messages = written + kept[ends[done] : ends[done + 1]]
-        return isinstance(
-            self._turns.question(messages, row.tools, "", row.template_args), Question
-        )
+        start = turn_ends[done - 1] if done else 0
+        messages = history + kept[start : turn_ends[done]]
+        request = self._requests.build(messages, record.tools, record.template_args)
+        return isinstance(request, Request)
 
-    def _verbatim(self, record: Any) -> set[str | None]:
-        """A message that is one of these texts was not put together, so every release read it alike."""
-        return {*texts_in(record), self._turns.config.data.system}
+    def _verbatim_texts(self, raw: Any) -> set[str | None]:
+        """The texts that a message can have without having been put together from parts."""
+        return {*texts_in(raw), self._system}
 
-    def _form(self, row: Conversation, record: Any) -> Hashable:
-        verbatim = self._verbatim(record)
-        return _outline(record), tuple(message["content"] in verbatim for message in row.messages)
-
-
-def _is_made_from(message: str, record: Any) -> bool:
-    """Roughly, since words were joined where its parts meet, and escapes in its cells were decoded."""
-    words = message.split()
-    text = " ".join(texts_in(record))
-    return bool(text) and sum(word in text for word in words) >= len(words) // 2
+    def _kind(self, record: Conversation, raw: Any) -> Hashable:
+        """A value that is equal for records that every release has treated alike."""
+        verbatim = self._verbatim_texts(raw)
+        are_verbatim = tuple(message["content"] in verbatim for message in record.messages)
+        return older.record_structure(raw), are_verbatim
 
 
-def _same_system(then: list[Message], now: list[Message], verbatim: set[str | None]) -> bool:
-    old = _contents(then, "system")
-    new = _contents(now, "system")
-    if verbatim.issuperset(new):
-        # Those after the last answer are not stored.
-        return old == new[: len(old)] and (then[0]["role"] == "system") == (
-            now[0]["role"] == "system"
-        )
-    # A developer's message and the system prompt were kept apart, or one of them was left.
-    return all(_one_line(text) in _one_line("".join(new)) for text in old)
+def _prompt_hash(messages: list[Message], tools: Any, template_args: Any) -> int:
+    """Hash all in a conversation that its answers depend on."""
+    content = [_prompt_messages(messages), tools or None, template_args or None]
+    return xxhash.xxh64_intdigest(json.dumps(content).encode())
 
 
-def _outline(value: Any, key: str = "") -> Hashable:
-    """A record's keys, roles and types, without its text."""
-    if isinstance(value, dict):
-        return frozenset((name, _outline(item, name)) for name, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(_outline, value))
-    return value if key in _KINDS and isinstance(value, str) else type(value).__name__
+def _prompt_messages(messages: Iterable[Message]) -> list[Message]:
+    return [message for message in messages if message["role"] in ("system", "user")]
 
 
-def _contents(messages: Iterable[Message], role: str) -> list[str]:
-    return [message["content"] for message in messages if message["role"] == role]
-
-
-def _one_line(text: str) -> str:
-    return text.replace("\n", "")
+def _user_texts(messages: Iterable[Message]) -> list[str]:
+    return [message["content"] for message in messages if message["role"] == "user"]
 
 
 def _lines(path: Path) -> Iterator[bytes]:

@@ -1,197 +1,199 @@
-"""The prompts of one job. They are read again while they are answered, and must by then still be the same."""
+"""The prompts of one job: counting them, checking that enough can be answered, and reading them.
+
+They are not held in memory but read again while they are answered, and must then be unchanged.
+"""
 
 import json
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
 import xxhash
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, request_ends
 from ds_dflash.data.conversations.read import Reservoir, SourceReader
 from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
-from ds_dflash.generation.dialogues import Turns, count_lost
-from ds_dflash.generation.journal_log import Entry
+from ds_dflash.generation.conversations import RequestBuilder, count_lost
 
-PROMPTS = "--prompts"
 _PLAIN_TEXT = (
-    'it is plain text; put the prompts in a .jsonl file, with rows such as {"prompt": "..."}.'
+    'it is plain text; put the prompts in a .jsonl file, with records such as {"prompt": "..."}.'
 )
-_TOKEN_IDS = "it is token ids, which have no user turn to answer; answered data belongs in data.train (init --train)"
-_FEW_LOST = 0.3
-"""Of a sample. With fewer, it is all but certain that the whole file keeps more than half."""
-_EXAMPLES = 3
+_TOKEN_IDS = (
+    "it is token ids, which have no user turn to answer; "
+    "answered data belongs in data.train (init --train)"
+)
+_SAFE_LOST_SHARE = 0.3
+"""If a sample loses less, it is all but certain that the whole file keeps more than half."""
+_PROBLEMS_SHOWN = 3
 
 
 class PromptFile:
-    """Making one counts and hashes the rows, and finds out before the target loads whether enough are of use."""
+    """Making one reads the file once, to count and hash its records and to refuse a useless one.
+
+    ``key`` is the flag or config key that named the file. If the file is ``answered`` already, bad
+    records are no obstacle, since an earlier release may have been able to read them.
+    """
 
     def __init__(
-        self, source: str, data: DataConfig, key: str = PROMPTS, answered: bool = False
+        self, source: str, data: DataConfig, key: str = "--prompts", answered: bool = False
     ) -> None:
-        """Bad rows are no obstacle if the file has been ``answered``, as an earlier release may have read them."""
         self.name = source
-        self._data = data.model_copy(update={"max_bad_share": 1}) if answered else data
+        self._data = data
         self._key = key
-        self._hashes = array("Q")
-        digest, reader = xxhash.xxh64(), self._reader()
-        self.report = SourceReport.of(source, reader)
+        self._answered = answered
+        self._record_hashes = array("Q")
+        self._sample = Reservoir[Conversation]()
         self.user_turns = 0
         self.requests = 0
-        """The answers that the usable rows ask for."""
+        """How many answers the usable records ask for."""
         self.tool_requests = 0
-        """Those among them that follow a tool's result, and so are never asked."""
+        """How many of those follow a tool's result, and so are never generated."""
         self.first_tool_result: str | None = None
-        """The location of the first row that has one."""
-        self._sample = Reservoir[Conversation]()
-        for row in reader:
-            digest.update(content := _content(row))
-            self._hashes.append(xxhash.xxh64_intdigest(content))
-            if isinstance(row, BadRecord):
-                self.report.count(row)
-            elif row.messages:
-                self._count(row)
-            else:
-                self.report.count(
-                    BadRecord(row.location, _PLAIN_TEXT if row.input_ids is None else _TOKEN_IDS)
-                )
+        """The location of the first record that has a tool's result."""
+
+        reader = self._reader()
+        self.report = SourceReport.of(source, reader)
+        digest = xxhash.xxh64()
+        for record in reader:
+            content = _hashed_content(record)
+            digest.update(content)
+            self._record_hashes.append(xxhash.xxh64_intdigest(content))
+            self._count(record)
         if not answered:
             self.report.check()
-        self.total, self.digest = len(self._hashes), digest.hexdigest()
+        self.total = len(self._record_hashes)
+        self.digest = digest.hexdigest()
 
     @property
     def sample(self) -> list[Conversation]:
-        """Usable rows from all over the file."""
+        """Usable records from all over the file."""
         return self._sample.items
 
     def warnings(self) -> list[str]:
-        """On what is skipped or dropped."""
+        """Warnings on what will be skipped or dropped."""
         if self.first_tool_result is None:
             return self.report.warnings()
         dropped = (
-            f"Tool calls and their results are dropped, first in {self.first_tool_result}, and with them "
-            f"{self.tool_requests:,} of the {self.requests:,} answers. data.train takes a log as it was answered."
+            f"Tool calls and their results are dropped, first in {self.first_tool_result}, and "
+            f"with them {self.tool_requests:,} of the {self.requests:,} answers. "
+            "data.train takes a log as it was answered."
         )
         return [*self.report.warnings(), dropped]
 
-    def require_answerable(self, turns: Turns) -> None:
-        """Stop if it is certain, before any response, that most answers will be lost."""
+    def require_answerable(self, requests: RequestBuilder) -> None:
+        """Stop if it is certain, before any response is written, that most answers will be lost."""
         self.check_lost(self.report.skipped + self.tool_requests)
         if not self.sample:
             return
-        sampled = sum(len(request_ends(row.messages)) for row in self.sample)
-        lost_share = sum(count_lost(row, turns.answerable(row)[0]) for row in self.sample) / sampled
-        if self.report.skipped + lost_share * self.requests < _FEW_LOST * self._answers:
+        asked_in_sample = 0
+        lost_in_sample = 0
+        for usable in self.sample:
+            answered, _ = requests.answerable_turns(usable)
+            asked_in_sample += len(request_ends(usable.messages))
+            lost_in_sample += count_lost(usable, answered)
+        likely_lost = self.report.skipped + lost_in_sample / asked_in_sample * self.requests
+        if likely_lost < _SAFE_LOST_SHARE * self._asked_answers:
             return
-        # A sample cannot tell on which side of the limit the file is.
+        # The sample cannot tell on which side of the limit the file is, so count exactly.
         lost = self.report.skipped
         problems: list[str] = []
-        for _, row in self.rows():
-            if isinstance(row, Conversation) and row.messages:
-                answered, problem = turns.answerable(row)
-                lost += count_lost(row, answered)
-                if problem and len(problems) < _EXAMPLES:
-                    problems.append(f"{row.location}, turn {answered + 1}: {problem}")
+        for _, record in self.records():
+            if isinstance(record, Conversation) and record.messages:
+                answered, problem = requests.answerable_turns(record)
+                lost += count_lost(record, answered)
+                if problem and len(problems) < _PROBLEMS_SHOWN:
+                    problems.append(f"{record.location}, turn {answered + 1}: {problem}")
                 self.check_lost(lost, problems)
 
-    def check_lost(self, lost: int, problems: Sequence[str] = (), kept: str = "") -> None:
-        """Stop if so many are most of the answers. ``problems`` are examples, and ``kept`` says what is not lost."""
+    def check_lost(self, lost: int, problems: Sequence[str] = (), ending: str = "") -> None:
+        """Stop if ``lost`` is most of the answers, unless the file is answered already.
+
+        The error quotes ``problems`` as examples, and closes with the sentence ``ending``.
+        """
         share = self._data.max_bad_share
-        if not most_is_lost(lost, self._answers, share):
+        if self._answered or not most_is_lost(lost, self._asked_answers, share):
             return
         lines = [
-            f"At least {lost:,} of the {self._answers:,} answers that {self.name} asks for would be lost."
+            f"At least {lost:,} of the {self._asked_answers:,} answers that {self.name} asks for "
+            "would be lost."
         ]
         if self.tool_requests:
             lines.append(
-                f"{self.tool_requests:,} follow a tool's result, and generate drops those turns. To train on a log as "
-                "it was answered, name it in data.train (init --train)."
+                f"{self.tool_requests:,} follow a tool's result, and generate drops those turns. "
+                "To train on a log as it was answered, name it in data.train (init --train)."
             )
-        lines += [*self.report.warnings(), *problems[:_EXAMPLES]]
+        lines += self.report.warnings()
         if problems:
+            lines += problems[:_PROBLEMS_SHOWN]
             lines.append(
-                "For turns that do not fit, raise data.row_tokens, and generate.context_tokens if it is set."
+                "For turns that do not fit, raise data.row_tokens, "
+                "and generate.context_tokens if it is set."
             )
-        lines.append(
-            f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1. {kept}".strip()
-        )
+        remedy = f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1."
+        lines.append(f"{remedy} {ending}".strip())
         raise UserError("\n  ".join(lines))
 
-    def rows(self) -> Iterator[tuple[int, Conversation | BadRecord]]:
-        """Each with its number."""
-        for index, (row, expected) in enumerate(zip_longest(self._reader(), self._hashes)):
-            if row is None or xxhash.xxh64_intdigest(_content(row)) != expected:
+    def records(self) -> Iterator[tuple[int, Conversation | BadRecord]]:
+        """Read each record again, with its index. Stops at the first one that has changed."""
+        pairs = zip_longest(self._reader(), self._record_hashes)
+        for index, (record, expected) in enumerate(pairs):
+            if record is None or xxhash.xxh64_intdigest(_hashed_content(record)) != expected:
                 raise UserError(
-                    f"{self._key}: {self.name} changed while it was being answered, at row {index + 1:,}. Finished "
-                    "conversations are kept: put it back, and run the same command again."
+                    f"{self._key}: {self.name} changed while it was being answered, at record "
+                    f"{index + 1:,}. Finished conversations are kept: put it back, and run the "
+                    "same command again."
                 )
-            yield index, row
+            yield index, record
 
-    def records(self) -> Iterator[tuple[str, Any]]:
-        """As they are in the files, each with its row's location."""
+    def raw_records(self) -> Iterator[tuple[str, Any]]:
+        """Each record's location, and its value as it stands in the file."""
         return self._reader().all_records()
 
     def require_unchanged(self) -> None:
-        for _ in self.rows():
+        for _ in self.records():
             pass
 
-    def is_answered_by(self, entry: Entry) -> bool:
-        """Whether the entry has all the turns of its row, and the same tools and template arguments."""
-        if entry.row is None or entry.index >= self.total:
-            return False
-        row = entry.row
-        return self._asked[entry.index] == _asking(
-            row["messages"], row.get("tools"), row.get("chat_template_kwargs")
-        )
-
-    @cached_property
-    def _asked(self) -> Sequence[int]:
-        rows = (row for _, row in self.rows())
-        return array(
-            "Q",
-            (
-                0
-                if isinstance(row, BadRecord)
-                else _asking(row.messages, row.tools, row.template_args)
-                for row in rows
-            ),
-        )
-
     @property
-    def _answers(self) -> int:
-        """A row that cannot be used counts as one."""
+    def _asked_answers(self) -> int:
+        """How many answers the file asks for. A record that cannot be used counts as one."""
         return self.requests + self.report.skipped
 
-    def _count(self, row: Conversation) -> None:
-        roles = [message["role"] for message in row.messages]
+    def _count(self, record: Conversation | BadRecord) -> None:
+        if isinstance(record, BadRecord):
+            self._count_bad(record)
+            return
+        if not record.messages:
+            reason = _PLAIN_TEXT if record.input_ids is None else _TOKEN_IDS
+            self._count_bad(BadRecord(record.location, reason))
+            return
+        roles = [message["role"] for message in record.messages]
         self.report.usable += 1
         self.user_turns += roles.count("user")
-        self.requests += len(request_ends(row.messages))
-        self.tool_requests += count_lost(row)
+        self.requests += len(request_ends(record.messages))
+        self.tool_requests += count_lost(record)
         if "tool" in roles and self.first_tool_result is None:
-            self.first_tool_result = row.location
-        self._sample.offer(row)
+            self.first_tool_result = record.location
+        self._sample.offer(record)
+
+    def _count_bad(self, record: BadRecord) -> None:
+        if self._answered:
+            # Unlike ``count``, this never gives up on the file.
+            self.report.skip(record.reason, record.location)
+        else:
+            self.report.count(record)
 
     def _reader(self) -> SourceReader:
         return SourceReader.of(self.name, self._data, prompts_only=True)
 
 
-def _asking(messages: list[Message], tools: Any, template_args: Any) -> int:
-    """A hash of all in a conversation that its answers depend on."""
-    asked = [message for message in messages if message["role"] in ("system", "user")]
-    return xxhash.xxh64_intdigest(
-        json.dumps([asked, tools or None, template_args or None]).encode()
-    )
-
-
-def _content(row: Conversation | BadRecord) -> bytes:
-    """Stored journals hold a hash of it, so it must stay the same for the same row."""
-    if isinstance(row, BadRecord):
+def _hashed_content(record: Conversation | BadRecord) -> bytes:
+    """The bytes that identify a record. Journals store their hash, so they must never change."""
+    if isinstance(record, BadRecord):
         return b"bad"
-    return json.dumps(
-        [row.messages, row.tools, *filter(None, [row.template_args])], default=str
-    ).encode()
+    parts: list[Any] = [record.messages, record.tools]
+    if record.template_args:
+        parts.append(record.template_args)
+    return json.dumps(parts, default=str).encode()

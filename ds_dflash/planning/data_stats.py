@@ -21,10 +21,10 @@ from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
-from ds_dflash.generation.backend import Question, Refusal
-from ds_dflash.generation.dialogues import Turns, outline
+from ds_dflash.generation.backend import Refusal, Request
+from ds_dflash.generation.conversations import RequestBuilder, with_shortest_answers
+from ds_dflash.generation.generator import context_tokens
 from ds_dflash.generation.prompt_file import PromptFile
-from ds_dflash.generation.responder import context_tokens
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -234,7 +234,7 @@ class _Estimator:
         self._vocab_size = target.facts.vocab_size
         self._given = given
         self._progress = progress
-        self._context = context_tokens(config, target.hf_config)
+        self._context = context_tokens(config, target)
         self._notes: list[str] = []
         self._sources: list[str] = []
         self._assumptions: list[str] = []
@@ -325,10 +325,10 @@ class _Estimator:
             return self._corpus(count, turns=turns)
         # A prompt that fills a row is lost to training, even where it can be answered.
         room = min(self._context, self._data.row_tokens)
-        asker = Turns(self._config, self._tokenizer, room, self._vocab_size)
+        requests = RequestBuilder(self._config, self._tokenizer, room, self._vocab_size)
         if not Checkpoints(self._config.folder).steps():
-            file.require_answerable(asker)
-        results = [self._measure_prompt(asker, record) for record in file.sample]
+            file.require_answerable(requests)
+        results = [self._measure_prompt(requests, record) for record in file.sample]
         refusals = [result.reason for result in results if isinstance(result, Refusal)]
         sizes = [result for result in results if not isinstance(result, Refusal)]
         if not sizes:
@@ -345,16 +345,18 @@ class _Estimator:
         corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)
         return replace(corpus, repeats=fmean(repeats for _, repeats in sizes))
 
-    def _measure_prompt(self, asker: Turns, record: Conversation) -> tuple[int, float] | Refusal:
+    def _measure_prompt(
+        self, requests: RequestBuilder, record: Conversation
+    ) -> tuple[int, float] | Refusal:
         """The tokens of all its turns without their answers, and how often training meets each."""
-        chat, turn_ends = outline(record)
-        first = asker.question(chat[: turn_ends[0]], record.tools, "", record.template_args)
+        chat, turn_ends = with_shortest_answers(record)
+        first = requests.build(chat[: turn_ends[0]], record.tools, record.template_args)
         if isinstance(first, Refusal):
             return first
         ids = first.prompt_ids
         if len(turn_ends) > 1:
-            last = asker.question(chat[: turn_ends[-1]], record.tools, "", record.template_args)
-            if isinstance(last, Question):
+            last = requests.build(chat[: turn_ends[-1]], record.tools, record.template_args)
+            if isinstance(last, Request):
                 ids = last.prompt_ids
         self._used_tokens.update(ids)
         if ids[: len(first.prompt_ids)] == first.prompt_ids:

@@ -11,7 +11,7 @@ from ds_dflash.device import pick_device
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
-from ds_dflash.generation.responder import context_tokens
+from ds_dflash.generation.generator import context_tokens
 from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.facts import TargetFacts
@@ -165,7 +165,7 @@ class DecodingMemory:
             weights=weights,
             per_token=2 * attention_layers * facts.num_kv_heads * facts.head_dim * itemsize,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,
-            context_tokens=context_tokens(config, target.hf_config),
+            context_tokens=context_tokens(config, target),
         )
 
     @property

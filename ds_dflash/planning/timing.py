@@ -18,7 +18,7 @@ from ds_dflash.data.rows.row import Row
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.schedule import Item
-from ds_dflash.generation.responder import context_tokens, response_engine
+from ds_dflash.generation.generator import context_tokens, response_engine
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.planning.data_stats import Corpus, RowLayout
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
@@ -151,7 +151,7 @@ def measure_decoding(
     config: RunConfig, target: Target, device: torch.device, corpus: Corpus, max_batch: int
 ) -> DecodingSpeed:
     """Time the real engine on random prompts. Each response ends at a length drawn for it."""
-    context = context_tokens(config, target.hf_config)
+    context = context_tokens(config, target)
     model = target.load(device, config.target_precision)
     engine = response_engine(model, config, context, device, Launch())
     rng = random.Random(0)

@@ -10,10 +10,11 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
-from ds_dflash.generation.responses import check_responses
+from ds_dflash.generation.job import check_responses
 from ds_dflash.kernels.precision import check_precision
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
+from ds_dflash.target.model import Target
 from ds_dflash.tracking.mlflow import choose_store
 from ds_dflash.tracking.writers import enabled_sections
 from ds_dflash.training.checkpoints.export import check_place_for_export
@@ -50,7 +51,7 @@ def preflight(
     choose_store(config.folder, config.mlflow)
     enabled_sections(config)
     if not has_responses:
-        check_responses(config, Checkpoints(config.folder).settings())
+        check_responses(config, Target(config.target), Checkpoints(config.folder).settings())
 
     run = resolve_run(config, hosts, progress, may_estimate=not has_responses)
     resolved = run.resolved

@@ -17,8 +17,8 @@ from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Comparison, Report
 from ds_dflash.exports.files import load_drafter
-from ds_dflash.generation.replies import Replies
-from ds_dflash.generation.responder import context_tokens, engine_options
+from ds_dflash.generation.backend import ResponseParser
+from ds_dflash.generation.generator import context_tokens, engine_options
 from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
 from ds_dflash.run.resolve import Run
 from ds_dflash.terminal import Terminal, plural
@@ -98,10 +98,7 @@ class Proof:
             raise UserError(
                 f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics."
             )
-        local = config.model_copy(
-            update={"generate": config.generate.model_copy(update={"endpoint": None})}
-        )
-        context = context_tokens(local, target.hf_config)
+        context = context_tokens(config, target, local=True)
         # A response needs room for two tokens.
         prompts = self._held_out.proof_prompts(
             context - 2, config.proof_prompts, config.data.split_seed
@@ -116,7 +113,7 @@ class Proof:
             target.load(self._device, config.target_precision),
             prompts,
             generate.max_new_tokens,
-            Replies(target.tokenizer, config.data).stop_ids(target.eos_token_ids),
+            ResponseParser(target.tokenizer, config.data).stop_ids(target.eos_token_ids),
             Sampling(generate.temperature, generate.top_p, generate.top_k),
             config.seed,
             engine_options=engine_options(config, self._device, launch),

@@ -6,11 +6,12 @@ import torch
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
-from ds_dflash.generation.responder import Responder
-from ds_dflash.generation.responses import assignments
+from ds_dflash.generation.generator import Generator
+from ds_dflash.generation.job import open_jobs
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.startup import Startup
+from ds_dflash.target.model import Target
 from ds_dflash.tracking.tracker import last_settings
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
@@ -67,19 +68,21 @@ def _open_tracking(config: RunConfig, rank: Rank) -> None:
 
 def _generate(config: RunConfig, rank: Rank) -> None:
     rank.starting("reading the prompts")
-    responder = Responder(config, rank.world.launch, rank.terminal, rank.device)
-    files = assignments(responder, Checkpoints(config.folder).settings())
-    for file in files:
+    generator = Generator(
+        config, Target(config.target), rank.world.launch, rank.terminal, rank.device
+    )
+    jobs = open_jobs(generator, Checkpoints(config.folder).settings())
+    for job in jobs:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
-        file.answer(lambda: rank.state.working("writing responses"))
+        job.answer(lambda: rank.state.working("writing responses"))
     rank.state.waiting("waiting for the other ranks to write their responses")
-    own = [sum(file.tokens for file in files), sum(file.seconds for file in files)]
+    own = [sum(job.tokens for job in jobs), sum(job.seconds for job in jobs)]
     by_rank = rank.world.gather("answered", own)
     if not rank.is_lead:
         return
     rank.state.working("joining the responses", "failure.startup_timeout_s")
-    for file in files:
-        summary = file.finish(all_have_answered=True)
+    for job in jobs:
+        summary = job.finish(all_have_answered=True)
         if summary:
             rank.terminal.say(summary)
     all_tokens = sum(tokens for tokens, _ in by_rank)
@@ -94,7 +97,8 @@ def _check_and_complete(config: RunConfig, rank: Rank) -> None:
     """Refuse responses of another config. Ask again what a server failed, until training begins."""
     rank.starting("comparing the responses with the prompts")
     saved = Checkpoints(config.folder).settings()
-    for file in assignments(Responder(config, Launch(), rank.terminal, rank.device), saved):
-        if not file.complete and saved is None:
-            file.answer(lambda: rank.state.working("writing responses"))
-            rank.terminal.say(file.finish() or "")
+    generator = Generator(config, Target(config.target), Launch(), rank.terminal, rank.device)
+    for job in open_jobs(generator, saved):
+        if not job.complete and saved is None:
+            job.answer(lambda: rank.state.working("writing responses"))
+            rank.terminal.say(job.finish() or "")

@@ -1,1 +1,1 @@
-"""`ds-dflash init`: a first config for a target and its data."""
+"""``ds-dflash init``: a first config for a target and its data."""

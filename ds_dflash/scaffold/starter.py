@@ -1,12 +1,18 @@
-"""A first config that fits the target, the data and the machine. No weights load."""
+"""Writing a first, commented config that fits the target, the data and the machine.
 
+No weights are loaded.
+"""
+
+import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.parsing import parse_yaml
@@ -16,9 +22,7 @@ from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_shape
 from ds_dflash.redaction import shown_setting
-from ds_dflash.scaffold.commented import Suggestion, commented_yaml, suggested_tree
-from ds_dflash.scaffold.starting_data import StartingData
-from ds_dflash.target.facts import TargetFacts
+from ds_dflash.scaffold.input_data import InputData
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import show
 from ds_dflash.training.resolved import checked_shape
@@ -27,19 +31,37 @@ _HEADING = """\
 # A ds_dflash run {}. Relative paths start from the folder in which you run the commands.
 # `python -m ds_dflash.config.reference` describes every key.
 """
-_CPU_NEW_TOKENS, _CPU_ROW_TOKENS, _ROW_MULTIPLE = 64, 256, 128
-_CPU_STEPS, _FEWEST_CPU_STEPS = 100, 10
-_CPU_TOKENS = _CPU_STEPS * 1024
-"""What a trial trains on where rows are long, so that it takes no longer than with rows of 1,024."""
-_CPU_ANCHORS, _MOST_CPU_ANCHORS, _TOKENS_PER_ANCHOR = 32, 128, 16
-_MOST_FOR_A_CPU = 10**9
-"""Parameters in the target's layers."""
+_ROW_TOKENS_MULTIPLE = 128
+_MIN_ROW_TOKENS = 256
+
+# The sizes of a trial run on a CPU.
+_CPU_NEW_TOKENS = 64
+_CPU_MIN_STEPS = 10
+_CPU_MAX_STEPS = 100
+_CPU_TRAINED_TOKENS = _CPU_MAX_STEPS * 1024
+"""Longer rows get fewer steps, so that the run takes no longer than with rows of 1,024 tokens."""
+_CPU_MIN_ANCHORS = 32
+_CPU_MAX_ANCHORS = 128
+_CPU_TOKENS_PER_ANCHOR = 16
+_CPU_MAX_PARAMETERS = 10**9
+"""A target with more than this in its layers gets a warning that a CPU is slow."""
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A line of the config file: a dotted key, its value, and the reason as a comment."""
+
+    key: str
+    value: Any
+    comment: str
+    active: bool = True
+    """If False, the line is commented out, for the user to decide."""
 
 
 def write_starter(
     given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None
 ) -> None:
-    """Check the target and the data that are ``given``, write the config, and say what comes next."""
+    """Check the target and the data that are ``given``, write the config, and say what is next."""
     if os.path.lexists(out):
         raise UserError(f"{out} exists already, and is left alone. Name another file with --out.")
     asked = validate_config(given, overrides)
@@ -50,83 +72,113 @@ def write_starter(
             )
     gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
     on_cpu = hardware == "cpu" if hardware else not gpus
-    data = StartingData(asked, train_must_exist="train" in given["data"])
+
     target = Target(asked.target)
+    data = InputData(asked.data, target, train_must_exist="train" in given["data"])
     facts = target.facts
-    tokenizer = target.tokenizer
     if asked.data.prompts and not asked.generate.endpoint:
         target.require_decodable()
-    notes = check_template_args(tokenizer, asked.data)
+    notes = check_template_args(target.tokenizer, asked.data)
 
-    chosen = "max_new_tokens" in asked.generate.model_fields_set
-    response = _CPU_NEW_TOKENS if on_cpu and not chosen else asked.generate.max_new_tokens
-    needed = data.tokens_needed(tokenizer, response, facts.max_positions)
-    suggestions = [
-        Suggestion(
-            "output_dir",
-            f"runs/{out.stem}",
-            "responses, checkpoints and the drafter; the same command resumes",
-        ),
-        Suggestion(
-            "recipe",
-            "tuned",
-            "fills in the optimizer, the rate and the batch for the amount of data",
-        ),
-        *_row_size(asked, needed, on_cpu),
-        *(_for_a_cpu(asked, facts, needed) if on_cpu else _for_gpus(asked)),
-        *_decisions(asked, str(Template(tokenizer, asked.data).source)),
-    ]
-    config = validate_config(suggested_tree(given, suggestions), overrides)
+    suggestions = list(_suggest(asked, target, data, out, on_cpu))
+    config = validate_config(_with_suggestions(given, suggestions), overrides)
+    # This refuses overrides that give a drafter which does not fit the target.
     checked_shape(config, facts)
-    amount = data.check(config, tokenizer, facts)
+    amount = data.check(config)
     _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
-    if on_cpu and sum(facts.layer_parameters) > _MOST_FOR_A_CPU:
+    if on_cpu and sum(facts.layer_parameters) > _CPU_MAX_PARAMETERS:
         notes.append(
             "A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu."
         )
     for note in dict.fromkeys(data.notes + notes):
         show(f"warning: {note}")
-    kind = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
-    show(f"Wrote {out}, for {amount} and {kind}. Read it, then plan and train:")
+    machine = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
+    show(f"Wrote {out}, for {amount} and {machine}. Read it, then plan and train:")
     for command in _next_commands(out, on_cpu, gpus):
         show(f"  {command}")
 
 
-def _row_size(asked: RunConfig, needed: int, on_cpu: bool) -> Iterator[Suggestion]:
-    if on_cpu or needed > asked.data.row_tokens:
-        why = f"holds a long conversation of yours (about {needed:,} tokens)"
-        yield Suggestion("data.row_tokens", _rounded(needed), why)
-
-
-def _rounded(tokens: int) -> int:
-    return max(tokens + -tokens % _ROW_MULTIPLE, _CPU_ROW_TOKENS)
-
-
-def _for_a_cpu(asked: RunConfig, facts: TargetFacts, needed: int) -> Iterator[Suggestion]:
-    row_tokens = (
-        asked.data.row_tokens if "row_tokens" in asked.data.model_fields_set else _rounded(needed)
-    )
-    steps = min(max(_CPU_TOKENS // row_tokens, _FEWEST_CPU_STEPS), _CPU_STEPS)
-    anchors = min(max(row_tokens // _TOKENS_PER_ANCHOR, _CPU_ANCHORS), _MOST_CPU_ANCHORS)
-    if asked.drafter.init_from:
-        yield _inherited_variant(asked.drafter.init_from)
+def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
+    config = shlex.quote(f"./{out}" if str(out).startswith("-") else str(out))
+    # Without the variable, a machine that has a GPU would use that.
+    prefix = "DS_ACCELERATOR=cpu " if on_cpu else ""
+    if on_cpu:
+        machine = "--ranks 1"
+    elif gpus:
+        machine = f"--ranks {gpus}"
     else:
-        last = facts.num_layers // 4
-        taps = sorted({round(last * third / 3) for third in (1, 2, 3)})
+        machine = "--ranks 8 --gpu h100"
+    return [
+        f"{prefix}ds-dflash plan --config {config} {machine}",
+        f"{prefix}deepspeed --module ds_dflash.train --config {config}",
+    ]
+
+
+# Choosing the settings
+
+
+def _suggest(
+    asked: RunConfig, target: Target, data: InputData, out: Path, on_cpu: bool
+) -> Iterator[Suggestion]:
+    """All suggestions. The user's overrides, which ``asked`` holds, win over them later."""
+    yield Suggestion(
+        "output_dir",
+        f"runs/{out.stem}",
+        "responses, checkpoints and the drafter; the same command resumes",
+    )
+    yield Suggestion(
+        "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
+    )
+    response_tokens = asked.generate.max_new_tokens
+    if on_cpu and "max_new_tokens" not in asked.generate.model_fields_set:
+        response_tokens = _CPU_NEW_TOKENS
+    needed = data.row_tokens_needed(response_tokens)
+    rounded_up = math.ceil(needed / _ROW_TOKENS_MULTIPLE) * _ROW_TOKENS_MULTIPLE
+    row_tokens = max(rounded_up, _MIN_ROW_TOKENS)
+    if on_cpu or needed > asked.data.row_tokens:
+        comment = f"holds a long conversation of yours (about {needed:,} tokens)"
+        yield Suggestion("data.row_tokens", row_tokens, comment)
+    if "row_tokens" in asked.data.model_fields_set:
+        row_tokens = asked.data.row_tokens
+
+    yield from _suggest_drafter(asked.drafter.init_from, target.facts.num_layers, on_cpu)
+    if on_cpu:
+        yield from _suggest_for_cpu(asked, row_tokens)
+    else:
+        yield from _suggest_for_gpus(asked)
+    yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
+
+
+def _suggest_drafter(
+    init_from: str | None, target_layers: int, on_cpu: bool
+) -> Iterator[Suggestion]:
+    if init_from:
+        comment = "that of init_from, which also gives the sizes"
+        yield Suggestion("drafter.variant", read_shape(init_from).variant, comment)
+    elif on_cpu:
         yield Suggestion(
             "drafter.num_layers", 1, "more would take longer to train, and to draft with"
         )
         yield Suggestion("drafter.block_size", 8, "a small drafter seldom gets further ahead")
+        last_layer = target_layers // 4
+        layers = sorted({round(last_layer * thirds / 3) for thirds in (1, 2, 3)})
+        comment = "early ones, as training runs the target only that far"
+        yield Suggestion("drafter.target_layer_ids", layers, comment)
+    else:
         yield Suggestion(
-            "drafter.target_layer_ids",
-            taps,
-            "early ones, as training runs the target only that far",
+            "drafter.variant",
+            "dflash2",
+            "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`",
         )
+
+
+def _suggest_for_cpu(asked: RunConfig, row_tokens: int) -> Iterator[Suggestion]:
     if asked.train.epochs is None:
-        yield Suggestion(
-            "train.max_steps", steps, "a first try; more steps and prompts give a better drafter"
-        )
+        steps = min(max(_CPU_TRAINED_TOKENS // row_tokens, _CPU_MIN_STEPS), _CPU_MAX_STEPS)
+        comment = "a first try; more steps and prompts give a better drafter"
+        yield Suggestion("train.max_steps", steps, comment)
+    anchors = min(max(row_tokens // _CPU_TOKENS_PER_ANCHOR, _CPU_MIN_ANCHORS), _CPU_MAX_ANCHORS)
     yield Suggestion(
         "data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time"
     )
@@ -148,45 +200,51 @@ def _for_a_cpu(asked: RunConfig, facts: TargetFacts, needed: int) -> Iterator[Su
     yield Suggestion("generate.batch_size", 64, "responses at a time; lower it if memory runs out")
 
 
-def _for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
-    if asked.drafter.init_from:
-        yield _inherited_variant(asked.drafter.init_from)
-    else:
-        why = "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`"
-        yield Suggestion("drafter.variant", "dflash2", why)
+def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
     yield Suggestion(
         "warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code"
     )
     if asked.data.prompts:
-        why = "a server that runs the target; needed if it does not fit one GPU"
-        yield Suggestion("generate.endpoint", "http://localhost:8000/v1", why, active=False)
+        comment = "a server that runs the target; needed if it does not fit one GPU"
+        yield Suggestion("generate.endpoint", "http://localhost:8000/v1", comment, active=False)
 
 
-def _inherited_variant(source: str) -> Suggestion:
-    return Suggestion(
-        "drafter.variant",
-        read_shape(source).variant,
-        "that of init_from, which also gives the sizes",
-    )
-
-
-def _decisions(asked: RunConfig, template: str) -> Iterator[Suggestion]:
+def _left_to_the_user(asked: RunConfig, chat_template: str) -> Iterator[Suggestion]:
+    """The settings that depend on how the user will serve and measure."""
     yield Suggestion(
         "generate.temperature", 0.7, "as you will serve; the default, 0, is greedy", active=False
     )
-    why = f"{'prompts' if asked.data.prompts else 'chats'} to measure on; by default, some of the others are held out"
-    yield Suggestion("data.eval", "held_out.jsonl", why, active=False)
-    if "enable_thinking" in template:
-        why = "this model can think first; set it as you will serve"
-        yield Suggestion("data.template_args", {"enable_thinking": False}, why, active=False)
+    kind = "prompts" if asked.data.prompts else "chats"
+    comment = f"{kind} to measure on; by default, some of the others are held out"
+    yield Suggestion("data.eval", "held_out.jsonl", comment, active=False)
+    if "enable_thinking" in chat_template:
+        comment = "this model can think first; set it as you will serve"
+        yield Suggestion("data.template_args", {"enable_thinking": False}, comment, active=False)
+
+
+def _with_suggestions(
+    given: Mapping[str, Any], suggestions: Sequence[Suggestion]
+) -> dict[str, Any]:
+    """The ``given`` sections, with the active suggestions added."""
+    tree: dict[str, Any] = {name: dict(section) for name, section in given.items()}
+    for suggestion in suggestions:
+        if suggestion.active:
+            section, _, name = suggestion.key.rpartition(".")
+            values = tree.setdefault(section, {}) if section else tree
+            values[name] = suggestion.value
+    return tree
+
+
+# Writing the file
 
 
 def _write(out: Path, config: RunConfig, suggestions: Sequence[Suggestion], purpose: str) -> None:
+    tree = config.model_dump(mode="json", exclude_unset=True)
     if isinstance(config.deepspeed, Path) and not config.deepspeed.is_absolute():
-        # In an override it starts from the working folder, but in a file from that file's.
-        moved = os.path.relpath(config.deepspeed.resolve(), out.parent.resolve())
-        config = config.model_copy(update={"deepspeed": Path(moved)})
-    text = _HEADING.format(purpose) + commented_yaml(config, suggestions)
+        # In an override this path starts from the working folder, but in a file from the file's.
+        tree["deepspeed"] = os.path.relpath(config.deepspeed.resolve(), out.parent.resolve())
+    text = _HEADING.format(purpose) + _commented_yaml(tree, suggestions)
+    # No file is written that would not load.
     validate_config(parse_yaml(text.encode(), "The config"))
     has_secret = shown_setting("", flatten(config)) != flatten(config)
     with explained(f"Cannot write {out}", OSError):
@@ -199,12 +257,51 @@ def _write(out: Path, config: RunConfig, suggestions: Sequence[Suggestion], purp
             raise
 
 
-def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
-    config = shlex.quote(f"./{out}" if str(out).startswith("-") else str(out))
-    # Without it, a machine that has a GPU would use that.
-    prefix = "DS_ACCELERATOR=cpu " if on_cpu else ""
-    machine = "--ranks 1" if on_cpu else f"--ranks {gpus}" if gpus else "--ranks 8 --gpu h100"
-    return [
-        f"{prefix}ds-dflash plan --config {config} {machine}",
-        f"{prefix}deepspeed --module ds_dflash.train --config {config}",
-    ]
+def _commented_yaml(tree: Mapping[str, Any], suggestions: Sequence[Suggestion]) -> str:
+    """The keys that are set and the inactive suggestions, in the schema's order."""
+    by_key = {suggestion.key: suggestion for suggestion in suggestions}
+    sections: dict[str, list[str]] = {"": []}
+    for key in RunConfig.value_keys():
+        section, _, name = key.rpartition(".")
+        values = tree.get(section, {}) if section else tree
+        line = _yaml_line(name, values, by_key.get(key))
+        if line and section:
+            sections.setdefault(section, [f"{section}:"]).append(f"  {line}")
+        elif line:
+            sections[""].append(line)
+    return "".join(f"{line}\n" for lines in sections.values() for line in lines)
+
+
+def _yaml_line(name: str, values: Mapping[str, Any], suggestion: Suggestion | None) -> str | None:
+    if name not in values:
+        if suggestion and not suggestion.active:
+            return f"# {name}: {_inline_yaml(suggestion.value)}  # {suggestion.comment}"
+        return None
+    if suggestion and suggestion.value == values[name]:
+        return f"{name}: {_inline_yaml(suggestion.value)}  # {suggestion.comment}"
+    # The user chose this value, so a suggestion's reason would not be true of it.
+    return f"{name}: {_inline_yaml(values[name])}"
+
+
+def _inline_yaml(value: Any) -> str:
+    """Write a value on one line, so that no text of the user's can become a key or a comment."""
+    # It goes in a list, since a lone scalar would be followed by the mark for a document's end.
+    text = yaml.dump(
+        [value],
+        Dumper=_OneLineDumper,
+        default_flow_style=True,
+        width=math.inf,
+        allow_unicode=True,
+        sort_keys=False,
+    )
+    return text.removeprefix("[").removesuffix("]\n")
+
+
+class _OneLineDumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Only double quotes have escapes for line breaks and control characters.
+        style = None if text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_OneLineDumper.add_representer(str, _OneLineDumper.represent_text)

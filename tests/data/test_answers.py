@@ -4,7 +4,7 @@ import pytest
 
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.tokens.segments import Segmenter
-from ds_dflash.generation.replies import Replies
+from ds_dflash.generation.backend import ResponseParser
 from tests import tiny
 from tests.data.helpers import KINDS, assistant, run_config, template_tokenizer, user
 from tests.data.test_templates import CALL, FAMILIES, RESULT, TOOLS, served, trained
@@ -195,6 +195,6 @@ def test_a_generated_reply_is_read_back_into_its_reasoning_and_text(name):
     opening, middle, ending = MARKS[name]
     (prompt,) = served(tokenizer, [user("Q"), assistant("")])
     ids = tokenizer.encode(f"{opening}Why{middle}Rain.{ending}", add_special_tokens=False)
-    replies = Replies(tokenizer, run_config().data)
-    answer = replies.tidied(replies.from_ids(ids, prompt, replies.stop_ids(frozenset())), prompt)
+    parser = ResponseParser(tokenizer, run_config().data)
+    answer = parser.trim(parser.parse(ids, prompt, parser.stop_ids(frozenset())), prompt)
     assert answer.stopped and answer.message == assistant("Rain.", token_ids=ids, **WHY)

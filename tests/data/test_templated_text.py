@@ -8,8 +8,8 @@ from ds_dflash.data.template.chat_template import Template
 from ds_dflash.data.template.templated_text import UNKNOWN_FORM, TemplatedTextParser
 from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.evaluation.prompts import read_prompt_set
-from ds_dflash.generation.backend import Answer
-from ds_dflash.generation.dialogues import Turns
+from ds_dflash.generation.backend import Response, ResponseParser
+from ds_dflash.generation.conversations import ConversationLoop, RequestBuilder
 from tests.data.helpers import (
     KINDS,
     assistant,
@@ -189,10 +189,12 @@ def test_eval_and_generate_apply_the_template_once(tmp_path):
         submit = dict.__setitem__
 
         def collect(self):
-            return {key: Answer(assistant("It rains."), stopped=True) for key in self}
+            return {key: Response(assistant("It rains."), stopped=True) for key in self}
 
     backend = Recorder()
     rows = enumerate(to_conversation(record) for record in records[:2])
-    entries = list(Turns(config, tokenizer, 1000).answer(rows, backend, 2, lambda: None))
+    requests = RequestBuilder(config, tokenizer, 1000, len(tokenizer))
+    loop = ConversationLoop(requests, ResponseParser(tokenizer, config.data), backend)
+    entries = list(loop.run(rows, 2, lambda: None))
     assert [question.prompt_ids for question in backend.values()] == [expected] * 2
-    assert [entry.row["messages"] for entry in entries] == [CHAT[:2]] * 2
+    assert [entry.output["messages"] for entry in entries] == [CHAT[:2]] * 2

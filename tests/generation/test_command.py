@@ -16,9 +16,8 @@ from ds_dflash.data.prepare import prepare
 from ds_dflash.data.template.chat_template import prompt_ids, tokenizer_id
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.backend import assistant_message
+from ds_dflash.generation.generator import LocalBackend, _rank_device
 from ds_dflash.generation.journal import Journal
-from ds_dflash.generation.local import LocalBackend
-from ds_dflash.generation.responder import _own_device
 from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
@@ -73,7 +72,7 @@ def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_m
 def test_it_ends_with_the_time_and_the_rate_of_this_start_alone(job, monkeypatch, capsys):
     job.write(chat("a"), chat("b"), chat("c"))
     interrupt(job, monkeypatch, 1, "generate.batch_size=1")
-    monkeypatch.setattr("ds_dflash.generation.responses.time", Mock(perf_counter=Mock(side_effect=[1, 4, 4.5])))
+    monkeypatch.setattr("ds_dflash.generation.job.time", Mock(perf_counter=Mock(side_effect=[1, 4, 4.5])))
     assert job.run() == 0
     tokens = sum(len(row["messages"][1]["token_ids"]) for row in job.rows()[1:])
     assert capsys.readouterr().out.endswith(f"3.0 s to start, and 0.5 s for 2 prompts: {2 * tokens} tokens/s.\n")
@@ -128,14 +127,25 @@ def test_a_mistake_in_the_templates_arguments_stops_it(job, capsys):
     assert "did you mean 'enable_thinking'" in capsys.readouterr().err
 
 
-def test_bad_rows_are_skipped_counted_and_located(job, capsys):
+def test_bad_records_are_skipped_counted_and_located(job, capsys):
     job.write(chat("one"), "{not json", chat("x" * 99), chat("two", "y" * 99), chat("[bold]three"))
     assert job.run("generate.context_tokens=64") == 0
     assert [row["messages"][0]["content"] for row in job.rows()] == ["one", "two", "[bold]three"]
     assert len(job.rows()[1]["messages"]) == 2
     report = capsys.readouterr().out
-    assert "Rows skipped: 2" in report and "ended before their last turn: 1" in report
+    assert "Records skipped: 2" in report and "ended before their last turn: 1" in report
     assert all(f"{job.prompts}, line {line}" in report for line in (2, 3, 4))
+
+
+def test_a_problem_that_only_mentions_an_endpoint_is_not_asked_again(job, capsys):
+    picky = "{{ raise_exception('the endpoint is off topic') if messages[0].content == 'API?' }}" + tiny.TEMPLATE
+    template = job.out.with_name("picky.jinja")
+    template.write_text(picky)
+    job.write(chat("one"), chat("API?"))
+    assert job.run(f"data.chat_template={template}") == 0
+    report = capsys.readouterr().out
+    assert ": the endpoint is off topic" in report and "asks for them again" not in report
+    assert job.run(f"data.chat_template={template}") == 0 and "already complete" in capsys.readouterr().err
 
 
 def test_no_output_is_written_if_nothing_can_be_answered(job, capsys):
@@ -215,7 +225,7 @@ def test_prompts_that_change_under_a_running_job_stop_it(job, monkeypatch, capsy
 def test_a_journal_damaged_under_a_running_job_is_no_success(job, monkeypatch, capsys, damage):
     expected = reference(job)
     after_first_row(monkeypatch, lambda: damage(next(job.out.parent.glob(".*/*.log"))))
-    assert job.run() == 2 and "has lost 1 finished row" in capsys.readouterr().err
+    assert job.run() == 2 and "has lost 1 finished record" in capsys.readouterr().err
     assert job.run() == 0 and job.out.read_bytes() == expected
 
 
@@ -271,7 +281,7 @@ def test_plain_text_is_refused_with_the_remedy(job, capsys):
     job.prompts = job.prompts.with_suffix(".txt")
     job.write("Why is the sky blue?")
     assert job.run() == 2
-    assert '.jsonl file, with rows such as {"prompt"' in capsys.readouterr().err
+    assert '.jsonl file, with records such as {"prompt"' in capsys.readouterr().err
 
 
 def test_terminal_escapes_in_the_paths_are_not_obeyed(job, capsys):
@@ -293,13 +303,12 @@ def test_out_may_start_with_a_tilde(job, tmp_path, monkeypatch):
     ("accelerator", "share", "expected"), [("cuda", False, "cuda:1"), ("cuda", True, "cuda:0"), ("cpu", False, "cpu")]
 )
 def test_a_rank_takes_its_own_gpu_unless_told_otherwise(job, monkeypatch, accelerator, share, expected):
-    config = load_config(job.config, ["data.train=unused", f"topology.share_gpu={share}"])
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr("torch.cuda.set_device", lambda index: None)
     monkeypatch.setenv("DS_ACCELERATOR", accelerator)
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert _own_device(config, Launch.from_environment()) == torch.device(expected)
+    assert _rank_device(Launch.from_environment(), share) == torch.device(expected)
 
 
 def open_to_others(job):

@@ -3,13 +3,14 @@ import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from unittest.mock import Mock
 
 import pytest
 import xxhash
 
 from ds_dflash.config.load import load_config
-from ds_dflash.generation.backend import Answer, Question
+from ds_dflash.generation.backend import Request, Response
 from ds_dflash.generation.endpoint import EndpointBackend
 from tests.chat_server import KEY, completion
 from tests.data.helpers import assistant, read, template_tokenizer, user
@@ -102,7 +103,7 @@ def test_a_prefill_is_not_kept_as_an_answer(job, server):
 
 def test_without_ids_the_rate_comes_from_the_servers_count(job, server, monkeypatch, capsys):
     server.reply = lambda body: (200, {"choices": [{"message": {"content": "x"}}], "usage": {"completion_tokens": 9}})
-    monkeypatch.setattr("ds_dflash.generation.responses.time", Mock(perf_counter=Mock(side_effect=[0, 1, 4])))
+    monkeypatch.setattr("ds_dflash.generation.job.time", Mock(perf_counter=Mock(side_effect=[0, 1, 4])))
     assert job.run(*server.settings) == 0
     assert capsys.readouterr().out.endswith("3.0 s for 7 prompts: 21 tokens/s.\n")
 
@@ -233,13 +234,18 @@ def test_a_key_in_the_body_may_be_renewed_but_another_text_may_not_change(job, s
 
 
 def as_begun_by_an_earlier_release(job, changes):
-    """From a job whose server has failed a row."""
+    """From a job whose server has failed a record."""
     folder = job.out.with_name(".chats.jsonl.progress")
     then = json.loads((folder / "settings").read_text()) | changes
     del then["job"], then["the chat template"]
     (folder / "settings").write_text(json.dumps(then))
     name = xxhash.xxh64_hexdigest(json.dumps(then, sort_keys=True).encode())
-    next(folder.glob("*.log")).rename(folder / f"{name}-0.log")
+    log = next(folder.glob("*.log")).rename(folder / f"{name}-0.log")
+    # Only the words of its note said that the server had failed a record.
+    text = log.read_bytes()
+    assert b'"server_failed": 1' in text
+    bodies = [line[9:].replace(b', "server_failed": 1', b"") for line in text.splitlines()]
+    log.write_bytes(b"".join(b"%08x %s\n" % (zlib.crc32(body), body) for body in bodies))
     for path in job.out, folder / "gaps", folder / "written":
         path.unlink()
     return folder
@@ -351,22 +357,23 @@ def test_the_batch_is_not_capped_by_a_connection_pool(job, server):
 
     server.reply = wait_for_everyone
     config = load_config(job.config, [*server.settings, "data.train=unused", "generate.retries=0"])
-    backend = EndpointBackend(config, batch)
+    backend = EndpointBackend(config.generate, config.target.model, batch, ())
     for key in range(batch):
-        backend.submit(key, Question(chat("a")["messages"], None, [], 1, 0))
+        backend.submit(key, Request(chat("a")["messages"], None, {}, [], 1, 0))
     answers = {}
     while len(answers) < batch:
         answers |= backend.collect()
-    assert all(isinstance(answer, Answer) for answer in answers.values())
+    assert all(isinstance(answer, Response) for answer in answers.values())
 
 
 SUBMIT_AND_EXIT = """
 import sys
 from ds_dflash.config.load import load_config
-from ds_dflash.generation.endpoint import EndpointBackend, Question
+from ds_dflash.generation.endpoint import EndpointBackend, Request
 
 assert "openai" not in sys.modules
-EndpointBackend(load_config(sys.argv[1], sys.argv[2:]), 1).submit(0, Question([], None, [], 1, 0))
+config = load_config(sys.argv[1], sys.argv[2:])
+EndpointBackend(config.generate, config.target.model, 1, ()).submit(0, Request([], None, {}, [], 1, 0))
 sys.stdin.read()
 """
 

@@ -7,7 +7,7 @@ import pytest
 
 import ds_dflash
 from ds_dflash import UserError
-from ds_dflash.generation.local import LocalBackend
+from ds_dflash.generation.generator import LocalBackend
 from tests.generation.conftest import chat
 from tests.generation.test_command import interrupt
 
@@ -51,13 +51,13 @@ CHANGES = {
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The numbers of the rows that the target is given."""
+    """The indices of the records that the target is given."""
     submit = LocalBackend.submit
     numbers = set()
 
-    def noting(backend, number, question):
+    def noting(backend, number, request):
         numbers.add(number)
-        submit(backend, number, question)
+        submit(backend, number, request)
 
     monkeypatch.setattr(LocalBackend, "submit", noting)
     return numbers

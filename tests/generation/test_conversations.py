@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from ds_dflash.generation.backend import Answer
-from ds_dflash.generation.dialogues import Turns
-from ds_dflash.generation.local import LocalBackend
-from ds_dflash.generation.replies import Replies
+from ds_dflash.generation.backend import Response, ResponseParser
+from ds_dflash.generation.conversations import ConversationLoop, RequestBuilder
+from ds_dflash.generation.generator import LocalBackend
 from tests.data.helpers import assistant, run_config, template_tokenizer, to_conversation, user
 from tests.data.test_templates import FAMILIES, served, tokenise, trained
 
@@ -39,11 +38,15 @@ def test_each_turn_ends_as_trained_and_gets_the_history_that_a_server_builds(nam
     written = trained(tokenizer, tokenise(tokenizer, {"messages": messages}, template_args=args))
     answers = [tokenizer.encode(text) for _, text in written]
 
-    turns = Turns(run_config(template_args=args), tokenizer, 4096)
-    engine = Scripted(answers, stop_ids := turns.replies.stop_ids(frozenset()))
+    config = run_config(template_args=args)
+    parser = ResponseParser(tokenizer, config.data)
+    stop_ids = parser.stop_ids(frozenset())
+    engine = Scripted(answers, stop_ids)
+    requests = RequestBuilder(config, tokenizer, 4096, len(tokenizer))
+    loop = ConversationLoop(requests, parser, LocalBackend(engine, parser, stop_ids))
     prompts = [(0, to_conversation({"messages": messages[::2]}))]
-    (entry,) = turns.answer(prompts, LocalBackend(engine, turns.replies, stop_ids), 1, lambda: None)
-    found = entry.row["messages"][1::2]
+    (result,) = loop.run(prompts, 1, lambda: None)
+    found = result.output["messages"][1::2]
     assert [(each["content"], each["token_ids"]) for each in found] == [
         (each["content"], ids) for each, ids in zip(messages[1::2], answers, strict=True)
     ]
@@ -53,17 +56,17 @@ def test_each_turn_ends_as_trained_and_gets_the_history_that_a_server_builds(nam
 @pytest.mark.parametrize("name", FAMILIES)
 def test_only_the_ends_of_an_answer_and_of_a_call_are_stop_tokens(name):
     tokenizer = template_tokenizer(name)
-    stop_ids = Replies(tokenizer, run_config().data).stop_ids(frozenset())
+    stop_ids = ResponseParser(tokenizer, run_config().data).stop_ids(frozenset())
     assert set(tokenizer.convert_ids_to_tokens(list(stop_ids))) == set(FAMILIES[name][:2]) - {None}
 
 
 @pytest.mark.parametrize(("name", "content"), [("cohere2", "Yes<|END_RESPONSE|>"), ("mistral", " Yes")])
 def test_marks_that_a_server_leaves_in_its_reply_are_not_doubled_either(name, content):
-    replies = Replies(template_tokenizer(name), run_config().data)
-    assert replies.tidied(Answer(assistant(content), stopped=True), []).message == assistant("Yes")
+    parser = ResponseParser(template_tokenizer(name), run_config().data)
+    assert parser.trim(Response(assistant(content), stopped=True), []).message == assistant("Yes")
 
 
 def test_a_template_that_cannot_be_tried_is_pointed_out():
-    replies = Replies(template_tokenizer("llava_next"), run_config().data)
-    (note,) = replies.stop_notes(frozenset({7}))
-    assert "Only the listed EOS tokens end a turn" in note and replies.stop_ids(frozenset({7})) == {7}
+    parser = ResponseParser(template_tokenizer("llava_next"), run_config().data)
+    (note,) = parser.stop_notes(frozenset({7}))
+    assert "Only the listed EOS tokens end a turn" in note and parser.stop_ids(frozenset({7})) == {7}

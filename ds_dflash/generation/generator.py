@@ -1,0 +1,253 @@
+"""One rank's access to the target: an engine in this process, or a server."""
+
+import json
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import xxhash
+
+from ds_dflash.config.generation import GenerateConfig
+from ds_dflash.config.resuming import response_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.template.chat_template import Template, check_template_args
+from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.device import pick_device, share_cores
+from ds_dflash.distributed.launch import Launch
+from ds_dflash.errors import UserError
+from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
+from ds_dflash.generation.conversations import RequestBuilder
+from ds_dflash.generation.endpoint import EndpointBackend
+from ds_dflash.generation.job_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS, recorded_precision
+from ds_dflash.kernels.precision import has_fp8
+from ds_dflash.target.model import Target
+from ds_dflash.terminal import Terminal
+
+_ENDPOINT_BATCH_SIZE = 64
+
+
+class Generator:
+    """Provides the backend, and the means to build its requests and to parse its responses.
+
+    Making one checks the target. Its weights load only once a backend is asked for, onto
+    ``device``, or by default onto the local rank's.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        target: Target,
+        launch: Launch,
+        terminal: Terminal,
+        device: torch.device | None = None,
+    ) -> None:
+        self.config = config
+        self.launch = launch
+        self.terminal = terminal
+        self._target = target
+        self._device = device
+        settings = config.generate
+        context = context_tokens(config, target)
+        vocab_size = target.hf_config.get_text_config().vocab_size
+        self.requests = RequestBuilder(config, target.tokenizer, context, vocab_size)
+        self.parser = ResponseParser(target.tokenizer, config.data)
+        for note in check_template_args(target.tokenizer, config.data):
+            self.warn(note)
+        if not settings.temperature and (settings.top_k or settings.top_p < 1):
+            self.warn(
+                "generate.top_p and generate.top_k have no effect while generate.temperature is 0."
+            )
+        if not settings.endpoint:
+            target.require_decodable()
+            target.require_weights()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that must be the same when a job resumes, apart from the prompts."""
+        config = self.config
+        settings = response_settings(config) | {
+            "generate.context_tokens": self.requests.context_tokens,
+            "target.precision": recorded_precision(config.target_precision),
+            "the tokenizer": self.requests.tokenizer_id,
+            TEMPLATE: xxhash.xxh64_hexdigest(json.dumps(self.requests.template.source).encode()),
+        }
+        if config.generate.endpoint:
+            # A server's weights cannot be seen.
+            settings[TARGET_CONFIG] = self._target.config_hash()
+        else:
+            settings[WEIGHTS] = self._target.fingerprint(config.data.cache_root)
+        return settings
+
+    def template_has_changed(self) -> bool:
+        """Whether the file in ``data.chat_template`` now differs from the template in use."""
+        on_disk = Template(self._target.tokenizer, self.config.data)
+        return on_disk.source != self.requests.template.source
+
+    def backend(self, prompts: int) -> tuple[Backend, int]:
+        """A backend for so many prompts, and its batch size. A loaded target is used again."""
+        if self.config.generate.endpoint:
+            batch_size = min(self.config.generate.batch_size or _ENDPOINT_BATCH_SIZE, prompts)
+            return self._connect(batch_size), batch_size
+        return self._local_backend
+
+    def trial_request(self) -> Request:
+        """A request that any working server should answer."""
+        request = self.requests.build([{"role": "user", "content": "Hi"}], name="trial")
+        if isinstance(request, Refusal):
+            raise UserError(f"Not even the prompt 'Hi' can be answered: {request.reason}.")
+        return replace(request, max_new_tokens=1)
+
+    def warn(self, text: str) -> None:
+        self.terminal.say(f"warning: {text}")
+
+    def _stop_ids(self) -> frozenset[int]:
+        """The tokens that end a response. Warns of those at which a server would not stop."""
+        for note in self.parser.stop_notes(self._target.eos_token_ids):
+            self.warn(note)
+        return self.parser.stop_ids(self._target.eos_token_ids)
+
+    def _connect(self, batch_size: int) -> Backend:
+        settings = self.config.generate
+        extra_stop_ids = self._stop_ids() - self._target.eos_token_ids
+        backend = EndpointBackend(settings, self._target.config.model, batch_size, extra_stop_ids)
+        trial = self.trial_request()
+        self.terminal.say(
+            f"Generating through {settings.endpoint}, {batch_size} at a time, "
+            f"{_describe_sampling(settings)}."
+        )
+        if not backend.probe(trial):
+            self.warn(
+                "the endpoint returns no token ids, or renders the prompt unlike the target's own "
+                "template. Only the text is kept, and tokenising it again may not give the ids "
+                "that the target wrote."
+            )
+        if not backend.neutral_fields:
+            self.warn(
+                "the endpoint refuses repetition_penalty or min_p, "
+                "so they are left to its defaults."
+            )
+        return backend
+
+    @cached_property
+    def _local_backend(self) -> tuple[Backend, int]:
+        config = self.config
+        device = self._device or _rank_device(self.launch, config.topology.share_gpu)
+        precision = config.target_precision
+        if precision == "fp8" and not has_fp8(device):
+            precision = "bf16"
+            self.warn(
+                "target.precision is fp8, but this device has no FP8 units, "
+                "so generate decodes in bf16."
+            )
+        self.terminal.say(f"Loading the target on {device.type} in {precision}.")
+        model = self._target.load(device, precision)
+        stop_ids = self._stop_ids()
+        engine = response_engine(
+            model, config, self.requests.context_tokens, device, self.launch, stop_ids
+        )
+        for note in engine.notes:
+            self.warn(note)
+        self.terminal.say(
+            f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
+            f"a cache of {engine.cache_tokens:,} tokens, {_describe_sampling(config.generate)}."
+        )
+        return LocalBackend(engine, self.parser, stop_ids), engine.batch_size
+
+
+class LocalBackend:
+    """Decodes with an engine in this process."""
+
+    def __init__(self, engine: Engine, parser: ResponseParser, stop_ids: frozenset[int]) -> None:
+        self._engine = engine
+        self._parser = parser
+        self._stop_ids = stop_ids
+        self._prompt_ids: dict[int, list[int]] = {}
+
+    def submit(self, key: int, request: Request) -> None:
+        self._prompt_ids[key] = request.prompt_ids
+        # A later turn goes to the front of the queue, while its history is still in the KV cache.
+        is_later_turn = any(message["role"] == "assistant" for message in request.messages)
+        self._engine.submit(
+            key, request.prompt_ids, request.max_new_tokens, request.seed, first=is_later_turn
+        )
+
+    def collect(self) -> dict[int, Response | Refusal]:
+        """Decode a few steps, and return the responses that have ended."""
+        return {
+            key: self._parser.parse(ids, self._prompt_ids.pop(key), self._stop_ids)
+            for key, ids in self._engine.advance().items()
+        }
+
+
+def response_engine(
+    model: Any,
+    config: RunConfig,
+    context: int,
+    device: torch.device,
+    launch: Launch,
+    stop_ids: frozenset[int] = frozenset(),
+) -> Engine:
+    """Build the engine that writes the responses. ``plan`` times the same one."""
+    settings = config.generate
+    return Engine(
+        model,
+        batch_size=settings.batch_size,
+        context_tokens=context,
+        sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
+        stop_ids=stop_ids,
+        **engine_options(config, device, launch),
+    )
+
+
+def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> dict[str, Any]:
+    """How one rank's engine is compiled, and how much of the device's memory it may take."""
+    on_gpu = device.type == "cuda"
+    has_own_gpu = on_gpu and not config.topology.share_gpu
+    return {
+        "cuda_graphs": config.generate.cuda_graphs,
+        "backend": config.compile.backend if on_gpu else "none",
+        "memory_share": 1 if has_own_gpu else 1 / launch.local_ranks,
+    }
+
+
+def context_tokens(config: RunConfig, target: Target, *, local: bool = False) -> int:
+    """The most tokens in a prompt and its response.
+
+    That is ``generate.context_tokens``, or else as much of a row as the target can decode. With
+    ``local``, it is for our own engine even if the responses come from an endpoint.
+    """
+    requested = config.generate.context_tokens
+    row_tokens = config.data.row_tokens
+    limit = target.max_context_tokens(served=bool(config.generate.endpoint) and not local)
+    if not limit:
+        return requested or row_tokens
+    if requested and requested > limit:
+        raise UserError(
+            f"generate.context_tokens: the target can decode only {limit} positions; "
+            "set it to at most that."
+        )
+    return requested or min(row_tokens, limit)
+
+
+def _rank_device(launch: Launch, share_gpu: bool) -> torch.device:
+    """Claim this local rank's GPU, or its share of the CPU's cores."""
+    device = pick_device()
+    if device.type == "cpu":
+        share_cores(launch.local_ranks)
+        return device
+    index = 0 if share_gpu else launch.local_rank
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"Local rank {index} has no GPU; launch fewer ranks, or set topology.share_gpu=true."
+        )
+    torch.cuda.set_device(index)
+    return pick_device(f"cuda:{index}")
+
+
+def _describe_sampling(settings: GenerateConfig) -> str:
+    if settings.temperature == 0:
+        return "greedy"
+    top_k = settings.top_k or "off"
+    return f"temperature {settings.temperature}, top_p {settings.top_p}, top_k {top_k}"

@@ -1,0 +1,154 @@
+"""What defines a generation job, and how it differs from the job that began its output."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ds_dflash.config.load import read_tree
+from ds_dflash.config.resuming import response_settings
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.errors import UserError
+from ds_dflash.generation import older
+from ds_dflash.migrations import is_same_target
+from ds_dflash.redaction import comparable, without_text
+from ds_dflash.tracking.tracker import last_settings
+
+# Keys of the stored settings, beside the config's own.
+PROMPTS = "--prompts"
+TEMPLATE = "the chat template"
+WEIGHTS = "the target's weights"
+TARGET_CONFIG = "the target's config or EOS tokens"
+_EXTRA_BODY = "generate.extra_body"
+
+READER_VERSION = 2
+"""Raise it when the same file of prompts gives other conversations. A journal of an earlier
+version is then compared with the prompts record by record, and not by their hash."""
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    """A job's prompts and output, and how the user has named them."""
+
+    prompts: str
+    out: Path
+    prompts_key: str = "--prompts"
+    in_run: bool = False
+    """Whether the output is in a run's ``output_dir``."""
+    checkpoint_settings: Mapping[str, Any] | None = None
+    """The settings of that run's newest checkpoint, if it has one."""
+
+    @property
+    def out_key(self) -> str:
+        return "output_dir" if self.in_run else "--out"
+
+    @property
+    def trained_on(self) -> bool:
+        """Whether there are checkpoints, which resume on no other responses."""
+        return self.checkpoint_settings is not None
+
+
+class StoredSettings(NamedTuple):
+    """What a journal says of the job that began it."""
+
+    job_id: str
+    settings: dict[str, Any]
+    reader_version: int
+
+
+class JobSettings:
+    """This job's settings, with hashes in place of secrets and of the user's text."""
+
+    def __init__(self, settings: dict[str, Any], prompts_key: str) -> None:
+        # By way of JSON, so that they compare equal to stored ones.
+        self._settings = _without_secrets(json.loads(json.dumps(settings)))
+        self._shown_names = {
+            PROMPTS: prompts_key,
+            WEIGHTS: "the config, the EOS tokens or the target's weights",
+        }
+        self.job_id = xxhash.xxh64_hexdigest(json.dumps(self._settings, sort_keys=True).encode())
+
+    def dump(self, job_id: str) -> str:
+        """The text of a journal's settings file."""
+        return json.dumps(self._settings | {"job": job_id, "reading": READER_VERSION})
+
+    def parse(self, text: bytes) -> StoredSettings:
+        """Read a journal's settings file. Raises ``ValueError`` or ``TypeError`` if damaged."""
+        stored = older.upgrade_journal_settings(dict(json.loads(text)), self._settings)
+        job_id = stored.pop("job")
+        reader_version = stored.pop("reading")
+        return StoredSettings(job_id, without_text(stored), reader_version)
+
+    def completed(self, known: dict[str, Any]) -> dict[str, Any]:
+        """Fill in what is not ``known`` of an earlier job's settings with this job's."""
+        return self._settings | _without_secrets(known)
+
+    def changed_keys(self, earlier: dict[str, Any]) -> list[str]:
+        current = self._settings
+        changed = [key for key in earlier | current if earlier.get(key) != current.get(key)]
+        if WEIGHTS in changed and is_same_target(earlier.get(WEIGHTS), current.get(WEIGHTS)):
+            changed.remove(WEIGHTS)
+        # The same weights may have moved to another folder.
+        if "target.model" in changed and WEIGHTS in earlier and WEIGHTS not in changed:
+            changed.remove("target.model")
+        return changed
+
+    def describe_changes(self, earlier: dict[str, Any]) -> list[str]:
+        """One line for each setting that differs from the ``earlier`` one."""
+        lines = []
+        for key in self.changed_keys(earlier):
+            then = json.dumps(earlier.get(key))
+            now = json.dumps(self._settings.get(key))
+            lines.append(f"  {self._shown_names.get(key, key)}: was {then:.80}, is {now:.80}")
+        return lines
+
+
+def recorded_precision(precision: str) -> str:
+    """FP8 counts as bf16, so that a job can resume on another kind of GPU."""
+    return "bf16" if precision == "fp8" else precision
+
+
+def read_run_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
+    """The settings that the run's other files hold, by dotted key.
+
+    They describe responses that have lost their journal, because a launch records them only once
+    it has accepted the responses, or before it writes any.
+    """
+    settings: dict[str, Any] = {}
+    # A kill or a power cut may have damaged the file.
+    with suppress(UserError):
+        for name, value in read_tree(config.folder.config).items():
+            if isinstance(value, dict) and value:
+                settings |= {f"{name}.{key}": item for key, item in value.items()}
+            else:
+                settings[name] = value
+    # These have the target's fingerprint too, but hide the text of the extra body.
+    reported = files.checkpoint_settings or last_settings(config.folder)
+    return settings | {key: value for key, value in reported.items() if key != _EXTRA_BODY}
+
+
+def as_job_settings(run_settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+    """As much of a lost journal's settings as follows from those of its run."""
+    known = {key: run_settings[key] for key in response_settings(config) if key in run_settings}
+    # A journal has the default context filled in, which is today's if the rows are as long.
+    context = known.pop("generate.context_tokens", None) or run_settings.get("data.row_tokens")
+    if context and context != (config.generate.context_tokens or config.data.row_tokens):
+        known["generate.context_tokens"] = context
+    if run_settings.get("target.precision"):
+        known["target.precision"] = recorded_precision(run_settings["target.precision"])
+    if not config.generate.endpoint:
+        moved = known.get("target.model", config.target.model) != config.target.model
+        if "target_fingerprint" in run_settings or moved:
+            known[WEIGHTS] = run_settings.get("target_fingerprint")
+    return known
+
+
+def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: comparable(value) if key == _EXTRA_BODY else value
+        for key, value in without_text(settings).items()
+    }
