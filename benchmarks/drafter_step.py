@@ -15,7 +15,7 @@ from benchmarks.peers import INSTALL, PEERS, peer_step
 from benchmarks.shapes import TARGETS, drafter_role, one_rank, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.compiler import Compiler
-from ds_dflash.kernels.precision import check_precision
+from ds_dflash.device import check_run_precisions
 from ds_dflash.planning.timing import Workload, drafter_row, random_payload
 
 _KINDS = {
@@ -35,7 +35,7 @@ _SIDE, _PRODUCTS = 8192, 50
 def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Workload:
     """The code that a drafter rank runs."""
     run = one_rank(config, overrides)
-    check_precision(run.config, device)
+    check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     role = drafter_role(run, device, Compiler(run.config.compile.backend, device))
     return drafter_row(role, random_payload(run.resolved, device))
 

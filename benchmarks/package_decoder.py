@@ -13,8 +13,7 @@ from dflash import model as dflash
 from ds_dflash.config.load import load_config
 from ds_dflash.config.models import Precision
 from ds_dflash.data.template.chat_template import prompt_ids
-from ds_dflash.device import pick_device
-from ds_dflash.kernels.precision import DTYPES
+from ds_dflash.device import DTYPES, pick_device
 from ds_dflash.target.model import Target
 
 

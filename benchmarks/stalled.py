@@ -22,13 +22,12 @@ from benchmarks.shapes import TARGETS, drafter_role, target_role, write_run
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
-from ds_dflash.device import pick_device
+from ds_dflash.device import check_run_precisions, pick_device
 from ds_dflash.distributed.flow import Endpoint, Flow, Place
 from ds_dflash.distributed.launch import Launch, claim_gpu
 from ds_dflash.distributed.links import connect
 from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.schedule import Item
-from ds_dflash.kernels.precision import check_precision
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.through_launcher import free_port
@@ -123,7 +122,7 @@ def run_rank(config: Path, overrides: list[str], launch: Launch, rounds: int) ->
     """This rank's median seconds: alone, with the other stalled, and beside a posted transfer."""
     claim_gpu(launch, share=True)
     run, device = resolve_run(load_config(config, overrides), [0, 0]), pick_device()
-    check_precision(run.config, device)
+    check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     world = World(launch, 600)
     pair = Pair(run, world, device)
     times: dict[object, list[float]] = defaultdict(list)

@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModel
 from benchmarks.shapes import TARGETS, one_rank, target_role, write_run
 from benchmarks.side_by_side import Subject, compare, exit_if_failed, show
 from ds_dflash.compiler import Compiler
-from ds_dflash.kernels.precision import check_precision
+from ds_dflash.device import check_run_precisions
 from ds_dflash.planning.timing import Workload, target_row
 
 
 def ours(config: Path, precision: str, device: torch.device) -> Workload:
     """The code that a target rank runs, on two rows."""
     run = one_rank(config, [f"target.precision={precision}"])
-    check_precision(run.config, device)
+    check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     row = target_row(target_role(run, device, Compiler(run.config.compile.backend, device)))
     return lambda: (row(), row())
 

@@ -1,4 +1,4 @@
-"""The device that this process computes on, and its share of the CPU's cores."""
+"""The device that this process computes on, its precisions, and its share of the CPU's cores."""
 
 import os
 from typing import Any
@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ds_dflash.errors import UserError, explained
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""The type of weights and activations. Under ``fp8``, only the matrix products are in FP8."""
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -30,6 +33,30 @@ def pick_device(name: str | None = None) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def check_run_precisions(train: str | None, target: str | None, device: torch.device) -> None:
+    """Refuse a run whose ``train.precision`` or ``target.precision`` the device lacks."""
+    check_has_precision("train.precision=", train, device)
+    check_has_precision("target.precision=", target, device)
+
+
+def check_has_precision(setting: str, precision: str | None, device: torch.device) -> None:
+    """Refuse a precision that the device lacks. The message puts ``setting`` before its name."""
+    if precision == "fp8" and not has_fp8(device):
+        raise UserError(
+            f"{setting}fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16."
+        )
+    if precision == "bf16" and not _has_bf16(device):
+        raise UserError(f"{setting}bf16 needs an Ampere or later GPU; use fp32.")
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:

@@ -25,7 +25,7 @@ from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.scheduler import Request
-from ds_dflash.device import pick_device
+from ds_dflash.device import check_has_precision, pick_device
 from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained, using_setting_names
@@ -35,7 +35,6 @@ from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.kernels.paged import NO_WINDOW
-from ds_dflash.kernels.precision import check_has_precision
 from ds_dflash.redaction import without_text
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal

@@ -14,14 +14,13 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.device import pick_device, share_cores
+from ds_dflash.device import has_fp8, pick_device, share_cores
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
 from ds_dflash.generation.conversations import RequestBuilder
 from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.job_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS, recorded_precision
-from ds_dflash.kernels.precision import has_fp8
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal
 

@@ -15,10 +15,10 @@ from ds_dflash.config.models import Precision
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, USUAL_TOKENS
 from ds_dflash.decoding.engine import BATCH_SIZE, REFILL_ONE_IN, ROUNDS_AT_ONCE
+from ds_dflash.device import DTYPES
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.planning.data_stats import Corpus, RowLayout
 from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory

@@ -7,12 +7,11 @@ import torch
 
 from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.device import pick_device
+from ds_dflash.device import DTYPES, pick_device
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.generator import context_tokens
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target

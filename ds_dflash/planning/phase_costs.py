@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split

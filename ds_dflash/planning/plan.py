@@ -11,11 +11,10 @@ from ds_dflash.compiler import Compiler
 from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.device import device_name
+from ds_dflash.device import DTYPES, check_run_precisions, device_name
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.precision import DTYPES, check_precision
 from ds_dflash.planning import timing
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs
 from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
@@ -56,7 +55,7 @@ def measured_plan(
         _refuse_large_target(target.facts)
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
-    check_precision(config, device)
+    check_run_precisions(config.train.precision, config.target.precision, device)
     planner = _Planner(config, resolver, target, stats, ranks, capacity, link_gb_per_s)
 
     timed = target.with_random_weights()

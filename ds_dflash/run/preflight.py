@@ -8,10 +8,10 @@ import torch
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
+from ds_dflash.device import check_run_precisions
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.job import check_responses
-from ds_dflash.kernels.precision import check_precision
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.target.model import Target
@@ -84,6 +84,6 @@ def preflight(
 
 def check_machine(config: RunConfig, device: torch.device) -> None:
     """Raise ``UserError`` if this machine lacks something. Every rank of a launch calls it."""
-    check_precision(config, device)
+    check_run_precisions(config.train.precision, config.target.precision, device)
     if config.unanswered and config.generate.endpoint:
         read_key(config.generate.api_key_env)

@@ -9,8 +9,8 @@ import xxhash
 from torch import nn
 
 from ds_dflash.config.models import Precision
+from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.architecture import (
     LayerPlaceholder,
     Placeholder,

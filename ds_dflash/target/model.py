@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import Precision, TargetConfig
+from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.architecture import (
     build_meta_model,
     decodable_tokens,

@@ -13,11 +13,11 @@ from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, ResolvedLoss
 from ds_dflash.config.schema import CheckpointConfig, ResolvedTrain, RunConfig, TrainConfig
 from ds_dflash.data.template.chat_template import Template
+from ds_dflash.device import DTYPES
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 from ds_dflash.kernels import fp8
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from ds_dflash.target.stage import split_layers

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import ResolvedTrain
+from ds_dflash.device import DTYPES
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.loss import Objective, Scores
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.terminal import quiet_libraries
 from ds_dflash.training.checkpoints.storage import MASTER, Reader
 from ds_dflash.training.optimizer import Optimizer

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from ds_dflash import migrations
+from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
 from ds_dflash.exports.card import STARTED_FROM, Figures, model_card, publishable_drafter_name
 from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
 from ds_dflash.exports.files import WEIGHTS, check_export_folder, save_drafter
-from ds_dflash.kernels.precision import DTYPES
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.terminal import plural, show
 from ds_dflash.training.checkpoints.folder import Checkpoints
