@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ds_dflash import migrations
 from ds_dflash.config.load import read_tree
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
-from ds_dflash.generation import older
-from ds_dflash.migrations import is_same_target
 from ds_dflash.redaction import comparable, without_text
 from ds_dflash.tracking.tracker import last_settings
 
@@ -78,7 +77,7 @@ class JobSettings:
 
     def parse(self, text: bytes) -> StoredSettings:
         """Read a journal's settings file. Raises ``ValueError`` or ``TypeError`` if damaged."""
-        stored = older.upgrade_journal_settings(dict(json.loads(text)), self._settings)
+        stored = migrations.upgrade_journal_settings(dict(json.loads(text)), self._settings)
         job_id = stored.pop("job")
         reader_version = stored.pop("reading")
         return StoredSettings(job_id, without_text(stored), reader_version)
@@ -90,7 +89,9 @@ class JobSettings:
     def changed_keys(self, earlier: dict[str, Any]) -> list[str]:
         current = self._settings
         changed = [key for key in earlier | current if earlier.get(key) != current.get(key)]
-        if WEIGHTS in changed and is_same_target(earlier.get(WEIGHTS), current.get(WEIGHTS)):
+        if WEIGHTS in changed and migrations.is_same_target(
+            earlier.get(WEIGHTS), current.get(WEIGHTS)
+        ):
             changed.remove(WEIGHTS)
         # The same weights may have moved to another folder.
         if "target.model" in changed and WEIGHTS in earlier and WEIGHTS not in changed:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_dflash.generation import older
+from ds_dflash import migrations
 from ds_dflash.generation.conversations import Result
 
 
@@ -85,5 +85,5 @@ def _parse(text: bytes) -> Result:
     counts = stored["counts"]
     server_failed = counts.pop("server_failed", None)
     if server_failed is None:
-        server_failed = older.journal_note_blames_server(stored["note"] or "")
+        server_failed = migrations.journal_note_blames_server(stored["note"] or "")
     return Result(stored["index"], stored["row"], counts, stored["note"], bool(server_failed))

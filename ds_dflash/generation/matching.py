@@ -14,8 +14,8 @@ from typing import Any
 
 import xxhash
 
+from ds_dflash import migrations
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
-from ds_dflash.generation import older
 from ds_dflash.generation.backend import Request
 from ds_dflash.generation.conversations import RequestBuilder, Result
 from ds_dflash.generation.prompt_file import PromptFile
@@ -139,22 +139,22 @@ class PromptComparison:
         """Whether the output answers the record as this release or any earlier one has read it."""
         answered = _user_texts(output["messages"])
         if isinstance(record, BadRecord):
-            return older.may_be_read_from(answered[0], raw)
+            return migrations.may_be_read_from(answered[0], raw)
         same_tools = (output.get("tools") or None) == (record.tools or None)
-        if not same_tools and not older.lost_its_tools(output, raw):
+        if not same_tools and not migrations.lost_its_tools(output, raw):
             return False
         if output.get("chat_template_kwargs", {}) != record.template_args:
             return False
         asked = _user_texts(record.messages)
-        if older.lost_its_history(answered, asked, raw):
+        if migrations.lost_its_history(answered, asked, raw):
             return True
         if len(answered) > len(asked):
             return False
         verbatim = self._verbatim_texts(raw)
         for then, now in zip(answered, asked, strict=False):
-            if not older.same_user_text(then, now, verbatim):
+            if not migrations.same_user_text(then, now, verbatim):
                 return False
-        if not older.same_system_messages(output["messages"], record.messages, verbatim):
+        if not migrations.same_system_messages(output["messages"], record.messages, verbatim):
             return False
         if len(answered) == len(asked) or self._served:
             return True
@@ -180,7 +180,7 @@ class PromptComparison:
         """A value that is equal for records that every release has treated alike."""
         verbatim = self._verbatim_texts(raw)
         are_verbatim = tuple(message["content"] in verbatim for message in record.messages)
-        return older.record_structure(raw), are_verbatim
+        return migrations.record_structure(raw), are_verbatim
 
 
 def _prompt_hash(messages: list[Message], tools: Any, template_args: Any) -> int:
