@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.config.schema import MlflowConfig
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.redaction import split_secrets
 from ds_dflash.run_folder import RunFolder
@@ -25,71 +25,79 @@ _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tok
 
 
 class EvalTracker:
-    """Made before decoding, so that a wrong address costs no wait. What is empty is found as the trainer finds it."""
+    """Logs each report as an MLflow run, nested under the drafter's training run if it has one.
 
-    def __init__(
-        self,
-        uri: str,
-        experiment: str | None,
-        names: tuple[str, str] = ("--mlflow", "--experiment"),
-    ) -> None:
-        self._uri, self._names = tracking_uri(uri), names
-        self._lost: UserError | None = None
+    Make it before decoding, so that a wrong address costs no wait. An empty ``uri`` or
+    ``experiment`` is found as the trainer finds it.
+    """
+
+    def __init__(self, uri: str, experiment: str | None) -> None:
+        self._uri = tracking_uri(uri)
+        self._artifact_error: UserError | None = None
         config = MlflowConfig(experiment=experiment) if experiment else MlflowConfig()
         # Each report is a run of its own, so none can be the one that MLFLOW_RUN_ID names.
         destination = replace(Destination.of_launch(config), run_id=None)
         if overrules_environment(uri):
             destination = replace(destination, experiment_id=None)
-        with self._reported():
+        with self._explaining_failures():
             self._run = MlflowRun(self._uri, retries=2)
             destination.check(self._run, split_secrets(self._uri)[0])
             self._experiment = destination.experiment(self._run)
             self._run.experiment_id(self._experiment)
 
-    def log(self, report: Report, parameters: Mapping[str, Any]) -> str | None:
-        run, now, slots = (
-            self._run,
-            time.time_ns() // 1_000_000,
-            enumerate(report.acceptance_by_slot, 1),
-        )
-        with self._reported():
-            folder = RunFolder(_run_folder(parameters.get("drafter", "")))
-            trained = upload_state(folder).get("run_id")
-            run.create(self._experiment, _name(report), {"ds_dflash.kind": "eval"}, parent=trained)
-            run.log_settings(parameters)
-            run.log_metrics(
-                (f"eval/{key}", value, now, 0) for key, value in report_metrics(report).items()
-            )
-            run.log_metrics(("eval/acceptance_by_slot", share, now, slot) for slot, share in slots)
+    def log(self, report: Report) -> str | None:
+        """Log one report as a new run, and return the run's id."""
+        run = self._run
+        now_ms = time.time_ns() // 1_000_000
+        metrics = [
+            (f"eval/{key}", value, now_ms, 0) for key, value in report_metrics(report).items()
+        ]
+        by_slot = [
+            ("eval/acceptance_by_slot", share, now_ms, slot)
+            for slot, share in enumerate(report.acceptance_by_slot, 1)
+        ]
+        with self._explaining_failures():
+            parent = upload_state(_run_folder(report.settings["drafter"])).get("run_id")
+            tags = {"ds_dflash.kind": "eval"}
+            run.create(self._experiment, _run_name(report), tags, parent=parent)
+            run.log_settings(report.settings)
+            run.log_metrics(metrics)
+            run.log_metrics(by_slot)
             try:
                 run.client.log_dict(run.id, asdict(report), "report.json")
                 run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
             except Exception as error:
                 cause = explain(error, self._uri)
-                self._lost = UserError(
+                self._artifact_error = UserError(
                     f"MLflow has the figures, but its artifact store took no report: {cause}."
                 )
             run.client.set_terminated(run.id)
         return run.id
 
     def require_artifacts(self) -> None:
-        """After all reports, so that a failure holds back none of their figures."""
-        if self._lost:
-            raise self._lost
+        """Raise if a report's files could not be stored.
+
+        Call it after the last ``log``, so that the failure holds back no figures.
+        """
+        if self._artifact_error:
+            raise self._artifact_error
 
     @contextmanager
-    def _reported(self) -> Iterator[None]:
+    def _explaining_failures(self) -> Iterator[None]:
         # Each kind of store raises its own library's errors.
         try:
             yield
         except UserError:
             raise
         except Exception as error:
-            problem = "{}: logging failed; check the address and {}".format(*self._names)
-            raise UserError(f"{problem}. MLflow says: {explain(error, self._uri)}.") from None
+            raise UserError(
+                f"{setting_name('mlflow.tracking_uri')}: logging failed; check the address and "
+                f"{setting_name('mlflow.experiment')}. MLflow says: {explain(error, self._uri)}."
+            ) from None
 
 
 def report_metrics(report: Report) -> dict[str, float]:
+    """The figures of a report that are logged as metrics."""
     return {
         key: float(value)
         for key, value in asdict(report).items()
@@ -97,22 +105,23 @@ def report_metrics(report: Report) -> dict[str, float]:
     }
 
 
-def _name(report: Report) -> str:
-    case = " on ".join(
-        Path(report.settings[key]).name[:80]
-        for key in ("drafter", "source")
-        if key in report.settings
-    )
-    return f"eval {case}, drafts of {report.draft_tokens}, {report.batch_size} at a time"
+def _run_name(report: Report) -> str:
+    drafter = Path(report.settings["drafter"]).name[:80]
+    source = Path(report.settings["source"]).name[:80]
+    sizes = f"drafts of {report.draft_tokens}, {report.batch_size} at a time"
+    return f"eval {drafter} on {source}, {sizes}"
 
 
-def _run_folder(drafter: str) -> Path:
-    """Where the run is, if this is its export or one of its checkpoints."""
-    above = Path(drafter).absolute().parent
-    return above.parent if above.name == "checkpoints" else above
+def _run_folder(drafter: str) -> RunFolder:
+    """The folder of the training run, if ``drafter`` is its export or one of its checkpoints."""
+    parent = Path(drafter).absolute().parent
+    if RunFolder(parent.parent).checkpoints == parent:
+        return RunFolder(parent.parent)
+    return RunFolder(parent)
 
 
 def acceptance_plot(report: Report) -> Any:
+    """Draw a matplotlib bar chart of how often each draft token was accepted."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")

@@ -41,6 +41,12 @@ from ds_dflash.terminal import Terminal
 from ds_dflash.training.checkpoints.export import export
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 
+_OUT_OF_MEMORY = (
+    "The device ran out of memory. It must hold the whole target, a drafter and one conversation; "
+    "try a lower --precision, --batch-size or --max-new-tokens, shorter prompts, or another "
+    "--device."
+)
+
 
 def run_eval(
     options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None
@@ -49,28 +55,24 @@ def run_eval(
 
     ``show`` gets the reports before they go to a file or to MLflow, either of which may fail.
     """
-    # Libraries print too, and standard output must hold only the reports.
-    with redirect_stdout(sys.stderr), ExitStack() as cleanup:
-        tracker = _open_tracker(options)
-        try:
-            with using_setting_names(options.setting_names()):
+    with using_setting_names(options.setting_names()):
+        # Libraries print too, and standard output must hold only the reports.
+        with redirect_stdout(sys.stderr), ExitStack() as cleanup:
+            tracker = _open_tracker(options)
+            try:
                 evaluation = _Evaluation(options, cleanup)
                 reports = _with_recommendations(list(evaluation.measure()))
-        except torch.OutOfMemoryError:
-            raise UserError(
-                "The device ran out of memory. It must hold the whole target, a drafter and one "
-                "conversation; try a lower --precision, --batch-size or --max-new-tokens, shorter "
-                "prompts, or another --device."
-            ) from None
-    show(reports)
-    if options.per_prompt is not None:
-        _write_records(options.per_prompt, evaluation.per_prompt, evaluation.per_prompt_access)
-    if tracker:
-        with redirect_stdout(sys.stderr):
-            for report in reports:
-                public = evaluation.without_users_text(report)
-                print(f"Logged as MLflow run {tracker.log(public, public.settings)}")
-        tracker.require_artifacts()
+            except torch.OutOfMemoryError:
+                raise UserError(_OUT_OF_MEMORY) from None
+        show(reports)
+        if options.per_prompt is not None:
+            _write_records(options.per_prompt, evaluation.per_prompt, evaluation.per_prompt_access)
+        if tracker:
+            with redirect_stdout(sys.stderr):
+                for report in reports:
+                    run_id = tracker.log(evaluation.without_users_text(report))
+                    print(f"Logged as MLflow run {run_id}")
+            tracker.require_artifacts()
     return reports
 
 
@@ -78,8 +80,7 @@ def _open_tracker(options: EvalOptions) -> EvalTracker | None:
     if options.mlflow is None:
         return None
     experiment = options.experiment if "experiment" in options.model_fields_set else None
-    names = (options.name("mlflow"), options.name("experiment"))
-    return EvalTracker(options.mlflow, experiment, names)
+    return EvalTracker(options.mlflow, experiment)
 
 
 def _write_records(path: Path, records: list[dict[str, Any]], access: ReadAccess) -> None:

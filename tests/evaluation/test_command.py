@@ -9,12 +9,14 @@ import torch
 from mlflow import MlflowClient
 
 from ds_dflash.cli import main
+from ds_dflash.errors import UserError
 from ds_dflash.evaluation import runner
 from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
 from tests.faults import mlflow_run
 from tests.saved_drafters import export, make_drafter
+from tests.target.checkpoints import target_at
 
 
 @pytest.fixture
@@ -222,6 +224,29 @@ def test_an_error_names_the_key_or_the_flag_that_was_used_and_keeps_paths(run, r
     assert "target.precision fp8 needs a GPU" in run(*flags, "--device", "cpu")[2]
     config.write_text(json.dumps({"target": {"model": missing}, "seed": 2**63}))
     assert run(*flags)[2].startswith("error: seed: must be less")
+
+
+def test_a_remedy_names_the_key_or_the_flag_that_was_used(run, tiny_target, chats, tmp_path):
+    damaged = shutil.copytree(tiny_target(), tmp_path / "damaged")
+    min(damaged.glob("*.safetensors")).write_text("cut short")
+    own_code = tmp_path / "own code"
+    own_code.mkdir()
+    (own_code / "config.json").write_text(json.dumps({"model_type": "new", "auto_map": {"AutoConfig": "new.Config"}}))
+    unknown_columns = write_rows(tmp_path / "unknown.jsonl", {"abc": "d"})
+    assert "--target: no weights load" in run("--target", damaged)[2]
+    assert "set --trust-remote-code if" in run("--target", own_code)[2]
+    assert "error: --revision is for a model on the Hub" in run("--revision", "v2")[2]
+    assert "name them in --columns" in run("--prompts", unknown_columns)[2]
+    assert "error: --chat-template: cannot read" in run("--chat-template", tmp_path / "none.jinja")[2]
+
+    config = tmp_path / "run.yaml"
+    config.write_text(json.dumps({"target": {"model": str(tiny_target())}}))
+    flags = "--config", config, "--drafter", tmp_path / "drafter", "--prompts"
+    assert "name them in data.columns" in run(*flags, unknown_columns)[2]
+    assert "set target.trust_remote_code=true if" in run(*flags, chats, "--target", own_code)[2]
+    # The flags' names end with the command.
+    with pytest.raises(UserError, match=r"^target\.model: no weights load"):
+        target_at(damaged).check_weights()
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(run, tmp_path, monkeypatch):
