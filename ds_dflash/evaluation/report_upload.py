@@ -1,7 +1,7 @@
 """Logging an evaluation as an MLflow run."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
