@@ -1,11 +1,29 @@
 #!/usr/bin/env bash
-# Install, then lint, type-check and test. Arguments go to pytest.
+# launch/test.sh [--quick] [pytest's arguments]: install, then lint, type-check and test.
+# --quick leaves out the slow tests, and installs only if the requirements have changed.
 set -euo pipefail
-source "$(dirname "$0")/setup.sh" '.[test]'
-# The tests compare with these, but their pins would replace our torch and transformers.
-pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
+cd "$(dirname "$0")/.."
+
+quick=false
+tier=()
+if [ "${1:-}" = --quick ]; then
+  quick=true
+  tier=(-m "not slow")
+  shift
+fi
+
+requirements=$(cat pyproject.toml launch/setup.sh launch/test.sh | cksum)
+installed=.venv/test-requirements.cksum
+if $quick && [ -f $installed ] && [ "$(< $installed)" = "$requirements" ]; then
+  source .venv/bin/activate
+else
+  source launch/setup.sh '.[test]'
+  # The tests compare with these, but their pins would replace our torch and transformers.
+  pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
+  echo "$requirements" > $installed
+fi
 
 ruff check .
 ruff format --check .
 mypy
-OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "${tier[@]}" "$@"

@@ -8,7 +8,7 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.model import Target
-from tests import chat_server, jobs, tiny
+from tests import chat_server, jobs, tiers, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -24,6 +24,15 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_itemcollected(item):
+    """Mark as slow each test that starts processes, itself or through a fixture."""
+    # pytest has no public way to a test's fixture functions.
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    fixtures = [overrides[-1].func for overrides in definitions]
+    if any(map(tiers.starts_processes, [item.function, *fixtures])):
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,10 @@
 """How `tests/fixtures/released` was made. It stands for what users have on disk, so never make it anew.
 
 In an empty folder: PYTHONPATH=RELEASE:TESTS python -m released.record, where RELEASE is a checkout of commit 53fb72a
-and TESTS is this repository's `tests`.
+and TESTS is this repository's `tests`. The stored `promises.json` also lists that release's Python names, which no
+test reads: only the names in the docs are promised.
 """
 
-import ast
 import json
 import shutil
 import subprocess
@@ -66,15 +66,6 @@ def add_three(journal, outcome, real=Journal.add):
     real(journal, outcome)
 
 
-def public_names(path):
-    for node in ast.parse(path.read_text()).body:
-        targets = getattr(node, "targets", [getattr(node, "target", node)])
-        for target in (part for each in targets for part in getattr(each, "elts", [each])):
-            name = getattr(target, "name", getattr(target, "id", "_"))
-            if not name.startswith("_"):
-                yield name
-
-
 def main():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "head_dim": 8}
     tiny.save_target("target", "llama", **sizes, num_attention_heads=2, num_key_value_heads=1)
@@ -89,12 +80,8 @@ def main():
     assert generate("finished.jsonl") == 0
     with mock.patch.object(Journal, "add", add_three):
         assert generate("unfinished.jsonl") == 130
-    modules = sorted((RELEASE / "ds_dflash").rglob("[a-z]*.py"))
     promises = {
         "variants": VARIANTS,
-        "names": {".".join(path.relative_to(RELEASE).with_suffix("").parts): [*public_names(path)] for path in modules},
-        "parameters": {name: surface.parameters(name) for name in surface.CALLABLES},
-        "result_fields": {name: surface.result_fields(name) for name in surface.RESULTS},
         "flags": {command: surface.flags(command) for command in surface.COMMANDS},
         "json_keys": {command: surface.json_keys(command) for command in surface.JSON_COMMANDS},
         "config_defaults": surface.config_defaults(),

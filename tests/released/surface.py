@@ -1,40 +1,16 @@
-"""What a program can see of whichever ds_dflash is importable. `record.py` stored the release's."""
+"""The flags, keys, files and metrics of whichever ds_dflash is importable. `record.py` stored those of 53fb72a.
+
+It cannot share `documented.py`, which imports modules that 53fb72a does not have.
+"""
 
 import contextlib
-import dataclasses
-import inspect
 import io
 import json
-import pkgutil
 import re
 
 from ds_dflash import cli
 from ds_dflash.config.load import flatten, validate_config
 
-CALLABLES = [
-    "generation.engine:Engine",
-    "generation.engine:Engine.generate",
-    "generation.engine:Engine.submit",
-    "generation.engine:Engine.advance",
-    "generation.sampling:Sampling",
-    "generation.sampling:Sampling.choose",
-    "generation.job:generate",
-    "drafter.files:load_drafter",
-    "evaluation.decode:speculate",
-    "evaluation.measure:evaluate",
-    "config.load:load_config",
-    "config.schema:RunConfig.updated",
-    "data.prepare:prepare",
-    "cli:main",
-    "train:main",
-]
-RESULTS = [
-    "evaluation.decode:Response",
-    "evaluation.decode:Round",
-    "evaluation.measure:Report",
-    "data.prepare:Prepared",
-    "data.build:Stats",
-]
 COMMANDS = ["check", "prepare", "generate", "plan", "eval", "export", "sync"]
 EVAL = ["eval", "--target", "target", "--prompts", "prompts.jsonl", "--limit", "2", "--max-new-tokens", "8", "--json"]
 JSON_COMMANDS = {
@@ -42,20 +18,6 @@ JSON_COMMANDS = {
     "plan": ["plan", "--config", "run.yaml", "--ranks", "2", "--json"],
     "eval": [*EVAL, "--drafter", "exports/dflash"],
 }
-
-
-def find(name):
-    return pkgutil.resolve_name(f"ds_dflash.{name}")
-
-
-def parameters(name):
-    """Each one's name, kind and default. A function as a default is only known to be there."""
-    found = inspect.signature(find(name)).parameters.values()
-    return [[each.name, each.kind.name, re.sub(r"<function .*", "a function", repr(each.default))] for each in found]
-
-
-def result_fields(name):
-    return [field.name for field in dataclasses.fields(find(name)) if not field.name.startswith("_")]
 
 
 def printed(argv):

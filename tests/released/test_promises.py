@@ -1,4 +1,4 @@
-"""Programs, configs and files from the first release, commit 53fb72a, keep working."""
+"""What the first release, commit 53fb72a, stored still opens, and its commands and configs still work."""
 
 import json
 import shutil
