@@ -1,6 +1,6 @@
-"""Our drafter step beside the peers' training modules and a large matrix product.
+"""Our drafter's pass beside those of other libraries, and beside a large matmul.
 
-Timed: anchors, masks, forward and backward on one row.
+What is timed is sampling the anchors, building the masks, and forward and backward on one row.
 """
 
 import argparse
@@ -29,11 +29,12 @@ OURS: dict[str, tuple[str, ...]] = {
     name: (*overrides, "loss.slot_sampling=false") for name, overrides in _KINDS.items()
 }
 OURS |= {f"{name}-sampled": overrides for name, overrides in _KINDS.items()}
-_SIDE, _PRODUCTS = 8192, 50
+_SIDE = 8192
+_PRODUCTS = 50
 
 
 def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Workload:
-    """The code that a drafter rank runs."""
+    """Return the code that a drafter rank runs for a row."""
     run = one_rank(config, overrides)
     check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     role = drafter_role(run, device, Compiler(run.config.compile.backend, device))
@@ -41,10 +42,8 @@ def ours(config: Path, overrides: Sequence[str], device: torch.device) -> Worklo
 
 
 def _peer(config: Path, name: str, device: torch.device) -> Workload:
-    run = one_rank(config)
-    return peer_step(
-        name, run.resolved.shape, run.resolved.row_tokens, run.resolved.anchors_per_row, device
-    )
+    resolved = one_rank(config).resolved
+    return peer_step(name, resolved.shape, resolved.row_tokens, resolved.anchors_per_row, device)
 
 
 def _product(device: torch.device) -> Workload:
@@ -54,7 +53,9 @@ def _product(device: torch.device) -> Workload:
 
 def main() -> None:
     names = [*OURS, *PEERS, "product"]
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"For the peers: {INSTALL}")
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"For the other libraries: {INSTALL}"
+    )
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument(
         "--tokens", type=int, default=4096, help="in a row; one in eight is an anchor"
@@ -69,13 +70,14 @@ def main() -> None:
         subjects: dict[str, Subject] = {
             name: partial(ours, config, overrides) for name, overrides in OURS.items()
         }
-        subjects |= {name: partial(_peer, config, name) for name in PEERS} | {"product": _product}
+        subjects |= {name: partial(_peer, config, name) for name in PEERS}
+        subjects["product"] = _product
         results = compare({name: subjects[name] for name in args.only}, args.profile)
     show(results)
-    if ms := results.get("product", {}).get("ms"):
-        print(
-            f"The {_PRODUCTS} bf16 products of side {_SIDE} ran at {_PRODUCTS * 2 * _SIDE**3 / ms / 1e9:.0f} TFLOP/s."
-        )
+    product_ms = results.get("product", {}).get("ms")
+    if product_ms:
+        tflops = _PRODUCTS * 2 * _SIDE**3 / product_ms / 1e9
+        print(f"The {_PRODUCTS} bf16 matmuls of side {_SIDE} ran at {tflops:.0f} TFLOP/s.")
     exit_if_failed(results)
 
 

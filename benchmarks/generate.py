@@ -1,8 +1,9 @@
-"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prompts included.
+"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prefill included.
 
-Prompts have 32 to 256 tokens. Responses are log-normal, with a median of 600 and at most 2,048; the weights are
-random, so set lengths stand in for stop tokens. Reaching the steady state would take minutes, so the engine starts in
-it: its first responses are already as far along as those under way at a random moment would be.
+Prompts have 32 to 256 tokens. Response lengths are log-normal, with a median of 600 and at most
+2,048. The weights are random, so each response ends at its set length and not at a stop token.
+Reaching the steady state would take minutes, so the engine starts in it: its first responses are
+already as far along as those under way at a random moment would be.
 """
 
 import argparse
@@ -11,95 +12,112 @@ import math
 import random
 import time
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.decoding_models import print_profile, random_target
-from benchmarks.shapes import TARGETS
-from benchmarks.side_by_side import device_name
+from benchmarks.shapes import TARGETS, random_target
+from benchmarks.side_by_side import device_name, print_cells, print_kernel_shares
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 
-_LONGEST, _SETTLING_S = 2048, 1.5
-SUBJECTS = "generate_batch", "bf16", "sampled", "fp8"
+SUBJECTS = ("generate_batch", "bf16", "sampled", "fp8")
+_MAX_RESPONSE_TOKENS = 2048
+_WARM_UP_S = 1.5
+_HEADROOM_TOKENS = 72
+"""KV cache that is left for each of the first responses to grow into."""
 
 
-def requests(vocabulary: int, under_way: bool) -> Iterator[tuple[list[int], int]]:
-    """Prompts and their responses' lengths. What has been written of one that is ``under_way`` joins its prompt."""
+def requests(vocab: int, under_way: bool) -> Iterator[tuple[list[int], int]]:
+    """Yield prompts, each with the number of tokens still to write.
+
+    For a response that is ``under_way``, the part already written is added to its prompt.
+    """
     rng = random.Random(under_way)
     while True:
-        length = min(_LONGEST, math.ceil(rng.lognormvariate(math.log(600), 0.7)))
-        written = rng.randrange(_LONGEST) if under_way else 0
+        length = min(_MAX_RESPONSE_TOKENS, math.ceil(rng.lognormvariate(math.log(600), 0.7)))
+        written = rng.randrange(_MAX_RESPONSE_TOKENS) if under_way else 0
         if written < length:
-            yield rng.choices(range(vocabulary), k=rng.randint(32, 256) + written), length - written
+            prompt = rng.choices(range(vocab), k=rng.randint(32, 256) + written)
+            yield prompt, length - written
 
 
 class Stream:
-    """Keeps an engine supplied, and counts its tokens."""
+    """Keeps an engine's queue full, and counts the tokens that it writes."""
 
-    def __init__(self, engine: Any, vocabulary: int, batch_size: int, cache_tokens: float) -> None:
-        self._engine, self._keys, self._new, self._ended = (
-            engine,
-            count(),
-            requests(vocabulary, False),
-            0,
-        )
-        for _, (prompt, limit) in zip(range(batch_size), requests(vocabulary, True), strict=False):
-            if (cache_tokens := cache_tokens - len(prompt) - 72) > 0:
+    def __init__(self, engine: Engine, vocab: int) -> None:
+        self._engine = engine
+        self._keys = count()
+        self._new_requests = requests(vocab, under_way=False)
+        self._finished_tokens = 0
+        free_tokens = engine.cache_tokens
+        for prompt, limit in islice(requests(vocab, under_way=True), engine.batch_size):
+            free_tokens -= len(prompt) + _HEADROOM_TOKENS
+            if free_tokens > 0:
                 engine.submit(next(self._keys), prompt, limit)
-        for _ in range(batch_size):
-            engine.submit(next(self._keys), *next(self._new))
+        for _ in range(engine.batch_size):
+            self._submit_new()
         self.run(0)
-        self.run(_SETTLING_S)
+        self.run(_WARM_UP_S)
 
     def run(self, seconds: float) -> float:
-        """Tokens a second, over at least that time."""
-        before, started = self._tokens(), time.perf_counter()
+        """Decode for at least that long, and return the tokens a second."""
+        before = self._tokens()
+        started = time.perf_counter()
         while True:
             for response in self._engine.advance().values():
-                self._ended += len(response)
-                self._engine.submit(next(self._keys), *next(self._new))
-            if (taken := time.perf_counter() - started) >= seconds:
-                return (self._tokens() - before) / taken
+                self._finished_tokens += len(response)
+                self._submit_new()
+            elapsed = time.perf_counter() - started
+            if elapsed >= seconds:
+                return (self._tokens() - before) / elapsed
+
+    def _submit_new(self) -> None:
+        prompt, limit = next(self._new_requests)
+        self._engine.submit(next(self._keys), prompt, limit)
 
     def _tokens(self) -> int:
         unfinished = [*self._engine.scheduler.running, *self._engine.scheduler.waiting]
-        return self._ended + sum(len(response.tokens) for response in unfinished)
+        return self._finished_tokens + sum(len(response.tokens) for response in unfinished)
 
 
-def generate_batch(model: Any, vocabulary: int) -> str:
-    """It cannot start in a steady state, and is given short responses, which favours it."""
-    prompts = [
-        prompt for (prompt, _), _ in zip(requests(vocabulary, False), range(256), strict=False)
-    ]
+def measure_transformers(model: Any, vocab: int) -> tuple[float, str]:
+    """Return the tokens a second of transformers' ``generate_batch``, and a remark.
+
+    It cannot start in a steady state, and is given short responses, which favours it.
+    """
+    prompts = [prompt for prompt, _ in islice(requests(vocab, under_way=False), 256)]
     settings = transformers.GenerationConfig(
         max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0
     )
     started = time.perf_counter()
     outputs = model.generate_batch(prompts, settings, progress_bar=False)
     tokens = sum(len(output.generated_tokens) for output in outputs.values())
-    return f"{tokens / (time.perf_counter() - started):,.0f} | 256 responses of 40 tokens, with its start"
+    return tokens / (time.perf_counter() - started), "256 responses of 40 tokens, with its start"
 
 
-def measure(subject: str, model: Any, args: argparse.Namespace) -> str:
-    vocabulary, started = TARGETS[args.shape]["vocab_size"], time.perf_counter()
+def measure(subject: str, args: argparse.Namespace) -> tuple[float, str]:
+    """Return the subject's tokens a second, and a remark."""
+    model = random_target(args.shape, fp8=subject == "fp8")
+    vocab = TARGETS[args.shape]["vocab_size"]
     if subject == "generate_batch":
-        return generate_batch(model, vocabulary)
-    engine = Engine(
-        model,
-        context_tokens=4096,
-        sampling=Sampling(0.7, 0.95) if subject == "sampled" else Sampling(),
-    )
-    ready = time.perf_counter() - started
-    stream = Stream(engine, vocabulary, engine.batch_size, engine.cache_tokens)
-    rate, at_once = stream.run(args.seconds), len(engine.scheduler.running)
+        return measure_transformers(model, vocab)
+    sampling = Sampling(0.7, 0.95) if subject == "sampled" else Sampling()
+    started = time.perf_counter()
+    engine = Engine(model, context_tokens=4096, sampling=sampling)
+    ready_s = time.perf_counter() - started
+    stream = Stream(engine, vocab)
+    rate = stream.run(args.seconds)
+    batch_size = len(engine.scheduler.running)
     if args.profile:
-        print_profile(lambda: stream.run(1))
-    cache = f"{engine.cache_tokens:,} tokens of cache, {engine.counts.preemptions} restarts"
-    return f"{rate:,.0f} | {at_once} at a time, {cache}, ready in {ready:.0f} s {' '.join(engine.notes)}"
+        print_kernel_shares(lambda: stream.run(1))
+    remark = (
+        f"{batch_size} at a time, {engine.cache_tokens:,} tokens of KV cache, "
+        f"{engine.counts.preemptions} preemptions, ready in {ready_s:.0f} s"
+    )
+    return rate, " ".join([remark, *engine.notes])
 
 
 def main() -> None:
@@ -109,14 +127,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="timed for each")
     parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
     args = parser.parse_args()
-    print(
-        f"{args.shape} on {device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
-    )
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{args.shape} on {device_name()}, {versions}")
     for subject in args.only:
-        print(
-            f"| {subject} | {measure(subject, random_target(args.shape, subject == 'fp8'), args)} |",
-            flush=True,
-        )
+        rate, remark = measure(subject, args)
+        print_cells(subject, f"{rate:,.0f}", remark)
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -1,4 +1,4 @@
-"""One sequence: a plain step against the memory's limit, and each variant's round against a plain step."""
+"""Decoding one sequence: a plain step against the bandwidth limit, and each variant's round."""
 
 import argparse
 import random
@@ -6,9 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.decoding_models import print_profile, random_target
-from benchmarks.shapes import TARGETS, write_target
-from benchmarks.side_by_side import device_name
+from benchmarks.shapes import TARGETS, random_target, write_target
+from benchmarks.side_by_side import device_name, print_cells, print_kernel_shares
 from ds_dflash.config.load import validate_config
 from ds_dflash.config.models import VARIANTS
 from ds_dflash.decoding.engine import Engine
@@ -17,23 +16,26 @@ from ds_dflash.evaluation.speed import bytes_per_s, bytes_per_token, limit_token
 from ds_dflash.target.model import Target
 from ds_dflash.training.resolved import checked_shape
 
-_PROMPT_TOKENS, _ROUNDS = 512, 256
+_PROMPT_TOKENS = 512
+_ROUNDS = 256
 
 
 def default_drafter(shape: str, variant: str, target: Any) -> Drafter:
-    """Five layers and a block of 16. A round costs the same whether or not its draft is right."""
+    """An untrained drafter of the default sizes. A round costs the same whatever it accepts."""
     with TemporaryDirectory() as folder:
         sections = {
             "target": {"model": write_target(Path(folder), shape)},
             "data": {"train": "unused"},
+            "drafter": {"variant": variant, "mask_token_id": 0},
         }
-        config = validate_config(sections | {"drafter": {"variant": variant, "mask_token_id": 0}})
+        config = validate_config(sections)
         sizes = checked_shape(config, Target(config.target).facts)
     with target.device:
         return Drafter(sizes).to(target.dtype).requires_grad_(False)
 
 
 def round_seconds(target: Any, drafter: Drafter | None, profile: bool) -> float:
+    """The mean time of a round, or without a drafter of a plain step."""
     engine = Engine(target, batch_size=1, context_tokens=4096, drafter=drafter)
     prompt = random.Random(0).choices(range(256), k=_PROMPT_TOKENS)
     engine.generate([prompt], 1 + _ROUNDS)
@@ -41,7 +43,7 @@ def round_seconds(target: Any, drafter: Drafter | None, profile: bool) -> float:
     if profile:
         engine.submit(0, prompt, 33)
         engine.advance()
-        print_profile(lambda: list(engine.drain()), rows=24)
+        print_kernel_shares(lambda: list(engine.drain()), listed=24)
     return seconds
 
 
@@ -52,21 +54,19 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels")
     args = parser.parse_args()
     target = random_target(args.shape)
-    limit, step = limit_tokens_per_s(target), round_seconds(target, None, args.profile)
-    memory = (
-        f"{bytes_per_token(target) / 1e9:.1f} GB at {bytes_per_s(target.device) / 1e12:.2f} TB/s"
-    )
-    print(f"{args.shape} on {device_name()}: {memory} allow {limit:.0f} tokens/s")
-    print(
-        f"| plain step | {1000 * step:.2f} ms | {1 / step:.0f} tokens/s, {1 / step / limit:.1%} of that |",
-        flush=True,
-    )
+    limit = limit_tokens_per_s(target)
+    step_s = round_seconds(target, None, args.profile)
+    weights = f"{bytes_per_token(target) / 1e9:.1f} GB"
+    bandwidth = f"{bytes_per_s(target.device) / 1e12:.2f} TB/s"
+    print(f"{args.shape} on {device_name()}: {weights} at {bandwidth} allow {limit:.0f} tokens/s")
+    speed = f"{1 / step_s:.0f} tokens/s, {1 / step_s / limit:.1%} of that"
+    print_cells("plain step", f"{1000 * step_s:.2f} ms", speed)
     for variant in args.variants:
-        seconds = round_seconds(target, default_drafter(args.shape, variant, target), args.profile)
-        print(
-            f"| {variant} round | {1000 * seconds:.2f} ms | {seconds / step:.2f} plain steps |",
-            flush=True,
-        )
+        drafter = default_drafter(args.shape, variant, target)
+        round_s = round_seconds(target, drafter, args.profile)
+        del drafter  # so that the next one finds its memory free
+        cost = f"{round_s / step_s:.2f} plain steps"
+        print_cells(f"{variant} round", f"{1000 * round_s:.2f} ms", cost)
 
 
 if __name__ == "__main__":

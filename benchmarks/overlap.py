@@ -1,4 +1,7 @@
-"""Whether the pipeline keeps its slower side busy: the real links, schedule and buffers, with sleeping for compute."""
+"""Whether a job keeps its slower role busy.
+
+The links, the schedule and the buffers are the real ones. Sleeps replace the compute.
+"""
 
 import argparse
 import time
@@ -12,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from benchmarks.side_by_side import print_cells, print_header
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.launch import Launch
@@ -22,13 +26,23 @@ from ds_dflash.distributed.topology import place
 from ds_dflash.planning.throughput import Costs, predict
 from ds_dflash.run.through_launcher import free_port
 
-_ROWS_PER_STEP, _UNTIMED_STEPS, _MESSAGE = 30, 1, 2**16
+_ROWS_PER_STEP = 30
+_UNTIMED_STEPS = 1
+_MESSAGE_FLOATS = 2**16
 _LAYER_S = 0.01
+# The first four fields of a Case.
+_LAYOUTS: list[tuple[int, tuple[float, ...], int, float]] = [
+    (5, (0.2,), 3, 0.1),
+    (5, (0.14,), 3, 0.1),
+    (3, (0.1,), 5, 0.14),
+    (3, (0.1,), 5, 0.2),
+    (2, (0.06, 0.08, 0.07), 2, 0.06),
+]
 
 
 @dataclass(frozen=True)
 class Case:
-    """Seconds are a row's, before jitter."""
+    """A layout of ranks, with the seconds that a row takes in each before jitter."""
 
     pipelines: int
     stage_s: tuple[float, ...]
@@ -37,77 +51,112 @@ class Case:
     jitter: float
     steps: int
 
+    @property
+    def targets(self) -> int:
+        return self.pipelines * len(self.stage_s)
+
     def times(self) -> np.ndarray:
-        """[stages + 1, rows]: each row's seconds in each stage, and last in the drafter."""
-        spread = np.random.default_rng(0).uniform(
-            -1, 1, (len(self.stage_s) + 1, self.steps * _ROWS_PER_STEP)
-        )
-        return np.array([*self.stage_s, self.drafter_s])[:, None] * (1 + self.jitter * spread)
+        """Each row's seconds in each stage, and last in the drafter: [stages + 1, rows]."""
+        means = np.array([*self.stage_s, self.drafter_s])
+        rows = self.steps * _ROWS_PER_STEP
+        noise = np.random.default_rng(0).uniform(-1, 1, (len(means), rows))
+        return means[:, None] * (1 + self.jitter * noise)
 
-    def alone(self) -> float:
-        """Rows a second of the slowest stage or role if it never waited for another. Drafters meet at every step."""
+    def ideal_rows_per_s(self) -> float:
+        """The rate of the slowest stage or role, if it never waited for another."""
         *stages, drafter = self.times()[:, _UNTIMED_STEPS * _ROWS_PER_STEP :]
-        drafting = (
-            drafter.reshape(-1, _ROWS_PER_STEP // self.drafters, self.drafters).sum(1).max(1).sum()
-        )
-        return len(drafter) / max(drafting, *(stage.sum() / self.pipelines for stage in stages))
+        # [steps, drafters]. They wait for each other at every step, so the slowest counts.
+        by_step = drafter.reshape(-1, _ROWS_PER_STEP // self.drafters, self.drafters).sum(1)
+        drafter_s = by_step.max(1).sum()
+        target_s = max(stage.sum() for stage in stages) / self.pipelines
+        return len(drafter) / max(drafter_s, target_s)
 
 
-def run_layers(seconds: float, attend: Callable[[], None]) -> None:
-    """A target attends to its links between layers. That time comes on top of the layers' own."""
+def run_layers(seconds: float, poll: Callable[[], None]) -> None:
+    """Sleep as a target computes. It polls its links between layers, which takes extra time."""
     layers = round(seconds / _LAYER_S)
     due = time.perf_counter()
     for _ in range(layers):
         began = time.perf_counter()
-        attend()
+        poll()
         due += time.perf_counter() - began + seconds / layers
         time.sleep(max(due - time.perf_counter(), 0))
 
 
-def run_rank(case: Case, launch: Launch) -> float:
-    """Rows a second, on a drafter."""
-    config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
-    world, topology, device = (
-        World(launch, 300),
-        place(config, [0] * launch.ranks),
-        torch.device("cpu"),
+def run_drafter(case: Case, end: Endpoint, schedule: Schedule, buffers: torch.Tensor) -> float:
+    """Receive this rank's rows, and return the job's rows a second."""
+    times = case.times()
+    index = dist.get_rank()
+    places = [Place(None, list(buffer)) for buffer in buffers]
+    rows = iter(Flow(end, schedule.items(index, case.drafters), places))
+    step_ends = []
+    for step in schedule.remaining:
+        items = schedule.training_items(step, index, case.drafters)
+        for item, _ in zip(items, rows, strict=False):
+            time.sleep(times[-1, item.number])
+        dist.barrier()
+        step_ends.append(time.perf_counter())
+    timed = step_ends[_UNTIMED_STEPS - 1 :]
+    return _ROWS_PER_STEP * (len(timed) - 1) / (timed[-1] - timed[0])
+
+
+def run_target(
+    case: Case, end: Endpoint, schedule: Schedule, buffers: torch.Tensor, stage: int
+) -> None:
+    """Pass this stage's rows on."""
+    times = case.times()
+    places = [Place(None, list(buffer) if stage else [], list(buffer)) for buffer in buffers]
+    serve(
+        end,
+        schedule,
+        places,
+        work=lambda item, _, poll: run_layers(times[stage, item.number], poll),
+        meet=lambda step: None,
     )
-    end = Endpoint(launch.rank, topology, connect(world, topology, device), lambda _: nullcontext())
-    schedule, times, marks = Schedule(0, case.steps, _ROWS_PER_STEP, 0, ()), case.times(), []
-    buffers = torch.zeros(config.rows_ahead, 1, _MESSAGE)
+
+
+def run_rank(case: Case, launch: Launch) -> float:
+    """Return the job's rows a second on a drafter rank, and 0 on a target rank."""
+    config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
+    world = World(launch, 300)
+    topology = place(config, [0] * launch.ranks)
+    links = connect(world, topology, torch.device("cpu"))
+    end = Endpoint(launch.rank, topology, links, lambda _: nullcontext())
+    schedule = Schedule(0, case.steps, _ROWS_PER_STEP, 0, ())
+    buffers = torch.zeros(config.rows_ahead, 1, _MESSAGE_FLOATS)
     world.gather("connected")
+    rate = 0.0
     if launch.rank in topology.drafters:
-        place_among = dist.get_rank(), case.drafters
-        rows = iter(
-            Flow(end, schedule.items(*place_among), [Place(None, list(each)) for each in buffers])
-        )
-        for step in schedule.remaining:
-            for item, _ in zip(schedule.training_items(step, *place_among), rows, strict=False):
-                time.sleep(times[-1, item.number])
-            dist.barrier()
-            marks.append(time.perf_counter())
+        rate = run_drafter(case, end, schedule, buffers)
     else:
         _, stage = topology.stage_of(launch.rank)
-        places = [Place(None, list(each) if stage else [], list(each)) for each in buffers]
-        serve(
-            end,
-            schedule,
-            places,
-            work=lambda item, _, attend: run_layers(times[stage, item.number], attend),
-            meet=lambda step: None,
-        )
+        run_target(case, end, schedule, buffers, stage)
     world.gather("done")
-    timed = marks[_UNTIMED_STEPS - 1 :]
-    return _ROWS_PER_STEP * (len(timed) - 1) / (timed[-1] - timed[0]) if timed else 0.0
+    return rate
 
 
 def measure(case: Case) -> float:
-    """Rows a second."""
-    ranks = case.pipelines * len(case.stage_s) + case.drafters
+    """Run the case's ranks, and return their rows a second."""
+    ranks = case.targets + case.drafters
     port = free_port()
+    launches = [Launch(rank, ranks, 0, rank, ranks, "127.0.0.1", port) for rank in range(ranks)]
     with ProcessPoolExecutor(ranks, get_context("fork")) as pool:
-        launches = [Launch(rank, ranks, 0, rank, ranks, "127.0.0.1", port) for rank in range(ranks)]
         return max(pool.map(run_rank, [case] * ranks, launches))
+
+
+def report(case: Case) -> None:
+    rate = measure(case)
+    costs = Costs(max(case.stage_s), case.drafter_s)
+    predicted = predict(costs, case.targets, case.drafters, len(case.stage_s), _ROWS_PER_STEP)
+    print_cells(
+        f"{case.targets} + {case.drafters}",
+        ", ".join(f"{1000 * seconds:.0f}" for seconds in case.stage_s),
+        f"{1000 * case.drafter_s:.0f}",
+        f"{case.jitter:.0%}",
+        f"{rate:.1f}",
+        f"{rate / case.ideal_rows_per_s():.1%}",
+        f"{rate / predicted.rows_per_s:.1%}",
+    )
 
 
 def main() -> None:
@@ -115,30 +164,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
     torch.set_num_threads(1)
-    layouts: list[tuple[int, tuple[float, ...], int, float]]
-    layouts = [(5, (0.2,), 3, 0.1), (5, (0.14,), 3, 0.1), (3, (0.1,), 5, 0.14), (3, (0.1,), 5, 0.2)]
-    layouts += [(2, (0.06, 0.08, 0.07), 2, 0.06)]
-    print(
-        "| Ranks | Target ms | Drafter ms | Jitter | Rows/s | Of the slower side alone | Of the model |\n"
-        + "|---" * 7
-        + "|"
+    print_header(
+        "Ranks",
+        "Target ms",
+        "Drafter ms",
+        "Jitter",
+        "Rows/s",
+        "Of the slower role alone",
+        "Of plan's prediction",
     )
-    for layout in layouts:
-        for case in (Case(*layout, jitter, steps) for jitter in (0, 0.2)):
-            rate, stages = measure(case), len(case.stage_s)
-            model = predict(
-                Costs(max(case.stage_s), case.drafter_s),
-                case.pipelines * stages,
-                case.drafters,
-                stages,
-                _ROWS_PER_STEP,
-            )
-            print(
-                f"| {model.targets} + {case.drafters} | {', '.join(f'{1000 * each:.0f}' for each in case.stage_s)} "
-                f"| {1000 * case.drafter_s:.0f} | {case.jitter:.0%} | {rate:.1f} | {rate / case.alone():.1%} "
-                f"| {rate / model.rows_per_s:.1%} |",
-                flush=True,
-            )
+    for layout in _LAYOUTS:
+        for jitter in (0, 0.2):
+            report(Case(*layout, jitter, steps))
 
 
 if __name__ == "__main__":

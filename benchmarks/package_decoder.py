@@ -1,4 +1,4 @@
-"""An export's accepted length in the dflash package's decoder, on the held-out prompts of a race.
+"""An export's accepted length in the dflash package, on the held-out prompts of `benchmarks.race`.
 
 It needs: pip install --no-deps dflash==0.1.0
 """
@@ -23,26 +23,30 @@ def main() -> None:
     parser.add_argument("drafter", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
-    config, device = load_config(args.config, args.overrides), pick_device()
+    config = load_config(args.config, args.overrides)
+    device = pick_device()
     target = Target(config.target)
-    tokenizer = target.tokenizer
     precision: Precision = "fp32" if config.target_precision == "fp32" else "bf16"
-    dtype = DTYPES[precision]
     model = target.load(device, precision)
     (architecture,) = json.loads((args.drafter / "config.json").read_text())["architectures"]
-    drafter = getattr(dflash, architecture).from_pretrained(args.drafter, dtype=dtype).to(device)
-    stop, calls, tokens = list(target.eos_token_ids), [], 0
-    # Its own statistics need CUDA, so the target's calls are counted: one for the prompt, then one a round.
+    drafter_class = getattr(dflash, architecture)
+    drafter = drafter_class.from_pretrained(args.drafter, dtype=DTYPES[precision]).to(device)
+    stop_ids = list(target.eos_token_ids)
+
+    # The package's own statistics need CUDA, so the target's calls are counted: one for each
+    # prompt, then one a round.
+    calls = []
     model.register_forward_hook(lambda *_: calls.append(1))
-    for done, line in enumerate(Path(str(config.data.eval)).read_bytes().splitlines(), 1):
-        prompt = prompt_ids(tokenizer, json.loads(line)["messages"][:-1], None, config.data)
-        output = drafter.spec_generate(
-            model, torch.tensor([prompt]).to(device), config.generate.max_new_tokens, stop
-        )
+    tokens = 0
+    lines = Path(str(config.data.eval)).read_bytes().splitlines()
+    for done, line in enumerate(lines, 1):
+        messages = json.loads(line)["messages"][:-1]
+        prompt = prompt_ids(target.tokenizer, messages, None, config.data)
+        ids = torch.tensor([prompt], device=device)
+        output = drafter.spec_generate(model, ids, config.generate.max_new_tokens, stop_ids)
         tokens += output.shape[1] - len(prompt) - 1
-        print(
-            f"{done} prompts: accepted length {tokens / max(len(calls) - done, 1):.3f}", flush=True
-        )
+        rounds = max(len(calls) - done, 1)
+        print(f"{done} prompts: accepted length {tokens / rounds:.3f}", flush=True)
 
 
 if __name__ == "__main__":

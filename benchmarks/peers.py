@@ -1,7 +1,7 @@
-"""The drafter step of NeMo Automodel, SpecForge and speculators, in their own modules with random weights.
+"""The drafter's pass in NeMo Automodel, SpecForge and speculators (the peers), with random weights.
 
-Only a few modules of each peer are needed, so none needs its dependencies installed: see ``INSTALL``.
-Run each peer in a process of its own: their packages are imported in part, and compiled code keeps memory.
+Only a few modules of each are needed, so none needs its dependencies: see ``INSTALL``. Run each
+peer in a process of its own: their packages are imported in part, and compiled code keeps memory.
 """
 
 import importlib
@@ -30,10 +30,13 @@ PEERS: tuple[str, ...] = (
     "speculators-dflash2",
     "speculators-dspark",
 )
-INSTALL = "pip install --no-deps nemo-automodel==0.7.0 specforge==0.2.0 speculators==0.9.0 hs-connectors==0.9.0 loguru"
+INSTALL = (
+    "pip install --no-deps nemo-automodel==0.7.0 specforge==0.2.0 speculators==0.9.0 "
+    "hs-connectors==0.9.0 loguru"
+)
 CONVERSATIONS = 2
 GAMMA = 7.0
-# Each variant's class, loss and sizes. In speculators' DSpark recipe, the L1 term goes by the name "tv".
+# Each variant's class, loss and sizes. speculators calls DSpark's L1 term "tv".
 _SPECULATORS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "dflash": ("DFlash", "ce", {}),
     "dflash2": ("DFlash2", "ce", DFlash2.default_sizes),
@@ -45,47 +48,38 @@ _SPECULATORS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 Peer = tuple[nn.Module, Callable[[], Tensor]]
-"""A training module, and a function that draws fresh anchors and returns the module's loss on them."""
+"""A training module, and a function that samples new anchors and returns its loss on them."""
 
 
 def peer_step(
     name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device
 ) -> Callable[[], None]:
-    """A function that runs anchors, mask, forward and backward of one row, and drops the gradients.
+    """Return a function that runs one row's forward and backward pass, and drops the gradients.
 
-    The row has ``tokens`` supervised tokens in two equal conversations, and ``anchors`` anchors in all.
+    The row has ``tokens`` supervised tokens in two equal conversations, and ``anchors`` anchors.
     ``name`` decides the variant; ``shape`` gives only the sizes that all variants share.
     """
-    module, loss = build_peer(name, shape, tokens, anchors, device)
+    if tokens % CONVERSATIONS or anchors % CONVERSATIONS:
+        raise ValueError(
+            f"{tokens} tokens and {anchors} anchors do not split into {CONVERSATIONS} equal parts."
+        )
+    # Past this, one peer would quietly run fewer blocks and the other would pad.
+    most = tokens - shape.block_size
+    if not 0 < anchors <= most:
+        raise ValueError(f"A row of {tokens} tokens takes 1 to {most} anchors, not {anchors}.")
+    package, _, setting = name.partition("-")
+    if package == "nemo":
+        module, loss = _nemo(shape, tokens, anchors, device, compiled=setting != "eager")
+    elif package == "specforge":
+        module, loss = _specforge(shape, tokens, anchors, device, chunked=setting != "unchunked")
+    else:
+        module, loss = _speculators(shape, tokens, anchors, device, variant=setting or "dflash")
 
     def step() -> None:
         loss().backward()
         module.zero_grad(set_to_none=True)
 
     return step
-
-
-def build_peer(
-    name: str, shape: DrafterShape, tokens: int, anchors: int, device: torch.device
-) -> Peer:
-    """The parts of ``peer_step``, for looking at a peer's loss and gradients."""
-    if name not in PEERS:
-        raise ValueError(f"Unknown peer {name!r}. Choose from: {', '.join(PEERS)}.")
-    if tokens % CONVERSATIONS or anchors % CONVERSATIONS:
-        raise ValueError(
-            f"{tokens} tokens and {anchors} anchors do not split into {CONVERSATIONS} equal parts."
-        )
-    # Past this, one peer would quietly run fewer blocks and the other would pad.
-    if not 0 < anchors <= tokens - shape.block_size:
-        raise ValueError(
-            f"A row of {tokens} tokens takes 1 to {tokens - shape.block_size} anchors, not {anchors}."
-        )
-    package, _, setting = name.partition("-")
-    if package == "nemo":
-        return _nemo(shape, tokens, anchors, device, compiled=setting != "eager")
-    if package == "specforge":
-        return _specforge(shape, tokens, anchors, device, chunked=setting != "unchunked")
-    return _speculators(shape, tokens, anchors, device, variant=setting or "dflash")
 
 
 def _nemo(
@@ -105,25 +99,20 @@ def _nemo(
 def _specforge(
     shape: DrafterShape, tokens: int, anchors: int, device: torch.device, chunked: bool
 ) -> Peer:
-    # These packages' __init__ files import the whole trainer. Registering them unexecuted keeps only their paths.
-    for suffix in (
-        "",
-        ".core",
-        ".modeling",
-        ".modeling.draft",
-        ".algorithms",
-        ".algorithms.common",
-    ):
+    # These packages' __init__ files import the whole trainer, so they are registered unexecuted.
+    suffixes = ("", ".core", ".modeling", ".modeling.draft", ".algorithms", ".algorithms.common")
+    for suffix in suffixes:
         package = f"specforge{suffix}"
         if package not in sys.modules:
             sys.modules[package] = importlib.util.module_from_spec(_find(package))
     drafts = importlib.import_module("specforge.modeling.draft.dflash")
     training = importlib.import_module("specforge.algorithms.common.dflash_family_model")
+    chunking = {} if chunked else {"objective_chunk_blocks": 0}
     with _bf16_on(device):
         module = training.OnlineDFlashModel(
             draft_model=drafts.DFlashDraftModel(_dflash_config(shape, device)),
             **_trainer_options(shape, anchors, device),
-            **({} if chunked else {"objective_chunk_blocks": 0}),
+            **chunking,
         )
         inputs = _random_inputs(shape, (CONVERSATIONS, tokens // CONVERSATIONS))
     return module, lambda: module(**inputs)[0]
@@ -141,7 +130,7 @@ def _dflash_config(shape: DrafterShape, device: torch.device) -> Qwen3Config:
 
 
 def _trainer_options(shape: DrafterShape, anchors: int, device: torch.device) -> dict[str, Any]:
-    """For NeMo and SpecForge, each conversation is a row of the batch, and anchors are counted per row."""
+    """The options of NeMo and SpecForge, which batch conversations and count anchors in each."""
     return {
         "target_lm_head": _freeze_random(
             nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
@@ -156,13 +145,14 @@ def _trainer_options(shape: DrafterShape, anchors: int, device: torch.device) ->
 
 
 def speculators_module(shape: DrafterShape, variant: str, device: torch.device) -> Any:
-    """Its training module, with random values where the target's weights belong. A variant has its published sizes."""
+    """speculators' module at a variant's published sizes, with random weights for the target's."""
     _find("speculators")
-    # The data loader needs a server client and more. Other model families import it for one type alias.
+    # Its data loader needs a server client and more, but is imported only for one type alias.
     loader = ModuleType("speculators.train.data")
     vars(loader)["BatchType"] = dict
     sys.modules.setdefault(loader.__name__, loader)
-    speculators, flex = importlib.import_module("speculators"), device.type == "cuda"
+    speculators = importlib.import_module("speculators")
+    flex = device.type == "cuda"
     family, _, sizes = _SPECULATORS[variant]
     config = getattr(speculators, f"{family}SpeculatorConfig")(
         transformer_layer_config=_layer_config(shape, "simple_flex_attention" if flex else "sdpa"),
@@ -174,7 +164,7 @@ def speculators_module(shape: DrafterShape, variant: str, device: torch.device) 
     )
     with device:
         module = getattr(speculators, f"{family}DraftModel")(config)
-    # These start as NaN, waiting for the target's weights. speculators' own loader also keeps the head twice.
+    # These are NaN until the target's weights are loaded. speculators itself keeps the head twice.
     for frozen in (module.embed_tokens, module.lm_head, module.verifier_lm_head):
         _freeze_random(frozen)
     if flex:
@@ -186,13 +176,14 @@ def speculators_module(shape: DrafterShape, variant: str, device: torch.device) 
 def _speculators(
     shape: DrafterShape, tokens: int, anchors: int, device: torch.device, variant: str
 ) -> Peer:
+    _, loss, _ = _SPECULATORS[variant]
     with _bf16_on(device):
-        module, loss = speculators_module(shape, variant, device), _SPECULATORS[variant][1]
+        module = speculators_module(shape, variant, device)
         inputs = _random_inputs(shape, (1, tokens))
         inputs["verifier_last_hidden_states"] = torch.randn(1, tokens, shape.hidden_size)
-    place = torch.arange(tokens, device=device)[None]
+    indices = torch.arange(tokens, device=device)[None]
     length = tokens // CONVERSATIONS
-    inputs |= {"document_ids": place // length, "position_ids": place % length}
+    inputs |= {"document_ids": indices // length, "position_ids": indices % length}
     # The fused loss fails on torch 2.11. The "eager" one is compiled with the rest of the forward.
     options, _ = module.get_trainer_kwargs(
         loss_fn=loss, loss_implementation="eager", dflash_decay_gamma=GAMMA, max_anchors=anchors
@@ -228,7 +219,7 @@ def _layer_config(shape: DrafterShape, attention: str) -> Qwen3Config:
 
 @contextmanager
 def _bf16_on(device: torch.device) -> Iterator[None]:
-    """Creates tensors in their final place and type: a float32 copy would be slow and would count as peak memory."""
+    """Create tensors in bf16 on the device, as an fp32 copy would be slow and raise the peak."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.bfloat16)
     try:

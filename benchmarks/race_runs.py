@@ -1,5 +1,6 @@
-"""Runs of the race. An entrant has a process to itself, so its runs share the target and the compiled code."""
+"""What a process of the race does. It keeps one entrant's target and compiled code between runs."""
 
+import os
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -8,28 +9,64 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
+import xxhash
+from safetensors.torch import load_file, save_file
 
-from benchmarks.kept_states import KeptRows
+from benchmarks.race_results import Curve, Seconds
 from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import kernel_times
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.schedule import Item
 from ds_dflash.run.phases import load_target_role, load_trainer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run
-from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.export import export
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
 from ds_dflash.training.features import FeatureSource, LocalFeatures
+from ds_dflash.training.payload import Payload
 
-_UNTIMED = 2
+_UNTIMED_STEPS = 2
 
 
 class Entrant(NamedTuple):
+    """A recipe, and the class that trains it."""
+
     config: Path
     overrides: tuple[str, ...]
     trainer: str = "benchmarks.race_runs:Ours"
+
+
+class CachedFeatures:
+    """Computes each row's hidden states once and keeps them on disk, for runs that are not timed.
+
+    Processes may share ``folder``, if they have the same model and tapped layers.
+    """
+
+    def __init__(self, features: LocalFeatures, folder: Path) -> None:
+        self.buffer = features.buffer
+        self._features = features
+        self._folder = folder
+
+    def fetch(self, item: Item) -> Payload:
+        target = self._features.target
+        row_hash = xxhash.xxh3_64_hexdigest(target.read_row(item).tokens.tobytes())
+        name = f"{row_hash}-{target.config.target_precision}"
+        files = {
+            self._folder / f"{name}-{index}-{tensor.numel()}": tensor
+            for index, tensor in enumerate(self.buffer.tensors())
+        }
+        if all(path.exists() for path in files):
+            for path, tensor in files.items():
+                tensor.copy_(load_file(path)["values"])
+            return self.buffer
+        self._features.fetch(item)
+        for path, tensor in files.items():
+            partial = path.with_suffix(f".{os.getpid()}")
+            save_file({"values": tensor}, partial)
+            partial.replace(path)
+        return self.buffer
 
 
 class Ours:
@@ -40,17 +77,18 @@ class Ours:
         self.rank.connect(run.topology)
         self.target = load_target_role(run, self.rank)
 
-    def rows(self, kept: Path | None) -> FeatureSource:
-        rows = LocalFeatures(self.target, self.rank.state)
-        return KeptRows(rows, kept) if kept else rows
+    def features(self, cache_dir: Path | None) -> FeatureSource:
+        features = LocalFeatures(self.target, self.rank.state)
+        return CachedFeatures(features, cache_dir) if cache_dir else features
 
-    def start(self, run: Run, kept: Path | None) -> None:
+    def start(self, run: Run, cache_dir: Path | None) -> None:
         """Begin a new run, with the same target and tapped layers."""
         if self.rank.on_release:
             self.rank.on_release()
-        self._output_dir = run.config.output_dir
+        self._checkpoints = Checkpoints(run.config.folder)
         self.target.read_row = run.dataset.row
-        self._trainer = load_trainer(run, self.rank, self.rows(kept), run.dataset.schedule(0))
+        features = self.features(cache_dir)
+        self._trainer = load_trainer(run, self.rank, features, run.dataset.schedule(0))
 
     def step(self) -> None:
         self._trainer.step()
@@ -60,70 +98,69 @@ class Ours:
 
     def export(self, folder: Path) -> None:
         self._trainer.save()
-        export(
-            Checkpoints(RunFolder(self._output_dir)).path(self._trainer.steps_done),
-            folder,
-        )
+        export(self._checkpoints.path(self._trainer.steps_done), folder)
 
 
 @cache
-def _loaded(entrant: Entrant) -> Ours:
-    return resolve_name(entrant.trainer)(one_rank(entrant.config, entrant.overrides))
+def _trainer_of(entrant: Entrant) -> Ours:
+    trainer_class = resolve_name(entrant.trainer)
+    return trainer_class(one_rank(entrant.config, entrant.overrides))
 
 
-def _started(
-    entrant: Entrant, overrides: Sequence[str], kept: Path | None = None
+def _start(
+    entrant: Entrant, overrides: Sequence[str], cache_dir: Path | None = None
 ) -> tuple[Ours, Run]:
-    trainer, run = _loaded(entrant), one_rank(entrant.config, [*entrant.overrides, *overrides])
-    trainer.start(run, kept)
+    trainer = _trainer_of(entrant)
+    run = one_rank(entrant.config, [*entrant.overrides, *overrides])
+    trainer.start(run, cache_dir)
     return trainer, run
 
 
 def warm_up(entrant: Entrant) -> None:
-    trainer, _ = _started(entrant, [f"train.max_steps={_UNTIMED}"])
-    for _ in range(_UNTIMED):
+    """Load the entrant, and compile its steps."""
+    trainer, _ = _start(entrant, [f"train.max_steps={_UNTIMED_STEPS}"])
+    for _ in range(_UNTIMED_STEPS):
         trainer.step()
     torch.cuda.empty_cache()
 
 
-def step_seconds(entrant: Entrant, repeats: int) -> dict[str, float]:
-    """A mean step, with the target's forward pass: by the wall clock and, on a GPU, as the time that kernels run."""
-    (trainer, _), device = (
-        _started(entrant, [f"train.max_steps={_UNTIMED + 2 * repeats}"]),
-        pick_device(),
-    )
+def step_seconds(entrant: Entrant, repeats: int) -> Seconds:
+    """Time a mean step, with the target's forward pass."""
+    trainer, _ = _start(entrant, [f"train.max_steps={_UNTIMED_STEPS + 2 * repeats}"])
+    device = pick_device()
 
-    def steps(count: int) -> float:
+    def run_steps(count: int) -> None:
         for _ in range(count):
             trainer.step()
         torch.get_device_module(device).synchronize()
-        return time.perf_counter()
 
-    start = steps(_UNTIMED)
-    seconds = {"wall": (steps(repeats) - start) / repeats}
+    run_steps(_UNTIMED_STEPS)
+    start = time.perf_counter()
+    run_steps(repeats)
+    seconds = {"wall": (time.perf_counter() - start) / repeats}
     if device.type == "cuda":
-        few = max(repeats // 8, 1)
-        seconds["kernels"] = sum(ms for _, ms, _ in kernel_times(lambda: steps(few))) / few / 1000
+        profiled = max(repeats // 8, 1)
+        kernels = kernel_times(lambda: run_steps(profiled))
+        seconds["kernels"] = sum(ms for _, ms, _ in kernels) / profiled / 1000
     return seconds
 
 
 def curve(
     entrant: Entrant,
     overrides: Sequence[str],
-    kept: Path,
-    points: int,
-    exported: Path | None = None,
-) -> dict[int, float]:
-    """The held-out accepted length by step, at even distances."""
-    (trainer, run), lengths = _started(entrant, overrides, kept), {}
-    for step in range(1, run.resolved.train.max_steps + 1):
+    cache_dir: Path,
+    evaluations: int,
+    export_to: Path | None = None,
+) -> Curve:
+    """Train a whole run, and evaluate it at even intervals."""
+    trainer, run = _start(entrant, overrides, cache_dir)
+    steps = run.resolved.train.max_steps
+    lengths = {}
+    for step in range(1, steps + 1):
         trainer.step()
-        if (
-            step * points // run.resolved.train.max_steps
-            > (step - 1) * points // run.resolved.train.max_steps
-        ):
+        if step * evaluations // steps > (step - 1) * evaluations // steps:
             lengths[step] = round(trainer.accepted_length(), 4)
     print(*entrant.overrides, *overrides, lengths, flush=True)
-    if exported:
-        trainer.export(exported)
+    if export_to:
+        trainer.export(export_to)
     return lengths

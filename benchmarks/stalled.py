@@ -1,25 +1,24 @@
-"""A drafter step and a target row while the other role is stalled, beside the same work alone.
+"""A drafter's row and a target's row while the other role is stalled, beside the same work alone.
 
-Two ranks share one GPU, with a real NCCL link and the real flow between them. As a control, the work is also timed
-beside a transfer that is posted although its other end is not ready.
+Two ranks share one GPU, with a real NCCL link and the real flow between them. As a control, the
+work is also timed beside a transfer that is posted although its other end is not ready.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import count
 from pathlib import Path
 
 import torch
 
 from benchmarks.shapes import TARGETS, drafter_role, target_role, write_run
-from benchmarks.side_by_side import device_name, processes_context
+from benchmarks.side_by_side import device_name, print_cells, print_header, processes_context
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
 from ds_dflash.device import check_run_precisions, pick_device
@@ -32,74 +31,83 @@ from ds_dflash.planning.timing import drafter_row, durations, random_payload
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.through_launcher import free_port
 
-_ROLES, _PRECISIONS = ("drafter", "target"), ("bf16", "fp8")
-_SETTLING, _REPEATS = 2, 6
-Attend = Callable[[], None]
+_ROLES = ("drafter", "target")
+_PRECISIONS = ("bf16", "fp8")
+_UNTIMED_CALLS = 2
+_TIMED_CALLS = 6
+Poll = Callable[[], None]
 
 
-def row_work(run: Run, role: str, device: torch.device) -> Callable[[Attend], object]:
-    """One row of that role's real work, attending to the links as often as it does in training."""
+def row_work(run: Run, role: str, device: torch.device) -> Callable[[Poll], object]:
+    """Return one row of that role's real work, which polls the links as often as in training."""
     compiler = Compiler(run.config.compile.backend, device)
     if role == "drafter":
-        step = drafter_row(
-            drafter_role(run, device, compiler), random_payload(run.resolved, device)
-        )
+        drafter = drafter_role(run, device, compiler)
+        step = drafter_row(drafter, random_payload(run.resolved, device))
 
-        def train(attend: Attend) -> None:
-            attend()
+        def train(poll: Poll) -> None:
+            poll()
             step()
 
         return train
-    target, numbers = target_role(run, device, compiler), count()
-    return lambda attend: target.compute(Item(next(numbers)), None, target.payload, attend)
+    target = target_role(run, device, compiler)
+    numbers = count()
+    return lambda poll: target.compute(Item(next(numbers)), None, target.payload, poll)
 
 
 class Pair:
-    """Both ranks make the same calls. The ``subject`` works, and the other stands still until it is done."""
+    """One of the two ranks, which both make the same calls.
+
+    In each, the role named ``subject`` works and returns its times. The other waits for it, and
+    returns none.
+    """
 
     def __init__(self, run: Run, world: World, device: torch.device) -> None:
-        self._world, self._device, self._meetings = world, device, count()
-        self._end = Endpoint(
-            world.rank,
-            run.topology,
-            connect(world, run.topology, device),
-            lambda _: nullcontext(),
-        )
+        self._world = world
+        self._device = device
+        self._barriers = count()
+        links = connect(world, run.topology, device)
+        self._end = Endpoint(world.rank, run.topology, links, lambda _: nullcontext())
         self._role = run.topology.role(world.rank)
-        rings = [
-            random_payload(run.resolved, device).tensors()
-            for _ in range(run.config.topology.rows_ahead)
-        ]
-        self._places = [
-            Place(None, *((each, ()) if self._role == "drafter" else ((), each))) for each in rings
-        ]
+        self._places = []
+        for _ in range(run.config.topology.rows_ahead):
+            tensors = random_payload(run.resolved, device).tensors()
+            if self._role == "drafter":
+                self._places.append(Place(None, tensors, ()))
+            else:
+                self._places.append(Place(None, (), tensors))
         self._work = row_work(run, self._role, device)
         self._work(lambda: None)
 
     def alone(self, subject: str) -> list[float]:
-        """With nothing on the link."""
+        """Time the work with nothing on the link."""
         return self._time(subject, lambda: None)
 
     def stalled(self, subject: str) -> list[float]:
-        """A drafter has had its first row and has room for more. A target has sent one, and has others to offer."""
-        ring, times = len(self._places), []
-        # The stalled rank has just the first row to pass, and takes up the rest in a second flow.
-        runs = [range(ring + 1)] if self._role == subject else [range(1), range(1, ring + 1)]
-        flow = Flow(self._end, map(Item, runs[0]), self._places)
-        for item, _ in flow:
-            if self._role == subject and item.number == (0 if subject == "drafter" else ring):
-                times = self._time(subject, flow.attend)
+        """Time the work while the other rank stops after passing one row.
+
+        A drafter then has room for more rows, and a target has others to offer.
+        """
+        ring = len(self._places)
         if self._role != subject:
-            self._time(subject, flow.attend)
-            list(Flow(self._end, map(Item, runs[1]), self._places))
+            first = self._flow(range(1))
+            list(first)
+            self._time(subject, first.attend)
+            list(self._flow(range(1, ring + 1)))
+            return []
+        times = []
+        timed_row = 0 if subject == "drafter" else ring
+        flow = self._flow(range(ring + 1))
+        for item, _ in flow:
+            if item.number == timed_row:
+                times = self._time(subject, flow.attend)
         return times
 
     def beside_a_posted_transfer(self, subject: str) -> list[float]:
-        """The other end posts its part only afterwards."""
+        """Time the work after posting a transfer whose other end is posted only afterwards."""
         place = self._places[0]
-        post = partial(
-            self._end.links.post, 1 - self._world.rank, [*place.incoming, *place.outgoing]
-        )
+        peer = 1 - self._world.rank
+        post = partial(self._end.links.post, peer, [*place.incoming, *place.outgoing])
         early = post() if self._role == subject else None
         times = self._time(subject, lambda: None)
         done = early or post()
@@ -107,38 +115,58 @@ class Pair:
             time.sleep(0.001)
         return times
 
-    def _time(self, subject: str, attend: Attend) -> list[float]:
+    def _flow(self, numbers: range) -> Flow:
+        return Flow(self._end, map(Item, numbers), self._places)
+
+    def _time(self, subject: str, poll: Poll) -> list[float]:
         times = []
-        self._world.gather(f"meeting/{next(self._meetings)}")
+        self._world.gather(f"barrier/{next(self._barriers)}")
         if self._role == subject:
-            times = durations(lambda: self._work(attend), self._device, _SETTLING + _REPEATS)[
-                _SETTLING:
-            ]
-        self._world.gather(f"meeting/{next(self._meetings)}")
-        return times
+            times = durations(lambda: self._work(poll), self._device, _UNTIMED_CALLS + _TIMED_CALLS)
+        self._world.gather(f"barrier/{next(self._barriers)}")
+        return times[_UNTIMED_CALLS:]
 
 
-def run_rank(config: Path, overrides: list[str], launch: Launch, rounds: int) -> list[float]:
+def run_rank(config: Path, overrides: list[str], rounds: int, launch: Launch) -> list[float]:
     """This rank's median seconds: alone, with the other stalled, and beside a posted transfer."""
     claim_gpu(launch, share=True)
-    run, device = resolve_run(load_config(config, overrides), [0, 0]), pick_device()
+    run = resolve_run(load_config(config, overrides), [0, 0])
+    device = pick_device()
     check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     world = World(launch, 600)
     pair = Pair(run, world, device)
-    times: dict[object, list[float]] = defaultdict(list)
+    alone = []
+    stalled = []
+    posted = []
     for subject in _ROLES:
-        # The device warms up and slows down, so the order alternates.
-        for cases in islice(
-            cycle([(pair.alone, pair.stalled), (pair.stalled, pair.alone)]), rounds
-        ):
-            for case in cases:
-                times[case] += case(subject)
-        times[pair.beside_a_posted_transfer] += pair.beside_a_posted_transfer(subject)
+        for number in range(rounds):
+            # The device heats up and slows down, so the order alternates.
+            if number % 2 == 0:
+                alone += pair.alone(subject)
+                stalled += pair.stalled(subject)
+            else:
+                stalled += pair.stalled(subject)
+                alone += pair.alone(subject)
+        posted += pair.beside_a_posted_transfer(subject)
     world.gather("done")
-    return [
-        statistics.median(times[case])
-        for case in (pair.alone, pair.stalled, pair.beside_a_posted_transfer)
-    ]
+    return [statistics.median(times) for times in (alone, stalled, posted)]
+
+
+def report(config: Path, precision: str, args: argparse.Namespace) -> None:
+    overrides = [f"train.precision={precision}", f"target.precision={precision}", *args.overrides]
+    port = free_port()
+    launches = [Launch(rank, 2, 0, rank, 2, "127.0.0.1", port) for rank in range(2)]
+    with ProcessPoolExecutor(2, processes_context()) as pool:
+        results = list(pool.map(partial(run_rank, config, overrides, args.rounds), launches))
+    for role, (alone, stalled, posted) in zip(_ROLES, results, strict=True):
+        print_cells(
+            f"{role.capitalize()}, {precision}",
+            f"{1000 * alone:.1f}",
+            f"{1000 * stalled:.1f}",
+            f"{stalled / alone:.3f}",
+            f"{1000 * posted:.1f}",
+            f"{posted / alone:.3f}",
+        )
 
 
 def main() -> None:
@@ -148,32 +176,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
-    context = processes_context()
-    print(
-        "| | Alone, ms | The other role stalled | Ratio | Beside a posted transfer | Ratio |\n"
-        + "|---" * 6
-        + "|"
+    print_header(
+        "", "Alone, ms", "The other role stalled", "Ratio", "Beside a posted transfer", "Ratio"
     )
     with tempfile.TemporaryDirectory() as folder:
         config = write_run(Path(folder), args.shape)
         for precision in args.only:
-            overrides = [
-                f"train.precision={precision}",
-                f"target.precision={precision}",
-                *args.overrides,
-            ]
-            port = free_port()
-            launches = [Launch(rank, 2, 0, rank, 2, "127.0.0.1", port) for rank in range(2)]
-            with ProcessPoolExecutor(2, context) as pool:
-                results = list(
-                    pool.map(partial(run_rank, config, overrides, rounds=args.rounds), launches)
-                )
-            for role, (alone, *others) in zip(_ROLES, results, strict=True):
-                cells = " | ".join(f"{1000 * each:.1f} | {each / alone:.3f}" for each in others)
-                print(
-                    f"| {role.capitalize()}, {precision} | {1000 * alone:.1f} | {cells} |",
-                    flush=True,
-                )
+            report(config, precision, args)
     print(f"{device_name()}, torch {torch.__version__}")
 
 

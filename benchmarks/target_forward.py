@@ -1,4 +1,4 @@
-"""Our target forward beside plain transformers, on four conversations of 2,048 tokens with no head."""
+"""Our target's forward pass beside transformers', on 4 x 2,048 tokens, without the LM head."""
 
 import argparse
 import tempfile
@@ -17,20 +17,19 @@ from ds_dflash.planning.timing import Workload, target_row
 
 
 def ours(config: Path, precision: str, device: torch.device) -> Workload:
-    """The code that a target rank runs, on two rows."""
+    """Return the code that a target rank runs, for two rows."""
     run = one_rank(config, [f"target.precision={precision}"])
     check_run_precisions(run.config.train.precision, run.config.target.precision, device)
     row = target_row(target_role(run, device, Compiler(run.config.compile.backend, device)))
     return lambda: (row(), row())
 
 
-def _plain(config: Path, device: torch.device) -> Workload:
-    described = AutoConfig.from_pretrained(config.parent / "target")
+def _transformers(config: Path, device: torch.device) -> Workload:
+    hf_config = AutoConfig.from_pretrained(config.parent / "target")
     with device:
-        model = AutoModel.from_config(
-            described, dtype=torch.bfloat16, attn_implementation="sdpa"
-        ).eval()
-        tokens = torch.randint(described.vocab_size, (4, 2048))
+        model = AutoModel.from_config(hf_config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        tokens = torch.randint(hf_config.vocab_size, (4, 2048))
+    model.eval()
     return torch.no_grad()(partial(model, tokens, output_hidden_states=True, use_cache=False))
 
 
@@ -46,13 +45,11 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config = write_run(Path(folder), args.shape)
-        subjects: dict[str, Subject] = {"transformers": partial(_plain, config)}
+        subjects: dict[str, Subject] = {"transformers": partial(_transformers, config)}
         subjects |= {precision: partial(ours, config, precision) for precision in ("bf16", "fp8")}
-        groups = (
-            [{name: subject} for name, subject in subjects.items()]
-            if args.one_at_a_time
-            else [subjects]
-        )
+        groups = [subjects]
+        if args.one_at_a_time:
+            groups = [{name: subject} for name, subject in subjects.items()]
         results: dict[str, dict[str, Any]] = {}
         for group in groups:
             results |= compare(group, args.profile)

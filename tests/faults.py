@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from mlflow import MlflowClient
 
-from benchmarks.hosts import ADDRESSES
 from ds_dflash.data.rows import build
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.generation.journal import Journal
@@ -24,6 +23,7 @@ from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.trainer import Trainer
+from tests.hosts import ADDRESSES
 
 _CLONE_NEWNET = 0x40000000
 _made = {}

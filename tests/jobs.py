@@ -117,8 +117,13 @@ class Job:
 
     def metric(self, key):
         """Its values by step."""
-        records = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        return {record["step"]: record["metrics"][key] for record in records if key in record.get("metrics", {})}
+        return logged(self.folder, key)
+
+
+def logged(folder, key):
+    """A metric's values by step."""
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {record["step"]: record["metrics"][key] for record in records if key in record.get("metrics", {})}
 
 
 def rewind(source, folder, step):

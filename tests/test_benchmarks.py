@@ -1,19 +1,33 @@
-"""The arithmetic behind the race's figures."""
+"""The benchmarks, run as programs."""
 
-from benchmarks.race import PEER, Result, steps_within, table
+import subprocess
+import sys
+
+from tests.jobs import REPOSITORY
+
+# In one process, as each would import torch.
+PRINT_EACH_HELP = """
+import contextlib, runpy, sys
+names = sys.argv[1:]
+sys.argv[1:] = ["--help"]
+for name in names:
+    with contextlib.suppress(SystemExit):
+        runpy.run_module(name, run_name="__main__")
+"""
 
 
-def test_an_entrant_gets_the_steps_that_fit_by_the_stricter_clock():
-    baseline = {"wall": 0.5, "kernels": 0.125}
-    assert steps_within(1, 1200, baseline, baseline) == 1200
-    assert steps_within(0.25, 1200, baseline, {"wall": 0.5, "kernels": 0.25}) == 150
-    assert steps_within(1, 1200, baseline, {"wall": 2.0, "kernels": 0.125}) == 300
+def python(*words):
+    done = subprocess.run([sys.executable, *words], cwd=REPOSITORY, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
-def test_our_seeds_are_averaged_and_the_peer_gets_its_best_rate():
-    curves = [{5: 2.9, 10: 3.0}, {5: 2.0, 10: 4.0}]
-    rows = table([Result(recipe, 1, {"wall": 0.5}, curves) for recipe in ("paper", PEER)]).splitlines()[2:]
-    assert rows == [
-        "| paper | 1 | 10 | 5.0 | 3.500 | 3.000, 4.000 |",
-        f"| {PEER} | 1 | 10 | 5.0 | 4.000 | 3.000, 4.000 |",
-    ]
+def test_the_examples_of_the_races_arithmetic_hold():
+    assert "6 passed" in python("-m", "doctest", "-v", "benchmarks/race_results.py")
+
+
+def test_every_benchmark_starts():
+    paths = sorted(REPOSITORY.glob("benchmarks/*.py"))
+    programs = [f"benchmarks.{path.stem}" for path in paths if '"__main__"' in path.read_text()]
+    assert "benchmarks.race" in programs
+    assert python("-c", PRINT_EACH_HELP, *programs).count("usage: ") == len(programs)

@@ -58,6 +58,25 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
+def test_every_path_and_module_of_this_repository_that_a_page_names_exists():
+    folders = "benchmarks|demo|docs|ds_configs|ds_dflash|launch|tests"
+    named = set()
+    for page in PAGES:
+        text = page.read_text()
+        paths = re.findall(rf"(?<![\w./-])(?:{folders})/[\w./*-]*", text)
+        modules = re.findall(rf"(?:-m|--module) ((?:{folders})(?:\.\w+)*)", text)
+        named |= {(page, path.rstrip("./")) for path in paths}
+        named |= {(page, program_file(module)) for module in modules if not module.endswith(".NAME")}
+    assert {"launch/test.sh", "benchmarks/race.py"} <= {path for _, path in named}
+    assert sorted((page.name, path) for page, path in named if not any(REPOSITORY.glob(path))) == []
+
+
+def program_file(module):
+    """The file that `python -m` runs."""
+    path = module.replace(".", "/")
+    return f"{path}/__main__.py" if (REPOSITORY / path).is_dir() else f"{path}.py"
+
+
 def test_the_readme_links_every_page_of_the_docs():
     linked = {REPOSITORY / link.partition("#")[0] for link in links(REPOSITORY / "README.md")}
     assert set(REPOSITORY.glob("docs/*.md")) - linked == set()

@@ -63,6 +63,17 @@ def test_data_goes_from_files_to_conversations_to_rows():
     assert [(user, used) for user, used in edges if used not in order[: order.index(user) + 1]] == []
 
 
+def test_tests_and_benchmarks_import_nothing_from_each_other():
+    for folder, other in (("tests", "benchmarks"), ("benchmarks", "tests")):
+        imports = {
+            (path.name, module.split(".")[0])
+            for path in (REPOSITORY / folder).rglob("*.py")
+            for module in imported_modules(path)
+        }
+        assert folder in {package for _, package in imports}
+        assert [name for name, package in imports if package == other] == []
+
+
 def test_every_package_has_a_folder_of_tests():
     packages = {path.parent.name for path in REPOSITORY.glob("ds_dflash/*/__init__.py")}
     assert packages - {path.parent.name for path in REPOSITORY.glob("tests/*/test_*.py")} == set()

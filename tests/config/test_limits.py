@@ -1,14 +1,14 @@
-"""A config past a limit is refused by name. benchmarks/config_limits.py measures how quickly."""
+"""A config past a limit is refused by name. tests/stress/config_limits.py measures how quickly."""
 
 import contextlib
 
 import pytest
 
 import ds_dflash
-from benchmarks.config_limits import CASES
 from ds_dflash import UserError, cli
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
+from tests.stress.config_limits import CASES
 
 NUMBERS = [key for key, field in RunConfig.dotted_fields() if any(k in str(field.annotation) for k in ("int", "float"))]
 ONLY_COMPARED = (

@@ -1,9 +1,9 @@
-"""A row or cell past a limit is refused by name. benchmarks/data_limits.py measures how quickly."""
+"""A row or cell past a limit is refused by name. tests/stress/data_limits.py measures how quickly."""
 
 import pytest
 
-from benchmarks.data_limits import CASES, refusal
 from tests.data.helpers import assistant, user
+from tests.stress.data_limits import CASES, refusal
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.quick])

@@ -9,7 +9,6 @@ from dataclasses import replace
 import pytest
 from transformers import AutoConfig
 
-from benchmarks.shapes import _DRAFTERS, TARGETS
 from ds_dflash.config.arguments import GivenSizes
 from ds_dflash.config.load import validate_config
 from ds_dflash.config.models import TargetConfig
@@ -21,10 +20,26 @@ from ds_dflash.planning.throughput import DecodingSpeed, predict
 from ds_dflash.target.model import Target
 from ds_dflash.training.resolved import Resolver
 
-SMOLLM = {
-    **{"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
-    **{"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
+
+def hf_config(model_type, hidden, intermediate, layers, heads, kv_heads, vocab, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers, "vocab_size": vocab}
+    return {"model_type": model_type, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **sizes, **more}
+
+
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+RECURRENT = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
+SHAPES = {
+    "smollm": hf_config("llama", 576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
+    "qwen3-8b": hf_config("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
+    "qwen3-30b-a3b": hf_config("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, **EXPERTS),
+    "qwen3.6-27b": hf_config("qwen3_5_text", 5120, 17408, 64, 24, 4, 248320, head_dim=256, **RECURRENT),
+}
+DRAFTERS = {"qwen3.6-27b": {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}}
 PAIRS = Corpus(1000, prompt_tokens=0, response_tokens=2048, max_response_tokens=2048)
 CHATS = Corpus(10**6, prompt_tokens=144, response_tokens=735, max_response_tokens=2048)
 FP8, EVERY_SLOT, DFLASH2 = "target.precision=fp8", "loss.slot_sampling=false", "drafter.variant=dflash2"
@@ -35,11 +50,11 @@ H100 = GPUS["h100"]
 def configured(tmp_path_factory):
     """Gives a run config for a folder that has only the named shape's config.json."""
     root = tmp_path_factory.mktemp("shapes")
-    for name, sizes in (TARGETS | {"smollm": SMOLLM}).items():
+    for name, sizes in SHAPES.items():
         AutoConfig.for_model(**sizes, max_position_embeddings=8192).save_pretrained(root / name)
 
     def config(name, *overrides):
-        tree = {"target": {"model": root / name}, "data": {"prompts": "none"}, "drafter": _DRAFTERS.get(name, {})}
+        tree = {"target": {"model": root / name}, "data": {"prompts": "none"}, "drafter": DRAFTERS.get(name, {})}
         return validate_config(tree | {"output_dir": root / "out", "recipe": "paper"}, overrides)
 
     return config

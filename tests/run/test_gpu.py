@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from benchmarks.runs import launch, logged
-from benchmarks.shapes import write_run
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
-from tests.jobs import distance, final_weights
+from tests.jobs import distance, final_weights, logged
+from tests.launches import launch
+from tests.random_runs import write_wide_run
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 def wide_run(tmp_path_factory):
     """Rows of 8,192 tokens, five tapped layers and a hidden size of 1,024 make messages of 84 MB."""
     folder = tmp_path_factory.mktemp("gpu")
-    config = write_run(folder, "wide", tokens=8192)
+    config = write_wide_run(folder)
     settings = [
         *("topology.share_gpu=true", "warmup.order=leaders", f"compile.cache_dir={folder}/cache"),
         *("drafter.num_layers=2", "data.anchors_per_row=256", "train.lr=0.002", "train.rows_per_step=6"),

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hosts import NoNamespacesError, two_hosts
-from benchmarks.launches import Launched
 from tests import tiny
 from tests.faults import WARM_UP, at, die, errors, hold, in_step, on_hosts, reached, together
+from tests.hosts import NoNamespacesError, two_hosts
 from tests.jobs import REPOSITORY, Job, distance, final_weights, free_port, join_ranks
+from tests.launches import Launched
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
 

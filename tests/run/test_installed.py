@@ -5,8 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from benchmarks.runs import logged
-from tests.jobs import CPU_ONLY, REPOSITORY, Job, distance, final_weights, free_port
+from tests.jobs import CPU_ONLY, REPOSITORY, Job, distance, final_weights, free_port, logged
 
 # In one process, as each would import torch.
 INIT_AND_PLAN = """
@@ -28,6 +27,7 @@ def test_an_installed_wheel_goes_from_prompts_to_a_proof(tiny_target, chats, sto
     assert {path.relative_to(site) for path in site.glob("ds_dflash/**/*.py")} == {
         path.relative_to(REPOSITORY) for path in REPOSITORY.glob("ds_dflash/**/*.py")
     }
+    assert (site / "ds_dflash/py.typed").is_file()
 
     def python(*words):
         environment = os.environ | CPU_ONLY | {"PYTHONPATH": str(site), "MLFLOW_TRACKING_URI": store}

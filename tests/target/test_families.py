@@ -1,4 +1,4 @@
-"""A sample of the types that ``benchmarks.every_family`` goes through, and the check that refuses the others."""
+"""A sample of the types that ``tests.stress.every_family`` goes through, and the check that refuses the others."""
 
 import re
 
@@ -8,15 +8,15 @@ import torch
 from transformers.models.qwen3 import modeling_qwen3
 
 import ds_dflash
-from benchmarks.every_family import MATCHES, judge
-from benchmarks.miniatures import REACH, save_tiny
-from benchmarks.published_forms import go_through
 from ds_dflash.compiler import Compiler
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
 from tests import tiny
 from tests.jobs import REPOSITORY
+from tests.stress.every_family import MATCHES, judge
+from tests.stress.published_forms import go_through
 from tests.target.checkpoints import load, target_at
+from tests.target.miniatures import REACH, save_tiny
 
 CPU = torch.device("cpu")
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import ds_dflash
-from benchmarks.published_forms import feature_error, go_through, load_plain, save_compressed, save_lora
 from ds_dflash.errors import UserError
 from ds_dflash.target import merged
 from tests import tiny
+from tests.stress.published_forms import feature_error, go_through, load_plain, save_compressed, save_lora
 from tests.target.checkpoints import edit_json, load, target_at
 
 ENDS = ["embed_tokens", "lm_head"]

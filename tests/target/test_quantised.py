@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.published_forms import feature_error, load_plain, save_compressed
 from ds_dflash.errors import UserError
 from ds_dflash.target import shards
 from tests import tiny
 from tests.jobs import REPOSITORY
+from tests.stress.published_forms import feature_error, load_plain, save_compressed
 from tests.target.checkpoints import edit_json, load, rewrite, target_at
 
 DOWN = "model.layers.0.mlp.down_proj"

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 import ds_dflash
-from benchmarks.miniatures import save_tiny
-from benchmarks.published_forms import feature_error, load_plain
 from ds_dflash.errors import UserError
 from ds_dflash.target import location
 from tests import tiny
+from tests.stress.published_forms import feature_error, load_plain
 from tests.target.checkpoints import edit_json, load, rewrite, target_at
+from tests.target.miniatures import save_tiny
 
 INDEX = "model.safetensors.index.json"
 

@@ -36,20 +36,7 @@ def two_hosts() -> Iterator[Hosts]:
         for name in names:
             _ip("netns", "add", name)
             stack.callback(_ip, "netns", "delete", name)
-        _ip(
-            "link",
-            "add",
-            "cable",
-            "netns",
-            names[0],
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "cable",
-            "netns",
-            names[1],
-        )
+        _ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "name", "cable", "netns", names[1])
         for name, address in zip(names, ADDRESSES, strict=True):
             _ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
             for interface in ("lo", "cable"):
@@ -63,6 +50,4 @@ def _ip(*words: str) -> None:
     except FileNotFoundError:
         raise NoNamespacesError("network namespaces need the `ip` command of iproute2") from None
     except subprocess.CalledProcessError as error:
-        raise NoNamespacesError(
-            f"`ip {' '.join(words[:2])}` failed: {error.stderr.strip()}"
-        ) from None
+        raise NoNamespacesError(f"`ip {' '.join(words[:2])}` failed: {error.stderr.strip()}") from None

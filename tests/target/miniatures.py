@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-VOCAB, LAYERS, REACH = 288, 4, 40
+VOCAB = 288
+LAYERS = 4
+REACH = 40
 """Windows and like limits are ``REACH``: beyond the conversations of the start-up check, as real ones are."""
 CONFIG_ONLY = ("gemma3n", "gemma4_assistant", "musicgen", "musicgen_melody")
 """These need another package or have no default that is one text model, so only their config is saved."""
@@ -42,24 +39,12 @@ _SMALL = {
 }
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks"
 _SIZES = {key: size for size, keys in [*_SMALL.items(), (LAYERS, _DEPTHS)] for key in keys.split()}
-_OFTEN_UNSET = (
-    "num_experts_per_tok",
-    "num_key_value_heads",
-    "n_routed_experts",
-    "n_shared_experts",
-)
+_OFTEN_UNSET = ("num_experts_per_tok", "num_key_value_heads", "n_routed_experts", "n_shared_experts")
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA4 = {**_MIXED, "global_head_dim": 32, "attention_k_eq_v": True}
 _GEMMA4_TEXT = {**_GEMMA4, "hidden_size_per_layer_input": 0}
-_MROPE = {
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]}
-}
-_INDEXER = {
-    "indexer_n_heads": 2,
-    "indexer_kv_heads": 1,
-    "indexer_compress_ratio": 2,
-    "indexer_head_dim": 16,
-}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]}}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_compress_ratio": 2, "indexer_head_dim": 16}
 _SPECIAL: dict[str, dict[str, Any]] = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},
@@ -103,8 +88,9 @@ def save_tiny(folder: Path, model_type: str, **changes: Any) -> None:
     multimodal = type(config) in AutoModelForImageTextToText._model_mapping
     auto = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
     with torch.device("meta"):
-        if (count := auto.from_config(config).num_parameters()) > _MOST_PARAMETERS:
-            raise ValueError(f"{count:,} parameters are not tiny")
+        count = auto.from_config(config).num_parameters()
+    if count > _MOST_PARAMETERS:
+        raise ValueError(f"{count:,} parameters are not tiny")
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32)
     with torch.no_grad():
@@ -117,12 +103,11 @@ def _shrink(usual: Any, changes: dict[str, Any] | None) -> Any:
     is_text = usual.get_text_config() is usual
     given: dict[str, Any] = {}
     for field in dataclasses.fields(usual):
-        key, value = field.name, vars(usual).get(field.name)
+        key = field.name
+        value = vars(usual).get(key)
         if isinstance(value, PreTrainedConfig):
             given[key] = _shrink(value, changes if value is usual.get_text_config() else None)
-        elif key in _SIZES and (
-            (type(value) is int and value > 0) or (value is None and key in _OFTEN_UNSET)
-        ):
+        elif key in _SIZES and ((type(value) is int and value > 0) or (value is None and key in _OFTEN_UNSET)):
             given[key] = _SIZES[key]
         elif key.endswith("_token_id") and value is not None:
             given[key] = VOCAB - 1
@@ -133,12 +118,8 @@ def _shrink(usual: Any, changes: dict[str, Any] | None) -> Any:
         elif key == "is_decoder" and changes is not None:
             given[key] = True
     if "kv_lora_rank" in given:
-        given |= {
-            key: size for key, size in (("num_key_value_heads", 4), ("head_dim", 8)) if key in given
-        }
-    return type(usual)(
-        **given | _SPECIAL.get(usual.model_type, {}) | (changes or {} if is_text else {})
-    )
+        given |= {key: size for key, size in (("num_key_value_heads", 4), ("head_dim", 8)) if key in given}
+    return type(usual)(**given | _SPECIAL.get(usual.model_type, {}) | (changes or {} if is_text else {}))
 
 
 def _one_of_each(values: list[Any], kinds: list[Any]) -> list[Any]:
@@ -149,12 +130,5 @@ def _one_of_each(values: list[Any], kinds: list[Any]) -> list[Any]:
 
 
 def _short_rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    short = {
-        key: _short_rope(value) if isinstance(value, dict) else value
-        for key, value in parameters.items()
-    }
-    return short | (
-        {"original_max_position_embeddings": REACH}
-        if "original_max_position_embeddings" in short
-        else {}
-    )
+    short = {key: _short_rope(value) if isinstance(value, dict) else value for key, value in parameters.items()}
+    return short | ({"original_max_position_embeddings": REACH} if "original_max_position_embeddings" in short else {})

@@ -1,4 +1,4 @@
-"""Holds a tiny model of every causal-LM type in transformers against transformers itself, on a CPU in fp32.
+"""Compare a tiny model of every causal-LM type in transformers with transformers itself, on a CPU in fp32.
 
 Each must match or get a one-line refusal, in training and in decoding. It prints the table of docs/targets.md.
 """
@@ -19,7 +19,6 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from benchmarks.miniatures import REACH, VOCAB, save_tiny
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.engine import Engine
@@ -28,47 +27,45 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.speed import bytes_per_token
 from ds_dflash.target.model import Target
+from tests.target.miniatures import REACH, VOCAB, save_tiny
 
 TEXT_PATHS = ("mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 """Multimodal types that transformers does not list among its causal LMs."""
 MATCHES = "matches"
 _CPU = torch.device("cpu")
-_LENGTHS, _NEW_TOKENS = (19, 1, REACH + 30, 12), 6
+_LENGTHS = (19, 1, REACH + 30, 12)
+_NEW_TOKENS = 6
 _TOKENS = np.random.default_rng(0).integers(3, VOCAB - 8, sum(_LENGTHS))
 _CONVERSATIONS = torch.from_numpy(_TOKENS).split(_LENGTHS)
 
 
 def their_model(folder: Path) -> Any:
-    config = AutoConfig.from_pretrained(folder)
-    auto = (
-        AutoModelForCausalLM
-        if type(config) in AutoModelForCausalLM._model_mapping
-        else AutoModelForImageTextToText
-    )
-    return auto.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False
-    )
+    """The model as transformers loads it."""
+    is_causal_lm = type(AutoConfig.from_pretrained(folder)) in AutoModelForCausalLM._model_mapping
+    auto = AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False)
 
 
 @torch.no_grad()
 def compare_training(target: Target, reference: Callable[[], Any]) -> None:
-    """Features and teacher of a packed row through three stages, against each conversation alone."""
+    """A packed row through three stages gives the hidden states and predictions of each conversation alone."""
     count = target.facts.num_layers
     target.check_weights()
     compiler = Compiler("none", _CPU)
-    stream, found, positions = None, [], np.concatenate([np.arange(length) for length in _LENGTHS])
+    positions = np.concatenate([np.arange(length) for length in _LENGTHS])
+    stream = None
+    found = []
     for layers in (range(1), range(1, 2), range(2, count)):
         head = layers.stop == count
         stage = target.load_stage(layers, range(count - 1), head, "fp32", _CPU, compiler)
         found.append(torch.empty(len(stage.taps), len(_TOKENS), target.facts.hidden_size))
         stream = stage.run(_TOKENS, positions, stream, found[-1])
-    ids, probs = torch.empty(len(_TOKENS), 5, dtype=torch.long), torch.empty(len(_TOKENS), 5)
+    ids = torch.empty(len(_TOKENS), 5, dtype=torch.long)
+    probs = torch.empty(len(_TOKENS), 5)
     assert stream is not None
     stage.predict(stream, ids, probs)
     model = reference()
-    alone = [
-        model(part[None], output_hidden_states=True, use_cache=False) for part in _CONVERSATIONS
-    ]
+    alone = [model(part[None], output_hidden_states=True, use_cache=False) for part in _CONVERSATIONS]
     features = torch.cat([torch.cat(output.hidden_states[1:count]) for output in alone], 1)
     _require_close(torch.cat(found), features)
     theirs = torch.cat([output.logits[0] for output in alone]).softmax(-1)
@@ -82,19 +79,15 @@ def compare_decoding(target: Target, reference: Callable[[], Any]) -> None:
     target.require_decodable()
     context = min(target.max_context_tokens() or 128, 128)
     prompts = [part[: context - _NEW_TOKENS].tolist() for part in _CONVERSATIONS]
-    ours, model = target.load(_CPU, "fp32"), reference()
+    ours = target.load(_CPU, "fp32")
+    model = reference()
     engine = partial(Engine, ours, context_tokens=context, cache_tokens=1024)
     responses = engine().generate(prompts, _NEW_TOKENS)
     for prompt, response in zip(prompts, responses, strict=True):
-        logits = model(torch.tensor([prompt + response[:-1]]), use_cache=False).logits[
-            0, len(prompt) - 1 :
-        ]
-        assert response == logits.argmax(-1).tolist(), (
-            f"after {len(prompt)} tokens, the responses differ"
-        )
-    drafted = engine(drafter=_random_drafter(target.hf_config.get_text_config())).generate(
-        prompts, _NEW_TOKENS
-    )
+        logits = model(torch.tensor([prompt + response[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+        assert response == logits.argmax(-1).tolist(), f"after {len(prompt)} tokens, the responses differ"
+    drafter = _random_drafter(target.hf_config.get_text_config())
+    drafted = engine(drafter=drafter).generate(prompts, _NEW_TOKENS)
     assert drafted == responses, "a drafter changes the responses"
     assert bytes_per_token(ours) > 0
 
@@ -104,10 +97,7 @@ def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
     verdicts = []
     for compare in (compare_training, compare_decoding):
         try:
-            compare(
-                Target(TargetConfig(model=str(folder))),
-                lambda: their_model(reference or folder),
-            )
+            compare(Target(TargetConfig(model=str(folder))), lambda: their_model(reference or folder))
             verdicts.append(MATCHES)
         except UserError as refusal:
             assert "\n" not in str(refusal), refusal
@@ -115,24 +105,23 @@ def judge(folder: Path, reference: Path | None = None) -> tuple[str, str]:
     return verdicts[0], verdicts[1]
 
 
-def _random_drafter(text: Any) -> Drafter:
-    sizes = dict.fromkeys(("intermediate_size", "head_dim"), 16) | dict.fromkeys(
-        ("num_heads", "num_kv_heads"), 2
-    )
-    own = {
+def _random_drafter(text_config: Any) -> Drafter:
+    shape = {
         "num_layers": 1,
         "block_size": 4,
+        "intermediate_size": 16,
+        "head_dim": 16,
+        "num_heads": 2,
+        "num_kv_heads": 2,
         "mask_token_id": 0,
         "target_layer_ids": (0, 1),
         "max_positions": 128,
-    }
-    followed = {
-        "vocab_size": text.vocab_size,
-        "hidden_size": text.hidden_size,
+        "vocab_size": text_config.vocab_size,
+        "hidden_size": text_config.hidden_size,
         "num_target_layers": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
     }
-    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
-    return Drafter(DrafterShape.model_validate(sizes | own | followed | rope))
+    return Drafter(DrafterShape.model_validate(shape))
 
 
 def _require_close(ours: torch.Tensor, theirs: torch.Tensor) -> None:
@@ -142,12 +131,11 @@ def _require_close(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "types", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *TEXT_PATHS])
-    )
+    parser.add_argument("types", nargs="*", default=sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *TEXT_PATHS]))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    groups, failed = defaultdict(list), []
+    groups = defaultdict(list)
+    failed = []
     for model_type in parser.parse_args().types:
         try:
             with tempfile.TemporaryDirectory() as folder:

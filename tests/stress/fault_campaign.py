@@ -1,6 +1,6 @@
 """Kill a rank of one run again and again, resume it each time, and compare its weights with an undisturbed run's.
 
-    python -m benchmarks.fault_campaign [--kills 30] [--seed 0]
+    python -m tests.stress.fault_campaign [--kills 30] [--seed 0]
 
 The job is one target and two drafter ranks on CPUs, under the real launcher. The cut link needs root.
 """
@@ -21,17 +21,19 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.hosts import NoNamespacesError, two_hosts
-from benchmarks.launches import Launched
-from benchmarks.tiny_run import write_tiny_run
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Reader
+from tests.hosts import NoNamespacesError, two_hosts
+from tests.launches import Launched
+from tests.random_runs import write_tiny_run
 
 _VICTIMS = "rank 0 (drafter)", "rank 1 (drafter)", "rank 2 (target)"
 _MOMENTS = "warm-up", "mid-step", "mid-checkpoint"
-_STEPS_PER_FAULT, _CHECKPOINT_EVERY = 20, 4
-_KILL_LIMIT_S, _SILENCE_S = 60, 15
+_STEPS_PER_FAULT = 20
+_CHECKPOINT_EVERY = 4
+_KILL_LIMIT_S = 60
+_SILENCE_S = 15
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ def writing(folder: Path) -> bool:
 def reach(job: Launched, moment: str, rng: random.Random) -> None:
     """Return at a random point of that part of the launch."""
     if moment == "warm-up":
-        turn = rng.randrange(2)
-        job.until(lambda: f"warm-up   rank {turn}" in job.output(), 0.002)
+        job.until_printed(f"warm-up   rank {rng.randrange(2)}", 0.002)
         return
     steps = rng.randint(1, 2 * _CHECKPOINT_EVERY)
     job.until(lambda: len(re.findall(r"^step \d+/", job.output(), re.MULTILINE)) >= steps)
@@ -67,18 +68,15 @@ def reach(job: Launched, moment: str, rng: random.Random) -> None:
         job.until(lambda: writing(job.folder), 0.0005)
 
 
-def observe(
-    job: Launched, fault: str, victim: str, cause: Callable[[], None], blamed: list[int]
-) -> Trial:
+def observe(job: Launched, fault: str, victim: str, cause: Callable[[], None], blamed: list[int]) -> Trial:
     """Cause the fault and see the job out. ``blamed`` is the rank that each host's message must name."""
     was_writing = writing(job.folder)
     cause()
-    began, mid_write = time.monotonic(), was_writing and writing(job.folder)
+    began = time.monotonic()
+    mid_write = was_writing and writing(job.folder)
     codes = job.wait(10 * _KILL_LIMIT_S)
     seconds = time.monotonic() - began
-    messages = [
-        re.findall(r"^error: (.*)", job.output(node), re.MULTILINE) for node in range(len(codes))
-    ]
+    messages = [re.findall(r"^error: (.*)", job.output(node), re.MULTILINE) for node in range(len(codes))]
     checks = {
         "exit status 0": all(codes),
         "too slow": seconds < _KILL_LIMIT_S,
@@ -88,13 +86,7 @@ def observe(
             for found, rank in zip(messages, blamed, strict=True)
         ),
     }
-    trial = Trial(
-        fault,
-        victim,
-        seconds,
-        [problem for problem, passed in checks.items() if not passed],
-        mid_write,
-    )
+    trial = Trial(fault, victim, seconds, [problem for problem, passed in checks.items() if not passed], mid_write)
     print(f"{fault}, {victim}: {seconds:.1f} s {trial.problems or 'ok'} {messages}", flush=True)
     return trial
 
@@ -134,15 +126,7 @@ def finish(config: Path, folder: Path) -> dict[str, torch.Tensor]:
 
 def tabulate(trials: list[Trial]) -> Table:
     """One line for each kind of fault and victim."""
-    table = Table(
-        "Fault",
-        "Victim",
-        "Times",
-        "During a write",
-        "Longest time to exit",
-        "Problems",
-        box=box.MARKDOWN,
-    )
+    table = Table("Fault", "Victim", "Times", "During a write", "Longest time to exit", "Problems", box=box.MARKDOWN)
     for kind in sorted({(trial.fault, trial.victim) for trial in trials}):
         group = [trial for trial in trials if (trial.fault, trial.victim) == kind]
         problems = ", ".join(problem for trial in group for problem in trial.problems) or "none"
@@ -161,10 +145,9 @@ def main() -> None:
     plan = list(itertools.islice(itertools.cycle(rng.sample(kinds, len(kinds))), args.kills))
     rng.shuffle(plan)
     with tempfile.TemporaryDirectory() as name:
-        root, folder = Path(name), Path(name, "disturbed")
-        config = write_tiny_run(
-            root, _STEPS_PER_FAULT * (args.kills + 3), _CHECKPOINT_EVERY, log_every=1
-        )
+        root = Path(name)
+        folder = root / "disturbed"
+        config = write_tiny_run(root, _STEPS_PER_FAULT * (args.kills + 3), _CHECKPOINT_EVERY, log_every=1)
         trials = [kill(config, folder, moment, rank, rng) for moment, rank in plan]
         trials += [pause(config, folder, rank, rng) for rank in (0, 2)]
         try:
@@ -172,12 +155,11 @@ def main() -> None:
         except NoNamespacesError as error:
             print(f"The cut link was not tried: {error}.")
         reached = max(Checkpoints(RunFolder(folder)).steps(), default=0)
-        weights, reference = finish(config, folder), finish(config, root / "undisturbed")
+        weights = finish(config, folder)
+        reference = finish(config, root / "undisturbed")
         same = all(torch.equal(weights[name], value) for name, value in reference.items())
     Console(width=120).print(tabulate(trials))
-    print(
-        f"The faults fell in the first {reached} steps. Final weights equal the undisturbed run's: {same}."
-    )
+    print(f"The faults fell in the first {reached} steps. Final weights equal the undisturbed run's: {same}.")
     missed = "mid-checkpoint" in dict(plan) and not any(trial.mid_write for trial in trials)
     if missed:
         print("No kill fell during a write.")
