@@ -68,6 +68,8 @@ def test_every_path_and_module_of_this_repository_that_a_page_names_exists():
         named |= {(page, path.rstrip("./")) for path in paths}
         named |= {(page, program_file(module)) for module in modules if not module.endswith(".NAME")}
     assert {"launch/test.sh", "benchmarks/race.py"} <= {path for _, path in named}
+    # The reader of this page is told to make that file.
+    named.remove((REPOSITORY / "docs/variants.md", "ds_dflash/drafter/variants/echo.py"))
     assert sorted((page.name, path) for page, path in named if not any(REPOSITORY.glob(path))) == []
 
 
