@@ -1,12 +1,14 @@
-"""The error for mistakes that the user can put right."""
+"""The error for mistakes that the user can put right, and turning libraries' errors into it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ds_dflash.redaction import redact
+from ds_dflash.redaction import LogFilter, redact
 
 _SETTING_NAMES: ContextVar[Mapping[str, str]] = ContextVar("setting_names")
+_URI_FILTER = LogFilter()
 
 
 class UserError(ValueError):
@@ -35,6 +37,28 @@ def explained(problem: str, *kinds: type[Exception], remedy: str = "") -> Iterat
         if isinstance(error, UserError) and UserError not in kinds:
             raise
         raise UserError(f"{problem}: {reason(error)}. {remedy}".rstrip()) from None
+
+
+@contextmanager
+def hiding_url_passwords() -> Iterator[None]:
+    """Keep passwords in HF_ENDPOINT and the proxy variables out of what HTTP libraries say.
+
+    It belongs around each call to the Hub, whose client logs the URL at each retry, and around the
+    making of an HTTP client.
+    """
+    # Every command imports this module, and most need no HTTP.
+    import httpx2
+
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_URI_FILTER)
+    try:
+        yield
+    except httpx2.InvalidURL:
+        # That error quotes a part of the password, which it takes for the port.
+        raise UserError(
+            "HF_ENDPOINT or one of the proxy variables is no valid URL. "
+            "In a password, write /, ? and # as %2F, %3F and %23."
+        ) from None
 
 
 def setting_name(key: str) -> str:

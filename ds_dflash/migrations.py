@@ -8,6 +8,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -20,8 +21,8 @@ from ds_dflash.redaction import comparable, shown_config, shown_setting, texts_i
 def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with every key of today's schema, whose ``defaults`` are given.
 
-    A key that did not exist yet gets the value that such a run had. Version 0.1.0 stored the user's
-    text as it was given, where later ones store its hash.
+    A key that did not exist yet gets the value that such a run had. Versions 0.1.0 and 0.2.0
+    stored the user's text as it was given, where later ones store its hash.
     """
     return _implied_settings(defaults) | without_text(dict(stored))
 
@@ -32,11 +33,40 @@ def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {**defaults, "recipe": "paper"}
 
 
+# A target's fingerprint, as checkpoints and journals hold it
+
+_SAMPLES = 256
+_SAMPLE_BYTES = 4096
+
+
+def sampled_target_hash(
+    folder: Path, listed_shards: Sequence[str], adapter_files: Sequence[Path], random_weights: bool
+) -> str:
+    """Hash evenly spaced samples of the config and the weights of the target in ``folder``.
+
+    This was the whole fingerprint in versions 0.1.0 and 0.2.0, so it must not change. Today's
+    begins with it.
+    """
+    paths = [folder / "config.json"]
+    if not random_weights:
+        shards = sorted(folder.glob("model*.safetensors"))
+        paths += shards or [folder / name for name in listed_shards]
+        paths += adapter_files
+    digest = xxhash.xxh3_64()
+    for path in filter(Path.is_file, paths):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
 def is_same_target(stored: str | None, current: str | None) -> bool:
     """Compare a target's stored fingerprint with the one that it has now.
 
-    Version 0.1.0 stored only the part before the hyphen, a hash of samples of the weights. The rest
-    cannot be made up afterwards, so for such a fingerprint only that part is compared.
+    Versions 0.1.0 and 0.2.0 stored only the sampled hash, which is the part before the hyphen. The
+    rest cannot be made up afterwards, so for such a fingerprint only that part is compared.
     """
     return stored == current or (current is not None and stored == current.partition("-")[0])
 
@@ -95,7 +125,7 @@ def is_earlier_run_file(name: str, start: bytes) -> bool:
 def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the record without figures that should not be quoted.
 
-    Development versions before 0.2.0 named no target in it, and their prompts were no fair sample.
+    Version 0.2.0 named no target in it, and its prompts were no fair sample.
     """
     if "target" in stored["measured"]:
         return dict(stored)
@@ -157,7 +187,7 @@ def parse_old_card(card: str) -> OldCard:
 
 
 def upgrade_metrics_record(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a record without the secrets and the user's text that 0.1.0 left in it."""
+    """Return a record without the secrets that 0.1.0 left in it, or the text that 0.2.0 did."""
     if "settings" not in stored or "config" not in stored:
         return dict(stored)
     settings = shown_setting("", stored["settings"])
@@ -175,7 +205,7 @@ def begins_launch(record: Mapping[str, Any]) -> bool:
 def upgrade_mlflow_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return mlflow.json with a queue of artifacts that holds none of the user's text.
 
-    Development versions before 0.2.0 queued the config as it was given.
+    Version 0.2.0 queued the config with that text in it.
     """
     if "unsent" not in stored:
         return dict(stored)

@@ -13,7 +13,7 @@ LAYERS = [
     {"redaction", "torch_private", "tensor_file"},
     {"errors", "disk"},
     {"migrations"},
-    {"run_folder", "network", "terminal", "device"},
+    {"run_folder", "terminal", "device"},
     {"config"},
     {"compiler", "kernels", "tracking"},
     {"data", "target", "drafter", "distributed"},

@@ -20,7 +20,7 @@ from ds_dflash.config.places import not_a_url
 from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason
 from ds_dflash.exports.format import (
     TARGET_COPIES,
     draft_vocabulary,
@@ -30,7 +30,6 @@ from ds_dflash.exports.format import (
     to_config,
     to_served,
 )
-from ds_dflash.network import quoting_no_password
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.tensor_file import TensorFile
 
@@ -232,7 +231,7 @@ def _find(source: str, name: str) -> Path | None:
     if folder.exists():
         raise UserError("it is a file; name the folder that holds config.json")
     try:
-        with quoting_no_password():
+        with hiding_url_passwords():
             return Path(hf_hub_download(source, name))
     except EntryNotFoundError:
         return None

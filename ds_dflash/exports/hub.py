@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from ds_dflash import migrations
-from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason
 from ds_dflash.exports.card import rewrite_old_card, with_download_command
 from ds_dflash.exports.files import (
     CARD,
@@ -22,7 +22,6 @@ from ds_dflash.exports.files import (
     read_shape,
     read_weights,
 )
-from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact
 from ds_dflash.terminal import show
 
@@ -43,7 +42,7 @@ def upload_export(folder: Path, repo: str, public: bool) -> str:
     if not token:
         raise UserError(f"There is no token for the Hub. {_LOG_IN}")
     hub = HfApi(token=token)
-    with _explaining_hub_errors(hub.endpoint, repo, token), quoting_no_password():
+    with _explaining_hub_errors(hub.endpoint, repo, token), hiding_url_passwords():
         user = hub.whoami()["name"]
         repo = repo if "/" in repo else f"{user}/{repo}"
         try:

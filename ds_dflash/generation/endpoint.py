@@ -15,9 +15,8 @@ from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_
 from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.turns import normalise_messages
 from ds_dflash.data.files.records import RecordError
-from ds_dflash.errors import UserError, explained
+from ds_dflash.errors import UserError, explained, hiding_url_passwords
 from ds_dflash.generation.backend import Refusal, Request, Response, ServerFailure
-from ds_dflash.network import quoting_no_password
 from ds_dflash.redaction import redact, texts_in
 from ds_dflash.terminal import printable
 
@@ -230,7 +229,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
     with (
         explained("generate.endpoint: the proxy variables cannot be used", ImportError, ValueError),
-        quoting_no_password(),
+        hiding_url_passwords(),
     ):
         http = httpx2.Client(
             # A redirect would carry the key to a host that the user did not name.

@@ -14,6 +14,7 @@ import xxhash
 from filelock import FileLock
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from ds_dflash import migrations
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.disk import write_whole
 from ds_dflash.target.location import (
@@ -28,8 +29,6 @@ from ds_dflash.target.location import (
 )
 from ds_dflash.target.shards import shard_names
 
-_SAMPLES = 256
-_SAMPLE_BYTES = 4096
 _THREADS = 8
 _WORTH_KEEPING_BYTES = 1 << 24
 _COARSEST_FILE_TIME_S = 2
@@ -64,28 +63,12 @@ def full_hash(config: TargetConfig, files: TargetFiles, cache: Path | None) -> s
 
 
 def sampled_hash(files: TargetFiles, random_weights: bool) -> str:
-    """Hash evenly spaced samples of the config and the weights.
-
-    This was the whole fingerprint in earlier releases. Their checkpoints and journals hold it, so
-    it must not change.
-    """
-    folder = files.base.folder
-    shards = sorted(folder.glob("model*.safetensors"))
-    if not shards:
-        shards = [folder / name for name in shard_names(files.base)]
+    """Hash the target as earlier releases did, to match the fingerprints that they stored."""
+    shards = [] if random_weights else shard_names(files.base)
+    adapter_files = []
     if files.adapter:
-        shards += [files.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-    paths = [folder / "config.json"]
-    if not random_weights:
-        paths += shards
-    digest = xxhash.xxh3_64()
-    for path in filter(Path.is_file, paths):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+        adapter_files = [files.adapter.folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    return migrations.sampled_target_hash(files.base.folder, shards, adapter_files, random_weights)
 
 
 def _remote_code_files(location: Location) -> list[Path]:

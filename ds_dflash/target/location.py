@@ -13,8 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.errors import UserError, explained, reason, setting_name
-from ds_dflash.network import quoting_no_password
+from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason, setting_name
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -63,7 +62,7 @@ class Location:
         if self.is_local or all(map(self.has, names)):
             return self.folder
         commit = self.folder.name
-        with as_target_error(f"cannot download '{self.name}'", OSError), quoting_no_password():
+        with as_target_error(f"cannot download '{self.name}'", OSError), hiding_url_passwords():
             return Path(snapshot_download(self.name, revision=commit, allow_patterns=list(names)))
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -180,6 +179,6 @@ def _is_adapter(location: Location) -> bool:
 @functools.cache
 def _download_configs(name: str, revision: str | None) -> Path:
     # Cached, so that a branch that moves cannot give one process files of two commits.
-    with quiet_transformers(), quoting_no_password():
+    with quiet_transformers(), hiding_url_passwords():
         folder = snapshot_download(name, revision=revision, allow_patterns=["*config.json", INDEX])
     return Path(folder)

@@ -196,6 +196,7 @@ class Writers:
         self, sections: Mapping[str, Any], run_name: str | None, records: list[Record]
     ) -> None:
         """Open a writer for each section, and give it those ``records`` that it has missed."""
+        create: Callable[[], Writer]
         for name, section in sections.items():
             if name in _FILE_WRITERS:
                 location = self._folder_for(name, section)

@@ -11,8 +11,7 @@ from ds_dflash.data.files.arrow_files import hub_records
 from ds_dflash.data.files.formats import COMPRESSED_ENDINGS, FORMATS, format_of, known_endings
 from ds_dflash.data.files.records import ReadOptions, Records
 from ds_dflash.disk import hash_files
-from ds_dflash.errors import UserError, explained
-from ds_dflash.network import quoting_no_password
+from ds_dflash.errors import UserError, explained, hiding_url_passwords
 from ds_dflash.terminal import plural, printable
 
 # The `datasets` library saves these beside its data.
@@ -148,7 +147,7 @@ def _hub_part(
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
-        with quoting_no_password():
+        with hiding_url_passwords():
             dataset = datasets.load_dataset(
                 name, subset, split=split or "train", revision=revision, keep_in_memory=False
             )
