@@ -92,7 +92,7 @@ class Pair:
         if self._role != subject:
             first = self._flow(range(1))
             list(first)
-            self._time(subject, first.attend)
+            self._time(subject, first.poll)
             list(self._flow(range(1, ring + 1)))
             return []
         times = []
@@ -100,7 +100,7 @@ class Pair:
         flow = self._flow(range(ring + 1))
         for item, _ in flow:
             if item.number == timed_row:
-                times = self._time(subject, flow.attend)
+                times = self._time(subject, flow.poll)
         return times
 
     def beside_a_posted_transfer(self, subject: str) -> list[float]:

@@ -1,4 +1,7 @@
-"""Train DFlash drafters for speculative decoding. docs/python-api.md describes these names, which load on first use."""
+"""Train DFlash drafters for speculative decoding.
+
+docs/python-api.md describes the public names, each of which is imported on first use.
+"""
 
 from importlib import import_module
 from typing import Any

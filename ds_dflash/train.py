@@ -1,4 +1,4 @@
-"""Train a DFlash drafter. Start it with the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"""
+"""Train a DFlash drafter. Start it with: deepspeed --module ds_dflash.train --config RUN.yaml"""
 
 import argparse
 import signal
@@ -23,9 +23,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    # Until the watchdog takes over there is nothing to save, and no use in a traceback from every rank.
+    # Until the watchdog starts there is nothing to save, and no use in a traceback from each rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    launch, began = Launch.from_environment(), time.monotonic()
+    launch = Launch.from_environment()
+    started = time.monotonic()
     parser = _Parser(description=__doc__)
     add_config_arguments(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
@@ -55,14 +56,17 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     from ds_dflash.run.launched import run_rank
 
     try:
-        run_rank(config, launch, began)
+        run_rank(config, launch, started)
     except UserError as error:
         _report(error, launch)
         sys.exit(2)
 
 
 def _report(error: UserError, launch: Launch) -> None:
-    """All ranks of a host meet such an error. The launcher ends them as soon as one exits, so the first goes first."""
+    """Print an error that all ranks of a host meet.
+
+    The launcher kills them as soon as one exits, so all but the first wait for that.
+    """
     if launch.local_rank > 0:
         time.sleep(60)
     record_outcome({"state": "failed", "message": str(error), "mistake": True})

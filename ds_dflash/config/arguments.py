@@ -12,12 +12,13 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import holds_secret
 
-MOST_RANKS = 4096
+MAX_RANKS = 4096
 LINK_GB_PER_S = 100.0
-"""What ``plan`` takes a link between two GPUs to carry unless it is told: between PCIe's speed and NVLink's."""
+"""The default speed of a link between two GPUs, for ``plan``: between PCIe's and NVLink's."""
 _WAYS_TO_GIVE_A_SECRET = {
     "mlflow": "Put it in the config file, or the whole URI in the variable MLFLOW_TRACKING_URI.",
-    "generate": "Put an endpoint's key in a variable that generate.api_key_env names, and others in the config file.",
+    "generate": "Put an endpoint's key in a variable that generate.api_key_env names, "
+    "and others in the config file.",
 }
 
 
@@ -51,7 +52,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_secrets(overrides: Sequence[str]) -> None:
-    """For a command line that DeepSpeed's launcher has been given, or will be."""
+    """Refuse a password or key in an override, as DeepSpeed's launcher prints its command line."""
     for override in overrides:
         given: dict[str, Any] = {}
         apply_override(given, override)
@@ -66,8 +67,8 @@ def refuse_secrets(overrides: Sequence[str]) -> None:
             if override.startswith((f"{key}=", f"{key}."))
         ]
         raise UserError(
-            f"{keys[-1] if keys else 'An unknown key'}: a password or key may not be given in an override, since "
-            "DeepSpeed's launcher prints its command line, even with --quiet. "
+            f"{keys[-1] if keys else 'An unknown key'}: a password or key may not be given in an "
+            "override, since DeepSpeed's launcher prints its command line, even with --quiet. "
             f"{_WAYS_TO_GIVE_A_SECRET.get(section, 'Put it in the config file.')} "
             "If the launcher has printed this one where others can read it, change it."
         )
@@ -89,13 +90,14 @@ def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
 def rank_count(config: RunConfig, given: int | None) -> int:
     """The value of ``--ranks``, or its default."""
     if given is None:
-        targets, drafters = config.topology.target_ranks, config.topology.drafter_ranks
+        targets = config.topology.target_ranks
+        drafters = config.topology.drafter_ranks
         given = targets + drafters if targets and drafters else 8
     if not isinstance(given, int) or given < 1:
         raise UserError(f"--ranks must be a whole number of at least 1, not {given!r}.")
-    if given > MOST_RANKS:
+    if given > MAX_RANKS:
         raise UserError(
-            f"A job may have at most {MOST_RANKS:,} ranks; lower --ranks, or those in topology."
+            f"A job may have at most {MAX_RANKS:,} ranks; lower --ranks, or those in topology."
         )
     return given
 

@@ -35,36 +35,37 @@ Column = Literal[
     "category",
     "template_args",
 ]
-# These are parameters of apply_chat_template, so they would change how it works and never reach the template.
+# These are parameters of apply_chat_template. They would change how it works, and never reach the
+# template.
 RESERVED_ARGS = {
-    *(
-        "conversation",
-        "conversations",
-        "messages",
-        "tools",
-        "chat_template",
-        "add_generation_prompt",
-    ),
-    *(
-        "continue_final_message",
-        "tokenize",
-        "padding",
-        "truncation",
-        "max_length",
-        "return_tensors",
-        "return_dict",
-    ),
-    *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
+    "conversation",
+    "conversations",
+    "messages",
+    "tools",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tokenize",
+    "padding",
+    "truncation",
+    "max_length",
+    "return_tensors",
+    "return_dict",
+    "return_assistant_tokens_mask",
+    "tokenizer_kwargs",
+    "sanitize_control_tokens",
 }
 
 
 def _only_variables(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if reserved := sorted(RESERVED_ARGS & value.keys()):
+    reserved = sorted(RESERVED_ARGS & value.keys())
+    if reserved:
         raise ValueError(f"'{reserved[0]}' is set by the trainer; remove it")
     for key, given in value.items():
         if given is None and not key.isidentifier():
             raise ValueError(
-                f"{key!r:.60} is one key with no value; write 'name: value', with a space after the colon"
+                f"{key!r:.60} is one key with no value; "
+                "write 'name: value', with a space after the colon"
             )
         if given is None:
             raise ValueError(f"{key!r:.60} has no value; give it one, or remove it")
@@ -100,7 +101,8 @@ class Source(Section):
     path: SourceName
     """File, folder, glob or Hub data set."""
     weight: float = Field(default=1.0, gt=0, le=1000)
-    """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter of it."""
+    """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter
+    of it."""
     columns: dict[Column, str | None] | None = None
     """Replaces `data.columns` for this source."""
 
@@ -109,38 +111,46 @@ class DataConfig(Section):
     """What to train on, and how it is packed."""
 
     prompts: Annotated[SourceName | None, Resume.SAME_ROWS] = None
-    """Prompts for the target to answer, named like one source of `train`. The launch writes `responses.jsonl` in
-    `output_dir`, and trains on that, beside any `train`."""
+    """Prompts for the target to answer, named like one source of `train`. The launch writes
+    `responses.jsonl` in `output_dir`, and trains on that, beside any `train`."""
     train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
-    """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`, `owner/name:split`
-    or `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ..., columns: ...}`."""
+    """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`,
+    `owner/name:split` or `owner/name:subset:split`). Or a list of them, each alone or as `{path:
+    ..., weight: ..., columns: ...}`."""
     eval: Annotated[Annotated[str, NoUrl] | None, Resume.SAME_ROWS] = None
-    """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target answers these too.
-    Default: a share of the training data is held out."""
+    """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target
+    answers these too. Default: a share of the training data is held out."""
     row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
     anchors_per_row: Annotated[Size, Tuned()] = 512
-    """Random response tokens in a row from which a draft is trained. The drafter's time and memory grow with it."""
+    """Random response tokens in a row from which a draft is trained. The drafter's time and memory
+    grow with it."""
     eval_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.02, ge=0, le=0.5)
-    """Share of the training tokens that is held out when there is no `eval`. 0 holds out nothing."""
+    """Share of the training tokens that is held out when there is no `eval`. 0 holds out
+    nothing."""
     max_eval_rows: Annotated[Steps, Resume.SAME_ROWS] = 32
     """Held-out data is limited to this many rows, so that evaluation stays cheap."""
     split_seed: Annotated[Seed, Resume.SAME_ROWS] = 0
-    """Decides which conversations are held out, which a source's weight keeps, and which share a row."""
+    """Decides which conversations are held out, which a source's weight keeps, and which share a
+    row."""
     columns: Annotated[dict[Column, str | None], Resume.SAME_ROWS] = Field(default={})
-    """Your names for columns, such as `{prompt: ask, response: reply.text}`. With `null`, none is read as that."""
+    """Your names for columns, such as `{prompt: ask, response: reply.text}`. With `null`, none is
+    read as that."""
     system: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
     """A system prompt for every chat that has none of its own."""
     encoding: Annotated[Encoding | None, Resume.SAME_ROWS] = None
     """The encoding of the text files that are not Unicode, such as `cp1252`."""
     max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
-    """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0 allows none."""
+    """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0
+    allows none."""
     chat_template: Annotated[ChatTemplate | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
-    """A Jinja file or its text, if you will serve with another chat template than the tokenizer's."""
+    """A Jinja file or its text, if you will serve with another chat template than the
+    tokenizer's."""
     template_args: Annotated[TemplateArgs, Resume.SAME_ROWS, DECIDES_RESPONSES] = Field(default={})
     """Variables that the server will give the chat template, such as `{enable_thinking: false}`."""
     cache_dir: Annotated[Annotated[Path, NoUrl] | None, Resume.FREE] = None
-    """Where packed rows and the hashes of targets are kept. Default: `DS_DFLASH_CACHE`, else `~/.cache/ds_dflash`."""
+    """Where packed rows and the hashes of targets are kept. Default: `DS_DFLASH_CACHE`, else
+    `~/.cache/ds_dflash`."""
 
     @field_validator("train", mode="before")
     @classmethod
@@ -158,7 +168,8 @@ class DataConfig(Section):
                 "path" not in item or item.keys() - Source.model_fields.keys()
             ):
                 raise ValueError(
-                    f"a source has a path, and may have a weight and columns; this one has {list(item)}"
+                    f"a source has a path, and may have a weight and columns; "
+                    f"this one has {list(item)}"
                 )
         return [{"path": item} if isinstance(item, str) else item for item in value]
 
@@ -170,7 +181,8 @@ class DataConfig(Section):
         """For the commands that read the run's data. The others accept a config without any."""
         if not self.is_given:
             raise UserError(
-                "data.train: required, unless data.prompts names prompts for the target to answer; set one of them"
+                "data.train: required, unless data.prompts names prompts for the target to answer; "
+                "set one of them"
             )
 
     @property

@@ -1,4 +1,4 @@
-"""The DeepSpeed JSON: the user's part of it, checked, joined with the part that the run config decides."""
+"""The DeepSpeed JSON: checking the user's settings, and adding those that we decide."""
 
 import copy
 import difflib
@@ -16,7 +16,7 @@ from ds_dflash.config.schema import ResolvedTrain, RunConfig
 from ds_dflash.errors import UserError
 
 _FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "half"
-# DeepSpeed takes these unchecked, so that "false" would be true, and other mistakes would show only in training.
+# DeepSpeed takes these unchecked: "false" would be true, and other mistakes would show in training.
 _TUNABLE: dict[str, Any] = {
     "zero_optimization": dict[str, Any],
     "data_types": dict[
@@ -43,7 +43,7 @@ _REPLACED = {
     "scheduler": "train.lr and train.lr_warmup_share",
 }
 _BUCKET = 100_000_000
-"""Elements. DeepSpeed's own default takes five times the memory."""
+"""In elements. DeepSpeed's own default takes five times the memory."""
 
 
 def read_deepspeed(config: RunConfig) -> dict[str, Any]:
@@ -150,7 +150,8 @@ def _refuse_unknown(settings: dict[str, Any]) -> None:
     for key in settings:
         if key in _REPLACED:
             raise UserError(
-                f"deepspeed: '{key}' clashes with {_REPLACED[key]}. Remove it from the DeepSpeed settings."
+                f"deepspeed: '{key}' clashes with {_REPLACED[key]}. "
+                "Remove it from the DeepSpeed settings."
             )
         if key not in known:
             close = difflib.get_close_matches(key[:100], known, n=1)

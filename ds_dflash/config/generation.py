@@ -9,10 +9,12 @@ from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
 
 class GenerateConfig(Section):
-    """How the target writes responses, in a launch or in `ds-dflash generate`. Sample as it will be served."""
+    """How the target writes responses, in a launch or in `ds-dflash generate`. Sample as it will be
+    served."""
 
     temperature: NonNegativeFloat = 0.0
-    """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop tokens."""
+    """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop
+    tokens."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability, after `top_k`."""
     top_k: Tokens | None = None
@@ -20,12 +22,14 @@ class GenerateConfig(Section):
     max_new_tokens: Tokens = 2048
     """Most tokens in a response."""
     context_tokens: int | None = Field(default=None, ge=2, lt=2**31)
-    """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a conversation."""
+    """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a
+    conversation."""
     batch_size: Annotated[Size | None, Resume.FREE] = None
-    """Most responses that each rank has under way at once. Default: as many as a GPU's free memory holds, up to 512;
-    16 on a CPU; 64 at an endpoint."""
+    """Most responses that each rank has under way at once. Default: as many as a GPU's free memory
+    holds, up to 512; 16 on a CPU; 64 at an endpoint."""
     cuda_graphs: Annotated[bool, Resume.FREE] = True
-    """On a GPU, replay each round of decoding as a CUDA graph, if the target allows it. Off, it is slower."""
+    """On a GPU, replay each round of decoding as a CUDA graph, if the target allows it. Off, it is
+    slower."""
     endpoint: Annotated[str | None, Resume.FREE] = None
     """Base URL of an OpenAI-compatible server that runs the target, such as `http://host:8000/v1`.
     Default: the target is loaded here."""
@@ -34,10 +38,11 @@ class GenerateConfig(Section):
     api_key_env: Annotated[str | None, Resume.FREE] = None
     """Name of the environment variable that holds the endpoint's key. Default: no key is sent."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
-    """Fields to add to each request to the endpoint. A null removes a field that the server refuses."""
+    """Fields to add to each request to the endpoint. A null removes a field that the server
+    refuses."""
     retries: Annotated[NonNegativeInt, Resume.FREE] = 5
-    """Further tries of a request after a lost connection, a timeout, HTTP status 408, 409, 429 or 5xx, or an answer
-    that the server broke off."""
+    """Further tries of a request after a lost connection, a timeout, HTTP status 408, 409, 429 or
+    5xx, or an answer that the server broke off."""
     timeout_s: Annotated[Seconds, Resume.FREE] = 600
     """Seconds to wait for one response from the endpoint."""
 
@@ -49,7 +54,8 @@ class GenerateConfig(Section):
         if split_secrets(endpoint)[1] or "?" in endpoint.rstrip("?"):
             # The config is saved and logged, so it must not hold a secret.
             raise ValueError(
-                "must have no user, password or query; name the key's variable in generate.api_key_env"
+                "must have no user, password or query; "
+                "name the key's variable in generate.api_key_env"
             )
         if not is_http_url(endpoint):
             raise ValueError("must be a URL such as http://host:8000/v1")
@@ -58,11 +64,13 @@ class GenerateConfig(Section):
     @field_validator("extra_body")
     @classmethod
     def _keys_have_values(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        """YAML reads ``{min_p:0.1}`` as one key with a null, which would be left out of the request."""
+        """YAML reads ``{min_p:0.1}`` as one key with a null, which the request would omit."""
         for key, value in body.items():
-            if value is None and (shown := without_value(key)) != key:
+            shown = without_value(key)
+            if value is None and shown != key:
                 raise ValueError(
-                    f"{shown!r:.60} is one key with no value; write a colon and a space after the name"
+                    f"{shown!r:.60} is one key with no value; "
+                    "write a colon and a space after the name"
                 )
             if isinstance(value, dict):
                 cls._keys_have_values(value)

@@ -16,7 +16,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import shown_setting, without_value
 
-_MOST_FAULTS = 20
+_MAX_FAULTS = 20
 # What other trainers call them, where spelling gives no hint.
 _OTHER_NAMES = {
     **dict.fromkeys(("learning_rate", "max_lr", "peak_lr"), "train.lr"),
@@ -69,7 +69,7 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
         config = RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in _without_other_forms(error.errors()[: 2 * _MOST_FAULTS])[:_MOST_FAULTS]:
+        for detail in _without_other_forms(error.errors()[: 2 * _MAX_FAULTS])[:_MAX_FAULTS]:
             key, problem = _explain(detail)
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
@@ -92,7 +92,8 @@ def describe_fault(detail: Any) -> str:
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
     wanted = "must be a section with keys" if detail["type"] == "model_type" else detail["msg"]
-    place, given = ".".join(map(str, detail["loc"])), detail["input"]
+    place = ".".join(map(str, detail["loc"]))
+    given = detail["input"]
     if isinstance(given, int) and abs(given) > 10**60:
         given = math.inf if given > 0 else -math.inf
     # Where the form is wrong, there is no telling which part is the secret.
@@ -160,7 +161,7 @@ def _is_text(kind: Any) -> bool:
 
 
 def _without_other_forms(faults: list[Any]) -> list[Any]:
-    """Where a key takes text or a list, and the fault is inside the list, it is no fault that it is not text."""
+    """Where a key takes text or a list, a fault inside the list hides that it is not text."""
     inside = {fault["loc"][:2] for fault in faults if len(fault["loc"]) > 3}
     return [fault for fault in faults if len(fault["loc"]) != 3 or fault["loc"][:2] not in inside]
 
@@ -171,7 +172,8 @@ def _explain(detail: Any) -> tuple[str, str]:
     parts = [str(part) for part in detail["loc"]] or ["A key"]
     if detail["type"] == "extra_forbidden":
         key = ".".join(parts)[:100]
-        if (shown := without_value(key)) != key:
+        shown = without_value(key)
+        if shown != key:
             return shown, "unknown key; write a colon and a space between a key and its value"
         return key, f"unknown key; {_hint(key, known)}"
     # Past the key, pydantic's location goes on with the names of union members.

@@ -45,101 +45,116 @@ class TargetConfig(Section):
     """The frozen model that the drafter will serve."""
 
     model: Annotated[NameOrFolder, Resume.SAME_TARGET, DECIDES_RESPONSES]
-    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors weights. It may be
-    [quantised, or a LoRA adapter](targets.md)."""
+    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors
+    weights. It may be [quantised, or a LoRA adapter](targets.md)."""
     revision: Annotated[str | None, Field(min_length=1), Resume.SAME_TARGET] = None
     """The branch, tag or commit of a target on the Hub. Default: its main branch."""
     precision: Precision | None = None
-    """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else `bf16`."""
+    """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else
+    `bf16`."""
     trust_remote_code: Annotated[bool, Resume.FREE] = False
     """Run the Python code that comes with the model."""
     check_responses: Annotated[bool, Resume.FREE] = True
-    """Before training, warn if the responses in a few rows are not what the target itself would write."""
+    """Before training, warn if the responses in a few rows are not what the target itself would
+    write."""
     random_weights: Annotated[bool, DECIDES_RESPONSES] = False
-    """Give the target random weights, so that none are downloaded. For trials of speed and memory only."""
+    """Give the target random weights, so that none are downloaded. For trials of speed and memory
+    only."""
 
 
 class DrafterConfig(Section):
-    """The drafter. A size that is not given follows `init_from` if there is one, else the default named here."""
+    """The drafter. A size that is not given follows `init_from` if there is one, else the default
+    named here."""
 
     variant: Variant = Field(
         default="dflash",
-        description="The drafter's architecture. Every serving engine loads `dflash`; the others reach a higher"
-        f" accepted length. One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
+        description="The drafter's architecture. Every serving engine loads `dflash`; the others "
+        "reach a higher accepted length. "
+        f"One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
     )
     init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
     """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
     num_layers: SmallSize | None = None
     """The drafter's transformer layers. Default: 5."""
     block_size: int | None = Field(default=None, ge=2, le=1024)
-    """Slots in a block, the anchor's included. A round drafts one token fewer, or this many in `dspark`.
-    Default: 16."""
+    """Slots in a block, the anchor's included. A round drafts one token fewer, or this many in
+    `dspark`. Default: 16."""
     target_layer_ids: tuple[int, ...] | None = None
-    """The target layers to tap, counted from 0 and ascending; the drafter reads their outputs. The last layer cannot
-    be tapped. Default: five, evenly spaced from 1 to the third from last."""
+    """The target layers to tap, counted from 0 and ascending; the drafter reads their outputs. The
+    last layer cannot be tapped. Default: five, evenly spaced from 1 to the third from last."""
     mask_token_id: NonNegativeInt | None = None
-    """The token that fills a block's slots after the anchor. Text must never hold it. Default: a token of the target
-    that neither the data nor the chat template uses."""
+    """The token that fills a block's slots after the anchor. Text must never hold it. Default: a
+    token of the target that neither the data nor the chat template uses."""
     intermediate_size: Size | None = None
-    """Width of each drafter layer's MLP. Default: the target's; three times the hidden size if the target is a mixture
-    of experts."""
+    """Width of each drafter layer's MLP. Default: the target's; three times the hidden size if the
+    target is a mixture of experts."""
     num_heads: SmallSize | None = None
-    """Attention heads for queries in each drafter layer; a multiple of `num_kv_heads`. Default: the target's."""
+    """Attention heads for queries in each drafter layer; a multiple of `num_kv_heads`. Default: the
+    target's."""
     num_kv_heads: SmallSize | None = None
     """Attention heads for keys and values in each drafter layer. Default: the target's."""
     head_dim: int | None = Field(default=None, gt=0, le=4096, multiple_of=2)
     """Width of one attention head; an even number. Default: the target's."""
     sliding_window: Tokens | None = None
-    """In the `sliding_layers`, a slot attends only to tokens fewer than this many positions away. At least
-    `block_size`. Default: no limit."""
+    """In the `sliding_layers`, a slot attends only to tokens fewer than this many positions away.
+    At least `block_size`. Default: no limit."""
     sliding_layers: tuple[NonNegativeInt, ...] | None = None
-    """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a window."""
+    """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a
+    window."""
     conv_kernel_size: SmallSize | None = None
-    """`dflash2` mixes each slot with those before it in its block, by convolutions that span this many slots.
-    Default: 2."""
+    """`dflash2` mixes each slot with those before it in its block, by convolutions that span this
+    many slots. Default: 2."""
     conv_group_size: Size | None = None
-    """`dflash2` adjusts its convolutions' weights for each slot; this many channels share one adjustment. It must
-    divide the target's hidden size. Default: 16."""
+    """`dflash2` adjusts its convolutions' weights for each slot; this many channels share one
+    adjustment. It must divide the target's hidden size. Default: 16."""
     selector_rank: Size | None = None
-    """`dflash2` has a selector, which rescores a slot's likeliest tokens given the token before. This is the width of
-    its token embeddings. Default: 256."""
+    """`dflash2` has a selector, which rescores a slot's likeliest tokens given the token before.
+    This is the width of its token embeddings. Default: 256."""
     selector_top_k: Size | None = None
-    """How many of a slot's likeliest tokens the selector of `dflash2` chooses among. Default: 16."""
+    """How many of a slot's likeliest tokens the selector of `dflash2` chooses among. Default:
+    16."""
     markov_rank: Size | None = None
-    """`dspark` corrects a slot's logits given the token before. This is the width of its embedding of that token.
-    Default: 256."""
+    """`dspark` corrects a slot's logits given the token before. This is the width of its embedding
+    of that token. Default: 256."""
     variant_sizes: dict[str, Size] = Field(default_factory=dict)
-    """The sizes, by name, of a [variant that you add](variants.md). Default: those in the variant's file."""
+    """The sizes, by name, of a [variant that you add](variants.md). Default: those in the variant's
+    file."""
 
 
 class LossConfig(Section):
-    """The training signal. With none of `ce`, `kl` and `tv` given, it is `ce: 1, kl: 2, top_k: 8`, or `ce: 1` with
-    `recipe: paper`; for `dspark`, `ce: 0.1, tv: 1.8`. Once one is given, the others are 0."""
+    """The training signal. With none of `ce`, `kl` and `tv` given, it is `ce: 1, kl: 2, top_k: 8`,
+    or `ce: 1` with `recipe: paper`; for `dspark`, `ce: 0.1, tv: 1.8`. Once one is given, the others
+    are 0."""
 
     ce: Annotated[Weight | None, Tuned()] = None
     """Weight of the cross-entropy with each slot's label; see `labels`."""
     kl: Annotated[Weight | None, Tuned()] = None
     """Weight of the KL divergence from the target's next-token distribution."""
     tv: Weight | None = None
-    """Weight of the total variation (half the L1 distance) from the target's next-token distribution."""
+    """Weight of the total variation (half the L1 distance) from the target's next-token
+    distribution."""
     features: Annotated[Weight, Tuned(6.0)] = 0.0
-    """Weight of a term in which each slot also predicts the last tapped layer's state, through a matrix that is not
-    exported. Use it with `train.scale_features`."""
+    """Weight of a term in which each slot also predicts the last tapped layer's state, through a
+    matrix that is not exported. Use it with `train.scale_features`."""
     selector_soft: Annotated[float, Tuned()] = Field(default=0.0, ge=0, le=1)
-    """For `dflash2`: the share of its selector's loss that has the target's probabilities in place of the label. It
-    needs `kl` or `tv`."""
+    """For `dflash2`: the share of its selector's loss that has the target's probabilities in place
+    of the label. It needs `kl` or `tv`."""
     labels: Literal["data", "target"] = "data"
-    """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy choice there."""
+    """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy
+    choice there."""
     top_k: Annotated[PositiveInt, Tuned()] = 32
-    """`kl` and `tv` compare this many of the target's likeliest tokens, and lump the rest together."""
+    """`kl` and `tv` compare this many of the target's likeliest tokens, and lump the rest
+    together."""
     weights: Annotated[Literal["decay", "dpace"], Tuned("dpace")] = "decay"
-    """How a block's slots are weighted, since late ones are rarely accepted: `decay` falls exponentially along the
-    block; `dpace` (D-PACE) follows the drafter's own chance of getting that far."""
+    """How a block's slots are weighted, since late ones are rarely accepted: `decay` falls
+    exponentially along the block; `dpace` (D-PACE) follows the drafter's own chance of getting that
+    far."""
     gamma: PositiveFloat | None = None
-    """`decay` falls by a factor of e over this many slots. Default: 7, 5 and 4 for blocks of 16, 10 and 8, and in line
-    with those for others."""
+    """`decay` falls by a factor of e over this many slots. Default: 7, 5 and 4 for blocks of 16, 10
+    and 8, and in line with those for others."""
     slot_sampling: Annotated[bool, Tuned(False)] = True
-    """Compute the loss on a random half of the slots, weighted to be unbiased. Faster, but noisier."""
+    """Compute the loss on a random half of the slots, weighted to be unbiased. Faster, but
+    noisier."""
 
     @model_validator(mode="after")
     def _some_term_counts(self) -> Self:

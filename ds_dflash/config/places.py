@@ -18,7 +18,7 @@ def expand_home(name: str) -> str:
 
 
 def not_a_url(name: _Name) -> _Name:
-    """Python would take ``s3://bucket`` for a folder inside one named ``s3:``, which is lost with the machine."""
+    """Refuse a URL. Python would take ``s3://bucket`` for a folder inside one named ``s3:``."""
     url = _URL.fullmatch(str(name))
     if url is None:
         return name
@@ -32,7 +32,7 @@ def not_a_url(name: _Name) -> _Name:
 
 
 def local_path(key: str, name: Path | str) -> Path:
-    """``key`` is the config key, flag, argument or variable that gave the name."""
+    """The path that a user gave, as the config key, flag, argument or variable ``key``."""
     with explained(key, UserError):
         not_a_url(str(name))
     # Unlike Path.expanduser, it leaves ~name as it is where there is no such user.

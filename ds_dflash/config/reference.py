@@ -1,4 +1,7 @@
-"""The config reference, made from the schema: python -m ds_dflash.config.reference > docs/config.md"""
+"""The config reference, made from the schema.
+
+python -m ds_dflash.config.reference > docs/config.md
+"""
 
 import json
 import math
@@ -8,28 +11,30 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from ds_dflash.config.arguments import MOST_RANKS
-from ds_dflash.config.parsing import MOST_BYTES, MOST_DEPTH, MOST_VALUES
+from ds_dflash.config.arguments import MAX_RANKS
+from ds_dflash.config.parsing import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from ds_dflash.config.resuming import resume_rule
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
 
 _INTRODUCTION = f"""# Config reference
 
-<!-- Made by `python -m ds_dflash.config.reference > docs/config.md`. Edit the schema, not this page. -->
+<!-- Made by `python -m ds_dflash.config.reference > docs/config.md`. Edit the schema instead. -->
 
-A run config is a YAML file with the sections below. `section.key=value` on the command line replaces a key; the value
-is YAML, and `null` clears a key that has no fixed default. Only `target.model` is required, with `data.prompts` or
-`data.train`. Paths are relative to the working folder, except that of `deepspeed` in a file.
-[Training](training.md#deepspeed-settings) says what the DeepSpeed JSON may hold, and the [glossary](glossary.md)
-defines the terms. A key with nothing in the last column must keep its value when training
-[resumes](long-runs.md#resume); `generate` has [rules of its own](generate.md#resuming).
+A run config is a YAML file with the sections below. `section.key=value` on the command line
+replaces a key; the value is YAML, and `null` clears a key that has no fixed default. Only
+`target.model` is required, with `data.prompts` or `data.train`. Paths are relative to the working
+folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says what
+the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing
+in the last column must keep its value when training [resumes](long-runs.md#resume); `generate` has
+[rules of its own](generate.md#resuming).
 
-The defaults are those of `recipe: tuned`. Where `recipe: paper` has another, it follows in brackets.
+The defaults are those of `recipe: tuned`. Where `recipe: paper` has another, it is in brackets.
 
-A config, and its DeepSpeed JSON, may each have {MOST_BYTES // 1024} KiB and {MOST_VALUES:,} keys and values, nested
-{MOST_DEPTH} deep. A YAML alias counts at each use. A job may have {MOST_RANKS:,} ranks. A key that is given twice is
-refused, and so is a number that YAML would read as octal, such as `0100`."""
+A config, and its DeepSpeed JSON, may each have {MAX_BYTES // 1024} KiB and {MAX_VALUES:,} keys and
+values, nested {MAX_DEPTH} deep. A YAML alias counts at each use. A job may have {MAX_RANKS:,}
+ranks. A key that is given twice is refused, and so is a number that YAML would read as octal, such
+as `0100`."""
 
 
 def reference() -> str:

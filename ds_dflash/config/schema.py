@@ -32,28 +32,35 @@ class TrainConfig(Section):
     """The optimisation."""
 
     max_steps: Annotated[Steps | None, Resume.SAME_STEPS] = None
-    """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes first."""
+    """Optimizer steps to train for. If `epochs` is given too, the run ends at whichever comes
+    first."""
     epochs: Annotated[float | None, Resume.SAME_STEPS] = Field(default=None, gt=0, le=10**9)
     """Passes over the data. Default: 6, unless `max_steps` is given."""
     rows_per_step: Annotated[Size | None, Tuned()] = None
-    """The batch size, in rows over all ranks. A multiple of the drafter ranks. With `paper`, the first from 24."""
+    """The batch size, in rows over all ranks. A multiple of the drafter ranks. With `paper`, the
+    first from 24."""
     draws_per_row: SmallSize = 1
-    """How often each row is trained on, with new anchors each time. Raise it if drafters wait for the target."""
+    """How often each row is trained on, with new anchors each time. Raise it if drafters wait for
+    the target."""
     precision: Precision = "bf16"
-    """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada or Hopper."""
+    """The drafter's training precision. `bf16` and `fp8` keep fp32 master weights; `fp8` needs Ada
+    or Hopper."""
     optimizer: Annotated[Literal["adamw", "muon"], Tuned("muon")] = "adamw"
     """`muon` orthogonalises the updates of the layers' matrices and leaves the rest to AdamW."""
     momentum: Annotated[float, Tuned()] = Field(default=0.95, ge=0, lt=1)
     """Muon's momentum."""
     all_matrices: Annotated[bool, Tuned(True)] = False
-    """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at a high rate."""
+    """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at
+    a high rate."""
     conv_lr_share: Annotated[float, Tuned(0.3)] = Field(default=1.0, gt=0, le=1)
-    """With Muon and `all_matrices`, the matrices behind `dflash2`'s convolutions get this share of the rate."""
+    """With Muon and `all_matrices`, the matrices behind `dflash2`'s convolutions get this share of
+    the rate."""
     lr: Annotated[float, Tuned()] = Field(default=6e-4, gt=0, le=10**6)
     """Peak of the learning rate. The tuned one suits Muon, so give your own with `adamw`."""
     lr_schedule: Annotated[Literal["cosine", "flat"], Tuned("flat")] = "cosine"
-    """After its rise, the rate follows a `cosine` to zero, or stays `flat` and then falls in a straight line. Only a
-    run with a flat rate can be [made longer](long-runs.md#making-a-run-longer)."""
+    """After its rise, the rate follows a `cosine` to zero, or stays `flat` and then falls in a
+    straight line. Only a run with a flat rate can be [made
+    longer](long-runs.md#making-a-run-longer)."""
     lr_warmup_share: Annotated[float, Tuned(0.01)] = Field(default=0.04, ge=0, lt=1)
     """Share of the steps over which the rate rises to its peak."""
     lr_warmup_steps: int | None = Field(default=None, ge=0, lt=2**63)
@@ -61,9 +68,11 @@ class TrainConfig(Section):
     lr_decay_share: Annotated[float, Tuned(0.5)] = Field(default=0.2, ge=0, le=1)
     """Share of the steps, at the end, over which a `flat` rate falls to zero."""
     scale_features: Annotated[bool, Tuned(True)] = False
-    """Divide each channel of the tapped states by its usual size. The export has that folded into its weights."""
+    """Divide each channel of the tapped states by its usual size. The export has that folded into
+    its weights."""
     scale_logits: Annotated[bool, Tuned(True)] = False
-    """A new drafter's last norm starts at a size that suits the target's head, so that its first logits are small."""
+    """A new drafter's last norm starts at a size that suits the target's head, so that its first
+    logits are small."""
     weight_decay: Annotated[Weight, Tuned()] = 0.0
     """Decoupled weight decay, on the layers' matrices."""
     max_grad_norm: PositiveFloat = 1.0
@@ -71,7 +80,8 @@ class TrainConfig(Section):
     log_every_steps: Annotated[PositiveInt, Resume.FREE] = 10
     """Training metrics are logged this often, as averages over the steps in between."""
     eval_every_steps: Annotated[PositiveInt, Resume.FREE] = 500
-    """Steps between evaluations on held-out data. The last step and scheduled checkpoints are evaluated too."""
+    """Steps between evaluations on held-out data. The last step and scheduled checkpoints are
+    evaluated too."""
 
 
 class ResolvedTrain(TrainConfig):
@@ -91,14 +101,17 @@ class TopologyConfig(Section):
     target_ranks: PositiveInt | None = None
     """Ranks that run the target. Default: those that `drafter_ranks` leaves, or five in eight."""
     drafter_ranks: PositiveInt | None = None
-    """Ranks that train the drafter. Default: those that `target_ranks` leaves, or three in eight."""
+    """Ranks that train the drafter. Default: those that `target_ranks` leaves, or three in
+    eight."""
     target_stages: SmallSize = 1
-    """Ranks among which one copy of the target's layers is divided. Raise it if the target overflows a GPU."""
+    """Ranks among which one copy of the target's layers is divided. Raise it if the target
+    overflows a GPU."""
     colocate: bool = False
     """Every rank holds the whole target and a drafter, so no hidden states travel.
     `target_ranks`, `drafter_ranks` and `target_stages` must keep their defaults."""
     rows_ahead: SmallSize = 3
-    """Rows whose hidden states a rank may hold at once. More evens out uneven speeds, and takes more memory."""
+    """Rows whose hidden states a rank may hold at once. More evens out uneven speeds, and takes
+    more memory."""
     share_gpu: bool = False
     """Put all of a host's ranks on its first GPU, to try a split on one card. Slow."""
 
@@ -118,18 +131,20 @@ class CompileConfig(Section):
     """`torch.compile` settings."""
 
     backend: Backend = "inductor"
-    """How the models are compiled; `none` runs them eagerly. On a GPU, only `inductor` has the fast attention kernel.
-    On a CPU it needs a C++ compiler."""
+    """How the models are compiled; `none` runs them eagerly. On a GPU, only `inductor` has the fast
+    attention kernel. On a CPU it needs a C++ compiler."""
     cache_dir: Folder | None = None
-    """Where compiled code is kept. Default: `compile_cache` in `output_dir`, which every host sees."""
+    """Where compiled code is kept. Default: `compile_cache` in `output_dir`, which every host
+    sees."""
 
 
 class WarmupConfig(Section):
     """Compilation before training, rank by rank."""
 
     order: WarmupOrder = "ranks"
-    """The order in which ranks compile: `ranks` (one by one), `leaders` (each role's first rank on each host, then the
-    rest together), or a list of turns that names every rank once, such as `[[0], [1], [2, 3]]`."""
+    """The order in which ranks compile: `ranks` (one by one), `leaders` (each role's first rank on
+    each host, then the rest together), or a list of turns that names every rank once, such as
+    `[[0], [1], [2, 3]]`."""
     timeout_s: PositiveFloat = 900
     """Seconds that one turn of compiling may take."""
 
@@ -149,7 +164,8 @@ class FailureConfig(Section):
     timeout_s: PositiveFloat = 600
     """Seconds that a rank may spend on one row, step or checkpoint."""
     startup_timeout_s: PositiveFloat = 7200
-    """Seconds that a rank may spend on one part of start-up, such as loading the target or preparing data."""
+    """Seconds that a rank may spend on one part of start-up, such as loading the target or
+    preparing data."""
     join_timeout_s: Seconds = 600
     """Seconds to wait for all ranks to be launched."""
     silence_timeout_s: Seconds = 45
@@ -159,20 +175,23 @@ class FailureConfig(Section):
 
 
 class ProofConfig(Section):
-    """The job's last phase: decoding held-out prompts with and without the drafter, as `generate` would."""
+    """The job's last phase: decoding held-out prompts with and without the drafter, as `generate`
+    would."""
 
     max_prompts: int | None = Field(default=None, ge=0, le=2**20)
     """Most held-out prompts to decode; 0 leaves the phase out. Default: 200."""
 
 
 class MlflowConfig(Section):
-    """Where metrics go. [Tracking](tracking.md) has MLflow's environment variables, and other trackers."""
+    """Where metrics go. [Tracking](tracking.md) has MLflow's environment variables, and other
+    trackers."""
 
     tracking_uri: str | None = Field(default=None, repr=False)
-    """The MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder."""
+    """The MLflow server or database. Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the
+    working folder."""
     experiment: str = Field(default="ds_dflash", min_length=1)
-    """The MLflow experiment that the run is filed under. It is made if it does not exist. If this key is left out,
-    `MLFLOW_EXPERIMENT_NAME` and `MLFLOW_EXPERIMENT_ID` come before its default."""
+    """The MLflow experiment that the run is filed under. It is made if it does not exist. If this
+    key is left out, `MLFLOW_EXPERIMENT_NAME` and `MLFLOW_EXPERIMENT_ID` come before its default."""
     run_name: RunName | None = None
     """The run's name, in W&B too. Default: that of `output_dir`."""
     tags: Tags = Field(default_factory=dict)
@@ -183,14 +202,18 @@ class RunConfig(Section):
     """Everything about one run."""
 
     output_dir: Annotated[Folder, Resume.FREE] = Path("runs/drafter")
-    """Where checkpoints, logs and the drafter go. With several hosts it must be on a shared file system."""
+    """Where checkpoints, logs and the drafter go. With several hosts it must be on a shared file
+    system."""
     seed: Annotated[Seed, DECIDES_RESPONSES] = 0
-    """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s sampling."""
+    """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s
+    sampling."""
     deepspeed: Annotated[Folder | dict[str, Any] | None, Resume.FREE] = None
-    """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage 1."""
+    """A DeepSpeed JSON file, relative to the run config, or the same inline. Default: ZeRO stage
+    1."""
     recipe: Literal["paper", "tuned"] = "tuned"
-    """Fills in the keys that are left out: `tuned` with [values that suit the data](recipes.md#the-tuned-recipe),
-    `paper` with the DFlash paper's. If it is left out, a run that has checkpoints keeps the recipe it began with."""
+    """Fills in the keys that are left out: `tuned` with [values that suit the
+    data](recipes.md#the-tuned-recipe), `paper` with the DFlash paper's. If it is left out, a run
+    that has checkpoints keeps the recipe it began with."""
     target: TargetConfig
     data: DataConfig
     drafter: DrafterConfig = DrafterConfig()

@@ -17,7 +17,7 @@ Folder = Annotated[Path, NoUrl, AfterValidator(lambda path: Path(expand_home(str
 NameOrFolder = Annotated[str, Field(min_length=1), NoUrl, AfterValidator(expand_home)]
 SourceName = Annotated[str, Field(min_length=1), NoUrl]
 
-# Each limit is far above any use, and below where a library would overflow or a check would take long.
+# Each limit is far above any use, and below where a library overflows or a check takes long.
 Steps = Annotated[int, Field(gt=0, lt=2**63)]
 Tokens = Annotated[int, Field(gt=0, lt=2**31)]
 Size = Annotated[int, Field(gt=0, le=2**20)]
@@ -29,7 +29,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 class Resume(Enum):
-    """Marks a key, or a whole section, that may change when a run resumes. One without a mark may not."""
+    """Marks a key or a section that may change when a run resumes. One with no mark may not."""
 
     FREE = "yes"
     SAME_TARGET = "if the target's config and weights stay the same"
@@ -39,18 +39,18 @@ class Resume(Enum):
 
 @dataclass(frozen=True)
 class Tuned:
-    """Marks a key that the tuned recipe fills in. The field's own default is then that of the paper's recipe."""
+    """Marks a key that the tuned recipe fills in. The field's own default is then the paper's."""
 
     value: Any = None
     """None where it depends on the data, the drafter or other keys."""
 
 
 DECIDES_RESPONSES = "decides responses"
-"""Marks a key outside the ``generate`` section that may not change when ``ds-dflash generate`` resumes."""
+"""Marks a key outside ``generate`` that may not change when ``ds-dflash generate`` resumes."""
 
 
 class Section(BaseModel):
-    """Frozen and closed to unknown keys. A field's docstring is its entry in the config reference."""
+    """Frozen and closed to unknown keys. A field's docstring is its entry in docs/config.md."""
 
     model_config = ConfigDict(
         frozen=True,

@@ -1,4 +1,7 @@
-"""A run's name and tags, held to MLflow's rules here: its refusal of one would hold back all that follows it."""
+"""A run's name and tags, checked against MLflow's rules.
+
+If MLflow refused one, it would hold back all the metrics that follow it.
+"""
 
 import json
 import posixpath
@@ -8,8 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-_LONGEST_NAME, _LONGEST_VALUE = 250, 5000
-"""What every kind of store takes."""
+# Every kind of MLflow store takes these lengths.
+_LONGEST_NAME = 250
+_LONGEST_VALUE = 5000
 
 
 def _storable(text: str, longest: int, what: str) -> str:
@@ -31,7 +35,8 @@ def _checked_tags(given: Any) -> dict[str, str]:
         raise ValueError("must hold names with their values, such as {team: search}")
     tags = {}
     for name, value in given.items():
-        key, what = str(name), f"the tag {name!r:.60}"
+        key = str(name)
+        what = f"the tag {name!r:.60}"
         if not re.fullmatch(r"[\w.\- :/]+", key):
             raise ValueError(
                 f"{what} may have only letters, digits, spaces and _ - . : / in its name"
@@ -43,9 +48,8 @@ def _checked_tags(given: Any) -> dict[str, str]:
         if not isinstance(value, str | int | float | date):
             raise ValueError(f"{what} must have text or a number as its value")
         text = json.dumps(value) if isinstance(value, bool) else str(value)
-        tags[_storable(key, _LONGEST_NAME, f"the name of {what}")] = _storable(
-            text, _LONGEST_VALUE, what
-        )
+        value = _storable(text, _LONGEST_VALUE, what)
+        tags[_storable(key, _LONGEST_NAME, f"the name of {what}")] = value
     return tags
 
 

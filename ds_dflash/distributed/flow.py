@@ -1,14 +1,15 @@
-"""Rows flowing through the target's stages to the drafters, in fixed rings of buffers.
+"""Passing rows through the target's stages to the drafters, in fixed rings of buffers.
 
-A transfer that is posted before its other end is ready spins on the GPU, and holds up whatever waits for the device.
-So each is agreed on first:
+An NCCL transfer that is posted before its other end is ready spins on the GPU, and holds up
+whatever waits for the device. So the two ends shake hands first:
 
-1. The sender offers a row, once the device has computed it and the sender's last transfer is over.
-2. The receiver accepts, once the device is done with the buffer that the row goes into. It posts its receive.
+1. The sender offers a row, once the GPU has computed it and the sender's last transfer is over.
+2. The receiver accepts, once the GPU is done with the buffer for the row. It posts its receive.
 3. The sender posts its send.
 
-A sender has one offer out at a time, and makes them in the schedule's order. So the only transfer that can be ahead of
-an accepted send comes from the stage before, and the first stage has none: a posted receive always ends.
+A sender has one offer out at a time, and makes them in the schedule's order. So the only transfer
+that can be ahead of an accepted send comes from the stage before, and the first stage has none:
+a posted receive always ends.
 """
 
 from collections import deque
@@ -29,6 +30,8 @@ Buffer = TypeVar("Buffer")
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A rank's end of its links."""
+
     rank: int
     topology: Topology
     links: Links
@@ -38,7 +41,10 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Place(Generic[Buffer]):
-    """Room for one row, with the tensors that the rank before fills and those that the rank after gets."""
+    """A ring's buffer for one row.
+
+    The previous rank fills the ``incoming`` tensors, and the next rank gets the ``outgoing`` ones.
+    """
 
     buffer: Buffer
     incoming: Sequence[Tensor] = ()
@@ -46,14 +52,14 @@ class Place(Generic[Buffer]):
 
 
 @dataclass
-class _Coming(Generic[Buffer]):
+class _Incoming(Generic[Buffer]):
     item: Item
     place: Place[Buffer]
     received: Done | None = None
 
 
 @dataclass
-class _Leaving(Generic[Buffer]):
+class _Outgoing(Generic[Buffer]):
     item: Item | None
     """None for a place that has held no row yet."""
     place: Place[Buffer]
@@ -63,41 +69,43 @@ class _Leaving(Generic[Buffer]):
 
 
 class Flow(Generic[Buffer]):
-    """Iterate once over a rank's rows. Each is the reader's until it asks for the next, and then travels on."""
+    """Iterates once over a rank's rows. A row is sent on when the caller asks for the next."""
 
     def __init__(
         self, end: Endpoint, items: Iterable[Item], places: Sequence[Place[Buffer]]
     ) -> None:
-        self._end, self._links = end, end.links
+        self._end = end
+        self._links = end.links
         self._items, self._unplaced = tee(items)
-        self._coming: deque[_Coming[Buffer]] = deque()
+        self._incoming: deque[_Incoming[Buffer]] = deque()
         # The device may still be writing to buffers that are new, or that served before.
-        self._leaving = deque(_Leaving(None, place, end.links.mark()) for place in places)
+        self._outgoing = deque(_Outgoing(None, place, end.links.mark()) for place in places)
 
     def __iter__(self) -> Iterator[tuple[Item, Buffer]]:
         for item in self._items:
-            receives = (self._coming or self._leaving)[0].place.incoming
+            receives = (self._incoming or self._outgoing)[0].place.incoming
             self._wait(
                 self._may_begin,
                 f"waiting to receive {item}" if receives else f"waiting for room for {item}",
             )
-            place = self._coming.popleft().place
+            place = self._incoming.popleft().place
             yield item, place.buffer
-            self._leaving.append(_Leaving(item, place, self._links.mark()))
-        self._wait(lambda: not self._leaving, "waiting for its last rows to be taken")
+            self._outgoing.append(_Outgoing(item, place, self._links.mark()))
+        self._wait(lambda: not self._outgoing, "waiting for its last rows to be taken")
 
-    def attend(self, wait: bool = False) -> None:
-        """Move transfers on. A sender must call it often while it works, since an accepted offer spins until then."""
+    def poll(self, wait: bool = False) -> None:
+        """Advance the transfers. A sender must call it often, as a receive spins until then."""
         self._links.listen(wait)
-        while self._leaving and self._send(self._leaving[0]):
-            place = self._leaving.popleft().place
-            if (item := next(self._unplaced, None)) is not None:
-                self._coming.append(_Coming(item, place))
-        for row in self._coming:
+        while self._outgoing and self._send(self._outgoing[0]):
+            place = self._outgoing.popleft().place
+            item = next(self._unplaced, None)
+            if item is not None:
+                self._incoming.append(_Incoming(item, place))
+        for row in self._incoming:
             if row.place.incoming and row.received is None:
                 self._accept(row)
 
-    def _send(self, row: _Leaving[Buffer]) -> bool:
+    def _send(self, row: _Outgoing[Buffer]) -> bool:
         """Returns whether its place is free again."""
         if not row.computed():
             return False
@@ -111,7 +119,7 @@ class Flow(Generic[Buffer]):
             row.sent = self._links.post(receiver, row.place.outgoing)
         return row.sent is not None and row.sent()
 
-    def _accept(self, row: _Coming[Buffer]) -> None:
+    def _accept(self, row: _Incoming[Buffer]) -> None:
         sender = self._end.topology.sender_for(self._end.rank, row.item.number)
         if self._links.take_signal(sender):
             # In this order, since posting may block until the sender has posted too.
@@ -119,18 +127,18 @@ class Flow(Generic[Buffer]):
             row.received = self._links.post(sender, row.place.incoming)
 
     def _may_begin(self) -> bool:
-        # A host that ran further ahead of its GPU would wait in some CUDA call, and take no offers meanwhile.
-        if not self._coming or (len(self._leaving) > 1 and not self._leaving[-2].computed()):
+        # A host that ran further ahead of its GPU would block in a CUDA call, and miss offers.
+        if not self._incoming or (len(self._outgoing) > 1 and not self._outgoing[-2].computed()):
             return False
-        row = self._coming[0]
+        row = self._incoming[0]
         return not row.place.incoming or (row.received is not None and row.received())
 
     def _wait(self, condition: Callable[[], bool], purpose: str) -> None:
         with self._end.waiting(purpose):
-            self.attend()
+            self.poll()
             while not condition():
-                self.attend(wait=True)
-            self.attend()
+                self.poll(wait=True)
+            self.poll()
 
 
 def serve(
@@ -138,18 +146,19 @@ def serve(
     schedule: Schedule,
     places: Sequence[Place[Buffer]],
     work: Callable[[Item, Buffer, Callable[[], None]], object],
-    meet: Callable[[int], None],
+    barrier: Callable[[int], None],
 ) -> None:
-    """The target loop. ``work`` gets a row, its buffer and ``attend``.
+    """The loop of a target rank. ``work`` gets a row, its buffer, and ``Flow.poll``.
 
-    A stage runs ahead across steps, as far as its ``places`` allow, but it ``meet``s the drafters before each
-    evaluation: if it failed on a held-out row before they had copied that step's state, the step would be lost.
+    A stage runs ahead across steps, as far as its ``places`` allow, but it waits at the ``barrier``
+    before each evaluation. If it failed on a held-out row before the drafters had their snapshot of
+    that step, the step would be lost.
     """
     pipeline, _ = end.topology.stage_of(end.rank)
-    for evaluated, items in schedule.stretches(pipeline, len(end.topology.pipelines)):
+    for evaluated, items in schedule.intervals(pipeline, len(end.topology.pipelines)):
         if evaluated is not None:
             with end.waiting(f"waiting for the drafters to finish step {evaluated}"):
-                meet(evaluated)
+                barrier(evaluated)
         flow = Flow(end, items, places)
         for item, buffer in flow:
-            work(item, buffer, flow.attend)
+            work(item, buffer, flow.poll)

@@ -58,8 +58,9 @@ def kept_environment() -> Iterator[None]:
 
 
 def record_outcome(fields: dict[str, Any]) -> None:
-    """``fit`` names a file in which to say how the job ended, as the launcher passes on only a status."""
-    if path := os.environ.get(OUTCOME_FILE):
+    """Write how the job ended to the file that ``fit`` names. The launcher gives only a status."""
+    path = os.environ.get(OUTCOME_FILE)
+    if path:
         Path(path).write_text(json.dumps(fields))
 
 
@@ -75,17 +76,18 @@ def refuse_other_launchers() -> None:
             raise _not_deepspeed("MPI or srun")
     elif "LOCAL_SIZE" not in env:
         ranks = env.get("WORLD_SIZE", "1")
-        local = ranks if ranks == "1" or env.get("MASTER_ADDR", "localhost") in _LOOPBACK else None
-        if (
-            env.get("LOCAL_WORLD_SIZE", local) != ranks
-            or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        ):
+        if "LOCAL_WORLD_SIZE" in env:
+            single_host = env["LOCAL_WORLD_SIZE"] == ranks
+        else:
+            single_host = ranks == "1" or env.get("MASTER_ADDR", "localhost") in _LOOPBACK
+        if not single_host or env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             raise _not_deepspeed("torchrun or another launcher")
 
 
 def _not_deepspeed(launcher: str) -> UserError:
     return UserError(
-        f"Ranks must be started by deepspeed itself, not by {launcher}: deepspeed launch/train.py --config RUN.yaml. "
+        f"Ranks must be started by deepspeed itself, not by {launcher}: "
+        "deepspeed launch/train.py --config RUN.yaml. "
         "For several hosts add --hostfile, and use its pdsh launcher or --no_ssh."
     )
 
@@ -93,12 +95,12 @@ def _not_deepspeed(launcher: str) -> UserError:
 def claim_gpu(launch: Launch, share: bool) -> None:
     """Make this rank's GPU its device 0. It must happen before CUDA starts.
 
-    The device's number is part of the compile cache's key, so ranks can share compiled code only if they all call
-    their GPU by the same number. The others stay visible, for NCCL's direct transfers.
+    The device's number is part of the compile cache's key, so ranks can share compiled code only if
+    they all call their GPU by the same number. The other GPUs stay visible, for NCCL's direct
+    transfers.
     """
-    visible = os.environ.get(
-        "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(launch.local_ranks)))
-    ).split(",")
+    all_gpus = ",".join(map(str, range(launch.local_ranks)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
     own = visible[:1] if share else visible[launch.local_rank :] + visible[: launch.local_rank]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
     if share:

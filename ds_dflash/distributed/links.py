@@ -1,4 +1,4 @@
-"""Process groups: one for each role, and one for each pair of ranks between which tensors travel."""
+"""Process groups: one for each role, and one for each pair of ranks that exchange tensors."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ Done = Callable[[], bool]
 """Says whether something that was given to the device is over."""
 
 _NCCL_BLOCKS = 4
-"""A transfer takes this many of the GPU's processors from the compute beside it."""
+"""A transfer takes this many of the GPU's SMs from the compute beside it."""
 _GPU_POLL_MS = 1
 
 
@@ -28,7 +28,7 @@ class PeerGone(ConnectionError):
 
 
 @contextmanager
-def _blaming(peer: int) -> Iterator[None]:
+def _peer_may_be_gone(peer: int) -> Iterator[None]:
     try:
         yield
     except ConnectionError:
@@ -36,16 +36,20 @@ def _blaming(peer: int) -> Iterator[None]:
 
 
 class Link:
-    """Carries tensors one way, in order: by NCCL on GPUs, by gloo on CPUs. Its ``line`` carries signals both ways.
+    """Carries tensors one way, in order: by NCCL on GPUs, by gloo on CPUs.
 
-    Keep it until every rank is done. NCCL calls a send complete before the network has delivered it, and destroying
-    the group then breaks the receiver.
+    Its ``socket`` carries the handshake's signals both ways. Keep a link until every rank is done.
+    NCCL calls a send complete before the network has delivered it, and destroying the group then
+    breaks the receiver.
     """
 
     def __init__(self, world: World, sender: int, receiver: int, device: torch.device) -> None:
-        self._sends, self._count, name = world.rank == sender, 0, f"link/{sender}-{receiver}"
-        self.line = world.open_line(name, listens=self._sends)
-        store, side = dist.PrefixStore(name, world.store), 0 if self._sends else 1
+        self._sends = world.rank == sender
+        self._count = 0
+        name = f"link/{sender}-{receiver}"
+        self.socket = world.open_socket(name, listens=self._sends)
+        store = dist.PrefixStore(name, world.store)
+        side = 0 if self._sends else 1
         self.group: Any
         if device.type == "cuda":
             options: Any = dist.ProcessGroupNCCL.Options()
@@ -68,16 +72,19 @@ class Link:
 
 
 class Links:
-    """A rank's links, by the rank at their other end, and the device on which their transfers run."""
+    """A rank's links, by the rank at their other end."""
 
     def __init__(self, links: dict[int, Link], device: torch.device) -> None:
-        self._links, self._device, self._on_gpu = links, device, device.type == "cuda"
+        self._links = links
+        self._device = device
+        self._on_gpu = device.type == "cuda"
         self._signals: set[int] = set()
-        self._peers = {link.line.fileno(): peer for peer, link in links.items()}
+        self._peers = {link.socket.fileno(): peer for peer, link in links.items()}
         self._poll = select.poll()
         for descriptor in self._peers:
             self._poll.register(descriptor, select.POLLIN)
-        # A transfer waits for the stream that posts it, so this one stays empty. NCCL takes its own from another pool.
+        # A transfer waits for the stream that posts it, so this one stays empty. It has a high
+        # priority because NCCL takes its own streams from the other pool.
         self._posting = (
             torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
             if self._on_gpu
@@ -85,18 +92,18 @@ class Links:
         )
 
     def signal(self, peer: int) -> None:
-        """Say that this end is ready. The two ends take turns, so at most one signal is ever on a line."""
-        with _blaming(peer):
-            self._links[peer].line.sendall(b"!")
+        """Signal that this end is ready. The ends take turns, so at most one signal is unread."""
+        with _peer_may_be_gone(peer):
+            self._links[peer].socket.sendall(b"!")
 
     def listen(self, wait: bool) -> None:
-        """Take in the signals that have come. With ``wait``, first sleep until something may have changed."""
+        """Read the signals that have come. With ``wait``, sleep until there may be news."""
         # A GPU finishes work without telling anyone.
         longest_ms = _GPU_POLL_MS if self._on_gpu else None
         for descriptor, _ in self._poll.poll(longest_ms if wait else 0):
             peer = self._peers[descriptor]
-            with _blaming(peer):
-                if not self._links[peer].line.recv(1):
+            with _peer_may_be_gone(peer):
+                if not self._links[peer].socket.recv(1):
                     raise ConnectionError
             self._signals.add(peer)
 
@@ -107,7 +114,10 @@ class Links:
         return found
 
     def post(self, peer: int, tensors: Sequence[Tensor]) -> Done:
-        """Start transfers now, whatever compute is queued. gloo cannot be asked, so its answer waits for their end."""
+        """Start transfers now, whatever compute is queued.
+
+        gloo cannot be polled, so on a CPU the returned function waits for their end.
+        """
         with self._posting:
             transfers = [self._links[peer].post(tensor) for tensor in tensors]
 
@@ -120,7 +130,7 @@ class Links:
         return done
 
     def mark(self) -> Done:
-        """For the compute that has been queued so far."""
+        """A function that says whether the compute that is queued now has finished."""
         return (
             torch.cuda.current_stream(self._device).record_event().query
             if self._on_gpu
@@ -128,7 +138,7 @@ class Links:
         )
 
     def nccl_error(self) -> str | None:
-        """NCCL's reason, if a transfer or a collective has failed. It launches nothing, so any thread may ask."""
+        """NCCL's reason, if a transfer or a collective has failed. Any thread may ask."""
         if not self._on_gpu:
             return None
         groups = [
@@ -137,7 +147,8 @@ class Links:
         ]
         if all(group.get_error().name == "SUCCESS" for group in groups):
             return None
-        # torch gives the reason only to a thread that waits for the failed work, and ends the process a minute later.
+        # torch gives the reason only to a thread that waits for the failed work, and ends the
+        # process a minute later.
         try:
             last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
         except OSError:
@@ -148,7 +159,7 @@ class Links:
 
 def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
     """Make the ranks of one role the default process group."""
-    # DeepSpeed takes the drafters for the whole world, and reads these variables as well as the group.
+    # DeepSpeed takes the drafters for the whole world, and reads these variables too.
     os.environ.update(
         RANK=str(index), WORLD_SIZE=str(count), LOCAL_RANK="0", DS_ACCELERATOR=device.type
     )

@@ -20,8 +20,9 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError
 
 FOREVER = timedelta(days=14)
-"""For the transports' own timeouts. The watchdog decides when to give up, since it can say whom to blame."""
-_POLL_S, _ABANDON_PATIENCE_S = 0.1, 20
+"""For NCCL's and gloo's own timeouts. The watchdog gives up first, as it can name the culprit."""
+_POLL_S = 0.1
+_ABANDON_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class World:
     """All ranks of the job. Rank 0 hosts the store, so it must leave last."""
 
     def __init__(self, launch: Launch, timeout_s: float) -> None:
-        self.launch, self.rank = launch, launch.rank
+        self.launch = launch
+        self.rank = launch.rank
         self.store = _open(launch, timeout_s)
         try:
             self.side_store = dist.TCPStore(
                 _address(launch), self.store.port, timeout=timedelta(seconds=timeout_s)
             )
-            """A second connection, for the heartbeat: a blocking wait holds up all else on its own connection."""
+            """The heartbeat's own connection, since a blocking call holds up a connection."""
             self.members = self._join(timeout_s)
             self.job_id = self.store.get("job").decode()
         except dist.DistError:
@@ -79,7 +81,8 @@ class World:
         """Stop unless all ranks hold the same values."""
         first, *others = self.gather(f"agree/{what}", values)
         for rank, other in enumerate(others, 1):
-            if keys := [key for key in {**first, **other} if other.get(key) != first.get(key)]:
+            keys = [key for key in {**first, **other} if other.get(key) != first.get(key)]
+            if keys:
                 found = "; ".join(
                     f"{key} is {other.get(key)!r} there, not {first.get(key)!r}" for key in keys
                 )
@@ -89,29 +92,30 @@ class World:
                 )
 
     def for_thread(self) -> "World":
-        """The same world over another connection, for a thread whose waits must not hold up this one's."""
+        """The same world over a new connection, on which a thread can wait by itself."""
         other = copy.copy(self)
         other.store = self.store.clone()
         return other
 
-    def open_line(self, name: str, listens: bool) -> socket.socket:
-        """A socket to the one other rank that gives the same name. Whoever else connects is ignored."""
+    def open_socket(self, name: str, listens: bool) -> socket.socket:
+        """A socket to the one other rank that gives the same name. Other callers are ignored."""
         if listens:
             greeting = uuid.uuid4().hex
             with socket.create_server(
                 (self._address, 0), family=_family(self._address)
             ) as listener:
-                self.put(f"line/{name}", [*listener.getsockname()[:2], greeting])
-                line = _accept_peer(listener, greeting.encode())
+                self.put(f"socket/{name}", [*listener.getsockname()[:2], greeting])
+                connection = _accept_peer(listener, greeting.encode())
         else:
-            host, port, greeting = self.get(f"line/{name}")
-            line = socket.create_connection((host, port))
-            line.sendall(greeting.encode())
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        return line
+            host, port, greeting = self.get(f"socket/{name}")
+            connection = socket.create_connection((host, port))
+            connection.sendall(greeting.encode())
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        return connection
 
     def _join(self, timeout_s: float) -> list[Member]:
-        launch, store = self.launch, self.store
+        launch = self.launch
+        store = self.store
         if int(store.get("ranks")) != launch.ranks or store.add(f"joined/{self.rank}", 1) > 1:
             raise _port_taken(
                 launch,
@@ -122,10 +126,8 @@ class World:
             f"member/{self.rank}",
             asdict(Member(launch.node, _host(launch), os.getpid(), str(master))),
         )
-        keys, deadline = (
-            [f"member/{rank}" for rank in range(launch.ranks)],
-            time.monotonic() + timeout_s,
-        )
+        keys = [f"member/{rank}" for rank in range(launch.ranks)]
+        deadline = time.monotonic() + timeout_s
         while not store.check(keys):
             if store.check(["abandoned"]):
                 reason = self.get("abandoned")
@@ -134,14 +136,15 @@ class World:
             if time.monotonic() > deadline:
                 missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
                 raise UserError(
-                    f"Ranks {missing} did not join within failure.join_timeout_s. Were they launched?"
+                    f"Ranks {missing} did not join within failure.join_timeout_s. "
+                    "Were they launched?"
                 )
             time.sleep(_POLL_S)
         return [Member(**self.get(key)) for key in keys]
 
     def _own_address(self) -> str:
-        """The one that reaches rank 0. gloo would pick by host name, which often means loopback."""
-        # On rank 0's host its own name may mean loopback too. The other hosts know the address that they can reach.
+        """This host's address towards rank 0. gloo would go by host name, often to loopback."""
+        # On rank 0's host its own name may mean loopback too. The other hosts know a better one.
         masters = [member.master for member in (self.members[self.rank], *self.members)]
         master = next(
             (each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0]
@@ -152,10 +155,10 @@ class World:
 
 
 def abandon(launch: Launch, reason: str) -> None:
-    """Tell the other hosts that this one will not join. Those that are launched much later have to time out."""
-    deadline = time.monotonic() + _ABANDON_PATIENCE_S
+    """Tell the other hosts that this one will not join. Those launched much later time out."""
+    deadline = time.monotonic() + _ABANDON_TIMEOUT_S
     with contextlib.suppress(UserError, dist.DistError):
-        store = _open(launch, _ABANDON_PATIENCE_S)
+        store = _open(launch, _ABANDON_TIMEOUT_S)
         store.set("abandoned", json.dumps(f"Host {_host(launch)} cannot start: {reason}"))
         store.add("leaving", launch.local_ranks)
         while (
@@ -167,7 +170,7 @@ def abandon(launch: Launch, reason: str) -> None:
 
 
 def _accept_peer(listener: socket.socket, greeting: bytes) -> socket.socket:
-    """The connection that starts with ``greeting``. All are heard at once, so a silent one holds up no other."""
+    """Accept the connection that sends ``greeting``. A silent caller holds up no other."""
     heard: dict[socket.socket, bytes] = {}
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as closing:
         selector.register(listener, selectors.EVENT_READ)
@@ -176,7 +179,7 @@ def _accept_peer(listener: socket.socket, greeting: bytes) -> socket.socket:
             for caller in [each for each in heard if each in ready]:
                 received = b""
                 with contextlib.suppress(OSError):
-                    # What follows the greeting is the line's first signal.
+                    # What follows the greeting is the link's first signal.
                     received = caller.recv(len(greeting) - len(heard[caller]))
                 heard[caller] += received
                 if heard[caller] == greeting:
@@ -193,7 +196,8 @@ def _accept_peer(listener: socket.socket, greeting: bytes) -> socket.socket:
 
 
 def _open(launch: Launch, timeout_s: float) -> Any:
-    address, timeout = _address(launch), timedelta(seconds=timeout_s)
+    address = _address(launch)
+    timeout = timedelta(seconds=timeout_s)
     if launch.rank > 0:
         try:
             return dist.TCPStore(address, launch.port, timeout=timeout)

@@ -1,4 +1,4 @@
-"""The one order in which all ranks meet rows. No message says what comes next: each end works it out."""
+"""The order in which all ranks process rows. Each works it out, so no message announces a row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,11 +49,14 @@ class Schedule:
     def held_out_items(self, index: int, count: int) -> list[Item]:
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
-    def stretches(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
-        """``items``, cut before each evaluation. Each stretch but the first comes with the step that it evaluates."""
-        cuts = [self.done] * self.evaluates_first + [
-            step for step in self.remaining if self.evaluates(step)
-        ]
+    def intervals(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
+        """The ``items``, cut before each evaluation.
+
+        Each interval but the first comes with the step that it begins by evaluating.
+        """
+        cuts = [step for step in self.remaining if self.evaluates(step)]
+        if self.evaluates_first:
+            cuts.insert(0, self.done)
 
         def training(after: int, last: int) -> Iterator[Item]:
             return (
@@ -68,4 +71,4 @@ class Schedule:
 
     def items(self, index: int, count: int) -> Iterator[Item]:
         """All that is left for one of ``count`` pipelines or drafters."""
-        return chain.from_iterable(items for _, items in self.stretches(index, count))
+        return chain.from_iterable(items for _, items in self.intervals(index, count))

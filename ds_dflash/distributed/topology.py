@@ -12,7 +12,7 @@ from ds_dflash.errors import UserError
 
 @dataclass(frozen=True)
 class Topology:
-    """Row r is made by pipeline r mod P and trained on by drafter r mod D, which may be the same rank."""
+    """Row r is computed by pipeline r mod P, and trained on by drafter r mod D."""
 
     hosts: tuple[int, ...]
     """The host of each rank."""
@@ -98,7 +98,8 @@ class Topology:
             "repeated": [rank for rank, count in named.items() if count > 1],
             "not launched": [rank for rank in named if rank not in ranks],
         }
-        if found := "; ".join(f"{fault}: {which}" for fault, which in faults.items() if which):
+        found = "; ".join(f"{fault}: {which}" for fault, which in faults.items() if which)
+        if found:
             raise UserError(
                 f"warmup.order must name each of the {len(ranks)} ranks once ({found})."
             )
@@ -107,13 +108,17 @@ class Topology:
 
 def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
     """How many target and drafter ranks there are. Ranks with both roles count as drafters."""
-    targets, drafters, stages = config.target_ranks, config.drafter_ranks, config.target_stages
+    targets = config.target_ranks
+    drafters = config.drafter_ranks
+    stages = config.target_stages
     if config.colocate:
         return 0, ranks
     if targets is None and drafters is None:
         if ranks == stages == 1:
             return 0, 1
-        targets = stages * max(1, min(int(ranks * 5 / 8 / stages + 0.5), (ranks - 1) // stages))
+        # About five ranks in eight run the target, in whole pipelines that leave a drafter.
+        pipelines = min(int(ranks * 5 / 8 / stages + 0.5), (ranks - 1) // stages)
+        targets = stages * max(1, pipelines)
     targets = ranks - (drafters or 0) if targets is None else targets
     drafters = ranks - targets if drafters is None else drafters
     if min(targets, drafters) < 1 or targets + drafters != ranks:
@@ -123,33 +128,40 @@ def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
             if key in ("target_ranks", "drafter_ranks", "target_stages")
         )
         raise UserError(
-            f"{given} needs {max(targets, 1) + max(drafters, 1)} ranks, but the launch has {ranks}. "
-            "Change the launcher's --num_gpus or hostfile, or change the split (null restores a default)."
+            f"{given} needs {max(targets, 1) + max(drafters, 1)} ranks, but the launch has "
+            f"{ranks}. Change the launcher's --num_gpus or hostfile, "
+            "or change the split (null restores a default)."
         )
     if targets % stages:
         raise UserError(
-            f"topology.target_ranks ({targets}) must be a multiple of topology.target_stages ({stages})."
+            f"topology.target_ranks ({targets}) must be a multiple of "
+            f"topology.target_stages ({stages})."
         )
     return targets, drafters
 
 
 def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
-    """Keep the drafters, whose gradients are the heaviest traffic, on few hosts, and each pipeline on one if it fits.
+    """Give each rank its role.
 
-    Rank 0 is always a drafter, so that the progress display is on the first host.
+    The drafters, whose gradients are the heaviest traffic, go on few hosts, and each pipeline goes
+    on one host if it fits. Rank 0 is always a drafter, so that the progress display is on the first
+    host.
     """
-    apart, drafters = split_ranks(config, len(hosts))
-    slots, stages = Counter(hosts), config.target_stages
+    separate_targets, drafters = split_ranks(config, len(hosts))
+    stages = config.target_stages
+    ranks_on = Counter(hosts)
+    # Rank 0's host comes first, and then the largest.
     order = sorted(
-        range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -slots[hosts[rank]], rank)
+        range(len(hosts)), key=lambda rank: (hosts[rank] != hosts[0], -ranks_on[hosts[rank]], rank)
     )
-    whole, spare = [], []
-    for host in slots:
+    in_whole_pipelines = []
+    left_over = []
+    for host in ranks_on:
         free = [rank for rank in order[drafters:] if hosts[rank] == host]
         cut = len(free) - len(free) % stages
-        whole += free[:cut]
-        spare += free[cut:]
-    targets = whole + spare if apart else order
+        in_whole_pipelines += free[:cut]
+        left_over += free[cut:]
+    targets = in_whole_pipelines + left_over if separate_targets else order
     pipelines = tuple(
         tuple(targets[start : start + stages]) for start in range(0, len(targets), stages)
     )

@@ -19,7 +19,7 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
 from ds_dflash.exports.files import read_weights
 from ds_dflash.target.model import Target
-from ds_dflash.training.metrics import MetricSums, walk_rounds
+from ds_dflash.training.metrics import MetricSums, count_rounds
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.resolved import ResolvedConfig
 
@@ -138,7 +138,7 @@ class DrafterRole:
             sums.add(scores, batch.weights, draw.weight)
             accepted.append(scores.correct.cumprod(1).sum(1)[: len(draw.anchors)])
         self.objective.train()
-        return walk_rounds(anchors, torch.cat(accepted).cpu().numpy())
+        return count_rounds(anchors, torch.cat(accepted).cpu().numpy())
 
     def _draw(
         self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots

@@ -1,4 +1,4 @@
-"""Metrics as sums and counts on the device, so that they pool exactly over rows and ranks and cost no sync."""
+"""Metrics as sums on the device, so that they pool exactly over rows and ranks with no sync."""
 
 import numpy as np
 import torch
@@ -29,16 +29,14 @@ class MetricSums:
         self._slots += other._slots
 
     def pooled(self, prefix: str) -> dict[str, float]:
-        """The metrics of all ranks together, which empties the tally. A collective."""
+        """The metrics of all ranks together, after which the sums are reset. A collective."""
         sums = torch.cat([self._loss, self._slots.flatten()])
         dist.all_reduce(sums)
         self._loss.zero_()
         self._slots.zero_()
         sums = sums.cpu()
-        (loss, weight), (labels, correct, accepted) = (
-            sums[:2].tolist(),
-            sums[2:].view(3, -1).tolist(),
-        )
+        loss, weight = sums[:2].tolist()
+        labels, correct, accepted = sums[2:].view(3, -1).tolist()
         if weight == 0:
             return {}
         # The target's own token ends every round.
@@ -52,14 +50,18 @@ class MetricSums:
         return metrics
 
 
-def walk_rounds(anchors: NDArray[np.int64], runs: NDArray[np.int64]) -> tuple[int, int]:
-    """Tokens produced after each response's first, and the verification rounds that produce them.
+def count_rounds(anchors: NDArray[np.int64], accepted: NDArray[np.int64]) -> tuple[int, int]:
+    """Simulate speculative decoding of some responses, and return its tokens and its rounds.
 
-    ``anchors`` are all positions of the responses but their last, ascending; ``runs`` count the leading draft tokens
-    at each that equal the response. A round yields those and the target's own next token.
+    ``anchors`` are all positions of the responses but their last, ascending. ``accepted`` counts,
+    for each, the leading draft tokens that equal the response. A round yields those and the
+    target's own next token. A response's first token comes from the prefill, and is not counted.
     """
-    rounds, due = 0, -1
-    for anchor, run, first in zip(anchors, runs, np.diff(anchors, prepend=-2) > 1, strict=True):
-        if first or anchor == due:
-            rounds, due = rounds + 1, anchor + run + 1
+    starts_response = np.diff(anchors, prepend=-2) > 1
+    rounds = 0
+    next_anchor = -1
+    for anchor, count, is_start in zip(anchors, accepted, starts_response, strict=True):
+        if is_start or anchor == next_anchor:
+            rounds += 1
+            next_anchor = anchor + count + 1
     return len(anchors), rounds

@@ -11,28 +11,34 @@ from torch import Tensor
 
 from ds_dflash.training.zero_partition import Piece
 
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+# The coefficients of the Newton-Schulz polynomial.
+_LINEAR = 3.4445
+_CUBIC = -4.7750
+_QUINTIC = 2.0315
 _BATCH = 1 << 25
-"""Elements of equal matrices that are orthogonalised together. Small ones alone would leave a GPU waiting for work."""
+"""Elements of equally shaped matrices to orthogonalise at once, so that a GPU has enough work."""
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring the singular values near 1. Leading dimensions are a batch."""
+    """Bring the singular values near 1, by five Newton-Schulz steps. [..., rows, columns]"""
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.reshape(-1, *matrix.shape[-2:])
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
     x = x.mT if tall else x
     if x.dtype == torch.bfloat16:
-        # The Gram matrix needs more bits, and from here on no value is large. Most CPUs are very slow in fp16.
+        # The Gram matrix needs more bits, and no value is large now. Most CPUs are slow in fp16.
         x = x.half() if x.is_cuda else x.float()
-    # Steps on the Gram matrix save operations only where it is much the smaller. Its rounding errors grow with each.
-    for steps in (2, 3) if x.shape[2] >= 2 * x.shape[1] else (1,) * 5:
+    # Steps on the Gram matrix save FLOPs only where it is much the smaller. Its rounding errors
+    # grow with each, so it is computed anew after two.
+    is_oblong = x.shape[2] >= 2 * x.shape[1]
+    groups_of_steps = (2, 3) if is_oblong else (1, 1, 1, 1, 1)
+    for steps in groups_of_steps:
         x = _newton_schulz(x, steps)
     return (x.mT if tall else x).to(matrix.dtype).reshape(matrix.shape)
 
 
 def _newton_schulz(x: Tensor, steps: int) -> Tensor:
-    """A step multiplies ``x`` by a polynomial in its Gram matrix, so several can be taken before ``x`` is touched."""
+    """A step multiplies ``x`` by a polynomial in its Gram matrix, so several can be combined."""
     gram = x @ x.mT
     factor = _nonlinear_part(gram)
     product = factor.clone() if steps > 1 else factor
@@ -53,7 +59,7 @@ def _step(factor: Tensor, values: Tensor) -> Tensor:
 
 
 def choose_workers(shapes: Sequence[tuple[int, ...]], owners: Sequence[Sequence[int]]) -> list[int]:
-    """For each matrix, the owner that orthogonalises it: the least busy one. Those with one owner are dealt first."""
+    """For each matrix, the least busy of its owners. Those with one owner are assigned first."""
     costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
     busy: Counter[int] = Counter()
     workers = {}
@@ -68,14 +74,18 @@ def choose_workers(shapes: Sequence[tuple[int, ...]], owners: Sequence[Sequence[
 @dataclass(frozen=True)
 class _Matrix:
     piece: Piece
-    """This rank's."""
-    runs: dict[int, slice]
+    """This rank's piece."""
+    spans: dict[int, slice]
     """Each owner's elements."""
     worker: int
+    """The owner that orthogonalises the whole matrix."""
 
 
 class Orthogonaliser:
-    """A matrix goes to one of its owners, and its update comes back. Making one and calling it are collectives."""
+    """Gathers each matrix on one of the ranks that own a piece of it, and scatters the result.
+
+    Making one and calling it are collectives.
+    """
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         self._rank = dist.get_rank()
@@ -86,31 +96,32 @@ class Orthogonaliser:
             [(piece.start, piece.start + piece.size) for piece in pieces]
         )
         dist.all_reduce(bounds)
-        runs = [
-            {rank: slice(*run) for rank, run in enumerate(each) if run[0] < run[1]}
+        spans = [
+            {rank: slice(*span) for rank, span in enumerate(each) if span[0] < span[1]}
             for each in bounds.tolist()
         ]
-        workers = choose_workers([piece.shape for piece in pieces], list(map(list, runs)))
+        workers = choose_workers([piece.shape for piece in pieces], list(map(list, spans)))
         self._matrices = [
-            _Matrix(*each) for each in zip(pieces, runs, workers, strict=True) if each[0].size
+            _Matrix(*each) for each in zip(pieces, spans, workers, strict=True) if each[0].size
         ]
         self.pieces = [matrix.piece for matrix in self._matrices]
-        """Those that are not empty."""
+        """This rank's pieces that are not empty."""
 
     def __call__(self, directions: Sequence[Tensor]) -> list[Tensor]:
-        """From this rank's flat pieces of the matrices to the same pieces of their orthogonalised forms."""
+        """From this rank's flat pieces of the matrices to those of the orthogonalised matrices."""
         held = [
-            self._with_room(matrix, values)
+            self._buffer_for(matrix, values)
             for matrix, values in zip(self._matrices, directions, strict=True)
         ]
-        # The exchanges come before and after all the products, so that the workers compute side by side.
+        # The exchanges come before and after all the products, so the workers compute in parallel.
         self._exchange(held, to_workers=True)
-        updates, by_shape = [], defaultdict(list)
+        updates = []
+        by_shape = defaultdict(list)
         for matrix, values in zip(self._matrices, held, strict=True):
             if matrix.worker == self._rank:
                 by_shape[matrix.piece.shape].append(values.view(matrix.piece.shape))
             updates.append(
-                values[matrix.runs[self._rank]] if matrix.worker == self._rank else values
+                values[matrix.spans[self._rank]] if matrix.worker == self._rank else values
             )
         for shape, wholes in by_shape.items():
             size = max(_BATCH // math.prod(shape), 1)
@@ -120,21 +131,22 @@ class Orthogonaliser:
         self._exchange(held, to_workers=False)
         return updates
 
-    def _with_room(self, matrix: _Matrix, values: Tensor) -> Tensor:
-        """A worker needs room for the other owners' pieces."""
-        if matrix.worker != self._rank or len(matrix.runs) == 1:
+    def _buffer_for(self, matrix: _Matrix, values: Tensor) -> Tensor:
+        """The rank's piece, inside a buffer for the whole matrix if the rank is its worker."""
+        if matrix.worker != self._rank or len(matrix.spans) == 1:
             return values
         whole = values.new_empty(math.prod(matrix.piece.shape))
-        whole[matrix.runs[self._rank]] = values
+        whole[matrix.spans[self._rank]] = values
         return whole
 
     def _exchange(self, held: Sequence[Tensor], to_workers: bool) -> None:
-        as_worker, as_owner = (dist.irecv, dist.isend) if to_workers else (dist.isend, dist.irecv)
+        as_worker = dist.irecv if to_workers else dist.isend
+        as_owner = dist.isend if to_workers else dist.irecv
         transfers = []
         for matrix, values in zip(self._matrices, held, strict=True):
             if matrix.worker == self._rank:
-                others = ((rank, run) for rank, run in matrix.runs.items() if rank != self._rank)
-                transfers += [dist.P2POp(as_worker, values[run], rank) for rank, run in others]
+                others = ((rank, span) for rank, span in matrix.spans.items() if rank != self._rank)
+                transfers += [dist.P2POp(as_worker, values[span], rank) for rank, span in others]
             else:
                 transfers.append(dist.P2POp(as_owner, values, matrix.worker))
         if transfers:

@@ -28,10 +28,11 @@ def learning_rate(train: ResolvedTrain, step: int) -> float:
 
 
 class Optimizer(torch.optim.AdamW):
-    """AdamW, but Muon for a group marked ``orthogonal``.
+    """AdamW, but Muon for a group that is marked ``orthogonal``.
 
-    DeepSpeed's own Muon orthogonalises before it clips, and so clips the update. Here DeepSpeed clips the gradient as
-    for any optimizer, and the matrices are found again inside the flat partition that it hands over.
+    DeepSpeed's own Muon orthogonalises before it clips, and so clips the update. Here DeepSpeed
+    clips the gradient as for any optimizer, and the matrices are found again inside the flat
+    partition that it hands over.
     """
 
     def __init__(
@@ -42,7 +43,8 @@ class Optimizer(torch.optim.AdamW):
     ) -> None:
         """``shares`` names the matrices whose Muon updates get only a share of the rate."""
         super().__init__(groups, fused=True)
-        self._dtype, self._shares = dtype, shares or {}
+        self._dtype = dtype
+        self._shares = shares or {}
 
     def attach(self, pieces: Sequence[Sequence[Piece]]) -> None:
         """Make the state for ZeRO's partitions, given each group's pieces. A collective."""
@@ -72,9 +74,9 @@ class Optimizer(torch.optim.AdamW):
         state["momentum"].lerp_(flat.grad, 1 - group["momentum"])
         flat.mul_(1 - group["lr"] * group["weight_decay"])
         pieces = self._orthogonaliser.pieces
-        ahead = flat.grad.lerp_(state["momentum"], group["momentum"]).to(self._dtype)
+        nesterov = flat.grad.lerp_(state["momentum"], group["momentum"]).to(self._dtype)
         for piece, update in zip(
-            pieces, self._orthogonaliser([ahead[piece.within] for piece in pieces]), strict=True
+            pieces, self._orthogonaliser([nesterov[piece.within] for piece in pieces]), strict=True
         ):
             rate = group["lr"] * self._shares.get(piece.name, 1)
             flat[piece.within].sub_(update, alpha=rate * _ADAMW_RMS * math.sqrt(max(piece.shape)))

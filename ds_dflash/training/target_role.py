@@ -89,7 +89,7 @@ class TargetRole:
         flow = Flow(endpoint, map(Item, range(_AGREEMENT_ROWS)), [place])
         matches = []
         for item, buffers in flow:
-            stream = self._run_row(item, buffers, flow.attend)
+            stream = self._run_row(item, buffers, flow.poll)
             if self._is_last:
                 self.stage.predict(stream, *top_1)
                 row = self.read_row(item)

@@ -1,4 +1,4 @@
-"""Which piece of each parameter a rank owns under ZeRO. DeepSpeed's private map is read only here."""
+"""Which piece of each parameter a rank owns under ZeRO. Only this file reads its private map."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Piece:
-    """A rank's run of one flattened parameter; it may be empty."""
+    """A rank's contiguous part of one flattened parameter. It may be empty."""
 
     name: str
     shape: tuple[int, ...]
     start: int
-    """In the parameter."""
+    """Its offset in the parameter."""
     within: slice
-    """In the rank's flat fp32 partition."""
+    """Its place in the rank's flat fp32 partition."""
 
     @property
     def size(self) -> int:
@@ -24,20 +24,15 @@ class Piece:
 
 
 def pieces_of(parameters: Sequence[tuple[str, Tensor]]) -> list[Piece]:
-    """For one parameter group, after ``deepspeed.initialize``."""
-    found = []
+    """This rank's pieces of one parameter group, after ``deepspeed.initialize``."""
+    pieces = []
     for name, parameter in parameters:
         mapping: Any = parameter._hp_mapping  # type: ignore[attr-defined]
-        start, within = 0, slice(0, 0)
+        start = 0
+        within = slice(0, 0)
         if mapping is not None:
+            start = int(mapping.lp_fragment_address.start)
             address = mapping.hp_fragment_address
-            start, within = (
-                mapping.lp_fragment_address.start,
-                slice(address.start, address.start + address.numel),
-            )
-        found.append(
-            Piece(
-                name, tuple(parameter.shape), int(start), slice(int(within.start), int(within.stop))
-            )
-        )
-    return found
+            within = slice(int(address.start), int(address.start + address.numel))
+        pieces.append(Piece(name, tuple(parameter.shape), start, within))
+    return pieces

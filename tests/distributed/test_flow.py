@@ -36,9 +36,9 @@ def be_target(end, schedule, ring):
     """Each stage signs the row, so a drafter sees where it has been."""
     _, stage = end.topology.stage_of(end.rank)
 
-    def work(item, buffer, attend):
+    def work(item, buffer, poll):
         for layer in (buffer.clear if stage == 0 else None, partial(buffer.append, (item, end.rank))):
-            attend()
+            poll()
             end.links.compute(layer)
 
     serve(end, schedule, places(ring, stage > 0, True), work, partial(meet, end))

@@ -47,11 +47,11 @@ def test_strays_at_the_store_and_at_a_line_are_ignored(kinds):
         visit(("127.0.0.1", port))
         world = World(second, PATIENCE_S)
         linking = pool.submit(Link, joining.result(), 0, 1, torch.device("cpu"))
-        visit(tuple(world.get("line/link/0-1")[:2]))
+        visit(tuple(world.get("socket/link/0-1")[:2]))
         receiver = Link(world, 0, 1, torch.device("cpu"))
         sender = linking.result(PATIENCE_S)
-        with sender.line, receiver.line:
+        with sender.socket, receiver.socket:
             for one, other in ((sender, receiver), (receiver, sender)):
-                other.line.settimeout(PATIENCE_S)
-                one.line.sendall(b"?")
-                assert other.line.recv(64) == b"?"
+                other.socket.settimeout(PATIENCE_S)
+                one.socket.sendall(b"?")
+                assert other.socket.recv(64) == b"?"

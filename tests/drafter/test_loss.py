@@ -10,7 +10,7 @@ from ds_dflash.drafter import slots as slots_module
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences
 from ds_dflash.drafter.slots import decay_weights, default_gamma, sample_slots
-from ds_dflash.training.metrics import walk_rounds
+from ds_dflash.training.metrics import count_rounds
 from tests.drafters import VARIANTS, Case, relative_error, small_shape
 from tests.saved_drafters import propose_with
 
@@ -155,7 +155,7 @@ def test_the_walk_takes_a_decoders_rounds(seed):
         anchors += range(first, first + length - 1)
         runs += list(accepted)
         tokens, first = tokens + length - 1, first + length + rng.integers(0, 3)
-    assert walk_rounds(np.array(anchors), np.array(runs)) == (tokens, rounds)
+    assert count_rounds(np.array(anchors), np.array(runs)) == (tokens, rounds)
 
 
 @pytest.mark.gpu

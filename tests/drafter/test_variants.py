@@ -22,7 +22,7 @@ from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.model import Target
 from ds_dflash.training.defaults import Recipe
-from ds_dflash.training.metrics import walk_rounds
+from ds_dflash.training.metrics import count_rounds
 from ds_dflash.training.resolved import checked_shape
 from tests.saved_drafters import PROMPT, export, make_drafter, propose, random_features
 
@@ -77,7 +77,7 @@ def test_an_added_variant_is_configured_trained_exported_and_decoded(resolve, ta
     response = speculate(target, loaded, PROMPT, PRODUCED + 1)
     runs = objective(features, None, batch).correct.cumprod(1).sum(1).numpy()
     assert response.tokens == tokens[len(PROMPT) :].tolist()
-    assert walk_rounds(anchors, runs) == (PRODUCED, len(response.rounds))
+    assert count_rounds(anchors, runs) == (PRODUCED, len(response.rounds))
     assert len(response.rounds) < PRODUCED
 
 

@@ -18,7 +18,7 @@ from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.model import Target
-from ds_dflash.training.metrics import walk_rounds
+from ds_dflash.training.metrics import count_rounds
 from ds_dflash.training.resolved import checked_shape
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, export, make_shape
@@ -53,7 +53,7 @@ def test_the_trainer_eval_and_the_dflash_package_count_the_same_rounds(target_mo
         runs = objective(features, None, batch).correct.cumprod(1).sum(1).numpy()
         folder = export(objective.drafter, tmp_path)
         rounds = len(speculate(target, load_drafter(folder, "cpu", torch.float32), PROMPT, PRODUCED + 1).rounds)
-        assert walk_rounds(anchors, runs) == (PRODUCED, rounds)
+        assert count_rounds(anchors, runs) == (PRODUCED, rounds)
         if variant in PEERS:
             assert package_rounds(PEERS[variant].from_pretrained(folder), target) == rounds
         return rounds
