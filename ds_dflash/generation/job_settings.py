@@ -89,9 +89,8 @@ class JobSettings:
     def changed_keys(self, earlier: dict[str, Any]) -> list[str]:
         current = self._settings
         changed = [key for key in earlier | current if earlier.get(key) != current.get(key)]
-        if WEIGHTS in changed and migrations.is_same_target(
-            earlier.get(WEIGHTS), current.get(WEIGHTS)
-        ):
+        same_weights = migrations.is_same_target(earlier.get(WEIGHTS), current.get(WEIGHTS))
+        if WEIGHTS in changed and same_weights:
             changed.remove(WEIGHTS)
         # The same weights may have moved to another folder.
         if "target.model" in changed and WEIGHTS in earlier and WEIGHTS not in changed:
