@@ -23,6 +23,8 @@ from ds_dflash.training.trainer import Trainer
 from tests.faults import mlflow_run
 from tests.jobs import CPU_ONLY, REPOSITORY, distance, final_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(run_config, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ import ds_dflash
 from tests import tiny
 from tests.jobs import REPOSITORY
 
+pytestmark = pytest.mark.slow
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 PYTHON_BLOCK = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 TARGET = tiny.SMOLLM

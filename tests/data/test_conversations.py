@@ -13,6 +13,7 @@ from ds_dflash.errors import UserError
 from tests.data.helpers import KINDS, assistant, chat, run_config, segments_in, template_tokenizer, user, write_lines
 from tests.data.simulated_server import Server
 
+pytestmark = pytest.mark.slow
 PLAIN, THINKER = template_tokenizer("plain"), template_tokenizer("open_reasoning")
 
 

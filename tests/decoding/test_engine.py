@@ -20,6 +20,7 @@ from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter, propose
 from tests.scripted import alone, script_drafts
 
+pytestmark = pytest.mark.slow
 # One prompt is shorter than a convolution's kernel, and most responses cross from one page to the next.
 LENGTHS, LIMITS = [1, 19, 2, 70, 7, 32, 30], [12, 3, 20, 18, 1, 24, 10]
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in LENGTHS]

@@ -15,6 +15,7 @@ from ds_dflash.evaluation.decode import speculate
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
 
+pytestmark = pytest.mark.slow
 # So few tokens that every whole response can be counted, and a random drafter is often right.
 VOCAB, LENGTH, START = 3, 4, [0, 1, 2, 1]
 

@@ -12,6 +12,7 @@ from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
 from tests.distributed.fake_ranks import Deadlock, FakeLinks, FakeTensor, Habits, Machine
 
+pytestmark = pytest.mark.slow
 LAYOUTS = [
     (pipelines, stages, drafters)
     for stages in range(1, 8)

@@ -18,6 +18,8 @@ from tests.faults import mlflow_run
 from tests.saved_drafters import export, make_drafter
 from tests.target.checkpoints import target_at
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tiny_target, chats, tmp_path, capsys):

@@ -23,6 +23,7 @@ from ds_dflash.training.resolved import checked_shape
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, export, make_shape
 
+pytestmark = pytest.mark.slow
 PEERS = {"dflash": DFlashDraftModel, "dflash2": DFlash2DraftModel}
 PRODUCED = 40
 

@@ -34,6 +34,7 @@ from tests.saved_drafters import (
     side_by_side,
 )
 
+pytestmark = pytest.mark.slow
 PEERS = {"dflash": DFlashDraftModel, "dflash2": DFlash2DraftModel}
 WINDOW = {"sliding_window": 6, "sliding_layers": (0, 1)}
 YARN = {"rope_type": "yarn", "rope_theta": 321.0, "factor": 4.0, "original_max_position_embeddings": 256}

@@ -25,6 +25,7 @@ from tests.generation.conftest import chat
 from tests.scripted import alone
 from tests.target.checkpoints import edit_json
 
+pytestmark = pytest.mark.slow
 SAMPLED = "generate.temperature=1"
 
 

@@ -9,6 +9,7 @@ from ds_dflash import UserError, load_config
 from tests.logs import agent_chat, as_requests, user_chat, write_records
 from tests.saved_drafters import export, make_drafter
 
+pytestmark = pytest.mark.slow
 SHORT = [{"prompt": f"q{number}"} for number in range(8)]
 LONG = [{"prompt": f"{number}" + "?" * 200} for number in range(12)]
 PICKY = "{% for m in messages %}{{ raise_exception('Too long') if m.content|length > 99 else m.content }}{% endfor %}"

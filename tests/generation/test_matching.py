@@ -11,6 +11,8 @@ from ds_dflash.generation.generator import LocalBackend
 from tests.generation.conftest import chat
 from tests.generation.test_command import interrupt
 
+pytestmark = pytest.mark.slow
+
 
 def said(role, content):
     return {"role": role, "content": content}

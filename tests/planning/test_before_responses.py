@@ -20,6 +20,7 @@ from ds_dflash.run.resolve import resolve_run
 from ds_dflash.target.model import Target
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 SERVED = "generate.endpoint=http://127.0.0.1:1/v1"
 
 

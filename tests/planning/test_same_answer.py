@@ -14,6 +14,8 @@ from ds_dflash.run.resolve import resolve_run
 from tests.jobs import rewind
 from tests.saved_drafters import export, make_drafter
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def configured(run_config, tmp_path):

@@ -15,7 +15,7 @@ from tests.jobs import REPOSITORY, Job
 from tests.released import documented
 from tests.released.conftest import PROMISES, STORED
 
-pytestmark = pytest.mark.usefixtures("folder_of_878186c")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_of_878186c")]
 NO_DEFAULT = repr(inspect.Parameter.empty)
 VARIANT_VALUES = [
     *("default_sizes", "default_loss", "sample_from_anchor", "free_sizes", "layer", "top_k", "architectures"),

@@ -13,7 +13,7 @@ from tests.jobs import distance
 from tests.released import documented
 from tests.released.conftest import PROMISES, STORED
 
-pytestmark = pytest.mark.usefixtures("folder_of_878186c")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_of_878186c")]
 ROUNDING = 1e-4
 """Another CPU, or another number of ranks, adds in another order."""
 EXPORT_FILES = ["README.md", "config.json", "model.safetensors"]

@@ -27,6 +27,7 @@ from tests.jobs import Job, distance, final_weights, join_ranks
 from tests.run.test_hosts import hosts  # noqa: F401
 from tests.run.test_output_folder import contents
 
+pytestmark = pytest.mark.slow
 RANKS = 2
 
 

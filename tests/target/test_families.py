@@ -18,6 +18,7 @@ from tests.stress.published_forms import go_through
 from tests.target.checkpoints import load, target_at
 from tests.target.miniatures import REACH, save_tiny
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}

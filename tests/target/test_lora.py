@@ -31,7 +31,7 @@ ADAPTERS = {
     "some tokens trained": {"trainable_token_indices": [0, 287]},
     "added tokens trained": {"added_tokens": 2, "trainable_token_indices": {"embed_tokens": [288, 289]}},
 }
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from tests.jobs import REPOSITORY
 from tests.stress.published_forms import feature_error, load_plain, save_compressed
 from tests.target.checkpoints import edit_json, load, rewrite, target_at
 
+pytestmark = pytest.mark.slow
 DOWN = "model.layers.0.mlp.down_proj"
 MODELOPT = [
     "FP8_DEFAULT",

@@ -9,6 +9,7 @@ from ds_dflash.target.linear_attention import allow_cpu
 from tests import tiny
 from tests.target.checkpoints import rewrite, target_at
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 LENGTHS = (19, 1, 70, 12)
 TOKENS = np.random.default_rng(0).integers(0, 256, sum(LENGTHS))

@@ -25,6 +25,7 @@ from ds_dflash.training.defaults import Recipe
 from ds_dflash.training.features import channel_sizes
 from tests.jobs import REPOSITORY, Job, distance, final_weights, rewind
 
+pytestmark = pytest.mark.slow
 TUNED = "recipe=tuned", "drafter.variant=dflash2", "checkpoint.every_steps=1", "checkpoint.keep=12"
 BARE = {"target": {"model": "m"}, "data": {"train": "d"}}
 
