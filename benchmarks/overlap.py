@@ -111,7 +111,7 @@ def run_target(
         schedule,
         places,
         work=lambda item, _, poll: run_layers(times[stage, item.number], poll),
-        meet=lambda step: None,
+        barrier=lambda step: None,
     )
 
 

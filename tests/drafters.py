@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ds_dflash.config.models import LossConfig
+from ds_dflash.config.models import ResolvedLoss
 from ds_dflash.data.rows.row import Row, draw_anchors
 from ds_dflash.drafter.batch import make_batch
 from ds_dflash.drafter.logits import FrozenHead
@@ -52,7 +52,7 @@ class Case:
         self.embedding = put(torch.randn(shape.vocab_size, shape.hidden_size)).cpu()
         self.head = put(torch.randn(shape.vocab_size, shape.hidden_size) / 5)
         self.features = put(torch.randn(len(shape.target_layer_ids), length, shape.hidden_size))
-        self.loss = LossConfig(**{"gamma": 3.0, "top_k": 6, **(loss or {"ce": 1})})
+        self.loss = ResolvedLoss(**{"ce": 0, "kl": 0, "tv": 0, "gamma": 3.0, "top_k": 6, **(loss or {"ce": 1})})
         top = (3 * torch.randn(length, shape.vocab_size)).softmax(-1).topk(max(self.loss.teacher_width, 1))
         probs = top.values.to(device, torch.promote_types(dtype, torch.float32))
         self.teacher = Teacher(top.indices.to(device, torch.int32), probs) if self.loss.teacher_width else None

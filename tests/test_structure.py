@@ -6,6 +6,7 @@ import re
 import torch
 import torch.distributed as dist
 
+import ds_dflash
 from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
@@ -106,3 +107,21 @@ def test_the_private_names_of_torch_are_in_one_module():
 def test_nothing_hides_a_compile_fault():
     forbidden = re.compile("force_compile_during_fx_trace|error_on_nested_fx_trace|suppress_errors")
     assert [path for path in SOURCES if forbidden.search(path.read_text())] == []
+
+
+def test_only_the_run_folder_names_a_place_in_output_dir():
+    joins = re.compile(r"(output_dir|folder\.root) */ *f?\"")
+    assert joins.search('config.output_dir / "drafter"') and joins.search('self._folder.root / f"x"')
+    assert [path.name for path in SOURCES if joins.search(path.read_text())] == []
+
+
+def test_only_the_target_package_loads_the_target():
+    users = [path for path in SOURCES if any(name.startswith("transformers.Auto") for name in imported_modules(path))]
+    assert {path.parent.name for path in users} == {"target"}
+
+
+def test_the_changelog_starts_with_this_version_and_descends():
+    headings = re.findall(r"^## (.+)", (REPOSITORY / "CHANGELOG.md").read_text(), re.MULTILINE)
+    versions = [tuple(map(int, heading.split("."))) for heading in headings]
+    assert headings[0] == ds_dflash.__version__
+    assert versions == sorted(set(versions), reverse=True)

@@ -1,4 +1,8 @@
-"""The run config, and its sections on training and on running the job."""
+"""The run config. Each field gives a key, its description in docs/config.md, and a fixed default.
+
+The sections ``target``, ``drafter`` and ``loss`` are in models.py, ``data`` is in data.py and
+``generate`` in generation.py. Defaults that are computed are in training/defaults.py.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -260,7 +264,3 @@ class RunConfig(Section):
     def target_precision(self) -> Precision:
         """``target.precision``, or its default."""
         return self.target.precision or ("fp32" if self.train.precision == "fp32" else "bf16")
-
-    def updated(self, section: str, **values: Any) -> "RunConfig":
-        """A copy with some keys of one section replaced."""
-        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ds_dflash.config.models import LossConfig
+from ds_dflash.config.models import ResolvedLoss
 from ds_dflash.device import to_device
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.drafter.slots import decay_weights, default_gamma
+from ds_dflash.drafter.slots import decay_weights
 from ds_dflash.drafter.variants.dflash import SlotChunk
 from ds_dflash.kernels.softmax import top_ids, widen
 
@@ -41,14 +41,13 @@ class Scores(NamedTuple):
 class Objective(nn.Module):
     """A drafter, the target's LM head and a loss, as one function of a batch."""
 
-    def __init__(self, drafter: Drafter, head: FrozenHead, config: LossConfig) -> None:
+    def __init__(self, drafter: Drafter, head: FrozenHead, config: ResolvedLoss) -> None:
         super().__init__()
         shape = drafter.shape
         self.drafter = drafter
         self.head = head
         self.config = config
-        gamma = config.gamma or default_gamma(shape.block_size)
-        self.decay = decay_weights(shape.draft_tokens, gamma)
+        self.decay = decay_weights(shape.draft_tokens, config.gamma)
         self._decay_on_device = to_device(self.decay, head.weight.device).float()
         self.feature_head = None
         if config.features:
@@ -114,16 +113,13 @@ class Objective(nn.Module):
         picked = logits.pick(torch.cat(groups, 1))
         at_label, at_teacher, at_candidates = picked.split([ids.shape[1] for ids in groups], 1)
 
-        ce_weight = config.ce or 0.0
-        kl_weight = config.kl or 0.0
-        tv_weight = config.tv or 0.0
         label_log_prob = at_label[:, 0] - logits.lse
-        terms = -ce_weight * label_log_prob  # [slots]: each one's loss
+        terms = -config.ce * label_log_prob  # [slots]: each one's loss
         overlap = label_log_prob.exp()
-        if kl_weight or tv_weight:
+        if config.kl or config.tv:
             assert teacher is not None
             kl, tv = divergences(teacher.probs[source], at_teacher - logits.lse[:, None])
-            terms = terms + kl_weight * kl + tv_weight * tv
+            terms = terms + config.kl * kl + config.tv * tv
             overlap = 1 - tv
         if self.feature_head is not None:
             error = _feature_error(self.feature_head, hidden, target_states[source])

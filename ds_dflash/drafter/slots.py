@@ -26,13 +26,6 @@ class Slots:
     """The numbers of blocks and of scored slots in each chunk of the loss. No block is split."""
 
 
-def default_gamma(block_size: int) -> float:
-    """Interpolate the DFlash paper's values, which are 4, 5 and 7 for blocks of 8, 10 and 16."""
-    if block_size <= 10:
-        return block_size / 2
-    return 5 + (block_size - 10) / 3
-
-
 def decay_weights(draft_tokens: int, gamma: float) -> NDArray[np.float64]:
     """Return the DFlash paper's loss weight for each predicted token of a block."""
     return np.exp(-np.arange(draft_tokens) / gamma)

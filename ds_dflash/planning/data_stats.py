@@ -368,7 +368,7 @@ class _Estimator:
         if not self._tokenizer:
             return self._count_records(sources)
         prepared = prepare_part(
-            self._config.data, sources, self._tokenizer, self._vocab_size, self._progress
+            self._data, sources, self._tokenizer, self._vocab_size, self._progress
         )
         self._sources += _describe_sources(prepared)
         self._notes += prepared.notes

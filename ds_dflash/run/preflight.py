@@ -84,6 +84,6 @@ def preflight(
 
 def check_machine(config: RunConfig, device: torch.device) -> None:
     """Raise ``UserError`` if this machine lacks something. Every rank of a launch calls it."""
-    check_run_precisions(config.train.precision, config.target.precision, device)
+    check_run_precisions(config.train.precision, config.target_precision, device)
     if config.unanswered and config.generate.endpoint:
         read_key(config.generate.api_key_env)

@@ -103,7 +103,6 @@ class Startup:
 
 def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
     """On the lead: open the MLflow run, record the config, and show what is about to happen."""
-    output_dir = run.config.output_dir
     last = None if steps_done else last_settings(run.config.folder)
     if last and changes_of_meaning(last, run.checkpoint_settings):
         kept = rank.tracking.start_new_run()
@@ -121,7 +120,7 @@ def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
         *summarise(run, [member.host for member in rank.world.members]),
         ("device", device_name(rank.device)),
         ("mlflow", tracker.uri),
-        ("output", str(output_dir)),
+        ("output", str(run.config.folder.root)),
         ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits"),
     ]
     rank.terminal.say(labelled(lines))

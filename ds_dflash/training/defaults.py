@@ -17,7 +17,6 @@ from ds_dflash.config.models import VARIANTS, DrafterConfig, ResolvedLoss
 from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.config.section import Tuned
 from ds_dflash.drafter.shape import DrafterShape
-from ds_dflash.drafter.slots import default_gamma
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash import DFlash
 from ds_dflash.errors import UserError
@@ -140,6 +139,13 @@ class Recipe:
             if self._is_left_out(section, key)
         }
         return getattr(self._config, section).model_copy(update=chosen)
+
+
+def default_gamma(block_size: int) -> float:
+    """Interpolate the DFlash paper's values, which are 4, 5 and 7 for blocks of 8, 10 and 16."""
+    if block_size <= 10:
+        return block_size / 2
+    return 5 + (block_size - 10) / 3
 
 
 def count_steps(train: TrainConfig, rows: int, rows_per_step: int) -> int:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-from ds_dflash.config.models import LossConfig
+from ds_dflash.config.models import ResolvedLoss
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.drafter.batch import make_batch
 from ds_dflash.drafter.logits import FrozenHead
@@ -18,6 +18,7 @@ from ds_dflash.drafter.slots import all_slots
 from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.model import Target
+from ds_dflash.training.defaults import default_gamma
 from ds_dflash.training.metrics import count_rounds
 from ds_dflash.training.resolved import checked_shape
 from tests import tiny
@@ -47,7 +48,8 @@ def test_the_trainer_eval_and_the_dflash_package_count_the_same_rounds(target_mo
     states = target(torch.tensor(tokens)[None], output_hidden_states=True).hidden_states
     features = torch.cat([states[2], states[4]])
     torch.manual_seed(0)
-    objective = Objective(Drafter(shape), FrozenHead(target.lm_head.weight), LossConfig(ce=1.0))
+    loss = ResolvedLoss(ce=1, kl=0, tv=0, gamma=default_gamma(shape.block_size))
+    objective = Objective(Drafter(shape), FrozenHead(target.lm_head.weight), loss)
     optimizer = torch.optim.Adam(objective.parameters(), lr=1e-2)
 
     def served_rounds():
