@@ -1,4 +1,20 @@
-"""Where a run's files are. No other module knows a name inside ``output_dir``."""
+"""Where a run's files go. Every name directly inside ``output_dir`` is given here.
+
+| Files                                     | Written by                     |
+| drafter/, best/                           | exports/files.py               |
+| proof.json                                | run/proof.py                   |
+| proof_acceptance.png                      | run/finish.py                  |
+| responses.jsonl, eval_responses.jsonl,    | generation/journal.py          |
+|   and a journal NAME.progress/ for each   |                                |
+| checkpoints/step-N/                       | training/checkpoints/folder.py |
+| compile_cache/                            | torch, through compiler.py     |
+| config.yaml                               | run/startup.py                 |
+| metrics.jsonl                             | tracking/tracker.py            |
+| mlflow.json                               | tracking/mlflow.py             |
+| phase_seconds.json                        | run/phase_timer.py             |
+| warmup.json                               | run/warmup.py                  |
+| logs/rank-N.log                           | run/launched.py                |
+"""
 
 import time
 from collections.abc import Iterator
