@@ -1,7 +1,8 @@
 """The column names that are known, and what each is taken to hold.
 
 A *field* is what a column means to us, such as ``prompt``. Data sets spell each in several ways.
-Names are compared by their ``column_key``, which ignores case, spaces, ``_`` and ``-``.
+A column's *key* is its name in lower case without spaces, ``_`` and ``-`` (``column_key``). Names
+are compared by their keys, which is why some below read like ``prompttokenids``.
 """
 
 import re
@@ -32,8 +33,8 @@ FIELD_NAMES = {
     ),
     "input": ("input", "context"),
     "response": ("response", "completion", "output", "solution", "answer", "chosen"),
-    # These names are common, so they are read only if a chat waits for its answer, or if they
-    # hold an API's reply.
+    # These names are common, so they are read only if the chat does not end with an answer, or if
+    # they hold an API's reply.
     "reply": (
         "reply",
         "response_body",
@@ -84,7 +85,7 @@ FIELD_OF_KEY = {
     for field, names in FIELD_NAMES.items()
     for rank, name in enumerate(names)
 }
-"""The field that a column holds, and the rank of the column's name among that field's names."""
+"""For each column's key, its field and its rank among that field's names (0 is best)."""
 
 REPLY_FIELDS = ("response", "reply", "result")
 """The fields that may hold the reply to a request, best first."""
@@ -103,9 +104,13 @@ def leaf_key(name: str) -> str:
 
 
 MAIN_KEYS = keys_of("messages", "turns", "prompt", "text", "input_ids")
-"""A record with one of these needs no search for a request inside its other columns."""
+"""The keys of the columns that hold an example itself, or its prompt.
+
+A record without any of them is searched for a request that is nested in another column.
+"""
 
 # The columns below belong to no field. They are looked up by key, and never identify a header.
+# Unpaired preference data (KTO) marks an answer as good or bad in one of these.
 LABEL_KEYS = ("label", "ktotag")
 MEDIA_KEYS = {"pixelvalues", "multimodaldata", "multimodalinputs"} | {
     kind + ending
@@ -116,6 +121,7 @@ PROMPT_ID_KEYS = ("prompttokenids", "promptids", "inputtokenids")
 REPLY_ID_KEYS = tuple(
     kind + ending for kind in ("output", "completion", "response") for ending in ("tokenids", "ids")
 )
+# With one of these, a request to Gemini refers to content that only the server has.
 SERVER_STATE_KEYS = ("cachedcontent", "previousinteractionid")
 _KEYS_WITHOUT_FIELD = {
     *LABEL_KEYS,

@@ -1,7 +1,8 @@
 """Reading a message's content, its tool calls, and a request's tool definitions.
 
-Content is text or a list of parts. OpenAI's and Anthropic's parts have a ``type``. Gemini's and
-Bedrock's show it by the name of a key, and are first converted to those.
+Content is text or a list of *parts*, such as a text, an image or a tool call (unrelated to a
+source's parts). OpenAI's and Anthropic's parts have a ``type``. Gemini's and Bedrock's show their
+kind by the name of a key, and are first converted to parts with a ``type``.
 """
 
 import json
@@ -35,6 +36,8 @@ _MEDIA_PART_KEYS = (
     "executablecode",
     "codeexecutionresult",
 )
+# A part with only these has no text: Bedrock's marker for prompt caching, and Gemini's marks on
+# reasoning.
 _EMPTY_PART_KEYS = {"cachepoint", "thoughtsignature", "thought"}
 
 
@@ -55,7 +58,10 @@ class Content:
 
 
 def read_content(value: Any, inside_result: bool = False) -> Content:
-    """Read text or a list of parts. Raises ``MediaError`` for a part of any kind but text."""
+    """Read text or a list of parts. Raises ``MediaError`` for an image or any other unknown part.
+
+    ``inside_result`` says that this is the content of a tool's result, which cannot hold another.
+    """
     if not isinstance(value, list):
         return Content([] if value is None else [as_text(value, "a message's content")])
     content = Content()
@@ -108,6 +114,7 @@ def read_tool_result(value: Any) -> str:
         isinstance(part, dict) and "type" in part for part in value
     )
     if isinstance(value, dict | bool | list) and not is_parts:
+        # This only checks the value: it raises if JSON cannot hold it, or if it is too deep.
         as_json({"result": value}, "a tool result")
         return json.dumps(value, ensure_ascii=False)
     return read_content(value, inside_result=True).text
@@ -122,7 +129,8 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
         name = as_text(given.get("name"), "a tool call's name")
         what = "a tool call's 'arguments'"
         arguments = first_of(given, ("arguments", "parameters", "input", "args"))
-        # as_json parses text too. It takes both, since some loggers encode the API's text again.
+        # The API gives the arguments as JSON text, which some loggers encode a second time. So they
+        # are parsed twice: here, and in as_json.
         arguments = parse_cell(arguments or {}, what)
         function = {"name": name, "arguments": as_json(arguments or {}, what)}
         call_id = as_text(call.get("call_id", call.get("id", "")), "a tool call's id")
@@ -178,12 +186,14 @@ def _typed_content(part: dict[str, Any]) -> dict[str, Any]:
         if not reasoning.get("reasoningtext"):
             return {"type": "empty"}
         return {**as_object(reasoning["reasoningtext"], "a reasoning part"), "type": "thinking"}
+    # Bedrock wraps a text or an image in `guardContent` to have its guardrails check it.
     if "guardcontent" in keyed:
         guarded = as_object(keyed["guardcontent"], "a guarded part")
         if "text" not in guarded:
             return {"type": "image"}
         return {**as_object(guarded["text"], "a guarded part"), "type": "text"}
     if "json" in keyed:
+        # This only checks the value: it raises if JSON cannot hold it, or if it is too deep.
         as_json(keyed, "a tool result")
         return {"type": "text", "text": json.dumps(keyed["json"], ensure_ascii=False)}
     for key in _MEDIA_PART_KEYS:
@@ -203,16 +213,22 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _declared_tools(item: dict[str, Any]) -> list[dict[str, Any]]:
-    """Unwrap one item of a request's tools. Gemini's holds several, and a cache point none."""
+    """List the tools in one item of a request's tools.
+
+    Gemini's item holds several. Bedrock's ``cachePoint``, a marker for prompt caching, holds none.
+    """
     keyed = _by_column_key(item)
     if "functiondeclarations" in keyed:
-        return [_function(each) for each in as_list(keyed["functiondeclarations"], "the tools")]
+        return [
+            _function_definition(each)
+            for each in as_list(keyed["functiondeclarations"], "the tools")
+        ]
     if "toolspec" in keyed:
-        return [_function(keyed["toolspec"])]
+        return [_function_definition(keyed["toolspec"])]
     return [] if keyed.keys() == {"cachepoint"} else [item]
 
 
-def _function(declaration: Any) -> dict[str, Any]:
+def _function_definition(declaration: Any) -> dict[str, Any]:
     """Convert Gemini's function declaration or Bedrock's ``toolSpec``."""
     keyed = _by_column_key(as_object(declaration, "a tool"))
     function: dict[str, Any] = {key: keyed[key] for key in ("name", "description") if key in keyed}

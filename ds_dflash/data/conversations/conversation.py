@@ -22,11 +22,11 @@ ROLES = {
 """The role that each spelling stands for. A ``call`` is a tool call in an assistant's turn."""
 
 MARKS = ("token_ids", "weight", "stopped", "prefill", "calls_masked")
-"""The keys of an assistant's message that say how it was written. No chat template sees them.
+"""Our own keys in an assistant's message, which say how it was written. No chat template sees them.
 
 - ``token_ids``: exactly what the target wrote.
-- ``weight: 0``: the message is context, and is not supervised.
-- ``stopped: False``: a limit or a stop string ended it, so the target wrote no stop token.
+- ``weight: 0``: the message is only *context*: the target reads it, but it is not supervised.
+- ``stopped: False``: a token limit or a stop string ended it, so the target wrote no stop token.
 - ``prefill``: the start of its ``content``, which the target was given and did not write.
 - ``calls_masked: True``: its reasoning and content are supervised, and its tool calls are context.
 """
@@ -44,22 +44,25 @@ class Conversation:
     """
     tools: list[dict[str, Any]] | None = None
     location: str = ""
-    """The record's file and its place there, for messages."""
+    """The record's file and its place there, for warnings and errors."""
     text: str | None = None
     """Plain text, to which no chat template is applied."""
     input_ids: list[int] | None = None
     loss_mask: list[bool] | None = None
     """Which of ``input_ids`` are supervised. None means all but the first."""
     readable_copy: list[Message] = field(default_factory=list, kw_only=True)
-    """The chat beside ``input_ids``. It only shows which conversation the ids belong to."""
+    """The messages of a record that is trained on as ``input_ids``, if it has both.
+
+    They only show which conversation the ids belong to.
+    """
     tokenizer: str | None = None
-    """The ``tokenizer_id`` that the record's token ids belong to, if it says."""
+    """The hash of the vocabulary that its token ids belong to (``tokenizer_id``), if it has one."""
     category: str | None = None
     """The label by which ``eval`` groups its figures."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """The record's own variables for the chat template, which override ``data.template_args``."""
     history: int = 0
-    """How many of the messages a logged request carried. The answers among those are context."""
+    """How many of the first messages were sent in a logged request. No answer there is trained."""
     rejected: bool = False
     """Whether the record's own label marks the answer as a bad example."""
 
@@ -73,7 +76,7 @@ class BadRecord:
 
 
 class MediaError(RecordError):
-    """The target was given more than text, so even a record's token ids are not all its prompt."""
+    """A record has media, such as an image, so even its token ids are not its whole prompt."""
 
 
 def with_text_arguments(message: Message) -> Message:
@@ -92,10 +95,10 @@ def is_request_with_history(messages: Sequence[Message]) -> bool:
 
 
 def request_ends(messages: Sequence[Message]) -> list[int]:
-    """Find where a chat that is read as prompts asks for an answer.
+    """Find the places in a chat at which ``generate`` and ``eval`` ask the target for an answer.
 
     Returns the index of each request's last message: a user's turn, or the last of some tool
-    results. A request with a history asks for one answer only, at its end.
+    results. A chat that has answers but does not end with one asks for one only, at its end.
     """
     if is_request_with_history(messages):
         return [len(messages) - 1]

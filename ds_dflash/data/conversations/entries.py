@@ -1,4 +1,4 @@
-"""Reading the entries of a chat, in the spelling of any API or trainer.
+"""Reading the entries of a chat, as any API or fine-tuning framework writes them.
 
 An entry is one item of a record's list of messages. Some APIs log one assistant's turn as several
 entries, such as its reasoning, its text and its tool calls. ``turns.py`` joins those.
@@ -33,7 +33,8 @@ from ds_dflash.terminal import printable
 
 _CONTENT_KEYS = ("content", "value", "text", "refusal", "parts")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
-# Each flag, with the value that takes a message out of the loss.
+# The flags of various fine-tuning frameworks, each with the value that *masks* a message, that is,
+# takes it out of the loss.
 _LOSS_FLAGS = {
     "train": False,
     "training": False,
@@ -45,6 +46,7 @@ _LOSS_FLAGS = {
     "mask": True,
 }
 _FINISH_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+# Some APIs mark a prefill by one of these flags, as Mistral's does by `prefix: true`.
 _PREFILL_KEYS = ("prefix", "partial")
 _KNOWN_KEYS = {
     "role",
@@ -75,23 +77,30 @@ class ChatEntry:
     message: Message
     """What it says, as if it were a turn by itself."""
     kind: Literal["message", "developer", "call", "reasoning"] = "message"
-    """A ``call`` or ``reasoning`` entry can only be that part of an assistant's turn."""
+    """What sort of entry it is, beyond its role.
+
+    A ``call`` holds only the tool calls of an assistant's turn, and ``reasoning`` only its
+    reasoning. ``developer`` is a system message that was given with OpenAI's role of that name.
+    """
     texts: list[str] = field(default_factory=list)
     """The text parts of an assistant's entry."""
-    is_response_item: bool = False
+    is_responses_api_item: bool = False
     """Whether it is an item of OpenAI's Responses API."""
     channel: str = ""
-    """Its channel in harmony, the chat format of gpt-oss."""
+    """Its channel in harmony, gpt-oss's chat format: analysis (reasoning), commentary or final."""
     recipient: str = ""
-    """Its recipient in harmony."""
-    has_loss_scale: bool = False
-    """Whether it has ``loss`` or ``loss_scale``, by which ms-swift divides a turn."""
+    """Whom it addresses in harmony. For a tool call, that is the tool."""
+    has_ms_swift_loss_key: bool = False
+    """Whether it has the key ``loss`` or ``loss_scale`` of ms-swift, a fine-tuning framework.
+
+    ms-swift writes one turn as several entries, so that each can have its own weight in the loss.
+    """
     is_prefill: bool = False
     """Whether it is the start of an answer, given to the target to continue."""
     is_finished: bool = False
     """Whether it says how the answer ended, or has all its token ids."""
     cut: bool = False
-    """Whether a limit or a stop string ended it."""
+    """Whether a token limit or a stop string ended it."""
 
     @property
     def role(self) -> str:
@@ -99,18 +108,19 @@ class ChatEntry:
 
 
 def read_entries(value: Any) -> tuple[list[ChatEntry], dict[str, Any]]:
-    """Read a list of messages. Also returns their keys that are not known, each with a value."""
+    """Read a list of messages. Also returns the unknown keys in them, each with a sample value."""
     entries: list[ChatEntry] = []
     unknown: dict[str, Any] = {}
     for given in as_list(value, "the messages"):
-        # Nearly all messages take this fast path, and one process reads for all that tokenise.
+        # Nearly all messages take this fast path. Speed matters, since a single process reads the
+        # records for all the processes that tokenise.
         if _is_plain(given):
             text = as_text(given["content"], "a message's content")
             entries.append(ChatEntry({"role": given["role"], "content": text}, texts=[text]))
             continue
         item = normalise_keys(as_object(given, "a message"))
         has_role = "role" in item or "from" in item
-        # Both remove what they have read from the item.
+        # Both functions remove what they have read from the item, so it is not reported as unknown.
         entries += _read_message(item) if has_role else _read_without_role(item)
         for key, rest in item.items():
             if key not in _KNOWN_KEYS and has_value(rest):
@@ -128,16 +138,16 @@ def _is_plain(item: Any) -> bool:
 
 
 def _read_without_role(item: dict[str, Any]) -> list[ChatEntry]:
-    """Read an item of the Responses API, which has a type, or a lone question of Gemini's."""
+    """Read an item of OpenAI's Responses API, or a user's message to Gemini that omits its role."""
     kind = item.get("type")
     if kind == "reasoning":
         reasoning = read_content(item.pop("content", None)).reasoning
         message = {"role": "assistant", "content": "", "reasoning_content": reasoning}
-        return [ChatEntry(message, "reasoning", is_response_item=True)] if reasoning else []
+        return [ChatEntry(message, "reasoning", is_responses_api_item=True)] if reasoning else []
     if kind == "function_call":
         (entry,) = _read_message({"role": "function_call", "content": dict(item)})
         item.clear()
-        return [replace(entry, is_response_item=True)]
+        return [replace(entry, is_responses_api_item=True)]
     if kind == "function_call_output":
         result = {
             "role": "tool",
@@ -191,16 +201,16 @@ def _read_message(item: dict[str, Any]) -> list[ChatEntry]:
 
 def _message(role: str, content: Content, item: dict[str, Any], has_content: bool) -> Message:
     message: Message = {"role": role, "content": content.text}
-    extras = _assistant_keys(item, content) if role == "assistant" else {}
+    assistant_keys = _assistant_keys(item, content) if role == "assistant" else {}
     if role == "assistant":
         # An answer's parts are pieces of one text, such as those on each side of a citation.
         message["content"] = "".join(content.texts)
     if (content.calls and role != "assistant") or (content.results and role != "user"):
         misplaced = "result" if content.results else "call"
         raise RecordError(f"a message from the {role} holds a tool's {misplaced}")
-    if not has_content and not extras:
+    if not has_content and not assistant_keys:
         raise RecordError(f"a message from the {role} has no 'content' or 'value'")
-    message |= extras
+    message |= assistant_keys
     if "name" in item:
         message["name"] = as_text(item["name"], "'name'")
     if role == "tool" and "tool_call_id" in item:
@@ -230,10 +240,10 @@ def _assistant_entry(message: Message, item: dict[str, Any], texts: list[str]) -
     return ChatEntry(
         message,
         texts=texts,
-        is_response_item=item.get("type") == "message",
+        is_responses_api_item=item.get("type") == "message",
         channel=item["channel"] if is_harmony else "",
         recipient=as_text(item.get("recipient", ""), "'recipient'") if is_harmony else "",
-        has_loss_scale="loss_scale" in item or "loss" in item,
+        has_ms_swift_loss_key="loss_scale" in item or "loss" in item,
         is_prefill=any(item.get(key) is True for key in _PREFILL_KEYS),
         is_finished="token_ids" in message or any(has_value(item.get(key)) for key in _FINISH_KEYS),
         cut=(has_finish_key and was_cut(item)) or item.get("status") == "incomplete",
@@ -241,7 +251,8 @@ def _assistant_entry(message: Message, item: dict[str, Any], texts: list[str]) -
 
 
 def _loss_weight(item: dict[str, Any]) -> Message:
-    """Return ``{"weight": 0}`` if any trainer's flag takes the message out of the loss."""
+    """Return ``{"weight": 0}`` if any framework's flag takes the message out of the loss."""
+    # In Axolotl's format, `train_detail` masks ranges of characters inside a message.
     if item.get("train_detail"):
         raise RecordError("a part of a message is masked, and only whole messages can be")
     if type(item.get("mask")) in (int, float):

@@ -1,7 +1,8 @@
-"""Pairing a record's messages with the reply that is logged beside them.
+"""Pairing a record's messages with the reply that is logged beside them, in another column.
 
-The result is an exchange: the entries that a request carried, which are context, and those that
-were written in reply, which are trained on.
+The result is an *exchange*: the entries that a request carried, which are only context, and those
+that were written in reply, which are trained on. An entry (``ChatEntry``) is one item of a list of
+messages. A *prefill* is the start of an answer, which a request gives the target to continue.
 """
 
 import re
@@ -43,9 +44,11 @@ class Exchange:
     sent: list[ChatEntry]
     """The request. It is empty for a whole chat, all of whose answers count as written."""
     written: list[ChatEntry]
+    """The reply, or the whole chat."""
     has_reply: bool = False
     """Whether a reply stood beside the messages."""
     response_id: str = ""
+    """The reply's id in OpenAI's Responses API, by which a later request may continue it."""
     previous_id: str = ""
     """The id of a response whose conversation the server put before the request."""
 
@@ -58,8 +61,9 @@ def whole_chat(entries: list[ChatEntry], fields: Fields) -> Exchange:
 def with_reply(entries: list[ChatEntry], fields: Fields, is_prompt: bool = False) -> Exchange:
     """Make an exchange of a chat and the reply beside it, if there is one to use.
 
-    ``is_prompt`` says that the entries come from a prompt and not from a list of messages. Such a
-    record need not be a log, and its response is read even if the prompt ends with an answer.
+    ``is_prompt`` says that the entries come from a prompt column and not from a list of messages.
+    Such a record need not be a log, and its response is read even if the prompt ends with an
+    answer.
     """
     pair = _pair_for_prompts if fields.prompts_only else _pair_for_training
     return _with_metadata(pair(entries, fields, is_prompt), fields)
@@ -79,7 +83,7 @@ def _with_metadata(exchange: Exchange, fields: Fields) -> Exchange:
 def require_no_server_state(fields: Fields) -> None:
     """Refuse a request that refers to earlier turns which only the server has."""
     name = fields.find_column(*SERVER_STATE_KEYS)
-    # In the Responses API, `conversation` is an id and no list of messages.
+    # In OpenAI's Responses API, `conversation` is an id and not a list of messages.
     chat = fields.peek("messages")
     chat_id = chat.get("id") if isinstance(chat, dict) else chat
     if "input" in fields and isinstance(chat_id, str) and chat_id.startswith("conv_"):
@@ -94,7 +98,8 @@ def require_no_server_state(fields: Fields) -> None:
 def with_system_prompt(exchange: Exchange, fields: Fields) -> Exchange:
     """Put the system prompt that stands beside the messages before them.
 
-    A developer's message, or ``instructions``, is merged with any other system message.
+    A message with OpenAI's role ``developer``, or the Responses API's ``instructions``, is merged
+    with any other system message.
     """
     entries = exchange.sent or exchange.written
     # The Responses API has `instructions` beside `input`, and puts them before any system message.
@@ -104,8 +109,10 @@ def with_system_prompt(exchange: Exchange, fields: Fields) -> Exchange:
         and "system" not in fields
         and "prompt" not in fields
     )
-    has_own = bool(entries) and entries[0].role == "system" and entries[0].kind != "developer"
-    if has_instructions or ("system" in fields and not has_own):
+    starts_with_system = (
+        bool(entries) and entries[0].role == "system" and entries[0].kind != "developer"
+    )
+    if has_instructions or ("system" in fields and not starts_with_system):
         content = _system_content(fields.take("instructions" if has_instructions else "system"))
         system, _ = read_entries([{"role": "system", "content": content}])
         entries = system + entries
@@ -124,6 +131,7 @@ def _system_content(value: Any) -> Any:
 
 
 def _merge_system_messages(entries: list[ChatEntry], always: bool) -> list[ChatEntry]:
+    """Merge the system messages before the first answer, if ``always`` or one is a developer's."""
     # Moving one from after an answer would change that answer's prompt.
     roles = [entry.role for entry in entries]
     end = roles.index("assistant") if "assistant" in roles else len(entries)
@@ -136,7 +144,11 @@ def _merge_system_messages(entries: list[ChatEntry], always: bool) -> list[ChatE
 
 
 def _reply_field(fields: Fields, expected: bool) -> str | None:
-    """Find the field that holds the reply. Common names count only where one is ``expected``."""
+    """Find the field that holds the reply.
+
+    The field ``response`` always counts, and any other if it holds an API's reply. The columns of
+    ``reply`` have common names, so their plain text counts only where a reply is ``expected``.
+    """
     for field in REPLY_FIELDS:
         is_trusted = field == "response" or (field == "reply" and expected)
         if field in fields and (is_trusted or is_api_reply(fields.parsed(field))):
@@ -147,7 +159,8 @@ def _reply_field(fields: Fields, expected: bool) -> str | None:
 def _pair_for_prompts(entries: list[ChatEntry], fields: Fields, is_prompt: bool) -> Exchange:
     """Pair for ``generate`` and ``eval``, to which a broken reply does not matter."""
     if is_prompt and "response" in fields:
-        # It is read since `chosen` may hold the whole chat, and since journals have a hash of it.
+        # The response is read all the same: in preference data, the column `chosen` may hold the
+        # whole chat, and a journal's hash of the prompts covers the response too.
         with suppress(RecordError):
             return _pair(entries, fields, "response", fields.reply("response"))
     awaits_answer = not _ends_with_answer(entries)
@@ -165,7 +178,8 @@ def _pair_for_training(entries: list[ChatEntry], fields: Fields, is_prompt: bool
     if field and (awaits_answer or is_prompt):
         reply = _take_reply(fields, field)
         exchange = _pair(entries, fields, field, reply, _take_calls(fields))
-        # Some APIs continue a request that ends with an answer, and so does TRL's plain response.
+        # Some APIs continue a request that ends with an answer. In the data format of Hugging
+        # Face's TRL library, a plain response continues such a prompt too.
         continues = reply.continues_prefill or not is_api_reply(fields.parsed(field))
         if is_prefilled or (continues and _ends_with_text(exchange.sent)):
             return _with_prefill(exchange, fields)
@@ -183,6 +197,7 @@ def _pair_for_training(entries: list[ChatEntry], fields: Fields, is_prompt: bool
 
 
 def _take_reply(fields: Fields, field: str) -> Reply:
+    """Read a field as the reply, and count its column as used."""
     fields.take(field)
     return fields.reply(field)
 
@@ -210,35 +225,35 @@ def _pair(
         if [entry.message for entry in start] == [entry.message for entry in sent]:
             return Exchange(start, written[len(sent) :], has_reply=True)
         return Exchange([], written, has_reply=True)
-    extras = _keys_beside_reply(written, fields, reply, calls)
-    if extras:
-        completed, _ = read_entries([written[0].message | extras])
+    extra_keys = _keys_beside_reply(written, fields, reply, calls)
+    if extra_keys:
+        completed, _ = read_entries([written[0].message | extra_keys])
         written[0] = replace(written[0], message=completed[0].message)
     if reply.cut or fields.find_value("status") == "incomplete":
         written = _mark_cut(written)
-    return _replied(sent, written, reply)
+    return _exchange_with_reply(sent, written, reply)
 
 
 def _keys_beside_reply(
     written: list[ChatEntry], fields: Fields, reply: Reply, calls: Any
 ) -> Message:
-    """Gather the calls, reasoning and token ids that a flat log has in columns of their own."""
+    """Gather the calls, reasoning and token ids that a log has in columns of their own."""
     present = {key for entry in written for key in entry.message}
-    extras: Message = {}
+    extra_keys: Message = {}
     if calls and "tool_calls" not in present:
-        extras["tool_calls"] = calls
+        extra_keys["tool_calls"] = calls
     # An object under `reasoning` holds a request's settings.
     has_reasoning = "reasoning" in fields and not isinstance(fields.peek("reasoning"), dict)
     if has_reasoning and "reasoning_content" not in present:
-        extras["reasoning_content"] = fields.take("reasoning")
+        extra_keys["reasoning_content"] = fields.take("reasoning")
     if len(written) == 1 and not fields.prompts_only:
         ids = reply_ids(fields, reply)
         if ids:
-            extras["token_ids"] = ids
-    return extras
+            extra_keys["token_ids"] = ids
+    return extra_keys
 
 
-def _replied(sent: list[ChatEntry], written: list[ChatEntry], reply: Reply) -> Exchange:
+def _exchange_with_reply(sent: list[ChatEntry], written: list[ChatEntry], reply: Reply) -> Exchange:
     return Exchange(
         sent, written, has_reply=True, response_id=reply.id, previous_id=reply.previous_id
     )
@@ -315,17 +330,21 @@ def _last_answer_start(entries: list[ChatEntry]) -> int:
 
 
 def _pair_repeated_answer(entries: list[ChatEntry], answer: Message, reply: Reply) -> Exchange:
-    """Split off a reply that the logger has added to the request, maybe without its reasoning."""
+    """Split a chat into request and reply, where the logger has appended the reply to the chat.
+
+    That copy may lack the reasoning, so it is completed from ``answer``, the reply's own message.
+    """
     start = _last_answer_start(entries)
     written = entries[start:]
     if len(written) == 1:
         written = [replace(written[0], message=answer | written[0].message)]
     if reply.cut:
         written = _mark_cut(written)
-    return _replied(entries[:start], written, reply)
+    return _exchange_with_reply(entries[:start], written, reply)
 
 
 def _flag_is(value: Any, word: str) -> bool:
+    """Whether a flag, as a bool or as text, equals ``word``, which is ``true`` or ``false``."""
     return isinstance(value, bool | str) and str(value).lower() == word
 
 
@@ -338,6 +357,7 @@ def _ends_with_text(entries: list[ChatEntry]) -> bool:
 
 
 def _asks_to_continue(entries: list[ChatEntry], fields: Fields) -> bool:
+    """Whether the last entry is a prefill, by its own flag or vLLM's ``continue_final_message``."""
     if not _ends_with_answer(entries):
         return False
     return entries[-1].is_prefill or _flag_is(fields.find_value("continuefinalmessage"), "true")
@@ -351,7 +371,7 @@ def _with_prefill(exchange: Exchange, fields: Fields) -> Exchange:
     first, *rest = exchange.written
     prefill = "\n".join(start.texts)
     continuation = first.message["content"]
-    # Mistral's API sends the prefill back, and so does vLLM where it is asked to.
+    # Mistral's API sends the prefill back, and so does vLLM with `echo`.
     if start.is_prefill or _flag_is(fields.find_value("echo"), "true"):
         continuation = continuation.removeprefix(prefill)
     written = [

@@ -1,4 +1,8 @@
-"""Looking up a record's fields, whatever its columns are called, and tracking which are used."""
+"""Looking up a record's fields, whatever its columns are called, and tracking which are used.
+
+A *field* is what a column means to us: the field ``prompt`` may be in a column ``question`` or
+``instruction``. Use is tracked so that the user can be told which columns were left out.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -23,6 +27,7 @@ from ds_dflash.terminal import printable
 _OPTIONAL_FIELDS = ("tools", "system", "input", "reasoning", "category", "template_args")
 # Two columns that could each be one of these must agree.
 _CHAT_FIELDS = ("messages", "system", "prompt", "input", "response")
+# These columns hold these fields only in a request to Gemini.
 _GEMINI_FIELDS = {"contents": "messages", "config": "settings"}
 _MAX_REQUEST_DEPTH = 3
 
@@ -39,7 +44,9 @@ class Fields:
     ) -> None:
         self.location = location
         self.columns = columns
+        """``data.columns``: the columns that the user has named for some fields."""
         self.prompts_only = prompts_only
+        """Whether only the prompts are needed, as by ``generate`` and ``eval``."""
         self.cells: dict[str, Any] = {}
         """The value of each column that has one."""
         self.used: dict[str, None] = {}
@@ -100,7 +107,7 @@ class Fields:
         return self._replies[field]
 
     def entries(self, field: str, messages: Any) -> list[ChatEntry]:
-        """Read messages that came from a field. Their unknown keys count as skipped."""
+        """Make ``ChatEntry`` objects of a field's messages. Unknown keys count as skipped."""
         entries, unknown = read_entries(messages)
         for key, value in unknown.items():
             self.skipped[f"{self.name(field)}.*.{key}"] = value
@@ -113,7 +120,10 @@ class Fields:
         return self._message_entries
 
     def find_column(self, *keys: str) -> str:
-        """The name of the column with the first of these keys that any has, or empty text."""
+        """The name of the record's column for the first of these keys that it has, or empty text.
+
+        A key is a name in lower case without separators (``column_key``), such as ``responseid``.
+        """
         return next((self._name_of_key[key] for key in keys if key in self._name_of_key), "")
 
     def find_value(self, *keys: str) -> Any:
@@ -155,7 +165,11 @@ class Fields:
     def _add_cells(
         self, record: dict[Any, Any], prefix: str, find_request: bool
     ) -> Iterator[tuple[str, int, str]]:
-        """Add an object's keys to ``cells``, and yield each known one's field, rank and name."""
+        """Add an object's keys to ``cells``, as columns whose names start with ``prefix``.
+
+        Yields the field, the rank among the field's names (0 is best) and the name of each column
+        that is known. With ``find_request``, a request that is nested in a column is unpacked too.
+        """
         cells = {str(name): value for name, value in record.items() if has_value(value)}
         depth_left = _MAX_REQUEST_DEPTH - prefix.count(".")
         is_gemini = _is_gemini_chat(parse_if_messages(cells.get("contents")))
@@ -254,6 +268,7 @@ def _object_in(value: Any) -> dict[Any, Any]:
 
 
 def _holds_request(value: Any, depth: int) -> bool:
+    """Whether a value is a request to an API, or has one within ``depth`` levels of nesting."""
     if depth < 1:
         return False
     inner = _object_in(value)

@@ -1,8 +1,9 @@
 """Completing a record from others in the same source.
 
-A batch job's replies come in another file than its requests, and a request of the Responses API may
-name an earlier response in place of its history. Both can come in any order and need not fit in
-memory, so they are indexed in a temporary SQLite file.
+A *batch* here is a file of requests for a batch API, such as OpenAI's. Its replies come in another
+file, and are matched to the requests by ``custom_id``. And a request to OpenAI's Responses API may
+name an earlier response in place of its history. In both cases the records can come in any order
+and need not fit in memory, so they are indexed in a temporary SQLite file.
 """
 
 import json
@@ -50,7 +51,7 @@ def _custom_id(record: dict[str, Any]) -> str:
 
 
 class BatchReplies:
-    """An index of a batch job's requests and replies by ``custom_id``."""
+    """An index of a batch's requests and replies by ``custom_id``."""
 
     def __init__(self, records: Iterable[tuple[str, Any]]) -> None:
         """Index all records of a source, which come with their locations."""
@@ -62,9 +63,10 @@ class BatchReplies:
                 self._add(location, record)
 
     def join(self, record: Any) -> Any:
-        """Put its reply into a request. Returns None for that reply, and other records as they are.
+        """Return a batch's request with its reply added, or None for a reply that has a request.
 
-        A request or a reply that lacks the other becomes a ``RecordError``.
+        A request or a reply that lacks the other becomes a ``RecordError``. Any other record is
+        returned as it is.
         """
         if not _is_of_a_batch(record):
             return record
@@ -123,9 +125,10 @@ class StoredResponses:
                     self._add(Fields(record, location, columns))
 
     def conversation(self, response_id: str) -> list[ChatEntry]:
-        """Collect all entries up to the end of a response.
+        """Collect the chat's entries (its messages) from its start to the end of a response.
 
-        The ``instructions`` are not among them, since a server does not carry those over.
+        The API's system prompt, ``instructions``, is not among them, since a server does not carry
+        it over to the next request.
         """
         newest_first: dict[str, str] = {}
         size = 0
@@ -162,7 +165,7 @@ class StoredResponses:
             return
         entries = [vars(entry) for entry in exchange.sent + exchange.written]
         text = json.dumps(entries, ensure_ascii=False)
-        # A record may be logged twice, but an id with two meanings cannot be used.
+        # A record may be logged twice, but an id with two meanings cannot be used: NULL marks it.
         self._database.execute(
             "INSERT INTO responses VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET entries = NULL "
             "WHERE entries != excluded.entries OR previous != excluded.previous",

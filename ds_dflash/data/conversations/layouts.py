@@ -1,12 +1,14 @@
 """The input layouts, and reading a record by the one that fits it.
 
 A layout is a way to arrange an example in a record's columns, whatever the file's format. They are
-listed in ``LAYOUTS``. To add one:
+listed in ``LAYOUTS``. Each is read from the record's ``Fields``: its columns, looked up by what
+they mean. A chat is read as an ``Exchange``: a request's messages and those of its reply, each as a
+``ChatEntry``. To add a layout:
 
 1. Write a function that reads it from ``Fields``. For a chat, build its messages in any API's form,
    read them with ``fields.entries``, and pass those to ``whole_chat`` or ``with_reply``, as
    ``_read_turns`` does. System prompts, tools and loss masks then work as in every other chat.
-2. Put a ``ChatLayout``, or a ``Layout`` if it is no chat, into ``LAYOUTS``.
+2. Put a ``ChatLayout``, or a ``Layout`` if it is not a chat, into ``LAYOUTS``.
 3. If it has a column that no layout has yet, add a line for it to ``column_names.FIELD_NAMES``.
    Headers of tables are then recognised by that column too.
 """
@@ -44,7 +46,7 @@ from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
 
 EarlierEntries = Callable[[str], list[ChatEntry]]
-"""Looks up a ``previous_response_id``, and gives the conversation up to that response's end."""
+"""Gives the chat up to the end of a response, by its id in OpenAI's Responses API."""
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
@@ -54,7 +56,7 @@ class Layout:
     """A layout whose records become plain text or token ids."""
 
     name: str
-    """What reports call it. Cache entries and ``prepare --json`` hold this name."""
+    """What reports call it. The cache of prepared rows and ``prepare --json`` hold this name."""
     fits: Callable[[Fields], bool]
     read: Callable[[Fields], Conversation]
     chosen_by: tuple[str, ...] = ()
@@ -78,6 +80,7 @@ def _has(*names: str) -> Callable[[Fields], bool]:
 
 def _read_messages(fields: Fields) -> Exchange:
     """Read a list of messages in the form of any API. A log has the reply beside them."""
+    # This counts the column as used, and checks it against any other that could hold the messages.
     fields.take("messages")
     return with_reply(fields.message_entries(), fields)
 
@@ -90,7 +93,7 @@ def _has_turns(fields: Fields) -> bool:
 
 
 def _read_turns(fields: Fields) -> Exchange:
-    """Read MT-Bench's list of a user's turns."""
+    """Read a list of a user's turns, as the MT-Bench data set has them."""
     messages = _as_messages(as_list(fields.take("turns"), "'turns'"))
     return whole_chat(fields.entries("turns", messages), fields)
 
@@ -104,18 +107,18 @@ def _as_messages(turns: list[Any]) -> list[Message]:
 
 
 def _read_prompt(fields: Fields) -> Exchange:
-    """Read a prompt and its response, with Alpaca's ``input`` and ``history``."""
+    """Read a prompt and its response, with the Alpaca format's ``input`` and ``history``."""
     history = _history_messages(fields)
-    parts = [field for field in ("prompt", "input") if field in fields]
-    prompt = parse_if_messages(fields.take(parts[0]))
+    prompt_fields = [field for field in ("prompt", "input") if field in fields]
+    prompt = parse_if_messages(fields.take(prompt_fields[0]))
     if isinstance(prompt, RecordError):
         raise RecordError(f"the prompt {prompt}")
     if isinstance(prompt, list):
-        entries = fields.entries(parts[0], history + _as_messages(prompt))
+        entries = fields.entries(prompt_fields[0], history + _as_messages(prompt))
     else:
-        text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in parts)
+        text = "\n\n".join(as_text(fields.take(field), f"the {field}") for field in prompt_fields)
         messages = [*history, {"role": "user", "content": text}]
-        entries = fields.entries("history" if history else parts[0], messages)
+        entries = fields.entries("history" if history else prompt_fields[0], messages)
     exchange = with_reply(entries, fields, is_prompt=True)
     if "history" in fields and fields.peek("history") not in ([], "[]"):
         # Unlike a log's history, Alpaca's is trained on.
@@ -146,6 +149,7 @@ def _read_plain_text(fields: Fields) -> Conversation:
 
 
 def _response_is_chosen(fields: Fields) -> bool:
+    """Whether the response is in ``chosen``, the column of preference data's better answer."""
     return "response" in fields and column_key(fields.name("response")) == "chosen"
 
 
@@ -160,6 +164,7 @@ def _has_chosen_chat(fields: Fields) -> bool:
 
 def _read_preference(fields: Fields) -> Exchange:
     """Read a whole chat in ``chosen``, as messages or as ``Human:`` and ``Assistant:`` text."""
+    # This counts the column as used, and checks it against any other that could be the response.
     fields.take("response")
     chosen = fields.parsed("response")
     if isinstance(chosen, str):
@@ -179,7 +184,10 @@ PLAIN_TEXT = Layout("plain text", _has("text"), _read_plain_text, ("text",))
 PREFERENCE = ChatLayout("preference", _has_chosen_chat, _read_preference)
 
 LAYOUTS: list[Layout | ChatLayout] = [MESSAGES, TURNS, PROMPT, TOKEN_IDS, PLAIN_TEXT, PREFERENCE]
-"""The first that fits a record reads it, unless it shows exactly which ids the target wrote."""
+"""The layouts in the order in which they are tried. The first that fits a record reads it.
+
+A record that shows exactly which token ids the target wrote is read as those ids instead.
+"""
 
 
 def read_record(
@@ -226,23 +234,23 @@ def read_record(
 def find_layout(fields: Fields) -> Layout | ChatLayout | None:
     """Find the first layout that fits, among those that ``data.columns`` allows."""
     require_no_server_state(fields)
-    chosen = _chosen_layouts(fields)
-    if chosen in ([PROMPT], [PROMPT, TOKEN_IDS]):
+    selected = _selected_layouts(fields)
+    if selected in ([PROMPT], [PROMPT, TOKEN_IDS]):
         # A response that the user has named may also be the reply to a list of messages.
-        chosen.insert(1, MESSAGES)
-    candidates = [*chosen, PREFERENCE] if chosen else LAYOUTS
+        selected.insert(1, MESSAGES)
+    candidates = [*selected, PREFERENCE] if selected else LAYOUTS
     return next((layout for layout in candidates if layout.fits(fields)), None)
 
 
-def _chosen_layouts(fields: Fields) -> list[Layout | ChatLayout]:
+def _selected_layouts(fields: Fields) -> list[Layout | ChatLayout]:
     """List the layouts of which ``data.columns`` names a field."""
     if not fields.columns:
         return []
-    chosen = [layout for layout in LAYOUTS if any(map(fields.columns.get, layout.chosen_by))]
+    selected = [layout for layout in LAYOUTS if any(map(fields.columns.get, layout.chosen_by))]
     # Whoever names ids means them to be used, but `generate` and `eval` need the chat.
-    if TOKEN_IDS in chosen and not (fields.prompts_only and isinstance(chosen[0], ChatLayout)):
+    if TOKEN_IDS in selected and not (fields.prompts_only and isinstance(selected[0], ChatLayout)):
         return [TOKEN_IDS]
-    return chosen
+    return selected
 
 
 def _no_layout_error(record: dict[Any, Any]) -> RecordError:
@@ -259,7 +267,7 @@ def _no_layout_error(record: dict[Any, Any]) -> RecordError:
 def _exact_tokens(layout: Layout | ChatLayout | None, fields: Fields) -> Tokens | None:
     """Read the ids that are used in place of the record's text, if it has such."""
     has_chat = isinstance(layout, ChatLayout)
-    user_chose_text = _chosen_layouts(fields) not in ([], [TOKEN_IDS])
+    user_chose_text = _selected_layouts(fields) not in ([], [TOKEN_IDS])
     if user_chose_text or (has_chat and fields.prompts_only):
         return None
     return exact_tokens(fields, has_chat)
@@ -280,10 +288,14 @@ def _token_conversation(
 def _readable_copy(
     layout: Layout | ChatLayout | None, fields: Fields, earlier: EarlierEntries | None
 ) -> list[Message]:
-    """Read the chat beside token ids. Only media in its messages costs the record."""
+    """Read the messages of a record that is trained on as token ids.
+
+    If they cannot be read, there are none. Only media in them makes the record unusable.
+    """
     try:
         if "messages" in fields:
-            # `fields` keeps these entries, so the layout does not read them again.
+            # This is called to find media. `fields` keeps the result, so the layout does not read
+            # the messages again.
             fields.message_entries()
     except MediaError:
         raise
@@ -371,5 +383,5 @@ def _is_rejected(conversation: Conversation, fields: Fields) -> bool:
 def _category(fields: Fields) -> str | None:
     if type(fields.peek("category")) not in (str, int):
         return None
-    # It is only a label, so bytes that were not decoded need not cost the record.
+    # It is only a label, so undecodable bytes are escaped and the record stays usable.
     return str(fields.take("category")).strip().encode(errors="backslashreplace").decode() or None

@@ -58,9 +58,14 @@ def _is_docker_image(value: Any) -> bool:
 
 
 def require_whole_text(messages: list[Message], is_logged: bool) -> None:
-    """Raise ``RecordError`` if a logger has put a placeholder for a text, or for some of it."""
+    """Raise ``RecordError`` if a logger has put a placeholder for a text, or for some of it.
+
+    An ending such as ``... [truncated]`` counts only if the record is a logged request
+    (``is_logged``).
+    """
     for message in messages:
-        # An agent shortens the results of tools before the target sees them, so that is no loss.
+        # An agent shortens a tool's result before the target sees it, so the record still has all
+        # that the target read.
         checks_end = is_logged and message["role"] != "tool"
         for text in (message["content"], message.get("reasoning_content", "")):
             if len(text) <= _LONGEST_PLACEHOLDER and _REDACTED.fullmatch(text.strip()):

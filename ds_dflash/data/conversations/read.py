@@ -22,9 +22,10 @@ from ds_dflash.data.files.records import ReadOptions, RecordError, Records, Warn
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.errors import UserError, explained
 
-_REMARKS_KEPT = 20
-# A file is a batch job's output if one of its first sound records is a reply.
-_SOUND_RECORDS_CHECKED = 3
+_MAX_REMARKS = 20
+# A file is the output of a batch API, such as OpenAI's, if a reply is among the first few JSON
+# objects in it. Those are looked for in its first _RECORDS_SEARCHED records.
+_OBJECTS_CHECKED = 3
 _RECORDS_SEARCHED = 100
 _SAMPLE_SIZE = 256
 
@@ -53,7 +54,10 @@ class SourceReader:
         self.report = ReadReport.begin(self._columns)
         """The layouts and columns of the records that have been read."""
         self.remarks: list[tuple[str, str]] = []
-        """Warnings on what became no record, each as a part's name and the text that follows it."""
+        """Warnings about files or lines that were left out, or may have been misread.
+
+        Each is a part's name (empty for the whole source) and the text to print after that name.
+        """
 
     @classmethod
     def of(cls, source: str, config: DataConfig, prompts_only: bool = False) -> Self:
@@ -71,7 +75,7 @@ class SourceReader:
         """Read one of the source's parts. Each location starts with the part's name."""
 
         def warn(text: str) -> None:
-            if len(self.remarks) < _REMARKS_KEPT and (part.name, text) not in self.remarks:
+            if len(self.remarks) < _MAX_REMARKS and (part.name, text) not in self.remarks:
                 self.remarks.append((part.name, text))
 
         if self._prompts_only and part in self._batch_outputs:
@@ -114,7 +118,7 @@ class SourceReader:
 
     @cached_property
     def _batch_outputs(self) -> list[Part]:
-        """The parts that hold a batch job's replies."""
+        """The parts that hold the replies of a batch API, whose requests are in other parts."""
         if self._columns.get("prompt") or self._columns.get("text"):
             return []
         outputs = [part for part in self._parts if self._is_batch_output(part)]
@@ -129,9 +133,9 @@ class SourceReader:
         if part.format == "json":
             # A file that cannot be read is reported when the reading reaches it.
             with suppress(UserError):
-                start = islice(self._records(part), _RECORDS_SEARCHED)
-                sound = (record for _, record in start if isinstance(record, dict))
-                return any(map(is_batch_reply, islice(sound, _SOUND_RECORDS_CHECKED)))
+                first_records = islice(self._records(part), _RECORDS_SEARCHED)
+                objects = (record for _, record in first_records if isinstance(record, dict))
+                return any(map(is_batch_reply, islice(objects, _OBJECTS_CHECKED)))
         return False
 
     @cached_property
@@ -139,11 +143,12 @@ class SourceReader:
         return BatchReplies(self.all_records()) if self._batch_outputs else None
 
     def _earlier_entries(self, response_id: str) -> list[ChatEntry]:
+        """Look up the chat that a request to OpenAI's Responses API continues."""
         return self._stored_responses.conversation(response_id)
 
     @cached_property
     def _stored_responses(self) -> StoredResponses:
-        """The index is built on first use, since it costs another pass that few sources need."""
+        """The source's responses by id, indexed on first use: few sources need this extra pass."""
         records = self.all_records()
         replies = self._batch_replies
         if replies:

@@ -1,6 +1,7 @@
 """Reading a logged reply: its messages, whether it was cut short, and whether its request failed.
 
-A reply may be text, a message, or all that an API sent.
+A reply may be text, a message, or all that an API sent. The keys and values listed here are those
+of many APIs and loggers. Most are compared in lower case, and some without ``_`` too.
 """
 
 import re
@@ -33,7 +34,9 @@ _WRAPPER_KEYS = (
     "message",
 )
 _MAX_WRAPPERS = 8
+# A *choice* is one of the alternative answers in an API's reply. Gemini calls it a candidate.
 _CHOICE_KEYS = {"message", "finish_reason", "finishReason"}
+# An object with one of these is an API's reply. `meta_info` is SGLang's, `done_reason` Ollama's.
 _REPLY_KEYS = {"choices", "status_code", "stopReason", "outputBodyJson", "done_reason", "meta_info"}
 # Anthropic's reply is a message with these mixed in.
 _API_KEYS = ("model", "usage", "stop_reason", "stop_sequence")
@@ -58,6 +61,7 @@ _CUT_REASONS = {
     "pauseturn",
     "abort",
 }
+# In a key that may hold the stop string that matched, these values mean that none did.
 _NOT_STOP_STRINGS = {
     "",
     "stop",
@@ -117,15 +121,18 @@ class Reply:
     other_choices: list[Any] = field(default_factory=list)
     """The choices after the first, which are not used."""
     cut: bool = False
-    """Whether a limit or a stop string ended it."""
+    """Whether a token limit or a stop string ended it."""
     continues_prefill: bool = False
-    """Whether its API continues an assistant's message that ends the request, unasked."""
+    """Whether its API takes an assistant's message at a request's end as the start of the reply.
+
+    Such a start is a *prefill*. Other APIs continue one only if the request has a flag for that.
+    """
     prompt_ids: Any = None
     ids: Any = None
     """The token ids that the target wrote. Like ``prompt_ids``, they have not been checked."""
     id: str = ""
     previous_id: str = ""
-    """The Responses API's ``previous_response_id``."""
+    """The ``previous_response_id`` of OpenAI's Responses API. ``id`` is the reply's own id."""
 
 
 def is_api_reply(value: Any) -> bool:
@@ -232,6 +239,7 @@ def was_cut(metadata: Mapping[str, Any]) -> bool:
     for key in ("finishreason", "stopreason", "donereason"):
         if _finish_reason(by_key.get(key)) in _CUT_REASONS:
             return True
+    # SGLang's matched_stop is what ended the reply: a stop string, or a token's id.
     if _is_stop_string(by_key.get("matchedstop")):
         return True
     # Beside a finish_reason, vLLM's stop_reason is what matched: a stop string, or a token's id.
@@ -255,8 +263,9 @@ def _is_stop_string(value: Any) -> bool:
 def require_success(metadata: Mapping[str, Any], is_logged: bool = True) -> None:
     """Raise ``RecordError`` if the keys of a reply, or those beside it, report a failed request.
 
-    Otherwise a server's complaint would be taken for an answer. Outside a log only an HTTP code or
-    a finish reason counts, since an error or a status in words may be the subject of the task.
+    Otherwise a server's complaint would be taken for an answer. Unless the record is a server's log
+    (``is_logged``), only an HTTP code or a finish reason counts, since an error or a status in
+    words may be the subject of the task.
     """
     items = list(metadata.items())
     if isinstance(metadata.get("metadata"), dict):
@@ -270,8 +279,8 @@ def require_success(metadata: Mapping[str, Any], is_logged: bool = True) -> None
         code = _FAILED_HTTP_CODE.fullmatch(_lowered(value)) if key in _STATUS_KEYS else None
         if code:
             raise _failure(f"HTTP {code[1]}")
-        counts = key in _FAILURE_VALUES and (is_logged or key == "finishreason")
-        if counts and _lowered(value) in _FAILURE_VALUES[key]:
+        is_checked = key in _FAILURE_VALUES and (is_logged or key == "finishreason")
+        if is_checked and _lowered(value) in _FAILURE_VALUES[key]:
             raise _failure(f"{name} is {value}")
 
 

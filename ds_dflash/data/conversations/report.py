@@ -17,14 +17,15 @@ from ds_dflash.data.conversations.values import parse_if_messages, texts_in
 from ds_dflash.data.files.records import NOT_DECODED
 from ds_dflash.terminal import plural, printable
 
-_NAMES_KEPT = 200
-_NAMES_SHOWN = 20
+_MAX_NAMES_COUNTED = 200
+_MAX_NAMES_LISTED = 20
 _MIN_SPACES_IN_PROSE = 12
 _MAX_TEXTS_COMPARED = 20
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
 _CHAT_KEYS = _REPLY_KEYS | keys_of(
     "messages", "system", "instructions", "prompt", "input", "result"
 )
+# No warning is given for these: the rejected answers of preference data, and error messages.
 _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error", "errorstr")
 
 
@@ -32,13 +33,15 @@ _LEFT_ON_PURPOSE = ("rejected", "rejectedresponse", "nonpreferredoutput", "error
 class ReadReport:
     """Counts, by name, the layouts and columns of a source's usable records.
 
-    Cache entries store these members under their names.
+    The cache of prepared rows stores these members as JSON, so their names must not change.
     """
 
     layouts: dict[str, int] = field(default_factory=dict)
+    """How many records had each layout."""
     used: dict[str, int] = field(default_factory=dict)
+    """How many records had each column used."""
     left: dict[str, int] = field(default_factory=dict)
-    """The columns that were not used."""
+    """How many records had each column left unused."""
     overlooked: list[str] = field(default_factory=list)
     """The columns in ``left`` whose text looks like a prompt, a system message or a reply."""
     absent: list[str] = field(default_factory=list)
@@ -75,7 +78,9 @@ class ReadReport:
         source = printable(source, 4096)
         warnings = []
         if self.overlooked:
-            names = ", ".join(f"'{printable(name, 60)}'" for name in self.overlooked[:_NAMES_SHOWN])
+            names = ", ".join(
+                f"'{printable(name, 60)}'" for name in self.overlooked[:_MAX_NAMES_LISTED]
+            )
             records = plural(max(self.left[name] for name in self.overlooked), "record")
             advice = "To use it, name it in data.columns."
             if PLAIN_TEXT.name in self.layouts:
@@ -95,18 +100,18 @@ class ReadReport:
     def _listed(self, counts: dict[str, int]) -> str:
         """List names, each with its count unless all records have it."""
         total = sum(self.layouts.values())
-        shown = []
-        for name, count in list(counts.items())[:_NAMES_SHOWN]:
+        listed = []
+        for name, count in list(counts.items())[:_MAX_NAMES_LISTED]:
             share = "" if count == total else f" ({plural(count, 'record')})"
-            shown.append(printable(name, 60) + share)
-        rest = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
-        return ", ".join(shown) + rest
+            listed.append(printable(name, 60) + share)
+        rest = f" and {len(counts) - len(listed)} more" if len(counts) > len(listed) else ""
+        return ", ".join(listed) + rest
 
 
 def _count(counts: dict[str, int], names: Iterable[str]) -> None:
     for name in names:
         # Each record may bring new names, which must not crowd out one that may hold a prompt.
-        limit = 2 * _NAMES_KEPT if suggests_chat_text(name) else _NAMES_KEPT
+        limit = 2 * _MAX_NAMES_COUNTED if suggests_chat_text(name) else _MAX_NAMES_COUNTED
         if name in counts or len(counts) < limit:
             counts[name] = counts.get(name, 0) + 1
 
@@ -119,7 +124,7 @@ def _is_overlooked(name: str, value: Any, conversation: Conversation, fields: Fi
     turned_off = [each for each, column in fields.columns.items() if column is None]
     if turned_off and key in keys_of(*turned_off):
         return False
-    # Beside token ids, these hold the readable copy.
+    # Beside token ids with a mask, these columns only repeat the example as text.
     if conversation.loss_mask is not None and key in _CHAT_KEYS:
         return False
     if value is NOT_DECODED:
@@ -139,7 +144,7 @@ def _is_prose_or_chat(value: Any) -> bool:
 def _repeats_conversation(key: str, value: Any, conversation: Conversation) -> bool:
     """Whether a column only copies what was used."""
     used = [conversation.text] if conversation.text else texts_in(conversation.messages)
-    # `text` often holds the whole example in some trainer's own template.
+    # `text` often holds the whole example in some framework's own chat template.
     is_text = key == "text" and isinstance(value, str)
     if is_text and (conversation.input_ids or (len(used) > 1 and used[-1] in value)):
         return True

@@ -15,6 +15,7 @@ from ds_dflash.data.conversations.replies import Reply, is_api_reply, require_su
 from ds_dflash.data.conversations.values import as_ids, as_list
 from ds_dflash.data.files.records import RecordError
 
+# In Hugging Face's `labels`, this marks a token that is not supervised.
 _IGNORE_INDEX = -100
 
 
@@ -35,7 +36,8 @@ def exact_tokens(fields: Fields, has_chat: bool) -> Tokens | None:
     if _input_ids_are_the_reply(fields) and _ids_or_empty(fields.find_value(*PROMPT_ID_KEYS)):
         return _logged_tokens(fields)
     tokens = _example_tokens(fields)
-    # A mask that hides no prompt is a collator's default, and the chat says more.
+    # A mask that hides no prompt is only a data collator's default, so the record's messages show
+    # better what the target wrote.
     if has_chat and all((tokens.mask or [])[1:]):
         return None
     return tokens
@@ -50,18 +52,19 @@ def document_tokens(fields: Fields) -> Tokens:
 
 
 def reply_ids(fields: Fields, reply: Reply) -> list[int]:
-    """The ids that the target wrote, from inside the reply or beside it. There may be none."""
+    """The ids that the target wrote, from the API's reply or from a column. There may be none."""
     if _ids_are_turned_off(fields):
         return []
     return _ids_or_empty(reply.ids) or _ids_or_empty(fields.find_value(*REPLY_ID_KEYS))
 
 
 def _ids_are_turned_off(fields: Fields) -> bool:
+    """Whether ``data.columns`` has ``input_ids: null``, which says to ignore all token ids."""
     return "input_ids" in fields.columns and fields.columns["input_ids"] is None
 
 
 def _input_ids_are_the_reply(fields: Fields) -> bool:
-    """Whether the field ``input_ids`` is the column ``token_ids``, vLLM's name for a reply's."""
+    """Whether the field ``input_ids`` is the column ``token_ids``, where vLLM has a reply's ids."""
     return "input_ids" in fields and leaf_key(fields.name("input_ids")) == "tokenids"
 
 
@@ -79,7 +82,7 @@ def _logged_tokens(fields: Fields) -> Tokens | None:
     reply = fields.reply(field) if field else Reply()
     prompt = _ids_or_empty(reply.prompt_ids) or _ids_or_empty(fields.find_value(*PROMPT_ID_KEYS))
     written = reply_ids(fields, reply)
-    # Where one of the two is missing, `input_ids` holds it, alone or with the other.
+    # If the prompt's or the reply's ids are missing, `input_ids` may hold them, or hold both.
     input_ids = _ids_or_empty(fields.peek("input_ids"))
     if prompt and not written:
         if input_ids[: len(prompt)] == prompt:
@@ -98,6 +101,7 @@ def _logged_tokens(fields: Fields) -> Tokens | None:
     for name in (fields.find_column(*PROMPT_ID_KEYS), fields.find_column(*REPLY_ID_KEYS)):
         if name:
             fields.mark_used(name)
+    # This counts the column as used, if there is one.
     fields.take("input_ids")
     mask = [False] * len(prompt) + _reply_mask(fields, len(prompt), len(written))
     return Tokens(prompt + written, mask)

@@ -1,4 +1,10 @@
-"""Joining a chat's entries into turns. What the target wrote in one go becomes one message."""
+"""Joining a chat's entries into turns. What the target wrote in one go becomes one message.
+
+An *entry* is one item of a record's list of messages. Some APIs log an assistant's turn as several,
+such as its reasoning, its text and its tool calls. An entry is *masked* if it is not to be
+supervised: its weight is 0, or it is a *prefill*, the start of an answer that the target was given.
+*Marks* are the keys that we add to an answer to say how it was written: ``conversation.MARKS``.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +20,7 @@ from ds_dflash.terminal import printable
 
 # In harmony, the chat format of gpt-oss, the name of a user's tool starts with this.
 _HARMONY_FUNCTIONS = "functions."
+# harmony puts each message in a channel: analysis (reasoning), commentary, or final (the answer).
 _UNFINISHED_CHANNELS = ("analysis", "commentary")
 
 # The shape of a turn is spelt with a letter for each of its parts, so that a pattern can check
@@ -32,7 +39,7 @@ def normalise_messages(value: Any) -> list[Message]:
 
 
 def written_turns(entries: list[ChatEntry]) -> list[Message]:
-    """Make the turns to train on. Each answer gets the ``MARKS`` that say how it was written."""
+    """Make the turns to train on. Each answer gets the marks that say how it was written."""
     return [
         _written_answer(group) if group[0].role == "assistant" else group[0].message
         for group in _group(entries, _same_written_turn)
@@ -51,9 +58,10 @@ def sent_turns(entries: list[ChatEntry]) -> list[Message]:
 
 
 def listed_turns(entries: list[ChatEntry]) -> list[Message]:
-    """Make a turn of each entry but lone calls and reasoning, and add no ``MARKS``.
+    """Make the turns as the record lists them, one for each entry, and add no marks.
 
-    The journal of ``generate`` holds a hash of these turns, so their form must not change.
+    Only an entry that is just tool calls, or just reasoning, is joined to its answer. The journal
+    of ``generate`` holds a hash of these turns, so their form must not change.
     """
     messages: list[Message] = []
     reasoning = ""
@@ -112,7 +120,7 @@ def _group(
 
 
 def _apply_harmony_channel(entry: ChatEntry) -> ChatEntry:
-    """Turn a text into reasoning or a tool call, where its channel or recipient says so."""
+    """Turn a text into reasoning or a tool call, if its harmony channel or recipient says so."""
     message = entry.message
     if entry.role == "tool" and "name" in message and entry.recipient:
         name = message["name"].removeprefix(_HARMONY_FUNCTIONS)
@@ -138,12 +146,15 @@ def _same_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
         return True
     if previous.is_finished:
         return False
-    both_response_items = previous.is_response_item and entry.is_response_item
+    both_response_items = previous.is_responses_api_item and entry.is_responses_api_item
     return previous.channel in _UNFINISHED_CHANNELS or both_response_items
 
 
 def _same_written_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
-    """Whether their form or their content makes them one turn. Two plain texts stay two answers."""
+    """Whether two of an assistant's entries are one turn, by how they are logged or by content.
+
+    Two plain texts stay two answers.
+    """
     if _same_turn(previous, entry):
         return True
     if previous.is_finished:
@@ -152,12 +163,13 @@ def _same_written_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
         return True
     if "tool_calls" in previous.message:
         return False
-    if previous.has_loss_scale or entry.has_loss_scale:
+    if previous.has_ms_swift_loss_key or entry.has_ms_swift_loss_key:
         return True
     return _shape(previous) == "r" or bool(_ONLY_THINK_TAGS.fullmatch(previous.message["content"]))
 
 
 def _shape(entry: ChatEntry) -> str:
+    """Spell what an entry has: ``r`` for reasoning, ``t`` for text and ``c`` for tool calls."""
     return "".join(letter for key, letter in _PART_LETTERS.items() if entry.message.get(key))
 
 
@@ -213,7 +225,7 @@ def _is_masked(entry: ChatEntry) -> bool:
 
 
 def _mask_marks(group: list[ChatEntry]) -> Message:
-    """Find the ``MARKS`` for a turn with entries that are masked, or that the target was given."""
+    """Find the marks for a turn with entries that are masked, or that the target was given."""
     masked = [entry for entry in group if _is_masked(entry)]
     if not masked:
         return {}

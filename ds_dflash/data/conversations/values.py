@@ -1,6 +1,7 @@
 """Checking and converting single values of a record: text, token ids and nested JSON.
 
-A function that takes ``what`` raises ``RecordError`` for a wrong value, and calls the value that.
+A function with a parameter ``what`` raises ``RecordError`` for a wrong value. ``what`` is how the
+error's message refers to the value, such as "the prompt".
 """
 
 import ast
@@ -17,11 +18,12 @@ from ds_dflash.errors import setting_name
 
 # The most messages, parts, tools or calls in one list.
 _MAX_ITEMS = 100_000
-# The most characters outside the strings of a Python literal. Its parser takes a kilobyte for each.
+# The most characters outside the strings of a Python literal. Python's parser takes a kilobyte of
+# memory for each.
 _MAX_LITERAL_SYNTAX = 200_000
 _PYTHON_STRING = re.compile(r"""u?(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
-# This is all that a literal may have once each string is replaced by one quotation mark. A prefix
-# or a triple quote would hide more from the count.
+# This is all that a literal may have once each string is replaced by one quotation mark. A string
+# prefix such as f, or a triple quote, could hide syntax from the count for _MAX_LITERAL_SYNTAX.
 _LITERAL_SYNTAX = re.compile(r"(?:[\s\d\[\]{}(),:.+\-eE]|True|False|None|'(?!'))*+")
 _STARTS_AS_OBJECTS = re.compile(r"""\s*+(\[\s*+)?\{\s*+["']""")
 _STARTS_AS_MESSAGES_OR_REPLY = re.compile(
@@ -119,13 +121,17 @@ def as_ids(value: Any, what: str) -> list[int]:
 
 
 def as_json(value: Any, what: str) -> dict[str, Any]:
-    """Convert to an object of any shape that is safe for a template, which walks it recursively."""
+    """Convert to an object that JSON can hold, and that is shallow enough for a chat template.
+
+    A template walks the object recursively.
+    """
     value = as_object(value, what)
     _check_depth(value)
     try:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
         raise RecordError(f"{what} holds a value that JSON has no form for") from None
+    # This only checks that the text is valid Unicode.
     as_text(text, what)
     return value
 
@@ -200,13 +206,13 @@ def _is_message_or_reply(item: Any, depth: int = 3) -> bool:
     # Bedrock's reply.
     if "outputBodyJson" in item or ("stopReason" in item and "output" in item):
         return True
-    # Gemini's message, and its candidate.
+    # Gemini's message, and its candidate: one of a reply's alternative answers.
     if isinstance(item.get("parts"), list) and item.keys() <= {"parts", "role"}:
         return any(isinstance(part, dict) and "text" in part for part in item["parts"][:1])
     has_finish_reason = "finishReason" in item or "finish_reason" in item
     if has_finish_reason and _is_message_or_reply(item.get("content"), depth - 1):
         return True
-    # OpenAI's choice, its response, and the items of a response.
+    # A choice of OpenAI's chat API, a reply of its Responses API, and the items of such a reply.
     if item.get("type") == "reasoning" and "summary" in item:
         return True
     if "call_id" in item or "finish_reason" in item or item.get("object") == "response":

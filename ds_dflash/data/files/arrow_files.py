@@ -1,7 +1,7 @@
 """Reading Parquet files, Arrow files and Hub data sets, all through pyarrow.
 
-Only the columns that may be used are decoded. pyarrow is imported where it is used, because that
-takes long and text files do without it.
+Only the columns that may be used are decoded, that is, turned into Python objects. pyarrow is
+imported inside functions, because its import is slow and text files do not need it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -57,7 +57,10 @@ def _parquet_batches(path: Path, name: str, columns: ColumnKeys) -> _Batches:
 
 
 def _check_row_groups(metadata: Any, wanted: list[str], name: str) -> None:
-    """Refuse a huge cell by the size that the file states, since a page is unpacked whole."""
+    """Refuse a Parquet file whose metadata shows that a wanted column has a huge cell.
+
+    This must be known before reading, since pyarrow unpacks a page of the file whole.
+    """
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         last = first + group.num_rows - 1
@@ -123,7 +126,8 @@ def _batch_records(
 
 def _wanted_columns(names: list[str], columns: ColumnKeys) -> list[str]:
     keys = set(map(column_key, names))
-    # Without a named or a main column, a request may be nested in any other.
+    # If no column is one that the user named or one that holds the example, such as `messages`,
+    # then a logged request may be nested in any column.
     if keys.isdisjoint(columns.named) and keys.isdisjoint(columns.main):
         return names
     return [name for name in names if column_key(name) in columns.read]

@@ -39,16 +39,16 @@ def csv_records(path: Path, options: ReadOptions) -> Records:
     columns = options.columns
     with open_text(path, options.encoding) as file:
         lines = _lines(file, path)
-        top = list(islice(lines, HEADER_WITHIN))
-        if not "".join(top).strip():
+        top_lines = list(islice(lines, HEADER_WITHIN))
+        if not "".join(top_lines).strip():
             _require_blank(lines, path)
             return
-        header_index, delimiter = _find_header_and_delimiter(top, columns, path)
-        down_to_header = [_split(line, delimiter) for line in top[: header_index + 1]]
+        header_index, delimiter = _find_header_and_delimiter(top_lines, columns, path)
+        down_to_header = [_split(line, delimiter) for line in top_lines[: header_index + 1]]
         check_header(down_to_header, columns, str(path), options.warn)
         # A space after the delimiter is part of a cell's text, unless the header has one too.
-        skip_spaces = f"{delimiter} " in top[header_index]
-        from_header = chain(top[header_index:], lines)
+        skip_spaces = f"{delimiter} " in top_lines[header_index]
+        from_header = chain(top_lines[header_index:], lines)
         rows = _rows(from_header, header_index + 1, delimiter, skip_spaces, path, options.warn)
         place, header = next(rows)
         if isinstance(header, RecordError):
@@ -75,7 +75,7 @@ def is_table(lines: list[str], columns: ColumnKeys) -> bool:
 def _has_columns(lines: list[str], delimiter: str, columns: ColumnKeys) -> bool:
     """Whether a delimiter makes a table of the lines.
 
-    Prose has commas too, so the header must hold only known names, or every row must be as wide.
+    Prose has commas too, so the header must hold only known names, or all rows be equally wide.
     """
     rows = list(csv.reader((line[:_SAMPLED_LINE_CHARS] for line in lines), delimiter=delimiter))
     wide_rows = [cells for cells in rows if sum(bool(cell.strip()) for cell in cells) > 1]
@@ -87,8 +87,8 @@ def _has_columns(lines: list[str], delimiter: str, columns: ColumnKeys) -> bool:
         return True
     # The last row may go on past these lines.
     whole_rows = rows[: max(2, len(rows) - 1)]
-    is_even = all(len(cells) == len(header) for cells in whole_rows)
-    return is_even and (delimiter == "\t" or known_names > 0)
+    is_same_width = all(len(cells) == len(header) for cells in whole_rows)
+    return is_same_width and (delimiter == "\t" or known_names > 0)
 
 
 def _allow_long_cells() -> None:
@@ -116,7 +116,9 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(reader, [])
 
 
-def _find_header_and_delimiter(top: list[str], columns: ColumnKeys, path: Path) -> tuple[int, str]:
+def _find_header_and_delimiter(
+    top_lines: list[str], columns: ColumnKeys, path: Path
+) -> tuple[int, str]:
     """Split each line at the delimiter that shows most known names, and pick the header."""
     # A header of one column fits every delimiter, so the file's name decides which comes first.
     prefers_tabs = ".tsv" in path.name.lower() or ".txt" in path.name.lower()
@@ -125,18 +127,18 @@ def _find_header_and_delimiter(top: list[str], columns: ColumnKeys, path: Path) 
     rows: list[list[str]] = []
     has_seen_names = False
     in_quoted_cell = False
-    for line in top:
+    for line in top_lines:
         counts = {each: count_names(_split(line, each), columns.header) for each in candidates}
         delimiter = max(counts, key=counts.__getitem__)
         delimiters.append(delimiter)
-        # Below a header, a line inside a quoted cell must not pass for a better one.
+        # A line inside a quoted cell, below the real header, must not be taken for the header.
         rows.append([] if in_quoted_cell else _split(line, delimiter))
         has_seen_names = has_seen_names or counts[delimiter] > 0
         if has_seen_names and line.count('"') % 2:
             in_quoted_cell = not in_quoted_cell
     header_index = find_header(rows, columns)
     if header_index is None:
-        raise no_header_error(str(path), "".join(top).strip().partition("\n")[0])
+        raise no_header_error(str(path), "".join(top_lines).strip().partition("\n")[0])
     return header_index, delimiters[header_index]
 
 
@@ -214,7 +216,8 @@ def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
 def _warn_of_short_rows(rows: _Rows, header: list[str], warn: Warn) -> _Rows:
     """Pass the rows on, and warn of the first that has fewer cells than the header.
 
-    Some programs drop empty cells at the end, but a line break in an unquoted cell looks the same.
+    Such a row may be harmless, since some programs drop empty cells at a row's end. But a line
+    break in an unquoted cell looks the same.
     """
     width = max((number for number, name in enumerate(header, 1) if name.strip()), default=0)
     for place, cells in rows:

@@ -53,7 +53,8 @@ def _unknown_records(path: Path, options: ReadOptions) -> Records:
     )
 
 
-# A format's name is part of a file's hash, by which cache entries are found, so it cannot change.
+# A format's name goes into a file's hash (`Part.digest`), by which cached rows are found. So the
+# names must not change.
 FORMATS = {
     "json": Format((".jsonl", ".json", ".ndjson", ".jsonlines"), json_records),
     "parquet": Format((".parquet", ".pq"), parquet_records),

@@ -1,4 +1,8 @@
-"""Finding the header of a CSV file or a sheet, and making records of the rows below it."""
+"""Finding the header of a CSV file or a sheet, and making records of the rows below it.
+
+The header is the row of column names. Titles or notes may stand above it, so it is recognised by
+its *known names*: those in ``ColumnKeys.header``, such as ``prompt``.
+"""
 
 import re
 from collections import Counter
@@ -21,25 +25,25 @@ Cells = Sequence[Any]
 
 
 def count_names(cells: Cells, keys: Collection[str]) -> int:
-    """Count the cells that name one of these columns."""
+    """Count the cells that hold a column name whose ``column_key`` is among ``keys``."""
     return sum(
         isinstance(cell, str) and len(cell) < 1000 and column_key(cell) in keys for cell in cells
     )
 
 
-def find_header(top: Sequence[Cells], columns: ColumnKeys) -> int | None:
+def find_header(top_rows: Sequence[Cells], columns: ColumnKeys) -> int | None:
     """Find the index of the header among a table's first rows.
 
     It is the first row with a column that the user has named, else the one with most known names.
     """
-    for index, cells in enumerate(top):
+    for index, cells in enumerate(top_rows):
         if count_names(cells, columns.named):
             return index
     best = None
-    for index, cells in enumerate(top):
+    for index, cells in enumerate(top_rows):
         if not count_names(cells, columns.header):
             continue
-        if best is None or _is_better_header(cells, top[best], columns):
+        if best is None or _is_better_header(cells, top_rows[best], columns):
             best = index
     return best
 
@@ -61,9 +65,12 @@ def _is_better_header(later: Cells, earlier: Cells, columns: ColumnKeys) -> bool
     )
 
 
-def check_header(top: Sequence[Cells], columns: ColumnKeys, where: str, warn: Warn) -> None:
-    """Warn of the lines above the header, which ends ``top``. Stop if one may be the real one."""
-    *above, header = map(_filled, top)
+def check_header(top_rows: Sequence[Cells], columns: ColumnKeys, where: str, warn: Warn) -> None:
+    """Warn that the rows above the header are left out, or raise if one may be the real header.
+
+    ``top_rows`` runs from the table's first row to the header. ``where`` names the file or sheet.
+    """
+    *above, header = map(_filled, top_rows)
     titles = {
         number: cells
         for number, cells in enumerate(above, 1)
@@ -77,12 +84,13 @@ def check_header(top: Sequence[Cells], columns: ColumnKeys, where: str, warn: Wa
     as_wide = [number for number, cells in titles.items() if len(cells) >= len(header)]
     if as_wide and not is_set_apart and not count_names(header, columns.named):
         raise UserError(
-            f"{where}: both line {as_wide[0]} and line {len(top)} ({_shown(header)}) could be the "
-            f"header. Name the right one's columns in {setting_name('data.columns')}."
+            f"{where}: both line {as_wide[0]} and line {len(top_rows)} ({_excerpt(header)}) "
+            "could be the header. "
+            f"Name the right one's columns in {setting_name('data.columns')}."
         )
     warn(
-        f": left out {plural(len(titles), 'line')} above the header in line {len(top)}, "
-        f"from '{_shown(titles[min(titles)])}'."
+        f": left out {plural(len(titles), 'line')} above the header in line {len(top_rows)}, "
+        f"from '{_excerpt(titles[min(titles)])}'."
     )
 
 
@@ -147,5 +155,5 @@ def _declares_delimiter(cells: Cells) -> bool:
     return len(cells) == 1 and str(cells[0]).lower().startswith("sep=")
 
 
-def _shown(cells: Cells) -> str:
+def _excerpt(cells: Cells) -> str:
     return printable(", ".join(str(cell).strip() for cell in cells), 60)

@@ -31,7 +31,7 @@ _SEPARATOR = re.compile(r"[\s,\ufeff\x1a]+")
 # On its line, a record is followed by another, by the line's end or by a comment.
 _AFTER_A_RECORD = re.compile(r"[\s,\ufeff\x1a\0]*+([{\[]|\]?\s*$|//|#)")
 _ARRAY = re.compile(r'\s*\[\s*([{\[\]"]|$)')
-# Exports put their array of records under one of these keys.
+# Some tools write one object, with the array of records under one of these keys.
 _WRAPPED_ARRAY = re.compile(
     r'\s*\{\s*"(data|rows|records|examples|items|instances|train)"\s*:\s*\[\s*\{'
 )
@@ -40,7 +40,7 @@ _LINES_SAMPLED = 100
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build an object. Of two different values under one key, neither can be used."""
+    """Build a JSON object. A key that is given two different values gets a ``RecordError``."""
     built = dict(pairs)
     if len(built) < len(pairs):
         built |= {key: RecordError("is given twice") for key, value in pairs if built[key] != value}
@@ -56,7 +56,7 @@ def too_many_brackets(text: str) -> bool:
 
 
 def json_records(path: Path, options: ReadOptions) -> Records:
-    """Read JSON Lines or a JSON document. The content decides, as both come with either ending."""
+    """Read JSON Lines or a JSON document. The content decides, not the file's ending."""
     with open_text(path, options.encoding) as file:
         is_json_lines = _is_json_lines(file)
         file.seek(0)
@@ -69,7 +69,8 @@ def json_records(path: Path, options: ReadOptions) -> Records:
 def _is_json_lines(file: TextIO) -> bool:
     """Whether each record has a line of its own, so that a damaged one can be skipped.
 
-    No single line decides, since any may be the damaged one.
+    Otherwise the file is a *document*: an array, or records that each span several lines. No single
+    line decides, since any may be the damaged one.
     """
     lines = (line for line in iter(lambda: file.readline(MAX_RECORD_CHARS), "") if line.strip())
     first = next(lines, "")

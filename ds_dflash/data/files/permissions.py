@@ -22,7 +22,7 @@ _SEARCH = stat.S_IXGRP | stat.S_IXOTH
 class ReadAccess:
     """Who may read a file beside its owner: everyone, one group, or nobody.
 
-    The umask may allow fewer.
+    This is an upper limit: the umask may take more permissions away.
     """
 
     everyone: bool = False
@@ -34,6 +34,7 @@ class ReadAccess:
         settings = data.model_dump(
             mode="json", include={"system", "template_args", "chat_template"}
         )
+        # `without_text` replaces text that the user wrote by a hash, so this tests for such text.
         if without_text(settings, "data") != settings:
             # The config adds text to every conversation, and who may read the config is not known.
             return cls()
@@ -52,7 +53,8 @@ class ReadAccess:
     def folder_mode(self, parent: Path) -> int:
         """The mode with which to create a folder in ``parent``."""
         status = parent.stat()
-        # Otherwise a new folder gets the parent's group on some file systems, and ours on others.
+        # Unless the parent has the setgid bit or our own group, a new folder's group is unknown: it
+        # is the parent's on some file systems, and ours on others.
         knows_group = status.st_mode & stat.S_ISGID or status.st_gid == os.getegid()
         return self._mode_for_group(status.st_gid if knows_group else None)
 
@@ -61,7 +63,7 @@ class ReadAccess:
         return self.folder_mode(parent) & 0o666
 
     def restrict(self, *paths: Path) -> list[str]:
-        """Take access to these paths, and to all below them, away from everyone else.
+        """Remove other users' access to these paths and all below, unless this object allows it.
 
         A path need not exist. Returns a warning for each that could not be restricted.
         """

@@ -1,7 +1,7 @@
 """What the readers of all file formats take and give, and the limits on one record.
 
-A record is one item of a data file: a line of JSON Lines, an element of a JSON array, or a row of
-a table. The readers do not interpret it. ``data/conversations`` does.
+A record is one item of a data file: a line of JSON Lines, an element of a JSON array, or a row of a
+table. The readers do not interpret it. ``data/conversations`` does.
 """
 
 import re
@@ -24,7 +24,7 @@ Records = Iterator[tuple[str, Any]]
 """Each record's place in its file, such as ``line 3``, with its value or a ``RecordError``."""
 
 Warn = Callable[[str], None]
-"""A callback for warnings. The file's name is put before each, so it starts with ``:`` or ``,``."""
+"""A callback for warnings. Each follows the file's name, so it starts with ``:`` or ``,``."""
 
 _SEPARATORS = re.compile(r"[\s_-]+")
 
@@ -32,8 +32,8 @@ _SEPARATORS = re.compile(r"[\s_-]+")
 class RecordError(ValueError):
     """Says why one record cannot be used. The record is skipped, and the reading goes on.
 
-    A reader yields it in place of a record. It may also put it in place of one cell's value, which
-    costs the record only if that column is used.
+    A reader yields it in place of a record. It may also put it in place of one cell's value. The
+    record is then skipped only if that column is used.
     """
 
 
@@ -67,4 +67,4 @@ class ReadOptions:
     encoding: str | None
     """The encoding of text files that are not Unicode."""
     warn: Warn
-    """Is told of whatever in the file becomes no record."""
+    """Is called with a warning for text that is left out, such as a title, or may be misread."""

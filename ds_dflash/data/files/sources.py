@@ -17,6 +17,7 @@ from ds_dflash.terminal import plural, printable
 # The `datasets` library saves these beside its data.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _FILES_SHOWN = 20
+# owner/name, then optionally @revision, :subset and :split. A split may be sliced: train[:10%].
 _HUB_NAME = re.compile(
     r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?"
     r"(:(?P<subset>[\w.-]+))??(:(?P<split>[\w.-]+(\[[-\d%]*:[-\d%]*\])?))?"
@@ -25,7 +26,7 @@ _HUB_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Part:
-    """One part of a source: a file, or a split of a Hub data set."""
+    """One part of a source: a file, or a split (such as ``train``) of a Hub data set."""
 
     name: str
     """How messages refer to it."""
@@ -103,36 +104,38 @@ def _data_parts(paths: list[Path], source: str, warn: Callable[[str], None]) -> 
     paths = [
         path for path in paths if path.name not in _METADATA and not path.name.startswith("~$")
     ]
-    kept = _data_files(paths)
-    # A link to a folder is not followed, so it is named too.
-    left = [path for path in sorted({*paths} - {*kept}) if not path.is_dir() or path.is_symlink()]
-    # Markdown files are the least likely to be data.
-    left.sort(key=lambda path: path.suffix.lower() == ".md")
-    names = ", ".join(printable(path.name, 80) for path in left[:_FILES_SHOWN])
-    if len(left) > _FILES_SHOWN:
+    data_files = _data_files(paths)
+    # A symbolic link to a folder is not followed, so the warning names it too.
+    left_out = [
+        path for path in sorted({*paths} - {*data_files}) if not path.is_dir() or path.is_symlink()
+    ]
+    # Markdown files are the least likely to be data, so they are listed last.
+    left_out.sort(key=lambda path: path.suffix.lower() == ".md")
+    names = ", ".join(printable(path.name, 80) for path in left_out[:_FILES_SHOWN])
+    if len(left_out) > _FILES_SHOWN:
         names += ", ..."
-    if not kept:
-        instead = f", but only {names}" if left else ""
+    if not data_files:
+        instead = f", but only {names}" if left_out else ""
         raise UserError(f"{source} has no file that ends in {known_endings()}{instead}.")
-    if left:
+    if left_out:
         warn(
-            f"{printable(source, 4096)}: left out {plural(len(left), 'file')} ({names}). "
+            f"{printable(source, 4096)}: left out {plural(len(left_out), 'file')} ({names}). "
             "If one is data, name it as a source of its own, after unpacking an archive."
         )
-    return [_file_part(path) for path in kept]
+    return [_file_part(path) for path in data_files]
 
 
 def _data_files(paths: list[Path]) -> list[Path]:
     formats = {path: format_of(path) for path in paths if path.is_file()}
-    exported = {
+    stems_in_other_formats = {
         path.with_suffix("")
         for path, name in formats.items()
         if name not in ("unknown", "text", "xlsx")
     }
     files = []
     for path, name in formats.items():
-        # A workbook beside its own export would be read twice.
-        is_copy = name == "xlsx" and path.with_suffix("") in exported
+        # A workbook beside a copy in another format, such as a.xlsx and a.csv, would be read twice.
+        is_copy = name == "xlsx" and path.with_suffix("") in stems_in_other_formats
         if name != "unknown" and not is_copy:
             files.append(path)
     # Beside other data, a .txt file is a licence or a note.

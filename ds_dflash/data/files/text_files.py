@@ -37,9 +37,9 @@ _CHUNK = 1 << 20
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Open a file as text. Its first bytes decide the compression and the form of Unicode.
 
-    ``encoding`` is used only if the file is not Unicode, because one config reads both the user's
-    prompts and the UTF-8 that ``generate`` makes of them. Bytes that cannot be decoded become
-    surrogates, so that they spoil only their own record.
+    ``encoding`` is used only if the file is not Unicode, because the same ``data.encoding`` applies
+    to the user's prompts and to the UTF-8 file that ``generate`` writes from them. Bytes that
+    cannot be decoded become surrogates, so that they spoil only their own record.
     """
     with (
         # Given a name, xopen would trust its ending over the content.
@@ -48,23 +48,23 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
         explained(f"{path} is damaged or cut short", Exception, remedy="Copy or write it again."),
         xopen(nameless, "rb", threads=0) as file,
     ):
-        head = file.read(1 << 16)
+        first_bytes = file.read(1 << 16)
         for start, problem in _NOT_TEXT.items():
-            if head.startswith(start):
+            if first_bytes.startswith(start):
                 raise UserError(f"{path} {problem}.")
         file.seek(0)
-        unicode_form = _unicode_form(head)
+        unicode_form = _unicode_form(first_bytes)
         if unicode_form != "utf-8" or not encoding or _is_utf8(file):
             encoding = unicode_form
         file.seek(0)
         yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
-def _unicode_form(head: bytes) -> str:
+def _unicode_form(first_bytes: bytes) -> str:
     # A crash leaves zeroed bytes in a log, which json would take for UTF-16 or UTF-32.
-    if head.startswith(bytes(4)) or _UTF8_JSON_LINES.search(head):
+    if first_bytes.startswith(bytes(4)) or _UTF8_JSON_LINES.search(first_bytes):
         return "utf-8"
-    return json.detect_encoding(head)
+    return json.detect_encoding(first_bytes)
 
 
 def _is_utf8(file: IO[bytes]) -> bool:
@@ -83,7 +83,10 @@ def _is_utf8(file: IO[bytes]) -> bool:
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RecordError]]:
-    """Yield each line with its number. One that is too long is skipped without being held."""
+    """Yield each line with its number, or a ``RecordError`` in place of one that is too long.
+
+    Such a line is never held in memory whole.
+    """
     number = 0
     while line := file.readline(MAX_RECORD_CHARS + 1):
         number += 1
@@ -100,7 +103,7 @@ def _skip_line(file: TextIO, number: int) -> None:
     while chunk := file.readline(_CHUNK):
         skipped += len(chunk)
         if skipped > _LONGEST_SKIPPED_LINE:
-            # open_text puts the file's name before it.
+            # open_text catches this, and puts the file's name before the message.
             raise ValueError(
                 f"line {number} has no end within the limit of {_LONGEST_SKIPPED_LINE:,} characters"
             )

@@ -1,4 +1,4 @@
-"""Reading Excel workbooks. openpyxl is imported where it is used, as other formats need none."""
+"""Reading Excel workbooks. openpyxl is imported inside functions, as no other format needs it."""
 
 import datetime
 import warnings
@@ -31,7 +31,8 @@ from ds_dflash.terminal import printable
 # A workbook's texts are all held in memory.
 _MAX_UNPACKED_BYTES = 500_000_000
 _MAX_SHEET_ROWS = 1 << 20
-# In a sheet, a cell to the right of the header is a note and no sign of a lost quotation mark.
+# The header is padded with this many unnamed columns. In CSV, a cell to the right of the header is
+# a sign of a lost quotation mark and spoils its record, but in a sheet it is only a note.
 _COLUMNS_PAST_HEADER = 26
 
 
@@ -64,7 +65,7 @@ def workbook_records(path: Path, options: ReadOptions) -> Records:
 
 
 def _check_sizes(path: Path) -> None:
-    """Refuse a workbook that is too large before its XML is parsed, which takes each cell whole."""
+    """Refuse a workbook that is too large, before the XML parser reads a huge cell into memory."""
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > _MAX_UNPACKED_BYTES:
             raise UserError(
@@ -127,6 +128,7 @@ def _cell_value(cell: Any, formula_cell: Any) -> Any:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
+    # In openpyxl, the type "e" is an error, "f" a formula, and "str" a formula's result as text.
     if cell.data_type == "e":
         return RecordError(f"is the spreadsheet's error {printable(str(value), 20)}")
     if value is None and formula_cell.data_type == "f" and cell.data_type != "str":
@@ -166,7 +168,7 @@ def _merged_cells(sheet: Any) -> dict[int, dict[int, int]]:
 def _fill_merged_cells(
     rows: Iterable[tuple[int, list[Any]]], merged: dict[int, dict[int, int]]
 ) -> Iterator[tuple[int, list[Any]]]:
-    """Copy a merged cell's value from its first row into each of its others that is not blank."""
+    """Copy a merged cell's value from its first row into its other rows, except blank rows."""
     # For each column, the last row and the value of the latest merged cell.
     spans: dict[int, tuple[int, Any]] = {}
     for number, cells in rows:
