@@ -32,10 +32,10 @@ Its argument says over how many tokens each sequence's state advances. With None
 
 
 class KVCache:
-    """Holds keys and values in pages, and recurrent states in one slot for each sequence.
+    """Holds keys and values in pages, and recurrent states in each sequence's batch slot.
 
-    Page 0 and slot 0 take what padding writes. A layer's tensors are made when it first asks for
-    them, so a forward pass over a small cache tells what a large one would cost.
+    The dummy sequences that pad a batch write to page 0 and slot 0. A layer's tensors are made when
+    it first asks for them, so a forward pass over a small cache tells what a large one would cost.
     """
 
     def __init__(self, pages: int = 1, slots: int = 1) -> None:
@@ -44,6 +44,7 @@ class KVCache:
         self.attention_layers: dict[Hashable, tuple[Tensor, Tensor]] = {}
         """Each layer's keys and values, [kv_heads, pages * PAGE, head_dim]."""
         self.delta_layers: dict[Hashable, DeltaStates] = {}
+        """The states of each Gated DeltaNet layer, which is Qwen3.5's kind of recurrent layer."""
         self.transformers_caches: dict[Hashable, Any] = {}
         """transformers' own caches, for the recurrent layers that we have no kernel for."""
 
@@ -83,9 +84,9 @@ class ForwardContext:
     def __init__(
         self,
         cache: KVCache,
-        model_name: str,
+        model_name: str,  # "target" or "drafter": keeps their layers apart in the cache
         batch: BatchMetadata,
-        slots: Tensor | None = None,  # [sequences]; only recurrent layers need them
+        slots: Tensor | None = None,  # [sequences]: batch slots, for recurrent layers only
         speculative: bool = False,
     ) -> None:
         self.cache = cache
@@ -172,7 +173,10 @@ def attend_cached(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Add the keys and values to the cache, and attend over it. See ``AttentionOptions``."""
+    """Add the keys and values to the cache, and attend over it.
+
+    ``AttentionOptions`` describes the arguments from ``scale`` on.
+    """
     context = FORWARD_CONTEXT.get()
     key_cache, value_cache = context.write_kv(key, value)
     options = AttentionOptions(scale, window, causal, softcap, sinks)
@@ -192,7 +196,7 @@ def gated_delta_cached(
     conv_weight: Tensor,
     state_shape: Sequence[int],  # value heads, value_dim and key_dim
 ) -> Tensor:
-    """Run a Gated DeltaNet layer on its cached states. See ``DeltaInput``."""
+    """Run a Gated DeltaNet layer on its cached states. ``DeltaInput`` describes the tensors."""
     inputs = DeltaInput(qkv, log_decay, beta, conv_weight)
     return FORWARD_CONTEXT.get().run_gated_delta(inputs, state_shape)
 

@@ -12,7 +12,7 @@ from ds_dflash.errors import UserError, setting_name
 PREFILL_TOKENS = 4096
 """The most tokens in one prefill pass."""
 USUAL_TOKENS = 768
-"""Where recurrent states and pages compete for memory, each sequence gets pages for this many."""
+"""The length assumed for a sequence when memory is divided between recurrent states and pages."""
 
 # Besides the cache, a GPU must hold the activations of a prefill, those of the CUDA graphs, and
 # those of a new graph's warm-up, and leave some memory to CUDA itself.
@@ -23,18 +23,18 @@ _CUDA_RESERVE_BYTES = 768 * 2**20
 def size_cache(
     runner: ModelRunner,
     batch_size: int,
-    context_pages: int,  # those of one full context
+    context_pages: int,  # the pages that a sequence of the greatest allowed length takes
     cache_tokens: int | None,
-    memory_share: float,  # this process's part of the device
+    memory_share: float,  # the fraction of the device's memory that this process may use
 ) -> int:
     """Allocate the runner's cache, and return how many sequences can run at once.
 
-    The cache holds ``cache_tokens``, or by default what there is room for. It has one page and one
-    slot more than that, for padding.
+    The cache holds ``cache_tokens``, or by default what there is room for. It has one more page and
+    one more batch slot, for the dummy sequences that pad a batch.
     """
     cache = runner.cache
     if cache_tokens is not None:
-        runner.warm_up(1)
+        runner.warm_up(1)  # gives the cache its layers, which ``resize`` needs
         cache.resize(1 + max(pages_for(cache_tokens), context_pages), 1 + batch_size)
         return batch_size
 
@@ -60,8 +60,8 @@ def size_cache(
 def _profile_free_bytes(runner: ModelRunner, batch_size: int, memory_share: float) -> int:
     """Return the memory that the cache may take.
 
-    On a GPU it runs the largest passes that there will be, on padding, to measure their peak. On
-    any device, its passes also compile the models and give the cache its layers.
+    On a GPU it runs the largest passes that there will be, on dummy tokens, to measure their peak.
+    On any device, its passes also compile the models and give the cache its layers.
     """
     device = runner.device
     if device.type != "cuda":
@@ -70,14 +70,14 @@ def _profile_free_bytes(runner: ModelRunner, batch_size: int, memory_share: floa
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
     prompt_len = PREFILL_TOKENS // min(batch_size, PREFILL_TOKENS // 8)
-    padding = SequenceInput(
+    dummy = SequenceInput(
         tokens=[0] * prompt_len,
         cached_len=0,
         pages=[0] * pages_for(prompt_len),
         slot=0,
         uniforms=[0.0],
     )
-    runner.prefill([padding] * (PREFILL_TOKENS // prompt_len))
+    runner.prefill([dummy] * (PREFILL_TOKENS // prompt_len))
     runner.warm_up(runner.max_batch_size)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 

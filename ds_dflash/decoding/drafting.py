@@ -29,13 +29,14 @@ def _run_layer(
     layer: Any, x: Tensor, cos: Tensor, sin: Tensor, window: int, causal: bool
 ) -> Tensor:
     no_context = x[:0]  # its keys and values are in the cache already
+    # ``carried`` is whatever a variant's layer hands from before its attention to after it.
     query, key, value, carried = layer.project(x, no_context, cos, sin, False)
     attended = attend_cached(query, key, value, layer.head_dim**-0.5, window, causal, None, None)
     return layer.finish(x, attended.flatten(1), carried, None)
 
 
 class DraftRunner:
-    """Proposes drafts. ``embedding`` and ``head`` are the target's weights.
+    """Proposes drafts. ``embedding`` and ``head`` are the target's embedding and LM head weights.
 
     For fewer ``draft_tokens`` than the drafter was trained on, the block is made shorter, as the
     serving engines do.
@@ -76,7 +77,7 @@ class DraftRunner:
         page_table: Tensor,
         cached_lens: Tensor,  # [sequences]
         anchors: Tensor,  # [sequences]: each one's last token, which is not cached yet
-        choose: Choose,
+        choose: Choose,  # the sampler that picks draft tokens from scores
     ) -> tuple[Tensor, Tensor]:
         """Return the drafts [sequences, draft tokens], and the scores that they were chosen from.
 
@@ -103,13 +104,14 @@ class DraftRunner:
             logits = widen(logits) * shape.logit_multiplier
         if shape.logit_softcap:
             logits = shape.logit_softcap * torch.tanh(widen(logits) / shape.logit_softcap)
+        # A drafter from another training tool may know only a part of the vocabulary.
         if self._drafter.never_proposed is not None:
             logits.masked_fill_(self._drafter.never_proposed, -torch.inf)
         return logits
 
 
 def check_draft_tokens(shape: DrafterShape, tokens: int | None) -> int:
-    """Return ``tokens`` if the drafter can draft so many, or by default the most that it can."""
+    """Return ``tokens`` unless the drafter cannot draft so many. None means as many as it can."""
     if tokens is None:
         return shape.draft_tokens
     if not 1 <= tokens <= shape.draft_tokens:

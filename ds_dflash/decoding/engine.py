@@ -26,7 +26,7 @@ from ds_dflash.target.architecture import rope_switch
 class RoundsAtOnce(NamedTuple):
     """How many rounds run before the host reads their tokens.
 
-    Each read stalls a GPU, but until the next one, a response that has ended wastes its slot.
+    Each read stalls a GPU, but until the next one, a response that has ended wastes its batch slot.
     """
 
     plain: int
@@ -39,15 +39,15 @@ BATCH_SIZE = {"cuda": 512, "cpu": 16}
 _MAX_ROUND_TOKENS = 1024
 """The default batch size is lowered so that a round reads no more tokens than this."""
 REFILL_ONE_IN = 32
-"""A prefill waits for room for one new request for every so many running ones."""
+"""New requests are prefilled in groups: at least one for every so many that are running."""
 
 
 class _InFlight(NamedTuple):
     """Rounds that the device may still be running."""
 
     requests: list[Request]
-    results: Tensor  # from ``ModelRunner.run_rounds``
-    started: float
+    results: Tensor  # [requests, rounds, n]: the draft, how many were accepted, and the next token
+    started: float  # by ``time.perf_counter``
 
 
 class Engine:
@@ -90,13 +90,15 @@ class Engine:
         draft_runner = _draft_runner(model, drafter, draft_tokens, compiler) if drafter else None
         _check_context(model, context_tokens)
         tapped = drafter.shape.target_layer_ids if drafter else ()
-        target = TargetRunner(model, check_decoding(model), tapped, compiler, context_tokens)
+        sliding_windows = check_decoding(model)
+        target = TargetRunner(model, sliding_windows, tapped, compiler, context_tokens)
 
         rounds = ROUNDS_AT_ONCE[self._device.type]
         self._rounds_at_once = rounds.speculative if drafter else rounds.plain
         round_tokens = 1 + (draft_runner.draft_tokens if draft_runner else 0)
         if not batch_size:
-            # transformers' mixers run one sequence after another, so a large batch gains nothing.
+            # Recurrent layers that run on transformers' own code (its "mixers") take one sequence
+            # after another, so a large batch gains nothing.
             kind = "cpu" if target.uses_transformers_mixer else self._device.type
             batch_size = min(BATCH_SIZE[kind], _MAX_ROUND_TOKENS // round_tokens)
         # A sequence can run past its end until the host next reads its tokens.
@@ -142,7 +144,8 @@ class Engine:
     ) -> None:
         """Queue a prompt under a ``key`` of the caller's choice.
 
-        A chat's next turn should go ``first``, while the cache still holds the earlier turns.
+        ``first`` puts it at the front of the queue. A chat's next turn should go there, to start
+        while the cache still holds the earlier turns.
         """
         limit = min(max_new_tokens, self._context_tokens - len(prompt))
         if len(prompt) == 0 or limit < 1:
@@ -172,7 +175,7 @@ class Engine:
             yield from self.step()
 
     def step(self) -> list[Request]:
-        """Collect the last rounds, admit new requests, and return those that have ended.
+        """Read the last rounds' tokens, admit new requests, and return the requests that ended.
 
         The next rounds are started before it returns, so the caller does not keep a GPU waiting.
         """
@@ -185,6 +188,7 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
+        """Set up torch for decoding on this engine's device."""
         # All the models in a process share the compiled functions, each with graphs of its own.
         with (
             torch.no_grad(),
@@ -218,12 +222,13 @@ class Engine:
     def _prefill(self, admitted: Sequence[tuple[Request, int]]) -> list[int]:
         """Return the token that follows each prompt.
 
+        ``admitted`` has each request with the number of its tokens that are cached already.
         This is a chunked prefill: the prompts are packed into passes, and cut where one is full.
         """
         passes: list[list[SequenceInput]] = []
         room = 0
         chunks = 0
-        last_chunks = []
+        last_chunks = []  # for each request, the index of its last chunk among all the chunks
         for request, cached_len in admitted:
             tokens = request.tokens_to_prefill
             # A preempted request samples nothing here, so it uses up no random number.
@@ -254,14 +259,14 @@ class Engine:
         # A new CUDA graph is captured before the clock starts.
         runner.prepare(len(requests))
         started = time.perf_counter()
-        draws = rounds * runner.round_uniforms if self._sampling.temperature else 0
+        uniform_count = rounds * runner.round_uniforms if self._sampling.temperature else 0
         inputs = [
             SequenceInput(
                 tokens=request.all_tokens[-1:],
                 cached_len=len(request.all_tokens) - 1,
                 pages=request.pages,
                 slot=request.slot,
-                uniforms=[request.rng.random() for _ in range(draws)],
+                uniforms=[request.rng.random() for _ in range(uniform_count)],
             )
             for request in requests
         ]
@@ -296,7 +301,7 @@ class Engine:
     def _extend(self, request: Request, tokens: list[int]) -> int:
         """Add tokens to a response until it ends, and return how many were used.
 
-        A request that ends gives up its slot and its pages.
+        A request that ends gives up its batch slot and its pages.
         """
         tokens = tokens[: request.tokens_left]
         stops = self._stop_ids.intersection(tokens)
@@ -323,7 +328,10 @@ def _draft_runner(
 
 
 def _check_context(model: Any, context_tokens: int) -> None:
-    """Refuse a context in which the cached keys would lose their RoPE angles."""
+    """Refuse a context so long that the target's RoPE scaling would change within it.
+
+    LongRoPE and dynamic scaling then change every position's angles, but cached keys keep the old.
+    """
     limit = rope_switch(model.config.get_text_config())
     if limit and context_tokens > limit:
         raise UserError(

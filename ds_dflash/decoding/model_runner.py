@@ -35,12 +35,15 @@ class SequenceInput(NamedTuple):
     tokens: Sequence[int]  # the new ones
     cached_len: int  # how many tokens before them are in the cache
     pages: Sequence[int]
-    slot: int
-    uniforms: Sequence[float]  # the random numbers to sample with
+    slot: int  # its batch slot
+    uniforms: Sequence[float]  # the random numbers in [0, 1) to sample with
 
 
 class ModelRunner:
-    """Runs the target and the drafter on up to ``batch_size`` sequences of ``max_pages`` each."""
+    """Runs the target and the drafter on up to ``batch_size`` sequences.
+
+    Each has at most ``max_pages`` pages of the KV cache.
+    """
 
     def __init__(
         self,
@@ -64,8 +67,8 @@ class ModelRunner:
         self._min_batch_size = _MIN_ROUND_TOKENS if self.round_tokens == 1 else 1
         self.max_batch_size = max(batch_size, self._min_batch_size)
 
-        # These are the inputs of a round. The rows of the first hold each sequence's last token,
-        # its cached length and its slot.
+        # These are the inputs of a round. The three rows of ``_state`` hold each sequence's last
+        # token, its cached length and its batch slot.
         self._state = torch.zeros(3, self.max_batch_size, dtype=torch.long, device=device)
         self._page_table = self._state.new_zeros(self.max_batch_size, max_pages)
         self._uniforms = torch.zeros(
@@ -131,7 +134,7 @@ class ModelRunner:
         return torch.stack(results, 1)[:sequences]
 
     def warm_up(self, batch_size: int) -> None:
-        """Run one round on nothing but padding."""
+        """Run one round on dummy sequences, which write only to the cache's page 0 and slot 0."""
         self._state.zero_()
         self._page_table.zero_()
         self._round(batch_size)
@@ -198,7 +201,8 @@ class ModelRunner:
             committed = accepted + 1
             context.commit(committed)
             cached_lens += committed
-        # ``NOT_FINITE`` is negative, and must not reach the embedding in the next round.
+        # After an overflow the token is ``sampling.NOT_FINITE``, which is negative and must not
+        # reach the embedding in the next round.
         torch.clamp(next_tokens, min=0, out=last_tokens)
         return torch.cat(columns, 1)
 

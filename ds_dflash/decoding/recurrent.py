@@ -74,7 +74,7 @@ class TransformersMixer(nn.Module):
         batch: BatchMetadata,
         slots: Tensor,
         x: Tensor,  # [1, tokens, hidden]
-        commit: Tensor | None,  # as for ``Recurrence``
+        commit: Tensor | None,  # [sequences]: how many tokens each state advances over, if any
     ) -> Tensor:
         outputs = []
         for sequence, (start, stop) in enumerate(pairwise(batch.query_starts.tolist())):
@@ -83,6 +83,7 @@ class TransformersMixer(nn.Module):
             if is_new:
                 caches[key] = _MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
             if commit is None:
+                # The pass is speculative, so it must leave the stored state as it is.
                 cache = copy.deepcopy(caches[key])
                 count = stop - start
             else:

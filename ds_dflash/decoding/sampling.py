@@ -14,7 +14,8 @@ from ds_dflash.kernels.softmax import top_ids, top_p_threshold
 
 NOT_FINITE = -1
 """Takes the place of a token where the target's logits have overflowed."""
-_GROUP = 128
+_GROUP_COLUMNS = 128
+"""The number of columns in each of the groups that ``draw`` cuts a row into."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,17 @@ class Sampling:
         return torch.where(largest.isfinite(), tokens, NOT_FINITE)
 
     def choose_draft(self, scores: Tensor, uniforms: Tensor) -> Tensor:
-        """Choose a draft token for each row. After an overflow any will do, as it is verified."""
+        """Choose a draft token for each row.
+
+        Scores that are not finite need no check, since the target verifies whatever is chosen.
+        """
         if self.temperature > 0:
             return draw(distribution(scores, self), uniforms)
         return scores.argmax(-1)
 
     def verify(
         self,
-        draft: Tensor,  # [sequences, k]
+        draft: Tensor,  # [sequences, k], for k draft tokens
         scores: Tensor,  # [sequences, k, vocabulary]: what ``choose_draft`` chose it from
         logits: Tensor,  # [sequences, k + 1, vocabulary]: the target's
         uniforms: Tensor,  # [sequences, k + 1]
@@ -67,7 +71,7 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     Top-p keeps or drops all the tokens of a tie together.
     """
     ids = None
-    kept = logits
+    kept = logits  # the columns that top-k keeps: their logits, and later their probabilities
     if sampling.top_k is not None:
         ids = top_ids(logits, min(sampling.top_k, logits.shape[1]))
         kept = logits.gather(1, ids)
@@ -89,17 +93,20 @@ def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
     group of columns first, and then a column within that group.
     """
     rows, columns = weights.shape
-    if columns % _GROUP:
-        weights = F.pad(weights, (0, -columns % _GROUP))
-    groups = weights.view(rows, -1, _GROUP)
+    if columns % _GROUP_COLUMNS:
+        weights = F.pad(weights, (0, -columns % _GROUP_COLUMNS))
+    groups = weights.view(rows, -1, _GROUP_COLUMNS)
     group, uniforms = _invert_cdf(groups.sum(-1), uniforms[:, None])
-    group_weights = groups.gather(1, group[..., None].expand(-1, 1, _GROUP))[:, 0]
+    group_weights = groups.gather(1, group[..., None].expand(-1, 1, _GROUP_COLUMNS))[:, 0]
     within, _ = _invert_cdf(group_weights, uniforms)
-    return (group * _GROUP + within)[:, 0].clamp(max=columns - 1)
+    return (group * _GROUP_COLUMNS + within)[:, 0].clamp(max=columns - 1)
 
 
 def _invert_cdf(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the column that each uniform number falls into, and where in it, as a new one."""
+    """Return the column that each uniform number falls into, with ``weights`` as their widths.
+
+    Also return how far into that column it falls, which serves as a fresh uniform number.
+    """
     cumulative = weights.cumsum(-1, dtype=torch.float64)
     point = uniforms.double().clamp(0, 1 - 1e-12) * cumulative[:, -1:]
     column = (cumulative[:, :-1] <= point).sum(-1, keepdim=True)

@@ -35,15 +35,17 @@ class Request:
     """A prompt, and its response so far."""
 
     key: int
+    """The number by which the caller of ``Engine.submit`` knows this request."""
     all_tokens: list[int]
     """The prompt's tokens, followed by the response's."""
     prompt_tokens: int
+    """The prompt's length."""
     max_new_tokens: int
     rng: random.Random
     rounds: list[Round] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     slot: int = 0
-    """Its slot in the batch while it runs. No request gets slot 0, which is for padding."""
+    """Its batch slot while it runs, and otherwise 0. Slot 0 itself is for padding the batch."""
 
     @property
     def tokens(self) -> list[int]:
@@ -78,9 +80,9 @@ class Counts:
     rounds: int = 0
     """The rounds of all sequences, without those that came after a response's end."""
     produced: int = 0
-    """The tokens of those rounds, which are all but each response's first."""
+    """The tokens that those rounds yielded. Each response's first comes from prefill instead."""
     seconds: float = 0.0
-    """The time spent in rounds, without compiling and capturing."""
+    """The time spent in rounds, without compiling and capturing CUDA graphs."""
 
 
 class Scheduler:
@@ -147,8 +149,11 @@ class Scheduler:
         request.slot = 0
 
     def _try_to_start(self, request: Request) -> int | None:
-        """Return how many of its tokens are cached, or None if there is no room for the rest."""
-        shared = []
+        """Start the request, and return how many of its tokens are cached already.
+
+        If there are too few pages for its other tokens, leave it waiting and return None.
+        """
+        shared = []  # the cached pages that hold its prefix
         if self._prefix_caching:
             # The last token is always computed, since its logits are needed.
             shared = self._pool.match_prefix(request.tokens_to_prefill[:-1])

@@ -17,11 +17,14 @@ _FUSABLE = [
 ]
 """The names of linear layers that read the same input."""
 _PER_OUTPUT_TENSORS = {nn.Linear: ("weight", "bias"), FrozenLinear: ("cast", "scale", "bias")}
-"""For each kind of linear layer, its tensors whose first dimension counts the outputs."""
+"""For each kind of linear layer, its tensors whose first dimension counts the outputs.
+
+``FrozenLinear`` is our FP8 layer, whose ``cast`` is its weight in FP8.
+"""
 
 
 def copy_sharing_weights(model: Model) -> Model:
-    """Copy the modules, which may then be changed, around the same tensors."""
+    """Return a copy of ``model`` whose modules may be changed, but whose tensors are shared."""
     tensors = [*model.parameters(), *model.buffers()]
     for module in model.modules():
         tensors += [value for value in vars(module).values() if isinstance(value, Tensor)]
@@ -51,7 +54,10 @@ def _can_fuse(parts: list[Any]) -> bool:
 
 
 class _FusedLinear(nn.Module):
-    """Holds one linear layer with the outputs of all ``parts``, and the outputs not yet taken."""
+    """Holds one linear layer with the outputs of all ``parts``, which are the layers to fuse.
+
+    ``pending`` keeps each part's output, by the part's index, until its ``_FusedPart`` is called.
+    """
 
     def __init__(self, parts: list[Any]) -> None:
         super().__init__()

@@ -34,10 +34,12 @@ from ds_dflash.target.packing import use_attention
 from ds_dflash.target.self_check import LENGTHS, ReferencePass, random_tokens, refuse_on_failure
 
 Windows = Mapping[int, int | None]
-"""The sliding window, if any, of each layer that has attention."""
+"""The sliding window, if any, of each layer that has attention, by the layer's index."""
 
 _ATTENTION = "cached_pages"
+"""The name under which ``_paged_attention`` is registered with transformers."""
 _CHECKED: WeakKeyDictionary[Any, Windows] = WeakKeyDictionary()
+"""The models that have passed ``check_decoding``, each with its result."""
 
 
 def _paged_attention(
@@ -46,7 +48,7 @@ def _paged_attention(
     """Implement transformers' attention interface, whose tensors are [1, heads, tokens, dim]."""
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     softcap = kwargs.get("softcap")
-    sinks = kwargs.get("s_aux")
+    sinks = kwargs.get("s_aux")  # transformers' name for attention sinks
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     output = attend_cached(query, key, value, scale, module.cached_window, True, softcap, sinks)
     return output[None], None
@@ -56,6 +58,7 @@ AttentionInterface.register(_ATTENTION, _paged_attention)
 
 
 def _run_layer(layer: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # This calls the class's method, since ``TargetRunner`` replaces the layer's own ``forward``.
     return type(layer).forward(layer, x, *args, **kwargs)
 
 
@@ -78,10 +81,12 @@ class TargetRunner:
         self.layers = layer_list(self._model)
         self.is_recurrent = RECURRENT_LAYER in layer_types(config)
         self.uses_transformers_mixer = False
+        """Whether any recurrent layer runs on transformers' code, for lack of a kernel of ours."""
 
         use_attention(self._model, _ATTENTION)
         compiled = compiler.with_dynamic_axis(_run_layer, axis=1)
         for index, (kind, layer) in enumerate(zip(layer_types(config), self.layers, strict=False)):
+            # ``_paged_attention`` reads the window from whichever submodule calls it.
             for module in layer.modules():
                 module.cached_window = windows.get(index) or NO_WINDOW
             mixer = _wrap_mixer(layer, config) if kind == RECURRENT_LAYER else None
@@ -127,7 +132,10 @@ class TargetRunner:
 
 
 def _wrap_mixer(layer: nn.Module, config: Any) -> nn.Module:
-    """Replace a recurrent layer's mixer with one that uses our cache, and return the new one."""
+    """Replace a recurrent layer's mixer with one that uses our cache, and return the new one.
+
+    A *mixer* is transformers' word for the module that such a layer has in place of attention.
+    """
     name = mixer_name(layer)
     mixer = getattr(layer, name)
     wrapped = DeltaMixer(mixer) if DeltaMixer.suits(mixer) else TransformersMixer(mixer, config)
@@ -136,9 +144,9 @@ def _wrap_mixer(layer: nn.Module, config: Any) -> nn.Module:
 
 
 def check_decoding(model: Any) -> Windows:
-    """Refuse a model that we would decode differently, and return the windows that it showed.
+    """Refuse a model that we would decode differently, and return its sliding windows.
 
-    Each model is checked only once.
+    They are read from the masks of the model's own forward pass. Each model is checked only once.
     """
     if model not in _CHECKED:
         require_decodable(model)
@@ -154,13 +162,17 @@ def check_decoding(model: Any) -> Windows:
 
 
 def _compare_with_own_pass(model: Any, tokens: Tensor) -> Windows:
-    """Compare over three passes: a prefill, several tokens as in a draft, and a single token."""
+    """Raise if decoding ``tokens`` differs from the model's own pass. Return its sliding windows.
+
+    ``tokens`` holds a few short sequences, of ``LENGTHS``. They go through our cache in three
+    passes: a prefill, several tokens as in a draft, and a single token.
+    """
     device = tokens.device
     reference = ReferencePass(model, dict(enumerate(layer_list(model))), {"input_ids": tokens})
     runner = TargetRunner(model, reference.windows, (), Compiler("none", device))
     reference.layers = dict(enumerate(runner.layers))
 
-    # Sequence i has slot i + 1, and the one page of that number.
+    # Sequence i has batch slot i + 1, and the one page of that number.
     assert max(LENGTHS) <= PAGE
     cache = KVCache(pages=len(LENGTHS) + 1, slots=len(LENGTHS) + 1)
     lengths = torch.tensor(LENGTHS, device=device)
@@ -169,8 +181,8 @@ def _compare_with_own_pass(model: Any, tokens: Tensor) -> Windows:
     positions = torch.cat([torch.arange(length) for length in LENGTHS]).to(device)
     cache_indices = slots[sequence] * PAGE + positions
 
-    stages = [torch.zeros_like(lengths), lengths // 4, lengths - 1, lengths]
-    for cached_lens, seq_lens in pairwise(stages):
+    lens_between_passes = [torch.zeros_like(lengths), lengths // 4, lengths - 1, lengths]
+    for cached_lens, seq_lens in pairwise(lens_between_passes):
         in_pass = (cached_lens[sequence] <= positions) & (positions < seq_lens[sequence])
         indices = in_pass.nonzero()[:, 0]
         query_lens = seq_lens - cached_lens

@@ -24,7 +24,7 @@ Indices = NDArray[np.int64]
 
 
 class PackedRow(Protocol):
-    """Conversations laid end to end. A position of 0 starts one."""
+    """Segments laid end to end. Each array is [row tokens]; a position of 0 starts a segment."""
 
     @property
     def tokens(self) -> Indices: ...
@@ -38,7 +38,8 @@ class PackedRow(Protocol):
 class Batch:
     """The inputs of one forward pass and its loss. Their shapes are the same for every row.
 
-    The *scored* slots are those for which the loss computes logits; see ``Slots``.
+    The *scored* slots are those for which the loss computes logits: all of them, or a random
+    sample. A slot's *label* is the token of the row that it should predict.
     """
 
     embeddings: Tensor
@@ -52,7 +53,7 @@ class Batch:
     grid_indices: Tensor
     """[scored]: each scored slot's index in a flattened [blocks, draft tokens]."""
     chunks: tuple[tuple[int, int], ...]
-    """As ``Slots.chunks``."""
+    """The numbers of blocks and of scored slots in each chunk whose logits are computed at once."""
     source: Tensor
     """[scored]: the index in the row of the token before each label."""
     previous: Tensor
@@ -62,7 +63,7 @@ class Batch:
     weights: Tensor
     """[blocks, draft tokens]: each slot's sampling weight, or 0 if it is unscored or has no label.
 
-    It makes up for the anchors and the slots that were not drawn.
+    The weight makes up for the anchors and the slots that sampling left out.
     """
 
 
@@ -70,15 +71,15 @@ def make_batch(
     shape: DrafterShape,
     row: PackedRow,
     anchors: Indices,
-    slots: Slots,
+    slots: Slots,  # which slots are scored
     embedding: Tensor,  # the target's, [vocabulary, hidden], on the host
     device: torch.device,
-    sparse: bool,  # as ``Compiler.sparse``
-    anchor_weight: float = 1.0,
+    sparse: bool,  # whether attention can use block-sparse masks, which needs inductor on a GPU
+    anchor_weight: float = 1.0,  # how many of the row's possible anchors each drawn one stands for
 ) -> Batch:
-    """Build the batch for ascending ``anchors``.
+    """Build the batch for ``anchors``, which are ascending indices into the row.
 
-    If there are fewer than ``slots`` has blocks, the other blocks are padding with a weight of 0.
+    If ``slots`` has more blocks than there are anchors, the rest are padding with a weight of 0.
     """
     blocks, draft_tokens = slots.weights.shape
     length = len(row.tokens)
@@ -89,7 +90,7 @@ def make_batch(
     anchors = np.pad(anchors, (0, padding))
     anchor_positions = row.positions[anchors]
     slot_positions = anchor_positions[:, None] + np.arange(shape.block_size)
-    conversation_starts = anchors - anchor_positions
+    segment_starts = anchors - anchor_positions
     input_ids = torch.from_numpy(np.append(row.tokens[anchors], shape.mask_token_id))
 
     block, offset = np.nonzero(slots.weights)
@@ -98,9 +99,7 @@ def make_batch(
     return Batch(
         embeddings=upload(embedding.index_select(0, input_ids)) * shape.embedding_scale,
         positions=upload(np.append(row.positions, slot_positions)),
-        masks=_layer_masks(
-            shape, anchors, conversation_starts, length, device, sparse, embedding.dtype
-        ),
+        masks=_layer_masks(shape, anchors, segment_starts, length, device, sparse, embedding.dtype),
         keep=upload(block * shape.block_size + shape.first_slot + offset),
         grid_indices=upload(block * draft_tokens + offset),
         chunks=slots.chunks,
@@ -120,20 +119,20 @@ def labelled(row: PackedRow, anchors: Indices, draft_tokens: int) -> NDArray[np.
 
 def block_spans(
     anchors: Indices,
-    conversation_starts: Indices,  # one for each anchor
+    segment_starts: Indices,  # one for each anchor
     context_len: int,
     block_size: int,
     window: int | None,
     causal: bool,
 ) -> Spans:
-    """Return the keys that each slot sees: its conversation up to its anchor, and its own block.
+    """Return the keys that each slot sees: its segment up to its anchor, and its own block.
 
-    The blocks' keys follow the context's. The sliding window is measured from each slot, as the
-    serving engines measure it.
+    The result is [2 spans, start and stop, slots]. The blocks' keys follow the context's. The
+    sliding window is measured from each slot, as the serving engines measure it.
     """
     slot = np.tile(np.arange(block_size), len(anchors))
     anchor = np.repeat(anchors, block_size)
-    context_start = np.repeat(conversation_starts, block_size)
+    context_start = np.repeat(segment_starts, block_size)
     own_key = context_len + np.arange(len(slot))
     block_start = own_key - slot
     block_stop = own_key + 1 if causal else block_start + block_size
@@ -147,7 +146,7 @@ def block_spans(
 def _layer_masks(
     shape: DrafterShape,
     anchors: Indices,
-    conversation_starts: Indices,
+    segment_starts: Indices,
     context_len: int,
     device: torch.device,
     sparse: bool,
@@ -161,9 +160,7 @@ def _layer_masks(
     # Layers that see the same keys share one mask.
     masks: dict[tuple[int | None, bool], Mask | SpanMask] = {}
     for window, causal in set(kinds):
-        spans = block_spans(
-            anchors, conversation_starts, context_len, shape.block_size, window, causal
-        )
+        spans = block_spans(anchors, segment_starts, context_len, shape.block_size, window, causal)
         if sparse and span_attention.is_tuned(shape.head_dim, dtype):
             masks[window, causal] = make_span_mask(spans, keys, shape.head_dim, device)
         else:

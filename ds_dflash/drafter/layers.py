@@ -1,6 +1,7 @@
 """The drafter's layer and its parts.
 
-It is a pre-norm Qwen3 layer whose keys and values also cover the context from the target.
+The layer is a pre-norm Qwen3 layer whose keys and values also cover the *context*: one vector for
+each token before the anchor, made from the target's tapped states.
 """
 
 import torch
@@ -17,7 +18,10 @@ from ds_dflash.kernels.swiglu import mlp_in_fp8, swiglu
 
 
 class RMSNorm(nn.Module):
-    """An RMS norm that rounds before it applies its weight, as the serving engines do."""
+    """An RMS norm that rounds to the input's type before it applies its weight.
+
+    The serving engines do the same.
+    """
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -31,9 +35,10 @@ class RMSNorm(nn.Module):
 
 
 class Projection(nn.Module):
-    """A linear layer that trains in FP8 if it has a ``cast`` of its weight.
+    """A linear layer that trains in FP8 if ``cast`` holds an FP8 copy of its weight.
 
-    In eval mode it uses the weight itself, as a server will.
+    ``Drafter.cast_to_fp8`` sets that. In eval mode the layer uses the weight itself, as a server
+    will.
     """
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
@@ -77,7 +82,7 @@ class Rotary:
 
 
 def _scaled_rope(shape: DrafterShape, rope_type: str) -> tuple[Tensor, float]:
-    """Return the frequencies and the amplitude, as transformers computes them."""
+    """Return the frequencies, and the factor on cos and sin, as transformers computes them."""
     if "factor" not in shape.rope_parameters:
         raise UserError(
             f"The drafter's rope_parameters are of type '{rope_type}' but have no factor."
@@ -117,7 +122,8 @@ def expand_blocks(compact: Tensor, block_size: int) -> Tensor:
 class Layer(nn.Module):
     """One layer, in two halves: ``project`` comes before attention, and ``finish`` after it.
 
-    So the first and the last layer can skip work without recompiling the attention kernel.
+    So two layers can skip work without recompiling the attention kernel: the first projects the
+    mask token only once, and the last finishes only the slots whose states are wanted.
     """
 
     mixes_slots = False
@@ -152,10 +158,11 @@ class Layer(nn.Module):
         sin: Tensor,
         compact: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Return the queries, the keys, the values, and the tensor that ``enter`` carries.
+        """Return the queries, the keys, the values, and what ``enter`` carries to ``finish``.
 
         The queries are the slots'. The keys and values are the context's, then the slots'. With
-        ``compact``, ``x`` is as ``expand_blocks`` takes it, so the mask token is projected once.
+        ``compact``, ``x`` is [blocks + 1, hidden]: the anchors, then the mask token, which is thus
+        projected only once.
         """
         x, carried = self.enter(x)
         context_len = len(context)
@@ -177,7 +184,11 @@ class Layer(nn.Module):
     def finish(
         self, x: Tensor, attended: Tensor, carried: Tensor | None, keep: Tensor | None
     ) -> Tensor:
-        """Return the residual stream after this layer, for the slots in ``keep`` or for all."""
+        """Return the residual stream after this layer, for the slot indices in ``keep`` or all.
+
+        ``x`` is the layer's input, ``attended`` the attention's output, and ``carried`` is from
+        ``project``.
+        """
         if keep is not None:
             x = x[keep]
             attended = attended[keep]

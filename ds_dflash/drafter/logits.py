@@ -2,8 +2,8 @@
 
 A loss reads only a few logits of each slot, and their log-sum-exp. Its gradient for all the logits
 is therefore a multiple of the softmax plus a few entries. That gradient is written over the logits
-and multiplied back through the head at once. So the head costs two matrix products, and only one
-chunk of logits ever exists.
+and multiplied back through the head at once. So the head costs two matrix products. The loss goes
+through the slots in *chunks*, and only one chunk's logits ever exist.
 """
 
 from typing import Any
@@ -34,13 +34,18 @@ class FrozenHead:
     def __init__(self, weight: Tensor, use_fp8: bool = False) -> None:
         self.weight = weight
         self.cast = fp8.both_layouts(weight) if use_fp8 else None
+        """The weight in FP8, its transpose, and their scale."""
 
 
 class Logits:
     """One chunk's logits: ``hidden @ head.T``, plus ``code @ table.T`` if there is a ``bias``.
 
-    ``bias`` is a variant's trained pair of code [slots, r] and table [vocabulary, r]. ``values``
-    [slots, vocabulary] holds the logits, ``lse`` their log-sum-exp, and ``best`` their argmax.
+    ``bias`` is a variant's trained correction of a low rank r, as its two factors: ``code``
+    [slots, r] and ``table`` [vocabulary, r]. ``values`` [slots, vocabulary] holds the logits,
+    ``lse`` their log-sum-exp, and ``best`` their argmax.
+
+    Autograd does not see the product. So compute the loss from ``pick`` and ``lse``, and pass it
+    through ``connect``.
     """
 
     def __init__(
@@ -93,24 +98,29 @@ class Logits:
         same_id = self._ids[:, :, None] == self._ids[:, None, :]
         direct = (same_id * grad_picked[:, None, :]).sum(-1)
         through_lse = grad_lse[:, None] * (self._picked - self.lse[:, None]).exp()
-        entries = direct + through_lse
+        grad_at_ids = direct + through_lse
         if self._cast is not None and self.bias is None:
-            return [self._backward_in_fp8(entries, grad_lse, self._cast)]
+            return [self._backward_in_fp8(grad_at_ids, grad_lse, self._cast)]
         gradient = scaled_softmax(self.values, self.lse, grad_lse, self.values.dtype)
-        gradient.scatter_(1, self._ids, entries.to(gradient.dtype))
+        gradient.scatter_(1, self._ids, grad_at_ids.to(gradient.dtype))
         if self.bias is None:
             return [gradient @ self._head.weight]
         code, table = self.bias
         return [gradient @ self._head.weight, gradient @ table, gradient.T @ code]
 
-    def _backward_in_fp8(self, entries: Tensor, grad_lse: Tensor, cast: fp8.BothLayouts) -> Tensor:
-        """Return the gradient of ``hidden``. That of the logits gets one scale for each slot."""
+    def _backward_in_fp8(
+        self, grad_at_ids: Tensor, grad_lse: Tensor, cast: fp8.BothLayouts
+    ) -> Tensor:
+        """Return the gradient of ``hidden``. The logits' gradient gets an FP8 scale for each slot.
+
+        ``grad_at_ids`` [slots, k] is the whole gradient of the logits that ``pick`` returned.
+        """
         _, head_transposed, head_scale = cast
         top_probability = (self.values.gather(1, self.best[:, None])[:, 0] - self.lse).exp()
-        largest = torch.maximum(grad_lse.abs() * top_probability, entries.abs().amax(1))
+        largest = torch.maximum(grad_lse.abs() * top_probability, grad_at_ids.abs().amax(1))
         scale = largest.clamp_min(1e-20) / torch.finfo(fp8.E4M3).max
         gradient = scaled_softmax(self.values, self.lse, grad_lse / scale, fp8.E4M3)
-        entries = (entries / scale[:, None]).to(fp8.E4M3)
-        gradient.view(torch.uint8).scatter_(1, self._ids, entries.view(torch.uint8))
+        grad_at_ids = (grad_at_ids / scale[:, None]).to(fp8.E4M3)
+        gradient.view(torch.uint8).scatter_(1, self._ids, grad_at_ids.view(torch.uint8))
         unscaled = fp8.product(gradient, head_transposed, torch.ones_like(head_scale), head_scale)
         return (unscaled * scale[:, None]).to(self.hidden.dtype)

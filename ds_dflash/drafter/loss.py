@@ -1,4 +1,10 @@
-"""The loss of every variant, and which draft tokens were right."""
+"""Computes a batch's loss for any variant, and which of its draft tokens were right.
+
+A slot's *label* is the token that it should predict. The *scored* slots are those that the loss
+covers. It goes through them in *chunks*, so that only one chunk's logits exist at a time.
+``config`` is the run's ``loss`` section: its ``ce``, ``kl``, ``tv`` and ``features`` are the
+weights of the cross-entropy, the KL divergence, the total variation and ``_feature_error``.
+"""
 
 from typing import NamedTuple
 
@@ -19,7 +25,7 @@ from ds_dflash.kernels.softmax import top_ids, widen
 DPACE_ALPHA = 0.5
 """For ``loss.weights: dpace``, the share by which each label's probability is moved towards 1."""
 _SMALLEST_TAIL = 1e-6
-"""One minus a sum of fp32 probabilities means nothing below this."""
+"""The least probability left for the tokens outside the top k. Less would be only fp32 rounding."""
 
 
 class Teacher(NamedTuple):
@@ -50,6 +56,7 @@ class Objective(nn.Module):
         self.decay = decay_weights(shape.draft_tokens, config.gamma)
         self._decay_on_device = to_device(self.decay, head.weight.device).float()
         self.feature_head = None
+        """Predicts the last tapped layer's state from a slot's. It is trained but not exported."""
         if config.features:
             self.feature_head = Projection(shape.hidden_size, shape.hidden_size).to(head.weight)
             nn.init.zeros_(self.feature_head.weight)
@@ -99,12 +106,13 @@ class Objective(nn.Module):
         """Return the chunk's weighted loss, and whether each slot's greedy token is the data's."""
         config = self.config
         variant = self.drafter.variant
-        previous = batch.previous[part]
-        source = batch.source[part]
+        previous = batch.previous[part]  # the token before each label
+        source = batch.source[part]  # that token's index in the row
         data_labels = batch.labels[part]
         logits = Logits(self.head, hidden, variant.logit_bias(previous))
 
-        # The loss reads the logits of three groups of ids, each [slots, k]. Two may be empty.
+        # The loss reads the logits of three groups of ids, each [slots, k]: the label, the target's
+        # likeliest tokens, and the drafter's (the candidates). The last two may be empty.
         no_ids = data_labels.new_empty(len(data_labels), 0)
         teacher_ids = no_ids if teacher is None else teacher.ids[source].long()
         label_ids = teacher_ids[:, :1] if config.labels == "target" else data_labels[:, None]
@@ -115,6 +123,8 @@ class Objective(nn.Module):
 
         label_log_prob = at_label[:, 0] - logits.lse
         terms = -config.ce * label_log_prob  # [slots]: each one's loss
+        # The overlap of the two distributions is the chance that a sampled draft token is accepted.
+        # Without the target's distribution, the label stands in for it.
         overlap = label_log_prob.exp()
         if config.kl or config.tv:
             assert teacher is not None
@@ -149,8 +159,9 @@ class Objective(nn.Module):
         """Return the weight of each slot of a chunk in the loss."""
         if self.config.weights == "decay":
             return (batch.weights * self._decay_on_device).flatten()[grid_indices]
-        # D-PACE weighs a slot by the part of the expected accepted length that depends on it: the
-        # sum, over it and all later slots, of the chance that the draft is right up to there.
+        # ``loss.weights: dpace`` (D-PACE) weighs a slot by the part of the expected accepted length
+        # that depends on it: the sum, over it and all later slots, of the chance that the draft is
+        # right up to there.
         smoothed = (1 - DPACE_ALPHA) * label_log_prob.exp() + DPACE_ALPHA
         smoothed = _to_grid(smoothed, grid_indices, batch.weights, fill=1.0)
         right_so_far = smoothed.cumprod(1) * batch.weights
@@ -160,7 +171,8 @@ class Objective(nn.Module):
 def divergences(target_probs: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:
     """Return KL(target, draft) and the total variation distance, each [slots].
 
-    Both inputs are [slots, k]. All the other tokens, the *tail*, count as one more outcome.
+    Both inputs are [slots, k], for the target's k likeliest tokens; ``log_probs`` are the
+    drafter's. All the other tokens, the *tail*, count as one more outcome.
     """
     probs = log_probs.exp()
     target_tail = (1 - target_probs.sum(1)).clamp_min(_SMALLEST_TAIL)

@@ -15,6 +15,7 @@ from ds_dflash.kernels.span_attention import SpanMask, attend_spans
 
 
 def _read_context(fc: Projection, norm: RMSNorm, features: Tensor) -> Tensor:
+    """Merge the tapped layers' states into the context, [tokens, hidden], that slots attend to."""
     return norm(fc(features.transpose(0, 1).flatten(1)))
 
 
@@ -40,14 +41,17 @@ class Drafter(nn.Module):
         self.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.variant.add_heads(self)
         self.rotary = Rotary(shape)
-        # [vocabulary], booleans: the tokens that a drafter lacks if another trainer gave it a
+        # [vocabulary], booleans: the tokens that a drafter lacks if another training tool gave it a
         # reduced vocabulary. Only decoding reads it.
         self.never_proposed: Tensor | None
         self.register_buffer("never_proposed", None, persistent=False)
-        self.compile_parts(lambda function: function)
+        self.compile_parts(lambda function: function)  # uncompiled, until a caller asks otherwise
 
     def compile_parts(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        """Compile functions, not modules, so that all layers share their graphs."""
+        """Make the forward pass use ``compiler``'s versions of its parts.
+
+        The parts are functions, not modules, so that all layers share their graphs.
+        """
         self._read_context = compiler(_read_context)
         self._project = compiler(self.variant.layer.project)
         self._attention = compiler(_attention)
@@ -64,9 +68,9 @@ class Drafter(nn.Module):
 
     def forward(
         self,
-        features: Tensor,  # [tapped layers, context, hidden]: the target's hidden states
+        features: Tensor,  # [tapped layers, row tokens, hidden]: the target's hidden states
         embeddings: Tensor,  # [blocks + 1, hidden]: each anchor's, then the mask token's
-        positions: Tensor,  # [context + blocks * block_size]
+        positions: Tensor,  # [row tokens + blocks * block_size]
         masks: Sequence[Mask | SpanMask],  # one for each layer
         keep: Tensor,  # the slots whose states are wanted, counted over all blocks
     ) -> Tensor:
@@ -78,6 +82,7 @@ class Drafter(nn.Module):
         # graphs of the others.
         x.requires_grad_(torch.is_grad_enabled())
         for index, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
+            # All mask tokens enter the first layer alike, so it can project one for all of them.
             compact = index == 0 and not layer.mixes_slots
             inputs = embeddings if compact else x
             query, key, value, carried = self._project(layer, inputs, context, cos, sin, compact)

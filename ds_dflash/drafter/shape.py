@@ -12,7 +12,7 @@ class DrafterShape(Section, extra="allow"):
     """A drafter's architecture.
 
     Checkpoints store it, and it is translated to and from the ``config.json`` that serving engines
-    read. Some fields differ from their defaults only in drafters that other trainers made.
+    read. Some fields differ from their defaults only in drafters that other training tools made.
     """
 
     variant: Variant = "dflash"
@@ -28,14 +28,15 @@ class DrafterShape(Section, extra="allow"):
     target_layer_ids: tuple[int, ...]
     """The tapped layers: those of the target whose outputs the drafter reads."""
     num_target_layers: int | None
-    """It is None only when read from speculators' format, which does not record it."""
+    """The target's depth. The format of the speculators library lacks it, and gives None."""
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
-    """Whether all four attention projections have a bias. Only other trainers set it."""
+    """Whether all four attention projections have a bias. Only other tools set it."""
     rope_parameters: dict[str, Any]
-    """They are as in transformers, and hold at least ``rope_type`` and ``rope_theta``."""
+    """RoPE's settings, as in transformers, with at least ``rope_type`` and ``rope_theta``."""
     max_positions: int
     embedding_scale: float = 1.0
+    """The factor by which the target multiplies its token embeddings, as Gemma does."""
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     pad_token_id: int | None = None
@@ -43,12 +44,13 @@ class DrafterShape(Section, extra="allow"):
     sliding_window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     causal_layers: tuple[int, ...] = ()
-    """The layers in which a slot does not see later slots. Only other trainers set them."""
+    """The layers in which a slot does not see later slots. Only other tools set them."""
     logit_multiplier: float = 1.0
     logit_softcap: float | None = None
-    """Decoding applies this and the multiplier to the logits. Only other trainers set them."""
+    """Decoding applies the multiplier, then this cap, to the logits. Only other tools set them."""
 
-    # The variants' sizes. Those of an added variant are extra fields.
+    # The variants' own sizes, which docs/config.md describes under ``drafter``. Those of a variant
+    # that a user adds are pydantic's extra fields.
     __pydantic_extra__: dict[str, int] = Field(init=False)
     conv_kernel_size: int | None = None
     conv_group_size: int | None = None

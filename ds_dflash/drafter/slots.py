@@ -1,4 +1,8 @@
-"""Chooses the slots of each block that the loss scores, and how much each of them counts."""
+"""Chooses the slots of each block that the loss scores, and how much each of them counts.
+
+To *score* a slot is to compute its logits and its loss. That is done in *chunks* of whole blocks,
+so that only one chunk's logits exist at a time.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +15,7 @@ CHUNK_SLOTS = 2048
 Fewer would leave part of a large GPU idle in the backward pass through the LM head.
 """
 _CHUNK_LOGITS = 3 * 2**28
+"""A chunk may have more than ``CHUNK_SLOTS`` slots if it has no more logits than this."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,10 @@ class Slots:
 
 
 def decay_weights(draft_tokens: int, gamma: float) -> NDArray[np.float64]:
-    """Return the DFlash paper's loss weight for each predicted token of a block."""
+    """Return the DFlash paper's loss weight for each predicted token of a block.
+
+    It starts at 1, and falls by a factor of e over every ``gamma`` tokens.
+    """
     return np.exp(-np.arange(draft_tokens) / gamma)
 
 
@@ -72,7 +80,7 @@ def _chances(decay: NDArray[np.float64], total: int) -> NDArray[np.float64]:
 
     They are in proportion to ``decay``, except that none exceeds 1 and the first slot's is 1.
     """
-    for certain in range(1, total):
+    for certain in range(1, total):  # how many leading slots are always scored
         rest = decay[certain:] * (total - certain) / max(decay[certain:].sum(), 1e-300)
         if rest[0] <= 1:
             return np.concatenate([np.ones(certain), rest])

@@ -20,8 +20,10 @@ TILE = 128
 Spans = NDArray[np.int64]
 """[spans, 2, queries]: where each span of visible keys starts, and where it stops (exclusive)."""
 Mask = BlockMask | Tensor
+"""``flex_attention``'s block mask, or booleans [queries, keys] that are true for visible keys."""
 
-# These were measured on our masks, whose spans are shorter than inductor's own choice suits.
+# ``flex_attention``'s kernel options for an H100 or H200. They were measured on our masks, whose
+# spans are too short for the tile sizes that inductor would choose.
 _HOPPER_OPTIONS = {
     "fwd_BLOCK_M": 64,
     "fwd_BLOCK_N": 64,
@@ -34,7 +36,7 @@ _HOPPER_OPTIONS = {
     "bwd_num_stages": 3,
     "bwd_num_warps": 4,
 }
-# Heads of 512, as in Gemma 4's full layers, leave little room in shared memory.
+# Heads of 512, as in Gemma 4's full-attention layers, leave little room in shared memory.
 _WIDE_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd_num_warps": 4}
 
 
@@ -44,12 +46,12 @@ def on_hopper() -> bool:
 
 
 def is_tuned(query: Tensor) -> bool:
-    """Return whether tile sizes were measured on heads and a GPU of this kind."""
+    """Return whether our tile sizes were measured for this head size, dtype and GPU."""
     return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and on_hopper()
 
 
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:
-    """Make a block mask for compiled ``flex_attention``, or booleans [queries, keys]."""
+    """Make a block mask for compiled ``flex_attention`` if ``sparse``, else a boolean mask."""
     bounds = to_device(spans.astype(np.int32), device)
     if not sparse:
         key = torch.arange(keys, device=device)
@@ -69,11 +71,12 @@ def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Ma
         "BLOCK_SIZE": (TILE, TILE),
         "mask_mod": visible,
     }
+    # ``BlockMask`` takes each row of tiles as a count, and indices that begin with so many tiles.
     for name, tiles in (("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T)):
         counts = tiles.sum(1).astype(np.int32)
-        marked_first = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32)
+        visible_first = np.argsort(~tiles, axis=1, kind="stable").astype(np.int32)
         fields[f"{name}_num_blocks"] = to_device(counts, device)[None, None]
-        fields[f"{name}_indices"] = to_device(marked_first, device)[None, None]
+        fields[f"{name}_indices"] = to_device(visible_first, device)[None, None]
     return BlockMask(**fields)
 
 
@@ -146,7 +149,7 @@ def attend(
 
 
 def _kernel_options(query: Tensor) -> Any:
-    # Without the backend, fewer than 128 queries would go to a decoding kernel.
+    # Unless BACKEND is set, ``flex_attention`` gives fewer than 128 queries to its decoding kernel.
     if is_tuned(query):
         return {"BACKEND": "TRITON", **_HOPPER_OPTIONS}
     if query.shape[-1] > 256:

@@ -20,7 +20,7 @@ def _causal(
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
     output: tl.tensor_descriptor,
-    first_keys: tl.tensor,
+    first_keys: tl.tensor,  # [tokens]: each query sees the keys from this one up to its own
     scale: tl.tensor,  # includes log2(e), since the softmax is in base 2
     TOKENS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads for each key head

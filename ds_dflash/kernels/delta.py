@@ -1,7 +1,7 @@
 """Gated DeltaNet, the linear attention of Qwen3.5, for a batch of sequences packed end to end.
 
 It is a short causal convolution followed by the gated delta rule. Each has a state that a sequence
-carries from one forward pass to the next, in the sequence's slot of the batch.
+carries from one forward pass to the next, in the sequence's batch slot.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,7 @@ def gated_delta(
     states: DeltaStates,
     batch: BatchMetadata,
     slots: Tensor,  # [sequences]: where each one's states are
-    commit: Tensor | None,  # [sequences]
+    commit: Tensor | None,  # [sequences]: how many of each one's tokens go into its states
 ) -> Tensor:
     """Return the layer's output, [tokens, value heads, value_dim].
 
@@ -89,7 +89,7 @@ def plain_gated_delta(
 
 
 def _convolve(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Apply the convolution and SiLU. The result is fp32, but rounded as the kernel stores it."""
+    """Apply the convolution and SiLU. The result is fp32, rounded as the Triton kernel's is."""
     windows = inputs.unfold(0, weight.shape[1], 1)  # [tokens, channels, conv width]
     convolved = (windows.float() * weight.float()).sum(-1)
     return F.silu(convolved).to(inputs.dtype).float()

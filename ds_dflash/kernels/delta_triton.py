@@ -1,6 +1,10 @@
 """The GPU kernels behind ``ds_dflash.kernels.delta``.
 
-A state is read once, and stays in registers from token to token.
+They run Gated DeltaNet: a causal convolution, then the delta rule. A state is read once, and stays
+in registers from token to token.
+
+``slots`` holds each sequence's batch slot, where its states are. ``commit`` holds how many of its
+tokens go into those states; if it is None, all tokens are computed and no state is stored.
 """
 
 import triton
@@ -18,7 +22,10 @@ _VALUES_PER_PROGRAM = 32
 def _load_sequence(
     query_starts: tl.tensor, seq_lens: tl.tensor, slots: tl.tensor, commit: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Return this program's first token, its token count, its slot, and whether it has a state."""
+    """Return this program's first token, its token count, its slot, and whether it has a state.
+
+    A sequence has a state if it had tokens in an earlier forward pass.
+    """
     sequence = tl.program_id(1)
     start = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - start

@@ -14,13 +14,14 @@ from ds_dflash.kernels.fp8 import ALIGNMENT, E4M3, quantise
 class FrozenExperts(nn.Module):
     """Replaces transformers' stacked ``experts`` module, and takes the weights out of it.
 
-    As in ``FrozenLinear``, there is one scale for each token and one for each output channel.
+    As in ``fp8.FrozenLinear``, each token and each output channel has an FP8 scale.
     """
 
     def __init__(self, experts: Any) -> None:
         super().__init__()
         self.gate_up = _GroupedLinear(experts, "gate_up_proj")
         self.down = _GroupedLinear(experts, "down_proj")
+        # The emptied module is kept for ``_apply_gate``, transformers' name for its activation.
         self.activation = experts
 
     @staticmethod
@@ -37,6 +38,7 @@ class FrozenExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         chosen = top_k_index.flatten().int()  # [choices]: the expert of each
         experts = torch.arange(len(self.down.cast), device=chosen.device)
+        # ``order`` sorts the choices by expert. ``ends`` says where each expert's choices end.
         ends = (chosen <= experts[:, None]).sum(1, dtype=torch.int32)
         order = chosen.argsort()
         x = self.gate_up(hidden_states, chosen, order, ends)
@@ -47,7 +49,7 @@ class FrozenExperts(nn.Module):
 
 
 class _GroupedLinear(nn.Module):
-    """One linear layer of every expert."""
+    """One linear layer of every expert. Their weights are ``cast``, in FP8, times ``scale``."""
 
     def __init__(self, experts: Any, name: str) -> None:
         super().__init__()
@@ -56,7 +58,7 @@ class _GroupedLinear(nn.Module):
             weights = weights.mT
         self.cast = nn.Parameter(weights.new_empty(weights.shape, dtype=E4M3), requires_grad=False)
         self.scale = weights.new_empty(*weights.shape[:2], 1, dtype=torch.float32)
-        # They are quantised one at a time, since all of them in fp32 may not fit.
+        # The experts are quantised one at a time, since all of them in fp32 may not fit.
         for index, weight in enumerate(weights):
             self.cast.data[index], self.scale[index] = quantise(weight, per_row=True)
         self.bias = getattr(experts, f"{name}_bias") if experts.has_bias else None

@@ -1,6 +1,8 @@
 """The GPU kernel behind ``ds_dflash.kernels.experts``: a grouped matrix product in FP8.
 
 It gathers its inputs and scatters its outputs by index, so no activations are sorted by expert.
+A *choice* is one pair of a token and an expert that the router sent it to. ``order`` lists the
+choices' indices sorted by expert, and ``ends`` says where each expert's choices end in it.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ from torch import Tensor
 
 
 class _Tiling(NamedTuple):
+    """A tile's size along three dimensions, then Triton's ``num_warps`` and ``num_stages``."""
+
     choices: int
     outputs: int
     inputs: int
@@ -19,7 +23,8 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-# These were the fastest on an H100: for decoding, which waits for the weights, and for packed rows.
+# These were the fastest on an H100: the first for decoding, which is bound by reading the weights,
+# and the second for packed rows.
 _FEW_TOKENS = _Tiling(16, 64, 128, 4, 4)
 _MANY_TOKENS = _Tiling(128, 256, 128, 8, 4)
 # Ada and the small Blackwells have only 99 KB of shared memory.
@@ -89,7 +94,7 @@ def grouped_product(
     choices = len(order)
     tiling = _pick_tiling(choices, experts, x.device)
     output = x.new_empty(choices, outputs, dtype=torch.bfloat16)
-    # The host does not know each expert's count, so it allows each one tile that is not full.
+    # The host does not know each expert's count, so it allows for a part-filled tile for each.
     choice_tiles = choices // tiling.choices + min(experts, choices)
     _grouped_product[triton.cdiv(outputs, tiling.outputs), choice_tiles](
         x,

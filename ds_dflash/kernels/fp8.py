@@ -14,10 +14,13 @@ from ds_dflash.torch_private import scaled_mm
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
 ALIGNMENT = 16
-"""The FP8 units need a weight's sides to be multiples of this."""
+"""A GPU's FP8 matrix products need a weight's sides to be multiples of this."""
 
 BothLayouts = tuple[Tensor, Tensor, Tensor]
-"""A matrix in FP8, its transpose for the backward pass, and their scale."""
+"""A matrix in FP8, its transpose for the backward pass, and their scale.
+
+*Layout* here means the order of a matrix in memory: by rows or by columns.
+"""
 
 
 def quantise(
@@ -90,7 +93,10 @@ def trained_linear(x: Tensor, weight: Tensor, cast: BothLayouts) -> Tensor:
 
 
 class _TrainedLinear(torch.autograd.Function):
-    """``weight`` is passed only to receive its gradient. The suffix ``_t`` marks a transpose."""
+    """The forward and backward passes of ``trained_linear``.
+
+    ``weight`` is passed only to receive its gradient. The suffix ``_t`` marks a transpose.
+    """
 
     @staticmethod
     def forward(
@@ -117,7 +123,7 @@ class _TrainedLinear(torch.autograd.Function):
 
 
 class FrozenLinear(nn.Module):
-    """A frozen linear layer with one scale for each token and one for each output channel."""
+    """A frozen linear layer in FP8, with a scale for each token and for each output channel."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()

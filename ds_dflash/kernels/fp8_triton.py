@@ -1,4 +1,7 @@
-"""The GPU kernel behind ``ds_dflash.kernels.fp8``: one read of a matrix gives both FP8 layouts."""
+"""The GPU kernel behind ``ds_dflash.kernels.fp8``.
+
+It reads a matrix once, and writes both the matrix and its transpose in FP8.
+"""
 
 import triton
 import triton.language as tl

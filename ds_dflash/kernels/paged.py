@@ -50,7 +50,7 @@ class AttentionOptions:
     scale: float
     window: int = NO_WINDOW  # a query sees the keys that are fewer than this many positions away
     causal: bool = True
-    softcap: float | None = None
+    softcap: float | None = None  # if set, a score s becomes softcap * tanh(s / softcap)
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
 
 
@@ -91,7 +91,7 @@ def plain_paged_attention(
 ) -> Tensor:
     """Compute ``paged_attention`` in plain PyTorch, on keys and values gathered from their pages.
 
-    The sequences go as one group if they have equally many queries, and else one by one.
+    The sequences are computed together if they have equally many queries, and else one by one.
     """
     sequences = len(batch.seq_lens)
     group_size = sequences if len(query) == sequences * batch.max_query_len else 1

@@ -2,7 +2,8 @@
 
 The queries of one sequence that share a key head are the rows of one matrix product, so the
 sequence's keys are read once, and only up to its own length. With too few sequences to fill the
-GPU, each one's keys are split among several programs, whose results are then merged.
+GPU, each one's keys are split among several programs, whose results are then merged. Here a
+*split* is one program's part of the keys.
 """
 
 import torch
@@ -14,6 +15,7 @@ from ds_dflash.kernels.paged import PAGE, AttentionOptions, BatchMetadata
 
 _MAX_SPLITS = 16
 _PROGRAMS_PER_PROCESSOR = 2
+"""The GPU counts as full with this many programs for each streaming multiprocessor."""
 _KEY_TILE_BYTES = 16384
 _WARPS = 4
 _STAGES = 3
@@ -54,7 +56,7 @@ def _attend(
     value_cache: tl.tensor,
     output: tl.tensor,  # [tokens, heads, splits, VALUE_DIM]
     lses: tl.tensor,  # [tokens, heads, splits]: each split's log-sum-exp; None for a single split
-    sinks: tl.tensor,
+    sinks: tl.tensor,  # [heads] or None: the score of one more key, whose value is zero
     page_table: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,

@@ -1,4 +1,4 @@
-"""Passes over logits [rows, vocabulary] that make no fp32 copy of them on a GPU."""
+"""Softmax, top-k and top-p over logits [rows, vocabulary], with no fp32 copy of them on a GPU."""
 
 import math
 

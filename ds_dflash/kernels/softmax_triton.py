@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 4096
-# ``_summarise`` reads a row in tiles [depth, lanes]. Each of a warp's 32 threads has eight lanes.
+# ``_summarise`` finds a row's log-sum-exp and argmax. It reads the row in tiles [depth, lanes], so
+# a *lane* is a column of the tile. Each of a warp's 32 threads has eight lanes.
 _SUMMARISE_DEPTH = 4
 _SUMMARISE_WARPS = 4
 _SUMMARISE_LANES = 32 * 8 * _SUMMARISE_WARPS
@@ -89,7 +90,8 @@ def _top_p_threshold(
 ) -> None:
     """Search for one row's threshold, three bits in each pass over the row.
 
-    That works because positive floats are ordered as their bits are.
+    The threshold is the smallest probability that top-p sampling keeps. A search by bits works
+    because positive floats are ordered as their bits are.
     """
     row = tl.program_id(0).to(tl.int64)
     threshold = 0

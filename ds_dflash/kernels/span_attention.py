@@ -17,7 +17,7 @@ from ds_dflash.kernels.attention import Spans, on_hopper
 
 
 class Tiling(NamedTuple):
-    """The launch settings of one kernel."""
+    """One kernel's launch settings: a tile's sides, and Triton's warps and pipelining stages."""
 
     queries: int
     keys: int
@@ -45,13 +45,16 @@ class SpanMask(NamedTuple):
     """An attention mask in the form that these kernels read. Both tensors are int32."""
 
     spans: Tensor
-    """As ``Spans``, with the last query repeated to fill the tiles, and an empty span as (0, 0)."""
+    """[2 spans, start and stop, queries]: the keys that each query sees.
+
+    The last query is repeated to fill the tiles, and an empty span is (0, 0).
+    """
     key_tiles: Tensor
-    """The result of ``_plan_key_tiles``."""
+    """For the backward pass, which queries see each tile of keys; see ``_plan_key_tiles``."""
 
 
 def is_tuned(head_dim: int, dtype: torch.dtype) -> bool:
-    """Return whether the tilings were measured on heads and a GPU of this kind."""
+    """Return whether ``TILINGS`` was measured for this head size, dtype and GPU."""
     return head_dim in TILINGS and dtype == torch.bfloat16 and on_hopper()
 
 
@@ -66,7 +69,7 @@ def make_span_mask(spans: Spans, keys: int, head_dim: int, device: torch.device)
     )
 
 
-def _plan_key_tiles(spans: Spans, context: int, keys: int, tiling: Tiling) -> NDArray[np.int64]:
+def _plan_key_tiles(spans: Spans, context_len: int, keys: int, tiling: Tiling) -> NDArray[np.int64]:
     """List, for the backward pass, which tiles of queries see each tile of keys.
 
     The result is [key tiles, 7], with the tiles that take the most work first. Its columns are:
@@ -77,7 +80,7 @@ def _plan_key_tiles(spans: Spans, context: int, keys: int, tiling: Tiling) -> ND
       the tiles from ``begin`` to ``end`` see any of these keys. Those from ``full_begin`` to
       ``full_end`` see all of them, and so need no mask.
     """
-    borders = (0, context, keys)
+    borders = (0, context_len, keys)
     plans = []
     for span, (start, stop) in enumerate(spans.reshape(2, 2, -1, tiling.queries)):
         query_tiles = len(start)

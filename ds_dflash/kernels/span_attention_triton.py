@@ -1,5 +1,8 @@
 """The GPU kernels behind ``ds_dflash.kernels.span_attention``: flash attention over two spans.
 
+Each query sees two spans of consecutive keys: one in the drafter's context, and one in its own
+block. ``spans`` is [2 spans, start and stop, PADDED].
+
 Each kernel goes first over the tiles that need no mask, then over the few that do. No two programs
 write to one place, so the gradients are deterministic. Scores and their log-sum-exp (``lse``) are
 in base 2. All tensors are contiguous.
@@ -132,7 +135,10 @@ def _query_gradient(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Compute the gradient and the ``deltas`` of one head and one tile of queries."""
+    """Compute the gradient of one head and one tile of queries.
+
+    Also store their ``deltas``: each query's dot product of its output and that output's gradient.
+    """
     head = tl.program_id(0)
     first_row = PADDED - (tl.program_id(1) + 1) * QUERIES
     rows = first_row + tl.arange(0, QUERIES)

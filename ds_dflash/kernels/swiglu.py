@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_dflash.kernels import fp8
 
 _MAX_SILU_SLOPE = 1.1
+"""An upper bound on the derivative of SiLU."""
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def mlp_in_fp8(
     x: Tensor,
     gate_up_weight: Tensor,
     down_weight: Tensor,
-    casts: tuple[fp8.BothLayouts, fp8.BothLayouts],  # of the two weights
+    casts: tuple[fp8.BothLayouts, fp8.BothLayouts],  # FP8 copies of the two weights
 ) -> Tensor:
     """Compute ``fp8.trained_linear``, ``swiglu`` and ``fp8.trained_linear`` as one operation.
 
@@ -48,7 +49,8 @@ def _plain_swiglu(gate_up: Tensor) -> Tensor:
 def swiglu_pass(gate_up: Tensor, grad_output: Tensor | None, scale: Tensor | None) -> list[Tensor]:
     """Compute the activation or, given ``grad_output``, the gradient of ``gate_up``.
 
-    Without ``scale`` the list holds only that. With it, it holds its FP8 cast and the transpose.
+    Without ``scale``, the list holds only that result. With ``scale``, it holds the result divided
+    by ``scale`` in FP8, and then the transpose of that.
     """
     outputs = _empty_outputs(gate_up, grad_output, scale)
     if gate_up.is_cuda:
@@ -98,7 +100,11 @@ class _SwiGlu(torch.autograd.Function):
 
 
 class _Fp8Mlp(torch.autograd.Function):
-    """Here ``w1`` and ``w2`` are the two weights, and names that end in ``_t`` are transposes."""
+    """The forward and backward passes of ``mlp_in_fp8``.
+
+    ``w1`` is the weight of the gate and up projections, and ``w2`` that of the down projection.
+    Names that end in ``_cast`` are FP8 copies, and those that end in ``_t`` are their transposes.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w1: Tensor, w2: Tensor, *casts: Tensor) -> Tensor:
@@ -107,8 +113,8 @@ class _Fp8Mlp(torch.autograd.Function):
         gate_up = fp8.product(x_cast, w1_cast, x_scale, w1_scale, fast=True)
         gate_up_max = torch.maximum(*gate_up.float().abs().chunk(2, -1)).amax(-1)
         hidden_max = _plain_swiglu(gate_up.float()).abs().amax(-1)
-        # Unless both are one tensor, the compiler leaves the first to the backward pass, which
-        # would then read ``gate_up`` again.
+        # Unless the two maxima are one tensor, the compiler leaves ``gate_up_max`` to the backward
+        # pass, which would then read ``gate_up`` again.
         maxima = torch.stack((gate_up_max, hidden_max)).amax(-1)
         hidden_scale = fp8.scale_for(maxima[1], fp8.E4M3)
         hidden, hidden_t = swiglu_pass(gate_up, None, hidden_scale)
@@ -127,7 +133,7 @@ class _Fp8Mlp(torch.autograd.Function):
         grad_w2 = fp8.product(grad_t, hidden_t, grad_scale, hidden_scale)
 
         # Scaling by an upper bound saves a pass over the gradient of ``gate_up``. It wastes a few
-        # of the 30 powers of two that the format spans.
+        # of the 30 powers of two that E5M2 spans.
         bound = grad_hidden.abs().amax(-1).amax().float() * maxima[0] * _MAX_SILU_SLOPE
         grad_scale = fp8.scale_for(bound, fp8.E5M2)
         grad, grad_t = swiglu_pass(gate_up, grad_hidden, grad_scale)

@@ -1,4 +1,4 @@
-"""The GPU kernel behind ``ds_dflash.kernels.swiglu``."""
+"""The GPU kernel behind ``ds_dflash.kernels.swiglu``: ``silu(gate) * up``, or its gradient."""
 
 import triton
 import triton.language as tl
@@ -44,7 +44,11 @@ def _swiglu_pass(
 def swiglu_pass(
     outputs: list[Tensor], gate_up: Tensor, grad_output: Tensor | None, scale: Tensor | None
 ) -> None:
-    """Fill ``outputs`` as ``swiglu.swiglu_pass`` describes. All tensors are contiguous."""
+    """Fill ``outputs`` with the activation or, given ``grad_output``, the gradient of ``gate_up``.
+
+    With ``scale`` there are two outputs: the result divided by it in FP8, and the transpose of
+    that. All tensors are contiguous.
+    """
     rows = gate_up.shape[0]
     width = gate_up.shape[1] // 2
     _swiglu_pass[triton.cdiv(width, TILE), triton.cdiv(rows, TILE)](

@@ -23,7 +23,7 @@ class SlotChunk(NamedTuple):
 
     logits: Logits
     previous: Tensor
-    """[slots]: the token before the label."""
+    """[slots]: the token before the *label*, which is the token that the slot should predict."""
     ids: Tensor
     """[slots, top_k + 1]: the drafter's likeliest tokens, best first, and then the label."""
     picked: Tensor
@@ -31,10 +31,10 @@ class SlotChunk(NamedTuple):
     overlap: Tensor
     """[slots]: one minus the total variation distance from the target.
 
-    If the loss has neither ``kl`` nor ``tv``, it is the label's probability.
+    If ``loss.kl`` and ``loss.tv`` are both 0, it is the label's probability.
     """
     soft_share: float = 0.0
-    """The setting ``loss.selector_soft``."""
+    """``loss.selector_soft``: the share of a variant's loss with ``target_probs`` as its label."""
     target_probs: Tensor | None = None
     """The target's probabilities of ``ids``, unless ``soft_share`` is 0."""
 
@@ -43,15 +43,19 @@ class DFlash:
     """The base variant. It adds nothing to the layers, and drafts a whole block at once."""
 
     default_sizes: ClassVar[dict[str, int]] = {}
+    """The variant's own sizes, such as a head's width, by name and with their defaults."""
     default_loss: ClassVar[dict[str, float]] = {"ce": 1.0}
+    """The defaults of ``loss.ce``, ``loss.kl`` and ``loss.tv``, which weigh the loss's terms."""
     free_sizes: tuple[str, ...] = ()
     """The sizes that no weight depends on, and that a warm start may therefore change."""
     sample_from_anchor = False
+    """Whether the anchor's slot yields a draft token too."""
     layer = Layer
     top_k = 0
     """How many of a slot's likeliest tokens ``add_loss`` is given."""
 
     title = "DFlash"
+    """The variant's name in the model card and in messages."""
     architectures: tuple[str, ...] = ("DFlashDraftModel",)
     """The names in ``config.json`` that are read as this variant. An export gets the first."""
     method = "dflash"
@@ -59,6 +63,7 @@ class DFlash:
     caveats: tuple[str, ...] = ()
     """Sentences for the model card that say which engines cannot serve it."""
     vllm_scales_embedding = False
+    """Whether vLLM applies the target's embedding scale when it serves this variant."""
 
     def __init__(self, shape: DrafterShape) -> None:
         self.shape = shape
@@ -75,14 +80,18 @@ class DFlash:
         """
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return a code [slots, r] and a table [vocabulary, r], or None.
+        """Return the two factors of a low-rank correction to the logits, or None for none.
 
-        Training adds ``code @ table.T`` to the logits.
+        They are ``code`` [slots, r] and ``table`` [vocabulary, r], and training adds
+        ``code @ table.T`` to the logits. ``previous`` [slots] is the token before each label.
         """
         return None
 
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
-        """Return ``terms`` [slots] plus the variant's loss, and each slot's greedy draft token."""
+        """Return ``terms`` plus the variant's loss, and each slot's greedy draft token.
+
+        ``terms`` [slots] is each slot's loss so far, before the slots are weighted.
+        """
         return terms, chunk.logits.best
 
     def rescore(self, scores: Tensor, hidden: Tensor, previous: Tensor) -> None:
@@ -111,14 +120,15 @@ class DFlash:
         return torch.stack(tokens[1:], 1), scores
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the keys for the top level of ``config.json``, and those for ``dflash_config``.
+        """Return what the variant adds to an export's ``config.json``, as two dicts.
 
-        Each size must be in one of the two.
+        The first goes at the top level, and the second under the key ``dflash_config``. Each of the
+        variant's sizes must be in one of them.
         """
         return {}, self.sizes
 
     def complete(self, stored: dict[str, Tensor], vocabulary: Tensor | None) -> None:
-        """Fill in the tensors of another trainer's export, in place.
+        """Fill in, in place, what the ``stored`` tensors of another training tool's export lack.
 
-        It may have left some out, or stored them only for the token ids in ``vocabulary``.
+        The tool may have left some out, or stored them only for the token ids in ``vocabulary``.
         """

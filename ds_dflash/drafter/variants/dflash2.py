@@ -16,8 +16,9 @@ from ds_dflash.kernels.softmax import top_ids, widen
 class BlockConv(nn.Module):
     """Two causal convolutions inside a block: one before a sublayer (side 0) and one after (1).
 
-    A kernel is a fixed base plus a dynamic part, which is computed from the sublayer's input and
-    shared by ``group`` channels. Both convolutions start as the identity.
+    The sublayer is the attention or the MLP. A kernel spans ``width`` slots. It is a trained base,
+    which is the same for all slots, plus a dynamic part, which is computed from the sublayer's
+    input and shared by ``group`` channels. Both convolutions start as the identity.
     """
 
     def __init__(self, hidden: int, width: int, group: int, block_size: int) -> None:
@@ -77,11 +78,15 @@ class ConvLayer(Layer):
 
 
 class CandidateSelector(nn.Module):
-    """Scores how well each of a slot's likeliest tokens follows the token before it."""
+    """Scores how well each of a slot's *candidates*, its likeliest tokens, fits the token before.
+
+    The two *codebooks* are embedding tables of width ``rank``: one for the token before the slot,
+    and one for the candidates.
+    """
 
     def __init__(self, vocab: int, hidden: int, rank: int) -> None:
         super().__init__()
-        # One codebook starts at zero. The other starts large, since the first one's gradient is in
+        # One codebook starts at zero. The other starts large, since the zero one's gradient is in
         # proportion to it.
         self.predecessor_codebook = nn.Parameter(torch.empty(vocab, rank).normal_(std=0.5))
         self.successor_codebook = nn.Parameter(torch.zeros(vocab, rank))
@@ -149,7 +154,11 @@ class DFlash2(DFlash):
     def propose(
         self, logits: Tensor, hidden: Tensor, anchors: Tensor, choose: Choose
     ) -> tuple[Tensor, Tensor]:
-        """Find all slots' candidates at once. Only the choice among them waits for a token."""
+        """Return the drafts, and their scores, which are minus infinity for all but the candidates.
+
+        All slots' candidates are found at once. Only the choice among them goes slot by slot, as it
+        needs the token before.
+        """
         candidates = top_ids(logits.flatten(0, 1), self.top_k).unflatten(0, logits.shape[:2])
         scores = widen(logits.gather(2, candidates))  # [sequences, slots, top_k]
         tokens = [anchors]

@@ -17,7 +17,7 @@ class MarkovHead(nn.Module):
         super().__init__()
         self.markov_w1 = nn.Embedding(vocab, rank)
         self.markov_w2 = nn.Linear(rank, vocab, bias=False)
-        # One factor starts at zero. The other starts large, since the first one's gradient is in
+        # One factor starts at zero. The other starts large, since the zero one's gradient is in
         # proportion to it.
         nn.init.zeros_(self.markov_w2.weight)
         nn.init.normal_(self.markov_w1.weight, std=0.5)
@@ -31,7 +31,7 @@ class ConfidenceHead(nn.Module):
         self.proj = nn.Linear(hidden + rank, 1)
 
     def forward(self, hidden: Tensor, previous_embedding: Tensor) -> Tensor:
-        """Return the logit of that chance, [slots]."""
+        """Return the logit of the chance of acceptance, [slots]."""
         return self.proj(torch.cat([hidden, previous_embedding], -1))[..., 0]
 
 
@@ -61,7 +61,10 @@ class DSpark(DFlash):
         return self.markov.markov_w1(previous), self.markov.markov_w2.weight
 
     def add_loss(self, terms: Tensor, chunk: SlotChunk) -> tuple[Tensor, Tensor]:
-        """Add the binary cross-entropy of the confidence, with ``chunk.overlap`` as its label."""
+        """Add the binary cross-entropy of the confidence, with ``chunk.overlap`` as its label.
+
+        That overlap with the target's distribution is the chance that the slot's token is accepted.
+        """
         assert chunk.logits.bias is not None
         previous_embedding, _ = chunk.logits.bias
         confidence = widen(self.confidence(chunk.logits.hidden, previous_embedding))
@@ -75,6 +78,7 @@ class DSpark(DFlash):
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
         top_level = {
             **self.sizes,
+            # These keys tell the serving engines which form of DSpark this is.
             "markov_head_type": "vanilla",
             "sample_from_anchor": self.shape.sample_from_anchor,
             "enable_confidence_head": True,
@@ -83,7 +87,10 @@ class DSpark(DFlash):
         return top_level, {}
 
     def complete(self, stored: dict[str, Tensor], vocabulary: Tensor | None) -> None:
-        """Fill the optional parts with zeros.
+        """Fill with zeros what another training tool's export may lack.
+
+        That is the Markov head's rows for tokens outside ``vocabulary``, and the confidence head or
+        its weights for the previous token.
 
         Zeros add nothing to a logit, and no draft depends on the confidence.
         """
