@@ -1,6 +1,8 @@
 """The Python API: ``fit``, and a function for each command.
 
 Each imports torch only once its input is valid, so that a mistake is reported at once.
+
+A rank and its libraries write into ``os.environ``. ``kept_environment`` undoes that after a call.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +33,8 @@ Config = Path | str | Mapping[str, Any] | RunConfig
 
 @dataclass(frozen=True)
 class FitResult:
+    """What ``fit`` returns: where the drafters are, and what was measured of them."""
+
     drafter: Path | None
     """The export's folder. None if the run was stopped before its end."""
     accepted_length: float | None
@@ -51,7 +55,7 @@ class FitResult:
 @kept_environment()
 def fit(config: Config, ranks: int = 1) -> FitResult:
     """Run the job, or resume it. One rank runs in this process; more use DeepSpeed's launcher."""
-    config = _with_data(config)
+    config = _validated_with_data(config)
     ranks = rank_count(config, ranks)
     from ds_dflash.run.in_process import run_in_process
     from ds_dflash.run.through_launcher import run_through_launcher
@@ -74,7 +78,7 @@ def fit(config: Config, ranks: int = 1) -> FitResult:
 def open_trainer(config: Config) -> Iterator["Trainer"]:
     """A trainer on one rank, for a loop of your own. It starts from the newest checkpoint."""
     with kept_environment():
-        config = _with_data(config)
+        config = _validated_with_data(config)
         from ds_dflash.run.in_process import trainer_in_process
 
         with trainer_in_process(config) as trainer:
@@ -84,7 +88,7 @@ def open_trainer(config: Config) -> Iterator["Trainer"]:
 @kept_environment()
 def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None) -> str:
     """Make all of a launch's checks that load no weights, and describe the run."""
-    config = _with_data(config)
+    config = _validated_with_data(config)
     ranks = rank_count(config, ranks)
     from ds_dflash.run.summary import check_and_describe
 
@@ -94,7 +98,7 @@ def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None
 @kept_environment()
 def prepare(config: Config) -> "Prepared":
     """Tokenise and pack the data, unless the cache has it."""
-    config = _with_data(config)
+    config = _validated_with_data(config)
     from ds_dflash.target.model import Target
     from ds_dflash.training.dataset import open_rows
     from ds_dflash.training.resolved import resolve_data
@@ -102,8 +106,8 @@ def prepare(config: Config) -> "Prepared":
     target = Target(config.target)
     with closing(Terminal(stderr=True)) as terminal:
 
-        def progress(stage: str, done: int) -> None:
-            terminal.progress(f"{stage}, record", done)
+        def progress(activity: str, done: int) -> None:
+            terminal.progress(f"{activity}, record", done)
 
         return open_rows(config, resolve_data(config, target), target, progress)
 
@@ -120,9 +124,9 @@ def generate(
         raise UserError(
             "Give both --prompts and --out; or neither, to answer data.prompts into output_dir."
         )
-    config = _valid(config)
+    config = _validated(config)
     if prompts is not None:
-        local_path("--prompts", prompts)
+        local_path("--prompts", prompts)  # Only to refuse a URL.
     if out is None and not config.data.prompts:
         raise UserError(
             "The config has no data.prompts to answer. Set it, or give --prompts and --out."
@@ -154,9 +158,12 @@ def plan(
     response_tokens: int | None = None,
     on_cpu: bool = False,
 ) -> dict[str, Any]:
-    """The job's hours and the best splits of its ranks, timed here or estimated for ``gpu``."""
+    """Predict the job's hours and the best splits of its ranks.
+
+    The work is timed on this machine, or estimated for the GPU model that ``gpu`` names.
+    """
     given = GivenSizes(conversations, prompt_tokens, response_tokens)
-    config = _valid(config) if gpu or conversations else _with_data(config)
+    config = _validated(config) if gpu or conversations else _validated_with_data(config)
     ranks = rank_count(config, ranks)
     check_positive("--link-gb-per-s", link_gb_per_s)
     named_gpu = None if gpu is None else find_gpu(gpu, gpu_gib)
@@ -179,7 +186,7 @@ def evaluate(
 ) -> "Report | list[Report]":
     """Measure a drafter by decoding with it. The arguments are the flags of ``ds-dflash eval``.
 
-    A list of drafters, prompts or sizes gives a list of reports.
+    A list for any argument, such as ``drafter`` or ``batch_size``, gives a list of reports.
     """
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)
@@ -213,9 +220,9 @@ def merge_target(model: Path | str, out: Path | str, **settings: Any) -> Path:
 
 @kept_environment()
 def sync(output_dir: Path | str, *overrides: str) -> str:
-    """Send MLflow the metrics that it missed, and return the store's URI.
+    """Send MLflow the run's metrics that it has not received, and return its tracking URI.
 
-    Overrides of the form ``mlflow.key=value`` send them to another store.
+    Overrides of the form ``mlflow.key=value`` send them to another server or database.
     """
     from ds_dflash.run.tracking import sync_metrics
 
@@ -242,7 +249,7 @@ def init(
             "Give --prompts for the target to answer, --train for what it has answered, or both."
         )
     given = {"target": {"model": model}, "data": data}
-    validate_config(given, overrides)
+    validate_config(given, overrides)  # Only to raise for a mistake.
     if hardware not in (None, "cpu", "gpu"):
         raise UserError(f"hardware must be 'cpu' or 'gpu', not {hardware!r}.")
     from ds_dflash.scaffold.starter import write_starter
@@ -262,13 +269,13 @@ def push(folder: Path | str, repo: str, public: bool = False) -> str:
     return upload_export(local_path("FOLDER", folder), repo, public)
 
 
-def _with_data(config: Config) -> RunConfig:
-    valid = _valid(config)
+def _validated_with_data(config: Config) -> RunConfig:
+    valid = _validated(config)
     valid.data.require()
     return valid
 
 
-def _valid(config: Config) -> RunConfig:
+def _validated(config: Config) -> RunConfig:
     if isinstance(config, Path | str):
         return load_config(config)
     if not isinstance(config, Mapping | RunConfig):

@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
+        # DeepSpeed's launcher sets this variable, and prints the command line that it starts.
         if "LOCAL_RANK" in os.environ:
             refuse_secrets(getattr(args, "overrides", ()))
         args.run(args)
@@ -318,6 +319,8 @@ def _run_sync(args: argparse.Namespace) -> None:
 
 
 class Command(NamedTuple):
+    """A subcommand: its line in ``--help``, and the functions that add its flags and run it."""
+
     summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace], None]

@@ -18,7 +18,7 @@ from ds_dflash.config.schema import Backend
 from ds_dflash.torch_private import drop_graphs, is_fx_tracing, mark_dynamic, tensors_in
 
 # This optimisation would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel
-# that is several times slower than the two.
+# that is several times slower than the two separate ones.
 _INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
 
 
@@ -52,7 +52,7 @@ class Compiler:
 
         @functools.wraps(function)
         def guarded(*args: Any) -> Any:
-            _check_entry(function.__qualname__)
+            _check_safe_to_call(function.__qualname__)
             return compiled(*args)
 
         return guarded
@@ -72,9 +72,10 @@ class Compiler:
         return call
 
     def forget(self) -> None:
-        """Drop the compiled graphs.
+        """Drop the graphs of the functions that this object has compiled.
 
-        torch allows each function only a few, which would limit the number of runs in one process.
+        torch allows each function only a few graphs, which would limit the number of runs in one
+        process.
         """
         for code in self._compiled_code:
             drop_graphs(code)
@@ -85,7 +86,7 @@ def forbid_compiling() -> None:
     torch.compiler.set_stance("fail_on_recompile")
 
 
-def _check_entry(name: str) -> None:
+def _check_safe_to_call(name: str) -> None:
     thread = threading.current_thread()
     if thread is not threading.main_thread():
         raise CompiledCodeError(

@@ -22,6 +22,7 @@ _PATH_ARGUMENTS = {
     "prompts",
     "target",
 }
+"""The arguments, by their argparse ``dest``, for which file names are offered."""
 _BASH_KEYS = """
 _ds_dflash_keys() {
   [[ ${COMP_WORDS[COMP_CWORD-1]} == = ]] && return
@@ -30,12 +31,16 @@ _ds_dflash_keys() {
   [[ ${#found[@]} == 1 ]] && found+=("${found[0]}VALUE")
   compgen -W "${found[*]}"
 }"""
+"""A bash function that completes an override's key. The config's keys go in place of ``%s``."""
 
 
 def add_completion(
     parser: argparse.ArgumentParser, commands: Iterable[argparse.ArgumentParser]
 ) -> None:
-    """Add ``--print-completion``. The script is static, so completing starts no Python."""
+    """Add ``--print-completion``, which prints a completion script that the shtab library writes.
+
+    The script is static, so completing starts no Python.
+    """
 
     class _PrintScript(shtab.completion_action()):  # type: ignore[misc]
         def __call__(self, *args: Any) -> None:

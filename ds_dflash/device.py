@@ -10,7 +10,7 @@ from torch import Tensor
 from ds_dflash.errors import UserError, explained
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-"""The type of weights and activations. Under ``fp8``, only the matrix products are in FP8."""
+"""By precision, the dtype of weights and activations. ``fp8`` has only matrix products in FP8."""
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -42,7 +42,10 @@ def check_run_precisions(train: str | None, target: str | None, device: torch.de
 
 
 def check_has_precision(setting: str, precision: str | None, device: torch.device) -> None:
-    """Refuse a precision that the device lacks. The message puts ``setting`` before its name."""
+    """Refuse a precision that the device lacks.
+
+    ``setting`` is what the user wrote before the precision's name, such as ``train.precision=``.
+    """
     if precision == "fp8" and not has_fp8(device):
         raise UserError(
             f"{setting}fp8 needs a GPU with FP8 units (Ada, Hopper or later); use bf16."

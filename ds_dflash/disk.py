@@ -33,10 +33,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(draft: Path, path: Path) -> None:
+def publish(temporary: Path, path: Path) -> None:
     """Rename a finished file, or a folder of synced files, atomically and durably."""
-    sync(draft)
-    draft.replace(path)
+    sync(temporary)
+    temporary.replace(path)
     sync(path.parent)
 
 
@@ -59,7 +59,7 @@ def usual_mode(path: Path) -> Iterator[None]:
 
 
 def narrow_mode(path: Path, allowed: int) -> None:
-    """Take away the permissions that are not among the ``allowed``."""
+    """Take away those of a file's permission bits that are not in ``allowed``, such as 0o600."""
     mode = stat.S_IMODE(path.stat().st_mode)
     excess = mode & 0o777 & ~allowed
     if excess:
@@ -68,12 +68,12 @@ def narrow_mode(path: Path, allowed: int) -> None:
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     """Write a file atomically: it holds either all of ``text`` or what it held before."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        # A draft that a killed process has left would keep its mode.
-        draft.unlink(missing_ok=True)
-        draft.touch(mode)
-        draft.write_text(text, "utf-8")
-        publish(draft, path)
+        # A temporary file that a killed process has left would keep its mode.
+        temporary.unlink(missing_ok=True)
+        temporary.touch(mode)
+        temporary.write_text(text, "utf-8")
+        publish(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -30,7 +30,10 @@ def reason(error: BaseException) -> str:
 
 @contextmanager
 def explained(problem: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
-    """Turn errors of these ``kinds`` into the ``UserError`` "problem: their reason. remedy"."""
+    """Turn errors of these ``kinds`` into the ``UserError`` "problem: their reason. remedy".
+
+    A ``UserError`` passes through unchanged, unless it is named among the ``kinds``.
+    """
     try:
         yield
     except kinds as error:
@@ -43,8 +46,8 @@ def explained(problem: str, *kinds: type[Exception], remedy: str = "") -> Iterat
 def hiding_url_passwords() -> Iterator[None]:
     """Keep passwords in HF_ENDPOINT and the proxy variables out of what HTTP libraries say.
 
-    It belongs around each call to the Hub, whose client logs the URL at each retry, and around the
-    making of an HTTP client.
+    Use it around each call to the Hub, whose client logs the URL at each retry, and wherever an
+    HTTP client is created.
     """
     # Every command imports this module, and most need no HTTP.
     import httpx2
@@ -68,7 +71,10 @@ def setting_name(key: str) -> str:
 
 @contextmanager
 def using_setting_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Make ``setting_name`` return these names, by key, for a command that takes flags instead."""
+    """Make ``setting_name`` return ``names[key]`` inside this block.
+
+    A command that takes flags in place of config keys uses it, so that messages name its flags.
+    """
     token = _SETTING_NAMES.set(names)
     try:
         yield

@@ -1,7 +1,10 @@
 """Every older stored format, turned into today's as it is read.
 
-There is a section for each store. The functions take and return plain values, and leave what is
-already in today's form as it is. Version 0.1.0 is commit 53fb72a, and 0.2.0 is commit 878186c.
+There is a section for each kind of stored file. The functions take and return plain values, and
+leave what is already in today's form as it is. Version 0.1.0 is commit 53fb72a, and 0.2.0 is commit
+878186c.
+
+*The user's text* is private text in the config, such as a system prompt; see redaction.py.
 """
 
 import json
@@ -45,7 +48,7 @@ def sampled_target_hash(
     """Hash evenly spaced samples of the config and the weights of the target in ``folder``.
 
     This was the whole fingerprint in versions 0.1.0 and 0.2.0, so it must not change. Today's
-    begins with it.
+    fingerprint begins with it. ``listed_shards`` are the weight files that the model's index names.
     """
     paths = [folder / "config.json"]
     if not random_weights:
@@ -77,7 +80,7 @@ def is_same_target(stored: str | None, current: str | None) -> bool:
 def upgrade_manifest(
     stored: Mapping[str, Any], defaults: Mapping[str, Any], may_change: Callable[[str], bool]
 ) -> dict[str, Any]:
-    """Return a checkpoint's manifest with today's settings and the ID of its run.
+    """Return a checkpoint's description, its *manifest*, with today's settings and its run's ID.
 
     Version 0.1.0 stored no ID. ``may_change`` says whether a key may change when a run resumes.
     """
@@ -123,9 +126,11 @@ def is_earlier_run_file(name: str, start: bytes) -> bool:
 
 
 def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the record without figures that should not be quoted.
+    """Return the content of proof.json, without its results if version 0.2.0 measured them.
 
-    Version 0.2.0 named no target in it, and its prompts were no fair sample.
+    ``measured`` holds the proof's settings, and ``steps`` its results by training step. Version
+    0.2.0 named no target among the settings, and its prompts were no fair sample, so its results
+    should not be quoted.
     """
     if "target" in stored["measured"]:
         return dict(stored)
@@ -138,7 +143,7 @@ def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_export_metadata(stored: Mapping[str, str], run_id: str | None) -> dict[str, Any]:
     """Return the metadata of an export's weights, as the run ``run_id`` should read it.
 
-    Version 0.1.0 did not name the run that wrote an export, so any run may take one for its own.
+    Version 0.1.0 did not name the run that wrote an export, so any run may take it for its own.
     """
     return {"ds_dflash_run": run_id, **stored}
 
@@ -156,8 +161,11 @@ class OldCard(NamedTuple):
     target: str
     revision: str | None
     figures: dict[str, str]
+    """The rows of the card's table: each value by its label."""
     family: str | None
+    """The target's ``model_type`` in transformers."""
     adapter_base: str | None
+    """The base model's name, if the target is a LoRA adapter."""
 
 
 def line_with_local_path(card: str) -> int | None:
@@ -187,7 +195,10 @@ def parse_old_card(card: str) -> OldCard:
 
 
 def upgrade_metrics_record(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a record without the secrets that 0.1.0 left in it, or the text that 0.2.0 did."""
+    """Return a line of metrics.jsonl without secrets and without the user's text.
+
+    Version 0.1.0 left secrets in the logged settings and config, and 0.2.0 left the user's text.
+    """
     if "settings" not in stored or "config" not in stored:
         return dict(stored)
     settings = shown_setting("", stored["settings"])
@@ -216,15 +227,18 @@ def upgrade_mlflow_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**stored, "unsent": unsent}
 
 
-# The data cache. The code that builds an older release's rows again is data/rows/legacy.py.
+# The data cache. An *entry* is a folder of packed rows, named by its *key*: a hash of all that
+# decides the rows. A *reader* is one version of the code that reads the user's files (see
+# READER_VERSION in data/cache.py). data/rows/legacy.py builds an older release's rows again.
 
 
 def stable_cache_key_fields(fields: Mapping[str, Any], thought_marker: str) -> dict[str, Any]:
-    """Return the fields of an entry's key in the form that keeps older entries' names.
+    """Return the fields to hash into an entry's key, such that older entries keep their keys.
 
-    A setting that is newer than the cache enters the key only if it is set. The first entries for a
-    template with Gemma 4's ``thought_marker`` lack its reasoning, so such templates get other keys.
-    A new format version would have cost all other stopped runs their entries.
+    A setting that was added later than the cache enters the key only if it is set.
+    ``thought_marker`` is the text with which Gemma 4 closes its reasoning. Early entries for a
+    template with that marker lack the reasoning, so only such templates get new keys. Raising the
+    cache's format version instead would have cost all other stopped runs their entries.
     """
     settings = dict(fields["settings"])
     for name in ("system", "encoding"):
@@ -251,7 +265,7 @@ def rebuilt_cache_entry_name(key: str) -> str:
 
 
 def was_always_read(file_format: str) -> bool:
-    """Whether every reader took a folder's files of this format. The first left out workbooks."""
+    """Whether every reader took a folder's files of this format. The first skipped Excel files."""
     return file_format != "xlsx"
 
 
@@ -261,7 +275,10 @@ def is_cache_checksum_valid(stored: str | None, current: str) -> bool:
 
 
 def upgrade_cache_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an entry's ``meta.json`` with all of today's keys, where None means not known."""
+    """Return an entry's ``meta.json`` with all of today's keys, where None means not known.
+
+    ``Metadata`` in data/rows/build.py describes the keys.
+    """
     return {"accounts": [], "repeated_tokens": None, "eval_uses": None, **stored}
 
 
@@ -274,7 +291,9 @@ _PREVIOUS_RESPONSE_ID = re.compile("previous_?response_?id", re.IGNORECASE)
 def upgrade_journal_settings(stored: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """Bring a journal's settings file to today's form.
 
-    What an earlier release did not record is taken from the ``current`` job's settings.
+    What an earlier release did not record is taken from the ``current`` settings. The key ``job``
+    holds a hash that identifies the generation, and ``reading`` the version of the code that read
+    its prompts. Some keys are phrases, not config keys.
     """
     upgraded = dict(stored)
     unrecorded = ["the target's config or EOS tokens"]
@@ -297,15 +316,26 @@ def journal_note_blames_server(note: str) -> bool:
 
 # Earlier releases read some records of the prompts differently. Their responses are therefore
 # compared with a record as it is read now, allowing for what they made of it then.
+# Below, ``then`` is what was stored with the response, ``now`` is today's reading of the record,
+# and ``raw_record`` is the record as its file has it. ``verbatim`` holds the texts that a message
+# can have without being joined from parts: the record's own strings, and ``data.system``.
 
 
 def lost_its_tools(output: Mapping[str, Any], raw_record: Any) -> bool:
-    """Whether an earlier release may have missed the record's tools, as in Bedrock's toolConfig."""
+    """Whether an earlier release may have missed the record's tool definitions.
+
+    That happened where they are not under ``tools``, as in Amazon Bedrock's ``toolConfig``.
+    ``output`` is the answered conversation that the release stored.
+    """
     return not output.get("tools") and "tools" not in raw_record
 
 
 def lost_its_history(then: list[str], now: list[str], raw_record: Any) -> bool:
-    """Whether the user turns ``then`` lack only those that a ``previous_response_id`` leads to."""
+    """Whether the user turns ``then`` lack only the history that the record refers to by an ID.
+
+    In OpenAI's Responses API, a request names the one that it continues by
+    ``previous_response_id``.
+    """
     if len(now) <= len(then) or then != now[-len(then) :]:
         return False
     return bool(_PREVIOUS_RESPONSE_ID.search(repr(raw_record)))
@@ -329,7 +359,8 @@ def same_system_messages(then: _Messages, now: _Messages, verbatim: Collection[s
         same_start = (then[0]["role"] == "system") == (now[0]["role"] == "system")
         # System messages after the last answer are not stored.
         return same_start and old == new[: len(old)]
-    # A developer's message and the system prompt were kept apart, or one of them was left out.
+    # Earlier releases kept a message of OpenAI's "developer" role apart from the system prompt, or
+    # left one of the two out.
     return all(_without_newlines(text) in _without_newlines("".join(new)) for text in old)
 
 

@@ -1,4 +1,8 @@
-"""Keeping passwords, keys and the user's text out of messages, files and trackers."""
+"""Keeping passwords, keys and the user's text out of messages, files and trackers.
+
+*The user's text* is what a config may hold of private prose: ``data.system``, a chat template that
+is given inline, and the texts, lists and dicts in ``data.template_args``.
+"""
 
 import json
 import logging
@@ -12,7 +16,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 import yaml
 
 HIDDEN = "***"
-# Drivers and gateways have many names for a secret, so it is the others that are listed.
+# The options in a URI's query that are no secret. Database drivers and gateways have too many names
+# for a secret to list, so any other option counts as one.
 _PLAIN_OPTIONS = {
     "application_name",
     "charset",
@@ -40,6 +45,7 @@ _WHOLE_URI = re.compile(r"\b[a-z]{2,20}://\S+", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"\bBearer \S")
 _TEXT_HASH = re.compile(r"text [0-9a-f]{8}")
 _SECRET_PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
+"""Matches each stretch of a secret between a URI's delimiters, as a library may quote just one."""
 
 
 # Secrets in URIs and messages
@@ -167,7 +173,10 @@ def _text_hash(value: Any) -> str:
 
 
 def shown_setting(key: str, value: Any) -> Any:
-    """Return a JSON value of the run config, which has this dotted key, as others may see it."""
+    """Return a JSON value of the run config, which has this dotted key, as others may see it.
+
+    Secrets are hidden, and the user's text is hashed. The key "" stands for the whole config.
+    """
     if _is_users_text(key, value):
         return without_text(value, key)
     if isinstance(value, dict):
@@ -177,10 +186,10 @@ def shown_setting(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         has_secret_name = key.startswith("generate.extra_body.") and _SECRET_NAME.search(key)
         return HIDDEN if value and has_secret_name else value
-    # A server may want its key in any field.
+    # A server may want its API key in any field of the request.
     if key.startswith("generate.extra_body"):
         return HIDDEN
-    # The user may have given the key itself, as some keys pass for the name of a variable.
+    # The user may have given the API key itself, as some keys pass for the name of a variable.
     if key == "generate.api_key_env" and not value.isupper():
         return HIDDEN
     return split_secrets(value)[0] if key == "mlflow.tracking_uri" else redact(value)
@@ -215,14 +224,15 @@ def _has_login_or_key(uri: str) -> bool:
     location, _, query = uri.partition("?")
     if split_secrets(location)[1]:
         return True
-    # Most options of a link, such as one in a system prompt, are no secret.
+    # Most query options of a URL, such as one in a system prompt, are no secret.
     return any(_SECRET_NAME.search(name) for name, _ in parse_qsl(query))
 
 
 def comparable(value: Any, name: str = "") -> Any:
-    """Return a JSON value with a short hash in place of each text, so that a change still shows.
+    """Return a JSON value in a form that is safe to store, and in which a change still shows.
 
-    Secrets are hidden outright, so an API key may be renewed unnoticed.
+    Each text becomes a short hash. A value whose ``name`` suggests a secret is hidden outright, so
+    renewing an API key does not count as a change.
     """
     if _SECRET_NAME.search(name):
         return HIDDEN
@@ -236,14 +246,14 @@ def comparable(value: Any, name: str = "") -> Any:
 def without_values(words: Iterable[str]) -> str:
     """Return only the flags among words of a command line that were not understood.
 
-    The other words may hold anything.
+    The other words are left out, since they may hold a secret.
     """
     flags = [word.partition("=")[0] for word in words if word.startswith("-")]
     return " ".join(flags) or "a word that follows no flag"
 
 
 def without_value(key: str) -> str:
-    """Hide a value that has become part of a config key, as after a colon with no space."""
+    """Hide a value that has become part of a config key. YAML reads ``name:value`` as one key."""
     return re.sub(r"([:=]).+", rf"\1{HIDDEN}", key, count=1, flags=re.DOTALL)
 
 

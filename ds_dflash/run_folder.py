@@ -29,7 +29,7 @@ from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
 
 PLOT_SOFTWARE = "ds_dflash"
-"""In the metadata of the proof's plot."""
+"""The "Software" in the PNG metadata of the proof's plot, by which we know the file as ours."""
 _CONFIG_HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
 
 
@@ -85,7 +85,7 @@ class RunFolder:
         """The default of ``compile.cache_dir``."""
         return self.root / "compile_cache"
 
-    # Records
+    # What launches report
 
     @property
     def config(self) -> Path:
@@ -127,7 +127,7 @@ class RunFolder:
         return self.logs / f"rank-{rank}.log"
 
     def new_earlier_run(self) -> Path:
-        """A new folder for the records of a run that left no checkpoint and is now replaced."""
+        """A new folder for the reports of a run that left no checkpoint and is now replaced."""
         folder = self.root / f"earlier-run-{time.time_ns() // 1_000_000}"
         folder.mkdir()
         return folder
@@ -139,7 +139,7 @@ class RunFolder:
         return self.root / "lock"
 
     def job_mark(self, job_id: str) -> Path:
-        """Exists for a moment, so that each host can show that it sees this very folder."""
+        """A file that exists for a moment, so that each host can show that it sees this folder."""
         return self.root / f"job-{job_id}"
 
     @contextmanager
@@ -190,7 +190,7 @@ class RunFolder:
             self.phase_seconds: b'{"seconds": ',
             self.proof: b'{\n "measured": ',
             self.proof_plot: b"\x89PNG",
-            # Ours stays empty.
+            # A run's lock file stays empty, so one with any text in it is the user's.
             self.lock_file: b"\0",
         }
 

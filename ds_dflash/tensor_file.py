@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 _LENGTH_BYTES = 8
+"""A file starts with the length of its JSON header, as an integer of this many bytes."""
 _LONGEST_HEADER = 100_000_000
 _DTYPES = {
     "BOOL": torch.bool,
@@ -71,7 +72,7 @@ class TensorFile:
             self.tensors = {name: _parse_entry(entry) for name, entry in header.items()}
         except (ValueError, TypeError, KeyError, RecursionError):
             raise SafetensorError("its header is damaged") from None
-        self._check_layout()
+        self._check_offsets()
 
     def read(self, name: str) -> Tensor:
         """Read a whole tensor into host memory."""
@@ -94,7 +95,7 @@ class TensorFile:
             raise SafetensorError(f"it has no tensor {name}")
         return self.tensors[name]
 
-    def _check_layout(self) -> None:
+    def _check_offsets(self) -> None:
         """Require that the tensors follow one another and fill the file."""
         in_order = sorted(self.tensors.items(), key=lambda item: (item[1].start, item[1].end))
         end = 0

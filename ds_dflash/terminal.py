@@ -54,7 +54,7 @@ def encodable(text: str, encoding: str | None) -> str:
 
 
 def show(text: str) -> None:
-    """Print a text that may hold the user's paths."""
+    """Print a text, escaping what the terminal would obey or cannot encode, as a path may hold."""
     print(encodable(printable_lines(text), sys.stdout.encoding), flush=True)
 
 
@@ -109,6 +109,7 @@ class Terminal:
 
     @property
     def progress_is_due(self) -> bool:
+        """Whether enough time has passed since progress was last shown to show it again."""
         pause = _BAR_EVERY_S if self._console.is_terminal else _LINE_EVERY_S
         return not self._console.quiet and time.monotonic() > self._shown_at + pause
 
@@ -117,7 +118,8 @@ class Terminal:
     ) -> None:
         """Show progress as a live bar on a terminal, else as a plain line.
 
-        Updates without ``figures`` are dropped if they come fast.
+        ``figures`` are texts to show after the count, such as the loss. Updates without them are
+        dropped if they come fast.
         """
         if not (figures or done == total or self.progress_is_due):
             return

@@ -40,7 +40,7 @@ def is_fx_tracing() -> bool:
 
 
 def mark_dynamic(tensor: Tensor, axis: int) -> None:
-    """Have the compiler take this one size as a variable, where it can."""
+    """Have the compiler treat the size of ``axis`` as a variable, where it can."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 

@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if not launch.single_host:
             from ds_dflash.distributed.rendezvous import abandon
 
+            # Tell the other hosts not to wait for this one.
             abandon(launch, str(error))
         sys.exit(2)
     claim_gpu(launch, config.topology.share_gpu)
@@ -63,12 +64,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _report(error: UserError, launch: Launch) -> None:
-    """Print an error that all ranks of a host meet.
+    """Print an error that all ranks of a host meet, and record it for ``fit``.
 
-    The launcher kills them as soon as one exits, so all but the first wait for that.
+    The launcher kills all ranks as soon as one exits. So all but the host's first rank sleep until
+    they are killed, and the error is printed once.
     """
     if launch.local_rank > 0:
         time.sleep(60)
+    # "mistake" makes ``fit`` raise the message as a UserError.
     record_outcome({"state": "failed", "message": str(error), "mistake": True})
     write_error(sys.stderr, error)
 

@@ -1,4 +1,4 @@
-"""The command-line arguments that name a run config."""
+"""Arguments that several commands share, and their checks: the config, overrides and machine."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from ds_dflash.redaction import holds_secret
 
 MAX_RANKS = 4096
 LINK_GB_PER_S = 100.0
-"""The default speed of a link between two GPUs, for ``plan``: between PCIe's and NVLink's."""
+"""The default bandwidth between two GPUs, for ``plan``: between PCIe's and NVLink's."""
 _WAYS_TO_GIVE_A_SECRET = {
     "mlflow": "Put it in the config file, or the whole URI in the variable MLFLOW_TRACKING_URI.",
     "generate": "Put an endpoint's key in a variable that generate.api_key_env names, "
@@ -24,7 +24,7 @@ _WAYS_TO_GIVE_A_SECRET = {
 
 @dataclass(frozen=True)
 class GivenSizes:
-    """What ``plan`` is told of the data. The tokens are means for one conversation."""
+    """The data's size, as far as ``plan``'s flags give it. Tokens are means per conversation."""
 
     conversations: int | None = None
     prompt_tokens: int | None = None
@@ -60,7 +60,7 @@ def refuse_secrets(overrides: Sequence[str]) -> None:
         if not holds_secret("", given):
             continue
         (section,) = given
-        # An unknown key may be a part of the secret.
+        # The message names only a known config key, since an unknown one may be part of the secret.
         keys = [
             key
             for key, _ in RunConfig.dotted_fields()
@@ -75,7 +75,8 @@ def refuse_secrets(overrides: Sequence[str]) -> None:
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add what a command must be told of a launch that it does not make."""
+    """Add ``--ranks`` and ``--gpu-gib``, which describe a future launch to ``check`` and
+    ``plan``."""
     parser.add_argument(
         "--ranks",
         type=int,

@@ -35,8 +35,9 @@ Column = Literal[
     "category",
     "template_args",
 ]
-# These are parameters of apply_chat_template. They would change how it works, and never reach the
-# template.
+"""What a record's column can stand for. ``data.columns`` maps these to the user's own names."""
+# These are parameters of transformers' apply_chat_template. In data.template_args they would change
+# how it works, and never reach the template.
 RESERVED_ARGS = {
     "conversation",
     "conversations",
@@ -134,15 +135,15 @@ class DataConfig(Section):
     """Decides which conversations are held out, which a source's weight keeps, and which share a
     row."""
     columns: Annotated[dict[Column, str | None], Resume.SAME_ROWS] = Field(default={})
-    """Your names for columns, such as `{prompt: ask, response: reply.text}`. With `null`, none is
-    read as that."""
+    """Your names for columns, such as `{prompt: ask, response: reply.text}`. With `null` as
+    the name, no column is read for that purpose."""
     system: Annotated[str | None, Resume.SAME_ROWS] = Field(default=None, min_length=1)
     """A system prompt for every chat that has none of its own."""
     encoding: Annotated[Encoding | None, Resume.SAME_ROWS] = None
     """The encoding of the text files that are not Unicode, such as `cp1252`."""
     max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
-    """Unusable records are skipped. More than this share of a source, if over ten, is an error. 0
-    allows none."""
+    """Unusable records are skipped. It is an error if they are more than this share of a source,
+    and more than ten. 0 allows none."""
     chat_template: Annotated[ChatTemplate | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
     """A Jinja file or its text, if you will serve with another chat template than the
     tokenizer's."""
@@ -178,7 +179,7 @@ class DataConfig(Section):
         return self.train is not None or self.prompts is not None
 
     def require(self) -> None:
-        """For the commands that read the run's data. The others accept a config without any."""
+        """Raise ``UserError`` if no data is named. Only commands that read the data call this."""
         if not self.is_given:
             raise UserError(
                 "data.train: required, unless data.prompts names prompts for the target to answer; "

@@ -16,7 +16,8 @@ from ds_dflash.config.schema import ResolvedTrain, RunConfig
 from ds_dflash.errors import UserError
 
 _FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "half"
-# DeepSpeed takes these unchecked: "false" would be true, and other mistakes would show in training.
+# The keys that the user may set, with their types. DeepSpeed takes them unchecked: "false" would be
+# true, and other mistakes would show only in training.
 _TUNABLE: dict[str, Any] = {
     "zero_optimization": dict[str, Any],
     "data_types": dict[
@@ -38,12 +39,14 @@ _DECIDED = (
     "bf16",
     "fp16",
 )
+"""Keys whose values follow from the run config. The user may only repeat those, or say "auto"."""
 _REPLACED = {
     "optimizer": "train.optimizer and train.lr",
     "scheduler": "train.lr and train.lr_warmup_share",
 }
+"""Keys that are refused, each with the keys of the run config that take its place."""
 _BUCKET = 100_000_000
-"""In elements. DeepSpeed's own default takes five times the memory."""
+"""ZeRO's communication buckets, in elements. DeepSpeed's default takes five times the memory."""
 
 
 def read_deepspeed(config: RunConfig) -> dict[str, Any]:
@@ -53,10 +56,14 @@ def read_deepspeed(config: RunConfig) -> dict[str, Any]:
 
 
 def monitor_sections(config: RunConfig) -> dict[str, dict[str, Any]]:
-    """The sections on trackers. The job writes to those itself, so the engine never gets them."""
+    """Return the DeepSpeed JSON's sections for TensorBoard, CSV files and W&B, by name.
+
+    The job writes to those trackers itself, so DeepSpeed's engine never gets the sections.
+    """
     settings = read_deepspeed(config)
     _refuse_unknown(settings)
-    sections = {key: _table(settings, key) for key in _MONITORS if key in settings}
+    sections = {key: _subsection(settings, key) for key in _MONITORS if key in settings}
+    # local_path is called only to refuse a URL.
     for name, section in sections.items():
         for key in ("output_path", "job_name") if section.get("enabled") else ():
             local_path(f"deepspeed: {name}.{key}", str(section.get(key, "")))
@@ -69,7 +76,9 @@ def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -
     """What ``deepspeed.initialize`` gets: the ``user``'s settings, and those that we decide."""
     _refuse_unknown(user)
     settings = {key: copy.deepcopy(value) for key, value in user.items() if key not in _MONITORS}
-    settings |= {key: _typed(key, value) for key, value in settings.items() if key in _TUNABLE}
+    settings |= {
+        key: _validated_value(key, value) for key, value in settings.items() if key in _TUNABLE
+    }
     decided = {
         "train_micro_batch_size_per_gpu": (1, "data.row_tokens"),
         "gradient_clipping": (train.max_grad_norm, "train.max_grad_norm"),
@@ -77,13 +86,13 @@ def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -
         "bf16.check_grad_overflow": (True, "failure.max_skipped_steps"),
         "fp16.enabled": (False, "train.precision"),
     }
-    for key, (value, owner) in decided.items():
+    for key, (value, deciding_key) in decided.items():
         section, _, name = key.rpartition(".")
-        table = _table(settings, section) if section else settings
-        _refuse_conflict(key, table.get(name, "auto"), value, owner)
-        table[name] = value
+        holder = _subsection(settings, section) if section else settings
+        _refuse_conflict(key, holder.get(name, "auto"), value, deciding_key)
+        holder[name] = value
     settings |= _batch_settings(train, drafters)
-    settings["zero_optimization"] = _zero_settings(_table(settings, "zero_optimization"))
+    settings["zero_optimization"] = _zero_settings(_subsection(settings, "zero_optimization"))
     settings["zero_allow_untested_optimizer"] = True
     # The throughput timer would wait for the whole device around every row.
     settings["timers"] = {"throughput": {"enabled": False}}
@@ -101,10 +110,10 @@ def _batch_settings(train: ResolvedTrain, drafters: int) -> dict[str, int]:
     return {"train_batch_size": batches, "gradient_accumulation_steps": batches // drafters}
 
 
-def _refuse_conflict(key: str, given: Any, value: Any, owner: str) -> None:
+def _refuse_conflict(key: str, given: Any, value: Any, deciding_key: str) -> None:
     if given not in ("auto", value):
         raise UserError(
-            f"deepspeed: {key} is {given!r}, but {owner} makes it {value!r}. "
+            f"deepspeed: {key} is {given!r}, but {deciding_key} makes it {value!r}. "
             "Remove it from the DeepSpeed settings."
         )
 
@@ -123,7 +132,7 @@ def _zero_settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_in_json(value: Any) -> Any:
-    """DeepSpeed's docs write sizes as 5e8, which YAML takes for text."""
+    """Turn text such as 5e8 into a number. DeepSpeed's docs write sizes so, but YAML reads text."""
     return (
         float(value)
         if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value)
@@ -131,22 +140,23 @@ def _as_in_json(value: Any) -> Any:
     )
 
 
-def _typed(key: str, value: Any) -> Any:
+def _validated_value(key: str, value: Any) -> Any:
     try:
         return TypeAdapter(_TUNABLE[key]).validate_python(value)
     except ValidationError as error:
         raise UserError(f"deepspeed: {key}: {describe_fault(error.errors()[0])}.") from None
 
 
-def _table(settings: dict[str, Any], key: str) -> dict[str, Any]:
+def _subsection(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the JSON object under ``key``. If there is none, an empty one is added."""
     if not isinstance(settings.setdefault(key, {}), dict):
         raise UserError(f"deepspeed: {key} must be an object with keys, not {settings[key]!r}.")
     return settings[key]
 
 
 def _refuse_unknown(settings: dict[str, Any]) -> None:
-    free = [*_TUNABLE, *_MONITORS]
-    known = [*free, *_DECIDED]
+    settable = [*_TUNABLE, *_MONITORS]
+    known = [*settable, *_DECIDED]
     for key in settings:
         if key in _REPLACED:
             raise UserError(
@@ -155,5 +165,9 @@ def _refuse_unknown(settings: dict[str, Any]) -> None:
             )
         if key not in known:
             close = difflib.get_close_matches(key[:100], known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"these can be set: {', '.join(free)}."
+            hint = (
+                f"did you mean {close[0]}?"
+                if close
+                else f"these can be set: {', '.join(settable)}."
+            )
             raise UserError(f"deepspeed: '{key:.100}' is not supported; {hint}")

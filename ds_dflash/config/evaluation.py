@@ -116,7 +116,7 @@ class EvalOptions(Section):
     """the MLflow experiment; if left out, MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID may name
     it"""
     _config_keys: dict[str, str] = PrivateAttr(default={})
-    """The keys of the options that ``--config`` decides, as no flag overrides them."""
+    """For each option that ``--config`` decides and no flag overrides, its key in that config."""
 
     def name(self, option: str) -> str:
         """Where the user would change this option: its key in their config, or else its flag."""
@@ -132,7 +132,7 @@ class EvalOptions(Section):
 
     @field_validator("per_prompt")
     @classmethod
-    def _can_be_made(cls, path: Path | None) -> Path | None:
+    def _is_new_file(cls, path: Path | None) -> Path | None:
         if path is not None and path.exists():
             raise ValueError(f"{path} exists already; name a new file")
         if path is not None and not path.parent.is_dir():
@@ -140,7 +140,7 @@ class EvalOptions(Section):
         return path
 
     @model_validator(mode="after")
-    def _filters_need_sampling(self) -> Self:
+    def _top_p_and_top_k_need_sampling(self) -> Self:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise ValueError(
                 "--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0"

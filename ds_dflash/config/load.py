@@ -17,7 +17,8 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.redaction import shown_setting, without_value
 
 _MAX_FAULTS = 20
-# What other trainers call them, where spelling gives no hint.
+"""The most faults that a message lists. A *fault* is one item of pydantic's ``errors()``."""
+# Other trainers' names for our keys, for "did you mean" where the spelling gives no hint.
 _OTHER_NAMES = {
     **dict.fromkeys(("learning_rate", "max_lr", "peak_lr"), "train.lr"),
     **dict.fromkeys(("num_train_epochs", "num_epochs"), "train.epochs"),
@@ -69,18 +70,21 @@ def validate_config(tree: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
         config = RunConfig.model_validate({"target": {}, "data": {}, **given})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in _without_other_forms(error.errors()[: 2 * _MAX_FAULTS])[:_MAX_FAULTS]:
+        for detail in _without_other_union_members(error.errors()[: 2 * _MAX_FAULTS])[:_MAX_FAULTS]:
             key, problem = _explain(detail)
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: {'; or '.join(dict.fromkeys(found))}" for key, found in problems.items()]
         raise UserError("\n".join(lines)) from None
     if config.data.cache_dir is None:
-        local_path(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))
+        local_path(CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE, ""))  # Only to refuse a URL.
     return config
 
 
 def paths_as_text(value: Any) -> Any:
-    """Programs give a ``Path`` for a key that may also be a Hub name, and so is text."""
+    """Turn each ``Path`` in nested values into text.
+
+    Programs give a ``Path`` for keys that may also hold a Hub name, and whose type is thus ``str``.
+    """
     if isinstance(value, Mapping):
         return {key: paths_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -89,6 +93,8 @@ def paths_as_text(value: Any) -> Any:
 
 
 def describe_fault(detail: Any) -> str:
+    """Put one of pydantic's errors into words. The given value is quoted unless it may be
+    secret."""
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
     wanted = "must be a section with keys" if detail["type"] == "model_type" else detail["msg"]
@@ -96,7 +102,7 @@ def describe_fault(detail: Any) -> str:
     given = detail["input"]
     if isinstance(given, int) and abs(given) > 10**60:
         given = math.inf if given > 0 else -math.inf
-    # Where the form is wrong, there is no telling which part is the secret.
+    # These keys may hold a secret, and in a malformed value there is no telling which part it is.
     private = (
         place.startswith(("mlflow", "generate.extra_body", "generate.api_key_env"))
         or place == "generate"
@@ -132,6 +138,7 @@ def flatten(config: RunConfig) -> dict[str, Any]:
 
 
 def apply_override(tree: dict[str, Any], override: str) -> None:
+    """Set one ``section.key=value`` in ``tree``, a config's nested dictionaries."""
     key, equals, text = override.partition("=")
     if not equals or not key or "://" in key:
         raise UserError(
@@ -160,15 +167,21 @@ def _is_text(kind: Any) -> bool:
     )
 
 
-def _without_other_forms(faults: list[Any]) -> list[Any]:
-    """Where a key takes text or a list, a fault inside the list hides that it is not text."""
+def _without_other_union_members(faults: list[Any]) -> list[Any]:
+    """Drop the fault "must be text" where a key takes text or a list, and its list has a fault.
+
+    pydantic reports on every member of a union. A fault's ``loc`` is (section, key, member), and
+    goes on with an index if the fault is inside the list.
+    """
     inside = {fault["loc"][:2] for fault in faults if len(fault["loc"]) > 3}
     return [fault for fault in faults if len(fault["loc"]) != 3 or fault["loc"][:2] not in inside]
 
 
 def _explain(detail: Any) -> tuple[str, str]:
+    """Return the dotted key that one of pydantic's errors is about, and the problem in words."""
     known = [key for key, _ in RunConfig.dotted_fields()]
-    # A key that is not Unicode is blamed on what holds it, and at the top nothing does.
+    # pydantic reports a key that is not valid Unicode at the section that holds it. For a key at
+    # the top level, the location is empty.
     parts = [str(part) for part in detail["loc"]] or ["A key"]
     if detail["type"] == "extra_forbidden":
         key = ".".join(parts)[:100]
@@ -186,6 +199,7 @@ def _explain(detail: Any) -> tuple[str, str]:
 
 
 def _hint(key: str, known: list[str]) -> str:
+    """Suggest what the user may have meant by an unknown key."""
     section, _, name = key.rpartition(".")
     if key in known or key.startswith(
         tuple(f"{each}." for each in known if "." in each or each == "deepspeed")

@@ -24,7 +24,8 @@ from ds_dflash.config.section import (
 )
 
 Precision = Literal["fp32", "bf16", "fp8"]
-# Named and not imported, so that reading a config does not wait for torch.
+# Each variant's class, as module:name. It is not imported, so that reading a config does not wait
+# for torch.
 VARIANTS = {
     "dflash": "ds_dflash.drafter.variants.dflash:DFlash",
     "dflash2": "ds_dflash.drafter.variants.dflash2:DFlash2",
@@ -73,7 +74,8 @@ class DrafterConfig(Section):
         f"One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
     )
     init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
-    """Folder or Hub name of a drafter to start from, in the standard format or speculators'."""
+    """Folder or Hub name of a drafter to start from, in DFlash's standard format or that of vLLM's
+    speculators library."""
     num_layers: SmallSize | None = None
     """The drafter's transformer layers. Default: 5."""
     block_size: int | None = Field(default=None, ge=2, le=1024)
@@ -165,7 +167,8 @@ class LossConfig(Section):
 
     @property
     def teacher_width(self) -> int:
-        """How many of the target's top tokens the loss needs at each position."""
+        """How many of the likeliest tokens of the target (the *teacher*) the loss needs per
+        position."""
         if self.kl or self.tv:
             return self.top_k
         return 1 if self.labels == "target" else 0

@@ -19,7 +19,10 @@ _MAX_DIGITS = 100
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses what PyYAML would misread without a word."""
+    """A YAML loader that keeps to the limits, and refuses what PyYAML would silently misread.
+
+    ``origin``, here and below, is what messages call the text, such as its file's name.
+    """
 
     def __init__(self, text: bytes | str, origin: str) -> None:
         super().__init__(text)
@@ -33,13 +36,13 @@ class _Loader(yaml.SafeLoader):
         _check_limits(self._origin, values=self._nodes, depth=self._depth)
         # PyYAML's own messages would quote an unknown alias or tag, and it may be a password.
         if self.check_event(yaml.AliasEvent) and self.peek_event().anchor not in self.anchors:
-            raise _fault(
+            raise _yaml_error(
                 self.peek_event(),
                 "a * starts an alias, and this one is not defined; if it is text, put it in quotes",
             )
         node = super().compose_node(parent, index)
         if node.tag not in self.yaml_constructors and not node.tag.endswith((":merge", ":value")):
-            raise _fault(
+            raise _yaml_error(
                 node, "a ! starts a tag, and this one is not known; if it is text, put it in quotes"
             )
         self._depth -= 1
@@ -51,28 +54,28 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise _fault(key, f"'{key.value:.60}' is given twice")
+                    raise _yaml_error(key, f"'{key.value:.60}' is given twice")
                 seen.add(key.value)
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float")):
             if len(node.value) > _MAX_DIGITS:
-                raise _fault(node, f"a number may have at most {_MAX_DIGITS} digits")
+                raise _yaml_error(node, f"a number may have at most {_MAX_DIGITS} digits")
             if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
-                raise _fault(
+                raise _yaml_error(
                     node,
                     "a number that starts with 0 would be read as octal; remove the 0, or quote it",
                 )
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError):
-            raise _fault(
+            raise _yaml_error(
                 node, f"this is no {node.tag.rpartition(':')[2]}; if it is text, put it in quotes"
             ) from None
 
     def construct_scalar(self, node: Any) -> str:
-        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        """Join surrogate pairs: JSON escapes an emoji as two halves, which PyYAML leaves apart."""
         text = super().construct_scalar(node)
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
@@ -113,7 +116,7 @@ def read_json(path: Path, key: str) -> dict[str, Any]:
 
 
 def check_size(tree: Any, origin: str) -> None:
-    """Hold a tree of YAML nodes or of plain values to the limits.
+    """Raise ``UserError`` if a tree of YAML nodes or plain values is too large or too deep.
 
     A value that is shared counts at each use, so a cycle is too deep.
     """
@@ -157,6 +160,6 @@ def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _fault(node: Any, problem: str) -> yaml.MarkedYAMLError:
+def _yaml_error(node: Any, problem: str) -> yaml.MarkedYAMLError:
     """An error at the line of a node or an event."""
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ds_dflash.errors import UserError, explained
 
 CACHE_VARIABLE = "DS_DFLASH_CACHE"
-# One slash is enough, since that is all that a Path leaves of two.
+# One slash after the colon is enough, since a Path turns s3://bucket into s3:/bucket.
 _URL = re.compile(r"\s*([A-Za-z][\w+.:-]*):(?:/|$)(.*)", re.DOTALL)
 _Name = TypeVar("_Name", str, Path)
 
@@ -18,7 +18,10 @@ def expand_home(name: str) -> str:
 
 
 def not_a_url(name: _Name) -> _Name:
-    """Refuse a URL. Python would take ``s3://bucket`` for a folder inside one named ``s3:``."""
+    """Return ``name``, or raise ``UserError`` if it is a URL.
+
+    Python would take ``s3://bucket`` for a folder inside one named ``s3:``.
+    """
     url = _URL.fullmatch(str(name))
     if url is None:
         return name
@@ -32,7 +35,10 @@ def not_a_url(name: _Name) -> _Name:
 
 
 def local_path(key: str, name: Path | str) -> Path:
-    """The path that a user gave, as the config key, flag, argument or variable ``key``."""
+    """Return a path that the user gave, with ``~`` expanded. Raises ``UserError`` for a URL.
+
+    ``key`` is what the message calls it: the config key, flag, argument or variable that gave it.
+    """
     with explained(key, UserError):
         not_a_url(str(name))
     # Unlike Path.expanduser, it leaves ~name as it is where there is no such user.

@@ -46,14 +46,14 @@ def reference() -> str:
             lines += ["", f"## {section}", "", _one_line(fields.pop(section).annotation.__doc__)]
         lines += ["", "| Key | Default | Meaning | May change on resuming |", "|---|---|---|---|"]
         lines += [
-            _row(key, fields[key])
+            _table_row(key, fields[key])
             for key in fields
             if key.rpartition(".")[0] == section and key not in sections
         ]
     return "\n".join(lines) + "\n"
 
 
-def _row(key: str, field: FieldInfo) -> str:
+def _table_row(key: str, field: FieldInfo) -> str:
     rule = resume_rule(key)
     meaning = _one_line(field.description)
     choices = [
@@ -63,26 +63,26 @@ def _row(key: str, field: FieldInfo) -> str:
     ]
     if choices and not all(f"`{choice}`" in meaning for choice in get_args(choices[0])):
         meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(choices[0]))}."
-    meaning += _limit(field)
-    return f"| `{key}` | {_default(field)} | {meaning} | {rule.value if rule else ''} |"
+    meaning += _upper_limit_sentence(field)
+    return f"| `{key}` | {_default_cell(field)} | {meaning} | {rule.value if rule else ''} |"
 
 
-def _default(field: FieldInfo) -> str:
+def _default_cell(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    own = _shown(field.get_default(call_default_factory=True))
+    field_default = _as_code(field.get_default(call_default_factory=True))
     mark = next((mark for mark in field.metadata if isinstance(mark, Tuned)), None)
     if mark is None:
-        return own
-    tuned = _shown(mark.value) or "[by the recipe](recipes.md#the-tuned-recipe)"
-    return f"{tuned} ({own})" if own else tuned
+        return field_default
+    tuned = _as_code(mark.value) or "[by the recipe](recipes.md#the-tuned-recipe)"
+    return f"{tuned} ({field_default})" if field_default else tuned
 
 
-def _shown(value: Any) -> str:
+def _as_code(value: Any) -> str:
     return "" if value is None else f"`{json.dumps(value, default=str)}`".replace('"', "")
 
 
-def _limit(field: FieldInfo) -> str:
+def _upper_limit_sentence(field: FieldInfo) -> str:
     schema = json.dumps(TypeAdapter(field.rebuild_annotation()).json_schema())
     found = re.search(r'"(maximum|exclusiveMaximum)": ([\d.]+)', schema)
     if not found or "$defs" in schema:

@@ -1,4 +1,7 @@
-"""Which changes of settings a run may resume with, as the schema's fields are marked."""
+"""Which changes of settings a run may resume with, as the schema's fields are marked.
+
+A *mark* is an annotation on a field, such as ``Resume.FREE``; section.py defines them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +21,9 @@ SETTING_DEFAULTS: dict[str, Any] = {
 }
 """The schema's default of each dotted key that has one, as a JSON value."""
 
-# A path may change, or a length be given in other terms, as long as what it stands for does not.
-# That is stored under these keys. Each has the mark of the keys that it follows from, and a name.
+# A path may change, or the run's length be given in other terms, as long as the target, the rows
+# and the number of steps stay the same. A run stores those three beside its settings, under these
+# keys. Each comes with the mark of the config keys that decide it, and with what messages call it.
 _DERIVED = {
     "target_fingerprint": (Resume.SAME_TARGET, "the target's config, EOS tokens or weights"),
     "data_fingerprint": (Resume.SAME_ROWS, "the prepared data"),
@@ -35,7 +39,7 @@ _LOST_ROWS = (
 
 
 def resume_rule(key: str) -> Resume | None:
-    """Return the mark of a key's section, else its own. None means that it may not change."""
+    """Return the ``Resume`` mark of a key's section, else the key's. None if it may not change."""
     section = key.partition(".")[0]
     marks = [*_marks(section), *_marks(key)]
     return next((mark for mark in marks if isinstance(mark, Resume)), None)

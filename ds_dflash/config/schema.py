@@ -2,6 +2,8 @@
 
 The sections ``target``, ``drafter`` and ``loss`` are in models.py, ``data`` is in data.py and
 ``generate`` in generation.py. Defaults that are computed are in training/defaults.py.
+
+``Resume``, ``Tuned`` and ``DECIDES_RESPONSES`` mark fields, as section.py explains.
 """
 
 from pathlib import Path
@@ -42,7 +44,7 @@ class TrainConfig(Section):
     """Passes over the data. Default: 6, unless `max_steps` is given."""
     rows_per_step: Annotated[Size | None, Tuned()] = None
     """The batch size, in rows over all ranks. A multiple of the drafter ranks. With `paper`, the
-    first from 24."""
+    smallest such multiple that is at least 24."""
     draws_per_row: SmallSize = 1
     """How often each row is trained on, with new anchors each time. Raise it if drafters wait for
     the target."""
@@ -55,10 +57,10 @@ class TrainConfig(Section):
     """Muon's momentum."""
     all_matrices: Annotated[bool, Tuned(True)] = False
     """Muon and weight decay also take the matrices that `dflash2` adds, which AdamW cannot train at
-    a high rate."""
+    a high learning rate."""
     conv_lr_share: Annotated[float, Tuned(0.3)] = Field(default=1.0, gt=0, le=1)
     """With Muon and `all_matrices`, the matrices behind `dflash2`'s convolutions get this share of
-    the rate."""
+    the learning rate."""
     lr: Annotated[float, Tuned()] = Field(default=6e-4, gt=0, le=10**6)
     """Peak of the learning rate. The tuned one suits Muon, so give your own with `adamw`."""
     lr_schedule: Annotated[Literal["cosine", "flat"], Tuned("flat")] = "cosine"
@@ -199,7 +201,7 @@ class MlflowConfig(Section):
     run_name: RunName | None = None
     """The run's name, in W&B too. Default: that of `output_dir`."""
     tags: Tags = Field(default_factory=dict)
-    """The run's tags, such as `{team: search}`. Numbers and switches become text."""
+    """The run's tags, such as `{team: search}`. Numbers and booleans become text."""
 
 
 class RunConfig(Section):
@@ -238,7 +240,8 @@ class RunConfig(Section):
 
     @property
     def prompt_files(self) -> dict[str, tuple[str, Path]]:
-        """By key, each source that the target is to answer, with the file for its responses."""
+        """Each source that the target is to answer, and the file for its responses, by config
+        key."""
         if not self.data.prompts:
             return {}
         files = {"data.prompts": (self.data.prompts, self.folder.responses)}
@@ -248,7 +251,7 @@ class RunConfig(Section):
 
     @property
     def unanswered(self) -> list[str]:
-        """The keys whose prompts have no file of responses yet."""
+        """The config keys whose prompts have no file of responses yet."""
         return [key for key, (_, responses) in self.prompt_files.items() if not responses.exists()]
 
     @property

@@ -1,4 +1,7 @@
-"""The base of every part of the run config, and the types and marks that they share."""
+"""The base class of every part of the run config, and the types and marks that they share.
+
+A *mark* is a value in a field's ``Annotated[...]`` that other code looks for.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,11 +28,15 @@ SMALL_LIMIT = 1024
 SmallSize = Annotated[int, Field(gt=0, le=SMALL_LIMIT)]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Weight = Annotated[float, Field(ge=0, le=10**6)]
+"""A factor, such as that of a loss term."""
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 class Resume(Enum):
-    """Marks a key or a section that may change when a run resumes. One with no mark may not."""
+    """Marks a key or a section that may change when a run resumes. One with no mark may not.
+
+    The values are the text of the last column in docs/config.md.
+    """
 
     FREE = "yes"
     SAME_TARGET = "if the target's config and weights stay the same"
@@ -42,7 +49,7 @@ class Tuned:
     """Marks a key that the tuned recipe fills in. The field's own default is then the paper's."""
 
     value: Any = None
-    """None where it depends on the data, the drafter or other keys."""
+    """The tuned recipe's value. None where that depends on the data, the drafter or other keys."""
 
 
 DECIDES_RESPONSES = "decides responses"
@@ -50,7 +57,10 @@ DECIDES_RESPONSES = "decides responses"
 
 
 class Section(BaseModel):
-    """Frozen and closed to unknown keys. A field's docstring is its entry in docs/config.md."""
+    """A group of config keys, which is frozen and refuses unknown ones.
+
+    A field's docstring is its entry in docs/config.md.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -71,7 +81,8 @@ class Section(BaseModel):
 
     @classmethod
     def dotted_fields(cls) -> Iterator[tuple[str, FieldInfo]]:
-        """Each key, and after a section's key those of its fields."""
+        """Yield each key with its field: a section such as ``train``, then ``train.lr`` and so
+        on."""
         for name, field in cls.model_fields.items():
             yield name, field
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
@@ -81,7 +92,7 @@ class Section(BaseModel):
 
     @classmethod
     def value_keys(cls) -> list[str]:
-        """The dotted keys that are no sections."""
+        """The dotted keys that hold a value, and not a whole section."""
         keys = [key for key, _ in cls.dotted_fields()]
         sections = {key.rpartition(".")[0] for key in keys}
         return [key for key in keys if key not in sections]

@@ -1,6 +1,6 @@
 """A run's name and tags, checked against MLflow's rules.
 
-If MLflow refused one, it would hold back all the metrics that follow it.
+If MLflow refused a name or a tag, none of the metrics that are queued after it would be sent.
 """
 
 import json

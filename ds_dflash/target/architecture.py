@@ -1,4 +1,9 @@
-"""A target's transformers config, and the model that it describes, without weights."""
+"""A target's transformers config, and the model that it describes, without weights.
+
+``hf_config`` is the whole transformers config, and ``text_config`` its part for the language model.
+A *tower* is a multimodal model's vision or audio encoder. A *mixer* is the module that takes
+attention's place in a recurrent layer. *Our engine* is the decoding engine in decoding/.
+"""
 
 import copy
 import inspect
@@ -25,6 +30,7 @@ RECURRENT_LAYER = "linear_attention"
 USE_A_SERVER = "Serve it with another engine, and for generate set generate.endpoint."
 _MIXER_NAMES = ("linear_attn", "mamba", "mixer")
 _OTHER_TASKS = ("Classification", "ForQuestionAnswering", "RewardModel")
+"""How transformers' class names end for models that do not generate text."""
 
 
 class Placeholder(nn.Module):
@@ -61,7 +67,10 @@ class LayerPlaceholder(Placeholder):
 
 
 def read_hf_config(files: TargetFiles, trust_remote_code: bool) -> Any:
-    """Read the base's config. If an adapter added tokens, the vocabulary size includes them."""
+    """Read the model's config, or for a LoRA adapter that of its base model.
+
+    If an adapter added tokens, the vocabulary size includes them.
+    """
     base = files.base
     try:
         hf_config = AutoConfig.from_pretrained(
@@ -117,16 +126,16 @@ def drop_towers(model: Any) -> None:
     """Replace each part of a multimodal model that text does not go through with a placeholder."""
     if model.config.get_text_config() is model.config:
         return
-    kept = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+    text_parts = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
 
     def prune(parent: nn.Module) -> None:
         for name, child in parent.named_children():
-            if kept.isdisjoint(child.modules()):
+            if text_parts.isdisjoint(child.modules()):
                 setattr(parent, name, Placeholder())
-            elif child not in kept:
+            elif child not in text_parts:
                 prune(child)
 
-    if model not in kept:
+    if model not in text_parts:
         prune(model)
 
 
@@ -142,27 +151,30 @@ def layer_list(model: Any) -> Any:
 def layer_types(text_config: Any) -> tuple[str, ...]:
     """The type of each layer, as transformers names it.
 
-    This does not tell whether an attention layer slides: some configs have a window that nothing
-    reads. The self-check finds the real windows.
+    This does not tell whether an attention layer has a sliding window: some configs give a window
+    that the model's code never reads. self_check.py finds the real windows.
     """
     listed = getattr(text_config, "layer_types", None)
     return tuple(listed or ["full_attention"] * text_config.num_hidden_layers)
 
 
 def first_layer_config(text_config: Any) -> Any:
-    """A config to read a layer's sizes from. Where layers differ, the model's own gives none."""
+    """The config to read a layer's sizes from: the first layer's, if layers have their own."""
     if getattr(text_config, "is_heterogeneous", False):
         return text_config.per_layer_config[0]
     return text_config
 
 
 def mixer_name(layer: nn.Module) -> str:
-    """The attribute with a layer's recurrent mixer, which replaces attention. Empty if none."""
+    """The name of the layer's attribute that holds its mixer. Empty if it has none."""
     return next((name for name in _MIXER_NAMES if getattr(layer, name, None) is not None), "")
 
 
 def rope_switch(text_config: Any) -> int | None:
-    """The length beyond which LongRoPE or dynamic scaling changes all of a sequence's angles."""
+    """The sequence length beyond which all of a sequence's rotary angles change.
+
+    LongRoPE and dynamic RoPE scaling have such a length. For other models it is None.
+    """
     parameters = getattr(first_layer_config(text_config), "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     for rope in [parameters, *by_layer_type]:

@@ -37,6 +37,7 @@ class TargetFacts:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
+    """The MLP's width. Three times the hidden size if the layers have experts, or no one width."""
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -44,6 +45,7 @@ class TargetFacts:
     rope_theta: float
     max_positions: int
     embedding_scale: float
+    """The factor by which the model multiplies its token embeddings, as Gemma does."""
     layer_types: tuple[str, ...]
     layer_parameters: tuple[int, ...]
     layer_linear_parameters: tuple[int, ...]
@@ -53,7 +55,7 @@ class TargetFacts:
     model_type: str = ""
     """The type in the published config, which may be that of a multimodal model."""
     adapter_base: str | None = None
-    """The base's name, if the target is an adapter."""
+    """The base model's name, if the target is a LoRA adapter."""
 
     @property
     def num_layers(self) -> int:
@@ -78,7 +80,11 @@ def facts_of(meta_model: Any, model_type: str, adapter_base: str | None) -> Targ
 
 
 def active_values(name: str, weight: Tensor, text_config: Any) -> int:
-    """How many of a weight's values one token uses: of stacked experts, only the chosen ones'."""
+    """How many of a weight's values one token uses.
+
+    That is all of them, unless the weight stacks the matrices of several experts. Then only those
+    of the experts that a token is routed to count.
+    """
     if "experts" not in name.split(".") or weight.dim() != 3:
         return weight.numel()
     layer_config = first_layer_config(text_config)
@@ -128,7 +134,7 @@ def _count_active(layer: nn.Module, config: Any) -> int:
 
 def _rope_theta(layer_config: Any) -> Any:
     parameters = getattr(layer_config, "rope_parameters", None) or {}
-    # Where the base differs by layer type, the drafter's layers are most like the full ones.
+    # Where theta differs by layer type, the drafter's layers are most like those of full attention.
     by_type = parameters.get("full_attention") or parameters.get("sliding_attention")
     return (by_type or parameters).get("rope_theta")
 
@@ -174,8 +180,9 @@ def _why_unsupported(model: Any) -> str | None:
 def _why_not_in_stages(model: Any) -> str | None:
     """Why the layers could not be run one after another on the residual stream alone.
 
-    It runs the model's own code on three tokens, with a placeholder for each layer. The embedded
-    tokens and the layers' outputs require gradients, which marks all that is computed from them.
+    This runs the model's own code on three tokens, with a placeholder for each layer. The embedded
+    tokens and the layers' outputs are made to require gradients, so ``requires_grad`` shows which
+    of a layer's other arguments were computed from them.
     """
     tokens = torch.zeros(1, 3, dtype=torch.long)
     embedding = model.get_input_embeddings()

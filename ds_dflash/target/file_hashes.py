@@ -31,12 +31,14 @@ from ds_dflash.target.shards import shard_names
 
 _THREADS = 8
 _WORTH_KEEPING_BYTES = 1 << 24
+"""The hash of a smaller file is not cached."""
 _COARSEST_FILE_TIME_S = 2
+"""The longest tick of any file system's timestamps."""
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def config_hash(files: TargetFiles) -> str:
-    """Hash all that defines the target but its tensors, so that no weights need be here."""
+    """Hash all that defines the target but its tensors, so no weights need be downloaded."""
     paths = [
         files.base.folder / "config.json",
         files.base.folder / "hf_quant_config.json",
@@ -124,7 +126,10 @@ def _sha256_from_hub_cache(path: Path) -> str | None:
 
 
 def _cached_sha256(path: Path, folder: Path) -> str:
-    """The first rank reads the file. The others wait for its result, and later launches find it."""
+    """The file's SHA-256, through a cache in ``folder``.
+
+    The first rank reads the file. The others wait for its result, and later launches find it.
+    """
     status = path.stat()
     # A program can put a file's mtime back after a write, but not its ctime.
     version = [

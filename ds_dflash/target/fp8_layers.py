@@ -1,4 +1,7 @@
-"""Which parts of a target's layer run in FP8 under ``target.precision: fp8``."""
+"""Which parts of a target's layer run in FP8 under ``target.precision: fp8``.
+
+A *delta mixer* is the Gated DeltaNet module of a recurrent layer; see linear_attention.py.
+"""
 
 from torch import nn
 
@@ -8,7 +11,8 @@ from ds_dflash.target.linear_attention import is_delta_mixer
 
 _LARGE_DELTA_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "out_proj")
 _KEPT_IN_BF16 = {"linear_attn", "gate", "router"}
-"""Routers are narrow, and a recurrent mixer's small projections decide how its state decays."""
+"""Linear modules under these names stay in bf16, except ``_LARGE_DELTA_PROJECTIONS``. The routers
+of experts are narrow, and a mixer's small projections decide how its state decays."""
 
 
 def cast_to_fp8(layer: nn.Module) -> None:

@@ -23,6 +23,7 @@ from ds_dflash.target.packing import conversation_lengths
 
 _TUNING_TOKENS = 4096
 _CHOOSES_BY_DEVICE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 25)
+"""Whether transformers itself keeps CPU tensors away from the ``_GPU_KERNELS``."""
 _GPU_KERNELS = (
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
@@ -86,7 +87,8 @@ class PackedDelta(nn.Module):
 def autotune_kernels(mixer: Any) -> None:
     """Run a long row through flash-linear-attention's kernels, if they are used.
 
-    They keep the tile sizes that suit their first input, which would be the self-check's short row.
+    They keep the tile sizes that suit their first input, which would otherwise be the short row of
+    self_check.py.
     """
     weight = mixer.conv1d.weight
     if _uses_fla(weight):
@@ -124,6 +126,7 @@ delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.sha
 
 @functools.lru_cache(maxsize=1)
 def _cu_seqlens(device: torch.device, *lengths: int) -> dict[str, Tensor]:
+    # These are the conversations' boundaries, as the keyword arguments that the kernel takes.
     # flash-linear-attention waits for the GPU whenever these are new tensors, so the cache lets
     # all layers share a row's.
     starts = np.cumsum([0, *lengths])
@@ -131,6 +134,7 @@ def _cu_seqlens(device: torch.device, *lengths: int) -> dict[str, Tensor]:
 
 
 def _uses_fla(tensor: Tensor) -> bool:
+    """Whether the flash-linear-attention package ("fla") is installed, and can take this tensor."""
     return tensor.is_cuda and find_spec("fla") is not None
 
 
@@ -165,9 +169,10 @@ def allow_cpu_in(modeling: ModuleType) -> None:
 
 
 def _dispatch_by_device(installed: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function of transformers, so that CPU tensors go to its undecorated PyTorch code."""
     wrapped = installed
     if isinstance(installed, nn.Module):
-        # The ``kernels`` package has made a module of it.
+        # Hugging Face's ``kernels`` package has wrapped the function in a module.
         wrapped = inspect.getclosurevars(type(installed).forward).nonlocals["func"]
     plain = inspect.unwrap(wrapped)
     parameters = inspect.signature(plain).parameters

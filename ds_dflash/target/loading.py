@@ -62,7 +62,7 @@ def require_gpu_memory(name: str, weight_bytes: int, free_bytes: int) -> None:
 
 
 class PartLoader:
-    """Loads single parts of a target. What is not asked for is never read from its shards."""
+    """Loads one layer, the embedding or the head of a target, and reads no other weights."""
 
     def __init__(self, weights: TargetWeights, dtype: torch.dtype, device: torch.device) -> None:
         self._weights = weights
@@ -73,6 +73,8 @@ class PartLoader:
         """Load the causal LM with a ``LayerPlaceholder`` for each layer.
 
         The caller moves it to a device.
+
+        ``embedding`` and ``head`` say whether to load the input embedding and the LM head.
         """
         return self._load(lambda model: _keep_only(model, None, embedding, head))
 

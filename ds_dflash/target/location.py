@@ -1,4 +1,8 @@
-"""Where a target's files are: in a folder or on the Hub, and for an adapter, in its base too."""
+"""Where a target's files are: in a folder or on the Hugging Face Hub.
+
+A target may be a LoRA *adapter*. It then has files in a second place too: those of its *base*, the
+whole model that it adapts.
+"""
 
 import functools
 import json
@@ -48,7 +52,11 @@ class Location:
 
     @property
     def folder(self) -> Path:
-        """The local folder. A repository's has its configs, its index and whatever was fetched."""
+        """The local folder.
+
+        For a Hub repository it is the snapshot in the Hub's cache, which is named by its commit.
+        That holds the configs, the index of the weights, and whatever ``fetch`` has downloaded.
+        """
         if self.is_local:
             return Path(self.name)
         return _download_configs(self.name, self.revision)
@@ -167,9 +175,10 @@ def _why_not_found(error: Exception) -> str:
 
 
 def _is_adapter(location: Location) -> bool:
-    """Whether the location has an adapter and no whole weights.
+    """Whether the location has an adapter and no whole model's weights.
 
-    Whole weights beside an adapter are what an engine serves, and most often have it merged.
+    If it has both, a serving engine loads the whole model, which most often has the adapter merged
+    into it already.
     """
     if not location.has(ADAPTER_CONFIG) or location.has(INDEX):
         return False

@@ -19,11 +19,20 @@ _UPDATE_NAME = re.compile(
 )
 """Matches a tensor that changes a module's weight. An adapter's other tensors replace weights."""
 _TRAINED_TOKENS = "token_adapter.trainable_tokens_delta"
+"""peft's key for the embedding rows that it trained for ``trainable_token_indices``."""
 _PEFT_WRAPPERS = re.compile(
     r"^base_model\.model\.|\b(token_adapter\.)?base_layer\.|\bmodules_to_save\."
 )
+"""Matches what peft's wrapper modules add to a tensor's name in the base model."""
 _TOWER = re.compile("vision|visual|audio|projector")
-_SUPPORTED_VARIANTS = ("use_rslora", "use_dora", "eva_config", "megatron_config", "runtime_config")
+"""Matches the tensors of a multimodal model's vision or audio encoder, its *towers*."""
+_SUPPORTED_LORA_OPTIONS = (
+    "use_rslora",
+    "use_dora",
+    "eva_config",
+    "megatron_config",
+    "runtime_config",
+)
 _UNMERGEABLE_SETTINGS = (
     "alora_invocation_tokens",
     "layer_replication",
@@ -71,11 +80,11 @@ class Adapter:
         return cls(settings, tensors)
 
     def changes(self, module: str) -> bool:
-        """Whether it has a tensor for this module of the text model."""
+        """Whether the adapter has a tensor for this module of the text model."""
         return any(path_in_text_model(name).startswith(f"{module}.") for name in self.tensors)
 
     def unmatched_tensors(self, base: dict[str, Weight]) -> list[str]:
-        """Its tensors for layers that the base lacks.
+        """The names of the adapter's tensors for layers that the base lacks.
 
         Those of a vision or audio tower are not counted, as their names vary.
         """
@@ -87,7 +96,10 @@ class Adapter:
         ]
 
     def omits_last_layer(self, num_layers: int) -> bool:
-        """Whether it skips the last layer without saying so, as one for a smaller base would."""
+        """Whether the adapter skips the base's last layer, though its config selects no layers.
+
+        That suggests that it was trained for a smaller base.
+        """
         modules = str(self.settings.get("target_modules"))
         if self.settings.get("layers_to_transform") or re.search(r"\d", modules):
             return False
@@ -96,7 +108,7 @@ class Adapter:
 
     @property
     def vocab_size(self) -> int | None:
-        """The size of the embedding or head that it brings, as it does when tokens were added."""
+        """The rows of the adapter's own embedding or head, which it has if tokens were added."""
         for name, tensor in self.tensors.items():
             if path_in_text_model(name) in ("embed_tokens.weight", "lm_head.weight"):
                 return tensor.shape[0]
@@ -140,7 +152,7 @@ class Adapter:
         return weights
 
     def _head_follows_embedding(self) -> bool:
-        """Whether an embedding that the adapter brings is a tied base's head too."""
+        """For a base with tied weights: whether the adapter's embedding is to be the head too."""
         if any(path_in_text_model(name) == "lm_head.weight" for name in self.tensors):
             return False
         trained_whole = self.settings.get("modules_to_save") or ()
@@ -234,8 +246,8 @@ def _why_unsupported(settings: dict[str, Any]) -> str | None:
         return f"has task_type {settings['task_type']}, so it is no causal language model."
     unsupported = list(_UNMERGEABLE_SETTINGS)
     for key in settings:
-        # peft switches each variant of LoRA on with such a key, so new ones are refused too.
-        if re.match(r"use_|.*_config$", key) and key not in _SUPPORTED_VARIANTS:
+        # peft switches each kind of LoRA on with such a key, so new ones are refused too.
+        if re.match(r"use_|.*_config$", key) and key not in _SUPPORTED_LORA_OPTIONS:
             unsupported.append(key)
     if settings.get("init_lora_weights", True) not in _SUPPORTED_INITS:
         unsupported.append("init_lora_weights")

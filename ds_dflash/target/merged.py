@@ -1,4 +1,7 @@
-"""Saving an adapted target as the plain model that a drafter was trained on, for serving."""
+"""Saving a target with its LoRA adapter merged and its weights dequantised, for serving.
+
+That is the model that a drafter was trained on.
+"""
 
 import json
 import shutil
@@ -19,6 +22,7 @@ from ds_dflash.target.shards import Unreadable, Weight, read_weight
 from ds_dflash.target.weights import TargetWeights
 
 _SHARD_VALUES = 1 << 31
+"""The most elements in one safetensors file, unless a single tensor has more."""
 
 
 def write_merged(

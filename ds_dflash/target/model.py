@@ -52,7 +52,7 @@ class Target:
     def __init__(self, config: TargetConfig) -> None:
         self.config = config
 
-    # What its small files say
+    # What the target's config and tokenizer files say
 
     @cached_property
     def hf_config(self) -> Any:
@@ -99,23 +99,24 @@ class Target:
         return frozenset(token for token in ids if token is not None)
 
     def max_context_tokens(self, served: bool = False) -> int | None:
-        """The longest context that our engine can decode, or a server if ``served``."""
+        """The longest context that our decoding engine takes, or a server if ``served``."""
         return decodable_tokens(self.hf_config, served)
 
     # Checks, which need no weights
 
     def require_decodable(self) -> None:
-        """Raise ``UserError`` if our engine cannot decode with it."""
+        """Raise ``UserError`` if our decoding engine cannot run this model."""
         require_decodable(build_meta_model(self.config, self.hf_config))
 
     def require_weights(self) -> None:
-        """Refuse weights that are missing or would not load, from their headers."""
+        """Refuse weights that are missing or would not load. Only the files' headers are read."""
         self._list_weights().check()
 
     def check_weights(self) -> tuple[str, ...]:
-        """Refuse weights that would not load, from their headers, and return notes for the user.
+        """Refuse weights that would not load, and return notes for the user.
 
-        A folder with no weights at all gets only a note, so that a run can be planned without.
+        Only the files' headers are read. A folder with no weights at all gets only a note, so that
+        a run can be planned before they are there.
         """
         base = self._files.base
         if self.config.random_weights:
@@ -142,7 +143,7 @@ class Target:
     # Hashes, by which a resumed run knows that it has the same target
 
     def config_hash(self) -> str:
-        """A hash of all that defines the target but its weights, which need not be here."""
+        """A hash of all that defines the target but its weights, which are not downloaded."""
         return config_hash(self._files)
 
     def fingerprint(self, cache: Path | None) -> str:
@@ -186,7 +187,10 @@ class Target:
         device: torch.device,
         compiler: Compiler,
     ) -> Stage:
-        """Load some layers as a pipeline stage that runs on packed rows."""
+        """Load some layers as a pipeline stage that runs on packed rows.
+
+        ``taps`` are the indices of the tapped layers. ``head`` says whether to load the LM head.
+        """
         loader = self.part_loader(DTYPES[precision], device)
         return Stage(loader, layers, taps, head, precision, compiler)
 

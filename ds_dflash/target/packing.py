@@ -1,6 +1,7 @@
 """Keeping the conversations of a packed row apart inside a transformers model.
 
-A row's ``positions`` [tokens] start again from 0 with each conversation.
+A *conversation* here is one sequence of the row, which the glossary calls a segment. A row's
+``positions`` [tokens] start again from 0 with each one.
 """
 
 from collections.abc import Sequence
@@ -18,8 +19,8 @@ from ds_dflash.kernels.attention import Mask, attend, attend_causally, is_tuned,
 PACKED_ATTENTION = "packed_rows"
 """The name under which transformers knows our attention.
 
-It builds no mask for a name that it has no mask function for. A name with "flash" in it would
-count as FlashAttention, for which some models change their code.
+transformers builds no mask of its own, as no mask function has this name. A name with "flash" in
+it would count as FlashAttention, for which some models change their code.
 """
 
 
@@ -35,7 +36,11 @@ class RowMask(NamedTuple):
 def row_mask(
     positions: NDArray[np.int64], window: int | None, device: torch.device, sparse: bool
 ) -> RowMask:
-    """Make what an attention layer gets in place of transformers' attention mask."""
+    """Make what an attention layer gets in place of transformers' attention mask.
+
+    ``window`` is the layer's sliding window, if any. ``sparse`` says whether the block-sparse GPU
+    kernels will be used, and not plain torch with a dense mask.
+    """
     first = None
     if sparse:
         first = to_device(_first_visible(positions, window).astype(np.int32), device)
@@ -72,8 +77,9 @@ def _packed_attention(
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling")
     softcap = kwargs.get("softcap")
-    sinks = kwargs.get("s_aux")
+    sinks = kwargs.get("s_aux")  # transformers' name for the logits of attention sinks.
     is_standard = softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
+    # is_tuned: the causal kernel's tile sizes were measured for such heads on such a GPU.
     if attention_mask.first is not None and is_standard and is_tuned(query):
         return attend_causally(query, key, value, attention_mask.first, scale), None
     return attend(query, key, value, attention_mask.general, scale, softcap, sinks), None
@@ -94,9 +100,10 @@ def use_attention(model: nn.Module, name: str) -> None:
 
 
 class MixerPerConversation(nn.Module):
-    """Runs a recurrent mixer on each conversation alone, since no mask can reset its state.
+    """Runs a recurrent layer's mixer on each conversation alone, since no mask resets its state.
 
-    The conversations' lengths arrive in place of the attention mask.
+    The *mixer* is the module in attention's place. The conversations' lengths arrive in place of
+    the attention mask.
     """
 
     def __init__(self, mixer: nn.Module) -> None:
@@ -125,8 +132,8 @@ class RotaryPerConversation(nn.Module):
         positions = position_ids.flatten(0, -2)[0].cpu().numpy()
         angles = []
         for ids in position_ids.split(conversation_lengths(positions), -1):
-            # Dynamic scaling keeps the frequencies of the longest sequence so far, until it meets
-            # a short one.
+            # Dynamic scaling keeps the frequencies of the longest sequence so far, until it meets a
+            # short one. This call on one token resets them.
             self.rotary(x, ids[..., :1], *args, **kwargs)
             angles.append(self.rotary(x, ids, *args, **kwargs))
         return tuple(torch.cat(parts, -2) for parts in zip(*angles, strict=True))

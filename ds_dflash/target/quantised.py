@@ -2,6 +2,10 @@
 
 The stored tensors show a weight's format, and the config gives its bits and its block size. A
 tensor that is not understood keeps its own name, so that loading reports it as unread.
+
+A *block* here is a rectangle of a weight whose values share one scale. compressed-tensors
+(llm-compressor's format) and ModelOpt (NVIDIA's) define most of the config keys and tensor names
+below.
 """
 
 import re
@@ -32,16 +36,22 @@ _Block = tuple[int, int]
 
 @dataclass(frozen=True)
 class Quantisation:
-    """What a checkpoint declares. Both fields are empty if it declares nothing."""
+    """What a checkpoint's config says of its quantisation. Both fields are empty if it has none."""
 
     method: str
     settings: dict[str, Any]
 
     def weight_settings(self, module: str) -> dict[str, Any]:
-        """The weight settings of the compressed-tensors group that names ``module`` best."""
+        """How ``module``'s weight is quantised, in a compressed-tensors config.
+
+        That config has groups of settings, each with ``targets``: patterns for the modules that it
+        applies to. The group with the most specific match is used.
+        """
 
         def best_match(group: dict[str, Any]) -> int:
-            return max((_match(each, module) for each in group.get("targets") or ()), default=0)
+            return max(
+                (_specificity(each, module) for each in group.get("targets") or ()), default=0
+            )
 
         groups = [
             group
@@ -63,8 +73,8 @@ class Quantisation:
             yield side, side
 
 
-def _match(pattern: str, module: str) -> int:
-    """Rank one of a group's ``targets``: the module's name, then a regex, then a class name."""
+def _specificity(pattern: str, module: str) -> int:
+    """Score how a pattern matches the module: 3 by name, 2 by regex, 1 as any class, else 0."""
     if pattern.startswith("re:"):
         return 2 if re.match(pattern.removeprefix("re:"), module) else 0
     if pattern == module:
@@ -74,7 +84,10 @@ def _match(pattern: str, module: str) -> int:
 
 
 def pop_quantisation(location: Location, hf_config: Any) -> Quantisation:
-    """Remove the declaration from ``hf_config``, since transformers gets dequantised weights."""
+    """Take the quantisation settings out of ``hf_config``, and return them.
+
+    transformers must not see them, since it gets dequantised weights.
+    """
     declarations = [
         vars(part).pop(key, None)
         for part in (hf_config, hf_config.get_text_config())
@@ -90,7 +103,11 @@ def pop_quantisation(location: Location, hf_config: Any) -> Quantisation:
 
 
 def require_supported(location: Location, quantisation: Quantisation) -> None:
-    """Refuse other methods, and compressed-tensors transforms that are not in the weights."""
+    """Refuse a quantisation method that we cannot read.
+
+    Also refuse compressed-tensors' *transforms*, such as rotations, unless they are already folded
+    into the weights.
+    """
     if quantisation.method not in ("", *_METHODS):
         raise target_error(
             f"'{location.name}' is quantised with {quantisation.method}, which cannot be loaded; "
@@ -106,7 +123,8 @@ def require_supported(location: Location, quantisation: Quantisation) -> None:
 
 
 def dequantise(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, Weight]:
-    """Return the unquantised model's weights, by the names in its checkpoint. None is read yet."""
+    """Return the unquantised model's weights, by the names in its checkpoint. Nothing is read
+    yet."""
     unused = {name: each for name, each in stored.items() if not _ACTIVATION_SCALES.search(name)}
     quantised = [name for name, each in unused.items() if each.dtype in _QUANTISED_DTYPES]
     weights: dict[str, Weight] = {}
@@ -159,9 +177,11 @@ def _dequantise_weight(
     block_height, block_width = block
     bits = 32 * values.shape[-1] // width
     zero_point = unused.pop(f"{name}_zero_point", None)
+    # Each column's group of scales, where GPTQ has reordered the columns.
     group_index = unused.pop(f"{name}_g_idx", None)
     global_scale = unused.pop(f"{name}_global_scale", None)
     second_scale = unused.pop(f"{name}_scale_2", None)
+    # ModelOpt multiplies a layer's inputs by this. We fold it into the weight's columns.
     smoothing_scale = unused.pop(f"{module}.pre_quant_scale", None)
     declared_shape = unused.pop(f"{name}_shape", None)
 
@@ -172,7 +192,8 @@ def _dequantise_weight(
             )
         read_values = unpacked.open()
         scales = _read_scales(scale).reshape(-1, ceil(width / block_width))
-        # ModelOpt's INT4 packs rows in pairs. Its second scale is only for a kernel's FP8 products.
+        # ModelOpt's INT4, which stores half as many rows as the weight has, is skipped here: its
+        # second scale is only for a kernel's FP8 products.
         if second_scale and height == values.shape[-2]:
             scales = scales * second_scale.read().float()
         if global_scale:
@@ -207,7 +228,10 @@ def _dequantise_weight(
 def _find_block(
     shape: tuple[int, ...], scale_shape: tuple[int, ...], declared: Sequence[_Block]
 ) -> _Block | None:
-    """The block that gives a weight scales of this shape: all of it, a row, or a declared one."""
+    """Find the block size for which a weight has scales of this shape, or None if there is none.
+
+    A block may be the whole matrix, one row, or one of the ``declared`` sizes.
+    """
     *experts, height, width = shape
     for rows, columns in [(height, width), (1, width), *declared]:
         grid = (*experts, ceil(height / rows), ceil(width / columns))

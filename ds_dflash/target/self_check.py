@@ -25,7 +25,8 @@ from ds_dflash.target.packing import use_attention
 from ds_dflash.torch_private import base_of
 
 LENGTHS = (12, 4, 4, 4, 4, 4)
-"""The conversations' lengths. A leak between neighbours would show in five tokens at least."""
+"""The lengths of the test conversations. If each saw the one before it, at least five tokens would
+differ, which is more than ``_ALLOWED_OUTLIERS``."""
 TOKENS = sum(LENGTHS)
 _REFERENCE_ATTENTION = "own_in_fp32"
 _FP32_TOLERANCE = 0.01
@@ -33,7 +34,7 @@ _FP32_TOLERANCE = 0.01
 _BF16_TOLERANCE = 0.08
 """In bf16, the submodules of SmolLM2 differ by 0.4%."""
 _ALLOWED_OUTLIERS = 2
-"""So many tokens may be beyond the tolerance."""
+"""How many tokens may differ by more than the tolerance, which is a relative error."""
 
 
 class MismatchError(Exception):
@@ -43,8 +44,8 @@ class MismatchError(Exception):
 class ReferencePass:
     """What the model's own code computes for each conversation alone, to compare ours with.
 
-    ``layers`` are the decoder layers to watch, by index. ``inputs`` has one entry for all
-    conversations: ``input_ids`` [TOKENS] or ``inputs_embeds`` [TOKENS, hidden].
+    ``layers`` are the decoder layers to watch, by index. ``inputs`` has one key, with all
+    conversations end to end: ``input_ids`` [TOKENS] or ``inputs_embeds`` [TOKENS, hidden].
     """
 
     def __init__(
@@ -148,7 +149,10 @@ def random_tokens(vocab_size: int, device: torch.device) -> Tensor:
 
 @contextmanager
 def refuse_on_failure(model_type: str, action: str, remedy: str) -> Iterator[None]:
-    """Turn a mismatch, or any error in a model's code, into "this model cannot be ``action``"."""
+    """Turn a mismatch, or any error in a model's code, into "this model cannot be ``action``".
+
+    The block also runs without gradients, and without transformers' warnings.
+    """
     problem = f"this {model_type} model cannot be {action}"
     try:
         with torch.no_grad(), quiet_transformers():
@@ -192,6 +196,7 @@ def _reference_attention(
     mask: Any = base_of(attention_mask) if isinstance(attention_mask, Tensor) else None
     if not hasattr(mask, "window"):
         raise MismatchError("its attention has another mask than a causal one or a sliding window")
+    # ReferencePass collects this into its ``windows``.
     module._reference_window = mask.window
     modeling_globals = inspect.unwrap(type(module).forward).__globals__
     attention = modeling_globals.get("eager_attention_forward", sdpa_attention_forward)

@@ -1,4 +1,7 @@
-"""The tensors in a target's safetensors files, listed before any is downloaded or read."""
+"""The tensors in a target's safetensors files, listed before any is downloaded or read.
+
+A *shard* is one such file. A *row* here is a row of a weight matrix.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,11 +34,12 @@ RowReader = Callable[[slice], Tensor]
 _Header = dict[str, tuple[tuple[int, ...], str]]
 """The shape and dtype of each tensor in a file, by name."""
 _CHUNK_VALUES = 1 << 18
+"""About how many elements of a derived weight are computed at a time."""
 _THREADS = 8
 
 
 class _Shard:
-    """A file that is opened on first use and only once, as its header may list thousands.
+    """A file that is opened on first use and only once, as it may list thousands of tensors.
 
     It is not memory-mapped, so what was read from it can be freed.
     """
@@ -74,7 +78,7 @@ class Derived:
 
     shape: tuple[int, ...]
     open: Callable[[], RowReader]
-    """Reads the stored tensors."""
+    """Reads the stored tensors, and returns a function that computes rows from them."""
 
     def compute(self, dtype: torch.dtype) -> Tensor:
         """Compute a few rows at a time, which takes little more memory than the result."""
@@ -123,7 +127,8 @@ def list_tensors(location: Location, files: Sequence[str]) -> tuple[dict[str, St
     A missing file matters only if a tensor that is needed is in it.
     """
     with ThreadPoolExecutor(_THREADS) as pool:
-        # With the caller's context, errors call the target's setting what the caller does.
+        # The caller's context goes along, as it holds what errors call the setting that names the
+        # target (see errors.setting_name).
         reads = {
             file: pool.submit(copy_context().run, _read_header, location, file) for file in files
         }

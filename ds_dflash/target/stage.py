@@ -46,11 +46,12 @@ from ds_dflash.target.self_check import (
 )
 
 _HEAD_CHUNK = 1024
-"""The tokens whose logits exist at once."""
+"""The LM head is applied to this many tokens at a time, to bound the memory of their logits."""
 _HEAD_LOGITS = 1 << 28
-"""A small vocabulary gets a multiple of that chunk, within so many logits."""
+"""With a small vocabulary it takes a multiple of that many tokens, up to this many logits."""
 _MaskKind = int | type[nn.Module] | None
-"""What decides a layer's mask: its sliding window, its mixer's class, or None if it sees all."""
+"""What decides a layer's mask. For attention it is the sliding window, or None without one. For a
+recurrent layer it is the class that wraps its *mixer*, the module in attention's place."""
 
 
 def split_layers(costs: Sequence[float], stages: int) -> list[range]:
@@ -84,9 +85,10 @@ class Stage:
     """Runs some of the target's layers, and returns the hidden states of those that are tapped.
 
     The model's own code embeds the tokens, computes rotary angles and applies the head, with a
-    placeholder for each layer. We run the layers, with the arguments that their placeholders got.
-    A model whose own forward pass gives something else than this stage does is refused.
+    placeholder for each layer. We run the layers, with the arguments that their placeholders got. A
+    model is refused if its own forward pass gives other results (see self_check.py).
 
+    ``taps`` are the indices of the tapped layers, and ``head`` says whether to load the LM head.
     ``layers`` may go past the last tapped layer. Those run only while logits are wanted.
     """
 
@@ -105,7 +107,7 @@ class Stage:
         is_first = layers.start == 0
         self._model = loader.load_without_layers(embedding=is_first, head=head)
         if not is_first:
-            # It was loaded if the head is tied to it.
+            # The embedding was loaded all the same if the head is tied to it.
             self._model.set_input_embeddings(Placeholder())
         self._decoder = self._model.to(self.device).get_decoder()
         self._config = self._model.config.get_text_config()
@@ -124,7 +126,7 @@ class Stage:
         model_type = self._config.model_type
         with refuse_on_failure(model_type, "run on packed rows", "See docs/targets.md."):
             self._autotune()
-            inputs = self._check_inputs(is_first)
+            inputs = self._self_check_inputs(is_first)
             reference = self._run_reference(inputs)
             self._adapt_to_packed_rows(reference.windows)
             self._compare_with(reference, inputs, head)
@@ -143,6 +145,7 @@ class Stage:
 
         ``incoming`` is the stream from the stage before; the first stage has none. The outputs of
         this stage's tapped layers are written to ``features`` [taps, tokens, hidden].
+        ``between_layers`` is called before each layer, so that the caller can attend to transfers.
         """
         if incoming is None:
             inputs = {"input_ids": to_device(tokens, self.device)[None]}
@@ -174,10 +177,10 @@ class Stage:
         chunks = zip(stream.split(chunk), ids.split(chunk), probs.split(chunk), strict=True)
         for states, chunk_ids, chunk_probs in chunks:
             logits = self._logits(states)
-            lse, best = summarise(logits)
+            log_sum_exp, best = summarise(logits)
             top = best[:, None] if ids.shape[1] == 1 else top_ids(logits, ids.shape[1])
             chunk_ids.copy_(top)
-            chunk_probs.copy_((logits.gather(1, top) - lse[:, None]).exp())
+            chunk_probs.copy_((logits.gather(1, top) - log_sum_exp[:, None]).exp())
 
     def shorten(self, stop: int) -> None:
         """Free the head and the layers from ``stop`` on, for a run that needs no more logits."""
@@ -204,7 +207,7 @@ class Stage:
         if mixer is not None:
             autotune_kernels(mixer)
 
-    def _check_inputs(self, is_first: bool) -> dict[str, Tensor]:
+    def _self_check_inputs(self, is_first: bool) -> dict[str, Tensor]:
         if is_first:
             return {"input_ids": random_tokens(self._config.vocab_size, self.device)}
         generator = torch.Generator().manual_seed(0)

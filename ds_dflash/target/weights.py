@@ -30,7 +30,10 @@ _OLD_BUFFERS = re.compile(r"(rotary_emb\.\w+|attn\.(masked_)?bias|attention\.(ma
 
 @dataclass(frozen=True)
 class _LazyTensor:
-    """An entry of the state dict for ``from_pretrained``, which takes ``[...]`` of what it uses."""
+    """A value in the state dict for ``from_pretrained``, which is read only when it is indexed.
+
+    transformers evaluates ``value[...]`` for just those weights that the model has.
+    """
 
     weight: Weight
     dtype: torch.dtype
@@ -77,7 +80,7 @@ class TargetWeights:
             self.load(torch.bfloat16, _META)
 
     def notes(self) -> tuple[str, ...]:
-        """Tell the user where the model that runs may not be the one that they have in mind."""
+        """Return notes for the user, where the model that runs may not be the one they expect."""
         base = self._files.base
         text_config = self.lm_config.get_text_config()
         num_layers = text_config.num_hidden_layers
@@ -131,11 +134,11 @@ class TargetWeights:
             for key, weight in self.by_name.items()
         }
         # On a real device, a RuntimeError may have other causes, such as a lack of memory.
-        misfits = [RuntimeError] if shape_only else []
+        shape_errors = [RuntimeError] if shape_only else []
         problem = f"the weights of '{name}' do not fit together as its config says"
         with (
             quiet_transformers(),
-            as_target_error(problem, *misfits, remedy=self._missing_file_remedy),
+            as_target_error(problem, *shape_errors, remedy=self._missing_file_remedy),
         ):
             model, loading_info = _pruned_class(model_class, prune).from_pretrained(
                 None,
@@ -227,7 +230,10 @@ def _pruned_class(model_class: Any, prune: Callable[[Any], None]) -> Any:
 
 
 def _is_in_loaded_module(name: str, model: Any) -> bool:
-    """Whether this tensor belongs to a module of ``model``, unlike a tower's or an MTP layer's."""
+    """Whether this tensor belongs to a module that is loaded in ``model``.
+
+    The tensors of a vision or audio encoder do not, nor those of a multi-token prediction layer.
+    """
     path = path_in_text_model(name.removeprefix(f"{model.base_model_prefix}."))
     first, _, rest = path.partition(".")
     modules = dict(model.get_decoder().named_children(), lm_head=model.get_output_embeddings())
