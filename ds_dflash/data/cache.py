@@ -1,7 +1,8 @@
-"""The data cache: what an entry is named by, and how many processes fill and open one safely.
+"""The data cache, which keeps packed rows between jobs and which many processes may use at once.
 
-An entry is a folder with two files of rows and ``meta.json``. That file is written last, so an
-entry that has it is complete, and it holds the hash by which the rows are verified.
+An entry is a folder with the training rows, the held-out rows and ``meta.json``. That file is
+written last, so an entry that has it is complete, and it holds the hash by which the rows are
+verified. The folder's name starts with the *key*, a hash of all that decides the rows.
 """
 
 import contextlib
@@ -26,7 +27,10 @@ from ds_dflash.disk import sync, write_whole
 FORMAT_VERSION = 1
 """Raise it with any change to the files, or to the rows that the same data gives."""
 READER_VERSION = 3
-"""Raise it when a reader is fixed. New runs then read their data again, and stopped ones do not."""
+"""Raise it with a fix to the code that reads records.
+
+New runs then read their data again, while resumed runs keep the rows that they began with.
+"""
 TRAIN_FILE = "train.bin"
 EVAL_FILE = "eval.bin"
 _METADATA_FILE = "meta.json"
@@ -76,6 +80,7 @@ def cache_key(
         "tokenizer": [vocabulary, tokenizer.special_tokens_map, sample],
         "vocab_size": vocab_size,
     }
+    # Older entries must keep their names, except those that lack Gemma 4's reasoning.
     fields = migrations.stable_cache_key_fields(fields, THOUGHT_CLOSING)
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, default=str).encode())
 
@@ -120,7 +125,10 @@ def open_or_fill(
     warn: Callable[[str], None],
     access: ReadAccess,
 ) -> _Opened:
-    """Open an entry. If it is missing or damaged, one process fills it while the others wait."""
+    """Open an entry. If it is missing or damaged, one process fills it while the others wait.
+
+    ``open_entry`` returns None for a missing entry. ``access`` says who may read a new one.
+    """
     # Without the lock, an entry that is just being rebuilt looks damaged too.
     with contextlib.suppress(DamagedEntry):
         opened = open_entry()

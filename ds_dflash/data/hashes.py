@@ -1,4 +1,7 @@
-"""64-bit hashes in arrays. Unlike NumPy's generators, they are the same in every version."""
+"""64-bit hashes in NumPy arrays, for finding equal token sequences and for shuffling.
+
+Unlike NumPy's random generators, they give the same order in every version of NumPy.
+"""
 
 import numpy as np
 import xxhash
@@ -14,7 +17,10 @@ def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def shuffled(values: NDArray[np.integer], seed: int, purpose: str) -> NDArray[np.int64]:
-    """Return the order that sorts the values by a seeded hash."""
+    """Return the indices that sort the values by a seeded hash.
+
+    Each ``purpose``, which is any label, gets an order of its own from the same seed.
+    """
     salt = np.uint64(xxhash.xxh3_64_intdigest(f"{purpose} {seed}".encode()))
     return np.argsort(mixed(values.astype(np.uint64) + salt), kind="stable")
 

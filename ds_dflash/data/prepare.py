@@ -1,4 +1,8 @@
-"""A run's packed rows, built once and then opened from the data cache."""
+"""A run's packed rows, built once and then opened from the data cache.
+
+An *entry* of that cache is a folder with the rows and their metadata. Its name starts with the
+*key*, a hash of the data, the tokenizer and the settings that decide the rows.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -44,10 +48,10 @@ class Prepared:
     """The cache entry."""
     _used: bytes = field(repr=False)
     """A bit for each id of the vocabulary, which says whether it occurs."""
-    accounts: Sequence[tuple[str, ReadReport]] = ()
-    """Each source's name, and how it was read."""
+    read_reports: Sequence[tuple[str, ReadReport]] = ()
+    """Each source's name, with the layouts and columns that its records were read by."""
     eval_splits: Sequence[Sequence[int]] = field(default=(), kw_only=True, repr=False)
-    """The ``EvalSplit`` of each segment of each held-out row."""
+    """For each segment of each held-out row, what it is used for, as an ``EvalSplit``."""
 
     def held_out(self, divided: bool) -> HeldOut:
         """Return the held-out rows.
@@ -137,7 +141,7 @@ class _Entries:
         self._key = self._key_of(sources)
         parts = (part for source in sources for part in source.parts)
         self._access = ReadAccess.of(parts, data, self._root)
-        # The sources may have become private since their entries were built.
+        # The sources' permissions may have been tightened since their entries were built.
         self.notes = self._access.restrict(*self._root.glob(f"{self._key}*"))
 
     def current(self) -> Prepared:
@@ -147,7 +151,8 @@ class _Entries:
     def with_fingerprint(self, fingerprint: str) -> Prepared:
         """Return the rows that a stopped run began with.
 
-        If none have its fingerprint, they are the current ones, which the run will refuse.
+        This tries older releases' entries, then today's, then a rebuild in the older releases' way.
+        If none has the fingerprint, it returns today's rows, which the run will refuse.
         """
         for name, sources in self._older_entries():
             folder = self._root / name
@@ -165,7 +170,7 @@ class _Entries:
             if prepared.fingerprint == fingerprint:
                 return prepared
         with suppress(UserError):
-            # When it began, the run accepted whatever is lost.
+            # The run accepted this data when it began, so no share of bad records may stop it now.
             tolerant = self._data.model_copy(update={"max_bad_share": 1.0})
             name = migrations.rebuilt_cache_entry_name(self._key)
             prepared = self._open_or_build(name, tolerant, LEGACY_POLICY)
@@ -174,9 +179,10 @@ class _Entries:
         return self.current()
 
     def _older_entries(self) -> Iterator[tuple[str, list[ResolvedSource]]]:
-        """Yield the name of each entry that an older reader may have built, with what it read."""
+        """Yield the name of each entry that an older release may have built, with its sources."""
         for name in migrations.older_cache_entry_names(self._key, cache.READER_VERSION):
             yield name, self._sources
+        # The first release left out a folder's workbooks, so its key was made without them.
         fewer = []
         for source in self._sources:
             parts = [part for part in source.parts if migrations.was_always_read(part.format)]
@@ -214,8 +220,8 @@ class _Entries:
             )
         metadata = asdict(built)
         if policy is LEGACY_POLICY:
-            # That policy does not keep a conversation on one side of the split, so only the rows
-            # themselves can show what is unseen.
+            # That policy may hold out one part of a conversation and train on another. Without
+            # this key, `_open` finds from the rows which held-out prompts are not trained on.
             del metadata["eval_uses"]
         cache.write_metadata(folder, metadata)
 
@@ -225,7 +231,7 @@ class _Entries:
 
 def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> Prepared | None:
     """Open the cache entry, or return None if there is none."""
-    # An entry that cannot be read may be sound and someone else's, so it is not rebuilt.
+    # An entry that cannot be read may be intact and another user's, so it is not rebuilt.
     remedy = "Delete it, or set data.cache_dir."
     with explained(f"Cannot read the data cache in {folder}", OSError, remedy=remedy):
         entry = cache.read_entry(folder, data.row_tokens)
@@ -237,7 +243,7 @@ def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> 
         stats = Stats(**metadata["stats"])
         # data.anchors_per_row is not in the key, so the stored rate may be for another value.
         rate = anchor_rate(metadata["candidates"], data, stats.train_supervised_tokens)
-        accounts = [
+        read_reports = [
             (source.name, ReadReport(**stored))
             for source, stored in zip(sources, metadata["accounts"], strict=False)
         ]
@@ -246,7 +252,7 @@ def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> 
     except (ValueError, KeyError, TypeError):
         raise cache.DamagedEntry("its description is incomplete") from None
     notes += repetition_warnings(stats, metadata["repeated_tokens"])
-    for name, report in accounts:
+    for name, report in read_reports:
         notes += report.warnings(name)
     splits = metadata["eval_uses"]
     if splits is None:
@@ -263,6 +269,6 @@ def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> 
         notes=notes,
         folder=folder,
         _used=used,
-        accounts=accounts,
+        read_reports=read_reports,
         eval_splits=splits,
     )

@@ -1,4 +1,4 @@
-"""Showing prepared data: its figures, and conversations as they are trained."""
+"""Printing prepared data: its statistics, and examples with their supervised tokens marked."""
 
 import dataclasses
 import json
@@ -20,7 +20,7 @@ Spans = list[tuple[str, bool]]
 def show_prepared(
     prepared: Prepared, tokenizer: Any, row_tokens: int, count: int, as_json: bool
 ) -> None:
-    """Print the figures and warnings, after the first ``count`` conversations."""
+    """Print the first ``count`` training segments, and then the statistics and warnings."""
     examples = list(islice(_examples(prepared, tokenizer), count))
     if as_json:
         print(json.dumps(_as_json(prepared, examples)))
@@ -54,7 +54,7 @@ def _as_json(prepared: Prepared, examples: list[Spans]) -> dict[str, Any]:
         "notes": prepared.notes,
         "sources": [
             {"source": name, "layouts": report.layouts, "used": report.used, "left": report.left}
-            for name, report in prepared.accounts
+            for name, report in prepared.read_reports
         ],
         "examples": [
             [{"text": text, "supervised": flag} for text, flag in spans] for spans in examples
@@ -70,16 +70,16 @@ def _print_example(number: int, spans: Spans) -> None:
     for raw, supervised in spans:
         # Characters that the terminal's encoding lacks are shown as escapes.
         encoded = printable_lines(raw).encode(console.encoding, "backslashreplace")
-        shown = encoded.decode(console.encoding)
+        display = encoded.decode(console.encoding)
         if supervised and not coloured:
-            shown = f"[[{shown}]]"
-        text.append(shown, "bold green" if supervised else "dim")
+            display = f"[[{display}]]"
+        text.append(display, "bold green" if supervised else "dim")
     console.print(text, end="\n\n")
 
 
 def _print_summary(prepared: Prepared, row_tokens: int) -> None:
     stats = prepared.stats
-    for name, report in prepared.accounts:
+    for name, report in prepared.read_reports:
         print(f"{'Read':<15}{report.describe(name)}")
     requests = f", of {plural(stats.requests, 'request')}" if stats.requests else ""
     lines = {

@@ -114,7 +114,7 @@ class ResponseParser:
                 content, found, _ = content.partition(self._decode([end_id]))
                 if found:
                     stopped = True
-        content = content.removeprefix(form.head).removesuffix(form.tail)
+        content = content.removeprefix(form.before_content).removesuffix(form.after_content)
         return replace(response, message={**response.message, "content": content}, stopped=stopped)
 
     def _decode(self, ids: list[int]) -> str:

@@ -122,7 +122,7 @@ class GenerationJob:
         stored = _StoredJob(generator, files)
         self._prompts = stored.prompts
         self._journal = stored.journal
-        generator.terminal.say(f"Read {self._prompts.report.account.describe(files.prompts)}.")
+        generator.terminal.say(f"Read {self._prompts.report.read_report.describe(files.prompts)}.")
         for note in self._prompts.warnings():
             generator.warn(note)
         with self._writing("Make room, or choose another folder."):

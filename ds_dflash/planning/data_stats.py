@@ -317,7 +317,7 @@ class _Estimator:
         if responses.exists():
             return self._answered([Source(path=str(responses), columns={})])
         file = PromptFile(source, self._data)
-        self._sources.append(file.report.account.describe(source))
+        self._sources.append(file.report.read_report.describe(source))
         self._notes += file.warnings()
         count = file.report.usable
         turns = file.user_turns / count
@@ -406,7 +406,7 @@ def _has_tokenizer(target: Target) -> bool:
 
 
 def _describe_sources(prepared: Prepared) -> list[str]:
-    return [account.describe(name) for name, account in prepared.accounts]
+    return [report.describe(name) for name, report in prepared.read_reports]
 
 
 def _lengths(median: float, longest: float) -> NDArray[np.float64]:

@@ -1,4 +1,8 @@
-"""The data that ``init`` is given: whether it is what its flag says, and what rows it needs."""
+"""Checking the data that ``init`` is given, and finding the row length that it needs.
+
+The data is of two kinds: prompts for the target to answer (``--prompts``), and *answered* data,
+which has its responses already (``--train``).
+"""
 
 import sys
 from collections.abc import Iterator
@@ -31,9 +35,10 @@ _OUTLIER_FACTOR = 4
 
 
 class InputData:
-    """Making one reads the prompts and the answered data, and refuses either of the wrong kind.
+    """The prompts and the answered data of a new config.
 
-    Unless ``train_must_exist``, a source of ``data.train`` may be missing, to be written later.
+    The constructor reads both, and refuses a file that was given as the wrong kind. Unless
+    ``train_must_exist``, a source of ``data.train`` may be missing, to be written later.
     """
 
     def __init__(self, data: DataConfig, target: Target, train_must_exist: bool) -> None:
@@ -80,7 +85,10 @@ class InputData:
         return longest
 
     def check(self, config: RunConfig) -> str:
-        """Refuse data that ``check`` would under the finished config, and describe its amount."""
+        """Refuse the data if ``ds-dflash check`` would refuse it under the finished config.
+
+        Returns its amount in words, such as "200 prompts".
+        """
         amounts = []
         if self._prompts:
             self._check_prompts(self._prompts, config)
@@ -139,7 +147,8 @@ class InputData:
         lengths = sample.lengths(count_tokens)
         if lengths is None:
             return None
-        # A log keeps all its turns. Among other prompts, outliers should not set every row's size.
+        # A server's log gets rows for its longest request, so that it keeps all its turns. Among
+        # other prompts, outliers should not set every row's size.
         threshold = self._outlier_threshold(lengths.p95)
         is_log = any(is_request_with_history(record.messages) for record in sample.largest)
         if lengths.longest <= threshold or is_log:
@@ -165,15 +174,15 @@ class InputData:
         # Trying without a limit tells whether the length is the obstacle.
         first = prompts.sample[0]
         unlimited = RequestBuilder(config, target.tokenizer, sys.maxsize, target.facts.vocab_size)
-        answered, problem = unlimited.answerable_turns(first)
-        if answered:
+        answerable_turns, problem = unlimited.answerable_turns(first)
+        if answerable_turns:
             problem = f"it leaves no room for a response in {limit_name} ({limit:,} tokens)"
         raise UserError(
             f"None of the sampled prompts can be answered. {first.location}: {problem}."
         )
 
     def _prepare(self, config: RunConfig) -> Prepared:
-        """Prepare the answered data as ``check`` would, which then finds it in the cache."""
+        """Prepare the answered data as ``ds-dflash check`` would, which then finds it cached."""
         tokenizer = self._target.tokenizer
         vocab_size = self._target.facts.vocab_size
         with closing(Terminal(stderr=True)) as terminal:

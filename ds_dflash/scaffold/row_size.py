@@ -1,6 +1,7 @@
 """How many tokens a row needs for the user's data.
 
 Tokenising everything would be slow, so only a random sample and the largest records are measured.
+An *answered* record has its responses already, whereas a prompt's are yet to be generated.
 """
 
 import heapq
@@ -38,7 +39,10 @@ class RecordSample(NamedTuple):
 
     @classmethod
     def draw(cls, records: Iterable[Conversation | BadRecord], size: Measure) -> "RecordSample":
-        """Read all records, since a log's first lines are its shortest. ``size`` must be quick."""
+        """Take a uniform random sample of the records, and the largest by ``size``.
+
+        All are read, since a log's first lines are its shortest. So ``size`` must be quick.
+        """
         reservoir = Reservoir[Conversation]()
 
         def usable() -> Iterator[Conversation]:
@@ -123,7 +127,7 @@ def _answers_of_longest_requests(messages: Sequence[Message]) -> set[int]:
 
 
 def _answer_tokens(message: Message, tokenizer: Any) -> int:
-    if "token_ids" in message:
+    if "token_ids" in message:  # The ids that the target wrote were stored with the answer.
         return len(message["token_ids"]) + _TEMPLATE_TOKENS_PER_PART
     parts = [message["content"]]
     if message.get("reasoning_content"):

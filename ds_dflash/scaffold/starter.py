@@ -61,7 +61,11 @@ class Suggestion:
 def write_starter(
     given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None
 ) -> None:
-    """Check the target and the data that are ``given``, write the config, and say what is next."""
+    """Check the target and the data, write the config to ``out``, and print the next commands.
+
+    ``given`` has the config sections that ``init``'s flags set. ``hardware`` is the value of
+    ``--for``, or None to go by this machine.
+    """
     if os.path.lexists(out):
         raise UserError(f"{out} exists already, and is left alone. Name another file with --out.")
     asked = validate_config(given, overrides)
@@ -121,7 +125,11 @@ def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
 def _suggest(
     asked: RunConfig, target: Target, data: InputData, out: Path, on_cpu: bool
 ) -> Iterator[Suggestion]:
-    """All suggestions. The user's overrides, which ``asked`` holds, win over them later."""
+    """Yield all suggestions.
+
+    ``asked`` is the config of the user's flags and overrides alone. The overrides are applied again
+    after the suggestions, and so win over them.
+    """
     yield Suggestion(
         "output_dir",
         f"runs/{out.stem}",
@@ -244,8 +252,9 @@ def _write(out: Path, config: RunConfig, suggestions: Sequence[Suggestion], purp
         # In an override this path starts from the working folder, but in a file from the file's.
         tree["deepspeed"] = os.path.relpath(config.deepspeed.resolve(), out.parent.resolve())
     text = _HEADING.format(purpose) + _commented_yaml(tree, suggestions)
-    # No file is written that would not load.
+    # This is only a check, so that no file is written that would not load.
     validate_config(parse_yaml(text.encode(), "The config"))
+    # `shown_setting` redacts a value, so a difference means that the config holds a secret.
     has_secret = shown_setting("", flatten(config)) != flatten(config)
     with explained(f"Cannot write {out}", OSError):
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ def test_a_system_column_is_used_however_it_is_spelt(tmp_path, name):
     rows, report = report_on(path)
     assert contents(path) == [["S", "Q"], ["R"]]
     used = f"Question, {name.strip()} (1 record)"
-    assert report.account.describe("a") == f"a as prompt; columns used: {used}; left: ID, (column 4) (1 record)"
+    assert report.read_report.describe("a") == f"a as prompt; columns used: {used}; left: ID, (column 4) (1 record)"
     assert len(rows) == 2 and report.warnings() == []
 
 
@@ -60,7 +60,7 @@ def test_text_that_looks_like_speech_is_not_left_in_silence(tmp_path, row, name)
 )
 def test_copies_and_bookkeeping_are_listed_but_get_no_warning(tmp_path, row):
     report = report_on(write_lines(tmp_path / "a.jsonl", [row]))[1]
-    assert report.account.left and report.account.left.keys() | report.account.used.keys() == row.keys()
+    assert report.read_report.left and report.read_report.left.keys() | report.read_report.used.keys() == row.keys()
     assert report.warnings() == []
 
 
@@ -73,7 +73,7 @@ def test_a_task_in_a_text_column_gets_the_setting_that_reads_it(tmp_path):
 def test_named_columns_account_for_their_neighbours_and_for_a_misspelling(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"log": json.dumps({"ask": "Q", "persona": "S"}), "answer": "A"}])
     (row,), report = report_on(path, columns={"prompt": "log.ask", "system": "log.persnoa", "response": None})
-    assert (row.messages, list(report.account.left)) == ([user("Q")], ["answer", "log.persona"])
+    assert (row.messages, list(report.read_report.left)) == ([user("Q")], ["answer", "log.persona"])
     left, absent = report.warnings()
     assert "'log.persona' in" in left and "'log.persnoa', which no record has" in absent
 
@@ -84,7 +84,7 @@ def test_parquet_lists_the_columns_that_it_does_not_decode_and_finds_a_nested_re
         return tmp_path / "a.parquet"
 
     report = report_on(table({"prompt": "Q", "blob": b"\xff", "Teacher Reply": "A"}))[1]
-    assert list(report.account.left) == ["blob", "Teacher Reply"] and "'Teacher Reply'" in report.warnings()[0]
+    assert list(report.read_report.left) == ["blob", "Teacher Reply"] and "'Teacher Reply'" in report.warnings()[0]
     assert contents(table({"entry": {"messages": [user("Q")]}, "response": "A"})) == [["Q", "A"]]
 
 

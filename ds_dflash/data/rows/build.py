@@ -38,8 +38,11 @@ class BuildPolicy(NamedTuple):
     """The steps of a build that older releases did differently. The defaults are today's."""
 
     as_chat: AsChat = TemplatedTextParser.as_chat
+    """Recovers the messages from text that has been through a chat template already."""
     link: Link = ContinuationIndex.link
+    """Finds the records that a record continues or repeats."""
     select: Callable[[RequestStore, Sequence[int], DataConfig], Selection] = select
+    """Chooses the held-out conversations, and how often each other one occurs in an epoch."""
 
 
 @dataclass(frozen=True)
@@ -85,15 +88,15 @@ class Metadata:
     stats: Stats
     notes: list[Note]
     candidates: list[tuple[int, int]]
-    """Indices of possible anchors, each with how many training rows have it."""
+    """A histogram: each count of possible anchors, with how many training rows have that count."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
     accounts: Sequence[ReadReport]
-    """How each source was read."""
+    """For each source, the layouts and columns that its records were read by."""
     repeated_tokens: int
     """About how many tokens are earlier turns, shown again in a later segment."""
     eval_uses: list[list[EvalSplit]]
-    """The split of each segment of each held-out row."""
+    """For each segment of each held-out row, whether it is for validation or for the proof."""
 
 
 def build(
@@ -158,7 +161,7 @@ def build(
         notes=notes,
         candidates=candidates,
         used_tokens=np.packbits(used, bitorder="little").tobytes().hex(),
-        accounts=[report.account for report in reports],
+        accounts=[report.read_report for report in reports],
         repeated_tokens=segments.repeated_tokens(),
         eval_uses=[_eval_splits(selection, row) for row in eval_plan],
     )
@@ -170,7 +173,10 @@ def fingerprint(row_tokens: int, train_hash: str, eval_hash: str) -> str:
 
 
 def _eval_splits(selection: Selection, row: list[int]) -> list[EvalSplit]:
-    """Return the split of each segment of a held-out row. The groups alternate between the two."""
+    """Assign each segment of a held-out row to validation or to the proof.
+
+    Conversations are held out in groups that share a prompt, and the groups alternate.
+    """
     positions = selection.held_out[selection.segments.conversation[row]]
     return [EvalSplit.PROOF if position % 2 else EvalSplit.VALIDATION for position in positions]
 
@@ -178,7 +184,10 @@ def _eval_splits(selection: Selection, row: list[int]) -> list[EvalSplit]:
 def anchor_rate(
     candidates: Sequence[tuple[int, int]], config: DataConfig, supervised_tokens: int
 ) -> float:
-    """Return how many anchors an epoch draws for each supervised token."""
+    """Return how many anchors an epoch draws for each supervised token.
+
+    ``candidates`` is the histogram ``Metadata.candidates``.
+    """
     anchors = sum(min(count, config.anchors_per_row) * rows for count, rows in candidates)
     return anchors / supervised_tokens
 
@@ -205,7 +214,7 @@ def repetition_warnings(stats: Stats, repeated_tokens: int | None) -> list[str]:
 def _read_rows(
     segments: SegmentTable, plan: Iterable[list[int]], progress: Progress
 ) -> Iterator[NDArray[np.uint32]]:
-    """Yield the flagged ids of each planned row."""
+    """Yield each planned row's token ids, with the flag bits that ``store.py`` defines."""
     for done, row in enumerate(plan):
         if done % REPORT_EVERY == 0:
             progress("Packing", done)

@@ -1,4 +1,7 @@
-"""The held-out rows, divided between evaluation during training and the proof after it."""
+"""The held-out rows, divided between evaluation during training and the proof after it.
+
+A *split* is here one of those uses of the data, and not a split of the ranks.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,12 +30,13 @@ class EvalSplit(IntEnum):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The held-out rows. Unless ``divided``, validation and the proof both get all unseen data."""
+    """The held-out rows, as validation and the proof each get them."""
 
     rows: Rows
     splits: Sequence[Sequence[int]]
     """The ``EvalSplit`` of each segment of each row. If it is empty, all are for validation."""
     divided: bool
+    """Whether each gets only its own segments. If not, both get all that are not ``SEEN``."""
 
     def __len__(self) -> int:
         """Return the number of rows that training evaluates."""
@@ -72,7 +76,7 @@ class HeldOut:
         row = self.rows[number]
         if not self.splits:
             return row
-        # Padding is one more segment.
+        # Padding is one more segment. It is listed as SEEN, which is never included.
         kept = np.isin([*self.splits[number], EvalSplit.SEEN], self._included(split))
         segments = np.cumsum(row.positions == 0) - 1
         return replace(row, supervised=row.supervised & kept[segments])
@@ -83,5 +87,5 @@ def prompts_in(row: Row) -> Iterator[tuple[int, NDArray[np.int64]]]:
     segments = np.cumsum(row.positions == 0) - 1
     for start, _ in reply_spans((row.supervised & (row.positions > 0)).tobytes()):
         prompt_length = row.positions[start]
-        if prompt_length >= SHORTEST_PROMPT:
+        if prompt_length >= SHORTEST_PROMPT:  # Otherwise it is plain text, with no prompt.
             yield int(segments[start]), row.tokens[start - prompt_length : start]

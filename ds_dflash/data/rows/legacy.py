@@ -1,7 +1,9 @@
 """Rows as older releases built them, for a stopped run whose rows the data cache has lost.
 
-Those releases took each record for a conversation of its own, supervised all its answers, and took
-templated text as it stood. The run's fingerprint says whether the result is what it began with.
+Those releases treated each record as a conversation of its own, supervised all its answers, and did
+not recover the messages from text that had been through a chat template. The run's fingerprint says
+whether the result is what it began with.
+
 This is a migration, but it needs the code that builds rows, which ``migrations.py`` may not import.
 """
 
@@ -24,9 +26,9 @@ from ds_dflash.errors import UserError
 
 
 def find_eval_splits(train: Rows, held_out: Rows) -> list[list[EvalSplit]]:
-    """Return each held-out segment's split, for an entry that does not store them.
+    """Return what each held-out segment is for, where the data cache has not stored that.
 
-    A segment has been seen if one of its prompts is trained on. All others are for validation.
+    A segment is ``SEEN`` if one of its prompts is trained on. All others are for validation.
     """
     unseen = {prompt.tobytes() for row in held_out for _, prompt in prompts_in(row)}
     for row in train:
@@ -45,7 +47,11 @@ def find_eval_splits(train: Rows, held_out: Rows) -> list[list[EvalSplit]]:
 
 
 def _link(_: ContinuationIndex, record: Conversation) -> tuple[Conversation, RecordLinks]:
-    """Link the record to no other, and supervise its answers whatever their labels."""
+    """Treat the record as continuing no other, and drop the labels that older releases ignored.
+
+    Those say that an answer was cut off (``stopped``), came with a logged request (``history``) or
+    is a bad example (``rejected``).
+    """
     messages = [
         {key: value for key, value in message.items() if key != "stopped"}
         for message in record.messages
@@ -73,8 +79,8 @@ def _select(store: RequestStore, record_counts: Sequence[int], config: DataConfi
     else:
         candidates = np.flatnonzero(source == len(config.sources))
     order = candidates[shuffled(keys[candidates], config.split_seed, "hold out")]
-    # In this order equal records are neighbours. One of them was held out, and all counted against
-    # the share.
+    # In this order equal records are neighbours. Older releases held out one of them, and counted
+    # the tokens of all of them against data.eval_share.
     firsts = np.flatnonzero(np.append(True, np.diff(keys[order]) != 0))
     chosen = order[firsts]
     if config.eval is None:

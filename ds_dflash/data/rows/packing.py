@@ -16,14 +16,15 @@ from ds_dflash.data.rows.store import START, SUPERVISED
 
 _WINDOW = 4096
 """How many segments are packed at a time."""
-_CANDIDATES = 256
+_EXTRA_CHOICES = 256
 """How many more segments than are needed to fill a row are considered for it."""
 
 
 class SegmentTable:
     """The ``wanted`` requests as segments, in the order of their conversations.
 
-    Each request is supervised in exactly one segment.
+    ``wanted`` has a flag for each request of the store. Each wanted request is supervised in
+    exactly one segment.
     """
 
     def __init__(self, store: RequestStore, grouping: Grouping, wanted: NDArray[np.bool_]) -> None:
@@ -69,6 +70,7 @@ class SegmentTable:
         return np.repeat(np.arange(len(self)), copies[self.conversation])
 
     def flagged_ids(self, segment: int) -> NDArray[np.uint32]:
+        """Return a segment's token ids, with the ``START`` and ``SUPERVISED`` bits set on them."""
         members = self._members[self._bounds[segment] : self._bounds[segment + 1]]
         requests = self._store.requests[members]
         flagged = self._store.ids(requests["offset"][-1], requests["length"][-1])
@@ -85,7 +87,8 @@ def _last_of_chain(
 ) -> Indices:
     """For each request, return the one that ends its segment.
 
-    Where a conversation branches, the branch with the least hash continues the segment.
+    ``prefix`` has the request that each one extends, or -1. Where a conversation branches, the
+    branch with the least hash continues the segment.
     """
     later = np.flatnonzero(wanted & (prefix >= 0))
     later = later[np.argsort(hashes[later], kind="stable")]
@@ -135,7 +138,7 @@ def _pack_window(lengths: NDArray[np.int64], row_tokens: int) -> Iterator[list[i
         lengths[first] = taken
         fitting = np.flatnonzero(lengths <= room)
         # Enough to fill the row even if they are all short, and plenty more to choose from.
-        fitting = fitting[: np.searchsorted(np.cumsum(lengths[fitting]), room) + _CANDIDATES]
+        fitting = fitting[: np.searchsorted(np.cumsum(lengths[fitting]), room) + _EXTRA_CHOICES]
         rest = fitting[_best_subset(lengths[fitting].tolist(), room)]
         lengths[rest] = taken
         yield sorted([first, *rest.tolist()])

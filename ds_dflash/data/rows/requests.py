@@ -2,7 +2,7 @@
 
 A request is the unit of data: the ids that the target was given, and those that it wrote, with a
 stop token if it stopped. Requests that continue one another are a conversation. Conversations that
-must stay on one side of the held-out split are a group.
+must be all held out or all trained on, as when they share a prompt, are a *group*.
 """
 
 import os
@@ -28,15 +28,18 @@ REQUEST = np.dtype(
         ("length", "<i4"),  # ids in its prompt and its reply
         ("record", "<i4"),  # the number of its record
         ("prompt_hash", "<u8"),
-        ("whole_hash", "<u8"),
+        ("whole_hash", "<u8"),  # of its prompt and its reply
     ]
 )
 _PACKED = struct.Struct("<qiiiQQ")
-"""The same layout as ``REQUEST``, with which one request is appended quickly."""
+"""The same bytes as ``REQUEST``, with which one request is appended quickly."""
 SHORTEST_PROMPT = 2
 """Where supervision starts after fewer ids, the text is a document and not a reply to a prompt."""
 _MAX_BRANCHES = 32
-"""A request that more different prompts continue is a fixed opening, such as a few-shot example."""
+"""A request is a *fixed opening* if more than this many different prompts continue it.
+
+A few-shot example is one. It does not join the requests that continue it into one conversation.
+"""
 
 Indices = NDArray[np.int64]
 
@@ -52,11 +55,11 @@ class RequestStore:
         self._stored_ids = 0
         self._requests = bytearray()
         self.record_hashes = array("Q")
-        """A hash of each record's ids and flags."""
+        """A hash of each record's ids, and of which are supervised or start a segment."""
         self.extends = array("i")
-        """Each record's ``RecordLinks.extends``."""
+        """For each record, the nearest record that its messages continue, or -1."""
         self.repeats = array("i")
-        """Each record's ``RecordLinks.repeats``."""
+        """For each record, the first with the same messages, system prompts aside, or -1."""
 
     def add(self, segments: Sequence[Segment], links: RecordLinks) -> None:
         """Add the next record. One that is of no use has no segments."""
@@ -69,7 +72,7 @@ class RequestStore:
             hashes = prefix_hashes(flagged & TOKEN_ID)
             for prompt_length, length in reply_spans(segment.supervised):
                 if prompt_length < SHORTEST_PROMPT:
-                    # Documents that begin alike are no repeats of a prompt.
+                    # Documents that begin alike do not share a prompt, so the whole is hashed.
                     prompt = whole = xxhash.xxh3_64_intdigest(flagged.data)
                 else:
                     prompt = hashes[prompt_length - 1]
@@ -88,7 +91,7 @@ class RequestStore:
         return np.frombuffer(self._requests, REQUEST)
 
     def ids(self, offset: int, count: int) -> NDArray[np.uint32]:
-        """Read ``count`` ids from the file, without their flags."""
+        """Read ``count`` ids from the file, without the flag bits that are stored with them."""
         self._file.flush()
         # Read, not mapped: pages of a mapping would count as this process's memory.
         content = os.pread(
@@ -132,6 +135,7 @@ class Grouping:
     prefix: Indices
     """The longest original in its conversation with which its prompt starts, or -1."""
     conversation: Indices
+    """The number of its conversation."""
     group: Indices
     """Conversations that share a prompt, or differ only in their system prompts, are one group."""
     opening: NDArray[np.bool_]
@@ -205,6 +209,8 @@ def _components(nodes: int, links: list[tuple[Indices, Indices]]) -> Indices:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    tails, heads = map(np.concatenate, zip(*links, strict=True))
-    graph = coo_array((np.ones(len(tails), np.bool_), (tails, heads)), shape=(nodes, nodes))
+    from_nodes, to_nodes = map(np.concatenate, zip(*links, strict=True))
+    graph = coo_array(
+        (np.ones(len(from_nodes), np.bool_), (from_nodes, to_nodes)), shape=(nodes, nodes)
+    )
     return connected_components(graph, directed=False)[1].astype(np.int64)

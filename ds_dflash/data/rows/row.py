@@ -55,8 +55,8 @@ def candidates(row: Row) -> NDArray[np.int64]:
 def draw_anchors(row: Row, count: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], float]:
     """Draw up to ``count`` ascending anchors uniformly, and return them with their loss weight.
 
-    The weight is the number of candidates for each anchor. It gives a token the same expected
-    weight in the loss, whether its row has many candidates or few.
+    The weight is the number of possible anchors divided by the number drawn. It gives a token the
+    same expected weight in the loss, whether its row has many possible anchors or few.
     """
     possible = candidates(row)
     if len(possible) <= count:

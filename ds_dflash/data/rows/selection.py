@@ -1,6 +1,7 @@
 """Which conversations are held out, and how often each of the others occurs in an epoch.
 
-Conversations are held out in groups, which share a prompt, so that no held-out prompt is trained.
+Conversations that share a prompt are a *group*. Groups are held out whole, so that no held-out
+prompt is trained on.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from ds_dflash.data.tokens.source_report import most_is_lost
 from ds_dflash.errors import UserError
 
 _LARGE_SHARE = 0.25
-"""A group with more of the tokens is held out only if there is no smaller one."""
+"""A group with more than this share of the tokens is held out only if there is no smaller one."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,15 @@ def select(store: RequestStore, record_counts: Sequence[int], config: DataConfig
     source = np.cumsum(record_counts).searchsorted(records, side="right")
     from_eval = source == len(config.sources)
     groups = grouping.group.max() + 1
-    # A fixed opening, such as a few-shot example, is context for many conversations, so it cannot
-    # be unseen.
+    # A fixed opening, such as a few-shot example, is context for many conversations, so training
+    # would see it even if it were held out.
     may_be_held = ~_mask_of(grouping.group[grouping.opening & ~from_eval], groups)
     in_eval_group = may_be_held & _mask_of(grouping.group[from_eval], groups)
     lost = in_eval_group[grouping.group] & ~from_eval
     _require_training_data(grouping, ~from_eval, lost, config)
 
-    # A group that data.eval has keeps only its requests from there. Others keep only the rest.
+    # A group that is held out for data.eval keeps only its requests from data.eval. Any other
+    # group keeps only its requests from the training sources.
     on_its_side = in_eval_group[grouping.group] == from_eval
     wanted = _mask_of(grouping.original[on_its_side], len(records))
     segments = SegmentTable(store, grouping, wanted)
@@ -96,7 +98,8 @@ def hold_out(
 ) -> Indices:
     """Hold out as many of the ``chosen`` groups as fit ``data.max_eval_rows``, and at least one.
 
-    Returns ``Selection.held_out``.
+    ``group_of`` has each conversation's group. Returns, for each conversation, its group's position
+    in ``chosen``, or -1 if it is not held out.
     """
     sizes = np.bincount(group_of, segments.sizes)
     fitting = np.searchsorted(
@@ -158,7 +161,10 @@ def _heaviest_sources(
 def _require_training_data(
     grouping: Grouping, offered: NDArray[np.bool_], lost: NDArray[np.bool_], config: DataConfig
 ) -> None:
-    """Refuse a ``data.eval`` that takes most of the ``offered`` requests from training."""
+    """Refuse a ``data.eval`` that takes most requests away from training.
+
+    ``offered`` flags the requests of the training sources, and ``lost`` those of them it takes.
+    """
     total = len(np.unique(grouping.original[offered]))
     count = len(np.unique(grouping.original[lost]))
     if count == total:
@@ -175,7 +181,7 @@ def _require_training_data(
 
 
 def _duplicates(original: Indices, records: NDArray[np.integer]) -> int:
-    """Count the records that have no request which the earlier ones lack."""
+    """Count the records all of whose requests are in earlier records too."""
     firsts = np.unique(original, return_index=True)[1]
     return len(np.unique(records)) - len(np.unique(records[firsts]))
 

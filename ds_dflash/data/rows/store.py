@@ -1,7 +1,7 @@
 """Tokens on disk, before and after packing.
 
-Each is a flagged id: a little-endian 32-bit number with the token's id in its low bits, and two
-flags above it.
+Each token is a *flagged id*: a little-endian 32-bit number with the token's id in its low bits,
+and two flags above it.
 """
 
 import operator
@@ -60,10 +60,10 @@ class Rows:
                 whole.update(row)
                 self._hashes.append(xxhash.xxh3_64_intdigest(row))
         self.digest = whole.hexdigest()
-        """What ``hash_files`` gives for the file."""
+        """The hash of the whole file, equal to what ``disk.hash_files`` gives."""
 
     def __reduce__(self) -> tuple[type["Rows"], tuple[Path, int, int]]:
-        """Let a copy open the file for itself."""
+        """Let a pickled copy open the file for itself, as a descriptor cannot be pickled."""
         return Rows, (self._path, len(self), self._row_bytes // FLAGGED_ID.itemsize)
 
     def __len__(self) -> int:

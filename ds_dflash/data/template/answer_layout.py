@@ -1,9 +1,15 @@
 """The markers that the target writes around the parts of an answer, and the one at which it stops.
 
-A marker is a control string of the chat template, such as ``<think>`` or ``<|im_end|>``. They are
-found by rendering answers with placeholders for their parts. A template says how a finished
-conversation is shown, which is not always how it was written: it may rewrite earlier turns, drop
-reasoning, or leave out the end of the generation prompt.
+A marker is a control string of the chat template, such as ``<think>`` or ``<|im_end|>``. Markers
+are found by rendering answers with placeholders for their parts: ``TEXT`` for the content and
+``REASONING`` for the reasoning. ``INPUT`` stands for what a user or a tool says.
+
+An answer's *layout* is all that follows its prompt, with those placeholders in it, such as
+``<think>REASONING</think>TEXT<|im_end|>``. It is unrelated to the layout of a record's columns.
+
+A template says how a finished conversation is shown, which is not always how it was written: it may
+rewrite earlier turns, drop reasoning, or leave out the end of the generation prompt (the text that
+transformers' ``add_generation_prompt`` appends to open an answer).
 """
 
 import re
@@ -29,7 +35,7 @@ TAG = r"<[^<>\s]{1,48}>|\[/?[A-Z_]{3,48}\]"
 """A pattern for what looks like a marker, even if the vocabulary spells it with several tokens."""
 THOUGHT_OPENING = "<|channel>thought\n"
 THOUGHT_CLOSING = "<channel|>"
-"""Gemma 4's markers around reasoning, which most of its templates show only before a call."""
+"""Gemma 4's markers around reasoning, which most of its templates show only before a tool call."""
 THINKING_IS_ON = "<|think|>"
 """Gemma 4's marker in a prompt that asks for reasoning."""
 _LAST_TAG = re.compile(rf"({TAG})\s*\Z")
@@ -66,13 +72,15 @@ class Markers:
         """Matches those tokens, and all else that looks like a marker."""
         # A placeholder is a word of its own even where a template joins it to another.
         placeholders = f"{TEXT}|{REASONING}"
-        self._unit = re.compile(rf"{self.any.pattern}|{placeholders}|(?:(?!{placeholders})\w)+")
+        self._marker_or_word = re.compile(
+            rf"{self.any.pattern}|{placeholders}|(?:(?!{placeholders})\w)+"
+        )
 
     def shared_length(self, first: str, second: str) -> int:
         """Return the length of two texts' common prefix, without splitting a marker or word."""
         length = len(commonprefix([first, second]))  # noqa: RUF071 - these are texts, not paths
         for text in (first, second):
-            for unit in self._unit.finditer(
+            for unit in self._marker_or_word.finditer(
                 text, max(0, length - _LONGEST_MARKER), length + _LONGEST_MARKER
             ):
                 if unit.start() < length < unit.end():
@@ -81,7 +89,10 @@ class Markers:
 
 
 class TurnEnds:
-    """Where the target stops. A chat template may add text after that token, or not have one."""
+    """Finds the token with which the target ends a turn.
+
+    A chat template may add text after that token, or have no such token.
+    """
 
     def __init__(self, template: Template, markers: Markers, eos: str) -> None:
         self._template = template
@@ -100,26 +111,31 @@ class TurnEnds:
 
     @cached_property
     def after_text(self) -> tuple[str, str]:
-        """What follows the last answer's text, as the part that the model writes and the rest."""
+        """What the template puts after the last answer's text, in two parts.
+
+        The model writes the first, which closes the turn. Only the template adds the second.
+        """
         whole = self._template.render([QUESTION, ANSWER], None, prompt=False)
-        _, found, tail = whole.rpartition(TEXT)
+        _, found, ending = whole.rpartition(TEXT)
         if not found:
             raise UserError(
                 "The chat template does not show an answer's text; give another in "
                 f"{setting_name('data.chat_template')}."
             )
-        controls = list(self._markers.control.finditer(tail))
+        controls = list(self._markers.control.finditer(ending))
         if not controls:
-            return tail.rstrip(), tail[len(tail.rstrip()) :]
+            return ending.rstrip(), ending[len(ending.rstrip()) :]
         # The tokens that also close an answer in mid-conversation end the turn. Those that follow
         # only end the document.
-        shared = [token for token in controls if self.between_turns.startswith(tail[: token.end()])]
+        shared = [
+            token for token in controls if self.between_turns.startswith(ending[: token.end()])
+        ]
         closers = shared or controls
         # Some templates open another answer whether or not they are asked to.
         always_opens = whole == self._template.render([QUESTION, ANSWER], None, prompt=True)
         without_eos = closers[0] if always_opens else closers[-1]
         end = next((token for token in closers if token[0] == self._eos), without_eos).end()
-        return tail[:end], tail[end:]
+        return ending[:end], ending[end:]
 
     @cached_property
     def between_turns(self) -> str:
@@ -129,7 +145,7 @@ class TurnEnds:
 
     @cached_property
     def _after_call(self) -> str:
-        """What the template adds for a tool's result after a call."""
+        """What the template adds for a tool's result after a tool call."""
         call = probe_call()
         chat: list[Message] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         result = {
@@ -163,6 +179,7 @@ class _Rendering(NamedTuple):
 
     @property
     def follows_prompt(self) -> bool:
+        """Whether the finished conversation has all of the prompt, white space aside."""
         return not self.prompt_rest.strip()
 
 
@@ -173,16 +190,19 @@ class AnswerLayouts:
         self._template = template
         self._markers = markers
         self._source = str(template.source)
-        self.has_thoughts = THOUGHT_CLOSING in self._source
+        self.has_gemma_reasoning = THOUGHT_CLOSING in self._source
         """Whether the template has Gemma 4's markers around reasoning."""
 
     def of(self, context: AnswerContext, answer: Message, reasoning: str | None) -> str:
-        """Return the layout of an answer whose texts are placeholders.
+        """Return the layout of an answer whose content is a placeholder.
 
-        The layout lacks ``REASONING`` if the target cannot have written any.
+        ``reasoning`` is the placeholder for its reasoning, or None if it has none. The layout lacks
+        ``REASONING`` if the target cannot have written any.
         """
-        if self.has_thoughts:
-            return _with_thought(context.prompt, reasoning, self._rendering(context, answer).answer)
+        if self.has_gemma_reasoning:
+            return _with_gemma_reasoning(
+                context.prompt, reasoning, self._rendering(context, answer).answer
+            )
         rendering = self._rendering(context, {**answer, "reasoning_content": reasoning})
         if REASONING in rendering.answer:
             if rendering.follows_prompt:
@@ -216,8 +236,8 @@ class AnswerLayouts:
         whole = self._template.render([*context.history, answer], context.tools, prompt=False)
         if whole.startswith(context.prompt):
             return _Rendering("", whole[len(context.prompt) :])
-        # Earlier turns may change once an answer follows. After the usual header, an answer is laid
-        # out like a first one.
+        # The template may change earlier turns once an answer follows. If the prompt ends as that
+        # of a chat's first answer does, this answer is laid out like a first one.
         has_usual_header = self._answer_header and context.prompt.endswith(self._answer_header)
         rendering = None
         if not has_usual_header:
@@ -235,7 +255,7 @@ class AnswerLayouts:
     ) -> _Rendering | None:
         """Compare prompt and finished conversation from the last text of a user or a tool on.
 
-        Returns None if even there more differs than the end of the generation prompt.
+        Returns None if, even from there on, they differ in more than the generation prompt's end.
         """
         marked = _up_to_marked_input(history)
         prompt = self._template.render(marked, tools, prompt=True)
@@ -254,6 +274,7 @@ class AnswerLayouts:
 
     @cached_property
     def _first_prompt(self) -> str:
+        """The prompt of a chat that has only one question."""
         return self._template.render([QUESTION], None, prompt=True)
 
     @cached_property
@@ -273,7 +294,10 @@ class AnswerLayouts:
         )
 
     def _closing_for(self, prompt: str, rendering: _Rendering) -> str:
-        """Return what closes the reasoning if the prompt's last tag opens it, by the tag's name."""
+        """Return the text that closes the reasoning if the prompt's last tag opens it, or else "".
+
+        The closing tag is inferred from the opening one, as ``</think>`` is from ``<think>``.
+        """
         last = _LAST_TAG.search(prompt[-_PROMPT_END_CHARS:])
         if not last or _NAMES_AN_END.search(last[1]):
             return ""
@@ -309,7 +333,7 @@ def _up_to_marked_input(history: Sequence[Message]) -> list[Message]:
     return marked
 
 
-def _with_thought(prompt: str, reasoning: str | None, layout: str) -> str:
+def _with_gemma_reasoning(prompt: str, reasoning: str | None, layout: str) -> str:
     """Put the reasoning before a layout in Gemma 4's markers, if the prompt asks for any."""
     if prompt.endswith(THOUGHT_OPENING):
         return (reasoning or "") + THOUGHT_CLOSING + layout

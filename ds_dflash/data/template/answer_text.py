@@ -1,8 +1,14 @@
-"""The text that the target would have written for an answer, and the form that all its answers
-have.
+"""Converting between an answer's parts and the text that the target writes for it.
 
-Training puts an answer's parts into the template's layout for them. Generation goes the other way,
-and needs the markers around the parts and the tokens that end a turn.
+The parts are the reasoning, the content and the tool calls. Training needs the text, which
+``AnswerRenderer`` makes by filling the answer's *layout*: what the chat template puts after the
+prompt, with the placeholders ``REASONING`` and ``TEXT`` for the reasoning and the content.
+Generation goes the other way. ``AnswerForm`` gives it the markers around the parts (control strings
+such as ``<think>``), and the tokens that end a turn.
+
+A *prefill* is here the start of an answer that the request supplied, for the target to continue.
+Beside OpenAI's keys, an answer's message may have three of our own: ``prefill``, ``stopped`` (False
+if it was cut off before its stop token) and ``calls_masked`` (its tool calls are not supervised).
 """
 
 import re
@@ -96,7 +102,7 @@ class AnswerRenderer:
     def prefill(
         self, history: Sequence[Message], answer: Message, tools: Tools, prompt: str
     ) -> AnswerText:
-        """Return the prefill alone, as a server feeds it with ``continue_final_message``."""
+        """Return the prefill alone, as a server feeds it under vLLM's continue_final_message."""
         if not answer.get("prefill"):
             return AnswerText("", "", False)
         reasoning = answer.get("reasoning_content") or None
@@ -119,13 +125,13 @@ class AnswerRenderer:
             self._probed_calls[key] = self._template.render([QUESTION, probe], tools, prompt=False)
         text = self._probed_calls[key]
         functions = [call["function"] for call in calls]
-        shown = sum(
+        calls_shown = sum(
             function["name"] in text and function["arguments"]["value"] in text
             for function in functions
         )
-        if not shown:
+        if not calls_shown:
             raise UnsupportedToolCall("the chat template has no form for its tool calls")
-        if shown < count:
+        if calls_shown < count:
             raise TemplateRejection(
                 "an answer has several tool calls, and the chat template leaves some out"
             )
@@ -145,6 +151,7 @@ class AnswerRenderer:
                 "content": parts.content,
                 "reasoning_content": parts.reasoning or None,
             }
+            # This rendering is only a check: it raises TemplateRejection.
             self._template.render([*context.history, real], context.tools, prompt=False)
         layout = self._layouts.of(context, sample, self._reasoning_placeholder(parts))
         if any(call["function"]["name"] not in layout for call in answer.get("tool_calls", ())):
@@ -154,18 +161,26 @@ class AnswerRenderer:
         return layout
 
     def _reasoning_placeholder(self, parts: _AnswerParts) -> str | None:
+        """Return what stands for the reasoning in the layout, or None if the answer has none."""
         reasoning = parts.reasoning or ""
         if parts.inline:
-            # Its markers were written even if they hold nothing.
-            if self._layouts.has_thoughts:
+            # The target wrote the markers around the reasoning even if nothing is between them.
+            if self._layouts.has_gemma_reasoning:
                 return placeholder(reasoning.lstrip(), REASONING)
             return REASONING
         if not reasoning.strip():
             return None
-        return f"{REASONING}\n" if self._layouts.has_thoughts else placeholder(reasoning, REASONING)
+        return (
+            f"{REASONING}\n"
+            if self._layouts.has_gemma_reasoning
+            else placeholder(reasoning, REASONING)
+        )
 
     def _continued(self, context: AnswerContext, answer: Message) -> AnswerText:
-        """Render an answer with a prefill. Of the layout, the target wrote only the closing."""
+        """Render an answer with a prefill.
+
+        The target wrote only the rest of the content, and what the layout has after the content.
+        """
         rest = answer["content"].removeprefix(answer["prefill"])
         parts = _AnswerParts(None, TEXT + rest[len(rest.rstrip()) :])
         layout = self._layout(context, answer, parts)
@@ -208,7 +223,7 @@ class AnswerRenderer:
         return layout[: last.end() + self._markers.shared_length(layout[last.end() :], closing)]
 
     def _without_ending(self, content: str) -> str:
-        """Remove the end of the turn, which text that was decoded with its special tokens has."""
+        """Remove end-of-turn markers, which content has if it was decoded with special tokens."""
         ending = self.ends.after_text[0].strip()
         # A server leaves out the stop token, but not the markers before it.
         for marker in reversed(list(self._markers.control.finditer(ending))):
@@ -234,13 +249,13 @@ class AnswerRenderer:
         return _AnswerParts(None, content)
 
     def _splits_at(self, closing: str) -> bool:
-        """Whether the template itself takes all before this closing marker for reasoning."""
+        """Whether the template itself treats all content before this marker as reasoning."""
         return closing == "</think>" and "think>" in str(self._template.source)
 
     @cached_property
     def _inline_markers(self) -> list[tuple[str, str]]:
         """The pairs of markers that may stand around reasoning in an answer's content."""
-        if self._layouts.has_thoughts:
+        if self._layouts.has_gemma_reasoning:
             return [(THOUGHT_OPENING.strip(), THOUGHT_CLOSING), ("<think>", "</think>")]
         own = self._layouts.reasoning_markers
         return [("<think>", "</think>"), *([own] if own else [])]
@@ -252,7 +267,7 @@ class AnswerRenderer:
         """
         return not (
             REASONING in layout
-            or self._layouts.has_thoughts
+            or self._layouts.has_gemma_reasoning
             or prompt.rstrip().endswith("</think>")
         )
 
@@ -289,13 +304,14 @@ def _filled(layout: str, parts: _AnswerParts) -> str:
 class AnswerForm:
     """What the target writes around an answer's content.
 
-    An answer is, in order: any reasoning between its tags, ``head``, the content, ``tail``, and one
-    of ``end_ids``.
+    An answer is, in order: any reasoning between its tags, ``before_content``, the content,
+    ``after_content``, and one of ``end_ids``.
     """
 
-    head: str = ""
-    tail: str = ""
+    before_content: str = ""
+    after_content: str = ""
     reasoning_tags: tuple[tuple[str, str], ...] = ()
+    """The template's pair of markers that open and close the reasoning, if it has one."""
     end_ids: frozenset[int] = frozenset()
     """The tokens with which the template ends a turn."""
     notes: tuple[str, ...] = ()
@@ -309,7 +325,10 @@ class AnswerForm:
 
 
 def read_answer_form(tokenizer: Any, config: DataConfig) -> AnswerForm:
-    """Find the form from what training would supervise for text, for reasoning and for a call."""
+    """Find the target's ``AnswerForm`` by rendering three trial answers as training would.
+
+    One has only text, one has reasoning too, and one is a tool call.
+    """
     template = Template(tokenizer, config)
     if not template.source:
         return AnswerForm()
@@ -327,14 +346,14 @@ def read_answer_form(tokenizer: Any, config: DataConfig) -> AnswerForm:
     except (TemplateRejection, UserError) as error:
         note = f"Only the listed EOS tokens end a turn, since a trial chat fails: {reason(error)}."
         return AnswerForm(notes=(note,))
-    head, _, ending = plain.partition(TEXT)
+    before_content, _, ending = plain.partition(TEXT)
     texts = [ending, reasoned.replace(TEXT, "")]
     with suppress(TemplateRejection):  # by a template with no tool use
         texts.append(written("", tool_calls=[probe_call()]))
     samples = [ids for ids in encode(tokenizer, texts) if ids]
     ends = {ids[-1] for ids in samples}
-    has_head = bool(head.replace("</think>", "").strip())
-    if not has_head and not answers.ends.between_turns.startswith(ending):
+    has_preamble = bool(before_content.replace("</think>", "").strip())
+    if not has_preamble and not answers.ends.between_turns.startswith(ending):
         # OLMo's template closes only the last answer with the EOS, so a model may have learnt
         # either ending.
         ends.update(encode(tokenizer, [answers.ends.between_turns])[0][:1])
@@ -344,12 +363,12 @@ def read_answer_form(tokenizer: Any, config: DataConfig) -> AnswerForm:
         ending = ending.removesuffix(end)
 
     opening, found, closing = reasoned.partition(TEXT)[0].partition(REASONING)
-    tags = opening.strip(), closing.removesuffix(head).strip()
+    tags = opening.strip(), closing.removesuffix(before_content).strip()
     opened = re.findall(TAG, prompt)[-1:]
     closed = re.search(TAG, closing)
     if found and not opening.strip() and opened and closed and closed[0] != "</think>":
         # The prompt opens the reasoning, with a marker of this template's own.
         tags = opened[0], closed[0]
-        head = closing[closed.end() :]
+        before_content = closing[closed.end() :]
     reasoning_tags = (tags,) if found and all(tags) else ()
-    return AnswerForm(head, ending, reasoning_tags, frozenset(ends))
+    return AnswerForm(before_content, ending, reasoning_tags, frozenset(ends))

@@ -29,6 +29,7 @@ from ds_dflash.redaction import is_template_text
 from ds_dflash.terminal import printable
 
 Tools = list[dict[str, Any]] | None
+"""The JSON schemas of the tools that a request offers the model."""
 
 TEXT = "ProbeAnswer7f3a"
 """The placeholder for an answer's text."""
@@ -38,6 +39,7 @@ INPUT = "ProbeInput7f3a"
 """The placeholder for what a user or a tool says."""
 QUESTION: Message = {"role": "user", "content": "Hello"}
 ANSWER: Message = {"role": "assistant", "content": TEXT}
+"""``QUESTION`` and ``ANSWER`` are the two messages of the simplest probe."""
 
 _ARGS: TypeAdapter[dict[str, Any]] = TypeAdapter(TemplateArgs)
 _PROBE_CHAT: list[Message] = [
@@ -48,7 +50,7 @@ _PROBE_CHAT: list[Message] = [
 
 
 class TemplateRejection(RecordError):
-    """The chat template does not take these messages. Other messages may do."""
+    """The chat template cannot render one record's messages, though it may render other ones."""
 
 
 def prompt_ids(
@@ -93,10 +95,10 @@ class Template:
         """The Jinja text, a dictionary if the tokenizer has several, or None if it has none."""
 
     def for_record(self, args: Mapping[str, Any]) -> tuple["Template", list[str]]:
-        """Return the template with a record's arguments over the run's, and their harmless
-        mistakes.
+        """Return a copy of the template in which a record's arguments override the run's.
 
-        Raises ``TemplateRejection`` for a mistake that changes the prompt.
+        Also returns the harmless mistakes in those arguments. Raises ``TemplateRejection`` for a
+        mistake that changes the prompt.
         """
         try:
             template = self._with_args(_ARGS.validate_python(args))
@@ -139,19 +141,27 @@ class Template:
         )
 
     def _for_template(self, message: Message) -> Message:
-        """Drop our own keys from a message, and put its reasoning where the template reads it."""
-        shown = {
+        """Make a message ready for the template, with its reasoning where the template reads it.
+
+        The keys that ds_dflash adds to say how an answer was written, such as ``token_ids`` and
+        ``weight``, are dropped.
+        """
+        fields = {
             key: value for key, value in message.items() if key not in MARKS and value is not None
         }
-        if "reasoning_content" not in shown:
-            return shown
+        if "reasoning_content" not in fields:
+            return fields
         if self._reasoning_part:
-            return _with_reasoning_part(shown, self._reasoning_part)
-        return _with_reasoning_fields(shown)
+            return _with_reasoning_part(fields, self._reasoning_part)
+        return _with_reasoning_fields(fields)
 
     @cached_property
     def _reasoning_part(self) -> str | None:
-        """The type of content part that holds reasoning, if the template reads it from no field."""
+        """The ``type`` of the content part from which the template reads reasoning.
+
+        In OpenAI's message format, ``content`` may be a list of typed parts. This is None if the
+        template reads reasoning from a field of the message, or not at all.
+        """
         answer = {**ANSWER, "reasoning_content": REASONING}
         with suppress(TemplateRejection):
             if REASONING in self._render([QUESTION, _with_reasoning_fields(answer)], None):
@@ -241,7 +251,7 @@ _BOOLEAN_WORDS = {
     "off": False,
     "0": False,
 }
-# transformers' own tag, which only marks the answers.
+# transformers' `{% generation %}` tag only marks the answers, and plain Jinja cannot parse it.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
@@ -272,7 +282,7 @@ def _find_mistakes(template: Template, args: Mapping[str, Any]) -> tuple[list[st
         word = str(value).lower()
         if isinstance(value, bool) or word not in _BOOLEAN_WORDS:
             continue
-        # A template that tells this word from an arbitrary one knows it.
+        # If an arbitrary word gives another prompt, the template expects this word, not a boolean.
         if changes_prompt(key, "Unknown7f3a"):
             continue
         boolean = _BOOLEAN_WORDS[word]

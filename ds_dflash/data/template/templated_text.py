@@ -1,8 +1,9 @@
 """Recovering the messages from text that has been through a chat template already.
 
 A chat format is the set of separators that a template puts between the messages' texts. The
-target's own format is found by rendering probes, and those of well-known model families are listed
-here.
+target's own format is found by rendering probes (short chats with placeholders for their texts),
+and those of well-known model families are listed here. A marker is a control string of a template,
+such as ``<|im_end|>``, and a header is the text that opens a turn and names its role.
 """
 
 import re
@@ -21,7 +22,7 @@ from ds_dflash.data.template.chat_template import Template, TemplateRejection
 from ds_dflash.errors import UserError
 
 START = "start"
-"""The parser's first state. The others are the roles, ``reasoning``, and the two below."""
+"""The parser's first state. The others are the roles, ``reasoning``, ``ENDED``, ``PROMPT``."""
 ENDED = "ended"
 """The text ends with a closed turn."""
 PROMPT = "prompt"
@@ -38,6 +39,7 @@ _TRAIL = rf"\s*(?:{_EOS}\s*)*\Z"
 _PROMPT_END = r"\s*(?:<think>\s*)?(?:</think>\s*)?\Z"
 """What may follow the header of an answer in a prompt."""
 _NO_THOUGHT = r"(?:\s*(?:<think>\s*)?</think>)?"
+"""The empty reasoning with which an answer may start when thinking is turned off."""
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}")
 _PROBE = re.compile("Probe(system|user|tool|reasoning|assistant)7f3a")
 
@@ -51,6 +53,8 @@ class Separator(NamedTuple):
 
 
 class ParsedChat(NamedTuple):
+    """The messages that were recovered from a text, and how that text ends."""
+
     messages: list[Message]
     ending: str
     """``ENDED``, ``PROMPT``, or else the role or ``reasoning`` in which the text breaks off."""
@@ -126,7 +130,7 @@ class TargetFormat(ChatFormat):
             for each in found
             if each.pattern.strip() and (has_system or each.after != "system")
         ]
-        # Those that end the text come first, and then the longest.
+        # The separators that end the text come first, and then the longest.
         usable.sort(key=lambda each: (each.after not in (ENDED, PROMPT), -len(each.pattern)))
         super().__init__(
             (each._replace(pattern=_tolerant_pattern(each, bos, eos)) for each in usable),
@@ -187,7 +191,10 @@ def _tolerant_pattern(separator: Separator, bos: str, eos: str) -> str:
 
 
 def _headed_format(header: str, closing: str, names: str = "system user assistant") -> ChatFormat:
-    """Make a format in which each turn has a header, with the role's name in place of ``ROLE``."""
+    """Make a format in which each turn opens with the pattern ``header`` and ends with ``closing``.
+
+    ``ROLE`` in the header stands for one of ``names``, the format's words for the three roles.
+    """
     system, user, assistant = (header.replace("ROLE", name) for name in names.split())
     then = rf"(?:(?:{closing})\s*)?"
     separators = [
@@ -255,6 +262,7 @@ _HAS_MARKER = re.compile(_CHAT_MARKER)
 _STARTS_WITH_MARKER = re.compile(_LEAD + _CHAT_MARKER)
 _ENDS_WITH_MARKER = re.compile(rf"{_CHAT_MARKER}\w*{_PROMPT_END}")
 _END_CHARS = 128
+"""How much of a text's end is searched for a last marker."""
 _HEADER = r"(?:<[|\uff5c][^<>\s]{0,32}?|(?:[|\uff5c]|turn)>)"
 _USER_HEADER = re.compile(rf"{_HEADER}(?:user|human|prompter)|\[INST\]", re.IGNORECASE)
 _ANSWER_HEADER = re.compile(rf"{_HEADER}(?:assistant|model|chatbot|bot)|\[/INST\]", re.IGNORECASE)
@@ -270,9 +278,10 @@ class TemplatedTextParser:
         self._system = config.system
 
     def as_chat(self, record: Conversation | BadRecord) -> Conversation | BadRecord:
-        """Parse a rendered chat in a text, a prompt or a chat's only question.
+        """Return the record with the messages of the rendered chat that it holds.
 
-        Any other record is returned as it is.
+        That chat may be the record's plain text, or its only user message. Any other record is
+        returned as it is.
         """
         # A record from `generate` names its tokenizer, and has each prompt as the target got it.
         if isinstance(record, BadRecord) or record.tokenizer:
@@ -318,12 +327,13 @@ class TemplatedTextParser:
         elif parsed.ending == ENDED and parsed.messages[-1]["role"] == "assistant":
             return record  # A finished chat is no prompt: the answer is about it.
         else:
-            messages = _after_system(system, self._answered(text, parsed, turns[1]))
+            messages = _after_system(system, self._with_answer(text, parsed, turns[1]))
+        # `history` counts the messages that a logged request carried, which are not supervised.
         return replace(
             record, messages=messages, history=len(messages) - 1 if record.history else 0
         )
 
-    def _answered(self, prompt: str, parsed: ParsedChat, answer: Message) -> list[Message]:
+    def _with_answer(self, prompt: str, parsed: ParsedChat, answer: Message) -> list[Message]:
         """Return the prompt's messages and the answer, whose text may hold further markers."""
         content = answer["content"]
         is_prefilled = parsed.ending not in (ENDED, PROMPT)
@@ -350,8 +360,8 @@ class TemplatedTextParser:
             return own
         if not _STARTS_WITH_MARKER.match(text):
             return None
-        for form in KNOWN_FORMATS:
-            parsed = form.parse(text)
+        for chat_format in KNOWN_FORMATS:
+            parsed = chat_format.parse(text)
             if parsed and not _has_markers(parsed):
                 return parsed
         return None
@@ -377,7 +387,7 @@ class TemplatedTextParser:
 
 
 def _whole_chat(parsed: ParsedChat) -> list[Message]:
-    """Return the messages. An answer that breaks off in its reasoning is marked as cut off."""
+    """Return the messages. An answer that is cut off in its reasoning gets ``stopped: False``."""
     if parsed.ending == "reasoning":
         return [*parsed.messages[:-1], parsed.messages[-1] | {"stopped": False}]
     return parsed.messages

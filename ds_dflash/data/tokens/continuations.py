@@ -1,8 +1,11 @@
 """Finding which record continues which, by their messages.
 
-A client sends earlier answers back without their reasoning, and many templates show them otherwise
-than they were written. So the ids of a request need not start with those of the one before, but its
-messages do.
+In a server's log, a record continues another if its messages start with that one's. Token ids
+cannot show this: a client sends earlier answers back without their reasoning, and many chat
+templates render them differently from how they were written.
+
+A message with ``weight: 0`` is context and is not supervised. Nor are a record's first ``history``
+messages, which the logged request carried.
 """
 
 import json
@@ -44,7 +47,7 @@ class _AnswerHashes(NamedTuple):
     visible: int
     """The hash without it."""
     turn: int | None
-    """Like ``visible``, but from the last question on. None unless that is distinctive."""
+    """Like ``visible``, but from the last question on. None below ``_DISTINCTIVE_TURN_CHARS``."""
     chars: int
     """The length of the answer without its reasoning."""
 
@@ -54,7 +57,8 @@ class ContinuationIndex:
 
     def __init__(self, records: Iterable[Conversation | BadRecord]) -> None:
         supervised = array("Q")
-        # These two have an entry for each record, and 0 where there is none.
+        # `chats` and `turns` hold the `visible` and `turn` hashes of each record's last answer, or
+        # 0 where there is none, so a position in them is a record's number.
         chats = array("Q")
         turns = array("Q")
         for record in records:
@@ -62,6 +66,7 @@ class ContinuationIndex:
             turns.append(0)
             if isinstance(record, BadRecord) or record.rejected:
                 continue
+            # A record of token ids may have its chat beside them, as `readable_copy`.
             messages = record.messages or record.readable_copy
             last = max(_answers(messages), default=None)
             if last is None:

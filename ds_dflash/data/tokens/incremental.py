@@ -49,7 +49,7 @@ class PieceEncoder:
         return self._split(text)[-1]
 
     def trim(self) -> None:
-        """Empty a cache that has grown too large. Call it between chats, so that none is redone."""
+        """Empty the cache if it is too large. Call this between chats: a chat reuses its pieces."""
         if self._chars > _MAX_CACHED_CHARS:
             self._cache = {}
             self._chars = 0
@@ -113,17 +113,23 @@ def _overlap(first: str, second: str) -> bool:
     return start >= 0
 
 
-_WHOLE_ANSWERS = 4
+_ANSWERS_RENDERED_WHOLE = 4
 """Up to this many answers, leaving out the middle of a chat would save nothing."""
 
 
 class NeedsWholeChat(Exception):
-    """The template rewrites its history, or shows a turn by what stands long before it."""
+    """The chat's prompts cannot be rendered with its middle left out.
+
+    The template rewrites earlier turns, or how it renders a turn depends on much earlier ones.
+    """
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """The prompt of one answer. The true prompt is the one rendered from the whole history."""
+    """The prompt of one answer, perhaps rendered without the middle of the chat.
+
+    The *true prompt* is the one that the whole history would give.
+    """
 
     history: Sequence[Message]
     """The messages before the answer, perhaps without those in the middle."""
@@ -161,12 +167,14 @@ class PromptRenderer:
         self._unconfirmed = False
         """Whether the last prompt was rendered without the middle of the chat."""
         self.has_shortened = False
-        """Whether any prompt was."""
+        """Whether any prompt was rendered without it."""
 
     def before(self, index: int, final: bool) -> Prompt:
         """Render the prompt of the answer at this index. Calls must come in the chat's order."""
         # The final prompt is rendered whole, as no later one would show that it changes the middle.
-        self._unconfirmed = self._shorten and len(self._added) >= _WHOLE_ANSWERS and not final
+        self._unconfirmed = (
+            self._shorten and len(self._added) >= _ANSWERS_RENDERED_WHOLE and not final
+        )
         if self._unconfirmed:
             self.has_shortened = True
             history = self._opening + self._messages[self._index : index]
@@ -181,7 +189,8 @@ class PromptRenderer:
             self._chars = 0
             self._added = []
         new = text[len(previous) :]
-        # An answer's layout depends on that marker, wherever in the prompt it stands.
+        # How an answer is rendered depends on Gemma 4's THINKING_IS_ON marker, wherever in the
+        # prompt it stands, so a turn that has it may not be left out.
         if not continues or (self._added and THINKING_IS_ON in new):
             if self.has_shortened:
                 raise NeedsWholeChat
@@ -192,7 +201,10 @@ class PromptRenderer:
         return Prompt(history, text, continues, new, self._chars)
 
     def confirm(self) -> None:
-        """Check that the prompts add up to the true one, if the chat is left before its end."""
+        """Raise ``NeedsWholeChat`` unless the prompts so far add up to the true one.
+
+        This matters if the caller stops before the final prompt, which is always rendered whole.
+        """
         if not self._unconfirmed:
             return
         if "".join(self._added) != self._render(self._messages[: self._index]):
@@ -224,7 +236,7 @@ class SegmentBuilder:
     """Joins a chat's prompts and answers into segments.
 
     A prompt extends the open segment if it starts with exactly that segment's tokens, and else
-    starts a new one. Only then does a turn cost more than it adds.
+    starts a new one. Only a new segment repeats the tokens of earlier turns.
     """
 
     def __init__(self, encoder: PieceEncoder) -> None:
@@ -233,7 +245,7 @@ class SegmentBuilder:
         self._tokens: list[int] = []
         self._supervised = bytearray()
         self._last_piece = ""
-        """The last piece of the latest prompt."""
+        """The latest prompt's last piece, as ``PieceEncoder`` splits it."""
         self._settled = 0
         """How many leading tokens of the open segment no further text can change."""
         self._unsettled: list[int] = []
@@ -252,9 +264,10 @@ class SegmentBuilder:
     def add_answer(
         self, answer: str | list[int], prefill: str = "", replaces_prompt: bool = False
     ) -> None:
-        """Add the answer to the latest prompt, after its ``prefill``.
+        """Add the answer, as text or as ids, to the latest prompt.
 
-        A prefill that replaces the prompt gets a segment to itself.
+        ``prefill`` is the start of the answer that the request supplied, which is not supervised.
+        With ``replaces_prompt`` it holds the whole prompt too, and the answer gets its own segment.
         """
         if replaces_prompt:
             self.add_answer([])
@@ -281,6 +294,7 @@ class SegmentBuilder:
         return [*self._closed, Segment(self._tokens, bytes(self._supervised))]
 
     def _answer_ids(self, before: str, answer: str | list[int]) -> list[int]:
+        """Return the ids that the model would write for the answer after the text ``before``."""
         if not isinstance(answer, str):
             return answer
         before_ids = self._encoder.encode(before)

@@ -49,11 +49,13 @@ class TokenisedRecord:
     segments: list[Segment] = field(default_factory=list)
     answers: int = 1
     """How many answers the record offers for training."""
-    kept: float = 0
+    answers_kept: float = 0
     """How many of them are in the segments. One that is cut counts by the share that is left."""
     rejected: bool = False
+    """Whether the record's own label marks its answer as a bad example."""
     truncated: bool = False
     dropped_reasoning: bool = False
+    """Whether it has reasoning that the chat template has no place for."""
     ended_at_call: bool = False
     """Whether it stops before a tool call that the template cannot show."""
     argument_mistakes: Sequence[str] = ()
@@ -66,7 +68,8 @@ class _Renderers:
 
     template: Template
     answers: AnswerRenderer
-    form: Callable[[], AnswerForm]
+    answer_form: Callable[[], AnswerForm]
+    """Returns what the target writes around an answer, which is found only on the first call."""
     mistakes: list[str]
 
 
@@ -86,7 +89,11 @@ class Segmenter:
         self.templated = TemplatedTextParser(tokenizer, config)
 
     def tokenise(self, record: Conversation | BadRecord) -> TokenisedRecord | BadRecord:
-        """Tokenise a record that has been through ``templated.as_chat``."""
+        """Tokenise one record.
+
+        The caller first passes it to ``self.templated.as_chat``, which recovers the messages from
+        text that has been through a chat template already.
+        """
         if isinstance(record, BadRecord):
             return record
         if record.rejected:
@@ -153,8 +160,8 @@ class Segmenter:
         ]
         if not answers:
             raise RecordError(NO_RESPONSE)
-        # The answers that a logged request carried were written after other prompts, if the target
-        # wrote them at all.
+        # The first `history` messages came with a logged request. The answers among them were
+        # written after other prompts, if the target wrote them at all. `weight: 0` marks context.
         supervised = [
             index
             for index in answers
@@ -200,11 +207,12 @@ class Segmenter:
             if prompt_tokens >= self._row_tokens and prompt.chars > 4 * self._row_tokens:
                 result.truncated = True
                 break
+            # `token_ids` are exactly what the target wrote, so the answer need not be rendered.
             if "token_ids" in message:
                 start = renderers.answers.prefill(
                     prompt.history, message, record.tools, prompt.text
                 )
-                ids = renderers.form().turn(message["token_ids"])
+                ids = renderers.answer_form().turn(message["token_ids"])
                 chat.add_answer(ids, start.prefill, start.replaces_prompt)
                 continue
             try:
@@ -213,8 +221,8 @@ class Segmenter:
                 checked = index
                 answer = renderers.answers.text(prompt.history, message, record.tools, prompt.text)
             except UnsupportedToolCall:
-                # The answers so far are sound. Later ones rest on a call that this target cannot
-                # have made.
+                # The answers so far are usable. Later ones depend on a tool call that this target
+                # cannot have made.
                 result.ended_at_call = True
                 break
             chat.add_answer(
@@ -243,7 +251,7 @@ class Segmenter:
             has_anchor = b"\1\1" in segment.supervised[:end]
             if has_anchor:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
-                result.kept += _answers_before(segment, end)
+                result.answers_kept += _answers_before(segment, end)
         return replace(result, segments=kept)
 
 

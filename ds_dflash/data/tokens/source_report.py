@@ -12,12 +12,13 @@ from ds_dflash.data.tokens.segments import TokenisedRecord
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import plural
 
-NO_FORM_FOR_CALLS = (
+_TEMPLATE_LACKS_CALLS = (
     "which the chat template has no form for; if you serve with another, set data.chat_template"
 )
 _NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _NO_ANCHOR = "it has no two supervised tokens in a row, as when the answer is empty"
 _ALWAYS_TOLERATED = 10
+"""This many bad records or lost answers stop nothing, except bad records under a limit of 0."""
 GIVE_UP_AFTER = 1000
 """A source that starts with this many bad records is refused without reading the rest."""
 _REASONS_KEPT = 100
@@ -25,7 +26,7 @@ _REASONS_SHOWN = 5
 _LOCATIONS_SHOWN = 3
 
 Note = list[str | int]
-"""A warning in pieces, in which a number stands for the name of that part of the data.
+"""A warning in pieces. A number stands for a file's name, as an index into all sources' parts.
 
 The names are filled in when the cache is opened, as the same content may have another path by then.
 """
@@ -37,7 +38,11 @@ def format_note(note: Note, names: Sequence[str]) -> str:
 
 @dataclass
 class SourceReport:
-    """Counts of one source's records, by which every command decides whether it can go on."""
+    """Counts of one source's records, by which every command decides whether it can go on.
+
+    A record is *bad* if it cannot be read or rendered. A valid one may still be skipped, for having
+    nothing to train on.
+    """
 
     source: str
     names: Sequence[str]
@@ -46,19 +51,23 @@ class SourceReport:
     usable: int = 0
     bad: int = 0
     skipped: int = 0
-    """The bad records, and the sound ones that have nothing to train on."""
+    """The bad records, and the valid ones that have nothing to train on."""
     answers: int = 0
     """How many answers the tokenised records offer for training."""
-    kept: float = 0
-    """How many of those are left."""
+    answers_kept: float = 0
+    """How many of those are in segments. One that is cut counts by the share that is left."""
     truncated: int = 0
+    """The usable records that were cut to the length of a row."""
     dropped_reasoning: int = 0
+    """The usable records with reasoning that the chat template has no place for."""
     ended_at_call: int = 0
+    """The usable records that were ended before a tool call which the template cannot show."""
     has_continuations: bool = False
     """Whether some records continue others, so that a record is not a conversation."""
-    account: ReadReport = field(default_factory=ReadReport)
+    read_report: ReadReport = field(default_factory=ReadReport)
+    """The layouts and columns that the records were read by."""
     remarks: list[tuple[str, str]] = field(default_factory=list)
-    """The reader's remarks on what is in no record, each after the name of its file."""
+    """The reader's warnings about input that became no record, as a file's name and a text."""
     _tokenised: int = 0
     _reasons: Counter[str] = field(default_factory=Counter)
     _locations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
@@ -66,7 +75,7 @@ class SourceReport:
     @classmethod
     def of(cls, source: str, reader: SourceReader, names: Sequence[str] = ("",)) -> "SourceReport":
         """Start the report on a reader's source. Only notes that are stored need ``names``."""
-        return cls(source, names, reader.config, account=reader.report, remarks=reader.remarks)
+        return cls(source, names, reader.config, read_report=reader.report, remarks=reader.remarks)
 
     def count(self, record: TokenisedRecord | BadRecord, part: int = 0) -> None:
         """Count one record, and give up early on a source that starts with only bad ones."""
@@ -81,7 +90,7 @@ class SourceReport:
         self._tokenised += 1
         if not record.rejected:
             self.answers += max(record.answers, 1)
-        self.kept += record.kept
+        self.answers_kept += record.answers_kept
         if record.rejected:
             self.skip("its label marks the answer as a bad one", record.location, part)
         elif record.segments:
@@ -90,7 +99,7 @@ class SourceReport:
             self.dropped_reasoning += record.dropped_reasoning
             self.ended_at_call += record.ended_at_call
         elif record.ended_at_call:
-            reason = f"its first answer is a tool call, {NO_FORM_FOR_CALLS}"
+            reason = f"its first answer is a tool call, {_TEMPLATE_LACKS_CALLS}"
             self.skip(reason, record.location, part)
         elif record.truncated:
             self.skip(_NO_ROOM.format(self.config.row_tokens), record.location, part)
@@ -113,7 +122,7 @@ class SourceReport:
             )
         # A record that was not tokenised counts as one answer.
         answers = self.answers + total - self._tokenised
-        lost = answers - (self.kept if self._tokenised else self.usable)
+        lost = answers - (self.answers_kept if self._tokenised else self.usable)
         if most_is_lost(lost, answers, share):
             raise self._error(
                 f"{lost / answers:.0%} of the {answers:,} answers of {self.source} would be lost. "
@@ -144,10 +153,10 @@ class SourceReport:
     def warnings(self) -> list[str]:
         """Return all that the user might not expect, as text."""
         notes = [format_note(note, self.names) for note in self.notes()]
-        return notes + self.account.warnings(self.source)
+        return notes + self.read_report.warnings(self.source)
 
     def skip(self, reason: str, location: str, part: int = 0) -> None:
-        """Count a sound record that this command has no use for."""
+        """Count a record that this command does not use, without counting it as bad."""
         self.skipped += 1
         # Reasons may quote the record, so there can be as many as there are records.
         if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
@@ -167,7 +176,7 @@ class SourceReport:
             )
         if self.ended_at_call:
             ended = plural(self.ended_at_call, noun)
-            yield f"Ended {ended} before a tool call, {NO_FORM_FOR_CALLS}."
+            yield f"Ended {ended} before a tool call, {_TEMPLATE_LACKS_CALLS}."
         if self.dropped_reasoning:
             yield (
                 f"Left out the reasoning of {plural(self.dropped_reasoning, noun)}: "

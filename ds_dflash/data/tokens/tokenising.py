@@ -32,9 +32,12 @@ Progress = Callable[[str, int], None]
 """A callback that gets a stage's name, and how many records or rows that stage has done."""
 Record = Conversation | BadRecord
 AsChat = Callable[[TemplatedTextParser, Record], Record]
-"""``TemplatedTextParser.as_chat``, or a replacement."""
+"""Recovers the messages from a record of templated text, as ``TemplatedTextParser.as_chat``."""
 Link = Callable[[ContinuationIndex, Conversation], tuple[Conversation, RecordLinks]]
-"""``ContinuationIndex.link``, or a replacement."""
+"""Finds the records that a record continues or repeats, as ``ContinuationIndex.link``.
+
+It is unrelated to the links between ranks. Rebuilding an older release's rows replaces both steps.
+"""
 REPORT_EVERY = 1000
 _MISTAKES_KEPT = 5
 
@@ -129,13 +132,14 @@ class SourceTokeniser:
     def _tokenise(self, index: ContinuationIndex, line: str) -> _Result:
         """Tokenise one line of the temporary file. This runs in a worker."""
         part, fields = json.loads(line)
-        if "reason" in fields:
+        if "reason" in fields:  # Only a BadRecord has this field.
             return _Result(part, BadRecord(**fields))
         conversation, links = self._link(index, Conversation(**fields))
         record = self._segmenter.tokenise(conversation)
         if isinstance(record, TokenisedRecord):
             for segment in record.segments:
-                # The one process that takes all results would spend several times as long on lists.
+                # The parent process receives all results, and lists would take it several times as
+                # long as arrays.
                 segment.tokens = array("I", segment.tokens)
         return _Result(part, record, links)
 

@@ -29,7 +29,7 @@ _USE_FEWER = "To use fewer cores, start the command with `taskset`."
 
 def usable_cores() -> int:
     """Count the cores that the process's affinity and its container's quota allow."""
-    import joblib  # Opening a cached entry does without it.
+    import joblib  # Imported late, since opening cached rows does not need it.
 
     # A daemonic process, such as a worker of the user's own pool, may not start others.
     return 1 if multiprocessing.current_process().daemon else joblib.cpu_count()
@@ -117,7 +117,8 @@ def _results(
 ) -> Iterator[_Result]:
     source = _Batches(lines)
     batches = iter(source)
-    # Small data needs no worker, and all workers inherit what the first batch has compiled.
+    # The first batch runs here: small data then needs no worker, and all workers inherit what it
+    # has compiled, such as the chat template.
     yield from map(function, next(batches, []))
     cores = usable_cores()
     if cores == 1:
@@ -140,7 +141,7 @@ def _start_workers(
     count: int,
     context: _RecordingContext,
 ) -> Iterator[tuple[list[_Result], list[str]]]:
-    import torch  # Opening a cached entry does without it.
+    import torch  # Imported late, since opening cached rows does not need it.
 
     dataset: Any = _BatchDataset(function)
     loader = torch.utils.data.DataLoader(
@@ -155,8 +156,8 @@ def _start_workers(
         # Otherwise it draws the workers' seed from the global generator.
         generator=torch.Generator(),
     )
-    # The workers keep every signal blocked. Ctrl-C and a scheduler's warning reach them too, but
-    # are meant for the parent.
+    # The workers keep every signal blocked. Ctrl-C and a cluster scheduler's notice of preemption
+    # reach them too, but are meant for the parent.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         with explained("Cannot start a process to tokenise the data", OSError, remedy=_USE_FEWER):
@@ -166,7 +167,7 @@ def _start_workers(
 
 
 def _init_worker(parent: int, _worker_id: int) -> None:
-    # Collecting the parent's objects would copy its memory, and could free a tensor on its GPU.
+    # Garbage-collecting the parent's objects would copy its memory, and could free a GPU tensor.
     gc.freeze()
     # The tokenizer's own threads were not forked.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
