@@ -1,7 +1,7 @@
 """Passing rows through the target's stages to the drafters, in fixed rings of buffers.
 
-An NCCL transfer that is posted before its other end is ready spins on the GPU, and holds up
-whatever waits for the device. So the two ends shake hands first:
+An NCCL transfer that is *posted* (started, without waiting for it) before its other end is ready
+spins on the GPU, and holds up whatever waits for the device. So the two ends shake hands first:
 
 1. The sender offers a row, once the GPU has computed it and the sender's last transfer is over.
 2. The receiver accepts, once the GPU is done with the buffer for the row. It posts its receive.
@@ -41,9 +41,10 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Place(Generic[Buffer]):
-    """A ring's buffer for one row.
+    """One place in a rank's ring. It holds one row at a time, and is then used for a later one.
 
-    The previous rank fills the ``incoming`` tensors, and the next rank gets the ``outgoing`` ones.
+    ``buffer`` is what the caller works on. The previous rank fills the ``incoming`` tensors, and
+    the next rank gets the ``outgoing`` ones.
     """
 
     buffer: Buffer
@@ -53,19 +54,25 @@ class Place(Generic[Buffer]):
 
 @dataclass
 class _Incoming(Generic[Buffer]):
+    """A row that has a place, and that the caller has not had yet."""
+
     item: Item
     place: Place[Buffer]
     received: Done | None = None
+    """Says whether the receive has ended. None until it is posted."""
 
 
 @dataclass
 class _Outgoing(Generic[Buffer]):
+    """A row that the caller is done with. Its place is free once it is computed and sent."""
+
     item: Item | None
     """None for a place that has held no row yet."""
     place: Place[Buffer]
     computed: Done
     offered: bool = False
     sent: Done | None = None
+    """Says whether the send has ended. None until it is posted."""
 
 
 class Flow(Generic[Buffer]):
@@ -106,7 +113,7 @@ class Flow(Generic[Buffer]):
                 self._accept(row)
 
     def _send(self, row: _Outgoing[Buffer]) -> bool:
-        """Returns whether its place is free again."""
+        """Offer the row, and send it once it is accepted. Returns whether its place is free."""
         if not row.computed():
             return False
         if row.item is None or not row.place.outgoing:
@@ -127,6 +134,7 @@ class Flow(Generic[Buffer]):
             row.received = self._links.post(sender, row.place.incoming)
 
     def _may_begin(self) -> bool:
+        """Whether the caller may have the next row."""
         # A host that ran further ahead of its GPU would block in a CUDA call, and miss offers.
         if not self._incoming or (len(self._outgoing) > 1 and not self._outgoing[-2].computed()):
             return False
@@ -151,8 +159,8 @@ def serve(
     """The loop of a target rank. ``work`` gets a row, its buffer, and ``Flow.poll``.
 
     A stage runs ahead across steps, as far as its ``places`` allow, but it waits at the ``barrier``
-    before each evaluation. If it failed on a held-out row before the drafters had their snapshot of
-    that step, the step would be lost.
+    before each evaluation. If it failed on a held-out row before the drafters had copied that
+    step's state for a checkpoint, the step would be lost.
     """
     pipeline, _ = end.topology.stage_of(end.rank)
     for evaluated, items in schedule.intervals(pipeline, len(end.topology.pipelines)):

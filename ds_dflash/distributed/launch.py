@@ -12,18 +12,21 @@ from ds_dflash.errors import UserError
 
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
 OUTCOME_FILE = "DS_DFLASH_OUTCOME"
+"""The environment variable in which ``fit`` names a file for the job's outcome."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Without a launcher, this is the only rank."""
+    """A rank's place in the job, from the launcher. The defaults are for a lone process."""
 
     rank: int = 0
     ranks: int = 1
     node: int = 0
     local_rank: int = 0
     local_ranks: int = 1
+    """The number of ranks on this host."""
     address: str = "127.0.0.1"
+    """With ``port``, where rank 0 listens."""
     port: int = 0
 
     @classmethod
@@ -65,7 +68,10 @@ def record_outcome(fields: dict[str, Any]) -> None:
 
 
 def refuse_other_launchers() -> None:
-    """Only deepspeed says which ranks share a host, and leaves the master port to rank 0."""
+    """Raise ``UserError`` if another launcher has started the ranks in a way that cannot work.
+
+    Only deepspeed says which ranks share a host, and leaves the master port to rank 0.
+    """
     env = os.environ
     if "RANK" not in env:
         # Each process would take itself for the whole job.
@@ -97,7 +103,7 @@ def claim_gpu(launch: Launch, share: bool) -> None:
 
     The device's number is part of the compile cache's key, so ranks can share compiled code only if
     they all call their GPU by the same number. The other GPUs stay visible, for NCCL's direct
-    transfers.
+    transfers. With ``share``, all of a host's ranks take its first GPU and see no other.
     """
     all_gpus = ",".join(map(str, range(launch.local_ranks)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")

@@ -19,7 +19,7 @@ Done = Callable[[], bool]
 """Says whether something that was given to the device is over."""
 
 _NCCL_BLOCKS = 4
-"""A transfer takes this many of the GPU's SMs from the compute beside it."""
+"""A transfer takes this many of the GPU's streaming multiprocessors from the compute beside it."""
 _GPU_POLL_MS = 1
 
 
@@ -38,9 +38,9 @@ def _peer_may_be_gone(peer: int) -> Iterator[None]:
 class Link:
     """Carries tensors one way, in order: by NCCL on GPUs, by gloo on CPUs.
 
-    Its ``socket`` carries the handshake's signals both ways. Keep a link until every rank is done.
-    NCCL calls a send complete before the network has delivered it, and destroying the group then
-    breaks the receiver.
+    Its ``socket`` carries the signals of ``flow.py``'s handshake both ways. Keep a link until every
+    rank is done. NCCL calls a send complete before the network has delivered it, and destroying the
+    group then breaks the receiver.
     """
 
     def __init__(self, world: World, sender: int, receiver: int, device: torch.device) -> None:
@@ -84,7 +84,7 @@ class Links:
         for descriptor in self._peers:
             self._poll.register(descriptor, select.POLLIN)
         # A transfer waits for the stream that posts it, so this one stays empty. It has a high
-        # priority because NCCL takes its own streams from the other pool.
+        # priority because NCCL takes its own streams from torch's pool of low-priority ones.
         self._posting = (
             torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
             if self._on_gpu
@@ -158,7 +158,7 @@ class Links:
 
 
 def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
-    """Make the ranks of one role the default process group."""
+    """Make the ``count`` ranks of one role the default process group. This is number ``index``."""
     # DeepSpeed takes the drafters for the whole world, and reads these variables too.
     os.environ.update(
         RANK=str(index), WORLD_SIZE=str(count), LOCAL_RANK="0", DS_ACCELERATOR=device.type

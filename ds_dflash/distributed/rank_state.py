@@ -18,16 +18,17 @@ class RankState:
     def __init__(self, world: World, device: torch.device) -> None:
         self.world = world
         self.role = Status.role
+        """``target``, ``drafter`` or ``both``, once the ranks have their roles."""
         self.statuses = [Status()] * len(world.members)
         """Each rank's last heartbeat, if a watchdog is there to receive them."""
         self.stop_requested = False
         """This rank has been asked to stop, as by a signal."""
         self.can_save = False
-        """Outside training there is nothing to save, so a request to stop ends the job at once."""
+        """Whether there is training to save. If not, a request to stop ends the job at once."""
         self.stop_message = "Stopped before training began."
-        """What the user is told if that happens now."""
+        """What the user is told if a request to stop ends the job now."""
         self.proposal: Outcome | None = None
-        """How this rank thinks that the job ends."""
+        """The outcome that this rank proposes. The first from any rank holds for the job."""
         self.has_proposal = threading.Event()
         self._device = device
         self._idle = _IdleClock(device)
@@ -53,7 +54,7 @@ class RankState:
         self.update_usage()
 
     def evaluation_barrier(self, step: int) -> None:
-        """Wait for all ranks. A drafter comes once it has its snapshot of that step."""
+        """Wait for all ranks. A drafter comes once it has copied that step's state to save it."""
         self.world.gather(f"evaluation/{step}")
 
     def update_usage(self) -> dict[str, float]:

@@ -30,6 +30,7 @@ class Member:
     """One rank's process."""
 
     node: int
+    """The launcher's number for its host."""
     host: str
     pid: int
     master: str
@@ -73,12 +74,15 @@ class World:
         return json.loads(self.store.get(key))
 
     def gather(self, key: str, value: Any = None) -> list[Any]:
-        """Every rank's value, once all have given one. Each key serves once."""
+        """Every rank's value, once all have given one. A key can be used only once in a job.
+
+        Without a value, it is a barrier.
+        """
         self.put(f"{key}/{self.rank}", value)
         return [self.get(f"{key}/{rank}") for rank in range(len(self.members))]
 
     def agree(self, what: str, values: dict[str, Any]) -> None:
-        """Stop unless all ranks hold the same values."""
+        """Raise ``UserError`` unless all ranks hold the same values. It is a collective."""
         first, *others = self.gather(f"agree/{what}", values)
         for rank, other in enumerate(others, 1):
             keys = [key for key in {**first, **other} if other.get(key) != first.get(key)]
@@ -144,7 +148,8 @@ class World:
 
     def _own_address(self) -> str:
         """This host's address towards rank 0. gloo would go by host name, often to loopback."""
-        # On rank 0's host its own name may mean loopback too. The other hosts know a better one.
+        # On rank 0's host, rank 0's name may resolve to loopback too. The other hosts know a better
+        # address.
         masters = [member.master for member in (self.members[self.rank], *self.members)]
         master = next(
             (each for each in masters if not ipaddress.ip_address(each).is_loopback), masters[0]
@@ -196,6 +201,7 @@ def _accept_peer(listener: socket.socket, greeting: bytes) -> socket.socket:
 
 
 def _open(launch: Launch, timeout_s: float) -> Any:
+    """Connect to the job's key-value store. Rank 0 starts it."""
     address = _address(launch)
     timeout = timedelta(seconds=timeout_s)
     if launch.rank > 0:

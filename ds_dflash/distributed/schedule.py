@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Item(NamedTuple):
-    """A row: the n-th of the run, or the n-th of the held-out data."""
+    """Names a row: the n-th that the run trains on, or the n-th of the held-out data."""
 
     number: int
     held_out: bool = False
@@ -18,13 +18,19 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1; ``done`` of them were taken before this launch."""
+    """The steps and evaluations that are left of a run, and the rows of each.
+
+    Steps count from 1 to ``steps``; ``done`` of them were taken before this launch. The methods
+    that take ``index`` and ``count`` give the rows for number ``index`` of ``count`` pipelines or
+    drafters.
+    """
 
     done: int
     steps: int
     rows_per_step: int
     eval_rows: int
     eval_periods: tuple[int, ...]
+    """A step is evaluated if it is a multiple of any of these, or the last."""
     evaluates_first: bool = False
     """Whether the held-out rows also come before the first of the remaining steps."""
 
@@ -50,9 +56,10 @@ class Schedule:
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
     def intervals(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
-        """The ``items``, cut before each evaluation.
+        """The rows that are left, in intervals that end before each evaluation.
 
-        Each interval but the first comes with the step that it begins by evaluating.
+        Each interval but the first begins with held-out rows, and comes with the step that they
+        evaluate.
         """
         cuts = [step for step in self.remaining if self.evaluates(step)]
         if self.evaluates_first:

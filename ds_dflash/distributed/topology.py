@@ -12,7 +12,11 @@ from ds_dflash.errors import UserError
 
 @dataclass(frozen=True)
 class Topology:
-    """Row r is computed by pipeline r mod P, and trained on by drafter r mod D."""
+    """The ranks of each role.
+
+    Of P pipelines and D drafters, row r is computed by pipeline r mod P, and trained on by drafter
+    r mod D.
+    """
 
     hosts: tuple[int, ...]
     """The host of each rank."""
@@ -44,6 +48,7 @@ class Topology:
         return self.drafters if rank in self.drafters else self.targets
 
     def stage_of(self, rank: int) -> tuple[int, int]:
+        """The index of a target rank's pipeline, and that of its stage in the pipeline."""
         return divmod(self.targets.index(rank), len(self.pipelines[0]))
 
     def pipeline_for(self, row: int) -> tuple[int, ...]:
@@ -86,6 +91,8 @@ class Topology:
         ranks = range(len(self.hosts))
         if order == "ranks":
             return tuple((rank,) for rank in ranks)
+        # A leader is the first rank of its role on its host. Each has a turn to itself, and then
+        # all other ranks share one.
         if order == "leaders":
             leaders = sorted(
                 {(self.hosts[rank], self.role(rank)): rank for rank in reversed(ranks)}.values()

@@ -8,6 +8,7 @@ from ds_dflash.distributed.rendezvous import Member
 
 _HEARTBEAT_LATENCY_S = 0.5
 _WAIT_FOR_CAUSE_S = 5
+"""After a link breaks, a silent rank has this long to be heard before it is blamed."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Status:
     age: float = 0.0
     """Seconds in this activity, by the rank's own clock."""
     beat: int = 0
+    """The heartbeat's number, by which a new one is told from the last."""
     stop: bool = False
+    """Whether the rank has been asked to stop."""
     usage: dict[str, float] = field(default_factory=dict)
     """The rank's idle time and peak memory."""
 

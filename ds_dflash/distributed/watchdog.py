@@ -28,14 +28,18 @@ from ds_dflash.distributed.verdict import Outcome, Status, describe, judge, judg
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
+"""Has a rank write its stack to its log."""
 LAST_RESORT_S = 40
-"""Added to ``failure.silence_timeout_s``. It is more than an orderly exit takes."""
+"""A rank exits if its watchdog is held up for ``failure.silence_timeout_s`` plus this long.
+
+It is more than an orderly exit takes.
+"""
 _PERIOD_S = 0.25
 _STORE_TIMEOUT_S = 5
 
 
 class Heartbeat:
-    """A thread that exchanges statuses and the job's outcome with the other ranks, by the store.
+    """A thread that exchanges statuses and the job's outcome through rank 0's key-value store.
 
     On a cut network its calls never return, so nobody waits for it without a timeout.
     """
@@ -128,7 +132,11 @@ class Watchdog:
             time.sleep(60)
 
     def fail(self, problem: str, is_link_error: bool) -> NoReturn:
-        """End the job over an error here. A link's error waits, as a dead rank may be its cause."""
+        """End the job over an error on this rank.
+
+        A link's error is not proposed at once: a dead rank may be its cause, and is then blamed
+        instead.
+        """
         if not is_link_error:
             self.end(Outcome("failed", self._report(problem)))
         self._broken_link = self._broken_link or (self._report(problem), time.monotonic())
@@ -169,7 +177,10 @@ class Watchdog:
         return outcome
 
     def _restart_last_resort_timer(self) -> None:
-        """C code that keeps the GIL can hold up this thread too. This timer needs no GIL."""
+        """Put off the timer that ends the process if this thread stops running.
+
+        C code that keeps the GIL can hold up this thread too. The timer needs no GIL.
+        """
         seconds = self._timeouts["failure.silence_timeout_s"] + LAST_RESORT_S
         faulthandler.dump_traceback_later(seconds, file=2, exit=True)
 
@@ -220,11 +231,12 @@ class Watchdog:
             self._heartbeat.all_informed.wait(_STORE_TIMEOUT_S)
 
     def _reports_for_host(self, outcome: Outcome) -> bool:
-        """One rank on each host prints a failure: the first that is still able to."""
+        """Whether this rank prints the failure. One on each host does: the first that still can."""
         lost = outcome.culprit if outcome.lost else None
         able = [rank for rank in self._local_ranks if rank != lost]
         if able[:1] != [self._world.rank]:
             time.sleep(1)
+        # The rank that creates this file is the one.
         name = f"ds_dflash-{self._world.job_id}-{self._world.launch.node}"
         try:
             Path(tempfile.gettempdir(), name).touch(exist_ok=False)
@@ -234,7 +246,10 @@ class Watchdog:
 
 
 def _catch_stop_signals() -> tuple[socket.socket, socket.socket]:
-    """Python runs handlers only when the main thread is free, but writes to this socket at once."""
+    """Have each stop signal's number written to a socket. Returns its reading and writing ends.
+
+    Python runs handlers only when the main thread is free, but writes to this socket at once.
+    """
     reader, writer = socket.socketpair()
     reader.setblocking(False)
     writer.setblocking(False)
@@ -276,7 +291,10 @@ def _is_launcher(process: psutil.Process) -> bool:
 
 
 def _ask_for_stack(process: psutil.Process) -> None:
-    """Signal the main thread, which would otherwise move on before its stack is written."""
+    """Have a rank write its stack.
+
+    The signal goes to its main thread, which would otherwise move on before its stack is written.
+    """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "tgkill"):  # since glibc 2.30
         libc.tgkill(process.pid, process.pid, STACK_SIGNAL)

@@ -42,6 +42,7 @@ _FP8_TRAFFIC = 1.5
 """The casts multiply the memory traffic between the matrix products by this."""
 _PASSES_OVER_LOGITS = 3
 _ENGINE_RESERVE = 3 * GIB
+"""The GPU memory that is taken to go neither to weights nor to the cache while decoding."""
 
 
 class TargetCost:
@@ -60,7 +61,11 @@ class TargetCost:
     def prefill(
         self, layers: range, tokens: float, positions: NDArray, tokens_with_logits: float
     ) -> float:
-        """One pass over packed ``tokens``, of whose places ``positions`` is a sample."""
+        """One pass of ``layers`` over so many packed ``tokens``.
+
+        ``positions`` is a sample of the tokens' positions in their conversations, which set the
+        cost of attention.
+        """
         facts = self._facts
         seconds = sum(self._layer_weights(index, tokens) for index in layers)
         seconds += self._head(tokens_with_logits)
@@ -93,13 +98,15 @@ class TargetCost:
         return seconds + batch * _HOST_DECODED_TOKEN_S
 
     def decoding_speed(self, corpus: Corpus, max_batch: int) -> DecodingSpeed:
-        """The engine's speed on such conversations, while there are enough to fill its batch."""
+        """The decoding engine's speed on ``corpus``, while enough prompts fill its batch."""
         lengths = corpus.response_lengths
         # A long response is under way for longer, and so counts for more.
         context = corpus.prompt_tokens + float(np.square(lengths).mean() / (2 * lengths.mean()))
         batch = self._batch_size(context, max_batch)
 
-        # New prompts are prefilled in groups, as earlier responses end.
+        # New prompts are prefilled in groups, as earlier responses end. The engine looks for ended
+        # ones once in ``ROUNDS_AT_ONCE`` steps, and waits until one in ``REFILL_ONE_IN`` of the
+        # batch is free.
         endings_per_step = batch * corpus.turns / corpus.response_tokens
         group = max(endings_per_step * ROUNDS_AT_ONCE["cuda"].plain, batch // REFILL_ONE_IN, 1)
         prompt = corpus.prompt_tokens / corpus.turns
@@ -114,7 +121,8 @@ class TargetCost:
         memory = self._memory
         tokens = context
         if memory.per_sequence:
-            # The engine then divides its memory between states and pages for this context.
+            # The target has recurrent states. The engine then divides its memory between those and
+            # the KV cache's pages as if each sequence had ``USUAL_TOKENS``.
             tokens = max(context, min(USUAL_TOKENS, memory.context_tokens))
         sequence_bytes = memory.per_sequence + memory.per_token * (tokens + PAGE / 2)
         free = self._gpu.gib * GIB - memory.weights - _ENGINE_RESERVE
@@ -122,7 +130,7 @@ class TargetCost:
         return max(min(wanted, max_batch, int(free / sequence_bytes)), 1)
 
     def _layer_weights(self, index: int, tokens: float) -> float:
-        """A layer without its attention."""
+        """The seconds for a layer without its attention."""
         facts = self._facts
         gpu = self._gpu
         active = facts.layer_active_parameters[index]
@@ -148,10 +156,12 @@ class TargetCost:
         return max(compute, gpu.stream(table * self._itemsize)) + gpu.stream(logits)
 
     def _mean_keys(self, kind: str, positions: NDArray) -> float:
+        """The mean number of keys that queries at ``positions`` see, in a layer of ``kind``."""
         window = self._window if kind == "sliding_attention" else None
         return float(positions.clip(0, window).mean())
 
     def _host(self, layers: range) -> float:
+        """The CPU's seconds to launch the kernels of ``layers``."""
         facts = self._facts
         seconds = 0.0
         for index in layers:
@@ -169,6 +179,7 @@ def estimate_costs(
     supervised = np.concatenate([layout.supervised for layout in layouts])
     stage_seconds = []
     for layers in config.stage_layers(stages):
+        # ``teacher_width`` is 0 if the loss needs none of the target's predictions.
         has_head = config.loss.teacher_width and layers.stop == config.target_layers
         logits = config.row_tokens if has_head else 0
         stage_seconds.append(target.prefill(layers, config.row_tokens, positions, logits))
@@ -177,7 +188,7 @@ def estimate_costs(
 
 
 def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) -> float:
-    """Forward and backward for one draw of anchors on a row."""
+    """The seconds of forward and backward for one draw of anchors on a row."""
     shape = config.shape
     drafter = blank_drafter(shape)
     layer = drafter.layers[0]
@@ -188,12 +199,13 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     if config.loss.slot_sampling:
         scored_slots = anchors * ((shape.draft_tokens + 1) // 2)
 
-    # Multiply-adds in the forward pass.
+    # Multiply-adds in the forward pass. ``trained`` counts those that need both gradients.
     per_slot = _parameters(layer)
     qkv = _parameters(layer.q_proj) + _parameters(layer.kv_proj)
     trained = shape.num_layers * (slots * per_slot + config.row_tokens * _parameters(layer.kv_proj))
     if not layer.mixes_slots:
-        # The first layer projects the mask token once, and the last skips the unscored slots.
+        # Slots affect each other only in attention. So the first layer projects the mask token
+        # once, and the last skips the unscored slots.
         trained -= (slots - anchors) * qkv + (slots - scored_slots) * (per_slot - qkv)
     if config.loss.features:
         trained += scored_slots * shape.hidden_size**2
@@ -201,6 +213,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     # The head needs no gradient for its weights, and fc none for its input.
     one_gradient = config.row_tokens * _parameters(drafter.fc) + logits * shape.hidden_size
     seconds = gpu.matmul(6 * trained + 4 * one_gradient, precision)
+    # dspark's correction of the logits.
     seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), _unquantised(precision))
 
     keys = 0.0

@@ -47,9 +47,11 @@ class Corpus:
     response_tokens: float
     max_response_tokens: float
     turns: float = 1.0
+    """The responses in a conversation."""
     repeats: float = 1.0
     """Times that a token occurs in an epoch, through its source's weight or the chat template."""
     answered: bool = False
+    """Whether the responses exist. If not, the target has yet to write them."""
 
     @cached_property
     def response_lengths(self) -> NDArray[np.float64]:
@@ -68,9 +70,13 @@ class Corpus:
 
 
 class RowLayout(NamedTuple):
-    """How conversations lie in a row, which decides the cost of attention. Both are [tokens]."""
+    """How conversations lie in a row, which decides the cost of attention.
+
+    It has nothing to do with a record's layout. Both fields are [tokens].
+    """
 
     positions: NDArray[np.int64]
+    """Each token's position in its own conversation."""
     supervised: NDArray[np.bool_]
 
 
@@ -87,20 +93,24 @@ class DataStats:
     rows: int
     """The training rows: one epoch."""
     train_response_tokens: int
+    """The response tokens in those rows."""
     eval_conversations: int
     eval_rows: int
     corpora: Sequence[Corpus]
     """The training sources, and then any ``data.eval``."""
     sample_layouts: Sequence[RowLayout]
+    """The layouts of a few rows, to time or estimate attention with."""
     uses_token: Callable[[int], bool]
     """Whether a token is known to occur."""
     sources: Sequence[str] = ()
     """How each source was read, in words."""
     notes: Sequence[str] = ()
     assumptions: Sequence[str] = ()
+    """A sentence for the user on each size that had to be assumed."""
 
     @property
     def unanswered(self) -> list[Corpus]:
+        """The corpora whose responses are yet to be written."""
         return [corpus for corpus in self.corpora if not corpus.answered]
 
     @property
@@ -110,6 +120,7 @@ class DataStats:
 
 
 def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
+    """The exact sizes of data that has been packed into rows."""
     stats = prepared.stats
     response = stats.supervised_tokens / stats.segments
     prompt = stats.tokens / stats.segments - response
@@ -136,7 +147,7 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
 def expected_stats(
     data: DataConfig, train: Sequence[Corpus], held_out: Corpus | None = None
 ) -> DataStats:
-    """What packing these conversations will give."""
+    """Estimate the sizes that packing these conversations into rows will give."""
     corpora = [*train, held_out] if held_out else list(train)
     train_tokens = sum(corpus.tokens(data.row_tokens) for corpus in train)
     eval_tokens = held_out.tokens(data.row_tokens) if held_out else data.eval_share * train_tokens
@@ -174,7 +185,7 @@ def estimate_stats(
 ) -> DataStats:
     """Count the rows if all responses exist and no size is ``given``. Else estimate them.
 
-    ``data`` is the config's resolved section.
+    ``data`` is the config's resolved section. ``given`` holds the sizes from ``plan``'s flags.
     """
     if _needs_no_data(data, given):
         return _Estimator(config, data, target, None, given).without_data()
@@ -187,7 +198,10 @@ def estimate_stats(
 def best_effort_stats(
     config: RunConfig, data: DataConfig, target: Target, given: GivenSizes
 ) -> DataStats:
-    """The same, but a tokenizer or data that does not load leads to assumptions, which it names."""
+    """Like ``estimate_stats``, but a tokenizer or data that does not load is no error.
+
+    The sizes are then assumed, and the result's ``assumptions`` say so.
+    """
     if _needs_no_data(data, given):
         return estimate_stats(config, data, target, given)
     try:
@@ -255,7 +269,8 @@ class _Estimator:
         if data.eval and not held_out:
             held_out = self._answered([Source(path=data.eval, columns=data.columns)])
         if self._given.conversations:
-            # So many like those of the first source, all yet to be answered.
+            # The given number of conversations, like those of the first source, and all yet to be
+            # answered.
             train = [replace(train[0], conversations=self._given.conversations, answered=False)]
         return self._stats(train, held_out)
 
@@ -314,6 +329,7 @@ class _Estimator:
         return Corpus(conversations, prompt, response, max(longest, response), turns)
 
     def _prompts(self, source: str, responses: Path) -> Corpus:
+        """The corpus of a source of prompts: from its file of ``responses``, else from a sample."""
         if responses.exists():
             return self._answered([Source(path=str(responses), columns={})])
         file = PromptFile(source, self._data)
@@ -348,7 +364,10 @@ class _Estimator:
     def _measure_prompt(
         self, requests: RequestBuilder, record: Conversation
     ) -> tuple[int, float] | Refusal:
-        """The tokens of all its turns without their answers, and how often training meets each."""
+        """The tokens of a record's turns without their answers, and how often training meets each.
+
+        A ``Refusal`` says why the record's first turn cannot be answered.
+        """
         chat, turn_ends = with_shortest_answers(record)
         first = requests.build(chat[: turn_ends[0]], record.tools, record.template_args)
         if isinstance(first, Refusal):
@@ -365,6 +384,7 @@ class _Estimator:
         return len(ids), (len(turn_ends) + 1) / 2
 
     def _answered(self, sources: Sequence[Source]) -> Corpus:
+        """The corpus of sources that have their responses."""
         if not self._tokenizer:
             return self._count_records(sources)
         prepared = prepare_part(
@@ -376,12 +396,13 @@ class _Estimator:
         stats = prepared.stats
         response = stats.supervised_tokens / stats.conversations
         prompt = max(stats.tokens / stats.conversations - response, 1)
+        # The tokens of an epoch in which each conversation occurred once.
         once = Corpus(stats.conversations, prompt, response, response).tokens(self._data.row_tokens)
         corpus = self._corpus(stats.conversations, prompt, response)
         return replace(corpus, repeats=stats.train_tokens / once, answered=True)
 
     def _count_records(self, sources: Sequence[Source]) -> Corpus:
-        """Each record is taken for a conversation."""
+        """The corpus of sources, without a tokenizer. Each record is taken for a conversation."""
         counts = []
         for source in sources:
             data = self._data.model_copy(update={"columns": source.columns})
@@ -395,6 +416,7 @@ class _Estimator:
 
 
 def _needs_no_data(data: DataConfig, given: GivenSizes) -> bool:
+    """Whether there is no data to read, or the user has given every size."""
     return not data.is_given or None not in vars(given).values()
 
 
@@ -406,10 +428,12 @@ def _has_tokenizer(target: Target) -> bool:
 
 
 def _describe_sources(prepared: Prepared) -> list[str]:
+    """How each source was read, in words."""
     return [report.describe(name) for name, report in prepared.read_reports]
 
 
 def _lengths(median: float, longest: float) -> NDArray[np.float64]:
+    """Equally likely lengths around ``median``, cut at ``longest``."""
     return np.minimum(median * _LENGTH_QUANTILES, longest)
 
 

@@ -16,18 +16,19 @@ _GATHER_EFFICIENCY = 0.8
 
 @dataclass(frozen=True)
 class Gpu:
-    """Its methods give the seconds for so many FLOPs or bytes."""
+    """A model of GPU. Its methods give the seconds for so many FLOPs or bytes."""
 
     title: str
     gib: float
-    """What a process can have, which is a little less than the nominal size."""
+    """The memory that a process can have, which is a little less than the nominal size."""
     tb_per_s: float
+    """The memory's bandwidth."""
     fp32_tflops: float
     bf16_tflops: float
     """Without sparsity."""
     fp8_tflops: float | None
     hopper: bool = False
-    """Our own attention kernels run only on these."""
+    """Whether it is of NVIDIA's Hopper generation. Our own attention kernels run only on those."""
     calibrated: bool = False
     """The estimate has been compared with runs on this GPU."""
 
@@ -46,6 +47,7 @@ class Gpu:
         return flops / (peak * 1e12 * _ATTENTION_EFFICIENCY)
 
     def recurrence(self, flops: float) -> float:
+        """For the FLOPs of a recurrent layer."""
         return flops / (self.bf16_tflops * 1e12 * _RECURRENCE_EFFICIENCY)
 
     def stream(self, size: float) -> float:

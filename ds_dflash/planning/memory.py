@@ -21,6 +21,7 @@ GIB = 2**30
 _USABLE_SHARE = 0.92
 """CUDA and NCCL take their share of a GPU, and the allocator wastes some."""
 _RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+"""The keys of a transformers config whose product is the size of one layer's recurrent state."""
 
 
 def gpu_capacity(gib: float | None = None) -> int | None:
@@ -46,6 +47,7 @@ class TrainingMemory:
         shape = config.shape
         self._parameters = count_parameters(shape)
         self._features = len(shape.target_layer_ids) * config.row_tokens * shape.hidden_size
+        """The number of values in one row's tapped hidden states."""
 
     def drafter(self, drafters: int) -> int:
         """One of ``drafters`` drafter ranks, with its receive buffers."""
@@ -122,13 +124,14 @@ class TrainingMemory:
         if layers.start == 0:
             values += table  # the embedding
         is_last = layers.stop == config.target_layers
+        # The target's predictions, for the loss or to check the data, need all its layers.
         if is_last and (config.loss.teacher_width or config.checks_responses):
             layers = range(layers.start, facts.num_layers)
             values += table  # the head
         values += sum(facts.layer_parameters[index] for index in layers)
         size = values * DTYPES[config.target_precision].itemsize
         if config.target_precision == "fp8":
-            # These take one byte, and not two.
+            # The weights of linear layers take one byte, and not two.
             size -= sum(facts.layer_linear_parameters[index] for index in layers)
         return size
 
@@ -138,7 +141,7 @@ class DecodingMemory:
     """What decoding with the whole target needs on one GPU."""
 
     loaded_weights: int
-    """Before any cast to FP8."""
+    """The weights as they are loaded, before any cast to FP8."""
     weights: int
     per_token: int
     """The KV cache of one token."""

@@ -19,7 +19,10 @@ _LAUNCH_S = 35
 _COMPILE_ENGINE_S = 19
 _PROOF_TIMING_S = 15
 _FIRST_WARMUP_TURNS_S = 7.4 + 23.5
-"""Those of a target rank and of a drafter rank, which fill the compile cache."""
+"""The warm-up turns of the first target rank and the first drafter rank.
+
+They fill the compile cache for the later turns.
+"""
 _CACHED_TARGET_TURN_S = 1.9
 _CACHED_DRAFTER_TURN_S = 4.3
 _DISK_BYTES_PER_S = 1.07e9
@@ -30,6 +33,7 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12
 Basis = Literal["measured", "estimated", "done", "unknown", "left out"]
 """Where a figure comes from."""
 Phase = dict[str, Any]
+"""One item of ``phases`` in ``plan --json``."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Engines:
 
 @dataclass(frozen=True)
 class Speeds:
+    """How fast the job trains and decodes, as measured or estimated."""
+
     basis: Basis
     training: Costs
     engines: Engines | None
@@ -53,6 +59,8 @@ class Speeds:
 
 @dataclass(frozen=True)
 class PhaseCosts:
+    """Works out each phase's time and memory for one split of the ranks."""
+
     config: RunConfig
     resolved: ResolvedConfig
     stats: DataStats
@@ -61,10 +69,12 @@ class PhaseCosts:
     stages: int
     steps: int
     training_bytes: int
+    """The memory that training takes on the fullest GPU."""
     decoding_memory: DecodingMemory
     obstacle: str | None
     """Why no rank can decode, if none can."""
     capacity: int | None
+    """A GPU's memory in bytes, if it is known."""
 
     def describe(self) -> dict[str, Any]:
         """The keys of ``plan --json`` on the whole job. The sums leave out what is unknown."""
@@ -123,6 +133,10 @@ class PhaseCosts:
         size: float | None = None,
         gpus: int = 0,
     ) -> Phase:
+        """Describe a phase.
+
+        ``size`` is the memory on one GPU, in bytes. ``gpus`` defaults to those of the job.
+        """
         hours = None if seconds is None else seconds / 3600
         return {
             "name": name,

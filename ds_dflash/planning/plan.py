@@ -49,7 +49,12 @@ def measured_plan(
     given: GivenSizes = NO_SIZES,
     on_cpu: bool = False,
 ) -> dict[str, Any]:
-    """Time the work on ``device``, with random weights for the target, so none are downloaded."""
+    """Plan the job by timing its work on ``device``. Returns what ``plan --json`` prints.
+
+    The target gets random weights, so none are downloaded. ``capacity`` is a GPU's bytes, and
+    ``given`` holds the data's sizes from the command's flags. A large target is timed on a CPU only
+    with ``on_cpu``.
+    """
     target = Target(config.target)
     if device.type == "cpu" and not on_cpu:
         _refuse_large_target(target.facts)
@@ -86,7 +91,10 @@ def estimated_plan(
     link_gb_per_s: float = LINK_GB_PER_S,
     given: GivenSizes = NO_SIZES,
 ) -> dict[str, Any]:
-    """Estimate the work for ``gpu``. It needs only the target's config, but reads any data."""
+    """Plan the job by estimating its work on ``gpu``. Returns what ``plan --json`` prints.
+
+    Of the target it needs only the config. Data is read if the run's config names some.
+    """
     target = Target(config.target)
     capacity = int(gpu.gib * GIB)
     resolver = Resolver(config, target)
@@ -142,9 +150,15 @@ class _Planner:
             )
         self._stage_bytes = max(self._memory.stages(self.stages))
         self.obstacle = why_not_decodable(config, target, capacity)
+        """Why no rank can decode with the target, or None if one can."""
 
     def plan(self, speeds: Speeds) -> dict[str, Any]:
-        """The keys of ``plan --json``. All splits get the rows that the chosen one trains on."""
+        """The keys of ``plan --json``.
+
+        The *chosen* split, under the key ``layout``, is the config's if these ranks allow it, and
+        else the fastest that fits. The hours of every split are for as many rows as the chosen one
+        trains on.
+        """
         costs = speeds.training
         separate = self._splits(costs)
         colocated = None
@@ -214,6 +228,7 @@ class _Planner:
             "target_gib": self._stage_bytes / GIB,
             "drafter_gib": self._memory.drafter(split.drafters) / GIB,
             "fits": self._fits(split),
+            # Whether this split needs so large a batch that it trains a weaker drafter.
             "weaker": split.rows_per_step > max(max_batch, chosen.rows_per_step),
         }
 

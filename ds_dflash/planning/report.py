@@ -1,4 +1,9 @@
-"""Printing a plan, from the dictionary that ``plan --json`` gives."""
+"""Printing a plan, from the dictionary that ``plan --json`` gives.
+
+There, ``layout`` is the split of the ranks that the phases are worked out for. A split is
+``weaker`` if it needs so large a batch that it trains a weaker drafter, and ``fits`` is None if the
+GPU's memory is not known.
+"""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +43,7 @@ def show_plan(plan: Json, config: RunConfig) -> None:
         given = plural(config.topology.target_stages, "stage")
         print(f"The target does not fit in {given}; it needs {plan['target_stages']}.")
 
-    # Those that fit come first, and of them those that train as good a drafter.
+    # The splits that fit come first, and among them those that are not weaker.
     splits = sorted(plan["splits"], key=lambda split: (split["fits"] is False, split["weaker"]))
     _show_splits(splits[:_SPLITS_SHOWN], plan["colocated"])
     print(
@@ -110,7 +115,7 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
 def _show_splits(splits: list[Json], colocated: Json | None) -> None:
     table = Table(*(title for title, _ in _COLUMNS.values()), box=None)
     for split in splits:
-        cells = [format(split[key], form) for key, (_, form) in _COLUMNS.items()]
+        cells = [format(split[key], spec) for key, (_, spec) in _COLUMNS.items()]
         if split["fits"] is False:
             cells.append("does not fit")
         elif split["weaker"]:
@@ -138,7 +143,10 @@ def _show_splits(splits: list[Json], colocated: Json | None) -> None:
 
 
 def _recommend(best: Json, plan: Json, config: RunConfig) -> None:
-    """``best`` is the best split in which the two roles have ranks of their own."""
+    """Print the overrides that give the best use of the ranks.
+
+    ``best`` is the best split in which the two roles have ranks of their own.
+    """
     colocated = plan["colocated"]
     if colocated:
         is_faster = colocated["rows_per_s"] > best["rows_per_s"] and not colocated["weaker"]

@@ -10,7 +10,7 @@ _TRANSFER_SLOWDOWN = 0.1
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds on one rank."""
+    """The seconds that each part of training takes on one rank."""
 
     target_row: float
     """For one row in the slowest stage."""
@@ -21,7 +21,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Traffic:
-    """The seconds that one link takes to carry each of these once."""
+    """The seconds that one link takes for a row's payload, all gradients, and all weights."""
 
     row: float = 0.0
     gradients: float = 0.0
@@ -91,7 +91,7 @@ def splits(
 
 @dataclass(frozen=True)
 class DecodingSpeed:
-    """The speed of one engine. The fields are keys of ``plan --json``."""
+    """The speed of one decoding engine. The fields are keys of ``plan --json``."""
 
     tokens_per_s: float
     """With a full batch, prefill included."""

@@ -32,6 +32,7 @@ from ds_dflash.training.zero_engine import ZeroEngine
 Workload = Callable[[], object]
 _DECODING_S = 4.0
 _DECODING_STEPS = 32
+"""Decoding is timed for at least this many steps, and at least ``_DECODING_S`` seconds."""
 _SINGLE_SEQUENCE_TOKENS = 17
 
 
@@ -65,7 +66,11 @@ def measure_costs(
     device: torch.device,
     compiler: Compiler,
 ) -> Costs:
-    """Of a pipeline, the first and last stages are timed: the others do no more than these."""
+    """Time a row in each role, and an optimizer step, on rows of random tokens.
+
+    ``layouts`` say how conversations lie in those rows. Of a pipeline, only the first and last
+    stages are timed, as the others do no more work.
+    """
     rng = np.random.default_rng(0)
     rows = [
         Row(rng.integers(config.shape.vocab_size, size=config.row_tokens), *layout)
@@ -113,7 +118,7 @@ def drafter_row(role: DrafterRole, payload: Payload) -> Workload:
 
 
 def random_payload(config: ResolvedConfig, device: torch.device) -> Payload:
-    """Zeros would run faster than real hidden states do."""
+    """A payload of random values, as zeros would run faster than real hidden states do."""
     payload = new_payload(config, device)
     payload.features.normal_()
     if payload.teacher is not None:
@@ -196,7 +201,7 @@ def measure_decoding(
         batch += 1
         if free_tokens < context:
             break
-    # The first two prefill the batch and warm up.
+    # The first two calls only prefill the batch and warm up.
     tokens_per_s(0, 1)
     tokens_per_s(_DECODING_S / 4, 1)
     measured = tokens_per_s(_DECODING_S, _DECODING_STEPS)

@@ -27,7 +27,10 @@ from ds_dflash.training.checkpoints.storage import (
 )
 
 _BEST_MARK = "/best"
-"""Tells the job's own export of the best step from one that the user has put in that folder."""
+"""Appended to the run's ID in the job's own export of the best step.
+
+That tells it from an export that the user has put in the same folder.
+"""
 
 
 def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
@@ -59,14 +62,14 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
         try:
             proof.measure(exports.unmeasured(), rank.state, rank.terminal)
         except UserError as error:
-            # The drafter is whole, so the job has not failed.
+            # The drafter has been exported, so the job has not failed.
             exports.proof_problem = str(error)
         write_exports()
 
-    inherited = manifest.metrics.get(INITIAL_ACCEPTED_LENGTH, 0)
-    if manifest.metrics.get(ACCEPTED_LENGTH, 0) < inherited:
+    warm_start_length = manifest.metrics.get(INITIAL_ACCEPTED_LENGTH, 0)
+    if manifest.metrics.get(ACCEPTED_LENGTH, 0) < warm_start_length:
         rank.warn(
-            f"drafter.init_from was better, at {inherited:.3f}. "
+            f"drafter.init_from was better, at {warm_start_length:.3f}. "
             "Keep using it, or train again with a lower train.lr or more steps."
         )
     exports.track(rank.tracking.open(), _time_metrics(timer))
@@ -77,7 +80,11 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
 
 
 class _Exports:
-    """The drafters of the last step and of the best one. ``reports`` are the proof's, by step."""
+    """The job's two exports: the drafter of the last step, and that of the best step.
+
+    The best step has the highest accepted length on held-out data. ``reports`` are the proof's, by
+    step, and the proof adds to them as it goes.
+    """
 
     def __init__(
         self,
@@ -99,7 +106,10 @@ class _Exports:
             best is not None
             and self._checkpoints.evaluated_share(best) == held_out.validation_share
         )
+        # ``divided`` means that the proof has conversations of its own, which had no part in
+        # choosing the best step.
         self._can_measure_best = scored_alike and held_out.divided
+        # ``SEEN`` marks held-out segments whose prompt is trained on too.
         may_be_scored_on_training_data = held_out.has(EvalSplit.SEEN) and not scored_alike
         self._best_step = None if may_be_scored_on_training_data else best
 
@@ -116,6 +126,7 @@ class _Exports:
         if self._best_step is None:
             return
         try:
+            # Raises if the checkpoint is damaged.
             verify(self._checkpoints.path(self._best_step))
             self._export(self._best_step, self._folder.best, _BEST_MARK)
         except UserError as error:
@@ -123,6 +134,7 @@ class _Exports:
             self._best_step = None
 
     def track(self, tracker: Tracker, time_metrics: dict[str, float]) -> None:
+        """Send MLflow the final metrics, the proof's report and plot, and the model card."""
         folder = self._folder
         metrics = dict(time_metrics)
         if self._best_step is not None:
@@ -137,7 +149,7 @@ class _Exports:
         tracker.attach(folder.drafter / CARD, "model_card.md")
 
     def lines(self) -> list[tuple[str, str]]:
-        """Labelled lines for the terminal."""
+        """The results for the terminal, as pairs of a label and a text."""
         lines = []
         report = self._reports.get(self._last_step)
         if report:

@@ -48,7 +48,8 @@ def trainer_in_process(config: RunConfig) -> Iterator[Trainer]:
 def _deferred_signals(state: RankState) -> Iterator[None]:
     """Hold SIGINT and SIGTERM back from the caller until the step is saved.
 
-    The caller gets one at once if there is nothing to save, or if it is the second.
+    The caller gets a signal at once if there is nothing to save, or if it is the second signal.
+    SIGUSR1 stops training too, but is not raised again afterwards.
     """
     caught = []
 

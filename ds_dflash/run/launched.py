@@ -1,4 +1,7 @@
-"""Running a rank that the launcher started. Whatever happens to it becomes one outcome for all."""
+"""Running a rank that the launcher started.
+
+However its work ends, the watchdog turns that into one ``Outcome`` for all ranks of the job.
+"""
 
 import contextlib
 import errno
@@ -61,6 +64,7 @@ def run_rank(config: RunConfig, launch: Launch, started: float | None = None) ->
         # The log may be on a disk that has just filled up; the message must still get out.
         with contextlib.suppress(OSError):
             traceback.print_exc()
+        # ``watchdog.fail`` never returns, so only one of the two calls below is made.
         advice = shortage_advice(error, rank.state.role)
         if advice:
             watchdog.fail(advice, is_link_error=False)
@@ -81,7 +85,10 @@ def shortage_advice(error: BaseException, role: str) -> str | None:
 
 
 def _check_shared(folder: RunFolder, world: World) -> None:
-    """Rank 0 makes a file that every host must see. It is a collective."""
+    """Refuse an output folder that not all hosts share. It is a collective.
+
+    Rank 0 makes a file there, which every rank must see.
+    """
     mark = folder.job_mark(world.job_id)
     if world.rank == 0:
         mark.touch()

@@ -13,6 +13,7 @@ from ds_dflash.training.defaults import max_harmless_rows_per_step
 from ds_dflash.training.resolved import ResolvedConfig
 
 _HINT_MIN_WAIT = 0.5
+"""Another split of the ranks is suggested only if a role waits more than this share of its time."""
 _HINT_MIN_SPEEDUP = 1.1
 _HINT_AFTER_REPORTS = 3
 _ON_PROGRESS_BAR = {
@@ -23,9 +24,10 @@ _ON_PROGRESS_BAR = {
 
 
 class Monitor:
-    """A rate is over the time since the last report, evaluation and checkpoints included.
+    """Reports the trainer's metrics, and adds the job's speed, waiting and memory to them.
 
-    ``rows`` is the number of the data's training rows, and ``step`` the one that training is at.
+    A rate is over the time since the last report, evaluation and checkpoints included. ``rows`` is
+    the number of the data's training rows, and ``step`` the one that training is at.
     """
 
     def __init__(
@@ -85,10 +87,10 @@ class Monitor:
         speed = {"perf/tokens_per_s": rows_per_s * self._config.row_tokens}
         metrics = metrics | speed | self._role_metrics()
         self._tracking.log(step, metrics)
-        shown = [
-            form.format(metrics[key]) for key, form in _ON_PROGRESS_BAR.items() if key in metrics
+        on_bar = [
+            text.format(metrics[key]) for key, text in _ON_PROGRESS_BAR.items() if key in metrics
         ]
-        self._terminal.progress("step", step, train.max_steps, shown)
+        self._terminal.progress("step", step, train.max_steps, on_bar)
         if self._has_hinted or self._reports < _HINT_AFTER_REPORTS or step == train.max_steps:
             return
         hint = split_hint(
@@ -104,6 +106,7 @@ class Monitor:
             self._terminal.say(hint)
 
     def _read_usage(self) -> list[dict[str, float]]:
+        """Each rank's idle time, clock and peak memory. Other ranks' come from their heartbeats."""
         usage = [status.usage for status in self._state.statuses]
         usage[self._state.world.rank] = self._state.update_usage()
         return usage
@@ -142,7 +145,11 @@ def split_hint(
     target_wait: float,
     drafter_wait: float,
 ) -> str | None:
-    """Advice, if one role mostly waits and another split of the ranks would be clearly faster."""
+    """Advice, if one role mostly waits and another split of the ranks would be clearly faster.
+
+    ``rows`` is the number of the data's training rows. ``target_wait`` and ``drafter_wait`` are the
+    shares of their time in which the roles are idle.
+    """
     wait = max(target_wait, drafter_wait)
     if wait <= _HINT_MIN_WAIT:
         return None

@@ -19,10 +19,12 @@ _PERIOD_S = 5.0
 
 
 class PhaseTimer:
-    """A GPU counts for as long as the job holds it, whether or not it has work.
+    """Counts the seconds of each phase, and keeps the sums in the output folder.
 
-    ``started`` is a monotonic time. Only the timer that ``writes`` touches the folder. A launch
-    that is refused before ``run_is_open`` leaves the stored times as they were.
+    A GPU counts for as long as the job holds it, whether or not it has work. ``started`` is a
+    monotonic time. Only the timer that ``writes``, which is the lead's, touches the folder.
+    ``run_is_open`` says whether the MLflow run has been opened: a launch that ends in a
+    ``UserError`` before that leaves the stored times as they were.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class PhaseTimer:
         self._from_step = 0
         """The steps that were done before any time was recorded."""
         self._text_before: str | None = None
+        """The file of times as this launch found it, to put back if the launch is refused."""
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._write_periodically, name="timer", daemon=True)
@@ -90,12 +93,12 @@ class PhaseTimer:
         }
 
     def lines(self) -> list[tuple[str, str]]:
-        """Labelled lines for the terminal."""
+        """The times for the terminal, as pairs of a label and a text."""
         since = f" after step {self._from_step}" if self._from_step else ""
 
-        def line(by_phase: dict[str, float], shown: Callable[[float], str]) -> str:
-            parts = ", ".join(f"{phase} {shown(value)}" for phase, value in by_phase.items())
-            return f"{shown(sum(by_phase.values()))}{since}: {parts}"
+        def line(by_phase: dict[str, float], to_text: Callable[[float], str]) -> str:
+            parts = ", ".join(f"{phase} {to_text(value)}" for phase, value in by_phase.items())
+            return f"{to_text(sum(by_phase.values()))}{since}: {parts}"
 
         lines = [("time", line(self.seconds(), _duration))]
         gpu_hours = self.gpu_hours()

@@ -22,11 +22,14 @@ from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.trainer import Trainer
 
 _MIN_AGREEMENT = 0.9
-"""The target's own greedy responses agree with it on all but near-ties."""
+"""The user is warned if a smaller share of the response tokens are the target's greedy choice.
+
+The target's own greedy responses agree with it on all but near-ties.
+"""
 
 
 def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> Outcome | None:
-    """Returns the job's outcome on the lead, and None on another rank once its part is done.
+    """Run every phase. Returns the job's outcome on the lead, and None on the other ranks.
 
     ``started`` is the monotonic time from which start-up is counted.
     """
@@ -42,7 +45,7 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
         if rank.is_lead:
             announce_run(run, schedule.done, rank)
         rank.state.waiting("waiting for rank 0 to open MLflow")
-        rank.world.gather("tracked")
+        rank.world.gather("tracked")  # a barrier
 
         steps_done = schedule.done
         if schedule.remaining or schedule.evaluates_first:
@@ -52,7 +55,11 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
 
 
 def load_target_role(run: Run, rank: Rank, checks_responses: bool = False) -> TargetRole:
-    """This rank's stage of the target."""
+    """This rank's stage of the target.
+
+    With ``checks_responses``, it is loaded to compare the data with the target's greedy choices
+    too.
+    """
     _, stage = run.topology.stage_of(rank.world.rank)
     layers = run.stage_layers[stage]
     return TargetRole(
@@ -120,7 +127,7 @@ def _train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
     timer.enter("warm-up")
     # Loading ends everywhere before the first turn, so that a turn has the machine to itself.
     rank.starting("waiting for the other ranks to load", None)
-    rank.world.gather("loaded")
+    rank.world.gather("loaded")  # a barrier
     turns = run.topology.turns(run.config.warmup.order)
     compiles = [role.warm_up for role in (target, trainer) if role]
     log = partial(rank.tracking.log, schedule.done)

@@ -1,4 +1,7 @@
-"""Every check that is made before weights load. ``check`` and the launch both call these two."""
+"""Every check that is made before weights load.
+
+Both the ``check`` command and a launch call ``preflight`` and ``check_machine``.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +31,7 @@ class Preflight:
 
     run: Run
     resume_step: int
-    """The step of the newest whole checkpoint. It is 0 for a new run."""
+    """The step of the newest undamaged checkpoint. It is 0 for a new run."""
     damaged: dict[int, str]
     """What is wrong with each later checkpoint, by its step."""
 
@@ -43,11 +46,14 @@ def preflight(
     """Raise ``UserError`` if the run cannot train. It writes to the data cache and nowhere else.
 
     ``hosts`` and ``gpu_bytes`` have an entry for each rank; without GPUs, memory is not checked.
-    A launch calls it before it spends time on responses. Once it ``has_responses``, and has
-    compared them with the prompts, it calls it again, since the data decides some defaults.
+    A launch calls this before it spends time on responses. Once the responses exist and have been
+    compared with the prompts, it calls this again with ``has_responses``, since the data decides
+    some defaults.
     """
     config.folder.check_own_files()
     check_place_for_export(config.folder)
+    # These calls are made only for the errors that they raise: over MLflow's store, and over the
+    # other trackers' sections of the DeepSpeed config.
     choose_store(config.folder, config.mlflow)
     enabled_sections(config)
     if not has_responses:
@@ -57,6 +63,7 @@ def preflight(
     resolved = run.resolved
     drafters = len(run.topology.drafters)
     check_zero_settings(engine_settings(resolved.deepspeed, resolved.train, drafters))
+    # ``config.unanswered`` lists the keys whose prompts have no responses yet.
     generates_here = config.unanswered and not config.generate.endpoint
     if generates_here:
         run.target.require_decodable()
@@ -70,14 +77,15 @@ def preflight(
             memory.check_colocated_fits(smallest, drafters)
         memory.check_stages_fit(smallest, config.topology.target_stages)
     if resolved.init_from is not None:
-        # The tensors are read as training does: a header shows neither NaN nor a draft vocabulary.
+        # Reading the tensors is the check. A file's header would show neither NaN nor a reduced
+        # draft vocabulary.
         read_weights(resolved.init_from)
 
     checkpoints = Checkpoints(config.folder)
     if checkpoints.steps() and run.prepared is None:
-        # They can be compared with the run only once the responses exist.
+        # The checkpoints can be compared with the run only once the responses exist.
         return Preflight(run, 0, {})
-    # The settings download the target, and only a comparison with a checkpoint needs them.
+    # ``checkpoint_settings`` downloads the target, and is needed only to compare with a checkpoint.
     settings = run.checkpoint_settings if checkpoints.steps() else {}
     return Preflight(run, *checkpoints.find_resume_point(settings))
 

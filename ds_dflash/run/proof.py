@@ -23,6 +23,7 @@ from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
 from ds_dflash.run.resolve import Run
 from ds_dflash.terminal import Terminal, plural
 
+# The keys of the ``generate`` section on which a report depends.
 _DECODING_KEYS = {
     "temperature",
     "top_p",
@@ -34,7 +35,10 @@ _DECODING_KEYS = {
 
 
 class Proof:
-    """Has ``reports`` by step. Those that an earlier launch made in the same way are kept."""
+    """Measures exports, and keeps their ``reports``, by step, in ``proof.json``.
+
+    Reports that an earlier launch stored there are reused if it measured with the same settings.
+    """
 
     def __init__(self, run: Run, run_id: str, device: torch.device) -> None:
         config = run.config
@@ -61,15 +65,19 @@ class Proof:
                 self.reports = {int(step): Report(**report) for step, report in steps.items()}
 
     def measure(self, exports: Mapping[int, Path], state: RankState, terminal: Terminal) -> None:
-        """Add a report for each of the ``exports``. A ``UserError`` says why that is impossible."""
+        """Add a report for each of the ``exports``, which are folders by step.
+
+        If they cannot be measured, a ``UserError`` says why.
+        """
 
         def on_progress() -> None:
             state.working("measuring the drafter", "failure.startup_timeout_s")
 
         if len(state.world.members) > 1:
-            # The other ranks are idle from here on.
+            # The other ranks are idle from here on, so this one may use all the cores.
             divide_cores(1)
         try:
+            # The warm-up has forbidden compiling, but the decoding engine needs it.
             with torch.compiler.set_stance("default"):
                 comparison = self._comparison(state.world.launch)
                 prompts = plural(len(comparison.prompts), "held-out prompt")

@@ -1,4 +1,4 @@
-"""One process of a job. The phases take from it what each part needs."""
+"""One process of a job, with what lasts through all phases: its device, links and tracking."""
 
 import gc
 import os
@@ -24,7 +24,10 @@ from ds_dflash.terminal import Terminal
 
 
 class Rank:
-    """Making one joins the other ranks. Rank 0 is the lead: it prints, tracks and exports."""
+    """This process's place in the job. Making one waits until all ranks have joined.
+
+    Rank 0 is the lead: it prints, tracks and exports.
+    """
 
     def __init__(self, config: RunConfig, launch: Launch) -> None:
         self.is_lead = launch.rank == 0
@@ -44,7 +47,7 @@ class Rank:
         """Frees what the phase under way holds."""
         self._logs = config.folder.logs
         self._links: Links | None = None
-        """They must last as long as the process, which ends only when all ranks are done."""
+        """The links must last as long as the process, which ends only when all ranks are done."""
 
     def announce(self, activity: str) -> None:
         """Show the user which part of start-up the lead is in."""
@@ -53,7 +56,11 @@ class Rank:
     def starting(
         self, activity: str, timeout_key: str | None = "failure.startup_timeout_s"
     ) -> None:
-        """Begin a part of start-up. One that only waits for other ranks has no timeout."""
+        """Begin a part of start-up, and tell the user and the watchdog.
+
+        ``timeout_key`` is the config key that limits its time. A part that only waits for other
+        ranks has none.
+        """
         if timeout_key or len(self.world.members) > 1:
             self.announce(activity)
         self.state.working(activity, timeout_key)
@@ -96,6 +103,7 @@ class Rank:
         if self.tracking.is_open:
             self.tracking.close(outcome)
         elif prints and outcome.lost and outcome.culprit == 0:
+            # The lead is dead or out of reach, and cannot end the MLflow run itself.
             self.tracking.close_for_lost_lead(outcome)
 
 

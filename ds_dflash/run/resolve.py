@@ -20,7 +20,10 @@ from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
 @dataclass(frozen=True)
 class Run:
-    """Only this package uses it. The trainer, the roles and the planner are given its parts."""
+    """A run's config, target, data and ranks, resolved and checked against each other.
+
+    Only this package uses it. The trainer, the roles and the planner are given its parts.
+    """
 
     config: RunConfig
     """As the user gave it."""
@@ -29,8 +32,9 @@ class Run:
     topology: Topology
     stats: DataStats
     prepared: Prepared | None
-    """None while some prompts have no responses. ``stats`` are then estimates."""
+    """The packed rows. None while some prompts have no responses; ``stats`` are then estimates."""
     target_notes: tuple[str, ...]
+    """Remarks for the user from the checks of the target's weights and vocabulary."""
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -52,7 +56,11 @@ class Run:
 
     @cached_property
     def checkpoint_settings(self) -> dict[str, Any]:
-        """What a checkpoint records, and a resume is compared with. It downloads the target."""
+        """The settings that a checkpoint records, and that a resume is compared with.
+
+        Secrets in them are hidden. The target's fingerprint needs its files, so this downloads
+        them.
+        """
         assert self.prepared is not None
         return shown_setting("", self.config_settings) | {
             "data_fingerprint": self.prepared.fingerprint,
@@ -67,12 +75,13 @@ def resolve_run(
     progress: Progress | None = None,
     may_estimate: bool = False,
 ) -> Run:
-    """``hosts`` has the host of each rank. The quick checks come first, and the data last.
+    """Resolve and check a run for ranks on ``hosts``, which has the host of each rank.
 
-    Prompts that have no responses yet are an error, unless it ``may_estimate`` their sizes.
+    The quick checks come first, and the data last. Prompts that have no responses yet are an error,
+    except with ``may_estimate``, which has the data's sizes estimated.
     """
     topology = place(config.topology, hosts)
-    topology.turns(config.warmup.order)
+    topology.turns(config.warmup.order)  # raises if the order does not suit these ranks
     drafters = len(topology.drafters)
     if config.train.rows_per_step is not None:
         _check_rows_per_step(config.train.rows_per_step, topology)
@@ -90,6 +99,7 @@ def resolve_run(
 
     _check_rows_per_step(resolved.train.rows_per_step, topology)
     check_batch_settings(resolved.deepspeed, resolved.train, drafters)
+    # These calls are made only for the errors that they raise.
     engine_settings(resolved.deepspeed, resolved.train, drafters)
     resolved.stage_layers(config.topology.target_stages)
     return Run(config, resolved, target, topology, stats, prepared, notes)

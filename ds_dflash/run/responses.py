@@ -19,7 +19,10 @@ _POLL_S = 0.2
 
 
 def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseTimer) -> None:
-    """A collective. Afterwards every host sees the responses, and no rank holds the target."""
+    """Have the target answer the prompts that have no responses yet. It is a collective.
+
+    Afterwards every host sees the responses, and no rank holds the target.
+    """
     world = rank.world
     if rank.is_lead:
         world.put("unanswered", bool(config.unanswered))
@@ -31,7 +34,7 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
             startup.preflight(has_responses=False)
             _open_tracking(config, rank)
         rank.state.waiting("waiting for rank 0 to check the config")
-        world.gather("checked")
+        world.gather("checked")  # a barrier
         timer.enter("responses")
         rank.state.stop_message = (
             "Stopped before training began. "
@@ -44,7 +47,7 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
     elif rank.is_lead:
         _check_and_complete(config, rank)
     rank.state.waiting("waiting for rank 0 to write the responses")
-    world.gather("written")
+    world.gather("written")  # a barrier
     rank.state.working("looking for the responses in output_dir, which all hosts must share")
     # A network file system remembers for a while that a name was missing.
     while config.unanswered:
@@ -52,16 +55,17 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
 
 
 def _open_tracking(config: RunConfig, rank: Rank) -> None:
+    """Open the MLflow run before responses are written, and say what an earlier launch left."""
     if Checkpoints(config.folder).steps():
         rank.warn(
             "output_dir has checkpoints but lacks their responses. They resume only if these come "
             "out the same again; put the files back if you have them."
         )
     elif last_settings(config.folder):
-        kept = rank.tracking.start_new_run()
+        earlier_folder = rank.tracking.start_new_run()
         rank.terminal.say(
             "The last launch had other responses and left no checkpoint. "
-            f"Its metrics are in {kept}."
+            f"Its metrics are in {earlier_folder}."
         )
     rank.tracking.open()
 
@@ -71,13 +75,14 @@ def _generate(config: RunConfig, rank: Rank) -> None:
     generator = Generator(
         config, Target(config.target), rank.world.launch, rank.terminal, rank.device
     )
+    # These are ``GenerationJob``s, one for each source of prompts, and not jobs of ranks.
     jobs = open_jobs(generator, Checkpoints(config.folder).settings())
     for job in jobs:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
         job.answer(lambda: rank.state.working("writing responses"))
     rank.state.waiting("waiting for the other ranks to write their responses")
-    own = [sum(job.tokens for job in jobs), sum(job.seconds for job in jobs)]
-    by_rank = rank.world.gather("answered", own)
+    tokens_and_seconds = [sum(job.tokens for job in jobs), sum(job.seconds for job in jobs)]
+    by_rank = rank.world.gather("answered", tokens_and_seconds)
     if not rank.is_lead:
         return
     rank.state.working("joining the responses", "failure.startup_timeout_s")
@@ -94,11 +99,14 @@ def _generate(config: RunConfig, rank: Rank) -> None:
 
 
 def _check_and_complete(config: RunConfig, rank: Rank) -> None:
-    """Refuse responses of another config. Ask again what a server failed, until training begins."""
+    """On the lead, when the files of responses exist: refuse those that another config wrote.
+
+    Prompts that a server failed to answer are asked again, unless the run has a checkpoint already.
+    """
     rank.starting("comparing the responses with the prompts")
-    saved = Checkpoints(config.folder).settings()
+    saved_settings = Checkpoints(config.folder).settings()
     generator = Generator(config, Target(config.target), Launch(), rank.terminal, rank.device)
-    for job in open_jobs(generator, saved):
-        if not job.complete and saved is None:
+    for job in open_jobs(generator, saved_settings):
+        if not job.complete and saved_settings is None:
             job.answer(lambda: rank.state.working("writing responses"))
             rank.terminal.say(job.finish() or "")

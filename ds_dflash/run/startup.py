@@ -25,7 +25,10 @@ from ds_dflash.training.zero_engine import import_deepspeed
 
 
 class Startup:
-    """Making one checks that all hosts have the same config and software. It is a collective."""
+    """A rank's way from the user's config to a resolved run, in step with the other ranks.
+
+    Making one is a collective, which checks that all hosts have the same config and software.
+    """
 
     def __init__(self, config: RunConfig, rank: Rank) -> None:
         self._config = config
@@ -33,6 +36,7 @@ class Startup:
         world = rank.world
         self._hosts = [member.node for member in world.members]
         settings = flatten(config) | {"deepspeed": read_deepspeed(config)}
+        # ``shown_setting`` hides secrets, as a difference is printed.
         world.agree("config", shown_setting("", settings))
         world.agree(
             "software", {"torch": torch.__version__, "transformers": version("transformers")}
@@ -48,7 +52,7 @@ class Startup:
         check_machine(config, rank.device)
 
     def preflight(self, has_responses: bool) -> Preflight:
-        """The lead makes the checks for all ranks."""
+        """Make the checks that need no weights. Only the lead calls it, for all ranks."""
         checked = preflight(
             self._config, self._hosts, self._gpu_bytes, self._show_progress, has_responses
         )
@@ -86,13 +90,17 @@ class Startup:
         return run, run.dataset.schedule(*world.get("resume"))
 
     def _resolve_after_lead(self) -> Run:
-        """After rank 0, each host's first rank fills its cache if need be. The rest only read."""
+        """Resolve the run on a rank other than the lead, once it is this rank's turn.
+
+        After rank 0, each host's first rank fills that host's data cache if need be. The rest only
+        read.
+        """
         rank = self._rank
         own = rank.world.rank
         first_on_host = self._hosts.index(self._hosts[own])
-        before = 0 if own == first_on_host else first_on_host
-        rank.state.waiting(f"waiting for rank {before} to prepare the data")
-        rank.world.get(f"prepared/{before}")
+        awaited = 0 if own == first_on_host else first_on_host
+        rank.state.waiting(f"waiting for rank {awaited} to prepare the data")
+        rank.world.get(f"prepared/{awaited}")
         rank.starting("checking the config and preparing the data")
         return resolve_run(self._config, self._hosts, self._show_progress)
 
@@ -104,11 +112,12 @@ class Startup:
 def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
     """On the lead: open the MLflow run, record the config, and show what is about to happen."""
     last = None if steps_done else last_settings(run.config.folder)
+    # A change of meaning is one that a run could not resume with.
     if last and changes_of_meaning(last, run.checkpoint_settings):
-        kept = rank.tracking.start_new_run()
+        earlier_folder = rank.tracking.start_new_run()
         rank.terminal.say(
             "The last launch had other settings and left no checkpoint. "
-            f"Its metrics are now in {kept}."
+            f"Its metrics are now in {earlier_folder}."
         )
     tracker = rank.tracking.open()
     config_text = dump_settings(run.config_settings)

@@ -55,7 +55,7 @@ def check_and_describe(config: RunConfig, ranks: int, gpu_gib: float | None) -> 
 
 
 def summarise(run: Run, host_names: Sequence[str]) -> Lines:
-    """``host_names`` has an entry for each rank."""
+    """The lines that describe a run. ``host_names`` has an entry for each rank."""
     facts = run.target.facts
     layers = ", ".join(f"{stage.start}-{stage.stop - 1}" for stage in run.stage_layers)
     target = f"{run.config.target.model}, {run.resolved.target_precision}"
@@ -181,6 +181,7 @@ def _resume_lines(checked: Preflight) -> Lines:
 
 
 def _phase_lines(run: Run, capacity: int | None) -> Lines:
+    """The phases that the job will have. ``capacity`` is a GPU's bytes, if they are known."""
     config = run.config
     phases = []
     if config.unanswered and config.generate.endpoint:
@@ -263,7 +264,7 @@ def large_batch_notes(config: ResolvedConfig, rows: int) -> list[str]:
 
 
 def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:
-    """Where training computes another function than the drafter that it starts from."""
+    """Notes on where training computes another function than the warm start's ``source`` did."""
     differences = {
         "the block's size": source.block_size != shape.block_size,
         "which token each slot predicts": source.sample_from_anchor != shape.sample_from_anchor,

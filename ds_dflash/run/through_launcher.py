@@ -1,4 +1,4 @@
-"""Training on several ranks of this host, for a caller that stays outside them."""
+"""Training on several ranks of this host, which are new processes. The caller is not a rank."""
 
 import base64
 import json
@@ -60,11 +60,14 @@ def launched_config(config: RunConfig) -> str:
 
 
 def _command(config_path: Path, ranks: int) -> list[str]:
-    """DeepSpeed's launcher for one host, as the ``deepspeed`` command ignores the visible GPUs."""
+    """The command line of DeepSpeed's launcher for one host.
+
+    The ``deepspeed`` command is not used, as it ignores ``CUDA_VISIBLE_DEVICES``.
+    """
     all_gpus = ",".join(map(str, range(ranks)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
-    slots = (visible + [""] * ranks)[:ranks]
-    world_info = base64.urlsafe_b64encode(json.dumps({"localhost": slots}).encode()).decode()
+    gpu_by_rank = (visible + [""] * ranks)[:ranks]
+    world_info = base64.urlsafe_b64encode(json.dumps({"localhost": gpu_by_rank}).encode()).decode()
     return [
         sys.executable,
         "-m",

@@ -30,14 +30,15 @@ from ds_dflash.tracking.tracker import (
 from ds_dflash.tracking.writers import enabled_sections
 
 MLFLOW_TIMEOUT_S = 20
-"""It is within the 30 s that the launcher gives a rank before it kills it."""
+"""The wait for the last upload. The launcher gives a rank 30 s to end before it kills it."""
 _MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 class JobTracking:
-    """Only the lead opens it. On the other ranks, ``log`` does nothing.
+    """The job's MLflow run, and any other trackers that the DeepSpeed config enables.
 
-    ``starting`` is told of each slow part of opening.
+    Only the lead opens it. On the other ranks, ``log`` does nothing. ``starting`` is called with a
+    description of each slow part of opening.
     """
 
     def __init__(
@@ -66,18 +67,21 @@ class JobTracking:
         return self._tracker.problem if self._tracker else None
 
     def open(self) -> Tracker:
-        """The tracker, opened if need be. With prompts, that is before the config is resolved."""
+        """The tracker, opened if need be.
+
+        A job that writes responses opens it before the config is resolved.
+        """
         if self._tracker is not None:
             return self._tracker
         self._starting("opening MLflow")
         config = self._config
-        sections = enabled_sections(config)
+        other_trackers = enabled_sections(config)
         tags = self._version_tags() | self._hardware_tags()
         self._tracker = Tracker(config.folder, config.mlflow, tags, self._world.job_id, self._warn)
         self._write_mlflow_section()
-        if sections:
-            self._starting(f"opening {', '.join(sections)}")
-        self._tracker.open_writers(sections, config.mlflow.run_name)
+        if other_trackers:
+            self._starting(f"opening {', '.join(other_trackers)}")
+        self._tracker.open_writers(other_trackers, config.mlflow.run_name)
         return self._tracker
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -109,7 +113,7 @@ class JobTracking:
         )
 
     def close_for_lost_lead(self, outcome: Outcome) -> None:
-        """End the MLflow run from another rank."""
+        """End the MLflow run from another rank, as the lead is dead or out of reach."""
 
         def close() -> None:
             # The lead may have died before it opened the run, or even before it had the folder.
@@ -125,7 +129,11 @@ class JobTracking:
         self._terminal.say(f"warning: {text}")
 
     def _write_mlflow_section(self) -> None:
-        """``sync`` needs it. An earlier config's other sections stay, as this may be refused."""
+        """Put the ``mlflow`` section into the folder's ``config.yaml``, where ``sync`` reads it.
+
+        The other sections of an earlier launch's config stay, as this launch may yet fail its
+        checks.
+        """
         given = yaml.safe_load(dump_config(self._config))
         try:
             tree = {**yaml.safe_load(self._folder.config.read_bytes()), "mlflow": given["mlflow"]}

@@ -25,6 +25,8 @@ def warm_up(
     """Call ``compiles`` in this rank's turn, and forbid compiling once all ranks have had theirs.
 
     The ranks of one turn work at the same time. ``compiles`` must use no collective.
+
+    Rank 0 writes each rank's times and counts of compiled graphs to ``record_path``.
     """
     world = state.world
     records = {}

@@ -16,7 +16,10 @@ from ds_dflash.training.resolved import ResolvedConfig
 def open_rows(
     config: RunConfig, data: DataConfig, target: Target, progress: Progress | None = None
 ) -> Prepared:
-    """Prepare the resolved ``data`` section. A run under way gets the rows that it began with."""
+    """Prepare the rows for ``data``, which is the config's section with its defaults filled in.
+
+    A run under way gets the rows that it began with.
+    """
     saved = Checkpoints(config.folder).settings() or {}
     return prepare(
         data,
@@ -29,13 +32,17 @@ def open_rows(
 
 
 class Dataset:
-    """The target's ranks and the drafter's each read their own, so tokens never travel."""
+    """Maps each item of the schedule to its row.
+
+    The target's ranks and the drafter's each read the rows themselves, so tokens never travel.
+    """
 
     def __init__(self, prepared: Prepared, config: ResolvedConfig, has_proof: bool) -> None:
         self._train_rows = prepared.train
         self._config = config
         self._eval_periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
-        # If evaluation picks the best of several steps, the proof needs data that had no say.
+        # If evaluation picks the best of several steps, the held-out data is divided, so that the
+        # proof gets conversations that had no part in that choice.
         picks_a_step = min(self._eval_periods) < config.train.max_steps
         self.held_out = prepared.held_out(divided=picks_a_step and has_proof)
 

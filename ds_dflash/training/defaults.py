@@ -28,15 +28,18 @@ _PAPER_ROWS_PER_STEP = 24
 _MAX_SLOTS_PER_ROW = 16384
 """Anchors times block size, which decides the drafter's memory."""
 _MIN_STEPS_PER_EPOCH = 64
-"""No shorter epoch was tried, so a shorter one gets the rates of this one."""
+"""No shorter epoch was tried, so a shorter one gets this one's rate, momentum and weight decay."""
 _MAX_BATCH_EXCESS = 4
 """How many times larger than the recipe's a batch may be. On GSM8K, 3 trained well, 9 did not."""
 _LOSS_TERMS = ("ce", "kl", "tv")
+"""The ``loss`` keys that weight cross-entropy, KL divergence and total variation."""
 
 NO_MASK_TOKEN = -1
 """A shape's mask token until one is chosen, which needs the data."""
 _PLACEHOLDER_TOKEN = re.compile(r"(reserved|unused|dummy|place.?holder)\D*\d+\W*$", re.IGNORECASE)
 _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layers")
+"""The keys that may differ from those of the drafter that a warm start begins from."""
+# The fields of that drafter's shape that a warm start does not take over.
 _NOT_INHERITED = {
     "num_target_layers",
     "embedding_scale",
@@ -69,13 +72,14 @@ class Recipe:
     def loss(self, shape: DrafterShape) -> ResolvedLoss:
         variant_terms = variant_class(shape.variant).default_loss
         values = self._fixed_values("loss")
-        # The terms make one loss, so one that the user or the variant sets stands for all.
+        # The terms' weights only make sense together. If the user or the variant sets any of them,
+        # the recipe sets none.
         terms_are_free = variant_terms == DFlash.default_loss and all(
             self._is_left_out("loss", term) for term in _LOSS_TERMS
         )
         if self.name == "tuned" and terms_are_free:
             values |= {"ce": 1.0, "kl": 2.0, "tv": 0.0, "top_k": 8}
-            if shape.selector_rank:
+            if shape.selector_rank:  # only dflash2 has a selector
                 values["selector_soft"] = 0.67
         loss = self._fill("loss", values).model_dump()
         for term in _LOSS_TERMS:
@@ -93,7 +97,7 @@ class Recipe:
         values = self._fixed_values("train")
         values["rows_per_step"] = math.ceil(batch / drafters) * drafters
 
-        # The other values follow from these, as they turn out.
+        # The other values depend on the batch and the schedule, which the user may have set.
         train = self._fill("train", values)
         if train.lr_schedule == "flat":
             # As a share, the warm-up would grow when the run is made longer.
@@ -132,7 +136,10 @@ class Recipe:
         return key not in given.model_fields_set or getattr(given, key) is None
 
     def _fill(self, section: str, values: Mapping[str, Any]) -> Any:
-        """The user's section, with ``values`` for the keys that it leaves out."""
+        """The user's section, with ``values`` for the keys that it leaves out.
+
+        A run under way gets its checkpoint's values for those keys.
+        """
         chosen = {
             key: self._saved[f"{section}.{key}"] if self._saved else value
             for key, value in values.items()
@@ -142,14 +149,17 @@ class Recipe:
 
 
 def default_gamma(block_size: int) -> float:
-    """Interpolate the DFlash paper's values, which are 4, 5 and 7 for blocks of 8, 10 and 16."""
+    """The default of ``loss.gamma``: the slots over which the loss weight falls by a factor of e.
+
+    It interpolates the DFlash paper's values, which are 4, 5 and 7 for blocks of 8, 10 and 16.
+    """
     if block_size <= 10:
         return block_size / 2
     return 5 + (block_size - 10) / 3
 
 
 def count_steps(train: TrainConfig, rows: int, rows_per_step: int) -> int:
-    """The run's length, for data of ``rows`` training rows."""
+    """The run's length in steps, for data of ``rows`` training rows."""
     if train.max_steps and not train.epochs:
         return train.max_steps
     steps = math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step)
@@ -162,7 +172,10 @@ def tuned_rows_per_step(rows: float, row_tokens: int) -> float:
 
 
 def max_harmless_rows_per_step(recipe: str, rows: float, row_tokens: int) -> float:
-    """A larger batch trains a weaker drafter. That was measured for the tuned recipe only."""
+    """The largest batch that does not train a weaker drafter, for data of ``rows`` training rows.
+
+    That was measured for the tuned recipe only, so the other has no limit.
+    """
     if recipe != "tuned":
         return math.inf
     return _MAX_BATCH_EXCESS * tuned_rows_per_step(rows, row_tokens)
@@ -257,7 +270,10 @@ def _inherited_sizes(
 def choose_mask_token(
     tokenizer: Any, vocab_size: int, template: object, is_used: Callable[[int], bool]
 ) -> int:
-    """A token that served text will never hold. ``template`` is the chat template to serve with."""
+    """A token that served text will never hold. ``template`` is the chat template to serve with.
+
+    ``is_used`` tells whether a token occurs in the data.
+    """
     for token in _mask_candidates(tokenizer, vocab_size, f"{tokenizer.chat_template} {template}"):
         if token < vocab_size and token not in special_token_ids(tokenizer) and not is_used(token):
             return token
@@ -278,7 +294,11 @@ def special_token_ids(tokenizer: Any) -> set[int | None]:
 
 
 def _mask_candidates(tokenizer: Any, vocab_size: int, templates: str) -> Iterator[int]:
-    """Best first. A token that was added for a purpose may be served though the data lacks it."""
+    """Tokens that could be the mask token, best first.
+
+    A token that was added for a purpose is not among them, as served text may hold it though the
+    data lacks it.
+    """
     unused = {
         token_id: token.content
         for token_id, token in tokenizer.added_tokens_decoder.items()

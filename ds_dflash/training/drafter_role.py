@@ -34,9 +34,14 @@ class Draw:
     row: Row
     anchors: NDArray[np.int64]
     anchor_weight: float
+    """How many of the row's possible anchors each drawn one stands for in the loss."""
     slots: Slots
+    """Which of the blocks' slots the loss scores."""
     weight: float
-    """The summed weight of its labelled slots. A step's loss is divided by the sum of these."""
+    """The summed loss weight of the slots that have a label, as they lie inside the response.
+
+    A step's loss is divided by the sum of its draws' weights.
+    """
 
 
 class DrafterRole:
@@ -60,9 +65,11 @@ class DrafterRole:
         with device:
             self.drafter = Drafter(shape).to(config.dtype)
         if config.init_from is not None:
-            # The weights that a plain drafter lacks of a larger variant start with no effect.
+            # A larger variant may start from a plain drafter. The weights that it adds keep their
+            # initial values, with which they have no effect.
             self.drafter.load_state_dict(self.drafter.state_dict() | read_weights(config.init_from))
         elif config.train.scale_logits:
+            # The standard deviation of the logits, for an input whose channels have variance 1.
             head_gain = float(head.var(0).float().sum().sqrt())
             nn.init.constant_(self.drafter.norm.weight, _INITIAL_LOGIT_STD / head_gain)
         self.drafter.compile_parts(compiler)
@@ -71,7 +78,7 @@ class DrafterRole:
         self._all_slots = all_slots(config.anchors_per_row, shape.draft_tokens, shape.vocab_size)
 
     def draws(self, item: Item) -> list[Draw]:
-        """A training row's anchors. They depend on the row's number, and not on the rank."""
+        """A training row's draws of anchors. They depend on its number, and not on the rank."""
         config = self.config
         row = self.read_row(item)
         draws = []
@@ -102,7 +109,7 @@ class DrafterRole:
         return torch.autograd.grad(loss / max(draw.weight, 1), list(self.objective.parameters()))
 
     def warm_up(self, payload: Payload, evaluates: bool) -> None:
-        """Compile, by running one row as training does and, if it ``evaluates``, as that does."""
+        """Compile, by running a row as in training and, with ``evaluates``, as in evaluation."""
         if self.config.train.precision == "fp8":
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
@@ -126,7 +133,7 @@ class DrafterRole:
     @torch.no_grad()
     def _evaluate_row(self, row: Row, payload: Payload, sums: MetricSums) -> tuple[int, int]:
         """Draft at every response token, and return the tokens and rounds of decoding the row."""
-        anchors = candidates(row)
+        anchors = candidates(row)  # every position that can be an anchor
         # Batches have the shape of training's, so that nothing is compiled again.
         size = self.config.anchors_per_row
         accepted = []
@@ -144,5 +151,6 @@ class DrafterRole:
         self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots
     ) -> Draw:
         has_label = labelled(row, anchors, self.config.shape.draft_tokens)
+        # ``decay`` is the loss weight of each slot of a block.
         weight = anchor_weight * (has_label * self.objective.decay).sum()
         return Draw(row, anchors, anchor_weight, slots, float(weight))

@@ -21,7 +21,10 @@ from ds_dflash.training.zero_engine import ZeroEngine
 from ds_dflash.training.zero_partition import Piece
 
 _MIN_CHANNEL_SIZE = 1 / 16
-"""As a share of the layer's median channel. It keeps a mostly zero channel from being blown up."""
+"""The least size that a channel is taken to have, as a share of its layer's median channel.
+
+It keeps a mostly zero channel from being blown up.
+"""
 
 
 class FeatureSource(Protocol):
@@ -71,8 +74,8 @@ class ScaledFeatures:
 
     A target's channels differ in size by orders of magnitude, and the few largest would drown the
     rest. The sizes are measured on the run's first training row; until then nothing is scaled. An
-    export has the division folded into ``fc``. The divisors are powers of two, so the folded
-    weights compute exactly what training did.
+    export has the division folded into ``fc``, the drafter's projection of the features. The
+    divisors are powers of two, so the folded weights compute exactly what training did.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class ScaledFeatures:
         self._divisors = torch.ones_like(source.buffer.features[:, :1], dtype=torch.float32)
 
     def fetch(self, item: Item) -> Payload:
-        """For each rank's first row of the run, this is a collective."""
+        """The scaled payload. For each rank's first row of the run, this is a collective."""
         payload = self._source.fetch(item)
         if item == Item(dist.get_rank()):
             # The row's padding would distort the sizes.
@@ -96,7 +99,10 @@ class ScaledFeatures:
         return payload
 
     def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
-        """The divisors, for a checkpoint. All ranks have the same, so the first saves them."""
+        """The divisors for a checkpoint, in the form of ``ZeroEngine.state``.
+
+        All ranks have the same, so the first saves them.
+        """
         if dist.get_rank() == 0:
             values = self._divisors.view(-1)
             piece = Piece(FEATURE_PROJECTION, (len(values),), 0, slice(0, len(values)))
@@ -120,11 +126,11 @@ class ScaledFeatures:
 
     @torch.no_grad()
     def _rescale_inherited_weights(self) -> None:
-        """Multiply ``fc`` by what its inputs are now divided by, so that its output stays."""
+        """In a warm start, multiply ``fc`` by its inputs' divisors, so that its output stays."""
         drafter = self._role.drafter
         scaled_fc = drafter.fc.weight * self._divisors.flatten()
-        # A factor common to all channels changes nothing. This one gives fc the size of another
-        # matrix, so that one learning rate suits both.
+        # A factor common to all channels changes nothing, as fc's output is normalised. This one
+        # gives fc the size of another matrix, so that one learning rate suits both.
         other_std = drafter.layers[0].kv_proj.weight.float().std()
         self._divisors *= _nearest_power_of_two(other_std / scaled_fc.std())
         factors = self._divisors.flatten().repeat(len(scaled_fc))

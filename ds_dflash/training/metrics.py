@@ -13,6 +13,7 @@ class MetricSums:
     """Loss, accuracy by slot, and accepted length averaged over anchors."""
 
     def __init__(self, draft_tokens: int, device: torch.device) -> None:
+        # The weighted sum of the loss, and the sum of the weights.
         self._loss = torch.zeros(2, dtype=torch.float64, device=device)
         # By slot: labels, correct tokens, and correct tokens with no mistake before them.
         self._slots = torch.zeros(3, draft_tokens, dtype=torch.float64, device=device)

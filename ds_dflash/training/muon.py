@@ -1,4 +1,8 @@
-"""Muon's orthogonalisation, for matrices that ZeRO has cut into pieces on several ranks."""
+"""Muon's orthogonalisation, for matrices that ZeRO has cut into pieces on several ranks.
+
+A matrix's *owners* are the ranks that hold a piece of it. Its *worker* is the one of them that
+orthogonalises it.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -38,7 +42,10 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _newton_schulz(x: Tensor, steps: int) -> Tensor:
-    """A step multiplies ``x`` by a polynomial in its Gram matrix, so several can be combined."""
+    """Take ``steps`` Newton-Schulz steps, and multiply ``x`` only once for all of them.
+
+    A step multiplies ``x`` by a polynomial in its Gram matrix, so several can be combined.
+    """
     gram = x @ x.mT
     factor = _nonlinear_part(gram)
     product = factor.clone() if steps > 1 else factor
@@ -55,6 +62,7 @@ def _nonlinear_part(gram: Tensor) -> Tensor:
 
 
 def _step(factor: Tensor, values: Tensor) -> Tensor:
+    """Multiply ``values`` by a step's polynomial, of which ``factor`` is the nonlinear part."""
     return torch.baddbmm(values, factor, values, beta=_LINEAR)
 
 
@@ -109,15 +117,15 @@ class Orthogonaliser:
 
     def __call__(self, directions: Sequence[Tensor]) -> list[Tensor]:
         """From this rank's flat pieces of the matrices to those of the orthogonalised matrices."""
-        held = [
+        buffers = [
             self._buffer_for(matrix, values)
             for matrix, values in zip(self._matrices, directions, strict=True)
         ]
         # The exchanges come before and after all the products, so the workers compute in parallel.
-        self._exchange(held, to_workers=True)
+        self._exchange(buffers, to_workers=True)
         updates = []
         by_shape = defaultdict(list)
-        for matrix, values in zip(self._matrices, held, strict=True):
+        for matrix, values in zip(self._matrices, buffers, strict=True):
             if matrix.worker == self._rank:
                 by_shape[matrix.piece.shape].append(values.view(matrix.piece.shape))
             updates.append(
@@ -128,7 +136,7 @@ class Orthogonaliser:
             for batch in (wholes[start : start + size] for start in range(0, len(wholes), size)):
                 for whole, update in zip(batch, orthogonalise(torch.stack(batch)), strict=True):
                     whole.copy_(update)
-        self._exchange(held, to_workers=False)
+        self._exchange(buffers, to_workers=False)
         return updates
 
     def _buffer_for(self, matrix: _Matrix, values: Tensor) -> Tensor:
@@ -139,11 +147,11 @@ class Orthogonaliser:
         whole[matrix.spans[self._rank]] = values
         return whole
 
-    def _exchange(self, held: Sequence[Tensor], to_workers: bool) -> None:
+    def _exchange(self, buffers: Sequence[Tensor], to_workers: bool) -> None:
         as_worker = dist.irecv if to_workers else dist.isend
         as_owner = dist.isend if to_workers else dist.irecv
         transfers = []
-        for matrix, values in zip(self._matrices, held, strict=True):
+        for matrix, values in zip(self._matrices, buffers, strict=True):
             if matrix.worker == self._rank:
                 others = ((rank, span) for rank, span in matrix.spans.items() if rank != self._rank)
                 transfers += [dist.P2POp(as_worker, values[span], rank) for rank, span in others]

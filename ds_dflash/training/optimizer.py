@@ -15,7 +15,10 @@ _ADAMW_RMS = 0.2
 
 
 def learning_rate(train: ResolvedTrain, step: int) -> float:
-    """A linear warm-up, and a decay to 0 one step after the last. Steps count from 1."""
+    """The rate at ``step``, counted from 1. It rises linearly, and is 0 one step after the last.
+
+    The ``flat`` schedule holds the peak and then falls linearly. The other falls as a cosine.
+    """
     steps = train.max_steps
     warmup = train.lr_warmup_steps
     if train.lr_schedule == "flat":

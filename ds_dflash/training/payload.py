@@ -22,7 +22,7 @@ class Payload:
     """The target's top-k predictions, if the loss needs them."""
 
     def tensors(self) -> list[Tensor]:
-        """The messages that carry it, in the order in which they are sent."""
+        """The payload's tensors that are not empty, in the order in which they are sent."""
         return [tensor for tensor in (self.features, *(self.teacher or ())) if len(tensor)]
 
 
@@ -40,6 +40,7 @@ def new_payload(config: ResolvedConfig, device: torch.device, layers: int | None
     size = (taps, config.row_tokens, config.shape.hidden_size)
     features = torch.zeros(size, dtype=config.dtype, device=device)
     teacher = None
+    # ``teacher_width`` is the k of top-k, and is 0 if the loss needs no predictions.
     if config.loss.teacher_width and layers == config.target_layers:
         teacher = new_teacher(config.row_tokens, config.loss.teacher_width, device)
     return Payload(features, teacher)

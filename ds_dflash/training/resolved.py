@@ -25,7 +25,10 @@ from ds_dflash.training import defaults
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
 _KEPT_ON_RESUME = {"rope_parameters", "max_positions", "rms_norm_eps", "attention_bias"}
-"""What a warm start inherited. These have no config key, so only a checkpoint records them."""
+"""Fields of the drafter's shape that a resumed run takes from its checkpoint.
+
+A warm start inherits them, and they have no config key, so only a checkpoint records them.
+"""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class ResolvedConfig:
     recipe: str
     shape: DrafterShape
     init_from: str | None
-    """None for a new drafter."""
+    """The drafter that a warm start begins from. None for a new drafter."""
     loss: ResolvedLoss
     train: ResolvedTrain
     row_tokens: int
@@ -47,6 +50,7 @@ class ResolvedConfig:
     checks_responses: bool
     """Whether the job starts by comparing the data with the target's own choices."""
     rows_ahead: int
+    """The buffers in each rank's ring, which bound how many rows it can be ahead."""
     deepspeed: dict[str, Any]
     """The user's DeepSpeed settings."""
     checkpoint: CheckpointConfig
@@ -61,7 +65,10 @@ class ResolvedConfig:
 
     @property
     def target_layers(self) -> int:
-        """The target stops after the last tapped layer, unless the loss needs its predictions."""
+        """How many of the target's layers have to run.
+
+        The target stops after the last tapped layer, unless the loss needs its predictions.
+        """
         return len(self.layer_costs)
 
     def stage_layers(self, stages: int) -> list[range]:
@@ -155,6 +162,7 @@ class Resolver:
     def _layer_costs(self) -> tuple[int, ...]:
         facts = self._target.facts
         costs = list(facts.layer_active_parameters)
+        # A ``teacher_width`` of 0 means that the loss needs none of the target's predictions.
         if not self._loss.teacher_width:
             return tuple(costs[: self._shape.target_layer_ids[-1] + 1])
         costs[-1] += facts.vocab_size * facts.hidden_size  # the head
@@ -177,7 +185,7 @@ class Resolver:
 
 
 def resolve_data(config: RunConfig, target: Target) -> DataConfig:
-    """Only the ``data`` section, for ``prepare``, which a mistake elsewhere does not stop."""
+    """Resolve only the ``data`` section, so that a mistake elsewhere does not stop ``prepare``."""
     checkpoint = Checkpoints(config.folder).newest()
     recipe = defaults.Recipe(config, checkpoint.settings if checkpoint else {})
     return recipe.data(defaults.drafter_shape(config, target.facts).block_size)
@@ -193,6 +201,7 @@ def checked_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
 
 
 def _with_length(train: TrainConfig, rows: int) -> ResolvedTrain:
+    """Fill in the steps, the epochs and the rate's warm-up, for data of ``rows`` training rows."""
     assert train.rows_per_step is not None
     steps = defaults.count_steps(train, rows, train.rows_per_step)
     values = train.model_dump()

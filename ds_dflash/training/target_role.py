@@ -16,6 +16,7 @@ from ds_dflash.training.payload import Payload, new_payload, new_teacher
 from ds_dflash.training.resolved import ResolvedConfig
 
 _AGREEMENT_ROWS = 4
+"""How many rows are compared with the target's greedy choices."""
 _Buffers = tuple[Payload, Tensor | None]
 """A row's payload and, in a pipeline of several stages, its residual stream."""
 
@@ -44,6 +45,7 @@ class TargetRole:
         self.checks_responses = checks_responses
         self._is_first = layers.start == 0
         self._is_last = layers.stop == config.target_layers
+        # ``teacher_width`` is how many of the target's top predictions the loss needs.
         needs_head = self._is_last and (checks_responses or config.loss.teacher_width > 0)
         loaded = range(layers.start, target.facts.num_layers) if needs_head else layers
         taps = config.shape.target_layer_ids
@@ -65,7 +67,10 @@ class TargetRole:
         payload: Payload,
         between_layers: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """Fill this stage's part of ``payload``, and return the residual stream for the next."""
+        """Fill this stage's part of ``payload``, and return the residual stream for the next.
+
+        ``incoming`` is the previous stage's residual stream, and None for the first stage.
+        """
         row = self.read_row(item)
         features = payload.features[self._earlier_taps :]
         stream = self.stage.run(row.tokens, row.positions, incoming, features, between_layers)
@@ -93,9 +98,10 @@ class TargetRole:
             if self._is_last:
                 self.stage.predict(stream, *top_1)
                 row = self.read_row(item)
-                positions = candidates(row)
+                positions = candidates(row)  # response tokens that another one follows
                 matches.append(top_1.ids.cpu().numpy()[positions, 0] == row.tokens[positions + 1])
         if not self.config.loss.teacher_width:
+            # Free the head and the layers that only this comparison needed.
             self.stage.shorten(self.layers.stop)
         return float(np.concatenate(matches).mean()) if matches else None
 
@@ -106,7 +112,11 @@ class TargetRole:
         working: Callable[[str], None],
         before_evaluation: Callable[[int], None],
     ) -> None:
-        """Compute all of this stage's rows, and send each to the next rank."""
+        """Compute all of this stage's rows, and send each to the next rank.
+
+        ``working`` tells the watchdog what this rank does. ``before_evaluation`` is given a step,
+        and waits until the drafters have finished it.
+        """
 
         def work(item: Item, buffers: _Buffers, poll: Callable[[], None]) -> None:
             working(f"running the target on {item}")
@@ -119,7 +129,10 @@ class TargetRole:
         serve(endpoint, schedule, places, work, before_evaluation)
 
     def _place(self, payload: Payload) -> Place[_Buffers]:
-        """A stage forwards the earlier stages' features with its own, so a row has one route."""
+        """A buffer of the ring, with the tensors that this stage receives and sends.
+
+        A stage forwards the earlier stages' features with its own, so a row has one route.
+        """
         if self._is_first and self._is_last:
             return Place((payload, None), [], payload.tensors())
         stream = self.new_stream()

@@ -129,7 +129,8 @@ class Trainer:
                 "There is no held-out data to evaluate on. Set data.eval, or raise data.eval_share."
             )
         self.warm_up()
-        # The snapshot comes first, so that a failure in the evaluation does not cost the step.
+        # The state is copied to host memory first, so that the step can still be saved if the
+        # evaluation fails.
         self._saver.snapshot(self._manifest())
         self._state.waiting(f"waiting for the other ranks to finish step {step}")
         self._state.evaluation_barrier(step)
@@ -173,6 +174,7 @@ class Trainer:
 
     def _sum_weight_and_stop(self, step: int, weight: float) -> list[float]:
         """Sum over all ranks the weight of the step's labels, and the requests to stop."""
+        # Another thread, such as the checkpoint's writer, has found that the job must end.
         if self._state.proposal is not None:
             raise UserError(self._state.proposal.message)
         self._state.waiting(f"waiting for the other drafters to begin step {step}")

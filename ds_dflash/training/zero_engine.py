@@ -39,7 +39,10 @@ def check_zero_settings(settings: dict[str, Any]) -> None:
 
 
 def _matrices(objective: Objective, include_variants: bool) -> set[Tensor]:
-    """The weights for Muon and weight decay. Tables over the vocabulary and vectors are not."""
+    """The weights that get Muon and weight decay: no vectors, and no tables over the vocabulary.
+
+    The matrices that a variant adds are among them only with ``include_variants``.
+    """
     vocab_size = objective.drafter.shape.vocab_size
     matrices: set[Tensor] = set()
     for module in objective.modules():
@@ -69,6 +72,7 @@ class ZeroEngine:
         other_group = [(name, weight) for name, weight in named if weight not in matrices]
         # A parameter of odd size would misalign all that follow it in the flat buffer.
         other_group.sort(key=lambda item: item[1].numel() % 8 > 0)
+        # The names with ``_conv.`` are those of dflash2's convolutions, which have their own rate.
         self._optimizer = Optimizer(
             [
                 {
@@ -142,7 +146,11 @@ class ZeroEngine:
         self._engine.destroy()
 
     def state(self) -> Iterator[tuple[str, Piece, Tensor]]:
-        """Views of this rank's fp32 masters and optimizer moments, each with its kind."""
+        """Views of this rank's fp32 master weights and optimizer moments.
+
+        Each comes after its kind (``MASTER``, or the moment's name) and the piece of a parameter
+        that it belongs to.
+        """
         for group, pieces in zip(self._optimizer.param_groups, self._pieces, strict=True):
             (flat,) = group["params"]
             for kind, values in {MASTER: flat.detach(), **self._optimizer.state[flat]}.items():
@@ -162,5 +170,6 @@ class ZeroEngine:
     def adopt_masters(self) -> None:
         """Copy the fp32 masters to the model, after a change through ``state``. A collective."""
         self._engine.optimizer.update_lp_params()
+        # ``cast`` is a weight's FP8 copy. There is none before the warm-up.
         if self._fp8 and self._drafter.fc.cast is not None:
             self._drafter.cast_to_fp8()

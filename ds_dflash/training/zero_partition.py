@@ -1,4 +1,8 @@
-"""Which piece of each parameter a rank owns under ZeRO. Only this file reads its private map."""
+"""Which piece of each parameter a rank owns under ZeRO.
+
+Only this file reads DeepSpeed's private ``_hp_mapping``. There, ``lp`` is the model's low-precision
+parameter, and ``hp`` the rank's high-precision (fp32) partition.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

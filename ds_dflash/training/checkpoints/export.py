@@ -69,9 +69,10 @@ def export(
 ) -> Manifest:
     """Write a checkpoint's drafter to ``folder``, in the training precision, or in bf16 for FP8.
 
-    What has been ``measured`` heads the card's figures. The export replaces only one that was made
-    of the same run with the same ``mark``, a suffix to the run's ID. It backs that one up, unless
-    its weights are among the ``reproducible`` state dicts.
+    ``measured`` are the proof's figures, which come first in the model card. An export that is in
+    ``folder`` already is replaced only if it was made of the same run with the same ``mark``, a
+    suffix to the run's ID. It is backed up first, unless its weights are among the ``reproducible``
+    state dicts, which can be exported again.
     """
     reader = Reader(checkpoint)
     manifest = reader.manifest
@@ -134,7 +135,7 @@ def how_to_serve(manifest: Manifest, folder: Path) -> str:
 
 
 def card_figures(report: Mapping[str, Any]) -> Figures:
-    """Return the figures that a card shows of one step's report in ``proof.json``."""
+    """Return the figures that a model card shows of one step's report in ``proof.json``."""
     settings = report["settings"]
     sampling = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     prompts = plural(report["prompts"], "held-out prompt")
@@ -146,7 +147,7 @@ def card_figures(report: Mapping[str, Any]) -> Figures:
 
 
 def _stored_proof_figures(run: RunFolder, manifest: Manifest) -> Figures:
-    """Return a checkpoint's figures, if ``proof.json`` is sound and has this run and step."""
+    """Return the figures in ``proof.json``, if it can be read and has this run and step."""
     try:
         proof = migrations.upgrade_proof(json.loads(run.proof.read_bytes()))
         if proof["measured"]["run"] != manifest.run_id:
@@ -157,7 +158,7 @@ def _stored_proof_figures(run: RunFolder, manifest: Manifest) -> Figures:
 
 
 def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
-    """Yield the weights of each whole checkpoint of a finished run.
+    """Yield the weights of each undamaged checkpoint of a finished run.
 
     A run that has not finished yields none, as it will delete its checkpoints when it goes on.
     """
@@ -209,17 +210,19 @@ def _as_the_run_saw_it(model: str, checkpoint: Path) -> str:
 
 
 def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that the model card publishes."""
     keys = list(_CARD_SETTINGS)
-    # Responses from data.train, in contrast, may have been sampled in any way.
+    # The sampling settings describe only responses that the run wrote itself. Those in data.train
+    # may have been sampled in any way.
     if settings["data.prompts"]:
         keys += _SAMPLING_SETTINGS
-    shown = {key: settings[key] for key in keys if settings[key] is not None}
+    published = {key: settings[key] for key in keys if settings[key] is not None}
     if settings["data.system"]:
-        shown["data.system"] = "set, and not shown"
+        published["data.system"] = "set, and not shown"
     arguments = settings["data.template_args"]
     switches = {name: value for name, value in arguments.items() if isinstance(value, bool)}
     if switches:
-        shown["data.template_args"] = switches
+        published["data.template_args"] = switches
     if settings["target.random_weights"]:
-        shown["target.random_weights"] = True
-    return shown
+        published["target.random_weights"] = True
+    return published

@@ -25,8 +25,9 @@ from ds_dflash.training.checkpoints.storage import (
     write_manifest,
 )
 
-# No manifest can list these. Temporary files, which an interrupted write of ours, of safetensors or
-# of NFS leaves, have random names. And shards are written before their manifest.
+# Files of ours that a checkpoint's manifest may not list. Temporary files, which an interrupted
+# write of ours, of safetensors or of NFS leaves, have random names. And the shards, one for each
+# drafter rank, are written before their manifest.
 _TEMPORARY_FILE = re.compile(r"manifest\.json\.\d+\.partial|\.tmp\w{6}|\.nfs[0-9a-f]+")
 _SHARD = re.compile(r"drafter-\d+\.safetensors")
 
@@ -67,7 +68,7 @@ class Checkpoints:
     def best(self) -> int | None:
         """Return the step with the highest accepted length on held-out data, if any was evaluated.
 
-        Only steps count that were evaluated on the same data as the last one.
+        A step counts only if it was evaluated on the same data as the last evaluated one.
         """
         evaluated = {
             step: manifest.metrics
@@ -120,7 +121,7 @@ class Checkpoints:
     # Resuming
 
     def find_resume_point(self, settings: dict[str, Any]) -> tuple[int, dict[int, str]]:
-        """Return the newest whole checkpoint's step, or 0, and the damage to each later one.
+        """Return the newest undamaged checkpoint's step, or 0, and the damage to each later one.
 
         It raises ``UserError`` if the run cannot resume with these ``settings``, and changes no
         file.

@@ -1,4 +1,8 @@
-"""Asynchronous checkpoints: the state is copied to host memory, and a thread writes the copy."""
+"""Asynchronous checkpoints: the state is copied to host memory, and a thread writes the copy.
+
+That copy is the *snapshot*. Each drafter rank writes its own shard, and reports the shard's hash or
+an error to rank 0, which then adds the manifest.
+"""
 
 import contextlib
 import shutil
@@ -20,8 +24,12 @@ from ds_dflash.training.checkpoints.storage import Manifest, write_pieces
 from ds_dflash.training.zero_partition import Piece
 
 RESCUE_TIMEOUT_S = 25
-"""It is within the 30 s that the launcher gives a rank before it kills it."""
+"""How long a failed job waits for its last checkpoint.
+
+The launcher gives a rank 30 s to end before it kills it.
+"""
 _State = Sequence[tuple[str, Piece, Tensor]]
+"""For each tensor: its kind (weights, a moment, divisors), its piece of a parameter, its values."""
 
 
 class _Task(NamedTuple):
@@ -53,7 +61,10 @@ class Saver:
         """Keeps the main thread from the snapshot once ``rescue`` has it."""
 
     def track(self, live: _State, step: int) -> None:
-        """Name the tensors to save. They must be views that follow the training after ``step``."""
+        """Name the tensors to save, which now hold the state after ``step``.
+
+        They must be views that change as training goes on.
+        """
         self._live = live
         self._snapshot_step = step
         # Pinning takes seconds, so it is done once, before training.
@@ -100,7 +111,11 @@ class Saver:
         self._thread.shutdown()
 
     def rescue(self, outcome: Outcome, say: Callable[[str], None]) -> None:
-        """Give the snapshot a little time to reach the disk. For the thread that ends a job."""
+        """After a failure, give the snapshot a little time to reach the disk.
+
+        The thread that ends the job calls it. If a drafter rank is dead or out of reach, its shard
+        cannot come, so nothing is written.
+        """
         deadline = time.monotonic() + RESCUE_TIMEOUT_S
         lines = []
         drafter_is_lost = outcome.lost and outcome.culprit in self._drafters
@@ -148,7 +163,10 @@ class Saver:
         self._tasks.append(_Task(future, partial(self._rank_state.working, activity)))
 
     def _write(self, step: int) -> None:
-        """Rank 0 is told of a failure too, so that it removes what the others have written."""
+        """Write this rank's shard, and report to rank 0.
+
+        A failure is reported too, so that rank 0 removes what the others have written.
+        """
         folder = self.checkpoints.partial(step)
         name = f"drafter-{self._drafters.index(self._world.rank)}.safetensors"
         try:

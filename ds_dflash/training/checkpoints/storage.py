@@ -34,9 +34,12 @@ _FORMAT_WITH_DIVISORS = 2
 must refuse it, as it would export the weights without dividing them."""
 
 MASTER = "master"
-"""The kind of state that is the weights. Other kinds are the optimizer's, and ``DIVISOR``."""
+"""The kind of state that is the fp32 master weights.
+
+The other kinds are the optimizer's moments, and ``DIVISOR``.
+"""
 DIVISOR = "divisor"
-"""The kind of state that the target's hidden states are divided by, with one value a feature."""
+"""The kind of state that the target's hidden states are divided by, with one value a channel."""
 FEATURE_PROJECTION = "fc.weight"
 """The parameter whose inputs are those hidden states."""
 
@@ -68,9 +71,9 @@ class Manifest(Section):
     files: dict[str, str]
     """The hash of each shard, by its file's name."""
     family: str | None = None
-    """The target's ``model_type`` if it was recorded, for the card."""
+    """The target's ``model_type`` if it was recorded, for the model card."""
     adapter_base: str | None = None
-    """The base's name if the target is a LoRA adapter, for the card."""
+    """The base's name if the target is a LoRA adapter, for the model card."""
     run: str | None = None
     """The ID that all of a run's checkpoints share. It is set when a checkpoint is committed."""
 
@@ -111,7 +114,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Say whether the folder holds a checkpoint, whole or not."""
+    """Say whether the folder holds a checkpoint, damaged or not."""
     return (folder / MANIFEST).exists() or any(folder.glob("drafter-*.safetensors"))
 
 
