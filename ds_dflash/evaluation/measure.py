@@ -23,12 +23,16 @@ from ds_dflash.evaluation.decode import Response
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s
 
 _TIMED_S = 2.0
+"""How long decoding is timed, unless enough responses end sooner."""
 _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
 _STEADY_VARIATION = 0.15
+"""If the speed varies by more than this share while it is timed, the report calls it rough."""
 _TIE_STEPS = 8
-"""Rounding adds up over the layers, so logits differ by several steps of their own precision."""
+"""Two logits are a *near tie* if they are within this many rounding steps of the target's dtype.
+One step would be too few, since rounding adds up over the layers."""
 _SMALLEST_TIE = 1e-3
+"""Logits this close are a near tie in any dtype."""
 _DIFFERENCES_EXAMINED = 16
 
 
@@ -37,7 +41,7 @@ class Report:
     """The figures of one measurement. Its fields are the keys of ``ds-dflash eval --json``."""
 
     accepted_length: float
-    """Tokens produced after the first, over verification rounds, pooled over prompts."""
+    """The tokens after each response's first, divided by the rounds, both summed over prompts."""
     acceptance_by_slot: list[float]
     """For each draft token, the share of rounds in which it went into the response."""
     speedup: float
@@ -93,6 +97,7 @@ class Comparison:
     sampling: Sampling
     seed: int
     categories: Sequence[str | None] = ()
+    """Each prompt's category, if its record names one. Each category gets an accepted length."""
     engine_options: dict[str, Any] = field(default_factory=dict)
     context_tokens: int | None = None
     """A response also ends when it and its prompt have this many."""
@@ -121,7 +126,7 @@ class Comparison:
         return self.decode(None, None)
 
     def report(self, drafter: Drafter, drafted: Sequence[Request], batch_size: int) -> Report:
-        """Time the drafter at ``batch_size``, and sum up what ``decode`` gave for it."""
+        """Time the drafter at ``batch_size``, and report on ``drafted``, which ``decode`` gave."""
         rounds = [each for request in drafted for each in request.rounds]
         if not rounds:
             raise UserError(
@@ -246,7 +251,7 @@ class Comparison:
 
 
 def accepted_length(responses: Sequence[Response | Request]) -> float:
-    """Tokens produced after the first, over verification rounds, pooled over ``responses``."""
+    """The mean tokens per round. A response's first token is left out, as prefill produces it."""
     tokens = sum(len(response.tokens) - 1 for response in responses)
     return tokens / sum(len(response.rounds) for response in responses)
 
@@ -275,7 +280,10 @@ def _no_speedup_note(case: str, length: float, speedup: float) -> str:
 def _explain_differences(
     target: Any, different: Sequence[tuple[list[int], list[int]]], total: int
 ) -> str:
-    """Say whether rounding explains why these speculative and plain token sequences differ."""
+    """Say whether rounding explains why speculative and plain decoding gave different tokens.
+
+    ``different`` has the two token sequences of each such response, out of ``total`` responses.
+    """
     gaps = []
     all_ties = True
     for speculative, plain in different[:_DIFFERENCES_EXAMINED]:

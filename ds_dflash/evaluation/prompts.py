@@ -20,10 +20,11 @@ _GIVE_REQUESTS = (
 
 @dataclass(frozen=True)
 class PromptSet:
-    """The prompts of one source. The first three lists have an entry for each."""
+    """The prompts of one source. ``ids``, ``locations`` and ``categories`` run in parallel."""
 
     ids: list[list[int]]
     locations: list[str]
+    """Where each prompt's record is in its file."""
     categories: list[str | None]
     notes: list[str]
     """Notes on records that were skipped or taken as plain text, and on text that was left out."""
@@ -47,7 +48,7 @@ def read_prompt_set(
     locations = []
     categories = []
     plain_texts = 0
-    # A chat's requests after its first, by the role of the message that they end with.
+    # Only a chat's first request is measured. This counts the others, by their last message's role.
     later_requests: Counter[str] = Counter()
     for record in map(TemplatedTextParser(tokenizer, data).as_chat, reader):
         try:
@@ -107,7 +108,11 @@ def _check_tool_turns(report: SourceReport, tool_turns: int) -> None:
 
 
 def _prompt_of(record: Conversation, tokenizer: Any, data: DataConfig) -> list[int]:
-    """A record's ids up to its first supervised one, its whole text, or its first request."""
+    """Return a record's prompt as token ids.
+
+    Of token ids, that is those before the first supervised one. Of plain text it is the whole, and
+    of a chat the first request.
+    """
     if record.input_ids is not None:
         if record.loss_mask and any(record.loss_mask):
             return record.input_ids[: record.loss_mask.index(True)]

@@ -11,6 +11,7 @@ from ds_dflash.evaluation.measure import Report
 from ds_dflash.terminal import plural, printable, printable_lines
 
 _BAR_WIDTH = 30
+# How ``Report.lossless`` is shown: whether the drafter left the target's output unchanged.
 _UNCHANGED = {True: "yes", False: "no", None: "not compared"}
 
 

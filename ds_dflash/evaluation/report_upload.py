@@ -27,8 +27,8 @@ _METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tok
 class EvalTracker:
     """Logs each report as an MLflow run, nested under the drafter's training run if it has one.
 
-    Make it before decoding, so that a wrong address costs no wait. An empty ``uri`` or
-    ``experiment`` is found as the trainer finds it.
+    Make it before decoding, so that a wrong address is reported at once. An empty ``uri`` or
+    ``experiment`` comes from MLflow's environment variables or the defaults, as in training.
     """
 
     def __init__(self, uri: str, experiment: str | None) -> None:
@@ -43,6 +43,7 @@ class EvalTracker:
             self._run = MlflowRun(self._uri, retries=2)
             destination.check(self._run, split_secrets(self._uri)[0])
             self._experiment = destination.experiment(self._run)
+            # This creates the experiment if need be, and so fails now if the store is unusable.
             self._run.experiment_id(self._experiment)
 
     def log(self, report: Report) -> str | None:
@@ -77,14 +78,14 @@ class EvalTracker:
     def require_artifacts(self) -> None:
         """Raise if a report's files could not be stored.
 
-        Call it after the last ``log``, so that the failure holds back no figures.
+        Call it after the last ``log``, so that every report's metrics are logged despite it.
         """
         if self._artifact_error:
             raise self._artifact_error
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
-        # Each kind of store raises its own library's errors.
+        # Each kind of MLflow store raises its own library's errors.
         try:
             yield
         except UserError:

@@ -95,7 +95,10 @@ def _write_records(path: Path, records: list[dict[str, Any]], access: ReadAccess
 
 
 class _Evaluation:
-    """Making one checks the options and reads the prompts. ``measure`` then loads the models."""
+    """The state of one ``ds-dflash eval``.
+
+    Making one checks the options and reads the prompts. ``measure`` then loads the models.
+    """
 
     def __init__(self, options: EvalOptions, cleanup: ExitStack) -> None:
         self._options = options
@@ -140,7 +143,10 @@ class _Evaluation:
             self._terminal.say(f"Read {prompts.description}.")
 
     def measure(self) -> Iterator[Report]:
-        """Load the target once and each drafter in turn, and yield a report for each case."""
+        """Load the target once and each drafter in turn, and yield the reports.
+
+        There is one for each drafter, prompt set, draft length and batch size.
+        """
         options = self._options
         model = self._target.load(self._device, self._precision)
         stop_notes = self._parser.stop_notes(self._target.eos_token_ids)
@@ -166,7 +172,9 @@ class _Evaluation:
                 drafted = comparisons[source].decode(drafter, asked_tokens, show_progress)
                 draft_tokens = check_draft_tokens(drafter.shape, asked_tokens)
                 case = {"drafter": name, "source": source, "draft_tokens": draft_tokens}
-                self.per_prompt += [case | self._record(prompts, request) for request in drafted]
+                self.per_prompt += [
+                    case | self._per_prompt_record(prompts, request) for request in drafted
+                ]
                 notes = [
                     *prompts.notes,
                     *_embedding_scale_notes(drafter.shape, model),
@@ -195,6 +203,7 @@ class _Evaluation:
                     check_draft_tokens(shape, tokens)
 
     def _max_prompt_tokens(self) -> int:
+        # NO_WINDOW is longer than any sequence, and stands in for a context without a limit.
         context = self._target.max_context_tokens() or NO_WINDOW
         if self._options.max_new_tokens >= context:
             raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
@@ -221,7 +230,7 @@ class _Evaluation:
         settings |= asdict(self._sampling)
         return settings | {"device": str(self._device), "precision": self._precision}
 
-    def _record(self, prompts: PromptSet, request: Request) -> dict[str, Any]:
+    def _per_prompt_record(self, prompts: PromptSet, request: Request) -> dict[str, Any]:
         tokenizer = self._target.tokenizer
         return {
             "location": prompts.locations[request.key],
@@ -235,7 +244,7 @@ class _Evaluation:
 
 
 def _as_export(name: str, cleanup: ExitStack) -> str:
-    """Return a drafter's name as it is, but export a checkpoint to a temporary folder."""
+    """Return where to load a drafter from: ``name``, or for a checkpoint a temporary export."""
     if not Path(name, MANIFEST).is_file():
         return name
     verify(Path(name))
@@ -251,13 +260,14 @@ def _with_recommendations(reports: Sequence[Report]) -> list[Report]:
         return report.settings["drafter"], report.settings["source"], report.batch_size
 
     best = {}
-    # The fastest of each case comes last, and stays.
+    # The fastest report of each case comes last, and so overwrites the others.
     for report in sorted(reports, key=lambda report: report.speedup):
         best[case(report)] = report.recommended_draft_tokens
     return [replace(report, recommended_draft_tokens=best[case(report)]) for report in reports]
 
 
 def _embedding_scale_notes(shape: DrafterShape, model: Any) -> list[str]:
+    """Warn if the drafter multiplies token embeddings by another factor than the target does."""
     scale = float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
     if isclose(shape.embedding_scale, scale, rel_tol=0.01):
         return []

@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(cls, readings: Sequence[tuple[int, float]]) -> "Pace":
-        """Compute it from the rounds and the seconds so far, read at several moments."""
+        """Compute the pace from several readings of the rounds and the seconds so far."""
         rounds, seconds = readings[-1]
         early_rounds, early_seconds = readings[(len(readings) - 1) // 2]
         if early_rounds in (0, rounds):
@@ -43,7 +43,7 @@ def limit_tokens_per_s(model: Any) -> float:
 
 
 def bytes_per_token(model: Any) -> int:
-    """The bytes of the head and the layers, counting only the experts that one token uses."""
+    """The bytes of weights that decoding one token reads. Of experts, only those it uses count."""
     text_config = model.config.get_text_config()
     embedding = model.get_input_embeddings().weight
     is_tied = embedding is model.get_output_embeddings().weight
@@ -52,7 +52,7 @@ def bytes_per_token(model: Any) -> int:
         # A token reads only one row of the embedding, unless that is the head too.
         if weight is not embedding or is_tied:
             total += active_values(name, weight, text_config) * weight.itemsize
-    # FP8 weights are not among the parameters.
+    # A ``FrozenLinear`` keeps its FP8 weights in ``cast``, which is not among the parameters.
     for module in model.modules():
         if isinstance(module, FrozenLinear):
             total += module.cast.nbytes

@@ -34,6 +34,7 @@ Figures = Mapping[str, float | int | str]
 """The rows of the card's table "Measured", by label."""
 
 STARTED_FROM = "Started from"
+"""The label of the figure that names the drafter from which a warm start began."""
 _MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
 _SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
@@ -45,15 +46,18 @@ _FOLDER_IN_HUB_CACHE = re.compile(
 
 
 @dataclass(frozen=True)
-class _Model:
-    """A model as the card names it. A target with no name is the folder in the variable TARGET."""
+class _ModelName:
+    """A model as the card names it. With no name, commands use the folder in $TARGET."""
 
     name: str | None = None
     revision: str | None = None
 
     @classmethod
     def publishable(cls, model: str, revision: str | None = None) -> Self:
-        """Keep a name on the Hub, also that of a folder in the Hub's cache, but no other folder."""
+        """Name a model without giving away a local path.
+
+        A Hub name is kept, a folder in the Hub's cache gets its Hub name, and any other gets none.
+        """
         cached = _FOLDER_IN_HUB_CACHE.fullmatch(os.path.realpath(model))
         if cached:
             owner, name, commit = cached.groups()
@@ -64,10 +68,12 @@ class _Model:
 
     @property
     def in_shell(self) -> str:
+        """The model and its revision as arguments of a shell command."""
         return shlex.join([self.name, *revision_flags(self.revision)]) if self.name else '"$TARGET"'
 
     @property
     def in_python(self) -> str:
+        """The model as a Python expression."""
         return repr(self.name) if self.name else 'os.environ["TARGET"]'
 
     @property
@@ -85,12 +91,12 @@ def model_card(
     adapter_base: str | None = None,
     settings: Mapping[str, Any] = {},
 ) -> str:
-    """Return an export's README.md. The ``settings`` are shown as they are.
+    """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
     ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
     adapter.
     """
-    model = _Model.publishable(target, revision)
+    model = _ModelName.publishable(target, revision)
     paragraphs = [
         *_introduction(shape, model, family),
         *_tables(figures, settings),
@@ -102,11 +108,11 @@ def model_card(
 
 def publishable_drafter_name(source: str) -> str:
     """Return what the card calls the drafter that a run started from."""
-    return _Model.publishable(source).name or "a local drafter"
+    return _ModelName.publishable(source).name or "a local drafter"
 
 
 def rewrite_old_card(card: str, shape: DrafterShape) -> str:
-    """Return today's card with the target and the figures of one that names local folders."""
+    """Rewrite an earlier release's card, which names local folders. Its figures are kept."""
     old = migrations.parse_old_card(card)
     figures = dict(old.figures)
     if STARTED_FROM in figures:
@@ -123,7 +129,7 @@ def with_download_command(card: str, repo: str) -> str:
 # The card's sections, each as a list of paragraphs
 
 
-def _introduction(shape: DrafterShape, model: _Model, family: str | None) -> list[str]:
+def _introduction(shape: DrafterShape, model: _ModelName, family: str | None) -> list[str]:
     front_matter: dict[str, Any] = {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]}
     if model.name:
         front_matter["base_model"] = model.name
@@ -156,7 +162,7 @@ def _tables(figures: Figures, settings: Mapping[str, Any]) -> list[str]:
     return paragraphs
 
 
-def _first_commands(model: _Model) -> list[str]:
+def _first_commands(model: _ModelName) -> list[str]:
     paragraphs = [
         "## Before you run a command",
         "The commands below find the drafter through a variable.",
@@ -171,19 +177,19 @@ def _first_commands(model: _Model) -> list[str]:
 
 
 def _serving(
-    shape: DrafterShape, model: _Model, family: str | None, adapter_base: str | None
+    shape: DrafterShape, model: _ModelName, family: str | None, adapter_base: str | None
 ) -> list[str]:
     paragraphs = ["## Serve it", f"{engine_support(family)}."]
     paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
     if adapter_base:
-        base_name = _Model.publishable(adapter_base).name
+        base_name = _ModelName.publishable(adapter_base).name
         base = _code(base_name) if base_name else "a local model"
         paragraphs += [
             f"The target is a LoRA adapter of {base}. Serve the two merged, as they were in"
             " training:",
             _fenced("python", _merge_code(model)),
         ]
-        model = _Model(_MERGED_TARGET)
+        model = _ModelName(_MERGED_TARGET)
 
     commands = {VLLM: _vllm_command(model, shape), SGLANG: _sglang_command(model, shape)}
     for engine, command in commands.items():
@@ -201,7 +207,7 @@ def _serving(
         " within 2% of ds-dflash eval's. This drafter was not among them.",
         _fenced("sh", _llama_cpp_commands(model, shape)),
     ]
-    # ``AutoModelForCausalLM`` loaded all targets whose family was not recorded.
+    # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
     is_causal_lm = family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if shape.variant == "dflash" and is_causal_lm:
         paragraphs += [
@@ -216,27 +222,27 @@ def _serving(
 # Commands and code for each engine
 
 
-def _merge_code(adapter: _Model) -> str:
+def _merge_code(adapter: _ModelName) -> str:
     imports = "import ds_dflash" if adapter.name else "import os\n\nimport ds_dflash"
     arguments = f"{adapter.in_python}, {_MERGED_TARGET!r}{adapter.revision_argument}"
     return f"{imports}\n\nds_dflash.merge_target({arguments})"
 
 
-def _vllm_command(target: _Model, shape: DrafterShape) -> str:
+def _vllm_command(target: _ModelName, shape: DrafterShape) -> str:
     # The variable stands outside the single quotes, so that the shell expands it.
     before, after = speculative_config(shape, "$DRAFTER").split("$DRAFTER")
     config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
     return f"vllm serve {target.in_shell} --speculative-config {config}"
 
 
-def _sglang_command(target: _Model, shape: DrafterShape) -> str:
+def _sglang_command(target: _ModelName, shape: DrafterShape) -> str:
     algorithm = variant_class(shape.variant).method.upper()
     return rf"""python -m sglang.launch_server --model-path {target.in_shell} \
   --speculative-algorithm {algorithm} --speculative-num-draft-tokens {shape.draft_tokens + 1} \
   --speculative-draft-model-path {_DRAFTER}"""
 
 
-def _llama_cpp_commands(target: _Model, shape: DrafterShape) -> str:
+def _llama_cpp_commands(target: _ModelName, shape: DrafterShape) -> str:
     if target.name in (None, _MERGED_TARGET):
         download = ""
         folder = target.in_shell
@@ -251,7 +257,7 @@ llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
   --spec-type draft-{method} --spec-draft-n-max {shape.draft_tokens}"""
 
 
-def _transformers_code(target: _Model) -> str:
+def _transformers_code(target: _ModelName) -> str:
     return f"""\
 import os
 
@@ -271,7 +277,7 @@ max_new_tokens=64)
 print(tokenizer.decode(output[0]))"""
 
 
-# Markdown, in which the user's text stays text
+# Markdown, with the user's text quoted so that it is never read as markup
 
 
 def _table(heading: str, cells: Mapping[str, str]) -> str:
@@ -280,7 +286,7 @@ def _table(heading: str, cells: Mapping[str, str]) -> str:
 
 
 def _backticks(text: str, fewest: int) -> str:
-    """Return more backticks than any run in ``text``, so that it cannot close its own quotation."""
+    """Return more backticks than any run in ``text``, so that the text cannot end its quoting."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     return "`" * max(fewest, longest + 1)
 

@@ -1,7 +1,7 @@
 """Which serving engines can serve a drafter, where they differ from training, and vLLM's command.
 
-An engine has a class for each family of targets, and only some of those classes can hand the
-target's hidden states to a drafter.
+A target's *family* is the ``model_type`` in its config. An engine has a class for each family, and
+only some of those classes can hand the target's hidden states to a drafter.
 """
 
 import json
@@ -39,7 +39,7 @@ _ANSWERS = {True: "yes", False: "no", None: "not known"}
 
 
 def can_serve(family: str | None) -> dict[str, bool | None]:
-    """Say for each engine whether it can serve a drafter for such a target. None is not known."""
+    """Say for each engine whether it can serve a drafter for such a target. None means unknown."""
     for (vllm, sglang), names in FAMILIES.items():
         if family in names.split():
             return {VLLM: vllm, SGLANG: sglang}
@@ -54,9 +54,9 @@ def engine_support(family: str | None) -> str:
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
-    """List where an engine cannot serve this drafter, or computes another function.
+    """Warn of each engine that cannot serve this drafter, or runs it unlike training did.
 
-    An engine that computes another function than training did accepts fewer tokens.
+    If an engine computes the drafter's outputs differently, fewer draft tokens are accepted.
     """
     variant = variant_class(shape.variant)
     warnings = list(variant.caveats)

@@ -1,4 +1,7 @@
-"""Writing the folder that serving engines load, and reading such folders, whoever wrote them."""
+"""Writing the folder that serving engines load, and reading such folders, whoever wrote them.
+
+Such a folder is an export. ``format.py`` describes what is in its config and its weights.
+"""
 
 import hashlib
 import json
@@ -37,8 +40,9 @@ WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 _STAGING = ".ds-dflash-partial"
+"""The subfolder in which new files are written, before they are renamed into place."""
 # These are keys in the metadata of the weights. The digests of the config and the card mark an
-# export as ours, and show whether the user has edited either.
+# export as ours, and show whether the user has edited either. The other key holds the run's ID.
 _DIGESTS = "ds_dflash_digests"
 _RUN = "ds_dflash_run"
 
@@ -60,8 +64,8 @@ def save_drafter(
     and a config or card that the user has edited is kept under another name.
 
     Given the ID of a ``run``, it refuses to replace another run's export. It also backs up an
-    export whose weights are neither the new ones nor among the ``reproducible`` state dicts, and
-    then returns the backup's folder.
+    export whose weights are neither the new ones nor among the ``reproducible`` state dicts (those
+    that could be exported again), and then returns the backup's folder.
     """
     sizes = {name: tensor.shape for name, tensor in weights.items()}
     expected = {name: tensor.shape for name, tensor in blank_drafter(shape).state_dict().items()}
@@ -124,6 +128,7 @@ def digest(text: bytes) -> str:
 
 
 def _served_tensors(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Copy a state dict to the CPU, with the names and the dtype that an export stores."""
     return {
         name: tensor.detach().to("cpu", dtype, copy=True).contiguous()
         for name, tensor in to_served(weights).items()
@@ -139,14 +144,14 @@ def _has_weights(folder: Path, tensors: Mapping[str, Tensor]) -> bool:
 
 def _back_up(folder: Path) -> Path:
     """Copy the export in ``folder`` to a new subfolder, and return that."""
-    draft = folder / _STAGING / "earlier"
-    draft.mkdir(exist_ok=True)
+    staged_backup = folder / _STAGING / "earlier"
+    staged_backup.mkdir(exist_ok=True)
     for name in (WEIGHTS, CARD, CONFIG):
         if (folder / name).exists():
-            shutil.copy2(folder / name, draft / name)
-            sync(draft / name)
+            shutil.copy2(folder / name, staged_backup / name)
+            sync(staged_backup / name)
     backup = unused_path(folder / "earlier")
-    publish(draft, backup)
+    publish(staged_backup, backup)
     return backup
 
 
@@ -165,7 +170,9 @@ def _replace_export(staging: Path, folder: Path, earlier_digests: Mapping[str, s
         publish(staging / name, folder / name)
 
 
-# Reading. A ``source`` is a folder or a Hub repository, in the standard format or speculators'.
+# Reading. A ``source`` is a folder or a Hub repository, in the standard format (which we write) or
+# in that of the speculators library. A drafter from another trainer may have a *draft vocabulary*:
+# a subset of the target's tokens, outside which it proposes none. Its tensor ``d2t`` gives them.
 
 
 def read_shape(source: str) -> DrafterShape:
@@ -211,8 +218,8 @@ def check_embedding_and_head(source: str, embedding: Tensor, head: Tensor) -> No
         vocabulary = draft_vocabulary(stored, len(head))
         if vocabulary is not None:
             head = head[vocabulary.to(head.device)]
-        for name, targets in zip(TARGET_COPIES, (embedding, head), strict=True):
-            if name in stored and not stored[name].bfloat16().equal(targets.bfloat16().cpu()):
+        for name, target_tensor in zip(TARGET_COPIES, (embedding, head), strict=True):
+            if name in stored and not stored[name].bfloat16().equal(target_tensor.bfloat16().cpu()):
                 raise UserError(
                     f"its own {name} differs from the target's; name the target that it was"
                     " trained for"

@@ -1,7 +1,9 @@
 """The format that serving engines read: a drafter's ``config.json``, and the names of its tensors.
 
-We write the standard format, and read that and speculators'. Reading refuses whatever ``Drafter``
-would compute differently from an engine.
+The *standard* format is a Qwen3 config with a ``dflash_config`` section, and tensors named as in
+transformers' Qwen3. We write that, and read both it and the format of the speculators library.
+Reading refuses whatever ``Drafter`` would compute differently from an engine. *Served* names are
+those of the standard format, as opposed to those of ``Drafter``, which fuses some projections.
 """
 
 from collections.abc import Mapping
@@ -23,7 +25,7 @@ Config = dict[str, Any]
 
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
-# Each field of ``DrafterShape``, with its key in the config.
+# Sizes that every config must give: the field of ``DrafterShape``, with its key in the config.
 _SIZES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -33,9 +35,9 @@ _SIZES = {
     "max_positions": "max_position_embeddings",
 }
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# Each of these keys makes some engine compute another function, unless it is absent or has this
-# value.
-_ONLY_VALUES = {
+# Keys that some engine reads, each with the one value that ``Drafter`` implements. A key may be
+# absent. With any other value, the engine would compute different outputs from ours.
+_SUPPORTED_VALUES = {
     "hidden_act": "silu",
     "markov_head_type": "vanilla",
     "context_kv": "shared",
@@ -109,7 +111,7 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         "rope_parameters": shape.rope_parameters,
         "layer_types": [_SLIDING if layer in shape.sliding_layers else _FULL for layer in layers],
         "use_sliding_window": bool(shape.sliding_layers),
-        # transformers' assistant rejects a null window even if no layer uses it.
+        # transformers' class for drafters rejects a null window even if no layer uses it.
         "sliding_window": shape.sliding_window or shape.max_positions,
         **_causality_keys(shape),
         "num_target_layers": shape.num_target_layers,
@@ -124,7 +126,10 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
 
 
 def _causality_keys(shape: DrafterShape) -> Config:
-    """Return the keys that say which layers are causal. With none, the sliding layers are."""
+    """Return the keys that say which layers attend causally within a block.
+
+    Without any such key, engines take the sliding-window layers to be the causal ones.
+    """
     causal = set(shape.causal_layers)
     if not causal:
         return {"is_causal": False} if shape.sliding_layers else {}
@@ -171,7 +176,7 @@ def _merged(*configs: Config | None) -> Config:
 
 
 def _flatten_standard(config: Config) -> tuple[str, Config]:
-    """Return the variant, and the keys of the config and its sections in one mapping."""
+    """Return the variant, and the config's top-level and nested keys in one mapping."""
     variant = _variant_of(config.get("architectures") or [])
     sections = [config.get(name) for name in ("eagle_config", "dflash_config", "dspark_config")]
     keys = _merged(config, *sections)
@@ -190,7 +195,7 @@ def _variant_of(architectures: list[str]) -> str:
 
 
 def _flatten_speculators(config: Config) -> tuple[str, Config]:
-    """Return the variant, and the config's keys as the standard format has them."""
+    """Return the variant, and a speculators config's keys as the standard format has them."""
     variant = config["speculators_model_type"]
     if variant not in VARIANTS:
         raise UserError(f"it is a speculators '{variant}' model, not one of {', '.join(VARIANTS)}")
@@ -206,6 +211,7 @@ def _flatten_speculators(config: Config) -> tuple[str, Config]:
 
 
 def _shape(variant: str, keys: Config) -> DrafterShape:
+    """Build the shape from ``keys``, a config that has been flattened into one mapping."""
     rope = _rope_parameters(keys)
     layers = keys["num_hidden_layers"]
     heads = keys["num_attention_heads"]
@@ -215,8 +221,11 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
     is_qwen3 = keys.get("model_type") == "qwen3"
     head_dim = keys.get("head_dim", 128 if is_qwen3 else keys["hidden_size"] // (heads or 1))
 
-    only_values = _ONLY_VALUES | {"rope_dim": head_dim, "target_hidden_size": keys["hidden_size"]}
-    _refuse_other_values(only_values, rope, keys)
+    supported_values = _SUPPORTED_VALUES | {
+        "rope_dim": head_dim,
+        "target_hidden_size": keys["hidden_size"],
+    }
+    _refuse_other_values(supported_values, rope, keys)
     _refuse_other_attention(keys)
 
     window = None
@@ -236,7 +245,7 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         num_target_layers=keys.get("num_target_layers"),
         rms_norm_eps=keys.get("rms_norm_eps", 1e-6),
         attention_bias=keys.get("attention_bias", False),
-        rope_parameters={key: value for key, value in rope.items() if key not in only_values},
+        rope_parameters={key: value for key, value in rope.items() if key not in supported_values},
         embedding_scale=keys.get("input_embedding_scale", 1.0),
         logit_multiplier=keys.get("output_multiplier", 1.0),
         logit_softcap=keys.get("final_logit_softcapping") or None,
@@ -247,10 +256,10 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
     )
 
 
-def _refuse_other_values(only_values: Mapping[str, Any], *configs: Config) -> None:
-    for key, only in only_values.items():
+def _refuse_other_values(supported_values: Mapping[str, Any], *configs: Config) -> None:
+    for key, supported in supported_values.items():
         for config in configs:
-            if config.get(key, only) != only:
+            if config.get(key, supported) != supported:
                 raise UserError(
                     f"{key} = {config[key]!r} is not supported: this program would compute another"
                     " function"
@@ -366,7 +375,7 @@ def _check_shape(shape: DrafterShape) -> None:
         raise UserError(
             f"it taps target layers {ids}; only ascending outputs of decoder layers are supported"
         )
-    # Building it refuses RoPE settings that it does not support.
+    # Built only as a check: ``Rotary`` raises for RoPE settings that it does not support.
     Rotary(shape)
 
 
@@ -381,6 +390,8 @@ _SERVED_MODULES = {
 }
 TARGET_COPIES = ("embed_tokens.weight", "lm_head.weight")
 """Some trainers store the target's frozen embedding and head beside the drafter."""
+# Stored tensors that ``Drafter`` has no parameter for. The "verifier" is speculators' word for the
+# target. ``t2d`` and ``d2t`` map between the target's vocabulary and a smaller draft vocabulary.
 _NOT_PARAMETERS = (*TARGET_COPIES, "verifier_lm_head.weight", "verifier_norm.weight", "t2d", "d2t")
 
 
@@ -404,9 +415,10 @@ def from_served(shape: DrafterShape, stored: Mapping[str, Tensor]) -> dict[str, 
             f"it has tensors that a {shape.variant} drafter does not compute with, such as"
             f" {min(extra)}"
         )
+    # The variant adds to ``found`` whatever another trainer's export may leave out.
     variant_class(shape.variant)(shape).complete(found, draft_vocabulary(stored, shape.vocab_size))
-    for name, like in expected.items():
-        _check_tensor(name, found.get(name), like.shape)
+    for name, blank_tensor in expected.items():
+        _check_tensor(name, found.get(name), blank_tensor.shape)
     return {name: torch.cat([found[part] for part in _served_names(name)]) for name in blank}
 
 

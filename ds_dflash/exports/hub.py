@@ -60,11 +60,14 @@ def upload_export(folder: Path, repo: str, public: bool) -> str:
 
 
 def _check_export(folder: Path) -> dict[str, str]:
-    """Refuse a folder that holds no whole export of ours, and return its text files' digests."""
-    # ``read_weights`` would take any other name for a repository.
+    """Refuse a folder that holds no whole export of ours, and return its text files' digests.
+
+    Those are the hashes that the config and the card had when they were exported.
+    """
+    # ``read_weights`` would look for a name that is no folder on the Hub.
     if not folder.is_dir():
         raise UserError(f"'{folder}' is not a folder. Name an export, such as OUTPUT_DIR/drafter.")
-    read_weights(str(folder))
+    read_weights(str(folder))  # Only a check: it raises if the config or the weights are unusable.
     try:
         return check_export_folder(folder)
     except UserError:
@@ -113,11 +116,11 @@ def _check_content(hub: HfApi, repo: str, info: ModelInfo) -> None:
         return
     if WEIGHTS in names and CONFIG in names and _has_drafter_config(hub, repo, info.sha):
         return
-    shown = ", ".join(names[:_FILES_SHOWN])
+    files = ", ".join(names[:_FILES_SHOWN])
     if len(names) > _FILES_SHOWN:
-        shown += ", ..."
+        files += ", ..."
     raise UserError(
-        f"{repo} holds something other than a drafter ({shown}), so it is left alone. Name a new "
+        f"{repo} holds something other than a drafter ({files}), so it is left alone. Name a new "
         "or empty repository."
     )
 

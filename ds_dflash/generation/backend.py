@@ -49,7 +49,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why one request has no response. Other requests may still get theirs."""
+    """Why one request could not be answered. Other requests may still get their responses."""
 
     reason: str
     by_server: bool = False
@@ -57,7 +57,7 @@ class Refusal:
 
 
 class ServerFailure(UserError):
-    """The server answers no request for now."""
+    """The server is failing as a whole, and not just on one request."""
 
 
 class Backend(Protocol):
@@ -75,40 +75,45 @@ class ResponseParser:
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
         self._tokenizer = tokenizer
-        self._form = read_answer_form(tokenizer, config)
+        self._answer_form = read_answer_form(tokenizer, config)
+        """What the chat template puts around an answer's content, and how it ends the turn."""
 
     def stop_ids(self, eos_ids: frozenset[int]) -> frozenset[int]:
         """The target's EOS tokens, and the tokens with which the chat template ends a turn."""
-        return eos_ids | self._form.end_ids
+        return eos_ids | self._answer_form.end_ids
 
     def stop_notes(self, eos_ids: frozenset[int]) -> list[str]:
-        """Warnings on where a server, which knows only the EOS tokens, would stop elsewhere."""
+        """Warn of each token that ends a turn but is no EOS token, so that a server ignores it.
+
+        The warnings from reading the chat template are returned too.
+        """
         notes = [
             f"The chat template ends a turn with {self._decode([token])} ({token}), which the "
             "target does not list as an EOS token. Responses end there; to have a server do so, "
             "add it to eos_token_id in generation_config.json."
-            for token in sorted(self._form.end_ids - eos_ids)
+            for token in sorted(self._answer_form.end_ids - eos_ids)
         ]
-        return [*notes, *self._form.notes]
+        return [*notes, *self._answer_form.notes]
 
     def parse(self, ids: list[int], prompt_ids: list[int], stop_ids: Collection[int]) -> Response:
         """Decode generated ids, with the reasoning apart from the content as a server gives it."""
         stopped = ids[-1] in stop_ids
         text = self._decode(ids[:-1] if stopped else ids)
         prompt_end = self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
-        message = assistant_message(text, prompt_end, self._form.reasoning_tags)
+        message = assistant_message(text, prompt_end, self._answer_form.reasoning_tags)
         return Response({**message, "token_ids": ids}, stopped)
 
     def trim(self, response: Response, prompt_ids: list[int]) -> Response:
         """Remove what was written past the turn's end, and what the template will add again."""
-        form = self._form
+        form = self._answer_form
         ids = response.message.get("token_ids", [])
         turn_ids = form.turn(ids)
         if len(turn_ids) < len(ids):
             response = self.parse(turn_ids, prompt_ids, form.end_ids)
         content = response.message["content"]
         stopped = response.stopped
-        # Only without ids: where they are known, such a string is plain text and no stop token.
+        # The text is searched for a stop token's string only if there are no ids. With ids, the
+        # turn has been cut already, so any such string that is left is ordinary text.
         if not ids:
             for end_id in form.end_ids:
                 content, found, _ = content.partition(self._decode([end_id]))
@@ -127,7 +132,11 @@ class ResponseParser:
 def assistant_message(
     text: str, prompt_end: str, more_tags: Iterable[tuple[str, str]] = ()
 ) -> Message:
-    """Split a decoded response into reasoning and content, as a server would."""
+    """Split a decoded response into reasoning and content, as a server would.
+
+    ``prompt_end`` is the text of the prompt's last tokens. ``more_tags`` are further pairs of tags
+    that open and close the reasoning.
+    """
     for opening, closing in (*_REASONING_TAGS, *more_tags):
         # Some templates open the reasoning themselves, at the end of the prompt.
         if text.lstrip().startswith(opening) or prompt_end.rstrip().endswith(opening):

@@ -18,6 +18,7 @@ from ds_dflash.generation.backend import Backend, Refusal, Request, Response, Re
 _DROPPED_ROLES = ("assistant", "tool")
 """The target writes its own answers, and a tool's results belong to another model's calls."""
 _SHORTEST_ANSWER: Message = {"role": "assistant", "content": "."}
+"""Stands in for a response that is not written yet, when checking that later turns can fit."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Result:
     output: dict[str, Any] | None
     """Its line in the output file, or None if it was skipped."""
     counts: dict[str, int]
+    """Its ``responses`` and their ``tokens``; the responses that were ``cut`` at a limit or came
+    ``without_ids``; the ``tool_results`` dropped; and the requests ``lost``, that is, left without
+    a response. A count of zero may be absent."""
     problem: str | None
     """Where and why it was skipped or ended early."""
     server_failed: bool = False
@@ -52,7 +56,7 @@ class RequestBuilder:
 
     @cached_property
     def tokenizer_id(self) -> str:
-        """Names the vocabulary that the token ids belong to."""
+        """An ID of the vocabulary that the token ids belong to."""
         return tokenizer_id(self._tokenizer)
 
     def as_chat(self, record: Conversation | BadRecord) -> Conversation | BadRecord:
@@ -66,7 +70,7 @@ class RequestBuilder:
         template_args: dict[str, Any] | None = None,
         name: str = "",
     ) -> Request | Refusal:
-        """Ask for the answer to ``messages``, with a seed made from the run's seed and ``name``."""
+        """Build the request that answers ``messages``, seeded by the run's seed and ``name``."""
         own_args = template_args or {}
         try:
             template, _ = self.template.for_record(own_args)
@@ -96,7 +100,10 @@ class RequestBuilder:
         )
 
     def answerable_turns(self, record: Conversation) -> tuple[int, str | None]:
-        """How many user turns can be answered if all answers are short, and what stops the next."""
+        """Count the user turns that can be answered if every answer is as short as possible.
+
+        Also return why the next turn cannot be answered, or None if all can.
+        """
         chat, answer_indices = with_shortest_answers(record)
 
         def problem(end: int) -> str | None:
@@ -111,6 +118,8 @@ class RequestBuilder:
 
 @dataclass
 class _ActiveConversation:
+    """A record that is being answered, with the messages and responses so far."""
+
     record: Conversation
     remaining: deque[Message]
     """The record's messages that are not in the history yet."""
@@ -121,14 +130,16 @@ class _ActiveConversation:
 
     @classmethod
     def start(cls, record: Conversation) -> "_ActiveConversation":
-        kept = deque(each for each in record.messages if each["role"] not in _DROPPED_ROLES)
+        prompt_messages = deque(
+            each for each in record.messages if each["role"] not in _DROPPED_ROLES
+        )
         tool_results = sum(each["role"] == "tool" for each in record.messages)
-        return cls(record, kept, counts=Counter(tool_results=tool_results))
+        return cls(record, prompt_messages, counts=Counter(tool_results=tool_results))
 
     def add_response(self, response: Response) -> None:
         message = response.message
         ids = message.get("token_ids", ())
-        # Token ids show by themselves whether they end in a stop token.
+        # A cut response needs a flag only if it has no ids: ids show whether a stop token came.
         if not response.stopped and not ids:
             message = message | {"stopped": False}
         self.history.append(message)
@@ -205,10 +216,10 @@ class ConversationLoop:
     def _finish(self, index: int, refusal: Refusal | None) -> Result:
         conversation = self._active.pop(index)
         record = conversation.record
-        answered = conversation.counts["responses"]
-        lost = count_lost(record, answered)
+        answered_turns = conversation.counts["responses"]
+        lost = count_lost(record, answered_turns)
         server_failed = refusal is not None and refusal.by_server
-        if not answered:
+        if not answered_turns:
             reason = refusal.reason if refusal else "it has no user turn to answer"
             return Result(
                 index, None, {"lost": lost}, f"{record.location}: {reason}", server_failed
@@ -216,7 +227,9 @@ class ConversationLoop:
         counts = {name: count for name, count in conversation.counts.items() if count}
         if lost:
             counts["lost"] = lost
-        problem = f"{record.location}, turn {answered + 1}: {refusal.reason}" if refusal else None
+        problem = (
+            f"{record.location}, turn {answered_turns + 1}: {refusal.reason}" if refusal else None
+        )
         return Result(index, self._output(conversation), counts, problem, server_failed)
 
     def _output(self, conversation: _ActiveConversation) -> dict[str, Any]:
@@ -243,7 +256,7 @@ def _as_stored(message: Message) -> Message:
 
 
 def with_shortest_answers(record: Conversation) -> tuple[list[Message], list[int]]:
-    """The chat that will be written, with a placeholder for each answer, and their indices."""
+    """Return the chat with a placeholder answer after each user turn, and the answers' indices."""
     chat: list[Message] = []
     answer_indices = []
     for message in record.messages:
@@ -255,10 +268,10 @@ def with_shortest_answers(record: Conversation) -> tuple[list[Message], list[int
     return chat, answer_indices
 
 
-def count_lost(record: Conversation, answered: int | None = None) -> int:
-    """Count the requests left without a response once ``answered`` user turns have theirs.
+def count_lost(record: Conversation, answered_turns: int | None = None) -> int:
+    """Count the requests left without a response once the first user turns are answered.
 
-    By default every user turn has one, so only the requests after a tool's result are lost.
+    By default every user turn is, so only the requests after a tool's result are lost.
     """
     users = [index for index, message in enumerate(record.messages) if message["role"] == "user"]
-    return len(set(request_ends(record.messages)) - set(users[:answered]))
+    return len(set(request_ends(record.messages)) - set(users[:answered_turns]))

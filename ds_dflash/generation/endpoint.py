@@ -23,8 +23,9 @@ from ds_dflash.terminal import printable
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 """With these a server refuses one request, and may well answer the next."""
 _TEMPORARY_STATUSES = (408, 409, 429)
-"""The client has already retried these, and all from 500."""
+"""The OpenAI client retries these by itself, as it does every status from 500 up."""
 _ABORTED_FINISH_REASONS = ("abort", "error", "cancelled")
+"""The values of a completion's ``finish_reason`` which say that the server broke it off."""
 _RETRY_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10
 
@@ -54,13 +55,13 @@ class EndpointBackend:
         from the model's generation_config.json, as they do top_k."""
         if settings.temperature:
             self.neutral_fields["min_p"] = 0.0
-        self._slots = threading.Semaphore(concurrency)
+        self._concurrency_limit = threading.Semaphore(concurrency)
         self._finished = queue.SimpleQueue[tuple[int, Response | Refusal | Exception]]()
 
     def probe(self, request: Request) -> bool:
         """Send a trial request, and return whether the server gives exact token ids.
 
-        A server that refuses so plain a request has the wrong settings, which is fatal.
+        If the server refuses even this request, our settings for it are wrong, which is fatal.
         """
         outcome = self._send_with_retries(request)
         if isinstance(outcome, Refusal) and self._names_a_neutral_field(outcome):
@@ -95,7 +96,7 @@ class EndpointBackend:
         return any(name in refusal.reason for name in self.neutral_fields)
 
     def _worker(self, key: int, request: Request) -> None:
-        with self._slots:
+        with self._concurrency_limit:
             try:
                 self._finished.put((key, self._send_with_retries(request)))
             except Exception as error:
@@ -182,7 +183,7 @@ class EndpointBackend:
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         # The first name is vLLM's, and the second SGLang's.
         ids = choice.get("token_ids") or choice.get("response_token_ids")
-        # Ids are exact only after the very prompt that training will put before them.
+        # The server's ids are of use only if it tokenised the prompt as training will.
         if ids and prompt_ids in (None, request.prompt_ids):
             raw_message["token_ids"] = ids
         try:
@@ -241,7 +242,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
         )
     return openai.OpenAI(
         base_url=settings.endpoint,
-        api_key="unused",  # It insists on one, and would otherwise take OPENAI_API_KEY.
+        api_key="unused",  # The client needs one, and would otherwise take OPENAI_API_KEY.
         max_retries=settings.retries,
         timeout=settings.timeout_s,
         http_client=http,
@@ -249,7 +250,11 @@ def _client(settings: GenerateConfig, key: str) -> Any:
 
 
 def _for_the_server(message: Message) -> Message:
-    """Drop our own keys and empty lists, and write the arguments of tool calls as JSON text."""
+    """Put a message of the history in the form of OpenAI's API.
+
+    That drops empty lists and the keys with which ds_dflash notes how an answer was written, such
+    as ``token_ids``. The arguments of tool calls become JSON text.
+    """
     return with_text_arguments(
         {name: value for name, value in message.items() if name not in MARKS and value != []}
     )

@@ -1,4 +1,4 @@
-"""One rank's access to the target: an engine in this process, or a server."""
+"""One rank's means of having the target write responses: an engine in this process, or a server."""
 
 import json
 from dataclasses import replace
@@ -64,7 +64,7 @@ class Generator:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """All that must be the same when a job resumes, apart from the prompts."""
+        """The settings that must be the same when generation resumes, apart from the prompts."""
         config = self.config
         settings = response_settings(config) | {
             "generate.context_tokens": self.requests.context_tokens,
@@ -85,7 +85,10 @@ class Generator:
         return on_disk.source != self.requests.template.source
 
     def backend(self, prompts: int) -> tuple[Backend, int]:
-        """A backend for so many prompts, and its batch size. A loaded target is used again."""
+        """Return a backend for this number of ``prompts``, and its batch size.
+
+        A local backend is made once, so a second call does not load the target again.
+        """
         if self.config.generate.endpoint:
             batch_size = min(self.config.generate.batch_size or _ENDPOINT_BATCH_SIZE, prompts)
             return self._connect(batch_size), batch_size
@@ -188,7 +191,7 @@ def response_engine(
     launch: Launch,
     stop_ids: frozenset[int] = frozenset(),
 ) -> Engine:
-    """Build the engine that writes the responses. ``plan`` times the same one."""
+    """Build the engine that writes the responses. ``ds-dflash plan`` times the same one."""
     settings = config.generate
     return Engine(
         model,
@@ -214,8 +217,9 @@ def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> d
 def context_tokens(config: RunConfig, target: Target, *, local: bool = False) -> int:
     """The most tokens in a prompt and its response.
 
-    That is ``generate.context_tokens``, or else as much of a row as the target can decode. With
-    ``local``, it is for our own engine even if the responses come from an endpoint.
+    That is ``generate.context_tokens``, or else ``data.row_tokens`` capped at the longest context
+    that the target can decode. With ``local``, the cap is that of our own engine even if the
+    responses come from an endpoint.
     """
     requested = config.generate.context_tokens
     row_tokens = config.data.row_tokens

@@ -1,4 +1,9 @@
-"""A generation job: one rank's share of the responses to a file of prompts."""
+"""Running one rank's share of a generation job.
+
+A *job* in this file is the work of answering one file of prompts, however many launches that takes.
+Each rank records its results in the job's journal, and the last to finish writes the output file.
+An answer is *lost* if the prompts ask for it and the output will not have it.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +31,7 @@ from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural, show
 
 _WORK_IS_KEPT = "Finished conversations are kept, and the same command resumes."
+# The counts of a ``Summary`` that the closing message lists unless they are zero.
 _COUNT_LABELS = {
     "cut": "Responses cut at generate.max_new_tokens or generate.context_tokens",
     "without_ids": "Responses without exact token ids, whose text will be tokenised again",
@@ -45,7 +51,7 @@ def generate(config: RunConfig, target: Target, prompts: str, out: Path) -> None
 
 
 def generate_for_run(config: RunConfig, target: Target, checkpoint: CheckpointSettings) -> None:
-    """Answer this rank's share of the prompts with which a launch would begin."""
+    """Answer this rank's share of a run's prompts, as a launch would do before it trains."""
     for job in open_jobs(_standalone_generator(config, target), checkpoint):
         _run_standalone(job)
 
@@ -56,7 +62,10 @@ def open_jobs(generator: Generator, checkpoint: CheckpointSettings) -> list["Gen
 
 
 def check_responses(config: RunConfig, target: Target, checkpoint: CheckpointSettings) -> None:
-    """Refuse the responses in output_dir, complete or not, if a launch would. Writes nothing."""
+    """Raise if a launch would refuse the responses in output_dir, whether complete or not.
+
+    Nothing is written.
+    """
     for files in _run_files(config, checkpoint):
         if files.out.exists() or journal_folder(files).exists():
             generator = Generator(config, target, Launch(), Terminal(leads=False))
@@ -81,9 +90,9 @@ class _StoredJob:
         self._generator = generator
         config = generator.config
         self.prompts = PromptFile(
-            files.prompts, config.data, files.prompts_key, answered=files.out.exists()
+            files.prompts, config.data, files.prompts_key, has_output=files.out.exists()
         )
-        # A run that has trained on its responses has accepted what they lack.
+        # Once a run has trained on its responses, it is too late to object that many are missing.
         if not files.trained_on:
             self.prompts.require_answerable(generator.requests)
         self._run_settings = read_run_settings(config, files) if files.in_run else {}
@@ -91,7 +100,7 @@ class _StoredJob:
         self.comparison = PromptComparison(
             self.prompts, generator.requests, config.data.system, served
         )
-        # Stored journals hold these very words.
+        # Existing journals are compared with this text, so its wording must not change.
         prompts_id = f"{self.prompts.total} rows with hash {self.prompts.digest}"
         settings = generator.settings | {PROMPTS: prompts_id}
         access = ReadAccess.of(resolve(files.prompts), config.data, files.out.parent)
@@ -108,7 +117,10 @@ class _StoredJob:
 
 
 class GenerationJob:
-    """Making one reads the prompts, and finds which of them this rank has yet to answer."""
+    """One rank's work on a file of prompts: call ``answer``, and then ``finish``.
+
+    Making one reads the prompts, and finds which of them this rank has yet to answer.
+    """
 
     def __init__(self, generator: Generator, files: JobFiles) -> None:
         self._generator = generator
@@ -160,8 +172,8 @@ class GenerationJob:
         except ServerFailure as error:
             if not self.out.exists():
                 raise
-            # An earlier attempt has accepted the output with its gaps, and a script may well be run
-            # again without its server.
+            # An earlier attempt wrote the output without the responses that the server failed to
+            # give. It is still usable, and a script may well be run again without its server.
             is_rank_0 = self._generator.launch.rank == 0
             terminal = self._generator.terminal if is_rank_0 else Terminal(stderr=True)
             terminal.say(f"warning: {self.out} keeps the gaps that the endpoint left. {error}")
@@ -174,7 +186,11 @@ class GenerationJob:
         return speed
 
     def finish(self, all_have_answered: bool = False) -> str | None:
-        """Write the output and describe it, unless a rank is still at work or has done so."""
+        """Write the output, and return a description of it for the user.
+
+        Returns None if another rank is still at work, or if the output is written already.
+        ``all_have_answered`` says that every rank has returned from ``answer``.
+        """
         if self.complete:
             return None
         expected = range(self._prompts.total) if all_have_answered else self._pending
@@ -196,7 +212,7 @@ class GenerationJob:
             ready = time.perf_counter()
             records = (each for each in self._prompts.records() if each[0] in self._pending)
             loop = ConversationLoop(self._generator.requests, self._generator.parser, backend)
-            # Twice the batch, so that a prompt is waiting whenever a slot comes free.
+            # Twice the batch, so that a prompt is waiting whenever a batch slot comes free.
             results = loop.run(records, 2 * batch_size, report_step)
             if isinstance(backend, EndpointBackend):
                 results = self._defer_server_failures(results, backend)
@@ -223,40 +239,42 @@ class GenerationJob:
             self._check_lost(so_far)
 
     def _check_lost(self, summary: Summary) -> None:
-        """Check the losses again, since only real responses show how many later turns fit."""
+        """Stop if most answers are lost. Only real responses show how many later turns fit."""
         if not self._files.trained_on:
             self._prompts.check_lost(summary.counts["lost"], summary.problems, _WORK_IS_KEPT)
 
     def _defer_server_failures(
         self, results: Iterator[Result], backend: EndpointBackend
     ) -> Iterator[Result]:
-        """Yield the results that the server failed last, and only if their records are to blame.
+        """Hold back the results that the server failed, and yield them after all the others.
 
-        They are if they are few, and if the server still answers a trial request afterwards.
+        They are yielded only if the fault seems to lie in their records: they are few, and the
+        server still answers a trial request afterwards. Otherwise this raises ``ServerFailure``.
         """
         share = self._generator.config.data.max_bad_share
         records_per_rank = self._prompts.total / self._generator.launch.ranks
-        # ``too_many`` tolerates a few, but a short job in which most records fail is no success.
-        most_records = max(1, records_per_rank * max(share, 0.5))
+        # ``too_many`` tolerates a few failures, which in a short job may be most of the records.
+        max_failures = max(1, records_per_rank * max(share, 0.5))
         failed = []
         for result in results:
             if not result.server_failed:
                 yield result
                 continue
             failed.append(result)
-            if too_many(len(failed), records_per_rank, share) or len(failed) > most_records:
+            if too_many(len(failed), records_per_rank, share) or len(failed) > max_failures:
                 raise ServerFailure(
                     f"generate.endpoint failed {plural(len(failed), 'record')}, more than "
                     f"data.max_bad_share ({share:g}) allows. The first is {failed[0].problem}\n"
                     f"Mend the server, or raise that share to go without them. {_WORK_IS_KEPT}"
                 )
         if failed:
-            backend.probe(self._generator.trial_request())
+            backend.probe(self._generator.trial_request())  # Raises if the server refuses it.
         yield from failed
 
     def _writing(
         self, remedy: str = f"Make room, or put that right. {_WORK_IS_KEPT}"
     ) -> AbstractContextManager[None]:
+        """A context that turns a failed write into an error for the user."""
         problem = f"{self._files.out_key}: cannot write beside {self.out}"
         return explained(problem, OSError, remedy=remedy)
 

@@ -1,4 +1,8 @@
-"""What defines a generation job, and how it differs from the job that began its output."""
+"""The files and settings that define a generation job, that is, the answering of one prompt file.
+
+A journal stores the settings that it was begun with. They are compared with the current ones on
+resuming, so that one output never mixes responses that were written under different settings.
+"""
 
 import json
 from collections.abc import Mapping
@@ -25,8 +29,9 @@ TARGET_CONFIG = "the target's config or EOS tokens"
 _EXTRA_BODY = "generate.extra_body"
 
 READER_VERSION = 2
-"""Raise it when the same file of prompts gives other conversations. A journal of an earlier
-version is then compared with the prompts record by record, and not by their hash."""
+"""The version of the code that reads prompts. Increase it when a change makes the same file give
+other conversations. A journal of an earlier version is then compared with the prompts record by
+record, and not by their hash."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class JobFiles:
     prompts: str
     out: Path
     prompts_key: str = "--prompts"
+    """The flag or config key that named the prompts, for messages."""
     in_run: bool = False
     """Whether the output is in a run's ``output_dir``."""
     checkpoint_settings: Mapping[str, Any] | None = None
@@ -43,11 +49,12 @@ class JobFiles:
 
     @property
     def out_key(self) -> str:
+        """The flag or config key that chose the output's place, for messages."""
         return "output_dir" if self.in_run else "--out"
 
     @property
     def trained_on(self) -> bool:
-        """Whether there are checkpoints, which resume on no other responses."""
+        """Whether the run has checkpoints, and so can resume only with these very responses."""
         return self.checkpoint_settings is not None
 
 
@@ -65,7 +72,7 @@ class JobSettings:
     def __init__(self, settings: dict[str, Any], prompts_key: str) -> None:
         # By way of JSON, so that they compare equal to stored ones.
         self._settings = _without_secrets(json.loads(json.dumps(settings)))
-        self._shown_names = {
+        self._labels = {
             PROMPTS: prompts_key,
             WEIGHTS: "the config, the EOS tokens or the target's weights",
         }
@@ -83,10 +90,11 @@ class JobSettings:
         return StoredSettings(job_id, without_text(stored), reader_version)
 
     def completed(self, known: dict[str, Any]) -> dict[str, Any]:
-        """Fill in what is not ``known`` of an earlier job's settings with this job's."""
+        """Return an earlier job's ``known`` settings, with this job's in place of unknown ones."""
         return self._settings | _without_secrets(known)
 
     def changed_keys(self, earlier: dict[str, Any]) -> list[str]:
+        """The keys of the settings that differ from the ``earlier`` ones in a way that matters."""
         current = self._settings
         changed = [key for key in earlier | current if earlier.get(key) != current.get(key)]
         same_weights = migrations.is_same_target(earlier.get(WEIGHTS), current.get(WEIGHTS))
@@ -103,20 +111,20 @@ class JobSettings:
         for key in self.changed_keys(earlier):
             then = json.dumps(earlier.get(key))
             now = json.dumps(self._settings.get(key))
-            lines.append(f"  {self._shown_names.get(key, key)}: was {then:.80}, is {now:.80}")
+            lines.append(f"  {self._labels.get(key, key)}: was {then:.80}, is {now:.80}")
         return lines
 
 
 def recorded_precision(precision: str) -> str:
-    """FP8 counts as bf16, so that a job can resume on another kind of GPU."""
+    """The precision as a journal stores it: FP8 as bf16, so that any kind of GPU can resume."""
     return "bf16" if precision == "fp8" else precision
 
 
 def read_run_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
-    """The settings that the run's other files hold, by dotted key.
+    """Read a run's settings, by dotted key, from its saved config and its checkpoint or metrics.
 
-    They describe responses that have lost their journal, because a launch records them only once
-    it has accepted the responses, or before it writes any.
+    They can stand in for the settings of a journal that is missing, because a launch records them
+    only once it has accepted the responses, or before it writes any.
     """
     settings: dict[str, Any] = {}
     # A kill or a power cut may have damaged the file.
@@ -126,15 +134,17 @@ def read_run_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
                 settings |= {f"{name}.{key}": item for key, item in value.items()}
             else:
                 settings[name] = value
-    # These have the target's fingerprint too, but hide the text of the extra body.
+    # Unlike the saved config, a checkpoint and the metrics file have the target's fingerprint. But
+    # they hide the text in generate.extra_body, so that key is taken from the config.
     reported = files.checkpoint_settings or last_settings(config.folder)
     return settings | {key: value for key, value in reported.items() if key != _EXTRA_BODY}
 
 
 def as_job_settings(run_settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
-    """As much of a lost journal's settings as follows from those of its run."""
+    """Reconstruct a missing journal's settings from its run's, as far as that is possible."""
     known = {key: run_settings[key] for key in response_settings(config) if key in run_settings}
-    # A journal has the default context filled in, which is today's if the rows are as long.
+    # A journal stores the context length with its default filled in. That default follows from
+    # data.row_tokens, so it is the current job's too unless that key has changed.
     context = known.pop("generate.context_tokens", None) or run_settings.get("data.row_tokens")
     if context and context != (config.generate.context_tokens or config.data.row_tokens):
         known["generate.context_tokens"] = context

@@ -1,9 +1,10 @@
-"""The journal of finished conversations, through which ranks share a job and a killed job resumes.
+"""The journal of finished conversations, by which ranks share the work and resume after a kill.
 
-Ranks never talk to each other. Each appends to a log of its own, and the one that finds every
-record done writes the output. The journal is a folder beside the output:
+A *job* here is the answering of one file of prompts under one set of settings, however many
+attempts that takes. Ranks never talk to each other. Each appends to a log of its own, and the one
+that finds every record done writes the output. The journal is a folder beside the output:
 
-    settings        what the job began with, and may not change
+    settings        the settings that the job began with, which may not change
     JOB-UUID.log    the results of one rank in one attempt, until the output is complete
     written         the hash of the output, which tells it from a file of the user's
     gaps            exists while the output lacks responses that a server failed to give
@@ -88,7 +89,7 @@ class Journal:
         self._access = access
         self._comparison = comparison
         self._settings = JobSettings(settings, files.prompts_key)
-        # It is in the logs' names, so that jobs with different settings never mix their results.
+        # The ID is in the logs' names, so that jobs with different settings never mix results.
         self._job_id = self._settings.job_id
         self._bytes_counted: dict[Path, int] = {}
         self._done: set[int] = set()
@@ -119,7 +120,7 @@ class Journal:
             return {index for index, position in positions.items() if not position.server_failed}
 
     def check(self) -> None:
-        """Refuse what ``start`` would, but write nothing."""
+        """Raise if ``start`` would refuse the stored settings or output, but write nothing."""
         complete = self._output_is_complete()
         if self._has_begun():
             remedy = self._how_to_start_again(complete)
@@ -135,7 +136,10 @@ class Journal:
         return self._files.in_run and self.out.is_file() and not self._hash_file.exists()
 
     def check_output_alone(self, known_settings: dict[str, Any]) -> None:
-        """Refuse an output without a journal if its known settings or its lines are another's."""
+        """Refuse an output that has no journal, if it was written for other settings or prompts.
+
+        ``known_settings`` are as many of the missing journal's as could be reconstructed.
+        """
         if not self._comparison.is_generated_file(self.out):
             raise self._foreign_output_error()
         remedy = f"move {self.out} away"
@@ -167,7 +171,7 @@ class Journal:
     def finish(
         self, expected: Collection[int], validate: Callable[[Summary], None]
     ) -> Summary | None:
-        """Write the output in the prompts' order, unless a rank is still at work or has done so.
+        """Write the output in the prompts' order, unless it is complete or a rank is still at work.
 
         The ``expected`` records are known to be finished, so it is an error if they are not stored.
         If ``validate`` raises, there is no output, and the results stay in the journal.
@@ -219,9 +223,9 @@ class Journal:
             if not self._wrote_the_output():
                 raise self._foreign_output_error()
             if merged_hash != hash_files(self.out):
-                # It is kept, because a run that trains on it can resume on nothing else.
-                kept = unused_path(self.folder / "earlier", ".jsonl")
-                summary.earlier_output = self.out.rename(kept)
+                # The old output is kept, because a run that trained on it needs it to resume.
+                earlier_path = unused_path(self.folder / "earlier", ".jsonl")
+                summary.earlier_output = self.out.rename(earlier_path)
         self._write(self._hash_file, merged_hash)
         has_gaps = summary.counts["server_failed"] > 0
         if has_gaps:
@@ -267,7 +271,11 @@ class Journal:
             raise self._changed_settings_error(changes, remedy)
 
     def _only_the_reader_changed(self, stored: StoredSettings) -> bool:
-        """Whether the one difference is that an earlier release read the same prompts otherwise."""
+        """Whether the prompts' hash alone differs, and only since an earlier release read them.
+
+        The same file may give other conversations today, so the stored responses are compared with
+        the prompts record by record.
+        """
         if stored.reader_version >= READER_VERSION:
             return False
         if self._settings.changed_keys(stored.settings) != [PROMPTS]:
@@ -275,7 +283,8 @@ class Journal:
         same_count = stored.settings[PROMPTS].startswith(f"{self.total} ")
         if self.out.exists():
             return same_count and not self._comparison.find_mismatch(self.out)
-        # The first reader passed over whole columns, so a record that differs proves no change.
+        # Version 0 of the reader ignored whole columns, so a record that differs does not prove
+        # that the file has changed. One result that still matches is enough.
         if stored.reader_version == 0 and any(self._exact_results(stored.job_id)):
             return True
         logs = self._logs(stored.job_id)
@@ -289,6 +298,7 @@ class Journal:
         return filter(self._comparison.is_exact, results)
 
     def _adopt_results(self, job_id: str) -> None:
+        """Copy an earlier job's results that are still valid into this job's log."""
         for result in self._exact_results(job_id):
             self.add(result)
 
@@ -316,6 +326,7 @@ class Journal:
         return UserError("\n".join([heading, *changes, advice]))
 
     def _foreign_output_error(self) -> UserError:
+        """The error for an output that this journal did not write, or that was edited since."""
         return UserError(
             f"{self.out} exists and is not as this command wrote it; "
             f"move it, or choose another {self._files.out_key}."
@@ -325,7 +336,7 @@ class Journal:
 
     @cached_property
     def _own_log(self) -> Path:
-        """A new log for each attempt, so that nothing is ever appended to a torn line."""
+        """A new log for each attempt, so that nothing is ever appended to half a line."""
         log = self.folder / f"{self._job_id}-{uuid.uuid4().hex}.log"
         log.touch(self._access.file_mode(self.folder))
         return log

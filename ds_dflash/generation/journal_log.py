@@ -1,7 +1,7 @@
 """A journal's log files, which have one line for each finished record.
 
-A line is ``CRC32 INDEX JSON``. One whose checksum fails was torn by a kill or damaged since, and is
-passed over, so that its record is answered again.
+A line is ``CRC32 INDEX JSON``, with the record's index and its ``Result``. A line whose checksum
+fails was cut short by a kill or damaged since. It is skipped, so its record is answered again.
 """
 
 import json
@@ -16,6 +16,8 @@ from ds_dflash.generation.conversations import Result
 
 
 class Line(NamedTuple):
+    """One line of a log, which starts at the byte ``offset``."""
+
     record_index: int
     offset: int
     text: bytes
@@ -26,6 +28,7 @@ class Position(NamedTuple):
 
     server_failed: bool
     minus_responses: int
+    """The number of responses, negated so that more sort first. It is 0 if there was no problem."""
     log: Path
     offset: int
 
@@ -53,11 +56,11 @@ def intact_lines(log: Path, offset: int = 0) -> Iterator[Line]:
 
 
 def locate_results(logs: Iterable[Path]) -> dict[int, Position]:
-    """Find each record's result by its index. Of several, it is the one that got furthest."""
+    """Map each record's index to its result's position, or to the best if it has several."""
     positions: dict[int, Position] = {}
     for log in logs:
         for line in intact_lines(log):
-            # Most results have no problem, and need not be parsed.
+            # Most results have no problem (stored as "note"), and need not be parsed.
             if line.text.endswith(b'"note": null}\n'):
                 position = Position(False, 0, log, line.offset)
             else:

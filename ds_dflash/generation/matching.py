@@ -1,7 +1,8 @@
 """Comparing stored responses with a file of prompts record by record, where no hash can tell.
 
 That is needed if the responses were copied without their journal, or if they were written by an
-earlier release, which read some records differently.
+earlier release, which read some records differently. A *raw* record is the value as it stands in
+the file, before any release has read it as a conversation.
 """
 
 import json
@@ -28,8 +29,8 @@ Output = dict[str, Any]
 class PromptComparison:
     """Tells whether stored results or a finished output answer these prompts.
 
-    ``system`` is ``data.system``. If the responses were ``served``, a missing one proves nothing,
-    since a server may have failed any request.
+    ``system`` is ``data.system``. ``served`` says that the responses came from a server. A missing
+    one then proves nothing, since a server may have failed any request.
     """
 
     def __init__(
@@ -71,8 +72,9 @@ class PromptComparison:
         The file has its lines in the prompts' order, and none for a record that was skipped.
         """
         outputs = map(json.loads, _lines(out))
-        # A record that is bad today may have been answered then. So any of the first `slack` lines
-        # that are pending may belong to an earlier record, and not to the next one.
+        # ``pending`` holds the lines that were read but are not matched to a record yet. A record
+        # that is bad today may have been answered by an earlier release. So any of the first
+        # ``slack`` pending lines may belong to an earlier record, and not to the next one.
         pending: list[Output] = []
         slack = 0
         answered_kinds: set[Hashable] = set()
@@ -103,8 +105,8 @@ class PromptComparison:
                 return "it answers other prompts too"
             return f"it answers other prompts, and not {next(iter(first_unanswered.values()))}"
         if not self._served:
-            # An earlier release may have refused a record of another kind. But one that is like
-            # those that it answered must have been added since.
+            # An earlier release may have refused a record of an unusual kind. But if it answered
+            # others of the same kind, the record must have been added to the file since.
             for kind, location in first_unanswered.items():
                 if kind in answered_kinds:
                     return f"it has no response to {location}"
@@ -137,54 +139,59 @@ class PromptComparison:
 
     def _may_answer(self, output: Output, record: Conversation | BadRecord, raw: Any) -> bool:
         """Whether the output answers the record as this release or any earlier one has read it."""
-        answered = _user_texts(output["messages"])
+        answered_texts = _user_texts(output["messages"])
         if isinstance(record, BadRecord):
-            return migrations.may_be_read_from(answered[0], raw)
+            return migrations.may_be_read_from(answered_texts[0], raw)
         same_tools = (output.get("tools") or None) == (record.tools or None)
         if not same_tools and not migrations.lost_its_tools(output, raw):
             return False
         if output.get("chat_template_kwargs", {}) != record.template_args:
             return False
-        asked = _user_texts(record.messages)
-        if migrations.lost_its_history(answered, asked, raw):
+        asked_texts = _user_texts(record.messages)
+        if migrations.lost_its_history(answered_texts, asked_texts, raw):
             return True
-        if len(answered) > len(asked):
+        if len(answered_texts) > len(asked_texts):
             return False
         verbatim = self._verbatim_texts(raw)
-        for then, now in zip(answered, asked, strict=False):
+        for then, now in zip(answered_texts, asked_texts, strict=False):
             if not migrations.same_user_text(then, now, verbatim):
                 return False
         if not migrations.same_system_messages(output["messages"], record.messages, verbatim):
             return False
-        if len(answered) == len(asked) or self._served:
+        if len(answered_texts) == len(asked_texts) or self._served:
             return True
         return not self._can_continue(output["messages"], record)
 
     def _can_continue(self, history: list[Message], record: Conversation) -> bool:
         """Whether the target can answer the record's first user turn that ``history`` lacks."""
-        kept = _prompt_messages(record.messages)
-        turn_ends = [index + 1 for index, message in enumerate(kept) if message["role"] == "user"]
+        prompt_messages = _prompt_messages(record.messages)
+        turn_ends = [
+            index + 1 for index, message in enumerate(prompt_messages) if message["role"] == "user"
+        ]
         done = len(_user_texts(history))
         if done >= len(turn_ends):
             return False
         start = turn_ends[done - 1] if done else 0
-        messages = history + kept[start : turn_ends[done]]
+        messages = history + prompt_messages[start : turn_ends[done]]
         request = self._requests.build(messages, record.tools, record.template_args)
         return isinstance(request, Request)
 
     def _verbatim_texts(self, raw: Any) -> set[str | None]:
-        """The texts that a message can have without having been put together from parts."""
+        """The strings in the raw record, and ``data.system``.
+
+        A message with any other text was joined from several pieces, which releases do differently.
+        """
         return {*texts_in(raw), self._system}
 
     def _kind(self, record: Conversation, raw: Any) -> Hashable:
-        """A value that is equal for records that every release has treated alike."""
+        """A record's *kind*: a value that is equal for records that every release treats alike."""
         verbatim = self._verbatim_texts(raw)
         are_verbatim = tuple(message["content"] in verbatim for message in record.messages)
         return migrations.record_structure(raw), are_verbatim
 
 
 def _prompt_hash(messages: list[Message], tools: Any, template_args: Any) -> int:
-    """Hash all in a conversation that its answers depend on."""
+    """Hash the parts of a conversation that its answers depend on."""
     content = [_prompt_messages(messages), tools or None, template_args or None]
     return xxhash.xxh64_intdigest(json.dumps(content).encode())
 

@@ -1,6 +1,8 @@
-"""The prompts of one job: counting them, checking that enough can be answered, and reading them.
+"""A file of prompts: counting them, checking that enough can be answered, and reading them.
 
 They are not held in memory but read again while they are answered, and must then be unchanged.
+An answer is *lost* if the file asks for it and it will not be generated: its record is unusable,
+it follows a tool's result, or its prompt cannot be rendered or does not fit the context.
 """
 
 import json
@@ -18,6 +20,7 @@ from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
 from ds_dflash.generation.conversations import RequestBuilder, count_lost
 
+# Two reasons why a record cannot be used as a prompt.
 _PLAIN_TEXT = (
     'it is plain text; put the prompts in a .jsonl file, with records such as {"prompt": "..."}.'
 )
@@ -26,24 +29,26 @@ _TOKEN_IDS = (
     "answered data belongs in data.train (init --train)"
 )
 _SAFE_LOST_SHARE = 0.3
-"""If a sample loses less, it is all but certain that the whole file keeps more than half."""
+"""If a sample of the records suggests that a smaller share of the answers is lost, it is all but
+certain that the whole file keeps more than half of them, and no exact count is made."""
 _PROBLEMS_SHOWN = 3
 
 
 class PromptFile:
-    """Making one reads the file once, to count and hash its records and to refuse a useless one.
+    """A source of prompts, with its counts and a hash of each record.
 
-    ``key`` is the flag or config key that named the file. If the file is ``answered`` already, bad
-    records are no obstacle, since an earlier release may have been able to read them.
+    Making one reads the file once, and refuses it if too few of its records can be used. ``key`` is
+    the flag or config key that named the file. ``has_output`` says that its responses are written
+    already. Bad records are then no obstacle, since an earlier release may have read them.
     """
 
     def __init__(
-        self, source: str, data: DataConfig, key: str = "--prompts", answered: bool = False
+        self, source: str, data: DataConfig, key: str = "--prompts", has_output: bool = False
     ) -> None:
         self.name = source
         self._data = data
         self._key = key
-        self._answered = answered
+        self._has_output = has_output
         self._record_hashes = array("Q")
         self._sample = Reservoir[Conversation]()
         self.user_turns = 0
@@ -62,7 +67,7 @@ class PromptFile:
             digest.update(content)
             self._record_hashes.append(xxhash.xxh64_intdigest(content))
             self._count(record)
-        if not answered:
+        if not has_output:
             self.report.check()
         self.total = len(self._record_hashes)
         self.digest = digest.hexdigest()
@@ -91,21 +96,21 @@ class PromptFile:
         asked_in_sample = 0
         lost_in_sample = 0
         for usable in self.sample:
-            answered, _ = requests.answerable_turns(usable)
+            answered_turns, _ = requests.answerable_turns(usable)
             asked_in_sample += len(request_ends(usable.messages))
-            lost_in_sample += count_lost(usable, answered)
+            lost_in_sample += count_lost(usable, answered_turns)
         likely_lost = self.report.skipped + lost_in_sample / asked_in_sample * self.requests
         if likely_lost < _SAFE_LOST_SHARE * self._asked_answers:
             return
-        # The sample cannot tell on which side of the limit the file is, so count exactly.
+        # The sample cannot tell whether most answers are lost, so count exactly.
         lost = self.report.skipped
         problems: list[str] = []
         for _, record in self.records():
             if isinstance(record, Conversation) and record.messages:
-                answered, problem = requests.answerable_turns(record)
-                lost += count_lost(record, answered)
+                answered_turns, problem = requests.answerable_turns(record)
+                lost += count_lost(record, answered_turns)
                 if problem and len(problems) < _PROBLEMS_SHOWN:
-                    problems.append(f"{record.location}, turn {answered + 1}: {problem}")
+                    problems.append(f"{record.location}, turn {answered_turns + 1}: {problem}")
                 self.check_lost(lost, problems)
 
     def check_lost(self, lost: int, problems: Sequence[str] = (), ending: str = "") -> None:
@@ -114,7 +119,7 @@ class PromptFile:
         The error quotes ``problems`` as examples, and closes with the sentence ``ending``.
         """
         share = self._data.max_bad_share
-        if self._answered or not most_is_lost(lost, self._asked_answers, share):
+        if self._has_output or not most_is_lost(lost, self._asked_answers, share):
             return
         lines = [
             f"At least {lost:,} of the {self._asked_answers:,} answers that {self.name} asks for "
@@ -153,6 +158,7 @@ class PromptFile:
         return self._reader().all_records()
 
     def require_unchanged(self) -> None:
+        """Read the file again, only so that ``records`` raises if any record has changed."""
         for _ in self.records():
             pass
 
@@ -179,8 +185,8 @@ class PromptFile:
         self._sample.offer(record)
 
     def _count_bad(self, record: BadRecord) -> None:
-        if self._answered:
-            # Unlike ``count``, this never gives up on the file.
+        if self._has_output:
+            # Unlike ``report.count``, this does not raise if the file starts with many bad records.
             self.report.skip(record.reason, record.location)
         else:
             self.report.count(record)

@@ -184,6 +184,6 @@ def sync_metrics(folder: RunFolder, overrides: Sequence[str]) -> str:
             uploader.upload()
         except ConnectionError as error:
             raise UserError(
-                f"MLflow at {uploader.shown} did not take the metrics: {error}"
+                f"MLflow at {uploader.redacted_uri} did not take the metrics: {error}"
             ) from None
-    return uploader.shown
+    return uploader.redacted_uri

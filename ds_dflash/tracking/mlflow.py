@@ -1,5 +1,8 @@
 """The MLflow client of training and evaluation: which store, which experiment, and one run in it.
 
+A *store* is where MLflow keeps its runs: a server, or a database such as a SQLite file. An MLflow
+run is not a training run, whose ``output_dir`` is called the *folder* here.
+
 Only this file imports MLflow, and only when a client is made, since that import takes seconds.
 """
 
@@ -24,6 +27,7 @@ from ds_dflash.redaction import HIDDEN, LogFilter, has_unescaped_password, redac
 from ds_dflash.run_folder import RunFolder
 
 _KIND_TAG = "ds_dflash.kind"
+"""The tag that marks an MLflow run as ours. Its value is "train" or "eval"."""
 _PARENT_TAG = "mlflow.parentRunId"
 TRAINING_TAGS = {_KIND_TAG: "train"}
 _SQLITE = "sqlite:///"
@@ -41,7 +45,10 @@ def named_uri(configured: str | None) -> str | None:
 
 
 def overrules_environment(configured: str | None) -> bool:
-    """Say whether the config names another store than the environment, whose IDs are then void."""
+    """Say whether the config names another store than MLFLOW_TRACKING_URI does.
+
+    The run and experiment IDs in the environment then belong to the wrong store.
+    """
     return bool(configured) and named_uri(None) not in (None, "", configured)
 
 
@@ -73,6 +80,7 @@ def choose_store(folder: RunFolder, config: MlflowConfig) -> str:
     # The same relative name of a SQLite file means the same file, even from another working folder.
     if named and not (_sqlite_file(uri) and named == state["named"]):
         return uri
+    # The folder remembers the URI with its password masked, and that cannot be used to connect.
     if HIDDEN in last:
         raise UserError(
             f"This run's metrics go to {last}. Set mlflow.tracking_uri to it, with its password."
@@ -85,8 +93,9 @@ def choose_store(folder: RunFolder, config: MlflowConfig) -> str:
 def upload_state(folder: RunFolder) -> dict[str, Any]:
     """Read what the folder remembers of its MLflow run.
 
-    That is the store's ``uri``, the ``run_id`` once there is a run, the ``sent_bytes`` of the
-    metrics file, and the ``unsent`` artifacts.
+    That is the store's ``uri``, and the same as the user ``named`` it; the ``run_id`` once there is
+    a run; the ``sent_bytes`` of the metrics file; the ``unsent`` artifacts; and the last launch's
+    ``destination``, with the ``destination_uri`` of the store that it is in.
     """
     path = folder.mlflow_state
     remedy = "If it is a run's, delete it, and a new MLflow run gets all the metrics."
@@ -97,8 +106,8 @@ def upload_state(folder: RunFolder) -> dict[str, Any]:
 
 def explain(error: Exception, uri: str) -> str:
     """Return what an error of MLflow says, without the secrets of the URI, which it may quote."""
-    shown, secrets = split_secrets(uri)
-    return redact(reason(error).replace(uri, shown), secrets)
+    redacted_uri, secrets = split_secrets(uri)
+    return redact(reason(error).replace(uri, redacted_uri), secrets)
 
 
 def _sqlite_file(uri: str) -> Path | None:
@@ -236,7 +245,7 @@ class MlflowRun:
 def wants_system_metrics() -> bool:
     """Say whether MLflow's environment variables ask for system metrics.
 
-    It checks their values too, which MLflow's monitor reads too late for a mistake to be reported.
+    Their values are checked here too, as MLflow's monitor reads them too late to report a mistake.
     """
     from mlflow import environment_variables as variables
 
@@ -267,11 +276,13 @@ def _hide_in_logs(secrets: list[str]) -> None:
 class Destination:
     """Where in its store a new run goes, by the config and by MLflow's environment variables.
 
-    A run's folder stores these fields under their names.
+    The last three fields are MLFLOW_EXPERIMENT_NAME, MLFLOW_EXPERIMENT_ID and MLFLOW_RUN_ID. A
+    run's folder stores all fields under their names, so they cannot be renamed.
     """
 
     configured: str
-    """``mlflow.experiment`` as config.yaml has it, where a default cannot be told from a choice."""
+    """The value of ``mlflow.experiment``. The run's config.yaml has it even if it is the default,
+    so that file does not show whether the user set it."""
     chosen: bool = True
     """Whether the user set that key. If so, it wins over the environment's experiment."""
     experiment_name: str | None = None
@@ -280,6 +291,7 @@ class Destination:
 
     @classmethod
     def of_launch(cls, config: MlflowConfig) -> Self:
+        """Read the destination from the config and this process's environment."""
         run_id = os.environ.get("MLFLOW_RUN_ID") or None
         if "experiment" in config.model_fields_set:
             return cls(config.experiment, run_id=run_id)
@@ -292,7 +304,7 @@ class Destination:
         )
 
     def check(self, run: MlflowRun, store: str) -> None:
-        """Refuse the IDs that MLflow itself would refuse."""
+        """Refuse the IDs that MLflow itself would refuse. ``store`` is the URI, for messages."""
         remedy = "Correct or unset it, or name its store."
         if self.run_id:
             if not run.find_run(self.run_id):
@@ -318,7 +330,7 @@ class Destination:
         if not given:
             run.create(self.experiment(run), name, TRAINING_TAGS)
         elif _KIND_TAG in given.data.tags:
-            # It is another folder's run already, as when a script calls ``fit`` twice.
+            # That run already tracks another folder, as when a script calls ``fit`` twice.
             run.create_under(given, name, TRAINING_TAGS)
         else:
             run.id = self.run_id

@@ -3,12 +3,12 @@
 Metrics go to the file first, so MLflow can neither slow the training nor lose them. Each line of
 the file is a JSON record, of one of these kinds:
 
-    {"launch": {"job", "tags"}}      a launch has begun
+    {"launch": {"job", "tags"}}      a launch has begun, with this job ID and these MLflow tags
     {"settings", "config"}           its settings by dotted key, and its config as YAML
     {"step", "time_ms", "metrics"}   metrics by name
     {"artifact", "path"}             a file in the folder that MLflow should store
     {"mirrors"}                      which of TensorBoard, CSV and W&B are open, and where
-    {"status"}                       how the launch ended, in MLflow's words
+    {"status"}                       how the launch ended, as an MLflow status such as FAILED
 """
 
 import contextlib
@@ -74,7 +74,7 @@ def last_status(folder: RunFolder) -> str | None:
 
 
 def end_launch(folder: RunFolder, status: str) -> None:
-    """Record how the last launch ended, unless it has done so itself."""
+    """Record how the last launch ended, unless that launch has recorded it itself."""
     is_open = False
     for record in read_records(folder):
         if "status" in record:
@@ -87,9 +87,9 @@ def end_launch(folder: RunFolder, status: str) -> None:
 
 
 def set_aside(folder: RunFolder) -> Path:
-    """Move the run's records to a new subfolder, so that the next launch is a new run.
+    """Move the run's metrics, MLflow state and config to a new subfolder, and return that.
 
-    It returns that subfolder.
+    The next launch in the folder is then tracked as a new run.
     """
     earlier = folder.new_earlier_run()
     writers_folders = default_folders(folder, read_records(folder))
@@ -146,7 +146,7 @@ class Tracker:
         note = self._uploader.check_environment()
         if note:
             warn(note)
-        self.uri = self._uploader.shown
+        self.uri = self._uploader.redacted_uri
         self.problem: str | None = None
         """Why the last upload failed, if it did."""
         self._last_steps: dict[str, int] = {}
@@ -158,25 +158,29 @@ class Tracker:
         self._append({"launch": {"job": job, "tags": {**tags, **_configured_tags(config)}}})
         self._writers = Writers(folder, self._append, warn)
         self._unwritten_status: str | None = None
+        """The final status, if the metrics file could not take it. MLflow then gets it directly."""
         self._closing = threading.Event()
         self._thread = _start_thread(self._upload_until_closed, "mlflow")
 
     def open_writers(self, sections: Mapping[str, Any], run_name: str | None) -> None:
-        """Also log to the trackers that ``enabled_sections`` found, and send what they missed."""
+        """Also log to TensorBoard, CSV files or W&B, and send each the metrics that it has missed.
+
+        ``sections`` are the enabled ones' sections of the DeepSpeed config, by name.
+        """
         if sections:
             self._writers.open(sections, run_name, list(read_records(self._folder)))
 
     def describe(self, settings: Mapping[str, Any], config: str) -> None:
         """Record the launch's settings and YAML config, without secrets or the user's text."""
-        shown = shown_setting("", dict(settings))
-        self._append({"settings": shown, "config": shown_config(config)})
-        self._writers.describe(shown)
+        redacted = shown_setting("", dict(settings))
+        self._append({"settings": redacted, "config": shown_config(config)})
+        self._writers.describe(redacted)
 
     def log(self, step: int, metrics: Mapping[str, float], again: bool = False) -> None:
         """Record metrics.
 
-        A step that a resumed run repeats keeps its first point, or charts would zigzag. With
-        ``again`` it gets a second one.
+        If a resumed run repeats a step, the values that were logged first stay, or charts would
+        zigzag. With ``again``, the new values are logged as well.
         """
         new = {
             key: value
@@ -186,8 +190,8 @@ class Tracker:
         if not new:
             return
         record = {"step": step, "time_ms": int(time.time() * 1000), "metrics": new}
-        # The writers come first: one that fails is then recorded as closed before this point, so a
-        # later launch knows that it has missed it.
+        # The writers come first. If one fails, the file then shows it as closed before this record,
+        # so a later launch knows that the writer has missed the record.
         self._writers.log(record)
         self._append(record)
 
@@ -195,8 +199,8 @@ class Tracker:
         """Make a file in the run's folder the artifact ``name``. It is read when it is sent."""
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not a file")
-        artifact = _inner_path(name, self._folder)
-        source = _inner_path(os.path.relpath(path, self._folder.root), self._folder)
+        artifact = _path_in_folder(name, self._folder)
+        source = _path_in_folder(os.path.relpath(path, self._folder.root), self._folder)
         self._append({"artifact": artifact, "path": source})
 
     @property
@@ -278,7 +282,8 @@ def _start_thread(work: Callable[[], None], name: str) -> threading.Thread:
 class Uploader:
     """Sends MLflow what it lacks of the metrics file, and remembers how far it has come.
 
-    A launch gives its ``destination``. That is remembered for ``ds-dflash sync``, which gives none.
+    A launch passes a ``destination``: the experiment or run that its metrics should go to. The
+    folder remembers it for ``ds-dflash sync``, which passes none.
     """
 
     def __init__(
@@ -291,21 +296,21 @@ class Uploader:
         self._is_open = False
         self._is_detached = False
         self.uri = choose_store(folder, config)
-        self.shown = split_secrets(self.uri)[0]
+        self.redacted_uri = split_secrets(self.uri)[0]
         """The store's URI without its secrets."""
         try:
-            # ``Tracker`` retries by itself.
+            # The client need not retry, since ``Tracker`` repeats a failed upload.
             self.run = MlflowRun(self.uri, retries=0, run_id=self._state.get("run_id"))
         except Exception as error:
             raise UserError(
-                f"mlflow.tracking_uri: '{self.shown}' cannot be used: {self.explain(error)}."
+                f"mlflow.tracking_uri: '{self.redacted_uri}' cannot be used: {self.explain(error)}."
             ) from None
         self._destination = destination or self._remembered_destination()
         named = named_uri(config.tracking_uri)
         if named or self.uri != self._state.get("uri"):
-            self._save(uri=self.shown, named=named and split_secrets(named)[0])
+            self._save(uri=self.redacted_uri, named=named and split_secrets(named)[0])
         if destination:
-            self._save(destination=asdict(destination), destination_uri=self.shown)
+            self._save(destination=asdict(destination), destination_uri=self.redacted_uri)
 
     def explain(self, error: Exception) -> str:
         return explain(error, self.uri)
@@ -320,7 +325,7 @@ class Uploader:
             return None
         try:
             if not overrules_environment(self._config.tracking_uri) and not self.run.exists():
-                wanted.check(self.run, self.shown)
+                wanted.check(self.run, self.redacted_uri)
             self._open()
         except UserError:
             raise
@@ -391,12 +396,13 @@ class Uploader:
         fields = self._state.get("destination")
         if not fields or fields["configured"] != self._config.experiment:
             return Destination(self._config.experiment)
-        if self._state["destination_uri"] == self.shown:
+        if self._state["destination_uri"] == self.redacted_uri:
             return Destination(**fields)
         # In another store, the same ID is another experiment.
         return replace(Destination(**fields), experiment_id=None, run_id=None)
 
     def _open(self) -> None:
+        """Make sure that the folder's MLflow run exists in the store, and tag it."""
         if self._is_open:
             return
         # In a store that the user has switched to, a new run gets the whole history.
@@ -436,9 +442,9 @@ class Uploader:
         if "text" in source:
             self.run.client.log_text(self.run.id, source["text"], name)
             return
-        path = self._folder.root / _inner_path(source["path"], self._folder)
+        path = self._folder.root / _path_in_folder(source["path"], self._folder)
         if path.exists():
-            self.run.log_file(path, _inner_path(name, self._folder))
+            self.run.log_file(path, _path_in_folder(name, self._folder))
         else:
             _log.warning("%s is gone, so MLflow does not get it", path)
 
@@ -457,7 +463,7 @@ def _configured_tags(config: MlflowConfig) -> dict[str, str]:
     return {key: redact(value) for key, value in tags.items()}
 
 
-def _inner_path(name: str, folder: RunFolder) -> str:
+def _path_in_folder(name: str, folder: RunFolder) -> str:
     """Normalise a path, which must be in the folder and not be the config, as that has secrets."""
     path = PurePath(os.path.normpath(name))
     if path.is_absolute() or not path.parts or path.parts[0] in ("..", folder.config.name):

@@ -1,6 +1,8 @@
 """Writing metrics for TensorBoard, as CSV files, and to W&B, beside MLflow.
 
-The ``tensorboard``, ``csv_monitor`` and ``wandb`` sections of the DeepSpeed config ask for these.
+A *writer* serves one of the three. A *section* is the part of the DeepSpeed config that asks for
+one: ``tensorboard``, ``csv_monitor`` or ``wandb``.
+
 DeepSpeed's own writers are not used. They need a process group, which does not exist while
 responses are generated. Its CSV writer also repeats the header on resuming, and its W&B writer
 starts a new run each time and loses any step that is not the newest.
@@ -41,7 +43,7 @@ def enabled_sections(config: RunConfig) -> dict[str, Any]:
         section = _read_section(name, given)
         if not section.enabled:
             continue
-        # A folder of logs with the package's name passes for a package, but one with no origin.
+        # Python takes a folder of logs, such as ./wandb, for a package, but one with no origin.
         if name != "csv_monitor" and not getattr(find_spec(name), "origin", None):
             raise UserError(
                 f"deepspeed: {name} is enabled, but not installed. Run `pip install {name}`."
@@ -134,7 +136,8 @@ class WandbWriter(Writer):
             # The command line, which is among the metadata, may hold a password.
             settings=wandb.Settings(console="off", x_disable_meta=True),
         )
-        # W&B's own step may only rise, and takes one record.
+        # W&B's own step counter may only rise, and takes one record for each step. So ours is
+        # logged as a metric, against which all others are plotted.
         self._run.define_metric("*", step_metric="step")
         # A call blocks while W&B's own process is stuck, which must not hold up the training.
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -184,7 +187,7 @@ class Writers:
     def __init__(
         self, folder: RunFolder, append: Callable[[Record], None], warn: Callable[[str], None]
     ) -> None:
-        """``append`` adds a record to the metrics file."""
+        """Start with no writer open. ``append`` adds a record to the metrics file."""
         self._folder = folder
         self._append = append
         self._warn = warn
@@ -262,6 +265,7 @@ class Writers:
 
     def _folder_for(self, name: str, section: Any) -> str:
         """Return a file writer's folder. The default is relative to the run's, which may move."""
+        # ``job_name`` is DeepSpeed's key for the subfolder that the files go to.
         job_name = section.job_name if "job_name" in section.model_fields_set else ""
         root = self._folder.root
         if not section.output_path:
