@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ds_dflash.config.arguments import LINK_GB_PER_S, GivenSizes, check_positive, rank_count
 from ds_dflash.config.evaluation import validate_options
-from ds_dflash.config.load import load_config, validate_config
+from ds_dflash.config.load import IGNORE_TRAIN, load_config, validate_config
 from ds_dflash.config.places import local_path
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import kept_environment
@@ -124,7 +124,7 @@ def generate(
         raise UserError(
             "Give both --prompts and --out; or neither, to answer data.prompts into output_dir."
         )
-    config = _validated(config)
+    config = _validated(config, [] if prompts is None else [IGNORE_TRAIN])
     if prompts is not None:
         local_path("--prompts", prompts)  # Only to refuse a URL.
     if out is None and not config.data.prompts:
@@ -275,14 +275,14 @@ def _validated_with_data(config: Config) -> RunConfig:
     return valid
 
 
-def _validated(config: Config) -> RunConfig:
+def _validated(config: Config, overrides: Sequence[str] = ()) -> RunConfig:
     if isinstance(config, Path | str):
-        return load_config(config)
+        return load_config(config, overrides)
     if not isinstance(config, Mapping | RunConfig):
         raise UserError(
             f"The config must be a path, a dict or a RunConfig, not a {type(config).__name__}."
         )
     if isinstance(config, RunConfig):
         # One that comes from model_copy has not been validated.
-        return validate_config(config.model_dump(warnings=False, exclude_unset=True))
-    return validate_config(config)
+        return validate_config(config.model_dump(warnings=False, exclude_unset=True), overrides)
+    return validate_config(config, overrides)

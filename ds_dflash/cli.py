@@ -23,7 +23,7 @@ from ds_dflash.config.arguments import (
     refuse_secrets,
 )
 from ds_dflash.config.evaluation import EvalOptions, flag, validate_options
-from ds_dflash.config.load import load_config
+from ds_dflash.config.load import IGNORE_TRAIN, load_config
 from ds_dflash.errors import UserError
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.redaction import redact, without_values
@@ -184,7 +184,8 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_generate(args: argparse.Namespace) -> None:
-    api.generate(load_config(args.config, args.overrides), args.prompts, args.out)
+    overrides = args.overrides if args.prompts is None else [IGNORE_TRAIN, *args.overrides]
+    api.generate(load_config(args.config, overrides), args.prompts, args.out)
 
 
 def _plan_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from ds_dflash.config.load import describe_fault
 from ds_dflash.config.parsing import read_json
 from ds_dflash.config.places import local_path
-from ds_dflash.config.schema import ResolvedTrain, RunConfig
+from ds_dflash.config.schema import ResolvedTrain, RunConfig, TrainConfig
 from ds_dflash.errors import UserError
 
 _FLOATS = "fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "half"
@@ -51,7 +52,8 @@ _BUCKET = 100_000_000
 
 def read_deepspeed(config: RunConfig) -> dict[str, Any]:
     if not isinstance(config.deepspeed, Path):
-        return copy.deepcopy(config.deepspeed or {})
+        # YAML has values that JSON lacks, such as dates.
+        return to_jsonable_python(config.deepspeed or {})
     return read_json(config.deepspeed, "deepspeed")
 
 
@@ -74,6 +76,12 @@ def monitor_sections(config: RunConfig) -> dict[str, dict[str, Any]]:
 
 def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -> dict[str, Any]:
     """What ``deepspeed.initialize`` gets: the ``user``'s settings, and those that we decide."""
+    batches = train.rows_per_step * train.draws_per_row
+    return checked_settings(user, train) | _batch_settings(batches, drafters)
+
+
+def checked_settings(user: dict[str, Any], train: TrainConfig) -> dict[str, Any]:
+    """The engine's settings without the batch size, which may depend on the data."""
     _refuse_unknown(user)
     settings = {key: copy.deepcopy(value) for key, value in user.items() if key not in _MONITORS}
     settings |= {
@@ -91,7 +99,6 @@ def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -
         holder = _subsection(settings, section) if section else settings
         _refuse_conflict(key, holder.get(name, "auto"), value, deciding_key)
         holder[name] = value
-    settings |= _batch_settings(train, drafters)
     settings["zero_optimization"] = _zero_settings(_subsection(settings, "zero_optimization"))
     settings["zero_allow_untested_optimizer"] = True
     # The throughput timer would wait for the whole device around every row.
@@ -99,14 +106,13 @@ def engine_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -
     return settings
 
 
-def check_batch_settings(user: dict[str, Any], train: ResolvedTrain, drafters: int) -> None:
-    """Refuse a batch size in the ``user``'s settings that is not the one of this launch."""
-    for key, value in _batch_settings(train, drafters).items():
+def check_batch_settings(user: dict[str, Any], batches: int, drafters: int) -> None:
+    """Refuse a batch size in the ``user``'s settings other than ``batches`` in each step."""
+    for key, value in _batch_settings(batches, drafters).items():
         _refuse_conflict(key, user.get(key, "auto"), value, "train.rows_per_step")
 
 
-def _batch_settings(train: ResolvedTrain, drafters: int) -> dict[str, int]:
-    batches = train.rows_per_step * train.draws_per_row
+def _batch_settings(batches: int, drafters: int) -> dict[str, int]:
     return {"train_batch_size": batches, "gradient_accumulation_steps": batches // drafters}
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
-from ds_dflash.config.load import describe_fault, load_config, paths_as_text
+from ds_dflash.config.load import IGNORE_TRAIN, describe_fault, load_config, paths_as_text
 from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
 from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName, Tokens
@@ -174,7 +174,7 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
 
 
 def _options_from_config(flags: dict[str, Any]) -> dict[str, Any]:
-    config = load_config(flags["config"])
+    config = load_config(flags["config"], [IGNORE_TRAIN])
     options = config.data.model_dump(include=set(EvalOptions.model_fields))
     options |= {
         "target": config.target.model,

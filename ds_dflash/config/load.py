@@ -41,6 +41,8 @@ _OTHER_NAMES = {
     "save_total_limit": "checkpoint.keep",
     "api_key": "generate.api_key_env",
 }
+IGNORE_TRAIN = "data.train=null"
+"""An override for a command that reads no training data, so that it passes over a mistake there."""
 
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:

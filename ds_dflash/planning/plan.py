@@ -35,6 +35,8 @@ from ds_dflash.training.defaults import count_steps, max_harmless_rows_per_step
 from ds_dflash.training.payload import new_payload
 from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
+_DRAFTERS = 1
+"""The config is resolved for one. Each split rounds the batch up to a multiple of its own."""
 _MAX_PARAMETERS_ON_CPU = 10**9
 _SERVER_WEIGHTS_SHARE = 2 / 3
 """The most of a server's memory that the weights may take. The rest is for the KV cache."""
@@ -61,12 +63,13 @@ def measured_plan(
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
     check_run_precisions(config.train.precision, config.target.precision, device)
-    planner = _Planner(config, resolver, target, stats, ranks, capacity, link_gb_per_s)
+    resolved = resolver.resolve(stats.rows, _DRAFTERS, stats.uses_token)
+    planner = _Planner(config, resolved, target, stats, ranks, capacity, link_gb_per_s)
 
     timed = target.with_random_weights()
     compiler = Compiler(config.compile.backend, device, config.compile_cache)
     costs = timing.measure_costs(
-        planner.resolved, timed, stats.sample_layouts, planner.stages, device, compiler
+        resolved, timed, stats.sample_layouts, planner.stages, device, compiler
     )
     gpus = 0
     if device.type == "cuda":
@@ -99,9 +102,10 @@ def estimated_plan(
     capacity = int(gpu.gib * GIB)
     resolver = Resolver(config, target)
     stats = best_effort_stats(config, resolver.data, target, given)
-    planner = _Planner(config, resolver, target, stats, ranks, capacity, link_gb_per_s)
+    resolved = resolver.resolve(stats.rows, _DRAFTERS)
+    planner = _Planner(config, resolved, target, stats, ranks, capacity, link_gb_per_s)
     costs = estimate_costs(
-        planner.resolved, TargetCost(config, target, gpu), stats.sample_layouts, planner.stages, gpu
+        resolved, TargetCost(config, target, gpu), stats.sample_layouts, planner.stages, gpu
     )
 
     # A target that we cannot decode is taken to be served, on as many GPUs as it needs.
@@ -123,7 +127,7 @@ class _Planner:
     def __init__(
         self,
         config: RunConfig,
-        resolver: Resolver,
+        resolved: ResolvedConfig,
         target: Target,
         stats: DataStats,
         ranks: int,
@@ -136,10 +140,9 @@ class _Planner:
         self._ranks = ranks
         self._capacity = capacity
         self._link_gb_per_s = link_gb_per_s
-        # Each split rounds the batch up to a multiple of its own drafters.
-        self.resolved = resolver.resolve(stats.rows, drafters=1)
-        self._memory = TrainingMemory(self.resolved, target.facts)
-        self._traffic = link_traffic(self.resolved, link_gb_per_s)
+        self._resolved = resolved
+        self._memory = TrainingMemory(self._resolved, target.facts)
+        self._traffic = link_traffic(self._resolved, link_gb_per_s)
         self.stages = config.topology.target_stages
         if capacity:
             self.stages = self._memory.stages_needed(capacity, at_least=self.stages)
@@ -163,7 +166,7 @@ class _Planner:
         separate = self._splits(costs)
         colocated = None
         if self.stages == 1 and self._ranks > 1:
-            batch = self.resolved.train.rows_per_step
+            batch = self._resolved.train.rows_per_step
             colocated = predict(costs, 0, self._ranks, 1, batch, self._traffic)
         configured = self._configured([*separate, colocated] if colocated else separate)
         chosen = configured or next(filter(self._fits, separate), separate[0])
@@ -173,7 +176,7 @@ class _Planner:
         steps = math.ceil(rows / chosen.rows_per_step)
         phases = PhaseCosts(
             config=self._config,
-            resolved=self.resolved,
+            resolved=self._resolved,
             stats=self._stats,
             speeds=speeds,
             split=chosen,
@@ -197,7 +200,7 @@ class _Planner:
         }
 
     def _splits(self, costs: Costs) -> list[Split]:
-        batch = self.resolved.train.rows_per_step
+        batch = self._resolved.train.rows_per_step
         return splits(costs, self._ranks, self.stages, batch, self._traffic)
 
     def _configured(self, options: list[Split]) -> Split | None:
@@ -217,7 +220,7 @@ class _Planner:
         return fits(self._fullest_gpu(split), self._capacity) if self._capacity else None
 
     def _describe(self, split: Split, rows: int, chosen: Split) -> dict[str, Any]:
-        config = self.resolved
+        config = self._resolved
         described = asdict(split)
         if not split.targets and split.drafters > 1:
             described["both_gib"] = self._memory.colocated(split.drafters) / GIB

@@ -38,7 +38,7 @@ def run_in_process(config: RunConfig) -> Outcome:
 def trainer_in_process(config: RunConfig) -> Iterator[Trainer]:
     """The job's trainer, at the folder's newest checkpoint, with no tracking and no export."""
     with config.folder.lock(), single_rank(config) as rank:
-        run, schedule = Startup(config, rank).resolve()
+        run, schedule = Startup(config, rank, uses_mlflow=False).resolve()
         rank.connect(run.topology)
         features = LocalFeatures(load_target_role(run, rank), rank.state)
         yield load_trainer(run, rank, features, schedule)

@@ -1,6 +1,7 @@
 """Every check that is made before weights load.
 
-Both the ``check`` command and a launch call ``preflight`` and ``check_machine``.
+``ds-dflash check`` and the launch call the same three functions: ``check_outputs``, which is quick,
+``check_machine``, and ``preflight``, which reads the target's config and the data.
 """
 
 from collections.abc import Sequence
@@ -50,12 +51,6 @@ def preflight(
     compared with the prompts, it calls this again with ``has_responses``, since the data decides
     some defaults.
     """
-    config.folder.check_own_files()
-    check_place_for_export(config.folder)
-    # These calls are made only for the errors that they raise: over MLflow's store, and over the
-    # other trackers' sections of the DeepSpeed config.
-    choose_store(config.folder, config.mlflow)
-    enabled_sections(config)
     if not has_responses:
         check_responses(config, Target(config.target), Checkpoints(config.folder).settings())
 
@@ -88,6 +83,15 @@ def preflight(
     # ``checkpoint_settings`` downloads the target, and is needed only to compare with a checkpoint.
     settings = run.checkpoint_settings if checkpoints.steps() else {}
     return Preflight(run, *checkpoints.find_resume_point(settings))
+
+
+def check_outputs(config: RunConfig, uses_mlflow: bool = True) -> None:
+    """Raise ``UserError`` if the run could not export its drafter or send its metrics."""
+    check_place_for_export(config.folder)
+    # These are called only for their errors, over the other trackers' sections and MLflow's store.
+    enabled_sections(config)
+    if uses_mlflow:
+        choose_store(config.folder, config.mlflow)
 
 
 def check_machine(config: RunConfig, device: torch.device) -> None:

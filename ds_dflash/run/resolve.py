@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ds_dflash.config.deepspeed import check_batch_settings, engine_settings
+from ds_dflash.config.deepspeed import check_batch_settings, checked_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared
 from ds_dflash.data.tokens.tokenising import Progress
@@ -83,10 +83,17 @@ def resolve_run(
     topology = place(config.topology, hosts)
     topology.turns(config.warmup.order)  # raises if the order does not suit these ranks
     drafters = len(topology.drafters)
-    if config.train.rows_per_step is not None:
-        _check_rows_per_step(config.train.rows_per_step, topology)
     target = Target(config.target)
     resolver = Resolver(config, target)
+    checked_settings(resolver.deepspeed, config.train)  # raises for a mistake in them
+
+    def check_batch(rows_per_step: int) -> None:
+        _check_rows_per_step(rows_per_step, topology)
+        batches = rows_per_step * config.train.draws_per_row
+        check_batch_settings(resolver.deepspeed, batches, drafters)
+
+    if resolver.fixed_rows_per_step:
+        check_batch(resolver.fixed_rows_per_step)
     notes = target.check_weights() + target.check_vocabulary()
 
     if may_estimate and config.unanswered:
@@ -97,11 +104,8 @@ def resolve_run(
         stats = counted_stats(prepared, config.generate.max_new_tokens)
     resolved = resolver.resolve(stats.rows, drafters, stats.uses_token)
 
-    _check_rows_per_step(resolved.train.rows_per_step, topology)
-    check_batch_settings(resolved.deepspeed, resolved.train, drafters)
-    # These calls are made only for the errors that they raise.
-    engine_settings(resolved.deepspeed, resolved.train, drafters)
-    resolved.stage_layers(config.topology.target_stages)
+    check_batch(resolved.train.rows_per_step)
+    resolved.stage_layers(config.topology.target_stages)  # raises for too many stages
     return Run(config, resolved, target, topology, stats, prepared, notes)
 
 

@@ -14,7 +14,7 @@ from ds_dflash.distributed.topology import place
 from ds_dflash.errors import UserError
 from ds_dflash.planning.memory import gpu_capacity
 from ds_dflash.redaction import shown_setting
-from ds_dflash.run.preflight import Preflight, check_machine, preflight
+from ds_dflash.run.preflight import Preflight, check_machine, check_outputs, preflight
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.summary import summarise
@@ -30,7 +30,7 @@ class Startup:
     Making one is a collective, which checks that all hosts have the same config and software.
     """
 
-    def __init__(self, config: RunConfig, rank: Rank) -> None:
+    def __init__(self, config: RunConfig, rank: Rank, uses_mlflow: bool = True) -> None:
         self._config = config
         self._rank = rank
         world = rank.world
@@ -50,6 +50,8 @@ class Startup:
             )
         self._gpu_bytes = gpu_bytes if any(gpu_bytes) else None
         check_machine(config, rank.device)
+        if rank.is_lead:
+            check_outputs(config, uses_mlflow)
 
     def preflight(self, has_responses: bool) -> Preflight:
         """Make the checks that need no weights. Only the lead calls it, for all ranks."""

@@ -18,7 +18,7 @@ from ds_dflash.planning.memory import (
     gpu_capacity,
     why_not_decodable,
 )
-from ds_dflash.run.preflight import Preflight, check_machine, preflight
+from ds_dflash.run.preflight import Preflight, check_machine, check_outputs, preflight
 from ds_dflash.run.resolve import Run
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.terminal import labelled, plural
@@ -38,6 +38,9 @@ _ESTIMATED = (
 def check_and_describe(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     """The ``check`` command, for ``ranks`` ranks on one host."""
     capacity = gpu_capacity(gpu_gib)
+    # A launch does this as it locks the folder.
+    config.folder.check_own_files()
+    check_outputs(config)
     checked = preflight(config, [0] * ranks, [capacity] * ranks if capacity else None)
     lines = summarise(checked.run, ["this host"] * ranks)
     lines += _resume_lines(checked)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -55,8 +55,8 @@ class ResolvedConfig:
     """The user's DeepSpeed settings."""
     checkpoint: CheckpointConfig
     max_skipped_steps: int
-    settings: dict[str, Any]
-    """Every key of the config as JSON, by dotted name, for ``config.yaml`` and checkpoints."""
+    settings: dict[str, Any] = field(repr=False)
+    """Every key of the config by dotted name, passwords included, for ``config.yaml``."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -90,10 +90,12 @@ class Resolver:
     def __init__(self, config: RunConfig, target: Target) -> None:
         self._config = config
         self._target = target
-        self._deepspeed = read_deepspeed(config)
+        self.deepspeed = read_deepspeed(config)
         checkpoint = Checkpoints(config.folder).newest()
         saved = checkpoint.settings if checkpoint else {}
         self._recipe = defaults.Recipe(config, saved)
+        self.fixed_rows_per_step = config.train.rows_per_step or saved.get("train.rows_per_step")
+        """The batch size, if the user or an earlier launch has set it."""
         self._shape = checked_shape(config, target.facts)
         self._mask_is_inherited = config.drafter.init_from is not None
         # A checkpoint of another target is refused later, with a message that says so.
@@ -130,7 +132,7 @@ class Resolver:
             layer_costs=self._layer_costs(),
             checks_responses=checks_responses,
             rows_ahead=config.topology.rows_ahead,
-            deepspeed=self._deepspeed,
+            deepspeed=self.deepspeed,
             checkpoint=config.checkpoint,
             max_skipped_steps=config.failure.max_skipped_steps,
             settings=self._settings(shape, train),
@@ -171,7 +173,7 @@ class Resolver:
     def _settings(self, shape: DrafterShape, train: TrainConfig) -> dict[str, Any]:
         settings = flatten(self._config)
         settings["recipe"] = self._recipe.name
-        settings["deepspeed"] = self._deepspeed
+        settings["deepspeed"] = self.deepspeed
         settings["target.precision"] = self._config.target_precision
         sections = {
             "data": self.data.model_dump(mode="json"),

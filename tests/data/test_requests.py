@@ -329,7 +329,7 @@ def test_previous_responses_are_found_in_any_order_and_file(tmp_path):
 @pytest.mark.parametrize(
     ("earlier", "reason"),
     [
-        ([step("r1", "r0", "Q", item("A"))], "no sound record"),
+        ([step("r1", "r0", "Q", item("A"))], "no valid record"),
         ([step("r1", "r2", "Q", item("A"))], "more than one place"),
         ([step("r1", None, "Q", item(text)) for text in "AB"], "more than one place"),
         ([step("r1", None, "redacted-by-litellm", item("A"))], "in place of"),

@@ -138,7 +138,7 @@ class StoredResponses:
             ).fetchone()
             if found is None:
                 raise RecordError(
-                    "it continues a previous_response_id that no sound record of this source has"
+                    "it continues a previous_response_id that no valid record of this source has"
                 )
             previous_id, entries = found
             if entries is None or response_id in newest_first:

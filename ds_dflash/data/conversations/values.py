@@ -130,7 +130,7 @@ def as_json(value: Any, what: str) -> dict[str, Any]:
     try:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
-        raise RecordError(f"{what} holds a value that JSON has no form for") from None
+        raise RecordError(f"{what} holds a value that JSON cannot express") from None
     # This only checks that the text is valid Unicode.
     as_text(text, what)
     return value

@@ -130,7 +130,7 @@ class AnswerRenderer:
             for function in functions
         )
         if not calls_shown:
-            raise UnsupportedToolCall("the chat template has no form for its tool calls")
+            raise UnsupportedToolCall("the chat template cannot render its tool calls")
         if calls_shown < count:
             raise TemplateRejection(
                 "an answer has several tool calls, and the chat template leaves some out"
@@ -155,7 +155,7 @@ class AnswerRenderer:
             self._template.render([*context.history, real], context.tools, prompt=False)
         layout = self._layouts.of(context, sample, self._reasoning_placeholder(parts))
         if any(call["function"]["name"] not in layout for call in answer.get("tool_calls", ())):
-            raise UnsupportedToolCall("the chat template has no form for its tool calls")
+            raise UnsupportedToolCall("the chat template cannot render its tool calls")
         if parts.content.strip() and TEXT not in layout:
             raise TemplateRejection("the chat template leaves out the text of an answer")
         return layout

@@ -191,7 +191,7 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
-                f"Give a sound one in {setting_name('data.chat_template')}."
+                f"Give a working one in {setting_name('data.chat_template')}."
             ) from None
         except Exception as error:
             # A template is a program, and may fail in any way on unexpected messages.

@@ -13,7 +13,7 @@ from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import plural
 
 _TEMPLATE_LACKS_CALLS = (
-    "which the chat template has no form for; if you serve with another, set data.chat_template"
+    "which the chat template cannot render; if you serve with another, set data.chat_template"
 )
 _NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _NO_ANCHOR = "it has no two supervised tokens in a row, as when the answer is empty"
