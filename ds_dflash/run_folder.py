@@ -6,14 +6,17 @@
 | proof_acceptance.png                      | run/finish.py                  |
 | responses.jsonl, eval_responses.jsonl,    | generation/journal.py          |
 |   and a journal NAME.progress/ for each   |                                |
-| checkpoints/step-N/                       | training/checkpoints/folder.py |
+| checkpoints/step-N/                       | training/checkpoints/saver.py  |
 | compile_cache/                            | torch, through compiler.py     |
 | config.yaml                               | run/startup.py                 |
 | metrics.jsonl                             | tracking/tracker.py            |
 | mlflow.json                               | tracking/mlflow.py             |
 | phase_seconds.json                        | run/phase_timer.py             |
 | warmup.json                               | run/warmup.py                  |
-| logs/rank-N.log                           | run/launched.py                |
+| logs/rank-N.log, job-ID                   | run/launched.py                |
+| tensorboard/, csv_monitor/                | tracking/writers.py            |
+| earlier-run-TIME/                         | tracking/tracker.py            |
+| lock                                      | this module                    |
 """
 
 import time

@@ -54,6 +54,7 @@ class Objective(nn.Module):
         self.head = head
         self.config = config
         self.decay = decay_weights(shape.draft_tokens, config.gamma)
+        """[draft tokens]: weights that fall by a factor of e every ``gamma`` slots of a block."""
         self._decay_on_device = to_device(self.decay, head.weight.device).float()
         self.feature_head = None
         """Predicts the last tapped layer's state from a slot's. It is trained but not exported."""
@@ -77,6 +78,7 @@ class Objective(nn.Module):
         # Without gradients the layers would need compiled graphs of their own, which would lengthen
         # the warm-up.
         with torch.enable_grad():
+            # Only the slots that get a loss are returned: those that batch.keep lists.
             hidden = self.drafter(
                 features, batch.embeddings, batch.positions, batch.masks, batch.keep
             )
@@ -92,6 +94,7 @@ class Objective(nn.Module):
             hits.append(hit)
             start = part.stop
         correct = _to_grid(torch.cat(hits), batch.grid_indices, batch.weights, fill=False)
+        # A slot past the end of its response has no label, and so a weight of 0.
         correct = correct & (batch.weights > 0)
         return Scores(torch.stack(losses).sum(), correct)
 
@@ -139,6 +142,7 @@ class Objective(nn.Module):
         variant_logits = torch.cat([at_candidates, at_label], 1)
         target_probs = None
         if config.selector_soft:
+            # This share of the selector's loss uses the target's probabilities, not the label.
             assert teacher is not None
             same_id = variant_ids[:, :, None] == teacher_ids[:, None]
             target_probs = (same_id * teacher.probs[source][:, None]).sum(2)
@@ -153,6 +157,7 @@ class Objective(nn.Module):
         )
         terms, greedy = variant.add_loss(terms, chunk)
         weights = self._loss_weights(batch, batch.grid_indices[part], label_log_prob.detach())
+        # The logits were computed outside autograd, to save memory. This attaches their gradient.
         return logits.connect((weights * terms).sum()), greedy == data_labels
 
     def _loss_weights(self, batch: Batch, grid_indices: Tensor, label_log_prob: Tensor) -> Tensor:

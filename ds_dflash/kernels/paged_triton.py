@@ -19,6 +19,7 @@ _PROGRAMS_PER_PROCESSOR = 2
 _KEY_TILE_BYTES = 16384
 _WARPS = 4
 _STAGES = 3
+"""Triton's ``num_stages``: how many iterations of a loop have their loads in flight."""
 
 
 @triton.jit

@@ -110,6 +110,7 @@ def _data_lines(run: Run) -> Lines:
 
 
 def _loss(config: ResolvedConfig) -> str:
+    """The loss's terms, how a block's slots are weighted, and whether a random half is scored."""
     loss = config.loss
     weights = {"ce": loss.ce, "kl": loss.kl, "tv": loss.tv, "features": loss.features}
     terms = " + ".join(f"{weight:g} {name}" for name, weight in weights.items() if weight)

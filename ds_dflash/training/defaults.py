@@ -1,8 +1,11 @@
-"""Every default that is computed from the target, the data, the recipe or other keys.
+"""The defaults of a run: the drafter's sizes, the loss, the batch, the rates and the length.
 
-A fixed default stands at its key in the schema, and so does a fixed value of the tuned recipe, as
-``Tuned(value)``. A key that the user has given is never changed. A run that is under way keeps the
-values that it began with, whatever these rules have become.
+These depend on the target, the data, the recipe, a warm start or other keys. A key that depends on
+nothing has its default in the schema. So do the paper's recipe and, as ``Tuned(value)``, the tuned
+one's constants. A variant's own sizes and loss are in its file.
+
+A key that the user has given is never changed. A run that is under way keeps the values that it
+began with, whatever these rules have become.
 """
 
 import math

@@ -1,6 +1,7 @@
 """A mistake in a config gets one message that names the key, before any weights load."""
 
 import json
+from pathlib import Path
 from types import NoneType
 from typing import get_args, get_type_hints
 
@@ -44,6 +45,16 @@ def test_only_the_target_and_the_data_are_required(tmp_path, tiny_target, chats)
     assert run.config == load_config(path)
     path.write_text(dump_settings(run.config_settings))
     assert resolve_run(load_config(path), EIGHT).config_settings == run.config_settings
+
+
+def test_overrides_are_yaml_but_names_stay_text(run_config):
+    overrides = ["train.lr=1e-4", "drafter.target_layer_ids=[0, 2]", "output_dir=007", "mlflow.experiment=no #1: x"]
+    config = load_config(run_config, overrides)
+    assert (config.train.lr, config.drafter.target_layer_ids) == (1e-4, (0, 2))
+    at_home = load_config(run_config, ["output_dir=~/run", "target.model=~/model", "drafter.init_from=12"])
+    assert (at_home.output_dir, Path(at_home.target.model)) == (Path.home() / "run", Path.home() / "model")
+    assert at_home.drafter.init_from == "12"
+    assert (config.output_dir, config.mlflow.experiment) == (Path("007"), "no #1: x")
 
 
 def test_the_resolved_config_has_no_gaps(run_config):

@@ -144,6 +144,7 @@ def _same_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
     """Whether the form in which two of an assistant's entries are logged makes them one turn."""
     if entry.kind == "call" or previous.kind == "reasoning" or previous.is_prefill:
         return True
+    # A logged finish reason, of whatever kind, shows that the turn ended there.
     if previous.is_finished:
         return False
     both_response_items = previous.is_responses_api_item and entry.is_responses_api_item
@@ -163,6 +164,7 @@ def _same_written_turn(previous: ChatEntry, entry: ChatEntry) -> bool:
         return True
     if "tool_calls" in previous.message:
         return False
+    # ms-swift, a fine-tuning framework, splits a turn so that each piece has its own loss weight.
     if previous.has_ms_swift_loss_key or entry.has_ms_swift_loss_key:
         return True
     return _shape(previous) == "r" or bool(_ONLY_THINK_TAGS.fullmatch(previous.message["content"]))
@@ -201,6 +203,7 @@ def _written_answer(group: list[ChatEntry]) -> Message:
     # In harmony, only a call or the final channel ends a turn.
     is_unfinished = last.channel in _UNFINISHED_CHANNELS and "tool_calls" not in answer
     if last.cut or is_unfinished:
+        # A length limit or a filter ended it, so no stop token is trained after it.
         answer["stopped"] = False
     return answer
 
