@@ -18,14 +18,14 @@ from ds_dflash.training.resolved import ResolvedConfig
 _LAUNCH_S = 35
 _COMPILE_ENGINE_S = 19
 _PROOF_TIMING_S = 15
-_FIRST_WARMUP_TURNS_S = 7.4 + 23.5
+_FIRST_WARMUP_TURNS_S = 5.5 + 18.5
 """The warm-up turns of the first target rank and the first drafter rank.
 
 They fill the compile cache for the later turns.
 """
-_CACHED_TARGET_TURN_S = 1.9
-_CACHED_DRAFTER_TURN_S = 4.3
-_DISK_BYTES_PER_S = 1.07e9
+_CACHED_TARGET_TURN_S = 1.4
+_CACHED_DRAFTER_TURN_S = 3.7
+_DISK_BYTES_PER_S = 1.33e9
 _PREPARED_TOKENS_PER_CORE_S = 225_000
 _USEFUL_CORES = 12
 _CHECKPOINT_BYTES_PER_PARAMETER = 12
