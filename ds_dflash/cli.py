@@ -222,7 +222,7 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
 def _run_plan(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     if args.gpu is None:
-        print("Compiling and timing the work here...", file=sys.stderr)
+        print("Timing the work here, after any compiling...", file=sys.stderr)
     with quiet_libraries():
         result = api.plan(
             config,

@@ -316,9 +316,9 @@ class Journal:
         out_key = self._files.out_key
         if self._files.trained_on:
             advice = (
-                "The checkpoints resume on no other responses. Put the settings back, or choose "
-                f"another {out_key}, where data.train can name these responses and "
-                "drafter.init_from an export."
+                "The run has trained on these responses, so they cannot be written again. Put the "
+                f"settings back, or choose another {out_key}, where data.train can name these "
+                "responses and drafter.init_from an export."
             )
         else:
             advice = f"Put them back, choose another {out_key}, or {remedy} to start again."

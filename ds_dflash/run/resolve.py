@@ -116,5 +116,6 @@ def _check_rows_per_step(rows: int, topology: Topology) -> None:
     remedy = "make the number of ranks" if topology.colocated else "set topology.drafter_ranks to"
     raise UserError(
         f"train.rows_per_step ({rows}) must be a multiple of the {drafters} drafter ranks; "
-        f"set it to {rows + -rows % drafters} (in a new run), or {remedy} a divisor of it."
+        f"set it to {rows + -rows % drafters} (in a new run), or {remedy} a divisor of it. "
+        f"That is for {len(topology.hosts)} ranks in all, which `check` takes from --ranks."
     )

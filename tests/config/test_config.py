@@ -86,6 +86,7 @@ def test_the_resolved_config_has_no_gaps(run_config):
         ("loss.ce=0", "loss: every term has weight 0"),
         ("target.model=/nowhere/model", "target.model: no model config loads"),
         ("train.rows_per_step=4", r"train.rows_per_step \(4\) must be a multiple of the 3 drafter ranks; set it to 6"),
+        ("train.rows_per_step=4", "for 8 ranks in all, which `check` takes from --ranks"),
         ("topology.target_ranks=8", "topology.target_ranks=8 needs 9 ranks, but the launch has 8"),
         ("topology={target_ranks: 5, target_stages: 2}", "multiple of topology.target_stages"),
         ("topology={colocate: true, drafter_ranks: 4}", "topology: colocate .* Pass topology.drafter_ranks=null$"),
