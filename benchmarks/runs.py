@@ -1,6 +1,5 @@
 """Launching a real training run from a benchmark, and reading what it logged."""
 
-import json
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.run.through_launcher import free_port
+from ds_dflash.run_folder import RunFolder
+from ds_dflash.tracking.tracker import read_records
 
 
 def launch(config: Path, output: Path, overrides: Sequence[str]) -> None:
@@ -33,5 +34,5 @@ def logged_times(output: Path, key: str) -> dict[int, float]:
 
 
 def _records_with(output: Path, key: str) -> list[dict[str, Any]]:
-    records = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    records = read_records(RunFolder(output))
     return [record for record in records if key in record.get("metrics", {})]

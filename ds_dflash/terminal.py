@@ -88,7 +88,7 @@ class Terminal:
         try:
             narrow_mode(log, 0o600)
         except OSError as error:
-            self.say(f"warning: {log} cannot be made private: {reason(error)}.")
+            self.warn(f"{log} cannot be made private: {reason(error)}.")
         self._console.file = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
         self._errors = os.fdopen(os.dup(2), "w", buffering=1, errors="replace")
         with log.open("a") as file:
@@ -103,6 +103,9 @@ class Terminal:
         self._console.print(text)
         if self._diverted and not self._console.quiet:
             print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
 
     def error(self, text: str) -> None:
         write_error(self._errors, text)

@@ -53,9 +53,9 @@ class Generator:
         self.requests = RequestBuilder(config, target.tokenizer, context, vocab_size)
         self.parser = ResponseParser(target.tokenizer, config.data)
         for note in check_template_args(target.tokenizer, config.data):
-            self.warn(note)
+            self.terminal.warn(note)
         if not settings.temperature and (settings.top_k or settings.top_p < 1):
-            self.warn(
+            self.terminal.warn(
                 "generate.top_p and generate.top_k have no effect while generate.temperature is 0."
             )
         if not settings.endpoint:
@@ -101,13 +101,10 @@ class Generator:
             raise UserError(f"Not even the prompt 'Hi' can be answered: {request.reason}.")
         return replace(request, max_new_tokens=1)
 
-    def warn(self, text: str) -> None:
-        self.terminal.say(f"warning: {text}")
-
     def _stop_ids(self) -> frozenset[int]:
         """The tokens that end a response. Warns of those at which a server would not stop."""
         for note in self.parser.stop_notes(self._target.eos_token_ids):
-            self.warn(note)
+            self.terminal.warn(note)
         return self.parser.stop_ids(self._target.eos_token_ids)
 
     def _connect(self, batch_size: int) -> Backend:
@@ -120,13 +117,13 @@ class Generator:
             f"{_describe_sampling(settings)}."
         )
         if not backend.probe(trial):
-            self.warn(
+            self.terminal.warn(
                 "the endpoint returns no token ids, or renders the prompt unlike the target's own "
                 "template. Only the text is kept, and tokenising it again may not give the ids "
                 "that the target wrote."
             )
         if not backend.neutral_fields:
-            self.warn(
+            self.terminal.warn(
                 "the endpoint refuses repetition_penalty or min_p, "
                 "so they are left to its defaults."
             )
@@ -139,7 +136,7 @@ class Generator:
         precision = config.target_precision
         if precision == "fp8" and not has_fp8(device):
             precision = "bf16"
-            self.warn(
+            self.terminal.warn(
                 "target.precision is fp8, but this device has no FP8 units, "
                 "so generate decodes in bf16."
             )
@@ -150,7 +147,7 @@ class Generator:
             model, config, self.requests.context_tokens, device, self.launch, stop_ids
         )
         for note in engine.notes:
-            self.warn(note)
+            self.terminal.warn(note)
         self.terminal.say(
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
             f"a cache of {engine.cache_tokens:,} tokens, {_describe_sampling(config.generate)}."

@@ -110,7 +110,7 @@ class _StoredJob:
         """Refuse responses that have lost their journal, unless they seem to be this job's."""
         self.journal.check_output_alone(as_job_settings(self._run_settings, self._generator.config))
         if not self._run_settings:
-            self._generator.warn(
+            self._generator.terminal.warn(
                 f"{self.journal.out} answers these prompts, but no file there says with which "
                 "target and sampling. It is taken for this config's; if it is not, move it away."
             )
@@ -136,7 +136,7 @@ class GenerationJob:
         self._journal = stored.journal
         generator.terminal.say(f"Read {self._prompts.report.read_report.describe(files.prompts)}.")
         for note in self._prompts.warnings():
-            generator.warn(note)
+            generator.terminal.warn(note)
         with self._writing("Make room, or choose another folder."):
             if self._journal.is_missing():
                 stored.check_without_journal()
@@ -144,7 +144,7 @@ class GenerationJob:
             else:
                 done = self._journal.start()
         for note in self._journal.restrict_permissions():
-            generator.warn(note)
+            generator.terminal.warn(note)
 
         self.complete = done is None
         self._pending: set[int] = set()
@@ -153,7 +153,9 @@ class GenerationJob:
             generator.terminal.say(f"{self.out} is already complete.")
             if stored.comparison.unanswered:
                 prompts = plural(stored.comparison.unanswered, "prompt")
-                generator.warn(f"it has no response to {prompts} that could now be answered.")
+                generator.terminal.warn(
+                    f"it has no response to {prompts} that could now be answered."
+                )
             return
         total = self._prompts.total
         self._pending = set(range(generator.launch.rank, total, generator.launch.ranks)) - done
@@ -176,7 +178,7 @@ class GenerationJob:
             # give. It is still usable, and a script may well be run again without its server.
             is_rank_0 = self._generator.launch.rank == 0
             terminal = self._generator.terminal if is_rank_0 else Terminal(stderr=True)
-            terminal.say(f"warning: {self.out} keeps the gaps that the endpoint left. {error}")
+            terminal.warn(f"{self.out} keeps the gaps that the endpoint left. {error}")
         self._prompts.require_unchanged()
         if self._generator.template_has_changed():
             raise UserError(

@@ -1,6 +1,5 @@
 """What the lead does after training: export, measure the exports, and report the results."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from ds_dflash.run.proof import Proof
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run
 from ds_dflash.run_folder import PLOT_SOFTWARE, RunFolder
-from ds_dflash.terminal import labelled, plural
+from ds_dflash.terminal import Terminal, labelled, plural
 from ds_dflash.tracking.tracker import Tracker
 from ds_dflash.training.checkpoints.export import card_figures, export, how_to_serve
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -45,7 +44,7 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
 
     manifest = read_manifest(checkpoint)
     proof = Proof(run, manifest.run_id, rank.device)
-    exports = _Exports(folder, step, run.dataset.held_out, proof.reports, rank.terminal.say)
+    exports = _Exports(folder, step, run.dataset.held_out, proof.reports, rank.terminal)
 
     def write_exports() -> None:
         timer.enter("export")
@@ -68,7 +67,7 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
 
     warm_start_length = manifest.metrics.get(INITIAL_ACCEPTED_LENGTH, 0)
     if manifest.metrics.get(ACCEPTED_LENGTH, 0) < warm_start_length:
-        rank.warn(
+        rank.terminal.warn(
             f"drafter.init_from was better, at {warm_start_length:.3f}. "
             "Keep using it, or train again with a lower train.lr or more steps."
         )
@@ -92,13 +91,13 @@ class _Exports:
         last_step: int,
         held_out: HeldOut,
         reports: dict[int, Report],
-        say: Callable[[str], None],
+        terminal: Terminal,
     ) -> None:
         self.proof_problem: str | None = None
         self._folder = folder
         self._last_step = last_step
         self._reports = reports
-        self._say = say
+        self._terminal = terminal
         self._checkpoints = Checkpoints(folder)
         best = self._checkpoints.best()
         # An earlier launch may have evaluated it on other conversations than this one would.
@@ -130,7 +129,7 @@ class _Exports:
             verify(self._checkpoints.path(self._best_step))
             self._export(self._best_step, self._folder.best, _BEST_MARK)
         except UserError as error:
-            self._say(f"warning: the best step, {self._best_step}, is not exported. {error}")
+            self._terminal.warn(f"the best step, {self._best_step}, is not exported. {error}")
             self._best_step = None
 
     def track(self, tracker: Tracker, time_metrics: dict[str, float]) -> None:
@@ -187,7 +186,7 @@ class _Exports:
     def _export(self, step: int, path: Path, mark: str) -> None:
         report = self._reports.get(step)
         measured = card_figures(vars(report)) if report else {}
-        export(self._checkpoints.path(step), path, self._say, measured, mark)
+        export(self._checkpoints.path(step), path, self._terminal.say, measured, mark)
 
 
 def _time_metrics(timer: PhaseTimer) -> dict[str, float]:

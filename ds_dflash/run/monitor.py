@@ -63,9 +63,7 @@ class Monitor:
             self._report_training(step, metrics)
         problem = self._tracking.problem
         if problem and not self._in_mlflow_outage:
-            self._terminal.say(
-                f"warning: MLflow takes no metrics; they are kept for later. {problem}"
-            )
+            self._terminal.warn(f"MLflow takes no metrics; they are kept for later. {problem}")
         self._in_mlflow_outage = bool(problem)
 
     def _report_evaluation(self, step: int, metrics: dict[str, float]) -> None:

@@ -85,7 +85,7 @@ def load_trainer(run: Run, rank: Rank, features: FeatureSource, schedule: Schedu
     }
     held_out_share = run.dataset.held_out.validation_share
     trainer = Trainer(
-        role, features, schedule, saver, rank.state, rank.warn, run_fields, held_out_share
+        role, features, schedule, saver, rank.state, rank.terminal.warn, run_fields, held_out_share
     )
     rank.on_failure = partial(saver.rescue, say=rank.terminal.say)
     rank.on_release = trainer.close
@@ -169,7 +169,7 @@ def _check_responses(
     rank.state.waiting("waiting for the target to check the data")
     agreement = rank.world.get("agreement")
     if agreement < _MIN_AGREEMENT:
-        rank.warn(
+        rank.terminal.warn(
             f"only {agreement:.0%} of the response tokens are the target's greedy choice, so the "
             "logged accepted length is not what serving will get. That is expected of responses "
             "sampled from the target. If another author wrote them, have the target do so with "

@@ -4,6 +4,7 @@
 ``check_machine``, and ``preflight``, which reads the target's config and the data.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ def preflight(
     if generates_here:
         run.target.require_decodable()
     if gpu_bytes and generates_here:
-        copies = max(map(list(hosts).count, hosts)) if config.topology.share_gpu else 1
+        copies = max(Counter(hosts).values()) if config.topology.share_gpu else 1
         DecodingMemory.of(config, run.target).check_fits(min(gpu_bytes), copies)
     if gpu_bytes:
         smallest = min(gpu_bytes[rank] for rank in run.topology.targets)

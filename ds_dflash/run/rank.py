@@ -65,9 +65,6 @@ class Rank:
             self.announce(activity)
         self.state.working(activity, timeout_key)
 
-    def warn(self, text: str) -> None:
-        self.terminal.say(f"warning: {text}")
-
     def connect(self, topology: Topology) -> Endpoint:
         """Make the process groups. It is a collective."""
         self._links = connect(self.world, topology, self.device)

@@ -57,7 +57,7 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
 def _open_tracking(config: RunConfig, rank: Rank) -> None:
     """Open the MLflow run before responses are written, and say what an earlier launch left."""
     if Checkpoints(config.folder).steps():
-        rank.warn(
+        rank.terminal.warn(
             "output_dir has checkpoints but lacks their responses. They resume only if these come "
             "out the same again; put the files back if you have them."
         )

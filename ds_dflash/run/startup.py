@@ -85,7 +85,7 @@ class Startup:
 
         if rank.is_lead:
             checkpoints = Checkpoints(self._config.folder)
-            checkpoints.clean_up(checked.resume_step, checked.damaged, rank.warn)
+            checkpoints.clean_up(checked.resume_step, checked.damaged, rank.terminal.warn)
             evaluated = checkpoints.score(checked.resume_step) is not None
             world.put("resume", [checked.resume_step, evaluated])
         rank.state.waiting("waiting for rank 0 to look for checkpoints")

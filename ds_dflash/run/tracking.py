@@ -77,7 +77,9 @@ class JobTracking:
         config = self._config
         other_trackers = enabled_sections(config)
         tags = self._version_tags() | self._hardware_tags()
-        self._tracker = Tracker(config.folder, config.mlflow, tags, self._world.job_id, self._warn)
+        self._tracker = Tracker(
+            config.folder, config.mlflow, tags, self._world.job_id, self._terminal.warn
+        )
         self._write_mlflow_section()
         if other_trackers:
             self._starting(f"opening {', '.join(other_trackers)}")
@@ -124,9 +126,6 @@ class JobTracking:
         thread = threading.Thread(target=close, daemon=True)
         thread.start()
         thread.join(MLFLOW_TIMEOUT_S)
-
-    def _warn(self, text: str) -> None:
-        self._terminal.say(f"warning: {text}")
 
     def _write_mlflow_section(self) -> None:
         """Put the ``mlflow`` section into the folder's ``config.yaml``, where ``sync`` reads it.
