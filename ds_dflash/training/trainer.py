@@ -12,9 +12,8 @@ from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.errors import UserError
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.checkpoints.storage import (
-    ACCEPTED_LENGTH,
     EVALUATED_SHARE,
-    INITIAL_ACCEPTED_LENGTH,
+    INITIAL_LENGTHS,
     Manifest,
     Reader,
 )
@@ -74,8 +73,9 @@ class Trainer:
             for part in stateful:
                 part.restore(checkpoint)
             metrics = checkpoint.manifest.metrics
-            if INITIAL_ACCEPTED_LENGTH in metrics:
-                self.card_metrics[INITIAL_ACCEPTED_LENGTH] = metrics[INITIAL_ACCEPTED_LENGTH]
+            for key in INITIAL_LENGTHS.values():
+                if key in metrics:
+                    self.card_metrics[key] = metrics[key]
         saver.track([entry for part in stateful for entry in part.state()], schedule.done)
 
     def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
@@ -142,7 +142,9 @@ class Trainer:
         if step:
             self._saver.add_metrics(step, _finite(metrics))
         elif self.config.init_from is not None:
-            self.card_metrics[INITIAL_ACCEPTED_LENGTH] = metrics[ACCEPTED_LENGTH]
+            for key, initial_key in INITIAL_LENGTHS.items():
+                if key in metrics:
+                    self.card_metrics[initial_key] = metrics[key]
         return metrics
 
     def save(self, wait: bool = True) -> None:

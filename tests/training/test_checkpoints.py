@@ -11,7 +11,16 @@ import torch
 from ds_dflash.errors import UserError
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
-from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, MANIFEST, MASTER, read_manifest, write_pieces
+from ds_dflash.training.checkpoints.storage import (
+    ACCEPTED_LENGTH,
+    INITIAL_ACCEPTED_LENGTH,
+    INITIAL_SERVED_LENGTH,
+    MANIFEST,
+    MASTER,
+    SERVED_LENGTH,
+    read_manifest,
+    write_pieces,
+)
 from ds_dflash.training.zero_partition import Piece
 
 TEMPLATE = read_manifest(Path(__file__).parent.parent / "fixtures/format-1/step-2")
@@ -48,6 +57,33 @@ def test_the_newest_and_the_best_are_kept(tmp_path, scores, kept):
     checkpoints = saved(tmp_path, scores, keep=2)
     assert checkpoints.steps() == kept
     assert len(list(checkpoints.root.iterdir())) == len(kept)
+
+
+@pytest.mark.parametrize(
+    ("served", "best", "metric"),
+    [({1: 1.2, 2: 1.9, 3: 1.5}, 2, SERVED_LENGTH), ({2: 5.0, 3: 1.5}, 1, ACCEPTED_LENGTH), ({}, 1, ACCEPTED_LENGTH)],
+)
+def test_the_served_length_picks_the_best_step_only_if_every_step_has_one(tmp_path, served, best, metric):
+    checkpoints = saved(tmp_path, [4, 2, 3], keep=3)
+    for step, length in served.items():
+        checkpoints.add_metrics(step, {SERVED_LENGTH: length}, keep=3)
+    checkpoints.add_metrics(3, {}, keep=1)
+    assert (checkpoints.best(), checkpoints.best_metric(), checkpoints.steps()) == (best, metric, [best, 3])
+
+
+@pytest.mark.parametrize(
+    ("initial", "better"),
+    [
+        ({}, None),
+        ({INITIAL_ACCEPTED_LENGTH: 2.5}, None),
+        ({INITIAL_ACCEPTED_LENGTH: 3.5}, 3.5),
+        ({INITIAL_ACCEPTED_LENGTH: 3.5, INITIAL_SERVED_LENGTH: 1.5}, None),
+        ({INITIAL_ACCEPTED_LENGTH: 2.5, INITIAL_SERVED_LENGTH: 2.2}, 2.2),
+    ],
+)
+def test_a_warm_start_is_compared_by_a_length_that_both_have(initial, better):
+    manifest = TEMPLATE.model_copy(update={"metrics": {ACCEPTED_LENGTH: 3, SERVED_LENGTH: 2} | initial})
+    assert manifest.better_warm_start() == better
 
 
 DAMAGE = {

@@ -17,6 +17,7 @@ from ds_dflash.training.checkpoints.storage import (
     ACCEPTED_LENGTH,
     EVALUATED_SHARE,
     MANIFEST,
+    SERVED_LENGTH,
     DamagedCheckpoint,
     Manifest,
     is_checkpoint,
@@ -66,25 +67,19 @@ class Checkpoints:
         return newest.settings if newest else {}
 
     def best(self) -> int | None:
-        """Return the step with the highest accepted length on held-out data, if any was evaluated.
+        """Return the step with the highest ``best_metric``, if any was evaluated."""
+        metrics = self._comparable_metrics()
+        key = _deciding_metric(metrics)
+        return max(metrics, key=lambda step: (metrics[step][key], step), default=None)
 
-        A step counts only if it was evaluated on the same data as the last evaluated one.
-        """
-        evaluated = {
-            step: manifest.metrics
-            for step, manifest in self._manifests_of_this_run().items()
-            if ACCEPTED_LENGTH in manifest.metrics
-        }
-        if not evaluated:
-            return None
-        share = evaluated[max(evaluated)].get(EVALUATED_SHARE)
-        comparable = [step for step in evaluated if evaluated[step].get(EVALUATED_SHARE) == share]
-        return max(comparable, key=lambda step: (evaluated[step][ACCEPTED_LENGTH], step))
+    def best_metric(self) -> str:
+        """Return the key of the accepted length that decides which step is the best."""
+        return _deciding_metric(self._comparable_metrics())
 
-    def score(self, step: int) -> float | None:
+    def score(self, step: int, metric: str = ACCEPTED_LENGTH) -> float | None:
         """Return a step's accepted length on held-out data, if it has been evaluated."""
         try:
-            return read_manifest(self.path(step)).metrics.get(ACCEPTED_LENGTH)
+            return read_manifest(self.path(step)).metrics.get(metric)
         except DamagedCheckpoint:
             return None
 
@@ -199,6 +194,29 @@ class Checkpoints:
             return {}
         run_id = manifests[max(manifests)].run_id
         return {step: each for step, each in manifests.items() if each.run_id == run_id}
+
+    def _comparable_metrics(self) -> dict[int, dict[str, float]]:
+        """Return, by step, the metrics that come from the same data as the last evaluation's."""
+        evaluated = {
+            step: manifest.metrics
+            for step, manifest in self._manifests_of_this_run().items()
+            if ACCEPTED_LENGTH in manifest.metrics
+        }
+        if not evaluated:
+            return {}
+        share = evaluated[max(evaluated)].get(EVALUATED_SHARE)
+        return {
+            step: metrics
+            for step, metrics in evaluated.items()
+            if metrics.get(EVALUATED_SHARE) == share
+        }
+
+
+def _deciding_metric(metrics: dict[int, dict[str, float]]) -> str:
+    """Prefer the served length, but only if every step has one, so that like meets like."""
+    if metrics and all(SERVED_LENGTH in of_step for of_step in metrics.values()):
+        return SERVED_LENGTH
+    return ACCEPTED_LENGTH
 
 
 def _holds_only_our_files(folder: Path, manifest: Manifest | None = None) -> bool:

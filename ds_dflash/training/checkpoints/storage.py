@@ -45,9 +45,18 @@ FEATURE_PROJECTION = "fc.weight"
 
 # These are keys among a manifest's metrics.
 ACCEPTED_LENGTH = "eval/accepted_length"
-"""The accepted length on held-out data. It decides which checkpoint is the best."""
+"""The accepted length of greedy drafts against the held-out data's tokens."""
+SERVED_LENGTH = "eval/served_accepted_length"
+"""The accepted length on held-out data that a server is estimated to get at the run's sampling.
+
+Only a run that samples has it, and only if its loss has the target's probabilities.
+"""
 INITIAL_ACCEPTED_LENGTH = "init_from/accepted_length"
 """The accepted length that a warm start had before its first step."""
+INITIAL_SERVED_LENGTH = "init_from/served_accepted_length"
+"""The same at the run's sampling."""
+INITIAL_LENGTHS = {SERVED_LENGTH: INITIAL_SERVED_LENGTH, ACCEPTED_LENGTH: INITIAL_ACCEPTED_LENGTH}
+"""For each held-out length, the key of a warm start's value of it."""
 EVALUATED_SHARE = "eval/held_out_share"
 """The share of the held-out data that an evaluation covered, if it left some out."""
 
@@ -85,6 +94,14 @@ class Manifest(Section):
     @property
     def scales_features(self) -> bool:
         return self.settings["train.scale_features"]
+
+    def better_warm_start(self) -> float | None:
+        """Return the warm start's accepted length, if it is above this step's of the same kind."""
+        for key, initial_key in INITIAL_LENGTHS.items():
+            if key in self.metrics and initial_key in self.metrics:
+                initial = self.metrics[initial_key]
+                return initial if initial > self.metrics[key] else None
+        return None
 
     def with_metrics(self, metrics: dict[str, float]) -> "Manifest":
         return self.model_copy(update={"metrics": self.metrics | metrics})
