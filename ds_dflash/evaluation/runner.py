@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count, product
-from math import isclose
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,6 +19,7 @@ import torch
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.template.chat_template import check_template_args
@@ -27,10 +28,9 @@ from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
 from ds_dflash.disk import unused_path, write_whole
-from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained, using_setting_names
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
-from ds_dflash.evaluation.prompts import PromptSet, read_prompt_set
+from ds_dflash.evaluation.prompts import Prompt, PromptReader, PromptSet
 from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape
 from ds_dflash.generation.backend import ResponseParser
@@ -125,11 +125,9 @@ class _Evaluation:
         self._template_notes = check_template_args(tokenizer, data)
         self._parser = ResponseParser(tokenizer, data)
         vocab_size = self._target.hf_config.get_text_config().vocab_size
+        self._reader = PromptReader(data, tokenizer, vocab_size, max_prompt_tokens)
         self._prompt_sets = {
-            source: read_prompt_set(
-                source, data, tokenizer, vocab_size, max_prompt_tokens, options.limit
-            )
-            for source in options.prompts
+            source: self._reader.read(source, options.limit) for source in options.prompts
         }
 
         self.per_prompt: list[dict[str, Any]] = []
@@ -150,8 +148,11 @@ class _Evaluation:
         options = self._options
         model = self._target.load(self._device, self._precision)
         stop_notes = self._parser.stop_notes(self._target.eos_token_ids)
+        for source, prompts in self._prompt_sets.items():
+            answer = partial(self._answer, model)
+            self._prompt_sets[source] = self._reader.write_history(prompts, answer)
         comparisons = {
-            source: self._comparison(model, prompts)
+            source: self._comparison(model, prompts.prompts)
             for source, prompts in self._prompt_sets.items()
         }
         # None stands for the length that a drafter was trained for.
@@ -177,7 +178,6 @@ class _Evaluation:
                 ]
                 notes = [
                     *prompts.notes,
-                    *_embedding_scale_notes(drafter.shape, model),
                     *self._template_notes,
                     *stop_notes,
                 ]
@@ -209,16 +209,25 @@ class _Evaluation:
             raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
         return context - self._options.max_new_tokens
 
-    def _comparison(self, model: Any, prompts: PromptSet) -> Comparison:
+    def _answer(self, model: Any, prompts: list[Prompt]) -> list[Message]:
+        """Have the target answer without a drafter, so that all drafters get the same history."""
+        comparison = self._comparison(model, prompts)
+        messages = []
+        for prompt, request in zip(prompts, comparison.plain, strict=True):
+            response = self._parser.parse(request.tokens, prompt.ids, comparison.stop)
+            messages.append(self._parser.trim(response, prompt.ids).message)
+        return messages
+
+    def _comparison(self, model: Any, prompts: list[Prompt]) -> Comparison:
         options = self._options
         return Comparison(
             model,
-            prompts.ids,
+            [prompt.ids for prompt in prompts],
             options.max_new_tokens,
             self._parser.stop_ids(self._target.eos_token_ids),
             self._sampling,
             options.seed,
-            categories=prompts.categories,
+            categories=[prompt.category for prompt in prompts],
             engine_options={"backend": "none"} if options.no_compile else {},
         )
 
@@ -232,13 +241,14 @@ class _Evaluation:
 
     def _per_prompt_record(self, prompts: PromptSet, request: Request) -> dict[str, Any]:
         tokenizer = self._target.tokenizer
+        prompt = prompts.prompts[request.key]
         return {
-            "location": prompts.locations[request.key],
-            "category": prompts.categories[request.key],
+            "location": prompt.location,
+            "category": prompt.category,
             "accepted_length": accepted_length([request]) if request.rounds else None,
             "tokens": len(request.tokens),
             "rounds": len(request.rounds),
-            "prompt": tokenizer.decode(prompts.ids[request.key]),
+            "prompt": tokenizer.decode(prompt.ids),
             "response": tokenizer.decode(request.tokens),
         }
 
@@ -264,15 +274,3 @@ def _with_recommendations(reports: Sequence[Report]) -> list[Report]:
     for report in sorted(reports, key=lambda report: report.speedup):
         best[case(report)] = report.recommended_draft_tokens
     return [replace(report, recommended_draft_tokens=best[case(report)]) for report in reports]
-
-
-def _embedding_scale_notes(shape: DrafterShape, model: Any) -> list[str]:
-    """Warn if the drafter multiplies token embeddings by another factor than the target does."""
-    scale = float(getattr(model.get_input_embeddings(), "scalar_embed_scale", 1.0))
-    if isclose(shape.embedding_scale, scale, rel_tol=0.01):
-        return []
-    return [
-        f"The drafter's input_embedding_scale of {shape.embedding_scale:.4g} was used, but the "
-        f"target scales its own embeddings by {scale:.4g}, as SGLang and transformers will. If the "
-        "drafter was trained with that, put it in the dflash_config of its config.json."
-    ]

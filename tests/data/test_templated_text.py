@@ -7,7 +7,7 @@ from ds_dflash.data.prepare import prepare
 from ds_dflash.data.template.chat_template import Template
 from ds_dflash.data.template.templated_text import UNKNOWN_FORM, TemplatedTextParser
 from ds_dflash.data.tokens.segments import Segmenter
-from ds_dflash.evaluation.prompts import read_prompt_set
+from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.generation.backend import Response, ResponseParser
 from ds_dflash.generation.conversations import ConversationLoop, RequestBuilder
 from tests.data.helpers import (
@@ -183,7 +183,7 @@ def test_eval_and_generate_apply_the_template_once(tmp_path):
     expected = tokenizer.encode(own, add_special_tokens=False)
     records = [{"prompt": own}, {"prompt": CHATML}, {"text": render("plain", CHAT)}]
     source = write_lines(tmp_path / "prompts.jsonl", records)
-    assert read_prompt_set(str(source), config.data, tokenizer, len(tokenizer), 1000, None).ids == [expected] * 3
+    assert PromptReader(config.data, tokenizer, len(tokenizer), 1000).read(str(source)).ids == [expected] * 3
 
     class Recorder(dict):
         submit = dict.__setitem__

@@ -80,7 +80,11 @@ def test_prompts_are_rendered_as_served_and_bad_rows_are_located(run, tmp_path, 
     flags = ["--chat-template", template, "--template-args", '{"enable_thinking": false, "tag": "!"}']
     status, out, _ = run("--prompts", path, "--limit", 9, *flags)
     assert status == 0
-    assert prompts_seen == [*(f"<|start|>user\n{text}<|end|>\n<|start|>assistant\nquick!" for text in "ac"), "e", "b"]
+    first, turn = (f"<|start|>user\n{text}<|end|>\n<|start|>assistant\n" for text in "ac")
+    answered_first, *measured = prompts_seen
+    second_turn = measured.pop(2)
+    assert [answered_first, *measured] == [f"{turn}quick!", f"{first}quick!", f"{turn}quick!", "e", "b"]
+    assert second_turn.startswith(turn) and second_turn.endswith("user\nd<|end|>\n<|start|>assistant\nquick!")
     assert "Accepted length" in out
     assert out.count("Skipped 1 record") == 2
     assert "[red]rows.jsonl, line 1" in out
@@ -265,10 +269,6 @@ def test_an_artifact_store_that_fails_costs_no_figures(run, store, monkeypatch):
     client = MlflowClient(store)
     runs = client.search_runs([client.get_experiment_by_name("no bucket").experiment_id])
     assert [(each.info.status, "eval/speedup" in each.data.metrics) for each in runs] == [("FINISHED", True)] * 2
-
-
-def test_a_missing_embedding_scale_is_pointed_out(run, tiny_target):
-    assert "scales its own embeddings by 5.657" in run("--target", tiny_target("gemma3_text"))[1]
 
 
 @pytest.mark.parametrize(
