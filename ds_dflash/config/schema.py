@@ -181,11 +181,16 @@ class FailureConfig(Section):
 
 
 class ProofConfig(Section):
-    """The job's last phase: decoding held-out prompts with and without the drafter, as `generate`
-    would."""
+    """The job's last phase: decoding held-out prompts with and without the drafter, at the served
+    sampling, to choose the serving command."""
 
     max_prompts: int | None = Field(default=None, ge=0, le=2**20)
     """Most held-out prompts to decode; 0 leaves the phase out. Default: 200."""
+    batch_sizes: list[Annotated[int, Field(gt=0, le=4096)]] | None = Field(
+        default=None, min_length=1, max_length=16
+    )
+    """Numbers of requests at a time to measure, and for which the serving command and `plan` choose
+    a draft length. Default: `[1, 8, 32, 128]` on a GPU, `[1]` on a CPU."""
 
 
 class MlflowConfig(Section):

@@ -39,7 +39,8 @@ class DraftRunner:
     """Proposes drafts. ``embedding`` and ``head`` are the target's embedding and LM head weights.
 
     For fewer ``draft_tokens`` than the drafter was trained on, the block is made shorter, as the
-    serving engines do.
+    serving engines do. With ``proposed_tokens`` the block has that many, and the draft is only its
+    start, as in one of vLLM's ranges of batch sizes.
     """
 
     def __init__(
@@ -49,12 +50,15 @@ class DraftRunner:
         head: Tensor,
         compiler: Compiler,
         draft_tokens: int | None = None,
+        proposed_tokens: int | None = None,
     ) -> None:
         self._drafter = copy_sharing_weights(drafter).eval()
         self._embedding = embedding
         self._head = head
         self.draft_tokens = check_draft_tokens(drafter.shape, draft_tokens)
-        self._block_size = drafter.shape.first_slot + self.draft_tokens
+        self.proposed_tokens = proposed_tokens or self.draft_tokens
+        assert self.draft_tokens <= self.proposed_tokens <= drafter.shape.draft_tokens
+        self._block_size = drafter.shape.first_slot + self.proposed_tokens
         module: Any
         for module in self._drafter.modules():
             if hasattr(module, "block_size"):
@@ -95,7 +99,8 @@ class DraftRunner:
                 x = self._run_layer(layer, x, cos, sin, window, index in shape.causal_layers)
         x = x.view(len(anchors), self._block_size, -1)
         hidden = self._drafter.norm(x[:, shape.first_slot :])
-        return self._drafter.variant.propose(self._logits(hidden), hidden, anchors, choose)
+        draft, scores = self._drafter.variant.propose(self._logits(hidden), hidden, anchors, choose)
+        return draft[:, : self.draft_tokens], scores[:, : self.draft_tokens]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         shape = self._drafter.shape

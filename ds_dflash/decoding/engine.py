@@ -72,6 +72,7 @@ class Engine:
         cuda_graphs: bool = True,
         drafter: Drafter | None = None,
         draft_tokens: int | None = None,
+        proposed_tokens: int | None = None,
         backend: Backend | None = None,
         cache_tokens: int | None = None,
         memory_share: float = 1.0,
@@ -87,7 +88,11 @@ class Engine:
         on_gpu = self._device.type == "cuda"
         default_backend: Backend = "inductor" if on_gpu else "none"
         compiler = Compiler(backend or default_backend, self._device)
-        draft_runner = _draft_runner(model, drafter, draft_tokens, compiler) if drafter else None
+        draft_runner = None
+        self._unverified_tokens = 0  # the end of the drafter's block, which needs pages too
+        if drafter:
+            draft_runner = _draft_runner(model, drafter, compiler, draft_tokens, proposed_tokens)
+            self._unverified_tokens = draft_runner.proposed_tokens - draft_runner.draft_tokens
         _check_context(model, context_tokens)
         tapped = drafter.shape.target_layer_ids if drafter else ()
         sliding_windows = check_decoding(model)
@@ -102,7 +107,8 @@ class Engine:
             kind = "cpu" if target.uses_transformers_mixer else self._device.type
             batch_size = min(BATCH_SIZE[kind], _MAX_ROUND_TOKENS // round_tokens)
         # A sequence can run past its end until the host next reads its tokens.
-        max_pages = pages_for(context_tokens + self._rounds_at_once * round_tokens)
+        overrun = self._rounds_at_once * round_tokens + self._unverified_tokens
+        max_pages = pages_for(context_tokens + overrun)
         self._runner = ModelRunner(
             target, draft_runner, sampling, self._device, batch_size, max_pages
         )
@@ -253,7 +259,7 @@ class Engine:
         runner = self._runner
         most_tokens_left = max(request.tokens_left for request in self.scheduler.running)
         rounds = min(self._rounds_at_once, most_tokens_left)
-        self.scheduler.reserve(rounds * runner.round_tokens)
+        self.scheduler.reserve(rounds * runner.round_tokens + self._unverified_tokens)
         # The longest sequences go first, so that the GPU is not left waiting for them at the end.
         requests = sorted(self.scheduler.running, key=lambda request: -len(request.all_tokens))
         # A new CUDA graph is captured before the clock starts.
@@ -319,12 +325,16 @@ class Engine:
 
 
 def _draft_runner(
-    model: Any, drafter: Drafter, draft_tokens: int | None, compiler: Compiler
+    model: Any,
+    drafter: Drafter,
+    compiler: Compiler,
+    draft_tokens: int | None,
+    proposed_tokens: int | None,
 ) -> DraftRunner:
     check_fit(drafter.shape, model.config)
     embedding = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
-    return DraftRunner(drafter, embedding, head, compiler, draft_tokens)
+    return DraftRunner(drafter, embedding, head, compiler, draft_tokens, proposed_tokens)
 
 
 def _check_context(model: Any, context_tokens: int) -> None:

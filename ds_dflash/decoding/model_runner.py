@@ -62,8 +62,8 @@ class ModelRunner:
         self.use_cuda_graphs = False
         self.round_tokens = 1 + (drafter.draft_tokens if drafter else 0)
         """The tokens of each sequence that the target reads in a round, and the most it yields."""
-        self.round_uniforms = 2 * self.round_tokens - 1
-        """A round needs two random numbers for each draft token, and one for the target's token."""
+        self.round_uniforms = self.round_tokens + (drafter.proposed_tokens if drafter else 0)
+        """A round needs a random number to propose each token, to verify it, and for the last."""
         self._min_batch_size = _MIN_ROUND_TOKENS if self.round_tokens == 1 else 1
         self.max_batch_size = max(batch_size, self._min_batch_size)
 
@@ -182,7 +182,7 @@ class ModelRunner:
             cached_lens += 1
         else:
             draft_uniforms, verify_uniforms = uniforms.split(
-                [self._drafter.draft_tokens, self.round_tokens], 1
+                [self._drafter.proposed_tokens, self.round_tokens], 1
             )
 
             def choose(scores: Tensor, positions: int | slice) -> Tensor:

@@ -25,6 +25,22 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
+    greedy_drafts: bool = False
+    """Whether a draft is each slot's likeliest token, even when the target samples.
+
+    Otherwise it is sampled at the temperature alone, with no top-k or top-p, as in vLLM.
+    """
+
+    def describe(self) -> str:
+        """Put the target's sampling in words, such as "temperature 0.7, top_p 0.8"."""
+        if self.temperature == 0:
+            return "greedy"
+        parts = [f"temperature {self.temperature:g}"]
+        if self.top_p < 1:
+            parts.append(f"top_p {self.top_p:g}")
+        if self.top_k is not None:
+            parts.append(f"top_k {self.top_k}")
+        return ", ".join(parts)
 
     def choose(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         """Choose a token, or ``NOT_FINITE``, for each row of ``logits`` [rows, vocabulary]."""
@@ -38,8 +54,8 @@ class Sampling:
 
         Scores that are not finite need no check, since the target verifies whatever is chosen.
         """
-        if self.temperature > 0:
-            return draw(distribution(scores, self), uniforms)
+        if self.temperature > 0 and not self.greedy_drafts:
+            return draw(distribution(scores, Sampling(self.temperature)), uniforms)
         return scores.argmax(-1)
 
     def verify(
@@ -56,10 +72,17 @@ class Sampling:
             next_token = greedy.gather(1, accepted)[:, 0]
         else:
             p = distribution(logits.flatten(0, 1), self).view(logits.shape)
-            q = distribution(scores.flatten(0, 1), self).view(scores.shape)
+            q = self._draft_distribution(draft, scores)
             accepted, next_token = _rejection_sample(draft, p, q, uniforms)
         is_finite = largest.gather(1, accepted)[:, 0].isfinite()
         return accepted[:, 0], torch.where(is_finite, next_token, NOT_FINITE)
+
+    def _draft_distribution(self, draft: Tensor, scores: Tensor) -> Tensor:
+        """The probabilities [sequences, k, vocabulary] with which ``choose_draft`` chose."""
+        if self.greedy_drafts:
+            q = scores.new_zeros(scores.shape, dtype=torch.float32)
+            return q.scatter_(2, draft[..., None], 1.0)
+        return distribution(scores.flatten(0, 1), Sampling(self.temperature)).view(scores.shape)
 
 
 GREEDY = Sampling()

@@ -6,11 +6,11 @@ each batch size.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,20 +20,17 @@ from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import Response
+from ds_dflash.evaluation.intervals import Samples, grouped, interval, ratio_margin
+from ds_dflash.evaluation.lossless import explain_differences
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s
+from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures
 
-_TIMED_S = 2.0
+_TIMED_S = {"cuda": 0.5, "cpu": 2.0}
 """How long decoding is timed, unless enough responses end sooner."""
 _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
 _STEADY_VARIATION = 0.15
 """If the speed varies by more than this share while it is timed, the report calls it rough."""
-_TIE_STEPS = 8
-"""Two logits are a *near tie* if they are within this many rounding steps of the target's dtype.
-One step would be too few, since rounding adds up over the layers."""
-_SMALLEST_TIE = 1e-3
-"""Logits this close are a near tie in any dtype."""
-_DIFFERENCES_EXAMINED = 16
 
 
 @dataclass(frozen=True)
@@ -57,10 +54,19 @@ class Report:
     batch_size: int = 1
     bandwidth_share: float | None = None
     """How close plain decoding of one sequence came to the limit that memory bandwidth sets."""
-    by_category: dict[str, dict[str, float]] = field(default_factory=dict)
+    by_category: dict[str, dict[str, Any]] = field(default_factory=dict)
     recommended_draft_tokens: int | None = None
-    """The fastest draft length tried for this drafter, prompt set and batch size, or 0 if plain
-    decoding is faster."""
+    """The fastest draft length tried for this drafter, prompt set and batch size, or 0 if none
+    pays."""
+    accepted_length_interval: list[float] | None = None
+    """[low, high] of the 95% confidence interval, with each conversation as one sample."""
+    speedup_interval: list[float] | None = None
+    """The same, which also counts how the speed varied while it was timed."""
+    draft_sampling: DraftSampling = "greedy"
+    greedy_accepted_length: float | None = None
+    """In a proof of sampled responses, the accepted length of greedy ones."""
+    serving: list[ServingFigures] = field(default_factory=list)
+    """The figures of the serving command, for each batch size."""
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -79,8 +85,20 @@ def evaluate(
     ``advance`` is called after each prompt.
     """
     comparison = Comparison(target, prompts, max_new_tokens, stop, sampling, seed)
-    drafted = comparison.decode(drafter, None, advance)
-    return comparison.report(drafter, drafted, batch_size=1)
+    draft_sampling: DraftSampling = "greedy" if sampling.greedy_drafts else "probabilistic"
+    drafted = comparison.decode(drafter, None, advance, draft_sampling)
+    return comparison.report(drafter, drafted, 1, draft_sampling)
+
+
+class _Drafts(NamedTuple):
+    """How an engine drafts. None stands for the drafter's own length."""
+
+    tokens: int | None
+    proposed_tokens: int | None
+    sampling: DraftSampling
+
+
+_NO_DRAFTS = _Drafts(None, None, "greedy")
 
 
 @dataclass
@@ -101,23 +119,43 @@ class Comparison:
     engine_options: dict[str, Any] = field(default_factory=dict)
     context_tokens: int | None = None
     """A response also ends when it and its prompt have this many."""
-    _plain_paces: dict[int, Pace] = field(default_factory=dict)
+    conversations: Sequence[Hashable] = ()
+    """Each prompt's conversation, if some share one. An interval counts conversations."""
+    samplings: Sequence[Sampling] = ()
+    """Each prompt's own sampling, if they differ. Rounds are timed with ``sampling``."""
+    _paces: dict[Hashable, Pace] = field(default_factory=dict)
+    _timed_prompts: list[list[int]] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(sampling.temperature for sampling in self.samplings or [self.sampling])
 
     def decode(
         self,
         drafter: Drafter | None,
         draft_tokens: int | None,
         advance: Callable[[], None] = lambda: None,
+        draft_sampling: DraftSampling = "probabilistic",
+        proposed_tokens: int | None = None,
     ) -> list[Request]:
-        """Decode all prompts, and return the finished requests in the prompts' order."""
-        engine = self._engine(drafter, draft_tokens, None)
-        for index in range(len(self.prompts)):
-            self._submit(engine, index)
+        """Decode all prompts, and return the finished requests in the prompts' order.
+
+        The target verifies the first ``draft_tokens`` of ``proposed_tokens``, by default all.
+        """
+        indices_by_sampling = defaultdict(list)
+        for index, sampling in enumerate(self.samplings or [self.sampling] * len(self.prompts)):
+            indices_by_sampling[sampling].append(index)
+        drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
         finished = []
-        for request in engine.drain():
-            finished.append(request)
-            advance()
+        for sampling, indices in indices_by_sampling.items():
+            engine = self._engine(drafter, drafts, sampling, None)
+            for index in indices:
+                engine.submit(index, self.prompts[index], self.max_new_tokens, self.seed + index)
+            for request in engine.drain():
+                finished.append(request)
+                advance()
+            del engine  # The next one sizes its cache by the memory that is free.
         return sorted(finished, key=lambda request: request.key)
 
     @cached_property
@@ -125,92 +163,139 @@ class Comparison:
         """The responses without a drafter."""
         return self.decode(None, None)
 
-    def report(self, drafter: Drafter, drafted: Sequence[Request], batch_size: int) -> Report:
-        """Time the drafter at ``batch_size``, and report on ``drafted``, which ``decode`` gave."""
-        rounds = [each for request in drafted for each in request.rounds]
-        if not rounds:
-            raise UserError(
-                "Every response ended with its first token, so nothing was drafted."
-                " Check that the prompts and the chat template suit this target."
-            )
+    def samples(self, drafted: Sequence[Request]) -> Samples:
+        """The tokens and rounds of each conversation, from which ``intervals`` works."""
+        keys = [
+            self.conversations[request.key] if self.conversations else request.key
+            for request in drafted
+        ]
+        return grouped(keys, ((len(each.tokens) - 1, len(each.rounds)) for each in drafted))
+
+    def figures(
+        self,
+        drafter: Drafter,
+        drafted: Sequence[Request],
+        batch_size: int,
+        draft_sampling: DraftSampling,
+        proposed_tokens: int | None = None,
+    ) -> ServingFigures:
+        """Time the drafter at ``batch_size``, with the settings that ``drafted`` was decoded at."""
         length = accepted_length(drafted)
-        draft_tokens = len(rounds[0].draft)
+        draft_tokens = _draft_tokens(drafted)
+        proposed_tokens = proposed_tokens or draft_tokens
+        if not self._timed_prompts:
+            self._timed_prompts = _halfway(drafted)
+        drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
+        pace = self._cached_pace(drafter, drafts, batch_size)
+        plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
+        rate = length * pace.rounds_per_s
+        speedup = rate / plain_pace.rounds_per_s
+        margins = [ratio_margin(self.samples(drafted)), pace.margin, plain_pace.margin]
+        return ServingFigures(
+            batch_size=batch_size,
+            draft_tokens=draft_tokens,
+            proposed_tokens=proposed_tokens,
+            draft_sampling=draft_sampling if self.is_sampled else "greedy",
+            recommended_draft_tokens=draft_tokens if speedup >= WORTHWHILE_SPEEDUP else 0,
+            accepted_length=length,
+            accepted_length_interval=self._length_interval(drafted),
+            speedup=speedup,
+            speedup_interval=interval(speedup, margins),
+            tokens_per_s=rate,
+            plain_tokens_per_s=plain_pace.rounds_per_s,
+        )
+
+    def report(
+        self,
+        drafter: Drafter,
+        drafted: Sequence[Request],
+        batch_size: int,
+        draft_sampling: DraftSampling = "probabilistic",
+    ) -> Report:
+        """Time the drafter at ``batch_size``, and report on ``drafted``, which ``decode`` gave."""
+        figures: dict[str, Any] = dict(self.figures(drafter, drafted, batch_size, draft_sampling))
+        draft_tokens = figures.pop("proposed_tokens")
+        rounds = [each for request in drafted for each in request.rounds]
         acceptance_by_slot = [
             sum(each.accepted > slot for each in rounds) / len(rounds)
             for slot in range(draft_tokens)
         ]
         lossless, text_notes = self._compare_texts(drafted)
-
-        for size in {1, batch_size} - self._plain_paces.keys():
-            self._plain_paces[size] = self._pace(None, None, size)
-        pace = self._pace(drafter, draft_tokens, batch_size)
-        plain_pace = self._plain_paces[batch_size]
-        rate = length * pace.rounds_per_s
-        plain_rate = plain_pace.rounds_per_s
-        bandwidth_share = self._plain_paces[1].rounds_per_s / limit_tokens_per_s(self.target)
+        one_sequence = self._cached_pace(None, _NO_DRAFTS, 1)
+        bandwidth_share = one_sequence.rounds_per_s / limit_tokens_per_s(self.target)
 
         case = f"with drafts of {draft_tokens}, {batch_size} at a time"
         notes = [*dict.fromkeys(self._notes), _bandwidth_note(bandwidth_share)]
-        if rate <= plain_rate:
-            notes.append(_no_speedup_note(case, length, rate / plain_rate))
-        variation = max(pace.variation, plain_pace.variation)
+        if figures["speedup"] <= 1:
+            notes.append(_no_speedup_note(case, figures["accepted_length"], figures["speedup"]))
+        drafts = _Drafts(draft_tokens, draft_tokens, draft_sampling)
+        variation = max(
+            self._cached_pace(drafter, drafts, batch_size).variation,
+            self._cached_pace(None, _NO_DRAFTS, batch_size).variation,
+        )
         if variation > _STEADY_VARIATION:
             notes.append(
                 f"The speed-up {case} is rough: the pace changed by {variation:.0%} while it was "
                 "timed."
             )
         return Report(
-            accepted_length=length,
+            **figures,
             acceptance_by_slot=acceptance_by_slot,
-            speedup=rate / plain_rate,
             lossless=lossless,
-            tokens_per_s=rate,
-            plain_tokens_per_s=plain_rate,
             prompts=len(drafted),
             tokens=sum(len(request.tokens) for request in drafted),
             rounds=len(rounds),
             notes=notes + text_notes,
-            draft_tokens=draft_tokens,
-            batch_size=batch_size,
             bandwidth_share=bandwidth_share,
             by_category=self._by_category(drafted),
-            recommended_draft_tokens=draft_tokens if rate > plain_rate else 0,
         )
 
     def _engine(
-        self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int | None
+        self, drafter: Drafter | None, drafts: _Drafts, sampling: Sampling, batch_size: int | None
     ) -> Engine:
         needed = max(map(len, self.prompts)) + self.max_new_tokens
         engine = Engine(
             self.target,
             batch_size=batch_size,
             context_tokens=min(needed, self.context_tokens or needed),
-            sampling=self.sampling,
+            sampling=replace(sampling, greedy_drafts=drafts.sampling == "greedy"),
             stop_ids=self.stop,
             drafter=drafter,
-            draft_tokens=draft_tokens,
+            draft_tokens=drafts.tokens,
+            proposed_tokens=drafts.proposed_tokens,
             **self.engine_options,
         )
         self._notes += engine.notes
         return engine
 
-    def _submit(self, engine: Engine, index: int) -> None:
-        prompt = self.prompts[index % len(self.prompts)]
-        engine.submit(index, prompt, self.max_new_tokens, self.seed + index)
+    def _cached_pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
+        # A round's time does not depend on the weights, so drafters of one shape share a timing.
+        key = (drafter.shape.model_dump_json() if drafter else None, drafts, batch_size)
+        if key not in self._paces:
+            self._paces[key] = self._pace(drafter, drafts, batch_size)
+        return self._paces[key]
 
-    def _pace(self, drafter: Drafter | None, draft_tokens: int | None, batch_size: int) -> Pace:
+    def _pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
         """Time the rounds of a batch that is kept full by submitting the prompts over and over."""
-        engine = self._engine(drafter, draft_tokens, batch_size)
+        engine = self._engine(drafter, drafts, self.sampling, batch_size)
+        prompts = self._timed_prompts
         indices = count()
+
+        def submit_next() -> None:
+            index = next(indices)
+            prompt = prompts[index % len(prompts)]
+            engine.submit(index, prompt, self.max_new_tokens, self.seed + index)
+
         for _ in range(2 * batch_size):
-            self._submit(engine, next(indices))
+            submit_next()
         counts = engine.counts
-        enough_requests = max(len(self.prompts), batch_size)
+        timed_s = _TIMED_S[self.target.device.type]
+        enough_requests = max(len(prompts), batch_size)
         finished = 0
         readings = []
-        while not counts.rounds or (counts.seconds < _TIMED_S and finished < enough_requests):
+        while not counts.rounds or (counts.seconds < timed_s and finished < enough_requests):
             for _ in engine.step():
-                self._submit(engine, next(indices))
+                submit_next()
                 finished += 1
             readings.append((counts.rounds, counts.seconds))
         torch.get_device_module(self.target.device).synchronize(self.target.device)
@@ -221,20 +306,28 @@ class Comparison:
             )
         return Pace.of(readings)
 
-    def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, float]]:
+    def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
+        possible = (1.0, _draft_tokens(drafted) + 1.0)
+        return interval(accepted_length(drafted), [ratio_margin(self.samples(drafted))], possible)
+
+    def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, Any]]:
         groups = defaultdict(list)
         for category, response in zip(self.categories, drafted, strict=False):
             if category is not None:
                 groups[category].append(response)
         return {
-            name: {"prompts": len(group), "accepted_length": accepted_length(group)}
+            name: {
+                "prompts": len(group),
+                "accepted_length": accepted_length(group),
+                "accepted_length_interval": self._length_interval(group),
+            }
             for name, group in groups.items()
             if any(response.rounds for response in group)
         }
 
     def _compare_texts(self, drafted: Sequence[Request]) -> tuple[bool | None, list[str]]:
         """Return ``Report.lossless``, and the notes that explain it."""
-        if self.sampling.temperature > 0:
+        if self.is_sampled:
             return None, [
                 "Sampled responses differ from run to run, so they are not compared: rejection "
                 "sampling keeps the target's distribution, not its text. Use --temperature 0 to "
@@ -247,13 +340,35 @@ class Comparison:
         ]
         if not different:
             return True, []
-        return False, [_explain_differences(self.target, different, len(drafted))]
+        return False, [explain_differences(self.target, different, len(drafted))]
 
 
 def accepted_length(responses: Sequence[Response | Request]) -> float:
     """The mean tokens per round. A response's first token is left out, as prefill produces it."""
     tokens = sum(len(response.tokens) - 1 for response in responses)
-    return tokens / sum(len(response.rounds) for response in responses)
+    rounds = sum(len(response.rounds) for response in responses)
+    if not rounds:
+        raise UserError(
+            "Every response ended with its first token, so nothing was drafted."
+            " Check that the prompts and the chat template suit this target."
+        )
+    return tokens / rounds
+
+
+def _draft_tokens(drafted: Sequence[Request]) -> int:
+    return next(len(request.rounds[0].draft) for request in drafted if request.rounds)
+
+
+def _halfway(drafted: Sequence[Request]) -> list[list[int]]:
+    """Return each prompt with the first half of its response, where a timing starts.
+
+    A short timing from the prompts alone would see shorter contexts than a server does.
+    """
+    return [
+        request.all_tokens[: request.prompt_tokens + (len(request.tokens) - 1) // 2]
+        for request in drafted
+        if request.rounds
+    ]
 
 
 def _bandwidth_note(share: float) -> str:
@@ -275,42 +390,3 @@ def _no_speedup_note(case: str, length: float, speedup: float) -> str:
         f"a round costs {length / speedup:.2f} plain steps, so the accepted length, now "
         f"{length:.2f}, must exceed that."
     )
-
-
-def _explain_differences(
-    target: Any, different: Sequence[tuple[list[int], list[int]]], total: int
-) -> str:
-    """Say whether rounding explains why speculative and plain decoding gave different tokens.
-
-    ``different`` has the two token sequences of each such response, out of ``total`` responses.
-    """
-    gaps = []
-    all_ties = True
-    for speculative, plain in different[:_DIFFERENCES_EXAMINED]:
-        same = [one == other for one, other in zip(speculative, plain, strict=False)]
-        position = same.index(False)
-        logits = _next_logits(target, speculative[:position]).float()
-        gap = abs(float(logits[speculative[position]] - logits[plain[position]]))
-        rounding_step = torch.finfo(target.dtype).eps * float(logits.abs().max())
-        all_ties = all_ties and gap <= max(_TIE_STEPS * rounding_step, _SMALLEST_TIE)
-        gaps.append(gap)
-    finding = (
-        f"{len(different)} of {total} responses differ from plain decoding. Where the first "
-        f"{len(gaps)} part, the target's logits for the two tokens are at most {max(gaps):.2g} "
-        "apart."
-    )
-    if all_ties:
-        verdict = (
-            "These are near ties, which a pass over a block rounds unlike a pass over one token."
-        )
-    else:
-        verdict = "That is more than a near tie, so do not rely on these figures for this target."
-    remedy = "" if target.dtype == torch.float32 else " Use --precision fp32 for an exact check."
-    return f"{finding} {verdict}{remedy}"
-
-
-@torch.no_grad()
-def _next_logits(target: Any, tokens: Sequence[int]) -> torch.Tensor:
-    """The target's logits [vocabulary] after ``tokens``, by transformers' own attention."""
-    input_ids = torch.as_tensor(tokens, device=target.device)[None]
-    return target(input_ids, use_cache=False, logits_to_keep=1).logits[0, 0]

@@ -9,13 +9,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from ds_dflash.evaluation.intervals import ratio_margin
 from ds_dflash.kernels.fp8 import FrozenLinear
 from ds_dflash.target.facts import active_values
 
 _COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
 _TIMINGS = 5
+_STRETCHES = 8
 
 
 class Pace(NamedTuple):
@@ -24,17 +27,22 @@ class Pace(NamedTuple):
     rounds_per_s: float
     variation: float = 0.0
     """How much faster one half of the timing was than the other, as a share."""
+    margin: float = 0.0
+    """The ``ratio_margin`` of the pace, from a few stretches of the timing."""
 
     @classmethod
     def of(cls, readings: Sequence[tuple[int, float]]) -> "Pace":
         """Compute the pace from several readings of the rounds and the seconds so far."""
         rounds, seconds = readings[-1]
         early_rounds, early_seconds = readings[(len(readings) - 1) // 2]
+        steps = np.diff([(0, 0.0), *readings], axis=0)
+        stretches = np.array([part.sum(0) for part in np.array_split(steps, _STRETCHES)])
+        margin = ratio_margin(stretches)
         if early_rounds in (0, rounds):
-            return cls(rounds / seconds)
+            return cls(rounds / seconds, margin=margin)
         early = early_rounds / early_seconds
         late = (rounds - early_rounds) / (seconds - early_seconds)
-        return cls(rounds / seconds, max(early, late) / min(early, late) - 1)
+        return cls(rounds / seconds, max(early, late) / min(early, late) - 1, margin)
 
 
 def limit_tokens_per_s(model: Any) -> float:

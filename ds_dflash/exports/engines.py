@@ -7,9 +7,11 @@ only some of those classes can hand the target's hidden states to a drafter.
 import json
 import shlex
 from pathlib import Path
+from typing import Any
 
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
+from ds_dflash.exports.advice import Advice
 
 VLLM = "vLLM 0.35"
 SGLANG = "SGLang 1.0.1"
@@ -90,20 +92,34 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
 
 
 def serve_command(
-    shape: DrafterShape, target: str, folder: Path, revision: str | None = None
+    shape: DrafterShape,
+    target: str,
+    folder: Path,
+    revision: str | None = None,
+    advice: Advice | None = None,
 ) -> str:
     """Return the vLLM command line that serves the drafter in ``folder`` on this machine."""
     # Paths are made absolute, so that they are never read as flags.
     model = str(Path(target).absolute()) if Path(target).is_dir() else target
-    config = speculative_config(shape, str(folder.absolute()))
+    config = speculative_config(shape, str(folder.absolute()), advice)
     words = ["vllm", "serve", model, *revision_flags(revision), "--speculative-config", config]
     return shlex.join(words)
 
 
-def speculative_config(shape: DrafterShape, drafter: str) -> str:
-    """Return the JSON that vLLM takes as ``--speculative-config``."""
-    method = variant_class(shape.variant).method
-    config = {"method": method, "model": drafter, "num_speculative_tokens": shape.draft_tokens}
+def speculative_config(shape: DrafterShape, drafter: str, advice: Advice | None = None) -> str:
+    """Return the JSON that vLLM takes as ``--speculative-config``.
+
+    Without ``advice`` it drafts the whole block, greedily.
+    """
+    config: dict[str, Any] = {
+        "method": variant_class(shape.variant).method,
+        "model": drafter,
+        "num_speculative_tokens": advice.proposed_tokens if advice else shape.draft_tokens,
+    }
+    if advice and advice.draft_sampling != "greedy":
+        config["draft_sample_method"] = advice.draft_sampling
+    if advice and advice.ranges():
+        config["num_speculative_tokens_per_batch_size"] = advice.ranges()
     return json.dumps(config)
 
 

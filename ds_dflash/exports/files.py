@@ -42,9 +42,11 @@ CARD = "README.md"
 _STAGING = ".ds-dflash-partial"
 """The subfolder in which new files are written, before they are renamed into place."""
 # These are keys in the metadata of the weights. The digests of the config and the card mark an
-# export as ours, and show whether the user has edited either. The other key holds the run's ID.
+# export as ours, and show whether the user has edited either. The other keys hold the run's ID
+# and the fingerprint of its target.
 _DIGESTS = "ds_dflash_digests"
 _RUN = "ds_dflash_run"
+_TARGET = "ds_dflash_target"
 
 # Writing
 
@@ -57,6 +59,7 @@ def save_drafter(
     card: str,
     run: str | None = None,
     reproducible: Iterable[Mapping[str, Tensor]] = (),
+    target_fingerprint: str | None = None,
 ) -> Path | None:
     """Write an export from ``Drafter``'s state dict.
 
@@ -78,6 +81,8 @@ def save_drafter(
     metadata = {"format": "pt", _DIGESTS: json.dumps(digests)}
     if run:
         metadata[_RUN] = run
+    if target_fingerprint:
+        metadata[_TARGET] = target_fingerprint
 
     earlier_digests = check_export_folder(folder, run)
     staging = folder / _STAGING
@@ -179,6 +184,12 @@ def read_shape(source: str) -> DrafterShape:
     """Read a drafter's shape from its config alone."""
     with _explaining_errors(source):
         return from_config(_read_json(_require(source, CONFIG)))
+
+
+def trained_for(source: Path | str) -> str | None:
+    """Return the fingerprint of the target that a drafter was trained for, if it records one."""
+    with _explaining_errors(str(source)):
+        return TensorFile(_weight_files(str(source))[0]).metadata.get(_TARGET)
 
 
 def read_weights(source: str) -> dict[str, Tensor]:

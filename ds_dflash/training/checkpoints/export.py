@@ -84,6 +84,7 @@ def export(
         _card(checkpoint, manifest, measured),
         manifest.run_id + mark,
         reproducible,
+        manifest.settings["target_fingerprint"],
     )
     if backup:
         say(

@@ -1,0 +1,99 @@
+"""Finding, by measurement, how a drafter is best served: its drafts' sampling and lengths."""
+
+from collections.abc import Callable, Sequence
+
+from ds_dflash.decoding.drafting import check_draft_tokens
+from ds_dflash.decoding.scheduler import Request
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
+from ds_dflash.exports.advice import DraftSampling, ServingFigures, advise
+
+_GAIN_FOR_SAMPLED_DRAFTS = 1.02
+"""Sampled drafts cost a pass over their logits and memory to keep them, so they must gain this."""
+
+
+class Tuner:
+    """Measures one drafter on a ``Comparison``'s prompts. No setting is decoded or timed twice.
+
+    ``advance`` is called for each response that is decoded. If no ``draft_sampling`` is given, the
+    better one is found, with drafts of ``draft_tokens`` or else of the drafter's own length.
+    """
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        drafter: Drafter,
+        advance: Callable[[], None] = lambda: None,
+        draft_sampling: DraftSampling | None = None,
+        draft_tokens: int | None = None,
+    ) -> None:
+        self._comparison = comparison
+        self._drafter = drafter
+        self._advance = advance
+        self._responses: dict[tuple[int, int, DraftSampling], list[Request]] = {}
+        self.notes: list[str] = []
+        """What the user should know of how the draft sampling was chosen."""
+        self.draft_sampling: DraftSampling = "greedy"
+        if comparison.is_sampled:
+            tokens = check_draft_tokens(drafter.shape, draft_tokens)
+            self.draft_sampling = draft_sampling or self._better_draft_sampling(tokens)
+
+    def responses(self, draft_tokens: int | None = None) -> list[Request]:
+        """The responses to all prompts, with drafts of that length or else the drafter's own."""
+        tokens = check_draft_tokens(self._drafter.shape, draft_tokens)
+        return self._decode(tokens, tokens, self.draft_sampling)
+
+    def report(self, draft_tokens: int | None, batch_size: int) -> Report:
+        """The report on one draft length at one batch size."""
+        report = self._comparison.report(
+            self._drafter, self.responses(draft_tokens), batch_size, self.draft_sampling
+        )
+        report.notes.extend(self.notes)
+        return report
+
+    def serving(self, lengths: Sequence[int], batch_sizes: Sequence[int]) -> list[ServingFigures]:
+        """Choose among the draft ``lengths``, and return the figures at each batch size.
+
+        ``Advice.of`` makes the serving command's settings of them.
+        """
+        tried: dict[tuple[int, int, int], ServingFigures] = {}
+
+        def speedup(proposed: int, verified: int, batch_size: int) -> float:
+            drafted = self._decode(proposed, verified, self.draft_sampling)
+            figures = self._comparison.figures(
+                self._drafter, drafted, batch_size, self.draft_sampling, proposed
+            )
+            tried[proposed, verified, batch_size] = figures
+            return figures["speedup"]
+
+        advice = advise(speedup, lengths, batch_sizes)
+        serving = []
+        for batch_size, tokens in advice.draft_tokens.items():
+            # Where the drafter is off, the figures say how near it came.
+            possible = [
+                figures
+                for (proposed, verified, size), figures in tried.items()
+                if size == batch_size
+                and (proposed == advice.proposed_tokens or not advice.pays)
+                and tokens in (verified, 0)
+            ]
+            fastest = max(possible, key=lambda figures: figures["speedup"])
+            serving.append(fastest | {"recommended_draft_tokens": tokens})
+        return serving
+
+    def _decode(self, proposed: int, verified: int, sampling: DraftSampling) -> list[Request]:
+        key = (proposed, verified, sampling)
+        if key not in self._responses:
+            self._responses[key] = self._comparison.decode(
+                self._drafter, verified, self._advance, sampling, proposed
+            )
+        return self._responses[key]
+
+    def _better_draft_sampling(self, tokens: int) -> DraftSampling:
+        sampled = accepted_length(self._decode(tokens, tokens, "probabilistic"))
+        greedy = accepted_length(self._decode(tokens, tokens, "greedy"))
+        self.notes.append(
+            f"With drafts of {tokens}, the accepted length is {sampled:.2f} if they are sampled, "
+            f"and {greedy:.2f} if they are greedy, as SGLang's and llama.cpp's are."
+        )
+        return "probabilistic" if sampled > greedy * _GAIN_FOR_SAMPLED_DRAFTS else "greedy"
