@@ -20,6 +20,8 @@ from ds_dflash.redaction import comparable, shown_config, shown_setting, texts_i
 
 # A run's settings, by dotted key, as checkpoints and metrics.jsonl hold them
 
+_GREEDY = {"generate.temperature": 0.0, "generate.top_p": 1.0, "generate.top_k": None}
+
 
 def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with every key of today's schema, whose ``defaults`` are given.
@@ -32,8 +34,8 @@ def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the value that a run had for each key that it did not store."""
-    # 0.1.0 had only the paper's recipe.
-    return {**defaults, "recipe": "paper"}
+    # 0.1.0 had only the paper's recipe, and decoded greedily by default.
+    return {**defaults, "recipe": "paper", **_GREEDY}
 
 
 # A target's fingerprint, as checkpoints and journals hold it
@@ -306,6 +308,9 @@ def upgrade_journal_settings(stored: dict[str, Any], current: Mapping[str, Any])
             upgraded["generate.extra_body"] = comparable(stored["generate.extra_body"])
     # 0.2.0 did not record the version of its reader of prompts.
     upgraded.setdefault("reading", 1)
+    # 0.1.0 and 0.2.0 recorded top_p and top_k even where they had no effect.
+    if stored.get("generate.temperature") == 0:
+        upgraded |= _GREEDY
     return {key: current.get(key) for key in unrecorded} | upgraded
 
 

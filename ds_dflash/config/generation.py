@@ -7,18 +7,21 @@ from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_v
 from ds_dflash.config.section import Resume, Seconds, Section, Size, Tokens
 from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
+SAMPLING_KEYS = ("temperature", "top_p", "top_k")
+
 
 class GenerateConfig(Section):
-    """How the target writes responses, in a launch or in `ds-dflash generate`. Sample as it will be
-    served."""
+    """How the target writes responses, in a launch or in `ds-dflash generate`. The sampling also
+    governs the choice of the best step, the proof and the model card."""
 
-    temperature: NonNegativeFloat = 0.0
-    """Sampling temperature; 0 is greedy. The target's `generation_config.json` gives only the stop
-    tokens."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample from the fewest tokens that hold this much probability, after `top_k`."""
-    top_k: Tokens | None = None
-    """Sample from this many of the likeliest tokens. Default: all."""
+    temperature: NonNegativeFloat | None = None
+    """Sampling temperature; 0 is greedy. Default: [as served](generate.md#sampling), that is, as
+    the data's requests say, else as the target's `generation_config.json` does, else 0."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Sample from the fewest tokens that hold this much probability, after `top_k`; 1 keeps all.
+    Default: as served."""
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    """Sample from this many of the likeliest tokens; 0 or -1 keeps all. Default: as served."""
     max_new_tokens: Tokens = 2048
     """Most tokens in a response."""
     context_tokens: int | None = Field(default=None, ge=2, lt=2**31)
@@ -45,6 +48,11 @@ class GenerateConfig(Section):
     5xx, or an answer that the server broke off."""
     timeout_s: Annotated[Seconds, Resume.FREE] = 600
     """Seconds to wait for one response from the endpoint."""
+
+    @property
+    def given_sampling(self) -> dict[str, float]:
+        """Those of the sampling keys that the user has set."""
+        return self.model_dump(include=set(SAMPLING_KEYS), exclude_none=True)
 
     @field_validator("endpoint")
     @classmethod

@@ -15,6 +15,7 @@ from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_
 from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.turns import normalise_messages
 from ds_dflash.data.files.records import RecordError
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError, explained, hiding_url_passwords
 from ds_dflash.generation.backend import Refusal, Request, Response, ServerFailure
 from ds_dflash.redaction import redact, texts_in
@@ -39,11 +40,13 @@ class EndpointBackend:
     def __init__(
         self,
         settings: GenerateConfig,
+        sampling: Sampling,
         model: str,
         concurrency: int,
         extra_stop_ids: Collection[int],
     ) -> None:
         self._settings = settings
+        self._sampling = sampling
         self._model = settings.served_model or model
         self._stop_ids = sorted(extra_stop_ids)
         self._url = f"{settings.endpoint}/chat/completions"
@@ -53,7 +56,7 @@ class EndpointBackend:
         self.neutral_fields = {"repetition_penalty": 1.0}
         """Sampling fields at values that turn them off. Left out, vLLM and SGLang would take them
         from the model's generation_config.json, as they do top_k."""
-        if settings.temperature:
+        if sampling.temperature:
             self.neutral_fields["min_p"] = 0.0
         self._concurrency_limit = threading.Semaphore(concurrency)
         self._finished = queue.SimpleQueue[tuple[int, Response | Refusal | Exception]]()
@@ -139,22 +142,22 @@ class EndpointBackend:
         )
 
     def _body(self, request: Request) -> dict[str, Any]:
-        settings = self._settings
-        top_k = settings.top_k or -1  # To vLLM and SGLang, -1 means all tokens.
+        sampling = self._sampling
+        top_k = sampling.top_k or -1  # To vLLM and SGLang, -1 means all tokens.
         body = {
             "model": self._model,
             "messages": [_for_the_server(message) for message in request.messages],
             "tools": request.tools or None,
             "max_tokens": request.max_new_tokens,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "top_k": top_k if settings.temperature else None,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": top_k if sampling.temperature else None,
             **self.neutral_fields,
             "seed": request.seed,
             "chat_template_kwargs": request.template_args or None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
-            **settings.extra_body,
+            **self._settings.extra_body,
         }
         return {name: value for name, value in body.items() if value is not None}
 

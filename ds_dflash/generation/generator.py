@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import xxhash
 
-from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.decoding.engine import Engine
-from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.sampling import GREEDY, Sampling
+from ds_dflash.decoding.served import sampling_settings
 from ds_dflash.device import has_fp8, pick_device, share_cores
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError
@@ -38,11 +38,13 @@ class Generator:
         self,
         config: RunConfig,
         target: Target,
+        sampling: Sampling,
         launch: Launch,
         terminal: Terminal,
         device: torch.device | None = None,
     ) -> None:
         self.config = config
+        self.sampling = sampling
         self.launch = launch
         self.terminal = terminal
         self._target = target
@@ -54,10 +56,6 @@ class Generator:
         self.parser = ResponseParser(target.tokenizer, config.data)
         for note in check_template_args(target.tokenizer, config.data):
             self.terminal.warn(note)
-        if not settings.temperature and (settings.top_k or settings.top_p < 1):
-            self.terminal.warn(
-                "generate.top_p and generate.top_k have no effect while generate.temperature is 0."
-            )
         if not settings.endpoint:
             target.require_decodable()
             target.require_weights()
@@ -67,6 +65,7 @@ class Generator:
         """The settings that must be the same when generation resumes, apart from the prompts."""
         config = self.config
         settings = response_settings(config) | {
+            **sampling_settings(self.sampling),
             "generate.context_tokens": self.requests.context_tokens,
             "target.precision": recorded_precision(config.target_precision),
             "the tokenizer": self.requests.tokenizer_id,
@@ -110,11 +109,13 @@ class Generator:
     def _connect(self, batch_size: int) -> Backend:
         settings = self.config.generate
         extra_stop_ids = self._stop_ids() - self._target.eos_token_ids
-        backend = EndpointBackend(settings, self._target.config.model, batch_size, extra_stop_ids)
+        backend = EndpointBackend(
+            settings, self.sampling, self._target.config.model, batch_size, extra_stop_ids
+        )
         trial = self.trial_request()
         self.terminal.say(
             f"Generating through {settings.endpoint}, {batch_size} at a time, "
-            f"{_describe_sampling(settings)}."
+            f"{self.sampling.describe()}."
         )
         if not backend.probe(trial):
             self.terminal.warn(
@@ -144,13 +145,19 @@ class Generator:
         model = self._target.load(device, precision)
         stop_ids = self._stop_ids()
         engine = response_engine(
-            model, config, self.requests.context_tokens, device, self.launch, stop_ids
+            model,
+            config,
+            self.requests.context_tokens,
+            device,
+            self.launch,
+            stop_ids,
+            self.sampling,
         )
         for note in engine.notes:
             self.terminal.warn(note)
         self.terminal.say(
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
-            f"a cache of {engine.cache_tokens:,} tokens, {_describe_sampling(config.generate)}."
+            f"a cache of {engine.cache_tokens:,} tokens, {self.sampling.describe()}."
         )
         return LocalBackend(engine, self.parser, stop_ids), engine.batch_size
 
@@ -187,14 +194,14 @@ def response_engine(
     device: torch.device,
     launch: Launch,
     stop_ids: frozenset[int] = frozenset(),
+    sampling: Sampling = GREEDY,
 ) -> Engine:
     """Build the engine that writes the responses. ``ds-dflash plan`` times the same one."""
-    settings = config.generate
     return Engine(
         model,
-        batch_size=settings.batch_size,
+        batch_size=config.generate.batch_size,
         context_tokens=context,
-        sampling=Sampling(settings.temperature, settings.top_p, settings.top_k),
+        sampling=sampling,
         stop_ids=stop_ids,
         **engine_options(config, device, launch),
     )
@@ -244,10 +251,3 @@ def _rank_device(launch: Launch, share_gpu: bool) -> torch.device:
         )
     torch.cuda.set_device(index)
     return pick_device(f"cuda:{index}")
-
-
-def _describe_sampling(settings: GenerateConfig) -> str:
-    if settings.temperature == 0:
-        return "greedy"
-    top_k = settings.top_k or "off"
-    return f"temperature {settings.temperature}, top_p {settings.top_p}, top_k {top_k}"

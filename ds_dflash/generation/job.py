@@ -17,16 +17,24 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.tokens.source_report import too_many
+from ds_dflash.decoding.served import ServedSampling
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
 from ds_dflash.generation.conversations import ConversationLoop, Result
 from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.generator import Generator
-from ds_dflash.generation.job_settings import PROMPTS, JobFiles, as_job_settings, read_run_settings
+from ds_dflash.generation.job_settings import (
+    PROMPTS,
+    JobFiles,
+    as_job_settings,
+    read_run_settings,
+    run_files,
+)
 from ds_dflash.generation.journal import Journal, Summary, journal_folder
 from ds_dflash.generation.matching import PromptComparison
 from ds_dflash.generation.prompt_file import PromptFile
+from ds_dflash.generation.sampling import announce_sampling, job_sampling, run_sampling
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural, show
 
@@ -47,18 +55,21 @@ def generate(config: RunConfig, target: Target, prompts: str, out: Path) -> None
     """Answer this rank's share of ``prompts``. The last rank to finish writes ``out``."""
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
-    _run_standalone(GenerationJob(_standalone_generator(config, target), JobFiles(prompts, out)))
+    files = JobFiles(prompts, out)
+    generator = _standalone_generator(config, target, job_sampling(config, target, files))
+    _run_standalone(GenerationJob(generator, files))
 
 
 def generate_for_run(config: RunConfig, target: Target, checkpoint: CheckpointSettings) -> None:
     """Answer this rank's share of a run's prompts, as a launch would do before it trains."""
-    for job in open_jobs(_standalone_generator(config, target), checkpoint):
+    generator = _standalone_generator(config, target, run_sampling(config, target, checkpoint))
+    for job in open_jobs(generator, checkpoint):
         _run_standalone(job)
 
 
 def open_jobs(generator: Generator, checkpoint: CheckpointSettings) -> list["GenerationJob"]:
     """Start or resume a run's job for ``data.prompts``, and for any ``data.eval`` beside it."""
-    return [GenerationJob(generator, files) for files in _run_files(generator.config, checkpoint)]
+    return [GenerationJob(generator, files) for files in run_files(generator.config, checkpoint)]
 
 
 def check_responses(config: RunConfig, target: Target, checkpoint: CheckpointSettings) -> None:
@@ -66,21 +77,15 @@ def check_responses(config: RunConfig, target: Target, checkpoint: CheckpointSet
 
     Nothing is written.
     """
-    for files in _run_files(config, checkpoint):
+    for files in run_files(config, checkpoint):
         if files.out.exists() or journal_folder(files).exists():
-            generator = Generator(config, target, Launch(), Terminal(leads=False))
+            sampling = run_sampling(config, target, checkpoint).sampling
+            generator = Generator(config, target, sampling, Launch(), Terminal(leads=False))
             stored = _StoredJob(generator, files)
             if stored.journal.is_missing():
                 stored.check_without_journal()
             else:
                 stored.journal.check()
-
-
-def _run_files(config: RunConfig, checkpoint: CheckpointSettings) -> list[JobFiles]:
-    return [
-        JobFiles(prompts, out, key, in_run=True, checkpoint_settings=checkpoint)
-        for key, (prompts, out) in config.prompt_files.items()
-    ]
 
 
 class _StoredJob:
@@ -314,9 +319,12 @@ class GenerationJob:
         return "\n".join(lines)
 
 
-def _standalone_generator(config: RunConfig, target: Target) -> Generator:
+def _standalone_generator(config: RunConfig, target: Target, served: ServedSampling) -> Generator:
     launch = Launch.from_environment()
-    return Generator(config, target, launch, Terminal(launch.rank == 0, stderr=True))
+    terminal = Terminal(launch.rank == 0, stderr=True)
+    generator = Generator(config, target, served.sampling, launch, terminal)
+    announce_sampling(served, terminal)
+    return generator
 
 
 def _run_standalone(job: GenerationJob) -> None:

@@ -17,6 +17,7 @@ from ds_dflash import migrations
 from ds_dflash.config.load import read_tree
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.served import sampling_settings, stored_sampling
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import comparable, without_text
 from ds_dflash.tracking.tracker import last_settings
@@ -56,6 +57,14 @@ class JobFiles:
     def trained_on(self) -> bool:
         """Whether the run has checkpoints, and so can resume only with these very responses."""
         return self.checkpoint_settings is not None
+
+
+def run_files(config: RunConfig, checkpoint: Mapping[str, Any] | None) -> list[JobFiles]:
+    """The files of a run's job for ``data.prompts``, and of that for a ``data.eval`` beside it."""
+    return [
+        JobFiles(prompts, out, key, in_run=True, checkpoint_settings=checkpoint)
+        for key, (prompts, out) in config.prompt_files.items()
+    ]
 
 
 class StoredSettings(NamedTuple):
@@ -143,6 +152,8 @@ def read_run_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
 def as_job_settings(run_settings: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
     """Reconstruct a missing journal's settings from its run's, as far as that is possible."""
     known = {key: run_settings[key] for key in response_settings(config) if key in run_settings}
+    if "generate.temperature" in known:
+        known |= sampling_settings(stored_sampling(known))
     # A journal stores the context length with its default filled in. That default follows from
     # data.row_tokens, so it is the current job's too unless that key has changed.
     context = known.pop("generate.context_tokens", None) or run_settings.get("data.row_tokens")

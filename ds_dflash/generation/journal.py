@@ -44,6 +44,7 @@ from ds_dflash.generation.journal_log import (
 from ds_dflash.generation.matching import PromptComparison
 from ds_dflash.terminal import plural
 
+SETTINGS_FILE = "settings"
 _PROBLEMS_SHOWN = 5
 
 
@@ -81,7 +82,7 @@ class Journal:
         self.total = total
         self.folder = journal_folder(files)
         self.problems_file = self.folder / "problems"
-        self._settings_file = self.folder / "settings"
+        self._settings_file = self.folder / SETTINGS_FILE
         self._hash_file = self.folder / "written"
         self._gaps_file = self.folder / "gaps"
         self._lock = FileLock(self.folder / "lock")
@@ -102,7 +103,7 @@ class Journal:
         self.folder.mkdir(self._access.folder_mode(self.out.parent), exist_ok=True)
         with self._lock:
             complete = self._output_is_complete()
-            if self._has_begun():
+            if has_begun(self._files):
                 remedy = self._how_to_start_again(complete)
                 stored = self._read_settings(remedy)
                 if not self._only_the_reader_changed(stored):
@@ -122,7 +123,7 @@ class Journal:
     def check(self) -> None:
         """Raise if ``start`` would refuse the stored settings or output, but write nothing."""
         complete = self._output_is_complete()
-        if self._has_begun():
+        if has_begun(self._files):
             remedy = self._how_to_start_again(complete)
             stored = self._read_settings(remedy)
             if not self._only_the_reader_changed(stored):
@@ -250,11 +251,6 @@ class Journal:
 
     # Resuming
 
-    def _has_begun(self) -> bool:
-        """Whether there is work that binds this job to the stored settings."""
-        has_checkpoints = self._files.trained_on and self._settings_file.exists()
-        return has_checkpoints or self.out.exists() or any(self.folder.glob("*.log"))
-
     def _read_settings(self, remedy: str) -> StoredSettings:
         try:
             return self._settings.parse(self._settings_file.read_bytes())
@@ -355,6 +351,13 @@ class Journal:
         path.touch(self._access.file_mode(self.folder))
         # JSON can hold half of a surrogate pair, and UTF-8 cannot. This writes its JSON escape.
         return path.open("w", encoding="utf-8", errors="backslashreplace")
+
+
+def has_begun(files: JobFiles) -> bool:
+    """Whether there is work that binds a job to the settings that it began with."""
+    folder = journal_folder(files)
+    has_checkpoints = files.trained_on and (folder / SETTINGS_FILE).exists()
+    return has_checkpoints or files.out.exists() or any(folder.glob("*.log"))
 
 
 def journal_folder(files: JobFiles) -> Path:

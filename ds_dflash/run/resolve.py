@@ -9,11 +9,14 @@ from ds_dflash.config.deepspeed import check_batch_settings, checked_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared
 from ds_dflash.data.tokens.tokenising import Progress
+from ds_dflash.decoding.served import ServedSampling, sampling_settings
 from ds_dflash.distributed.topology import Topology, place
 from ds_dflash.errors import UserError
+from ds_dflash.generation.sampling import run_sampling
 from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats
 from ds_dflash.redaction import shown_setting
 from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.dataset import Dataset, open_rows
 from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
@@ -35,6 +38,8 @@ class Run:
     """The packed rows. None while some prompts have no responses; ``stats`` are then estimates."""
     target_notes: tuple[str, ...]
     """Remarks for the user from the checks of the target's weights and vocabulary."""
+    served: ServedSampling
+    """``resolved.sampling``, with where it comes from."""
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -49,6 +54,9 @@ class Run:
     def config_settings(self) -> dict[str, Any]:
         """The resolved config by dotted key, with this launch's split of the ranks."""
         settings = dict(self.resolved.settings)
+        if self.resolved.sampling.temperature:
+            # In a config, None would ask for the default again.
+            settings["generate.top_k"] = self.resolved.sampling.top_k or 0
         if not self.topology.colocated:
             settings["topology.target_ranks"] = len(self.topology.targets)
             settings["topology.drafter_ranks"] = len(self.topology.drafters)
@@ -63,6 +71,7 @@ class Run:
         """
         assert self.prepared is not None
         return shown_setting("", self.config_settings) | {
+            **sampling_settings(self.resolved.sampling),
             "data_fingerprint": self.prepared.fingerprint,
             "target_fingerprint": self.target.fingerprint(self.config.data.cache_root),
             "steps": self.resolved.train.max_steps,
@@ -102,11 +111,12 @@ def resolve_run(
     else:
         prepared = open_rows(config, resolver.data, target, progress)
         stats = counted_stats(prepared, config.generate.max_new_tokens)
-    resolved = resolver.resolve(stats.rows, drafters, stats.uses_token)
+    served = run_sampling(config, target, Checkpoints(config.folder).settings())
+    resolved = resolver.resolve(stats.rows, drafters, stats.uses_token, served.sampling)
 
     check_batch(resolved.train.rows_per_step)
     resolved.stage_layers(config.topology.target_stages)  # raises for too many stages
-    return Run(config, resolved, target, topology, stats, prepared, notes)
+    return Run(config, resolved, target, topology, stats, prepared, notes, served)
 
 
 def _check_rows_per_step(rows: int, topology: Topology) -> None:

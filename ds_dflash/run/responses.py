@@ -8,6 +8,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.generator import Generator
 from ds_dflash.generation.job import open_jobs
+from ds_dflash.generation.sampling import announce_sampling, run_sampling
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.startup import Startup
@@ -72,11 +73,15 @@ def _open_tracking(config: RunConfig, rank: Rank) -> None:
 
 def _generate(config: RunConfig, rank: Rank) -> None:
     rank.starting("reading the prompts")
+    saved_settings = Checkpoints(config.folder).settings()
+    target = Target(config.target)
+    served = run_sampling(config, target, saved_settings)
     generator = Generator(
-        config, Target(config.target), rank.world.launch, rank.terminal, rank.device
+        config, target, served.sampling, rank.world.launch, rank.terminal, rank.device
     )
+    announce_sampling(served, rank.terminal)
     # These are ``GenerationJob``s, one for each source of prompts, and not jobs of ranks.
-    jobs = open_jobs(generator, Checkpoints(config.folder).settings())
+    jobs = open_jobs(generator, saved_settings)
     for job in jobs:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
         job.answer(lambda: rank.state.working("writing responses"))
@@ -105,7 +110,9 @@ def _check_and_complete(config: RunConfig, rank: Rank) -> None:
     """
     rank.starting("comparing the responses with the prompts")
     saved_settings = Checkpoints(config.folder).settings()
-    generator = Generator(config, Target(config.target), Launch(), rank.terminal, rank.device)
+    target = Target(config.target)
+    sampling = run_sampling(config, target, saved_settings).sampling
+    generator = Generator(config, target, sampling, Launch(), rank.terminal, rank.device)
     for job in open_jobs(generator, saved_settings):
         if not job.complete and saved_settings is None:
             job.answer(lambda: rank.state.working("writing responses"))

@@ -8,6 +8,7 @@ from ds_dflash.config.deepspeed import read_deepspeed
 from ds_dflash.config.load import dump_settings, flatten
 from ds_dflash.config.resuming import changes_of_meaning
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.served import sampling_settings
 from ds_dflash.device import device_name
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
@@ -82,6 +83,7 @@ class Startup:
         fingerprints = {key: settings[key] for key in ("data_fingerprint", "target_fingerprint")}
         rank.starting("waiting for the other ranks to read the data and the target", None)
         world.agree("data or target", fingerprints)
+        world.agree("sampling", sampling_settings(run.resolved.sampling))
 
         if rank.is_lead:
             checkpoints = Checkpoints(self._config.folder)

@@ -67,13 +67,14 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
         ("target", f"{target}, layers {layers} of {facts.num_layers}"),
         ("drafter", _drafter(run.resolved)),
         *_data_lines(run),
+        ("sampling", run.served.describe()),
         ("loss", _loss(run.resolved)),
         ("split", _split(run.topology)),
         *_host_lines(run.topology, host_names),
         ("memory", _memory(run)),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in turns)),
         ("serving", engine_support(facts.model_type)),
-        *(("note", note) for note in _notes(run)),
+        *(("note", note) for note in (*run.served.notes, *_notes(run))),
     ]
 
 

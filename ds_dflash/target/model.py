@@ -98,6 +98,12 @@ class Target:
         ids = [*listed, self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if token is not None)
 
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        """The values that its generation config sets. An adapter that has one uses its own."""
+        settings = self._generation_config.to_diff_dict()
+        return {name: value for name, value in settings.items() if value is not None}
+
     def max_context_tokens(self, served: bool = False) -> int | None:
         """The longest context that our decoding engine takes, or a server if ``served``."""
         return decodable_tokens(self.hf_config, served)

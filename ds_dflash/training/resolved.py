@@ -13,6 +13,8 @@ from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, ResolvedLoss
 from ds_dflash.config.schema import CheckpointConfig, ResolvedTrain, RunConfig, TrainConfig
 from ds_dflash.data.template.chat_template import Template
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.served import sampling_settings, served_sampling
 from ds_dflash.device import DTYPES
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
@@ -42,6 +44,8 @@ class ResolvedConfig:
     """The drafter that a warm start begins from. None for a new drafter."""
     loss: ResolvedLoss
     train: ResolvedTrain
+    sampling: Sampling
+    """As the target is served. It governs the responses, the best step, the proof and the card."""
     row_tokens: int
     anchors_per_row: int
     target_precision: Precision
@@ -93,6 +97,7 @@ class Resolver:
         self.deepspeed = read_deepspeed(config)
         checkpoint = Checkpoints(config.folder).newest()
         saved = checkpoint.settings if checkpoint else {}
+        self._saved = saved
         self._recipe = defaults.Recipe(config, saved)
         self.fixed_rows_per_step = config.train.rows_per_step or saved.get("train.rows_per_step")
         """The batch size, if the user or an earlier launch has set it."""
@@ -107,14 +112,20 @@ class Resolver:
         _check_loss(self._loss, self._shape, saved.get("loss.top_k"))
 
     def resolve(
-        self, rows: int, drafters: int, is_used: Callable[[int], bool] | None = None
+        self,
+        rows: int,
+        drafters: int,
+        is_used: Callable[[int], bool] | None = None,
+        sampling: Sampling | None = None,
     ) -> ResolvedConfig:
         """Resolve the rest, for data of ``rows`` training rows and ``drafters`` drafter ranks.
 
         ``is_used`` tells whether a token occurs in the data. Without it no tokenizer is needed, and
-        the special tokens are not chosen, so the result serves only to work out costs.
+        the special tokens are not chosen, so the result serves only to work out costs. A launch
+        gives the ``sampling``, since responses that are stored already may have fixed it.
         """
         config = self._config
+        sampling = sampling or served_sampling(config, self._target, self._saved).sampling
         tokens = self._special_tokens(is_used) if is_used else {"mask_token_id": 0}
         shape = self._shape.model_copy(update=tokens)
         train = self._recipe.train(rows, drafters, shape.hidden_size)
@@ -126,6 +137,7 @@ class Resolver:
             init_from=config.drafter.init_from,
             loss=self._loss,
             train=_with_length(train, rows),
+            sampling=sampling,
             row_tokens=self.data.row_tokens,
             anchors_per_row=self.data.anchors_per_row,
             target_precision=config.target_precision,
@@ -135,7 +147,7 @@ class Resolver:
             deepspeed=self.deepspeed,
             checkpoint=config.checkpoint,
             max_skipped_steps=config.failure.max_skipped_steps,
-            settings=self._settings(shape, train),
+            settings=self._settings(shape, train) | sampling_settings(sampling),
         )
 
     def _special_tokens(self, is_used: Callable[[int], bool]) -> dict[str, Any]:

@@ -123,7 +123,27 @@ REPLY_ID_KEYS = tuple(
 )
 # With one of these, a request to Gemini refers to content that only the server has.
 SERVER_STATE_KEYS = ("cachedcontent", "previousinteractionid")
+SAMPLING_NAMES = {
+    column_key(name): name
+    for name in (
+        *("temperature", "top_p", "top_k", "min_p"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    )
+} | {"repeatpenalty": "repetition_penalty"}
+"""For the key of each sampling setting, its name in vLLM."""
+SAMPLING_HOLDER_KEYS = (
+    "generationconfig",  # Gemini
+    "inferenceconfig",  # Bedrock
+    "additionalmodelrequestfields",  # Bedrock
+    "samplingparams",  # SGLang, and our `generate`
+    "options",  # Ollama
+    "parameters",  # Text Generation Inference
+    "params",
+)
+"""The keys of the columns that may hold an object with sampling settings."""
 _KEYS_WITHOUT_FIELD = {
+    *SAMPLING_NAMES,
+    *SAMPLING_HOLDER_KEYS,
     *LABEL_KEYS,
     *MEDIA_KEYS,
     *PROMPT_ID_KEYS,

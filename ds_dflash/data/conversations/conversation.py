@@ -61,6 +61,9 @@ class Conversation:
     """The label by which ``eval`` groups its figures."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """The record's own variables for the chat template, which override ``data.template_args``."""
+    sampling: dict[str, float] = field(default_factory=dict, kw_only=True)
+    """What a logged request states of ``temperature``, ``top_p``, ``top_k``, ``min_p`` and the
+    penalties. ``decoding.served.request_sampling`` fills in the rest."""
     history: int = 0
     """How many of the first messages were sent in a logged request. No answer there is trained."""
     rejected: bool = False

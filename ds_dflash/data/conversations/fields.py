@@ -178,11 +178,11 @@ class Fields:
             field, rank = FIELD_OF_KEY.get(column_key(name), ("", 0))
             if is_gemini:
                 field = _GEMINI_FIELDS.get(name, field)
-            settings = _object_in(value) if field == "settings" and depth_left > 0 else {}
+            settings = object_in(value) if field == "settings" and depth_left > 0 else {}
             if settings:
                 yield from self._add_cells(settings, f"{prefix}{name}.", find_request=False)
             elif find_request and field != "response" and _holds_request(value, depth_left):
-                yield from self._add_cells(_object_in(value), f"{prefix}{name}.", find_request=True)
+                yield from self._add_cells(object_in(value), f"{prefix}{name}.", find_request=True)
             else:
                 self.cells[prefix + name] = value
                 # A flag such as `thinking: true` is not content.
@@ -259,7 +259,7 @@ def _may_nest_request(cells: dict[str, Any]) -> bool:
     return not isinstance(given, str) or _holds_request(given, _MAX_REQUEST_DEPTH)
 
 
-def _object_in(value: Any) -> dict[Any, Any]:
+def object_in(value: Any) -> dict[Any, Any]:
     """The object that a value is or holds as text. For any other value it is empty."""
     if isinstance(value, str) and value.startswith("{"):
         with suppress(RecordError):
@@ -271,7 +271,7 @@ def _holds_request(value: Any, depth: int) -> bool:
     """Whether a value is a request to an API, or has one within ``depth`` levels of nesting."""
     if depth < 1:
         return False
-    inner = _object_in(value)
+    inner = object_in(value)
     if "messages" in inner or _is_gemini_chat(inner.get("contents")):
         return True
     is_for_an_api = "model" in inner or "previous_response_id" in inner

@@ -32,6 +32,7 @@ from ds_dflash.data.conversations.exchanges import (
 )
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.missing_content import require_no_media, require_whole_text
+from ds_dflash.data.conversations.sampling import read_sampling
 from ds_dflash.data.conversations.token_ids import Tokens, document_tokens, exact_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
 from ds_dflash.data.conversations.values import (
@@ -220,6 +221,7 @@ def read_record(
         layout_name = layout.name
     else:
         raise _no_layout_error(record)
+    sampling, _ = read_sampling(fields)
     has_tokenizer = conversation.text is None and isinstance(fields.peek("tokenizer"), str)
     conversation = replace(
         conversation,
@@ -227,6 +229,7 @@ def read_record(
         tokenizer=fields.take("tokenizer") if has_tokenizer else None,
         rejected=not prompts_only and _is_rejected(conversation, fields),
         category=_category(fields),
+        sampling=sampling,
     )
     return conversation, layout_name, fields
 
