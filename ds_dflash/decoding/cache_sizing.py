@@ -20,6 +20,10 @@ _ACTIVATION_PEAKS = 3
 _CUDA_RESERVE_BYTES = 768 * 2**20
 
 
+class NoRoomForCache(UserError):
+    """The weights and a batch's activations leave too little memory for one context."""
+
+
 def size_cache(
     runner: ModelRunner,
     batch_size: int,
@@ -48,7 +52,7 @@ def size_cache(
     pages = (free - cache.slot_bytes * (batch_size + 1)) // cache.page_bytes - 1
     if pages < context_pages:
         needed = one_context_bytes + 2 * cache.slot_bytes
-        raise UserError(
+        raise NoRoomForCache(
             f"Beside the weights, {runner.device} has {max(free, 0) / 2**30:.1f} GiB for the "
             f"cache, but one full context takes {needed / 2**30:.1f}. "
             f"Lower {setting_name('generate.context_tokens')}, or free some memory."

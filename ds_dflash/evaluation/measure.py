@@ -31,6 +31,10 @@ _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
 _STEADY_VARIATION = 0.15
 """If the speed varies by more than this share while it is timed, the report calls it rough."""
+NOT_COMPARED = (
+    "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps "
+    "the target's distribution, not its text. Use --temperature 0 to check the text."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Report:
     """For each draft token, the share of rounds in which it went into the response."""
     speedup: float
     lossless: bool | None
-    """Whether every response equals plain decoding's. None when sampling."""
+    """Whether every response equals plain decoding's. None if no greedy ones were decoded."""
     tokens_per_s: float
     plain_tokens_per_s: float
     prompts: int
@@ -123,9 +127,9 @@ class Comparison:
     """Each prompt's conversation, if some share one. An interval counts conversations."""
     samplings: Sequence[Sampling] = ()
     """Each prompt's own sampling, if they differ. Rounds are timed with ``sampling``."""
-    _paces: dict[Hashable, Pace] = field(default_factory=dict)
-    _timed_prompts: list[list[int]] = field(default_factory=list)
-    _notes: list[str] = field(default_factory=list)
+    _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
+    _timed_prompts: list[list[int]] = field(default_factory=list, init=False)
+    _notes: list[str] = field(default_factory=list, init=False)
 
     @property
     def is_sampled(self) -> bool:
@@ -220,7 +224,7 @@ class Comparison:
             sum(each.accepted > slot for each in rounds) / len(rounds)
             for slot in range(draft_tokens)
         ]
-        lossless, text_notes = self._compare_texts(drafted)
+        lossless, text_notes = self.compare_texts(drafted)
         one_sequence = self._cached_pace(None, _NO_DRAFTS, 1)
         bandwidth_share = one_sequence.rounds_per_s / limit_tokens_per_s(self.target)
 
@@ -325,14 +329,10 @@ class Comparison:
             if any(response.rounds for response in group)
         }
 
-    def _compare_texts(self, drafted: Sequence[Request]) -> tuple[bool | None, list[str]]:
+    def compare_texts(self, drafted: Sequence[Request]) -> tuple[bool | None, list[str]]:
         """Return ``Report.lossless``, and the notes that explain it."""
         if self.is_sampled:
-            return None, [
-                "Sampled responses differ from run to run, so they are not compared: rejection "
-                "sampling keeps the target's distribution, not its text. Use --temperature 0 to "
-                "check the text."
-            ]
+            return None, [NOT_COMPARED]
         different = [
             (speculative.all_tokens, plain.all_tokens)
             for speculative, plain in zip(drafted, self.plain, strict=True)

@@ -113,3 +113,10 @@ def advise(speedup: Speedup, lengths: Sequence[int], batch_sizes: Sequence[int])
     if not blocks:
         return Advice(max(winners.values()), dict.fromkeys(winners, 0))
     return max(map(with_block, sorted(blocks)), key=lambda scored: scored[0])[1]
+
+
+def with_interval(value: float, interval: Sequence[float] | None, unit: str = "") -> str:
+    """Write a figure as in "2.61x (2.50 to 2.73)"."""
+    if interval is None:
+        return f"{value:.2f}{unit}"
+    return f"{value:.2f}{unit} ({interval[0]:.2f} to {interval[1]:.2f})"

@@ -8,8 +8,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import yaml
@@ -19,6 +19,7 @@ import ds_dflash
 from ds_dflash import migrations
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
+from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
 from ds_dflash.exports.engines import (
     LLAMA_CPP,
     SGLANG,
@@ -90,18 +91,20 @@ def model_card(
     revision: str | None = None,
     adapter_base: str | None = None,
     settings: Mapping[str, Any] = {},
+    serving: Sequence[ServingFigures] = (),
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
     ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
-    adapter.
+    adapter. ``serving`` is what the proof found, which decides the commands' settings.
     """
     model = _ModelName.publishable(target, revision)
+    advice = Advice.of(serving) if serving else None
     paragraphs = [
         *_introduction(shape, model, family),
-        *_tables(figures, settings),
+        *_tables(figures, serving, settings),
         *_first_commands(model),
-        *_serving(shape, model, family, adapter_base),
+        *_serving(shape, model, family, adapter_base, advice),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -146,13 +149,16 @@ def _introduction(shape: DrafterShape, model: _ModelName, family: str | None) ->
     ]
 
 
-def _tables(figures: Figures, settings: Mapping[str, Any]) -> list[str]:
+def _tables(
+    figures: Figures, serving: Sequence[ServingFigures], settings: Mapping[str, Any]
+) -> list[str]:
     paragraphs = []
     if figures:
         cells = {_cell(label): _figure(value) for label, value in figures.items()}
         paragraphs += [
             "## Measured",
             _table("Figure", cells),
+            *_speedups(serving),
             "These figures hold for prompts like those of its training. On others it accepts less,"
             " and may be slower than no drafter. A faster engine may gain less from it.",
         ]
@@ -160,6 +166,29 @@ def _tables(figures: Figures, settings: Mapping[str, Any]) -> list[str]:
         cells = {_code(key): _setting(value) for key, value in settings.items()}
         paragraphs += ["## Training", _table("Setting", cells)]
     return paragraphs
+
+
+def _speedups(serving: Sequence[ServingFigures]) -> list[str]:
+    if not serving:
+        return []
+    lines = [
+        "| Requests at a time | Draft tokens | Accepted length | Speed-up | Advised |",
+        "|---|---|---|---|---|",
+    ]
+    for figures in serving:
+        cells = [
+            str(figures["batch_size"]),
+            str(figures["draft_tokens"]),
+            with_interval(figures["accepted_length"], figures["accepted_length_interval"]),
+            with_interval(figures["speedup"], figures["speedup_interval"], "x"),
+            "yes" if figures["recommended_draft_tokens"] else "no",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return [
+        "With the settings of the vLLM command below, in ds-dflash's own engine. The brackets hold"
+        " 95% confidence intervals.",
+        "\n".join(lines),
+    ]
 
 
 def _first_commands(model: _ModelName) -> list[str]:
@@ -177,9 +206,20 @@ def _first_commands(model: _ModelName) -> list[str]:
 
 
 def _serving(
-    shape: DrafterShape, model: _ModelName, family: str | None, adapter_base: str | None
+    shape: DrafterShape,
+    model: _ModelName,
+    family: str | None,
+    adapter_base: str | None,
+    advice: Advice | None,
 ) -> list[str]:
     paragraphs = ["## Serve it", f"{engine_support(family)}."]
+    if advice and not advice.pays:
+        paragraphs.append(
+            "**This drafter did not pay where it was measured. Serve the model without it,** unless"
+            " `ds-dflash eval --endpoint` finds a speed-up with one of these commands."
+        )
+        advice = replace(advice, draft_tokens={1: advice.proposed_tokens})
+    draft_tokens = advice.proposed_tokens if advice else shape.draft_tokens
     paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
     if adapter_base:
         base_name = _ModelName.publishable(adapter_base).name
@@ -191,21 +231,21 @@ def _serving(
         ]
         model = _ModelName(_MERGED_TARGET)
 
-    commands = {VLLM: _vllm_command(model, shape), SGLANG: _sglang_command(model, shape)}
-    for engine, command in commands.items():
-        if can_serve(family)[engine] is not False:
-            paragraphs += [
-                f"### {engine.split()[0]}",
-                "Not run by the ds_dflash project: the flags and file format follow the source of"
-                f" {engine}.",
-                _fenced("sh", command),
-            ]
+    if can_serve(family)[VLLM] is not False:
+        paragraphs += ["### vLLM", _fenced("sh", _vllm_command(model, shape, advice))]
+    if can_serve(family)[SGLANG] is not False:
+        paragraphs += [
+            "### SGLang",
+            "SGLang drafts greedily, and with one length at every concurrency. So its speed-up may"
+            " be lower than vLLM's, and with many requests at a time it may be a slowdown.",
+            _fenced("sh", _sglang_command(model, shape, draft_tokens)),
+        ]
     paragraphs += [
         "### llama.cpp",
         f"The ds_dflash tests ran these commands with {LLAMA_CPP} on a CPU, for"
         " SmolLM2-135M-Instruct and each variant. On equal responses, its accepted length was"
         " within 2% of ds-dflash eval's. This drafter was not among them.",
-        _fenced("sh", _llama_cpp_commands(model, shape)),
+        _fenced("sh", _llama_cpp_commands(model, shape, draft_tokens)),
     ]
     # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
     is_causal_lm = family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -228,21 +268,21 @@ def _merge_code(adapter: _ModelName) -> str:
     return f"{imports}\n\nds_dflash.merge_target({arguments})"
 
 
-def _vllm_command(target: _ModelName, shape: DrafterShape) -> str:
+def _vllm_command(target: _ModelName, shape: DrafterShape, advice: Advice | None) -> str:
     # The variable stands outside the single quotes, so that the shell expands it.
-    before, after = speculative_config(shape, "$DRAFTER").split("$DRAFTER")
+    before, after = speculative_config(shape, "$DRAFTER", advice).split("$DRAFTER")
     config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
     return f"vllm serve {target.in_shell} --speculative-config {config}"
 
 
-def _sglang_command(target: _ModelName, shape: DrafterShape) -> str:
+def _sglang_command(target: _ModelName, shape: DrafterShape, draft_tokens: int) -> str:
     algorithm = variant_class(shape.variant).method.upper()
     return rf"""python -m sglang.launch_server --model-path {target.in_shell} \
-  --speculative-algorithm {algorithm} --speculative-num-draft-tokens {shape.draft_tokens + 1} \
+  --speculative-algorithm {algorithm} --speculative-num-draft-tokens {draft_tokens + 1} \
   --speculative-draft-model-path {_DRAFTER}"""
 
 
-def _llama_cpp_commands(target: _ModelName, shape: DrafterShape) -> str:
+def _llama_cpp_commands(target: _ModelName, shape: DrafterShape, draft_tokens: int) -> str:
     if target.name in (None, _MERGED_TARGET):
         download = ""
         folder = target.in_shell
@@ -254,7 +294,7 @@ def _llama_cpp_commands(target: _ModelName, shape: DrafterShape) -> str:
 python convert_hf_to_gguf.py {_DRAFTER} \
   --target-model-dir {folder} --outtype bf16 --outfile drafter.gguf
 llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
-  --spec-type draft-{method} --spec-draft-n-max {shape.draft_tokens}"""
+  --spec-type draft-{method} --spec-draft-n-max {draft_tokens}"""
 
 
 def _transformers_code(target: _ModelName) -> str:

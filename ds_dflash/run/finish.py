@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
+from ds_dflash.exports.advice import ServingFigures, with_interval
 from ds_dflash.exports.files import CARD
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.proof import Proof
@@ -16,14 +18,9 @@ from ds_dflash.run.resolve import Run
 from ds_dflash.run_folder import PLOT_SOFTWARE, RunFolder
 from ds_dflash.terminal import Terminal, labelled, plural
 from ds_dflash.tracking.tracker import Tracker
-from ds_dflash.training.checkpoints.export import card_figures, export, how_to_serve
+from ds_dflash.training.checkpoints.export import export, how_to_serve
 from ds_dflash.training.checkpoints.folder import Checkpoints
-from ds_dflash.training.checkpoints.storage import (
-    ACCEPTED_LENGTH,
-    INITIAL_ACCEPTED_LENGTH,
-    read_manifest,
-    verify,
-)
+from ds_dflash.training.checkpoints.storage import read_manifest, verify
 
 _BEST_MARK = "/best"
 """Appended to the run's ID in the job's own export of the best step.
@@ -65,15 +62,16 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
             exports.proof_problem = str(error)
         write_exports()
 
-    warm_start_length = manifest.metrics.get(INITIAL_ACCEPTED_LENGTH, 0)
-    if manifest.metrics.get(ACCEPTED_LENGTH, 0) < warm_start_length:
+    warm_start_length = manifest.better_warm_start()
+    if warm_start_length:
         rank.terminal.warn(
             f"drafter.init_from was better, at {warm_start_length:.3f}. "
             "Keep using it, or train again with a lower train.lr or more steps."
         )
     exports.track(rank.tracking.open(), _time_metrics(timer))
     summary = labelled(exports.lines() + timer.lines())
-    message = f"{summary}\nThe drafter {how_to_serve(manifest, folder.drafter)}"
+    serving = proof.reports[step].serving if step in proof.reports else []
+    message = f"{summary}\nThe drafter {how_to_serve(manifest, folder.drafter, serving)}"
     results = exports.results() | {"gpu_hours": timer.gpu_hours()}
     return Outcome("finished", message, results=results)
 
@@ -154,6 +152,7 @@ class _Exports:
         if report:
             lines += [("note", note) for note in report.notes]
             lines.append(("proof", _describe(report)))
+            lines += [("speed-up", _describe_serving(figures)) for figures in report.serving]
         if self.proof_problem:
             lines.append(("warning", f"The proof is not complete. {self.proof_problem}"))
         if self._best_step is not None:
@@ -168,11 +167,11 @@ class _Exports:
         report = self._reports.get(self._last_step)
         if report:
             results["decoded_accepted_length"] = report.accepted_length
-            results["speedup"] = report.speedup
+            results["speedup"] = report.serving[0]["speedup"]
         return results
 
     def _describe_best(self, step: int) -> str:
-        score = self._checkpoints.score(step)
+        score = self._checkpoints.score(step, self._checkpoints.best_metric())
         text = f"step {step}, accepted length {score:.2f} as logged, is in {self._folder.best}"
         if step == self._last_step:
             return text
@@ -185,7 +184,7 @@ class _Exports:
 
     def _export(self, step: int, path: Path, mark: str) -> None:
         report = self._reports.get(step)
-        measured = card_figures(vars(report)) if report else {}
+        measured = vars(report) if report else None
         export(self._checkpoints.path(step), path, self._terminal.say, measured, mark)
 
 
@@ -199,8 +198,22 @@ def _time_metrics(timer: PhaseTimer) -> dict[str, float]:
 
 
 def _describe(report: Report) -> str:
-    return (
-        f"accepted length {report.accepted_length:.2f}, speed-up {report.speedup:.2f}x "
-        f"({report.tokens_per_s:,.1f} against {report.plain_tokens_per_s:,.1f} tokens/s for one "
-        f"sequence), on {plural(report.prompts, 'held-out prompt')}"
+    settings = report.settings
+    sampling = Sampling(settings["temperature"], settings["top_p"], settings["top_k"])
+    length = with_interval(report.accepted_length, report.accepted_length_interval)
+    text = (
+        f"accepted length {length} with drafts of {report.draft_tokens}, {sampling.describe()}, "
+        f"on {plural(report.prompts, 'held-out prompt')}"
     )
+    if report.greedy_accepted_length:
+        text += f"; {report.greedy_accepted_length:.2f} when greedy"
+    return text
+
+
+def _describe_serving(figures: ServingFigures) -> str:
+    speedup = with_interval(figures["speedup"], figures["speedup_interval"], "x")
+    text = (
+        f"{speedup} for {figures['batch_size']} at a time with drafts of {figures['draft_tokens']}"
+        f", {figures['tokens_per_s']:,.1f} against {figures['plain_tokens_per_s']:,.1f} tokens/s"
+    )
+    return text if figures["recommended_draft_tokens"] else f"{text}: no drafter is advised"

@@ -1,21 +1,28 @@
-"""The proof, a job's last phase: decoding held-out prompts with each export, and without."""
+"""The proof, a job's last phase: decoding held-out prompts with each export, and without.
+
+It measures at the served sampling, and chooses the settings of the serving command.
+"""
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.cache_sizing import NoRoomForCache
+from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.device import device_name, divide_cores
 from ds_dflash.disk import write_whole
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.measure import Comparison, Report
+from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Report, accepted_length
+from ds_dflash.evaluation.tuning import Tuner
+from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.generation.generator import context_tokens, engine_options
@@ -23,15 +30,8 @@ from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
 from ds_dflash.run.resolve import Run
 from ds_dflash.terminal import Terminal, plural
 
-# The keys of the ``generate`` section on which a report depends.
-_DECODING_KEYS = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "max_new_tokens",
-    "context_tokens",
-    "cuda_graphs",
-}
+# The keys of the ``generate`` section on which a report depends, besides the sampling.
+_DECODING_KEYS = {"max_new_tokens", "context_tokens", "cuda_graphs"}
 
 
 class Proof:
@@ -46,7 +46,14 @@ class Proof:
         self._target = run.target
         self._held_out = run.dataset.held_out
         self._device = device
+        self._sampling = run.resolved.sampling
+        default_sizes = BATCH_SIZES if device.type == "cuda" else (1,)
+        self._batch_sizes = sorted(set(config.proof.batch_sizes or default_sizes))
         self._settings: dict[str, Any] = config.generate.model_dump(include=_DECODING_KEYS) | {
+            "temperature": self._sampling.temperature,
+            "top_p": self._sampling.top_p,
+            "top_k": self._sampling.top_k,
+            "batch_sizes": self._batch_sizes,
             "run": run_id,
             "target": run.checkpoint_settings["target_fingerprint"],
             "held_out": "reserved" if self._held_out.divided else "all",
@@ -84,13 +91,38 @@ class Proof:
                 for step, path in exports.items():
                     terminal.say(f"Decoding {prompts} with {path}, and without.")
                     drafter = load_drafter(str(path), self._device, comparison.target.dtype)
-                    drafted = comparison.decode(drafter, None, on_progress)
-                    report = comparison.report(drafter, drafted, batch_size=1)
+                    report = self._report(comparison, drafter, on_progress)
                     self._store(step, replace(report, settings=self._settings))
         except torch.OutOfMemoryError:
             raise UserError(
                 "The GPU ran out of memory; it must hold the whole target and the drafter."
             ) from None
+
+    def _report(
+        self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
+    ) -> Report:
+        """Report on the drafter's whole block for one sequence, and on the serving command."""
+        tuner = Tuner(comparison, drafter, advance)
+        lengths = draft_lengths(drafter.shape.draft_tokens)
+        batch_sizes = list(self._batch_sizes)
+        notes = []
+        serving = None
+        while serving is None:
+            try:
+                serving = tuner.serving(lengths, batch_sizes)
+            except (torch.OutOfMemoryError, NoRoomForCache):
+                if len(batch_sizes) == 1:
+                    raise
+                notes.append(f"The memory is too small to measure {batch_sizes.pop()} at a time.")
+        report = replace(tuner.report(None, 1), serving=serving)
+        if not comparison.is_sampled:
+            return replace(report, notes=report.notes + notes)
+        greedy = replace(comparison, sampling=GREEDY)
+        drafted = greedy.decode(drafter, None, advance)
+        lossless, text_notes = greedy.compare_texts(drafted)
+        notes += [note for note in report.notes if note != NOT_COMPARED] + text_notes
+        length = accepted_length(drafted)
+        return replace(report, greedy_accepted_length=length, lossless=lossless, notes=notes)
 
     def _store(self, step: int, report: Report) -> None:
         self.reports[step] = report
@@ -116,13 +148,12 @@ class Proof:
                 "No prompt is held out that it has not been trained on. "
                 "`ds-dflash eval` takes others."
             )
-        generate = config.generate
         return Comparison(
             target.load(self._device, config.target_precision),
             prompts,
-            generate.max_new_tokens,
+            config.generate.max_new_tokens,
             ResponseParser(target.tokenizer, config.data).stop_ids(target.eos_token_ids),
-            Sampling(generate.temperature, generate.top_p, generate.top_k),
+            self._sampling,
             config.seed,
             engine_options=engine_options(config, self._device, launch),
             context_tokens=context,

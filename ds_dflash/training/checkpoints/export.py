@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ds_dflash import migrations
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
-from ds_dflash.exports.card import STARTED_FROM, Figures, model_card, publishable_drafter_name
+from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
+from ds_dflash.exports.card import STARTED_FROM, model_card, publishable_drafter_name
 from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
 from ds_dflash.exports.files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.run_folder import RunFolder
@@ -20,6 +22,7 @@ from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import (
     ACCEPTED_LENGTH,
     INITIAL_ACCEPTED_LENGTH,
+    SERVED_LENGTH,
     DamagedCheckpoint,
     Manifest,
     Reader,
@@ -28,6 +31,7 @@ from ds_dflash.training.checkpoints.storage import (
 )
 
 _CARD_METRICS = {
+    SERVED_LENGTH: "Accepted length on held-out data, estimated for the served sampling",
     ACCEPTED_LENGTH: "Accepted length on held-out data, greedy",
     INITIAL_ACCEPTED_LENGTH: "Accepted length there of the drafter that it started from",
     "eval/loss": "Loss on held-out data",
@@ -63,13 +67,13 @@ def export(
     checkpoint: Path,
     folder: Path,
     say: Callable[[str], None] = show,
-    measured: Mapping[str, float | int | str] = {},
+    report: Mapping[str, Any] | None = None,
     mark: str = "",
     reproducible: Iterable[Mapping[str, Tensor]] = (),
 ) -> Manifest:
     """Write a checkpoint's drafter to ``folder``, in the training precision, or in bf16 for FP8.
 
-    ``measured`` are the proof's figures, which come first in the model card. An export that is in
+    ``report`` is the proof's, which gives the model card its figures and commands. An export in
     ``folder`` already is replaced only if it was made of the same run with the same ``mark``, a
     suffix to the run's ID. It is backed up first, unless its weights are among the ``reproducible``
     state dicts, which can be exported again.
@@ -81,7 +85,7 @@ def export(
         manifest.shape,
         reader.weights(),
         DTYPES[manifest.settings["train.precision"]],
-        _card(checkpoint, manifest, measured),
+        _card(checkpoint, manifest, report),
         manifest.run_id + mark,
         reproducible,
         manifest.settings["target_fingerprint"],
@@ -104,11 +108,12 @@ def verify_and_export(checkpoint: Path, folder: Path) -> None:
         raise UserError(f"{checkpoint} is not a checkpoint. Name {choice}.")
     manifest = verify(checkpoint)
     run = RunFolder.of_checkpoint(checkpoint)
-    measured = _stored_proof_figures(run, manifest)
-    export(checkpoint, folder, measured=measured, reproducible=_lasting_weights(run))
+    report = _stored_report(run, manifest)
+    export(checkpoint, folder, report=report, reproducible=_lasting_weights(run))
     for warning in engine_warnings(manifest.shape, manifest.family):
         show(f"warning: {warning}")
-    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder)}")
+    serving = report["serving"] if report else []
+    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder, serving)}")
 
 
 def check_place_for_export(run: RunFolder) -> None:
@@ -123,39 +128,48 @@ def check_place_for_export(run: RunFolder) -> None:
         )
 
 
-def how_to_serve(manifest: Manifest, folder: Path) -> str:
-    """Complete a sentence that begins with "The drafter"."""
+def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigures] = ()) -> str:
+    """Complete a sentence that begins with "The drafter". ``serving`` is what the proof found."""
     place = f"is in {folder}."
+    advice = Advice.of(serving) if serving else None
+    if advice and not advice.pays:
+        return (
+            f"{place} It does not pay at the sampling and concurrency that were measured, so serve "
+            "the model without it. More prompts train a better one."
+        )
     if can_serve(manifest.family)[VLLM] is False:
         return f"{place} {VLLM} cannot serve it; its README.md has the other engines' commands."
     if manifest.adapter_base:
         return f"{place} Its README.md says how to serve it with the adapter merged."
     target = manifest.settings["target.model"]
-    command = serve_command(manifest.shape, target, folder, manifest.settings["target.revision"])
+    revision = manifest.settings["target.revision"]
+    command = serve_command(manifest.shape, target, folder, revision, advice)
+    if advice is None:
+        place += " Whether it pays was not measured; `ds-dflash eval --endpoint` finds out."
     return f"{place} Its README.md has each engine's command; for vLLM:\n  {command}"
 
 
-def card_figures(report: Mapping[str, Any]) -> Figures:
+def _proof_figures(report: Mapping[str, Any]) -> dict[str, float | int | str]:
     """Return the figures that a model card shows of one step's report in ``proof.json``."""
     settings = report["settings"]
-    sampling = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
-    prompts = plural(report["prompts"], "held-out prompt")
-    return {
-        f"Accepted length in decoding {prompts}, {sampling}": report["accepted_length"],
-        "Speed-up there for one sequence, in ds-dflash's own engine": report["speedup"],
-        "Measured on": f"{settings['device']}, {settings['precision']}",
-    }
+    sampling = Sampling(settings["temperature"], settings["top_p"], settings["top_k"])
+    label = f"Accepted length in decoding {plural(report['prompts'], 'held-out prompt')}"
+    length = with_interval(report["accepted_length"], report["accepted_length_interval"])
+    figures: dict[str, float | int | str] = {f"{label}, {sampling.describe()}": length}
+    if report["greedy_accepted_length"]:
+        figures[f"{label}, greedy"] = report["greedy_accepted_length"]
+    return figures | {"Measured on": f"{settings['device']}, {settings['precision']}"}
 
 
-def _stored_proof_figures(run: RunFolder, manifest: Manifest) -> Figures:
-    """Return the figures in ``proof.json``, if it can be read and has this run and step."""
+def _stored_report(run: RunFolder, manifest: Manifest) -> Mapping[str, Any] | None:
+    """Return the report in ``proof.json``, if that can be read and has this run and step."""
     try:
         proof = migrations.upgrade_proof(json.loads(run.proof.read_bytes()))
         if proof["measured"]["run"] != manifest.run_id:
-            return {}
-        return card_figures(proof["steps"][str(manifest.step)])
+            return None
+        return proof["steps"][str(manifest.step)]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return {}
+        return None
 
 
 def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
@@ -175,9 +189,9 @@ def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
         yield Reader(checkpoints.path(step)).weights()
 
 
-def _card(checkpoint: Path, manifest: Manifest, measured: Figures) -> str:
+def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None) -> str:
     settings = manifest.settings
-    figures = dict(measured)
+    figures = _proof_figures(report) if report else {}
     for key, label in _CARD_METRICS.items():
         if key in manifest.metrics:
             figures[label] = manifest.metrics[key]
@@ -196,6 +210,7 @@ def _card(checkpoint: Path, manifest: Manifest, measured: Figures) -> str:
         revision=settings["target.revision"],
         adapter_base=_as_the_run_saw_it(base, checkpoint) if base else None,
         settings=_card_settings(settings),
+        serving=report["serving"] if report else [],
     )
 
 
