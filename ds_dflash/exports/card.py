@@ -23,11 +23,13 @@ from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
 from ds_dflash.exports.engines import (
     LLAMA_CPP,
     SGLANG,
+    TRANSFORMERS,
     VLLM,
     can_serve,
     engine_support,
     engine_warnings,
     revision_flags,
+    scale_mismatches,
     speculative_config,
 )
 
@@ -231,9 +233,11 @@ def _serving(
         ]
         model = _ModelName(_MERGED_TARGET)
 
-    if can_serve(family)[VLLM] is not False:
+    unsuited = scale_mismatches(shape, family)
+    unsuited += [engine for engine, can in can_serve(family).items() if can is False]
+    if VLLM not in unsuited:
         paragraphs += ["### vLLM", _fenced("sh", _vllm_command(model, shape, advice))]
-    if can_serve(family)[SGLANG] is not False:
+    if SGLANG not in unsuited:
         paragraphs += [
             "### SGLang",
             "SGLang drafts greedily, and with one length at every concurrency. So its speed-up may"
@@ -249,7 +253,7 @@ def _serving(
     ]
     # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
     is_causal_lm = family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if shape.variant == "dflash" and is_causal_lm:
+    if shape.variant == "dflash" and is_causal_lm and TRANSFORMERS not in unsuited:
         paragraphs += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft"

@@ -15,6 +15,7 @@ from ds_dflash.exports.advice import Advice
 
 VLLM = "vLLM 0.35"
 SGLANG = "SGLang 1.0.1"
+TRANSFORMERS = "transformers"
 # This is the build that tests/exports/test_llama_cpp.py last ran with.
 LLAMA_CPP = "llama.cpp 1.0.0-dev (commit f5e6915)"
 
@@ -72,10 +73,11 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
         warnings.append(
             f"No engine serves {variant.title} with sample_from_anchor; train it as dspark."
         )
-    if shape.embedding_scale != 1 and not variant.vllm_scales_embedding and VLLM not in unable:
+    engines = scale_mismatches(shape, family)
+    if engines:
         warnings.append(
-            f"{VLLM} does not apply this target's embedding scale of {shape.embedding_scale:.4g}"
-            f" for {variant.title}, so it would accept fewer tokens. It applies it for DFlash2."
+            f"With {' or '.join(engines)}, this drafter accepts far fewer tokens: it was trained "
+            f"with an embedding scale of {shape.embedding_scale:.4g}, and there it gets another."
         )
     if shape.variant == "dflash" and shape.sliding_layers:
         warnings.append("transformers lets sliding layers see one position more than in training.")
@@ -89,6 +91,21 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
             "vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers."
         )
     return warnings
+
+
+def scale_mismatches(shape: DrafterShape, family: str | None) -> list[str]:
+    """List the engines that would scale this drafter's token embeddings unlike its training."""
+    is_scaled = shape.embedding_scale != 1
+    differs_from_target = is_scaled != ("gemma" in family) if family else False
+    variant = variant_class(shape.variant)
+    mismatches = {
+        VLLM: is_scaled and not variant.vllm_scales_embedding,
+        # These two run the target's own embedding module, which applies the target's scale.
+        SGLANG: differs_from_target if variant.method == "dspark" else is_scaled,
+        TRANSFORMERS: differs_from_target and shape.variant == "dflash",
+    }
+    able = can_serve(family)
+    return [name for name, differs in mismatches.items() if differs and able.get(name) is not False]
 
 
 def serve_command(

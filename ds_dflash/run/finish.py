@@ -139,6 +139,8 @@ class _Exports:
         report = self._reports.get(self._last_step)
         if report:
             metrics |= {f"proof/{key}": value for key, value in report_metrics(report).items()}
+            for figures in report.serving:
+                metrics[f"proof/speedup_at_{figures['batch_size']}"] = figures["speedup"]
             acceptance_plot(report).savefig(folder.proof_plot, metadata={"Software": PLOT_SOFTWARE})
             tracker.attach(folder.proof_plot, "acceptance_by_slot.png")
             tracker.attach(folder.proof, folder.proof.name)
@@ -167,7 +169,7 @@ class _Exports:
         report = self._reports.get(self._last_step)
         if report:
             results["decoded_accepted_length"] = report.accepted_length
-            results["speedup"] = report.serving[0]["speedup"]
+            results["speedup"] = report.speedup
         return results
 
     def _describe_best(self, step: int) -> str:

@@ -13,8 +13,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.models import VARIANTS, DrafterConfig, ResolvedLoss
 from ds_dflash.config.schema import RunConfig, TrainConfig
@@ -45,7 +43,6 @@ _FREE_IN_WARM_START = ("variant", "block_size", "sliding_window", "sliding_layer
 # The fields of that drafter's shape that a warm start does not take over.
 _NOT_INHERITED = {
     "num_target_layers",
-    "embedding_scale",
     "causal_layers",
     "logit_multiplier",
     "logit_softcap",
@@ -189,7 +186,7 @@ def drafter_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     drafter = config.drafter
     variant = variant_class(drafter.variant)
     given = _given_sizes(drafter)
-    sizes = _default_sizes(facts, in_bf16=config.train.precision != "fp32") | variant.default_sizes
+    sizes = _default_sizes(facts) | variant.default_sizes
     if drafter.init_from is not None:
         sizes |= _inherited_sizes(read_shape(drafter.init_from), drafter.variant, given, facts)
     sizes |= given
@@ -199,12 +196,10 @@ def drafter_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     return DrafterShape.model_validate(sizes | {"sample_from_anchor": variant.sample_from_anchor})
 
 
-def _default_sizes(facts: TargetFacts, in_bf16: bool) -> dict[str, Any]:
+def _default_sizes(facts: TargetFacts) -> dict[str, Any]:
     last_tap = max(facts.num_layers - 3, 0)
     first_tap = min(1, last_tap)
     taps = {round(first_tap + index * (last_tap - first_tap) / 4) for index in range(5)}
-    # transformers rounds the scale to the model's dtype, and engines must get that same number.
-    scale = torch.tensor(facts.embedding_scale).to(torch.bfloat16 if in_bf16 else torch.float32)
     return {
         "num_layers": 5,
         "block_size": 16,
@@ -220,7 +215,6 @@ def _default_sizes(facts: TargetFacts, in_bf16: bool) -> dict[str, Any]:
         "max_positions": facts.max_positions,
         "num_target_layers": facts.num_layers,
         "rope_parameters": {"rope_type": "default", "rope_theta": facts.rope_theta},
-        "embedding_scale": scale.item(),
     }
 
 

@@ -64,7 +64,12 @@ def fit(target, variant, sampling, draws):
 
 
 @pytest.mark.parametrize(
-    ("variant", "sampling"), [*((name, Sampling(0.9)) for name in VARIANTS), ("dflash", Sampling(1.5, 0.9, 2))]
+    ("variant", "sampling"),
+    [
+        *((name, Sampling(0.9)) for name in VARIANTS),
+        ("dflash", Sampling(1.5, 0.9, 2)),
+        ("dspark", Sampling(1.5, greedy_drafts=True)),
+    ],
 )
 def test_sampling_keeps_the_targets_distribution(target, variant, sampling):
     p_value, runs = fit(target, variant, sampling, 2000)
@@ -85,6 +90,18 @@ def test_a_wrong_acceptance_rule_fails_that_test(target, monkeypatch, variant, p
 def test_filters_equal_those_of_transformers(sampling):
     logits = 3 * torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(acceptance.distribution(logits, sampling), warped(logits, sampling))
+
+
+@pytest.mark.parametrize("greedy_drafts", [False, True])
+def test_drafts_are_accepted_as_often_as_in_vllm_whose_drafts_ignore_top_k(greedy_drafts):
+    torch.manual_seed(0)
+    sampling, draws = Sampling(0.8, top_k=2, greedy_drafts=greedy_drafts), 20_000
+    logits, scores = torch.tensor([[1.0, 0.5, 0, 0]]), torch.tensor([[0.8, 0.2, 0.5, 0]])
+    p = warped(logits, sampling)
+    due = p[0, 0] if greedy_drafts else torch.minimum(p, (scores / 0.8).softmax(1)).sum()
+    draft = sampling.choose_draft(scores.expand(draws, -1), torch.rand(draws))[:, None]
+    accepted, _ = sampling.verify(draft, scores.expand(draws, 1, -1), logits.expand(draws, 2, -1), torch.rand(draws, 2))
+    assert accepted.float().mean() == pytest.approx(due, abs=0.01)
 
 
 def test_a_seed_fixes_the_response(target_model):

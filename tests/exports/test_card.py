@@ -14,7 +14,8 @@ from transformers import CONFIG_MAPPING
 
 import ds_dflash
 from ds_dflash.exports.card import model_card
-from ds_dflash.exports.engines import FAMILIES, SGLANG, VLLM, engine_warnings, serve_command
+from ds_dflash.exports.engines import FAMILIES, SGLANG, VLLM, engine_warnings, scale_mismatches, serve_command
+from ds_dflash.exports.files import trained_for
 from ds_dflash.training.checkpoints.export import export, how_to_serve
 from ds_dflash.training.checkpoints.storage import Reader
 from tests.jobs import REPOSITORY
@@ -53,6 +54,50 @@ def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, 
     assert (value_of("--spec-type", llama), value_of("--spec-draft-n-max", llama)) == (f"draft-{method}", str(tokens))
     assert ("speculation_type" in card) == (variant == "dflash")
     assert "| Accepted length | 3.142 |\n| Steps | 12,000 |" in card
+
+
+def served(batch_size, tokens, speedup):
+    figures = {"batch_size": batch_size, "draft_tokens": tokens, "proposed_tokens": 3, "speedup": speedup}
+    figures |= {"draft_sampling": "probabilistic", "recommended_draft_tokens": tokens if speedup > 1 else 0}
+    return figures | {"accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "speedup_interval": [0.5, 3]}
+
+
+def test_the_cards_commands_are_those_that_were_measured():
+    shape, serving = make_shape(block_size=8), [served(1, 3, 2.0), served(8, 1, 1.2), served(32, 1, 0.9)]
+    card = model_card(shape, "owner/model", {"Steps": 1}, serving=serving)
+    _, vllm, sglang, llama = shell_words(card)
+    assert json.loads(vllm[-1]) == {
+        "method": "dflash",
+        "model": "/",
+        "num_speculative_tokens": 3,
+        "draft_sample_method": "probabilistic",
+        "num_speculative_tokens_per_batch_size": [[1, 1, 3], [2, 8, 1], [9, 33, 0]],
+    }
+    assert (value_of("--speculative-num-draft-tokens", sglang), value_of("--spec-draft-n-max", llama)) == ("4", "3")
+    assert "| 32 | 1 | 2.00 (1.90 to 2.10) | 0.90x (0.50 to 3.00) | no |" in card
+    assert "did not pay" not in card
+    assert "Serve the model without it" in model_card(shape, "owner/model", {"Steps": 1}, serving=serving[2:])
+
+
+@pytest.mark.parametrize(
+    ("variant", "scale", "family", "engines"),
+    [
+        ("dflash", 1, "qwen3", []),
+        ("dflash", 1, "gemma4", ["transformers"]),
+        ("dflash2", 1, "gemma4", []),
+        ("dspark", 1, "gemma4", [SGLANG]),
+        ("dspark", 1, "gemma", []),
+        ("dflash", 48, "gemma4", [VLLM, SGLANG]),
+        ("dflash2", 48, "gemma4", [SGLANG]),
+        ("dspark", 48, "gemma4", [VLLM]),
+    ],
+)
+def test_an_engine_that_scales_embeddings_unlike_training_is_named_and_gets_no_command(variant, scale, family, engines):
+    shape = make_shape(variant, embedding_scale=scale)
+    card = model_card(shape, "owner/model", {}, family)
+    assert scale_mismatches(shape, family) == engines
+    assert ("accepts far fewer tokens" in card) == bool(engines)
+    assert [engine for engine in engines if f"### {engine.split()[0]}" in card] == []
 
 
 def test_the_users_text_stays_text(tmp_path):
@@ -164,13 +209,23 @@ def test_an_adapters_base_is_named_only_if_it_is_on_the_hub(base, shown):
 
 
 def test_a_runs_card_has_its_recipe_settings_and_figures_but_no_path(train, tmp_path, tiny_target):
-    said = {"Speed-up": 2.5}
-    manifest = export(train(1).folder / "checkpoints/step-6", tmp_path, measured=said)
+    manifest = export(train(1).folder / "checkpoints/step-6", tmp_path)
     card = (tmp_path / "README.md").read_text()
-    rows = "| Speed-up | 2.5 |", "| `recipe` | paper |", "| `train.lr` | 0.003 |", "| `data.row_tokens` | 128 |"
+    rows = (
+        "| Training steps | 6 of 6 |",
+        "| `recipe` | paper |",
+        "| `train.lr` | 0.003 |",
+        "| `data.row_tokens` | 128 |",
+    )
     assert all(row in card for row in rows) and f"ds_dflash {ds_dflash.__version__}." in card
     assert tiny_target().parent.name not in card and "generate.temperature" not in card
     assert all(str(path) in how_to_serve(manifest, tmp_path) for path in (tiny_target(), tmp_path))
+    assert "Whether it pays was not measured" in how_to_serve(manifest, tmp_path)
+    assert trained_for(tmp_path) == manifest.settings["target_fingerprint"]
+    paying = how_to_serve(manifest, tmp_path, [served(1, 3, 1.5), served(8, 3, 0.8)])
+    assert "[[1, 1, 3], [2, 9, 0]]" in paying and "not measured" not in paying
+    losing = how_to_serve(manifest, tmp_path, [served(1, 3, 0.58)])
+    assert "does not pay" in losing and "vllm" not in losing
 
 
 def test_an_export_from_another_folder_shows_none_of_the_runs_paths_or_secrets(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
+from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
 from ds_dflash.run import proof as proof_module
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.target.model import Target
@@ -68,14 +69,21 @@ def test_the_launch_answers_trains_exports_and_proves(whole, store, tmp_path):
     rows = [json.loads(line)["messages"] for line in (folder / "responses.jsonl").read_text().splitlines()]
     assert [row[0]["content"] for row in rows] == [f"q{number * 37}" for number in range(40)]
     ending = whole.output[whole.output.index("\nproof ") :]
-    assert f"accepted length {report['accepted_length']:.2f}, speed-up {report['speedup']:.2f}x" in ending
+    (serving,) = report["serving"]
+    low, high = report["accepted_length_interval"]
+    assert f"accepted length {report['accepted_length']:.2f} ({low:.2f} to {high:.2f})" in ending
+    assert "temperature 1," in ending and f"{report['greedy_accepted_length']:.2f} when greedy" in ending
+    assert f"{serving['speedup']:.2f}x" in ending and report["lossless"] is True
     assert f"step {Checkpoints(RunFolder(folder)).best()}," in ending
     assert all(f" {phase} " in ending for phase in ("responses", "preparing", "training", "export", "proof"))
-    assert "vllm serve" in ending
-    assert f"{report['speedup']:.4g}" in (folder / "drafter" / "README.md").read_text()
+    pays = serving["speedup"] >= WORTHWHILE_SPEEDUP
+    assert ("vllm serve" in ending, "does not pay" in ending) == (pays, not pays)
+    card = (folder / "drafter" / "README.md").read_text()
+    assert f"{serving['speedup']:.2f}x" in card and f"greedy | {report['greedy_accepted_length']:.4g} |" in card
     run = mlflow_run(folder)
     assert run.info.status == "FINISHED"
     assert run.data.metrics["proof/speedup"] == report["speedup"]
+    assert run.data.metrics["proof/speedup_at_1"] == serving["speedup"]
     assert {"responses/tokens_per_s", "train/loss", "time/responses_s"} <= run.data.metrics.keys()
     stored = Path(download_artifacts(run_id=run.info.run_id, tracking_uri=store, dst_path=str(tmp_path)))
     for name, source in (("model_card.md", "drafter/README.md"), ("acceptance_by_slot.png", "proof_acceptance.png")):
@@ -229,7 +237,7 @@ def test_exporting_a_proven_step_again_keeps_its_proof(copy, tmp_path):
     card = tmp_path / "out/drafter/README.md"
     before = card.read_text()
     ds_dflash.export(Checkpoints(RunFolder(tmp_path / "out")).path(6), card.parent)
-    assert "Speed-up there" in before
+    assert "| Speed-up |" in before
     assert card.read_text() == before
 
 

@@ -14,6 +14,7 @@ from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
 from ds_dflash.exports.card import STARTED_FROM, model_card, publishable_drafter_name
+from ds_dflash.exports.embedding_scale import exported_shape, exported_weights
 from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
 from ds_dflash.exports.files import WEIGHTS, check_export_folder, save_drafter
 from ds_dflash.run_folder import RunFolder
@@ -32,7 +33,7 @@ from ds_dflash.training.checkpoints.storage import (
 
 _CARD_METRICS = {
     SERVED_LENGTH: "Accepted length on held-out data, estimated for the served sampling",
-    ACCEPTED_LENGTH: "Accepted length on held-out data, greedy",
+    ACCEPTED_LENGTH: "Accepted length on held-out data, of greedy drafts",
     INITIAL_ACCEPTED_LENGTH: "Accepted length there of the drafter that it started from",
     "eval/loss": "Loss on held-out data",
     "data/target_agreement": "Share of response tokens that are the target's greedy choice",
@@ -82,8 +83,8 @@ def export(
     manifest = reader.manifest
     backup = save_drafter(
         folder,
-        manifest.shape,
-        reader.weights(),
+        exported_shape(manifest.shape),
+        exported_weights(manifest.shape, reader.weights()),
         DTYPES[manifest.settings["train.precision"]],
         _card(checkpoint, manifest, report),
         manifest.run_id + mark,
@@ -110,7 +111,7 @@ def verify_and_export(checkpoint: Path, folder: Path) -> None:
     run = RunFolder.of_checkpoint(checkpoint)
     report = _stored_report(run, manifest)
     export(checkpoint, folder, report=report, reproducible=_lasting_weights(run))
-    for warning in engine_warnings(manifest.shape, manifest.family):
+    for warning in engine_warnings(exported_shape(manifest.shape), manifest.family):
         show(f"warning: {warning}")
     serving = report["serving"] if report else []
     show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder, serving)}")
@@ -186,7 +187,7 @@ def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
             verify(checkpoints.path(step))
         except DamagedCheckpoint:
             continue
-        yield Reader(checkpoints.path(step)).weights()
+        yield exported_weights(newest.shape, Reader(checkpoints.path(step)).weights())
 
 
 def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None) -> str:
@@ -203,7 +204,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         figures[STARTED_FROM] = publishable_drafter_name(source)
     base = manifest.adapter_base
     return model_card(
-        manifest.shape,
+        exported_shape(manifest.shape),
         _as_the_run_saw_it(settings["target.model"], checkpoint),
         figures,
         family=manifest.family,

@@ -1,0 +1,34 @@
+"""Exporting a drafter that multiplies its token embeddings as one that does not.
+
+Gemma scales its embeddings, but vLLM and SGLang give a drafter the table's own rows. So a new
+drafter trains on those. One with a scale, from an earlier release or a warm start, is converted:
+its residual stream is only ever read through RMSNorm, so dividing all that is added to the stream
+by the scale gives the same drafts, but for the norms' epsilon.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ds_dflash.drafter.layers import Layer
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.drafter.variants import variant_class
+from ds_dflash.drafter.variants.dflash2 import ConvLayer
+
+_ADDED_TO_THE_STREAM = (".o_proj.weight", ".o_proj.bias", ".down_proj.weight")
+
+
+def exported_shape(shape: DrafterShape) -> DrafterShape:
+    """Return the shape without its scale, unless a user's own kind of layer rules that out."""
+    if variant_class(shape.variant).layer not in (Layer, ConvLayer):
+        return shape
+    return shape.model_copy(update={"embedding_scale": 1.0})
+
+
+def exported_weights(shape: DrafterShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Convert the state dict of a drafter of ``shape`` to one of ``exported_shape(shape)``."""
+    divisor = shape.embedding_scale / exported_shape(shape).embedding_scale
+    return {
+        name: weight / divisor if name.endswith(_ADDED_TO_THE_STREAM) else weight
+        for name, weight in weights.items()
+    }
