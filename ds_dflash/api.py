@@ -25,7 +25,7 @@ from ds_dflash.tracking.mlflow import upload_state
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared
-    from ds_dflash.evaluation.measure import Report
+    from ds_dflash.evaluation.verdicts import EvalReport
     from ds_dflash.training.trainer import Trainer
 
 Config = Path | str | Mapping[str, Any] | RunConfig
@@ -183,10 +183,11 @@ def plan(
 @kept_environment()
 def evaluate(
     target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any
-) -> "Report | list[Report]":
+) -> "EvalReport | list[EvalReport]":
     """Measure a drafter by decoding with it. The arguments are the flags of ``ds-dflash eval``.
 
-    A list for any argument, such as ``drafter`` or ``batch_size``, gives a list of reports.
+    A list for any argument, such as ``drafter`` or ``batch_size``, gives a list of reports. A
+    figure below ``min_accepted_length`` or ``min_speedup`` raises ``BelowThreshold``.
     """
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)

@@ -22,7 +22,7 @@ from ds_dflash.config.arguments import (
     add_machine_arguments,
     refuse_secrets,
 )
-from ds_dflash.config.evaluation import EvalOptions, flag, validate_options
+from ds_dflash.config.evaluation import BelowThreshold, EvalOptions, flag, validate_options
 from ds_dflash.config.load import IGNORE_TRAIN, load_config
 from ds_dflash.errors import UserError
 from ds_dflash.planning.gpus import GPUS
@@ -40,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "LOCAL_RANK" in os.environ:
             refuse_secrets(getattr(args, "overrides", ()))
         args.run(args)
+    except BelowThreshold as shortfall:
+        write_error(sys.stderr, shortfall)
+        return 1
     except UserError as error:
         write_error(sys.stderr, error)
         return 2
@@ -257,7 +260,7 @@ def _eval_flag_options(name: str) -> dict[str, Any]:
     """How argparse reads the flag, if it takes anything but a single word."""
     if name in ("template_args", "columns"):
         return {"type": _parse_json, "metavar": "JSON"}
-    if name in ("trust_remote_code", "no_compile"):
+    if name in ("trust_remote_code", "no_compile", "shuffle"):
         return {"action": "store_true", "default": None}
     if name in ("drafter", "prompts", "draft_tokens", "batch_size"):
         return {"action": "extend", "nargs": "+"}

@@ -67,6 +67,8 @@ def _set_completions(action: Any) -> None:
         action.nargs = None
     elif action.dest == "gpu":
         action.choices = sorted(GPUS)
+    elif action.dest == "draft_sampling":
+        action.choices = ["greedy", "probabilistic"]
     elif action.dest == "overrides":
         words = " ".join(f"{key}=" for key in RunConfig.value_keys())
         action.complete = {"bash": "_ds_dflash_keys", "preamble": {"bash": _BASH_KEYS % words}}

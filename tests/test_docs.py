@@ -14,7 +14,7 @@ import yaml
 from markdown_it import MarkdownIt
 
 from ds_dflash import cli
-from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.verdicts import EvalReport
 from tests import tiny
 from tests.data.helpers import template_tokenizer
 from tests.jobs import REPOSITORY
@@ -232,7 +232,7 @@ def test_the_reference_has_every_json_key(run):
     printed = {
         "prepare": json_keys(json.loads(run("prepare", example, "train", "--json", "--show", "1"))),
         "plan": json_keys(json.loads(run("plan", example, "prompts", "--json", "--gpu", "h100"))),
-        "eval": {field.name for field in dataclasses.fields(Report)},
+        "eval": {field.name for field in dataclasses.fields(EvalReport)},
     }
     for command, keys in printed.items():
         table = sections()[command].partition("| JSON key |")[2].partition("\n\n")[0]

@@ -1,14 +1,15 @@
 """The options of ``eval``. Each is a flag of the command and an argument of ``evaluate``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     ValidationError,
@@ -18,10 +19,11 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
+from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.config.load import IGNORE_TRAIN, describe_fault, load_config, paths_as_text
 from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
-from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName, Tokens
+from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName
 from ds_dflash.errors import UserError
 
 Item = TypeVar("Item")
@@ -52,6 +54,20 @@ _CONFIG_KEYS = {
     "mlflow": "mlflow.tracking_uri",
 }
 """The options that ``--config`` may give, with their keys in the run config."""
+CUTS_NEED_SAMPLING = (
+    "--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0."
+)
+_READING_OPTIONS = ("template_args", "chat_template", "columns", "system", "encoding")
+"""The options that decide how records become token ids."""
+
+
+class BelowThreshold(UserError):
+    """A figure is below ``--min-accepted-length`` or ``--min-speedup``. The message says which."""
+
+    def __init__(self, message: str, reports: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.reports = list(reports)
+        """All the reports, also those that pass."""
 
 
 class EvalOptions(Section):
@@ -61,32 +77,42 @@ class EvalOptions(Section):
     """
 
     config: Folder | None = None
-    """a run config, which gives the target, the drafter, data.eval as the prompts, the template
-    and the sampling"""
+    """a run config, which gives the target, the drafter, the template and the sampling, and as the
+    prompts data.eval or else the conversations that the run held out"""
     target: NameOrFolder
     """the target's Hub name or folder"""
     revision: Annotated[str | None, Field(min_length=1)] = None
     """the target's branch, tag or commit on the Hub (default: its main branch)"""
     drafter: Several[NameOrFolder] = Field(min_length=1)
     """a drafter's folder or Hub name, or a checkpoint; may be given again"""
-    prompts: Several[SourceName] = Field(min_length=1)
+    prompts: Several[SourceName] = Field(default=[], min_length=1)
     """a file of prompts, or anything else that data.train can name; may be given again"""
     draft_tokens: Several[PositiveInt] = Field(default=[])
     """draft lengths to compare (default: the one that the drafter was trained for)"""
+    draft_sampling: Literal["probabilistic", "greedy"] | None = None
+    """probabilistic or greedy: how drafts are chosen when the target samples (default: both are
+    measured, and the better is taken)"""
     batch_size: Several[Annotated[int, Field(gt=0, le=4096)]] = Field(default=[1], min_length=1)
     """numbers of sequences at a time for which to measure the speed-up (default: 1)"""
+    min_accepted_length: PositiveFloat | None = None
+    """exit with status 1, after the report, if an accepted length is below this"""
+    min_speedup: PositiveFloat | None = None
+    """exit with status 1, after the report, if a speed-up is below this"""
     per_prompt: Folder | None = None
     """write each prompt's response and accepted length to this JSONL file"""
     limit: PositiveInt | None = None
-    """use only this many prompts (default: all)"""
+    """use only the first so many requests of each set (default: all)"""
+    shuffle: bool = False
+    """have --limit take conversations from all over each set, chosen by --seed"""
     max_new_tokens: int = Field(default=256, ge=2)
     """longest response; at least 2, as the first token is never drafted"""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy"""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """sample from the fewest tokens that hold this much probability"""
-    top_k: Tokens | None = None
-    """sample from this many of the likeliest tokens (default: all)"""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy (default: as each request says, else as the target's generation_config.json
+    does, else 0)"""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """sample from the fewest tokens that hold this much probability (default: likewise, else 1)"""
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    """sample from this many of the likeliest tokens; 0 keeps all (default: likewise, else 0)"""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """for sampling"""
     precision: Precision | None = None
@@ -118,6 +144,21 @@ class EvalOptions(Section):
     _config_keys: dict[str, str] = PrivateAttr(default={})
     """For each option that ``--config`` decides and no flag overrides, its key in that config."""
 
+    @property
+    def given_sampling(self) -> dict[str, float]:
+        """The sampling values that flags or the config's keys set for all requests."""
+        return self.model_dump(include=set(SAMPLING_KEYS), exclude_none=True)
+
+    @property
+    def has_cut_flag(self) -> bool:
+        """Whether ``--top-p`` or ``--top-k`` is given so as to leave tokens out."""
+        cuts = {"top_p": (self.top_p or 1) < 1, "top_k": (self.top_k or 0) > 0}
+        return any(is_cut and not self.is_from_config(option) for option, is_cut in cuts.items())
+
+    def is_from_config(self, option: str) -> bool:
+        """Whether ``--config`` decides this option."""
+        return option in self._config_keys
+
     def name(self, option: str) -> str:
         """Where the user would change this option: its key in their config, or else its flag."""
         return self._config_keys.get(option) or flag(option)
@@ -140,11 +181,9 @@ class EvalOptions(Section):
         return path
 
     @model_validator(mode="after")
-    def _top_p_and_top_k_need_sampling(self) -> Self:
-        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
-            raise ValueError(
-                "--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0"
-            )
+    def _shuffle_needs_a_limit(self) -> Self:
+        if self.shuffle and self.limit is None:
+            raise ValueError("--shuffle does nothing when all requests are measured; add a --limit")
         return self
 
 
@@ -170,7 +209,22 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     except ValidationError as error:
         raise UserError(_describe(error.errors()[0], config_keys)) from None
     options._config_keys = config_keys
+    if options.temperature == 0 and options.has_cut_flag:
+        raise UserError(CUTS_NEED_SAMPLING)
+    if not options.prompts:
+        _check_held_out_is_meant(flags)
     return options
+
+
+def _check_held_out_is_meant(flags: Mapping[str, Any]) -> None:
+    if "config" not in flags:
+        raise UserError("--prompts: it is required, unless --config names a run.")
+    for option in _READING_OPTIONS:
+        if option in flags:
+            raise UserError(
+                f"{flag(option)} cannot change the run's held-out conversations, which are token "
+                "ids already. Leave it out, or give --prompts."
+            )
 
 
 def _options_from_config(flags: dict[str, Any]) -> dict[str, Any]:
@@ -185,11 +239,10 @@ def _options_from_config(flags: dict[str, Any]) -> dict[str, Any]:
         "seed": config.seed,
     }
     options |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
-    # The config's revision is of its own target, and its top_p and top_k go with its temperature.
+    # The config's revision is of its own target.
     if "target" not in flags:
         options["revision"] = config.target.revision
-    if config.generate.temperature and "temperature" not in flags:
-        options |= config.generate.model_dump(include={"temperature", "top_p", "top_k"})
+    options |= config.generate.given_sampling
     if flags.get("mlflow") == "":
         options["mlflow"] = config.mlflow.tracking_uri or ""
     return {name: value for name, value in options.items() if value is not None}
@@ -201,8 +254,7 @@ def _describe(fault: ErrorDetails, config_keys: dict[str, str]) -> str:
         return f"{describe_fault(fault)}."
     option = str(fault["loc"][0])
     if fault["type"] == "missing":
-        as_key = " as data.eval" if option == "prompts" else ""
-        return f"{flag(option)}: it is required, unless --config gives it{as_key}."
+        return f"{flag(option)}: it is required, unless --config gives it."
     if fault["type"] == "extra_forbidden":
         return f"{flag(option)}: no such option."
     return f"{config_keys.get(option) or flag(option)}: {describe_fault(fault)}."

@@ -44,7 +44,7 @@ class Prompt:
     """The variables for the chat template: those of the options, overridden by the record's."""
     text: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """What the request states of temperature, top_p and top_k."""
+    """What the request states of its sampling, as in ``Conversation.sampling``."""
     unwritten: int = 0
     """How many answers in its history are placeholders, until ``write_history`` replaces them."""
 
@@ -160,7 +160,7 @@ class PromptReader:
         return prompts
 
     def _prompt(self, record: Conversation, length: int) -> Prompt:
-        prompt = Prompt([], record.location, category=record.category)
+        prompt = Prompt([], record.location, category=record.category, sampling=record.sampling)
         if record.input_ids is not None:
             if record.tokenizer not in (None, self._tokenizer_id):
                 raise RecordError("its token ids are another tokenizer's")

@@ -21,7 +21,14 @@ from ds_dflash.tracking.mlflow import (
     upload_state,
 )
 
-_METRICS = ("accepted_length", "speedup", "lossless", "tokens_per_s", "plain_tokens_per_s")
+_METRICS = (
+    "accepted_length",
+    "accepted_length_ratio",
+    "speedup",
+    "lossless",
+    "tokens_per_s",
+    "plain_tokens_per_s",
+)
 
 
 class EvalTracker:
@@ -61,7 +68,7 @@ class EvalTracker:
             parent = upload_state(_run_folder(report.settings["drafter"])).get("run_id")
             tags = {"ds_dflash.kind": "eval"}
             run.create(self._experiment, _run_name(report), tags, parent=parent)
-            run.log_settings(report.settings)
+            run.log_settings(report.settings | {"draft_sampling": report.draft_sampling})
             run.log_metrics(metrics)
             run.log_metrics(by_slot)
             try:
@@ -99,11 +106,18 @@ class EvalTracker:
 
 def report_metrics(report: Report) -> dict[str, float]:
     """The figures of a report that are logged as metrics."""
-    return {
-        key: float(value)
-        for key, value in asdict(report).items()
-        if key in _METRICS and value is not None
-    }
+    figures = asdict(report)
+    pairing = figures.get("versus_first") or {}
+    metrics = {}
+    for key, value in (figures | pairing).items():
+        if value is None:
+            continue
+        if key in _METRICS:
+            metrics[key] = float(value)
+        elif key.endswith("_interval"):
+            name = key.removesuffix("_interval")
+            metrics[f"{name}_low"], metrics[f"{name}_high"] = value
+    return metrics
 
 
 def _run_name(report: Report) -> str:

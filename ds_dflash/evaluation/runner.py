@@ -5,41 +5,32 @@ Whatever can be checked without the target's weights is checked before they load
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, redirect_stdout
-from dataclasses import asdict, replace
-from functools import partial
-from itertools import count, product
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from ds_dflash.config.data import DataConfig
-from ds_dflash.config.evaluation import EvalOptions
-from ds_dflash.config.models import TargetConfig
-from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.config.evaluation import BelowThreshold, EvalOptions
+from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.data.files.permissions import ReadAccess
-from ds_dflash.data.files.sources import resolve
-from ds_dflash.data.template.chat_template import check_template_args
-from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
-from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
 from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.errors import UserError, explained, using_setting_names
-from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
-from ds_dflash.evaluation.prompts import Prompt, PromptReader, PromptSet
+from ds_dflash.evaluation.drafters import GivenDrafter
+from ds_dflash.evaluation.intervals import Samples
+from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.report_upload import EvalTracker
-from ds_dflash.exports.files import check_embedding_and_head, load_drafter, read_shape
-from ds_dflash.generation.backend import ResponseParser
-from ds_dflash.kernels.paged import NO_WINDOW
+from ds_dflash.evaluation.tuning import Tuner
+from ds_dflash.evaluation.verdicts import EvalReport, Pairing, compare, shortfalls
+from ds_dflash.evaluation.workload import SamplingSummary, Workload, target_of
+from ds_dflash.exports.advice import Advice
 from ds_dflash.redaction import without_text
-from ds_dflash.target.model import Target
-from ds_dflash.terminal import Terminal
-from ds_dflash.training.checkpoints.export import export
-from ds_dflash.training.checkpoints.storage import MANIFEST, verify
+from ds_dflash.terminal import Terminal, plural
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. It must hold the whole target, a drafter and one conversation; "
@@ -49,11 +40,12 @@ _OUT_OF_MEMORY = (
 
 
 def run_eval(
-    options: EvalOptions, show: Callable[[list[Report]], None] = lambda _: None
-) -> list[Report]:
+    options: EvalOptions, show: Callable[[list[EvalReport]], None] = lambda _: None
+) -> list[EvalReport]:
     """Return a report for each combination of the options.
 
-    ``show`` gets the reports before they go to a file or to MLflow, either of which may fail.
+    ``show`` gets the reports before they go to a file or to MLflow, either of which may fail. Only
+    after all that does a missed threshold raise ``BelowThreshold``.
     """
     with using_setting_names(options.setting_names()):
         # Libraries print too, and standard output must hold only the reports.
@@ -61,7 +53,7 @@ def run_eval(
             tracker = _open_tracker(options)
             try:
                 evaluation = _Evaluation(options, cleanup)
-                reports = _with_recommendations(list(evaluation.measure()))
+                reports = list(evaluation.measure())
             except torch.OutOfMemoryError:
                 raise UserError(_OUT_OF_MEMORY) from None
         show(reports)
@@ -73,6 +65,9 @@ def run_eval(
                     run_id = tracker.log(evaluation.without_users_text(report))
                     print(f"Logged as MLflow run {run_id}")
             tracker.require_artifacts()
+    missed = dict.fromkeys(line for report in reports for line in report.shortfalls)
+    if missed:
+        raise BelowThreshold("\n".join(missed), reports)
     return reports
 
 
@@ -105,172 +100,128 @@ class _Evaluation:
         self._device = pick_device(options.device)
         self._precision = options.precision or ("bf16" if self._device.type == "cuda" else "fp32")
         check_has_precision(f"{options.name('precision')} ", self._precision, self._device)
-        self._sampling = Sampling(options.temperature, options.top_p, options.top_k)
         self._terminal = cleanup.enter_context(closing(Terminal(stderr=True)))
-        self._drafter_folders = {name: _as_export(name, cleanup) for name in options.drafter}
-        self._target = Target(
-            TargetConfig(
-                model=options.target,
-                revision=options.revision,
-                trust_remote_code=options.trust_remote_code,
-            )
-        )
-        self._target.require_decodable()
-        self._check_drafters()
-
-        tokenizer = self._target.tokenizer
-        max_prompt_tokens = self._max_prompt_tokens()
-        data_options = options.model_dump(include=DataConfig.model_fields.keys() - {"prompts"})
-        data = DataConfig(train=options.prompts[0], **data_options)
-        self._template_notes = check_template_args(tokenizer, data)
-        self._parser = ResponseParser(tokenizer, data)
-        vocab_size = self._target.hf_config.get_text_config().vocab_size
-        self._reader = PromptReader(data, tokenizer, vocab_size, max_prompt_tokens)
-        self._prompt_sets = {
-            source: self._reader.read(source, options.limit) for source in options.prompts
-        }
+        target = target_of(options)
+        target.require_decodable()
+        self._drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
+        self._workload = Workload(options, target)
+        self._first_samples: dict[tuple[str, int], Samples] = {}
+        """The first drafter's, by source and by the place of the draft length among its own."""
 
         self.per_prompt: list[dict[str, Any]] = []
         """The records for ``--per-prompt``, which ``measure`` adds."""
-        self.per_prompt_access = ReadAccess()
-        """Who may read them: only those who may read the prompts."""
-        if options.per_prompt is not None:
-            parts = [part for source in options.prompts for part in resolve(source)]
-            self.per_prompt_access = ReadAccess.of(parts, data, options.per_prompt.parent)
-        for prompts in self._prompt_sets.values():
-            self._terminal.say(f"Read {prompts.description}.")
+        self.per_prompt_access = self._workload.per_prompt_access()
+        for prompt_set in self._workload.prompt_sets.values():
+            conversations = {prompt.conversation for prompt in prompt_set.prompts}
+            self._terminal.say(
+                f"Read {prompt_set.description}. Measuring "
+                f"{plural(len(prompt_set.prompts), 'request')} of "
+                f"{plural(len(conversations), 'conversation')}."
+            )
 
-    def measure(self) -> Iterator[Report]:
+    def measure(self) -> Iterator[EvalReport]:
         """Load the target once and each drafter in turn, and yield the reports.
 
         There is one for each drafter, prompt set, draft length and batch size.
         """
-        options = self._options
-        model = self._target.load(self._device, self._precision)
-        stop_notes = self._parser.stop_notes(self._target.eos_token_ids)
-        for source, prompts in self._prompt_sets.items():
-            answer = partial(self._answer, model)
-            self._prompt_sets[source] = self._reader.write_history(prompts, answer)
+        workload = self._workload
+        model = workload.target.load(self._device, self._precision)
+        workload.write_history(model)
         comparisons = {
-            source: self._comparison(model, prompts.prompts)
-            for source, prompts in self._prompt_sets.items()
+            source: workload.comparison(model, prompt_set.prompts)
+            for source, prompt_set in workload.prompt_sets.items()
         }
-        # None stands for the length that a drafter was trained for.
-        draft_lengths: Sequence[int | None] = options.draft_tokens or [None]
-        prompt_count = sum(len(prompts.ids) for prompts in self._prompt_sets.values())
-        total = len(self._drafter_folders) * len(draft_lengths) * prompt_count
         done = count(1)
 
         def show_progress() -> None:
-            self._terminal.progress("prompt", next(done), total)
+            self._terminal.progress("response", next(done))
 
-        for name, folder in self._drafter_folders.items():
-            drafter = load_drafter(folder, self._device, model.dtype)
-            embedding = model.get_input_embeddings().weight
-            check_embedding_and_head(folder, embedding, model.get_output_embeddings().weight)
-            for source, asked_tokens in product(comparisons, draft_lengths):
-                prompts = self._prompt_sets[source]
-                drafted = comparisons[source].decode(drafter, asked_tokens, show_progress)
-                draft_tokens = check_draft_tokens(drafter.shape, asked_tokens)
-                case = {"drafter": name, "source": source, "draft_tokens": draft_tokens}
-                self.per_prompt += [
-                    case | self._per_prompt_record(prompts, request) for request in drafted
-                ]
-                notes = [
-                    *prompts.notes,
-                    *self._template_notes,
-                    *stop_notes,
-                ]
-                for batch_size in options.batch_size:
-                    self._terminal.say(f"Timing drafts of {draft_tokens}, {batch_size} at a time.")
-                    report = comparisons[source].report(drafter, drafted, batch_size)
-                    settings = case | {"batch_size": batch_size} | self._shared_settings()
-                    yield replace(report, notes=report.notes + notes, settings=settings)
+        for given in self._drafters:
+            drafter = given.load(model)
+            for source, comparison in comparisons.items():
+                longest = max(given.draft_lengths)
+                tuner = Tuner(
+                    comparison, drafter, show_progress, self._options.draft_sampling, longest
+                )
+                yield from self._reports(given, source, comparison, tuner)
 
-    def without_users_text(self, report: Report) -> Report:
+    def without_users_text(self, report: EvalReport) -> EvalReport:
         """Remove the text of template arguments, and the notes that may quote the prompts."""
-        prompt_notes = self._prompt_sets[report.settings["source"]].notes
+        prompt_notes = self._workload.prompt_sets[report.settings["source"]].notes
         notes = [note for note in report.notes if note not in prompt_notes]
         arguments = without_text(report.settings["template_args"], "data.template_args")
         return replace(report, notes=notes, settings=report.settings | {"template_args": arguments})
 
-    def _check_drafters(self) -> None:
-        for name, folder in self._drafter_folders.items():
-            shape = read_shape(folder)
-            with explained(f"{self._options.name('drafter')} {name}", UserError):
-                check_fit(shape, self._target.hf_config)
-                for tokens in self._options.draft_tokens:
-                    check_draft_tokens(shape, tokens)
-
-    def _max_prompt_tokens(self) -> int:
-        # NO_WINDOW is longer than any sequence, and stands in for a context without a limit.
-        context = self._target.max_context_tokens() or NO_WINDOW
-        if self._options.max_new_tokens >= context:
-            raise UserError(f"--max-new-tokens must be below the target's context of {context:,}.")
-        return context - self._options.max_new_tokens
-
-    def _answer(self, model: Any, prompts: list[Prompt]) -> list[Message]:
-        """Have the target answer without a drafter, so that all drafters get the same history."""
-        comparison = self._comparison(model, prompts)
-        messages = []
-        for prompt, request in zip(prompts, comparison.plain, strict=True):
-            response = self._parser.parse(request.tokens, prompt.ids, comparison.stop)
-            messages.append(self._parser.trim(response, prompt.ids).message)
-        return messages
-
-    def _comparison(self, model: Any, prompts: list[Prompt]) -> Comparison:
+    def _reports(
+        self, given: GivenDrafter, source: str, comparison: Comparison, tuner: Tuner
+    ) -> Iterator[EvalReport]:
+        """Yield the reports of one drafter on one prompt set."""
         options = self._options
-        return Comparison(
-            model,
-            [prompt.ids for prompt in prompts],
-            options.max_new_tokens,
-            self._parser.stop_ids(self._target.eos_token_ids),
-            self._sampling,
-            options.seed,
-            categories=[prompt.category for prompt in prompts],
-            engine_options={"backend": "none"} if options.no_compile else {},
-        )
+        prompt_set = self._workload.prompt_sets[source]
+        sampling = self._workload.sampling_summary(prompt_set.prompts)
+        self._terminal.say(f"Measuring {given.name} on {source}.")
+        serving = tuner.serving(given.draft_lengths, options.batch_size)
+        served = {figures["batch_size"]: figures for figures in serving}
+        obstacle = given.why_not_servable()
+        notes = [
+            *given.other_weights_notes(),
+            *prompt_set.notes,
+            *sampling.notes,
+            *self._workload.notes(),
+            *([obstacle] if obstacle else []),
+        ]
+        command = given.serve_command(Advice.of(serving))
 
-    def _shared_settings(self) -> dict[str, Any]:
+        for place, draft_tokens in enumerate(given.draft_lengths):
+            drafted = tuner.responses(draft_tokens)
+            case = {"drafter": given.name, "source": source, "draft_tokens": draft_tokens}
+            self.per_prompt += [case | self._per_prompt_record(source, each) for each in drafted]
+            pairing = self._pairing((source, place), comparison.samples(drafted))
+            for batch_size in options.batch_size:
+                report = tuner.report(draft_tokens, batch_size)
+                figures = served[batch_size]
+                name = (
+                    f"{given.name} on {source}, with drafts of {figures['draft_tokens']} and "
+                    f"{batch_size} at a time,"
+                )
+                missed = shortfalls(options, name, figures["accepted_length"], figures["speedup"])
+                yield replace(
+                    EvalReport(**vars(report)),
+                    notes=report.notes + notes,
+                    recommended_draft_tokens=figures["recommended_draft_tokens"],
+                    serving=serving,
+                    settings=case | {"batch_size": batch_size} | self._settings(sampling),
+                    versus_first=pairing,
+                    serve_command=command,
+                    shortfalls=missed,
+                )
+
+    def _pairing(self, key: tuple[str, int], samples: Samples) -> Pairing | None:
+        if key in self._first_samples:
+            return compare(samples, self._first_samples[key], self._drafters[0].name)
+        self._first_samples[key] = samples
+        return None
+
+    def _settings(self, sampling: SamplingSummary) -> dict[str, Any]:
         options = self._options
         settings = options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
         if options.revision is not None:
             settings["revision"] = options.revision
-        settings |= asdict(self._sampling)
+        settings |= {key: getattr(sampling.commonest, key) for key in SAMPLING_KEYS}
+        settings["sampling_from"] = sampling.origin
         return settings | {"device": str(self._device), "precision": self._precision}
 
-    def _per_prompt_record(self, prompts: PromptSet, request: Request) -> dict[str, Any]:
-        tokenizer = self._target.tokenizer
-        prompt = prompts.prompts[request.key]
+    def _per_prompt_record(self, source: str, request: Request) -> dict[str, Any]:
+        tokenizer = self._workload.target.tokenizer
+        prompt = self._workload.prompt_sets[source].prompts[request.key]
         return {
             "location": prompt.location,
+            "conversation": prompt.conversation,
             "category": prompt.category,
+            "sampling": self._workload.sampling_of(prompt).describe(),
             "accepted_length": accepted_length([request]) if request.rounds else None,
             "tokens": len(request.tokens),
             "rounds": len(request.rounds),
             "prompt": tokenizer.decode(prompt.ids),
             "response": tokenizer.decode(request.tokens),
         }
-
-
-def _as_export(name: str, cleanup: ExitStack) -> str:
-    """Return where to load a drafter from: ``name``, or for a checkpoint a temporary export."""
-    if not Path(name, MANIFEST).is_file():
-        return name
-    verify(Path(name))
-    folder = cleanup.enter_context(TemporaryDirectory())
-    export(Path(name), Path(folder))
-    return folder
-
-
-def _with_recommendations(reports: Sequence[Report]) -> list[Report]:
-    """Give reports that differ only in draft length the recommendation of the fastest of them."""
-
-    def case(report: Report) -> tuple[Any, ...]:
-        return report.settings["drafter"], report.settings["source"], report.batch_size
-
-    best = {}
-    # The fastest report of each case comes last, and so overwrites the others.
-    for report in sorted(reports, key=lambda report: report.speedup):
-        best[case(report)] = report.recommended_draft_tokens
-    return [replace(report, recommended_draft_tokens=best[case(report)]) for report in reports]

@@ -183,7 +183,10 @@ def test_eval_and_generate_apply_the_template_once(tmp_path):
     expected = tokenizer.encode(own, add_special_tokens=False)
     records = [{"prompt": own}, {"prompt": CHATML}, {"text": render("plain", CHAT)}]
     source = write_lines(tmp_path / "prompts.jsonl", records)
-    assert PromptReader(config.data, tokenizer, len(tokenizer), 1000).read(str(source)).ids == [expected] * 3
+    second_turn = tokenizer.encode(render("plain", CHAT[:3], prompt=True), add_special_tokens=False)
+    # The whole chat's first request is one that the records before it have.
+    prompt_set = PromptReader(config.data, tokenizer, len(tokenizer), 1000).read(str(source))
+    assert prompt_set.ids == [expected, expected, second_turn]
 
     class Recorder(dict):
         submit = dict.__setitem__

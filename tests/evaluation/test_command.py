@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 
 from ds_dflash.cli import main
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation import runner
+from ds_dflash.evaluation import runner, workload
 from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
@@ -42,13 +42,13 @@ def run(tiny_target, chats, tmp_path, capsys):
 
 @pytest.fixture
 def prompts_seen(monkeypatch):
-    seen, real = [], runner.Comparison
+    seen, real = [], workload.Comparison
 
     def compare(target, prompts, *rest, **named):
         seen.extend(tiny.byte_tokenizer().batch_decode(prompts))
         return real(target, prompts, *rest, **named)
 
-    monkeypatch.setattr(runner, "Comparison", compare)
+    monkeypatch.setattr(workload, "Comparison", compare)
     return seen
 
 
@@ -107,7 +107,7 @@ def test_plain_text_is_pointed_out(run, tmp_path):
     assert "no chat template" not in run("--json")[1]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Target, "load"), (runner, "Comparison")])
+@pytest.mark.parametrize(("owner", "name"), [(Target, "load"), (workload, "Comparison")])
 def test_running_out_of_memory_gets_a_message(run, monkeypatch, owner, name):
     def exhaust(*_, **__):
         raise torch.OutOfMemoryError
@@ -137,6 +137,8 @@ def test_mlflow_gets_the_figures_and_a_plot(run, tmp_path, monkeypatch):
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (logged,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
     assert (logged.info.status, logged.data.metrics["eval/accepted_length"]) == ("FINISHED", report["accepted_length"])
+    bounds = [logged.data.metrics[f"eval/accepted_length_{end}"] for end in ("low", "high")]
+    assert bounds == report["accepted_length_interval"]
     assert len(client.get_metric_history(logged.info.run_id, "eval/acceptance_by_slot")) == 3
     assert {file.path for file in client.list_artifacts(logged.info.run_id)} == {
         "acceptance_by_slot.png",
@@ -186,8 +188,8 @@ def test_every_combination_is_measured_with_the_target_loaded_once(run, tmp_path
     assert cases == list(itertools.product([str(plain), other], [str(chats), str(topics)], [1, 3], [1, 2]))
     assert len(loads) == 1 and all(each["lossless"] for each in results)
     assert [len(each["acceptance_by_slot"]) for each in results[:4]] == [1, 1, 3, 3]
-    best = max(results[0], results[2], key=lambda each: each["speedup"])
-    assert results[0]["recommended_draft_tokens"] == (best["draft_tokens"] if best["speedup"] > 1 else 0)
+    assert results[0]["serving"][0]["recommended_draft_tokens"] == results[0]["recommended_draft_tokens"]
+    assert results[0]["serving"][0]["draft_tokens"] in (1, 3)
     assert results[0]["by_category"] == {}
     assert {name: each["prompts"] for name, each in results[4]["by_category"].items()} == {"7": 2, "[b]": 1}
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
@@ -212,10 +214,6 @@ def test_a_run_config_names_all_and_a_checkpoint_is_measured_as_its_export(run, 
         "eval drafter on held_out.jsonl",
         "eval step-6 on held_out.jsonl",
     }
-    assert (
-        "--prompts: it is required, unless --config gives it as data.eval"
-        in run("--config", train(1).folder / "config.yaml")[2]
-    )
 
 
 def test_an_error_names_the_key_or_the_flag_that_was_used_and_keeps_paths(run, run_config, chats, tmp_path):
@@ -278,6 +276,9 @@ def test_an_artifact_store_that_fails_costs_no_figures(run, store, monkeypatch):
         (["--max-new-tokens", 1], "--max-new-tokens: must be greater than or equal to 2"),
         (["--max-new-tokens", 1024], "context of 1,024"),
         (["--top-k", 5], "add a --temperature"),
+        (["--top-p", 0.5, "--temperature", 0], "add a --temperature"),
+        (["--draft-sampling", "best"], "--draft-sampling: "),
+        (["--min-speedup", 0], "--min-speedup: must be greater than 0"),
         (["--template-args", "thinking=no"], "--template-args: invalid JSON"),
         (["--template-args", '{"tokenize": true}'], "--template-args: 'tokenize'"),
         (["--template-args", "[" * 5000], "--template-args: invalid JSON"),

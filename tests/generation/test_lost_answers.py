@@ -96,8 +96,8 @@ def evaluate(tiny_target, tmp_path):
 def test_eval_stops_where_most_requests_would_be_left_out(evaluate):
     with pytest.raises(UserError, match="leave no room for --max-new-tokens"):
         evaluate(SHORT + [{"prompt": "?" * 1100}] * 12)
-    with pytest.raises(UserError, match=r"12 of the 16 requests.*a record for each request"):
-        evaluate([{"messages": agent_chat(number)} for number in range(4)])
+    with pytest.raises(UserError, match=r"(?s)12 of the 16 requests.*leave no room"):
+        evaluate([{"turns": [f"{number}", "?" * 1100, "b", "c"]} for number in range(4)])
 
 
 def test_eval_measures_a_logged_request_behind_its_whole_history(evaluate, tmp_path):

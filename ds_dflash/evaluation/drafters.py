@@ -1,0 +1,111 @@
+"""A drafter that ``eval`` is given: where its files are, whether it suits, how it is served."""
+
+import shlex
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+from ds_dflash import migrations
+from ds_dflash.config.evaluation import EvalOptions
+from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.errors import UserError, explained
+from ds_dflash.exports.advice import Advice
+from ds_dflash.exports.engines import VLLM, can_serve, serve_command
+from ds_dflash.exports.files import (
+    CONFIG,
+    check_embedding_and_head,
+    load_drafter,
+    read_shape,
+    trained_for,
+)
+from ds_dflash.target.file_hashes import sampled_hash
+from ds_dflash.target.location import locate
+from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.export import export
+from ds_dflash.training.checkpoints.storage import MANIFEST, verify
+
+
+class GivenDrafter:
+    """An export, a Hub repository or a checkpoint, which is checked against the target.
+
+    A checkpoint is exported to a folder that lasts until ``cleanup`` closes.
+    """
+
+    def __init__(self, name: str, options: EvalOptions, target: Target, cleanup: ExitStack) -> None:
+        self.name = name
+        self._target = target
+        self._is_checkpoint = Path(name, MANIFEST).is_file()
+        self._source = name
+        if self._is_checkpoint:
+            verify(Path(name))
+            self._source = cleanup.enter_context(TemporaryDirectory())
+            export(Path(name), Path(self._source))
+        self.shape = read_shape(self._source)
+        with explained(f"{options.name('drafter')} {name}", UserError):
+            check_fit(self.shape, target.hf_config)
+            lengths = [check_draft_tokens(self.shape, each) for each in options.draft_tokens]
+        self.draft_lengths = lengths or [self.shape.draft_tokens]
+        """The draft lengths to measure."""
+
+    def load(self, model: Any) -> Drafter:
+        """Load it beside the loaded target ``model``."""
+        drafter = load_drafter(self._source, model.device, model.dtype)
+        embedding = model.get_input_embeddings().weight
+        check_embedding_and_head(self._source, embedding, model.get_output_embeddings().weight)
+        return drafter
+
+    def other_weights_notes(self) -> list[str]:
+        """Warn if it was trained for other weights. The target's must be downloaded by now.
+
+        Only the fingerprint's first part is compared, which samples a megabyte of each file. The
+        rest takes minutes for a large target, and changes with generation_config.json too.
+        """
+        stored = trained_for(self._source)
+        if stored is None:
+            return []
+        current = sampled_hash(locate(self._target.config), random_weights=False)
+        if migrations.is_same_target(current, stored):
+            return []
+        return [
+            f"{self.name} was trained for other weights than those of {self._target.config.model}, "
+            "or for another config.json. The output stays the target's own, but fewer tokens may "
+            "be accepted. To adapt it, start a run from it with drafter.init_from."
+        ]
+
+    def why_not_servable(self) -> str | None:
+        """Say why no vLLM command serves it with the target as that was given."""
+        family = self._target.hf_config.model_type
+        if can_serve(family)[VLLM] is False:
+            return f"{VLLM} cannot serve a drafter for a {family} target, so there is no command."
+        if locate(self._target.config).adapter:
+            return (
+                "The target is a LoRA adapter, so there is no command. Merge it with "
+                "ds_dflash.merge_target, and give the result as --target."
+            )
+        return None
+
+    def serve_command(self, advice: Advice) -> str | None:
+        """Return the shell command that serves it as advised, or None if it should not be."""
+        if not advice.pays or self.why_not_servable():
+            return None
+        config = self._target.config
+        folder = self._folder_to_serve()
+        command = serve_command(self.shape, config.model, folder, config.revision, advice)
+        if not self._is_checkpoint:
+            return command
+        checkpoint = str(Path(self.name).absolute())
+        exporting = shlex.join(["ds-dflash", "export", checkpoint, "--out", str(folder)])
+        return f"{exporting} && {command}"
+
+    def _folder_to_serve(self) -> Path:
+        path = Path(self.name)
+        if self._is_checkpoint:
+            return Path(f"drafter-{path.resolve().name}").absolute()
+        if path.is_dir():
+            return path
+        # The downloaded revision is the one that was measured.
+        return Path(hf_hub_download(self.name, CONFIG, local_files_only=True)).parent
