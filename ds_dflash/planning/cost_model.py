@@ -99,9 +99,7 @@ class TargetCost:
 
     def decoding_speed(self, corpus: Corpus, max_batch: int) -> DecodingSpeed:
         """The decoding engine's speed on ``corpus``, while enough prompts fill its batch."""
-        lengths = corpus.response_lengths
-        # A long response is under way for longer, and so counts for more.
-        context = corpus.prompt_tokens + float(np.square(lengths).mean() / (2 * lengths.mean()))
+        context = corpus.mean_context
         batch = self._batch_size(context, max_batch)
 
         # New prompts are prefilled in groups, as earlier responses end. The engine looks for ended
@@ -142,8 +140,8 @@ class TargetCost:
         products = max(compute, gpu.stream(active * itemsize))
         # In a mixture of experts, each token after the first may need others.
         other_experts = (stored - active) * (1 - (1 - active / stored) ** max(tokens - 1, 0))
-        elementwise = _elementwise(gpu, active * tokens / facts.hidden_size, self._precision)
-        return products + gpu.gather(other_experts * itemsize) + elementwise
+        between = elementwise(gpu, active * tokens / facts.hidden_size, self._precision)
+        return products + gpu.gather(other_experts * itemsize) + between
 
     def _head(self, tokens: float) -> float:
         if not tokens:
@@ -200,9 +198,11 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
         scored_slots = anchors * ((shape.draft_tokens + 1) // 2)
 
     # Multiply-adds in the forward pass. ``trained`` counts those that need both gradients.
-    per_slot = _parameters(layer)
-    qkv = _parameters(layer.q_proj) + _parameters(layer.kv_proj)
-    trained = shape.num_layers * (slots * per_slot + config.row_tokens * _parameters(layer.kv_proj))
+    per_slot = parameters_of(layer)
+    qkv = parameters_of(layer.q_proj) + parameters_of(layer.kv_proj)
+    trained = shape.num_layers * (
+        slots * per_slot + config.row_tokens * parameters_of(layer.kv_proj)
+    )
     if not layer.mixes_slots:
         # Slots affect each other only in attention. So the first layer projects the mask token
         # once, and the last skips the unscored slots.
@@ -211,7 +211,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
         trained += scored_slots * shape.hidden_size**2
     logits = scored_slots * shape.vocab_size
     # The head needs no gradient for its weights, and fc none for its input.
-    one_gradient = config.row_tokens * _parameters(drafter.fc) + logits * shape.hidden_size
+    one_gradient = config.row_tokens * parameters_of(drafter.fc) + logits * shape.hidden_size
     seconds = gpu.matmul(6 * trained + 4 * one_gradient, precision)
     # dspark's correction of the logits.
     seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), _unquantised(precision))
@@ -226,7 +226,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     seconds += attention if has_own_kernel else 2 * attention  # flex_attention is half as fast
 
     values = 3 * trained / shape.hidden_size
-    seconds += _elementwise(gpu, 2 * values if layer.mixes_slots else values, precision)
+    seconds += elementwise(gpu, 2 * values if layer.mixes_slots else values, precision)
     seconds += gpu.stream(_PASSES_OVER_LOGITS * logits * DTYPES[precision].itemsize)
     return max(seconds, _HOST_DRAFTER_BATCH_S + shape.num_layers * _HOST_DRAFTER_LAYER_S)
 
@@ -234,7 +234,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
 def _optimizer_step(config: ResolvedConfig, gpu: Gpu) -> float:
     drafter = blank_drafter(config.shape)
     train = config.train
-    seconds = gpu.stream(_parameters(drafter) * _OPTIMIZER_BYTES[train.optimizer])
+    seconds = gpu.stream(parameters_of(drafter) * _OPTIMIZER_BYTES[train.optimizer])
     if train.optimizer == "muon":
         kinds = (Projection, nn.Linear) if train.all_matrices else (Projection,)
         matrices = [module.weight for module in drafter.modules() if isinstance(module, kinds)]
@@ -250,7 +250,7 @@ def _newton_schulz_flops(short: int, long: int) -> int:
     return short * short * (20 * long + 10 * short)
 
 
-def _elementwise(gpu: Gpu, values: float, precision: Precision) -> float:
+def elementwise(gpu: Gpu, values: float, precision: Precision) -> float:
     """Norms, gates and sums read and write the ``values`` between the matrix products."""
     traffic = 2 * values * DTYPES[precision].itemsize
     return gpu.stream(traffic * _FP8_TRAFFIC if precision == "fp8" else traffic)
@@ -260,5 +260,5 @@ def _unquantised(precision: Precision) -> Precision:
     return "bf16" if precision == "fp8" else precision
 
 
-def _parameters(module: nn.Module) -> int:
+def parameters_of(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

@@ -63,6 +63,12 @@ class Corpus:
         )
         return _lengths(medians[min(index, len(medians) - 1)], longest)
 
+    @property
+    def mean_context(self) -> float:
+        """The tokens before one that is being decoded. A long response is under way for longer."""
+        lengths = self.response_lengths
+        return self.prompt_tokens + float(np.square(lengths).mean() / (2 * lengths.mean()))
+
     def tokens(self, row_tokens: int) -> float:
         """The tokens in an epoch. A conversation is cut at the end of a row."""
         each = min(self.prompt_tokens + self.response_tokens, row_tokens)
@@ -94,7 +100,8 @@ class DataStats:
     """The training rows: one epoch."""
     train_response_tokens: int
     """The response tokens in those rows."""
-    eval_conversations: int
+    eval_requests: int
+    """About how many requests the held-out conversations have."""
     eval_rows: int
     corpora: Sequence[Corpus]
     """The training sources, and then any ``data.eval``."""
@@ -124,7 +131,10 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
     stats = prepared.stats
     response = stats.supervised_tokens / stats.segments
     prompt = stats.tokens / stats.segments - response
-    corpus = Corpus(stats.segments, prompt, response, max(max_new_tokens, response), answered=True)
+    requests = stats.requests or stats.segments
+    turns = max(requests / stats.segments, 1)
+    longest = max(turns * max_new_tokens, response)
+    corpus = Corpus(stats.segments, prompt, response, longest, turns, answered=True)
     rows = [prepared.train[index] for index in range(min(stats.rows, _SAMPLE_ROWS))]
     return DataStats(
         counted=True,
@@ -134,7 +144,7 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
         response_tokens=stats.supervised_tokens,
         rows=stats.rows,
         train_response_tokens=stats.train_supervised_tokens,
-        eval_conversations=stats.eval_conversations,
+        eval_requests=round(stats.eval_conversations * requests / stats.conversations),
         eval_rows=stats.eval_rows,
         corpora=[corpus],
         sample_layouts=[RowLayout(row.positions, row.supervised) for row in rows],
@@ -156,6 +166,7 @@ def expected_stats(
         train_tokens -= eval_tokens
     rows = math.ceil(train_tokens / data.row_tokens)
     conversations = sum(corpus.conversations for corpus in corpora)
+    requests = sum(corpus.conversations * corpus.turns for corpus in corpora)
     response_tokens = sum(corpus.conversations * corpus.response_tokens for corpus in corpora)
     prompt_tokens = sum(corpus.conversations * corpus.prompt_tokens for corpus in corpora)
     tokens = response_tokens + prompt_tokens
@@ -168,7 +179,7 @@ def expected_stats(
         response_tokens=round(response_tokens),
         rows=rows,
         train_response_tokens=round(train_tokens * response_tokens / tokens),
-        eval_conversations=math.ceil(eval_tokens * conversations / tokens),
+        eval_requests=math.ceil(eval_tokens * requests / tokens),
         eval_rows=math.ceil(eval_tokens / data.row_tokens),
         corpora=corpora,
         sample_layouts=[_draw_layout(train, data.row_tokens, number) for number in sample],
@@ -398,7 +409,8 @@ class _Estimator:
         prompt = max(stats.tokens / stats.conversations - response, 1)
         # The tokens of an epoch in which each conversation occurred once.
         once = Corpus(stats.conversations, prompt, response, response).tokens(self._data.row_tokens)
-        corpus = self._corpus(stats.conversations, prompt, response)
+        turns = (stats.requests or stats.segments) / stats.conversations
+        corpus = self._corpus(stats.conversations, prompt, response, turns)
         return replace(corpus, repeats=stats.train_tokens / once, answered=True)
 
     def _count_records(self, sources: Sequence[Source]) -> Corpus:

@@ -81,6 +81,26 @@ GPUS = {
     "l4": Gpu("L4", 22, 0.3, 30.3, 121, 242),
 }
 GPUS["a100-80"] = GPUS["a100"]
+_DEVICE_NAMES = {
+    "NVIDIA H100 80GB HBM3": "h100",
+    "NVIDIA H200": "h200",
+    "NVIDIA H100 PCIe": "h100-pcie",
+    "NVIDIA B200": "b200",
+    "NVIDIA A100-SXM4-80GB": "a100",
+    "NVIDIA A100 80GB PCIe": "a100",
+    "NVIDIA A100-SXM4-40GB": "a100-40",
+    "NVIDIA A100-PCIE-40GB": "a100-40",
+    "NVIDIA L40S": "l40s",
+    "NVIDIA L4": "l4",
+}
+"""By the driver's whole name, since a longer one is another model or a MIG slice."""
+
+
+def gpu_of_device(name: str, capacity: int | None = None) -> Gpu | None:
+    """The GPU that the driver calls ``name``, with ``capacity`` bytes if given. None if unknown."""
+    if name not in _DEVICE_NAMES:
+        return None
+    return find_gpu(_DEVICE_NAMES[name], capacity and capacity / 2**30)
 
 
 def find_gpu(name: str, gib: float | None = None) -> Gpu:

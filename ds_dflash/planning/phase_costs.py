@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import count_parameters
+from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split
@@ -29,6 +30,12 @@ _DISK_BYTES_PER_S = 1.33e9
 _PREPARED_TOKENS_PER_CORE_S = 225_000
 _USEFUL_CORES = 12
 _CHECKPOINT_BYTES_PER_PARAMETER = 12
+
+# The proof decodes its prompts without the drafter and with each draft setting that it tries.
+_PROOF_PASSES_GREEDY = 5
+_PROOF_PASSES_SAMPLED = 7
+_PROOF_S_PER_BATCH_SIZE = 7 * 0.5
+"""It times plain decoding and about six settings."""
 
 Basis = Literal["measured", "estimated", "done", "unknown", "left out"]
 """Where a figure comes from."""
@@ -232,7 +239,7 @@ class PhaseCosts:
         return self._phase("export", "estimated", note, size / _DISK_BYTES_PER_S)
 
     def _proof(self) -> Phase:
-        prompts = min(self.config.proof_prompts, self.stats.eval_conversations)
+        prompts = min(self.config.proof_prompts, self.stats.eval_requests)
         if not prompts:
             return self._phase("proof", "left out", "no prompts for it")
         if self.obstacle:
@@ -241,11 +248,17 @@ class PhaseCosts:
             return self._phase("proof", "unknown", "this device cannot hold the whole target", None)
         speed = self.speeds.engines.speed
         seconds = self._engine_start_seconds + _PROOF_TIMING_S
-        seconds += 2 * speed.seconds(prompts, self.stats.decoded.response_lengths.tolist())
+        batch_sizes = self.config.proof.batch_sizes or (BATCH_SIZES if self.speeds.gpus else [1])
+        seconds += len(batch_sizes) * _PROOF_S_PER_BATCH_SIZE
+        is_sampled = self.resolved.sampling.temperature > 0
+        passes = _PROOF_PASSES_SAMPLED if is_sampled else _PROOF_PASSES_GREEDY
+        corpus = self.stats.decoded
+        lengths = corpus.response_lengths / corpus.turns
+        seconds += passes * speed.seconds(prompts, lengths.tolist())
         size = self._engine_bytes(
             min(prompts, speed.at_once), count_parameters(self.resolved.shape)
         )
-        note = f"{plural(prompts, 'prompt')}, with the drafter and without"
+        note = f"{plural(prompts, 'request')}, without the drafter and with each draft length"
         return self._phase("proof", "estimated", note, seconds, size)
 
     def _engine_bytes(self, batch: int, drafter_parameters: int = 0) -> float:

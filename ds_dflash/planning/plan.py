@@ -15,10 +15,11 @@ from ds_dflash.device import DTYPES, check_run_precisions, device_name
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
+from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.planning import timing
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs
 from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
-from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.gpus import Gpu, gpu_of_device
 from ds_dflash.planning.memory import (
     GIB,
     DecodingMemory,
@@ -27,7 +28,9 @@ from ds_dflash.planning.memory import (
     gpu_capacity,
     why_not_decodable,
 )
+from ds_dflash.planning.payoff import contexts_for, describe_payoff
 from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
+from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
@@ -84,7 +87,10 @@ def measured_plan(
         speed = timing.measure_decoding(config, timed, device, stats.decoded, max_batch)
         engines = Engines(speed, ranks, gpus)
     plan = planner.plan(Speeds("measured", costs, engines, gpus))
-    return {"device": device_name(device), **plan, "calibrated": None}
+    name = device_name(device)
+    gpu = gpu_of_device(name, capacity)
+    payoff = planner.payoff(gpu) if gpu else None
+    return {"device": name, **plan, "calibrated": None, "payoff": payoff}
 
 
 def estimated_plan(
@@ -118,7 +124,8 @@ def estimated_plan(
     speed = decoding.decoding_speed(stats.decoded, math.ceil(stats.decoded.conversations / count))
     engines = Engines(speed, count, count * gpus_per_engine)
     plan = planner.plan(Speeds("estimated", costs, engines, ranks))
-    return {"device": gpu.title, **plan, "calibrated": gpu.calibrated}
+    payoff = planner.payoff(gpu)
+    return {"device": gpu.title, **plan, "calibrated": gpu.calibrated, "payoff": payoff}
 
 
 class _Planner:
@@ -198,6 +205,20 @@ class _Planner:
             "layout": self._describe(chosen, rows, chosen) | {"configured": bool(configured)},
             **phases.describe(),
         }
+
+    def payoff(self, gpu: Gpu) -> dict[str, Any]:
+        """What the drafter would gain in vLLM on such GPUs."""
+        contexts = contexts_for(self._stats.decoded.mean_context, self._target.facts.max_positions)
+        cost = ServingCost(
+            self._config,
+            self._target,
+            self._resolved.shape,
+            self._resolved.sampling,
+            gpu,
+            contexts[0],
+            self._link_gb_per_s,
+        )
+        return describe_payoff(cost, contexts, self._config.proof.batch_sizes or BATCH_SIZES)
 
     def _splits(self, costs: Costs) -> list[Split]:
         batch = self._resolved.train.rows_per_step

@@ -32,6 +32,7 @@ def show_plan(plan: Json, config: RunConfig) -> None:
     _show_phases(plan)
     for note in (*plan["assumptions"], *_cautions(plan, config)):
         show(note)
+    _show_payoff(plan["payoff"], plan["device"])
 
     source = "Measured on" if plan["basis"] == "measured" else "Estimated for"
     times = ", ".join(
@@ -110,6 +111,40 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
             "That training does not fit the GPU. "
             "Lower data.anchors_per_row, or the drafter's layers or widths."
         )
+
+
+def _show_payoff(payoff: Json | None, device: str) -> None:
+    if payoff is None:
+        print("\nFor the speed-up that a drafter would give, name the GPU that serves: --gpu h100.")
+        return
+    print(
+        f"\nEstimated speed-up of decoding in vLLM on {payoff['gpus']} x {device} "
+        f"({payoff['precision']}, {payoff['sampling']}), by accepted length:"
+    )
+
+    def line(context: str, requests: str, columns: list[str]) -> None:
+        print(f" {context:>7} {requests:>8}{''.join(f' {text:>11}' for text in columns)}")
+
+    lengths = [f"length {length:g}" for length in payoff["accepted_lengths"]]
+    line("context", "requests", ["plain tok/s", "break-even", *lengths])
+    for cell in payoff["cells"]:
+        columns = ["the KV cache does not fit"]
+        if cell["fits"]:
+            even = f"{cell['break_even']:.2f}" if cell["break_even"] else "never"
+            columns = [f"{cell['plain_tokens_per_s']:,.0f}", even, *map(_gain, cell["likely"])]
+        line(f"{cell['context']:,}", str(cell["batch_size"]), columns)
+    show(
+        f"Accepted lengths are for drafts of {plural(payoff['draft_tokens'], 'token')}; in "
+        "brackets is the number to draft, if one command serves all of proof.batch_sizes. "
+        "A drafter below the break-even slows decoding down. "
+        f"The data's mean context is {payoff['data_context']:,} tokens."
+    )
+
+
+def _gain(likely: Json) -> str:
+    if likely["speedup"] is None:
+        return "no room"
+    return f"{likely['speedup']:.2f}x {'(' + str(likely['draft_tokens']) + ')':>4}"
 
 
 def _show_splits(splits: list[Json], colocated: Json | None) -> None:
