@@ -12,6 +12,7 @@ data:
   row_tokens: 176
   anchors_per_row: 32
 generate:
+  temperature: 0  # minutes of training pay only in greedy decoding, so serve it that way
   max_new_tokens: 48
   batch_size: 32
 drafter:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds_dflash.config.data import Source
-from ds_dflash.config.generation import SAMPLING_KEYS
+from ds_dflash.config.generation import SAMPLING_KEYS, GenerateConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.sampling import checked_value
 from ds_dflash.data.conversations.sampling_counts import SamplingCounts, count_samplings
@@ -27,8 +27,8 @@ _UNSUPPORTED = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penal
 _SHARES_SHOWN = 3
 _FILE = f"the target's {GENERATION_CONFIG}"
 _NOTHING_STATED = (
-    f"since neither the requests nor {GENERATION_CONFIG} state one. A server samples at "
-    "temperature 1 unless its requests say otherwise: set generate.temperature as you will serve"
+    f"since neither the requests nor {GENERATION_CONFIG} give a temperature. A server samples at "
+    "1 unless its requests say otherwise: set generate.temperature as you will serve"
 )
 
 
@@ -84,6 +84,14 @@ def served_sampling(
     return ServedSampling(begun, "as when this work began")
 
 
+def as_request(sampling: Sampling) -> dict[str, float]:
+    """The fields with which a request gets this sampling, whatever the server's defaults are."""
+    fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    if sampling.temperature:
+        fields["top_k"] = sampling.top_k or -1  # To vLLM and SGLang, -1 means all tokens.
+    return fields
+
+
 def sampling_settings(sampling: Sampling) -> dict[str, Any]:
     """The settings that checkpoints and journals store. There, a ``top_k`` of None means all."""
     return {f"generate.{name}": value for name, value in _values(sampling).items()}
@@ -117,7 +125,9 @@ def _choose(config: RunConfig, target: Target, prompts: str | None) -> ServedSam
     # Of two that are as common, this gives the one that was read first.
     sampling = samplings.most_common(1)[0][0]
     origin = _origin(samplings, counts, given, target)
-    return ServedSampling(sampling, origin, _notes(sampling, counts, given, list(unsupported)))
+    return ServedSampling(
+        sampling, origin, _notes(sampling, counts, config.generate, list(unsupported))
+    )
 
 
 def _sources(config: RunConfig, prompts: str | None) -> list[Source]:
@@ -163,11 +173,18 @@ def _shares(samplings: Counter[Sampling]) -> str:
 
 
 def _notes(
-    sampling: Sampling, counts: SamplingCounts, given: Mapping[str, Any], unsupported: Sequence[str]
+    sampling: Sampling, counts: SamplingCounts, settings: GenerateConfig, unsupported: Sequence[str]
 ) -> tuple[str, ...]:
+    given = settings.given_sampling
     notes = []
     if sampling == GREEDY and (given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1):
         notes.append("generate.top_p and generate.top_k have no effect while the temperature is 0.")
+    replaced = [name for name in SAMPLING_KEYS if settings.extra_body.get(name) is not None]
+    if settings.endpoint and replaced:
+        notes.append(
+            f"{replaced[0]} in generate.extra_body changes only the responses, and not what is "
+            f"recorded or measured. Set generate.{replaced[0]} instead."
+        )
     if unsupported:
         notes.append(
             f"The requests or {_FILE} set {', '.join(unsupported[:5])}, which ds_dflash does not "

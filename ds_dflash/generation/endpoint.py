@@ -16,6 +16,7 @@ from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.turns import normalise_messages
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.served import as_request
 from ds_dflash.errors import UserError, explained, hiding_url_passwords
 from ds_dflash.generation.backend import Refusal, Request, Response, ServerFailure
 from ds_dflash.redaction import redact, texts_in
@@ -142,16 +143,12 @@ class EndpointBackend:
         )
 
     def _body(self, request: Request) -> dict[str, Any]:
-        sampling = self._sampling
-        top_k = sampling.top_k or -1  # To vLLM and SGLang, -1 means all tokens.
         body = {
             "model": self._model,
             "messages": [_for_the_server(message) for message in request.messages],
             "tools": request.tools or None,
             "max_tokens": request.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": top_k if sampling.temperature else None,
+            **as_request(self._sampling),
             **self.neutral_fields,
             "seed": request.seed,
             "chat_template_kwargs": request.template_args or None,

@@ -113,10 +113,7 @@ class Generator:
             settings, self.sampling, self._target.config.model, batch_size, extra_stop_ids
         )
         trial = self.trial_request()
-        self.terminal.say(
-            f"Generating through {settings.endpoint}, {batch_size} at a time, "
-            f"{self.sampling.describe()}."
-        )
+        self.terminal.say(f"Generating through {settings.endpoint}, {batch_size} at a time.")
         if not backend.probe(trial):
             self.terminal.warn(
                 "the endpoint returns no token ids, or renders the prompt unlike the target's own "
@@ -157,7 +154,7 @@ class Generator:
             self.terminal.warn(note)
         self.terminal.say(
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
-            f"a cache of {engine.cache_tokens:,} tokens, {self.sampling.describe()}."
+            f"a cache of {engine.cache_tokens:,} tokens."
         )
         return LocalBackend(engine, self.parser, stop_ids), engine.batch_size
 

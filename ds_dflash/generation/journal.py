@@ -24,6 +24,7 @@ from typing import Any, TextIO
 from filelock import FileLock
 
 from ds_dflash.data.files.permissions import ReadAccess
+from ds_dflash.decoding.served import as_request, stored_sampling
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
 from ds_dflash.errors import UserError
 from ds_dflash.generation.conversations import Result
@@ -87,6 +88,7 @@ class Journal:
         self._gaps_file = self.folder / "gaps"
         self._lock = FileLock(self.folder / "lock")
         self._files = files
+        self._sampling = as_request(stored_sampling(settings))
         self._access = access
         self._comparison = comparison
         self._settings = JobSettings(settings, files.prompts_key)
@@ -212,7 +214,9 @@ class Journal:
             for result in read_results(positions):
                 summary.add(result)
                 if result.output:
-                    line = json.dumps(result.output, ensure_ascii=False, separators=(",", ":"))
+                    # Added here, so that the results of an earlier release get it too.
+                    output = result.output | {"sampling_params": self._sampling}
+                    line = json.dumps(output, ensure_ascii=False, separators=(",", ":"))
                     print(line, file=outputs)
                 if result.problem:
                     print(result.problem, file=problems)

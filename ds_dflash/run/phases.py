@@ -134,7 +134,7 @@ def _train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
     warm_up(turns, compiles, rank.state, rank.device, rank.terminal, log, run.config.folder.warmup)
     rank.state.can_save = True
     if run.resolved.checks_responses:
-        _check_responses(target, trainer, endpoint, rank)
+        _check_responses(run, target, trainer, endpoint, rank)
 
     timer.enter("training")
     if trainer:
@@ -156,7 +156,7 @@ def _train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
 
 
 def _check_responses(
-    target: TargetRole | None, trainer: Trainer | None, endpoint: Endpoint, rank: Rank
+    run: Run, target: TargetRole | None, trainer: Trainer | None, endpoint: Endpoint, rank: Rank
 ) -> None:
     """Warn if the responses are not what the target itself would write."""
     rank.starting("comparing the data with the target's own choices", "failure.timeout_s")
@@ -168,13 +168,17 @@ def _check_responses(
         return
     rank.state.waiting("waiting for the target to check the data")
     agreement = rank.world.get("agreement")
-    if agreement < _MIN_AGREEMENT:
-        rank.terminal.warn(
-            f"only {agreement:.0%} of the response tokens are the target's greedy choice, so the "
-            "logged accepted length is not what serving will get. That is expected of responses "
-            "sampled from the target. If another author wrote them, have the target do so with "
-            "`ds-dflash generate`."
-        )
+    finding = f"{agreement:.0%} of the response tokens are the target's greedy choice"
+    advice = "If another author wrote them, have the target do so with `ds-dflash generate`."
+    if not run.resolved.sampling.temperature:
+        if agreement < _MIN_AGREEMENT:
+            rank.terminal.warn(
+                f"only {finding}, though this run takes it to be served greedily. If the responses "
+                f"were sampled, set generate.temperature. {advice}"
+            )
+    elif run.config.data.train:
+        # No share tells sampled responses from another author's, so this is no warning.
+        rank.terminal.say(f"data      {finding}. Sampled responses stay below 100%. {advice}")
     metrics = {"data/target_agreement": agreement}
     rank.tracking.log(trainer.steps_done, metrics)
     trainer.card_metrics |= metrics

@@ -18,6 +18,7 @@ from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.parsing import parse_yaml
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
+from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_shape
@@ -155,6 +156,7 @@ def _suggest(
         yield from _suggest_for_cpu(asked, row_tokens)
     else:
         yield from _suggest_for_gpus(asked)
+    yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
 
 
@@ -217,11 +219,15 @@ def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
         yield Suggestion("generate.endpoint", "http://localhost:8000/v1", comment, active=False)
 
 
+def _suggest_temperature(served: ServedSampling) -> Suggestion:
+    """A comment that shows the default. As a key, it would not follow a change of the data."""
+    temperature = served.sampling.temperature or 1.0
+    comment = f"left out, it is {served.describe()}"
+    return Suggestion("generate.temperature", temperature, comment, active=False)
+
+
 def _left_to_the_user(asked: RunConfig, chat_template: str) -> Iterator[Suggestion]:
     """The settings that depend on how the user will serve and measure."""
-    yield Suggestion(
-        "generate.temperature", 0.7, "as you will serve; the default, 0, is greedy", active=False
-    )
     kind = "prompts" if asked.data.prompts else "chats"
     comment = f"{kind} to measure on; by default, some of the others are held out"
     yield Suggestion("data.eval", "held_out.jsonl", comment, active=False)

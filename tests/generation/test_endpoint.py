@@ -10,6 +10,7 @@ import pytest
 import xxhash
 
 from ds_dflash.config.load import load_config
+from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.generation.backend import Request, Response
 from ds_dflash.generation.endpoint import EndpointBackend
 from tests.chat_server import KEY, completion
@@ -357,7 +358,7 @@ def test_the_batch_is_not_capped_by_a_connection_pool(job, server):
 
     server.reply = wait_for_everyone
     config = load_config(job.config, [*server.settings, "data.train=unused", "generate.retries=0"])
-    backend = EndpointBackend(config.generate, config.target.model, batch, ())
+    backend = EndpointBackend(config.generate, GREEDY, config.target.model, batch, ())
     for key in range(batch):
         backend.submit(key, Request(chat("a")["messages"], None, {}, [], 1, 0))
     answers = {}
@@ -369,11 +370,12 @@ def test_the_batch_is_not_capped_by_a_connection_pool(job, server):
 SUBMIT_AND_EXIT = """
 import sys
 from ds_dflash.config.load import load_config
+from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.generation.endpoint import EndpointBackend, Request
 
 assert "openai" not in sys.modules
 config = load_config(sys.argv[1], sys.argv[2:])
-EndpointBackend(config.generate, config.target.model, 1, ()).submit(0, Request([], None, {}, [], 1, 0))
+EndpointBackend(config.generate, GREEDY, config.target.model, 1, ()).submit(0, Request([], None, {}, [], 1, 0))
 sys.stdin.read()
 """
 

@@ -20,3 +20,8 @@ def folder_of_878186c(tmp_path, monkeypatch, store):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+def written_today(stored):
+    """The bytes of a release's greedy responses, with the sampling that `generate` now adds to each line."""
+    return stored.read_bytes().replace(b"}\n", b',"sampling_params":{"temperature":0.0,"top_p":1.0}}\n')

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import ds_dflash
 from tests.jobs import distance
 from tests.released import documented
-from tests.released.conftest import PROMISES, STORED
+from tests.released.conftest import PROMISES, STORED, written_today
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_of_878186c")]
 ROUNDING = 1e-4
@@ -108,7 +108,7 @@ def test_a_run_stopped_after_its_responses_trains_on_them():
 def test_a_run_stopped_among_its_responses_writes_the_rest(capfd):
     responses = ds_dflash.generate(config("from_prompts.yaml", "answering"))
     assert "3 of 20 prompts are done" in capfd.readouterr().err
-    assert responses.read_bytes() == (STORED / "finished/responses.jsonl").read_bytes()
+    assert responses.read_bytes() == written_today(STORED / "finished/responses.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,8 @@ def test_a_run_stopped_among_its_responses_writes_the_rest(capfd):
 def test_generate_resumes_its_journal_and_knows_its_output(capfd, out, told):
     documented.printed(["generate", "--config", "run.yaml", "--prompts", "prompts.jsonl", "--out", out])
     assert told in capfd.readouterr().err
-    assert Path(out).read_bytes() == (STORED / "finished.jsonl").read_bytes()
+    stored = STORED / "finished.jsonl"
+    assert Path(out).read_bytes() == (stored.read_bytes() if out == stored.name else written_today(stored))
 
 
 @pytest.mark.parametrize(("run", "status"), [("stopped", "KILLED"), ("answered", "KILLED"), ("finished", "FINISHED")])
