@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.data.conversations.conversation import MARKS, BadRecord, Conversation, Message
 from ds_dflash.data.conversations.read import SourceReader
+from ds_dflash.data.conversations.sampling_counts import count_samplings
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.hashes import shuffled
 from ds_dflash.data.template.chat_template import Tools, encode, prompt_ids, tokenizer_id
@@ -84,7 +85,7 @@ class PromptReader:
         repeats = Repeats()
         lost: Counter[str] = Counter()
         prompts: list[Prompt] = []
-        chains = []
+        chains: list[list[int]] = []
         for record in map(TemplatedTextParser(self._tokenizer, self._data).as_chat, reader):
             if isinstance(record, BadRecord):
                 report.count(record)
@@ -97,6 +98,12 @@ class PromptReader:
                 break
         report.check()
         notes = report.warnings() + self._loss_notes(source, lost, len(prompts))
+        faults = count_samplings([Source(path=source)], self._data).faults
+        if faults:
+            notes.append(
+                f"The sampling of {plural(len(faults), 'record')} is not valid, and counts as not "
+                f"stated. The first is {faults[0]}."
+            )
 
         numbers = number_conversations(chains)
         prompts = [replace(each, conversation=numbers[each.conversation]) for each in prompts]

@@ -70,7 +70,13 @@ def _show_one(report: EvalReport) -> None:
 def _show_comparison(reports: Sequence[EvalReport]) -> None:
     """Print the reports of one drafter on one prompt set, with a line for each."""
     table = Table(
-        "Draft tokens", "Batch", "Accepted length", "Tokens/s", "Plain", "Speed-up", "Unchanged"
+        "Draft\ntokens",
+        "Batch",
+        Column("Accepted\nlength", no_wrap=True),
+        "Tokens/s",
+        "Plain",
+        Column("Speed-up", no_wrap=True),
+        "Unchanged",
     )
     for report in reports:
         table.add_row(
@@ -172,7 +178,7 @@ def _speedup(report: EvalReport, separator: str = " ") -> str:
 def _range(interval: Sequence[float] | None, digits: int) -> str:
     assert interval is not None, "only stored reports lack an interval"
     low, high = interval
-    return f"({low:.{digits}f} to {high:.{digits}f})"
+    return f"({low:.{digits}f}-{high:.{digits}f})"
 
 
 def _setting(report: EvalReport) -> str:

@@ -76,6 +76,12 @@ def test_each_form_keeps_what_a_client_would_send(read):
     assert first.conversation == second.conversation != text.conversation
 
 
+def test_a_sampling_that_no_server_takes_is_pointed_out(read):
+    prompt_set = read([{"messages": user_chat(0, 1), "temperature": "n/a"}])
+    assert prompt_set.prompts[0].sampling == {}
+    assert "line 1: its 'temperature' must be a number" in prompt_set.notes[-1]
+
+
 def test_user_turns_get_the_targets_answers_as_history(read):
     asked = []
 

@@ -96,7 +96,8 @@ def test_drafters_meet_the_same_requests_and_seeds(run, tmp_path):  # noqa: F811
     first, second = json.loads(run(*flags, "--json")[1])["results"]
     assert (first["prompts"], first["versus_first"]) == (4, None)
     assert second["versus_first"]["accepted_length_ratio_interval"] == [1, 1]
-    assert "no clear difference" in run(*flags)[1]
+    shown = run(*flags)[1]
+    assert "no clear difference" in shown and "…" not in shown
 
 
 def test_a_verdict_needs_more_than_chance():
