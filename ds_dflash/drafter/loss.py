@@ -75,6 +75,10 @@ class Objective(nn.Module):
         teacher: Teacher | None,
         batch: Batch,
     ) -> Scores:
+        return self.score(self.slot_states(features, batch), features, teacher, batch)
+
+    def slot_states(self, features: Tensor, batch: Batch) -> Tensor:
+        """Run the drafter, and return the scored slots' states [scored, hidden]."""
         # Without gradients the layers would need compiled graphs of their own, which would lengthen
         # the warm-up.
         with torch.enable_grad():
@@ -82,8 +86,12 @@ class Objective(nn.Module):
             hidden = self.drafter(
                 features, batch.embeddings, batch.positions, batch.masks, batch.keep
             )
-        if not torch.is_grad_enabled():
-            hidden = hidden.detach()
+        return hidden if torch.is_grad_enabled() else hidden.detach()
+
+    def score(
+        self, hidden: Tensor, features: Tensor, teacher: Teacher | None, batch: Batch
+    ) -> Scores:
+        """Compute the loss from what ``slot_states`` returned."""
         losses = []
         hits = []
         start = 0

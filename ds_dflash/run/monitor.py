@@ -8,7 +8,7 @@ from ds_dflash.distributed.topology import Topology
 from ds_dflash.planning.throughput import Costs, predict, splits
 from ds_dflash.run.tracking import JobTracking
 from ds_dflash.terminal import Terminal
-from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, SERVED_LENGTH
 from ds_dflash.training.defaults import max_harmless_rows_per_step
 from ds_dflash.training.resolved import ResolvedConfig
 
@@ -68,8 +68,11 @@ class Monitor:
 
     def _report_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._tracking.log(step, metrics)
-        length = metrics[ACCEPTED_LENGTH]
-        self._terminal.say(f"step {step}: accepted length on held-out data {length:.3f}")
+        length = f"{metrics[ACCEPTED_LENGTH]:.3f}"
+        if SERVED_LENGTH in metrics:
+            sampling = self._config.sampling.describe()
+            length = f"{metrics[SERVED_LENGTH]:.3f} at {sampling} (greedy drafts: {length})"
+        self._terminal.say(f"step {step}: accepted length on held-out data {length}")
         if not self._reports and step == self._last_step:
             # An evaluation before the first step is no part of any rate.
             self._last_time = time.perf_counter()

@@ -19,9 +19,11 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
 from ds_dflash.exports.files import read_weights
 from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, SERVED_LENGTH
 from ds_dflash.training.metrics import MetricSums, count_rounds
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.resolved import ResolvedConfig
+from ds_dflash.training.served_length import ServedLength
 
 _INITIAL_LOGIT_STD = 0.6
 """The standard deviation of a new drafter's logits, with ``train.scale_logits``."""
@@ -114,7 +116,9 @@ class DrafterRole:
             self.drafter.cast_to_fp8()
         self.gradients(payload, self.draws(Item(0))[0])
         if evaluates:
-            self._evaluate_row(self.read_row(Item(0)), payload, self.new_sums())
+            self._evaluate_row(
+                self.read_row(Item(0)), payload, self.new_sums(), self._new_estimate()
+            )
 
     def new_sums(self) -> MetricSums:
         return MetricSums(self.config.shape.draft_tokens, self.device)
@@ -122,16 +126,33 @@ class DrafterRole:
     def evaluate(self, items: Sequence[Item], payloads: Iterator[Payload]) -> dict[str, float]:
         """The metrics over all drafter ranks' held-out rows. It is a collective."""
         sums = self.new_sums()
+        served = self._new_estimate()
         tokens_and_rounds = np.zeros(2, np.int64)
         for item, payload in zip(items, payloads, strict=False):
-            tokens_and_rounds += self._evaluate_row(self.read_row(item), payload, sums)
+            tokens_and_rounds += self._evaluate_row(self.read_row(item), payload, sums, served)
         totals = torch.from_numpy(tokens_and_rounds).to(self.device)
         dist.all_reduce(totals)
         tokens, rounds = totals.tolist()
-        return sums.pooled("eval") | {"eval/accepted_length": tokens / rounds}
+        metrics = sums.pooled("eval") | {ACCEPTED_LENGTH: tokens / rounds}
+        if served:
+            metrics[SERVED_LENGTH] = served.pooled()
+        return metrics
+
+    def _new_estimate(self) -> ServedLength | None:
+        """An estimate for the served sampling, unless that is greedy.
+
+        It needs the target's probabilities. Without them, only greedy drafts can be judged, and on
+        responses that the target sampled, ``ACCEPTED_LENGTH`` is a server's figure for those.
+        """
+        config = self.config
+        if config.sampling.temperature == 0 or not (config.loss.kl or config.loss.tv):
+            return None
+        return ServedLength(self.objective, config.sampling)
 
     @torch.no_grad()
-    def _evaluate_row(self, row: Row, payload: Payload, sums: MetricSums) -> tuple[int, int]:
+    def _evaluate_row(
+        self, row: Row, payload: Payload, sums: MetricSums, served: ServedLength | None
+    ) -> tuple[int, int]:
         """Draft at every response token, and return the tokens and rounds of decoding the row."""
         anchors = candidates(row)  # every position that can be an anchor
         # Batches have the shape of training's, so that nothing is compiled again.
@@ -141,10 +162,16 @@ class DrafterRole:
         for start in range(0, max(len(anchors), 1), size):
             draw = self._draw(row, anchors[start : start + size], 1.0, self._all_slots)
             batch = self.batch(draw)
-            scores = self.objective(payload.features, payload.teacher, batch)
+            hidden = self.objective.slot_states(payload.features, batch)
+            scores = self.objective.score(hidden, payload.features, payload.teacher, batch)
             sums.add(scores, batch.weights, draw.weight)
             accepted.append(scores.correct.cumprod(1).sum(1)[: len(draw.anchors)])
+            if served:
+                assert payload.teacher is not None
+                served.add_batch(hidden, payload.teacher, batch)
         self.objective.train()
+        if served:
+            served.end_row(anchors)
         return count_rounds(anchors, torch.cat(accepted).cpu().numpy())
 
     def _draw(
