@@ -31,6 +31,7 @@ _PREEMPTED = "vllm:num_preemptions_total"
 _RUNNING = "vllm:num_requests_running"
 _ROUNDS = "vllm:spec_decode_num_drafts_total"
 _DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
+_VERIFIED = "vllm:spec_decode_num_verified_tokens_total"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 
 Reading = dict[str, float]
@@ -124,7 +125,9 @@ def _figures(readings: Sequence[Reading], batch: Batch) -> dict[str, Any]:
     times = [reading["time"] for reading in readings]
     rounds_per_s = linear_regression(times, [reading[counter] for reading in readings]).slope
     accepted = (last[_ACCEPTED] - first[_ACCEPTED]) / rounds
-    drafted = (last[_DRAFTED] - first[_DRAFTED]) / rounds
+    # A vLLM that counts the verified tokens apart counts all proposed ones as drafted.
+    verified = _VERIFIED if _VERIFIED in last else _DRAFTED
+    drafted = (last[verified] - first[verified]) / rounds
 
     mean = sum(batch.rates)
     mean_square = sum((2 * slot + 1) * rate for slot, rate in enumerate(batch.rates))
