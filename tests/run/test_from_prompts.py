@@ -291,3 +291,10 @@ def test_no_phase_keeps_the_models_of_the_one_before(config, tmp_path, monkeypat
     monkeypatch.setattr(drafter_role, "Objective", watching(drafter_role.Objective))
     ds_dflash.fit(load_config(config, [f"output_dir={tmp_path}", "train.max_steps=1"]))
     assert seen == [[], [True], [True, True]]
+
+
+def test_a_sampled_run_records_its_sampling_and_does_not_doubt_its_own_responses(whole):
+    assert "sampling  temperature 1, from generate.temperature" in whole.output
+    assert whole.metric("data/target_agreement")[0] < 0.9 and "greedy choice" not in whole.output
+    saved = yaml.safe_load((whole.folder / "config.yaml").read_text())["generate"]
+    assert (saved["temperature"], saved["top_p"], saved["top_k"]) == (1, 1, 0)
