@@ -1,0 +1,89 @@
+"""Saying how the prompts that a server renders differ from ours."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.template.chat_template import prompt_ids
+from ds_dflash.errors import UserError
+from ds_dflash.evaluation.prompts import Prompt
+from ds_dflash.evaluation.server.report import Cause
+
+_THINKING_ARGUMENTS: list[dict[str, Any]] = [
+    *({name: value} for name in ("enable_thinking", "thinking") for value in (True, False)),
+    *({"reasoning_effort": effort} for effort in ("low", "medium", "high")),
+]
+_THINKING_MARK = re.compile(
+    r"</?think>|\[/?THINK\]|/(no_?)?think\b|<\|think\|>|<\|channel>thought|<channel\|>"
+    r"|Reasoning: (low|medium|high)"
+)
+_SHOWN_BEFORE = 3
+_SHOWN_AFTER = 12
+_QUOTED_LETTERS = 20
+
+
+def prompt_cause(
+    pairs: Sequence[tuple[Prompt, list[int]]], tokenizer: Any, data: DataConfig
+) -> Cause | None:
+    """Compare each chat's ids with the server's, and name the cause if any differ."""
+    different = [(prompt, theirs) for prompt, theirs in pairs if theirs != prompt.ids]
+    if not different:
+        return None
+    if any(max(theirs, default=0) >= len(tokenizer) for _, theirs in different) or all(
+        _is_unreadable(prompt, theirs, tokenizer) for prompt, theirs in pairs
+    ):
+        return Cause(
+            "other_target",
+            "The server has another target: read with our tokenizer, its prompt ids do not hold "
+            "the requests' text.",
+        )
+    prompt, theirs = different[0]
+    finding = f"{len(different):,} of {len(pairs):,} prompts differ from ours"
+    where = _where(prompt, theirs, tokenizer)
+    if _differs_in_thinking(prompt, theirs, tokenizer, data):
+        return Cause(
+            "thinking_mode",
+            f"The server has another thinking mode: {finding}. Serve in the mode that the drafter "
+            "was trained for, and state it with --template-args.",
+            where,
+        )
+    return Cause(
+        "template",
+        f"The server has another chat template: {finding}. Serve with the template that the "
+        "drafter was trained with, or give that one as --chat-template.",
+        where,
+    )
+
+
+def _where(prompt: Prompt, theirs: list[int], tokenizer: Any) -> str:
+    same = len(commonprefix([prompt.ids, theirs]))
+    shown = slice(max(same - _SHOWN_BEFORE, 0), same + _SHOWN_AFTER)
+    their_text = tokenizer.decode(theirs[shown])
+    our_text = tokenizer.decode(prompt.ids[shown])
+    return (
+        f"At token {same:,} of {prompt.location}, the server has {their_text!r} where we have "
+        f"{our_text!r}."
+    )
+
+
+def _is_unreadable(prompt: Prompt, theirs: list[int], tokenizer: Any) -> bool:
+    start = str(prompt.messages[-1].get("content") or "").strip()[:_QUOTED_LETTERS]
+    return start in tokenizer.decode(prompt.ids) and start not in tokenizer.decode(theirs)
+
+
+def _differs_in_thinking(
+    prompt: Prompt, theirs: list[int], tokenizer: Any, data: DataConfig
+) -> bool:
+    """Say whether a thinking argument gives the server's prompt, or only thinking marks differ."""
+    for arguments in _THINKING_ARGUMENTS:
+        changed = prompt.template_args | arguments
+        with suppress(RecordError, UserError):  # The template may refuse another family's.
+            if prompt_ids(tokenizer, prompt.messages, prompt.tools, data, changed) == theirs:
+                return True
+    our_text, our_marks = _THINKING_MARK.subn("", tokenizer.decode(prompt.ids))
+    their_text, their_marks = _THINKING_MARK.subn("", tokenizer.decode(theirs))
+    return our_marks != their_marks and our_text.split() == their_text.split()
