@@ -25,6 +25,7 @@ from ds_dflash.tracking.mlflow import upload_state
 
 if TYPE_CHECKING:
     from ds_dflash.data.prepare import Prepared
+    from ds_dflash.evaluation.server.report import ServerReport
     from ds_dflash.evaluation.verdicts import EvalReport
     from ds_dflash.training.trainer import Trainer
 
@@ -183,11 +184,12 @@ def plan(
 @kept_environment()
 def evaluate(
     target: Any = None, drafter: Any = None, prompts: Any = None, **options: Any
-) -> "EvalReport | list[EvalReport]":
+) -> "EvalReport | ServerReport | list[EvalReport] | list[ServerReport]":
     """Measure a drafter by decoding with it. The arguments are the flags of ``ds-dflash eval``.
 
     A list for any argument, such as ``drafter`` or ``batch_size``, gives a list of reports. A
-    figure below ``min_accepted_length`` or ``min_speedup`` raises ``BelowThreshold``.
+    figure below ``min_accepted_length`` or ``min_speedup`` raises ``BelowThreshold``. With an
+    ``endpoint`` a running server is measured, and each report is a ``ServerReport``.
     """
     given = {"target": target, "drafter": drafter, "prompts": prompts, **options}
     valid = validate_options(given)

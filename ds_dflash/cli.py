@@ -280,8 +280,10 @@ def _run_eval(args: argparse.Namespace) -> None:
     options = validate_options({name: getattr(args, name) for name in EvalOptions.model_fields})
     from ds_dflash.evaluation.report_table import show_json, show_tables
     from ds_dflash.evaluation.runner import run_eval
+    from ds_dflash.evaluation.server.table import show_server_tables
 
-    run_eval(options, show_json if args.json else show_tables)
+    tables = show_server_tables if options.endpoint else show_tables
+    run_eval(options, show_json if args.json else tables)
 
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -358,7 +360,7 @@ COMMANDS = {
         _run_plan,
     ),
     "eval": Command(
-        "Measure a drafter's accepted length and speed-up by speculative decoding.",
+        "Measure a drafter's accepted length and speed-up, here or on a running server.",
         _eval_arguments,
         _run_eval,
     ),

@@ -25,6 +25,7 @@ from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
 from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName
 from ds_dflash.errors import UserError
+from ds_dflash.redaction import is_http_url, split_secrets
 
 Item = TypeVar("Item")
 Several = Annotated[
@@ -59,6 +60,7 @@ CUTS_NEED_SAMPLING = (
 )
 _READING_OPTIONS = ("template_args", "chat_template", "columns", "system", "encoding")
 """The options that decide how records become token ids."""
+_SERVER_OPTIONS = ("baseline_endpoint", "served_model", "api_key_env")
 
 
 class BelowThreshold(UserError):
@@ -83,10 +85,19 @@ class EvalOptions(Section):
     """the target's Hub name or folder"""
     revision: Annotated[str | None, Field(min_length=1)] = None
     """the target's branch, tag or commit on the Hub (default: its main branch)"""
-    drafter: Several[NameOrFolder] = Field(min_length=1)
+    drafter: Several[NameOrFolder] = Field(default=[], min_length=1)
     """a drafter's folder or Hub name, or a checkpoint; may be given again"""
     prompts: Several[SourceName] = Field(default=[], min_length=1)
     """a file of prompts, or anything else that data.train can name; may be given again"""
+    endpoint: str | None = None
+    """measure the vLLM, SGLang or llama.cpp at this URL, such as http://host:8000/v1; with a
+    --drafter it is compared with our own decoder"""
+    baseline_endpoint: str | None = None
+    """the same server without a drafter, for the speed-up of --endpoint"""
+    served_model: Annotated[str | None, Field(min_length=1)] = None
+    """the model to ask the servers for (default: the target, or else their only one)"""
+    api_key_env: str | None = Field(default=None, repr=False)
+    """the environment variable that holds the servers' key (default: none is sent)"""
     draft_tokens: Several[PositiveInt] = Field(default=[])
     """draft lengths to compare (default: the one that the drafter was trained for)"""
     draft_sampling: Literal["probabilistic", "greedy"] | None = None
@@ -179,6 +190,37 @@ class EvalOptions(Section):
         if path is not None and not path.parent.is_dir():
             raise ValueError(f"{path.parent} is not a folder")
         return path
+
+    @field_validator("endpoint", "baseline_endpoint")
+    @classmethod
+    def _is_a_plain_url(cls, url: str) -> str:
+        if split_secrets(url)[1] or "?" in url:
+            # The address is in every report and error.
+            raise ValueError("must have no user, password or query; give a key by --api-key-env")
+        if not is_http_url(url):
+            raise ValueError("must be a URL such as http://host:8000/v1")
+        return url.rstrip("/").removesuffix("/chat/completions")
+
+    @model_validator(mode="after")
+    def _suit_what_is_measured(self) -> Self:
+        if self.endpoint is None:
+            for option in _SERVER_OPTIONS:
+                if getattr(self, option) is not None:
+                    raise ValueError(f"{flag(option)} does nothing without an --endpoint")
+            if not self.drafter:
+                raise ValueError("--drafter: it is required, unless --config gives it")
+        elif len(self.drafter) > 1 or len(self.draft_tokens) > 1:
+            raise ValueError("--endpoint is compared with one --drafter at one --draft-tokens")
+        elif (self.draft_tokens or self.draft_sampling) and not self.drafter:
+            raise ValueError(
+                "--draft-tokens and --draft-sampling do not change a server; they say what to "
+                "compare it with, and so need a --drafter"
+            )
+        elif self.per_prompt is not None:
+            raise ValueError("--per-prompt is for our own decoder; leave it or --endpoint out")
+        elif self.min_speedup is not None and self.baseline_endpoint is None:
+            raise ValueError("--min-speedup needs a --baseline-endpoint beside the --endpoint")
+        return self
 
     @model_validator(mode="after")
     def _shuffle_needs_a_limit(self) -> Self:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.evaluation.verdicts import EvalReport, fastest
 from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
 from ds_dflash.terminal import plural, printable, printable_lines
@@ -19,7 +20,7 @@ _UNCHANGED = {True: "yes", False: "no", None: "not compared"}
 _INTERVALS = "In brackets are 95% confidence intervals, for which a conversation is one sample."
 
 
-def show_json(reports: Sequence[EvalReport]) -> None:
+def show_json(reports: Sequence[EvalReport | ServerReport]) -> None:
     """Print one JSON object: a single report, or several under ``results``."""
     results = list(map(asdict, reports))
     print(json.dumps(results[0] if len(results) == 1 else {"results": results}))

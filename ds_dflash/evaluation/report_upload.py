@@ -10,6 +10,7 @@ from typing import Any
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.redaction import split_secrets
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.mlflow import (
@@ -24,6 +25,8 @@ from ds_dflash.tracking.mlflow import (
 _METRICS = (
     "accepted_length",
     "accepted_length_ratio",
+    "decoder_accepted_length",
+    "decoder_ratio",
     "speedup",
     "lossless",
     "tokens_per_s",
@@ -53,27 +56,33 @@ class EvalTracker:
             # This creates the experiment if need be, and so fails now if the store is unusable.
             self._run.experiment_id(self._experiment)
 
-    def log(self, report: Report) -> str | None:
+    def log(self, report: Report | ServerReport) -> str | None:
         """Log one report as a new run, and return the run's id."""
         run = self._run
         now_ms = time.time_ns() // 1_000_000
         metrics = [
             (f"eval/{key}", value, now_ms, 0) for key, value in report_metrics(report).items()
         ]
-        by_slot = [
-            ("eval/acceptance_by_slot", share, now_ms, slot)
-            for slot, share in enumerate(report.acceptance_by_slot, 1)
-        ]
+        by_slot = []
+        if isinstance(report, Report):
+            settings = report.settings | {"draft_sampling": report.draft_sampling}
+            for slot, share in enumerate(report.acceptance_by_slot, 1):
+                by_slot.append(("eval/acceptance_by_slot", share, now_ms, slot))
+        else:
+            causes = ", ".join(cause.code for cause in report.causes) or None
+            settings = report.settings | {"draft_tokens": report.draft_tokens, "causes": causes}
         with self._explaining_failures():
-            parent = upload_state(_run_folder(report.settings["drafter"])).get("run_id")
+            drafter = report.settings["drafter"]
+            parent = upload_state(_run_folder(drafter)).get("run_id") if drafter else None
             tags = {"ds_dflash.kind": "eval"}
             run.create(self._experiment, _run_name(report), tags, parent=parent)
-            run.log_settings(report.settings | {"draft_sampling": report.draft_sampling})
+            run.log_settings(settings)
             run.log_metrics(metrics)
             run.log_metrics(by_slot)
             try:
                 run.client.log_dict(run.id, asdict(report), "report.json")
-                run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
+                if isinstance(report, Report):
+                    run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
             except Exception as error:
                 cause = explain(error, self._uri)
                 self._artifact_error = UserError(
@@ -104,7 +113,7 @@ class EvalTracker:
             ) from None
 
 
-def report_metrics(report: Report) -> dict[str, float]:
+def report_metrics(report: Report | ServerReport) -> dict[str, float]:
     """The figures of a report that are logged as metrics."""
     figures = asdict(report)
     pairing = figures.get("versus_first") or {}
@@ -117,14 +126,18 @@ def report_metrics(report: Report) -> dict[str, float]:
         elif key.endswith("_interval"):
             name = key.removesuffix("_interval")
             metrics[f"{name}_low"], metrics[f"{name}_high"] = value
+        elif key in ("latency", "plain_latency"):
+            for name, seconds in value.items():
+                stem = key.removesuffix("latency") + name
+                metrics |= {f"{stem}_median": seconds["median"], f"{stem}_p95": seconds["p95"]}
     return metrics
 
 
-def _run_name(report: Report) -> str:
-    drafter = Path(report.settings["drafter"]).name[:80]
+def _run_name(report: Report | ServerReport) -> str:
+    measured = report.settings.get("engine") or Path(report.settings["drafter"]).name[:80]
     source = Path(report.settings["source"]).name[:80]
     sizes = f"drafts of {report.draft_tokens}, {report.batch_size} at a time"
-    return f"eval {drafter} on {source}, {sizes}"
+    return f"eval {measured} on {source}, {sizes}"
 
 
 def _run_folder(drafter: str) -> RunFolder:

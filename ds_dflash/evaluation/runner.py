@@ -5,7 +5,7 @@ Whatever can be checked without the target's weights is checked before they load
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import replace
 from itertools import count
@@ -25,6 +25,8 @@ from ds_dflash.evaluation.drafters import GivenDrafter
 from ds_dflash.evaluation.intervals import Samples
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.report_upload import EvalTracker
+from ds_dflash.evaluation.server.report import ServerReport
+from ds_dflash.evaluation.server.runner import ServerEvaluation
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.evaluation.verdicts import EvalReport, Pairing, compare, shortfalls
 from ds_dflash.evaluation.workload import SamplingSummary, Workload, target_of
@@ -40,30 +42,36 @@ _OUT_OF_MEMORY = (
 
 
 def run_eval(
-    options: EvalOptions, show: Callable[[list[EvalReport]], None] = lambda _: None
-) -> list[EvalReport]:
+    options: EvalOptions, show: Callable[[list[Any]], None] = lambda _: None
+) -> list[EvalReport] | list[ServerReport]:
     """Return a report for each combination of the options.
 
     ``show`` gets the reports before they go to a file or to MLflow, either of which may fail. Only
     after all that does a missed threshold raise ``BelowThreshold``.
     """
+    reports: list[EvalReport] | list[ServerReport]
     with using_setting_names(options.setting_names()):
         # Libraries print too, and standard output must hold only the reports.
         with redirect_stdout(sys.stderr), ExitStack() as cleanup:
             tracker = _open_tracker(options)
-            try:
-                evaluation = _Evaluation(options, cleanup)
-                reports = list(evaluation.measure())
-            except torch.OutOfMemoryError:
-                raise UserError(_OUT_OF_MEMORY) from None
+            if options.endpoint:
+                servers = ServerEvaluation(options, cleanup)
+                reports = servers.measure(options.endpoint, options.baseline_endpoint)
+                to_log: Sequence[Any] = list(map(servers.without_users_text, reports))
+            else:
+                try:
+                    evaluation = _Evaluation(options, cleanup)
+                    reports = list(evaluation.measure())
+                except torch.OutOfMemoryError:
+                    raise UserError(_OUT_OF_MEMORY) from None
+                to_log = list(map(evaluation.without_users_text, reports))
         show(reports)
         if options.per_prompt is not None:
             _write_records(options.per_prompt, evaluation.per_prompt, evaluation.per_prompt_access)
         if tracker:
             with redirect_stdout(sys.stderr):
-                for report in reports:
-                    run_id = tracker.log(evaluation.without_users_text(report))
-                    print(f"Logged as MLflow run {run_id}")
+                for report in to_log:
+                    print(f"Logged as MLflow run {tracker.log(report)}")
             tracker.require_artifacts()
     missed = dict.fromkeys(line for report in reports for line in report.shortfalls)
     if missed:

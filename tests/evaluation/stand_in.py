@@ -205,7 +205,7 @@ class StandIn:
         counts = self._shown
         if self.engine == "llamacpp":
             name = "llamacpp:tokens_predicted_total"
-            return f"# HELP {name} Number of generation tokens processed.\n# TYPE {name} counter\n{name} {counts['tokens']}\n"
+            return f"# TYPE {name} counter\n{name} {counts['tokens']}\n"
         if self.engine == "sglang":
             labels = f'engine_type="unified",model_name="{self.model}"'
             page = f'sglang:num_running_reqs{{{labels},tp_rank="0"}} 0.0\n'

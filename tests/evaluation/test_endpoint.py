@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
@@ -15,7 +16,7 @@ from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.server import counters, decoder
 from ds_dflash.evaluation.server.runner import ServerEvaluation
 from tests import tiny
-from tests.evaluation.stand_in import DRAFT_TOKENS, ENGINES, B, StandIn, save_models, serving
+from tests.evaluation.stand_in import DRAFT_TOKENS, ENGINES, QUESTION, B, StandIn, save_models, serving
 
 SERVERS = [{"engine": "vllm", "per_request": True}, *({"engine": engine} for engine in ENGINES)]
 PROMPTS = 6
@@ -110,10 +111,9 @@ def test_rounds_are_exact_although_servers_count_past_a_responses_end(start, rep
     records = [{"prompt": f"chat {index}"} for index in range(8)] + [{"text": f"text {index}"} for index in range(8)]
     found = report(server, "--prompts", write_records(tmp_path / "mixed.jsonl", *records), "--max-new-tokens", 200)
     whole = [(body.get("stream", False), written) for _, body, written in server.log if body.get("max_tokens") != 1]
-    if kind.get("per_request") or kind["engine"] == "llamacpp":
-        counted = whole[-17:-9] + whole[-8:]  # Each half has one request before it.
-    else:
-        counted = whole[-16:]
+    # Where the timed streams tell the rounds, they are those of two halves, each after one request to warm up.
+    is_streamed = kind.get("per_request") or kind["engine"] == "llamacpp"
+    counted = whole[-17:-9] + whole[-8:] if is_streamed else whole[-16:]
     assert len({tuple(written.prompt) for _, written in counted}) == 16
     assert found["tokens"] == sum(len(written.tokens) for _, written in counted)
     assert found["rounds"] == sum(written.rounds for _, written in counted)
@@ -127,7 +127,7 @@ def test_requests_are_sent_as_a_client_sends_them(start, report, tmp_path):
     agent = [
         {"role": "user", "content": "go"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "done", "tool_call_id": "1"},
+        {"role": "tool", "content": "done", "tool_call_id": "1", "name": "f"},
     ]
     records = [{"messages": agent, "tools": tools, "temperature": 0.5, "top_p": 0.9}, {"turns": ["one", "two"]}]
     server = start()
@@ -146,7 +146,11 @@ def test_both_servers_get_the_same_work_in_turns_and_nothing_from_the_cache(star
     baseline = start(log=log, draft_tokens=0)
     report(server, "--baseline-endpoint", baseline.url)
     timed = [(each, body) for each, body, _ in log if body.get("stream")][2:]
-    assert [url for url, _ in itertools.groupby(each.url for each, _ in timed)] == [server.url, baseline.url, server.url]
+    assert [url for url, _ in itertools.groupby(each.url for each, _ in timed)] == [
+        server.url,
+        baseline.url,
+        server.url,
+    ]
     sent = {each.url: [body for to, body in timed if to is each] for each in (server, baseline)}
     assert [body["messages"] for body in sent[server.url]] == [body["messages"] for body in sent[baseline.url]]
     for bodies in sent.values():
@@ -185,7 +189,12 @@ THINKING = tiny.TEMPLATE + "<think>\n"
         ({"template": THINKING, "drafted": B}, [], ["thinking_mode", "other_drafter"], "1.00 to our 4.00"),
         ({"template": "<|start|>"}, [], ["other_target"], "our tokenizer"),
         ({"drafted": B, "engine": "sglang"}, [], ["other_drafter"], "another drafter"),
-        ({"drafted": B, "engine": "llamacpp"}, ["--temperature", 1], ["other_drafter"], "another drafter"),
+        (
+            {"drafted": QUESTION, "engine": "llamacpp"},
+            ["--temperature", 1, "--max-new-tokens", 40],
+            ["other_drafter"],
+            "another drafter",
+        ),
         ({"favourite": B}, [], ["other_target"], "100% of its tokens"),
         ({"favourite": B, "engine": "llamacpp"}, [], ["other_target"], "100% of its tokens"),
         ({"penalty": True}, [], ["sampling"], "repetition_penalty"),
@@ -343,6 +352,5 @@ def test_mlflow_gets_the_figures_but_no_prompt(start, run, store):
     (logged,) = client.search_runs([client.get_experiment_by_name("endpoint").experiment_id])
     assert logged.data.metrics["eval/accepted_length"] == 1 and logged.data.params["engine"] == "vLLM"
     assert {"eval/tokens_per_s_low", "eval/time_to_first_token_s_p95"} <= logged.data.metrics.keys()
-    with open(client.download_artifacts(logged.info.run_id, "report.json")) as file:
-        (cause,) = json.load(file)["causes"]
+    (cause,) = json.loads(Path(client.download_artifacts(logged.info.run_id, "report.json")).read_text())["causes"]
     assert (cause["code"], cause["where"]) == ("template", "")

@@ -75,6 +75,7 @@ class Counters:
         self.page = Page(Counter())
         """The reading from which the next interval counts."""
         self.exist = False
+        self._has_page = False
 
     async def start(self) -> None:
         """Take the first reading, and find out whether the server has counters."""
@@ -82,7 +83,8 @@ class Counters:
         # SGLang shows a counter only once it has counted something, but its other metrics at once.
         prefix = self._tokens_metric.partition(":")[0]
         self.exist = answer is not None and f"{prefix}:".encode() in answer.body
-        if self.exist:
+        self._has_page = answer is not None
+        if self._has_page:
             self.page = await self.read()
 
     def add(self, tokens: int) -> None:
@@ -107,6 +109,8 @@ class Counters:
         before = self.page.values
         if self.exist:
             self.page = await self._caught_up()
+        elif self._has_page:
+            await self.read()  # Even without counters, vLLM's page shows a restart.
         increases = self.page.values - before
         others = max(increases[self._tokens_metric] - self._tokens, 0)
         interval = Interval(increases, self._tokens, others)

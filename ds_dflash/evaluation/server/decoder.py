@@ -13,10 +13,10 @@ from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.device import DTYPES, check_has_precision, pick_device
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.intervals import Samples
 from ds_dflash.evaluation.drafters import GivenDrafter
-from ds_dflash.evaluation.workload import Workload
+from ds_dflash.evaluation.intervals import Samples
 from ds_dflash.evaluation.server.engines import Request
+from ds_dflash.evaluation.workload import Workload
 from ds_dflash.exports.advice import DraftSampling
 
 _CARD_LENGTH = re.compile(r'"num_speculative_tokens": (\d+)')

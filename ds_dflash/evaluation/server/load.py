@@ -236,7 +236,9 @@ def _by_conversation(requests: Sequence[Request], replies: Sequence[Reply]) -> A
     for indices in _conversations(requests):
         own = [replies[index] for index in indices]
         rounds = _summed([reply.rounds for reply in own if reply.rounds is not None])
-        tallies.append(Tally([requests[each] for each in indices], _tokens_after_first(own), rounds))
+        tallies.append(
+            Tally([requests[each] for each in indices], _tokens_after_first(own), rounds)
+        )
         ordered += own
     return Acceptance(tallies, "requests", ordered)
 

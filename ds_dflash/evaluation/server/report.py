@@ -6,7 +6,14 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from ds_dflash.evaluation.intervals import Samples, grouped, interval, paired_ratio, ratio, ratio_margin
+from ds_dflash.evaluation.intervals import (
+    Samples,
+    grouped,
+    interval,
+    paired_ratio,
+    ratio,
+    ratio_margin,
+)
 from ds_dflash.evaluation.server.engines import Server
 from ds_dflash.evaluation.server.load import Acceptance, Timed
 

@@ -132,7 +132,7 @@ class ServerEvaluation:
         return prompt_set
 
     def _chosen(self, prompt_set: PromptSet, servers: Sequence[Server]) -> PromptSet:
-        """The requests for the highest concurrency. The server writes the history that they lack."""
+        """The requests for the highest concurrency. The server writes any history they lack."""
         most = max(self._options.batch_size)
 
         def answer(prompts: list[Prompt]) -> list[Message]:

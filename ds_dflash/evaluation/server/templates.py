@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from os.path import commonprefix
+from itertools import zip_longest
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
@@ -60,7 +60,7 @@ def prompt_cause(
 
 
 def _where(prompt: Prompt, theirs: list[int], tokenizer: Any) -> str:
-    same = len(commonprefix([prompt.ids, theirs]))
+    same = [ours == other for ours, other in zip_longest(prompt.ids, theirs)].index(False)
     shown = slice(max(same - _SHOWN_BEFORE, 0), same + _SHOWN_AFTER)
     their_text = tokenizer.decode(theirs[shown])
     our_text = tokenizer.decode(prompt.ids[shown])
