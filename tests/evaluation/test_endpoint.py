@@ -202,6 +202,13 @@ THINKING = tiny.TEMPLATE + "<think>\n"
         ({"sampled_drafts": True}, ["--temperature", 1], [], ""),
         ({"engine": "sglang"}, ["--temperature", 1], [], ""),
         ({"draft_tokens": 1}, [], ["draft_length"], f"is 1, not {DRAFT_TOKENS}"),
+        ({"draft_tokens": 5}, [], ["draft_length"], f"trained for {DRAFT_TOKENS}"),
+        (
+            {"template": ASKING, "drafted": QUESTION, "engine": "sglang"},
+            ["--temperature", 1],
+            ["template", "other_drafter"],
+            "4.00 to our 1.00",
+        ),
         ({"draft_tokens": 1}, ["--draft-tokens", 1], [], ""),
         ({"engine": "llamacpp", "cut_drafts": True}, [], ["draft_length"], "--spec-draft-p-min"),
     ],

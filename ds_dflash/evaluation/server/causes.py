@@ -1,8 +1,9 @@
-"""Comparing a server's accepted length with our decoder's, and finding why it is lower.
+"""Comparing a server's accepted length with our decoder's, and finding why it differs.
 
 Each step changes one thing, on our side or on the server's, and sees whether the gap closes.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +44,7 @@ class Diagnosis:
         return self._decoded(self.acceptance, self._drafts(self.acceptance))
 
     def causes(self) -> list[Cause]:
-        """Name what keeps the server below our decoder, apart from the prompts that it renders."""
+        """Name what sets the server apart from our decoder, beside the prompts that it renders."""
         return [*self._short_block(), *self._remaining_gap()]
 
     def _short_block(self) -> list[Cause]:
@@ -63,22 +64,24 @@ class Diagnosis:
 
     def _remaining_gap(self) -> list[Cause]:
         theirs = self.acceptance.samples
-        if not _is_below(theirs, self.ours()):
+        if not _differ(theirs, self.ours()):
             return []
         drafts = self._drafts(self.acceptance)
         ours = self._decoded(self.acceptance, drafts, rendered=True)
-        if _closes(theirs, ours, ratio(theirs) / ratio(self.ours())):
+        if not _differ(theirs, ours):
             return []
         gap = ratio(theirs) / ratio(ours)
-        cut = self._cut_drafts()
-        if cut:
-            return [cut]
+        unequal = self._cut_drafts() if gap < 1 else self._long_drafts()
+        if unequal:
+            return [unequal]
 
         greedy = self._greedy_acceptance()
         our_greedy = self._decoded(greedy, self._drafts(greedy), rendered=True)
         figures = f"{ratio(greedy.samples):.2f} to our {ratio(our_greedy):.2f}"
         if not _closes(greedy.samples, our_greedy, gap):
             return [self._other_weights(greedy, figures)]
+        if gap > 1:
+            return []  # A sampling with which the server accepts more is no fault.
 
         if drafts.sampling == "probabilistic":
             unsampled = self._decoded(
@@ -111,6 +114,16 @@ class Diagnosis:
             f"The server's draft length varies: it verifies {mean:.1f} tokens a round, not "
             f"{length}. llama.cpp cuts drafts unless --spec-draft-p-min is 0, and vLLM where "
             "the batch crosses a range of num_speculative_tokens_per_batch_size.",
+        )
+
+    def _long_drafts(self) -> Cause | None:
+        length = self.server.draft_tokens(self.acceptance.rounds)
+        if length <= self.decoder.most_tokens:
+            return None
+        return Cause(
+            "draft_length",
+            f"The server's draft length is {length}, and this drafter was trained for "
+            f"{self.decoder.most_tokens}. Check that the server has loaded this one.",
         )
 
     def _greedy_acceptance(self) -> Acceptance:
@@ -179,9 +192,15 @@ def _is_below(theirs: Samples, ours: Samples) -> bool:
     return high < _HEALTHY
 
 
+def _differ(theirs: Samples, ours: Samples) -> bool:
+    """A server that is clearly better than our decoder does not have our weights either."""
+    return _is_below(theirs, ours) or _is_below(ours, theirs)
+
+
 def _closes(theirs: Samples, ours: Samples, gap: float) -> bool:
     """Say whether these agree, where an earlier comparison gave the ratio ``gap``.
 
     A wide interval alone is no agreement, so at least half of the gap must be gone too.
     """
-    return not _is_below(theirs, ours) and ratio(theirs) / ratio(ours) >= (1 + gap) / 2
+    remaining = math.log(ratio(theirs) / ratio(ours))
+    return not _differ(theirs, ours) and remaining / math.log(gap) <= 0.5

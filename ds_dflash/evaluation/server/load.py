@@ -1,12 +1,13 @@
 """Sending traffic to a server at a fixed concurrency, to time it and to count its rounds."""
 
 import asyncio
+import math
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count, islice
+from itertools import chain, count, islice, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -69,8 +70,8 @@ class Timed:
     """What the server wrote for others meanwhile, if that was enough to spoil the times."""
     client_share: float
     """For how much of the time this process was busy."""
-    counted: Tally | None
-    """What the server-wide counters showed while the batch was full, if they were read."""
+    counted: list[Tally]
+    """What the server-wide counters gained while the batch was full, if they were read."""
 
 
 def timed_halves(requests: Sequence[Request], concurrency: int) -> list[list[Request]]:
@@ -80,8 +81,13 @@ def timed_halves(requests: Sequence[Request], concurrency: int) -> list[list[Req
     return [repeated[: total // 2], repeated[total // 2 :]]
 
 
-async def time_requests(server: Server, requests: list[Request], concurrency: int) -> Timed:
-    """Stream the requests, with others before and after them that keep the batch full."""
+async def time_requests(
+    server: Server, requests: list[Request], concurrency: int, parts: int = 1
+) -> Timed:
+    """Stream the requests, with others before and after them that keep the batch full.
+
+    Server-wide counters are read for this many ``parts``. Each reading slows the server a little.
+    """
     fillers = _cycled(requests)
     # These warm the server up. Their lengths differ, so that later requests do not start together.
     lead_in = [
@@ -96,15 +102,21 @@ async def time_requests(server: Server, requests: list[Request], concurrency: in
     lengths: list[int] = []
     readings: list[asyncio.Task[Page]] = []
 
+    starts = range(0, len(requests), math.ceil(len(requests) / parts))
+    in_order = asyncio.Lock()
+
+    async def read_in_order() -> Page:
+        async with in_order:
+            return await server.counters.read()
+
     def read_counters() -> None:
-        needed = server.has_drafter and server.counts_only_in_total and concurrency > 1
-        if needed:
-            readings.append(group.create_task(server.counters.read()))
+        if server.has_drafter and server.counts_only_in_total and concurrency > 1:
+            readings.append(group.create_task(read_in_order()))
 
     async def keep_one_under_way() -> None:
         while len(replies) < len(requests):
             index, request = next(queue)
-            if index == 0:
+            if index in starts:
                 read_counters()
             reply = await server.stream(request)
             lengths.append(reply.tokens)
@@ -122,11 +134,16 @@ async def time_requests(server: Server, requests: list[Request], concurrency: in
     client_share = (time.thread_time() - busy_s) / (time.perf_counter() - started_s)
     interval = await server.counters.settle()
 
-    counted = None
+    counted = []
     if readings:
         _require_alone(server, interval.our_tokens, interval.other_tokens)
-        first, last = (reading.result().values for reading in readings)
-        counted = _between(server, requests, last - first, lengths)
+        pages = [reading.result().values for reading in readings]
+        share_after_first = 1 - len(lengths) / max(sum(lengths), 1)
+        for start, (before, after) in zip(starts, pairwise(pages), strict=True):
+            increases = after - before
+            tokens = round(increases[server.tokens_metric] * share_after_first)
+            rounds = server.counted_rounds(increases, tokens)
+            counted.append(Tally(requests[start : start + starts.step], tokens, rounds))
     is_spoiled = interval.other_tokens > _OTHERS_IN_TIMING * interval.our_tokens
     other_tokens = interval.other_tokens if is_spoiled else 0
     ordered = [replies[index] for index in range(len(requests))]
@@ -141,8 +158,8 @@ async def acceptance_of(
     if all(reply.rounds is not None for reply in replies):
         return _by_conversation(requests, replies)
     acceptance = await count_rounds(server, requests, concurrency)
-    tallies = [half.counted for half in halves if half.counted]
-    if not tallies:
+    tallies = [tally for half in halves for tally in half.counted]
+    if not any(tally.tokens for tally in tallies):
         return acceptance
     # Groups of requests do not fill the batch, and the draft length may depend on its size.
     full = Acceptance(tallies, "counters")
@@ -150,7 +167,12 @@ async def acceptance_of(
     plain_rounds = full.rounds.total - full.rounds.drafted
     if is_alike and plain_rounds <= _PLAIN_SHARE * full.samples[:, 0].sum():
         return acceptance
-    return full
+    if not server.draft_tokens(full.rounds):
+        return full
+    # Two samples would give a wide interval.
+    again = list(islice(_cycled(requests), sum(len(half.requests) for half in halves)))
+    untimed = await time_requests(server, again, concurrency, _COUNTED_GROUPS)
+    return Acceptance(untimed.counted, "counters")
 
 
 async def count_rounds(server: Server, requests: list[Request], concurrency: int) -> Acceptance:
@@ -164,7 +186,7 @@ async def count_rounds(server: Server, requests: list[Request], concurrency: int
             )
         return _by_conversation(requests, replies)
 
-    groups = defaultdict(list)
+    groups: dict[int, list[Request]] = defaultdict(list)
     for number, indices in enumerate(_conversations(requests)):
         groups[number % _COUNTED_GROUPS] += [requests[index] for index in indices]
     tallies = []
@@ -217,17 +239,6 @@ def _require_alone(server: Server, our_tokens: int, other_tokens: int) -> None:
             "counters cannot tell them apart, so there is no figure. Measure it while it is idle, "
             "or start it with --per-request-spec-decode-metrics summary for the accepted length."
         )
-
-
-def _between(
-    server: Server, requests: list[Request], increases: Counter[str], lengths: list[int]
-) -> Tally | None:
-    """Tally what the counters gained amid responses of these ``lengths``, if they have moved."""
-    share_after_first = 1 - len(lengths) / max(sum(lengths), 1)
-    tokens = round(increases[server.tokens_metric] * share_after_first)
-    if tokens <= 0:
-        return None
-    return Tally(requests, tokens, server.counted_rounds(increases, tokens))
 
 
 def _by_conversation(requests: Sequence[Request], replies: Sequence[Reply]) -> Acceptance:

@@ -13,6 +13,7 @@ import torch
 from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.drafters import GivenDrafter
@@ -208,7 +209,7 @@ class ServerEvaluation:
         try:
             ours = diagnosis.ours()
             causes = diagnosis.causes()
-        except (CannotDecode, torch.OutOfMemoryError) as error:
+        except (CannotDecode, NoRoomForCache, torch.OutOfMemoryError) as error:
             problem = error if isinstance(error, CannotDecode) else "The device ran out of memory."
             note = f"Our own decoder cannot run here, so nothing was compared with it. {problem}"
             return replace(report, notes=[*report.notes, note])
