@@ -10,7 +10,6 @@ of the better kind of draft. A slot's chance of being accepted is found in one o
   since later slots follow the response's token and not the accepted one.
 """
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -29,9 +28,9 @@ _TAIL_TOKENS = 256
 """The number of tokens over which the probability outside the teacher's top k is spread."""
 _TINY = 1e-30
 _SURPLUS_DEVIATIONS = 3
-"""By how many standard deviations sampled responses may miss their share of likeliest tokens."""
+"""By how many standard deviations a count of tokens in sampled responses may miss its mean."""
 _SURPLUS_SHARE = 0.01
-"""By what share of their tokens they may miss it besides, as ``p`` is known only roughly."""
+"""By what share of all tokens it may miss it besides, as ``p`` is known only roughly."""
 
 
 class ServedTeacher(NamedTuple):
@@ -103,9 +102,10 @@ class ServedLength:
         self._objective = objective
         self._sampling = sampling
         self._chances: list[Tensor] = []
-        # The tokens; how many more of them are the target's likeliest than sampling would give;
-        # and the variance of that surplus.
-        self._counts = objective.head.weight.new_zeros(3, dtype=torch.float64)
+        self._tokens = 0
+        # How many more tokens than sampling explains are the target's likeliest, and how many more
+        # are the greedy draft's. Then the variances of those two surpluses.
+        self._hits = objective.head.weight.new_zeros(4, dtype=torch.float64)
         # For sampled and greedy drafts by token, and then for both by overlap.
         self._rounds = np.zeros(4)
 
@@ -125,35 +125,43 @@ class ServedLength:
         is_label = ids == labels
         in_tail = ~is_label.any(1, keepdim=True)
         label_prob = (p.uncut * torch.cat([is_label, in_tail], 1)).sum(1)
+        is_draft = q.greedy == batch.labels
+        greedy_overlap = (p.probs * (ids == q.greedy[:, None])).sum(1)
         kinds = [
             (q.probs[:, -1] / label_prob.clamp_min(_TINY)).clamp(max=1),
-            (q.greedy == batch.labels).to(label_prob.dtype),
+            is_draft.to(label_prob.dtype),
             torch.minimum(p.probs, q.probs[:, :-1]).sum(1),
-            (p.probs * (ids == q.greedy[:, None])).sum(1),
+            greedy_overlap,
         ]
         has_label = batch.weights > 0
         # A drafter whose scores are not finite has nothing accepted.
         chances = torch.stack(kinds, 1).nan_to_num(0).view(*has_label.shape, -1)
         self._chances.append(chances * has_label[..., None])
 
+        # A token outside the top k is no likelier than the k-th.
+        draft_prob = torch.maximum(greedy_overlap, p.probs[:, -1])
+        hits = torch.stack([is_label[:, 0], is_draft], 1).to(draft_prob.dtype)
+        expected = torch.stack([p.probs[:, 0], draft_prob], 1)
+        counts = torch.cat([hits - expected, expected * (1 - expected)], 1)
         # Each of a response's tokens is the label of one block's first slot.
-        likeliest = p.probs[:, 0]
-        surplus = is_label[:, 0].to(likeliest.dtype) - likeliest
-        counts = torch.stack([torch.ones_like(surplus), surplus, likeliest * (1 - likeliest)], 1)
-        self._counts += (counts.view(*has_label.shape, -1)[:, 0] * has_label[:, :1]).sum(0)
+        self._hits += (counts.view(*has_label.shape, -1)[:, 0] * has_label[:, :1]).sum(0)
 
     def end_row(self, anchors: NDArray[np.int64]) -> None:
         """Count the rounds of the row whose batches were added. Only the last may have padding."""
         chances = torch.cat(self._chances)[: len(anchors)]
         self._rounds += expected_rounds(anchors, chances.cpu().numpy())
+        self._tokens += len(anchors)
         self._chances = []
 
     def pooled(self) -> float:
         """The accepted length over all ranks' rows. A collective."""
-        sums = torch.cat([self._counts, self._counts.new_tensor(self._rounds)])
+        sums = torch.cat([self._hits, self._hits.new_tensor([*self._rounds, self._tokens])])
         dist.all_reduce(sums)
-        tokens, surplus, variance, *rounds = sums.tolist()
-        # This does not depend on the drafter, so all steps of a run are measured in the same way.
-        tolerance = _SURPLUS_DEVIATIONS * math.sqrt(variance) + _SURPLUS_SHARE * tokens
-        is_sampled_as_served = abs(surplus) <= tolerance
-        return tokens / min(rounds[:2] if is_sampled_as_served else rounds[2:])
+        surplus, variance, by_token, by_overlap = sums[:-1].cpu().numpy().reshape(4, 2)
+        tokens = sums[-1].item()
+        tolerance = _SURPLUS_DEVIATIONS * np.sqrt(variance) + _SURPLUS_SHARE * tokens
+        # Greedy responses have too many of the likeliest tokens, and most other authors too few.
+        # Where the target is unsure that does not show, but a drafter that has learnt the author
+        # is right more often than any can be on sampled text.
+        is_sampled_as_served = abs(surplus[0]) <= tolerance[0] and surplus[1] <= tolerance[1]
+        return float(tokens / min(by_token if is_sampled_as_served else by_overlap))

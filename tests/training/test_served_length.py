@@ -107,15 +107,9 @@ def test_the_estimate_is_what_decoding_accepts(one_rank, target, monkeypatch, va
     assert greedy < 0.85 * served
 
 
-@pytest.mark.parametrize("share_of_zeros", [0.7, 1.0, 0.4], ids=["sampled", "greedy", "another author"])
-@pytest.mark.parametrize(("q", "chance"), [(0.9, 0.8), (0.52, 0.82), (0.0, 0.3), (float("nan"), 0.7)])
-def test_the_estimate_holds_whoever_wrote_the_responses(one_rank, share_of_zeros, q, chance):
-    """Everywhere, the target gives token 0 a chance of 0.7 and the drafter ``q``. Token 1 has the rest.
-
-    Without finite scores no sampled draft counts, and a greedy one is token 0.
-    """
-    length, drafter = 6000, drafter_for("dflash")
-    tokens = (np.random.default_rng(0).random(length) >= share_of_zeros).astype(np.int64)
+def bigram_estimate(tokens, target_probs, logits):
+    """The estimate for one response of 0s and 1s. The drafter has a row of ``logits`` for each token before."""
+    length = len(tokens)
     row = Row(tokens, np.arange(length), np.ones(length, bool))
     anchors = candidates(row)
     source = torch.from_numpy(anchors[:, None] + np.arange(3)).flatten().clamp(max=length - 2)
@@ -125,11 +119,30 @@ def test_the_estimate_holds_whoever_wrote_the_responses(one_rank, share_of_zeros
         labels=torch.from_numpy(tokens)[source + 1],
         weights=torch.from_numpy(labelled(row, anchors, 3)).float(),
     )
-    teacher = Teacher(torch.tensor([[0, 1]]).expand(length, 2), torch.tensor([[0.7, 0.3]]).expand(length, 2))
-    served = ServedLength(Objective(drafter, FrozenHead(torch.eye(2)), LOSS), Sampling(1.0))
-    served.add_batch(torch.tensor([[q, 1 - q]]).clamp_min(1e-9).log().expand(len(source), 2), teacher, batch)
+    served = ServedLength(Objective(drafter_for("dflash"), FrozenHead(torch.eye(2)), LOSS), Sampling(1.0))
+    teacher = Teacher(torch.arange(2).expand(length, 2), target_probs.expand(length, 2))
+    served.add_batch(logits[batch.previous], teacher, batch)
     served.end_row(anchors)
-    assert served.pooled() == pytest.approx(1 + chance + chance**2 + chance**3, rel=0.02)
+    return served.pooled()
+
+
+@pytest.mark.parametrize("share_of_zeros", [0.7, 1.0, 0.4], ids=["sampled", "greedy", "another author"])
+@pytest.mark.parametrize(("q", "chance"), [(0.9, 0.8), (0.52, 0.82), (0.0, 0.3), (float("nan"), 0.7)])
+def test_the_estimate_holds_whoever_wrote_the_responses(one_rank, share_of_zeros, q, chance):
+    """Everywhere, the target gives token 0 a chance of 0.7 and the drafter ``q``. Token 1 has the rest.
+
+    Without finite scores no sampled draft counts, and a greedy one is token 0.
+    """
+    tokens = (np.random.default_rng(0).random(6000) >= share_of_zeros).astype(np.int64)
+    logits = torch.tensor([[q, 1 - q]]).clamp_min(1e-9).log().expand(2, 2)
+    found = bigram_estimate(tokens, torch.tensor([0.7, 0.3]), logits)
+    assert found == pytest.approx(1 + chance + chance**2 + chance**3, rel=0.02)
+
+
+def test_a_drafter_gains_nothing_from_knowing_an_author_whom_the_target_does_not(one_rank):
+    """The tokens alternate, so each is as common as the target, which tosses a coin, would make it."""
+    found = bigram_estimate(np.arange(600) % 2, torch.tensor([0.5, 0.5]), 20 * (1 - torch.eye(2)))
+    assert found == pytest.approx(1 + 0.5 + 0.25 + 0.125, rel=0.02)
 
 
 def test_greedy_drafts_count_where_they_do_better(one_rank, target):
@@ -175,6 +188,7 @@ def test_a_sampled_run_logs_the_served_length_and_trains_the_same_weights(train)
     assert sampled.metric(ACCEPTED_LENGTH) == greedy.metric(ACCEPTED_LENGTH)
     assert not greedy.metric(SERVED_LENGTH)
     lengths = sampled.metric(SERVED_LENGTH)
+    assert lengths[6] != pytest.approx(sampled.metric(ACCEPTED_LENGTH)[6])
     checkpoints = Checkpoints(RunFolder(sampled.folder))
     assert (checkpoints.best_metric(), checkpoints.best()) == (SERVED_LENGTH, max(lengths, key=lengths.get))
     assert f"held-out data {lengths[6]:.3f} at temperature 0.7 (greedy drafts: " in sampled.output
