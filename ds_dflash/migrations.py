@@ -131,10 +131,10 @@ def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of proof.json, without its results if version 0.2.0 measured them.
 
     ``measured`` holds the proof's settings, and ``steps`` its results by training step. Version
-    0.2.0 named no target among the settings, and its prompts were no fair sample, so its results
-    should not be quoted.
+    0.2.0 named no batch sizes among the settings, and its prompts were no fair sample, so its
+    results should not be quoted.
     """
-    if "target" in stored["measured"]:
+    if "batch_sizes" in stored["measured"]:
         return dict(stored)
     return {**stored, "steps": {}}
 

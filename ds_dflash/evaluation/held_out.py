@@ -44,31 +44,9 @@ def held_out_prompts(
 ) -> PromptSet:
     """Return the requests on which the run's proof draws, or a sample of ``limit`` of them."""
     held_out = _open_held_out(config, target)
-    # A segment holds a conversation's requests, as far as each prompt extends the last.
-    segments: dict[tuple[int, int], list[list[int]]] = {}
-    seen = set()
-    for number in range(len(held_out.rows)):
-        for segment, ids in prompts_in(held_out.rows[number]):
-            if _is_for_proof(held_out, number, segment) and ids.tobytes() not in seen:
-                seen.add(ids.tobytes())
-                segments.setdefault((number, segment), []).append(ids.tolist())
-
-    chats = _ChatFinder(target.tokenizer, config.data)
-    found = [
-        [
-            chats.prompt(ids, f"held-out row {number + 1}, segment {segment + 1}, request {turn}")
-            for turn, ids in enumerate(requests, 1)
-        ]
-        for (number, segment), requests in segments.items()
-    ]
-    conversations = number_conversations([_chain(requests[-1]) for requests in found])
-    prompts = [
-        replace(prompt, conversation=conversation)
-        for conversation, requests in zip(conversations, found, strict=True)
-        for prompt in requests
-        if len(prompt.ids) <= max_tokens
-    ]
-    too_long = len(seen) - len(prompts)
+    requests = proof_requests(held_out, target.tokenizer, config.data)
+    prompts = [prompt for prompt in requests if len(prompt.ids) <= max_tokens]
+    too_long = len(requests) - len(prompts)
     notes = []
     if too_long:
         notes.append(
@@ -81,6 +59,33 @@ def held_out_prompts(
     share = ", which had no part in choosing its best step" if held_out.divided else ""
     description = f"the conversations that the run in {config.folder.root} held out{share}"
     return PromptSet(sample(prompts, limit, config.data.split_seed), notes, description)
+
+
+def proof_requests(held_out: HeldOut, tokenizer: Any, data: DataConfig) -> list[Prompt]:
+    """Return the distinct requests of the proof's share, each with its conversation."""
+    # A segment holds a conversation's requests, as far as each prompt extends the last.
+    segments: dict[tuple[int, int], list[list[int]]] = {}
+    seen = set()
+    for number in range(len(held_out.rows)):
+        for segment, ids in prompts_in(held_out.rows[number]):
+            if _is_for_proof(held_out, number, segment) and ids.tobytes() not in seen:
+                seen.add(ids.tobytes())
+                segments.setdefault((number, segment), []).append(ids.tolist())
+
+    chats = _ChatFinder(tokenizer, data)
+    found = [
+        [
+            chats.prompt(ids, f"held-out row {number + 1}, segment {segment + 1}, request {turn}")
+            for turn, ids in enumerate(requests, 1)
+        ]
+        for (number, segment), requests in segments.items()
+    ]
+    conversations = number_conversations([_chain(requests[-1]) for requests in found])
+    return [
+        replace(prompt, conversation=conversation)
+        for conversation, requests in zip(conversations, found, strict=True)
+        for prompt in requests
+    ]
 
 
 def _open_held_out(config: RunConfig, target: Target) -> HeldOut:

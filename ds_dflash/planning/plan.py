@@ -84,7 +84,9 @@ def measured_plan(
         gc.collect()
         torch.cuda.empty_cache()
         max_batch = math.ceil(stats.decoded.conversations / ranks)
-        speed = timing.measure_decoding(config, timed, device, stats.decoded, max_batch)
+        speed = timing.measure_decoding(
+            config, timed, device, stats.decoded, max_batch, resolved.sampling
+        )
         engines = Engines(speed, ranks, gpus)
     plan = planner.plan(Speeds("measured", costs, engines, gpus))
     name = device_name(device)

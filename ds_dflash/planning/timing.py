@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.rows.row import Row
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.schedule import Item
@@ -153,12 +154,17 @@ def _optimizer_seconds(role: DrafterRole, payload: Payload, repeats: int = 4) ->
 
 
 def measure_decoding(
-    config: RunConfig, target: Target, device: torch.device, corpus: Corpus, max_batch: int
+    config: RunConfig,
+    target: Target,
+    device: torch.device,
+    corpus: Corpus,
+    max_batch: int,
+    sampling: Sampling,
 ) -> DecodingSpeed:
     """Time the real engine on random prompts. Each response ends at a length drawn for it."""
     context = context_tokens(config, target)
     model = target.load(device, config.target_precision)
-    engine = response_engine(model, config, context, device, Launch())
+    engine = response_engine(model, config, context, device, Launch(), sampling=sampling)
     rng = random.Random(0)
     keys = count()
     lengths = list(corpus.response_lengths / corpus.turns)

@@ -20,6 +20,7 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.held_out import proof_requests
 from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Report, accepted_length
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths
@@ -148,6 +149,8 @@ class Proof:
                 "No prompt is held out that it has not been trained on. "
                 "`ds-dflash eval` takes others."
             )
+        requests = proof_requests(self._held_out, target.tokenizer, config.data)
+        conversations = {tuple(request.ids): request.conversation for request in requests}
         return Comparison(
             target.load(self._device, config.target_precision),
             prompts,
@@ -157,4 +160,5 @@ class Proof:
             config.seed,
             engine_options=engine_options(config, self._device, launch),
             context_tokens=context,
+            conversations=[conversations[tuple(prompt)] for prompt in prompts],
         )

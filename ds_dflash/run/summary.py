@@ -280,7 +280,6 @@ def warm_start_notes(source: DrafterShape, shape: DrafterShape) -> list[str]:
             source.sliding_window != shape.sliding_window
             or source.sliding_layers != shape.sliding_layers
         ),
-        "the embedding's scale": abs(source.embedding_scale / shape.embedding_scale - 1) > 0.01,
         "the scaling of logits": source.logit_multiplier != 1 or source.logit_softcap is not None,
     }
     return [

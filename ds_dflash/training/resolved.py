@@ -26,7 +26,13 @@ from ds_dflash.target.stage import split_layers
 from ds_dflash.training import defaults
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
-_KEPT_ON_RESUME = {"rope_parameters", "max_positions", "rms_norm_eps", "attention_bias"}
+_KEPT_ON_RESUME = {
+    "rope_parameters",
+    "max_positions",
+    "rms_norm_eps",
+    "attention_bias",
+    "embedding_scale",
+}
 """Fields of the drafter's shape that a resumed run takes from its checkpoint.
 
 A warm start inherits them, and they have no config key, so only a checkpoint records them.
