@@ -5,6 +5,7 @@ Acceptance is counted over all prompts, decoded together. Rounds per second are 
 each batch size.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -194,7 +195,9 @@ class Comparison:
         plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
-        margins = [ratio_margin(self.samples(drafted)), pace.margin, plain_pace.margin]
+        # However few the samples, a round yields from 1 to ``draft_tokens + 1`` tokens.
+        length_margin = min(ratio_margin(self.samples(drafted)), math.log(draft_tokens + 1))
+        margins = [length_margin, pace.margin, plain_pace.margin]
         return ServingFigures(
             batch_size=batch_size,
             draft_tokens=draft_tokens,

@@ -94,6 +94,6 @@ class Tuner:
         greedy = accepted_length(self._decode(tokens, tokens, "greedy"))
         self.notes.append(
             f"With drafts of {tokens}, the accepted length is {sampled:.2f} if they are sampled, "
-            f"and {greedy:.2f} if they are greedy, as SGLang's and llama.cpp's are."
+            f"and {greedy:.2f} if they are greedy."
         )
         return "probabilistic" if sampled > greedy * _GAIN_FOR_SAMPLED_DRAFTS else "greedy"

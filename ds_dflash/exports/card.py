@@ -240,8 +240,8 @@ def _serving(
     if SGLANG not in unsuited:
         paragraphs += [
             "### SGLang",
-            "SGLang drafts greedily, and with one length at every concurrency. So its speed-up may"
-            " be lower than vLLM's, and with many requests at a time it may be a slowdown.",
+            "SGLang has one draft length at every concurrency, and may not sample its drafts. So it"
+            " may gain less than vLLM, and with many requests at a time it may be slower.",
             _fenced("sh", _sglang_command(model, shape, draft_tokens)),
         ]
     paragraphs += [

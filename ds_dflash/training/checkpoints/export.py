@@ -23,6 +23,7 @@ from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import (
     ACCEPTED_LENGTH,
     INITIAL_ACCEPTED_LENGTH,
+    INITIAL_SERVED_LENGTH,
     SERVED_LENGTH,
     DamagedCheckpoint,
     Manifest,
@@ -33,6 +34,7 @@ from ds_dflash.training.checkpoints.storage import (
 
 _CARD_METRICS = {
     SERVED_LENGTH: "Accepted length on held-out data, estimated for the served sampling",
+    INITIAL_SERVED_LENGTH: "That estimate for the drafter that it started from",
     ACCEPTED_LENGTH: "Accepted length on held-out data, of greedy drafts",
     INITIAL_ACCEPTED_LENGTH: "Accepted length there of the drafter that it started from",
     "eval/loss": "Loss on held-out data",
