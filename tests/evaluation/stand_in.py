@@ -10,7 +10,7 @@ import math
 import random
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -82,8 +82,8 @@ class StandIn:
     weights: str = "owner/model"
     draft_tokens: int = DRAFT_TOKENS
     """0 for a server without a drafter."""
-    streamed_draft_tokens: int | None = None
-    """Stands for the draft length of a full batch, as only the timed requests are streamed."""
+    streamed_lengths: tuple[int, ...] = ()
+    """The draft lengths of a full batch, in turn. Only the timed requests fill one, and only they are streamed."""
     cut_drafts: bool = False
     per_request: bool = False
     has_metrics: bool = True
@@ -130,13 +130,12 @@ class StandIn:
         body = body | body.get("sampling_params", {})
         limit = body.get("max_tokens") or body.get("max_new_tokens") or body["n_predict"]
         prompt = self.render(body)
-        length = self.draft_tokens
-        if body.get("stream") and self.streamed_draft_tokens is not None:
-            length = self.streamed_draft_tokens
+        lengths = (body.get("stream") and self.streamed_lengths) or [self.draft_tokens]
         tokens = [self._next(prompt[-1], body)]
         drafts = []
         rounds = 0
         while len(tokens) < limit and END not in tokens:
+            length = lengths[rounds % len(lengths)]
             verified = min(length, limit - len(tokens) - 1) if self.engine == "llamacpp" else length
             if self.cut_drafts and rounds:
                 verified = min(verified, 1)
@@ -340,8 +339,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status, text):
         self.send_response(status)
         self.send_header("Content-Length", str(len(text.encode())))
-        self.end_headers()
-        self.wfile.write(text.encode())
+        with suppress(ConnectionError):  # After one failure, the client drops its other requests.
+            self.end_headers()
+            self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass

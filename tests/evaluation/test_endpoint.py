@@ -168,7 +168,7 @@ def test_one_at_a_time_measures_a_sample_of_a_large_set(start, report, tmp_path)
 @pytest.mark.parametrize("per_request", [False, True])
 @pytest.mark.parametrize(("tokens", "length"), [(0, 1), (1, 2)])
 def test_a_shorter_draft_in_a_full_batch_is_a_result(start, report, models, per_request, tokens, length):
-    server = start(per_request=per_request, streamed_draft_tokens=tokens)
+    server = start(per_request=per_request, streamed_lengths=(tokens,))
     found = report(server, "--batch-size", 4, "--drafter", models[1])
     assert (found["draft_tokens"], found["causes"]) == (tokens, [])
     assert found["accepted_length"] == pytest.approx(length, rel=0.05)
@@ -202,6 +202,8 @@ THINKING = tiny.TEMPLATE + "<think>\n"
         ({"sampled_drafts": True}, ["--temperature", 1], [], ""),
         ({"engine": "sglang"}, ["--temperature", 1], [], ""),
         ({"draft_tokens": 1}, [], ["draft_length"], f"is 1, not {DRAFT_TOKENS}"),
+        ({"per_request": True, "streamed_lengths": (1, 1, 3)}, ["--batch-size", 2], [], ""),
+        ({"per_request": True, "streamed_lengths": (1, 1, 3), "drafted": B}, [], ["other_drafter"], "1.00 to our 4.00"),
         ({"draft_tokens": 5}, [], ["draft_length"], f"trained for {DRAFT_TOKENS}"),
         (
             {"template": ASKING, "drafted": QUESTION, "engine": "sglang"},

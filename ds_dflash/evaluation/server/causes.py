@@ -13,13 +13,13 @@ from ds_dflash.evaluation.intervals import Samples, paired_ratio, ratio
 from ds_dflash.evaluation.server.client import run
 from ds_dflash.evaluation.server.decoder import Drafts, OwnDecoder
 from ds_dflash.evaluation.server.engines import Request, Server
-from ds_dflash.evaluation.server.load import Acceptance, count_rounds
+from ds_dflash.evaluation.server.load import MOST_WAVES, Acceptance, count_rounds
 from ds_dflash.evaluation.server.report import Cause
 
 _HEALTHY = 0.97
 """A server is below our decoder if the whole interval of the ratio is under this. Engines round
 differently, so even a healthy one does not give exactly our figure."""
-_FULL_DRAFTS = 0.9
+_UNEVEN_SHARE = 0.02
 _GREEDY_REQUESTS = 128
 _RESPONSES_EXAMINED = 16
 _TOKENS_EXAMINED = 64
@@ -71,17 +71,23 @@ class Diagnosis:
         if not _differ(theirs, ours):
             return []
         gap = ratio(theirs) / ratio(ours)
-        unequal = self._cut_drafts() if gap < 1 else self._long_drafts()
-        if unequal:
-            return [unequal]
+        length = self.server.draft_tokens(self.acceptance.rounds)
+        if gap > 1 and length > drafts.verified:
+            text = (
+                f"The server's draft length is {length}, and this drafter was trained for "
+                f"{drafts.verified}. Check that the server has loaded this one."
+            )
+            return [Cause("draft_length", text)]
 
-        greedy = self._greedy_acceptance()
+        # A batch that crosses the ranges of a schedule mixes draft lengths. One request does not.
+        is_uneven = self._has_uneven_drafts(self.acceptance)
+        greedy = self._greedy_acceptance(1 if is_uneven else self.concurrency)
         our_greedy = self._decoded(greedy, self._drafts(greedy), rendered=True)
         figures = f"{ratio(greedy.samples):.2f} to our {ratio(our_greedy):.2f}"
         if not _closes(greedy.samples, our_greedy, gap):
+            if self._has_uneven_drafts(greedy):
+                return [self._uneven_drafts(greedy)]
             return [self._other_weights(greedy, figures)]
-        if gap > 1:
-            return []  # A sampling with which the server accepts more is no fault.
 
         if drafts.sampling == "probabilistic":
             unsampled = self._decoded(
@@ -94,6 +100,8 @@ class Diagnosis:
                     '"draft_sample_method": "probabilistic" to --speculative-config.'
                 )
                 return [Cause("sampling", text)]
+        if is_uneven or gap > 1:
+            return []  # Neither a schedule nor a sampling that accepts more is a fault.
         text = (
             f"The server's sampling differs from ours: greedy and without penalties, it gives "
             f"{figures}. Look for defaults such as repetition_penalty or min_p in its flags and in "
@@ -101,37 +109,30 @@ class Diagnosis:
         )
         return [Cause("sampling", text)]
 
-    def _cut_drafts(self) -> Cause | None:
-        rounds = self.acceptance.rounds
+    def _has_uneven_drafts(self, acceptance: Acceptance) -> bool:
+        rounds = acceptance.rounds
         length = self.server.draft_tokens(rounds)
-        mean = rounds.verified / rounds.total
-        # The drafts of a response's last tokens may be shorter in any case.
-        at_ends = length * len(self.acceptance.requests) / self.acceptance.samples[:, 0].sum()
-        if mean >= length * (_FULL_DRAFTS - at_ends):
-            return None
+        slack = _UNEVEN_SHARE
+        if self.server.shortens_last_drafts:
+            slack += length * len(acceptance.requests) / acceptance.samples[:, 0].sum()
+        return abs(rounds.verified / rounds.total - length) > length * slack
+
+    def _uneven_drafts(self, acceptance: Acceptance) -> Cause:
+        rounds = acceptance.rounds
         return Cause(
             "draft_length",
-            f"The server's draft length varies: it verifies {mean:.1f} tokens a round, not "
-            f"{length}. llama.cpp cuts drafts unless --spec-draft-p-min is 0, and vLLM where "
-            "the batch crosses a range of num_speculative_tokens_per_batch_size.",
+            f"The server's draft length varies: it verifies {rounds.verified / rounds.total:.1f} "
+            "tokens a round on average. llama.cpp cuts drafts unless --spec-draft-p-min is 0, and "
+            "vLLM with enable_adaptive_verification.",
         )
 
-    def _long_drafts(self) -> Cause | None:
-        length = self.server.draft_tokens(self.acceptance.rounds)
-        if length <= self.decoder.most_tokens:
-            return None
-        return Cause(
-            "draft_length",
-            f"The server's draft length is {length}, and this drafter was trained for "
-            f"{self.decoder.most_tokens}. Check that the server has loaded this one.",
-        )
-
-    def _greedy_acceptance(self) -> Acceptance:
+    def _greedy_acceptance(self, concurrency: int) -> Acceptance:
+        most = min(_GREEDY_REQUESTS, MOST_WAVES * concurrency)
         requests = [
             replace(request, sampling=GREEDY, no_defaults=True)
-            for request in self.acceptance.requests[:_GREEDY_REQUESTS]
+            for request in self.acceptance.requests[:most]
         ]
-        return run(count_rounds(self.server, requests, self.concurrency))
+        return run(count_rounds(self.server, requests, concurrency))
 
     def _other_weights(self, greedy: Acceptance, figures: str) -> Cause:
         finding = f"Even greedy and on the same prompt ids, its accepted length is {figures}"

@@ -74,6 +74,8 @@ class Server:
     metrics_flag: ClassVar[str]
     """How to start the engine so that it has counters."""
     can_sample_drafts: ClassVar[bool] = False
+    shortens_last_drafts: ClassVar[bool] = False
+    """Whether it drafts no further than a response's limit."""
     tokens_metric: ClassVar[str]
     _uncounted: ClassVar[int] = 0
     _detail_fields: ClassVar[dict[str, Any]] = {}
@@ -295,6 +297,7 @@ class LlamaCpp(Server):
     engine = "llama.cpp"
     metrics_flag = "with --metrics"
     tokens_metric = "llamacpp:tokens_predicted_total"
+    shortens_last_drafts = True
     _uncounted = 1
     _neutral_fields: ClassVar = {"repeat_penalty": 1.0, "dry_multiplier": 0.0}
 

@@ -26,7 +26,7 @@ Code = Literal[
     "other_target",
     "other_weights",
 ]
-_PERCENTILES = (50, 95)
+_SHARES = (0.5, 0.95)
 _RESAMPLES = 400
 _BUSY_CLIENT = 0.9
 
@@ -179,9 +179,12 @@ def percentiles(conversations: np.ndarray, seconds: np.ndarray) -> Percentiles:
         groups = np.arange(len(seconds))  # One conversation has only its requests to resample.
     count = groups.max() + 1
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    resampled = [np.percentile(seconds.repeat(times[groups]), _PERCENTILES) for times in draws]
-    median, tail = np.percentile(seconds, _PERCENTILES).tolist()
-    median_interval, tail_interval = np.percentile(resampled, [2.5, 97.5], axis=0).T.tolist()
+    order = seconds.argsort()
+    # [resamples, requests]: how many of each resample's requests are no slower than this one.
+    ranks = draws[:, groups[order]].cumsum(1)
+    resampled = [seconds[order][(ranks >= share * ranks[:, -1:]).argmax(1)] for share in _SHARES]
+    median, tail = np.quantile(seconds, _SHARES, method="inverted_cdf").tolist()
+    median_interval, tail_interval = np.quantile(resampled, [0.025, 0.975], axis=1).T.tolist()
     return Percentiles(
         median=median, median_interval=median_interval, p95=tail, p95_interval=tail_interval
     )

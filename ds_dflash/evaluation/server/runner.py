@@ -24,6 +24,7 @@ from ds_dflash.evaluation.server.client import Client, run
 from ds_dflash.evaluation.server.decoder import CannotDecode, OwnDecoder
 from ds_dflash.evaluation.server.engines import Request, Server, connect
 from ds_dflash.evaluation.server.load import (
+    MOST_WAVES,
     Acceptance,
     Timed,
     acceptance_of,
@@ -40,8 +41,6 @@ from ds_dflash.generation.endpoint import read_key
 from ds_dflash.redaction import without_text
 from ds_dflash.terminal import Terminal, plural
 
-_MOST_WAVES = 32
-"""At most this many times the concurrency are measured, which bounds the time that it takes."""
 _UNTIMED_CONCURRENCY = 8
 
 Rendered = dict[tuple[int, ...], list[int]]
@@ -142,7 +141,7 @@ class ServerEvaluation:
             return [{"role": "assistant", "content": reply.text} for reply in replies]
 
         fitting = self._fitting(prompt_set, servers)
-        prompts = sample(fitting.prompts, _MOST_WAVES * most, self._options.seed)
+        prompts = sample(fitting.prompts, MOST_WAVES * most, self._options.seed)
         written = self._workload.reader.write_history(replace(fitting, prompts=prompts), answer)
         self._prompt_notes.update(written.notes)
         return self._fitting(written, servers)
@@ -161,7 +160,7 @@ class ServerEvaluation:
         concurrency: int,
     ) -> tuple[ServerReport, Acceptance]:
         server = servers[0]
-        prompts = sample(chosen.prompts, _MOST_WAVES * concurrency, self._options.seed)
+        prompts = sample(chosen.prompts, MOST_WAVES * concurrency, self._options.seed)
         requests = list(map(self._request, prompts))
         self._terminal.say(
             f"Measuring {server.engine} on {plural(len(requests), 'request')}, "
@@ -233,7 +232,7 @@ class ServerEvaluation:
 
     def _notes(self, report: ServerReport, whole: PromptSet, chosen: PromptSet) -> list[str]:
         notes = [*chosen.notes, *self._workload.sampling_summary(chosen.prompts).notes]
-        if report.prompts == _MOST_WAVES * report.batch_size < len(whole.prompts):
+        if report.prompts == MOST_WAVES * report.batch_size < len(whole.prompts):
             notes.append(
                 f"With {report.batch_size} at a time, a sample of {report.prompts:,} of the "
                 f"{len(whole.prompts):,} requests was measured. A higher --batch-size takes more."
