@@ -221,6 +221,12 @@ def test_the_cause_is_named(start, report, models, settings, flags, expected, wo
     assert words in json.dumps(found["causes"])
 
 
+def test_a_gap_that_may_be_chance_gets_a_note_and_no_cause(start, report, models):
+    found = report(start(miss_share=0.2), "--drafter", models[1], "--limit", 1, "--max-new-tokens", 21)
+    assert found["decoder_ratio"] < 0.97 < found["decoder_ratio_interval"][1]
+    assert found["causes"] == [] and "may be chance" in str(found["notes"])
+
+
 def test_a_template_that_ignores_the_thinking_argument_is_named_without_a_drafter(start, report, tmp_path):
     ours = tmp_path / "chat.jinja"
     ours.write_text(tiny.TEMPLATE + "{% if enable_thinking %}Ponder.{% endif %}")

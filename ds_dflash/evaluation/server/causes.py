@@ -16,7 +16,7 @@ from ds_dflash.evaluation.server.engines import Request, Server
 from ds_dflash.evaluation.server.load import MOST_WAVES, Acceptance, count_rounds
 from ds_dflash.evaluation.server.report import Cause
 
-_HEALTHY = 0.97
+HEALTHY_RATIO = 0.97
 """A server is below our decoder if the whole interval of the ratio is under this. Engines round
 differently, so even a healthy one does not give exactly our figure."""
 _UNEVEN_SHARE = 0.02
@@ -190,7 +190,7 @@ class Diagnosis:
 
 def _is_below(theirs: Samples, ours: Samples) -> bool:
     _, (_, high) = paired_ratio(theirs, ours)
-    return high < _HEALTHY
+    return high < HEALTHY_RATIO
 
 
 def _differ(theirs: Samples, ours: Samples) -> bool:

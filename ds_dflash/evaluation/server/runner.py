@@ -19,7 +19,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.drafters import GivenDrafter
 from ds_dflash.evaluation.intervals import paired_ratio, ratio
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
-from ds_dflash.evaluation.server.causes import Diagnosis
+from ds_dflash.evaluation.server.causes import HEALTHY_RATIO, Diagnosis
 from ds_dflash.evaluation.server.client import Client, run
 from ds_dflash.evaluation.server.decoder import CannotDecode, OwnDecoder
 from ds_dflash.evaluation.server.engines import Request, Server, connect
@@ -213,6 +213,11 @@ class ServerEvaluation:
             note = f"Our own decoder cannot run here, so nothing was compared with it. {problem}"
             return replace(report, notes=[*report.notes, note])
         quotient, interval = paired_ratio(acceptance.samples, ours)
+        if quotient < HEALTHY_RATIO <= interval[1]:
+            report.notes.append(
+                f"With {report.batch_size} at a time the server is below our decoder, but that may "
+                "be chance, so no cause was sought. More requests would tell."
+            )
         return replace(
             report,
             decoder_accepted_length=ratio(ours),
