@@ -32,6 +32,7 @@ from ds_dflash.config.load import validate_config
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.advice import BATCH_SIZES, Advice
+from ds_dflash.exports.engines import graph_flags
 from ds_dflash.exports.format import to_config
 from ds_dflash.planning.gpus import GPUS, Gpu, gpu_of_device
 from ds_dflash.planning.memory import GIB
@@ -231,6 +232,8 @@ class Benchmark:
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_rates": rates[: setting.proposed],
             }
+            verified = {requests: setting.verified(requests) for requests in self._sizes}
+            command += graph_flags(Advice(setting.proposed, verified))
             command += ["--speculative-config", json.dumps(config)]
         return command + self._arguments.flags
 

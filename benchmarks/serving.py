@@ -33,7 +33,8 @@ from ds_dflash.exports.files import CARD, load_drafter, read_shape
 from ds_dflash.target.model import Target
 
 PARTS = ("agreement", "causes", "speed")
-TEMPERATURES = (0.0, 0.7, 1.0)
+TOLERANCES = {0.0: 0.02, 0.7: 0.03, 1.0: 0.03}
+"""By temperature, how far a server's accepted length may be from ours."""
 MAX_CONCURRENCY = 64
 OTHER_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
@@ -69,6 +70,8 @@ def in_vllm(folder: Path, target: str, flags: str) -> Served:
     ranges = config.get("num_speculative_tokens_per_batch_size", [(1, MAX_CONCURRENCY, proposed)])
     # Within the first range, the draft length stays the same while the last requests end.
     _, last, draft_tokens = ranges[0]
+    if not draft_tokens:
+        sys.exit(f"The card of {folder} turns the drafter off for up to {last} requests.")
     return Served(
         name=f"vllm-{read_shape(str(folder)).variant}",
         folder=folder,
@@ -122,7 +125,8 @@ def server_length(served: Served, server: Server, case: Comparison) -> float:
 
 def agreement(
     all_served: Sequence[Served], servers: Mapping[str, Server], options: argparse.Namespace
-) -> None:
+) -> bool:
+    """Print the table, and say whether every server answered and is within its tolerance."""
     target = Target(TargetConfig(model=options.target))
     vocab_size = target.hf_config.get_text_config().vocab_size
     reader = PromptReader(DataConfig(train=options.prompts), target.tokenizer, vocab_size, 1024)
@@ -131,7 +135,7 @@ def agreement(
     greedy = Comparison(model, prompts, options.max_new_tokens, target.eos_token_ids, Sampling(), 0)
     cases = [
         replace(greedy, prompts=prompts * (options.repeats if t else 1), sampling=Sampling(t))
-        for t in TEMPERATURES
+        for t in TOLERANCES
     ]
 
     def drive(served: Served) -> list[float]:
@@ -148,6 +152,7 @@ def agreement(
         decoded = (case.decode(drafter, served.draft_tokens, **settings) for case in cases)
         return list(map(accepted_length, decoded))
 
+    agrees = True
     with ThreadPoolExecutor(len(all_served)) as pool:
         driven = [pool.submit(drive, served) for served in all_served]
         our_lengths = list(map(decode, all_served))
@@ -157,6 +162,7 @@ def agreement(
                 server_lengths = future.result()
             except (ServerFailed, httpx2.HTTPError) as error:
                 print(f"{served.name} failed: {error}", flush=True)
+                agrees = False
                 continue
             for case, theirs, ours in zip(cases, server_lengths, lengths, strict=True):
                 print(
@@ -165,6 +171,8 @@ def agreement(
                     f"| {ours:.3f} | {theirs / ours - 1:+.1%} |",
                     flush=True,
                 )
+                agrees &= abs(theirs / ours - 1) <= TOLERANCES[case.sampling.temperature]
+    return agrees
 
 
 def run_eval(name: str, server: Server, flags: Sequence[str], options: argparse.Namespace) -> str:
@@ -235,8 +243,7 @@ def main() -> None:
         commands["baseline"] = ["vllm", "serve", options.target, *shlex.split(options.vllm_flags)]
 
     with running(commands, options.out) as servers:
-        if "agreement" in options.parts:
-            agreement(served, servers, options)
+        agrees = "agreement" not in options.parts or agreement(served, servers, options)
         if "causes" in options.parts:
             cases = {
                 "healthy": (servers[first.name], first.folder),
@@ -249,6 +256,8 @@ def main() -> None:
             causes(cases, options)
         if "speed" in options.parts:
             speed(servers[first.name], servers["baseline"], options)
+    if not agrees:
+        sys.exit("A server failed, or its accepted length is not ours.")
 
 
 if __name__ == "__main__":

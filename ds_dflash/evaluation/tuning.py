@@ -6,7 +6,7 @@ from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
-from ds_dflash.exports.advice import DraftSampling, ServingFigures, advise
+from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures, advise
 
 _GAIN_FOR_SAMPLED_DRAFTS = 1.02
 """Sampled drafts cost a pass over their logits and memory to keep them, so they must gain this."""
@@ -32,7 +32,7 @@ class Tuner:
         self._advance = advance
         self._responses: dict[tuple[int, int, DraftSampling], list[Request]] = {}
         self.notes: list[str] = []
-        """What the user should know of how the draft sampling was chosen."""
+        """What the user should know of the choices."""
         self.draft_sampling: DraftSampling = "greedy"
         if comparison.is_sampled:
             tokens = check_draft_tokens(drafter.shape, draft_tokens)
@@ -79,7 +79,19 @@ class Tuner:
             ]
             fastest = max(possible, key=lambda figures: figures["speedup"])
             serving.append(fastest | {"recommended_draft_tokens": tokens})
+            alone = [tried[length, length, batch_size] for length in lengths]
+            self._note_better_command(alone, fastest["speedup"] if tokens else 1.0)
         return serving
+
+    def _note_better_command(self, alone: Sequence[ServingFigures], shared_speedup: float) -> None:
+        """Point out a batch size that loses by sharing the block's length with the others."""
+        best = max(alone, key=lambda figures: figures["speedup"])
+        if best["speedup"] >= shared_speedup * WORTHWHILE_SPEEDUP:
+            self.notes.append(
+                f"A server that always has {best['batch_size']} at a time does better, "
+                f"{best['speedup']:.2f}x, with num_speculative_tokens {best['draft_tokens']} and "
+                "no ranges. For its command, measure that batch size alone."
+            )
 
     def _decode(self, proposed: int, verified: int, sampling: DraftSampling) -> list[Request]:
         key = (proposed, verified, sampling)

@@ -28,6 +28,7 @@ from ds_dflash.exports.engines import (
     can_serve,
     engine_support,
     engine_warnings,
+    graph_flags,
     revision_flags,
     scale_mismatches,
     speculative_config,
@@ -276,7 +277,8 @@ def _vllm_command(target: _ModelName, shape: DrafterShape, advice: Advice | None
     # The variable stands outside the single quotes, so that the shell expands it.
     before, after = speculative_config(shape, "$DRAFTER", advice).split("$DRAFTER")
     config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
-    return f"vllm serve {target.in_shell} --speculative-config {config}"
+    flags = " ".join([*graph_flags(advice), "--speculative-config", config])
+    return f"vllm serve {target.in_shell} {flags}"
 
 
 def _sglang_command(target: _ModelName, shape: DrafterShape, draft_tokens: int) -> str:

@@ -38,6 +38,10 @@ FAMILIES: dict[tuple[bool | None, bool | None], str] = {
         "mixtral qwen2_vl gemma2 gemma3 gemma3_text glm4 glm4_moe cohere cohere2 exaone4"
     ),
 }
+MAX_GRAPH_TOKENS = 2048
+"""A pass over more tokens keeps the GPU busy without a CUDA graph, which would only take memory."""
+_DEFAULT_GRAPH_TOKENS = 512
+_GRAPH_TOKENS_STEP = 16
 _ANSWERS = {True: "yes", False: "no", None: "not known"}
 
 
@@ -119,8 +123,23 @@ def serve_command(
     # Paths are made absolute, so that they are never read as flags.
     model = str(Path(target).absolute()) if Path(target).is_dir() else target
     config = speculative_config(shape, str(folder.absolute()), advice)
-    words = ["vllm", "serve", model, *revision_flags(revision), "--speculative-config", config]
-    return shlex.join(words)
+    flags = [*revision_flags(revision), *graph_flags(advice), "--speculative-config", config]
+    return shlex.join(["vllm", "serve", model, *flags])
+
+
+def graph_flags(advice: Advice | None) -> list[str]:
+    """Return the flag that gives the widest advised round a CUDA graph, if vLLM's default does not.
+
+    Without a graph the CPU launches each kernel, and a round can take twice as long.
+    """
+    if advice is None:
+        return []
+    requests = max((size for size, tokens in advice.draft_tokens.items() if tokens), default=0)
+    tokens = requests * (advice.proposed_tokens + 1)
+    if tokens <= _DEFAULT_GRAPH_TOKENS:
+        return []
+    size = min(tokens + -tokens % _GRAPH_TOKENS_STEP, MAX_GRAPH_TOKENS)
+    return [f"--max-cudagraph-capture-size={size}"]
 
 
 def speculative_config(shape: DrafterShape, drafter: str, advice: Advice | None = None) -> str:

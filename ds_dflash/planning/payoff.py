@@ -119,13 +119,14 @@ def _cell(
         return cell | {"fits": False, "plain_tokens_per_s": None, "break_even": None, "likely": []}
     likely = []
     for payoff, advice in advised:
-        proposed, verified = advised_tokens(advice, requests)
+        alone = advised_tokens(payoff.advice([requests]), requests)
+        shared = advised_tokens(advice, requests)
         likely.append(
             {
                 "accepted_length": payoff.accepted_length,
-                "proposed_tokens": proposed,
-                "draft_tokens": verified,
-                "speedup": payoff.speedup(proposed, verified, requests) or None,
+                "draft_tokens": alone[1],
+                "speedup": payoff.speedup(*alone, requests),
+                "shared_speedup": payoff.speedup(*shared, requests) or None,
             }
         )
     return cell | {

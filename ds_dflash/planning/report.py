@@ -17,6 +17,7 @@ from ds_dflash.terminal import plural, show
 
 Json = dict[str, Any]
 _SPLITS_SHOWN = 5
+_NOTABLE_LOSS = 0.05
 _COLUMNS = {
     "targets": ("targets", "d"),
     "drafters": ("drafters", "d"),
@@ -135,15 +136,31 @@ def _show_payoff(payoff: Json | None, device: str) -> None:
         line(f"{cell['context']:,}", str(cell["batch_size"]), columns)
     show(
         f"Accepted lengths are for drafts of {plural(payoff['draft_tokens'], 'token')}; in "
-        "brackets is the number to draft, if one command serves all of proof.batch_sizes. "
+        "brackets is the number to draft for a server with that many requests. "
+        f"{_cost_of_one_command(payoff)}"
         "A drafter below the break-even slows decoding down. "
         f"The data's mean context is {payoff['data_context']:,} tokens."
     )
 
 
+def _cost_of_one_command(payoff: Json) -> str:
+    """Say what is lost because a vLLM command has one block length for all its batch sizes."""
+    shares = [
+        likely["shared_speedup"] / likely["speedup"]
+        for cell in payoff["cells"]
+        for likely in cell["likely"]
+        if likely["shared_speedup"]
+    ]
+    loss = 1 - min(shares, default=1)
+    if loss < _NOTABLE_LOSS:
+        return ""
+    return (
+        f"One command for all of them is up to {loss:.0%} slower, so keep in proof.batch_sizes "
+        "only those that you serve. "
+    )
+
+
 def _gain(likely: Json) -> str:
-    if likely["speedup"] is None:
-        return "no room"
     return f"{likely['speedup']:.2f}x {'(' + str(likely['draft_tokens']) + ')':>4}"
 
 

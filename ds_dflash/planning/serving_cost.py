@@ -13,6 +13,7 @@ from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.exports.engines import MAX_GRAPH_TOKENS
 from ds_dflash.planning.cost_model import elementwise, parameters_of
 from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory
@@ -34,9 +35,8 @@ _HOST_STEP_S = 1.2e-3
 _HOST_REQUEST_S = 12e-6
 _HOST_DRAFTING = 1.8
 """A drafter multiplies the two above by this."""
-_GRAPH_TOKENS = 512
-"""By default, a pass over more tokens has no CUDA graph, and the CPU launches each kernel."""
 _HOST_LAYER_S = 0.3e-3
+"""To launch a layer's kernels, in a pass that is too wide for the printed command's CUDA graphs."""
 
 # Memory traffic for each logit.
 _GREEDY_BYTES = 6
@@ -132,7 +132,7 @@ class ServingCost:
             host *= _HOST_DRAFTING
         if verified:
             device += self._draft(proposed, requests, context) + _ROUND_S
-        if tokens > _GRAPH_TOKENS:
+        if tokens > MAX_GRAPH_TOKENS:
             host += self._facts.num_layers * _HOST_LAYER_S
         return max(device, host)
 

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
+from ds_dflash.config.data import DataConfig
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.evaluation.intervals import ratio
 from ds_dflash.evaluation.prompts import Prompt
@@ -18,6 +20,7 @@ from ds_dflash.evaluation.server.counters import Interval, Page
 from ds_dflash.evaluation.server.engines import Reply, Request
 from ds_dflash.evaluation.server.load import time_requests, timed_halves
 from ds_dflash.evaluation.server.report import Code, ServerReport, latency, percentiles, throughput_samples
+from ds_dflash.evaluation.server.templates import prompt_cause, tokenizer_notes
 from tests.jobs import REPOSITORY
 
 
@@ -102,3 +105,16 @@ vllm:kv_cache_usage_perc{engine="0",model_name="a \"b\" {c}"} NaN
 def test_the_docs_have_every_key_and_code():
     documented = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/endpoint.md").read_text()))
     assert {field.name for field in dataclasses.fields(ServerReport)} | set(Code.__args__) <= documented
+
+
+@pytest.mark.parametrize(("retokenised", "code"), [(0, None), (1, None), (3, "other_target")])
+def test_our_text_in_other_tokens_is_not_another_template(tiny_target, retokenised, code):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_target())
+    prompt = Prompt([tokenizer.eos_token_id], "line 1", messages=[{"role": "user", "content": "a"}])
+    spelt_out = [
+        token for letter in tokenizer.eos_token for token in tokenizer.encode(letter, add_special_tokens=False)
+    ]
+    pairs = [(prompt, spelt_out if index < retokenised else prompt.ids) for index in range(4)]
+    cause = prompt_cause(pairs, tokenizer, DataConfig(train="chats.jsonl"))
+    assert (cause and cause.code) == code
+    assert [f"cuts {retokenised} of 4" in note for note in tokenizer_notes(pairs, tokenizer)] == [True][:retokenised]

@@ -77,7 +77,9 @@ def test_the_figures_are_of_the_settings_that_the_command_has(target_model, monk
         return Pace(size / (1 + size * extra_tokens / 20))
 
     monkeypatch.setattr(Comparison, "_pace", pace)
-    serving = Tuner(Comparison(target, [PROMPT], 11, (), GREEDY, 0), make_drafter()).serving([1, 3], [1, 8, 64])
+    tuner = Tuner(Comparison(target, [PROMPT], 11, (), GREEDY, 0), make_drafter())
+    serving = tuner.serving([1, 3], [1, 8, 64])
+    assert [note.split(",")[0] for note in tuner.notes] == ["A server that always has 8 at a time does better"]
     assert Advice.of(serving) == Advice(3, {1: 3, 8: 1, 64: 0})
     assert [(one["draft_tokens"], one["proposed_tokens"]) for one in serving] == [(3, 3), (1, 3), (1, 3)]
     assert serving[0]["speedup"] == pytest.approx(2.5 / (1 + 3.3 / 20))

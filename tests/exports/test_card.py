@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from transformers import CONFIG_MAPPING
 
 import ds_dflash
+from ds_dflash.exports.advice import Advice
 from ds_dflash.exports.card import model_card
 from ds_dflash.exports.engines import FAMILIES, SGLANG, VLLM, engine_warnings, scale_mismatches, serve_command
 from ds_dflash.exports.files import trained_for
@@ -60,6 +61,14 @@ def served(batch_size, tokens, speedup):
     figures = {"batch_size": batch_size, "draft_tokens": tokens, "proposed_tokens": 3, "speedup": speedup}
     figures |= {"draft_sampling": "probabilistic", "recommended_draft_tokens": tokens if speedup > 1 else 0}
     return figures | {"accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "speedup_interval": [0.5, 3]}
+
+
+@pytest.mark.parametrize(("requests", "size"), [(128, None), (129, 528), (256, 1024), (4096, 2048)])
+def test_the_widest_advised_round_gets_a_cuda_graph(requests, size):
+    serving = [served(1, 3, 2.0), served(requests, 1, 1.2), served(5000, 1, 0.9)]
+    _, vllm, *_ = shell_words(model_card(make_shape(), "owner/model", {}, serving=serving))
+    assert vllm == shlex.split(serve_command(make_shape(), "owner/model", Path("/"), None, Advice.of(serving)))
+    assert vllm[3:-2] == ([f"--max-cudagraph-capture-size={size}"] if size else [])
 
 
 def test_the_cards_commands_are_those_that_were_measured():

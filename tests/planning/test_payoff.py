@@ -112,7 +112,13 @@ def test_the_break_even_is_where_the_best_draft_matches_plain_decoding(served):
 def test_a_drafter_that_never_pays_is_not_advised(served):
     (cell,) = describe_payoff(served("qwen3-8b"), [16], [2048])["cells"]
     assert cell["break_even"] is None
-    assert {(each["proposed_tokens"], each["draft_tokens"], each["speedup"]) for each in cell["likely"]} == {(0, 0, 1)}
+    assert {(each["draft_tokens"], each["speedup"], each["shared_speedup"]) for each in cell["likely"]} == {(0, 1, 1)}
+
+
+def test_one_command_for_all_batch_sizes_is_never_better_than_one_for_each(served):
+    cells = describe_payoff(served("qwen3-8b"), [384], [1, 8, 32, 128])["cells"]
+    shares = [each["shared_speedup"] / each["speedup"] for cell in cells for each in cell["likely"]]
+    assert min(shares) < 0.95 and max(shares) == pytest.approx(1)
 
 
 def test_the_contexts_are_the_datas_and_unlike_ones_that_the_target_has():

@@ -34,7 +34,7 @@ from ds_dflash.evaluation.server.load import (
 )
 from ds_dflash.evaluation.server.pair import check_baseline, check_endpoint
 from ds_dflash.evaluation.server.report import ServerReport, report_of
-from ds_dflash.evaluation.server.templates import prompt_cause
+from ds_dflash.evaluation.server.templates import prompt_cause, tokenizer_notes
 from ds_dflash.evaluation.verdicts import shortfalls
 from ds_dflash.evaluation.workload import Workload, target_of
 from ds_dflash.generation.endpoint import read_key
@@ -177,9 +177,11 @@ class ServerEvaluation:
 
         chats = [prompt for prompt in prompts if prompt.messages]
         pairs = [(chat, rendered[tuple(chat.ids)]) for chat in chats if tuple(chat.ids) in rendered]
-        cause = prompt_cause(pairs, self._workload.target.tokenizer, self._workload.data)
+        tokenizer = self._workload.target.tokenizer
+        cause = prompt_cause(pairs, tokenizer, self._workload.data)
         if cause:
             report.causes.append(cause)
+        report.notes.extend(tokenizer_notes(pairs, tokenizer))
         if len(pairs) < len(chats):
             report.notes.append("The server does not tell its prompt ids, so none was compared.")
         return report, acceptance
@@ -213,7 +215,7 @@ class ServerEvaluation:
             note = f"Our own decoder cannot run here, so nothing was compared with it. {problem}"
             return replace(report, notes=[*report.notes, note])
         quotient, interval = paired_ratio(acceptance.samples, ours)
-        if quotient < HEALTHY_RATIO <= interval[1]:
+        if quotient < HEALTHY_RATIO <= interval[1] and not report.causes + causes:
             report.notes.append(
                 f"With {report.batch_size} at a time the server is below our decoder, but that may "
                 "be chance, so no cause was sought. More requests would tell."

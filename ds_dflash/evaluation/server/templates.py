@@ -29,8 +29,15 @@ _QUOTED_LETTERS = 20
 def prompt_cause(
     pairs: Sequence[tuple[Prompt, list[int]]], tokenizer: Any, data: DataConfig
 ) -> Cause | None:
-    """Compare each chat's ids with the server's, and name the cause if any differ."""
-    different = [(prompt, theirs) for prompt, theirs in pairs if theirs != prompt.ids]
+    """Compare each chat's ids with the server's, and name the cause if their texts differ."""
+    different = [
+        (prompt, theirs)
+        for prompt, theirs in pairs
+        if theirs != prompt.ids and not _is_same_text(prompt, theirs, tokenizer)
+    ]
+    if not different and 2 * sum(theirs != prompt.ids for prompt, theirs in pairs) > len(pairs):
+        text = "The server has another tokenizer: it cuts most of the prompts into other tokens."
+        return Cause("other_target", text)
     if not different:
         return None
     if any(max(theirs, default=0) >= len(tokenizer) for _, theirs in different) or all(
@@ -57,6 +64,25 @@ def prompt_cause(
         "drafter was trained with, or give that one as --chat-template.",
         where,
     )
+
+
+def tokenizer_notes(pairs: Sequence[tuple[Prompt, list[int]]], tokenizer: Any) -> list[str]:
+    """Point out prompts whose text is ours, but which the server cuts into other tokens."""
+    count = sum(
+        theirs != prompt.ids and _is_same_text(prompt, theirs, tokenizer)
+        for prompt, theirs in pairs
+    )
+    if not count:
+        return []
+    return [
+        f"The server has our template, but cuts {count:,} of {len(pairs):,} prompts into other "
+        "tokens. Versions of transformers can differ so."
+    ]
+
+
+def _is_same_text(prompt: Prompt, theirs: list[int], tokenizer: Any) -> bool:
+    is_known = max(theirs, default=0) < len(tokenizer)
+    return is_known and tokenizer.decode(theirs) == tokenizer.decode(prompt.ids)
 
 
 def _where(prompt: Prompt, theirs: list[int], tokenizer: Any) -> str:
