@@ -32,7 +32,7 @@ def test_a_run_of_the_first_version_had_the_papers_recipe():
         assert (settings["recipe"], settings["train.lr_schedule"], settings["loss.features"]) == ("paper", "cosine", 0)
 
 
-def test_only_a_proof_that_names_its_target_keeps_its_figures():
-    record = {"measured": {"run": "r", "target": "t"}, "steps": {"2": {"speedup": 2.0}}}
+def test_only_a_proof_that_names_its_batch_sizes_keeps_its_figures():
+    record = {"measured": {"run": "r", "batch_sizes": [1]}, "steps": {"2": {"speedup": 2.0}}}
     assert migrations.upgrade_proof(record) == record
     assert migrations.upgrade_proof(record | {"measured": {"run": "r"}})["steps"] == {}

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
-from ds_dflash.decoding.scheduler import pages_for
+from ds_dflash.decoding.scheduler import HEADROOM_PAGES, pages_for
 from ds_dflash.errors import UserError, setting_name
 
 PREFILL_TOKENS = 4096
@@ -21,7 +21,7 @@ _CUDA_RESERVE_BYTES = 768 * 2**20
 
 
 class NoRoomForCache(UserError):
-    """The weights and a batch's activations leave too little memory for one context."""
+    """The weights and a batch's activations leave too little memory for the KV cache."""
 
 
 def size_cache(
@@ -57,7 +57,7 @@ def size_cache(
             f"cache, but one full context takes {needed / 2**30:.1f}. "
             f"Lower {setting_name('generate.context_tokens')}, or free some memory."
         )
-    cache.resize(1 + min(pages, batch_size * context_pages), 1 + batch_size)
+    cache.resize(1 + min(pages, batch_size * (context_pages + HEADROOM_PAGES)), 1 + batch_size)
     return batch_size
 
 

@@ -15,7 +15,7 @@ import xxhash
 
 from ds_dflash.kernels.paged import PAGE
 
-_HEADROOM_PAGES = 4
+HEADROOM_PAGES = 4
 """No request is admitted unless each running one can still grow by this many pages."""
 
 
@@ -171,7 +171,7 @@ class Scheduler:
         return len(shared) * PAGE
 
     def _spare_pages(self) -> int:
-        return self._pool.free - _HEADROOM_PAGES * len(self.running)
+        return self._pool.free - HEADROOM_PAGES * len(self.running)
 
 
 class PagePool:

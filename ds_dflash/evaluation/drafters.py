@@ -14,7 +14,7 @@ from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.advice import Advice
-from ds_dflash.exports.engines import VLLM, can_serve, serve_command
+from ds_dflash.exports.engines import VLLM, can_serve, scale_mismatches, serve_command
 from ds_dflash.exports.files import (
     CONFIG,
     check_embedding_and_head,
@@ -81,6 +81,11 @@ class GivenDrafter:
         family = self._target.hf_config.model_type
         if can_serve(family)[VLLM] is False:
             return f"{VLLM} cannot serve a drafter for a {family} target, so there is no command."
+        if VLLM in scale_mismatches(self.shape, family):
+            return (
+                f"{VLLM} would not apply this drafter's embedding scale, so there is no command. "
+                "Export its checkpoint again, or start a run from it with drafter.init_from."
+            )
         if locate(self._target.config).adapter:
             return (
                 "The target is a LoRA adapter, so there is no command. Merge it with "

@@ -1,6 +1,5 @@
 """What a run gives ``eval``: the conversations that it held out, and its sampling."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,17 +7,17 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.files.records import RecordError
-from ds_dflash.data.rows.held_out import EvalSplit, HeldOut, prompts_in
+from ds_dflash.data.rows.held_out import HeldOut, prompts_in
 from ds_dflash.data.template.chat_template import prompt_ids
 from ds_dflash.data.template.templated_text import TemplatedTextParser
-from ds_dflash.decoding.served import stored_sampling
+from ds_dflash.decoding.served import as_request, stored_sampling
 from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
 from ds_dflash.evaluation.traffic import find_requests, number_conversations
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
-from ds_dflash.training.dataset import open_rows
+from ds_dflash.training.dataset import divides_held_out, open_rows
 from ds_dflash.training.resolved import resolve_data
 
 _REMEDY = "Give --prompts."
@@ -27,16 +26,7 @@ _REMEDY = "Give --prompts."
 def run_sampling_values(config: RunConfig) -> dict[str, Any]:
     """Return the run's sampling as a request would state it. It is empty before the run begins."""
     settings = Checkpoints(config.folder).settings()
-    if not settings:
-        return {}
-    sampling = stored_sampling(settings)
-    if not sampling.temperature:
-        return {"temperature": 0.0}
-    return {
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_k": sampling.top_k or 0,
-    }
+    return as_request(stored_sampling(settings)) if settings else {}
 
 
 def held_out_prompts(
@@ -67,8 +57,8 @@ def proof_requests(held_out: HeldOut, tokenizer: Any, data: DataConfig) -> list[
     segments: dict[tuple[int, int], list[list[int]]] = {}
     seen = set()
     for number in range(len(held_out.rows)):
-        for segment, ids in prompts_in(held_out.rows[number]):
-            if _is_for_proof(held_out, number, segment) and ids.tobytes() not in seen:
+        for segment, ids in prompts_in(held_out.proof_row(number)):
+            if ids.tobytes() not in seen:
                 seen.add(ids.tobytes())
                 segments.setdefault((number, segment), []).append(ids.tolist())
 
@@ -107,18 +97,9 @@ def _open_held_out(config: RunConfig, target: Target) -> HeldOut:
             "so its held-out conversations cannot be told from the others. Restore them; the "
             f"run's settings are in {config.folder.config}. Or give --prompts."
         )
-    return prepared.held_out(_was_divided(settings))
-
-
-def _was_divided(settings: Mapping[str, Any]) -> bool:
-    """Whether the run kept some held-out conversations from the choice of its best step."""
-    period = min(settings["train.eval_every_steps"], settings["checkpoint.every_steps"])
-    return period < settings["steps"] and settings["proof.max_prompts"] != 0
-
-
-def _is_for_proof(held_out: HeldOut, row: int, segment: int) -> bool:
-    split = held_out.splits[row][segment] if held_out.splits else EvalSplit.VALIDATION
-    return split == EvalSplit.PROOF if held_out.divided else split != EvalSplit.SEEN
+    periods = (settings["train.eval_every_steps"], settings["checkpoint.every_steps"])
+    has_proof = settings["proof.max_prompts"] != 0
+    return prepared.held_out(divides_held_out(periods, settings["steps"], has_proof))
 
 
 def _chain(prompt: Prompt) -> list[int]:

@@ -10,10 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
 from typing import Any, NamedTuple
-
-import torch
 
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
@@ -23,11 +20,9 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.decode import Response
 from ds_dflash.evaluation.intervals import Samples, grouped, interval, ratio_margin
 from ds_dflash.evaluation.lossless import explain_differences
-from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s
+from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures
 
-_TIMED_S = {"cuda": 0.5, "cpu": 2.0}
-"""How long decoding is timed, unless enough responses end sooner."""
 _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
 _STEADY_VARIATION = 0.15
@@ -154,7 +149,7 @@ class Comparison:
         drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
         finished = []
         for sampling, indices in indices_by_sampling.items():
-            engine = self._engine(drafter, drafts, sampling, None)
+            engine = self._engine(drafter, drafts, sampling, None, self.stop)
             for index in indices:
                 engine.submit(index, self.prompts[index], self.max_new_tokens, self.seed + index)
             for request in engine.drain():
@@ -195,19 +190,21 @@ class Comparison:
         plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
-        # However few the samples, a round yields from 1 to ``draft_tokens + 1`` tokens.
-        length_margin = min(ratio_margin(self.samples(drafted)), math.log(draft_tokens + 1))
-        margins = [length_margin, pace.margin, plain_pace.margin]
+        length_interval = self._length_interval(drafted)
+        below, above = (abs(math.log(end / length)) for end in length_interval)
+        lowest, _ = interval(speedup, [below, pace.margin, plain_pace.margin])
+        _, highest = interval(speedup, [above, pace.margin, plain_pace.margin])
+        pays = speedup >= WORTHWHILE_SPEEDUP and lowest > 1
         return ServingFigures(
             batch_size=batch_size,
             draft_tokens=draft_tokens,
             proposed_tokens=proposed_tokens,
             draft_sampling=draft_sampling if self.is_sampled else "greedy",
-            recommended_draft_tokens=draft_tokens if speedup >= WORTHWHILE_SPEEDUP else 0,
+            recommended_draft_tokens=draft_tokens if pays else 0,
             accepted_length=length,
-            accepted_length_interval=self._length_interval(drafted),
+            accepted_length_interval=length_interval,
             speedup=speedup,
-            speedup_interval=interval(speedup, margins),
+            speedup_interval=[lowest, highest],
             tokens_per_s=rate,
             plain_tokens_per_s=plain_pace.rounds_per_s,
         )
@@ -258,7 +255,12 @@ class Comparison:
         )
 
     def _engine(
-        self, drafter: Drafter | None, drafts: _Drafts, sampling: Sampling, batch_size: int | None
+        self,
+        drafter: Drafter | None,
+        drafts: _Drafts,
+        sampling: Sampling,
+        batch_size: int | None,
+        stop_ids: Collection[int],
     ) -> Engine:
         needed = max(map(len, self.prompts)) + self.max_new_tokens
         engine = Engine(
@@ -266,7 +268,7 @@ class Comparison:
             batch_size=batch_size,
             context_tokens=min(needed, self.context_tokens or needed),
             sampling=replace(sampling, greedy_drafts=drafts.sampling == "greedy"),
-            stop_ids=self.stop,
+            stop_ids=stop_ids,
             drafter=drafter,
             draft_tokens=drafts.tokens,
             proposed_tokens=drafts.proposed_tokens,
@@ -283,35 +285,16 @@ class Comparison:
         return self._paces[key]
 
     def _pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
-        """Time the rounds of a batch that is kept full by submitting the prompts over and over."""
-        engine = self._engine(drafter, drafts, self.sampling, batch_size)
-        prompts = self._timed_prompts
-        indices = count()
-
-        def submit_next() -> None:
-            index = next(indices)
-            prompt = prompts[index % len(prompts)]
-            engine.submit(index, prompt, self.max_new_tokens, self.seed + index)
-
-        for _ in range(2 * batch_size):
-            submit_next()
-        counts = engine.counts
-        timed_s = _TIMED_S[self.target.device.type]
-        enough_requests = max(len(prompts), batch_size)
-        finished = 0
-        readings = []
-        while not counts.rounds or (counts.seconds < timed_s and finished < enough_requests):
-            for _ in engine.step():
-                submit_next()
-                finished += 1
-            readings.append((counts.rounds, counts.seconds))
-        torch.get_device_module(self.target.device).synchronize(self.target.device)
-        if engine.batch_size < batch_size or counts.short_of_pages:
+        # With no stop tokens, every request has rounds to time.
+        engine = self._engine(drafter, drafts, self.sampling, batch_size, stop_ids=())
+        pace = time_rounds(
+            engine, self._timed_prompts, self.max_new_tokens, batch_size, self.target.device
+        )
+        if engine.counts.preemptions:
             self._notes.append(
-                f"The memory does not always hold {batch_size} sequences, so fewer were timed at "
-                "once."
+                f"The memory does not always hold {batch_size} sequences, so some had to wait."
             )
-        return Pace.of(readings)
+        return pace
 
     def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
         possible = (1.0, _draft_tokens(drafted) + 1.0)

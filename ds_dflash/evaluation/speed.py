@@ -7,11 +7,14 @@ bandwidth limits it.
 import time
 from collections.abc import Sequence
 from functools import cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ds_dflash.decoding.cache_sizing import NoRoomForCache
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.evaluation.intervals import ratio_margin
 from ds_dflash.kernels.fp8 import FrozenLinear
 from ds_dflash.target.facts import active_values
@@ -19,6 +22,11 @@ from ds_dflash.target.facts import active_values
 _COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
 _TIMINGS = 5
 _STRETCHES = 8
+_TIMED_S = {"cuda": 0.5, "cpu": 1.0}
+"""How long decoding is timed, unless enough responses end sooner."""
+_STEADY_MARGIN = 0.05
+_MOST_EXTENSION = 4
+"""While a pace's margin is above ``_STEADY_MARGIN``, its timing may grow so many times as long."""
 
 
 class Pace(NamedTuple):
@@ -43,6 +51,60 @@ class Pace(NamedTuple):
         early = early_rounds / early_seconds
         late = (rounds - early_rounds) / (seconds - early_seconds)
         return cls(rounds / seconds, max(early, late) / min(early, late) - 1, margin)
+
+
+def time_rounds(
+    engine: Engine,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    batch_size: int,
+    device: torch.device,
+) -> Pace:
+    """Time a batch that is kept full by submitting the prompts over and over.
+
+    A timing whose speed varies goes on for longer, so that one stall decides nothing.
+    """
+    indices = count()
+    counts = engine.counts
+
+    def submit() -> None:
+        index = next(indices)
+        engine.submit(index, prompts[index % len(prompts)], max_new_tokens, seed=index)
+
+    def step() -> int:
+        ended = engine.step()
+        for _ in ended:
+            submit()
+        return len(ended)
+
+    for _ in range(2 * batch_size):
+        submit()
+    step()
+    if len(engine.scheduler.running) < batch_size:
+        raise NoRoomForCache(
+            f"The memory of {device} holds {len(engine.scheduler.running)} of these requests at a "
+            f"time, so {batch_size} cannot be timed. Choose a smaller batch size."
+        )
+    step()  # The first rounds load their kernels.
+    first_rounds = counts.rounds
+    first_seconds = counts.seconds
+    readings: list[tuple[int, float]] = []
+
+    def read() -> int:
+        ended = step()
+        readings.append((counts.rounds - first_rounds, counts.seconds - first_seconds))
+        return ended
+
+    unfinished = max(len(prompts), batch_size)
+    while len(readings) < _STRETCHES or (
+        readings[-1][1] < _TIMED_S[device.type] and unfinished > 0
+    ):
+        unfinished -= read()
+    most_readings = _MOST_EXTENSION * len(readings)
+    while len(readings) < most_readings and Pace.of(readings).margin > _STEADY_MARGIN:
+        read()
+    torch.get_device_module(device).synchronize(device)
+    return Pace.of(readings)
 
 
 def limit_tokens_per_s(model: Any) -> float:

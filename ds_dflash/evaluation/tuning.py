@@ -64,7 +64,12 @@ class Tuner:
                 self._drafter, drafted, batch_size, self.draft_sampling, proposed
             )
             tried[proposed, verified, batch_size] = figures
-            return figures["speedup"]
+            # A gain that may be chance counts as none.
+            return (
+                figures["speedup"]
+                if figures["recommended_draft_tokens"]
+                else min(figures["speedup"], 1.0)
+            )
 
         advice = advise(speedup, lengths, batch_sizes)
         serving = []
@@ -81,12 +86,20 @@ class Tuner:
             serving.append(fastest | {"recommended_draft_tokens": tokens})
             alone = [tried[length, length, batch_size] for length in lengths]
             self._note_better_command(alone, fastest["speedup"] if tokens else 1.0)
+        if advice.pays and not all(advice.draft_tokens.values()):
+            self.notes.append(
+                "Where the command turns the drafter off, the server still keeps its cache, and is "
+                "a little slower than one without it."
+            )
         return serving
 
     def _note_better_command(self, alone: Sequence[ServingFigures], shared_speedup: float) -> None:
         """Point out a batch size that loses by sharing the block's length with the others."""
         best = max(alone, key=lambda figures: figures["speedup"])
-        if best["speedup"] >= shared_speedup * WORTHWHILE_SPEEDUP:
+        if (
+            best["recommended_draft_tokens"]
+            and best["speedup"] >= shared_speedup * WORTHWHILE_SPEEDUP
+        ):
             self.notes.append(
                 f"A server that always has {best['batch_size']} at a time does better, "
                 f"{best['speedup']:.2f}x, with num_speculative_tokens {best['draft_tokens']} and "

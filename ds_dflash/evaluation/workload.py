@@ -138,9 +138,10 @@ class Workload:
 
     def _read(self) -> dict[str, PromptSet]:
         options = self._options
-        if options.config is not None and options.is_from_config("prompts"):
+        if options.config is not None:
             config = load_config(options.config, [IGNORE_TRAIN] if options.prompts else [])
-            self._run_sampling = run_sampling_values(config)
+            if options.is_from_config("target") or options.is_from_config("prompts"):
+                self._run_sampling = run_sampling_values(config)
             if not options.prompts:
                 max_tokens = self._max_prompt_tokens()
                 return {HELD_OUT: held_out_prompts(config, self.target, max_tokens, options.limit)}
@@ -155,7 +156,7 @@ class Workload:
         return context - self._options.max_new_tokens
 
     def _stated(self, prompt: Prompt) -> dict[str, Any]:
-        """What a request states of sampling. The run speaks for its held-out ones that do not."""
+        """What a request states of sampling. The run speaks for those that state nothing."""
         return dict(prompt.sampling if _states_any(prompt.sampling) else self._run_sampling)
 
     def _origins(self, prompt: Prompt) -> list[str]:

@@ -216,7 +216,11 @@ def _serving(
     advice: Advice | None,
 ) -> list[str]:
     paragraphs = ["## Serve it", f"{engine_support(family)}."]
-    if advice and not advice.pays:
+    if advice is None:
+        paragraphs.append(
+            "Whether this drafter pays was not measured: find out with `ds-dflash eval`."
+        )
+    elif not advice.pays:
         paragraphs.append(
             "**This drafter did not pay where it was measured. Serve the model without it,** unless"
             " `ds-dflash eval --endpoint` finds a speed-up with one of these commands."

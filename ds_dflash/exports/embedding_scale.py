@@ -14,20 +14,28 @@ from ds_dflash.drafter.layers import Layer
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash2 import ConvLayer
+from ds_dflash.exports.engines import can_serve
 
 _ADDED_TO_THE_STREAM = (".o_proj.weight", ".o_proj.bias", ".down_proj.weight")
 
 
-def exported_shape(shape: DrafterShape) -> DrafterShape:
-    """Return the shape without its scale, unless a user's own kind of layer rules that out."""
-    if variant_class(shape.variant).layer not in (Layer, ConvLayer):
-        return shape
-    return shape.model_copy(update={"embedding_scale": 1.0})
+def is_served_unscaled(family: str | None) -> bool:
+    """Say whether vLLM or SGLang serves such a target. If not, transformers' scale is kept."""
+    return any(can_serve(family).values())
 
 
-def exported_weights(shape: DrafterShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Convert the state dict of a drafter of ``shape`` to one of ``exported_shape(shape)``."""
-    divisor = shape.embedding_scale / exported_shape(shape).embedding_scale
+def exported_shape(shape: DrafterShape, family: str | None) -> DrafterShape:
+    """Return the shape as it is exported. A user's own kind of layer cannot be converted."""
+    if is_served_unscaled(family) and variant_class(shape.variant).layer in (Layer, ConvLayer):
+        return shape.model_copy(update={"embedding_scale": 1.0})
+    return shape
+
+
+def exported_weights(
+    shape: DrafterShape, family: str | None, weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Convert the state dict of a drafter of ``shape`` to one of ``exported_shape``."""
+    divisor = shape.embedding_scale / exported_shape(shape, family).embedding_scale
     return {
         name: weight / divisor if name.endswith(_ADDED_TO_THE_STREAM) else weight
         for name, weight in weights.items()

@@ -9,7 +9,7 @@ from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
-from ds_dflash.exports.advice import ServingFigures, with_interval
+from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
 from ds_dflash.exports.files import CARD
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.proof import Proof
@@ -70,8 +70,7 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
         )
     exports.track(rank.tracking.open(), _time_metrics(timer))
     summary = labelled(exports.lines() + timer.lines())
-    serving = proof.reports[step].serving if step in proof.reports else []
-    message = f"{summary}\nThe drafter {how_to_serve(manifest, folder.drafter, serving)}"
+    message = f"{summary}\nThe drafter {how_to_serve(manifest, *exports.to_serve())}"
     results = exports.results() | {"gpu_hours": timer.gpu_hours()}
     return Outcome("finished", message, results=results)
 
@@ -159,7 +158,17 @@ class _Exports:
             lines.append(("warning", f"The proof is not complete. {self.proof_problem}"))
         if self._best_step is not None:
             lines.append(("best", self._describe_best(self._best_step)))
+        if self._best_step != self._last_step:
+            lines += [("best", _describe_serving(each)) for each in self._serving(self._best_step)]
         return lines
+
+    def to_serve(self) -> tuple[Path, list[ServingFigures]]:
+        """The last step's export and its figures, or the best step's if only that one pays."""
+        last = self._serving(self._last_step)
+        best = self._serving(self._best_step)
+        if last and best and Advice.of(best).pays and not Advice.of(last).pays:
+            return self._folder.best, best
+        return self._folder.drafter, last
 
     def results(self) -> dict[str, Any]:
         """Fields of ``fit``'s result."""
@@ -171,6 +180,9 @@ class _Exports:
             results["decoded_accepted_length"] = report.accepted_length
             results["speedup"] = report.speedup
         return results
+
+    def _serving(self, step: int | None) -> list[ServingFigures]:
+        return self._reports[step].serving if step in self._reports else []
 
     def _describe_best(self, step: int) -> str:
         score = self._checkpoints.score(step, self._checkpoints.best_metric())

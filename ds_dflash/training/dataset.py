@@ -31,6 +31,14 @@ def open_rows(
     )
 
 
+def divides_held_out(eval_periods: tuple[int, int], steps: int, has_proof: bool) -> bool:
+    """Say whether the proof gets conversations of its own.
+
+    It needs them if evaluation picks the best of several steps, so that they had no part in that.
+    """
+    return has_proof and min(eval_periods) < steps
+
+
 class Dataset:
     """Maps each item of the schedule to its row.
 
@@ -41,10 +49,8 @@ class Dataset:
         self._train_rows = prepared.train
         self._config = config
         self._eval_periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
-        # If evaluation picks the best of several steps, the held-out data is divided, so that the
-        # proof gets conversations that had no part in that choice.
-        picks_a_step = min(self._eval_periods) < config.train.max_steps
-        self.held_out = prepared.held_out(divided=picks_a_step and has_proof)
+        divided = divides_held_out(self._eval_periods, config.train.max_steps, has_proof)
+        self.held_out = prepared.held_out(divided)
 
     def row(self, item: Item) -> Row:
         if item.held_out:

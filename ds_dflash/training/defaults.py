@@ -13,6 +13,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.models import VARIANTS, DrafterConfig, ResolvedLoss
 from ds_dflash.config.schema import RunConfig, TrainConfig
@@ -21,6 +23,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash import DFlash
 from ds_dflash.errors import UserError
+from ds_dflash.exports.embedding_scale import is_served_unscaled
 from ds_dflash.exports.files import read_shape
 from ds_dflash.target.facts import TargetFacts
 
@@ -187,6 +190,10 @@ def drafter_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     variant = variant_class(drafter.variant)
     given = _given_sizes(drafter)
     sizes = _default_sizes(facts) | variant.default_sizes
+    if not is_served_unscaled(facts.model_type):
+        # transformers rounds the scale to the model's dtype, and engines must get that same number.
+        dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
+        sizes["embedding_scale"] = torch.tensor(facts.embedding_scale).to(dtype).item()
     if drafter.init_from is not None:
         sizes |= _inherited_sizes(read_shape(drafter.init_from), drafter.variant, given, facts)
     sizes |= given

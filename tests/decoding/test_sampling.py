@@ -101,7 +101,7 @@ def test_drafts_are_accepted_as_often_as_in_vllm_whose_drafts_ignore_top_k(greed
     due = p[0, 0] if greedy_drafts else torch.minimum(p, (scores / 0.8).softmax(1)).sum()
     draft = sampling.choose_draft(scores.expand(draws, -1), torch.rand(draws))[:, None]
     accepted, _ = sampling.verify(draft, scores.expand(draws, 1, -1), logits.expand(draws, 2, -1), torch.rand(draws, 2))
-    assert accepted.float().mean() == pytest.approx(due, abs=0.01)
+    assert accepted.float().mean().item() == pytest.approx(due.item(), abs=0.01)
 
 
 def test_a_seed_fixes_the_response(target_model):

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.evaluation import intervals
 from ds_dflash.evaluation import tuning as tuning_module
@@ -77,14 +78,40 @@ def test_the_figures_are_of_the_settings_that_the_command_has(target_model, monk
         return Pace(size / (1 + size * extra_tokens / 20))
 
     monkeypatch.setattr(Comparison, "_pace", pace)
-    tuner = Tuner(Comparison(target, [PROMPT], 11, (), GREEDY, 0), make_drafter())
+    tuner = Tuner(Comparison(target, [PROMPT] * 2, 11, (), GREEDY, 0), make_drafter())
     serving = tuner.serving([1, 3], [1, 8, 64])
-    assert [note.split(",")[0] for note in tuner.notes] == ["A server that always has 8 at a time does better"]
+    assert [note.split(",")[0] for note in tuner.notes] == [
+        "A server that always has 8 at a time does better",
+        "Where the command turns the drafter off",
+    ]
     assert Advice.of(serving) == Advice(3, {1: 3, 8: 1, 64: 0})
     assert [(one["draft_tokens"], one["proposed_tokens"]) for one in serving] == [(3, 3), (1, 3), (1, 3)]
     assert serving[0]["speedup"] == pytest.approx(2.5 / (1 + 3.3 / 20))
     assert serving[1]["speedup"] == pytest.approx(serving[1]["accepted_length"] / (1 + 8 * 1.3 / 20))
     assert serving[2]["speedup"] < 1
+
+
+@pytest.mark.parametrize(("margin", "advised"), [(0.05, 3), (0.3, 0)])
+def test_a_gain_that_may_be_chance_is_not_advised(target_model, monkeypatch, margin, advised):
+    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(12, margin=margin) if drafter else Pace(10))
+    (figures,) = Tuner(Comparison(target_model(), [PROMPT], 2, (), GREEDY, 0), make_drafter()).serving([3], [1])
+    assert (figures["speedup"], figures["recommended_draft_tokens"]) == (1.2, advised)
+
+
+def test_a_batch_that_the_memory_does_not_hold_gets_no_figure(target_model):
+    def serving(**options):
+        comparison = Comparison(target_model(), [PROMPT], 4, (), GREEDY, 0, engine_options=options)
+        return Tuner(comparison, make_drafter()).serving([3], [32])
+
+    assert serving()[0]["batch_size"] == 32
+    with pytest.raises(NoRoomForCache, match="32 cannot be timed"):
+        serving(cache_tokens=128)
+
+
+def test_a_timing_ends_although_its_sampling_would_stop_at_once(target_model):
+    stop = alone(target_model(), PROMPT, 1)
+    comparison = Comparison(target_model(), [PROMPT], 2, stop, GREEDY, 0, samplings=[Sampling(50.0)])
+    assert Tuner(comparison, make_drafter()).report(None, 1).tokens_per_s > 0
 
 
 @pytest.mark.parametrize(("gain", "chosen"), [(1.2, "probabilistic"), (1.01, "greedy"), (0.8, "greedy")])

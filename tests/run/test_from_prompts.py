@@ -1,6 +1,7 @@
 """One launch from prompts to a proven drafter."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -14,7 +15,6 @@ import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
-from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
 from ds_dflash.run import proof as proof_module
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.target.model import Target
@@ -76,7 +76,8 @@ def test_the_launch_answers_trains_exports_and_proves(whole, store, tmp_path):
     assert f"{serving['speedup']:.2f}x" in ending and report["lossless"] is True
     assert f"step {Checkpoints(RunFolder(folder)).best()}," in ending
     assert all(f" {phase} " in ending for phase in ("responses", "preparing", "training", "export", "proof"))
-    pays = serving["speedup"] >= WORTHWHILE_SPEEDUP
+    steps = json.loads((folder / "proof.json").read_text())["steps"].values()
+    pays = any(step["serving"][0]["recommended_draft_tokens"] for step in steps)
     assert ("vllm serve" in ending, "does not pay" in ending) == (pays, not pays)
     card = (folder / "drafter" / "README.md").read_text()
     assert f"{serving['speedup']:.2f}x" in card and f"greedy | {report['greedy_accepted_length']:.4g} |" in card
@@ -202,7 +203,21 @@ def test_an_earlier_best_step_is_exported_and_proven_too(copy, tmp_path):
     assert result.best_step == 4
     assert distance(ds_dflash.load_drafter(str(result.best)).state_dict(), expected) == 0
     assert distance(ds_dflash.load_drafter(str(result.drafter)).state_dict(), expected) > 0
-    assert f"{proof(tmp_path / 'out', 4)['speedup']:.4g}" in (result.best / "README.md").read_text()
+    assert f"{proof(tmp_path / 'out', 4)['serving'][0]['speedup']:.2f}x" in (result.best / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("last_pays", "best_pays", "served"), [(1, 1, "drafter"), (0, 1, "best"), (0, 0, None)])
+def test_only_an_export_that_pays_is_recommended(copy, tmp_path, capsys, last_pays, best_pays, served):
+    path = tmp_path / "out" / "proof.json"
+    Checkpoints(RunFolder(path.parent)).add_metrics(4, {ACCEPTED_LENGTH: 3.5}, keep=2)
+    stored = json.loads(path.read_text())
+    for step, pays in (("4", best_pays), ("6", last_pays)):
+        report = stored["steps"]["6"]
+        stored["steps"][step] = report | {"serving": [report["serving"][0] | {"recommended_draft_tokens": pays}]}
+    path.write_text(json.dumps(stored))
+    ds_dflash.fit(copy())
+    commands = re.findall(r'vllm serve .*"model": "[^"]*/(\w+)"', capsys.readouterr().out)
+    assert commands == ([served] if served else [])
 
 
 def test_the_best_step_is_proven_on_prompts_that_did_not_choose_it(config, tmp_path, monkeypatch):

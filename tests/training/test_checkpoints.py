@@ -71,6 +71,15 @@ def test_the_served_length_picks_the_best_step_only_if_every_step_has_one(tmp_pa
     assert (checkpoints.best(), checkpoints.best_metric(), checkpoints.steps()) == (best, metric, [best, 3])
 
 
+def test_steps_that_were_evaluated_at_another_sampling_are_not_compared(tmp_path):
+    checkpoints = saved(tmp_path, [4, 2, 3], keep=3)
+    first = read_manifest(checkpoints.path(1))
+    assert checkpoints.best() == 1
+    hotter = first.model_copy(update={"settings": first.settings | {"generate.temperature": 3.0}})
+    write_manifest(checkpoints.path(1), hotter)
+    assert checkpoints.best() == 3
+
+
 @pytest.mark.parametrize(
     ("initial", "better"),
     [

@@ -56,9 +56,12 @@ class HeldOut:
     def validation_row(self, number: int) -> Row:
         return self._row(number, EvalSplit.VALIDATION)
 
+    def proof_row(self, number: int) -> Row:
+        return self._row(number, EvalSplit.PROOF)
+
     def proof_prompts(self, longest: int, count: int, seed: int) -> list[list[int]]:
         """Sample the distinct prompts of at most ``longest`` tokens, from any turn."""
-        rows = (self._row(number, EvalSplit.PROOF) for number in range(len(self.rows)))
+        rows = map(self.proof_row, range(len(self.rows)))
         distinct = {}
         for row in rows:
             for _, prompt in prompts_in(row):

@@ -85,8 +85,8 @@ def export(
     manifest = reader.manifest
     backup = save_drafter(
         folder,
-        exported_shape(manifest.shape),
-        exported_weights(manifest.shape, reader.weights()),
+        exported_shape(manifest.shape, manifest.family),
+        exported_weights(manifest.shape, manifest.family, reader.weights()),
         DTYPES[manifest.settings["train.precision"]],
         _card(checkpoint, manifest, report),
         manifest.run_id + mark,
@@ -94,10 +94,7 @@ def export(
         manifest.settings["target_fingerprint"],
     )
     if backup:
-        say(
-            f"The drafter that was in {folder} has no checkpoint that will last. It is now in "
-            f"{backup}."
-        )
+        say(f"The drafter that was in {folder} could not be exported again. It is now in {backup}.")
     return manifest
 
 
@@ -113,7 +110,9 @@ def verify_and_export(checkpoint: Path, folder: Path) -> None:
     run = RunFolder.of_checkpoint(checkpoint)
     report = _stored_report(run, manifest)
     export(checkpoint, folder, report=report, reproducible=_lasting_weights(run))
-    for warning in engine_warnings(exported_shape(manifest.shape), manifest.family):
+    for warning in engine_warnings(
+        exported_shape(manifest.shape, manifest.family), manifest.family
+    ):
         show(f"warning: {warning}")
     serving = report["serving"] if report else []
     show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder, serving)}")
@@ -137,8 +136,8 @@ def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigu
     advice = Advice.of(serving) if serving else None
     if advice and not advice.pays:
         return (
-            f"{place} It does not pay at the sampling and concurrency that were measured, so serve "
-            "the model without it. More prompts train a better one."
+            f"{place} It does not pay: no speed-up was clear at the sampling and concurrency that "
+            "were measured. Serve the model without it. More prompts train a better one."
         )
     if can_serve(manifest.family)[VLLM] is False:
         return f"{place} {VLLM} cannot serve it; its README.md has the other engines' commands."
@@ -189,7 +188,9 @@ def _lasting_weights(run: RunFolder) -> Iterator[dict[str, Tensor]]:
             verify(checkpoints.path(step))
         except DamagedCheckpoint:
             continue
-        yield exported_weights(newest.shape, Reader(checkpoints.path(step)).weights())
+        yield exported_weights(
+            newest.shape, newest.family, Reader(checkpoints.path(step)).weights()
+        )
 
 
 def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None) -> str:
@@ -206,7 +207,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         figures[STARTED_FROM] = publishable_drafter_name(source)
     base = manifest.adapter_base
     return model_card(
-        exported_shape(manifest.shape),
+        exported_shape(manifest.shape, manifest.family),
         _as_the_run_saw_it(settings["target.model"], checkpoint),
         figures,
         family=manifest.family,

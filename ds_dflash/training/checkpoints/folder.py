@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.config.resuming import changes_of_meaning
+from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.decoding.served import stored_sampling
 from ds_dflash.disk import publish
 from ds_dflash.errors import UserError
 from ds_dflash.run_folder import RunFolder
@@ -196,20 +198,24 @@ class Checkpoints:
         return {step: each for step, each in manifests.items() if each.run_id == run_id}
 
     def _comparable_metrics(self) -> dict[int, dict[str, float]]:
-        """Return, by step, the metrics that come from the same data as the last evaluation's."""
+        """Return, by step, the metrics with the data and the sampling of the last evaluation."""
         evaluated = {
-            step: manifest.metrics
+            step: manifest
             for step, manifest in self._manifests_of_this_run().items()
             if ACCEPTED_LENGTH in manifest.metrics
         }
         if not evaluated:
             return {}
-        share = evaluated[max(evaluated)].get(EVALUATED_SHARE)
+        conditions = _conditions(evaluated[max(evaluated)])
         return {
-            step: metrics
-            for step, metrics in evaluated.items()
-            if metrics.get(EVALUATED_SHARE) == share
+            step: manifest.metrics
+            for step, manifest in evaluated.items()
+            if _conditions(manifest) == conditions
         }
+
+
+def _conditions(manifest: Manifest) -> tuple[float | None, Sampling]:
+    return manifest.metrics.get(EVALUATED_SHARE), stored_sampling(manifest.settings)
 
 
 def _deciding_metric(metrics: dict[int, dict[str, float]]) -> str:
