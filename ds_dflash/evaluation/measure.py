@@ -27,6 +27,9 @@ _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
 _STEADY_VARIATION = 0.15
 """If the speed varies by more than this share while it is timed, the report calls it rough."""
+_MOST_DOUBT = math.log(1.25)
+"""A few conversations give the accepted length an interval so wide that no drafter would ever
+clearly pay. So the advice allows for no larger margin than this."""
 NOT_COMPARED = (
     "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps "
     "the target's distribution, not its text. Use --temperature 0 to check the text."
@@ -194,7 +197,8 @@ class Comparison:
         below, above = (abs(math.log(end / length)) for end in length_interval)
         lowest, _ = interval(speedup, [below, pace.margin, plain_pace.margin])
         _, highest = interval(speedup, [above, pace.margin, plain_pace.margin])
-        pays = speedup >= WORTHWHILE_SPEEDUP and lowest > 1
+        doubts = [min(below, _MOST_DOUBT), pace.margin, plain_pace.margin]
+        pays = speedup >= WORTHWHILE_SPEEDUP and interval(speedup, doubts)[0] > 1
         return ServingFigures(
             batch_size=batch_size,
             draft_tokens=draft_tokens,

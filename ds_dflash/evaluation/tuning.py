@@ -6,10 +6,13 @@ from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
-from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures, advise
-
-_GAIN_FOR_SAMPLED_DRAFTS = 1.02
-"""Sampled drafts cost a pass over their logits and memory to keep them, so they must gain this."""
+from ds_dflash.exports.advice import (
+    WORTHWHILE_SPEEDUP,
+    DraftSampling,
+    ServingFigures,
+    advise,
+    better_draft_sampling,
+)
 
 
 class Tuner:
@@ -121,4 +124,4 @@ class Tuner:
             f"With drafts of {tokens}, the accepted length is {sampled:.2f} if they are sampled, "
             f"and {greedy:.2f} if they are greedy."
         )
-        return "probabilistic" if sampled > greedy * _GAIN_FOR_SAMPLED_DRAFTS else "greedy"
+        return better_draft_sampling(sampled, greedy)

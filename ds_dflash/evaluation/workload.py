@@ -78,7 +78,7 @@ class Workload:
         if len(counts) > 1:
             notes.append(
                 f"The requests have {len(counts):,} different samplings, and each was decoded with "
-                f"its own. Rounds were timed with that of {count:,} of the {len(prompts):,}."
+                f"its own. The settings show that of {count:,} of the {len(prompts):,}."
             )
         given = self._options.given_sampling
         unsupported = dict.fromkeys(

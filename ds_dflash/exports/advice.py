@@ -13,6 +13,8 @@ BATCH_SIZES = (1, 8, 32, 128)
 """The default of ``proof.batch_sizes`` on a GPU."""
 WORTHWHILE_SPEEDUP = 1.05
 """A drafter pays from this speed-up on. Less is within what two timings or two engines differ."""
+_GAIN_FOR_SAMPLED_DRAFTS = 1.02
+"""Sampled drafts cost a pass over their logits and memory to keep them, so they must gain this."""
 
 DraftSampling = Literal["probabilistic", "greedy"]
 """vLLM's names for drafts that are sampled, and for drafts of each slot's likeliest token."""
@@ -55,6 +57,11 @@ class Advice:
             serving[0]["draft_sampling"],
         )
 
+    @classmethod
+    def fixed(cls, draft_tokens: int, draft_sampling: DraftSampling) -> Self:
+        """Return the settings that draft so many tokens at every batch size."""
+        return cls(draft_tokens, {1: draft_tokens}, draft_sampling)
+
     @property
     def pays(self) -> bool:
         return any(self.draft_tokens.values())
@@ -76,6 +83,12 @@ class Advice:
                 first = ranges.pop()[0]
             ranges.append((first, last, tokens))
         return ranges
+
+
+def better_draft_sampling(sampled_length: float, greedy_length: float) -> DraftSampling:
+    """Choose between sampled and greedy drafts, given the accepted length of each."""
+    gains = sampled_length > greedy_length * _GAIN_FOR_SAMPLED_DRAFTS
+    return "probabilistic" if gains else "greedy"
 
 
 def draft_lengths(most: int) -> list[int]:

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import yaml
@@ -19,7 +19,7 @@ import ds_dflash
 from ds_dflash import migrations
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
-from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
+from ds_dflash.exports.advice import Advice, DraftSampling, ServingFigures, with_interval
 from ds_dflash.exports.engines import (
     LLAMA_CPP,
     SGLANG,
@@ -39,6 +39,10 @@ Figures = Mapping[str, float | int | str]
 
 STARTED_FROM = "Started from"
 """The label of the figure that names the drafter from which a warm start began."""
+_VLLM_VERSIONS = (
+    "Such commands have run with vLLM 0.36. Before 0.29, probabilistic drafts shift the target's"
+    " distribution, so do not use them there."
+)
 _MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
 _SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
@@ -95,18 +99,22 @@ def model_card(
     adapter_base: str | None = None,
     settings: Mapping[str, Any] = {},
     serving: Sequence[ServingFigures] = (),
+    draft_sampling: DraftSampling = "greedy",
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
     ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
-    adapter. ``serving`` is what the proof found, which decides the commands' settings.
+    adapter. ``serving`` is what the proof found, which decides the commands' settings. Without
+    it they draft the whole block, with ``draft_sampling``.
     """
     model = _ModelName.publishable(target, revision)
-    advice = Advice.of(serving) if serving else None
+    advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
     paragraphs = [
         *_introduction(shape, model, family),
         *_tables(figures, serving, settings),
         *_first_commands(model),
+        "## Serve it",
+        *_verdict(serving),
         *_serving(shape, model, family, adapter_base, advice),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -208,25 +216,28 @@ def _first_commands(model: _ModelName) -> list[str]:
     return [*paragraphs, "## Measure it on your prompts", _fenced("sh", command)]
 
 
+def _verdict(serving: Sequence[ServingFigures]) -> list[str]:
+    if not serving:
+        return ["Whether this drafter pays was not measured: find out with `ds-dflash eval`."]
+    if Advice.of(serving).pays:
+        return []
+    return [
+        "**This drafter did not pay where it was measured. Serve the model without it,** unless"
+        " `ds-dflash eval --endpoint` finds a speed-up with one of these commands."
+    ]
+
+
 def _serving(
     shape: DrafterShape,
     model: _ModelName,
     family: str | None,
     adapter_base: str | None,
-    advice: Advice | None,
+    advice: Advice,
 ) -> list[str]:
-    paragraphs = ["## Serve it", f"{engine_support(family)}."]
-    if advice is None:
-        paragraphs.append(
-            "Whether this drafter pays was not measured: find out with `ds-dflash eval`."
-        )
-    elif not advice.pays:
-        paragraphs.append(
-            "**This drafter did not pay where it was measured. Serve the model without it,** unless"
-            " `ds-dflash eval --endpoint` finds a speed-up with one of these commands."
-        )
-        advice = replace(advice, draft_tokens={1: advice.proposed_tokens})
-    draft_tokens = advice.proposed_tokens if advice else shape.draft_tokens
+    draft_tokens = advice.proposed_tokens
+    if not advice.pays:
+        advice = Advice.fixed(draft_tokens, advice.draft_sampling)
+    paragraphs = [f"{engine_support(family)}."]
     paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
     if adapter_base:
         base_name = _ModelName.publishable(adapter_base).name
@@ -241,7 +252,11 @@ def _serving(
     unsuited = scale_mismatches(shape, family)
     unsuited += [engine for engine, can in can_serve(family).items() if can is False]
     if VLLM not in unsuited:
-        paragraphs += ["### vLLM", _fenced("sh", _vllm_command(model, shape, advice))]
+        paragraphs += [
+            "### vLLM",
+            _VLLM_VERSIONS,
+            _fenced("sh", _vllm_command(model, shape, advice)),
+        ]
     if SGLANG not in unsuited:
         paragraphs += [
             "### SGLang",
@@ -277,7 +292,7 @@ def _merge_code(adapter: _ModelName) -> str:
     return f"{imports}\n\nds_dflash.merge_target({arguments})"
 
 
-def _vllm_command(target: _ModelName, shape: DrafterShape, advice: Advice | None) -> str:
+def _vllm_command(target: _ModelName, shape: DrafterShape, advice: Advice) -> str:
     # The variable stands outside the single quotes, so that the shell expands it.
     before, after = speculative_config(shape, "$DRAFTER", advice).split("$DRAFTER")
     config = shlex.quote(before) + _DRAFTER + shlex.quote(after)

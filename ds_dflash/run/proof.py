@@ -137,7 +137,7 @@ class Proof:
         obstacle = why_not_decodable(config, target, gpu_capacity())
         if obstacle:
             raise UserError(
-                f"It is left out, as {obstacle}. Read your serving engine's own acceptance metrics."
+                f"It is left out, as {obstacle}. `ds-dflash eval --endpoint` measures a server."
             )
         context = context_tokens(config, target, local=True)
         # A response needs room for two tokens.

@@ -56,8 +56,7 @@ def require_gpu_memory(name: str, weight_bytes: int, free_bytes: int) -> None:
             "on one GPU.\n"
             "To generate, serve the target on several GPUs and put its OpenAI-compatible URL in "
             "generate.endpoint.\n"
-            "To evaluate, read the serving engine's own acceptance metrics, or the trainer's "
-            "eval/accepted_length."
+            "To evaluate, serve it with the drafter and give that URL to `eval --endpoint`."
         )
 
 

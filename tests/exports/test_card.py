@@ -230,6 +230,8 @@ def test_a_runs_card_has_its_recipe_settings_and_figures_but_no_path(train, tmp_
     assert tiny_target().parent.name not in card and "generate.temperature" not in card
     assert all(str(path) in how_to_serve(manifest, tmp_path) for path in (tiny_target(), tmp_path))
     assert "Whether it pays was not measured" in how_to_serve(manifest, tmp_path)
+    sampled = manifest.with_metrics({"eval/accepted_length": 2, "eval/served_accepted_length": 2.3})
+    assert ["probabilistic" in how_to_serve(each, tmp_path) for each in (manifest, sampled)] == [False, True]
     assert trained_for(tmp_path) == manifest.settings["target_fingerprint"]
     paying = how_to_serve(manifest, tmp_path, [served(1, 3, 1.5), served(8, 3, 0.8)])
     assert "[[1, 1, 3], [2, 9, 0]]" in paying and "not measured" not in paying

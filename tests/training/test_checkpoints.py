@@ -19,6 +19,7 @@ from ds_dflash.training.checkpoints.storage import (
     MASTER,
     SERVED_LENGTH,
     read_manifest,
+    write_manifest,
     write_pieces,
 )
 from ds_dflash.training.zero_partition import Piece

@@ -12,7 +12,13 @@ from ds_dflash import migrations
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
-from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
+from ds_dflash.exports.advice import (
+    Advice,
+    DraftSampling,
+    ServingFigures,
+    better_draft_sampling,
+    with_interval,
+)
 from ds_dflash.exports.card import STARTED_FROM, model_card, publishable_drafter_name
 from ds_dflash.exports.embedding_scale import exported_shape, exported_weights
 from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
@@ -133,8 +139,10 @@ def check_place_for_export(run: RunFolder) -> None:
 def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigures] = ()) -> str:
     """Complete a sentence that begins with "The drafter". ``serving`` is what the proof found."""
     place = f"is in {folder}."
-    advice = Advice.of(serving) if serving else None
-    if advice and not advice.pays:
+    advice = Advice.fixed(manifest.shape.draft_tokens, _logged_draft_sampling(manifest))
+    if serving:
+        advice = Advice.of(serving)
+    if not advice.pays:
         return (
             f"{place} It does not pay: no speed-up was clear at the sampling and concurrency that "
             "were measured. Serve the model without it. More prompts train a better one."
@@ -146,9 +154,18 @@ def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigu
     target = manifest.settings["target.model"]
     revision = manifest.settings["target.revision"]
     command = serve_command(manifest.shape, target, folder, revision, advice)
-    if advice is None:
-        place += " Whether it pays was not measured; `ds-dflash eval --endpoint` finds out."
+    if not serving:
+        place += (
+            " Whether it pays was not measured, and many requests at a time need shorter drafts:"
+            " `ds-dflash plan` estimates both, and `ds-dflash eval --endpoint` measures a server."
+        )
     return f"{place} Its README.md has each engine's command; for vLLM:\n  {command}"
+
+
+def _logged_draft_sampling(manifest: Manifest) -> DraftSampling:
+    """Choose the drafts' sampling by training's held-out figures, where there is no proof."""
+    metrics = manifest.metrics
+    return better_draft_sampling(metrics.get(SERVED_LENGTH, 1), metrics.get(ACCEPTED_LENGTH, 1))
 
 
 def _proof_figures(report: Mapping[str, Any]) -> dict[str, float | int | str]:
@@ -215,6 +232,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         adapter_base=_as_the_run_saw_it(base, checkpoint) if base else None,
         settings=_card_settings(settings),
         serving=report["serving"] if report else [],
+        draft_sampling=_logged_draft_sampling(manifest),
     )
 
 
