@@ -29,7 +29,11 @@ def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     A key that did not exist yet gets the value that such a run had. Versions 0.1.0 and 0.2.0
     stored the user's text as it was given, where later ones store its hash.
     """
-    return _implied_settings(defaults) | without_text(dict(stored))
+    settings = _implied_settings(defaults) | without_text(dict(stored))
+    if "data.context_tokens" not in stored:
+        # Conversations were cut at the end of a row.
+        settings["data.context_tokens"] = settings["data.row_tokens"]
+    return settings
 
 
 def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -246,6 +250,9 @@ def stable_cache_key_fields(fields: Mapping[str, Any], thought_marker: str) -> d
     for name in ("system", "encoding"):
         if settings[name] is None:
             del settings[name]
+    # Older entries were cut at the end of a row.
+    if settings["context_tokens"] in (None, settings["row_tokens"]):
+        del settings["context_tokens"]
     stable = {**fields, "settings": settings}
     if thought_marker in str(fields["template"]):
         stable["thoughts"] = True

@@ -122,7 +122,11 @@ class DataConfig(Section):
     """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target
     answers these too. Default: a share of the training data is held out."""
     row_tokens: Size = 4096
-    """Conversations are packed end to end into rows of this many tokens. Longer ones are cut."""
+    """Conversations are packed end to end into rows of this many tokens. A longer one takes
+    [several rows](data.md)."""
+    context_tokens: Annotated[int | None, Resume.SAME_ROWS] = Field(default=None, ge=2, lt=2**31)
+    """The longest conversation; what lies beyond is cut, with a warning. Default: the target's own
+    limit, or `row_tokens` if you leave a drafter layer without a window."""
     anchors_per_row: Annotated[Size, Tuned()] = 512
     """Random response tokens in a row from which a draft is trained. The drafter's time and memory
     grow with it."""
@@ -185,6 +189,11 @@ class DataConfig(Section):
                 "data.train: required, unless data.prompts names prompts for the target to answer; "
                 "set one of them"
             )
+
+    @property
+    def segment_tokens(self) -> int:
+        """Where a segment is cut. Without ``context_tokens``, which a run fills in, at one row."""
+        return self.context_tokens or self.row_tokens
 
     @property
     def cache_root(self) -> Path:
