@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ds_dflash.device import to_device
 from ds_dflash.target.packing import conversation_lengths
+from ds_dflash.target.past import CHUNKED_PASS, ChunkMask, PlacedChunk
 
 _TUNING_TOKENS = 4096
 _CHOOSES_BY_DEVICE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 25)
@@ -62,16 +63,25 @@ class PackedDelta(nn.Module):
         super().__init__()
         self.mixer = mixer
 
-    def forward(self, hidden_states: Tensor, attention_mask: RowPositions, **_: Any) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, attention_mask: RowPositions | ChunkMask, **_: Any
+    ) -> Tensor:
         mixer = self.mixer
         x = hidden_states[0]  # [tokens, hidden]
         heads = mixer.num_v_heads
         sizes = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
-        projections = mixer.in_proj_qkv(x).split(sizes, 1)
+        qkv = mixer.in_proj_qkv(x)
+        projections = qkv.split(sizes, 1)
         kernels = mixer.conv1d.weight.split(sizes)
+        if isinstance(attention_mask, ChunkMask):
+            positions = attention_mask.offsets
+            from_past = convolve_past(qkv, mixer.conv1d.weight).split(sizes, 1)
+        else:
+            positions = attention_mask.on_device
+            from_past = [None] * len(sizes)
         query, key, value = (
-            _convolve(projection, kernel, attention_mask.on_device)
-            for projection, kernel in zip(projections, kernels, strict=True)
+            _convolve(projection, kernel, positions, terms)
+            for projection, kernel, terms in zip(projections, kernels, from_past, strict=True)
         )
         # Each becomes [tokens, value heads, size]. Several value heads share one key head.
         repeats = heads // mixer.num_k_heads
@@ -79,7 +89,10 @@ class PackedDelta(nn.Module):
         key = key.unflatten(1, (mixer.num_k_heads, -1)).repeat_interleave(repeats, 1)
         value = value.unflatten(1, (heads, -1))
         decay, beta = gates(mixer, x)
-        output = delta_rule(query, key, value, decay, beta, attention_mask.on_host)
+        if isinstance(attention_mask, ChunkMask):
+            output = delta_rule_with_past(query, key, value, decay, beta)
+        else:
+            output = delta_rule(query, key, value, decay, beta, attention_mask.on_host)
         output_gate = mixer.in_proj_z(x).unflatten(1, (heads, -1))
         return mixer.out_proj(mixer.norm(output, output_gate).flatten(1))[None]
 
@@ -97,6 +110,22 @@ def autotune_kernels(mixer: Any) -> None:
         PackedDelta(mixer)(hidden_states, RowPositions(positions.to(weight.device), positions))
 
 
+def autotune_kernels_with_past(mixer: Any) -> None:
+    """Do as ``autotune_kernels`` does, for the forms of the kernels that carry a state on."""
+    weight = mixer.conv1d.weight
+    if _uses_fla(weight):
+        key = weight.new_ones(_TUNING_TOKENS, mixer.num_v_heads, mixer.head_k_dim)
+        value = weight.new_ones(_TUNING_TOKENS, mixer.num_v_heads, mixer.head_v_dim)
+        inputs = [
+            key,
+            key,
+            value,
+            *gates(mixer, weight.new_ones(_TUNING_TOKENS, mixer.hidden_size)),
+        ]
+        _, state = _continue_delta_rule(inputs, None)
+        _continue_delta_rule(inputs, state)
+
+
 @torch.library.custom_op("ds_dflash::delta_rule", mutates_args=())
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, positions: Tensor
@@ -112,16 +141,64 @@ def delta_rule(
 
         cu_seqlens = _cu_seqlens(query.device, *lengths)
         return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, **cu_seqlens)[0][0]
-    from transformers.models.qwen3_5 import modeling_qwen3_5
-
-    allow_cpu_in(modeling_qwen3_5)
-    plain_rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    plain_rule = _plain_rule()
     conversations = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
     outputs = [plain_rule(*each, use_qk_l2norm_in_kernel=True)[0][0] for each in conversations]
     return torch.cat(outputs)
 
 
 delta_rule.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
+
+
+@torch.library.custom_op("ds_dflash::delta_rule_with_past", mutates_args=())
+def delta_rule_with_past(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+) -> Tensor:
+    """Apply the gated delta rule to a pass of chunks, each from the state at its start."""
+    chunked_pass = CHUNKED_PASS.get()
+    inputs = (query, key, value, decay, beta)
+    output = value.new_empty(value.shape)
+    whole = [chunk.tokens for chunk in chunked_pass.chunks if chunk.is_whole]
+    if whole:
+        # A call takes the host long, so all whole conversations share one. The outputs of other
+        # chunks that lie between them are overwritten below.
+        span = slice(whole[0].start, whole[-1].stop)
+        offsets = torch.from_numpy(chunked_pass.offsets[span])
+        output[span] = delta_rule(*(tensor[span] for tensor in inputs), offsets)
+
+    def step(chunk: PlacedChunk, state: Tensor | None) -> Tensor | None:
+        if not chunk.is_whole:
+            parts = [tensor[chunk.tokens] for tensor in inputs]
+            output[chunk.tokens], state = _continue_delta_rule(parts, state)
+        return state
+
+    chunked_pass.scan("delta rule", step)
+    return output
+
+
+delta_rule_with_past.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
+
+
+def _continue_delta_rule(inputs: list[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the output for one sequence, and a new tensor with the state after it."""
+    if _uses_fla(inputs[0]):
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule as rule
+    else:
+        rule = _plain_rule()
+    output, state = rule(
+        *(tensor[None] for tensor in inputs),
+        initial_state=state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    return output[0], state
+
+
+def _plain_rule() -> Callable[..., Any]:
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    allow_cpu_in(modeling_qwen3_5)
+    return modeling_qwen3_5.torch_chunk_gated_delta_rule
 
 
 @functools.lru_cache(maxsize=1)
@@ -138,16 +215,47 @@ def _uses_fla(tensor: Tensor) -> bool:
     return tensor.is_cuda and find_spec("fla") is not None
 
 
-def _convolve(x: Tensor, kernel: Tensor, positions: Tensor) -> Tensor:
+def _convolve(x: Tensor, kernel: Tensor, positions: Tensor, from_past: Tensor | None) -> Tensor:
     """Apply a causal convolution and SiLU, such that no token sees another conversation's.
 
-    ``x`` is [tokens, channels] and ``kernel`` is [channels, 1, width].
+    ``x`` is [tokens, channels] and ``kernel`` is [channels, 1, width]. In a pass of chunks,
+    ``positions`` count from each chunk's start, and ``from_past`` is what ``convolve_past`` gave.
     """
     total = x.float() * kernel[:, 0, -1]
     for lag in range(1, kernel.shape[2]):
         earlier = torch.where(positions[:, None] >= lag, F.pad(x, (0, 0, lag, 0))[: len(x)], 0)
         total = total + earlier.float() * kernel[:, 0, -1 - lag]
+    if from_past is not None:
+        total = total + from_past
     return F.silu(total).to(x.dtype)
+
+
+@torch.library.custom_op("ds_dflash::convolve_past", mutates_args=())
+def convolve_past(x: Tensor, kernel: Tensor) -> Tensor:
+    """Return what the tokens before each chunk add to its convolution, [tokens, channels] in fp32.
+
+    That is zero for all but a chunk's first few tokens. The rest is left to compiled code.
+    """
+    reach = kernel.shape[2] - 1
+    terms = x.new_zeros(x.shape, dtype=torch.float32)
+
+    def step(chunk: PlacedChunk, earlier: Tensor | None) -> Tensor | None:
+        if chunk.is_whole:
+            return None
+        if earlier is None:
+            earlier = x.new_zeros(reach, x.shape[1])
+        own = x[chunk.tokens]
+        reached = min(reach, len(own))
+        # [reached, channels, width], with zeros in place of the chunk's own tokens
+        windows = F.pad(earlier.float(), (0, 0, 0, reached)).unfold(0, reach + 1, 1)
+        terms[chunk.tokens][:reached] = (windows * kernel[:, 0]).sum(2)
+        return torch.cat([earlier[reached:], own[len(own) - reached :]])
+
+    CHUNKED_PASS.get().scan("convolution", step)
+    return terms
+
+
+convolve_past.register_fake(lambda x, _: x.new_empty(x.shape, dtype=torch.float32))
 
 
 def allow_cpu(model: nn.Module) -> None:

@@ -35,6 +35,7 @@ from ds_dflash.target.location import (
     target_error,
 )
 from ds_dflash.target.merged import write_merged
+from ds_dflash.target.past_facts import require_past
 from ds_dflash.target.shards import require_any_file, shard_names
 from ds_dflash.target.stage import Stage
 from ds_dflash.target.weights import TargetWeights
@@ -113,6 +114,10 @@ class Target:
     def require_decodable(self) -> None:
         """Raise ``UserError`` if our decoding engine cannot run this model."""
         require_decodable(build_meta_model(self.config, self.hf_config))
+
+    def require_long_conversations(self) -> None:
+        """Raise ``UserError`` if a stage could not keep a conversation's past between rows."""
+        require_past(build_meta_model(self.config, self.hf_config))
 
     def require_weights(self) -> None:
         """Refuse weights that are missing or would not load. Only the files' headers are read."""

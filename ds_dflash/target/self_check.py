@@ -22,12 +22,19 @@ from ds_dflash.errors import UserError, reason
 from ds_dflash.target.linear_attention import allow_cpu
 from ds_dflash.target.location import quiet_transformers, target_error
 from ds_dflash.target.packing import use_attention
+from ds_dflash.target.past import Chunk
 from ds_dflash.torch_private import base_of
 
 LENGTHS = (12, 4, 4, 4, 4, 4)
 """The lengths of the test conversations. If each saw the one before it, at least five tokens would
 differ, which is more than ``_ALLOWED_OUTLIERS``."""
 TOKENS = sum(LENGTHS)
+CHUNKED_PASSES = (
+    (Chunk(0, 4, False, 12), Chunk(0, 3, False, 12), Chunk(3, 1, False, 12), Chunk(4, 4, True, 12)),
+    (Chunk(8, 4, False, 12), Chunk(4, 1, False, 12), Chunk(5, 7, False, 12)),
+)
+"""Passes through the first conversation. It begins twice, goes on in another pass, and then has a
+second branch with the same tokens."""
 _REFERENCE_ATTENTION = "own_in_fp32"
 _FP32_TOLERANCE = 0.01
 """Some GPU kernels keep only ten bits of an fp32 value."""

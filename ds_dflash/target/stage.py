@@ -1,6 +1,7 @@
 """A pipeline stage: consecutive layers of the target, applied to packed rows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -26,6 +27,7 @@ from ds_dflash.target.linear_attention import (
     PackedDelta,
     RowPositions,
     autotune_kernels,
+    autotune_kernels_with_past,
     is_delta_mixer,
 )
 from ds_dflash.target.loading import PartLoader
@@ -37,7 +39,9 @@ from ds_dflash.target.packing import (
     row_mask,
     use_attention,
 )
+from ds_dflash.target.past import ChunkedPass, ChunkMask, Past
 from ds_dflash.target.self_check import (
+    CHUNKED_PASSES,
     LENGTHS,
     TOKENS,
     ReferencePass,
@@ -77,6 +81,11 @@ def _run_layer(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor
     return layer.forward(x, **arguments)
 
 
+def _run_layer_on_chunks(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    # A function of its own, since torch allows each only a few graphs.
+    return layer.forward(x, **arguments)
+
+
 def _run_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
     return type(mlp).forward(mlp, x)
 
@@ -104,9 +113,9 @@ class Stage:
         self.device = loader.device
         self.dtype = loader.dtype
         self.taps = [index for index in taps if index in layers]
-        is_first = layers.start == 0
-        self._model = loader.load_without_layers(embedding=is_first, head=head)
-        if not is_first:
+        self._is_first = layers.start == 0
+        self._model = loader.load_without_layers(embedding=self._is_first, head=head)
+        if not self._is_first:
             # The embedding was loaded all the same if the head is tied to it.
             self._model.set_input_embeddings(Placeholder())
         self._decoder = self._model.to(self.device).get_decoder()
@@ -119,18 +128,33 @@ class Stage:
             if precision == "fp8":
                 cast_to_fp8(self._layers[index])
         self._mask_kinds: dict[int, _MaskKind] = {}
+        self._past: Past | None = None
 
         # The self-check runs uncompiled, since its short row would need graphs of its own.
         self._sparse = False
         self._run_layer: Callable[..., Any] = _run_layer
         model_type = self._config.model_type
         with refuse_on_failure(model_type, "run on packed rows", "See docs/targets.md."):
-            self._autotune()
-            inputs = self._self_check_inputs(is_first)
+            self._autotune(autotune_kernels)
+            inputs = self._self_check_inputs()
             reference = self._run_reference(inputs)
             self._adapt_to_packed_rows(reference.windows)
             self._compare_with(reference, inputs, head)
         self._compile(compiler)
+
+    def reserve_past(self, tokens: int, row_tokens: int) -> None:
+        """Allocate the past for conversations of up to ``tokens`` positions, to run on chunks.
+
+        A model is refused if chunks give other results than its own forward pass.
+        """
+        # The last chunk of a pass may be padding, of up to a whole row.
+        self._past = Past(max(tokens, row_tokens, TOKENS))
+        action = "run on conversations longer than a row"
+        refusal = refuse_on_failure(self._config.model_type, action, "See docs/targets.md.")
+        with refusal, torch.compiler.set_stance("force_eager"):
+            self._autotune(autotune_kernels_with_past)
+            inputs = self._self_check_inputs()
+            self._compare_chunks_with(self._run_reference(inputs), inputs)
 
     @torch.no_grad()
     def run(
@@ -140,31 +164,37 @@ class Stage:
         incoming: Tensor | None,
         features: Tensor,
         between_layers: Callable[[], None] = lambda: None,
+        chunks: Sequence[tuple[int, int, bool, int]] | None = None,
     ) -> Tensor:
         """Run one row, and return the residual stream [tokens, hidden] after the last layer.
 
         ``incoming`` is the stream from the stage before; the first stage has none. The outputs of
         this stage's tapped layers are written to ``features`` [taps, tokens, hidden].
         ``between_layers`` is called before each layer, so that the caller can attend to transfers.
+
+        With ``chunks``, the row is those ``Chunk``s end to end, and ``reserve_past`` must have been
+        called. Without, it holds whole conversations, and the past is neither read nor changed.
         """
+        chunked_pass = None
+        if chunks is not None:
+            assert self._past is not None, "reserve_past was not called"
+            chunked_pass = self._past.begin_pass(chunks)
+            assert len(chunked_pass.offsets) == len(positions), "the chunks do not fill the row"
         if incoming is None:
             inputs = {"input_ids": to_device(tokens, self.device)[None]}
         else:
             inputs = {"inputs_embeds": incoming[None]}
         position_ids = to_device(positions, self.device)[None]
-        # This hands each placeholder its layer's arguments.
-        self._decoder(**inputs, position_ids=position_ids, use_cache=False)
-        x = self._placeholders[0].hidden_states if incoming is None else incoming[None]
-        kinds = {self._mask_kinds[index] for index in self._layers}
-        masks = {kind: self._make_mask(kind, positions) for kind in kinds}
-        for index, layer in self._layers.items():
-            between_layers()
-            kind = self._mask_kinds[index]
-            run_layer = _run_layer if kind is MixerPerConversation else self._run_layer
-            arguments = self._placeholders[index].arguments | {"attention_mask": masks[kind]}
-            x = run_layer(layer, x, arguments)
-            if index in self.taps:
-                features[self.taps.index(index)].copy_(x[0])
+        with chunked_pass.active() if chunked_pass else nullcontext():
+            # This hands each placeholder its layer's arguments.
+            self._decoder(**inputs, position_ids=position_ids, use_cache=False)
+            x = self._placeholders[0].hidden_states if incoming is None else incoming[None]
+            masks = self._make_masks(positions, chunked_pass)
+            for index in self._layers:
+                between_layers()
+                x = self._apply_layer(index, x, masks[self._mask_kinds[index]], chunked_pass)
+                if index in self.taps:
+                    features[self.taps.index(index)].copy_(x[0])
         return x[0]
 
     @torch.no_grad()
@@ -186,6 +216,21 @@ class Stage:
         """Free the head and the layers from ``stop`` on, for a run that needs no more logits."""
         self._layers = {index: layer for index, layer in self._layers.items() if index < stop}
         self._model.set_output_embeddings(Placeholder())
+        if self._past is not None:
+            self._past.free_layers(stop)
+
+    def _apply_layer(
+        self, index: int, x: Tensor, mask: Any, chunked_pass: ChunkedPass | None
+    ) -> Tensor:
+        kind = self._mask_kinds[index]
+        run_layer = self._run_layer
+        if chunked_pass is not None:
+            chunked_pass.enter_layer(index, window=kind if isinstance(kind, int) else None)
+            run_layer = self._run_layer_on_chunks
+        if kind is MixerPerConversation:
+            run_layer = _run_layer
+        arguments = self._placeholders[index].arguments | {"attention_mask": mask}
+        return run_layer(self._layers[index], x, arguments)
 
     def _logits(self, states: Tensor) -> Tensor:
         """Apply the model's own final norm and head, by having its last layer return ``states``."""
@@ -194,6 +239,14 @@ class Stage:
         self._placeholders[-1].output = None
         return logits
 
+    def _make_masks(
+        self, positions: NDArray[np.int64], chunked_pass: ChunkedPass | None
+    ) -> dict[_MaskKind, Any]:
+        kinds = {self._mask_kinds[index] for index in self._layers}
+        if chunked_pass is not None:
+            return dict.fromkeys(kinds, ChunkMask(to_device(chunked_pass.offsets, self.device)))
+        return {kind: self._make_mask(kind, positions) for kind in kinds}
+
     def _make_mask(self, kind: _MaskKind, positions: NDArray[np.int64]) -> Any:
         if kind is PackedDelta:
             return RowPositions(to_device(positions, self.device), torch.tensor(positions))
@@ -201,14 +254,14 @@ class Stage:
             return conversation_lengths(positions)
         return row_mask(positions, kind, self.device, self._sparse)
 
-    def _autotune(self) -> None:
+    def _autotune(self, tune: Callable[[Any], None]) -> None:
         modules = nn.ModuleList(self._layers.values()).modules()
         mixer = next(filter(is_delta_mixer, modules), None)
         if mixer is not None:
-            autotune_kernels(mixer)
+            tune(mixer)
 
-    def _self_check_inputs(self, is_first: bool) -> dict[str, Tensor]:
-        if is_first:
+    def _self_check_inputs(self) -> dict[str, Tensor]:
+        if self._is_first:
             return {"input_ids": random_tokens(self._config.vocab_size, self.device)}
         generator = torch.Generator().manual_seed(0)
         stream = torch.randn(TOKENS, self._config.hidden_size, generator=generator)
@@ -217,12 +270,18 @@ class Stage:
     def _run_reference(self, inputs: dict[str, Tensor]) -> ReferencePass:
         """Run the model's own forward pass, with this stage's layers put in for the duration."""
         model_layers = layer_list(self._model)
+        wrappers = {}
         for index, layer in self._layers.items():
             model_layers[index] = layer
+            if isinstance(self._mask_kinds.get(index), type):
+                wrappers[layer] = layer.linear_attn
+                layer.linear_attn = layer.linear_attn.mixer
         reference = ReferencePass(self._model, self._layers, inputs)
         use_attention(self._model, PACKED_ATTENTION)
         for index in self._layers:
             model_layers[index] = self._placeholders[index]
+        for layer, wrapper in wrappers.items():
+            layer.linear_attn = wrapper
         return reference
 
     def _adapt_to_packed_rows(self, windows: dict[int, int | None]) -> None:
@@ -230,9 +289,11 @@ class Stage:
         types = layer_types(self._config)
         for index, layer in self._layers.items():
             if types[index] == RECURRENT_LAYER:
-                wrapper = PackedDelta if is_delta_mixer(layer.linear_attn) else MixerPerConversation
-                layer.linear_attn = wrapper(layer.linear_attn)
-                self._mask_kinds[index] = wrapper
+                if is_delta_mixer(layer.linear_attn):
+                    layer.linear_attn = PackedDelta(layer.linear_attn)
+                else:
+                    layer.linear_attn = MixerPerConversation(layer.linear_attn, self._config)
+                self._mask_kinds[index] = type(layer.linear_attn)
             else:
                 self._mask_kinds[index] = windows.get(index)
         if rope_switch(self._config):
@@ -242,14 +303,7 @@ class Stage:
         self, reference: ReferencePass, inputs: dict[str, Tensor], head: bool
     ) -> None:
         """Run the reference's conversations as one packed row, and raise if the results differ."""
-        if "input_ids" in inputs:
-            tokens = inputs["input_ids"].cpu().numpy()
-            incoming = None
-        else:
-            tokens = np.zeros(TOKENS, np.int64)
-            # A model may scale the embeddings that it is given.
-            self._decoder(inputs_embeds=inputs["inputs_embeds"][None], use_cache=False)
-            incoming = self._placeholders[0].hidden_states[0]
+        tokens, incoming = self._self_check_row(inputs)
         positions = np.concatenate([np.arange(length) for length in LENGTHS])
         features = torch.empty(len(self.taps), TOKENS, self._config.hidden_size, device=self.device)
         with reference.comparing(torch.arange(TOKENS, device=self.device)):
@@ -259,9 +313,32 @@ class Stage:
         if head:
             reference.compare("the head", self._logits(stream), reference.logits)
 
+    def _compare_chunks_with(self, reference: ReferencePass, inputs: dict[str, Tensor]) -> None:
+        """Run the reference's first conversation in chunks, and raise if the results differ."""
+        tokens, incoming = self._self_check_row(inputs)
+        last = max(self._layers)
+        for chunks in CHUNKED_PASSES:
+            positions = np.concatenate([chunk.start + np.arange(chunk.length) for chunk in chunks])
+            indices = to_device(positions, self.device)
+            size = (len(self.taps), len(positions), self._config.hidden_size)
+            features = torch.empty(size, device=self.device)
+            stream = None if incoming is None else incoming[indices]
+            with reference.comparing(indices):
+                stream = self.run(tokens[positions], positions, stream, features, chunks=chunks)
+            reference.compare(f"layer {last}", stream, reference.output_of(last)[indices])
+
+    def _self_check_row(self, inputs: dict[str, Tensor]) -> tuple[NDArray[np.int64], Tensor | None]:
+        """The tokens and the incoming stream that ``run`` takes for the reference's ``inputs``."""
+        if "input_ids" in inputs:
+            return inputs["input_ids"].cpu().numpy(), None
+        # A model may scale the embeddings that it is given.
+        self._decoder(inputs_embeds=inputs["inputs_embeds"][None], use_cache=False)
+        return np.zeros(TOKENS, np.int64), self._placeholders[0].hidden_states[0]
+
     def _compile(self, compiler: Compiler) -> None:
         self._sparse = compiler.sparse
         self._run_layer = compiler(_run_layer)
+        self._run_layer_on_chunks = compiler(_run_layer_on_chunks)
         run_mlp = compiler(_run_mlp)
         for index, layer in self._layers.items():
             if self._mask_kinds[index] is MixerPerConversation:
