@@ -87,8 +87,12 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         mode="json", include={"block_size", "mask_token_id", "target_layer_ids"}
     )
     nested = in_both | nested_variant_keys
-    if shape.embedding_scale != 1:
-        nested["input_embedding_scale"] = shape.embedding_scale
+    # A scale of 1 is written too: without the key, llama.cpp takes the target's scale.
+    nested["input_embedding_scale"] = shape.embedding_scale
+    is_causal = _is_causal(shape)
+    if is_causal is not None:
+        # vLLM 0.26 reads only this spelling, and SGLang and the dflash package only the other.
+        nested["causal"] = is_causal
     if shape.logit_multiplier != 1:
         nested["output_multiplier"] = shape.logit_multiplier
     if shape.logit_softcap:
@@ -113,7 +117,7 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
         "use_sliding_window": bool(shape.sliding_layers),
         # transformers' class for drafters rejects a null window even if no layer uses it.
         "sliding_window": shape.sliding_window or shape.max_positions,
-        **_causality_keys(shape),
+        **({} if is_causal is None else {"is_causal": is_causal}),
         "num_target_layers": shape.num_target_layers,
         **in_both,
         "dflash_config": nested,
@@ -125,22 +129,22 @@ def to_config(shape: DrafterShape, dtype: str) -> Config:
     return config
 
 
-def _causality_keys(shape: DrafterShape) -> Config:
-    """Return the keys that say which layers attend causally within a block.
+def _is_causal(shape: DrafterShape) -> bool | None:
+    """Say whether all layers attend causally within a block, or none does.
 
-    Without any such key, engines take the sliding-window layers to be the causal ones.
+    None leaves it to the engines, which then take the sliding-window layers to be the causal ones.
     """
     causal = set(shape.causal_layers)
     if not causal:
-        return {"is_causal": False} if shape.sliding_layers else {}
+        return False if shape.sliding_layers else None
     if len(causal) == shape.num_layers:
-        return {"is_causal": True}
+        return True
     if causal != set(shape.sliding_layers):
         raise UserError(
             "Engines serve a drafter whose causal layers are none, all or the sliding ones, and no"
             " other."
         )
-    return {}
+    return None
 
 
 # Reading config.json

@@ -46,12 +46,14 @@ EXTRA_TENSORS = {
     },
 }
 SHARED = {"block_size": 4, "mask_token_id": 280, "target_layer_ids": [1, 3]}
+# llama.cpp's converter gives a drafter that states no scale that of a Gemma target.
+NESTED = {**SHARED, "input_embedding_scale": 1}
 KEYS = {
-    "dflash": {"architectures": ["DFlashDraftModel"], "dflash_config": SHARED},
-    "dflash2": {"architectures": ["DFlash2DraftModel"], "dflash_config": {**SHARED, **VARIANTS["dflash2"]}},
+    "dflash": {"architectures": ["DFlashDraftModel"], "dflash_config": NESTED},
+    "dflash2": {"architectures": ["DFlash2DraftModel"], "dflash_config": {**NESTED, **VARIANTS["dflash2"]}},
     "dspark": {
         "architectures": ["Qwen3DSparkModel"],
-        "dflash_config": SHARED,
+        "dflash_config": NESTED,
         "markov_rank": 6,
         "markov_head_type": "vanilla",
         "sample_from_anchor": True,
@@ -90,6 +92,20 @@ def test_the_export_has_the_names_and_keys_that_engines_read(tmp_path, variant):
     expected = {**common, **SHARED, **KEYS[variant], "use_sliding_window": False, "sliding_window": 1024}
     assert {key: config[key] for key in expected} == expected
     assert AutoConfig.from_pretrained(tmp_path).rope_parameters == {"rope_type": "default", "rope_theta": 321.0}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("sliding", "causal", "said"), [((0, 1), (), False), ((1,), (), False), ((0, 1), (0, 1), True), ((1,), (1,), None)]
+)
+def test_a_window_is_stated_in_every_engines_spelling(tmp_path, variant, sliding, causal, said):
+    drafter = make_drafter(variant, sliding_window=6, sliding_layers=sliding, causal_layers=causal)
+    source = export(drafter, tmp_path)
+    config = AutoConfig.from_pretrained(source)
+    assert config.sliding_window == 6
+    assert [kind == "sliding_attention" for kind in config.layer_types] == [0 in sliding, 1 in sliding]
+    assert getattr(config, "is_causal", None) is config.dflash_config.get("causal") is said
+    assert read_shape(source) == drafter.shape
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -22,6 +22,17 @@ def folder_of_878186c(tmp_path, monkeypatch, store):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
 
 
+def config_of(export):
+    return json.loads(Path(export, "config.json").read_text())
+
+
+def exported_today(export):
+    """The config of a release's export, with the embedding scale of 1 that is now stated."""
+    config = config_of(export)
+    config["dflash_config"].setdefault("input_embedding_scale", 1.0)
+    return config
+
+
 def written_today(stored):
     """The bytes of a release's greedy responses, with the sampling that `generate` now adds to each line."""
     return stored.read_bytes().replace(b"}\n", b',"sampling_params":{"temperature":0.0,"top_p":1.0}}\n')

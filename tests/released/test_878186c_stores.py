@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import ds_dflash
 from tests.jobs import distance
 from tests.released import documented
-from tests.released.conftest import PROMISES, STORED, written_today
+from tests.released.conftest import PROMISES, STORED, config_of, exported_today, written_today
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder_of_878186c")]
 ROUNDING = 1e-4
@@ -53,7 +53,7 @@ def test_a_run_stopped_on_two_drafter_ranks_reaches_the_uninterrupted_weights(ca
     result = ds_dflash.fit(config("run.yaml", "stopped", *PROMISES["variants"]["dflash2"]))
 
     assert distance(weights(result.drafter), weights("exports/dflash2")) < ROUNDING
-    assert (result.drafter / "config.json").read_text() == Path("exports/dflash2/config.json").read_text()
+    assert config_of(result.drafter) == exported_today("exports/dflash2")
     ended = checkpoint("stopped", 4)
     assert ended["run"] == began["run"]
     assert ended["settings"]["data_fingerprint"] == began["settings"]["data_fingerprint"]
@@ -134,7 +134,7 @@ def test_sync_sends_a_runs_whole_history_to_another_store(store, run, status):
 def test_a_checkpoint_exports_what_it_exported_then():
     export = ds_dflash.export("finished/checkpoints/step-4", "again")
     assert distance(weights(export), weights("finished/drafter")) == 0
-    assert (export / "config.json").read_text() == Path("finished/drafter/config.json").read_text()
+    assert config_of(export) == exported_today("finished/drafter")
 
 
 @pytest.mark.parametrize("variant", PROMISES["variants"])

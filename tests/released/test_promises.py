@@ -15,7 +15,7 @@ from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests import tiny
 from tests.jobs import REPOSITORY, Job, distance
 from tests.released import surface
-from tests.released.conftest import written_today
+from tests.released.conftest import config_of, exported_today, written_today
 
 STORED = REPOSITORY / "tests/fixtures/released"
 PROMISES = json.loads((STORED / "promises.json").read_text())
@@ -81,7 +81,7 @@ def test_a_seeded_run_writes_what_it_wrote_then(home, variant):
     folder = Job(Path("run.yaml"), home / "out", 1, settings).start().wait().folder
     then = home / "exports" / variant
     assert distance(weights(folder / "drafter"), weights(then)) < ROUNDING
-    assert (folder / "drafter/config.json").read_text() == (then / "config.json").read_text()
+    assert config_of(folder / "drafter") == exported_today(then)
     assert set(surface.output_files(folder)) >= set(PROMISES["output_files"])
     assert set(surface.metric_names(folder)) >= set(PROMISES["metric_names"])
 
