@@ -83,18 +83,50 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
             f"With {' or '.join(engines)}, this drafter accepts far fewer tokens: it was trained "
             f"with an embedding scale of {shape.embedding_scale:.4g}, and there it gets another."
         )
-    if shape.variant == "dflash" and shape.sliding_layers:
-        warnings.append("transformers lets sliding layers see one position more than in training.")
-    if 0 < len(shape.causal_layers) < shape.num_layers:
+    engines = _causality_mismatches(shape)
+    if engines:
         warnings.append(
-            "transformers and llama.cpp ignore that this drafter's sliding layers are causal in a"
-            " block."
-        )
-    if 0 < len(shape.sliding_layers) < shape.num_layers:
-        warnings.append(
-            "vLLM needs its V2 model runner, the default on a GPU, to mix sliding and full layers."
+            f"With {' or '.join(engines)}, this drafter may accept fewer tokens: layers that were"
+            " trained to be causal in a block see all of it there."
         )
     return warnings
+
+
+def _causality_mismatches(shape: DrafterShape) -> list[str]:
+    """List the engines in which this drafter's causal layers see their whole block."""
+    engines = []
+    if shape.causal_layers and shape.variant == "dflash":
+        engines.append(TRANSFORMERS)
+    # llama.cpp has one setting for all layers.
+    if 0 < len(shape.causal_layers) < shape.num_layers:
+        engines.append("llama.cpp")
+    return engines
+
+
+def window_notes(shape: DrafterShape, engine: str) -> list[str]:
+    """Say what a user of ``engine`` should know about this drafter's sliding window.
+
+    These are not warnings: each is about an older release, or about a few keys at the window's far
+    edge, which hardly change what is accepted.
+    """
+    if not shape.sliding_layers:
+        return []
+    notes = []
+    if engine == VLLM and len(shape.sliding_layers) < shape.num_layers:
+        notes.append(
+            "This drafter mixes sliding and full layers, for which an older vLLM may ask you to set"
+            " VLLM_USE_V2_MODEL_RUNNER=1."
+        )
+    if engine == SGLANG and not set(shape.sliding_layers) <= set(shape.causal_layers):
+        notes.append(
+            "Use SGLang 0.5.18 or later. Earlier releases make this drafter's sliding layers causal"
+            " in a block, unlike its training."
+        )
+    if engine == TRANSFORMERS:
+        notes.append(
+            "In transformers, the drafter's window is one position wider than in training."
+        )
+    return notes
 
 
 def scale_mismatches(shape: DrafterShape, family: str | None) -> list[str]:

@@ -127,17 +127,19 @@ def test_the_users_text_stays_text(tmp_path):
         ("dflash2", {}, "transformers cannot serve DFlash2"),
         ("dspark", {}, "dflash package cannot serve DSpark"),
         ("dflash", {"embedding_scale": 48.0}, "embedding scale of 48"),
-        ("dflash", {"sliding_window": 6, "sliding_layers": (0, 1)}, "one position more"),
-        ("dflash", {"sliding_window": 6, "sliding_layers": (0,)}, "V2 model runner"),
-        ("dflash", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "causal"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "transformers or llama.cpp,"),
+        ("dflash2", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "With llama.cpp,"),
+        ("dflash", {"causal_layers": (0, 1)}, "With transformers,"),
     ],
 )
 def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
     assert warning in model_card(make_shape(variant, **changes), "owner/model", {})
 
 
-def test_the_default_drafter_suits_every_engine():
-    assert engine_warnings(make_shape(), "qwen3") == []
+@pytest.mark.parametrize("layers", [(), (0,), (0, 1)])
+def test_a_plain_drafter_suits_every_engine_with_or_without_a_window(layers):
+    shape = make_shape(sliding_window=6 if layers else None, sliding_layers=layers)
+    assert engine_warnings(shape, "qwen3") == []
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,14 @@ def test_a_sharded_checkpoint_of_the_package_loads(target_model, tmp_path, varia
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("qwen3", {}), ("gemma3_text", {"embedding_scale": 32**0.5}), ("qwen3", WINDOW)]
+    ("family", "changes"),
+    [
+        ("qwen3", {}),
+        ("gemma3_text", {"embedding_scale": 32**0.5}),
+        ("qwen3", WINDOW),
+        ("qwen3", {**WINDOW, "sliding_layers": (1,)}),
+        ("qwen3", {**WINDOW, "causal_layers": (0, 1)}),
+    ],
 )
 def test_the_cards_transformers_code_gives_our_draft_tokens(
     tiny_target, target_model, tmp_path, monkeypatch, family, changes
@@ -149,9 +156,9 @@ def test_the_cards_transformers_code_gives_our_draft_tokens(
     prompt, target = names["inputs"]["input_ids"], names["target"]
     with verified_drafts(target) as theirs:
         target.generate(prompt, assistant_model=names["drafter"], speculation_type="dflash", max_new_tokens=16)
-    if changes == WINDOW:
-        # As the card warns.
-        drafter = make_drafter(**{**WINDOW, "sliding_window": 7})
+    if "sliding_window" in changes:
+        # As the card says, its window is one position wider, and no layer is causal.
+        drafter = make_drafter(**{**changes, "sliding_window": 7, "causal_layers": ()})
     ours = speculate(target_model(family), drafter, prompt[0].tolist(), 10)
     assert [to_stop(one.draft) for one in ours.rounds] == [to_stop(one) for one in theirs[1 : 1 + len(ours.rounds)]]
     assert ours.tokens == names["output"][0, prompt.shape[1] :][:10].tolist()
