@@ -22,7 +22,13 @@ from ds_dflash.config.arguments import (
     add_machine_arguments,
     refuse_secrets,
 )
-from ds_dflash.config.evaluation import BelowThreshold, EvalOptions, flag, validate_options
+from ds_dflash.config.evaluation import (
+    BelowThreshold,
+    EvalOptions,
+    flag,
+    override_remedy,
+    validate_options,
+)
 from ds_dflash.config.load import IGNORE_TRAIN, load_config
 from ds_dflash.errors import UserError
 from ds_dflash.planning.gpus import GPUS
@@ -30,6 +36,8 @@ from ds_dflash.redaction import redact, without_values
 from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
 
 _HOW_TO_TRAIN = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
+_EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size")
+"""The options of ``eval`` that take several words."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,6 +89,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] == "train":
         parser.error(_HOW_TO_TRAIN)
     args, rest = parser.parse_known_args(argv)
+    if args.run is _run_eval:
+        # A flag that takes several words would take an override for one more.
+        listed = [word for name in _EVAL_LISTS for word in getattr(args, name) or ()]
+        remedy = override_remedy(rest + listed)
+        if remedy:
+            parser.error(remedy)
     if not rest:
         return args
     # argparse takes only the first run of positional arguments, but overrides may stand on both
@@ -262,7 +276,7 @@ def _eval_flag_options(name: str) -> dict[str, Any]:
         return {"type": _parse_json, "metavar": "JSON"}
     if name in ("trust_remote_code", "no_compile", "shuffle"):
         return {"action": "store_true", "default": None}
-    if name in ("drafter", "prompts", "draft_tokens", "batch_size"):
+    if name in _EVAL_LISTS:
         return {"action": "extend", "nargs": "+"}
     if name == "mlflow":
         return {"nargs": "?", "const": "", "metavar": "URI"}

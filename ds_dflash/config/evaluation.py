@@ -1,6 +1,7 @@
 """The options of ``eval``. Each is a flag of the command and an argument of ``evaluate``."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -23,6 +24,7 @@ from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.config.load import IGNORE_TRAIN, describe_fault, load_config, paths_as_text
 from ds_dflash.config.models import Precision
 from ds_dflash.config.parsing import check_size
+from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Folder, NameOrFolder, Section, SourceName
 from ds_dflash.errors import UserError
 from ds_dflash.redaction import is_http_url, split_secrets
@@ -182,6 +184,14 @@ class EvalOptions(Section):
             names["target.trust_remote_code=true"] = flag("trust_remote_code")
         return names
 
+    @field_validator("draft_tokens", "batch_size", mode="before")
+    @classmethod
+    def _has_no_commas(cls, given: Any) -> Any:
+        words = given if isinstance(given, list) else [given]
+        if any(isinstance(word, str) and "," in word for word in words):
+            raise ValueError("write numbers without commas, and several with spaces, as in 1 8")
+        return given
+
     @field_validator("per_prompt")
     @classmethod
     def _is_new_file(cls, path: Path | None) -> Path | None:
@@ -256,6 +266,20 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
     if not options.prompts:
         _check_held_out_is_meant(flags)
     return options
+
+
+def override_remedy(words: Iterable[str]) -> str | None:
+    """If one of the words is a ``section.key=value`` of a run, say what ``eval`` takes for it."""
+    options = {key: option for option, key in _CONFIG_KEYS.items()}
+    options["generate.max_new_tokens"] = "max_new_tokens"
+    keys = {key for key, _ in RunConfig.dotted_fields()}
+    for word in words:
+        key, equals, _ = word.partition("=")
+        # A data set's folder may have such a name.
+        if equals and key in keys and not os.path.lexists(word):
+            remedy = f"give {flag(options[key])}" if key in options else "put it in the --config"
+            return f"eval takes no section.key=value; for {key}, {remedy}"
+    return None
 
 
 def _check_held_out_is_meant(flags: Mapping[str, Any]) -> None:

@@ -45,7 +45,7 @@ class GivenDrafter:
             self._source = cleanup.enter_context(TemporaryDirectory())
             export(Path(name), Path(self._source))
         self.shape = read_shape(self._source)
-        with explained(f"{options.name('drafter')} {name}", UserError):
+        with explained(f"The drafter {name}", UserError):
             check_fit(self.shape, target.hf_config)
             lengths = [check_draft_tokens(self.shape, each) for each in options.draft_tokens]
         self.draft_lengths = lengths or [self.shape.draft_tokens]

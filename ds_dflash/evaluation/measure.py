@@ -229,11 +229,12 @@ class Comparison:
             for slot in range(draft_tokens)
         ]
         lossless, text_notes = self.compare_texts(drafted)
-        one_sequence = self._cached_pace(None, _NO_DRAFTS, 1)
-        bandwidth_share = one_sequence.rounds_per_s / limit_tokens_per_s(self.target)
+        bandwidth_share = self._bandwidth_share()
 
         case = f"with drafts of {draft_tokens}, {batch_size} at a time"
-        notes = [*dict.fromkeys(self._notes), _bandwidth_note(bandwidth_share)]
+        notes = list(dict.fromkeys(self._notes))
+        if figures["recommended_draft_tokens"]:
+            notes.append(self.bandwidth_note())
         if figures["speedup"] <= 1:
             notes.append(_no_speedup_note(case, figures["accepted_length"], figures["speedup"]))
         drafts = _Drafts(draft_tokens, draft_tokens, draft_sampling)
@@ -257,6 +258,24 @@ class Comparison:
             bandwidth_share=bandwidth_share,
             by_category=self._by_category(drafted),
         )
+
+    def bandwidth_note(self) -> str:
+        """Say whether a speed-up that was measured here should carry over to other engines."""
+        share = self._bandwidth_share()
+        finding = (
+            f"Plain decoding of one sequence ran at {share:.0%} of the limit that this device's "
+            "memory bandwidth sets"
+        )
+        if share >= _NEAR_THE_LIMIT:
+            return f"{finding}, so no engine is much faster, and the speed-up should carry over."
+        return (
+            f"{finding}, so a faster engine may gain less from the drafter. The accepted length "
+            "carries over."
+        )
+
+    def _bandwidth_share(self) -> float:
+        one_sequence = self._cached_pace(None, _NO_DRAFTS, 1)
+        return one_sequence.rounds_per_s / limit_tokens_per_s(self.target)
 
     def _engine(
         self,
@@ -359,19 +378,6 @@ def _halfway(drafted: Sequence[Request]) -> list[list[int]]:
         for request in drafted
         if request.rounds
     ]
-
-
-def _bandwidth_note(share: float) -> str:
-    finding = (
-        f"Plain decoding of one sequence ran at {share:.0%} of the limit that this device's memory "
-        "bandwidth sets"
-    )
-    if share >= _NEAR_THE_LIMIT:
-        return f"{finding}, so no engine is much faster, and the speed-up should carry over."
-    return (
-        f"{finding}, so a faster engine may gain less from the drafter. The accepted length "
-        "carries over."
-    )
 
 
 def _no_speedup_note(case: str, length: float, speedup: float) -> str:

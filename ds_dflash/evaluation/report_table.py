@@ -8,10 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.evaluation.verdicts import EvalReport, fastest
-from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
+from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, evidence_caveats, why_not_advised
 from ds_dflash.terminal import plural, printable, printable_lines
 
 _BAR_WIDTH = 30
@@ -64,7 +63,7 @@ def _show_one(report: EvalReport) -> None:
 
     console.print(figures, slots, *_category_tables([report]))
     advice = f"{_advice(report)} Give several --draft-tokens to compare draft lengths."
-    for note in [_INTERVALS, *report.notes, advice]:
+    for note in [_INTERVALS, *_notes(report), advice]:
         console.print(printable_lines(note), soft_wrap=True)
 
 
@@ -95,7 +94,7 @@ def _show_comparison(reports: Sequence[EvalReport]) -> None:
     console.print(heading, soft_wrap=True)
     console.print(table, *_category_tables(reports))
     notes = [_INTERVALS, *map(_advice, reports)]
-    notes += [note for report in reports for note in report.notes]
+    notes += [note for report in reports for note in _notes(report)]
     for note in dict.fromkeys(notes):
         console.print(printable_lines(note), soft_wrap=True)
     console.print()
@@ -131,9 +130,11 @@ def _show_command(reports: Sequence[EvalReport], on_source: str) -> None:
     """Print the command that serves the fastest drafter on one prompt set, with its figures."""
     console = _console()
     best = fastest(reports)
+    for caveat in evidence_caveats((best or reports[0]).serving):
+        console.print(f"warning: {caveat}", soft_wrap=True)
     if best is None:
         console.print(
-            f"No drafter is faster than plain decoding{on_source} by "
+            f"No drafter is clearly faster than plain decoding{on_source} by "
             f"{WORTHWHILE_SPEEDUP - 1:.0%} or more, so serve the target without one.",
             soft_wrap=True,
         )
@@ -144,11 +145,18 @@ def _show_command(reports: Sequence[EvalReport], on_source: str) -> None:
     for figures in best.serving:
         speedup = f"{figures['speedup']:.2f}x {_range(figures['speedup_interval'], 2)}"
         tokens = figures["recommended_draft_tokens"]
-        outcome = f"drafts of {tokens}, {speedup}" if tokens else "no drafts"
+        outcome = f"drafts of {tokens}, {speedup}"
+        if not tokens:
+            outcome = f"no drafts, as {why_not_advised(figures)}"
         console.print(f"  {figures['batch_size']} at a time: {outcome}", soft_wrap=True)
     if len(best.serving) == 1:
         console.print("  Give several --batch-size to find where it stops paying.", soft_wrap=True)
     console.print(printable_lines(best.serve_command), soft_wrap=True)
+
+
+def _notes(report: EvalReport) -> list[str]:
+    """The report's notes, but for those that are shown with the verdict."""
+    return [note for note in report.notes if note not in evidence_caveats(report.serving)]
 
 
 def _category_tables(reports: Sequence[EvalReport]) -> list[Table]:
@@ -184,8 +192,7 @@ def _range(interval: Sequence[float] | None, digits: int) -> str:
 
 def _setting(report: EvalReport) -> str:
     settings = report.settings
-    sampling = Sampling(settings["temperature"], settings["top_p"], settings["top_k"])
-    parts = [f"{sampling.describe()} (from {settings['sampling_from']})"]
+    parts = [f"{settings['sampling']} (from {settings['sampling_from']})"]
     if report.lossless is None:
         parts.append(f"{report.draft_sampling} drafts")
     parts.append(f"up to {settings['max_new_tokens']} tokens")
@@ -198,8 +205,9 @@ def _title(report: EvalReport) -> str:
 
 
 def _advice(report: EvalReport) -> str:
+    (figures,) = (each for each in report.serving if each["batch_size"] == report.batch_size)
     best = report.recommended_draft_tokens
-    choice = f"{best} draft tokens" if best else "no drafter"
+    choice = f"{best} draft tokens" if best else f"no drafter, as {why_not_advised(figures)}"
     return f"Recommended for {report.batch_size} at a time: {choice}."
 
 

@@ -8,14 +8,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ds_dflash.config.evaluation import BelowThreshold, EvalOptions
-from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
@@ -28,9 +26,9 @@ from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.evaluation.server.runner import ServerEvaluation
 from ds_dflash.evaluation.tuning import Tuner
-from ds_dflash.evaluation.verdicts import EvalReport, Pairing, compare, shortfalls
+from ds_dflash.evaluation.verdicts import EvalReport, Pairing, command_shortfalls, compare
 from ds_dflash.evaluation.workload import SamplingSummary, Workload, target_of
-from ds_dflash.exports.advice import Advice
+from ds_dflash.exports.advice import Advice, evidence_caveats
 from ds_dflash.redaction import without_text
 from ds_dflash.terminal import Terminal, plural
 
@@ -139,18 +137,12 @@ class _Evaluation:
             source: workload.comparison(model, prompt_set.prompts)
             for source, prompt_set in workload.prompt_sets.items()
         }
-        done = count(1)
-
-        def show_progress() -> None:
-            self._terminal.progress("response", next(done))
-
+        progress = self._terminal.progress
         for given in self._drafters:
             drafter = given.load(model)
             for source, comparison in comparisons.items():
                 longest = max(given.draft_lengths)
-                tuner = Tuner(
-                    comparison, drafter, show_progress, self._options.draft_sampling, longest
-                )
+                tuner = Tuner(comparison, drafter, progress, self._options.draft_sampling, longest)
                 yield from self._reports(given, source, comparison, tuner)
 
     def without_users_text(self, report: EvalReport) -> EvalReport:
@@ -177,6 +169,7 @@ class _Evaluation:
             *sampling.notes,
             *self._workload.notes(),
             *([obstacle] if obstacle else []),
+            *evidence_caveats(serving),
         ]
         command = given.serve_command(Advice.of(serving))
 
@@ -188,11 +181,7 @@ class _Evaluation:
             for batch_size in options.batch_size:
                 report = tuner.report(draft_tokens, batch_size)
                 figures = served[batch_size]
-                name = (
-                    f"{given.name} on {source}, with drafts of {figures['draft_tokens']} and "
-                    f"{batch_size} at a time,"
-                )
-                missed = shortfalls(options, name, figures["accepted_length"], figures["speedup"])
+                missed = command_shortfalls(options, f"{given.name} on {source}", figures)
                 yield replace(
                     EvalReport(**vars(report)),
                     notes=report.notes + notes,
@@ -215,8 +204,7 @@ class _Evaluation:
         settings = options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
         if options.revision is not None:
             settings["revision"] = options.revision
-        settings |= {key: getattr(sampling.commonest, key) for key in SAMPLING_KEYS}
-        settings["sampling_from"] = sampling.origin
+        settings |= sampling.settings()
         return settings | {"device": str(self._device), "precision": self._precision}
 
     def _per_prompt_record(self, source: str, request: Request) -> dict[str, Any]:

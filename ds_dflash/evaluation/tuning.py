@@ -1,6 +1,8 @@
 """Finding, by measurement, how a drafter is best served: its drafts' sampling and lengths."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
 
 from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
@@ -12,27 +14,31 @@ from ds_dflash.exports.advice import (
     ServingFigures,
     advise,
     better_draft_sampling,
+    describe_drafts,
 )
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being decoded, how many responses have ended, and how many there will be."""
 
 
 class Tuner:
     """Measures one drafter on a ``Comparison``'s prompts. No setting is decoded or timed twice.
 
-    ``advance`` is called for each response that is decoded. If no ``draft_sampling`` is given, the
-    better one is found, with drafts of ``draft_tokens`` or else of the drafter's own length.
+    If no ``draft_sampling`` is given, the better one is found, with drafts of ``draft_tokens`` or
+    else of the drafter's own length.
     """
 
     def __init__(
         self,
         comparison: Comparison,
         drafter: Drafter,
-        advance: Callable[[], None] = lambda: None,
+        progress: Progress = lambda *_: None,
         draft_sampling: DraftSampling | None = None,
         draft_tokens: int | None = None,
     ) -> None:
         self._comparison = comparison
         self._drafter = drafter
-        self._advance = advance
+        self._progress = progress
         self._responses: dict[tuple[int, int, DraftSampling], list[Request]] = {}
         self.notes: list[str] = []
         """What the user should know of the choices."""
@@ -51,8 +57,7 @@ class Tuner:
         report = self._comparison.report(
             self._drafter, self.responses(draft_tokens), batch_size, self.draft_sampling
         )
-        report.notes.extend(self.notes)
-        return report
+        return replace(report, notes=list(dict.fromkeys(report.notes + self.notes)))
 
     def serving(self, lengths: Sequence[int], batch_sizes: Sequence[int]) -> list[ServingFigures]:
         """Choose among the draft ``lengths``, and return the figures at each batch size.
@@ -94,6 +99,8 @@ class Tuner:
                 "Where the command turns the drafter off, the server still keeps its cache, and is "
                 "a little slower than one without it."
             )
+        if advice.pays:
+            self.notes.append(self._comparison.bandwidth_note())
         return serving
 
     def _note_better_command(self, alone: Sequence[ServingFigures], shared_speedup: float) -> None:
@@ -112,8 +119,15 @@ class Tuner:
     def _decode(self, proposed: int, verified: int, sampling: DraftSampling) -> list[Request]:
         key = (proposed, verified, sampling)
         if key not in self._responses:
+            kind = f"{sampling} " if self._comparison.is_sampled else ""
+            label = f"Decoding with {kind}{describe_drafts(verified, proposed)}: response"
+            done = count(1)
+
+            def advance() -> None:
+                self._progress(label, next(done), len(self._comparison.prompts))
+
             self._responses[key] = self._comparison.decode(
-                self._drafter, verified, self._advance, sampling, proposed
+                self._drafter, verified, advance, sampling, proposed
             )
         return self._responses[key]
 

@@ -8,6 +8,7 @@ from typing import TypedDict
 from ds_dflash.config.evaluation import EvalOptions, flag
 from ds_dflash.evaluation.intervals import Samples, paired_ratio
 from ds_dflash.evaluation.measure import Report
+from ds_dflash.exports.advice import ServingFigures, describe_drafts, why_not_advised
 
 
 class Pairing(TypedDict):
@@ -61,6 +62,24 @@ def shortfalls(
         for name, value, option, least in checks
         if least is not None and value is not None and value < least
     ]
+
+
+def command_shortfalls(options: EvalOptions, subject: str, figures: ServingFigures) -> list[str]:
+    """Say which thresholds the serving command misses at the batch size of ``figures``.
+
+    Where it drafts nothing it gives no speed-up, whatever the drafts that were tried gave.
+    """
+    load = f"{figures['batch_size']} at a time"
+    drafts = describe_drafts(figures["draft_tokens"], figures["proposed_tokens"])
+    case = f"{subject}, with {drafts} and {load},"
+    missed = shortfalls(options, case, figures["accepted_length"], figures["speedup"])
+    least = options.min_speedup
+    if not figures["recommended_draft_tokens"] and least and 1 <= least <= figures["speedup"]:
+        missed.append(
+            f"No drafts are advised for {subject} with {load}, so --min-speedup {least:g} is not "
+            f"met: {why_not_advised(figures)}."
+        )
+    return missed
 
 
 def _rounded_down(value: float) -> str:

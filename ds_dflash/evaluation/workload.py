@@ -27,9 +27,11 @@ from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.target.location import GENERATION_CONFIG
 from ds_dflash.target.model import Target
+from ds_dflash.terminal import plural
 
 HELD_OUT = "held-out conversations"
 """The name of the prompt set that a run gives when no source is named."""
+_SAMPLINGS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,16 @@ class SamplingSummary:
     """How a set of requests is sampled, for the report."""
 
     commonest: Sampling
+    description: str
+    """The requests' one sampling in words, or that they have several."""
     origin: str
-    """Where its values come from, in words."""
+    """Where the values come from, in words."""
     notes: list[str]
+
+    def settings(self) -> dict[str, Any]:
+        """Its part of a report's ``settings``."""
+        values = {key: getattr(self.commonest, key) for key in SAMPLING_KEYS}
+        return values | {"sampling": self.description, "sampling_from": self.origin}
 
 
 class Workload:
@@ -64,21 +73,21 @@ class Workload:
         return request_sampling(self._stated(prompt) | self._options.given_sampling, self.target)
 
     def sampling_summary(self, prompts: Sequence[Prompt]) -> SamplingSummary:
-        samplings = [self.sampling_of(prompt) for prompt in prompts]
-        counts = Counter(samplings)
-        commonest, count = counts.most_common(1)[0]
-        origins = self._origins(prompts[samplings.index(commonest)])
+        counts = Counter(map(self.sampling_of, prompts))
+        commonest = counts.most_common(1)[0][0]
+        origins = [self._origins(prompt) for prompt in prompts]
+        description = commonest.describe()
         notes = []
-        if not origins:
-            notes.append(
-                f"Neither the requests nor {GENERATION_CONFIG} state a sampling, so decoding was "
-                "greedy. A server samples such requests at temperature 1, and then accepts fewer "
-                "draft tokens: give the --temperature that you will serve with."
-            )
         if len(counts) > 1:
+            description = f"{len(counts):,} different samplings"
+            notes.append(f"Each request was decoded with its own sampling: {_shares(counts)}.")
+        unstated = origins.count([])
+        if unstated:
             notes.append(
-                f"The requests have {len(counts):,} different samplings, and each was decoded with "
-                f"its own. The settings show that of {count:,} of the {len(prompts):,}."
+                f"For {unstated:,} of {plural(len(prompts), 'request')}, neither the request nor "
+                f"{GENERATION_CONFIG} states a sampling, so decoding was greedy. A server samples "
+                "such requests at temperature 1, and then accepts fewer draft tokens: give the "
+                "--temperature that you will serve with."
             )
         given = self._options.given_sampling
         unsupported = dict.fromkeys(
@@ -91,7 +100,8 @@ class Workload:
                 f"The requests or {GENERATION_CONFIG} set {', '.join(list(unsupported)[:5])}, "
                 "which our decoder does not apply. A server that does may accept fewer tokens."
             )
-        return SamplingSummary(commonest, " and ".join(origins) or "the default", notes)
+        names = dict.fromkeys(name for each in origins for name in each or ["the default"])
+        return SamplingSummary(commonest, description, " and ".join(names), notes)
 
     def notes(self) -> list[str]:
         """The warnings about the chat template, which hold for all prompt sets."""
@@ -190,6 +200,15 @@ def target_of(options: EvalOptions) -> Target:
             trust_remote_code=options.trust_remote_code,
         )
     )
+
+
+def _shares(counts: Counter[Sampling]) -> str:
+    shown = counts.most_common(_SAMPLINGS_SHOWN)
+    shares = [f"{sampling.describe()} for {count:,}" for sampling, count in shown]
+    rest = counts.total() - sum(count for _, count in shown)
+    if rest:
+        shares.append(f"others for {rest:,}")
+    return "; ".join(shares)
 
 
 def _states_any(stated: Mapping[str, Any]) -> bool:

@@ -107,11 +107,26 @@ def advise(speedup: Speedup, lengths: Sequence[int], batch_sizes: Sequence[int])
         for size in sorted(batch_sizes)
     }
 
+    def best_in_block(proposed: int, size: int) -> int:
+        def gain(tokens: int) -> float:
+            return speedup(proposed, tokens, size)
+
+        best = max(min(winners[size], proposed), proposed, key=gain)
+        if gain(best) >= WORTHWHILE_SPEEDUP:
+            return best
+        # A length that does not pay as a block of its own costs more yet in a longer one.
+        others = [
+            tokens
+            for tokens in lengths
+            if tokens < proposed and speedup(tokens, tokens, size) >= WORTHWHILE_SPEEDUP
+        ]
+        return max([best, *others], key=gain)
+
     def with_block(proposed: int) -> tuple[float, Advice]:
         chosen = {}
         product = 1.0
-        for size, winner in winners.items():
-            tokens = min(winner, proposed)
+        for size in winners:
+            tokens = best_in_block(proposed, size)
             gain = speedup(proposed, tokens, size)
             pays = gain >= WORTHWHILE_SPEEDUP
             chosen[size] = tokens if pays else 0
@@ -126,6 +141,37 @@ def advise(speedup: Speedup, lengths: Sequence[int], batch_sizes: Sequence[int])
     if not blocks:
         return Advice(max(winners.values()), dict.fromkeys(winners, 0))
     return max(map(with_block, sorted(blocks)), key=lambda scored: scored[0])[1]
+
+
+def describe_drafts(draft_tokens: int, proposed_tokens: int) -> str:
+    """Write a draft length as in "drafts of 3", or "drafts of 3 out of 7 proposed"."""
+    block = f" out of {proposed_tokens} proposed" if proposed_tokens > draft_tokens else ""
+    return f"drafts of {draft_tokens}{block}"
+
+
+def why_not_advised(figures: ServingFigures) -> str:
+    """Give the figure for which the command has no drafts at a batch size, as a clause."""
+    drafts = describe_drafts(figures["draft_tokens"], figures["proposed_tokens"])
+    speedup = with_interval(figures["speedup"], figures["speedup_interval"], "x")
+    reason = "may be chance"
+    if figures["speedup"] < WORTHWHILE_SPEEDUP:
+        reason = f"is below the {WORTHWHILE_SPEEDUP}x that pays"
+    return f"{drafts} gave {speedup}, which {reason}"
+
+
+def evidence_caveats(serving: Sequence[ServingFigures]) -> list[str]:
+    """Warn if the advice rests on a speed-up whose interval does not rule out a slow-down."""
+    sizes = [
+        str(figures["batch_size"])
+        for figures in serving
+        if figures["speedup"] >= WORTHWHILE_SPEEDUP and figures["speedup_interval"][0] <= 1
+    ]
+    if not sizes:
+        return []
+    return [
+        f"There is too little evidence to be sure of a speed-up for {', '.join(sizes)} at a time: "
+        "its interval reaches below 1. Measure more conversations, 30 or so, on an idle device."
+    ]
 
 
 def with_interval(value: float, interval: Sequence[float] | None, unit: str = "") -> str:

@@ -40,8 +40,8 @@ Figures = Mapping[str, float | int | str]
 STARTED_FROM = "Started from"
 """The label of the figure that names the drafter from which a warm start began."""
 _VLLM_VERSIONS = (
-    "Such commands have run with vLLM 0.36. Before 0.29, probabilistic drafts shift the target's"
-    " distribution, so do not use them there."
+    "Commands of this form have run with vLLM 0.36, for other drafters and a Llama target. Before"
+    " 0.29, probabilistic drafts shift the target's distribution, so do not use them there."
 )
 _MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
@@ -100,12 +100,13 @@ def model_card(
     settings: Mapping[str, Any] = {},
     serving: Sequence[ServingFigures] = (),
     draft_sampling: DraftSampling = "greedy",
+    caveats: Sequence[str] = (),
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
     ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
     adapter. ``serving`` is what the proof found, which decides the commands' settings. Without
-    it they draft the whole block, with ``draft_sampling``.
+    it they draft the whole block, with ``draft_sampling``. The ``caveats`` qualify its verdict.
     """
     model = _ModelName.publishable(target, revision)
     advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
@@ -115,6 +116,7 @@ def model_card(
         *_first_commands(model),
         "## Serve it",
         *_verdict(serving),
+        *(f"**Note.** {caveat}" for caveat in caveats),
         *_serving(shape, model, family, adapter_base, advice),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -166,13 +168,13 @@ def _tables(
     paragraphs = []
     if figures:
         cells = {_cell(label): _figure(value) for label, value in figures.items()}
-        paragraphs += [
-            "## Measured",
-            _table("Figure", cells),
-            *_speedups(serving),
+        limits = (
             "These figures hold for prompts like those of its training. On others it accepts less,"
-            " and may be slower than no drafter. A faster engine may gain less from it.",
-        ]
+            " and may be slower than no drafter."
+        )
+        if serving and Advice.of(serving).pays:
+            limits += " A faster engine may gain less from it."
+        paragraphs += ["## Measured", _table("Figure", cells), *_speedups(serving), limits]
     if settings:
         cells = {_code(key): _setting(value) for key, value in settings.items()}
         paragraphs += ["## Training", _table("Setting", cells)]

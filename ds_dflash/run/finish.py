@@ -9,7 +9,7 @@ from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
-from ds_dflash.exports.advice import Advice, ServingFigures, with_interval
+from ds_dflash.exports.advice import Advice, ServingFigures, describe_drafts, with_interval
 from ds_dflash.exports.files import CARD
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.proof import Proof
@@ -162,13 +162,13 @@ class _Exports:
             lines += [("best", _describe_serving(each)) for each in self._serving(self._best_step)]
         return lines
 
-    def to_serve(self) -> tuple[Path, list[ServingFigures]]:
-        """The last step's export and its figures, or the best step's if only that one pays."""
+    def to_serve(self) -> tuple[Path, dict[str, Any] | None]:
+        """The last step's export and its report, or the best step's if only that one pays."""
         last = self._serving(self._last_step)
         best = self._serving(self._best_step)
         if last and best and Advice.of(best).pays and not Advice.of(last).pays:
-            return self._folder.best, best
-        return self._folder.drafter, last
+            return self._folder.best, self._measured(self._best_step)
+        return self._folder.drafter, self._measured(self._last_step)
 
     def results(self) -> dict[str, Any]:
         """Fields of ``fit``'s result."""
@@ -180,6 +180,9 @@ class _Exports:
             results["decoded_accepted_length"] = report.accepted_length
             results["speedup"] = report.speedup
         return results
+
+    def _measured(self, step: int | None) -> dict[str, Any] | None:
+        return vars(self._reports[step]) if step in self._reports else None
 
     def _serving(self, step: int | None) -> list[ServingFigures]:
         return self._reports[step].serving if step in self._reports else []
@@ -197,9 +200,7 @@ class _Exports:
         return text
 
     def _export(self, step: int, path: Path, mark: str) -> None:
-        report = self._reports.get(step)
-        measured = vars(report) if report else None
-        export(self._checkpoints.path(step), path, self._terminal.say, measured, mark)
+        export(self._checkpoints.path(step), path, self._terminal.say, self._measured(step), mark)
 
 
 def _time_metrics(timer: PhaseTimer) -> dict[str, float]:
@@ -226,8 +227,9 @@ def _describe(report: Report) -> str:
 
 def _describe_serving(figures: ServingFigures) -> str:
     speedup = with_interval(figures["speedup"], figures["speedup_interval"], "x")
+    drafts = describe_drafts(figures["draft_tokens"], figures["proposed_tokens"])
     text = (
-        f"{speedup} for {figures['batch_size']} at a time with drafts of {figures['draft_tokens']}"
-        f", {figures['tokens_per_s']:,.1f} against {figures['plain_tokens_per_s']:,.1f} tokens/s"
+        f"{speedup} for {figures['batch_size']} at a time with {drafts}, "
+        f"{figures['tokens_per_s']:,.1f} against {figures['plain_tokens_per_s']:,.1f} tokens/s"
     )
     return text if figures["recommended_draft_tokens"] else f"{text}: no drafter is advised"

@@ -103,7 +103,7 @@ class Proof:
         self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
     ) -> Report:
         """Report on the drafter's whole block for one sequence, and on the serving command."""
-        tuner = Tuner(comparison, drafter, advance)
+        tuner = Tuner(comparison, drafter, lambda *_: advance())
         lengths = draft_lengths(drafter.shape.draft_tokens)
         batch_sizes = list(self._batch_sizes)
         notes = []

@@ -230,6 +230,13 @@ def test_an_error_names_the_key_or_the_flag_that_was_used_and_keeps_paths(run, r
     assert run(*flags)[2].startswith("error: seed: must be less")
 
 
+def test_too_long_a_draft_is_not_blamed_on_the_config(run, tiny_target, chats, tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text(json.dumps({"target": {"model": str(tiny_target())}, "output_dir": str(tmp_path)}))
+    error = run("--config", config, "--prompts", chats, "--draft-tokens", 15)[2]
+    assert error.startswith(f"error: The drafter {tmp_path}/drafter: --draft-tokens must be from 1 to 3")
+
+
 def test_a_remedy_names_the_key_or_the_flag_that_was_used(run, tiny_target, chats, tmp_path):
     damaged = shutil.copytree(tiny_target(), tmp_path / "damaged")
     min(damaged.glob("*.safetensors")).write_text("cut short")
@@ -284,6 +291,10 @@ def test_an_artifact_store_that_fails_costs_no_figures(run, store, monkeypatch):
         (["--template-args", "[" * 5000], "--template-args: invalid JSON"),
         (["--template-args", "[" * 600 + "]" * 600], "nested over 32 deep"),
         (["--draft-tokens", 2, 4], "/drafter: --draft-tokens must be from 1 to 3"),
+        (["--batch-size", "1,8"], "--batch-size: write numbers without commas, and several with spaces"),
+        (["generate.temperature=0.8"], "for generate.temperature, give --temperature"),
+        (["--batch-size", 1, "generate.top_p=0.8"], "for generate.top_p, give --top-p"),
+        (["train.lr=1"], "for train.lr, put it in the --config"),
         (["--batch-size", 0], "--batch-size: must be greater than 0"),
         (["--batch-size", 10**6], "--batch-size: must be less than or equal to 4096"),
         (["--per-prompt", "/no/such/folder/rows.jsonl"], "--per-prompt: /no/such/folder is not a folder"),

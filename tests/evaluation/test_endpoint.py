@@ -14,6 +14,7 @@ from ds_dflash.cli import main
 from ds_dflash.config.evaluation import validate_options
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.server import counters, decoder
+from ds_dflash.evaluation.server import report as report_module
 from ds_dflash.evaluation.server.runner import ServerEvaluation
 from tests import tiny
 from tests.evaluation.stand_in import DRAFT_TOKENS, ENGINES, QUESTION, B, StandIn, save_models, serving
@@ -351,6 +352,20 @@ def test_the_table_comes_before_a_missed_threshold(start, run):
     assert status == 1 and "is 1.000, below --min-accepted-length 2" in err
     assert out.count("Speed-up") == out.count("Likely cause (template)") == 2
     assert "Baseline" in out and "[red]" in out and "\x1b" not in out
+
+
+@pytest.mark.parametrize(
+    ("speedup", "interval", "verdict"),
+    [
+        (0.08, [0.001, 8], "The drafter does not pay with 1 at a time: the server is 0.08x"),
+        (1.02, [1.01, 1.03], "The drafter does not pay"),
+        (1.2, [0.9, 1.6], "It is unclear"),
+        (1.2, [1.1, 1.3], "The drafter pays"),
+    ],
+)
+def test_a_baseline_brings_a_verdict(start, run, monkeypatch, speedup, interval, verdict):
+    monkeypatch.setattr(report_module, "paired_ratio", lambda *_: (speedup, interval))
+    assert run(start(), "--baseline-endpoint", start(draft_tokens=0).url)[1].splitlines()[-1].startswith(verdict)
 
 
 def test_evaluate_works_inside_an_event_loop(start, models, prompts):

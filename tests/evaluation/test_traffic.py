@@ -17,7 +17,8 @@ from ds_dflash.evaluation.speed import Pace
 from ds_dflash.evaluation.verdicts import compare
 from ds_dflash.evaluation.workload import HELD_OUT, Workload, target_of
 from tests.evaluation.test_command import run, write_rows  # noqa: F401
-from tests.saved_drafters import export, make_drafter
+from tests.saved_drafters import PROMPT, export, make_drafter
+from tests.scripted import alone, script_drafts
 
 pytestmark = pytest.mark.slow
 
@@ -54,12 +55,16 @@ def test_sampling_comes_from_flags_then_the_config_then_requests_then_the_target
     own, summary = sampled()
     assert own == ["temperature 0.9, top_k 20", "greedy", "temperature 0.6, top_k 20"]
     assert summary.origin == "the requests and the target's generation_config.json"
-    assert "3 different samplings" in summary.notes[0]
+    assert summary.description == "3 different samplings" and len(summary.notes) == 1
+    assert "temperature 0.9, top_k 20 for 1; greedy for 1; temperature 0.6, top_k 20 for 1" in summary.notes[0]
     given, summary = sampled(config=config, top_k=0)
     assert given == ["temperature 0.3, top_p 0.5"] * 3
     assert summary.origin == "generate.temperature and generate.top_p and --top-k"
     assert sampled(config=config, temperature=0)[0] == ["greedy"] * 3
-    assert sampled(target=tiny_target())[0] == ["temperature 0.9", "greedy", "greedy"]
+    own, summary = sampled(target=tiny_target())
+    assert own == ["temperature 0.9", "greedy", "greedy"]
+    assert summary.origin == "the requests and the default"
+    assert summary.notes[1].startswith("For 1 of 3 requests, neither the request nor")
 
 
 @pytest.mark.usefixtures("paces")
@@ -71,7 +76,7 @@ def test_the_last_line_is_the_command_that_was_measured(run):  # noqa: F811
     assert (config["num_speculative_tokens"], config["draft_sample_method"]) == (2, "probabilistic")
     assert [(first, tokens) for first, _, tokens in config["num_speculative_tokens_per_batch_size"]] == [(1, 2), (2, 0)]
     shown = run(*flags, "--batch-size", 4)[1]
-    assert "vllm serve" not in shown and shown.splitlines()[-1].startswith("No drafter is faster")
+    assert "vllm serve" not in shown and shown.splitlines()[-1].startswith("No drafter is clearly faster")
 
 
 @pytest.mark.usefixtures("paces")
@@ -86,6 +91,31 @@ def test_a_threshold_fails_after_all_is_reported(run, tmp_path, tiny_target, cha
     with pytest.raises(ds_dflash.UserError, match="below --min-accepted-length 5") as raised:
         ds_dflash.evaluate(tiny_target(), tmp_path / "drafter", chats, limit=1, max_new_tokens=4, min_accepted_length=5)
     assert raised.value.reports[0].prompts == 1
+
+
+def test_a_threshold_is_missed_where_the_command_drafts_nothing(run, monkeypatch):  # noqa: F811
+    def pace(_, drafter, drafts, batch_size):
+        return Pace(14, margin={1: 0, 4: 0.5}[batch_size]) if drafter else Pace(10)
+
+    monkeypatch.setattr(Comparison, "_pace", pace)
+    status, out, err = run("--batch-size", 1, 4, "--min-speedup", 1.1, "--max-new-tokens", 2)
+    deciding = "drafts of 3 gave 1.40x (0.85 to 2.31), which may be chance"
+    assert f"4 at a time: no drafter, as {deciding}" in out and f"4 at a time: no drafts, as {deciding}" in out
+    assert status == 1 and err.endswith(f"with 4 at a time, so --min-speedup 1.1 is not met: {deciding}.\n")
+    assert "Decoding with drafts of 3: response 2/2" in err
+
+
+def test_a_command_from_one_prompt_comes_with_a_warning(run, target_model, tmp_path, monkeypatch):  # noqa: F811
+    script_drafts(monkeypatch, [PROMPT], [alone(target_model(), PROMPT, 16)])
+    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(8 if drafter else 10))
+    record = {"input_ids": [*PROMPT, 1], "loss_mask": [0] * len(PROMPT) + [1]}
+
+    def ending(count):
+        return run("--prompts", write_rows(tmp_path / "ids.jsonl", *[record] * count))[1].splitlines()[-5:]
+
+    warning, *_, command = ending(1)
+    assert "too little evidence" in warning and "more conversations" in warning and command.startswith("vllm serve")
+    assert "too little evidence" not in str(ending(2))
 
 
 @pytest.mark.usefixtures("paces")

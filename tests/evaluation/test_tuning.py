@@ -80,7 +80,7 @@ def test_the_figures_are_of_the_settings_that_the_command_has(target_model, monk
     monkeypatch.setattr(Comparison, "_pace", pace)
     tuner = Tuner(Comparison(target, [PROMPT] * 2, 11, (), GREEDY, 0), make_drafter())
     serving = tuner.serving([1, 3], [1, 8, 64])
-    assert [note.split(",")[0] for note in tuner.notes] == [
+    assert [note.split(",")[0] for note in tuner.notes[:2]] == [
         "A server that always has 8 at a time does better",
         "Where the command turns the drafter off",
     ]
@@ -96,6 +96,14 @@ def test_a_gain_that_may_be_chance_is_not_advised(target_model, monkeypatch, mar
     monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(12, margin=margin) if drafter else Pace(10))
     (figures,) = Tuner(Comparison(target_model(), [PROMPT], 2, (), GREEDY, 0), make_drafter()).serving([3], [1])
     assert (figures["speedup"], figures["recommended_draft_tokens"]) == (1.2, advised)
+
+
+@pytest.mark.parametrize(("rate", "noted"), [(5, False), (20, True)])
+def test_only_a_speed_up_is_said_to_depend_on_the_engine(target_model, monkeypatch, rate, noted):
+    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(rate if drafter else 10))
+    tuner = Tuner(Comparison(target_model(), [PROMPT], 2, (), GREEDY, 0), make_drafter())
+    tuner.serving([3], [1])
+    assert sum("memory bandwidth" in note for note in tuner.report(3, 1).notes) == noted
 
 
 def test_a_batch_that_the_memory_does_not_hold_gets_no_figure(target_model):

@@ -57,3 +57,13 @@ def test_the_advice_always_pays_and_is_near_the_best_command():
 )
 def test_ranges_cover_what_was_measured_and_turn_the_drafter_off_above(draft_tokens, ranges):
     assert Advice(7, draft_tokens).ranges() == ranges
+
+
+@pytest.mark.parametrize(("whole", "shortest", "chosen"), [(1.33, 0.9, 7), (1.0, 1.2, 1), (1.0, 0.9, 0)])
+def test_another_length_is_advised_where_the_winner_does_not_pay_in_the_shared_block(whole, shortest, chosen):
+    at_16 = {(1, 1): 1.25, (3, 3): 1.46, (7, 7): whole, (7, 3): 1.0, (7, 1): shortest}
+
+    def speedup(proposed, verified, size):
+        return at_16[proposed, verified] if size == 16 else verified
+
+    assert advise(speedup, [1, 3, 7], [1, 16]) == Advice(7, {1: 7, 16: chosen})

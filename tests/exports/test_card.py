@@ -63,6 +63,31 @@ def served(batch_size, tokens, speedup):
     return figures | {"accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "speedup_interval": [0.5, 3]}
 
 
+def proven(*serving, temperature=0.0):
+    """A report of the proof."""
+    settings = {"temperature": temperature, "top_p": 1.0, "top_k": None, "device": "cpu", "precision": "fp32"}
+    report = {"prompts": 9, "accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "serving": list(serving)}
+    return report | {"greedy_accepted_length": None, "settings": settings}
+
+
+@pytest.mark.parametrize(
+    ("speedup", "lowest", "temperature", "expected"),
+    [
+        (2.0, 1.5, 0.7, ["faster engine"]),
+        (2.0, 1.5, 0.0, ["faster engine", "may slow it down"]),
+        (2.0, 0.4, 0.7, ["faster engine", "too little evidence"]),
+        (0.5, 0.4, 0.0, []),
+    ],
+)
+def test_the_verdict_comes_with_what_could_reverse_it(tmp_path, speedup, lowest, temperature, expected):
+    report = proven(served(1, 3, speedup) | {"speedup_interval": [lowest, 3]}, temperature=temperature)
+    manifest = export(RELEASED / "stopped/checkpoints/step-2", tmp_path, report=report)
+    card, ending = (tmp_path / "README.md").read_text(), how_to_serve(manifest, tmp_path, report)
+    caveats = "faster engine", "may slow it down", "too little evidence"
+    assert [each for each in caveats if each in card] == expected
+    assert [each for each in caveats if each in ending] == expected[1:]
+
+
 @pytest.mark.parametrize(("requests", "size"), [(128, None), (129, 528), (256, 1024), (4096, 2048)])
 def test_the_widest_advised_round_gets_a_cuda_graph(requests, size):
     serving = [served(1, 3, 2.0), served(requests, 1, 1.2), served(5000, 1, 0.9)]
@@ -235,9 +260,9 @@ def test_a_runs_card_has_its_recipe_settings_and_figures_but_no_path(train, tmp_
     sampled = manifest.with_metrics({"eval/accepted_length": 2, "eval/served_accepted_length": 2.3})
     assert ["probabilistic" in how_to_serve(each, tmp_path) for each in (manifest, sampled)] == [False, True]
     assert trained_for(tmp_path) == manifest.settings["target_fingerprint"]
-    paying = how_to_serve(manifest, tmp_path, [served(1, 3, 1.5), served(8, 3, 0.8)])
+    paying = how_to_serve(manifest, tmp_path, proven(served(1, 3, 1.5), served(8, 3, 0.8)))
     assert "[[1, 1, 3], [2, 9, 0]]" in paying and "not measured" not in paying
-    losing = how_to_serve(manifest, tmp_path, [served(1, 3, 0.58)])
+    losing = how_to_serve(manifest, tmp_path, proven(served(1, 3, 0.58)))
     assert "does not pay" in losing and "vllm" not in losing
 
 

@@ -16,6 +16,7 @@ from ds_dflash.evaluation.intervals import (
 )
 from ds_dflash.evaluation.server.engines import Server
 from ds_dflash.evaluation.server.load import Acceptance, Timed
+from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
 
 Code = Literal[
     "template",
@@ -26,6 +27,7 @@ Code = Literal[
     "other_target",
     "other_weights",
 ]
+Verdict = Literal["pays", "does not pay", "unclear"]
 _SHARES = (0.5, 0.95)
 _RESAMPLES = 400
 _BUSY_CLIENT = 0.9
@@ -76,6 +78,8 @@ class ServerReport:
     plain_latency: dict[str, Percentiles] | None = None
     speedup: float | None = None
     speedup_interval: list[float] | None = None
+    verdict: Verdict | None = None
+    """What the speed-up says of the drafter. None without a speed-up, or if the drafter was off."""
     decoder_accepted_length: float | None = None
     """Our own decoder's, on the same requests and at the same draft length."""
     decoder_ratio: float | None = None
@@ -131,6 +135,8 @@ def report_of(
         }
     if len(rates) == 2:
         figures["speedup"], figures["speedup_interval"] = paired_ratio(*rates)
+        if draft_tokens:
+            figures["verdict"] = verdict_on(figures["speedup"], figures["speedup_interval"])
     return ServerReport(
         batch_size=concurrency,
         draft_tokens=draft_tokens,
@@ -143,6 +149,14 @@ def report_of(
         notes=notes,
         **figures,
     )
+
+
+def verdict_on(speedup: float, speedup_interval: Sequence[float]) -> Verdict:
+    low, high = speedup_interval
+    if speedup >= WORTHWHILE_SPEEDUP and low > 1:
+        return "pays"
+    # A few conversations give a very wide interval, which must not hide a slow-down.
+    return "does not pay" if speedup <= 1 or high < WORTHWHILE_SPEEDUP else "unclear"
 
 
 def throughput_samples(halves: Sequence[Timed], concurrency: int) -> Samples:

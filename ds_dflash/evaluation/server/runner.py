@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from ds_dflash.config.evaluation import EvalOptions
-from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
@@ -252,9 +251,8 @@ class ServerEvaluation:
         options = self._options
         sampling = self._workload.sampling_summary(prompts)
         settings = options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
-        settings |= {key: getattr(sampling.commonest, key) for key in SAMPLING_KEYS}
+        settings |= sampling.settings()
         return settings | {
-            "sampling_from": sampling.origin,
             "source": source,
             "drafter": next(iter(options.drafter), None),
             "engine": servers[0].engine,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.terminal import plural, printable, printable_lines
 
@@ -14,11 +13,22 @@ _LATENCIES = {
     "time_per_output_token_s": "Each later token",
     "request_s": "Whole request",
 }
+_VERDICTS = {
+    "pays": "The drafter pays with {load}: the server is {speedup} as fast as the baseline.",
+    "does not pay": (
+        "The drafter does not pay with {load}: the server is {speedup} as fast as the baseline. "
+        "Serve that load without it, or try shorter drafts."
+    ),
+    "unclear": (
+        "It is unclear whether the drafter pays with {load}: {speedup} may be chance. Measure "
+        "more conversations."
+    ),
+}
 _INTERVALS = "In brackets are 95% confidence intervals."
 
 
 def show_server_tables(reports: Sequence[ServerReport]) -> None:
-    """Print a table for each report, and then the notes, each once."""
+    """Print a table for each report, then the notes, each once, and last the verdicts."""
     console = Console(highlight=False, markup=False, emoji=False)
     for report in reports:
         console.print(_title(report), soft_wrap=True)
@@ -29,14 +39,21 @@ def show_server_tables(reports: Sequence[ServerReport]) -> None:
         console.print()
     for note in dict.fromkeys([_INTERVALS, *(note for each in reports for note in each.notes)]):
         console.print(printable_lines(note), soft_wrap=True)
+    has_several_sources = len({report.settings["source"] for report in reports}) > 1
+    for report in reports:
+        if report.verdict:
+            load = f"{report.batch_size} at a time"
+            if has_several_sources:
+                load += f" on {printable(report.settings['source'], 4096)}"
+            line = _VERDICTS[report.verdict].format(load=load, speedup=f"{report.speedup:.2f}x")
+            console.print(line, soft_wrap=True)
 
 
 def _title(report: ServerReport) -> str:
     settings = report.settings
-    sampling = Sampling(settings["temperature"], settings["top_p"], settings["top_k"])
     return printable(
         f"{settings['engine']} on {settings['source']}, {report.batch_size} at a time: "
-        f"{plural(report.prompts, 'request')}, {sampling.describe()}, up to "
+        f"{plural(report.prompts, 'request')}, {settings['sampling']}, up to "
         f"{settings['max_new_tokens']} tokens",
         4096,
     )

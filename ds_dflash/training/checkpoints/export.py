@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import (
     Advice,
     DraftSampling,
-    ServingFigures,
     better_draft_sampling,
+    evidence_caveats,
     with_interval,
 )
 from ds_dflash.exports.card import STARTED_FROM, model_card, publishable_drafter_name
@@ -70,6 +70,11 @@ _SAMPLING_SETTINGS = (
     "generate.top_k",
     "generate.max_new_tokens",
 )
+_ONLY_GREEDY = (
+    "The speed-up was measured with greedy decoding. A server samples, at temperature 1, unless "
+    "the request or the model's generation_config.json says otherwise. It then accepts fewer draft "
+    "tokens, and the drafter may slow it down: check with `ds-dflash eval --temperature T`."
+)
 
 
 def export(
@@ -120,8 +125,7 @@ def verify_and_export(checkpoint: Path, folder: Path) -> None:
         exported_shape(manifest.shape, manifest.family), manifest.family
     ):
         show(f"warning: {warning}")
-    serving = report["serving"] if report else []
-    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder, serving)}")
+    show(f"The drafter of step {manifest.step} {how_to_serve(manifest, folder, report)}")
 
 
 def check_place_for_export(run: RunFolder) -> None:
@@ -136,17 +140,21 @@ def check_place_for_export(run: RunFolder) -> None:
         )
 
 
-def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigures] = ()) -> str:
-    """Complete a sentence that begins with "The drafter". ``serving`` is what the proof found."""
+def how_to_serve(manifest: Manifest, folder: Path, report: Mapping[str, Any] | None = None) -> str:
+    """Complete a sentence that begins with "The drafter". ``report`` is the proof's."""
     place = f"is in {folder}."
+    serving = report["serving"] if report else []
     advice = Advice.fixed(manifest.shape.draft_tokens, _logged_draft_sampling(manifest))
     if serving:
         advice = Advice.of(serving)
     if not advice.pays:
-        return (
-            f"{place} It does not pay: no speed-up was clear at the sampling and concurrency that "
-            "were measured. Serve the model without it. More prompts train a better one."
+        place += (
+            " It does not pay: no speed-up was clear at the sampling and concurrency that were"
+            " measured. Serve the model without it. More prompts train a better one."
         )
+    place = " ".join([place, *_caveats(report)])
+    if not advice.pays:
+        return place
     if can_serve(manifest.family)[VLLM] is False:
         return f"{place} {VLLM} cannot serve it; its README.md has the other engines' commands."
     if manifest.adapter_base:
@@ -160,6 +168,16 @@ def how_to_serve(manifest: Manifest, folder: Path, serving: Sequence[ServingFigu
             " `ds-dflash plan` estimates both, and `ds-dflash eval --endpoint` measures a server."
         )
     return f"{place} Its README.md has each engine's command; for vLLM:\n  {command}"
+
+
+def _caveats(report: Mapping[str, Any] | None) -> list[str]:
+    """Say what could reverse the verdict of the proof's ``report``."""
+    if not report:
+        return []
+    caveats = evidence_caveats(report["serving"])
+    if Advice.of(report["serving"]).pays and not report["settings"]["temperature"]:
+        caveats.append(_ONLY_GREEDY)
+    return caveats
 
 
 def _logged_draft_sampling(manifest: Manifest) -> DraftSampling:
@@ -233,6 +251,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         settings=_card_settings(settings),
         serving=report["serving"] if report else [],
         draft_sampling=_logged_draft_sampling(manifest),
+        caveats=_caveats(report),
     )
 
 
