@@ -4,15 +4,29 @@ On a GPU, the memory that it takes does not grow with the number of keys.
 """
 
 import functools
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.varlen import varlen_attn
 
 from ds_dflash.kernels.attention import attend
-from ds_dflash.kernels.paged import PAGE, AttentionOptions, BatchMetadata, paged_attention
+from ds_dflash.kernels.paged import (
+    NO_WINDOW,
+    PAGE,
+    AttentionOptions,
+    BatchMetadata,
+    paged_attention,
+)
 
 _PLAIN_QUERIES = 256
 """The plain twin takes this many queries at a time, to bound the size of their mask."""
+_ALLOW_GQA: dict[str, Any] = {}
+"""torch 2.11 takes fewer key heads than query heads as they come. Later versions must be told."""
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    _ALLOW_GQA["enable_gqa"] = True
 
 
 def prefill_attention(
@@ -25,6 +39,8 @@ def prefill_attention(
     """Return [queries, heads, value_dim]. The queries are the last of the first ``count`` keys."""
     if not query.is_cuda:
         return plain_prefill_attention(query, keys, values, count, options)
+    if suits_flash(query, keys, values, options):
+        return flash_prefill_attention(query, keys, values, count, options)
     return paged_prefill_attention(query, keys, values, count, options)
 
 
@@ -54,6 +70,36 @@ def plain_prefill_attention(
     return torch.cat(outputs)
 
 
+def suits_flash(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:
+    """Whether torch's FlashAttention has these options, and takes these heads on this GPU."""
+    if options.window != NO_WINDOW or options.softcap is not None or options.sinks is not None:
+        return False
+    # No mask, no dropout, not causal, and grouped queries.
+    params = SDPAParams(query[None].transpose(1, 2), keys[None], values[None], None, 0, False, True)
+    return query.shape[2] % 8 == 0 and can_use_flash_attention(params)
+
+
+def flash_prefill_attention(
+    query: Tensor, keys: Tensor, values: Tensor, count: int, options: AttentionOptions
+) -> Tensor:
+    """Compute ``prefill_attention`` with FlashAttention, where ``suits_flash`` holds."""
+    # SDPA's ``causal_lower_right`` leads to the same kernel, but allocates queries x keys floats.
+    output = varlen_attn(
+        query,
+        keys[:, :count].transpose(0, 1),
+        values[:, :count].transpose(0, 1),
+        _bounds(len(query), query.device),
+        _bounds(count, query.device),
+        len(query),
+        count,
+        scale=options.scale,
+        window_size=(-1, 0),  # causal, with the last query at the last key
+        **_ALLOW_GQA,
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
 def paged_prefill_attention(
     query: Tensor, keys: Tensor, values: Tensor, count: int, options: AttentionOptions
 ) -> Tensor:
@@ -62,7 +108,13 @@ def paged_prefill_attention(
     return paged_attention(query, keys.contiguous(), values.contiguous(), batch, options)
 
 
-# The cache lets all layers share the metadata of a pass.
+# These caches let all layers share the metadata of a pass.
+@functools.lru_cache(maxsize=256)
+def _bounds(length: int, device: torch.device) -> Tensor:
+    """[0, length], made on the device, since a copy from the host would wait for it."""
+    return torch.arange(0, length + 1, length, dtype=torch.int32, device=device)
+
+
 @functools.lru_cache(maxsize=128)
 def _one_sequence(queries: int, count: int, device: torch.device) -> BatchMetadata:
     page_table = torch.arange(-(-count // PAGE), device=device)[None]

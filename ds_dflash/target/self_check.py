@@ -31,10 +31,10 @@ differ, which is more than ``_ALLOWED_OUTLIERS``."""
 TOKENS = sum(LENGTHS)
 CHUNKED_PASSES = (
     (Chunk(0, 4, False, 12), Chunk(0, 3, False, 12), Chunk(3, 1, False, 12), Chunk(4, 4, True, 12)),
-    (Chunk(8, 4, False, 12), Chunk(4, 1, False, 12), Chunk(5, 7, False, 12)),
+    (Chunk(8, 4, False, 12), Chunk(4, 1, True, 12), Chunk(5, 4, False, 12), Chunk(4, 8, False, 12)),
 )
-"""Passes through the first conversation. It begins twice, goes on in another pass, and then has a
-second branch with the same tokens."""
+"""Passes through the first conversation, each of whose branches has the same tokens. In the second
+pass, more than ``_ALLOWED_OUTLIERS`` chunks do not follow the token before them in the row."""
 _REFERENCE_ATTENTION = "own_in_fp32"
 _FP32_TOLERANCE = 0.01
 """Some GPU kernels keep only ten bits of an fp32 value."""

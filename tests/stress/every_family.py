@@ -28,12 +28,14 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.speed import bytes_per_token
 from ds_dflash.target.model import Target
 from tests.target.miniatures import REACH, VOCAB, save_tiny
+from tests.target.trees import random_walk
 
 TEXT_PATHS = ("mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 """Multimodal types that transformers does not list among its causal LMs."""
 MATCHES = "matches"
 _CPU = torch.device("cpu")
 _LENGTHS = (19, 1, REACH + 30, 12)
+_ROW_TOKENS = 32
 _NEW_TOKENS = 6
 _TOKENS = np.random.default_rng(0).integers(3, VOCAB - 8, sum(_LENGTHS))
 _CONVERSATIONS = torch.from_numpy(_TOKENS).split(_LENGTHS)
@@ -48,16 +50,21 @@ def their_model(folder: Path) -> Any:
 
 @torch.no_grad()
 def compare_training(target: Target, reference: Callable[[], Any]) -> None:
-    """A packed row through three stages gives the hidden states and predictions of each conversation alone."""
+    """A packed row through three stages gives the hidden states and predictions of each conversation alone.
+
+    So do conversations with branches, in passes of chunks.
+    """
     count = target.facts.num_layers
     target.check_weights()
     compiler = Compiler("none", _CPU)
     positions = np.concatenate([np.arange(length) for length in _LENGTHS])
     stream = None
     found = []
+    stages = []
     for layers in (range(1), range(1, 2), range(2, count)):
         head = layers.stop == count
         stage = target.load_stage(layers, range(count - 1), head, "fp32", _CPU, compiler)
+        stages.append(stage)
         found.append(torch.empty(len(stage.taps), len(_TOKENS), target.facts.hidden_size))
         stream = stage.run(_TOKENS, positions, stream, found[-1])
     ids = torch.empty(len(_TOKENS), 5, dtype=torch.long)
@@ -71,6 +78,16 @@ def compare_training(target: Target, reference: Callable[[], Any]) -> None:
     theirs = torch.cat([output.logits[0] for output in alone]).softmax(-1)
     _require_close(probs, theirs.gather(1, ids))
     _require_close(probs, theirs.topk(5).values)
+
+    target.require_long_conversations()
+    walk = random_walk(0, _LENGTHS, _ROW_TOKENS, leaves=3)
+    stream = None
+    found = []
+    for stage in stages:
+        stage.reserve_past(max(_LENGTHS), _ROW_TOKENS)
+        features, stream = walk.run(stage, target.facts.hidden_size, stream)
+        found.append(features)
+    _require_close(torch.cat(found), walk.alone(model, range(count - 1)))
 
 
 @torch.no_grad()

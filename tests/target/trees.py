@@ -1,6 +1,8 @@
 """Random conversations with branches, walked depth first in passes of chunks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +40,18 @@ class Walk:
             stream = None if incoming is None else incoming.split(self.row_tokens)[index]
             streams.append(stage.run(self.tokens[index], self.positions[index], stream, features[-1], chunks=chunks))
         return torch.cat(features, 1), torch.cat(streams)
+
+    @torch.no_grad()
+    def alone(self, model: Any, taps: Sequence[int]) -> Tensor:
+        """The features that a transformers model gives for each whole branch, in the order of the passes."""
+        features = []
+        for branch in self.branches:
+            tokens = torch.from_numpy(branch)[None]
+            # Dynamic RoPE keeps the frequencies of a long sequence until it meets a short one.
+            model(tokens[:, :1], use_cache=False)
+            states = model(tokens, output_hidden_states=True, use_cache=False).hidden_states
+            features.append(torch.cat([states[tap + 1] for tap in taps]))
+        return torch.cat(features, 1)[:, self.places]
 
 
 def random_walk(seed: int, lengths: tuple[int, ...], row_tokens: int, leaves: int = 4) -> Walk:
