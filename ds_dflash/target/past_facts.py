@@ -8,6 +8,8 @@ from ds_dflash.target.architecture import RECURRENT_LAYER, layer_list, layer_typ
 from ds_dflash.target.location import target_error
 from ds_dflash.target.packing import cache_keyword
 
+USE_ONE_ROW = "Set data.context_tokens to data.row_tokens."
+
 
 def require_past(meta_model: Any) -> None:
     """Refuse a model with recurrent layers that cannot go on from a stored state."""
@@ -17,7 +19,7 @@ def require_past(meta_model: Any) -> None:
             model_type = meta_model.config.get_text_config().model_type
             raise target_error(
                 f"this {model_type} model cannot be run on conversations longer than a row: its "
-                "recurrent layers take no cache. See docs/targets.md."
+                f"recurrent layers take no cache. {USE_ONE_ROW}"
             )
 
 

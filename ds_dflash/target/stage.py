@@ -40,6 +40,7 @@ from ds_dflash.target.packing import (
     use_attention,
 )
 from ds_dflash.target.past import ChunkedPass, ChunkMask, Past
+from ds_dflash.target.past_facts import USE_ONE_ROW
 from ds_dflash.target.self_check import (
     CHUNKED_PASSES,
     LENGTHS,
@@ -150,7 +151,7 @@ class Stage:
         # The last chunk of a pass may be padding, of up to a whole row.
         self._past = Past(max(tokens, row_tokens, TOKENS))
         action = "run on conversations longer than a row"
-        refusal = refuse_on_failure(self._config.model_type, action, "See docs/targets.md.")
+        refusal = refuse_on_failure(self._config.model_type, action, USE_ONE_ROW)
         with refusal, torch.compiler.set_stance("force_eager"):
             self._autotune(autotune_kernels_with_past)
             inputs = self._self_check_inputs()
