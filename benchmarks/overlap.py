@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from multiprocessing import get_context
 
 import numpy as np
@@ -17,10 +18,15 @@ import torch.distributed as dist
 
 from benchmarks.side_by_side import print_cells, print_header
 from ds_dflash.config.schema import TopologyConfig
+from ds_dflash.data.rows.chains import Branch, Chain
+from ds_dflash.data.rows.packing import pack
+from ds_dflash.data.rows.pieces import ChainLayout
+from ds_dflash.data.rows.row import epoch_order
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import connect
 from ds_dflash.distributed.rendezvous import World
+from ds_dflash.distributed.routing import ChainCost, Routing, RowOrder, Task, last_stage_ring
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
 from ds_dflash.planning.throughput import Costs, predict
@@ -30,6 +36,12 @@ _ROWS_PER_STEP = 30
 _UNTIMED_STEPS = 1
 _MESSAGE_FLOATS = 2**16
 _LAYER_S = 0.01
+_ROW_TOKENS = 4096
+_WINDOW = 1024
+_BLOCK_SIZE = 16
+_SHORT_TOKENS = 200
+_PARITY_TOKENS = 23_500
+"""The depth at which Qwen3-8B's attention takes as many operations as its other products."""
 # The first four fields of a Case.
 _LAYOUTS: list[tuple[int, tuple[float, ...], int, float]] = [
     (5, (0.2,), 3, 0.1),
@@ -50,6 +62,45 @@ class Case:
     drafter_s: float
     jitter: float
     steps: int
+    long_tokens: int | None = None
+    """With it, half of the tokens are in conversations this long, and the rest in short ones."""
+
+    @cached_property
+    def data(self) -> tuple[int, list[ChainLayout]]:
+        """The number of packed rows and the chains, of about one epoch for the whole case."""
+        if self.long_tokens is None:
+            return 1, []
+        half = self.steps * _ROWS_PER_STEP * _ROW_TOKENS // 2
+        lengths = np.repeat(
+            [self.long_tokens, _SHORT_TOKENS], [half // self.long_tokens, half // _SHORT_TOKENS]
+        )
+        np.random.default_rng(0).shuffle(lengths)
+        packed = 0
+        chains = []
+        for row in pack((lengths - 1) % _ROW_TOKENS + 1, _ROW_TOKENS):
+            if lengths[row].max() <= _ROW_TOKENS:
+                packed += 1
+                continue
+            branches = [Branch(0, length, [(length // 4, length)]) for length in lengths[row]]
+            chains.append(ChainLayout(Chain(branches, _ROW_TOKENS), _WINDOW, _BLOCK_SIZE))
+        return packed, chains
+
+    def pass_cost(self, chain: int | None, forward: int | None) -> float:
+        """The time of a target's pass, where a packed row takes 1."""
+        if forward is None:
+            return 0
+        if chain is None:
+            return 1
+        return 1 + self.data[1][chain].chain.positions(forward).mean() / _PARITY_TOKENS
+
+    def schedule(self) -> Schedule:
+        packed, chains = self.data
+        costs = []
+        for number, layout in enumerate(chains):
+            cost = sum(self.pass_cost(number, forward) for forward in range(layout.chain.passes))
+            costs.append(ChainCost(layout.last_passes, cost))
+        order = RowOrder(packed, costs, partial(epoch_order, 0, packed + len(chains)))
+        return Schedule(0, self.steps, _ROWS_PER_STEP, 0, (), routing=Routing(order))
 
     @property
     def targets(self) -> int:
@@ -68,7 +119,11 @@ class Case:
         # [steps, drafters]. They wait for each other at every step, so the slowest counts.
         by_step = drafter.reshape(-1, _ROWS_PER_STEP // self.drafters, self.drafters).sum(1)
         drafter_s = by_step.max(1).sum()
-        target_s = max(stage.sum() for stage in stages) / self.pipelines
+        costs = np.zeros(self.steps * _ROWS_PER_STEP)
+        ((_, tasks),) = self.schedule().intervals(0, 1)
+        for task in tasks:
+            costs[task.item.number] += self.pass_cost(task.chain, task.forward)
+        target_s = max(stage @ costs[-len(stage) :] for stage in stages) / self.pipelines
         return len(drafter) / max(drafter_s, target_s)
 
 
@@ -88,7 +143,7 @@ def run_drafter(case: Case, end: Endpoint, schedule: Schedule, buffers: torch.Te
     times = case.times()
     index = dist.get_rank()
     places = [Place(None, list(buffer)) for buffer in buffers]
-    rows = iter(Flow(end, schedule.items(index, case.drafters), places))
+    rows = iter(Flow(end, schedule.arrivals(index, case.drafters, case.pipelines), places))
     step_ends = []
     for step in schedule.remaining:
         items = schedule.training_items(step, index, case.drafters)
@@ -106,24 +161,25 @@ def run_target(
     """Pass this stage's rows on."""
     times = case.times()
     places = [Place(None, list(buffer) if stage else [], list(buffer)) for buffer in buffers]
-    serve(
-        end,
-        schedule,
-        places,
-        work=lambda item, _, poll: run_layers(times[stage, item.number], poll),
-        barrier=lambda step: None,
-    )
+
+    def work(task: Task, buffer: None, poll: Callable[[], None]) -> None:
+        run_layers(times[stage, task.item.number] * case.pass_cost(task.chain, task.forward), poll)
+
+    serve(end, schedule, places, work, barrier=lambda step: None)
 
 
 def run_rank(case: Case, launch: Launch) -> float:
     """Return the job's rows a second on a drafter rank, and 0 on a target rank."""
     config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
     world = World(launch, 300)
-    topology = place(config, [0] * launch.ranks)
+    topology = replace(place(config, [0] * launch.ranks), has_chains=bool(case.long_tokens))
     links = connect(world, topology, torch.device("cpu"))
     end = Endpoint(launch.rank, topology, links, lambda _: nullcontext())
-    schedule = Schedule(0, case.steps, _ROWS_PER_STEP, 0, ())
-    buffers = torch.zeros(config.rows_ahead, 1, _MESSAGE_FLOATS)
+    schedule = case.schedule()
+    ring = config.rows_ahead
+    if launch.rank in (ranks[-1] for ranks in topology.pipelines):
+        ring = last_stage_ring(ring, case.pipelines, case.long_tokens or 0, _ROW_TOKENS)
+    buffers = torch.zeros(ring, 1, _MESSAGE_FLOATS)
     world.gather("connected")
     rate = 0.0
     if launch.rank in topology.drafters:
@@ -155,14 +211,19 @@ def report(case: Case) -> None:
         f"{case.jitter:.0%}",
         f"{rate:.1f}",
         f"{rate / case.ideal_rows_per_s():.1%}",
-        f"{rate / predicted.rows_per_s:.1%}",
+        "" if case.long_tokens else f"{rate / predicted.rows_per_s:.1%}",
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
-    steps = parser.parse_args().steps
+    parser.add_argument(
+        "--long-tokens",
+        type=int,
+        help=f"mix conversations this long with ones of {_SHORT_TOKENS}, half of the tokens each",
+    )
+    args = parser.parse_args()
     torch.set_num_threads(1)
     print_header(
         "Ranks",
@@ -175,7 +236,7 @@ def main() -> None:
     )
     for layout in _LAYOUTS:
         for jitter in (0, 0.2):
-            report(Case(*layout, jitter, steps))
+            report(Case(*layout, jitter, args.steps, args.long_tokens))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from benchmarks.side_by_side import device_name, print_cells, print_header
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.engine import Engine
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item
 from ds_dflash.planning import timing
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.training.trainer import Trainer

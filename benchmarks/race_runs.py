@@ -17,7 +17,7 @@ from benchmarks.shapes import one_rank
 from benchmarks.side_by_side import kernel_times
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.launch import Launch
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item
 from ds_dflash.run.phases import load_target_role, load_trainer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run

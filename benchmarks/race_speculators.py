@@ -13,7 +13,7 @@ from benchmarks.peers import speculators_module
 from benchmarks.race_runs import Ours
 from benchmarks.shapes import drafter_role
 from ds_dflash.device import to_device
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item
 from ds_dflash.exports.format import from_served, standard_name
 from ds_dflash.run.resolve import Run
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH

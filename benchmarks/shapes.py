@@ -142,7 +142,9 @@ def one_rank(config: Path, overrides: Sequence[str] = ()) -> Run:
 def target_role(run: Run, device: torch.device, compiler: Compiler) -> TargetRole:
     """Load the target's first stage."""
     layers = run.stage_layers[0]
-    return TargetRole(run.resolved, run.target, run.dataset.row, layers, device, compiler)
+    return TargetRole(
+        run.resolved, run.target, run.dataset.row, layers, device, compiler, dataset=run.dataset
+    )
 
 
 def drafter_role(run: Run, device: torch.device, compiler: Compiler) -> DrafterRole:

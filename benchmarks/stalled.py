@@ -26,7 +26,7 @@ from ds_dflash.distributed.flow import Endpoint, Flow, Place
 from ds_dflash.distributed.launch import Launch, claim_gpu
 from ds_dflash.distributed.links import connect
 from ds_dflash.distributed.rendezvous import World
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.through_launcher import free_port
@@ -52,7 +52,7 @@ def row_work(run: Run, role: str, device: torch.device) -> Callable[[Poll], obje
         return train
     target = target_role(run, device, compiler)
     numbers = count()
-    return lambda poll: target.compute(Item(next(numbers)), None, target.payload, poll)
+    return lambda poll: target.compute(Task(Item(next(numbers))), None, target.payload, poll)
 
 
 class Pair:
@@ -98,8 +98,8 @@ class Pair:
         times = []
         timed_row = 0 if subject == "drafter" else ring
         flow = self._flow(range(ring + 1))
-        for item, _ in flow:
-            if item.number == timed_row:
+        for task, _ in flow:
+            if task.item.number == timed_row:
                 times = self._time(subject, flow.poll)
         return times
 
@@ -116,7 +116,7 @@ class Pair:
         return times
 
     def _flow(self, numbers: range) -> Flow:
-        return Flow(self._end, map(Item, numbers), self._places)
+        return Flow(self._end, map(Task, map(Item, numbers)), self._places)
 
     def _time(self, subject: str, poll: Poll) -> list[float]:
         times = []

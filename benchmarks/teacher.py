@@ -13,7 +13,7 @@ from benchmarks.side_by_side import device_name, print_cells, print_header
 from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.row import candidates
 from ds_dflash.device import pick_device
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.drafter.batch import Batch
 from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.kernels.softmax import scaled_softmax
@@ -34,7 +34,8 @@ def report(config: Path, overrides: list[str]) -> None:
     compiler = Compiler(run.config.compile.backend, device)
     target = target_role(run, device, compiler)
     drafter = drafter_role(run, device, compiler)
-    stream = target.compute(Item(0), None, target.payload)
+    stream = target.compute(Task(Item(0)), None, target.payload)
+    assert stream is not None
     teacher = target.payload.teacher
     assert teacher is not None
     head = drafter.objective.head

@@ -38,6 +38,8 @@ def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return the value that a run had for each key that it did not store."""
+    # Until 0.3.0, a drafter had no window by default.
+    defaults = {**defaults, "drafter.sliding_window": None}
     # 0.1.0 had only the paper's recipe, and decoded greedily by default.
     return {**defaults, "recipe": "paper", **_GREEDY}
 
@@ -288,7 +290,8 @@ def upgrade_cache_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
 
     ``Metadata`` in data/rows/build.py describes the keys.
     """
-    return {"accounts": [], "repeated_tokens": None, "eval_uses": None, **stored}
+    unknown: dict[str, Any] = {"accounts": [], "repeated_tokens": None, "eval_uses": None}
+    return {**unknown, "train_chains": [], "eval_chains": [], **stored}
 
 
 # The journals and responses of `generate`

@@ -12,6 +12,7 @@ from ds_dflash.drafter.loss import Objective, Teacher
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
+from ds_dflash.training.metrics import round_starts
 
 CPU = torch.device("cpu")
 VARIANTS = {
@@ -142,3 +143,8 @@ def newton_schulz_in_fp64(matrix, coefficients, steps, eps=None):
 def relative_error(found, expected):
     found, expected = (torch.as_tensor(value).detach().double().cpu() for value in (found, expected))
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def count_rounds(anchors, accepted):
+    """The tokens and the rounds of decoding these responses."""
+    return len(anchors), round_starts(anchors, accepted).sum()

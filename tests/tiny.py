@@ -98,3 +98,27 @@ def save_chats(path, count=40, seed=0):
             ]
             file.write(json.dumps({"messages": messages}) + "\n")
     return path
+
+
+def branching_requests(rng, conversations):
+    """Requests as ids, in conversations of up to a few hundred tokens that branch anywhere after their first reply."""
+
+    def tokens(most):
+        return rng.choices(range(6), k=rng.randint(2, most))
+
+    records = []
+    for number in range(conversations):
+        opening = [10 + number, *tokens(10)]
+        first = opening + tokens(10)
+        requests = [(opening, first)]
+        for _ in range(rng.choice([0, 2, 6])):
+            earlier = rng.choice(requests[-2:])[1]
+            prompt = earlier[: rng.choice([len(earlier), rng.randint(len(first), len(earlier))])] + tokens(
+                rng.choice([3, 90])
+            )
+            requests += [(prompt, prompt + tokens(rng.choice([4, 100]))) for _ in range(rng.choice([1, 1, 2]))]
+        records += [
+            {"input_ids": ids, "loss_mask": [int(at >= len(prompt)) for at in range(len(ids))]}
+            for prompt, ids in requests
+        ]
+    return records

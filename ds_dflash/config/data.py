@@ -123,7 +123,7 @@ class DataConfig(Section):
     answers these too. Default: a share of the training data is held out."""
     row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. A longer one takes
-    [several rows](data.md)."""
+    [several rows](data.md#long-conversations)."""
     context_tokens: Annotated[int | None, Resume.SAME_ROWS] = Field(default=None, ge=2, lt=2**31)
     """The longest conversation; what lies beyond is cut, with a warning. Default: the target's own
     limit, or `row_tokens` if you leave a drafter layer without a window."""

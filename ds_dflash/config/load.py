@@ -28,7 +28,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("train_batch_size", "gradient_accumulation_steps"), "train.rows_per_step"),
     **dict.fromkeys(
         ("max_length", "max_seq_length", "max_seq_len", "sequence_len", "seq_len"),
-        "data.row_tokens",
+        "data.context_tokens",
     ),
     **dict.fromkeys(("model_name_or_path", "model_name", "base_model"), "target.model"),
     **dict.fromkeys(("dataset", "train_file", "data_path"), "data.train"),

@@ -97,9 +97,10 @@ class DrafterConfig(Section):
     """Attention heads for keys and values in each drafter layer. Default: the target's."""
     head_dim: int | None = Field(default=None, gt=0, le=4096, multiple_of=2)
     """Width of one attention head; an even number. Default: the target's."""
-    sliding_window: Tokens | None = None
+    sliding_window: Tokens | Literal["auto"] | None = "auto"
     """In the `sliding_layers`, a slot attends only to tokens fewer than this many positions away.
-    At least `block_size`. Default: no limit."""
+    At least `block_size`. `auto` is [the largest that the data fills](recipes.md#the-window), and
+    `null` means no limit."""
     sliding_layers: tuple[NonNegativeInt, ...] | None = None
     """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a
     window."""

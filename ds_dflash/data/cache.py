@@ -18,6 +18,7 @@ from ds_dflash import migrations
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.rows.build import fingerprint
+from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.data.template.answer_layout import THOUGHT_CLOSING
 from ds_dflash.data.template.chat_template import Template, encode, tokenizer_id
@@ -57,6 +58,8 @@ class Entry(NamedTuple):
     metadata: dict[str, Any]
     train: Rows
     eval: Rows
+    train_chains: list[Chain]
+    eval_chains: list[Chain]
 
 
 def cache_key(
@@ -106,6 +109,11 @@ def read_entry(folder: Path, row_tokens: int) -> Entry | None:
         train_rows = metadata["stats"]["rows"]
         eval_rows = metadata["stats"]["eval_rows"]
         expected = metadata["fingerprint"]
+        branches = (metadata["train_chains"], metadata["eval_chains"])
+        train_chains, eval_chains = (
+            [Chain([Branch(*fields) for fields in chain], row_tokens) for chain in chains]
+            for chains in branches
+        )
     except (ValueError, KeyError, TypeError):
         raise DamagedEntry(f"{_METADATA_FILE} is not what was written") from None
     try:
@@ -113,9 +121,9 @@ def read_entry(folder: Path, row_tokens: int) -> Entry | None:
         held_out = Rows(folder / EVAL_FILE, eval_rows, row_tokens)
     except (ValueError, TypeError, FileNotFoundError):
         raise DamagedEntry("a file of rows is missing or has the wrong size") from None
-    if fingerprint(row_tokens, train.digest, held_out.digest) != expected:
+    if fingerprint(row_tokens, train.digest, held_out.digest, *branches) != expected:
         raise DamagedEntry("its rows are not those that were written")
-    return Entry(metadata, train, held_out)
+    return Entry(metadata, train, held_out, train_chains, eval_chains)
 
 
 def open_or_fill(

@@ -19,7 +19,8 @@ from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.rows.build import BuildPolicy, Stats, anchor_rate, build, repetition_warnings
 from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
 from ds_dflash.data.rows.legacy import LEGACY_POLICY, find_eval_splits
-from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.rows.row_set import RowSet
+from ds_dflash.data.rows.window import WindowRule
 from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.data.tokens.source_report import format_note
@@ -37,8 +38,8 @@ _OLDER_ROWS_NOTE = (
 class Prepared:
     """A run's packed rows, with what is known of them."""
 
-    train: Rows
-    eval: Rows
+    train: RowSet
+    eval: RowSet
     fingerprint: str
     """A hash of the packed rows, whatever the host and the paths."""
     stats: Stats
@@ -51,7 +52,9 @@ class Prepared:
     read_reports: Sequence[tuple[str, ReadReport]] = ()
     """Each source's name, with the layouts and columns that its records were read by."""
     eval_splits: Sequence[Sequence[int]] = field(default=(), kw_only=True, repr=False)
-    """For each segment of each held-out row, what it is used for, as an ``EvalSplit``."""
+    """For each segment of each held-out row or chain, what it is used for, as an ``EvalSplit``."""
+    auto_window: int | None = field(default=None, kw_only=True)
+    """The drafter's window as these rows decide it. None if the drafter keeps its own."""
 
     def held_out(self, divided: bool) -> HeldOut:
         """Return the held-out rows.
@@ -76,6 +79,7 @@ def prepare(
     *,
     responses: Mapping[str, Path] | None = None,
     resumes: str | None = None,
+    window_rule: WindowRule = WindowRule(),  # noqa: B008 (it is frozen)
 ) -> Prepared:
     """Open the run's rows, and first build them if the cache lacks them.
 
@@ -88,7 +92,8 @@ def prepare(
         assert responses, "prompts are trained on through their responses"
         data = _with_responses(data, responses)
     sources = _resolve_sources(data, notes.append)
-    entries = _Entries(sources, data, tokenizer, vocab_size, progress or (lambda stage, done: None))
+    progress = progress or (lambda stage, done: None)
+    entries = _Entries(sources, data, tokenizer, vocab_size, progress, window_rule)
     prepared = entries.with_fingerprint(resumes) if resumes else entries.current()
     return replace(prepared, notes=notes + entries.notes + prepared.notes)
 
@@ -131,7 +136,9 @@ class _Entries:
         tokenizer: Any,
         vocab_size: int,
         progress: Progress,
+        window_rule: WindowRule,
     ) -> None:
+        self._window_rule = window_rule
         self._sources = sources
         self._data = data
         self._tokenizer = tokenizer
@@ -157,7 +164,7 @@ class _Entries:
         for name, sources in self._older_entries():
             folder = self._root / name
             try:
-                prepared = _open(folder, sources, self._data)
+                prepared = _open(folder, sources, self._data, self._window_rule)
             except cache.DamagedEntry as damage:
                 self.notes.append(
                     f"The data cache in {folder} is damaged ({damage}), so it is not used."
@@ -197,7 +204,7 @@ class _Entries:
         with explained(problem, OSError, cache.DamagedEntry, remedy=remedy):
             return cache.open_or_fill(
                 folder,
-                open_entry=lambda: _open(folder, self._sources, data),
+                open_entry=lambda: _open(folder, self._sources, data, self._window_rule),
                 fill=lambda: self._fill(folder, data, policy),
                 warn=self.notes.append,
                 access=self._access,
@@ -229,7 +236,9 @@ class _Entries:
         return cache.cache_key(sources, self._data, self._tokenizer, self._vocab_size)
 
 
-def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> Prepared | None:
+def _open(
+    folder: Path, sources: Sequence[ResolvedSource], data: DataConfig, window_rule: WindowRule
+) -> Prepared | None:
     """Open the cache entry, or return None if there is none."""
     # An entry that cannot be read may be intact and another user's, so it is not rebuilt.
     remedy = "Delete it, or set data.cache_dir."
@@ -239,10 +248,17 @@ def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> 
         return None
     metadata = entry.metadata
     names = part_names(sources)
+    has_chains = bool(entry.train_chains or entry.eval_chains)
+    auto_window = window_rule.choose(entry.train, entry.train_chains, has_chains)
+    # Only chains need a window, and data for a drafter without one has none.
+    sizes = (auto_window or window_rule.window or 0, window_rule.block_size)
+    train = RowSet(entry.train, entry.train_chains, *sizes)
+    held_out = RowSet(entry.eval, entry.eval_chains, *sizes)
+    in_chains = [(count, 1) for rows in train.chains for count in rows.anchor_counts()]
     try:
         stats = Stats(**metadata["stats"])
         # data.anchors_per_row is not in the key, so the stored rate may be for another value.
-        rate = anchor_rate(metadata["candidates"], data, stats.train_supervised_tokens)
+        rate = anchor_rate(metadata["candidates"] + in_chains, data, stats.train_supervised_tokens)
         read_reports = [
             (source.name, ReadReport(**stored))
             for source, stored in zip(sources, metadata["accounts"], strict=False)
@@ -262,13 +278,16 @@ def _open(folder: Path, sources: Sequence[ResolvedSource], data: DataConfig) -> 
         segments = plural(seen, "held-out segment")
         notes.append(f"No figure counts {segments} with a prompt that is trained on too.")
     return Prepared(
-        train=entry.train,
-        eval=entry.eval,
+        train=train,
+        eval=held_out,
         fingerprint=metadata["fingerprint"],
-        stats=replace(stats, anchors_per_supervised_token=rate),
+        stats=replace(
+            stats, rows=len(train), eval_rows=len(held_out), anchors_per_supervised_token=rate
+        ),
         notes=notes,
         folder=folder,
         _used=used,
         read_reports=read_reports,
         eval_splits=splits,
+        auto_window=auto_window,
     )

@@ -34,7 +34,7 @@ def show_prepared(
 
 def _examples(prepared: Prepared, tokenizer: Any) -> Iterator[Spans]:
     """Yield each training segment, padding aside."""
-    for row in prepared.train:
+    for _, _, row in prepared.train.whole_segments():
         supervised = row.supervised.tolist()
         starts = (row.positions == 0).nonzero()[0].tolist()
         for start, stop in pairwise([*starts, len(row.tokens)]):
@@ -82,8 +82,9 @@ def _print_summary(prepared: Prepared, row_tokens: int) -> None:
     for name, report in prepared.read_reports:
         print(f"{'Read':<15}{report.describe(name)}")
     requests = f", of {plural(stats.requests, 'request')}" if stats.requests else ""
+    long = f"; {stats.long_conversations:,} take several rows" if stats.long_conversations else ""
     lines = {
-        "Conversations": f"{stats.conversations:,}{requests}",
+        "Conversations": f"{stats.conversations:,}{requests}{long}",
         "Records": (
             f"{stats.skipped:,} skipped, {stats.truncated:,} truncated, "
             f"{stats.duplicates:,} duplicates"

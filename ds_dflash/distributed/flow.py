@@ -10,6 +10,9 @@ spins on the GPU, and holds up whatever waits for the device. So the two ends sh
 A sender has one offer out at a time, and makes them in the schedule's order. So the only transfer
 that can be ahead of an accepted send comes from the stage before, and the first stage has none:
 a posted receive always ends.
+
+In a chain, a pass may complete no row, and a row may need no pass; see routing.py. Such a task has
+no transfer on one side, but takes its turn in the ring like any other.
 """
 
 from collections import deque
@@ -22,7 +25,8 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from ds_dflash.distributed.links import Done, Links
-from ds_dflash.distributed.schedule import Item, Schedule
+from ds_dflash.distributed.routing import Task
+from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import Topology
 
 Buffer = TypeVar("Buffer")
@@ -56,8 +60,10 @@ class Place(Generic[Buffer]):
 class _Incoming(Generic[Buffer]):
     """A row that has a place, and that the caller has not had yet."""
 
-    item: Item
+    task: Task
     place: Place[Buffer]
+    sender: int | None
+    """None if nothing is to be received."""
     received: Done | None = None
     """Says whether the receive has ended. None until it is posted."""
 
@@ -66,7 +72,7 @@ class _Incoming(Generic[Buffer]):
 class _Outgoing(Generic[Buffer]):
     """A row that the caller is done with. Its place is free once it is computed and sent."""
 
-    item: Item | None
+    task: Task | None
     """None for a place that has held no row yet."""
     place: Place[Buffer]
     computed: Done
@@ -76,28 +82,29 @@ class _Outgoing(Generic[Buffer]):
 
 
 class Flow(Generic[Buffer]):
-    """Iterates once over a rank's rows. A row is sent on when the caller asks for the next."""
+    """Iterates once over a rank's tasks. A result is sent on when the caller asks for more."""
 
     def __init__(
-        self, end: Endpoint, items: Iterable[Item], places: Sequence[Place[Buffer]]
+        self, end: Endpoint, tasks: Iterable[Task], places: Sequence[Place[Buffer]]
     ) -> None:
         self._end = end
         self._links = end.links
-        self._items, self._unplaced = tee(items)
+        self._tasks, self._unplaced = tee(tasks)
         self._incoming: deque[_Incoming[Buffer]] = deque()
         # The device may still be writing to buffers that are new, or that served before.
         self._outgoing = deque(_Outgoing(None, place, end.links.mark()) for place in places)
 
-    def __iter__(self) -> Iterator[tuple[Item, Buffer]]:
-        for item in self._items:
+    def __iter__(self) -> Iterator[tuple[Task, Buffer]]:
+        for task in self._tasks:
+            item = task.item
             receives = (self._incoming or self._outgoing)[0].place.incoming
             self._wait(
                 self._may_begin,
                 f"waiting to receive {item}" if receives else f"waiting for room for {item}",
             )
             place = self._incoming.popleft().place
-            yield item, place.buffer
-            self._outgoing.append(_Outgoing(item, place, self._links.mark()))
+            yield task, place.buffer
+            self._outgoing.append(_Outgoing(task, place, self._links.mark()))
         self._wait(lambda: not self._outgoing, "waiting for its last rows to be taken")
 
     def poll(self, wait: bool = False) -> None:
@@ -105,20 +112,23 @@ class Flow(Generic[Buffer]):
         self._links.listen(wait)
         while self._outgoing and self._send(self._outgoing[0]):
             place = self._outgoing.popleft().place
-            item = next(self._unplaced, None)
-            if item is not None:
-                self._incoming.append(_Incoming(item, place))
+            task = next(self._unplaced, None)
+            if task is not None:
+                sender = self._end.topology.sender_for(self._end.rank, task)
+                self._incoming.append(_Incoming(task, place, sender))
         for row in self._incoming:
-            if row.place.incoming and row.received is None:
-                self._accept(row)
+            if row.sender is not None and row.received is None:
+                self._accept(row, row.sender)
 
     def _send(self, row: _Outgoing[Buffer]) -> bool:
         """Offer the row, and send it once it is accepted. Returns whether its place is free."""
         if not row.computed():
             return False
-        if row.item is None or not row.place.outgoing:
+        if row.task is None or not row.place.outgoing:
             return True
-        receiver = self._end.topology.receiver_for(self._end.rank, row.item.number)
+        receiver = self._end.topology.receiver_for(self._end.rank, row.task)
+        if receiver is None:
+            return True
         if not row.offered:
             row.offered = True
             self._links.signal(receiver)
@@ -126,8 +136,7 @@ class Flow(Generic[Buffer]):
             row.sent = self._links.post(receiver, row.place.outgoing)
         return row.sent is not None and row.sent()
 
-    def _accept(self, row: _Incoming[Buffer]) -> None:
-        sender = self._end.topology.sender_for(self._end.rank, row.item.number)
+    def _accept(self, row: _Incoming[Buffer], sender: int) -> None:
         if self._links.take_signal(sender):
             # In this order, since posting may block until the sender has posted too.
             self._links.signal(sender)
@@ -139,7 +148,7 @@ class Flow(Generic[Buffer]):
         if not self._incoming or (len(self._outgoing) > 1 and not self._outgoing[-2].computed()):
             return False
         row = self._incoming[0]
-        return not row.place.incoming or (row.received is not None and row.received())
+        return row.sender is None or (row.received is not None and row.received())
 
     def _wait(self, condition: Callable[[], bool], purpose: str) -> None:
         with self._end.waiting(purpose):
@@ -153,20 +162,20 @@ def serve(
     end: Endpoint,
     schedule: Schedule,
     places: Sequence[Place[Buffer]],
-    work: Callable[[Item, Buffer, Callable[[], None]], object],
+    work: Callable[[Task, Buffer, Callable[[], None]], object],
     barrier: Callable[[int], None],
 ) -> None:
-    """The loop of a target rank. ``work`` gets a row, its buffer, and ``Flow.poll``.
+    """The loop of a target rank. ``work`` gets a task, its buffer, and ``Flow.poll``.
 
     A stage runs ahead across steps, as far as its ``places`` allow, but it waits at the ``barrier``
     before each evaluation. If it failed on a held-out row before the drafters had copied that
     step's state for a checkpoint, the step would be lost.
     """
     pipeline, _ = end.topology.stage_of(end.rank)
-    for evaluated, items in schedule.intervals(pipeline, len(end.topology.pipelines)):
+    for evaluated, tasks in schedule.intervals(pipeline, len(end.topology.pipelines)):
         if evaluated is not None:
             with end.waiting(f"waiting for the drafters to finish step {evaluated}"):
                 barrier(evaluated)
-        flow = Flow(end, items, places)
-        for item, buffer in flow:
-            work(item, buffer, flow.poll)
+        flow = Flow(end, tasks, places)
+        for task, buffer in flow:
+            work(task, buffer, flow.poll)

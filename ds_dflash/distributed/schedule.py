@@ -3,17 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import NamedTuple
 
-
-class Item(NamedTuple):
-    """Names a row: the n-th that the run trains on, or the n-th of the held-out data."""
-
-    number: int
-    held_out: bool = False
-
-    def __str__(self) -> str:
-        return f"{'held-out ' if self.held_out else ''}row {self.number}"
+from ds_dflash.distributed.routing import Item, Routing, Task
 
 
 @dataclass(frozen=True)
@@ -21,8 +12,7 @@ class Schedule:
     """The steps and evaluations that are left of a run, and the rows of each.
 
     Steps count from 1 to ``steps``; ``done`` of them were taken before this launch. The methods
-    that take ``index`` and ``count`` give the rows for number ``index`` of ``count`` pipelines or
-    drafters.
+    that take ``index`` and ``count`` give the rows for number ``index`` of ``count`` drafters.
     """
 
     done: int
@@ -33,6 +23,7 @@ class Schedule:
     """A step is evaluated if it is a multiple of any of these, or the last."""
     evaluates_first: bool = False
     """Whether the held-out rows also come before the first of the remaining steps."""
+    routing: Routing = Routing()  # noqa: RUF009 (it is a tuple)
 
     @property
     def remaining(self) -> range:
@@ -55,12 +46,28 @@ class Schedule:
     def held_out_items(self, index: int, count: int) -> list[Item]:
         return [Item(number, held_out=True) for number in range(index, self.eval_rows, count)]
 
-    def intervals(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
-        """The rows that are left, in intervals that end before each evaluation.
+    def items(self, index: int, count: int) -> Iterator[Item]:
+        """All that is left for a drafter."""
+        return chain.from_iterable(items for _, items in self._intervals(index, count))
+
+    def arrivals(self, index: int, count: int, pipelines: int) -> Iterator[Task]:
+        """The same rows, each with the one of so many pipelines that sends it."""
+        for item in self.items(index, count):
+            yield Task(item, self.routing.pipeline(item, pipelines))
+
+    def intervals(
+        self, pipeline: int, pipelines: int
+    ) -> Iterator[tuple[int | None, Iterator[Task]]]:
+        """What is left for one of the pipelines, in intervals that end before each evaluation.
 
         Each interval but the first begins with held-out rows, and comes with the step that they
-        evaluate.
+        evaluate. A chain that the evaluation has interrupted is computed from its start again.
         """
+        for step, items in self._intervals(0, 1):
+            own = (item for item in items if self.routing.pipeline(item, pipelines) == pipeline)
+            yield step, self.routing.tasks(own, pipeline)
+
+    def _intervals(self, index: int, count: int) -> Iterator[tuple[int | None, Iterator[Item]]]:
         cuts = [step for step in self.remaining if self.evaluates(step)]
         if self.evaluates_first:
             cuts.insert(0, self.done)
@@ -75,7 +82,3 @@ class Schedule:
         yield None, training(self.done, min(cuts, default=self.steps))
         for step, last in pairwise([*cuts, self.steps]):
             yield step, chain(self.held_out_items(index, count), training(step, last))
-
-    def items(self, index: int, count: int) -> Iterator[Item]:
-        """All that is left for one of ``count`` pipelines or drafters."""
-        return chain.from_iterable(items for _, items in self.intervals(index, count))

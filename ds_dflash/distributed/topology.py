@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 
 from ds_dflash.config.schema import TopologyConfig, WarmupOrder
+from ds_dflash.distributed.routing import Task
 from ds_dflash.errors import UserError
 
 
@@ -14,8 +15,8 @@ from ds_dflash.errors import UserError
 class Topology:
     """The ranks of each role.
 
-    Of P pipelines and D drafters, row r is computed by pipeline r mod P, and trained on by drafter
-    r mod D.
+    Of P pipelines and D drafters, row r is trained on by drafter r mod D. It is computed by
+    pipeline r mod P, unless the data has chains; see routing.py.
     """
 
     hosts: tuple[int, ...]
@@ -23,6 +24,8 @@ class Topology:
     drafters: tuple[int, ...]
     pipelines: tuple[tuple[int, ...], ...]
     """For each copy of the target, the rank of each stage."""
+    has_chains: bool = False
+    """Whether any pipeline may compute any row, and so needs a link to every drafter."""
 
     @property
     def targets(self) -> tuple[int, ...]:
@@ -51,30 +54,39 @@ class Topology:
         """The index of a target rank's pipeline, and that of its stage in the pipeline."""
         return divmod(self.targets.index(rank), len(self.pipelines[0]))
 
-    def pipeline_for(self, row: int) -> tuple[int, ...]:
-        return self.pipelines[row % len(self.pipelines)]
-
     def drafter_for(self, row: int) -> int:
         return self.drafters[row % len(self.drafters)]
 
-    def sender_for(self, rank: int, row: int) -> int:
-        if rank in self.drafters:
-            return self.pipeline_for(row)[-1]
+    def sender_for(self, rank: int, task: Task) -> int | None:
+        """The rank from which this one receives something for the task, if any."""
+        if rank in self.drafters and not self.colocated:
+            return self.pipelines[task.pipeline][-1]
         pipeline, stage = self.stage_of(rank)
+        if stage == 0 or task.forward is None:
+            return None
         return self.pipelines[pipeline][stage - 1]
 
-    def receiver_for(self, rank: int, row: int) -> int:
-        """The rank to which a target rank passes a row."""
+    def receiver_for(self, rank: int, task: Task) -> int | None:
+        """The rank to which this one sends something for the task, if any."""
+        if rank in self.drafters:
+            return None
         pipeline, stage = self.stage_of(rank)
-        return (*self.pipelines[pipeline], self.drafter_for(row))[stage + 1]
+        later_stages = self.pipelines[pipeline][stage + 1 :]
+        if later_stages:
+            return None if task.forward is None else later_stages[0]
+        return self.drafter_for(task.item.number) if task.delivers else None
 
     def pairs(self) -> list[tuple[int, int]]:
         """Every (sender, receiver), in the order in which all ranks connect them."""
-        rows = range(math.lcm(len(self.pipelines), len(self.drafters)))
+        if self.colocated:
+            return []
         between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]
-        to_drafters = [(self.pipeline_for(row)[-1], self.drafter_for(row)) for row in rows]
+        last_stages = [ranks[-1] for ranks in self.pipelines]
+        if self.has_chains:
+            return between + list(product(last_stages, self.drafters))
+        rows = range(math.lcm(len(last_stages), len(self.drafters)))
         return between + [
-            (sender, receiver) for sender, receiver in to_drafters if sender != receiver
+            (last_stages[row % len(last_stages)], self.drafter_for(row)) for row in rows
         ]
 
     def crossing_share(self) -> float:

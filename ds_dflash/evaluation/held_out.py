@@ -56,8 +56,8 @@ def proof_requests(held_out: HeldOut, tokenizer: Any, data: DataConfig) -> list[
     # A segment holds a conversation's requests, as far as each prompt extends the last.
     segments: dict[tuple[int, int], list[list[int]]] = {}
     seen = set()
-    for number in range(len(held_out.rows)):
-        for segment, ids in prompts_in(held_out.proof_row(number)):
+    for number, row in enumerate(held_out.proof_rows()):
+        for segment, ids in prompts_in(row):
             if ids.tobytes() not in seen:
                 seen.add(ids.tobytes())
                 segments.setdefault((number, segment), []).append(ids.tolist())

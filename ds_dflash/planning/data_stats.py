@@ -114,6 +114,8 @@ class DataStats:
     notes: Sequence[str] = ()
     assumptions: Sequence[str] = ()
     """A sentence for the user on each size that had to be assumed."""
+    auto_window: int | None = None
+    """The drafter's window, if the data has decided it."""
 
     @property
     def unanswered(self) -> list[Corpus]:
@@ -151,6 +153,7 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
         uses_token=prepared.uses_token,
         sources=_describe_sources(prepared),
         notes=prepared.notes,
+        auto_window=prepared.auto_window,
     )
 
 

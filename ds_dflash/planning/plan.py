@@ -66,7 +66,9 @@ def measured_plan(
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
     check_run_precisions(config.train.precision, config.target.precision, device)
-    resolved = resolver.resolve(stats.rows, _DRAFTERS, stats.uses_token)
+    resolved = resolver.resolve(
+        stats.rows, _DRAFTERS, stats.uses_token, auto_window=stats.auto_window
+    )
     planner = _Planner(config, resolved, target, stats, ranks, capacity, link_gb_per_s)
 
     timed = target.with_random_weights()
@@ -110,7 +112,7 @@ def estimated_plan(
     capacity = int(gpu.gib * GIB)
     resolver = Resolver(config, target)
     stats = best_effort_stats(config, resolver.data, target, given)
-    resolved = resolver.resolve(stats.rows, _DRAFTERS)
+    resolved = resolver.resolve(stats.rows, _DRAFTERS, auto_window=stats.auto_window)
     planner = _Planner(config, resolved, target, stats, ranks, capacity, link_gb_per_s)
     costs = estimate_costs(
         resolved, TargetCost(config, target, gpu), stats.sample_layouts, planner.stages, gpu

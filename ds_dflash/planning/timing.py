@@ -18,7 +18,7 @@ from ds_dflash.data.rows.row import Row
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.generation.generator import context_tokens, response_engine
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.planning.data_stats import Corpus, RowLayout
@@ -102,7 +102,7 @@ def target_row(role: TargetRole) -> Workload:
     """Each call runs the stage on the next row."""
     numbers = count()
     incoming = role.new_stream().normal_() if role.layers.start else None
-    return lambda: role.compute(Item(next(numbers)), incoming, role.payload)
+    return lambda: role.compute(Task(Item(next(numbers))), incoming, role.payload)
 
 
 def drafter_row(role: DrafterRole, payload: Payload) -> Workload:

@@ -70,6 +70,7 @@ def load_target_role(run: Run, rank: Rank, checks_responses: bool = False) -> Ta
         rank.device,
         rank.compiler,
         checks_responses,
+        run.dataset,
     )
 
 
@@ -161,7 +162,7 @@ def _check_responses(
     """Warn if the responses are not what the target itself would write."""
     rank.starting("comparing the data with the target's own choices", "failure.timeout_s")
     if target and target.checks_responses:
-        measured = target.greedy_agreement(endpoint)
+        measured = target.greedy_agreement(endpoint, rank.state.working)
         if measured is not None:
             rank.world.put("agreement", measured)
     if trainer is None:

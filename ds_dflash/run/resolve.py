@@ -1,7 +1,7 @@
 """A run as every rank works it out from the config, the target and the data. No weights load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -111,8 +111,13 @@ def resolve_run(
     else:
         prepared = open_rows(config, resolver.data, target, progress)
         stats = counted_stats(prepared, config.generate.max_new_tokens)
+        if prepared.stats.long_conversations:
+            target.require_long_conversations()
+            topology = replace(topology, has_chains=True)
     served = run_sampling(config, target, Checkpoints(config.folder).settings())
-    resolved = resolver.resolve(stats.rows, drafters, stats.uses_token, served.sampling)
+    resolved = resolver.resolve(
+        stats.rows, drafters, stats.uses_token, served.sampling, stats.auto_window
+    )
 
     check_batch(resolved.train.rows_per_step)
     resolved.stage_layers(config.topology.target_stages)  # raises for too many stages

@@ -83,9 +83,19 @@ def _drafter(config: ResolvedConfig) -> str:
     text = (
         f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, "
         f"{plural(shape.num_layers, 'layer')}, block {shape.block_size}, "
-        f"reads layers {list(shape.target_layer_ids)}, mask token {shape.mask_token_id}"
+        f"{_window(shape)}, reads layers {list(shape.target_layer_ids)}, "
+        f"mask token {shape.mask_token_id}"
     )
     return f"{text}, starts from {config.init_from}" if config.init_from else text
+
+
+def _window(shape: DrafterShape) -> str:
+    if not shape.sliding_layers:
+        return "no window"
+    window = f"window {shape.sliding_window:,}"
+    if len(shape.sliding_layers) == shape.num_layers:
+        return window
+    return f"{window} in layers {list(shape.sliding_layers)}"
 
 
 def _data_lines(run: Run) -> Lines:

@@ -1,16 +1,23 @@
 """The rows of a run, by their place in the schedule."""
 
 from dataclasses import replace
+from functools import partial
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared, prepare
-from ds_dflash.data.rows.row import Row, row_index
+from ds_dflash.data.rows.row import Row, epoch_order
+from ds_dflash.data.rows.row_set import ChainRows, RowSet
 from ds_dflash.data.tokens.tokenising import Progress
-from ds_dflash.distributed.schedule import Item, Schedule
+from ds_dflash.distributed.routing import ChainCost, Item, Routing, RowOrder, Task
+from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.long_context import window_rule
 from ds_dflash.training.resolved import ResolvedConfig
+
+_ATTENTION_PARITY = 6
+"""At a depth of about this many times the hidden size, attention costs as much as all else."""
 
 
 def open_rows(
@@ -28,6 +35,7 @@ def open_rows(
         progress,
         responses={key: path for key, (_, path) in config.prompt_files.items()},
         resumes=saved.get("data_fingerprint"),
+        window_rule=window_rule(config, target),
     )
 
 
@@ -51,11 +59,24 @@ class Dataset:
         self._eval_periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
         divided = divides_held_out(self._eval_periods, config.train.max_steps, has_proof)
         self.held_out = prepared.held_out(divided)
+        train = prepared.train
+        held_out = prepared.eval
+        shuffle = partial(epoch_order, config.seed, train.packed + len(train.chains))
+        self.routing = Routing(
+            RowOrder(train.packed, self._chain_costs(train), shuffle),
+            RowOrder(held_out.packed, self._chain_costs(held_out)),
+        )
+        self.chains = [*train.chains, *held_out.chains]
 
     def row(self, item: Item) -> Row:
         if item.held_out:
             return self.held_out.validation_row(item.number)
-        return self._train_rows[row_index(self._config.seed, len(self._train_rows), item.number)]
+        return self._train_rows.row(*self.routing.locate(item))
+
+    def chain(self, task: Task) -> ChainRows:
+        assert task.chain is not None
+        rows = self.held_out.rows if task.item.held_out else self._train_rows
+        return rows.chains[task.chain]
 
     def schedule(self, done: int, evaluated: bool = True) -> Schedule:
         """What is left after ``done`` steps, the last of which may not have been ``evaluated``."""
@@ -65,4 +86,18 @@ class Dataset:
         )
         # A warm start is evaluated before its first step, to compare the result with.
         owes_evaluation = not evaluated if done else self._config.init_from is not None
-        return replace(schedule, evaluates_first=owes_evaluation and schedule.evaluates(done))
+        evaluates_first = owes_evaluation and schedule.evaluates(done)
+        return replace(schedule, evaluates_first=evaluates_first, routing=self.routing)
+
+    def _chain_costs(self, rows: RowSet) -> list[ChainCost]:
+        """The costs only balance the pipelines, so rough ones do."""
+        parity = _ATTENTION_PARITY * self._config.shape.hidden_size
+        size = self._config.row_tokens
+        packed_cost = size * (parity + size / 4)
+        return [
+            ChainCost(
+                each.last_passes,
+                (each.chain.passes * size * parity + each.chain.summed_depth) / packed_cost,
+            )
+            for each in rows.chains
+        ]

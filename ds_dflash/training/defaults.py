@@ -19,6 +19,7 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.config.models import VARIANTS, DrafterConfig, ResolvedLoss
 from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.config.section import Tuned
+from ds_dflash.data.rows.window import auto_windows
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.drafter.variants.dflash import DFlash
@@ -65,8 +66,8 @@ class Recipe:
         if saved and "recipe" not in config.model_fields_set:
             self.name = saved["recipe"]
 
-    def data(self, block_size: int) -> DataConfig:
-        values = {}
+    def data(self, block_size: int, context_tokens: int) -> DataConfig:
+        values = {"context_tokens": context_tokens}
         if self.name == "tuned":
             slots = min(2 * self._config.data.row_tokens, _MAX_SLOTS_PER_ROW)
             values["anchors_per_row"] = max(slots // block_size, 1)
@@ -197,10 +198,20 @@ def drafter_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     if drafter.init_from is not None:
         sizes |= _inherited_sizes(read_shape(drafter.init_from), drafter.variant, given, facts)
     sizes |= given
+    if drafter.sliding_window is None:
+        sizes |= {"sliding_window": None, "sliding_layers": drafter.sliding_layers or ()}
+    elif drafter.sliding_window == "auto" and not inherits_window(drafter):
+        # This stands until the data has been read, which may give a smaller one.
+        sizes["sliding_window"] = auto_windows(sizes["block_size"])[-1]
     has_sliding_layers = drafter.sliding_layers is not None or sizes.get("sliding_layers")
     if sizes.get("sliding_window") and not has_sliding_layers:
         sizes["sliding_layers"] = tuple(range(sizes["num_layers"]))
     return DrafterShape.model_validate(sizes | {"sample_from_anchor": variant.sample_from_anchor})
+
+
+def inherits_window(drafter: DrafterConfig) -> bool:
+    """Whether ``auto`` begins from the window of ``drafter.init_from``, or its lack of one."""
+    return drafter.init_from is not None and drafter.sliding_layers is None
 
 
 def _default_sizes(facts: TargetFacts) -> dict[str, Any]:
@@ -228,6 +239,8 @@ def _default_sizes(facts: TargetFacts) -> dict[str, Any]:
 def _given_sizes(drafter: DrafterConfig) -> dict[str, Any]:
     """The sizes that the user has set. Those of another variant are refused."""
     given = drafter.model_dump(exclude_none=True, exclude={"init_from", "variant_sizes"})
+    if drafter.sliding_window == "auto":
+        del given["sliding_window"]
     own = variant_class(drafter.variant).default_sizes.keys()
     for other in VARIANTS:
         foreign = sorted(given.keys() & (variant_class(other).default_sizes.keys() - own))

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.row import Row, candidates, draw_anchors, row_rng
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.depth import DEPTH_EDGES
+from ds_dflash.distributed.routing import Item
 from ds_dflash.drafter.batch import Batch, labelled, make_batch
 from ds_dflash.drafter.logits import FrozenHead
 from ds_dflash.drafter.loss import Objective
@@ -20,13 +21,15 @@ from ds_dflash.drafter.slots import Slots, all_slots, sample_slots
 from ds_dflash.exports.files import read_weights
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, SERVED_LENGTH
-from ds_dflash.training.metrics import MetricSums, count_rounds
+from ds_dflash.training.metrics import MetricSums, count_by_depth, round_starts
 from ds_dflash.training.payload import Payload
 from ds_dflash.training.resolved import ResolvedConfig
 from ds_dflash.training.served_length import ServedLength
 
 _INITIAL_LOGIT_STD = 0.6
 """The standard deviation of a new drafter's logits, with ``train.scale_logits``."""
+_MIN_ROUNDS_AT_DEPTH = 10
+"""A range of depth with fewer rounds gets no figure, as that would be mostly chance."""
 
 
 @dataclass(frozen=True)
@@ -127,13 +130,16 @@ class DrafterRole:
         """The metrics over all drafter ranks' held-out rows. It is a collective."""
         sums = self.new_sums()
         served = self._new_estimate()
-        tokens_and_rounds = np.zeros(2, np.int64)
+        tokens_and_rounds = np.zeros((len(DEPTH_EDGES), 2), np.int64)
         for item, payload in zip(items, payloads, strict=False):
             tokens_and_rounds += self._evaluate_row(self.read_row(item), payload, sums, served)
         totals = torch.from_numpy(tokens_and_rounds).to(self.device)
         dist.all_reduce(totals)
-        tokens, rounds = totals.tolist()
+        tokens, rounds = totals.sum(0).tolist()
         metrics = sums.pooled("eval") | {ACCEPTED_LENGTH: tokens / rounds}
+        for depth, (tokens, rounds) in zip(DEPTH_EDGES, totals.tolist(), strict=True):
+            if rounds >= _MIN_ROUNDS_AT_DEPTH:
+                metrics[f"{ACCEPTED_LENGTH}_from_depth_{depth:06d}"] = tokens / rounds
         if served:
             metrics[SERVED_LENGTH] = served.pooled()
         return metrics
@@ -152,8 +158,8 @@ class DrafterRole:
     @torch.no_grad()
     def _evaluate_row(
         self, row: Row, payload: Payload, sums: MetricSums, served: ServedLength | None
-    ) -> tuple[int, int]:
-        """Draft at every response token, and return the tokens and rounds of decoding the row."""
+    ) -> NDArray[np.int64]:
+        """Draft at every response token, and return the row's tokens and rounds by depth."""
         anchors = candidates(row)  # every position that can be an anchor
         # Batches have the shape of training's, so that nothing is compiled again.
         size = self.config.anchors_per_row
@@ -172,7 +178,9 @@ class DrafterRole:
         self.objective.train()
         if served:
             served.end_row(anchors)
-        return count_rounds(anchors, torch.cat(accepted).cpu().numpy())
+        starts = round_starts(anchors, torch.cat(accepted).cpu().numpy())
+        depths = row.positions if row.depths is None else row.depths
+        return count_by_depth(depths[anchors], starts)
 
     def _draw(
         self, row: Row, anchors: NDArray[np.int64], anchor_weight: float, slots: Slots

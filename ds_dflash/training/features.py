@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ds_dflash.distributed.flow import Endpoint, Flow, Place
 from ds_dflash.distributed.rank_state import RankState
-from ds_dflash.distributed.schedule import Item, Schedule
+from ds_dflash.distributed.routing import Item
+from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.errors import UserError
 from ds_dflash.training.checkpoints.storage import DIVISOR, FEATURE_PROJECTION, MASTER, Reader
 from ds_dflash.training.drafter_role import DrafterRole
@@ -44,8 +45,7 @@ class LocalFeatures:
         self._state = state
 
     def fetch(self, item: Item) -> Payload:
-        self._state.working(f"running the target on {item}")
-        self.target.compute(item, None, self.buffer)
+        self.target.compute_row(item, self._state.working)
         self._state.working(f"running the drafter on {item}")
         return self.buffer
 
@@ -58,14 +58,15 @@ class RemoteFeatures:
     ) -> None:
         ring = [new_payload(config, device) for _ in range(config.rows_ahead)]
         drafters = endpoint.topology.drafters
-        items = schedule.items(drafters.index(endpoint.rank), len(drafters))
+        pipelines = len(endpoint.topology.pipelines)
+        tasks = schedule.arrivals(drafters.index(endpoint.rank), len(drafters), pipelines)
         places = [Place(payload, payload.tensors()) for payload in ring]
         self.buffer = ring[0]
-        self._flow = iter(Flow(endpoint, items, places))
+        self._flow = iter(Flow(endpoint, tasks, places))
 
     def fetch(self, item: Item) -> Payload:
         arrived, payload = next(self._flow)
-        assert arrived == item
+        assert arrived.item == item
         return payload
 
 

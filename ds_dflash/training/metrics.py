@@ -6,6 +6,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ds_dflash.depth import DEPTH_EDGES, depth_ranges
 from ds_dflash.drafter.loss import Scores
 
 
@@ -51,18 +52,25 @@ class MetricSums:
         return metrics
 
 
-def count_rounds(anchors: NDArray[np.int64], accepted: NDArray[np.int64]) -> tuple[int, int]:
-    """Simulate speculative decoding of some responses, and return its tokens and its rounds.
+def round_starts(anchors: NDArray[np.int64], accepted: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Simulate speculative decoding of some responses, and mark the anchors that begin a round.
 
-    ``anchors`` are all positions of the responses but their last, ascending. ``accepted`` counts,
-    for each, the leading draft tokens that equal the response. A round yields those and the
-    target's own next token. A response's first token comes from the prefill, and is not counted.
+    ``anchors`` are all positions of the responses but their last, ascending, so there is one for
+    each token that the rounds yield. ``accepted`` counts, for each, the leading draft tokens that
+    equal the response. A round yields those and the target's own next token.
     """
-    starts_response = np.diff(anchors, prepend=-2) > 1
-    rounds = 0
+    starts = np.diff(anchors, prepend=-2) > 1
     next_anchor = -1
-    for anchor, count, is_start in zip(anchors, accepted, starts_response, strict=True):
-        if is_start or anchor == next_anchor:
-            rounds += 1
+    for index, (anchor, count) in enumerate(zip(anchors, accepted, strict=True)):
+        if starts[index] or anchor == next_anchor:
+            starts[index] = True
             next_anchor = anchor + count + 1
-    return len(anchors), rounds
+    return starts
+
+
+def count_by_depth(depths: NDArray[np.int64], starts: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Count the tokens and the rounds of anchors at these depths: [ranges of depth, 2]."""
+    counts = np.zeros((len(DEPTH_EDGES), 2), np.int64)
+    ranges = np.array(depth_ranges(depths.tolist()), np.int64)
+    np.add.at(counts, ranges, np.stack([np.ones_like(depths), starts], 1))
+    return counts

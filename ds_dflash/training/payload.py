@@ -25,6 +25,14 @@ class Payload:
         """The payload's tensors that are not empty, in the order in which they are sent."""
         return [tensor for tensor in (self.features, *(self.teacher or ())) if len(tensor)]
 
+    def of_tokens(self, tokens: slice) -> list[Tensor]:
+        """Views of all its tensors at some of the row's tokens."""
+        return [self.features[:, tokens], *(tensor[tokens] for tensor in self.teacher or ())]
+
+    def clone(self) -> "Payload":
+        teacher = Teacher(*(tensor.clone() for tensor in self.teacher)) if self.teacher else None
+        return Payload(self.features.clone(), teacher)
+
 
 def new_teacher(tokens: int, top_k: int, device: torch.device) -> Teacher:
     """Buffers for the target's ``top_k`` most likely tokens at each position."""

@@ -23,7 +23,7 @@ from ds_dflash.kernels import fp8
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from ds_dflash.target.stage import split_layers
-from ds_dflash.training import defaults
+from ds_dflash.training import defaults, long_context
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
 _KEPT_ON_RESUME = {
@@ -112,7 +112,8 @@ class Resolver:
         # A checkpoint of another target is refused later, with a message that says so.
         if checkpoint and checkpoint.shape.vocab_size == self._shape.vocab_size:
             self._keep_saved(checkpoint.shape)
-        self.data = self._recipe.data(self._shape.block_size)
+        context_tokens = long_context.context_tokens(config, target)
+        self.data = self._recipe.data(self._shape.block_size, context_tokens)
         _check_anchors(self.data)
         self._loss = self._recipe.loss(self._shape)
         _check_loss(self._loss, self._shape, saved.get("loss.top_k"))
@@ -123,17 +124,21 @@ class Resolver:
         drafters: int,
         is_used: Callable[[int], bool] | None = None,
         sampling: Sampling | None = None,
+        auto_window: int | None = None,
     ) -> ResolvedConfig:
         """Resolve the rest, for data of ``rows`` training rows and ``drafters`` drafter ranks.
 
         ``is_used`` tells whether a token occurs in the data. Without it no tokenizer is needed, and
         the special tokens are not chosen, so the result serves only to work out costs. A launch
         gives the ``sampling``, since responses that are stored already may have fixed it.
+        ``auto_window`` is the drafter's window, if the data has decided it.
         """
         config = self._config
         sampling = sampling or served_sampling(config, self._target, self._saved).sampling
         tokens = self._special_tokens(is_used) if is_used else {"mask_token_id": 0}
         shape = self._shape.model_copy(update=tokens)
+        if auto_window:
+            shape = long_context.with_auto_window(config, shape, auto_window)
         train = self._recipe.train(rows, drafters, shape.hidden_size)
         checks_responses = config.target.check_responses and not config.target.random_weights
         return ResolvedConfig(
@@ -177,7 +182,8 @@ class Resolver:
         if self._shape.mask_token_id in (defaults.NO_MASK_TOKEN, saved.mask_token_id):
             kept["mask_token_id"] = saved.mask_token_id
             self._mask_is_inherited = True
-        self._shape = self._shape.model_copy(update=kept)
+        shape = self._shape.model_copy(update=kept)
+        self._shape = long_context.with_saved_window(self._config, shape, saved)
 
     def _layer_costs(self) -> tuple[int, ...]:
         facts = self._target.facts
@@ -208,7 +214,8 @@ def resolve_data(config: RunConfig, target: Target) -> DataConfig:
     """Resolve only the ``data`` section, so that a mistake elsewhere does not stop ``prepare``."""
     checkpoint = Checkpoints(config.folder).newest()
     recipe = defaults.Recipe(config, checkpoint.settings if checkpoint else {})
-    return recipe.data(defaults.drafter_shape(config, target.facts).block_size)
+    block_size = defaults.drafter_shape(config, target.facts).block_size
+    return recipe.data(block_size, long_context.context_tokens(config, target))
 
 
 def checked_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:

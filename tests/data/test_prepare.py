@@ -138,7 +138,7 @@ def test_notes_locate_rows_under_the_present_path(run, tmp_path):
     causes = {3: "not valid JSON", 4: "token id 400 is outside", 6: "raise data.row_tokens", 7: "answer is empty"}
     for note, (line, cause) in zip(notes, causes.items(), strict=False):
         assert f"({moved}, line {line})" in note and cause in note
-    assert notes[4].startswith("Cut 1 of 3 conversations at 128 tokens")
+    assert notes[4].startswith("Cut 1 of 3 conversations (") and "moved.jsonl, line 5) at 128 tokens" in notes[4]
 
 
 @pytest.mark.parametrize(

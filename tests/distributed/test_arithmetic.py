@@ -5,12 +5,14 @@ import random
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from ds_dflash.config.schema import TopologyConfig
-from ds_dflash.data.rows.row import row_index, row_rng
+from ds_dflash.data.rows.row import epoch_order, row_rng
 from ds_dflash.distributed.launch import Launch, claim_gpu, refuse_other_launchers
+from ds_dflash.distributed.routing import ChainCost, Item, Routing, RowOrder
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place, split_ranks
 from ds_dflash.errors import UserError
@@ -22,6 +24,31 @@ def random_topology(rng):
     ranks = stages * rng.randint(1, 5) + drafters
     hosts = sorted(rng.randrange(3) for _ in range(ranks))
     return place(TopologyConfig(drafter_ranks=drafters, target_stages=stages), hosts)
+
+
+def random_order(rng, rows):
+    """So many rows, some in chains whose rows need none, one or several new passes."""
+    chains, packed = [], rows
+    while packed and rng.random() < 0.8:
+        size = rng.randint(1, min(packed, 5))
+        last_passes = list(itertools.accumulate(rng.choice([0, 1, 1, 3]) for _ in range(size)))
+        chains.append(ChainCost(last_passes, last_passes[-1] + 1))
+        packed -= size
+    return RowOrder(packed, chains, partial(epoch_order, 0, packed + len(chains)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pipelines_get_equal_work_and_run_each_pass_once(seed):
+    rng = random.Random(seed)
+    chains = [ChainCost(range(3, 3 + size), 3 + size) for size in rng.choices(range(1, 9), k=60)]
+    routing = Routing(RowOrder(200, chains, partial(epoch_order, seed, 260)))
+    items = list(map(Item, range(200 + sum(len(each.last_passes) for each in chains))))
+    passes = []
+    for pipeline in range(5):
+        tasks = routing.tasks(item for item in items if routing.pipeline(item, 5) == pipeline)
+        passes.append(sum(task.forward is not None for task in tasks))
+    assert sum(passes) == 200 + sum(each.cost for each in chains)
+    assert max(passes) - min(passes) <= max(each.cost for each in chains)
 
 
 def test_the_default_split_is_five_to_three():
@@ -45,15 +72,19 @@ def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
     drafters, done = len(topology.drafters), rng.randint(0, 3)
     schedule = Schedule(done, done + rng.randint(1, 6), drafters * rng.randint(1, 3), rng.randint(0, 7), (2, 5))
     schedule = replace(schedule, evaluates_first=seed % 2 == 1)
+    if seed % 3:
+        routing = Routing(random_order(rng, 20), random_order(rng, schedule.eval_rows))
+        schedule, topology = replace(schedule, routing=routing), replace(topology, has_chains=True)
+    pipelines = len(topology.pipelines)
 
     sent, received = defaultdict(list), defaultdict(list)
     for index, ranks in enumerate(topology.pipelines):
-        for item in schedule.items(index, len(topology.pipelines)):
-            sent[ranks[-1], topology.receiver_for(ranks[-1], item.number)].append(item)
-    expected = [list(schedule.items(index, drafters)) for index in range(drafters)]
-    for rank, items in zip(topology.drafters, expected, strict=True):
-        for item in items:
-            received[topology.sender_for(rank, item.number), rank].append(item)
+        for task in itertools.chain(*(tasks for _, tasks in schedule.intervals(index, pipelines))):
+            if task.delivers:
+                sent[ranks[-1], topology.receiver_for(ranks[-1], task)].append(task.item)
+    for index, rank in enumerate(topology.drafters):
+        for task in schedule.arrivals(index, drafters, pipelines):
+            received[topology.sender_for(rank, task), rank].append(task.item)
     assert sent == received
     assert sent.keys() <= set(topology.pairs())
 
@@ -65,7 +96,8 @@ def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
 
 
 def test_each_epoch_meets_every_row_in_a_new_order_with_new_anchors():
-    epochs = [[row_index(3, 20, 20 * epoch + number) for number in range(20)] for epoch in range(3)]
+    order = RowOrder(20, shuffle=partial(epoch_order, 3, 20))
+    epochs = [[order.locate(20 * epoch + number)[0] for number in range(20)] for epoch in range(3)]
     assert all(sorted(epoch) == list(range(20)) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
     assert len({row_rng(*key).random() for key in itertools.product(range(2), (0, 20), range(2))}) == 8

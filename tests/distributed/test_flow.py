@@ -2,15 +2,18 @@
 
 import random
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
+from ds_dflash.distributed.routing import Routing
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
 from tests.distributed.fake_ranks import Deadlock, FakeLinks, FakeTensor, Habits, Machine
+from tests.distributed.test_arithmetic import random_order
 
 pytestmark = pytest.mark.slow
 LAYOUTS = [
@@ -34,13 +37,27 @@ def places(count, receives, sends):
 
 
 def be_target(end, schedule, ring):
-    """Each stage signs the row, so a drafter sees where it has been."""
+    """Each stage signs each pass, so a drafter sees what its row was made of."""
     _, stage = end.topology.stage_of(end.rank)
 
-    def work(item, buffer, poll):
-        for layer in (buffer.clear if stage == 0 else None, partial(buffer.append, (item, end.rank))):
-            poll()
-            end.links.compute(layer)
+    passes = []
+
+    def assemble(task, buffer):
+        """The last stage makes a chain's row of the passes that it has kept."""
+        if task.forward == 0:
+            passes.clear()
+        if task.forward is not None:
+            passes.append(list(buffer))
+        buffer[:] = [task.item, *passes]
+
+    def work(task, buffer, poll):
+        if task.forward is not None:
+            signature = (task.chain, task.forward, end.rank)
+            for layer in (buffer.clear if stage == 0 else None, partial(buffer.append, signature)):
+                poll()
+                end.links.compute(layer)
+        if stage == len(end.topology.pipelines[0]) - 1:
+            end.links.compute(partial(assemble, task, buffer))
 
     serve(end, schedule, places(ring, stage > 0, True), work, partial(meet, end))
 
@@ -52,11 +69,11 @@ def meet(end, step):
 def be_drafter(end, schedule, ring, exchanges_every_row, seen):
     drafters = end.topology.drafters
     among = drafters.index(end.rank), len(drafters)
-    rows = iter(Flow(end, schedule.items(*among), places(ring, True, False)))
+    rows = iter(Flow(end, schedule.arrivals(*among, len(end.topology.pipelines)), places(ring, True, False)))
 
     def take(items, exchanges):
-        for _, (item, buffer) in zip(items, rows, strict=False):
-            end.links.compute(lambda item=item, buffer=buffer: seen.append((item, list(buffer))))
+        for _, (_, buffer) in zip(items, rows, strict=False):
+            end.links.compute(lambda buffer=buffer: seen.append(list(buffer)))
             if exchanges:
                 end.links.collective(drafters, read=False)
         end.links.collective(drafters, read=True)
@@ -79,6 +96,9 @@ def simulate(layout, habits, ring, seed, links=FakeLinks):
     )
     # Few held-out rows leave some ranks with none, and neither role's number divides a prime.
     schedule = Schedule(1, 4, drafters * rng.randint(1, 3), rng.choice([1, 2, 11]), (3,), rng.random() < 0.5)
+    if rng.random() < 0.6:
+        routing = Routing(random_order(rng, rng.randint(1, 12)), random_order(rng, schedule.eval_rows))
+        schedule, topology = replace(schedule, routing=routing), replace(topology, has_chains=True)
     machine, seen, zero2 = Machine(habits, seed), {rank: [] for rank in topology.drafters}, rng.random() < 0.5
 
     def program(rank):
@@ -88,7 +108,17 @@ def simulate(layout, habits, ring, seed, links=FakeLinks):
     machine.run([partial(program, rank) for rank in range(len(topology.hosts))])
     for index, rank in enumerate(topology.drafters):
         items = schedule.items(index, drafters)
-        assert seen[rank] == [(item, [(item, each) for each in topology.pipeline_for(item.number)]) for item in items]
+        assert seen[rank] == [expected(item, schedule.routing, topology) for item in items]
+
+
+def expected(item, routing, topology):
+    """A row is made after all the passes up to its own, each through all stages of one pipeline."""
+    ranks = topology.pipelines[routing.pipeline(item, len(topology.pipelines))]
+    order = routing.held_out if item.held_out else routing.train
+    unit, row = order.locate(item.number)
+    chain = unit - order.packed if unit >= order.packed else None
+    passes = 1 if chain is None else order.chains[chain].last_passes[row] + 1
+    return [item, *([(chain, number, rank) for rank in ranks] for number in range(passes))]
 
 
 @pytest.mark.parametrize("habits", HABITS)

@@ -11,8 +11,7 @@ from ds_dflash.drafter.logits import FrozenHead, Logits
 from ds_dflash.drafter.loss import divergences
 from ds_dflash.drafter.slots import decay_weights, sample_slots
 from ds_dflash.training.defaults import default_gamma
-from ds_dflash.training.metrics import count_rounds
-from tests.drafters import VARIANTS, Case, relative_error, small_shape
+from tests.drafters import VARIANTS, Case, count_rounds, relative_error, small_shape
 from tests.saved_drafters import propose_with
 
 LOSSES = {

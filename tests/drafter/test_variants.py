@@ -22,8 +22,8 @@ from ds_dflash.evaluation.decode import speculate
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.target.model import Target
 from ds_dflash.training.defaults import Recipe
-from ds_dflash.training.metrics import count_rounds
 from ds_dflash.training.resolved import checked_shape
+from tests.drafters import count_rounds
 from tests.saved_drafters import PROMPT, export, make_drafter, propose, random_features
 
 PRODUCED = 12

@@ -132,6 +132,7 @@ def test_plan_prints_the_payoff_that_its_json_has(models, tmp_path, capsys):
     config.write_text(f"target: {{model: {models / 'qwen3-8b'}}}\noutput_dir: {tmp_path / 'out'}")
     command = ["plan", "--config", str(config), "--gpu", "h100", "--ranks", "1", "--prompt-tokens", "100"]
     command += ["--response-tokens", "200", "proof.batch_sizes=[64, 2]", "generate.temperature=0.7"]
+    command += ["drafter.sliding_window=null"]
     assert cli.main([*command, "--json"]) == 0
     payoff = json.loads(capsys.readouterr().out)["payoff"]
     assert 200 < payoff["data_context"] < 300

@@ -63,7 +63,8 @@ def test_an_entry_point_starts(entry, shown):
 
 def test_every_config_key_keeps_its_default():
     as_served = {"generate.temperature": None, "generate.top_p": None}
-    assert (PROMISES["config_defaults"] | as_served).items() <= surface.config_defaults().items()
+    changed = {"drafter.sliding_window": "auto"}
+    assert (PROMISES["config_defaults"] | as_served | changed).items() <= surface.config_defaults().items()
 
 
 @pytest.mark.parametrize("name", ["demo", "qwen3-8b", "qwen3.6-27b"])

@@ -12,7 +12,7 @@ from ds_dflash.config.load import flatten, load_config, validate_config
 from ds_dflash.config.models import LossConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.config.section import Tuned
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item
 from ds_dflash.exports.files import load_drafter, read_weights
 from ds_dflash.run.monitor import split_hint
 from ds_dflash.run.resolve import resolve_run

@@ -24,10 +24,9 @@ from ds_dflash.evaluation.measure import accepted_length
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, SERVED_LENGTH
-from ds_dflash.training.metrics import count_rounds
 from ds_dflash.training.served_length import ServedLength, expected_rounds, served_teacher
 from tests import tiny
-from tests.drafters import CPU, random_row
+from tests.drafters import CPU, count_rounds, random_row
 from tests.jobs import distance, final_weights
 from tests.saved_drafters import SIZES, make_drafter, scramble
 

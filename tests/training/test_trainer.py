@@ -9,7 +9,7 @@ from ds_dflash import cli
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
 from ds_dflash.config.schema import ResolvedTrain
-from ds_dflash.distributed.schedule import Item
+from ds_dflash.distributed.routing import Item
 from ds_dflash.drafter.loss import Scores
 from ds_dflash.errors import UserError
 from ds_dflash.exports.files import read_weights

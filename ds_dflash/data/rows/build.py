@@ -1,9 +1,9 @@
 """Building a run's rows: tokenise the records, select the conversations, pack and write them."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.report import ReadReport
+from ds_dflash.data.rows.chains import Branch
 from ds_dflash.data.rows.held_out import EvalSplit
 from ds_dflash.data.rows.packing import SegmentTable, plan_rows
 from ds_dflash.data.rows.requests import RequestStore
@@ -58,7 +59,7 @@ class Stats:
     skipped: int
     """Records that were not used."""
     truncated: int
-    """Records that were cut to the length of a row."""
+    """Records that were cut at ``data.context_tokens``."""
     segments: int
     """More than the conversations where the template rewrites earlier turns."""
     tokens: int
@@ -78,17 +79,22 @@ class Stats:
     """Distinct requests in all conversations, or None if that is not known."""
     duplicates: int = 0
     """Records that only repeat others."""
+    long_conversations: int = 0
+    """Conversations that take several rows, held-out ones included."""
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """What is known of the rows. The fields' names are keys in a cache entry's ``meta.json``."""
+    """What is known of the rows. The fields' names are keys in a cache entry's ``meta.json``.
+
+    The ``stats`` count a chain's passes as rows, since its real rows depend on the drafter.
+    """
 
     fingerprint: str
     stats: Stats
     notes: list[Note]
     candidates: list[tuple[int, int]]
-    """A histogram: each count of possible anchors, with how many training rows have that count."""
+    """A histogram: each count of possible anchors, with how many packed training rows have it."""
     used_tokens: str
     """A bit for each id of the vocabulary that says whether it occurs, in hexadecimal."""
     accounts: Sequence[ReadReport]
@@ -96,7 +102,10 @@ class Metadata:
     repeated_tokens: int
     """About how many tokens are earlier turns, shown again in a later segment."""
     eval_uses: list[list[EvalSplit]]
-    """For each segment of each held-out row, whether it is for validation or for the proof."""
+    """For each segment of each held-out row or chain, whether it is for validation or the proof."""
+    train_chains: list[list[Branch]]
+    """The segments of each chain. The chains' passes follow the packed rows in the file."""
+    eval_chains: list[list[Branch]]
 
 
 def build(
@@ -124,16 +133,19 @@ def build(
         selection = policy.select(store, record_counts, config)
         segments = selection.segments
 
-        def write(path: Path, plan: Iterable[list[int]]) -> RowCounts:
-            return write_rows(path, _read_rows(segments, plan, progress), config.row_tokens, used)
+        def write(path: Path, plan: Iterable[list[int]]) -> tuple[RowCounts, list[list[Branch]]]:
+            reader = _PlanReader(segments, progress)
+            counts = write_rows(path, reader.rows(plan), reader.chains(), config.row_tokens, used)
+            return counts, reader.branches
 
-        eval_copies = (selection.held_out >= 0).astype(np.int32)
-        # One conversation alone can have more segments than there may be rows.
-        eval_plan = list(islice(plan_rows(segments, eval_copies, config), config.max_eval_rows))
-        evaluation = write(eval_file, eval_plan)
-        train = write(train_file, plan_rows(segments, selection.copies, config))
+        eval_plan = _plan_held_out(selection, config)
+        evaluation, eval_chains = write(eval_file, eval_plan)
+        train, train_chains = write(train_file, plan_rows(segments, selection.copies, config))
 
     candidates = sorted(train.candidates.items())
+    replies = (reply for chain in train_chains for branch in chain for reply in branch.replies)
+    train.supervised_tokens += sum(stop - start for start, stop in replies)
+    hashes = (hash_files(train_file), hash_files(eval_file))
     stats = Stats(
         conversations=int(np.count_nonzero(segments.sizes)),
         skipped=sum(report.skipped for report in reports),
@@ -150,13 +162,14 @@ def build(
         anchors_per_supervised_token=anchor_rate(candidates, config, train.supervised_tokens),
         requests=segments.requests,
         duplicates=selection.duplicates,
+        long_conversations=len(segments.walks),
     )
     notes = [note for report in reports for note in report.notes()]
     notes += [[text] for text in _warnings(stats, selection, config)]
     for mistake, count in tokeniser.argument_mistakes.items():
         notes.append([f"In the template arguments of {plural(count, 'record')}, {mistake}"])
     return Metadata(
-        fingerprint=fingerprint(config.row_tokens, hash_files(train_file), hash_files(eval_file)),
+        fingerprint=fingerprint(config.row_tokens, *hashes, train_chains, eval_chains),
         stats=stats,
         notes=notes,
         candidates=candidates,
@@ -164,20 +177,46 @@ def build(
         accounts=[report.read_report for report in reports],
         repeated_tokens=segments.repeated_tokens(),
         eval_uses=[_eval_splits(selection, row) for row in eval_plan],
+        train_chains=train_chains,
+        eval_chains=eval_chains,
     )
 
 
-def fingerprint(row_tokens: int, train_hash: str, eval_hash: str) -> str:
-    """Hash the packed rows, given the hashes of their two files."""
-    return xxhash.xxh3_128_hexdigest(f"{row_tokens} {train_hash} {eval_hash}".encode())
+def fingerprint(
+    row_tokens: int,
+    train_hash: str,
+    eval_hash: str,
+    train_chains: Sequence[Sequence[Branch]],
+    eval_chains: Sequence[Sequence[Branch]],
+) -> str:
+    """Hash the rows, given the hashes of their two files and the chains in those."""
+    text = f"{row_tokens} {train_hash} {eval_hash}"
+    if train_chains or eval_chains:
+        text += json.dumps([train_chains, eval_chains])
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def _plan_held_out(selection: Selection, config: DataConfig) -> list[list[int]]:
+    """Plan the held-out rows, and after them the chains."""
+    segments = selection.segments
+    plan = []
+    passes = 0
+    for row in plan_rows(segments, (selection.held_out >= 0).astype(np.int32), config):
+        # One group of conversations alone can have more segments than there may be rows.
+        if passes >= config.max_eval_rows:
+            break
+        plan.append(row)
+        passes += segments.passes(row)
+    return sorted(plan, key=segments.is_chain)
 
 
 def _eval_splits(selection: Selection, row: list[int]) -> list[EvalSplit]:
-    """Assign each segment of a held-out row to validation or to the proof.
+    """Assign each segment of a held-out row or chain to validation or to the proof.
 
     Conversations are held out in groups that share a prompt, and the groups alternate.
     """
-    positions = selection.held_out[selection.segments.conversation[row]]
+    numbers = [number for number, _ in selection.segments.walk(row)]
+    positions = selection.held_out[selection.segments.conversation[numbers]]
     return [EvalSplit.PROOF if position % 2 else EvalSplit.VALIDATION for position in positions]
 
 
@@ -211,14 +250,38 @@ def repetition_warnings(stats: Stats, repeated_tokens: int | None) -> list[str]:
     ]
 
 
-def _read_rows(
-    segments: SegmentTable, plan: Iterable[list[int]], progress: Progress
-) -> Iterator[NDArray[np.uint32]]:
-    """Yield each planned row's token ids, with the flag bits that ``store.py`` defines."""
-    for done, row in enumerate(plan):
-        if done % REPORT_EVERY == 0:
-            progress("Packing", done)
-        yield np.concatenate([segments.flagged_ids(segment) for segment in row])
+class _PlanReader:
+    """Gives the token ids of planned rows, with the flag bits that ``store.py`` defines."""
+
+    def __init__(self, segments: SegmentTable, progress: Progress) -> None:
+        self._segments = segments
+        self._progress = progress
+        self._done = 0
+        self._chains: list[list[int]] = []
+        self.branches: list[list[Branch]] = []
+        """The segments of each chain that has been read."""
+
+    def rows(self, plan: Iterable[list[int]]) -> Iterator[NDArray[np.uint32]]:
+        """Yield the packed rows, and put the chains aside."""
+        for row in plan:
+            if self._segments.is_chain(row):
+                self._chains.append(row)
+                continue
+            self._report()
+            yield np.concatenate([self._segments.flagged_ids(segment) for segment in row])
+
+    def chains(self) -> Iterator[NDArray[np.uint32]]:
+        """Yield the chains that were put aside."""
+        for row in self._chains:
+            self._report()
+            branches, flagged = self._segments.chain(row)
+            self.branches.append(branches)
+            yield flagged
+
+    def _report(self) -> None:
+        if self._done % REPORT_EVERY == 0:
+            self._progress("Packing", self._done)
+        self._done += 1
 
 
 def _warnings(stats: Stats, selection: Selection, config: DataConfig) -> Iterator[str]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ds_dflash.data.hashes import shuffled
 from ds_dflash.data.rows.requests import SHORTEST_PROMPT
 from ds_dflash.data.rows.row import Row
-from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.rows.row_set import RowSet
 from ds_dflash.data.tokens.incremental import reply_spans
 
 
@@ -32,9 +32,9 @@ class EvalSplit(IntEnum):
 class HeldOut:
     """The held-out rows, as validation and the proof each get them."""
 
-    rows: Rows
+    rows: RowSet
     splits: Sequence[Sequence[int]]
-    """The ``EvalSplit`` of each segment of each row. If it is empty, all are for validation."""
+    """The ``EvalSplit`` of each segment of each unit. If it is empty, all are for validation."""
     divided: bool
     """Whether each gets only its own segments. If not, both get all that are not ``SEEN``."""
 
@@ -54,16 +54,18 @@ class HeldOut:
         )
 
     def validation_row(self, number: int) -> Row:
-        return self._row(number, EvalSplit.VALIDATION)
+        unit, within = self.rows.locate(number)
+        numbers = self.rows.segment_numbers(unit, within)
+        return self._only(EvalSplit.VALIDATION, unit, numbers, self.rows.row(unit, within))
 
-    def proof_row(self, number: int) -> Row:
-        return self._row(number, EvalSplit.PROOF)
+    def proof_rows(self) -> Iterator[Row]:
+        """Yield rows of whole segments, in which only the proof's share is supervised."""
+        return (self._only(EvalSplit.PROOF, *each) for each in self.rows.whole_segments())
 
     def proof_prompts(self, longest: int, count: int, seed: int) -> list[list[int]]:
         """Sample the distinct prompts of at most ``longest`` tokens, from any turn."""
-        rows = map(self.proof_row, range(len(self.rows)))
         distinct = {}
-        for row in rows:
+        for row in self.proof_rows():
             for _, prompt in prompts_in(row):
                 if len(prompt) <= longest:
                     distinct[prompt.tobytes()] = prompt
@@ -74,13 +76,18 @@ class HeldOut:
     def _included(self, split: EvalSplit) -> list[EvalSplit]:
         return [split] if self.divided else [EvalSplit.VALIDATION, EvalSplit.PROOF]
 
-    def _row(self, number: int, split: EvalSplit) -> Row:
-        """Return a row with nothing supervised in the segments of other splits."""
-        row = self.rows[number]
+    def _only(self, split: EvalSplit, unit: int, numbers: Sequence[int] | None, row: Row) -> Row:
+        """Return the row with nothing supervised in the segments of other splits.
+
+        ``numbers`` say which of the unit's segments the row has, unless it has all.
+        """
         if not self.splits:
             return row
+        splits = self.splits[unit]
+        if numbers is not None:
+            splits = [splits[number] for number in numbers]
         # Padding is one more segment. It is listed as SEEN, which is never included.
-        kept = np.isin([*self.splits[number], EvalSplit.SEEN], self._included(split))
+        kept = np.isin([*splits, EvalSplit.SEEN], self._included(split))
         segments = np.cumsum(row.positions == 0) - 1
         return replace(row, supervised=row.supervised & kept[segments])
 

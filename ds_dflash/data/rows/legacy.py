@@ -70,7 +70,7 @@ def _select(store: RequestStore, record_counts: Sequence[int], config: DataConfi
         group=conversation,
         opening=np.zeros(count, bool),
     )
-    segments = SegmentTable(store, alone, np.ones(count, bool))
+    segments = SegmentTable(store, alone, np.ones(count, bool), config)
     keys = np.asarray(store.record_hashes)[records]
     source = np.cumsum(record_counts).searchsorted(records, side="right")
 

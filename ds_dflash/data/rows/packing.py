@@ -1,18 +1,22 @@
 """Merging requests into segments, and choosing which segments share a row.
 
 Requests that extend one another id for id share a segment, so that the target computes their common
-prefix once.
+prefix once. A conversation is *long* if a segment exceeds a row, or if its segments have a row's
+worth of tokens in common. It is packed by the tokens of its last, partly filled pass, and the row
+that it is packed into becomes a chain; see chains.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.hashes import shuffled
+from ds_dflash.data.rows.chains import Branch, walk_tree
 from ds_dflash.data.rows.requests import Grouping, Indices, RequestStore
-from ds_dflash.data.rows.store import START, SUPERVISED
+from ds_dflash.data.rows.store import START, SUPERVISED, TOKEN_ID
+from ds_dflash.data.tokens.incremental import reply_spans
 
 _WINDOW = 4096
 """How many segments are packed at a time."""
@@ -27,8 +31,11 @@ class SegmentTable:
     exactly one segment.
     """
 
-    def __init__(self, store: RequestStore, grouping: Grouping, wanted: NDArray[np.bool_]) -> None:
+    def __init__(
+        self, store: RequestStore, grouping: Grouping, wanted: NDArray[np.bool_], config: DataConfig
+    ) -> None:
         self._store = store
+        self._row_tokens = config.row_tokens
         requests = store.requests
         last = _last_of_chain(grouping.prefix, wanted, requests["whole_hash"])
         reply_lengths = requests["length"] - requests["prompt_length"]
@@ -51,9 +58,13 @@ class SegmentTable:
         self.sizes = np.bincount(
             self.conversation, self.lengths, grouping.conversation.max() + 1
         ).astype(np.int64)
-        """The tokens of each conversation. One with no segment has none."""
+        """The tokens that the target computes for each conversation. One with no segment has 0."""
         self.requests = len(members)
         self.supervised_tokens = int(reply_lengths[members].sum())
+        self.walks: dict[int, list[tuple[int, int]]] = {}
+        """For each long conversation, its segments' numbers with their ``Branch.shared``."""
+        if config.segment_tokens > config.row_tokens:
+            self._find_long_conversations()
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -63,11 +74,50 @@ class SegmentTable:
         prompts = self._store.requests["prompt_length"][self._members[self._bounds[:-1]]]
         order = np.lexsort((self.lengths, self.conversation))
         repeated = np.minimum(self.lengths[order[:-1]], prompts[order[1:]])
-        return int(repeated[np.diff(self.conversation[order]) == 0].sum())
+        conversations = self.conversation[order]
+        is_repeated = (np.diff(conversations) == 0) & ~np.isin(conversations[1:], list(self.walks))
+        return int(repeated[is_repeated].sum())
 
     def repeat(self, copies: NDArray[np.integer]) -> Indices:
-        """Return the segments' numbers, each as often as ``copies`` says for its conversation."""
-        return np.repeat(np.arange(len(self)), copies[self.conversation])
+        """Return the segments' numbers, each as often as ``copies`` says for its conversation.
+
+        A long conversation's first segment stands for all of them.
+        """
+        is_first = np.diff(self.conversation, prepend=-1) != 0
+        is_packed = is_first | ~np.isin(self.conversation, list(self.walks))
+        return np.repeat(np.arange(len(self)), np.where(is_packed, copies[self.conversation], 0))
+
+    def packed_lengths(self, numbers: Indices) -> Indices:
+        """Return the room that each of ``repeat``'s segments takes in a row."""
+        conversations = self.conversation[numbers]
+        in_last_pass = (self.sizes[conversations] - 1) % self._row_tokens + 1
+        is_long = np.isin(conversations, list(self.walks))
+        return np.where(is_long, in_last_pass, self.lengths[numbers])
+
+    def is_chain(self, row: Sequence[int]) -> bool:
+        return not self.walks.keys().isdisjoint(self.conversation[row].tolist())
+
+    def walk(self, row: Sequence[int]) -> list[tuple[int, int]]:
+        """Return the numbers of all segments of a planned row, with their ``Branch.shared``."""
+        walks = (self.walks.get(self.conversation[number], [(number, 0)]) for number in row)
+        return [step for walk in walks for step in walk]
+
+    def passes(self, row: Sequence[int]) -> int:
+        tokens = sum(int(self.lengths[number]) - shared for number, shared in self.walk(row))
+        return -(-tokens // self._row_tokens)
+
+    def chain(self, row: Sequence[int]) -> tuple[list[Branch], NDArray[np.uint32]]:
+        """Return the segments of a planned row that is a chain, and its flagged ids."""
+        branches = []
+        parts = []
+        for number, shared in self.walk(row):
+            flagged = self.flagged_ids(number)
+            replies = list(reply_spans((flagged >= SUPERVISED).tobytes()))
+            branches.append(Branch(shared, len(flagged), replies))
+            own = flagged[shared:].copy()
+            own[:1] |= START
+            parts.append(own)
+        return branches, np.concatenate(parts)
 
     def flagged_ids(self, segment: int) -> NDArray[np.uint32]:
         """Return a segment's token ids, with the ``START`` and ``SUPERVISED`` bits set on them."""
@@ -80,6 +130,19 @@ class SegmentTable:
             flagged[prompt_length:length] |= SUPERVISED
         flagged[0] |= START
         return flagged
+
+    def _find_long_conversations(self) -> None:
+        longest = np.zeros_like(self.sizes)
+        np.maximum.at(longest, self.conversation, self.lengths)
+        exceeds_row = longest > self._row_tokens
+        may_share_row = self.sizes - longest >= self._row_tokens
+        for conversation in np.flatnonzero(exceeds_row | may_share_row).tolist():
+            numbers = range(*self.conversation.searchsorted([conversation, conversation + 1]))
+            walk = walk_tree([self.flagged_ids(number) & np.uint32(TOKEN_ID) for number in numbers])
+            shared_tokens = sum(shared for _, shared in walk)
+            if exceeds_row[conversation] or shared_tokens >= self._row_tokens:
+                self.walks[conversation] = [(numbers[index], shared) for index, shared in walk]
+                self.sizes[conversation] -= shared_tokens
 
 
 def _last_of_chain(
@@ -107,7 +170,7 @@ def plan_rows(
     """Yield rows as lists of segment numbers, with each conversation ``copies`` times."""
     numbers = segments.repeat(copies)
     numbers = numbers[shuffled(np.arange(len(numbers)), config.split_seed, "mix")]
-    for row in pack(segments.lengths[numbers], config.row_tokens):
+    for row in pack(segments.packed_lengths(numbers), config.row_tokens):
         yield numbers[row].tolist()
 
 

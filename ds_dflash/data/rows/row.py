@@ -5,7 +5,6 @@ functions of the seed and the row's number in the run.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,13 @@ class Row:
     """Counted from 0 in each segment, so a 0 marks where one starts."""
     supervised: NDArray[np.bool_]
     """True on the tokens that the target wrote."""
+    depths: NDArray[np.int64] | None = None
+    """If the row has only pieces of its segments, each token's position in the whole segment.
+
+    ``positions`` then count from 0 in each piece, which is the same to a rotary embedding.
+    """
+    anchor_stop: int | None = None
+    """The tokens from this index on are only labels here, and anchors in the next row."""
 
 
 # These keep the two random streams of one seed apart.
@@ -31,10 +37,9 @@ _ORDER = 0
 _DRAWS = 1
 
 
-def row_index(seed: int, rows: int, number: int) -> int:
-    """Return the index of the run's ``number``-th row. Each epoch has an order of its own."""
-    epoch, position = divmod(number, rows)
-    return int(_epoch_order(seed, rows, epoch)[position])
+def epoch_order(seed: int, units: int, epoch: int) -> NDArray[np.int64]:
+    """Return the order of the packed rows and the chains. Each epoch has one of its own."""
+    return np.random.default_rng([seed, _ORDER, epoch]).permutation(units)
 
 
 def row_rng(seed: int, number: int, draw: int) -> np.random.Generator:
@@ -42,14 +47,10 @@ def row_rng(seed: int, number: int, draw: int) -> np.random.Generator:
     return np.random.default_rng([seed, _DRAWS, number, draw])
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, rows: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, _ORDER, epoch]).permutation(rows)
-
-
 def candidates(row: Row) -> NDArray[np.int64]:
     """Return the possible anchors: tokens that the target wrote, with more of the reply to come."""
-    return np.flatnonzero(row.supervised[:-1] & row.supervised[1:] & (row.positions[1:] > 0))
+    is_possible = row.supervised[:-1] & row.supervised[1:] & (row.positions[1:] > 0)
+    return np.flatnonzero(is_possible[: row.anchor_stop])
 
 
 def draw_anchors(row: Row, count: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], float]:

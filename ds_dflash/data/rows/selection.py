@@ -60,7 +60,7 @@ def select(store: RequestStore, record_counts: Sequence[int], config: DataConfig
     # group keeps only its requests from the training sources.
     on_its_side = in_eval_group[grouping.group] == from_eval
     wanted = _mask_of(grouping.original[on_its_side], len(records))
-    segments = SegmentTable(store, grouping, wanted)
+    segments = SegmentTable(store, grouping, wanted, config)
     group_of = np.zeros(len(segments.sizes), np.int64)
     group_of[grouping.conversation] = grouping.group
 
@@ -110,7 +110,8 @@ def hold_out(
         positions = np.full(len(sizes), -1)
         positions[chosen] = np.arange(len(chosen))
         held_out = positions[group_of]
-        rows = sum(1 for _ in plan_rows(segments, (held_out >= 0).astype(np.int32), config))
+        plan = plan_rows(segments, (held_out >= 0).astype(np.int32), config)
+        rows = sum(map(segments.passes, plan))
         if rows <= config.max_eval_rows or len(chosen) == 1:
             return held_out
         chosen = chosen[: max(1, len(chosen) * config.max_eval_rows // rows)]

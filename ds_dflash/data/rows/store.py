@@ -45,6 +45,7 @@ class Rows:
     """
 
     def __init__(self, path: Path, count: int, row_tokens: int) -> None:
+        self.row_tokens = row_tokens
         self._path = path
         self._row_bytes = row_tokens * FLAGGED_ID.itemsize
         if path.stat().st_size != count * self._row_bytes:
@@ -64,7 +65,7 @@ class Rows:
 
     def __reduce__(self) -> tuple[type["Rows"], tuple[Path, int, int]]:
         """Let a pickled copy open the file for itself, as a descriptor cannot be pickled."""
-        return Rows, (self._path, len(self), self._row_bytes // FLAGGED_ID.itemsize)
+        return Rows, (self._path, len(self), self.row_tokens)
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -98,26 +99,37 @@ class RowCounts:
     rows: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
+    """Those of the packed rows. A chain's are counted from its segments."""
     candidates: Counter[int] = field(default_factory=Counter)
-    """For each number of possible anchors, how many rows have it."""
+    """For each number of possible anchors, how many packed rows have it."""
 
 
 def write_rows(
-    path: Path, rows: Iterable[NDArray[np.uint32]], row_tokens: int, used: NDArray[np.bool_]
+    path: Path,
+    rows: Iterable[NDArray[np.uint32]],
+    chains: Iterable[NDArray[np.uint32]],
+    row_tokens: int,
+    used: NDArray[np.bool_],
 ) -> RowCounts:
-    """Pad and write the rows, and mark in ``used`` the ids that occur in them."""
+    """Pad and write the packed rows and then the chains, and mark in ``used`` the ids in them."""
     counts = RowCounts()
     with path.open("wb") as file:
-        for flagged in rows:
-            padding = np.zeros(row_tokens - len(flagged), FLAGGED_ID)
+
+        def write(flagged: NDArray[np.uint32]) -> None:
+            padding = np.zeros(-len(flagged) % row_tokens, FLAGGED_ID)
             padding[:1] = START
             file.writelines([flagged.data, padding.data])
             used[flagged & TOKEN_ID] = True
+            counts.rows += (len(flagged) + len(padding)) // row_tokens
+            counts.tokens += len(flagged)
+
+        for flagged in rows:
+            write(flagged)
             supervised = flagged >= SUPERVISED
             anchors = supervised[:-1] & supervised[1:] & (flagged[1:] & START == 0)
-            counts.rows += 1
-            counts.tokens += len(flagged)
             counts.supervised_tokens += int(supervised.sum())
             counts.candidates[int(anchors.sum())] += 1
+        for flagged in chains:
+            write(flagged)
     sync(path)
     return counts

@@ -36,14 +36,14 @@ NO_RESPONSE = (
     "it has a prompt but no response; run `ds-dflash generate` to have the target write the "
     "responses, or name their column in data.columns"
 )
-# This is far above any real text's average, so text past this many characters for each token of a
-# row is cut in any case. Tokenising it would only take time and gigabytes.
+# This is far above any real text's average, so text past this many characters for each token of the
+# context is cut in any case. Tokenising it would only take time and gigabytes.
 _CHARS_PER_TOKEN = 64
 
 
 @dataclass
 class TokenisedRecord:
-    """A record's segments, cut to the row length. Those with no anchor are left out."""
+    """A record's segments, cut at the context's end. Those with no anchor are left out."""
 
     location: str
     segments: list[Segment] = field(default_factory=list)
@@ -80,8 +80,8 @@ class Segmenter:
         self._tokenizer = tokenizer
         self._config = config
         self._vocab_size = vocab_size
-        self._row_tokens = config.row_tokens
-        self._max_chars = _CHARS_PER_TOKEN * config.row_tokens
+        self._max_tokens = config.segment_tokens
+        self._max_chars = _CHARS_PER_TOKEN * config.segment_tokens
         self._template = Template(tokenizer, config)
         self._encoder = PieceEncoder(tokenizer, str(self._template.source))
         self._renderers = lru_cache(self._make_renderers)
@@ -110,7 +110,7 @@ class Segmenter:
             )
         try:
             result = self._chat(record) if record.messages else self._text_or_ids(record)
-            return self._cut_to_row(result)
+            return self._cut_to_context(result)
         except RecordError as error:
             return BadRecord(record.location, str(error))
 
@@ -138,7 +138,7 @@ class Segmenter:
         return ids if eos is None or result.truncated or eos in ids[-2:] else [*ids, eos]
 
     def _clip(self, text: str, result: TokenisedRecord) -> str:
-        """Cut a text that cannot fit a row, and note that in ``result``."""
+        """Cut a text that cannot fit the context, and note that in ``result``."""
         result.truncated |= len(text) > self._max_chars
         return text[: self._max_chars]
 
@@ -203,8 +203,8 @@ class Segmenter:
                 result.truncated = True
                 break
             prompt_tokens = chat.add_prompt(prompt)
-            # A long chat is not followed far past the row's end.
-            if prompt_tokens >= self._row_tokens and prompt.chars > 4 * self._row_tokens:
+            # A long chat is not followed far past the context's end.
+            if prompt_tokens >= self._max_tokens and prompt.chars > 4 * self._max_tokens:
                 result.truncated = True
                 break
             # `token_ids` are exactly what the target wrote, so the answer need not be rendered.
@@ -235,8 +235,8 @@ class Segmenter:
         result.segments = chat.segments()
         return result
 
-    def _cut_to_row(self, result: TokenisedRecord) -> TokenisedRecord | BadRecord:
-        """Check the ids, and cut each segment after its last supervised token within a row."""
+    def _cut_to_context(self, result: TokenisedRecord) -> TokenisedRecord | BadRecord:
+        """Check the ids, and cut each segment after its last supervised token that fits."""
         kept = []
         for segment in result.segments:
             largest = max(segment.tokens, default=0)
@@ -245,9 +245,9 @@ class Segmenter:
                     f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
                 )
                 return BadRecord(result.location, reason)
-            result.truncated |= segment.supervised.rfind(1) >= self._row_tokens
+            result.truncated |= segment.supervised.rfind(1) >= self._max_tokens
             # Nothing is learnt from what follows the last supervised token.
-            end = segment.supervised.rfind(1, 0, self._row_tokens) + 1
+            end = segment.supervised.rfind(1, 0, self._max_tokens) + 1
             has_anchor = b"\1\1" in segment.supervised[:end]
             if has_anchor:
                 kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))

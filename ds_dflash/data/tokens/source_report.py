@@ -15,7 +15,6 @@ from ds_dflash.terminal import plural
 _TEMPLATE_LACKS_CALLS = (
     "which the chat template cannot render; if you serve with another, set data.chat_template"
 )
-_NO_ROOM = "its prompt leaves no room for the answer in {} tokens; raise data.row_tokens"
 _NO_ANCHOR = "it has no two supervised tokens in a row, as when the answer is empty"
 _ALWAYS_TOLERATED = 10
 """This many bad records or lost answers stop nothing, except bad records under a limit of 0."""
@@ -57,7 +56,7 @@ class SourceReport:
     answers_kept: float = 0
     """How many of those are in segments. One that is cut counts by the share that is left."""
     truncated: int = 0
-    """The usable records that were cut to the length of a row."""
+    """The usable records that were cut at ``data.context_tokens``."""
     dropped_reasoning: int = 0
     """The usable records with reasoning that the chat template has no place for."""
     ended_at_call: int = 0
@@ -69,6 +68,7 @@ class SourceReport:
     remarks: list[tuple[str, str]] = field(default_factory=list)
     """The reader's warnings about input that became no record, as a file's name and a text."""
     _tokenised: int = 0
+    _cut_locations: list[tuple[int, str]] = field(default_factory=list)
     _reasons: Counter[str] = field(default_factory=Counter)
     _locations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
@@ -96,13 +96,16 @@ class SourceReport:
         elif record.segments:
             self.usable += 1
             self.truncated += record.truncated
+            if record.truncated and self.truncated <= _LOCATIONS_SHOWN:
+                self._cut_locations.append((part, record.location.removeprefix(self.names[part])))
             self.dropped_reasoning += record.dropped_reasoning
             self.ended_at_call += record.ended_at_call
         elif record.ended_at_call:
             reason = f"its first answer is a tool call, {_TEMPLATE_LACKS_CALLS}"
             self.skip(reason, record.location, part)
         elif record.truncated:
-            self.skip(_NO_ROOM.format(self.config.row_tokens), record.location, part)
+            reason = f"its prompt leaves no room for the answer in {self._limit()}"
+            self.skip(reason, record.location, part)
         else:
             self.skip(_NO_ANCHOR, record.location, part)
 
@@ -135,17 +138,14 @@ class SourceReport:
         notes: list[Note] = []
         rest = self.skipped
         for reason, count in self._reasons.most_common(_REASONS_SHOWN):
-            note: Note = [f"Skipped {plural(count, 'record')} ("]
-            for index, (part, location) in enumerate(self._locations[reason]):
-                note += ["; " if index else "", part, location]
-            if count > _LOCATIONS_SHOWN:
-                note.append("; ...")
-            note.append(f"): {reason.rstrip('.')}.")
-            notes.append(note)
+            where = _listed(self._locations[reason], count)
+            notes.append(
+                [f"Skipped {plural(count, 'record')} ", *where, f": {reason.rstrip('.')}."]
+            )
             rest -= count
         if rest:
             notes.append([f"Skipped {plural(rest, 'more record')} for other reasons."])
-        notes += [[text] for text in self._partial_use_notes()]
+        notes += self._partial_use_notes()
         for name, text in self.remarks:
             notes.append([self.names.index(name) if name in self.names else name, text])
         return notes
@@ -166,25 +166,42 @@ class SourceReport:
                     (part, location.removeprefix(self.names[part]))
                 )
 
-    def _partial_use_notes(self) -> Iterator[str]:
+    def _partial_use_notes(self) -> Iterator[Note]:
         """Yield the notes on records of which only a part is used."""
         noun = "record" if self.has_continuations else "conversation"
         if self.truncated:
-            yield (
-                f"Cut {self.truncated:,} of {plural(self.usable, noun)} at "
-                f"{self.config.row_tokens:,} tokens; raise data.row_tokens to keep more."
-            )
+            where = _listed(self._cut_locations, self.truncated)
+            cut = f"Cut {self.truncated:,} of {plural(self.usable, noun)} "
+            yield [cut, *where, f" at {self._limit()}."]
         if self.ended_at_call:
             ended = plural(self.ended_at_call, noun)
-            yield f"Ended {ended} before a tool call, {_TEMPLATE_LACKS_CALLS}."
+            yield [f"Ended {ended} before a tool call, {_TEMPLATE_LACKS_CALLS}."]
         if self.dropped_reasoning:
-            yield (
+            yield [
                 f"Left out the reasoning of {plural(self.dropped_reasoning, noun)}: "
                 "the chat template has no place for it, or data.template_args turns thinking off."
+            ]
+
+    def _limit(self) -> str:
+        """Name the length at which conversations are cut, and what decides it."""
+        tokens = self.config.segment_tokens
+        if tokens == self.config.row_tokens:
+            return (
+                f"{tokens:,} tokens; raise data.row_tokens, or give all drafter layers a window "
+                "and raise data.context_tokens"
             )
+        return f"{tokens:,} tokens, which is data.context_tokens or else the target's own limit"
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))
+
+
+def _listed(locations: Sequence[tuple[int, str]], count: int) -> Note:
+    """The first few of ``count`` locations, in brackets."""
+    note: Note = ["("]
+    for index, (part, location) in enumerate(locations):
+        note += ["; " if index else "", part, location]
+    return [*note, "; ...)" if count > len(locations) else ")"]
 
 
 def too_many(bad: int, total: float, share: float) -> bool:

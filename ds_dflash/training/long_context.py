@@ -1,0 +1,84 @@
+"""The drafter's window, and how long a conversation it lets a run train on.
+
+A row holds only the window before each anchor. So a drafter with a layer that attends to everything
+can be trained only on conversations that fit a row.
+"""
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.data.rows.pieces import can_cut_pieces
+from ds_dflash.data.rows.window import WindowRule, auto_windows
+from ds_dflash.drafter.shape import DrafterShape
+from ds_dflash.errors import UserError
+from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.defaults import drafter_shape, inherits_window
+
+
+def window_rule(config: RunConfig, target: Target) -> WindowRule:
+    """Say how the data is to be cut for this run's drafter."""
+    drafter = config.drafter
+    shape = drafter_shape(config, target.facts)
+    checkpoint = Checkpoints(config.folder).newest()
+    if checkpoint:
+        shape = with_saved_window(config, shape, checkpoint.shape)
+    own = shape.sliding_window if _suits_pieces(shape, config.data.row_tokens) else None
+    if drafter.sliding_window != "auto" or checkpoint:
+        return WindowRule(shape.block_size, own, "never")
+    if not inherits_window(drafter):
+        return WindowRule(shape.block_size, None, "always")
+    # A warm start computes what its drafter did, unless that would cut conversations.
+    return WindowRule(shape.block_size, own, "never" if own else "for chains")
+
+
+def with_saved_window(config: RunConfig, shape: DrafterShape, saved: DrafterShape) -> DrafterShape:
+    """Give the shape the window that a stopped run began with, if the config leaves it open."""
+    if config.drafter.sliding_window != "auto":
+        return shape
+    kept: dict[str, object] = {"sliding_window": saved.sliding_window}
+    if config.drafter.sliding_layers is None and saved.num_layers == shape.num_layers:
+        kept["sliding_layers"] = saved.sliding_layers
+    return shape.model_copy(update=kept)
+
+
+def with_auto_window(config: RunConfig, shape: DrafterShape, window: int) -> DrafterShape:
+    """Give the shape the window that the data has decided."""
+    layers = config.drafter.sliding_layers
+    if layers is None:
+        layers = tuple(range(shape.num_layers))
+    return shape.model_copy(update={"sliding_window": window, "sliding_layers": layers})
+
+
+def context_tokens(config: RunConfig, target: Target) -> int:
+    """The default of ``data.context_tokens``. Raises ``UserError`` if the given one cannot hold."""
+    row_tokens = config.data.row_tokens
+    given = config.data.context_tokens
+    limit = target.max_context_tokens(served=True) or target.facts.max_positions
+    # Stopped runs of earlier releases have the row's length, whatever the target's limit.
+    if given and given > limit and given != row_tokens:
+        raise UserError(
+            f"data.context_tokens is {given:,}, but the target's config allows {limit:,} tokens. "
+            "Remove the key."
+        )
+    rule = window_rule(config, target)
+    takes_long = rule.window is not None
+    if rule.chooses != "never":
+        largest = auto_windows(rule.block_size, row_tokens)[-1]
+        shape = with_auto_window(config, drafter_shape(config, target.facts), largest)
+        takes_long = _suits_pieces(shape, row_tokens)
+    if takes_long:
+        return limit
+    if given and given > row_tokens:
+        raise UserError(
+            f"data.context_tokens ({given:,}) is above data.row_tokens ({row_tokens:,}). That "
+            "needs a window in every drafter layer, with drafter.sliding_window plus "
+            "drafter.block_size at most three quarters of a row. Change those, or raise "
+            "data.row_tokens."
+        )
+    return min(limit, row_tokens)
+
+
+def _suits_pieces(shape: DrafterShape, row_tokens: int) -> bool:
+    window = shape.sliding_window
+    if window is None or not set(shape.sliding_layers).issuperset(range(shape.num_layers)):
+        return False
+    return can_cut_pieces(row_tokens, window, shape.block_size)
