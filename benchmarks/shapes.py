@@ -87,7 +87,7 @@ _CONVERSATIONS = 100
 
 def write_target(folder: Path, shape: str) -> Path:
     """Write a config and a byte tokenizer, for ``target.random_weights``."""
-    AutoConfig.for_model(**TARGETS[shape], max_position_embeddings=65536).save_pretrained(folder)
+    AutoConfig.for_model(**TARGETS[shape], max_position_embeddings=131072).save_pretrained(folder)
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -102,11 +102,11 @@ def random_target(shape: str, fp8: bool = False) -> Any:
         return Target(config).load(pick_device(), "fp8" if fp8 else "bf16")
 
 
-def _write_records(path: Path, length: int, vocab: int) -> Path:
+def write_records(path: Path, length: int, vocab: int, count: int = _CONVERSATIONS) -> Path:
     """Write conversations of supervised tokens, which follow Zipf's law so that a loss can fall."""
     rng = np.random.default_rng(0)
     with path.open("w") as file:
-        for _ in range(_CONVERSATIONS):
+        for _ in range(count):
             # The last token of the vocabulary is left for the mask.
             tokens = (rng.zipf(1.2, length) - 1) % (vocab - 1)
             file.write(json.dumps({"input_ids": tokens.tolist(), "loss_mask": [1] * length}) + "\n")
@@ -122,7 +122,7 @@ def write_run(folder: Path, shape: str, tokens: int = 4096) -> Path:
         "proof": {"max_prompts": 0},
         "target": {"model": str(write_target(folder / "target", shape)), "random_weights": True},
         "data": {
-            "train": str(_write_records(folder / "records.jsonl", tokens // 2, vocab)),
+            "train": str(write_records(folder / "records.jsonl", tokens // 2, vocab)),
             "row_tokens": tokens,
             "anchors_per_row": tokens // 8,
             "cache_dir": str(folder / "data"),

@@ -1,6 +1,7 @@
 """Configs of runs whose target has random weights and whose data is random tokens."""
 
 import json
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def write_tiny_run(folder: Path, steps: int, checkpoint_every: int, log_every: i
         "compile": {"backend": "none"},
         "checkpoint": {"every_steps": checkpoint_every},
     }
-    return _write_run(folder, target, _write_records(folder, 64, 250), data, sections)
+    return _write_run(folder, target, _write_records(folder, [64], 250), data, sections)
 
 
 def write_wide_run(folder: Path) -> Path:
@@ -32,15 +33,25 @@ def write_wide_run(folder: Path) -> Path:
     target = Qwen3Config(**sizes, num_attention_heads=8, num_key_value_heads=2, head_dim=128)
     data = {"row_tokens": 8192, "anchors_per_row": 1024}
     sections = {"drafter": {"mask_token_id": 4095}}
-    return _write_run(folder, target, _write_records(folder, 4096, 4096), data, sections)
+    return _write_run(folder, target, _write_records(folder, [4096], 4096), data, sections)
 
 
-def _write_records(folder: Path, length: int, vocab: int) -> Path:
+def write_mixed_run(folder: Path) -> Path:
+    """The wide run in rows of 4,096 tokens, on conversations of 200 tokens and of 7,000."""
+    config = write_wide_run(folder)
+    _write_records(folder, [200, 200, 7000], 4096)
+    settings = yaml.safe_load(config.read_text())
+    settings["data"] |= {"row_tokens": 4096, "anchors_per_row": 256}
+    config.write_text(yaml.safe_dump(settings))
+    return config
+
+
+def _write_records(folder: Path, lengths: list[int], vocab: int) -> Path:
     """100 conversations, all supervised. Their tokens follow Zipf's law, so that a loss can fall."""
     rng = np.random.default_rng(0)
     path = folder / "records.jsonl"
     with path.open("w") as file:
-        for _ in range(100):
+        for length in islice(cycle(lengths), 100):
             # The last token of the vocabulary is left for the mask.
             tokens = (rng.zipf(1.2, length) - 1) % (vocab - 1)
             file.write(json.dumps({"input_ids": tokens.tolist(), "loss_mask": [1] * length}) + "\n")

@@ -8,7 +8,7 @@ from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from tests.jobs import distance, final_weights, logged
 from tests.launches import launch
-from tests.random_runs import write_wide_run
+from tests.random_runs import write_mixed_run, write_wide_run
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +36,21 @@ def test_eight_nccl_ranks_share_a_card(wide_run):
     assert [record["role"] for record in records] == ["drafter"] * 3 + ["target"] * 5
     assert [record["rank"] for record in records if record["cache_misses"]] == [0, 3]
     assert all(record["graphs"] for record in records)
+
+
+def test_five_and_three_nccl_ranks_train_on_short_and_long_conversations_as_one_rank_does(tmp_path):
+    config = write_mixed_run(tmp_path)
+    settings = [
+        *("topology.share_gpu=true", "warmup.order=leaders", f"compile.cache_dir={tmp_path}/cache"),
+        *("drafter.num_layers=2", "train.lr=0.002", "train.rows_per_step=6", "data.eval_share=0.1", "loss.kl=1"),
+        *("train.max_steps=10", "train.log_every_steps=1", "checkpoint.every_steps=5"),
+    ]
+    split, alone = (launch(config, tmp_path / f"out-{ranks}", settings, ranks) for ranks in (8, 1))
+    loss = logged(split, "train/loss")
+    assert loss[10] < 0.8 * loss[1]
+    assert loss == pytest.approx(logged(alone, "train/loss"), rel=0.01)
+    assert logged(split, "eval/accepted_length_from_depth_004096")
+    assert json.loads((split / "drafter" / "config.json").read_text())["sliding_window"] == 1024
 
 
 def overlapping(stage):
