@@ -21,6 +21,7 @@ from ds_dflash.redaction import comparable, shown_config, shown_setting, texts_i
 # A run's settings, by dotted key, as checkpoints and metrics.jsonl hold them
 
 _GREEDY = {"generate.temperature": 0.0, "generate.top_p": 1.0, "generate.top_k": None}
+_OLD_LIMITS = {"generate.max_new_tokens": 2048, "generate.stop_loops": False}
 
 
 def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def _implied_settings(defaults: Mapping[str, Any]) -> dict[str, Any]:
     # Until 0.3.0, a drafter had no window by default.
     defaults = {**defaults, "drafter.sliding_window": None}
     # 0.1.0 had only the paper's recipe, and decoded greedily by default.
-    return {**defaults, "recipe": "paper", **_GREEDY}
+    return {**defaults, "recipe": "paper", **_GREEDY, **_OLD_LIMITS}
 
 
 # A target's fingerprint, as checkpoints and journals hold it
@@ -321,7 +322,20 @@ def upgrade_journal_settings(stored: dict[str, Any], current: Mapping[str, Any])
     # 0.1.0 and 0.2.0 recorded top_p and top_k even where they had no effect.
     if stored.get("generate.temperature") == 0:
         upgraded |= _GREEDY
-    return {key: current.get(key) for key in unrecorded} | upgraded
+    return {key: current.get(key) for key in unrecorded} | upgrade_response_limits(upgraded)
+
+
+def upgrade_response_limits(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a journal or of a run's config.yaml with all of today's limits.
+
+    Versions 0.1.0 and 0.2.0 stopped no loops, and their context was a row unless the user set one.
+    """
+    if not stored:
+        return {}
+    upgraded = _OLD_LIMITS | dict(stored)
+    if "data.row_tokens" in stored:
+        upgraded.setdefault("data.context_tokens", stored["data.row_tokens"])
+    return upgraded
 
 
 def journal_note_blames_server(note: str) -> bool:

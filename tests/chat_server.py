@@ -2,7 +2,8 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-made-up-for-this-test"
@@ -23,12 +24,29 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.path, self.headers["Authorization"], body))
         self.server.headers.append(str(self.headers))
         status, reply = self.server.reply(body)
-        if status is not None:
+        if isinstance(reply, Iterator):
+            self.stream(reply)
+        elif status is not None:
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.send_header("Retry-After", "0.001")
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
+
+    def do_GET(self):
+        self.send_response(200 if self.server.models else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": self.server.models}).encode())
+
+    def stream(self, chunks):
+        """Sends an event for each chunk, until the client hangs up."""
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream; charset=utf-8")
+        self.end_headers()
+        with suppress(ConnectionError):
+            for chunk in chunks:
+                self.wfile.write(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
 
     def log_message(self, *_):
         pass
@@ -40,6 +58,7 @@ def serving(monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.requests, server.headers, server.reply = [], [], completion
+        server.models = []
         server.settings = [
             f"generate.endpoint=http://127.0.0.1:{server.server_port}/v1/",
             "generate.api_key_env=MY_KEY",

@@ -22,11 +22,13 @@ class GenerateConfig(Section):
     Default: as served."""
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     """Sample from this many of the likeliest tokens; 0 or -1 keeps all. Default: as served."""
-    max_new_tokens: Tokens = 2048
-    """Most tokens in a response."""
+    max_new_tokens: Tokens = 32768
+    """Most tokens in a response, if the context has room for them."""
     context_tokens: int | None = Field(default=None, ge=2, lt=2**31)
-    """Most tokens in a prompt and its response. Default: `data.row_tokens`, where training cuts a
-    conversation."""
+    """Most tokens in a prompt and its response. Default: `data.context_tokens` if you set it, else
+    the target's own limit."""
+    stop_loops: bool = True
+    """Stop a response that [repeats itself](generate.md#loops), and leave out the repeats."""
     batch_size: Annotated[Size | None, Resume.FREE] = None
     """Most responses that each rank has under way at once. Default: as many as a GPU's free memory
     holds, up to 512; 16 on a CPU; 64 at an endpoint."""
@@ -46,8 +48,9 @@ class GenerateConfig(Section):
     retries: Annotated[NonNegativeInt, Resume.FREE] = 5
     """Further tries of a request after a lost connection, a timeout, HTTP status 408, 409, 429 or
     5xx, or an answer that the server broke off."""
-    timeout_s: Annotated[Seconds, Resume.FREE] = 600
-    """Seconds to wait for one response from the endpoint."""
+    timeout_s: Annotated[Seconds, Resume.FREE] = 3600
+    """Seconds to wait for one response from the endpoint, or for its next piece if it is
+    streamed."""
 
     @property
     def given_sampling(self) -> dict[str, float]:

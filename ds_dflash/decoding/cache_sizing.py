@@ -8,16 +8,23 @@ import torch
 from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
 from ds_dflash.decoding.scheduler import HEADROOM_PAGES, pages_for
 from ds_dflash.errors import UserError, setting_name
+from ds_dflash.kernels.paged import PAGE
 
 PREFILL_TOKENS = 4096
 """The most tokens in one prefill pass."""
 USUAL_TOKENS = 768
 """The length assumed for a sequence when memory is divided between recurrent states and pages."""
+MIN_SEQUENCE_TOKENS = 4096
+"""The cache must hold a sequence of this length, or a full context if that is shorter.
+
+A longer context is only a limit, which few sequences reach, so no memory is set aside for it."""
 
 # Besides the cache, a GPU must hold the activations of a prefill, those of the CUDA graphs, and
 # those of a new graph's warm-up, and leave some memory to CUDA itself.
 _ACTIVATION_PEAKS = 3
 _CUDA_RESERVE_BYTES = 768 * 2**20
+_LONG_SEQUENCE_SHARE = 1 / 4
+"""At most this share of the memory is withheld from recurrent states for one long sequence."""
 
 
 class NoRoomForCache(UserError):
@@ -34,7 +41,8 @@ def size_cache(
     """Allocate the runner's cache, and return how many sequences can run at once.
 
     The cache holds ``cache_tokens``, or by default what there is room for. It has one more page and
-    one more batch slot, for the dummy sequences that pad a batch.
+    one more batch slot, for the dummy sequences that pad a batch. By default it may hold less than
+    one full context.
     """
     cache = runner.cache
     if cache_tokens is not None:
@@ -43,21 +51,28 @@ def size_cache(
         return batch_size
 
     free = _profile_free_bytes(runner, batch_size, memory_share)
-    one_context_bytes = cache.page_bytes * (context_pages + 1)
+    min_pages = min(pages_for(MIN_SEQUENCE_TOKENS) + HEADROOM_PAGES, context_pages)
+    min_bytes = cache.page_bytes * (min_pages + 1)
     if cache.slot_bytes:
         usual_pages = min(pages_for(USUAL_TOKENS), context_pages)
         sequence_bytes = cache.slot_bytes + cache.page_bytes * usual_pages
-        room = free - cache.slot_bytes - one_context_bytes
+        one_context_bytes = cache.page_bytes * (context_pages + 1)
+        withheld = max(min_bytes, min(one_context_bytes, int(free * _LONG_SEQUENCE_SHARE)))
+        room = free - cache.slot_bytes - withheld
         batch_size = max(1, min(batch_size, room // sequence_bytes))
     pages = (free - cache.slot_bytes * (batch_size + 1)) // cache.page_bytes - 1
-    if pages < context_pages:
-        needed = one_context_bytes + 2 * cache.slot_bytes
+    if pages < min_pages:
+        needed = min_bytes + 2 * cache.slot_bytes
         raise NoRoomForCache(
             f"Beside the weights, {runner.device} has {max(free, 0) / 2**30:.1f} GiB for the "
-            f"cache, but one full context takes {needed / 2**30:.1f}. "
+            f"cache, but one sequence of {min_pages * PAGE:,} tokens takes {needed / 2**30:.1f}. "
             f"Lower {setting_name('generate.context_tokens')}, or free some memory."
         )
-    cache.resize(1 + min(pages, batch_size * (context_pages + HEADROOM_PAGES)), 1 + batch_size)
+    useful_pages = batch_size * (context_pages + HEADROOM_PAGES)
+    if runner.device.type != "cuda":
+        # Cached prefixes fill every page in time, and the host's memory is not ours alone.
+        useful_pages = max(context_pages, batch_size * (min_pages + HEADROOM_PAGES))
+    cache.resize(1 + min(pages, useful_pages), 1 + batch_size)
     return batch_size
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
-from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, size_cache
+from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, NoRoomForCache, size_cache
 from ds_dflash.decoding.drafting import DraftRunner, check_fit
+from ds_dflash.decoding.loops import first_loop
 from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
 from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
@@ -54,11 +55,14 @@ class Engine:
     """Decodes a batch of responses with a transformers causal LM, starting new ones as others end.
 
     A response ends with a token of ``stop_ids``, which it includes, or at its own limit, or when it
-    and its prompt fill ``context_tokens``. Call ``generate`` with a list of prompts, or ``submit``
-    and ``advance`` to stream them.
+    and its prompt fill ``context_tokens``. With ``stop_loops`` it also ends where a loop is found,
+    and includes the repeats. Call ``generate`` with a list of prompts, or ``submit`` and
+    ``advance`` to stream them.
 
     The KV cache holds ``cache_tokens``, or by default fills this process's ``memory_share`` of the
-    device. ``notes`` has any messages for the user, and ``counts`` the engine's statistics.
+    device. That may be less than a full context: a sequence that outgrows ``max_sequence_tokens``
+    raises ``NoRoomForCache``. ``notes`` has any messages for the user, and ``counts`` the engine's
+    statistics.
     """
 
     def __init__(
@@ -76,10 +80,12 @@ class Engine:
         backend: Backend | None = None,
         cache_tokens: int | None = None,
         memory_share: float = 1.0,
+        stop_loops: bool = False,
     ) -> None:
         self._device = model.device
         self._context_tokens = context_tokens
         self._stop_ids = frozenset(stop_ids)
+        self._stop_loops = stop_loops
         self._sampling = sampling
         self._in_flight: _InFlight | None = None
         self.notes: list[str] = []
@@ -119,6 +125,7 @@ class Engine:
             if cuda_graphs and on_gpu:
                 self._enable_cuda_graphs()
         self.cache_tokens = (self._runner.cache.pages - 1) * PAGE
+        self.max_sequence_tokens = min(context_tokens, self.cache_tokens - overrun)
         self.scheduler = Scheduler(
             batch_size=self.batch_size,
             pages=self._runner.cache.pages,
@@ -159,6 +166,7 @@ class Engine:
                 f"A prompt of {len(prompt)} tokens with a limit of {limit} new ones "
                 "has no response."
             )
+        self._require_room(len(prompt) + 1)
         request = Request(
             key=key,
             all_tokens=[int(token) for token in prompt],
@@ -211,6 +219,15 @@ class Engine:
             note = f"The target runs without CUDA graphs, and so more slowly: {obstacle}."
             self.notes.append(note)
 
+    def _require_room(self, sequence_tokens: int) -> None:
+        """Refuse a sequence that would wait for pages forever, even with the cache to itself."""
+        if sequence_tokens > self.max_sequence_tokens:
+            raise NoRoomForCache(
+                f"A prompt and its response need more than the {self.max_sequence_tokens:,} tokens "
+                f"that the KV cache on {self._device} has room for. Use shorter ones, or free some "
+                "memory."
+            )
+
     def _admit(self) -> list[Request]:
         """Prefill the requests that can start, and return those that end with their first token."""
         admitted = self.scheduler.admit()
@@ -257,6 +274,7 @@ class Engine:
 
     def _start_rounds(self) -> None:
         runner = self._runner
+        self._require_room(max(len(request.all_tokens) for request in self.scheduler.running))
         most_tokens_left = max(request.tokens_left for request in self.scheduler.running)
         rounds = min(self._rounds_at_once, most_tokens_left)
         self.scheduler.reserve(rounds * runner.round_tokens + self._unverified_tokens)
@@ -318,10 +336,17 @@ class Engine:
             raise UserError(
                 "The target's logits are not finite; check its weights, or try the precision fp32."
             )
+        length_before = len(request.all_tokens)
         request.all_tokens += tokens
-        if stops or request.tokens_left == 0:
+        loop = None
+        if self._stop_loops:
+            checked = length_before - request.prompt_tokens
+            loop = first_loop(request.all_tokens, request.prompt_tokens, checked)
+        if loop:
+            del request.all_tokens[loop.found_at :]
+        if stops or loop or request.tokens_left == 0:
             self.scheduler.release(request)
-        return len(tokens)
+        return len(request.all_tokens) - length_before
 
 
 def _draft_runner(

@@ -45,6 +45,10 @@ class Response:
     """True if the target ended the message itself, and False if a limit cut it."""
     completion_tokens: int = 0
     """A server's own count, which is used if it returns no token ids."""
+    looped: bool = False
+    """Whether it was cut where it began to repeat itself."""
+    filled_cache: bool = False
+    """Whether the limit that cut it was the size of the KV cache."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class ResponseParser:
         The warnings from reading the chat template are returned too.
         """
         notes = [
-            f"The chat template ends a turn with {self._decode([token])} ({token}), which the "
+            f"The chat template ends a turn with {self.decode([token])} ({token}), which the "
             "target does not list as an EOS token. Responses end there; to have a server do so, "
             "add it to eos_token_id in generation_config.json."
             for token in sorted(self._answer_form.end_ids - eos_ids)
@@ -98,8 +102,8 @@ class ResponseParser:
     def parse(self, ids: list[int], prompt_ids: list[int], stop_ids: Collection[int]) -> Response:
         """Decode generated ids, with the reasoning apart from the content as a server gives it."""
         stopped = ids[-1] in stop_ids
-        text = self._decode(ids[:-1] if stopped else ids)
-        prompt_end = self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
+        text = self.decode(ids[:-1] if stopped else ids)
+        prompt_end = self.decode(prompt_ids[-_PROMPT_END_TOKENS:])
         message = assistant_message(text, prompt_end, self._answer_form.reasoning_tags)
         return Response({**message, "token_ids": ids}, stopped)
 
@@ -116,13 +120,14 @@ class ResponseParser:
         # turn has been cut already, so any such string that is left is ordinary text.
         if not ids:
             for end_id in form.end_ids:
-                content, found, _ = content.partition(self._decode([end_id]))
+                content, found, _ = content.partition(self.decode([end_id]))
                 if found:
                     stopped = True
         content = content.removeprefix(form.before_content).removesuffix(form.after_content)
         return replace(response, message={**response.message, "content": content}, stopped=stopped)
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
+        """The text of these ids, special tokens included."""
         # The tags of reasoning and of tool calls are special tokens in some vocabularies.
         return self._tokenizer.decode(
             ids, skip_special_tokens=False, clean_up_tokenization_spaces=False

@@ -14,11 +14,15 @@ from ds_dflash.data.conversations.conversation import BadRecord, Conversation, M
 from ds_dflash.data.template.chat_template import Template, TemplateRejection, encode, tokenizer_id
 from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
+from ds_dflash.generation.repeats import LoopCutter
 
 _DROPPED_ROLES = ("assistant", "tool")
 """The target writes its own answers, and a tool's results belong to another model's calls."""
 _SHORTEST_ANSWER: Message = {"role": "assistant", "content": "."}
 """Stands in for a response that is not written yet, when checking that later turns can fit."""
+LOOPED = "repetition"
+"""The ``finish_reason`` of an answer that was cut at a loop, which is vLLM's word too."""
+_AFTER_A_LOOP = Refusal("the answer before it fell into a loop (generate.stop_loops)")
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,10 @@ class Result:
     output: dict[str, Any] | None
     """Its line in the output file, or None if it was skipped."""
     counts: dict[str, int]
-    """Its ``responses`` and their ``tokens``; the responses that were ``cut`` at a limit or came
-    ``without_ids``; the ``tool_results`` dropped; and the requests ``lost``, that is, left without
-    a response. A count of zero may be absent."""
+    """Its ``responses`` and their ``tokens``; the responses that ``looped``, ``filled_cache``, were
+    ``cut`` at another limit or came ``without_ids``; the ``cut_tokens`` of those at either limit;
+    the ``tool_results`` dropped; and the requests ``lost``, that is, left without a response. A
+    count of zero may be absent."""
     problem: str | None
     """Where and why it was skipped or ended early."""
     server_failed: bool = False
@@ -86,7 +91,7 @@ class RequestBuilder:
         if room < 1:
             return Refusal(
                 f"its {len(ids)} tokens fill the context of {self.context_tokens} "
-                "(generate.context_tokens)"
+                "(generate.context_tokens, data.context_tokens or the target's limit)"
             )
         # The shift makes it fit a signed 64-bit integer.
         seed = xxhash.xxh64_intdigest(f"{self._seed} {name}".encode()) >> 1
@@ -139,25 +144,39 @@ class _ActiveConversation:
     def add_response(self, response: Response) -> None:
         message = response.message
         ids = message.get("token_ids", ())
-        # A cut response needs a flag only if it has no ids: ids show whether a stop token came.
-        if not response.stopped and not ids:
+        if response.looped:
+            message = message | {"finish_reason": LOOPED}
+        elif not response.stopped and not ids:
+            # Ids would show that no stop token came.
             message = message | {"stopped": False}
         self.history.append(message)
-        self.counts.update(
-            responses=1,
-            tokens=len(ids) or response.completion_tokens,
-            cut=int(not response.stopped),
-            without_ids=int(not ids),
-        )
+        tokens = len(ids) or response.completion_tokens
+        self.counts.update(responses=1, tokens=tokens, without_ids=int(not ids))
+        if response.looped:
+            self.counts["looped"] += 1
+        elif not response.stopped:
+            self.counts["filled_cache" if response.filled_cache else "cut"] += 1
+            self.counts["cut_tokens"] += tokens
 
 
 class ConversationLoop:
-    """Has a backend answer every user turn, with the target's earlier answers as the history."""
+    """Has a backend answer every user turn, with the target's earlier answers as the history.
 
-    def __init__(self, requests: RequestBuilder, parser: ResponseParser, backend: Backend) -> None:
+    With a ``cutter``, a conversation ends at an answer that loops, since no client would send
+    its remains back as the history.
+    """
+
+    def __init__(
+        self,
+        requests: RequestBuilder,
+        parser: ResponseParser,
+        backend: Backend,
+        cutter: LoopCutter | None = None,
+    ) -> None:
         self._requests = requests
         self._parser = parser
         self._backend = backend
+        self._cutter = cutter
         self._active: dict[int, _ActiveConversation] = {}
 
     def run(
@@ -181,9 +200,17 @@ class ConversationLoop:
                     yield self._finish(index, outcome)
                 else:
                     conversation = self._active[index]
-                    conversation.add_response(self._parser.trim(outcome, conversation.prompt_ids))
+                    conversation.add_response(self._cleaned(outcome, conversation.prompt_ids))
                     yield from self._advance(index)
             on_step()
+
+    def _cleaned(self, response: Response, prompt_ids: list[int]) -> Response:
+        response = self._parser.trim(response, prompt_ids)
+        if self._cutter:
+            without_repeats = self._cutter.cut(response, prompt_ids)
+            if without_repeats.looped:
+                return self._parser.trim(without_repeats, prompt_ids)
+        return response
 
     def _start(self, index: int, record: Conversation | BadRecord) -> Iterator[Result]:
         record = self._requests.as_chat(record)
@@ -202,6 +229,9 @@ class ConversationLoop:
             history.append(conversation.remaining.popleft())
             if history[-1]["role"] != "user":
                 continue
+            if conversation.counts["looped"]:
+                yield self._finish(index, _AFTER_A_LOOP)
+                return
             request = self._requests.build(
                 list(history), record.tools, record.template_args, name=f"{index} {len(history)}"
             )

@@ -3,9 +3,10 @@
 import json
 import os
 import queue
+import re
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import httpx2
@@ -19,6 +20,7 @@ from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.served import as_request
 from ds_dflash.errors import UserError, explained, hiding_url_passwords
 from ds_dflash.generation.backend import Refusal, Request, Response, ServerFailure
+from ds_dflash.generation.streaming import Reply, read_stream
 from ds_dflash.redaction import redact, texts_in
 from ds_dflash.terminal import printable
 
@@ -28,6 +30,9 @@ _TEMPORARY_STATUSES = (408, 409, 429)
 """The OpenAI client retries these by itself, as it does every status from 500 up."""
 _ABORTED_FINISH_REASONS = ("abort", "error", "cancelled")
 """The values of a completion's ``finish_reason`` which say that the server broke it off."""
+_TOO_LONG = re.compile("max_(new_|completion_)?tokens|context length")
+"""What servers say when a prompt and its limit exceed their context. They have no code for it."""
+_MODELS_TIMEOUT_S = 30
 _RETRY_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10
 
@@ -36,6 +41,8 @@ class EndpointBackend:
     """Sends each request to ``/chat/completions``, ``concurrency`` at a time.
 
     ``extra_stop_ids`` are tokens that end a turn although the server does not know them as EOS.
+    With ``has_loop``, responses are streamed if the server allows, and one for which it holds is
+    broken off, which makes the server stop writing it.
     """
 
     def __init__(
@@ -45,6 +52,7 @@ class EndpointBackend:
         model: str,
         concurrency: int,
         extra_stop_ids: Collection[int],
+        has_loop: Callable[[Response], bool] | None = None,
     ) -> None:
         self._settings = settings
         self._sampling = sampling
@@ -59,6 +67,10 @@ class EndpointBackend:
         from the model's generation_config.json, as they do top_k."""
         if sampling.temperature:
             self.neutral_fields["min_p"] = 0.0
+        self._has_loop = has_loop
+        self.streams = has_loop is not None
+        self.context_tokens: int | None = None
+        """The server's own limit on a prompt and its response, if ``probe`` has found one."""
         self._concurrency_limit = threading.Semaphore(concurrency)
         self._finished = queue.SimpleQueue[tuple[int, Response | Refusal | Exception]]()
 
@@ -67,11 +79,13 @@ class EndpointBackend:
 
         If the server refuses even this request, our settings for it are wrong, which is fatal.
         """
-        outcome = self._send_with_retries(request)
-        if isinstance(outcome, Refusal) and self._names_a_neutral_field(outcome):
-            # A server that does not know these fields has no defaults for them either.
-            self.neutral_fields = {}
-            outcome = self._send_with_retries(request)
+        outcome = self._send_trial(request)
+        if self.streams and not _has_ids(outcome):
+            # SGLang gives ids only in a whole reply, and they matter more than what a loop wastes.
+            could_stream = isinstance(outcome, Response)
+            self.streams = False
+            outcome = self._send_trial(request)
+            self.streams = could_stream and not _has_ids(outcome)
         if isinstance(outcome, Refusal):
             raise ServerFailure(
                 f"generate.endpoint: a trial request failed: {outcome.reason}\n"
@@ -79,7 +93,8 @@ class EndpointBackend:
                 "generate.extra_body='{return_token_ids: null}'. "
                 "Finished conversations are kept: the same command resumes."
             )
-        return "token_ids" in outcome.message
+        self.context_tokens = self._ask_for_context()
+        return _has_ids(outcome)
 
     def submit(self, key: int, request: Request) -> None:
         # Unlike a pool's threads, daemons do not hold up Ctrl-C until their responses arrive.
@@ -94,6 +109,28 @@ class EndpointBackend:
         if isinstance(outcome, Exception):
             raise outcome
         return {key: outcome}
+
+    def _send_trial(self, request: Request) -> Response | Refusal:
+        outcome = self._send_with_retries(request)
+        if isinstance(outcome, Refusal) and self._names_a_neutral_field(outcome):
+            # A server that does not know these fields has no defaults for them either.
+            self.neutral_fields = {}
+            outcome = self._send_with_retries(request)
+        return outcome
+
+    def _ask_for_context(self) -> int | None:
+        """Read the ``max_model_len`` that vLLM and SGLang list, and other servers do not."""
+        import openai
+
+        options = {"max_retries": 0, "timeout": _MODELS_TIMEOUT_S}
+        try:
+            url = f"{self._settings.endpoint}/models"
+            cards = json.loads(self._client.get(url, cast_to=bytes, options=options))["data"]
+            lengths = {card["id"]: card.get("max_model_len") for card in cards}
+            # A server of one model may answer to any name, and a LoRA's card has no length.
+            return int(lengths.get(self._model) or cards[0]["max_model_len"])
+        except (openai.APIError, ValueError, LookupError, TypeError, AttributeError):
+            return None
 
     def _names_a_neutral_field(self, refusal: Refusal) -> bool:
         # Servers have no common code for an unknown field, but the reason quotes their reply.
@@ -117,12 +154,30 @@ class EndpointBackend:
         return _refusal(f"the endpoint broke off its answer (generate.retries is {retries})")
 
     def _send(self, request: Request) -> Response | Refusal | None:
-        """Send one request. Returns None if the server broke off its answer."""
+        """Ask for one response. Returns None if the server broke off its answer."""
+        body = self._body(request)
+        outcome = self._post(body, request)
+        if isinstance(outcome, Refusal) and _TOO_LONG.search(outcome.reason):
+            # The server's context is shorter than it has told us, or its prompt longer than ours.
+            # Without a limit it writes to the end of that context, which comes before our limit.
+            limit = body.pop("max_tokens", None)
+            # A trial's limit of 1 is never the obstacle.
+            if limit not in (None, 1):
+                return self._post(body, request)
+        return outcome
+
+    def _post(self, body: dict[str, Any], request: Request) -> Response | Refusal | None:
         import openai
 
-        body = json.dumps(self._body(request)).encode()
+        content = json.dumps(body).encode()
         try:
-            return self._parse(self._client.post(self._url, cast_to=bytes, content=body), request)
+            if not body.get("stream"):
+                reply = self._client.post(self._url, cast_to=httpx2.Response, content=content)
+                return self._read(reply, request)
+            with self._client.post(self._url, cast_to=object, content=content, stream=True) as sent:
+                return self._read(sent.response, request)
+        except httpx2.RequestError:
+            return None  # It came in the midst of a stream, where the client does not retry.
         except openai.APIConnectionError as error:
             problem = self._excerpt(str(error.__cause__ or error))
         except openai.APIStatusError as error:
@@ -143,43 +198,62 @@ class EndpointBackend:
         )
 
     def _body(self, request: Request) -> dict[str, Any]:
+        max_tokens = request.max_new_tokens
+        if self.context_tokens:
+            # SGLang keeps one position spare. The server itself refuses a prompt that is too long.
+            room = self.context_tokens - len(request.prompt_ids) - 1
+            max_tokens = max(min(max_tokens, room), 1)
         body = {
             "model": self._model,
             "messages": [_for_the_server(message) for message in request.messages],
             "tools": request.tools or None,
-            "max_tokens": request.max_new_tokens,
+            "max_tokens": max_tokens,
             **as_request(self._sampling),
             **self.neutral_fields,
             "seed": request.seed,
             "chat_template_kwargs": request.template_args or None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
+            "stream": self.streams or None,
+            "stream_options": {"include_usage": True} if self.streams else None,
             **self._settings.extra_body,
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    def _parse(self, payload: bytes, request: Request) -> Response | Refusal | None:
-        """Read a chat completion. Returns None if the server broke it off."""
+    def _read(self, reply: httpx2.Response, request: Request) -> Response | Refusal | None:
+        """Read a chat completion, whole or streamed. Returns None if the server broke it off."""
+
+        def has_loop(so_far: Reply) -> bool:
+            outcome = self._parse(so_far, request)
+            return bool(
+                self._has_loop and isinstance(outcome, Response) and self._has_loop(outcome)
+            )
+
+        is_stream = reply.headers.get("Content-Type", "").startswith("text/event-stream")
         try:
-            reply = json.loads(payload)
-            choice = reply["choices"][0]
-            finish_reason = choice.get("finish_reason")
-            if finish_reason in _ABORTED_FINISH_REASONS:
-                return None
-            if finish_reason == "content_filter":
-                return _refusal("the endpoint's content filter cut its answer")
-            raw_message = {
-                **choice["message"],
-                "role": "assistant",
-                "content": choice["message"].get("content") or "",
-            }
-            usage = reply.get("usage") or {}
-            tokens = int(usage.get("completion_tokens") or 0)
+            if is_stream:
+                return self._parse(read_stream(reply.iter_bytes(), has_loop), request)
+            return self._parse(json.loads(reply.read()), request)
         except (ValueError, LookupError, TypeError, AttributeError):
-            sent = self._excerpt(payload.decode(errors="replace"))
+            sent = "a stream of other events" if is_stream else self._excerpt(reply.text)
             raise ServerFailure(
                 f"generate.endpoint: {self._url} did not send a chat completion, but: {sent}"
             ) from None
+
+    def _parse(self, reply: Reply, request: Request) -> Response | Refusal | None:
+        choice = reply["choices"][0]
+        finish_reason = choice.get("finish_reason")
+        if finish_reason in _ABORTED_FINISH_REASONS:
+            return None
+        if finish_reason == "content_filter":
+            return _refusal("the endpoint's content filter cut its answer")
+        raw_message = {
+            **choice["message"],
+            "role": "assistant",
+            "content": choice["message"].get("content") or "",
+        }
+        usage = reply.get("usage") or {}
+        tokens = int(usage.get("completion_tokens") or 0)
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         # The first name is vLLM's, and the second SGLang's.
         ids = choice.get("token_ids") or choice.get("response_token_ids")
@@ -211,6 +285,10 @@ def read_key(variable: str | None) -> str:
     return key
 
 
+def _has_ids(outcome: Response | Refusal) -> bool:
+    return isinstance(outcome, Response) and "token_ids" in outcome.message
+
+
 def _refusal(reason: str) -> Refusal:
     return Refusal(reason, by_server=True)
 
@@ -225,7 +303,7 @@ def _client(settings: GenerateConfig, key: str) -> Any:
     def replace_headers(request: httpx2.Request) -> None:
         # The library adds headers from OPENAI_* variables, which are meant for another server.
         request.headers = httpx2.Request(
-            "POST", request.url, headers=headers, content=request.content
+            request.method, request.url, headers=headers, content=request.content
         ).headers
 
     with (

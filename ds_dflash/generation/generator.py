@@ -21,10 +21,15 @@ from ds_dflash.generation.backend import Backend, Refusal, Request, Response, Re
 from ds_dflash.generation.conversations import RequestBuilder
 from ds_dflash.generation.endpoint import EndpointBackend
 from ds_dflash.generation.job_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS, recorded_precision
+from ds_dflash.generation.repeats import LoopCutter
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal
 
 _ENDPOINT_BATCH_SIZE = 64
+_ASSUMED_CONTEXT_TOKENS = 131072
+"""The context of a target that states no limit."""
+_MAX_UNWATCHED_TOKENS = 2048
+"""A stream costs both ends more than one reply, and with this limit a loop wastes little."""
 
 
 class Generator:
@@ -54,6 +59,7 @@ class Generator:
         vocab_size = target.hf_config.get_text_config().vocab_size
         self.requests = RequestBuilder(config, target.tokenizer, context, vocab_size)
         self.parser = ResponseParser(target.tokenizer, config.data)
+        self.cutter = LoopCutter(target.tokenizer, self.parser) if settings.stop_loops else None
         for note in check_template_args(target.tokenizer, config.data):
             self.terminal.warn(note)
         if not settings.endpoint:
@@ -77,6 +83,14 @@ class Generator:
         else:
             settings[WEIGHTS] = self._target.fingerprint(config.data.cache_root)
         return settings
+
+    def describe_limits(self) -> str:
+        """A sentence on where responses are cut."""
+        loops = "stopped" if self.cutter else "not stopped"
+        return (
+            f"Limits: {self.config.generate.max_new_tokens:,} tokens in a response and "
+            f"{self.requests.context_tokens:,} with its prompt; loops are {loops}."
+        )
 
     def template_has_changed(self) -> bool:
         """Whether the file in ``data.chat_template`` now differs from the template in use."""
@@ -109,8 +123,10 @@ class Generator:
     def _connect(self, batch_size: int) -> Backend:
         settings = self.config.generate
         extra_stop_ids = self._stop_ids() - self._target.eos_token_ids
+        longest = min(settings.max_new_tokens, self.requests.context_tokens)
+        has_loop = self.cutter.has_loop if self.cutter and longest > _MAX_UNWATCHED_TOKENS else None
         backend = EndpointBackend(
-            settings, self.sampling, self._target.config.model, batch_size, extra_stop_ids
+            settings, self.sampling, self._target.config.model, batch_size, extra_stop_ids, has_loop
         )
         trial = self.trial_request()
         self.terminal.say(f"Generating through {settings.endpoint}, {batch_size} at a time.")
@@ -124,6 +140,17 @@ class Generator:
             self.terminal.warn(
                 "the endpoint refuses repetition_penalty or min_p, "
                 "so they are left to its defaults."
+            )
+        if has_loop and not backend.streams:
+            self.terminal.warn(
+                "the endpoint cannot stream its responses with their token ids, so a loop is cut "
+                "only once the server has written it to the limit. A lower "
+                "generate.max_new_tokens bounds that work."
+            )
+        if backend.context_tokens and backend.context_tokens < self.requests.context_tokens:
+            self.terminal.warn(
+                f"the endpoint's context is {backend.context_tokens:,} tokens, "
+                "so responses end there."
             )
         return backend
 
@@ -149,6 +176,7 @@ class Generator:
             self.launch,
             stop_ids,
             self.sampling,
+            config.generate.stop_loops,
         )
         for note in engine.notes:
             self.terminal.warn(note)
@@ -156,32 +184,61 @@ class Generator:
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
             f"a cache of {engine.cache_tokens:,} tokens."
         )
-        return LocalBackend(engine, self.parser, stop_ids), engine.batch_size
+        cache_limit = None
+        if engine.max_sequence_tokens < self.requests.context_tokens:
+            cache_limit = engine.max_sequence_tokens
+            self.terminal.warn(
+                f"the memory holds no sequence of more than {cache_limit:,} tokens. A response "
+                "that gets so far is cut there, and a longer prompt is not answered."
+            )
+        return LocalBackend(engine, self.parser, stop_ids, cache_limit), engine.batch_size
 
 
 class LocalBackend:
-    """Decodes with an engine in this process."""
+    """Decodes with an engine in this process.
 
-    def __init__(self, engine: Engine, parser: ResponseParser, stop_ids: frozenset[int]) -> None:
+    ``cache_limit`` is the longest sequence that its cache holds, if that is less than the context.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        parser: ResponseParser,
+        stop_ids: frozenset[int],
+        cache_limit: int | None = None,
+    ) -> None:
         self._engine = engine
         self._parser = parser
         self._stop_ids = stop_ids
+        self._cache_limit = cache_limit
         self._prompt_ids: dict[int, list[int]] = {}
+        self._refusals: dict[int, Response | Refusal] = {}
 
     def submit(self, key: int, request: Request) -> None:
+        limit = request.max_new_tokens
+        if self._cache_limit:
+            limit = min(limit, self._cache_limit - len(request.prompt_ids))
+        if limit < 1:
+            self._refusals[key] = Refusal(
+                f"its {len(request.prompt_ids)} tokens fill the KV cache, which the memory limits "
+                f"to {self._cache_limit}; a larger GPU or generate.endpoint can answer it"
+            )
+            return
         self._prompt_ids[key] = request.prompt_ids
         # A later turn goes to the front of the queue, while its history is still in the KV cache.
         is_later_turn = any(message["role"] == "assistant" for message in request.messages)
-        self._engine.submit(
-            key, request.prompt_ids, request.max_new_tokens, request.seed, first=is_later_turn
-        )
+        self._engine.submit(key, request.prompt_ids, limit, request.seed, first=is_later_turn)
 
     def collect(self) -> dict[int, Response | Refusal]:
         """Decode a few steps, and return the responses that have ended."""
-        return {
-            key: self._parser.parse(ids, self._prompt_ids.pop(key), self._stop_ids)
-            for key, ids in self._engine.advance().items()
-        }
+        outcomes = self._refusals
+        self._refusals = {}
+        for key, ids in self._engine.advance().items():
+            prompt_ids = self._prompt_ids.pop(key)
+            response = self._parser.parse(ids, prompt_ids, self._stop_ids)
+            filled_cache = len(prompt_ids) + len(ids) == self._cache_limit
+            outcomes[key] = replace(response, filled_cache=filled_cache)
+        return outcomes
 
 
 def response_engine(
@@ -192,6 +249,7 @@ def response_engine(
     launch: Launch,
     stop_ids: frozenset[int] = frozenset(),
     sampling: Sampling = GREEDY,
+    stop_loops: bool = False,
 ) -> Engine:
     """Build the engine that writes the responses. ``ds-dflash plan`` times the same one."""
     return Engine(
@@ -200,6 +258,7 @@ def response_engine(
         context_tokens=context,
         sampling=sampling,
         stop_ids=stop_ids,
+        stop_loops=stop_loops,
         **engine_options(config, device, launch),
     )
 
@@ -218,21 +277,21 @@ def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> d
 def context_tokens(config: RunConfig, target: Target, *, local: bool = False) -> int:
     """The most tokens in a prompt and its response.
 
-    That is ``generate.context_tokens``, or else ``data.row_tokens`` capped at the longest context
-    that the target can decode. With ``local``, the cap is that of our own engine even if the
-    responses come from an endpoint.
+    That is ``generate.context_tokens``, else ``data.context_tokens``, else the longest context that
+    the target can decode, and never more than that. With ``local``, the cap is that of our own
+    engine even if the responses come from an endpoint.
     """
     requested = config.generate.context_tokens
-    row_tokens = config.data.row_tokens
-    limit = target.max_context_tokens(served=bool(config.generate.endpoint) and not local)
-    if not limit:
-        return requested or row_tokens
-    if requested and requested > limit:
+    limit = target.max_context_tokens(served=bool(config.generate.endpoint))
+    if requested and limit and requested > limit:
         raise UserError(
             f"generate.context_tokens: the target can decode only {limit} positions; "
             "set it to at most that."
         )
-    return requested or min(row_tokens, limit)
+    if local:
+        limit = target.max_context_tokens()
+    wanted = requested or config.data.context_tokens or limit or _ASSUMED_CONTEXT_TOKENS
+    return min(wanted, limit or wanted)
 
 
 def _rank_device(launch: Launch, share_gpu: bool) -> torch.device:

@@ -32,6 +32,7 @@ from ds_dflash.generation.job_settings import (
     run_files,
 )
 from ds_dflash.generation.journal import Journal, Summary, journal_folder
+from ds_dflash.generation.limits import with_job_limits, with_run_limits
 from ds_dflash.generation.matching import PromptComparison
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.generation.sampling import announce_sampling, job_sampling, run_sampling
@@ -41,7 +42,10 @@ from ds_dflash.terminal import Terminal, plural, show
 _WORK_IS_KEPT = "Finished conversations are kept, and the same command resumes."
 # The counts of a ``Summary`` that the closing message lists unless they are zero.
 _COUNT_LABELS = {
-    "cut": "Responses cut at generate.max_new_tokens or generate.context_tokens",
+    "looped": "Responses that fell into a loop, kept up to where the repeats begin",
+    "cut": "Responses cut at generate.max_new_tokens or at the context's end",
+    "filled_cache": "Responses cut because the memory holds no longer sequence",
+    "cut_tokens": "Tokens in cut responses",
     "without_ids": "Responses without exact token ids, whose text will be tokenised again",
     "tool_results": "Tool results dropped with the calls that they answered",
     "ended_early": "Conversations ended before their last turn",
@@ -56,12 +60,14 @@ def generate(config: RunConfig, target: Target, prompts: str, out: Path) -> None
     if out.suffix != ".jsonl":
         raise UserError(f"--out must name a .jsonl file, not '{out}'.")
     files = JobFiles(prompts, out)
+    config = with_job_limits(config, target, files)
     generator = _standalone_generator(config, target, job_sampling(config, target, files))
     _run_standalone(GenerationJob(generator, files))
 
 
 def generate_for_run(config: RunConfig, target: Target, checkpoint: CheckpointSettings) -> None:
     """Answer this rank's share of a run's prompts, as a launch would do before it trains."""
+    config = with_run_limits(config, target, checkpoint)
     generator = _standalone_generator(config, target, run_sampling(config, target, checkpoint))
     for job in open_jobs(generator, checkpoint):
         _run_standalone(job)
@@ -80,7 +86,8 @@ def check_responses(config: RunConfig, target: Target, checkpoint: CheckpointSet
     for files in run_files(config, checkpoint):
         if files.out.exists() or journal_folder(files).exists():
             sampling = run_sampling(config, target, checkpoint).sampling
-            generator = Generator(config, target, sampling, Launch(), Terminal(leads=False))
+            as_begun = with_run_limits(config, target, checkpoint)
+            generator = Generator(as_begun, target, sampling, Launch(), Terminal(leads=False))
             stored = _StoredJob(generator, files)
             if stored.journal.is_missing():
                 stored.check_without_journal()
@@ -207,6 +214,7 @@ class GenerationJob:
 
     def _answer_pending(self, on_step: Callable[[], None]) -> str:
         terminal = self._generator.terminal
+        terminal.say(self._generator.describe_limits())
         started = time.perf_counter()
 
         def report_step() -> None:
@@ -218,7 +226,8 @@ class GenerationJob:
             backend, batch_size = self._generator.backend(len(self._pending))
             ready = time.perf_counter()
             records = (each for each in self._prompts.records() if each[0] in self._pending)
-            loop = ConversationLoop(self._generator.requests, self._generator.parser, backend)
+            generator = self._generator
+            loop = ConversationLoop(generator.requests, generator.parser, backend, generator.cutter)
             # Twice the batch, so that a prompt is waiting whenever a batch slot comes free.
             results = loop.run(records, 2 * batch_size, report_step)
             if isinstance(backend, EndpointBackend):

@@ -143,6 +143,7 @@ def read_run_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
                 settings |= {f"{name}.{key}": item for key, item in value.items()}
             else:
                 settings[name] = value
+    settings = migrations.upgrade_response_limits(settings)
     # Unlike the saved config, a checkpoint and the metrics file have the target's fingerprint. But
     # they hide the text in generate.extra_body, so that key is taken from the config.
     reported = files.checkpoint_settings or last_settings(config.folder)
@@ -154,10 +155,11 @@ def as_job_settings(run_settings: Mapping[str, Any], config: RunConfig) -> dict[
     known = {key: run_settings[key] for key in response_settings(config) if key in run_settings}
     if "generate.temperature" in known:
         known |= sampling_settings(stored_sampling(known))
-    # A journal stores the context length with its default filled in. That default follows from
-    # data.row_tokens, so it is the current job's too unless that key has changed.
-    context = known.pop("generate.context_tokens", None) or run_settings.get("data.row_tokens")
-    if context and context != (config.generate.context_tokens or config.data.row_tokens):
+    # A journal stores the context length with its default filled in. A config that states none
+    # has taken the run's, so only one that does can differ.
+    context = known.pop("generate.context_tokens", None) or run_settings.get("data.context_tokens")
+    stated = config.generate.context_tokens or config.data.context_tokens
+    if context and stated and context != stated:
         known["generate.context_tokens"] = context
     if run_settings.get("target.precision"):
         known["target.precision"] = recorded_precision(run_settings["target.precision"])

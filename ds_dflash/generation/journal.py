@@ -23,6 +23,8 @@ from typing import Any, TextIO
 
 from filelock import FileLock
 
+from ds_dflash import migrations
+from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.decoding.served import as_request, stored_sampling
 from ds_dflash.disk import hash_files, publish, unused_path, write_whole
@@ -34,6 +36,7 @@ from ds_dflash.generation.job_settings import (
     JobFiles,
     JobSettings,
     StoredSettings,
+    read_run_settings,
 )
 from ds_dflash.generation.journal_log import (
     Position,
@@ -362,6 +365,17 @@ def has_begun(files: JobFiles) -> bool:
     folder = journal_folder(files)
     has_checkpoints = files.trained_on and (folder / SETTINGS_FILE).exists()
     return has_checkpoints or files.out.exists() or any(folder.glob("*.log"))
+
+
+def begun_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
+    """Read the settings that a job's stored responses were written with. Empty if it has none."""
+    if not has_begun(files):
+        return {}
+    # A journal that is missing or damaged is reported when the job is opened.
+    with suppress(OSError, ValueError, TypeError):
+        stored = dict(json.loads((journal_folder(files) / SETTINGS_FILE).read_bytes()))
+        return migrations.upgrade_response_limits(stored)
+    return read_run_settings(config, files) if files.in_run else {}
 
 
 def journal_folder(files: JobFiles) -> Path:

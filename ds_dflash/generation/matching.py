@@ -18,7 +18,7 @@ import xxhash
 from ds_dflash import migrations
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
 from ds_dflash.generation.backend import Request
-from ds_dflash.generation.conversations import RequestBuilder, Result
+from ds_dflash.generation.conversations import LOOPED, RequestBuilder, Result
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.redaction import texts_in
 
@@ -159,6 +159,8 @@ class PromptComparison:
         if not migrations.same_system_messages(output["messages"], record.messages, verbatim):
             return False
         if len(answered_texts) == len(asked_texts) or self._served:
+            return True
+        if output["messages"][-1].get("finish_reason") == LOOPED:
             return True
         return not self._can_continue(output["messages"], record)
 

@@ -134,8 +134,8 @@ class PromptFile:
         if problems:
             lines += problems[:_PROBLEMS_SHOWN]
             lines.append(
-                "For turns that do not fit, raise data.row_tokens, "
-                "and generate.context_tokens if it is set."
+                "For turns that do not fit, raise data.context_tokens, and generate.context_tokens "
+                "if it is set. If long responses took their room, lower generate.max_new_tokens."
             )
         remedy = f"To go on with the rest, raise data.max_bad_share (now {share:g}) to 1."
         lines.append(f"{remedy} {ending}".strip())

@@ -1,14 +1,12 @@
 """The sampling of a run or of a job, which stays the same once some of its work is stored."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.served import ServedSampling, served_sampling
-from ds_dflash.generation.job_settings import JobFiles, read_run_settings, run_files
-from ds_dflash.generation.journal import SETTINGS_FILE, has_begun, journal_folder
+from ds_dflash.generation.job_settings import JobFiles, run_files
+from ds_dflash.generation.journal import begun_settings
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal
 
@@ -17,13 +15,13 @@ def run_sampling(
     config: RunConfig, target: Target, checkpoint: Mapping[str, Any] | None
 ) -> ServedSampling:
     """Choose a run's sampling. ``checkpoint`` has the settings of its newest one, if any."""
-    stored = (_stored_settings(config, files) for files in run_files(config, checkpoint))
+    stored = (begun_settings(config, files) for files in run_files(config, checkpoint))
     return served_sampling(config, target, checkpoint or next(filter(None, stored), None))
 
 
 def job_sampling(config: RunConfig, target: Target, files: JobFiles) -> ServedSampling:
     """Choose the sampling of a job that belongs to no run."""
-    return served_sampling(config, target, _stored_settings(config, files), files.prompts)
+    return served_sampling(config, target, begun_settings(config, files), files.prompts)
 
 
 def announce_sampling(served: ServedSampling, terminal: Terminal) -> None:
@@ -31,13 +29,3 @@ def announce_sampling(served: ServedSampling, terminal: Terminal) -> None:
     terminal.say(f"Sampling: {served.describe()}.")
     for note in served.notes:
         terminal.warn(note)
-
-
-def _stored_settings(config: RunConfig, files: JobFiles) -> dict[str, Any]:
-    """Read the settings that a job's stored responses were written with. Empty if it has none."""
-    if not has_begun(files):
-        return {}
-    # A journal that is missing or damaged is reported when the job is opened.
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((journal_folder(files) / SETTINGS_FILE).read_bytes()))
-    return read_run_settings(config, files) if files.in_run else {}

@@ -337,7 +337,7 @@ class _Estimator:
         elif given.response_tokens and response > longest:
             self._assumptions.append(
                 f"The config would cut responses at {longest:,.0f} tokens; raise "
-                f"generate.max_new_tokens or data.row_tokens to get the {response:,} that this "
+                f"generate.max_new_tokens or data.context_tokens to get the {response:,} that this "
                 "assumes."
             )
         return Corpus(conversations, prompt, response, max(longest, response), turns)
@@ -353,8 +353,8 @@ class _Estimator:
         turns = file.user_turns / count
         if not self._tokenizer:
             return self._corpus(count, turns=turns)
-        # A prompt that fills a row is lost to training, even where it can be answered.
-        room = min(self._context, self._data.row_tokens)
+        # A prompt that fills a segment is lost to training, even where it can be answered.
+        room = min(self._context, self._data.segment_tokens)
         requests = RequestBuilder(self._config, self._tokenizer, room, self._vocab_size)
         if not Checkpoints(self._config.folder).steps():
             file.require_answerable(requests)

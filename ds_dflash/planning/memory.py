@@ -7,6 +7,7 @@ import torch
 
 from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.cache_sizing import MIN_SEQUENCE_TOKENS
 from ds_dflash.device import DTYPES, pick_device
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.slots import chunk_slots
@@ -167,7 +168,7 @@ class DecodingMemory:
             weights=weights,
             per_token=2 * attention_layers * facts.num_kv_heads * facts.head_dim * itemsize,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,
-            context_tokens=context_tokens(config, target),
+            context_tokens=min(context_tokens(config, target), MIN_SEQUENCE_TOKENS),
         )
 
     @property

@@ -33,6 +33,8 @@ from ds_dflash.terminal import Terminal, plural
 
 # The keys of the ``generate`` section on which a report depends, besides the sampling.
 _DECODING_KEYS = {"max_new_tokens", "context_tokens", "cuda_graphs"}
+_MAX_NEW_TOKENS = 2048
+"""The proof stops no loop, and one that went on for longer would decide its time and figures."""
 
 
 class Proof:
@@ -154,7 +156,7 @@ class Proof:
         return Comparison(
             target.load(self._device, config.target_precision),
             prompts,
-            config.generate.max_new_tokens,
+            min(config.generate.max_new_tokens, _MAX_NEW_TOKENS),
             ResponseParser(target.tokenizer, config.data).stop_ids(target.eos_token_ids),
             self._sampling,
             config.seed,

@@ -12,6 +12,7 @@ from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.decoding.served import ServedSampling, sampling_settings
 from ds_dflash.distributed.topology import Topology, place
 from ds_dflash.errors import UserError
+from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.generation.sampling import run_sampling
 from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats
 from ds_dflash.redaction import shown_setting
@@ -29,7 +30,7 @@ class Run:
     """
 
     config: RunConfig
-    """As the user gave it."""
+    """As the user gave it, but for the limits on responses that a run under way keeps."""
     resolved: ResolvedConfig
     target: Target
     topology: Topology
@@ -93,6 +94,7 @@ def resolve_run(
     topology.turns(config.warmup.order)  # raises if the order does not suit these ranks
     drafters = len(topology.drafters)
     target = Target(config.target)
+    config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     checked_settings(resolver.deepspeed, config.train)  # raises for a mistake in them
 

@@ -8,6 +8,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.generator import Generator
 from ds_dflash.generation.job import open_jobs
+from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.generation.sampling import announce_sampling, run_sampling
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.rank import Rank
@@ -75,6 +76,7 @@ def _generate(config: RunConfig, rank: Rank) -> None:
     rank.starting("reading the prompts")
     saved_settings = Checkpoints(config.folder).settings()
     target = Target(config.target)
+    config = with_run_limits(config, target, saved_settings)
     served = run_sampling(config, target, saved_settings)
     generator = Generator(
         config, target, served.sampling, rank.world.launch, rank.terminal, rank.device
@@ -111,6 +113,7 @@ def _check_and_complete(config: RunConfig, rank: Rank) -> None:
     rank.starting("comparing the responses with the prompts")
     saved_settings = Checkpoints(config.folder).settings()
     target = Target(config.target)
+    config = with_run_limits(config, target, saved_settings)
     sampling = run_sampling(config, target, saved_settings).sampling
     generator = Generator(config, target, sampling, Launch(), rank.terminal, rank.device)
     for job in open_jobs(generator, saved_settings):

@@ -36,6 +36,8 @@ _ROW_TOKENS_MULTIPLE = 128
 _MIN_ROW_TOKENS = 256
 
 # The sizes of a trial run on a CPU.
+_USUAL_NEW_TOKENS = 2048
+"""Rows are sized for a response of this length, since few come near the default limit."""
 _CPU_NEW_TOKENS = 64
 _CPU_MIN_STEPS = 10
 _CPU_MAX_STEPS = 100
@@ -140,8 +142,8 @@ def _suggest(
         "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
     )
     response_tokens = asked.generate.max_new_tokens
-    if on_cpu and "max_new_tokens" not in asked.generate.model_fields_set:
-        response_tokens = _CPU_NEW_TOKENS
+    if "max_new_tokens" not in asked.generate.model_fields_set:
+        response_tokens = _CPU_NEW_TOKENS if on_cpu else _USUAL_NEW_TOKENS
     needed = data.row_tokens_needed(response_tokens)
     rounded_up = math.ceil(needed / _ROW_TOKENS_MULTIPLE) * _ROW_TOKENS_MULTIPLE
     row_tokens = max(rounded_up, _MIN_ROW_TOKENS)

@@ -59,7 +59,7 @@ def case(target_model):
 def cramped(monkeypatch):
     """Prompts are cut across passes, pages run out, and a CPU too runs several rounds at once."""
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 24)
-    monkeypatch.setattr(scheduler, "_HEADROOM_PAGES", 0)
+    monkeypatch.setattr(scheduler, "HEADROOM_PAGES", 0)
     monkeypatch.setitem(engine.ROUNDS_AT_ONCE, "cpu", engine.ROUNDS_AT_ONCE["cuda"])
     return {"context_tokens": 88, "cache_tokens": 1, "backend": "none"}
 
@@ -232,8 +232,38 @@ def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case,
     assert 1 < decoder.batch_size < 16
     assert 200_000 < cache.pages * cache.page_bytes + cache.slots * cache.slot_bytes <= 400_000
     assert decoder.generate(PROMPTS, LIMITS) == expected
-    with pytest.raises(UserError, match="one full context"):
+    with pytest.raises(UserError, match="one sequence of"):
         Engine(model, context_tokens=1000)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_long_context_takes_no_more_of_a_hosts_memory_than_one_sequence(case, family):
+    model, expected = case(family)
+    decoder = Engine(model, context_tokens=131072)
+    assert (decoder.batch_size, decoder.max_sequence_tokens) == (16, 131072)
+    assert decoder.cache_tokens < 131072 + 100
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+
+
+@pytest.mark.parametrize(("family", "drafts"), [("qwen3", False), ("qwen3", True), ("qwen3_5", False)])
+def test_a_cache_smaller_than_the_context_serves_what_it_holds(case, cramped, monkeypatch, family, drafts):
+    model, expected = case(family)
+    monkeypatch.setattr(cache_sizing, "MIN_SEQUENCE_TOKENS", 16)
+
+    def free_bytes(runner, *_):
+        runner.warm_up(1)
+        return 9 * runner.cache.page_bytes + 3 * runner.cache.slot_bytes
+
+    monkeypatch.setattr(cache_sizing, "_profile_free_bytes", free_bytes)
+    decoder = Engine(model, context_tokens=131072, drafter=make_drafter() if drafts else None)
+    room = decoder.max_sequence_tokens - len(PROMPTS[3])
+    assert 18 <= room < 200
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    assert decoder.generate([PROMPTS[3]] * 2, room) == [alone(model, PROMPTS[3], room)] * 2
+    with pytest.raises(cache_sizing.NoRoomForCache, match="has room for"):
+        decoder.submit(0, [1] * decoder.max_sequence_tokens, 1)
+    with pytest.raises(cache_sizing.NoRoomForCache, match="has room for"):
+        decoder.generate([PROMPTS[3]], 1000)
 
 
 def test_a_model_with_attention_of_its_own_is_refused():

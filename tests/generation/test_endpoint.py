@@ -205,7 +205,7 @@ def test_an_answer_that_was_broken_off_is_asked_again_and_never_kept(job, server
     assert job.run(*server.settings, "generate.retries=1") == 0
     assert [row["messages"][1]["content"] for row in job.rows()] == ["A", "half"]
     told = capsys.readouterr().out
-    assert "line 2: the endpoint broke off" in told and "content filter" in told and "context_tokens: 1" in told
+    assert "line 2: the endpoint broke off" in told and "content filter" in told and "context's end: 1" in told
 
 
 def test_sglangs_ids_are_kept(job, server):

@@ -14,8 +14,8 @@ SHORT = [{"prompt": f"q{number}"} for number in range(8)]
 LONG = [{"prompt": f"{number}" + "?" * 200} for number in range(12)]
 PICKY = "{% for m in messages %}{{ raise_exception('Too long') if m.content|length > 99 else m.content }}{% endfor %}"
 CASES = {
-    "long prompts": (SHORT + LONG, [], "fill the context.*raise data.row_tokens"),
-    "long chats": ([{"messages": user_chat(n, 8, 20)} for n in range(4)], [], "turn 4: .*raise data.row_tokens"),
+    "long prompts": (SHORT + LONG, [], "fill the context.*raise data.context_tokens"),
+    "long chats": ([{"messages": user_chat(n, 8, 20)} for n in range(4)], [], "turn 4: .*raise data.context_tokens"),
     "tool turns in a log": (as_requests(agent_chat(n, 2) for n in range(8)), [], "16 follow a tool's.*data.train"),
     "tool turns in chats": ([{"messages": agent_chat(n)} for n in range(4)], [], "12 follow a tool's.*data.train"),
     "template": (SHORT + LONG, [f"data.chat_template={json.dumps(PICKY)}"], "template rejects it: Too long"),
@@ -27,7 +27,7 @@ def asking(run_config, tmp_path):
     def config(records, *overrides):
         prompts = write_records(tmp_path / "prompts.jsonl", records)
         own = [f"data.prompts={prompts}", "data.train=null", f"output_dir={tmp_path / 'out'}"]
-        return load_config(run_config, [*own, "generate.max_new_tokens=4", *overrides])
+        return load_config(run_config, [*own, "data.context_tokens=128", "generate.max_new_tokens=4", *overrides])
 
     return config
 
@@ -55,7 +55,7 @@ def test_the_limit_is_exact_in_a_file_larger_than_the_sample(asking):
 
 
 def test_prompts_that_can_be_answered_but_not_trained_on_stop_a_launch_first(asking, tmp_path):
-    with pytest.raises(UserError, match=r"(?s)would be lost.*raise data\.row_tokens"):
+    with pytest.raises(UserError, match=r"(?s)would be lost.*raise data\.context_tokens"):
         ds_dflash.fit(asking(SHORT + LONG, "generate.context_tokens=512"))
     assert not list((tmp_path / "out").glob("*responses*"))
 

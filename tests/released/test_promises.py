@@ -63,7 +63,7 @@ def test_an_entry_point_starts(entry, shown):
 
 def test_every_config_key_keeps_its_default():
     as_served = {"generate.temperature": None, "generate.top_p": None}
-    changed = {"drafter.sliding_window": "auto"}
+    changed = {"drafter.sliding_window": "auto", "generate.max_new_tokens": 32768, "generate.timeout_s": 3600}
     assert (PROMISES["config_defaults"] | as_served | changed).items() <= surface.config_defaults().items()
 
 
