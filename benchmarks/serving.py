@@ -129,7 +129,8 @@ def agreement(
     """Print the table, and say whether every server answered and is within its tolerance."""
     target = Target(TargetConfig(model=options.target))
     vocab_size = target.hf_config.get_text_config().vocab_size
-    reader = PromptReader(DataConfig(train=options.prompts), target.tokenizer, vocab_size, 1024)
+    limit = target.facts.max_positions - options.max_new_tokens
+    reader = PromptReader(DataConfig(train=options.prompts), target.tokenizer, vocab_size, limit)
     prompts = reader.read(options.prompts).ids
     model = target.load(torch.device("cuda"), "bf16")
     greedy = Comparison(model, prompts, options.max_new_tokens, target.eos_token_ids, Sampling(), 0)

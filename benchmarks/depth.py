@@ -1,0 +1,152 @@
+"""A race of sliding windows: the accepted length at the start of a conversation, and deep in one.
+
+Each window is trained for the same steps, on short conversations and on those with long chats
+added. The target writes all responses, and some turns of the long chats ask it to copy an early
+one. Each drafter then answers the same held-out questions three ways: alone, behind earlier turns,
+and as a text to copy from before those turns.
+"""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import ds_dflash
+from benchmarks.race import add_workload, write_workload
+from benchmarks.runs import launch
+from benchmarks.side_by_side import device_name, print_cells, print_header, processes_context
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.sampling import GREEDY
+from ds_dflash.device import pick_device
+from ds_dflash.evaluation.measure import Comparison, accepted_length
+from ds_dflash.evaluation.prompts import PromptReader
+from ds_dflash.exports.files import load_drafter, read_shape
+from ds_dflash.target.model import Target
+
+_COPY = "Repeat my first message word for word."
+_TURNS_PER_COPY = 8
+_CASES = ("start", "deep", "copy")
+_MIXED = "mixed"
+"""The entry whose last layer has no window, and whose others have the default one."""
+Chat = list[dict[str, str]]
+
+
+def read_chats(path: Path) -> list[Chat]:
+    """The question and the answer of each record."""
+    records = map(json.loads, path.read_text().splitlines())
+    return [
+        [{"role": each["role"], "content": each["content"]} for each in record["messages"][-2:]]
+        for record in records
+    ]
+
+
+def write_lines(path: Path, records: Iterable[Any]) -> Path:
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_long_chats(config: RunConfig, args: argparse.Namespace) -> None:
+    """Have the target answer training questions one after another, in chats of many turns."""
+    questions = [chat[0]["content"] for chat in read_chats(args.out / "train.jsonl")]
+    chats = []
+    for number in range(args.long_chats):
+        turns = [
+            questions[(number * args.turns + turn) % len(questions)] for turn in range(args.turns)
+        ]
+        for turn in range(_TURNS_PER_COPY, args.turns, _TURNS_PER_COPY):
+            turns[turn] = _COPY
+        chats.append({"turns": turns})
+    prompts = write_lines(args.out / "long_prompts.jsonl", chats)
+    ds_dflash.generate(config, prompts, args.out / "long.jsonl")
+
+
+def write_cases(target: Target, args: argparse.Namespace) -> None:
+    """Write the prompts of each case. The earlier turns are held-out ones that are not asked."""
+    chats = read_chats(args.out / "held_out.jsonl")
+    asked = chats[: args.questions]
+    history: Chat = []
+    for chat in chats[args.questions :]:
+        history += chat
+        if len(target.tokenizer.apply_chat_template(history)["input_ids"]) >= args.depth:
+            break
+    else:
+        raise SystemExit(f"--held-out has too few prompts for a depth of {args.depth}.")
+    copy = {"role": "user", "content": _COPY}
+    cases = {
+        "start": [chat[:1] for chat in asked],
+        "deep": [[*history, chat[0]] for chat in asked],
+        "copy": [[*chat, *history, copy] for chat in asked],
+    }
+    for name, prompts in cases.items():
+        write_lines(args.out / f"{name}.jsonl", ({"messages": each} for each in prompts))
+
+
+def window_overrides(window: str, layers: int) -> list[str]:
+    if window == _MIXED:
+        return [f"drafter.sliding_layers={list(range(layers - 1))}"]
+    return [f"drafter.sliding_window={window}"]
+
+
+def score(config: RunConfig, runs: Sequence[Path], args: argparse.Namespace) -> None:
+    target = Target(config.target)
+    write_cases(target, args)
+    model = target.load(pick_device(), config.target_precision)
+    limit = target.facts.max_positions - args.max_new_tokens
+    reader = PromptReader(config.data, target.tokenizer, target.facts.vocab_size, limit)
+    cases = []
+    for name in args.cases:
+        prompts = reader.read(str(args.out / f"{name}.jsonl")).ids
+        cases.append(
+            Comparison(model, prompts, args.max_new_tokens, target.eos_token_ids, GREEDY, 0)
+        )
+    print(device_name())
+    print_header("Run", "Window", *args.cases)
+    for run in runs:
+        drafter = load_drafter(run / "drafter", model.device, model.dtype)
+        lengths = [
+            accepted_length(case.decode(drafter, drafter.shape.draft_tokens)) for case in cases
+        ]
+        shape = read_shape(str(run / "drafter"))
+        window = f"{shape.sliding_window}" if shape.sliding_layers else "none"
+        print_cells(run.name, window, *(f"{length:.2f}" for length in lengths))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_workload(parser)
+    add = parser.add_argument
+    add("--windows", nargs="+", default=["auto", "null", "256", "1024", "2048", _MIXED])
+    add("--cases", nargs="+", choices=_CASES, default=_CASES)
+    add("--steps", type=int, default=440)
+    add("--long-chats", type=int, default=100, help="0 trains on short conversations only")
+    add("--turns", type=int, default=28, help="of each long chat")
+    add("--depth", type=int, default=7000, help="tokens of earlier turns")
+    add("--questions", type=int, default=96)
+    add("--max-new-tokens", type=int, default=128)
+    args = parser.parse_args()
+    args.out = args.out.absolute()
+
+    path = write_workload(args)
+    config = ds_dflash.load_config(path, [*args.overrides, "generate.context_tokens=null"])
+    sources = {"short": [args.out / "train.jsonl"]}
+    if args.long_chats:
+        sources["long"] = [*sources["short"], args.out / "long.jsonl"]
+        if not sources["long"][1].exists():
+            with ProcessPoolExecutor(1, processes_context()) as pool:
+                pool.submit(write_long_chats, config, args).result()
+    assert config.drafter.num_layers is not None
+    runs = []
+    for data, files in sources.items():
+        for window in args.windows:
+            overrides = [*args.overrides, *window_overrides(window, config.drafter.num_layers)]
+            overrides += [f"data.train={json.dumps(list(map(str, files)))}"]
+            overrides += [f"train.max_steps={args.steps}", "proof.max_prompts=0"]
+            runs.append(args.out / f"{data}-{window}")
+            launch(path, runs[-1], overrides)
+    score(config, runs, args)
+
+
+if __name__ == "__main__":
+    main()
