@@ -47,6 +47,8 @@ class Response:
     """A server's own count, which is used if it returns no token ids."""
     looped: bool = False
     """Whether it was cut where it began to repeat itself."""
+    repeated_tokens: int = 0
+    """How many of its ids were left out for that."""
     filled_cache: bool = False
     """Whether the limit that cut it was the size of the KV cache."""
 

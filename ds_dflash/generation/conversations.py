@@ -35,8 +35,8 @@ class Result:
     counts: dict[str, int]
     """Its ``responses`` and their ``tokens``; the responses that ``looped``, ``filled_cache``, were
     ``cut`` at another limit or came ``without_ids``; the ``cut_tokens`` of those at either limit;
-    the ``tool_results`` dropped; and the requests ``lost``, that is, left without a response. A
-    count of zero may be absent."""
+    the ``repeated_tokens`` and ``tool_results`` dropped; and the requests ``lost``, that is, left
+    without a response. A count of zero may be absent."""
     problem: str | None
     """Where and why it was skipped or ended early."""
     server_failed: bool = False
@@ -153,7 +153,7 @@ class _ActiveConversation:
         tokens = len(ids) or response.completion_tokens
         self.counts.update(responses=1, tokens=tokens, without_ids=int(not ids))
         if response.looped:
-            self.counts["looped"] += 1
+            self.counts.update(looped=1, repeated_tokens=response.repeated_tokens)
         elif not response.stopped:
             self.counts["filled_cache" if response.filled_cache else "cut"] += 1
             self.counts["cut_tokens"] += tokens

@@ -250,7 +250,7 @@ class GenerationJob:
         for result in results:
             with self._writing():
                 self._journal.add(result)
-            self.tokens += result.counts.get("tokens", 0)
+            self.tokens += result.counts.get("tokens", 0) + result.counts.get("repeated_tokens", 0)
             so_far.add(result)
             self._check_lost(so_far)
 

@@ -35,7 +35,8 @@ class LoopCutter:
         end = self._start_of_repeats(ids, response.stopped)
         if end is None:
             return response
-        return replace(self._parser.parse(ids[:end], prompt_ids, ()), looped=True)
+        kept = self._parser.parse(ids[:end], prompt_ids, ())
+        return replace(kept, looped=True, repeated_tokens=len(ids) - end)
 
     def _cut_text(self, response: Response) -> Response:
         """Cut a response from a server that gives no ids, by the tokens of its text."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -188,10 +189,12 @@ def test_a_local_loop_is_stopped_and_left_out(long_job, monkeypatch, capsys):
         return logits.argmax(-1).fill_(steps[-1])
 
     monkeypatch.setattr("ds_dflash.decoding.sampling.Sampling.choose", choose)
+    monkeypatch.setattr("ds_dflash.generation.job.time", Mock(perf_counter=Mock(side_effect=[0, 1, 2])))
     long_job.write(chat("a", "b"))
     assert long_job.run("generate.max_new_tokens=500") == 0
     # The engine's warm-up takes the first token.
     ((answer,),) = answers(long_job)
     assert (answer["token_ids"], answer["finish_reason"]) == ([2, 3, 4, 5], "repetition")
     assert len(steps) == 1 + 20
-    assert "1 responses, 4 tokens" in capsys.readouterr().out
+    told = capsys.readouterr().out
+    assert "1 responses, 4 tokens" in told and "20 tokens/s" in told
