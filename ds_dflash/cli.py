@@ -36,7 +36,7 @@ from ds_dflash.redaction import redact, without_values
 from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
 
 _HOW_TO_TRAIN = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
-_EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size")
+_EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size", "depth")
 """The options of ``eval`` that take several words."""
 
 

@@ -139,11 +139,15 @@ def upgrade_proof(stored: Mapping[str, Any]) -> dict[str, Any]:
 
     ``measured`` holds the proof's settings, and ``steps`` its results by training step. Version
     0.2.0 named no batch sizes among the settings, and its prompts were no fair sample, so its
-    results should not be quoted.
+    results should not be quoted. Later ones may have no figures by depth, and cut no timed context.
     """
-    if "batch_sizes" in stored["measured"]:
-        return dict(stored)
-    return {**stored, "steps": {}}
+    if "batch_sizes" not in stored["measured"]:
+        return {**stored, "steps": {}}
+    steps = {}
+    for step, report in dict(stored["steps"]).items():
+        serving = [{"context_limit": None, **figures} for figures in report["serving"]]
+        steps[step] = {"by_depth": [], **report, "serving": serving}
+    return {**stored, "steps": steps}
 
 
 # Exports

@@ -33,6 +33,9 @@ def test_a_run_of_the_first_version_had_the_papers_recipe():
 
 
 def test_only_a_proof_that_names_its_batch_sizes_keeps_its_figures():
-    record = {"measured": {"run": "r", "batch_sizes": [1]}, "steps": {"2": {"speedup": 2.0}}}
-    assert migrations.upgrade_proof(record) == record
+    record = {"measured": {"run": "r", "batch_sizes": [1]}, "steps": {"2": {"speedup": 2.0, "serving": [{}]}}}
+    upgraded = migrations.upgrade_proof(record)
+    assert upgraded["steps"] == {"2": {"speedup": 2.0, "serving": [{"context_limit": None}], "by_depth": []}}
+    upgraded["steps"]["2"] |= {"serving": [{"context_limit": 300}], "by_depth": [{"rounds": 1}]}
+    assert migrations.upgrade_proof(upgraded) == upgraded
     assert migrations.upgrade_proof(record | {"measured": {"run": "r"}})["steps"] == {}

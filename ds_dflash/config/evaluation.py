@@ -107,6 +107,9 @@ class EvalOptions(Section):
     measured, and the better is taken)"""
     batch_size: Several[Annotated[int, Field(gt=0, le=4096)]] = Field(default=[1], min_length=1)
     """numbers of sequences at a time for which to measure the speed-up (default: 1)"""
+    depth: Several[PositiveInt] = Field(default=[])
+    """also ask each request behind earlier turns, made of the set's other requests, that bring its
+    prompt to about so many tokens"""
     min_accepted_length: PositiveFloat | None = None
     """exit with status 1, after the report, if an accepted length is below this"""
     min_speedup: PositiveFloat | None = None
@@ -184,7 +187,7 @@ class EvalOptions(Section):
             names["target.trust_remote_code=true"] = flag("trust_remote_code")
         return names
 
-    @field_validator("draft_tokens", "batch_size", mode="before")
+    @field_validator("draft_tokens", "batch_size", "depth", mode="before")
     @classmethod
     def _has_no_commas(cls, given: Any) -> Any:
         words = given if isinstance(given, list) else [given]

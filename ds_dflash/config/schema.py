@@ -185,7 +185,8 @@ class ProofConfig(Section):
     sampling, to choose the serving command."""
 
     max_prompts: int | None = Field(default=None, ge=0, le=2**20)
-    """Most held-out prompts to decode; 0 leaves the phase out. Default: 200."""
+    """Most held-out prompts to decode; 0 leaves the phase out. Fewer are decoded if they average
+    over 4,096 tokens. Default: 200."""
     batch_sizes: list[Annotated[int, Field(gt=0, le=4096)]] | None = Field(
         default=None, min_length=1, max_length=16
     )

@@ -22,7 +22,9 @@ def explain_differences(
     """
     gaps = []
     all_ties = True
-    for speculative, plain in different[:_DIFFERENCES_EXAMINED]:
+    # The shortest cost least, and transformers' attention may not hold a deep one.
+    by_length = sorted(different, key=lambda pair: len(pair[0]))
+    for speculative, plain in by_length[:_DIFFERENCES_EXAMINED]:
         same = [one == other for one, other in zip(speculative, plain, strict=False)]
         position = same.index(False)
         logits = _next_logits(target, speculative[:position]).float()
@@ -31,7 +33,7 @@ def explain_differences(
         all_ties = all_ties and gap <= max(_TIE_STEPS * rounding_step, _SMALLEST_TIE)
         gaps.append(gap)
     finding = (
-        f"{len(different)} of {total} responses differ from plain decoding. Where the first "
+        f"{len(different)} of {total} responses differ from plain decoding. Where the shortest "
         f"{len(gaps)} part, the target's logits for the two tokens are at most {max(gaps):.2g} "
         "apart."
     )

@@ -12,16 +12,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
+from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.decode import Response
 from ds_dflash.evaluation.intervals import Samples, grouped, interval, ratio_margin
 from ds_dflash.evaluation.lossless import explain_differences
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
+from ds_dflash.evaluation.timed_contexts import TimedContexts
 from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures
+from ds_dflash.exports.by_depth import DepthFigures, fall_notes
 
 _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
@@ -58,6 +64,8 @@ class Report:
     bandwidth_share: float | None = None
     """How close plain decoding of one sequence came to the limit that memory bandwidth sets."""
     by_category: dict[str, dict[str, Any]] = field(default_factory=dict)
+    by_depth: list[DepthFigures] = field(default_factory=list)
+    """The accepted length in each range of depth that has rounds, in ascending order."""
     recommended_draft_tokens: int | None = None
     """The fastest draft length tried for this drafter, prompt set and batch size, or 0 if none
     pays."""
@@ -126,13 +134,21 @@ class Comparison:
     """Each prompt's conversation, if some share one. An interval counts conversations."""
     samplings: Sequence[Sampling] = ()
     """Each prompt's own sampling, if they differ. Rounds are timed with ``sampling``."""
+    timed_tokens: int | None = None
+    """If given, contexts are cut so that a timed batch has no more tokens, and fits the memory."""
     _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
-    _timed_prompts: list[list[int]] = field(default_factory=list, init=False)
+    _timed: TimedContexts = field(default_factory=lambda: TimedContexts([], None), init=False)
     _notes: list[str] = field(default_factory=list, init=False)
 
     @property
     def is_sampled(self) -> bool:
         return any(sampling.temperature for sampling in self.samplings or [self.sampling])
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that a prompt and its response may have."""
+        needed = max(map(len, self.prompts)) + self.max_new_tokens
+        return min(needed, self.context_tokens or needed)
 
     def decode(
         self,
@@ -150,9 +166,10 @@ class Comparison:
         for index, sampling in enumerate(self.samplings or [self.sampling] * len(self.prompts)):
             indices_by_sampling[sampling].append(index)
         drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
+        longest = self.longest_sequence
         finished = []
         for sampling, indices in indices_by_sampling.items():
-            engine = self._engine(drafter, drafts, sampling, None, self.stop)
+            engine = self._engine(drafter, drafts, sampling, None, self.stop, longest)
             for index in indices:
                 engine.submit(index, self.prompts[index], self.max_new_tokens, self.seed + index)
             for request in engine.drain():
@@ -168,11 +185,8 @@ class Comparison:
 
     def samples(self, drafted: Sequence[Request]) -> Samples:
         """The tokens and rounds of each conversation, from which ``intervals`` works."""
-        keys = [
-            self.conversations[request.key] if self.conversations else request.key
-            for request in drafted
-        ]
-        return grouped(keys, ((len(each.tokens) - 1, len(each.rounds)) for each in drafted))
+        counts = ((len(each.tokens) - 1, len(each.rounds)) for each in drafted)
+        return grouped(self._conversations_of(drafted), counts)
 
     def figures(
         self,
@@ -186,11 +200,10 @@ class Comparison:
         length = accepted_length(drafted)
         draft_tokens = _draft_tokens(drafted)
         proposed_tokens = proposed_tokens or draft_tokens
-        if not self._timed_prompts:
-            self._timed_prompts = _halfway(drafted)
+        if not self._timed:
+            self._timed = TimedContexts(drafted, self.timed_tokens)
         drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
-        pace = self._cached_pace(drafter, drafts, batch_size)
-        plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
+        pace, plain_pace = self._both_paces(drafter, drafts, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
         length_interval = self._length_interval(drafted)
@@ -211,6 +224,7 @@ class Comparison:
             speedup_interval=[lowest, highest],
             tokens_per_s=rate,
             plain_tokens_per_s=plain_pace.rounds_per_s,
+            context_limit=self._timed.limit(batch_size),
         )
 
     def report(
@@ -223,6 +237,8 @@ class Comparison:
         """Time the drafter at ``batch_size``, and report on ``drafted``, which ``decode`` gave."""
         figures: dict[str, Any] = dict(self.figures(drafter, drafted, batch_size, draft_sampling))
         draft_tokens = figures.pop("proposed_tokens")
+        del figures["context_limit"]
+        by_depth = figures_by_depth(drafted, self._conversations_of(drafted), draft_tokens)
         rounds = [each for request in drafted for each in request.rounds]
         acceptance_by_slot = [
             sum(each.accepted > slot for each in rounds) / len(rounds)
@@ -254,9 +270,10 @@ class Comparison:
             prompts=len(drafted),
             tokens=sum(len(request.tokens) for request in drafted),
             rounds=len(rounds),
-            notes=notes + text_notes,
+            notes=notes + fall_notes(by_depth) + text_notes,
             bandwidth_share=bandwidth_share,
             by_category=self._by_category(drafted),
+            by_depth=by_depth,
         )
 
     def bandwidth_note(self) -> str:
@@ -284,12 +301,12 @@ class Comparison:
         sampling: Sampling,
         batch_size: int | None,
         stop_ids: Collection[int],
+        context_tokens: int,
     ) -> Engine:
-        needed = max(map(len, self.prompts)) + self.max_new_tokens
         engine = Engine(
             self.target,
             batch_size=batch_size,
-            context_tokens=min(needed, self.context_tokens or needed),
+            context_tokens=context_tokens,
             sampling=replace(sampling, greedy_drafts=drafts.sampling == "greedy"),
             stop_ids=stop_ids,
             drafter=drafter,
@@ -300,24 +317,41 @@ class Comparison:
         self._notes += engine.notes
         return engine
 
+    def _both_paces(self, drafter: Drafter, drafts: _Drafts, batch_size: int) -> tuple[Pace, Pace]:
+        """Time the same contexts with the drafter and without."""
+        while True:
+            try:
+                pace = self._cached_pace(drafter, drafts, batch_size)
+                return pace, self._cached_pace(None, _NO_DRAFTS, batch_size)
+            except (NoRoomForCache, torch.OutOfMemoryError):
+                if not self._timed.shorten(batch_size):
+                    raise
+
     def _cached_pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
         # A round's time does not depend on the weights, so drafters of one shape share a timing.
-        key = (drafter.shape.model_dump_json() if drafter else None, drafts, batch_size)
+        shape = drafter.shape.model_dump_json() if drafter else None
+        key = (shape, drafts, batch_size, self._timed.limit(batch_size))
         if key not in self._paces:
             self._paces[key] = self._pace(drafter, drafts, batch_size)
         return self._paces[key]
 
     def _pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
+        contexts = self._timed.batch(batch_size)
+        longest = min(max(map(len, contexts)) + self.max_new_tokens, self.longest_sequence)
         # With no stop tokens, every request has rounds to time.
-        engine = self._engine(drafter, drafts, self.sampling, batch_size, stop_ids=())
+        engine = self._engine(drafter, drafts, self.sampling, batch_size, (), longest)
         pace = time_rounds(
-            engine, self._timed_prompts, self.max_new_tokens, batch_size, self.target.device
+            engine, contexts, self.max_new_tokens, len(self._timed), self.target.device
         )
         if engine.counts.preemptions:
             self._notes.append(
                 f"The memory does not always hold {batch_size} sequences, so some had to wait."
             )
         return pace
+
+    def _conversations_of(self, drafted: Sequence[Request]) -> list[Hashable]:
+        conversations = self.conversations or range(len(self.prompts))
+        return [conversations[request.key] for request in drafted]
 
     def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
         possible = (1.0, _draft_tokens(drafted) + 1.0)
@@ -366,18 +400,6 @@ def accepted_length(responses: Sequence[Response | Request]) -> float:
 
 def _draft_tokens(drafted: Sequence[Request]) -> int:
     return next(len(request.rounds[0].draft) for request in drafted if request.rounds)
-
-
-def _halfway(drafted: Sequence[Request]) -> list[list[int]]:
-    """Return each prompt with the first half of its response, where a timing starts.
-
-    A short timing from the prompts alone would see shorter contexts than a server does.
-    """
-    return [
-        request.all_tokens[: request.prompt_tokens + (len(request.tokens) - 1) // 2]
-        for request in drafted
-        if request.rounds
-    ]
 
 
 def _no_speedup_note(case: str, length: float, speedup: float) -> str:

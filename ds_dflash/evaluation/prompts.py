@@ -48,6 +48,8 @@ class Prompt:
     """What the request states of its sampling, as in ``Conversation.sampling``."""
     unwritten: int = 0
     """How many answers in its history are placeholders, until ``write_history`` replaces them."""
+    answer: Message | None = None
+    """The assistant's answer to it, if its record has one."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class PromptReader:
         self._tokenizer = tokenizer
         self._tokenizer_id = tokenizer_id(tokenizer)
         self._vocab_size = vocab_size
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
 
     def read(self, source: str, limit: int | None = None, seed: int | None = None) -> PromptSet:
         """Read the first ``limit`` requests, or with a ``seed`` a sample of the conversations.
@@ -143,6 +145,11 @@ class PromptReader:
         notes = prompt_set.notes + self._loss_notes(prompt_set.description, lost, len(prompts))
         return replace(prompt_set, prompts=list(prompts.values()), notes=notes)
 
+    def with_messages(self, prompt: Prompt, messages: list[Message]) -> Prompt:
+        """Return the request with these messages and their ids, however many those are."""
+        ids = prompt_ids(self._tokenizer, messages, prompt.tools, self._data, prompt.template_args)
+        return replace(prompt, messages=messages, ids=ids)
+
     def _before_placeholder(self, prompt: Prompt) -> Prompt:
         messages = prompt.messages[: _first_placeholder(prompt.messages)]
         return self._rendered(replace(prompt, messages=messages, unwritten=0))
@@ -184,14 +191,12 @@ class PromptReader:
             tools=record.tools,
             template_args=self._data.template_args | record.template_args,
             unwritten=len(messages) - length,
+            answer=_answer_at(record.messages, length),
         )
         return self._rendered(chat)
 
     def _rendered(self, prompt: Prompt) -> Prompt:
-        ids = prompt_ids(
-            self._tokenizer, prompt.messages, prompt.tools, self._data, prompt.template_args
-        )
-        return self._checked(replace(prompt, ids=ids))
+        return self._checked(self.with_messages(prompt, prompt.messages))
 
     def _checked(self, prompt: Prompt) -> Prompt:
         if not prompt.ids:
@@ -200,7 +205,7 @@ class PromptReader:
             raise RecordError(
                 f"it has token ids outside the target's vocabulary of {self._vocab_size:,}"
             )
-        if len(prompt.ids) > self._max_tokens:
+        if len(prompt.ids) > self.max_tokens:
             raise _TooLong("its tokens leave no room for --max-new-tokens in the target's context")
         return prompt
 
@@ -228,6 +233,11 @@ def sample(prompts: Sequence[Prompt], limit: int | None, seed: int) -> list[Prom
 
 def _as_sent(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in MARKS}
+
+
+def _answer_at(messages: Sequence[Message], index: int) -> Message | None:
+    has_answer = index < len(messages) and messages[index]["role"] == "assistant"
+    return _as_sent(messages[index]) if has_answer else None
 
 
 def _with_placeholders(messages: Sequence[Message]) -> list[Message]:

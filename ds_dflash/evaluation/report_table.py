@@ -1,7 +1,7 @@
 """Showing an evaluation in the terminal."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.evaluation.verdicts import EvalReport, fastest
 from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, evidence_caveats, why_not_advised
+from ds_dflash.exports.by_depth import describe_range
 from ds_dflash.terminal import plural, printable, printable_lines
 
 _BAR_WIDTH = 30
@@ -61,7 +62,7 @@ def _show_one(report: EvalReport) -> None:
         bar = mark * round(share * _BAR_WIDTH)
         slots.add_row(f"{slot:4}", f"{share:8.1%}", bar.ljust(_BAR_WIDTH))
 
-    console.print(figures, slots, *_category_tables([report]))
+    console.print(figures, slots, *_group_tables([report]))
     advice = f"{_advice(report)} Give several --draft-tokens to compare draft lengths."
     for note in [_INTERVALS, *_notes(report), advice]:
         console.print(printable_lines(note), soft_wrap=True)
@@ -92,7 +93,7 @@ def _show_comparison(reports: Sequence[EvalReport]) -> None:
     first = reports[0]
     heading = f"{_title(first)}: {plural(first.prompts, 'request')}, {_setting(first)}"
     console.print(heading, soft_wrap=True)
-    console.print(table, *_category_tables(reports))
+    console.print(table, *_group_tables(reports))
     notes = [_INTERVALS, *map(_advice, reports)]
     notes += [note for report in reports for note in _notes(report)]
     for note in dict.fromkeys(notes):
@@ -159,20 +160,37 @@ def _notes(report: EvalReport) -> list[str]:
     return [note for note in report.notes if note not in evidence_caveats(report.serving)]
 
 
-def _category_tables(reports: Sequence[EvalReport]) -> list[Table]:
-    """A table of accepted lengths by category and draft length, or none without categories."""
-    columns = {report.draft_tokens: report.by_category for report in reports}
+def _group_tables(reports: Sequence[EvalReport]) -> list[Table]:
+    """The tables by category and by depth, as far as the requests differ in those."""
+    categories = {report.draft_tokens: report.by_category for report in reports}
+    depths = {
+        report.draft_tokens: {
+            describe_range(figures): {"prompts": figures["requests"], **figures}
+            for figures in report.by_depth
+        }
+        for report in reports
+    }
+    tables = []
+    if reports[0].by_category:
+        tables.append(_group_table("Category", categories))
+    if len(reports[0].by_depth) > 1:
+        tables.append(_group_table("Depth in tokens", depths))
+    return tables
+
+
+def _group_table(heading: str, columns: Mapping[Any, Mapping[str, Mapping[str, Any]]]) -> Table:
+    """Lay out accepted lengths, which ``columns`` has by draft length and then by group."""
     headers = [f"Accepted length, {draft_tokens} drafted" for draft_tokens in columns]
-    table = Table(Column("Category", overflow="fold"), "Requests", *headers)
-    for name, figures in reports[0].by_category.items():
+    table = Table(Column(heading, overflow="fold"), "Requests", *headers)
+    for name, figures in next(iter(columns.values())).items():
         lengths = [
-            _category_length(column[name]) if name in column else "" for column in columns.values()
+            _group_length(column[name]) if name in column else "" for column in columns.values()
         ]
         table.add_row(printable(name), f"{figures['prompts']:,}", *lengths)
-    return [table] if table.rows else []
+    return table
 
 
-def _category_length(figures: dict[str, Any]) -> str:
+def _group_length(figures: Mapping[str, Any]) -> str:
     return f"{figures['accepted_length']:.3f} {_range(figures['accepted_length_interval'], 2)}"
 
 

@@ -11,6 +11,7 @@ from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.server.report import ServerReport
+from ds_dflash.exports.by_depth import PLOT, depth_plot
 from ds_dflash.redaction import split_secrets
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.mlflow import (
@@ -83,6 +84,9 @@ class EvalTracker:
                 run.client.log_dict(run.id, asdict(report), "report.json")
                 if isinstance(report, Report):
                     run.client.log_figure(run.id, acceptance_plot(report), "acceptance_by_slot.png")
+                    plot = depth_plot(report.by_depth)
+                    if plot:
+                        run.client.log_text(run.id, plot.decode(), PLOT)
             except Exception as error:
                 cause = explain(error, self._uri)
                 self._artifact_error = UserError(
@@ -126,6 +130,10 @@ def report_metrics(report: Report | ServerReport) -> dict[str, float]:
         elif key.endswith("_interval"):
             name = key.removesuffix("_interval")
             metrics[f"{name}_low"], metrics[f"{name}_high"] = value
+        elif key == "by_depth":
+            for each in value:
+                name = f"accepted_length_from_depth_{each['first_depth']:06d}"
+                metrics[name] = each["accepted_length"]
         elif key in ("latency", "plain_latency"):
             for name, seconds in value.items():
                 stem = key.removesuffix("latency") + name
@@ -137,6 +145,8 @@ def _run_name(report: Report | ServerReport) -> str:
     measured = report.settings.get("engine") or Path(report.settings["drafter"]).name[:80]
     source = Path(report.settings["source"]).name[:80]
     sizes = f"drafts of {report.draft_tokens}, {report.batch_size} at a time"
+    if isinstance(report, ServerReport) and report.settings["depth"]:
+        sizes += f", at depth {report.settings['depth']}"
     return f"eval {measured} on {source}, {sizes}"
 
 

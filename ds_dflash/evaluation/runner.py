@@ -117,12 +117,13 @@ class _Evaluation:
         self.per_prompt: list[dict[str, Any]] = []
         """The records for ``--per-prompt``, which ``measure`` adds."""
         self.per_prompt_access = self._workload.per_prompt_access()
+        again = ", and again at each --depth" if options.depth else ""
         for prompt_set in self._workload.prompt_sets.values():
             conversations = {prompt.conversation for prompt in prompt_set.prompts}
             self._terminal.say(
                 f"Read {prompt_set.description}. Measuring "
                 f"{plural(len(prompt_set.prompts), 'request')} of "
-                f"{plural(len(conversations), 'conversation')}."
+                f"{plural(len(conversations), 'conversation')}{again}."
             )
 
     def measure(self) -> Iterator[EvalReport]:
@@ -204,6 +205,8 @@ class _Evaluation:
         settings = options.model_dump(include={"target", "max_new_tokens", "template_args", "seed"})
         if options.revision is not None:
             settings["revision"] = options.revision
+        if options.depth:
+            settings["depth"] = options.depth
         settings |= sampling.settings()
         return settings | {"device": str(self._device), "precision": self._precision}
 

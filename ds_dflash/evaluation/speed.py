@@ -57,13 +57,15 @@ def time_rounds(
     engine: Engine,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
-    batch_size: int,
+    responses: int,
     device: torch.device,
 ) -> Pace:
-    """Time a batch that is kept full by submitting the prompts over and over.
+    """Time a batch of the ``prompts``, which is kept full by submitting them over and over.
 
-    A timing whose speed varies goes on for longer, so that one stall decides nothing.
+    It may end early, once so many ``responses`` have. A timing whose speed varies goes on for
+    longer, so that one stall decides nothing.
     """
+    batch_size = len(prompts)
     indices = count()
     counts = engine.counts
 
@@ -95,7 +97,7 @@ def time_rounds(
         readings.append((counts.rounds - first_rounds, counts.seconds - first_seconds))
         return ended
 
-    unfinished = max(len(prompts), batch_size)
+    unfinished = max(responses, batch_size)
     while len(readings) < _STRETCHES or (
         readings[-1][1] < _TIMED_S[device.type] and unfinished > 0
     ):

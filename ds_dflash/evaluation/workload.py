@@ -20,6 +20,7 @@ from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.decoding.served import request_sampling, unsupported_settings
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.deepening import Deepener, check_depths
 from ds_dflash.evaluation.held_out import held_out_prompts, run_sampling_values
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.prompts import Prompt, PromptReader, PromptSet
@@ -68,6 +69,9 @@ class Workload:
         self.prompt_sets = self._read()
         """By source. They are complete once ``reader.write_history`` has been through them."""
         self._check_cuts_have_effect()
+        if options.depth:
+            for source, prompt_set in self.prompt_sets.items():
+                check_depths(options.depth, source, prompt_set.prompts, self.reader.max_tokens)
 
     def sampling_of(self, prompt: Prompt) -> Sampling:
         return request_sampling(self._stated(prompt) | self._options.given_sampling, self.target)
@@ -125,7 +129,11 @@ class Workload:
         )
 
     def write_history(self, model: Any) -> None:
-        """Have ``model`` write the answers that later turns lack, once for all drafters."""
+        """Have ``model`` write the answers that later turns lack, once for all drafters.
+
+        With ``--depth``, each set also gets its requests again behind earlier turns.
+        """
+        options = self._options
 
         def answer(prompts: list[Prompt]) -> list[Message]:
             comparison = self.comparison(model, prompts)
@@ -136,7 +144,11 @@ class Workload:
             return messages
 
         for source, prompt_set in self.prompt_sets.items():
-            self.prompt_sets[source] = self.reader.write_history(prompt_set, answer)
+            written = self.reader.write_history(prompt_set, answer)
+            if options.depth:
+                deepener = Deepener(written, self.reader, answer, options.seed)
+                written = deepener.with_copies_at(options.depth)
+            self.prompt_sets[source] = written
 
     def per_prompt_access(self) -> ReadAccess:
         """Who may read the file of ``--per-prompt``: only those who may read the prompts."""

@@ -37,6 +37,8 @@ class ServingFigures(TypedDict):
     speedup_interval: list[float]
     tokens_per_s: float
     plain_tokens_per_s: float
+    context_limit: int | None
+    """The length to which the timed contexts were cut, or None if they were whole."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,21 @@ def evidence_caveats(serving: Sequence[ServingFigures]) -> list[str]:
     return [
         f"There is too little evidence to be sure of a speed-up for {', '.join(sizes)} at a time: "
         "its interval reaches below 1. Measure more conversations, 30 or so, on an idle device."
+    ]
+
+
+def timing_notes(serving: Sequence[ServingFigures]) -> list[str]:
+    """Point out the batch sizes that were timed with shorter contexts than the prompts have."""
+    cuts = [
+        f"{figures['context_limit']:,} tokens for {figures['batch_size']} at a time"
+        for figures in serving
+        if figures["context_limit"]
+    ]
+    if not cuts:
+        return []
+    return [
+        f"To bound the timing's memory and cost, its contexts were cut to {', '.join(cuts)}. The "
+        "accepted length is that of the whole prompts. `ds-dflash eval` times them whole."
     ]
 
 

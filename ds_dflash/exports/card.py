@@ -19,7 +19,20 @@ import ds_dflash
 from ds_dflash import migrations
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
-from ds_dflash.exports.advice import Advice, DraftSampling, ServingFigures, with_interval
+from ds_dflash.exports.advice import (
+    Advice,
+    DraftSampling,
+    ServingFigures,
+    timing_notes,
+    with_interval,
+)
+from ds_dflash.exports.by_depth import (
+    PLOT,
+    DepthFigures,
+    describe_range,
+    describe_reach,
+    fall_notes,
+)
 from ds_dflash.exports.engines import (
     LLAMA_CPP,
     SGLANG,
@@ -101,18 +114,20 @@ def model_card(
     serving: Sequence[ServingFigures] = (),
     draft_sampling: DraftSampling = "greedy",
     caveats: Sequence[str] = (),
+    by_depth: Sequence[DepthFigures] = (),
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
     ``family`` is the target's ``model_type``, and ``adapter_base`` its base if it is a LoRA
     adapter. ``serving`` is what the proof found, which decides the commands' settings. Without
     it they draft the whole block, with ``draft_sampling``. The ``caveats`` qualify its verdict.
+    With several ranges ``by_depth``, the card shows their plot, which must be saved beside it.
     """
     model = _ModelName.publishable(target, revision)
     advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
     paragraphs = [
         *_introduction(shape, model, family),
-        *_tables(figures, serving, settings),
+        *_tables(figures, serving, by_depth, settings),
         *_first_commands(model),
         "## Serve it",
         *_verdict(serving),
@@ -163,7 +178,10 @@ def _introduction(shape: DrafterShape, model: _ModelName, family: str | None) ->
 
 
 def _tables(
-    figures: Figures, serving: Sequence[ServingFigures], settings: Mapping[str, Any]
+    figures: Figures,
+    serving: Sequence[ServingFigures],
+    by_depth: Sequence[DepthFigures],
+    settings: Mapping[str, Any],
 ) -> list[str]:
     paragraphs = []
     if figures:
@@ -175,6 +193,7 @@ def _tables(
         if serving and Advice.of(serving).pays:
             limits += " A faster engine may gain less from it."
         paragraphs += ["## Measured", _table("Figure", cells), *_speedups(serving), limits]
+        paragraphs += ["### By depth", *_depths(by_depth)]
     if settings:
         cells = {_code(key): _setting(value) for key, value in settings.items()}
         paragraphs += ["## Training", _table("Setting", cells)]
@@ -201,7 +220,30 @@ def _speedups(serving: Sequence[ServingFigures]) -> list[str]:
         "With the settings of the vLLM command below, in ds-dflash's own engine. The brackets hold"
         " 95% confidence intervals.",
         "\n".join(lines),
+        *timing_notes(serving),
     ]
+
+
+def _depths(by_depth: Sequence[DepthFigures]) -> list[str]:
+    if not by_depth:
+        return [
+            "How deep into a conversation the drafter holds was not measured: find out with"
+            " `ds-dflash eval --depth N`."
+        ]
+    paragraphs = [describe_reach(by_depth)]
+    paragraphs += [f"**Warning.** {note}" for note in fall_notes(by_depth)]
+    if len(by_depth) == 1:
+        return paragraphs
+    lines = ["| Depth in tokens | Requests | Rounds | Accepted length |", "|---|---|---|---|"]
+    for figures in by_depth:
+        cells = [
+            describe_range(figures),
+            f"{figures['requests']:,}",
+            f"{figures['rounds']:,}",
+            with_interval(figures["accepted_length"], figures["accepted_length_interval"]),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return [*paragraphs, "\n".join(lines), f"![Accepted length by depth]({PLOT})"]
 
 
 def _first_commands(model: _ModelName) -> list[str]:

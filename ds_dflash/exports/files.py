@@ -24,6 +24,7 @@ from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason
+from ds_dflash.exports.by_depth import PLOT
 from ds_dflash.exports.format import (
     TARGET_COPIES,
     draft_vocabulary,
@@ -60,11 +61,12 @@ def save_drafter(
     run: str | None = None,
     reproducible: Iterable[Mapping[str, Tensor]] = (),
     target_fingerprint: str | None = None,
+    plot: bytes | None = None,
 ) -> Path | None:
-    """Write an export from ``Drafter``'s state dict.
+    """Write an export from ``Drafter``'s state dict, with the ``plot`` that its card shows, if any.
 
     An earlier export is touched only once the new files are whole. Other files in the folder stay,
-    and a config or card that the user has edited is kept under another name.
+    and a config, card or plot that the user has edited is kept under another name.
 
     Given the ID of a ``run``, it refuses to replace another run's export. It also backs up an
     export whose weights are neither the new ones nor among the ``reproducible`` state dicts (those
@@ -76,6 +78,8 @@ def save_drafter(
 
     config = json.dumps(to_config(shape, str(dtype).removeprefix("torch.")), indent=2) + "\n"
     texts = {CARD: card.encode(errors="backslashreplace"), CONFIG: config.encode()}
+    if plot:
+        texts[PLOT] = plot
     tensors = _served_tensors(weights, dtype)
     digests = {name: digest(text) for name, text in texts.items()}
     metadata = {"format": "pt", _DIGESTS: json.dumps(digests)}
@@ -107,7 +111,7 @@ def save_drafter(
 def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
     """Refuse a folder in which an export would overwrite something else.
 
-    If it holds an earlier export, return the digests that its config and card were written with.
+    If it holds an earlier export, return the digests that its text files were written with.
     """
     try:
         if not folder.exists() or all(path.name == _STAGING for path in folder.iterdir()):
@@ -128,7 +132,7 @@ def check_export_folder(folder: Path, run: str | None = None) -> dict[str, str]:
 
 
 def digest(text: bytes) -> str:
-    """Hash a config or a card, as an export's metadata holds it."""
+    """Hash a config, a card or a plot, as an export's metadata holds it."""
     return hashlib.sha256(text).hexdigest()
 
 
@@ -151,7 +155,7 @@ def _back_up(folder: Path) -> Path:
     """Copy the export in ``folder`` to a new subfolder, and return that."""
     staged_backup = folder / _STAGING / "earlier"
     staged_backup.mkdir(exist_ok=True)
-    for name in (WEIGHTS, CARD, CONFIG):
+    for name in (WEIGHTS, PLOT, CARD, CONFIG):
         if (folder / name).exists():
             shutil.copy2(folder / name, staged_backup / name)
             sync(staged_backup / name)
@@ -163,15 +167,21 @@ def _back_up(folder: Path) -> Path:
 def _replace_export(staging: Path, folder: Path, earlier_digests: Mapping[str, str]) -> None:
     for path in staging.iterdir():
         sync(path)
-    for name, written in earlier_digests.items():
+    names = [name for name in (PLOT, CARD, CONFIG) if (staging / name).exists()]
+    for name in (PLOT, CARD, CONFIG):
         path = folder / name
-        if name in (CARD, CONFIG) and path.exists() and digest(path.read_bytes()) != written:
+        if not path.exists():
+            continue
+        is_ours = digest(path.read_bytes()) == earlier_digests.get(name)
+        if is_ours and name not in names:
+            path.unlink()
+        elif not is_ours and name in names:
             path.rename(unused_path(folder / f"{name}.edited"))
     # A kill between two renames must not leave new weights under a config of another shape.
     old_config = folder / CONFIG
     if old_config.exists() and old_config.read_bytes() != (staging / CONFIG).read_bytes():
         old_config.unlink()
-    for name in (WEIGHTS, CARD, CONFIG):
+    for name in (WEIGHTS, *names):
         publish(staging / name, folder / name)
 
 

@@ -12,6 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from ds_dflash import migrations
 from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason
+from ds_dflash.exports.by_depth import PLOT
 from ds_dflash.exports.card import rewrite_old_card, with_download_command
 from ds_dflash.exports.files import (
     CARD,
@@ -37,7 +38,13 @@ def upload_export(folder: Path, repo: str, public: bool) -> str:
     """
     with explained("REPO must be OWNER/NAME or NAME", ValueError):
         validate_repo_id(repo)
-    card = _publishable_card(folder, _check_export(folder))
+    digests = _check_export(folder)
+    card = _publishable_card(folder, digests)
+    names = [WEIGHTS, CONFIG]
+    if PLOT in digests and PLOT in card:
+        if not (folder / PLOT).is_file():
+            raise UserError(f"The card shows {folder / PLOT}, which is missing. {_EXPORT_AGAIN}")
+        names.append(PLOT)
     token = get_token()
     if not token:
         raise UserError(f"There is no token for the Hub. {_LOG_IN}")
@@ -53,7 +60,7 @@ def upload_export(folder: Path, repo: str, public: bool) -> str:
             info = hub.model_info(repo)
         _check_visibility(repo, bool(info.private), public)
         _check_content(hub, repo, info)
-        files = [CommitOperationAdd(name, folder / name) for name in (WEIGHTS, CONFIG)]
+        files = [CommitOperationAdd(name, folder / name) for name in names]
         files.append(CommitOperationAdd(CARD, with_download_command(card, repo).encode()))
         hub.create_commit(repo, files, commit_message="Upload the drafter", parent_commit=info.sha)
     return redact(f"{hub.endpoint}/{repo}")

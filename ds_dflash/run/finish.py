@@ -1,5 +1,6 @@
 """What the lead does after training: export, measure the exports, and report the results."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.measure import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
 from ds_dflash.exports.advice import Advice, ServingFigures, describe_drafts, with_interval
+from ds_dflash.exports.by_depth import PLOT, DepthFigures, describe_range, describe_reach
 from ds_dflash.exports.files import CARD
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.proof import Proof
@@ -143,6 +145,8 @@ class _Exports:
             acceptance_plot(report).savefig(folder.proof_plot, metadata={"Software": PLOT_SOFTWARE})
             tracker.attach(folder.proof_plot, "acceptance_by_slot.png")
             tracker.attach(folder.proof, folder.proof.name)
+            if len(report.by_depth) > 1:
+                tracker.attach(folder.drafter / PLOT, PLOT)
         tracker.log(self._last_step, metrics, again=True)
         tracker.attach(folder.drafter / CARD, "model_card.md")
 
@@ -153,6 +157,7 @@ class _Exports:
         if report:
             lines += [("note", note) for note in report.notes]
             lines.append(("proof", _describe(report)))
+            lines += [("depth", text) for text in _describe_depths(report.by_depth)]
             lines += [("speed-up", _describe_serving(figures)) for figures in report.serving]
         if self.proof_problem:
             lines.append(("warning", f"The proof is not complete. {self.proof_problem}"))
@@ -223,6 +228,17 @@ def _describe(report: Report) -> str:
     if report.greedy_accepted_length:
         text += f"; {report.greedy_accepted_length:.2f} when greedy"
     return text
+
+
+def _describe_depths(by_depth: Sequence[DepthFigures]) -> list[str]:
+    if not by_depth:
+        return []
+    ranges = [
+        f"{with_interval(figures['accepted_length'], figures['accepted_length_interval'])} at "
+        f"{describe_range(figures)} tokens, in {plural(figures['requests'], 'request')}"
+        for figures in by_depth
+    ]
+    return [*(ranges if len(ranges) > 1 else []), describe_reach(by_depth)]
 
 
 def _describe_serving(figures: ServingFigures) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ds_dflash import migrations
 from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.device import device_name, divide_cores
@@ -23,11 +24,12 @@ from ds_dflash.errors import UserError
 from ds_dflash.evaluation.held_out import proof_requests
 from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Report, accepted_length
 from ds_dflash.evaluation.tuning import Tuner
-from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths
+from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.generation.generator import context_tokens, engine_options
 from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
+from ds_dflash.run.proof_bounds import TIMED_TOKENS, shallower, within_budget
 from ds_dflash.run.resolve import Run
 from ds_dflash.terminal import Terminal, plural
 
@@ -66,10 +68,12 @@ class Proof:
             "precision": config.target_precision,
             "backend": config.compile.backend,
         }
+        self._notes: list[str] = []
+        """On the prompts that are left out."""
         self.reports: dict[int, Report] = {}
         # A file that is damaged or missing is made again.
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            stored = json.loads(config.folder.proof.read_bytes())
+            stored = migrations.upgrade_proof(json.loads(config.folder.proof.read_bytes()))
             if stored["measured"] == self._settings:
                 steps = stored["steps"]
                 self.reports = {int(step): Report(**report) for step, report in steps.items()}
@@ -90,16 +94,39 @@ class Proof:
             # The warm-up has forbidden compiling, but the decoding engine needs it.
             with torch.compiler.set_stance("default"):
                 comparison = self._comparison(state.world.launch)
-                prompts = plural(len(comparison.prompts), "held-out prompt")
                 for step, path in exports.items():
+                    prompts = plural(len(comparison.prompts), "held-out prompt")
                     terminal.say(f"Decoding {prompts} with {path}, and without.")
                     drafter = load_drafter(str(path), self._device, comparison.target.dtype)
-                    report = self._report(comparison, drafter, on_progress)
-                    self._store(step, replace(report, settings=self._settings))
+                    comparison, report = self._report_in_memory(comparison, drafter, on_progress)
+                    notes = self._notes + report.notes + timing_notes(report.serving)
+                    self._store(step, replace(report, notes=notes, settings=self._settings))
         except torch.OutOfMemoryError:
             raise UserError(
                 "The GPU ran out of memory; it must hold the whole target and the drafter."
             ) from None
+
+    def _report_in_memory(
+        self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
+    ) -> tuple[Comparison, Report]:
+        """Leave out the deepest prompts until the rest fit. Return those, with their report."""
+        fitting = comparison
+        while True:
+            try:
+                report = self._report(fitting, drafter, advance)
+                break
+            except (torch.OutOfMemoryError, NoRoomForCache):
+                smaller = shallower(fitting)
+                if smaller is None:
+                    raise
+                fitting = smaller
+        if fitting is not comparison:
+            lost = plural(len(comparison.prompts) - len(fitting.prompts), "held-out prompt")
+            self._notes.append(
+                f"The memory held only contexts of up to {fitting.longest_sequence:,} tokens, "
+                f"which left out {lost}. `ds-dflash eval --endpoint` measures a server."
+            )
+        return fitting, report
 
     def _report(
         self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
@@ -151,6 +178,13 @@ class Proof:
                 "No prompt is held out that it has not been trained on. "
                 "`ds-dflash eval` takes others."
             )
+        sampled = len(prompts)
+        prompts = within_budget(prompts, config.proof_prompts)
+        if len(prompts) < sampled:
+            self._notes.append(
+                f"The held-out prompts are long, so {len(prompts):,} of a sample of {sampled:,} "
+                "were decoded. A higher proof.max_prompts takes more."
+            )
         requests = proof_requests(self._held_out, target.tokenizer, config.data)
         conversations = {tuple(request.ids): request.conversation for request in requests}
         return Comparison(
@@ -163,4 +197,5 @@ class Proof:
             engine_options=engine_options(config, self._device, launch),
             context_tokens=context,
             conversations=[conversations[tuple(prompt)] for prompt in prompts],
+            timed_tokens=TIMED_TOKENS[self._device.type],
         )

@@ -368,6 +368,14 @@ def test_a_baseline_brings_a_verdict(start, run, monkeypatch, speedup, interval,
     assert run(start(), "--baseline-endpoint", start(draft_tokens=0).url)[1].splitlines()[-1].startswith(verdict)
 
 
+def test_each_depth_gets_a_report_with_the_servers_own_answers_as_history(start, report):
+    server = start()
+    shallow, deep = report(server, "--depth", 200)["results"]
+    assert [(each["settings"]["depth"], each["prompts"]) for each in (shallow, deep)] == [(None, 6), (200, 6)]
+    _, body, written = server.log[-1]
+    assert len(written.prompt) >= 200 and len(body["messages"][1]["content"]) == 13
+
+
 def test_evaluate_works_inside_an_event_loop(start, models, prompts):
     async def cell():
         return ds_dflash.evaluate(models[0], prompts=prompts, endpoint=start().url, max_new_tokens=5)

@@ -59,6 +59,7 @@ def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, 
 
 def served(batch_size, tokens, speedup):
     figures = {"batch_size": batch_size, "draft_tokens": tokens, "proposed_tokens": 3, "speedup": speedup}
+    figures["context_limit"] = None
     figures |= {"draft_sampling": "probabilistic", "recommended_draft_tokens": tokens if speedup > 1 else 0}
     return figures | {"accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "speedup_interval": [0.5, 3]}
 
@@ -67,7 +68,7 @@ def proven(*serving, temperature=0.0):
     """A report of the proof."""
     settings = {"temperature": temperature, "top_p": 1.0, "top_k": None, "device": "cpu", "precision": "fp32"}
     report = {"prompts": 9, "accepted_length": 2, "accepted_length_interval": [1.9, 2.1], "serving": list(serving)}
-    return report | {"greedy_accepted_length": None, "settings": settings}
+    return report | {"greedy_accepted_length": None, "by_depth": [], "settings": settings}
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,13 @@ class ServerReport:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
+def describe_requests(report: ServerReport) -> str:
+    """Name the prompt set, with the --depth at which it was asked."""
+    source = report.settings["source"]
+    depth = report.settings["depth"]
+    return f"{source} at depth {depth:,}" if depth else source
+
+
 def report_of(
     timed: Mapping[Server, Sequence[Timed]], acceptance: Acceptance, prompts: int, concurrency: int
 ) -> ServerReport:

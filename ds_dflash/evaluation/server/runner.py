@@ -3,9 +3,10 @@
 The servers are measured first. Our own decoder loads only afterwards, since it may share their GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.deepening import Deepener
 from ds_dflash.evaluation.drafters import GivenDrafter
 from ds_dflash.evaluation.intervals import paired_ratio, ratio
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
@@ -32,7 +34,7 @@ from ds_dflash.evaluation.server.load import (
     timed_halves,
 )
 from ds_dflash.evaluation.server.pair import check_baseline, check_endpoint
-from ds_dflash.evaluation.server.report import ServerReport, report_of
+from ds_dflash.evaluation.server.report import ServerReport, describe_requests, report_of
 from ds_dflash.evaluation.server.templates import prompt_cause, tokenizer_notes
 from ds_dflash.evaluation.verdicts import shortfalls
 from ds_dflash.evaluation.workload import Workload, target_of
@@ -65,7 +67,7 @@ class ServerEvaluation:
             self._terminal.say(f"Read {prompt_set.description}.")
 
     def measure(self, endpoint: str, baseline_endpoint: str | None = None) -> list[ServerReport]:
-        """Return a report for each prompt set and concurrency."""
+        """Return a report for each prompt set, depth and concurrency."""
         server = self._connect("--endpoint", endpoint)
         servers = [server]
         if baseline_endpoint:
@@ -83,14 +85,14 @@ class ServerEvaluation:
             notes += run(check_baseline(server, servers[1], probes))
 
         measured = []
-        for source, prompt_set in prompt_sets.items():
-            chosen = self._chosen(prompt_set, servers)
+        for source, depth, chosen in self._chosen_sets(servers):
             rendered = self._rendered(server, chosen.prompts)
             settings = self._settings(source, chosen.prompts, servers)
             settings |= {"endpoint": endpoint, "baseline_endpoint": baseline_endpoint}
+            settings["depth"] = depth
             for concurrency in self._options.batch_size:
                 report, acceptance = self._measure(servers, chosen, rendered, concurrency)
-                report.notes.extend(notes + self._notes(report, prompt_set, chosen))
+                report.notes.extend(notes + self._notes(report, prompt_sets[source], chosen))
                 report.settings.update(settings, batch_size=concurrency)
                 measured.append((report, acceptance, rendered))
         for each_server in servers:
@@ -130,15 +132,30 @@ class ServerEvaluation:
                 prompt_set = replace(prompt_set, prompts=prompts, notes=[*prompt_set.notes, note])
         return prompt_set
 
+    def _chosen_sets(
+        self, servers: Sequence[Server]
+    ) -> Iterator[tuple[str, int | None, PromptSet]]:
+        """Yield each source's requests as they are, with a depth of None, and at each --depth."""
+        workload = self._workload
+        for source, prompt_set in workload.prompt_sets.items():
+            chosen = self._chosen(prompt_set, servers)
+            yield source, None, chosen
+            if not self._options.depth:
+                continue
+            answer = partial(self._answers, servers[0])
+            deepener = Deepener(chosen, workload.reader, answer, self._options.seed)
+            for depth in self._options.depth:
+                yield source, depth, self._fitting(deepener.at(depth), servers)
+
+    def _answers(self, server: Server, prompts: list[Prompt]) -> list[Message]:
+        concurrency = max(*self._options.batch_size, _UNTIMED_CONCURRENCY)
+        replies = run(each(server.complete, list(map(self._request, prompts)), concurrency))
+        return [{"role": "assistant", "content": reply.text} for reply in replies]
+
     def _chosen(self, prompt_set: PromptSet, servers: Sequence[Server]) -> PromptSet:
         """The requests for the highest concurrency. The server writes any history they lack."""
         most = max(self._options.batch_size)
-
-        def answer(prompts: list[Prompt]) -> list[Message]:
-            requests = list(map(self._request, prompts))
-            replies = run(each(servers[0].complete, requests, max(most, _UNTIMED_CONCURRENCY)))
-            return [{"role": "assistant", "content": reply.text} for reply in replies]
-
+        answer = partial(self._answers, servers[0])
         fitting = self._fitting(prompt_set, servers)
         prompts = sample(fitting.prompts, MOST_WAVES * most, self._options.seed)
         written = self._workload.reader.write_history(replace(fitting, prompts=prompts), answer)
@@ -230,7 +247,7 @@ class ServerEvaluation:
     def _judged(self, report: ServerReport) -> ServerReport:
         """Add the thresholds that the report misses."""
         options = self._options
-        case = f"the server on {report.settings['source']}, {report.batch_size} at a time,"
+        case = f"the server on {describe_requests(report)}, {report.batch_size} at a time,"
         missed = shortfalls(options, case, report.accepted_length, report.speedup)
         if options.min_speedup is not None and report.speedup is None:
             missed.append(f"The speed-up of {case} is unknown, so it does not meet --min-speedup.")

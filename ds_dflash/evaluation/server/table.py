@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from ds_dflash.evaluation.server.report import ServerReport
+from ds_dflash.evaluation.server.report import ServerReport, describe_requests
 from ds_dflash.terminal import plural, printable, printable_lines
 
 _LATENCIES = {
@@ -39,12 +39,12 @@ def show_server_tables(reports: Sequence[ServerReport]) -> None:
         console.print()
     for note in dict.fromkeys([_INTERVALS, *(note for each in reports for note in each.notes)]):
         console.print(printable_lines(note), soft_wrap=True)
-    has_several_sources = len({report.settings["source"] for report in reports}) > 1
+    has_several_sets = len(set(map(describe_requests, reports))) > 1
     for report in reports:
         if report.verdict:
             load = f"{report.batch_size} at a time"
-            if has_several_sources:
-                load += f" on {printable(report.settings['source'], 4096)}"
+            if has_several_sets:
+                load += f" on {printable(describe_requests(report), 4096)}"
             line = _VERDICTS[report.verdict].format(load=load, speedup=f"{report.speedup:.2f}x")
             console.print(line, soft_wrap=True)
 
@@ -52,7 +52,7 @@ def show_server_tables(reports: Sequence[ServerReport]) -> None:
 def _title(report: ServerReport) -> str:
     settings = report.settings
     return printable(
-        f"{settings['engine']} on {settings['source']}, {report.batch_size} at a time: "
+        f"{settings['engine']} on {describe_requests(report)}, {report.batch_size} at a time: "
         f"{plural(report.prompts, 'request')}, {settings['sampling']}, up to "
         f"{settings['max_new_tokens']} tokens",
         4096,

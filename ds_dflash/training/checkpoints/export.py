@@ -19,6 +19,7 @@ from ds_dflash.exports.advice import (
     evidence_caveats,
     with_interval,
 )
+from ds_dflash.exports.by_depth import depth_plot
 from ds_dflash.exports.card import STARTED_FROM, model_card, publishable_drafter_name
 from ds_dflash.exports.embedding_scale import exported_shape, exported_weights
 from ds_dflash.exports.engines import VLLM, can_serve, engine_warnings, serve_command
@@ -103,6 +104,7 @@ def export(
         manifest.run_id + mark,
         reproducible,
         manifest.settings["target_fingerprint"],
+        depth_plot(report["by_depth"]) if report else None,
     )
     if backup:
         say(f"The drafter that was in {folder} could not be exported again. It is now in {backup}.")
@@ -252,6 +254,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         serving=report["serving"] if report else [],
         draft_sampling=_logged_draft_sampling(manifest),
         caveats=_caveats(report),
+        by_depth=report["by_depth"] if report else [],
     )
 
 
