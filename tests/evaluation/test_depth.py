@@ -130,13 +130,13 @@ def test_a_timed_batch_spans_the_depths_and_only_its_longest_are_cut():
 
 def test_deep_contexts_are_cut_until_the_cache_holds_the_batch(target_model):
     def figures(timed_tokens):
-        prompts = [[number] * 900 for number in range(1, 5)]
-        options = {"engine_options": {"cache_tokens": 2560}, "timed_tokens": timed_tokens}
-        comparison, drafter = Comparison(target_model(), prompts, 4, (), GREEDY, 0, **options), make_drafter()
+        prompts = [[number] * 600 for number in (1, 2)]
+        options = {"engine_options": {"cache_tokens": 1024}, "timed_tokens": timed_tokens}
+        comparison, drafter = Comparison(target_model(), prompts, 12, (), GREEDY, 0, **options), make_drafter()
         drafted = comparison.decode(drafter, None)
-        return [comparison.figures(drafter, drafted, size, "greedy") for size in (1, 4)]
+        return [comparison.figures(drafter, drafted, size, "greedy") for size in (1, 2)]
 
-    assert [each["context_limit"] for each in figures(10**6)] == [None, 450]
+    assert [each["context_limit"] for each in figures(10**6)] == [None, 302]
     with pytest.raises(NoRoomForCache):
         figures(None)
 
@@ -154,15 +154,15 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
     decode = Comparison.decode
 
     def decode_in_memory(comparison, *args):
-        if not has_room and comparison.longest_sequence > 600:
+        if not has_room and comparison.longest_sequence > 512:
             raise NoRoomForCache("no room")
         return decode(comparison, *args)
 
     monkeypatch.setattr(Comparison, "decode", decode_in_memory)
     monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(10))
-    held_out = write_rows(tmp_path / "held_out.jsonl", chat("a", "bc"), chat("x" * 980, "bc"))
-    settings = [f"output_dir={tmp_path / 'out'}", f"data.eval={held_out}", "data.row_tokens=1024", "train.max_steps=1"]
-    settings += ["proof.max_prompts=9", "generate.max_new_tokens=20"]
+    held_out = write_rows(tmp_path / "held_out.jsonl", chat("a", "bc"), chat("x" * 520, "bc"))
+    settings = [f"output_dir={tmp_path / 'out'}", f"data.eval={held_out}", "data.row_tokens=640", "train.max_steps=1"]
+    settings += ["proof.max_prompts=9", "generate.max_new_tokens=6"]
     folder = ds_dflash.fit(ds_dflash.load_config(run_config, settings)).drafter
     by_depth = json.loads((tmp_path / "out/proof.json").read_text())["steps"]["1"]["by_depth"]
     assert [each["first_depth"] for each in by_depth] == ([0, 512] if has_room else [0])
