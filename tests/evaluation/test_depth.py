@@ -128,6 +128,7 @@ def test_a_timed_batch_spans_the_depths_and_only_its_longest_are_cut():
     assert lengths(5, 10) == [100, 200, 256, 256, 256]
 
 
+@pytest.mark.slow
 def test_deep_contexts_are_cut_until_the_cache_holds_the_batch(target_model):
     def figures(timed_tokens):
         prompts = [[number] * 600 for number in (1, 2)]
@@ -161,7 +162,7 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
     monkeypatch.setattr(Comparison, "decode", decode_in_memory)
     monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(10))
     held_out = write_rows(tmp_path / "held_out.jsonl", chat("a", "bc"), chat("x" * 520, "bc"))
-    settings = [f"output_dir={tmp_path / 'out'}", f"data.eval={held_out}", "data.row_tokens=640", "train.max_steps=1"]
+    settings = [f"output_dir={tmp_path / 'out'}", f"data.eval={held_out}", "train.max_steps=1"]
     settings += ["proof.max_prompts=9", "generate.max_new_tokens=6"]
     folder = ds_dflash.fit(ds_dflash.load_config(run_config, settings)).drafter
     by_depth = json.loads((tmp_path / "out/proof.json").read_text())["steps"]["1"]["by_depth"]

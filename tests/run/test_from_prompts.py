@@ -214,7 +214,7 @@ def test_only_an_export_that_pays_is_recommended(copy, tmp_path, capsys, last_pa
     for step, pays in (("4", best_pays), ("6", last_pays)):
         report = stored["steps"]["6"]
         stored["steps"][step] = report | {"serving": [report["serving"][0] | {"recommended_draft_tokens": pays}]}
-    path.write_text(json.dumps(stored))
+    path.write_text(json.dumps(stored, indent=1))
     ds_dflash.fit(copy())
     commands = re.findall(r'vllm serve .*"model": "[^"]*/(\w+)"', capsys.readouterr().out)
     assert commands == ([served] if served else [])
