@@ -45,6 +45,7 @@ from ds_dflash.exports.engines import (
     revision_flags,
     scale_mismatches,
     speculative_config,
+    window_notes,
 )
 
 Figures = Mapping[str, float | int | str]
@@ -299,6 +300,7 @@ def _serving(
         paragraphs += [
             "### vLLM",
             _VLLM_VERSIONS,
+            *window_notes(shape, VLLM),
             _fenced("sh", _vllm_command(model, shape, advice)),
         ]
     if SGLANG not in unsuited:
@@ -306,6 +308,7 @@ def _serving(
             "### SGLang",
             "SGLang has one draft length at every concurrency, and may not sample its drafts. So it"
             " may gain less than vLLM, and with many requests at a time it may be slower.",
+            *window_notes(shape, SGLANG),
             _fenced("sh", _sglang_command(model, shape, draft_tokens)),
         ]
     paragraphs += [
@@ -322,6 +325,7 @@ def _serving(
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft"
             " tokens with ours.",
+            *window_notes(shape, TRANSFORMERS),
             _fenced("python", _transformers_code(model)),
         ]
     return paragraphs

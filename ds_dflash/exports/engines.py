@@ -13,7 +13,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.advice import Advice
 
-VLLM = "vLLM 0.35"
+VLLM = "vLLM 0.36"
 SGLANG = "SGLang 1.0.1"
 TRANSFORMERS = "transformers"
 # This is the build that tests/exports/test_llama_cpp.py last ran with.
@@ -57,7 +57,7 @@ def engine_support(family: str | None) -> str:
     """Put ``can_serve`` in one line for the user."""
     answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in can_serve(family).items())
     target = f"a {family} target" if family else "a target whose family was not recorded"
-    return f"{answers} (for {target}; from their source, not from a run)"
+    return f"{answers} (for {target}, as read in their source)"
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:

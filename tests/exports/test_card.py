@@ -156,6 +156,9 @@ def test_the_users_text_stays_text(tmp_path):
         ("dflash", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "transformers or llama.cpp,"),
         ("dflash2", {"sliding_window": 6, "sliding_layers": (0,), "causal_layers": (0,)}, "With llama.cpp,"),
         ("dflash", {"causal_layers": (0, 1)}, "With transformers,"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0, 1)}, "SGLang 0.5.18 or later"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0, 1)}, "one position wider"),
+        ("dflash", {"sliding_window": 6, "sliding_layers": (0,)}, "VLLM_USE_V2_MODEL_RUNNER"),
     ],
 )
 def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
@@ -171,12 +174,12 @@ def test_a_plain_drafter_suits_every_engine_with_or_without_a_window(layers):
 @pytest.mark.parametrize(
     ("family", "said", "commands"),
     [
-        ("qwen3", "vLLM 0.35: yes; SGLang 1.0.1: yes", ["vllm", "python"]),
+        ("qwen3", "vLLM 0.36: yes; SGLang 1.0.1: yes", ["vllm", "python"]),
         ("qwen2", "SGLang 1.0.1 cannot tap a qwen2 target", ["vllm"]),
-        ("granite", "vLLM 0.35: yes; SGLang 1.0.1: no", ["vllm"]),
-        ("mixtral", "vLLM 0.35 and SGLang 1.0.1 cannot tap a mixtral target", []),
-        ("glm4_moe", "vLLM 0.35: no; SGLang 1.0.1: no", []),
-        ("stablelm", "vLLM 0.35: not known; SGLang 1.0.1: not known (for a stablelm", ["vllm", "python"]),
+        ("granite", "vLLM 0.36: yes; SGLang 1.0.1: no", ["vllm"]),
+        ("mixtral", "vLLM 0.36 and SGLang 1.0.1 cannot tap a mixtral target", []),
+        ("glm4_moe", "vLLM 0.36: no; SGLang 1.0.1: no", []),
+        ("stablelm", "vLLM 0.36: not known; SGLang 1.0.1: not known (for a stablelm", ["vllm", "python"]),
         (None, "family was not recorded", ["vllm", "python"]),
     ],
 )

@@ -35,7 +35,7 @@ def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
 def test_check_says_which_engines_can_serve_the_family(run_config, tiny_target, capsys):
     assert cli.main(["check", "--config", str(run_config), f"target.model={tiny_target('qwen2')}"]) == 0
     shown = capsys.readouterr().out
-    assert "vLLM 0.35: yes; SGLang 1.0.1: no (for a qwen2 target; from their source, not from a run)" in shown
+    assert "vLLM 0.36: yes; SGLang 1.0.1: no (for a qwen2 target, as read in their source)" in shown
     assert "SGLang 1.0.1 cannot tap a qwen2 target's layers" in shown
 
 
