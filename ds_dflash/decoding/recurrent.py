@@ -5,18 +5,17 @@ wraps one and takes its place.
 """
 
 import copy
-import inspect
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from ds_dflash.decoding.cache import FORWARD_CONTEXT, gated_delta_cached
 from ds_dflash.kernels.paged import BatchMetadata
 from ds_dflash.target.linear_attention import gates, is_delta_mixer
+from ds_dflash.target.packing import MixerCache, cache_keyword
 
 
 class DeltaMixer(nn.Module):
@@ -55,9 +54,7 @@ class TransformersMixer(nn.Module):
         super().__init__()
         self.mixer = mixer
         self._config = config
-        # transformers renamed this argument within the versions that we support.
-        parameters = inspect.signature(mixer.forward).parameters
-        self._cache_keyword = "cache" if "cache" in parameters else "cache_params"
+        self._cache_keyword = cache_keyword(mixer) or "cache_params"
         # Given several tokens, Mamba 1 starts from an empty state, whatever the cache holds.
         self._continues_token_by_token = type(mixer).__name__ == "JambaMambaMixer"
 
@@ -81,7 +78,7 @@ class TransformersMixer(nn.Module):
             key = (self, int(slots[sequence]))
             is_new = bool(batch.seq_lens[sequence] == stop - start)
             if is_new:
-                caches[key] = _MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
+                caches[key] = MixerCache(self._config, getattr(self.mixer, "layer_idx", None))
             if commit is None:
                 # The pass is speculative, so it must leave the stored state as it is.
                 cache = copy.deepcopy(caches[key])
@@ -93,19 +90,3 @@ class TransformersMixer(nn.Module):
             for piece in x[:, start : start + count].split(piece_len, 1):
                 outputs.append(self.mixer(piece, **{self._cache_keyword: cache}))
         return torch.cat(outputs, 1)
-
-
-class _MixerCache(DynamicCache):
-    """A transformers cache that only one mixer fills."""
-
-    def __init__(self, config: Any, own_layer: int | None) -> None:
-        super().__init__(config=config)
-        self._own_layer = own_layer
-
-    def has_previous_state(
-        self, layer_idx: int | None = None, state_idx: int | None = None
-    ) -> bool:
-        # Before transformers 5.21, OLMo Hybrid's mixer names no layer, which would mean the last.
-        if layer_idx is None:
-            layer_idx = self._own_layer
-        return super().has_previous_state(layer_idx, state_idx)

@@ -1,5 +1,6 @@
 """What a run gives ``eval``: the conversations that it held out, and its sampling."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,14 +52,19 @@ def held_out_prompts(
     return PromptSet(sample(prompts, limit, config.data.split_seed), notes, description)
 
 
-def proof_requests(held_out: HeldOut, tokenizer: Any, data: DataConfig) -> list[Prompt]:
-    """Return the distinct requests of the proof's share, each with its conversation."""
+def proof_requests(
+    held_out: HeldOut, tokenizer: Any, data: DataConfig, only: Sequence[list[int]] | None = None
+) -> list[Prompt]:
+    """Return the distinct requests of the proof's share, each with its conversation.
+
+    Each is rendered again, which is slow for a long log. ``only`` names the prompts that matter.
+    """
     # A segment holds a conversation's requests, as far as each prompt extends the last.
     segments: dict[tuple[int, int], list[list[int]]] = {}
     seen = set()
     for number, row in enumerate(held_out.proof_rows()):
         for segment, ids in prompts_in(row):
-            if ids.tobytes() not in seen:
+            if ids.tobytes() not in seen and (only is None or ids.tolist() in only):
                 seen.add(ids.tobytes())
                 segments.setdefault((number, segment), []).append(ids.tolist())
 

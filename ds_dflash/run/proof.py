@@ -185,7 +185,7 @@ class Proof:
                 f"The held-out prompts are long, so {len(prompts):,} of a sample of {sampled:,} "
                 "were decoded. A higher proof.max_prompts takes more."
             )
-        requests = proof_requests(self._held_out, target.tokenizer, config.data)
+        requests = proof_requests(self._held_out, target.tokenizer, config.data, prompts)
         conversations = {tuple(request.ids): request.conversation for request in requests}
         return Comparison(
             target.load(self._device, config.target_precision),
