@@ -175,9 +175,7 @@ def rope_switch(text_config: Any) -> int | None:
 
     LongRoPE and dynamic RoPE scaling have such a length. For other models it is None.
     """
-    parameters = getattr(first_layer_config(text_config), "rope_parameters", None) or {}
-    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    for rope in [parameters, *by_layer_type]:
+    for rope in _rope_settings(text_config):
         if rope.get("rope_type") == "longrope":
             return int(rope["original_max_position_embeddings"])
         if "dynamic" in str(rope.get("rope_type")):
@@ -185,12 +183,40 @@ def rope_switch(text_config: Any) -> int | None:
     return None
 
 
+def max_positions(text_config: Any) -> int:
+    """The model's longest context, with what its RoPE scaling adds.
+
+    ``max_position_embeddings`` often stays as it was before the scaling. This is the longest that
+    any version of vLLM derives from such a config.
+    """
+    stated = text_config.max_position_embeddings
+    # Gemma 3 has linear scaling, and states the length that results.
+    if "gemma3" in text_config.model_type:
+        return stated
+    longest = stated
+    for rope in _rope_settings(text_config):
+        factor = rope.get("factor") or 1
+        if rope.get("rope_type") == "yarn":
+            longest = max(longest, factor * rope.get("original_max_position_embeddings", stated))
+        elif rope.get("rope_type") in ("linear", "dynamic"):
+            longest = max(longest, factor * stated)
+    return int(longest)
+
+
+def _rope_settings(text_config: Any) -> list[dict[str, Any]]:
+    """The config's RoPE parameters, and those of each layer type that has its own."""
+    parameters = getattr(first_layer_config(text_config), "rope_parameters", None) or {}
+    return [parameters, *(value for value in parameters.values() if isinstance(value, dict))]
+
+
 def decodable_tokens(hf_config: Any, served: bool = False) -> int | None:
     """The longest context that our engine can decode, or a server if ``served``."""
     text_config = hf_config.get_text_config()
+    if getattr(text_config, "max_position_embeddings", None) is None:
+        return None
     # The keys in our KV cache keep their rotary angles, so we stop where those would change.
     switch = None if served else rope_switch(text_config)
-    return switch or getattr(text_config, "max_position_embeddings", None)
+    return switch or max_positions(text_config)
 
 
 def require_decodable(model: Any) -> None:

@@ -15,6 +15,7 @@ from ds_dflash.target.architecture import (
     first_layer_config,
     layer_list,
     layer_types,
+    max_positions,
 )
 from ds_dflash.target.fp8_layers import count_fp8_parameters
 from ds_dflash.target.location import target_error
@@ -113,7 +114,7 @@ def _read_sizes(model: Any, model_type: str, adapter_base: str | None) -> Target
         head_dim=getattr(layer_config, "head_dim", None) or hidden_size // num_heads,
         rms_norm_eps=getattr(layer_config, "rms_norm_eps", None) or 1e-6,
         rope_theta=float(_rope_theta(layer_config)),
-        max_positions=text_config.max_position_embeddings,
+        max_positions=max_positions(text_config),
         embedding_scale=float(getattr(embedding, "scalar_embed_scale", 1.0)),
         layer_types=layer_types(text_config),
         layer_parameters=tuple(map(_count_parameters, layers)),
