@@ -19,12 +19,14 @@ from ds_dflash.device import DTYPES
 from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.planning.data_stats import Corpus, RowLayout
+from ds_dflash.planning.corpus import Corpus, RowLayout
 from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory
+from ds_dflash.planning.pass_costs import PassCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.model import Target
+from ds_dflash.target.past_facts import layer_windows
 from ds_dflash.training.resolved import ResolvedConfig
 
 # The CPU's seconds to launch kernels. They set the pace for a small model.
@@ -41,6 +43,8 @@ _OPTIMIZER_BYTES = {"adamw": 112, "muon": 190}
 _FP8_TRAFFIC = 1.5
 """The casts multiply the memory traffic between the matrix products by this."""
 _PASSES_OVER_LOGITS = 3
+_DEPTHS = 16
+"""A chain's pass is estimated at so many depths, and interpolated between them."""
 _ENGINE_RESERVE = 3 * GIB
 """The GPU memory that is taken to go neither to weights nor to the cache while decoding."""
 
@@ -55,7 +59,7 @@ class TargetCost:
         self._precision = config.target_precision
         self._itemsize = DTYPES[self._precision].itemsize
         self._memory = DecodingMemory.of(config, target)
-        self._window = getattr(target.hf_config.get_text_config(), "sliding_window", None)
+        self._windows = layer_windows(target.hf_config)
         self._all_layers = range(target.facts.num_layers)
 
     def prefill(
@@ -76,15 +80,16 @@ class TargetCost:
                 state = self._memory.per_sequence / 4 / facts.layer_types.count(kind)
                 seconds += self._gpu.recurrence(tokens * 8 * state)
             else:
-                keys = self._mean_keys(kind, positions)
+                keys = self._mean_keys(index, positions)
                 flops = 4 * tokens * keys * facts.num_heads * facts.head_dim
                 seconds += self._gpu.attention(flops, self._precision)
         return max(seconds, self._host(layers))
 
     def decode_step(self, batch: int, context: float) -> float:
         """One token for each of ``batch`` sequences of ``context`` tokens."""
-        kinds = [kind for kind in self._facts.layer_types if kind != RECURRENT_LAYER]
-        keys = fmean(self._mean_keys(kind, np.array([context])) for kind in kinds)
+        kinds = self._facts.layer_types
+        attending = [index for index in self._all_layers if kinds[index] != RECURRENT_LAYER]
+        keys = fmean(self._mean_keys(index, np.array([context])) for index in attending)
         seconds = sum(
             self._layer_weights(index, batch) + _DECODE_LAYER_OVERHEAD_S
             for index in self._all_layers
@@ -153,10 +158,9 @@ class TargetCost:
         logits = _PASSES_OVER_LOGITS * tokens * facts.vocab_size * self._itemsize
         return max(compute, gpu.stream(table * self._itemsize)) + gpu.stream(logits)
 
-    def _mean_keys(self, kind: str, positions: NDArray) -> float:
-        """The mean number of keys that queries at ``positions`` see, in a layer of ``kind``."""
-        window = self._window if kind == "sliding_attention" else None
-        return float(positions.clip(0, window).mean())
+    def _mean_keys(self, layer: int, positions: NDArray) -> float:
+        """The mean number of keys that queries at ``positions`` see."""
+        return float(positions.clip(0, self._windows[layer]).mean())
 
     def _host(self, layers: range) -> float:
         """The CPU's seconds to launch the kernels of ``layers``."""
@@ -177,12 +181,31 @@ def estimate_costs(
     supervised = np.concatenate([layout.supervised for layout in layouts])
     stage_seconds = []
     for layers in config.stage_layers(stages):
-        # ``teacher_width`` is 0 if the loss needs none of the target's predictions.
-        has_head = config.loss.teacher_width and layers.stop == config.target_layers
-        logits = config.row_tokens if has_head else 0
+        logits = _tokens_with_logits(config, layers)
         stage_seconds.append(target.prefill(layers, config.row_tokens, positions, logits))
     drafter_row = config.train.draws_per_row * _drafter_batch(config, gpu, positions[supervised])
     return Costs(max(stage_seconds), drafter_row, _optimizer_step(config, gpu))
+
+
+def estimate_passes(
+    config: ResolvedConfig, target: TargetCost, longest: int, stages: int
+) -> list[PassCost]:
+    """What ``timing.measure_passes`` would find on the target's GPU."""
+    tokens = config.row_tokens
+    depths = np.geomspace(1, longest, _DEPTHS).tolist()
+    costs = []
+    for layers in config.stage_layers(stages):
+        seconds = [target.prefill(layers, tokens, np.array([depth]), 0) for depth in depths]
+        logits = _tokens_with_logits(config, layers)
+        head = target.prefill(layers, tokens, np.array([longest]), logits) - seconds[-1]
+        costs.append(PassCost(depths, seconds, head))
+    return costs
+
+
+def _tokens_with_logits(config: ResolvedConfig, layers: range) -> int:
+    # ``teacher_width`` is 0 if the loss needs none of the target's predictions.
+    has_head = config.loss.teacher_width and layers.stop == config.target_layers
+    return config.row_tokens if has_head else 0
 
 
 def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) -> float:

@@ -1,16 +1,13 @@
 """The sizes of a run's data: counted where its rows exist, and else estimated."""
 
+import heapq
+import json
 import math
-from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.data import DataConfig, Source
@@ -18,6 +15,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.prepare import Prepared, prepare
+from ds_dflash.data.rows.window import WindowRule
 from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
@@ -25,65 +23,27 @@ from ds_dflash.generation.backend import Refusal, Request
 from ds_dflash.generation.conversations import RequestBuilder, with_shortest_answers
 from ds_dflash.generation.generator import context_tokens
 from ds_dflash.generation.prompt_file import PromptFile
+from ds_dflash.planning.corpus import (
+    Corpus,
+    RowLayout,
+    draw_layout,
+    expected_mix,
+    expected_window,
+    lengths_around,
+)
+from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.dataset import open_rows
+from ds_dflash.training.long_context import window_rule
 
 _ASSUMED_CONVERSATIONS = 100_000
 _ASSUMED_PROMPT_TOKENS = 150
 _ASSUMED_MEDIAN_RESPONSE_TOKENS = 600
-_LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
-"""Equally likely multiples of a median length: log-normal, as in the benchmark of generation."""
 _SAMPLE_ROWS = 16
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """A set of conversations, by their mean sizes. Tokens are summed over all turns."""
-
-    conversations: int
-    prompt_tokens: float
-    response_tokens: float
-    max_response_tokens: float
-    turns: float = 1.0
-    """The responses in a conversation."""
-    repeats: float = 1.0
-    """Times that a token occurs in an epoch, through its source's weight or the chat template."""
-    answered: bool = False
-    """Whether the responses exist. If not, the target has yet to write them."""
-
-    @cached_property
-    def response_lengths(self) -> NDArray[np.float64]:
-        """Equally likely lengths, ascending, whose mean is ``response_tokens``."""
-        longest = self.max_response_tokens
-        medians = self.response_tokens * np.geomspace(0.5, 10, 3000)
-        index = bisect(
-            medians, self.response_tokens, key=lambda median: _lengths(median, longest).mean()
-        )
-        return _lengths(medians[min(index, len(medians) - 1)], longest)
-
-    @property
-    def mean_context(self) -> float:
-        """The tokens before one that is being decoded. A long response is under way for longer."""
-        lengths = self.response_lengths
-        return self.prompt_tokens + float(np.square(lengths).mean() / (2 * lengths.mean()))
-
-    def tokens(self, row_tokens: int) -> float:
-        """The tokens in an epoch. A conversation is cut at the end of a row."""
-        each = min(self.prompt_tokens + self.response_tokens, row_tokens)
-        return self.conversations * self.repeats * each
-
-
-class RowLayout(NamedTuple):
-    """How conversations lie in a row, which decides the cost of attention.
-
-    It has nothing to do with a record's layout. Both fields are [tokens].
-    """
-
-    positions: NDArray[np.int64]
-    """Each token's position in its own conversation."""
-    supervised: NDArray[np.bool_]
+_LARGEST_PROMPTS = 64
+"""The longest prompt that can be answered is looked for among so many."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +75,8 @@ class DataStats:
     assumptions: Sequence[str] = ()
     """A sentence for the user on each size that had to be assumed."""
     auto_window: int | None = None
-    """The drafter's window, if the data has decided it."""
+    """The drafter's window, if the data decides it. It is provisional unless ``counted``."""
+    mix: RowMix = field(default_factory=RowMix)
 
     @property
     def unanswered(self) -> list[Corpus]:
@@ -128,16 +89,46 @@ class DataStats:
         return (self.unanswered or self.corpora)[0]
 
 
+class LengthLimit(NamedTuple):
+    """The longest conversation that can be both written and trained on."""
+
+    tokens: int
+    name: str
+    """What sets it, in words."""
+    remedy: str
+
+    @classmethod
+    def of(cls, config: RunConfig, data: DataConfig, target: Target) -> "LengthLimit":
+        """``data`` is the config's resolved section."""
+        tokens = min(context_tokens(config, target), data.segment_tokens)
+        if tokens == target.max_context_tokens(served=bool(config.generate.endpoint)):
+            return cls(tokens, "the target's context", "Use shorter prompts")
+        if tokens == config.generate.context_tokens:
+            return cls(tokens, "generate.context_tokens", "Raise that key, or remove it")
+        if tokens == config.data.context_tokens:
+            return cls(tokens, "data.context_tokens", "Raise that key, or remove it")
+        remedy = "Raise that key, or give every drafter layer a window"
+        return cls(tokens, "data.row_tokens", remedy)
+
+    def describe_overflow(self) -> str:
+        """The end of a sentence about a prompt."""
+        limit = f"{self.name} ({self.tokens:,} tokens)"
+        return f"leaves no room for a response in {limit}. {self.remedy}."
+
+
 def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
     """The exact sizes of data that has been packed into rows."""
     stats = prepared.stats
     response = stats.supervised_tokens / stats.segments
-    prompt = stats.tokens / stats.segments - response
+    # Where segments share their start, its tokens count once.
+    prompt = max(stats.tokens / stats.segments - response, 0)
     requests = stats.requests or stats.segments
     turns = max(requests / stats.segments, 1)
     longest = max(turns * max_new_tokens, response)
     corpus = Corpus(stats.segments, prompt, response, longest, turns, answered=True)
-    rows = [prepared.train[index] for index in range(min(stats.rows, _SAMPLE_ROWS))]
+    # Packed rows come in random order, but the chains' rows are all after them.
+    stride = max(stats.rows // _SAMPLE_ROWS, 1) if prepared.train.chains else 1
+    rows = [prepared.train[index] for index in range(0, stats.rows, stride)[:_SAMPLE_ROWS]]
     return DataStats(
         counted=True,
         conversations=stats.conversations,
@@ -154,19 +145,30 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
         sources=_describe_sources(prepared),
         notes=prepared.notes,
         auto_window=prepared.auto_window,
+        mix=RowMix.counted(prepared),
     )
 
 
 def expected_stats(
-    data: DataConfig, train: Sequence[Corpus], held_out: Corpus | None = None
+    data: DataConfig,
+    train: Sequence[Corpus],
+    held_out: Corpus | None = None,
+    rule: WindowRule = WindowRule(),  # noqa: B008 (it is frozen)
 ) -> DataStats:
     """Estimate the sizes that packing these conversations into rows will give."""
     corpora = [*train, held_out] if held_out else list(train)
-    train_tokens = sum(corpus.tokens(data.row_tokens) for corpus in train)
-    eval_tokens = held_out.tokens(data.row_tokens) if held_out else data.eval_share * train_tokens
-    eval_tokens = min(eval_tokens, data.max_eval_rows * data.row_tokens)
-    if not held_out:
-        train_tokens -= eval_tokens
+    auto_window = expected_window(corpora, data, rule)
+    window = auto_window or rule.window or data.row_tokens
+    mixes = [expected_mix(corpus, data, window, rule.block_size) for corpus in corpora]
+    # The tokens in the drafter's rows. A chain's repeat a window, and leave out long prompts.
+    in_rows = [
+        corpus.tokens(data.segment_tokens) / mix.passes_per_row
+        for corpus, mix in zip(corpora, mixes, strict=True)
+    ]
+    eval_tokens = in_rows.pop() if held_out else data.eval_share * sum(in_rows)
+    mix = RowMix.joined(mixes, [*in_rows, 0] if held_out else in_rows)
+    eval_tokens = min(eval_tokens, data.max_eval_rows * data.row_tokens / mix.passes_per_row)
+    train_tokens = sum(in_rows) if held_out else sum(in_rows) - eval_tokens
     rows = math.ceil(train_tokens / data.row_tokens)
     conversations = sum(corpus.conversations for corpus in corpora)
     requests = sum(corpus.conversations * corpus.turns for corpus in corpora)
@@ -181,12 +183,14 @@ def expected_stats(
         tokens=round(tokens),
         response_tokens=round(response_tokens),
         rows=rows,
-        train_response_tokens=round(train_tokens * response_tokens / tokens),
-        eval_requests=math.ceil(eval_tokens * requests / tokens),
+        train_response_tokens=round(train_tokens * mix.passes_per_row * response_tokens / tokens),
+        eval_requests=math.ceil(eval_tokens * mix.passes_per_row * requests / tokens),
         eval_rows=math.ceil(eval_tokens / data.row_tokens),
         corpora=corpora,
-        sample_layouts=[_draw_layout(train, data.row_tokens, number) for number in sample],
+        sample_layouts=[draw_layout(train, data, window, number) for number in sample],
         uses_token=lambda token: False,
+        auto_window=auto_window,
+        mix=mix,
     )
 
 
@@ -230,15 +234,24 @@ def best_effort_stats(
 
 
 def prepare_part(
+    config: RunConfig,
     data: DataConfig,
     sources: Sequence[Source],
-    tokenizer: Any,
-    vocab_size: int,
+    target: Target,
     progress: Progress | None = None,
 ) -> Prepared:
-    """Prepare some sources alone. Nothing is held out, as that is decided for all data together."""
+    """Prepare some sources alone. Nothing is held out, as that is decided for all data together.
+
+    ``data`` is the config's resolved section.
+    """
     only = {"train": tuple(sources), "prompts": None, "eval": None, "eval_share": 0.0}
-    return prepare(data.model_copy(update=only), tokenizer, vocab_size, progress)
+    return prepare(
+        data.model_copy(update=only),
+        target.tokenizer,
+        target.facts.vocab_size,
+        progress,
+        window_rule=window_rule(config, target),
+    )
 
 
 class _Estimator:
@@ -258,11 +271,13 @@ class _Estimator:
     ) -> None:
         self._config = config
         self._data = data
+        self._target = target
         self._tokenizer = tokenizer
         self._vocab_size = target.facts.vocab_size
         self._given = given
         self._progress = progress
         self._context = context_tokens(config, target)
+        self._limit = LengthLimit.of(config, data, target)
         self._notes: list[str] = []
         self._sources: list[str] = []
         self._assumptions: list[str] = []
@@ -285,7 +300,13 @@ class _Estimator:
         if self._given.conversations:
             # The given number of conversations, like those of the first source, and all yet to be
             # answered.
-            train = [replace(train[0], conversations=self._given.conversations, answered=False)]
+            count = self._given.conversations
+            first = train[0]
+            mix = first.mix
+            if mix:
+                long = math.ceil(mix.long_conversations * count / first.conversations)
+                mix = replace(mix, long_conversations=long)
+            train = [replace(first, conversations=count, answered=False, mix=mix)]
         return self._stats(train, held_out)
 
     def without_data(self) -> DataStats:
@@ -299,7 +320,7 @@ class _Estimator:
 
     def _stats(self, train: list[Corpus], held_out: Corpus | None) -> DataStats:
         return replace(
-            expected_stats(self._data, train, held_out),
+            expected_stats(self._data, train, held_out, window_rule(self._config, self._target)),
             uses_token=self._used_tokens.__contains__,
             sources=self._sources,
             notes=list(dict.fromkeys(self._notes)),
@@ -317,17 +338,14 @@ class _Estimator:
             self._assumptions.append(
                 f"Prompts are assumed to have {prompt} tokens (--prompt-tokens)."
             )
-        if given.prompt_tokens and prompt > min(self._context, self._data.row_tokens) - 2:
-            raise UserError(
-                "--prompt-tokens leaves no room for a response in data.row_tokens or the target's "
-                "context."
-            )
+        if given.prompt_tokens and prompt > self._limit.tokens - 2:
+            raise UserError(f"--prompt-tokens {prompt} {self._limit.describe_overflow()}")
         max_new_tokens = self._config.generate.max_new_tokens
         longest = max(min(turns * max_new_tokens, self._context - prompt), 1)
         response = given.response_tokens or response
         if not response:
             cut = min(max_new_tokens, longest)
-            per_turn = float(_lengths(_ASSUMED_MEDIAN_RESPONSE_TOKENS, cut).mean())
+            per_turn = float(lengths_around(_ASSUMED_MEDIAN_RESPONSE_TOKENS, cut).mean())
             response = min(turns * per_turn, longest)
             self._assumptions.append(
                 f"Responses are assumed to have {response / turns:,.0f} tokens on average: a "
@@ -373,7 +391,19 @@ class _Estimator:
             )
         answerable = round(count * len(sizes) / len(results))
         corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)
-        return replace(corpus, repeats=fmean(repeats for _, repeats in sizes))
+        longest = 0 if self._given.prompt_tokens else self._longest_prompt(file, requests)
+        repeats = fmean(repeats for _, repeats in sizes)
+        return replace(corpus, repeats=repeats, longest_prompt=longest)
+
+    def _longest_prompt(self, file: PromptFile, requests: RequestBuilder) -> int:
+        """One long prompt decides the target's memory, and a random sample would miss it."""
+        records = (record for _, record in file.records())
+        chats = (each for each in records if isinstance(each, Conversation) and each.messages)
+        for record in heapq.nlargest(_LARGEST_PROMPTS, chats, key=_prompt_characters):
+            size = self._measure_prompt(requests, record)
+            if not isinstance(size, Refusal):
+                return size[0]
+        return 0
 
     def _measure_prompt(
         self, requests: RequestBuilder, record: Conversation
@@ -401,9 +431,7 @@ class _Estimator:
         """The corpus of sources that have their responses."""
         if not self._tokenizer:
             return self._count_records(sources)
-        prepared = prepare_part(
-            self._data, sources, self._tokenizer, self._vocab_size, self._progress
-        )
+        prepared = prepare_part(self._config, self._data, sources, self._target, self._progress)
         self._sources += _describe_sources(prepared)
         self._notes += prepared.notes
         self._used_tokens.update(filter(prepared.uses_token, range(self._vocab_size)))
@@ -411,10 +439,13 @@ class _Estimator:
         response = stats.supervised_tokens / stats.conversations
         prompt = max(stats.tokens / stats.conversations - response, 1)
         # The tokens of an epoch in which each conversation occurred once.
-        once = Corpus(stats.conversations, prompt, response, response).tokens(self._data.row_tokens)
+        plain = Corpus(stats.conversations, prompt, response, response)
+        once = plain.tokens(self._data.segment_tokens)
         turns = (stats.requests or stats.segments) / stats.conversations
         corpus = self._corpus(stats.conversations, prompt, response, turns)
-        return replace(corpus, repeats=stats.train_tokens / once, answered=True)
+        has_other_lengths = self._given.prompt_tokens or self._given.response_tokens
+        mix = None if has_other_lengths else RowMix.counted(prepared)
+        return replace(corpus, repeats=stats.train_tokens / once, answered=True, mix=mix)
 
     def _count_records(self, sources: Sequence[Source]) -> Corpus:
         """The corpus of sources, without a tokenizer. Each record is taken for a conversation."""
@@ -435,6 +466,12 @@ def _needs_no_data(data: DataConfig, given: GivenSizes) -> bool:
     return not data.is_given or None not in vars(given).values()
 
 
+def _prompt_characters(record: Conversation) -> int:
+    """A quick measure of a record without its answers, by which to find the largest."""
+    chat, _ = with_shortest_answers(record)
+    return len(json.dumps([chat, record.tools], ensure_ascii=False, default=str))
+
+
 def _has_tokenizer(target: Target) -> bool:
     try:
         return target.tokenizer is not None
@@ -445,26 +482,3 @@ def _has_tokenizer(target: Target) -> bool:
 def _describe_sources(prepared: Prepared) -> list[str]:
     """How each source was read, in words."""
     return [report.describe(name) for name, report in prepared.read_reports]
-
-
-def _lengths(median: float, longest: float) -> NDArray[np.float64]:
-    """Equally likely lengths around ``median``, cut at ``longest``."""
-    return np.minimum(median * _LENGTH_QUANTILES, longest)
-
-
-def _draw_layout(corpora: Sequence[Corpus], row_tokens: int, number: int) -> RowLayout:
-    """Fill a row with conversations of the corpora's lengths, seeded by its ``number``."""
-    rng = np.random.default_rng([0, number])
-    cumulative = np.cumsum([corpus.conversations * corpus.repeats for corpus in corpora])
-    positions = np.zeros(row_tokens, np.int64)
-    supervised = np.zeros(row_tokens, np.bool_)
-    start = 0
-    while start < row_tokens:
-        corpus = corpora[np.searchsorted(cumulative, rng.random() * cumulative[-1])]
-        prompt = min(round(corpus.prompt_tokens), row_tokens - 2)
-        response = max(round(rng.choice(corpus.response_lengths)), 2)
-        stop = min(start + prompt + response, row_tokens)
-        positions[start:stop] = np.arange(stop - start)
-        supervised[start + prompt : stop] = True
-        start = stop
-    return RowLayout(positions, supervised)

@@ -1,7 +1,8 @@
 """The GPU memory that training and decoding need, by arithmetic. All sizes are in bytes."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,18 +10,23 @@ from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.cache_sizing import MIN_SEQUENCE_TOKENS
 from ds_dflash.device import DTYPES, pick_device
+from ds_dflash.distributed.routing import last_stage_ring
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.generator import context_tokens
+from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.architecture import RECURRENT_LAYER
-from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
+from ds_dflash.target.past_facts import past_bytes
+from ds_dflash.training.payload import new_payload
 from ds_dflash.training.resolved import ResolvedConfig
 
 GIB = 2**30
 _USABLE_SHARE = 0.92
 """CUDA and NCCL take their share of a GPU, and the allocator wastes some."""
+_MIN_KEPT_PASSES = 2
+"""A row of a long reply has tokens of two passes."""
 _RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
 """The keys of a transformers config whose product is the size of one layer's recurrent state."""
 
@@ -40,63 +46,128 @@ def fits(size: int, capacity: int) -> bool:
 
 
 class TrainingMemory:
-    """What each role needs on one GPU, for any split of the ranks."""
+    """What each role needs on one GPU, for any split of the ranks.
 
-    def __init__(self, config: ResolvedConfig, facts: TargetFacts) -> None:
+    A split is given as its numbers of ``targets`` and ``drafters``, and the ``stages`` of a
+    pipeline. Without targets, each drafter has both roles.
+    """
+
+    def __init__(self, config: ResolvedConfig, target: Target, mix: RowMix) -> None:
         self._config = config
-        self._facts = facts
+        self._target = target
+        self._facts = target.facts
+        self._mix = mix
         shape = config.shape
         self._parameters = count_parameters(shape)
         self._features = len(shape.target_layer_ids) * config.row_tokens * shape.hidden_size
         """The number of values in one row's tapped hidden states."""
 
+    def with_longest(self, tokens: int) -> "TrainingMemory":
+        """The same, if the longest conversation had so many tokens."""
+        longest = tokens if tokens > self._config.row_tokens else 0
+        kept_passes = max(self._mix.kept_passes, _MIN_KEPT_PASSES)
+        mix = replace(self._mix, longest=longest, kept_passes=kept_passes)
+        return TrainingMemory(self._config, self._target, mix)
+
     def drafter(self, drafters: int) -> int:
         """One of ``drafters`` drafter ranks, with its receive buffers."""
         return self._drafter(drafters, self._config.rows_ahead)
 
-    def stages(self, stages: int) -> list[int]:
+    def stages(self, stages: int, pipelines: int = 1) -> list[int]:
         """Each of the target's ``stages``, with its send buffers."""
-        rows_ahead = self._config.rows_ahead
-        return [self._stage(layers, rows_ahead) for layers in self._config.stage_layers(stages)]
+        config = self._config
+        sizes = [self._stage(layers, config.rows_ahead) for layers in config.stage_layers(stages)]
+        ring = last_stage_ring(config.rows_ahead, pipelines, self._mix.longest, config.row_tokens)
+        place = self._payload()
+        if stages > 1:
+            stream = config.row_tokens * self._facts.hidden_size
+            place += stream * DTYPES[config.target_precision].itemsize
+        sizes[-1] += (ring - config.rows_ahead) * place
+        return sizes
 
     def colocated(self, ranks: int) -> int:
         """Both roles on one of ``ranks``. They share one buffer, and transfer nothing."""
         return self._drafter(ranks, 0) + self._stage(range(self._config.target_layers), 0)
 
-    def fullest_gpu(self, targets: int, drafters: int, stages: int) -> int:
-        """The most on any rank of a split. Without ``targets``, each drafter has both roles."""
-        if not targets:
-            return self.colocated(drafters)
-        return max(*self.stages(stages), self.drafter(drafters))
+    def target_gpu(self, targets: int, drafters: int, stages: int) -> int:
+        """The most on any rank of a split that runs the target."""
+        return max(self.stages(stages, targets // stages)) if targets else self.colocated(drafters)
 
-    def stages_needed(self, capacity: int, at_least: int) -> int:
-        """The fewest stages in which the target fits GPUs of ``capacity``."""
-        for stages in range(at_least, max(at_least, self._config.target_layers) + 1):
-            if fits(max(self.stages(stages)), capacity):
-                return stages
+    def fullest_gpu(self, targets: int, drafters: int, stages: int) -> int:
+        """The most on any rank of a split."""
+        target = self.target_gpu(targets, drafters, stages)
+        return max(target, self.drafter(drafters)) if targets else target
+
+    def longest_fitting(
+        self, capacity: int, targets: int, drafters: int, stages: int, limit: int
+    ) -> int:
+        """The longest conversation that a split's target holds: whole rows, or else ``limit``.
+
+        It is 0 if the target does not fit whatever the data.
+        """
+        lengths = [*range(self._config.row_tokens, limit, self._config.row_tokens), limit]
+
+        def overflows(tokens: int) -> bool:
+            size = self.with_longest(tokens).target_gpu(targets, drafters, stages)
+            return not fits(size, capacity)
+
+        count = bisect_left(lengths, True, key=overflows)
+        return lengths[count - 1] if count else 0
+
+    def length_remedy(self, capacity: int, targets: int, drafters: int, stages: int) -> str:
+        """A sentence to append, if shorter conversations would make a split's target fit."""
+        longest = self._mix.longest
+        if not longest or fits(self.target_gpu(targets, drafters, stages), capacity):
+            return ""
+        limit = max(longest - 1, self._config.row_tokens)
+        tokens = self.longest_fitting(capacity, targets, drafters, stages, limit)
+        if not tokens:
+            return ""
+        return (
+            f" Or set data.context_tokens={tokens}, the most that fits, to cut conversations "
+            f"there: the target keeps the past of the longest, which has {longest:,} tokens."
+        )
+
+    def stages_needed(self, capacity: int, targets: int, drafters: int, stages: int) -> int:
+        """The fewest stages in which the target alone fits GPUs of ``capacity``.
+
+        That is the split's own if they do. With more, the ranks may form any number of pipelines.
+        """
+        pipelines = targets // stages
+        for count in range(stages, max(stages, self._config.target_layers) + 1):
+            if fits(max(self.stages(count, pipelines)), capacity):
+                return count
+            pipelines = (targets + drafters - 1) // (count + 1)
         raise UserError(
             f"The target does not fit GPUs of {capacity / GIB:.3g} GiB in any number of stages. "
             "Lower data.row_tokens, or set target.precision=fp8 or target.check_responses=false."
+            + self.length_remedy(capacity, targets, drafters, stages)
         )
 
-    def check_stages_fit(self, capacity: int, stages: int) -> None:
+    def check_stages_fit(self, capacity: int, targets: int, drafters: int, stages: int) -> None:
         """Refuse a target that is too large for its ``stages``, and say how many it needs."""
-        needed = self.stages_needed(capacity, stages)
+        needed = self.stages_needed(capacity, targets, drafters, stages)
         if needed > stages:
+            size = max(self.stages(stages, targets // stages))
             raise UserError(
-                f"The target does not fit: a rank needs about {max(self.stages(stages)) / GIB:.3g} "
-                f"GiB, and a GPU has {capacity / GIB:.3g}. Set topology.target_stages={needed} and "
-                f"launch at least {needed + 1} ranks."
+                f"The target does not fit: a rank needs about {size / GIB:.3g} GiB, and a GPU has "
+                f"{capacity / GIB:.3g}. Set topology.target_stages={needed} and launch at least "
+                f"{needed + 1} ranks.{self.length_remedy(capacity, targets, drafters, stages)}"
             )
 
     def check_colocated_fits(self, capacity: int, ranks: int) -> None:
         size = self.colocated(ranks)
         if not fits(size, capacity):
+            apart = "Set topology.colocate=false, or" if ranks > 1 else "Use two GPUs, or set"
             raise UserError(
                 "The target and the drafter do not fit one GPU together: they need about "
                 f"{size / GIB:.3g} GiB, and a GPU has {capacity / GIB:.3g}. "
-                "Set topology.colocate=false, or target.precision=fp8."
+                f"{apart} target.precision=fp8.{self.length_remedy(capacity, 0, ranks, 1)}"
             )
+
+    def _payload(self) -> int:
+        payload = new_payload(self._config, torch.device("meta"))
+        return sum(tensor.nbytes for tensor in payload.tensors())
 
     def _drafter(self, drafters: int, buffers: int) -> int:
         config = self._config
@@ -116,7 +187,7 @@ class TrainingMemory:
         return weights_and_gradients + optimizer + activations * itemsize
 
     def _stage(self, layers: range, buffers: int) -> int:
-        """Its weights, one layer's activations and its buffers."""
+        """Its weights, one layer's activations, its buffers, and what it keeps of a chain."""
         config = self._config
         facts = self._facts
         table = facts.vocab_size * facts.hidden_size
@@ -130,10 +201,17 @@ class TrainingMemory:
             layers = range(layers.start, facts.num_layers)
             values += table  # the head
         values += sum(facts.layer_parameters[index] for index in layers)
-        size = values * DTYPES[config.target_precision].itemsize
+        dtype = DTYPES[config.target_precision]
+        size = values * dtype.itemsize
         if config.target_precision == "fp8":
             # The weights of linear layers take one byte, and not two.
             size -= sum(facts.layer_linear_parameters[index] for index in layers)
+        mix = self._mix
+        if mix.longest:
+            tokens = max(mix.longest, config.row_tokens)
+            size += past_bytes(self._target.hf_config, layers, tokens, dtype, mix.branch_points)
+        if mix.longest and is_last:
+            size += mix.kept_passes * self._payload()
         return size
 
 
@@ -149,6 +227,8 @@ class DecodingMemory:
     per_sequence: int
     """The recurrent states of one sequence."""
     context_tokens: int
+    """The tokens that the cache must hold at least."""
+    max_context_tokens: int
 
     @classmethod
     def of(cls, config: RunConfig, target: Target) -> "DecodingMemory":
@@ -169,16 +249,21 @@ class DecodingMemory:
             per_token=2 * attention_layers * facts.num_kv_heads * facts.head_dim * itemsize,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,
             context_tokens=min(context_tokens(config, target), MIN_SEQUENCE_TOKENS),
+            max_context_tokens=context_tokens(config, target),
         )
 
     @property
-    def per_full_context(self) -> int:
-        return self.per_sequence + self.per_token * self.context_tokens
-
-    @property
     def minimum(self) -> int:
-        """Enough to load the target, and to decode one full context."""
-        return max(self.loaded_weights, self.weights + self.per_full_context)
+        """Enough to load the target, and to decode one sequence."""
+        cache = self.per_sequence + self.per_token * self.context_tokens
+        return max(self.loaded_weights, self.weights + cache)
+
+    def largest_cache(self, batch: int, on_gpu: bool) -> int:
+        """What the cache takes for so many sequences, if that much memory is free."""
+        tokens = batch * self.max_context_tokens
+        if not on_gpu:
+            tokens = max(self.max_context_tokens, batch * self.context_tokens)
+        return batch * self.per_sequence + tokens * self.per_token
 
     def check_fits(self, capacity: int, copies: int) -> None:
         """Refuse to write responses if ``copies`` of the target overflow a GPU."""

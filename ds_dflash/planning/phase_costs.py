@@ -265,5 +265,5 @@ class PhaseCosts:
         """The KV cache takes the memory that is free, up to a full context for each sequence."""
         memory = self.decoding_memory
         drafter = drafter_parameters * DTYPES[self.resolved.target_precision].itemsize
-        wanted = memory.weights + drafter + batch * memory.per_full_context
+        wanted = memory.weights + drafter + memory.largest_cache(batch, self.speeds.gpus > 0)
         return min(wanted, self.capacity or math.inf)

@@ -2,7 +2,8 @@
 
 import gc
 import math
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import BATCH_SIZES
+from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.planning import timing
-from ds_dflash.planning.cost_model import TargetCost, estimate_costs
+from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
 from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
 from ds_dflash.planning.gpus import Gpu, gpu_of_device
 from ds_dflash.planning.memory import (
@@ -28,12 +30,14 @@ from ds_dflash.planning.memory import (
     gpu_capacity,
     why_not_decodable,
 )
+from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
 from ds_dflash.planning.payoff import contexts_for, describe_payoff
 from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
 from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
+from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import count_steps, max_harmless_rows_per_step
 from ds_dflash.training.payload import new_payload
 from ds_dflash.training.resolved import ResolvedConfig, Resolver
@@ -63,6 +67,7 @@ def measured_plan(
     target = Target(config.target)
     if device.type == "cpu" and not on_cpu:
         _refuse_large_target(target.facts)
+    config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
     check_run_precisions(config.train.precision, config.target.precision, device)
@@ -76,6 +81,10 @@ def measured_plan(
     costs = timing.measure_costs(
         resolved, timed, stats.sample_layouts, planner.stages, device, compiler
     )
+    passes = []
+    if stats.mix.chains:
+        longest = stats.mix.longest
+        passes = timing.measure_passes(resolved, timed, longest, planner.stages, device, compiler)
     gpus = 0
     if device.type == "cuda":
         gpus = 1 if config.topology.share_gpu else ranks
@@ -90,7 +99,7 @@ def measured_plan(
             config, timed, device, stats.decoded, max_batch, resolved.sampling
         )
         engines = Engines(speed, ranks, gpus)
-    plan = planner.plan(Speeds("measured", costs, engines, gpus))
+    plan = planner.plan(Speeds("measured", costs, engines, gpus), passes)
     name = device_name(device)
     gpu = gpu_of_device(name, capacity)
     payoff = planner.payoff(gpu) if gpu else None
@@ -110,13 +119,16 @@ def estimated_plan(
     """
     target = Target(config.target)
     capacity = int(gpu.gib * GIB)
+    config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = best_effort_stats(config, resolver.data, target, given)
     resolved = resolver.resolve(stats.rows, _DRAFTERS, auto_window=stats.auto_window)
     planner = _Planner(config, resolved, target, stats, ranks, capacity, link_gb_per_s)
-    costs = estimate_costs(
-        resolved, TargetCost(config, target, gpu), stats.sample_layouts, planner.stages, gpu
-    )
+    target_cost = TargetCost(config, target, gpu)
+    costs = estimate_costs(resolved, target_cost, stats.sample_layouts, planner.stages, gpu)
+    passes = []
+    if stats.mix.chains:
+        passes = estimate_passes(resolved, target_cost, stats.mix.longest, planner.stages)
 
     # A target that we cannot decode is taken to be served, on as many GPUs as it needs.
     gpus_per_engine = 1
@@ -127,7 +139,7 @@ def estimated_plan(
     decoding = TargetCost(config, target, gpu.in_parallel(gpus_per_engine))
     speed = decoding.decoding_speed(stats.decoded, math.ceil(stats.decoded.conversations / count))
     engines = Engines(speed, count, count * gpus_per_engine)
-    plan = planner.plan(Speeds("estimated", costs, engines, ranks))
+    plan = planner.plan(Speeds("estimated", costs, engines, ranks), passes)
     payoff = planner.payoff(gpu)
     return {"device": gpu.title, **plan, "calibrated": gpu.calibrated, "payoff": payoff}
 
@@ -152,33 +164,45 @@ class _Planner:
         self._capacity = capacity
         self._link_gb_per_s = link_gb_per_s
         self._resolved = resolved
-        self._memory = TrainingMemory(self._resolved, target.facts)
+        self._memory = TrainingMemory(self._resolved, target, stats.mix)
         self._traffic = link_traffic(self._resolved, link_gb_per_s)
         self.stages = config.topology.target_stages
+        remedy = ""
         if capacity:
-            self.stages = self._memory.stages_needed(capacity, at_least=self.stages)
+            targets = (ranks - 1) // self.stages * self.stages
+            split = (*(self._wanted() or (targets, ranks - targets)), self.stages)
+            self.stages = self._memory.stages_needed(capacity, *split)
+            remedy = self._memory.length_remedy(capacity, *split)
         if self.stages > 1 and ranks <= self.stages:
             raise UserError(
                 f"The target takes {self.stages} stages, and the drafter a rank too: "
-                f"--ranks {ranks} is too few."
+                f"--ranks {ranks} is too few. Use at least {self.stages + 1}.{remedy}"
             )
-        self._stage_bytes = max(self._memory.stages(self.stages))
         self.obstacle = why_not_decodable(config, target, capacity)
         """Why no rank can decode with the target, or None if one can."""
 
-    def plan(self, speeds: Speeds) -> dict[str, Any]:
+    def plan(self, speeds: Speeds, passes: Sequence[PassCost]) -> dict[str, Any]:
         """The keys of ``plan --json``.
+
+        ``speeds`` are for packed rows. ``passes`` has each stage's cost in chains, if any.
 
         The *chosen* split, under the key ``layout``, is the config's if these ranks allow it, and
         else the fastest that fits. The hours of every split are for as many rows as the chosen one
         trains on.
         """
         costs = speeds.training
+        chain_cost = TargetRowCost(self._stats.mix, costs.target_row, passes) if passes else None
+        if chain_cost:
+            costs = replace(costs, target_row=chain_cost.split())
         separate = self._splits(costs)
         colocated = None
+        colocated_costs = costs
         if self.stages == 1 and self._ranks > 1:
             batch = self._resolved.train.rows_per_step
-            colocated = predict(costs, 0, self._ranks, 1, batch, self._traffic)
+            if chain_cost:
+                target_row = chain_cost.colocated(self._ranks, batch)
+                colocated_costs = replace(costs, target_row=target_row)
+            colocated = predict(colocated_costs, 0, self._ranks, 1, batch, self._traffic)
         configured = self._configured([*separate, colocated] if colocated else separate)
         chosen = configured or next(filter(self._fits, separate), separate[0])
         # A batch that the user has given sets the run's length, whatever the split.
@@ -189,7 +213,7 @@ class _Planner:
             config=self._config,
             resolved=self._resolved,
             stats=self._stats,
-            speeds=speeds,
+            speeds=replace(speeds, training=colocated_costs if chosen is colocated else costs),
             split=chosen,
             stages=self.stages,
             steps=steps,
@@ -207,6 +231,7 @@ class _Planner:
             "splits": [self._describe(split, rows, chosen) for split in separate],
             "colocated": self._describe(colocated, rows, chosen) if colocated else None,
             "layout": self._describe(chosen, rows, chosen) | {"configured": bool(configured)},
+            "long": self._describe_long(chosen),
             **phases.describe(),
         }
 
@@ -232,11 +257,31 @@ class _Planner:
         """The split that the config asks for, unless these ranks or this target cannot have it."""
         if self.stages != self._config.topology.target_stages:
             return None
+        wanted = self._wanted()
+        return next((split for split in options if (split.targets, split.drafters) == wanted), None)
+
+    def _wanted(self) -> tuple[int, int] | None:
+        """The config's numbers of targets and drafters, unless these ranks do not allow them."""
         try:
-            wanted = split_ranks(self._config.topology, self._ranks)
+            return split_ranks(self._config.topology, self._ranks)
         except UserError:
             return None
-        return next((split for split in options if (split.targets, split.drafters) == wanted), None)
+
+    def _describe_long(self, chosen: Split) -> dict[str, Any] | None:
+        mix = self._stats.mix
+        if not mix.longest:
+            return None
+        fitting = None
+        if self._capacity:
+            split = (chosen.targets, chosen.drafters, self.stages)
+            limit = self._resolved.settings["data.context_tokens"]
+            fitting = self._memory.longest_fitting(self._capacity, *split, limit)
+        return {
+            "conversations": mix.long_conversations,
+            "longest": mix.longest,
+            "passes_per_row": mix.passes_per_row,
+            "longest_fitting": fitting,
+        }
 
     def _fullest_gpu(self, split: Split) -> int:
         return self._memory.fullest_gpu(split.targets, split.drafters, self.stages)
@@ -249,11 +294,12 @@ class _Planner:
         described = asdict(split)
         if not split.targets and split.drafters > 1:
             described["both_gib"] = self._memory.colocated(split.drafters) / GIB
+        target_bytes = max(self._memory.stages(self.stages, split.targets // self.stages))
         max_batch = max_harmless_rows_per_step(config.recipe, self._stats.rows, config.row_tokens)
         return described | {
             "tokens_per_s": split.rows_per_s * config.row_tokens,
             "hours": rows / split.rows_per_s / 3600,
-            "target_gib": self._stage_bytes / GIB,
+            "target_gib": target_bytes / GIB,
             "drafter_gib": self._memory.drafter(split.drafters) / GIB,
             "fits": self._fits(split),
             # Whether this split needs so large a batch that it trains a weaker drafter.

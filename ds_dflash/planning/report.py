@@ -93,6 +93,8 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
             "Nothing was measured, and no run has had this GPU: "
             "its peaks are taken at an H100's efficiency."
         )
+    if plan["long"]:
+        yield from _on_long_conversations(plan)
     generation = plan["generation"]
     if generation["tokens"] and generation["needs_server"]:
         remedy = "" if config.generate.endpoint else ", whose URL goes in generate.endpoint"
@@ -108,10 +110,28 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
             "so training is for the best split."
         )
     if plan["layout"]["fits"] is False:
-        yield (
-            "That training does not fit the GPU. "
-            "Lower data.anchors_per_row, or the drafter's layers or widths."
-        )
+        remedy = "Lower data.anchors_per_row, or the drafter's layers or widths."
+        long = plan["long"]
+        if long and 0 < long["longest_fitting"] < long["longest"]:
+            remedy = f"Set data.context_tokens={long['longest_fitting']}, or use another split."
+        yield f"That training does not fit the GPU. {remedy}"
+
+
+def _on_long_conversations(plan: Json) -> Iterator[str]:
+    long = plan["long"]
+    about = "" if plan["data"]["counted"] else "about "
+    room = ""
+    if long["longest_fitting"]:
+        room = f" This split has room for {long['longest_fitting']:,}."
+    yield (
+        f"Longer than a row: {about}{plural(long['conversations'], 'conversation')}, of up to "
+        f"{long['longest']:,} tokens.{room} The target makes {long['passes_per_row']:.2f} passes "
+        "for a row; tokens/s counts the drafter's rows."
+    )
+    if plan["basis"] == "measured":
+        yield "Only the first passes of a conversation were timed. Deeper ones are extrapolated."
+    else:
+        yield "No run has calibrated the cost of attention beyond one row."
 
 
 def _show_payoff(payoff: Json | None, device: str) -> None:

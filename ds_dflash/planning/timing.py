@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import count, pairwise
+from itertools import count, cycle, pairwise
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.generation.generator import context_tokens, response_engine
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.planning.data_stats import Corpus, RowLayout
+from ds_dflash.planning.corpus import Corpus, RowLayout
+from ds_dflash.planning.pass_costs import PassCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
 from ds_dflash.target.model import Target
+from ds_dflash.target.past import Chunk
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import Payload, new_payload
 from ds_dflash.training.resolved import ResolvedConfig
@@ -35,6 +37,9 @@ _DECODING_S = 4.0
 _DECODING_STEPS = 32
 """Decoding is timed for at least this many steps, and at least ``_DECODING_S`` seconds."""
 _SINGLE_SEQUENCE_TOKENS = 17
+_TIMED_WALKS = 3
+_TIMED_PASSES = 8
+"""A long conversation is timed for so many passes. Deeper ones are extrapolated."""
 
 
 def durations(workload: Workload, device: torch.device, repeats: int) -> list[float]:
@@ -96,6 +101,59 @@ def measure_costs(
     costs = Costs(max(stage_seconds), row_seconds, _optimizer_seconds(drafter, payload))
     compiler.forget()
     return costs
+
+
+def measure_passes(
+    config: ResolvedConfig,
+    target: Target,
+    longest: int,
+    stages: int,
+    device: torch.device,
+    compiler: Compiler,
+) -> list[PassCost]:
+    """Time the first passes of a long conversation, in the first and the last stage.
+
+    Attention's cost grows in proportion to the depth, so a line through them gives the rest, up to
+    ``longest`` tokens.
+    """
+    tokens = np.random.default_rng(0).integers(config.shape.vocab_size, size=config.row_tokens)
+    row = Row(tokens, np.arange(len(tokens)), np.ones(len(tokens), np.bool_))
+    stage_layers = config.stage_layers(stages)
+    costs = []
+    for stage in {0, stages - 1}:
+        role = TargetRole(config, target, lambda _: row, stage_layers[stage], device, compiler)
+        costs.append(_time_passes(role, row, longest))
+        del role
+        gc.collect()
+    compiler.forget()
+    return costs
+
+
+def _time_passes(role: TargetRole, row: Row, longest: int) -> PassCost:
+    size = len(row.tokens)
+    passes = min(max(-(-longest // size), 2), _TIMED_PASSES)
+    role.stage.reserve_past(passes * size, size)
+    incoming = role.new_stream().normal_() if role.layers.start else None
+    starts = cycle(range(0, passes * size, size))
+
+    def next_pass() -> torch.Tensor:
+        start = next(starts)
+        chunks = [Chunk(start, size, False, passes * size)]
+        positions = start + row.positions
+        return role.stage.run(row.tokens, positions, incoming, role.payload.features, chunks=chunks)
+
+    # The first walk compiles. On a GPU, ``durations`` makes an untimed call before its others.
+    for _ in range(passes - (role.device.type == "cuda")):
+        stream = next_pass()
+    walks = durations(next_pass, role.device, _TIMED_WALKS * passes)
+    times = np.median(np.reshape(walks, (_TIMED_WALKS, passes)), 0)
+    depths = (np.arange(passes) + 0.5) * size
+    slope = max(np.polyfit(depths, times, 1)[0], 0)
+    ends = np.array([0, longest])
+    layers = (times.mean() + slope * (ends - depths.mean())).clip(min=0)
+    teacher = role.payload.teacher
+    head = seconds(lambda: role.stage.predict(stream, *teacher), role.device) if teacher else 0.0
+    return PassCost(ends.tolist(), layers.tolist(), head)
 
 
 def target_row(role: TargetRole) -> Workload:
@@ -201,11 +259,12 @@ def measure_decoding(
     # The steady state would take minutes to reach, so the batch starts as far along as it would
     # then be. In that state, a length is the more likely the longer it is.
     free_tokens = engine.cache_tokens
+    longest = min(prompt_tokens + max(lengths), context)
     batch = 0
     for length in rng.choices(lengths, lengths, k=min(engine.batch_size, max_batch)):
         free_tokens -= submit(length, rng.random() * length) + PAGE
         batch += 1
-        if free_tokens < context:
+        if free_tokens < longest:
             break
     # The first two calls only prefill the batch and warm up.
     tokens_per_s(0, 1)

@@ -30,7 +30,7 @@ _LESS_MEMORY = {
     "drafter": "lower data.anchors_per_row, data.row_tokens or drafter.num_layers, "
     "or raise topology.drafter_ranks",
     "target": "lower data.row_tokens or topology.rows_ahead, raise topology.target_stages, "
-    "or set target.precision=fp8",
+    "set target.precision=fp8, or cut long conversations with data.context_tokens",
 }
 _SHARED_FOLDER_TIMEOUT_S = 5
 

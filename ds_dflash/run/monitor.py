@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from typing import NamedTuple
 
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.topology import Topology
@@ -16,11 +17,22 @@ _HINT_MIN_WAIT = 0.5
 """Another split of the ranks is suggested only if a role waits more than this share of its time."""
 _HINT_MIN_SPEEDUP = 1.1
 _HINT_AFTER_REPORTS = 3
+_HINT_AFTER_ROWS_WITH_CHAINS = 512
+"""One long prompt keeps the drafters waiting, so fewer rows say little about the data."""
 _ON_PROGRESS_BAR = {
     "train/loss": "loss {:.3f}",
     "train/accepted_length": "accepted {:.2f}",
     "perf/tokens_per_s": "{:,.0f} tokens/s",
 }
+
+
+class Interval(NamedTuple):
+    """The time between two reports, with the share of it in which each role was idle."""
+
+    seconds: float
+    rows: int
+    target_wait: float
+    drafter_wait: float
 
 
 class Monitor:
@@ -52,6 +64,8 @@ class Monitor:
         self._waits: dict[int, float] = {}
         """By rank, the share of its time in which it was idle."""
         self._reports = 0
+        self._intervals: list[Interval] = []
+        """Those that the next advice on the split will rest on."""
         self._has_hinted = False
         self._in_mlflow_outage = False
 
@@ -81,11 +95,12 @@ class Monitor:
     def _report_training(self, step: int, metrics: dict[str, float]) -> None:
         train = self._config.train
         now = time.perf_counter()
-        rows_per_s = (step - self._last_step) * train.rows_per_step / (now - self._last_time)
+        seconds = now - self._last_time
+        rows = (step - self._last_step) * train.rows_per_step
         self._last_step = step
         self._last_time = now
         self._reports += 1
-        speed = {"perf/tokens_per_s": rows_per_s * self._config.row_tokens}
+        speed = {"perf/tokens_per_s": rows / seconds * self._config.row_tokens}
         metrics = metrics | speed | self._role_metrics()
         self._tracking.log(step, metrics)
         on_bar = [
@@ -94,13 +109,22 @@ class Monitor:
         self._terminal.progress("step", step, train.max_steps, on_bar)
         if self._has_hinted or self._reports < _HINT_AFTER_REPORTS or step == train.max_steps:
             return
+        waits = (metrics["perf/target_wait_fraction"], metrics["perf/drafter_wait_fraction"])
+        self._advise(Interval(seconds, rows, *waits))
+
+    def _advise(self, latest: Interval) -> None:
+        self._intervals.append(latest)
+        seconds, rows, target_waits, drafter_waits = zip(*self._intervals, strict=True)
+        if self._topology.has_chains and sum(rows) < _HINT_AFTER_ROWS_WITH_CHAINS:
+            return
+        self._intervals.clear()
         hint = split_hint(
             self._config,
             self._topology,
             self._rows,
-            rows_per_s,
-            metrics["perf/target_wait_fraction"],
-            metrics["perf/drafter_wait_fraction"],
+            sum(rows) / sum(seconds),
+            statistics.fmean(target_waits, seconds),
+            statistics.fmean(drafter_waits, seconds),
         )
         if hint:
             self._has_hinted = True

@@ -14,6 +14,7 @@ from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.device import check_run_precisions
+from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.job import check_responses
@@ -67,11 +68,7 @@ def preflight(
         copies = max(Counter(hosts).values()) if config.topology.share_gpu else 1
         DecodingMemory.of(config, run.target).check_fits(min(gpu_bytes), copies)
     if gpu_bytes:
-        smallest = min(gpu_bytes[rank] for rank in run.topology.targets)
-        memory = TrainingMemory(resolved, run.target.facts)
-        if config.topology.colocate:
-            memory.check_colocated_fits(smallest, drafters)
-        memory.check_stages_fit(smallest, config.topology.target_stages)
+        _check_training_fits(run, min(gpu_bytes[rank] for rank in run.topology.targets))
     if resolved.init_from is not None:
         # Reading the tensors is the check. A file's header would show neither NaN nor a reduced
         # draft vocabulary.
@@ -84,6 +81,20 @@ def preflight(
     # ``checkpoint_settings`` downloads the target, and is needed only to compare with a checkpoint.
     settings = run.checkpoint_settings if checkpoints.steps() else {}
     return Preflight(run, *checkpoints.find_resume_point(settings))
+
+
+def _check_training_fits(run: Run, capacity: int) -> None:
+    topology = run.config.topology
+    targets, drafters = split_ranks(topology, len(run.topology.hosts))
+    mix = run.stats.mix
+    memory = TrainingMemory(run.resolved, run.target, mix)
+    if mix.sure_longest < mix.longest:
+        # A long response that may never be written is no reason to refuse.
+        memory = memory.with_longest(mix.sure_longest)
+    # A lone rank that is too small fails in its first step, but a long conversation may come late.
+    if topology.colocate or (not targets and mix.sure_longest):
+        memory.check_colocated_fits(capacity, drafters)
+    memory.check_stages_fit(capacity, targets, drafters, topology.target_stages)
 
 
 def check_outputs(config: RunConfig, uses_mlflow: bool = True) -> None:

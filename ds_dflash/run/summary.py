@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.device import pick_device
-from ds_dflash.distributed.topology import Topology
+from ds_dflash.distributed.topology import Topology, split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
@@ -45,6 +45,8 @@ def check_and_describe(config: RunConfig, ranks: int, gpu_gib: float | None) -> 
     lines = summarise(checked.run, ["this host"] * ranks)
     lines += _resume_lines(checked)
     lines += _phase_lines(checked.run, capacity)
+    if capacity and config.unanswered:
+        lines += _room_lines(checked.run, capacity)
     try:
         check_machine(config, pick_device())
     except UserError as refusal:
@@ -65,7 +67,7 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
     turns = run.topology.turns(run.config.warmup.order)
     return [
         ("target", f"{target}, layers {layers} of {facts.num_layers}"),
-        ("drafter", _drafter(run.resolved)),
+        ("drafter", _drafter(run)),
         *_data_lines(run),
         ("sampling", run.served.describe()),
         ("loss", _loss(run.resolved)),
@@ -78,21 +80,25 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
     ]
 
 
-def _drafter(config: ResolvedConfig) -> str:
+def _drafter(run: Run) -> str:
+    config = run.resolved
     shape = config.shape
+    is_provisional = not run.stats.counted and run.stats.auto_window is not None
     text = (
         f"{shape.variant}, {count_parameters(shape) / 1e6:,.1f}M parameters, "
         f"{plural(shape.num_layers, 'layer')}, block {shape.block_size}, "
-        f"{_window(shape)}, reads layers {list(shape.target_layer_ids)}, "
+        f"{_window(shape, is_provisional)}, reads layers {list(shape.target_layer_ids)}, "
         f"mask token {shape.mask_token_id}"
     )
     return f"{text}, starts from {config.init_from}" if config.init_from else text
 
 
-def _window(shape: DrafterShape) -> str:
+def _window(shape: DrafterShape, is_provisional: bool) -> str:
     if not shape.sliding_layers:
         return "no window"
     window = f"window {shape.sliding_window:,}"
+    if is_provisional:
+        window = f"a window that the responses will decide (perhaps {shape.sliding_window:,})"
     if len(shape.sliding_layers) == shape.num_layers:
         return window
     return f"{window} in layers {list(shape.sliding_layers)}"
@@ -113,6 +119,13 @@ def _data_lines(run: Run) -> Lines:
         f"({train.epochs:.3g} epochs), {train.optimizer} at {train.lr:g}, {train.precision}"
     )
     lines = [("data", data)]
+    mix = stats.mix
+    if mix.longest:
+        long = (
+            f"{about}{plural(mix.long_conversations, 'conversation')} in several rows, the longest "
+            f"of {about}{mix.longest:,} tokens; {mix.passes_per_row:.2f} target passes a row"
+        )
+        lines.append(("long", long))
     lines += [("read", source) for source in stats.sources]
     lines.append(("training", training))
     if not stats.counted:
@@ -143,15 +156,33 @@ def _split(topology: Topology) -> str:
 
 
 def _memory(run: Run) -> str:
-    memory = TrainingMemory(run.resolved, run.target.facts)
+    memory = TrainingMemory(run.resolved, run.target, run.stats.mix)
     drafters = len(run.topology.drafters)
     if run.topology.colocated:
         together = memory.colocated(drafters) / GIB
         return f"about {together:.1f} GiB for a target and a drafter together"
-    stages = memory.stages(run.config.topology.target_stages)
+    stages = memory.stages(run.config.topology.target_stages, len(run.topology.pipelines))
     sizes = ", ".join(f"{size / GIB:.1f}" for size in stages)
     target = "a target's stages" if len(stages) > 1 else "a target"
     return f"about {sizes} GiB for {target}, {memory.drafter(drafters) / GIB:.1f} for a drafter"
+
+
+def _room_lines(run: Run, capacity: int) -> Lines:
+    """How long the conversations may get, for a run whose responses are yet to be written."""
+    topology = run.config.topology
+    targets, drafters = split_ranks(topology, len(run.topology.hosts))
+    limit = run.resolved.settings["data.context_tokens"]
+    memory = TrainingMemory(run.resolved, run.target, run.stats.mix)
+    tokens = memory.longest_fitting(capacity, targets, drafters, topology.target_stages, limit)
+    if not tokens:
+        return []
+    text = f"training holds conversations of up to {tokens:,} tokens"
+    if tokens < limit:
+        text += (
+            ". A longer one stops the job once the responses are written; "
+            f"data.context_tokens={tokens} prevents that"
+        )
+    return [("room", text)]
 
 
 def _host_lines(topology: Topology, host_names: Sequence[str]) -> Lines:

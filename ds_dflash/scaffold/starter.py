@@ -6,7 +6,8 @@ No weights are loaded.
 import math
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,17 +33,16 @@ _HEADING = """\
 # A ds_dflash run {}. Relative paths start from the folder in which you run the commands.
 # `python -m ds_dflash.config.reference` describes every key.
 """
-_ROW_TOKENS_MULTIPLE = 128
-_MIN_ROW_TOKENS = 256
 
 # The sizes of a trial run on a CPU.
-_USUAL_NEW_TOKENS = 2048
-"""Rows are sized for a response of this length, since few come near the default limit."""
+_CPU_ROW_TOKENS = 256
+_CPU_CONTEXT_TOKENS = 4096
+"""Longer conversations are cut here, or at the first doubling that keeps most answers."""
 _CPU_NEW_TOKENS = 64
 _CPU_MIN_STEPS = 10
 _CPU_MAX_STEPS = 100
-_CPU_TRAINED_TOKENS = _CPU_MAX_STEPS * 1024
-"""Longer rows get fewer steps, so that the run takes no longer than with rows of 1,024 tokens."""
+_CPU_TARGET_TOKENS = _CPU_MAX_STEPS * 1024
+"""If a row takes the target more than 1,024 tokens, the run gets fewer steps and no more time."""
 _CPU_MIN_ANCHORS = 32
 _CPU_MAX_ANCHORS = 128
 _CPU_TOKENS_PER_ANCHOR = 16
@@ -87,18 +87,24 @@ def write_starter(
         target.require_decodable()
     notes = check_template_args(target.tokenizer, asked.data)
 
-    suggestions = list(_suggest(asked, target, data, out, on_cpu))
-    config = validate_config(_with_suggestions(given, suggestions), overrides)
+    suggestions = list(_suggest(asked, target, out, on_cpu))
+
+    def configured(*more: Suggestion) -> RunConfig:
+        return validate_config(_with_suggestions(given, [*suggestions, *more]), overrides)
+
     # This refuses overrides that give a drafter which does not fit the target.
-    checked_shape(config, facts)
-    amount = data.check(config)
+    checked_shape(configured(), facts)
+    if on_cpu:
+        suggestions += _bound_cpu_time(configured, data)
+    config = configured()
+    amount, data_notes = data.check(config)
     _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
     if on_cpu and sum(facts.layer_parameters) > _CPU_MAX_PARAMETERS:
         notes.append(
             "A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu."
         )
-    for note in dict.fromkeys(data.notes + notes):
+    for note in dict.fromkeys(data.notes + data_notes + notes):
         show(f"warning: {note}")
     machine = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
     show(f"Wrote {out}, for {amount} and {machine}. Read it, then plan and train:")
@@ -125,10 +131,8 @@ def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
 # Choosing the settings
 
 
-def _suggest(
-    asked: RunConfig, target: Target, data: InputData, out: Path, on_cpu: bool
-) -> Iterator[Suggestion]:
-    """Yield all suggestions.
+def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Iterator[Suggestion]:
+    """Yield the suggestions that do not depend on the data.
 
     ``asked`` is the config of the user's flags and overrides alone. The overrides are applied again
     after the suggestions, and so win over them.
@@ -141,21 +145,9 @@ def _suggest(
     yield Suggestion(
         "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
     )
-    response_tokens = asked.generate.max_new_tokens
-    if "max_new_tokens" not in asked.generate.model_fields_set:
-        response_tokens = _CPU_NEW_TOKENS if on_cpu else _USUAL_NEW_TOKENS
-    needed = data.row_tokens_needed(response_tokens)
-    rounded_up = math.ceil(needed / _ROW_TOKENS_MULTIPLE) * _ROW_TOKENS_MULTIPLE
-    row_tokens = max(rounded_up, _MIN_ROW_TOKENS)
-    if on_cpu or needed > asked.data.row_tokens:
-        comment = f"holds a long conversation of yours (about {needed:,} tokens)"
-        yield Suggestion("data.row_tokens", row_tokens, comment)
-    if "row_tokens" in asked.data.model_fields_set:
-        row_tokens = asked.data.row_tokens
-
     yield from _suggest_drafter(asked.drafter.init_from, target.facts.num_layers, on_cpu)
     if on_cpu:
-        yield from _suggest_for_cpu(asked, row_tokens)
+        yield from _suggest_for_cpu(asked)
     else:
         yield from _suggest_for_gpus(asked)
     yield _suggest_temperature(served_sampling(asked, target))
@@ -185,11 +177,14 @@ def _suggest_drafter(
         )
 
 
-def _suggest_for_cpu(asked: RunConfig, row_tokens: int) -> Iterator[Suggestion]:
-    if asked.train.epochs is None:
-        steps = min(max(_CPU_TRAINED_TOKENS // row_tokens, _CPU_MIN_STEPS), _CPU_MAX_STEPS)
-        comment = "a first try; more steps and prompts give a better drafter"
-        yield Suggestion("train.max_steps", steps, comment)
+def _suggest_for_cpu(asked: RunConfig) -> Iterator[Suggestion]:
+    row_tokens = asked.data.row_tokens
+    # With a window of the user's, or none, a small row might cut conversations.
+    has_auto_window = asked.drafter.sliding_window == "auto" and not asked.drafter.sliding_layers
+    if has_auto_window and "row_tokens" not in asked.data.model_fields_set:
+        row_tokens = _CPU_ROW_TOKENS
+        comment = "small rows make quick steps; a longer conversation takes several"
+        yield Suggestion("data.row_tokens", row_tokens, comment)
     anchors = min(max(row_tokens // _CPU_TOKENS_PER_ANCHOR, _CPU_MIN_ANCHORS), _CPU_MAX_ANCHORS)
     yield Suggestion(
         "data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time"
@@ -210,6 +205,28 @@ def _suggest_for_cpu(asked: RunConfig, row_tokens: int) -> Iterator[Suggestion]:
         "generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short"
     )
     yield Suggestion("generate.batch_size", 64, "responses at a time; lower it if memory runs out")
+
+
+def _bound_cpu_time(configured: Callable[..., RunConfig], data: InputData) -> list[Suggestion]:
+    """The limits that keep a trial short. ``configured`` gives the config with more suggestions."""
+    config = configured()
+    mix = data.stats(config).mix
+    suggestions: list[Suggestion] = []
+    tokens = _CPU_CONTEXT_TOKENS
+    while config.data.context_tokens is None and tokens < mix.sure_longest and not suggestions:
+        comment = f"a CPU is slow further in; without this line, up to {mix.longest:,} are trained"
+        cut = Suggestion("data.context_tokens", tokens, comment)
+        # The uncut data has passed, so a refusal means that this cut loses too many answers.
+        with suppress(UserError):
+            mix = data.stats(configured(cut)).mix
+            suggestions.append(cut)
+        tokens *= 2
+    if config.train.epochs is None:
+        steps = int(_CPU_TARGET_TOKENS / (config.data.row_tokens * mix.passes_per_row))
+        steps = min(max(steps, _CPU_MIN_STEPS), _CPU_MAX_STEPS)
+        comment = "a first try; more steps and prompts give a better drafter"
+        suggestions.append(Suggestion("train.max_steps", steps, comment))
+    return suggestions
 
 
 def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:

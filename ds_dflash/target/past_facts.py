@@ -1,8 +1,10 @@
 """What can be told without weights about a stage's past: whether it can be kept, and its size."""
 
+import inspect
 from typing import Any
 
 import torch
+from transformers import MODEL_MAPPING
 
 from ds_dflash.target.architecture import RECURRENT_LAYER, layer_list, layer_types
 from ds_dflash.target.location import target_error
@@ -29,24 +31,55 @@ def past_bytes(
     """Estimate the memory of the past that ``layers`` keep, for ``tokens`` positions.
 
     Sliding and recurrent layers keep one state for the current position, and one for each of the
-    ``branch_points`` that are open at once. A window counts only if the config lists its layers.
+    ``branch_points`` that are open at once.
     """
     text_config = hf_config.get_text_config()
     kinds = layer_types(text_config)
+    windows = layer_windows(hf_config)
     states = 1 + branch_points
     total = 0
     for index in layers:
-        config = text_config
-        if getattr(text_config, "is_heterogeneous", False):
-            config = text_config.per_layer_config[index]
-        window = getattr(config, "sliding_window", None) or tokens
+        config = _layer_config(text_config, index)
+        window = windows[index]
         if kinds[index] == RECURRENT_LAYER:
             total += states * _recurrent_bytes(config, dtype)
-        elif kinds[index] == "sliding_attention" and window < tokens:
-            total += states * window * _kv_width(config) * dtype.itemsize
         else:
-            total += tokens * _kv_width(config) * dtype.itemsize
+            kept = states * window if window and window < tokens else tokens
+            total += kept * _kv_copies(config, kinds[index]) * _kv_width(config) * dtype.itemsize
     return total
+
+
+def layer_windows(hf_config: Any) -> list[int | None]:
+    """The sliding window of each layer, or None for one without."""
+    text_config = hf_config.get_text_config()
+    # Mistral and its like list no layer types, and have the window in every layer. Other configs
+    # give a window that the model's code never reads.
+    all_slide = not getattr(text_config, "layer_types", None) and _makes_sliding_masks(text_config)
+    windows = []
+    for index, kind in enumerate(layer_types(text_config)):
+        window = getattr(_layer_config(text_config, index), "sliding_window", None)
+        windows.append(window if all_slide or kind == "sliding_attention" else None)
+    return windows
+
+
+def _makes_sliding_masks(text_config: Any) -> bool:
+    model_class = MODEL_MAPPING.get(type(text_config), None)
+    return hasattr(inspect.getmodule(model_class), "create_sliding_window_causal_mask")
+
+
+def _layer_config(text_config: Any, index: int) -> Any:
+    if getattr(text_config, "is_heterogeneous", False):
+        return text_config.per_layer_config[index]
+    return text_config
+
+
+def _kv_copies(config: Any, kind: str) -> int:
+    """How many times its config's keys and values a layer hands to attention."""
+    if config.model_type == "jetmoe":
+        return config.num_experts_per_tok  # once for each expert
+    attends_twice = config.model_type == "diffllama"
+    doubles_heads = config.model_type == "mimo_v2_flash" and kind == "sliding_attention"
+    return 2 if attends_twice or doubles_heads else 1
 
 
 def _kv_width(config: Any) -> int:

@@ -16,7 +16,7 @@ EIGHT = [0] * 8
 
 
 def memory_of(run):
-    return TrainingMemory(run.resolved, run.target.facts)
+    return TrainingMemory(run.resolved, run.target, run.stats.mix)
 
 
 def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
@@ -147,7 +147,9 @@ def test_plan_answers_for_a_70b_config_alone_and_never_loads_it_unasked(tmp_path
         ("--gpu tpu", "--gpu must be one of a100,"),
         ("--gpu a100 train.precision=fp8", "has no FP8 units"),
         ("--gpu h100 --conversations 0", "--conversations must be a whole number"),
-        ("--gpu h100 --prompt-tokens 128", "--prompt-tokens leaves no room"),
+        ("--gpu h100 --prompt-tokens 1024", "1024 leaves no room for a response in the target's context (1,024"),
+        ("--gpu h100 --prompt-tokens 300 data.context_tokens=300", "data.context_tokens (300 tokens). Raise"),
+        ("--gpu h100 --prompt-tokens 128 drafter.sliding_window=null", "data.row_tokens (128 tokens). Raise"),
         ("--gpu h100 --on-cpu", "Give one of them"),
     ],
 )

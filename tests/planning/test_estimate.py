@@ -12,8 +12,9 @@ from transformers import AutoConfig
 from ds_dflash.config.arguments import GivenSizes
 from ds_dflash.config.load import validate_config
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs
-from ds_dflash.planning.data_stats import Corpus, expected_stats
+from ds_dflash.planning.data_stats import expected_stats
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.planning.plan import estimated_plan
 from ds_dflash.planning.throughput import DecodingSpeed, predict

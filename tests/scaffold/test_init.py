@@ -87,11 +87,12 @@ def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
     assert "DS_ACCELERATOR=cpu deepspeed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 500, 640), ("gpu", 3000, 5120)])
-def test_rows_grow_to_hold_long_prompts(hardware, letters, tokens):
+@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 500, 256), ("gpu", 5000, 4096)])
+def test_long_prompts_are_accepted_without_larger_rows(hardware, letters, tokens):
     edit_config(max_position_embeddings=8192)
     write_prompts("prompts.jsonl", "a" * letters)
-    assert load_config(ds_dflash.init("model", "prompts.jsonl", hardware=hardware)).data.row_tokens == tokens
+    config = load_config(ds_dflash.init("model", "prompts.jsonl", hardware=hardware))
+    assert (config.data.row_tokens, config.data.context_tokens) == (tokens, None)
 
 
 @pytest.mark.parametrize("name", ["a: b #c", "x\nseed: 7\n", "*{[é😀]}, 'y\" &", "0100", "null", "-\x1b\x85\u2028 "])
@@ -121,7 +122,7 @@ def test_overrides_end_up_in_the_file_without_the_reasons_for_other_values():
     assert init(*overrides[:3], "--out=configs/run.yaml", *overrides[3:], "deepspeed=zero.json") == 0
     config, text = load_config(path := Path("configs/run.yaml")), path.read_text()
     assert config == load_config(path, overrides) and config.deepspeed.samefile("zero.json")
-    assert (config.train.max_steps, config.data.row_tokens) == (None, 384)
+    assert (config.train.max_steps, config.data.row_tokens) == (None, 256)
     assert "  block_size: 4\n" in text and "# temperature" not in text
     assert path.stat().st_mode & 0o077 == 0
 
@@ -132,37 +133,48 @@ def test_a_warm_start_keeps_its_own_variant_and_sizes():
     assert load_config("run.yaml").drafter.model_dump(exclude_unset=True) == {"variant": "dspark", "init_from": "first"}
 
 
-@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
-def test_rows_hold_the_longest_request_of_a_log_though_it_is_one_of_many_and_the_last(hardware):
+@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 300, 256), ("gpu", 500, 4096)])
+def test_a_long_log_is_prepared_whole_and_check_finds_it_cached(hardware, letters, tokens):
     edit_config(max_position_embeddings=8192)
-    chats = [*(user_chat(number, 1) for number in range(1, 600)), user_chat(0, 5, 500)]
-    write_records("log.jsonl", as_requests(chats))
-    assert cli.main(["init", "--model=model", "--train=log.jsonl", f"--for={hardware}"]) == 0
+    write_records(
+        "log.jsonl", as_requests([*(user_chat(number, 1) for number in range(1, 9)), user_chat(0, 5, letters)])
+    )
+    assert cli.main(["init", "--model=model", "--train=log.jsonl", f"--for={hardware}", "data.cache_dir=cache"]) == 0
     config = load_config("run.yaml")
-    assert (config.data.train, config.data.prompts, config.data.row_tokens) == ("log.jsonl", None, 5248)
+    assert (config.data.train, config.data.prompts, config.data.row_tokens) == ("log.jsonl", None, tokens)
+    entries = set(Path("cache/data").iterdir())
     stats = ds_dflash.prepare(config).stats
-    assert (stats.skipped, stats.truncated) == (0, 0)
+    assert (stats.skipped, stats.truncated, stats.long_conversations) == (0, 0, 1)
+    assert set(Path("cache/data").iterdir()) == entries
 
 
-@pytest.mark.parametrize(("letters", "steps", "anchors"), [(10, 100, 32), (1990, 25, 128)])
-def test_a_cpu_takes_fewer_steps_of_long_rows_and_learns_more_from_each(letters, steps, anchors):
+@pytest.mark.parametrize(("prompt", "answer", "steps"), [(10, 10, 100), (10, 3000, 100), (3000, 10, 33)])
+def test_a_cpu_takes_fewer_steps_if_a_row_needs_many_passes(prompt, answer, steps):
     edit_config(max_position_embeddings=8192)
-    write_records("log.jsonl", as_requests([user_chat(0, 1, letters)]))
-    config = load_config(ds_dflash.init("model", train="log.jsonl"))
-    assert (config.train.max_steps, config.data.anchors_per_row) == (steps, anchors)
+    write_records("chats.jsonl", [{"prompt": "q" * prompt, "response": "a" * answer}])
+    assert load_config(ds_dflash.init("model", train="chats.jsonl")).train.max_steps == steps
 
 
-def test_rows_hold_an_earlier_answers_reasoning_that_later_prompts_drop():
-    chat = user_chat(0, 3)
-    chat[1]["reasoning_content"] = "hm " * 200
-    write_records("chats.jsonl", [{"messages": chat}])
-    assert load_config(ds_dflash.init("model", train="chats.jsonl")).data.row_tokens == 768
+@pytest.mark.parametrize(("usual", "context"), [(10, 4096), (5000, 8192)])
+def test_a_cpu_cuts_very_long_conversations_visibly_but_keeps_most_answers(capsys, usual, context):
+    edit_config(max_position_embeddings=32768)
+    records = [{"prompt": f"{number}".ljust(usual, "q"), "response": "Yes."} for number in range(12)]
+    write_records("chats.jsonl", [*records, {"prompt": "Go on.", "response": "a" * 20000}])
+    assert load_config(ds_dflash.init("model", train="chats.jsonl")).data.context_tokens == context
+    assert "without this line, up to 20," in Path("run.yaml").read_text()
+    assert "Cut 1 of 13 conversations" in capsys.readouterr().out
 
 
-def test_rows_grow_no_further_than_the_targets_context(capsys):
+def test_a_cpu_keeps_the_usual_row_for_a_drafter_without_a_window():
+    assert init("drafter.sliding_window=null") == 0
+    config = load_config("run.yaml")
+    assert (config.data.row_tokens, config.train.max_steps, config.data.anchors_per_row) == (4096, 25, 128)
+
+
+def test_a_conversation_beyond_the_targets_context_is_named(capsys):
     write_records("log.jsonl", as_requests([user_chat(0, 3, 200)]))
-    assert load_config(ds_dflash.init("model", train="log.jsonl")).data.row_tokens == 1024
-    assert "may not fit the target's context of 1,024" in capsys.readouterr().out
+    assert load_config(ds_dflash.init("model", train="log.jsonl")).data.context_tokens is None
+    assert "line 3" in capsys.readouterr().out
 
 
 def test_the_cpu_config_goes_from_an_agents_log_to_a_proof(tiny_target, store):
@@ -178,21 +190,14 @@ def test_prompts_and_a_log_may_both_be_given(tiny_target):
     write_records("log.jsonl", as_requests([user_chat(0, 3, 100)]))
     assert init("--train=log.jsonl", model=tiny_target()) == 0
     config = load_config("run.yaml")
-    assert (config.data.prompts, config.data.train, config.data.row_tokens) == ("prompts.jsonl", "log.jsonl", 768)
+    assert (config.data.prompts, config.data.train, config.data.row_tokens) == ("prompts.jsonl", "log.jsonl", 256)
     assert "are valid" in ds_dflash.check(config)
 
 
-def test_rows_allow_for_a_response_to_every_turn_of_the_last_prompts():
-    chats = [*(user_chat(number, 1) for number in range(300)), user_chat(0, 8)]
-    write_records("prompts.jsonl", ({"messages": chat} for chat in chats))
-    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 768
-
-
-def test_one_huge_prompt_does_not_set_the_size_of_all_rows(capsys):
+def test_a_cpu_notices_one_huge_prompt_among_more_than_are_sampled():
     edit_config(max_position_embeddings=32768)
-    write_prompts("prompts.jsonl", *["short"] * 99, "a" * 20000)
-    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.row_tokens == 4096
-    assert "would be cut or skipped" in capsys.readouterr().out
+    write_prompts("prompts.jsonl", *["short"] * 3000, "a" * 20000)
+    assert load_config(ds_dflash.init("model", "prompts.jsonl")).data.context_tokens == 4096
 
 
 @pytest.mark.parametrize(
@@ -236,7 +241,7 @@ def test_no_file_is_overwritten(capsys):
         (lambda: edit_config(is_causal=False), [], "not supported: it attends in both directions"),
         (lambda: Path("model/chat_template.jinja").unlink(), [], "has no chat template"),
         (lambda: Path("model/chat_template.jinja").write_text("{{ raise_exception('No') }}"), [], "rejects it: No"),
-        (lambda: None, ["data.row_tokens=12"], r"no room for a response in data.row_tokens"),
+        (lambda: None, ["data.context_tokens=12"], r"no room for a response in data.context_tokens \(12"),
         (lambda: None, ["drafter.target_layer_ids=[9]"], "from 0 to 4"),
         (lambda: None, ["train.lrr=1"], "did you mean train.lr"),
         (lambda: None, ["data.prompts=null", "data.train=x"], "may not remove it"),

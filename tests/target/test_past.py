@@ -34,13 +34,19 @@ MINIATURES = {
         {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": REACH},
     ),
 }
+UNUSUAL_PASTS = {
+    "heads for each expert": ("jetmoe", {}),
+    "more heads in windows": ("mimo_v2_flash", {"sliding_window": 16}),
+    "unlisted windows": ("mistral", {"sliding_window": 16}),
+    "a window that is never read": ("llama", {"sliding_window": 16}),
+}
 
 
 @pytest.fixture
 def folder(request, tiny_target, tmp_path):
     if request.param in tiny.FAMILIES:
         return tiny_target(request.param)
-    model_type, changes = MINIATURES[request.param]
+    model_type, changes = (MINIATURES | UNUSUAL_PASTS)[request.param]
     save_tiny(tmp_path, model_type, **changes)
     return tmp_path
 
@@ -72,7 +78,9 @@ def test_random_trees_in_two_stages_give_what_transformers_gives_for_each_branch
 
 def run_chunks(stage, *chunks):
     positions = np.concatenate([start + np.arange(length) for start, length, *_ in chunks])
-    return stage.run(positions + 3, positions, None, torch.empty(3, len(positions), 32), chunks=chunks)
+    return stage.run(
+        positions + 3, positions, None, torch.empty(3, len(positions), stage._config.hidden_size), chunks=chunks
+    )
 
 
 @pytest.mark.parametrize("folder", ["qwen3_5", "gemma2"], indirect=True)
@@ -110,7 +118,9 @@ def kept_bytes(stage):
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
-@pytest.mark.parametrize("folder", ["qwen3", "qwen3_5", "gemma2"], indirect=True)
+@pytest.mark.parametrize(
+    "folder", ["qwen3", "qwen3_5", "gemma2", "two attentions in a layer", *UNUSUAL_PASTS], indirect=True
+)
 def test_the_past_has_the_size_that_is_planned_at_any_depth(folder):
     stage = stage_of(folder)
     sizes = set()
