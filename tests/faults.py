@@ -99,7 +99,7 @@ def _at(victim, point, action, args, rank):
             return given[1].index == point.row
         if point.row is not None:
             # The warm-up and the check of the data run the target too.
-            return given[1] == point.row and not _inside({"warm_up", "greedy_agreement"})
+            return given[1].item == point.row and not _inside({"warm_up", "greedy_agreement"})
         if point.steps_done is not None:
             return trainer().steps_done == point.steps_done and not _inside({"warm_up", "_evaluate_row"})
         return True

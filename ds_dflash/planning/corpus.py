@@ -14,13 +14,11 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.packing import pack
 from ds_dflash.data.rows.pieces import ChainLayout
-from ds_dflash.data.rows.window import WindowRule, auto_windows
+from ds_dflash.data.rows.window import FILLING_SHARE, WindowRule, auto_windows
 from ds_dflash.planning.row_mix import RowMix
 
 _LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
 """Equally likely multiples of a median length: log-normal, as in the benchmark of generation."""
-_FILLING_SHARE = 0.1
-"""As in ``WindowRule.choose``, which decides once the rows exist."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ def expected_window(corpora: Sequence[Corpus], data: DataConfig, rule: WindowRul
         replies = np.array([reply for segment in segments for reply in segment.replies])
         anchors = (replies[:, 1:] - 1 - np.maximum(replies[:, :1], depths)).clip(min=0).sum(0)
         deeper += anchors * corpus.conversations * corpus.repeats / len(segments)
-    return int(windows[deeper[1:] >= _FILLING_SHARE * deeper[0]].max(initial=windows[0]))
+    return int(windows[deeper[1:] >= FILLING_SHARE * deeper[0]].max(initial=windows[0]))
 
 
 def expected_mix(corpus: Corpus, data: DataConfig, window: int, block_size: int) -> RowMix:

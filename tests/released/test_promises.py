@@ -78,7 +78,7 @@ def test_a_released_config_passes_check(home, name):
 
 @pytest.mark.parametrize("variant", PROMISES["variants"])
 def test_a_seeded_run_writes_what_it_wrote_then(home, variant):
-    settings = "recipe=paper", "proof.max_prompts=0", *PROMISES["variants"][variant]
+    settings = "recipe=paper", "proof.max_prompts=0", "drafter.sliding_window=null", *PROMISES["variants"][variant]
     folder = Job(Path("run.yaml"), home / "out", 1, settings).start().wait().folder
     then = home / "exports" / variant
     assert distance(weights(folder / "drafter"), weights(then)) < ROUNDING

@@ -159,9 +159,9 @@ def test_out_of_memory_names_the_keys_of_the_role(fail, hook, key):
 def poison(rows, rank):
     real = TargetRole.compute
 
-    def compute(self, item, incoming, payload, *more):
-        stream = real(self, item, incoming, payload, *more)
-        if not item.held_out and item.number in rows:
+    def compute(self, task, incoming, payload, *more):
+        stream = real(self, task, incoming, payload, *more)
+        if not task.item.held_out and task.item.number in rows:
             payload.features[0].view(-1)[0] = torch.nan
         return stream
 

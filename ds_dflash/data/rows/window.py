@@ -17,7 +17,7 @@ from ds_dflash.data.rows.store import Rows
 
 LARGEST_WINDOW = 1024
 """The pieces of a long conversation overlap by the window, and this is a quarter of a usual row."""
-_FILLING_SHARE = 0.1
+FILLING_SHARE = 0.1
 """A window is filled if this share of the anchors have as many tokens before them."""
 _SAMPLE_ROWS = 256
 
@@ -41,7 +41,7 @@ class WindowRule:
             return None
         windows = np.array(auto_windows(self.block_size, stored.row_tokens if has_chains else None))
         deeper = _anchors_from(np.append(0, windows), stored, chains)
-        return int(windows[deeper[1:] >= _FILLING_SHARE * deeper[0]].max(initial=windows[0]))
+        return int(windows[deeper[1:] >= FILLING_SHARE * deeper[0]].max(initial=windows[0]))
 
 
 def auto_windows(block_size: int, row_tokens: int | None = None) -> list[int]:
