@@ -58,7 +58,7 @@ def random_walk(seed: int, lengths: tuple[int, ...], row_tokens: int, leaves: in
     """A conversation of each length. Those longer than a row have ``leaves`` branches of that length."""
     rng = np.random.default_rng(seed)
     branches: list[NDArray[np.int64]] = []
-    forks = []
+    forks: list[int] = []
     for length in lengths:
         for leaf in range(leaves if length > row_tokens else 1):
             tokens = rng.integers(3, 250, length)
