@@ -19,14 +19,21 @@ import torch.distributed as dist
 from benchmarks.side_by_side import print_cells, print_header
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.data.rows.chains import Branch, Chain
-from ds_dflash.data.rows.packing import pack
+from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.data.rows.row import epoch_order
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import connect
 from ds_dflash.distributed.rendezvous import World
-from ds_dflash.distributed.routing import ChainCost, Routing, RowOrder, Task, last_stage_ring
+from ds_dflash.distributed.routing import (
+    ChainCost,
+    Routing,
+    RowOrder,
+    Task,
+    count_tasks,
+    last_stage_ring,
+)
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
 from ds_dflash.planning.throughput import Costs, predict
@@ -77,7 +84,7 @@ class Case:
         np.random.default_rng(0).shuffle(lengths)
         packed = 0
         chains = []
-        for row in pack((lengths - 1) % _ROW_TOKENS + 1, _ROW_TOKENS):
+        for row in pack(room_in_row(lengths, _ROW_TOKENS), _ROW_TOKENS):
             if lengths[row].max() <= _ROW_TOKENS:
                 packed += 1
                 continue
@@ -178,7 +185,8 @@ def run_rank(case: Case, launch: Launch) -> float:
     schedule = case.schedule()
     ring = config.rows_ahead
     if launch.rank in (ranks[-1] for ranks in topology.pipelines):
-        ring = last_stage_ring(ring, case.pipelines, case.long_tokens or 0, _ROW_TOKENS)
+        tasks = max((count_tasks(each.last_passes) for each in case.data[1]), default=0)
+        ring = last_stage_ring(ring, case.pipelines, tasks)
     buffers = torch.zeros(ring, 1, _MESSAGE_FLOATS)
     world.gather("connected")
     rate = 0.0

@@ -26,7 +26,7 @@ class GenerateConfig(Section):
     """Most tokens in a response, if the context has room for them."""
     context_tokens: int | None = Field(default=None, ge=2, lt=2**31)
     """Most tokens in a prompt and its response. Default: `data.context_tokens` if you set it, else
-    the target's own limit."""
+    the target's own limit, or `data.row_tokens` with `drafter.sliding_window: null`."""
     stop_loops: bool = True
     """Stop a response that [repeats itself](generate.md#loops), and leave out the repeats."""
     batch_size: Annotated[Size | None, Resume.FREE] = None

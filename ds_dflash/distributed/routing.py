@@ -13,6 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+_MAX_CHAIN_PLACES = 44
+"""This bounds a ring's memory. It is the rows of 131,072 tokens, at the default sizes."""
+
 
 class Item(NamedTuple):
     """Names a row: the n-th that the run trains on, or the n-th of the held-out data."""
@@ -150,10 +153,15 @@ class Routing(NamedTuple):
         return self.held_out if item.held_out else self.train
 
 
-def last_stage_ring(rows_ahead: int, pipelines: int, longest: int, row_tokens: int) -> int:
-    """The places in a last stage's ring, where the chains' ``longest`` segment has so many tokens.
+def count_tasks(last_passes: Sequence[int]) -> int:
+    """The tasks that a chain takes: its passes, and its rows that need no new one."""
+    return int(np.diff(last_passes, prepend=-1).clip(min=1).sum())
+
+
+def last_stage_ring(rows_ahead: int, pipelines: int, chain_tasks: int) -> int:
+    """The places in a last stage's ring, where the largest chain takes so many tasks.
 
     The drafters take one chain's rows after another. So that all pipelines can work meanwhile, each
-    has room for a whole conversation.
+    has room for a whole chain.
     """
-    return rows_ahead + (-(-longest // row_tokens) if pipelines > 1 else 0)
+    return rows_ahead + (min(chain_tasks, _MAX_CHAIN_PLACES) if pipelines > 1 else 0)

@@ -278,8 +278,8 @@ def context_tokens(config: RunConfig, target: Target, *, local: bool = False) ->
     """The most tokens in a prompt and its response.
 
     That is ``generate.context_tokens``, else ``data.context_tokens``, else the longest context that
-    the target can decode, and never more than that. With ``local``, the cap is that of our own
-    engine even if the responses come from an endpoint.
+    the target can decode, and never more than that. A drafter without a window is trained on a row
+    at most. With ``local``, the cap is our own engine's even if an endpoint writes the responses.
     """
     requested = config.generate.context_tokens
     limit = target.max_context_tokens(served=bool(config.generate.endpoint))
@@ -290,7 +290,10 @@ def context_tokens(config: RunConfig, target: Target, *, local: bool = False) ->
         )
     if local:
         limit = target.max_context_tokens()
-    wanted = requested or config.data.context_tokens or limit or _ASSUMED_CONTEXT_TOKENS
+    trained = config.data.context_tokens
+    if not trained and config.drafter.sliding_window is None:
+        trained = config.data.row_tokens
+    wanted = requested or trained or limit or _ASSUMED_CONTEXT_TOKENS
     return min(wanted, limit or wanted)
 
 

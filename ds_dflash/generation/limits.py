@@ -18,7 +18,11 @@ def with_run_limits(
     ``checkpoint`` has the settings of the run's newest one, if any.
     """
     stored = (begun_settings(config, files) for files in run_files(config, checkpoint))
-    return _with_limits(config, target, next(filter(None, stored), checkpoint or {}))
+    begun = dict(next(filter(None, stored), checkpoint or {}))
+    if not config.data.prompts:
+        # Where training cut its data has limited no response.
+        begun.pop("data.context_tokens", None)
+    return _with_limits(config, target, begun)
 
 
 def with_job_limits(config: RunConfig, target: Target, files: JobFiles) -> RunConfig:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.rows.chains import Branch, Chain
-from ds_dflash.data.rows.packing import pack
+from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.data.rows.window import FILLING_SHARE, WindowRule, auto_windows
 from ds_dflash.planning.row_mix import RowMix
@@ -135,7 +135,7 @@ def expected_mix(corpus: Corpus, data: DataConfig, window: int, block_size: int)
     lengths = np.array([segment.length for segment in segments])
     packed = 0
     chains = []
-    for row in pack((lengths - 1) % row_tokens + 1, row_tokens):
+    for row in pack(room_in_row(lengths, row_tokens), row_tokens):
         if lengths[row].max() > row_tokens:
             chain = Chain([segments[index] for index in row], row_tokens)
             chains.append(ChainLayout(chain, window, block_size))

@@ -25,6 +25,8 @@ from ds_dflash.training.resolved import ResolvedConfig
 GIB = 2**30
 _USABLE_SHARE = 0.92
 """CUDA and NCCL take their share of a GPU, and the allocator wastes some."""
+_USUAL_ROWS_PER_PASS = 4 / 3
+"""At the default sizes, a chain's rows overlap by a quarter."""
 _MIN_KEPT_PASSES = 2
 """A row of a long reply has tokens of two passes."""
 _RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -66,7 +68,11 @@ class TrainingMemory:
         """The same, if the longest conversation had so many tokens."""
         longest = tokens if tokens > self._config.row_tokens else 0
         kept_passes = max(self._mix.kept_passes, _MIN_KEPT_PASSES)
-        mix = replace(self._mix, longest=longest, kept_passes=kept_passes)
+        tasks_per_token = _USUAL_ROWS_PER_PASS / self._config.row_tokens
+        if self._mix.longest:
+            tasks_per_token = self._mix.chain_tasks / self._mix.longest
+        chain_tasks = math.ceil(longest * tasks_per_token)
+        mix = replace(self._mix, longest=longest, kept_passes=kept_passes, chain_tasks=chain_tasks)
         return TrainingMemory(self._config, self._target, mix)
 
     def drafter(self, drafters: int) -> int:
@@ -77,7 +83,7 @@ class TrainingMemory:
         """Each of the target's ``stages``, with its send buffers."""
         config = self._config
         sizes = [self._stage(layers, config.rows_ahead) for layers in config.stage_layers(stages)]
-        ring = last_stage_ring(config.rows_ahead, pipelines, self._mix.longest, config.row_tokens)
+        ring = last_stage_ring(config.rows_ahead, pipelines, self._mix.chain_tasks)
         place = self._payload()
         if stages > 1:
             stream = config.row_tokens * self._facts.hidden_size

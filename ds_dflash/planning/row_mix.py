@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ds_dflash.data.prepare import Prepared
 from ds_dflash.data.rows.chains import Chain
 from ds_dflash.data.rows.pieces import ChainLayout
+from ds_dflash.distributed.routing import count_tasks
 
 _SAMPLE_ROWS = 8192
 
@@ -26,6 +27,8 @@ class RowMix:
     """The same, if no response that is yet to be written is longer than the mean."""
     kept_passes: int = 0
     """The most payloads of passes that the last stage keeps at once."""
+    chain_tasks: int = 0
+    """The most tasks that a chain takes."""
     branch_points: int = 0
     """The most positions at which the target keeps a state to come back to."""
 
@@ -49,6 +52,7 @@ class RowMix:
             longest=longest,
             sure_longest=longest,
             kept_passes=max(map(_most_kept_passes, every)),
+            chain_tasks=max(count_tasks(each.last_passes) for each in every),
             branch_points=max(_most_branch_points(each.chain) for each in every),
         )
 
@@ -74,6 +78,7 @@ class RowMix:
             longest=max(mix.longest for mix in mixes),
             sure_longest=max(mix.sure_longest for mix in mixes),
             kept_passes=max(mix.kept_passes for mix in mixes),
+            chain_tasks=max(mix.chain_tasks for mix in mixes),
             branch_points=max(mix.branch_points for mix in mixes),
         )
 

@@ -6,7 +6,7 @@ can be trained only on conversations that fit a row.
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.rows.pieces import can_cut_pieces
-from ds_dflash.data.rows.window import WindowRule, auto_windows
+from ds_dflash.data.rows.window import NEEDS_WINDOW, WindowRule, auto_windows
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.target.model import Target
@@ -21,13 +21,16 @@ def window_rule(config: RunConfig, target: Target) -> WindowRule:
     checkpoint = Checkpoints(config.folder).newest()
     if checkpoint:
         shape = with_saved_window(config, shape, checkpoint.shape)
-    own = shape.sliding_window if _suits_pieces(shape, config.data.row_tokens) else None
-    if drafter.sliding_window != "auto" or checkpoint:
-        return WindowRule(shape.block_size, own, "never")
-    if not inherits_window(drafter):
-        return WindowRule(shape.block_size, None, "always")
+    row_tokens = config.data.row_tokens
+    block_size = shape.block_size
+    own = shape.sliding_window if _suits_pieces(shape, row_tokens) else None
     # A warm start computes what its drafter did, unless that would cut conversations.
-    return WindowRule(shape.block_size, own, "never" if own else "for chains")
+    inherits = inherits_window(drafter)
+    if drafter.sliding_window != "auto" or checkpoint or (inherits and own):
+        return WindowRule(block_size, own, "never", takes_chains=own is not None)
+    widest = with_auto_window(config, shape, auto_windows(block_size, row_tokens)[-1])
+    takes_chains = _suits_pieces(widest, row_tokens)
+    return WindowRule(block_size, None, "for chains" if inherits else "always", takes_chains)
 
 
 def with_saved_window(config: RunConfig, shape: DrafterShape, saved: DrafterShape) -> DrafterShape:
@@ -59,21 +62,11 @@ def context_tokens(config: RunConfig, target: Target) -> int:
             f"data.context_tokens is {given:,}, but the target's config allows {limit:,} tokens. "
             "Remove the key."
         )
-    rule = window_rule(config, target)
-    takes_long = rule.window is not None
-    if rule.chooses != "never":
-        largest = auto_windows(rule.block_size, row_tokens)[-1]
-        shape = with_auto_window(config, drafter_shape(config, target.facts), largest)
-        takes_long = _suits_pieces(shape, row_tokens)
-    if takes_long:
+    if window_rule(config, target).takes_chains:
         return limit
-    if given and given > row_tokens:
-        raise UserError(
-            f"data.context_tokens ({given:,}) is above data.row_tokens ({row_tokens:,}). That "
-            "needs a window in every drafter layer, with drafter.sliding_window plus "
-            "drafter.block_size at most three quarters of a row. Change those, or raise "
-            "data.row_tokens."
-        )
+    # Data that exists is refused only if it has long conversations. Responses cost too much.
+    if given and given > row_tokens and config.unanswered:
+        raise UserError(NEEDS_WINDOW)
     return min(limit, row_tokens)
 
 

@@ -11,7 +11,7 @@ from ds_dflash.compiler import Compiler
 from ds_dflash.data.rows.row import Row, candidates
 from ds_dflash.data.rows.row_set import ChainRows
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
-from ds_dflash.distributed.routing import Item, Routing, Task, last_stage_ring
+from ds_dflash.distributed.routing import Item, Routing, Task, count_tasks, last_stage_ring
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.target.model import Target
 from ds_dflash.training.chain_states import ChainStates
@@ -64,9 +64,9 @@ class TargetRole:
         self._chains = dataset.chains if dataset else []
         self._states = ChainStates()
         self._last_task: Task | None = None
-        self._longest = max((rows.chain.longest for rows in self._chains), default=0)
         if self._chains:
-            self.stage.reserve_past(self._longest, config.row_tokens)
+            longest = max(rows.chain.longest for rows in self._chains)
+            self.stage.reserve_past(longest, config.row_tokens)
 
     def new_stream(self) -> Tensor:
         """A buffer for a row's residual stream, [tokens, hidden]."""
@@ -169,7 +169,8 @@ class TargetRole:
         ring = self.config.rows_ahead
         if self._is_last:
             pipelines = len(endpoint.topology.pipelines)
-            ring = last_stage_ring(ring, pipelines, self._longest, self.config.row_tokens)
+            tasks = max((count_tasks(rows.last_passes) for rows in self._chains), default=0)
+            ring = last_stage_ring(ring, pipelines, tasks)
         payloads = [self.payload]
         for _ in range(ring - 1):
             payloads.append(new_payload(self.config, self.device, self.layers.stop))

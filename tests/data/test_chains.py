@@ -119,7 +119,23 @@ def test_anchors_are_as_dense_as_in_short_data_and_passes_as_full(tmp_path):
     short = stats(rng.choices(range(10, 60), k=300))
     mixed = stats(rng.choices(range(65, 900), k=30) + rng.choices(range(4, 60), k=120))
     assert mixed.anchors_per_supervised_token >= short.anchors_per_supervised_token
-    assert mixed.padding_share < 0.02
+    assert mixed.padding_share < 0.05
+
+
+def test_conversations_just_over_a_row_do_not_all_share_one_chain(tmp_path):
+    data = prepared(tmp_path, [{"input_ids": [number] * (ROW + 1)} for number in range(40)])
+    assert [rows.chain.passes for rows in data.train.chains] == [17, 17, 9]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_retried_reply_keeps_no_earlier_states_waiting(tmp_path, seed):
+    rng = random.Random(seed)
+    history, mask = rng.choices(range(256), k=1000), ([0] * 20 + [1] * 20) * 25
+    records = [
+        {"input_ids": [*history, 0, *rng.choices(range(256), k=9)], "loss_mask": [*mask, 0] + [1] * 9} for _ in "ab"
+    ]
+    (rows,) = prepared(tmp_path, records).train.chains
+    assert all(rows.last_passes[row] - number <= 2 for number, row in rows.last_rows.items())
 
 
 def test_a_conversation_past_the_limit_is_named(tmp_path):

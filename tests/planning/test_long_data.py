@@ -82,7 +82,7 @@ def test_the_planned_memory_is_what_a_target_keeps_at_its_peak(run_config, tmp_p
     assert memory.colocated(1) - memory.with_longest(0).colocated(1) == peak
     assert 1 < max(branch_points) <= mix.branch_points <= max(branch_points) + 1
     assert mix.passes_per_row == sum(task.forward is not None for task in tasks) / run.stats.rows
-    ring = -(-mix.longest // 64) * sum(tensor.nbytes for tensor in role.payload.tensors())
+    ring = min(mix.chain_tasks, 44) * sum(tensor.nbytes for tensor in role.payload.tensors())
     assert memory.stages(1, pipelines=2)[0] - memory.stages(1)[0] == ring
 
 

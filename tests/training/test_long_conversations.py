@@ -121,6 +121,12 @@ def test_a_context_beyond_the_targets_is_refused(run_config):
         resolved(run_config, "data.context_tokens=2000")
 
 
+def test_a_warm_start_without_a_window_resumes_from_its_own_config(train):
+    start = f"drafter.init_from={train(1, 'drafter.sliding_window=null').folder / 'drafter'}"
+    run = resolved(train(1, start, "train.max_steps=1").folder / "config.yaml")
+    assert (run.resolved.shape.sliding_window, run.resolved.settings["data.context_tokens"]) == (None, 1024)
+
+
 def test_a_warm_start_gets_a_window_only_for_long_conversations(run_config, long_data, train):
     start = f"drafter.init_from={train(1, 'drafter.sliding_window=null').folder / 'drafter'}"
     assert resolved(run_config, start).resolved.shape.sliding_layers == ()

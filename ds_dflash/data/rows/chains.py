@@ -6,6 +6,7 @@ with short segments to a whole number of *passes* of ``data.row_tokens`` tokens.
 a chain's passes in order, and keeps its KV cache and recurrent states between them.
 """
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -60,6 +61,27 @@ def walk_tree(segments: Sequence[NDArray[np.uint32]]) -> list[tuple[int, int]]:
         subtrees += [(*part, fork) for part in reversed(others)]
         subtrees.append((*smallest, shared))
     return walk
+
+
+def with_earliest_replies(branches: Sequence[Branch]) -> list[Branch]:
+    """Move each reply that lies in a shared start to the first segment that has its tokens.
+
+    Its row is then made as soon as the target has computed it, and its states need not be kept.
+    """
+    replies = [list(map(tuple, branch.replies)) for branch in branches]
+    for index in reversed(range(1, len(branches))):
+        earlier = replies[index - 1]
+        own = []
+        for start, stop in replies[index]:
+            place = bisect(earlier, (start, stop))
+            neighbours = earlier[max(place - 1, 0) : place + 1]
+            touches = any(start <= end and begin <= stop for begin, end in neighbours)
+            if stop <= branches[index].shared and not touches:
+                earlier.insert(place, (start, stop))
+            else:
+                own.append((start, stop))
+        replies[index] = own
+    return [branch._replace(replies=own) for branch, own in zip(branches, replies, strict=True)]
 
 
 def _common_length(first: NDArray[np.uint32], second: NDArray[np.uint32]) -> int:

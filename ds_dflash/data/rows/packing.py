@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.hashes import shuffled
-from ds_dflash.data.rows.chains import Branch, walk_tree
+from ds_dflash.data.rows.chains import Branch, walk_tree, with_earliest_replies
 from ds_dflash.data.rows.requests import Grouping, Indices, RequestStore
 from ds_dflash.data.rows.store import START, SUPERVISED, TOKEN_ID
 from ds_dflash.data.tokens.incremental import reply_spans
@@ -22,6 +22,8 @@ _WINDOW = 4096
 """How many segments are packed at a time."""
 _EXTRA_CHOICES = 256
 """How many more segments than are needed to fill a row are considered for it."""
+_CHAIN_PASSES = 16
+"""Long conversations share a chain only up to this many whole passes, as one pipeline runs it."""
 
 
 class SegmentTable:
@@ -90,9 +92,9 @@ class SegmentTable:
     def packed_lengths(self, numbers: Indices) -> Indices:
         """Return the room that each of ``repeat``'s segments takes in a row."""
         conversations = self.conversation[numbers]
-        in_last_pass = (self.sizes[conversations] - 1) % self._row_tokens + 1
         is_long = np.isin(conversations, list(self.walks))
-        return np.where(is_long, in_last_pass, self.lengths[numbers])
+        tokens = np.where(is_long, self.sizes[conversations], self.lengths[numbers])
+        return room_in_row(tokens, self._row_tokens)
 
     def is_chain(self, row: Sequence[int]) -> bool:
         return not self.walks.keys().isdisjoint(self.conversation[row].tolist())
@@ -117,7 +119,7 @@ class SegmentTable:
             own = flagged[shared:].copy()
             own[:1] |= START
             parts.append(own)
-        return branches, np.concatenate(parts)
+        return with_earliest_replies(branches), np.concatenate(parts)
 
     def flagged_ids(self, segment: int) -> NDArray[np.uint32]:
         """Return a segment's token ids, with the ``START`` and ``SUPERVISED`` bits set on them."""
@@ -162,6 +164,14 @@ def _last_of_chain(
     while not np.array_equal(last[last], last):
         last = last[last]
     return last
+
+
+def room_in_row(tokens: Indices, row_tokens: int) -> Indices:
+    """Return the lengths by which to pack segments and long conversations of so many tokens."""
+    whole_passes, in_last_pass = np.divmod(tokens - 1, row_tokens)
+    return np.maximum(in_last_pass + 1, whole_passes * row_tokens // _CHAIN_PASSES).clip(
+        max=row_tokens
+    )
 
 
 def plan_rows(

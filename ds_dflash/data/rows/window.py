@@ -14,12 +14,18 @@ from numpy.typing import NDArray
 from ds_dflash.data.rows.chains import Chain
 from ds_dflash.data.rows.row import candidates
 from ds_dflash.data.rows.store import Rows
+from ds_dflash.errors import UserError
 
 LARGEST_WINDOW = 1024
 """The pieces of a long conversation overlap by the window, and this is a quarter of a usual row."""
 FILLING_SHARE = 0.1
 """A window is filled if this share of the anchors have as many tokens before them."""
 _SAMPLE_ROWS = 256
+NEEDS_WINDOW = (
+    "data.context_tokens is above data.row_tokens. That needs a window in every drafter layer, "
+    "with drafter.sliding_window plus drafter.block_size at most three quarters of a row. Change "
+    "those, or raise data.row_tokens."
+)
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,16 @@ class WindowRule:
     """The drafter's own, if all its layers have it."""
     chooses: Literal["always", "for chains", "never"] = "always"
     """When the data decides instead."""
+    takes_chains: bool = True
+    """Whether the drafter can be trained on pieces of conversations."""
 
     def choose(self, stored: Rows, chains: Sequence[Chain], has_chains: bool) -> int | None:
         """Return the window for these training rows, or None if the drafter keeps its own.
 
         ``has_chains`` says whether the training rows or the held-out ones have any.
         """
+        if has_chains and not self.takes_chains:
+            raise UserError(NEEDS_WINDOW)
         if self.chooses == "never" or (self.chooses == "for chains" and not has_chains):
             return None
         windows = np.array(auto_windows(self.block_size, stored.row_tokens if has_chains else None))
