@@ -30,7 +30,7 @@ _TEMPORARY_STATUSES = (408, 409, 429)
 """The OpenAI client retries these by itself, as it does every status from 500 up."""
 _ABORTED_FINISH_REASONS = ("abort", "error", "cancelled")
 """The values of a completion's ``finish_reason`` which say that the server broke it off."""
-_TOO_LONG = re.compile("max_(new_|completion_)?tokens|context length")
+_TOO_LONG = re.compile("context length|max_model_len|tokens['`]? (is too large|must be <)")
 """What servers say when a prompt and its limit exceed their context. They have no code for it."""
 _MODELS_TIMEOUT_S = 30
 _RETRY_PAUSE_S = 0.25

@@ -85,7 +85,7 @@ def test_the_module_runs_as_the_command():
 def test_every_config_key_is_read_and_keeps_its_value_in_the_papers_recipe():
     ds_dflash.load_config("finished/config.yaml")
     overrides = ["output_dir=whole/paper", "recipe=paper", "data.anchors_per_row=8", "proof.max_prompts=0"]
-    overrides += ["drafter.sliding_window=null", "generate.max_new_tokens=2048", "generate.timeout_s=600"]
+    overrides += ["drafter.sliding_window=null", "generate.timeout_s=600"]
     ds_dflash.fit(ds_dflash.load_config("run.yaml", overrides))
     resolved = documented.resolved_config("whole/paper")
     assert resolved.keys() >= set(PROMISES["config_keys"])

@@ -61,7 +61,7 @@ def test_mistakes_name_their_cause(tiny_target, tmp_path):
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(UserError, match=r"lacks 1 .* model\.norm\.weight"):
         load(folder)
-    with pytest.raises(UserError, match=r"(?s)140\.0 GiB.*generate\.endpoint.*eval/accepted_length"):
+    with pytest.raises(UserError, match=r"(?s)140\.0 GiB.*generate\.endpoint.*eval --endpoint"):
         require_gpu_memory("large", 140 * 2**30, 79 * 2**30)
 
 
