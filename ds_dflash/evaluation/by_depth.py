@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.depth import DEPTH_EDGES, depth_ranges
-from ds_dflash.evaluation.intervals import grouped, interval, ratio, ratio_margin
+from ds_dflash.evaluation.intervals import grouped, interval, length_margin, ratio
 from ds_dflash.exports.by_depth import DepthFigures
 
 
@@ -45,5 +45,5 @@ def _figures(index: int, rounds: Sequence[_Round], draft_tokens: int) -> DepthFi
         requests=len({each.request for each in rounds}),
         rounds=len(rounds),
         accepted_length=length,
-        accepted_length_interval=interval(length, [ratio_margin(samples)], possible),
+        accepted_length_interval=interval(length, [length_margin(samples)], possible),
     )

@@ -35,6 +35,14 @@ def ratio_margin(samples: Samples) -> float:
     return _margin(_influences(samples[samples[:, 1] > 0]))
 
 
+def length_margin(samples: Samples) -> float:
+    """The same for tokens over rounds. A few samples may agree by chance, which proves little."""
+    counted = samples[samples[:, 1] > 0]
+    # A count of rounds is uncertain by its rounding at least, whose variance is 1/12.
+    rounding = np.full(len(counted), math.sqrt(1 / 12) / samples[:, 1].sum())
+    return max(ratio_margin(samples), _margin(rounding))
+
+
 def paired_ratio(samples: Samples, baseline: Samples) -> tuple[float, list[float]]:
     """Return one ratio over another, with its interval, if both come from the same conversations.
 

@@ -158,6 +158,8 @@ def why_not_advised(figures: ServingFigures) -> str:
     reason = "may be chance"
     if figures["speedup"] < WORTHWHILE_SPEEDUP:
         reason = f"is below the {WORTHWHILE_SPEEDUP}x that pays"
+    if figures["proposed_tokens"] > figures["draft_tokens"]:
+        reason += " (one command proposes equally many at every batch size)"
     return f"{drafts} gave {speedup}, which {reason}"
 
 

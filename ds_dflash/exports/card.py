@@ -169,11 +169,13 @@ def _introduction(shape: DrafterShape, model: _ModelName, family: str | None) ->
     else:
         name = f"a local {family} model" if family else "a local model"
     layers = ", ".join(map(str, shape.target_layer_ids))
+    window = f", with a sliding window of {shape.sliding_window:,}" if shape.sliding_layers else ""
     return [
         f"---\n{yaml.safe_dump(front_matter)}---",
         f"# {variant_class(shape.variant).title} drafter for {name}",
         f"From ds_dflash {ds_dflash.__version__}. This {shape.num_layers}-layer model proposes"
-        f" {shape.draft_tokens} tokens at a time from the outputs of the target's layers {layers}."
+        f" {shape.draft_tokens} tokens at a time from the outputs of the target's layers {layers}"
+        f"{window}."
         " It uses the target's embedding and head, and generates no text alone.",
     ]
 

@@ -122,7 +122,7 @@ def _on_long_conversations(plan: Json) -> Iterator[str]:
     about = "" if plan["data"]["counted"] else "about "
     room = ""
     if long["longest_fitting"]:
-        room = f" This split has room for {long['longest_fitting']:,}."
+        room = f" Within data.context_tokens, this split has room for {long['longest_fitting']:,}."
     yield (
         f"Longer than a row: {about}{plural(long['conversations'], 'conversation')}, of up to "
         f"{long['longest']:,} tokens.{room} The target makes {long['passes_per_row']:.2f} passes "

@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 import ds_dflash
@@ -13,6 +14,7 @@ from ds_dflash.decoding.scheduler import Request, Round
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.deepening import Deepener
+from ds_dflash.evaluation.intervals import length_margin
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.report_table import show_tables
 from ds_dflash.evaluation.report_upload import report_metrics
@@ -170,3 +172,7 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
     ending, reach = capsys.readouterr().out, f"measured up to {by_depth[-1]['deepest']:,} tokens deep"
     assert reach in ending and reach in (folder / "README.md").read_text()
     assert ("which left out 1 held-out prompt" in ending, bool(list(folder.glob("*.svg")))) == (not has_room, has_room)
+
+
+def test_two_conversations_that_agree_by_chance_give_no_narrow_interval():
+    assert length_margin(np.array([[23.0, 12.0]] * 2)) > 0.2 > 0.01 > length_margin(np.array([[23.0, 12.0]] * 100))

@@ -188,9 +188,9 @@ class SourceReport:
         if tokens == self.config.row_tokens:
             return (
                 f"{tokens:,} tokens; raise data.row_tokens, or give all drafter layers a window "
-                "and raise data.context_tokens"
+                f"of at most {tokens // 2:,} and leave out data.context_tokens"
             )
-        return f"{tokens:,} tokens, which is data.context_tokens or else the target's own limit"
+        return f"{tokens:,} tokens (data.context_tokens, which may go up to the target's own limit)"
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))

@@ -152,7 +152,7 @@ def how_to_serve(manifest: Manifest, folder: Path, report: Mapping[str, Any] | N
     if not advice.pays:
         place += (
             " It does not pay: no speed-up was clear at the sampling and concurrency that were"
-            " measured. Serve the model without it. More prompts train a better one."
+            " measured. Serve the model without it. More prompts or steps train a better one."
         )
     place = " ".join([place, *_caveats(report)])
     if not advice.pays:
