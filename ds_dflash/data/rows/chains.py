@@ -68,7 +68,7 @@ def with_earliest_replies(branches: Sequence[Branch]) -> list[Branch]:
 
     Its row is then made as soon as the target has computed it, and its states need not be kept.
     """
-    replies = [list(map(tuple, branch.replies)) for branch in branches]
+    replies = [[(start, stop) for start, stop in branch.replies] for branch in branches]
     for index in reversed(range(1, len(branches))):
         earlier = replies[index - 1]
         own = []
