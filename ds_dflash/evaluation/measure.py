@@ -22,7 +22,7 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.decode import Response
-from ds_dflash.evaluation.intervals import Samples, grouped, interval, length_margin
+from ds_dflash.evaluation.intervals import Samples, grouped, interval, ratio_margin
 from ds_dflash.evaluation.lossless import explain_differences
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.evaluation.timed_contexts import TimedContexts
@@ -355,7 +355,7 @@ class Comparison:
 
     def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
         possible = (1.0, _draft_tokens(drafted) + 1.0)
-        return interval(accepted_length(drafted), [length_margin(self.samples(drafted))], possible)
+        return interval(accepted_length(drafted), [ratio_margin(self.samples(drafted))], possible)
 
     def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, Any]]:
         groups = defaultdict(list)

@@ -55,7 +55,7 @@ def test_a_checkpoint_without_prompts_resumes_with_its_limits_and_a_new_run_has_
     overrides = PROMISES["variants"]["dflash2"]
     config = without_limits("run.yaml", "stopped", *overrides)
     assert "step 2" in ds_dflash.check(config, ranks=1)
-    assert limits(config) == [6, 64, False]
+    assert limits(config) == [6, None, False]
     assert limits(without_limits("run.yaml", "new", *overrides)) == [32768, None, True]
 
 
