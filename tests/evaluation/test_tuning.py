@@ -46,7 +46,7 @@ def test_requests_of_one_conversation_count_as_one_sample(target_model):
     apart = Comparison(target_model(), prompts, 4, (), GREEDY, 0)
     together = Comparison(target_model(), prompts, 4, (), GREEDY, 0, conversations="aaa")
     drafted = apart.decode(drafter, None)
-    assert apart.report(drafter, drafted, 1).accepted_length_interval[1] < 1.5
+    assert apart.report(drafter, drafted, 1).accepted_length_interval == pytest.approx([1, 1])
     assert together.report(drafter, drafted, 1).accepted_length_interval == [1, 4]
 
 
