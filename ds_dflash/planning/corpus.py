@@ -14,7 +14,7 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
-from ds_dflash.data.rows.window import FILLING_SHARE, WindowRule, auto_windows
+from ds_dflash.data.rows.window import WindowRule, count_anchors_from
 from ds_dflash.planning.row_mix import RowMix
 
 _LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
@@ -112,18 +112,17 @@ def lengths_around(median: float, longest: float) -> NDArray[np.float64]:
 
 def expected_window(corpora: Sequence[Corpus], data: DataConfig, rule: WindowRule) -> int | None:
     """The window that ``rule`` is likely to choose, or None if the drafter keeps its own."""
+
+    def anchors_from(depths: NDArray[np.int64]) -> NDArray[np.float64]:
+        counts = np.zeros(len(depths))
+        for corpus in corpora:
+            segments = corpus.sample_segments(data.segment_tokens)
+            anchors = count_anchors_from(segments, depths)
+            counts += anchors * corpus.conversations * corpus.repeats / len(segments)
+        return counts
+
     has_chains = any(corpus.has_chains(data) for corpus in corpora)
-    if rule.chooses == "never" or (rule.chooses == "for chains" and not has_chains):
-        return None
-    windows = np.array(auto_windows(rule.block_size, data.row_tokens if has_chains else None))
-    depths = np.append(0, windows)
-    deeper = np.zeros(len(depths))
-    for corpus in corpora:
-        segments = corpus.sample_segments(data.segment_tokens)
-        replies = np.array([reply for segment in segments for reply in segment.replies])
-        anchors = (replies[:, 1:] - 1 - np.maximum(replies[:, :1], depths)).clip(min=0).sum(0)
-        deeper += anchors * corpus.conversations * corpus.repeats / len(segments)
-    return int(windows[deeper[1:] >= FILLING_SHARE * deeper[0]].max(initial=windows[0]))
+    return rule.choose_by(anchors_from, data.row_tokens, has_chains)
 
 
 def expected_mix(corpus: Corpus, data: DataConfig, window: int, block_size: int) -> RowMix:

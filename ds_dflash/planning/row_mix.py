@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ds_dflash.data.prepare import Prepared
-from ds_dflash.data.rows.chains import Chain
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.distributed.routing import count_tasks
 
@@ -53,7 +52,7 @@ class RowMix:
             sure_longest=longest,
             kept_passes=max(map(_most_kept_passes, every)),
             chain_tasks=max(count_tasks(each.last_passes) for each in every),
-            branch_points=max(_most_branch_points(each.chain) for each in every),
+            branch_points=max(each.chain.most_kept_states for each in every),
         )
 
     @classmethod
@@ -109,15 +108,3 @@ def _most_kept_passes(layout: ChainLayout) -> int:
         bisect_right(kept, last_pass) - bisect_left(last_rows, row)
         for row, last_pass in enumerate(layout.last_passes)
     )
-
-
-def _most_branch_points(chain: Chain) -> int:
-    most = 0
-    # Where the segments from this one on branch off from what is before them, ascending.
-    points: list[int] = []
-    for branch in reversed(chain.branches):
-        del points[bisect_left(points, branch.shared) :]
-        if branch.shared:
-            points.append(branch.shared)
-        most = max(most, len(points))
-    return most

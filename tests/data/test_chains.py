@@ -62,7 +62,7 @@ def test_chunks_continue_only_states_that_were_kept_and_few_are(tmp_path, seed):
     """A target's state is here the tokens so far."""
     data = prepared(tmp_path, tiny.branching_requests(random.Random(seed), 8))
     for rows in data.train.chains:
-        pasts, kept, current = [], {}, ()
+        pasts, kept, current, most_kept = [], {}, (), 0
         for number, chunks in enumerate(rows.chain.chunks):
             tokens = iter(rows.stored_pass(number).tokens.tolist())
             assert sum(chunk.length for chunk in chunks) == ROW
@@ -72,10 +72,11 @@ def test_chunks_continue_only_states_that_were_kept_and_few_are(tmp_path, seed):
                 kept = {start: state for start, state in kept.items() if start < chunk.start}
                 if chunk.keeps_start:
                     kept[chunk.start] = current
-                assert len(kept) <= math.log2(len(rows.chain.branches)) + 1
+                most_kept = max(most_kept, len(kept))
                 for _ in range(chunk.length):
                     current += (next(tokens),)
                     pasts.append(current)
+        assert rows.chain.most_kept_states == most_kept <= math.log2(len(rows.chain.branches)) + 1
         for index, branch in enumerate(rows.chain.branches):
             segment = tuple(rows.whole_segment(index).tokens.tolist())
             offsets = [offset for part in rows.chain.offsets(index, 0, branch.length) for offset in part]

@@ -26,8 +26,11 @@ class Branch(NamedTuple):
     """The start and the stop of each run of supervised tokens."""
 
 
-class Chunk(NamedTuple):
-    """Consecutive tokens of one segment, within one pass."""
+class ChainChunk(NamedTuple):
+    """Consecutive tokens of one segment, within one pass.
+
+    The target reads these fields by their order, since it may import nothing from ``data``.
+    """
 
     start: int
     """The first token's position in its segment."""
@@ -116,9 +119,9 @@ class Chain:
         return found[::-1]
 
     @cached_property
-    def chunks(self) -> list[list[Chunk]]:
+    def chunks(self) -> list[list[ChainChunk]]:
         """The chunks of each pass. The last pass may end with one of padding."""
-        passes: list[list[Chunk]] = [[] for _ in range(self.passes)]
+        passes: list[list[ChainChunk]] = [[] for _ in range(self.passes)]
         offset = 0
         for chunk in self._between_forks():
             while chunk.length:
@@ -127,10 +130,10 @@ class Chain:
                 passes[number].append(chunk._replace(length=length))
                 offset += length
                 rest = chunk.length - length
-                chunk = Chunk(chunk.start + length, rest, False, chunk.conversation_tokens)
+                chunk = ChainChunk(chunk.start + length, rest, False, chunk.conversation_tokens)
         padding = -offset % self.row_tokens
         if padding:
-            passes[-1].append(Chunk(0, padding, False, padding))
+            passes[-1].append(ChainChunk(0, padding, False, padding))
         return passes
 
     def positions(self, number: int) -> NDArray[np.int64]:
@@ -143,7 +146,20 @@ class Chain:
         """The positions of all its tokens, added up. The cost of attention grows with it."""
         return sum(each.length**2 - each.shared**2 for each in self.branches) // 2
 
-    def _between_forks(self) -> Iterator[Chunk]:
+    @property
+    def most_kept_states(self) -> int:
+        """The most branch points at which the target keeps its state at once."""
+        most = 0
+        kept = set()
+        for chunk in self._between_forks():
+            if chunk.keeps_start:
+                kept.add(chunk.start)
+            else:
+                kept.discard(chunk.start)
+            most = max(most, len(kept))
+        return most
+
+    def _between_forks(self) -> Iterator[ChainChunk]:
         """Yield all tokens in order, cut where a later segment branches off."""
         roots = [index for index, each in enumerate(self.branches) if not each.shared]
         for root, next_root in pairwise([*roots, len(self.branches)]):
@@ -152,7 +168,7 @@ class Chain:
             for branch, forks in zip(tree, _forks(tree), strict=True):
                 cuts = sorted({branch.shared, *forks, branch.length})
                 for start, stop in pairwise(cuts):
-                    yield Chunk(start, stop - start, start in forks, longest)
+                    yield ChainChunk(start, stop - start, start in forks, longest)
 
 
 def _forks(tree: Sequence[Branch]) -> list[set[int]]:

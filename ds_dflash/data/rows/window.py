@@ -4,14 +4,15 @@ A drafter fails on distances that it has not been trained on. With a window that
 meets no new ones at any depth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_dflash.data.rows.chains import Chain
+from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.row import candidates
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.errors import UserError
@@ -47,10 +48,20 @@ class WindowRule:
         """
         if has_chains and not self.takes_chains:
             raise UserError(NEEDS_WINDOW)
+        anchors_from = partial(_stored_anchors_from, stored, chains)
+        return self.choose_by(anchors_from, stored.row_tokens, has_chains)
+
+    def choose_by(
+        self,
+        anchors_from: Callable[[NDArray[np.int64]], NDArray[np.float64]],
+        row_tokens: int,
+        has_chains: bool,
+    ) -> int | None:
+        """Do the same, given a function that counts the anchors that are at least so deep."""
         if self.chooses == "never" or (self.chooses == "for chains" and not has_chains):
             return None
-        windows = np.array(auto_windows(self.block_size, stored.row_tokens if has_chains else None))
-        deeper = _anchors_from(np.append(0, windows), stored, chains)
+        windows = np.array(auto_windows(self.block_size, row_tokens if has_chains else None))
+        deeper = anchors_from(np.append(0, windows))
         return int(windows[deeper[1:] >= FILLING_SHARE * deeper[0]].max(initial=windows[0]))
 
 
@@ -61,8 +72,14 @@ def auto_windows(block_size: int, row_tokens: int | None = None) -> list[int]:
     return [2**power for power in range(smallest, max(largest.bit_length(), smallest + 1))]
 
 
-def _anchors_from(
-    depths: NDArray[np.int64], stored: Rows, chains: Sequence[Chain]
+def count_anchors_from(segments: Sequence[Branch], depths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Count the anchors in the segments' replies that are at least so deep."""
+    replies = np.array([reply for segment in segments for reply in segment.replies])
+    return (replies[:, 1:] - 1 - np.maximum(replies[:, :1], depths)).clip(min=0).sum(0)
+
+
+def _stored_anchors_from(
+    stored: Rows, chains: Sequence[Chain], depths: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """Estimate how many anchors are at least so deep, from all chains and some packed rows."""
     counts = np.zeros(len(depths))
@@ -72,6 +89,5 @@ def _anchors_from(
         row = stored[index]
         counts += (row.positions[candidates(row), None] >= depths).sum(0) * packed / len(sample)
     for chain in chains:
-        replies = np.array([reply for branch in chain.branches for reply in branch.replies])
-        counts += (replies[:, 1:] - 1 - np.maximum(replies[:, :1], depths)).clip(min=0).sum(0)
+        counts += count_anchors_from(chain.branches, depths)
     return counts
