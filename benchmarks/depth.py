@@ -8,8 +8,8 @@ and as a text to copy from before those turns.
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from benchmarks.side_by_side import device_name, print_cells, print_header, proc
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.device import pick_device
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.evaluation.intervals import ratio_margin
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter, read_shape
@@ -28,6 +30,8 @@ from ds_dflash.target.model import Target
 _COPY = "Repeat my first message word for word."
 _TURNS_PER_COPY = 8
 _CASES = ("start", "deep", "copy")
+_MEMORY_SHARE = 0.15
+"""Of the GPU, for decoding while runs train on it."""
 _MIXED = "mixed"
 """The entry whose last layer has no window, and whose others have the default one."""
 Chat = list[dict[str, str]]
@@ -47,7 +51,7 @@ def write_lines(path: Path, records: Iterable[Any]) -> Path:
     return path
 
 
-def write_long_chats(config: RunConfig, args: argparse.Namespace) -> None:
+def write_long_chats(path: Path, args: argparse.Namespace) -> None:
     """Have the target answer training questions one after another, in chats of many turns."""
     questions = [chat[0]["content"] for chat in read_chats(args.out / "train.jsonl")]
     chats = []
@@ -59,6 +63,8 @@ def write_long_chats(config: RunConfig, args: argparse.Namespace) -> None:
             turns[turn] = _COPY
         chats.append({"turns": turns})
     prompts = write_lines(args.out / "long_prompts.jsonl", chats)
+    settings = ["generate.context_tokens=null", f"generate.batch_size={args.long_chats}"]
+    config = ds_dflash.load_config(path, [*args.overrides, *settings])
     ds_dflash.generate(config, prompts, args.out / "long.jsonl")
 
 
@@ -83,13 +89,33 @@ def write_cases(target: Target, args: argparse.Namespace) -> None:
         write_lines(args.out / f"{name}.jsonl", ({"messages": each} for each in prompts))
 
 
-def window_overrides(window: str, layers: int) -> list[str]:
-    if window == _MIXED:
-        return [f"drafter.sliding_layers={list(range(layers - 1))}"]
-    return [f"drafter.sliding_window={window}"]
+def start_runs(
+    pool: ThreadPoolExecutor, config: Path, name: str, files: list[Path], args: argparse.Namespace
+) -> dict[Path, Future[None]]:
+    """Train each window on ``files``, and return the runs by their folders."""
+    layers = ds_dflash.load_config(config, args.overrides).drafter.num_layers
+    assert layers is not None
+    common = [*args.overrides, f"data.train={json.dumps(list(map(str, files)))}"]
+    common += [f"train.max_steps={args.steps}", "proof.max_prompts=0"]
+    runs = {}
+    for window in args.windows:
+        setting = f"drafter.sliding_window={window}"
+        if window == _MIXED:
+            setting = f"drafter.sliding_layers={list(range(layers - 1))}"
+        folder = args.out / f"{name}-{window}"
+        runs[folder] = pool.submit(launch, config, folder, [*common, setting])
+    return runs
 
 
-def score(config: RunConfig, runs: Sequence[Path], args: argparse.Namespace) -> None:
+def score_cell(case: Comparison, drafter: Drafter) -> str:
+    """The accepted length, and the half-width of its 95% interval."""
+    drafted = case.decode(drafter, drafter.shape.draft_tokens)
+    length = accepted_length(drafted)
+    return f"{length:.2f} ± {length * ratio_margin(case.samples(drafted)):.2f}"
+
+
+def score(config: RunConfig, runs: Mapping[Path, Future[None]], args: argparse.Namespace) -> None:
+    """Print a line for each run, once it has ended."""
     target = Target(config.target)
     write_cases(target, args)
     model = target.load(pick_device(), config.target_precision)
@@ -98,54 +124,46 @@ def score(config: RunConfig, runs: Sequence[Path], args: argparse.Namespace) -> 
     cases = []
     for name in args.cases:
         prompts = reader.read(str(args.out / f"{name}.jsonl")).ids
-        cases.append(
-            Comparison(model, prompts, args.max_new_tokens, target.eos_token_ids, GREEDY, 0)
-        )
+        case = Comparison(model, prompts, args.max_new_tokens, target.eos_token_ids, GREEDY, 0)
+        case.engine_options["memory_share"] = _MEMORY_SHARE
+        cases.append(case)
     print(device_name())
     print_header("Run", "Window", *args.cases)
-    for run in runs:
+    for run, launched in runs.items():
+        launched.result()
         drafter = load_drafter(run / "drafter", model.device, model.dtype)
-        lengths = [
-            accepted_length(case.decode(drafter, drafter.shape.draft_tokens)) for case in cases
-        ]
         shape = read_shape(str(run / "drafter"))
         window = f"{shape.sliding_window}" if shape.sliding_layers else "none"
-        print_cells(run.name, window, *(f"{length:.2f}" for length in lengths))
+        print_cells(run.name, window, *(score_cell(case, drafter) for case in cases))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload(parser)
     add = parser.add_argument
-    add("--windows", nargs="+", default=["auto", "null", "256", "1024", "2048", _MIXED])
+    add("--windows", nargs="+", default=["auto", "null", "64", "512", "2048", _MIXED])
     add("--cases", nargs="+", choices=_CASES, default=_CASES)
     add("--steps", type=int, default=440)
     add("--long-chats", type=int, default=100, help="0 trains on short conversations only")
-    add("--turns", type=int, default=28, help="of each long chat")
+    add("--turns", type=int, default=32, help="of each long chat")
     add("--depth", type=int, default=7000, help="tokens of earlier turns")
     add("--questions", type=int, default=96)
     add("--max-new-tokens", type=int, default=128)
+    add("--at-once", type=int, default=1, help="runs that train side by side")
     args = parser.parse_args()
     args.out = args.out.absolute()
 
     path = write_workload(args)
-    config = ds_dflash.load_config(path, [*args.overrides, "generate.context_tokens=null"])
-    sources = {"short": [args.out / "train.jsonl"]}
-    if args.long_chats:
-        sources["long"] = [*sources["short"], args.out / "long.jsonl"]
-        if not sources["long"][1].exists():
-            with ProcessPoolExecutor(1, processes_context()) as pool:
-                pool.submit(write_long_chats, config, args).result()
-    assert config.drafter.num_layers is not None
-    runs = []
-    for data, files in sources.items():
-        for window in args.windows:
-            overrides = [*args.overrides, *window_overrides(window, config.drafter.num_layers)]
-            overrides += [f"data.train={json.dumps(list(map(str, files)))}"]
-            overrides += [f"train.max_steps={args.steps}", "proof.max_prompts=0"]
-            runs.append(args.out / f"{data}-{window}")
-            launch(path, runs[-1], overrides)
-    score(config, runs, args)
+    short = args.out / "train.jsonl"
+    long = args.out / "long.jsonl"
+    with ThreadPoolExecutor(args.at_once) as pool:
+        runs = start_runs(pool, path, "short", [short], args)
+        if args.long_chats:
+            if not long.exists():
+                with ProcessPoolExecutor(1, processes_context()) as writer:
+                    writer.submit(write_long_chats, path, args).result()
+            runs |= start_runs(pool, path, "long", [short, long], args)
+        score(ds_dflash.load_config(path, args.overrides), runs, args)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ PARTS = ("agreement", "causes", "speed")
 TOLERANCES = {0.0: 0.02, 0.7: 0.03, 1.0: 0.03}
 """By temperature, how far a server's accepted length may be from ours."""
 MAX_CONCURRENCY = 64
+MEMORY_SHARE = 0.15
+"""Of the GPU, for our decoder. The servers may start after it has sized its cache."""
 OTHER_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 )
@@ -134,6 +136,7 @@ def agreement(
     prompts = reader.read(options.prompts).ids
     model = target.load(torch.device("cuda"), "bf16")
     greedy = Comparison(model, prompts, options.max_new_tokens, target.eos_token_ids, Sampling(), 0)
+    greedy.engine_options["memory_share"] = MEMORY_SHARE
     cases = [
         replace(greedy, prompts=prompts * (options.repeats if t else 1), sampling=Sampling(t))
         for t in TOLERANCES

@@ -34,6 +34,19 @@ def scaled_mm(
     )
 
 
+def cudnn_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Run cuDNN's attention on [1, heads, tokens, dim], and return the scores' log-sum-exp too.
+
+    The public ``scaled_dot_product_attention`` does not return it.
+    """
+    results = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        query, key, value, None, True, is_causal=causal, scale=scale
+    )
+    return results[0], results[1]
+
+
 def is_fx_tracing() -> bool:
     """Whether an FX trace is running: in any thread before torch 2.14, in this one since then."""
     return is_fx_symbolic_tracing()

@@ -43,7 +43,7 @@ def test_the_newest_tokens_see_what_they_see_in_the_whole_sequence(function, cas
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("queries", "count"), [(1, 1), (1, 900), (150, 150), (1024, 4096), (700, 8001)])
+@pytest.mark.parametrize(("queries", "count"), [(1, 1), (1, 900), (150, 150), (1024, 4096), (700, 8001), (512, 700)])
 @pytest.mark.parametrize("case", CASES)
 def test_the_gpu_kernels_equal_the_plain_twin(case, queries, count):
     query, keys, values, _, options = random_inputs(case, queries, count, "cuda")
