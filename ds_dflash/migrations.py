@@ -32,7 +32,7 @@ def upgrade_settings(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     """
     settings = _implied_settings(defaults) | without_text(dict(stored))
     if "data.context_tokens" not in stored:
-        # Conversations were cut at the end of a row.
+        # Conversations were cut at the end of a row, even beyond the target's limit.
         settings["data.context_tokens"] = settings["data.row_tokens"]
     return settings
 

@@ -36,7 +36,7 @@ from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.dataset import open_rows
-from ds_dflash.training.long_context import window_rule
+from ds_dflash.training.resolved import ResolvedData
 
 _ASSUMED_CONVERSATIONS = 100_000
 _ASSUMED_PROMPT_TOKENS = 150
@@ -196,16 +196,16 @@ def expected_stats(
 
 def estimate_stats(
     config: RunConfig,
-    data: DataConfig,
+    data: ResolvedData,
     target: Target,
     given: GivenSizes = NO_SIZES,
     progress: Progress | None = None,
 ) -> DataStats:
     """Count the rows if all responses exist and no size is ``given``. Else estimate them.
 
-    ``data`` is the config's resolved section. ``given`` holds the sizes from ``plan``'s flags.
+    ``given`` holds the sizes from ``plan``'s flags.
     """
-    if _needs_no_data(data, given):
+    if _needs_no_data(data.section, given):
         return _Estimator(config, data, target, None, given).without_data()
     if given == NO_SIZES and not config.unanswered:
         prepared = open_rows(config, data, target, progress)
@@ -214,13 +214,13 @@ def estimate_stats(
 
 
 def best_effort_stats(
-    config: RunConfig, data: DataConfig, target: Target, given: GivenSizes
+    config: RunConfig, data: ResolvedData, target: Target, given: GivenSizes
 ) -> DataStats:
     """Like ``estimate_stats``, but a tokenizer or data that does not load is no error.
 
     The sizes are then assumed, and the result's ``assumptions`` say so.
     """
-    if _needs_no_data(data, given):
+    if _needs_no_data(data.section, given):
         return estimate_stats(config, data, target, given)
     try:
         if _has_tokenizer(target):
@@ -234,23 +234,19 @@ def best_effort_stats(
 
 
 def prepare_part(
-    config: RunConfig,
-    data: DataConfig,
+    data: ResolvedData,
     sources: Sequence[Source],
     target: Target,
     progress: Progress | None = None,
 ) -> Prepared:
-    """Prepare some sources alone. Nothing is held out, as that is decided for all data together.
-
-    ``data`` is the config's resolved section.
-    """
+    """Prepare some sources alone. Nothing is held out, as all data together decides that."""
     only = {"train": tuple(sources), "prompts": None, "eval": None, "eval_share": 0.0}
     return prepare(
-        data.model_copy(update=only),
+        data.section.model_copy(update=only),
         target.tokenizer,
         target.facts.vocab_size,
         progress,
-        window_rule=window_rule(config, target),
+        window_rule=data.window_rule,
     )
 
 
@@ -263,21 +259,22 @@ class _Estimator:
     def __init__(
         self,
         config: RunConfig,
-        data: DataConfig,
+        data: ResolvedData,
         target: Target,
         tokenizer: Any,
         given: GivenSizes,
         progress: Progress | None = None,
     ) -> None:
         self._config = config
-        self._data = data
+        self._resolved_data = data
+        self._data = data.section
         self._target = target
         self._tokenizer = tokenizer
         self._vocab_size = target.facts.vocab_size
         self._given = given
         self._progress = progress
         self._context = context_tokens(config, target)
-        self._limit = LengthLimit.of(config, data, target)
+        self._limit = LengthLimit.of(config, data.section, target)
         self._notes: list[str] = []
         self._sources: list[str] = []
         self._assumptions: list[str] = []
@@ -320,7 +317,7 @@ class _Estimator:
 
     def _stats(self, train: list[Corpus], held_out: Corpus | None) -> DataStats:
         return replace(
-            expected_stats(self._data, train, held_out, window_rule(self._config, self._target)),
+            expected_stats(self._data, train, held_out, self._resolved_data.window_rule),
             uses_token=self._used_tokens.__contains__,
             sources=self._sources,
             notes=list(dict.fromkeys(self._notes)),
@@ -431,7 +428,7 @@ class _Estimator:
         """The corpus of sources that have their responses."""
         if not self._tokenizer:
             return self._count_records(sources)
-        prepared = prepare_part(self._config, self._data, sources, self._target, self._progress)
+        prepared = prepare_part(self._resolved_data, sources, self._target, self._progress)
         self._sources += _describe_sources(prepared)
         self._notes += prepared.notes
         self._used_tokens.update(filter(prepared.uses_token, range(self._vocab_size)))

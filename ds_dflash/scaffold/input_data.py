@@ -21,7 +21,7 @@ from ds_dflash.planning.data_stats import DataStats, LengthLimit, estimate_stats
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural
 from ds_dflash.training.dataset import open_rows
-from ds_dflash.training.resolved import resolve_data
+from ds_dflash.training.resolved import ResolvedData, resolve_data
 
 
 class InputData:
@@ -55,7 +55,7 @@ class InputData:
         amounts = []
         notes = []
         if self._prompts:
-            self._check_prompts(self._prompts, config, data)
+            self._check_prompts(self._prompts, config, data.section)
             amounts.append(plural(self._prompts.report.usable, "prompt"))
         if self._sources:
             prepared = self._prepare(config, data)
@@ -110,7 +110,7 @@ class InputData:
         reason = f"it {limit.describe_overflow()}" if answerable_turns else f"{problem}."
         raise UserError(f"None of the sampled prompts can be answered. {first.location}: {reason}")
 
-    def _prepare(self, config: RunConfig, data: DataConfig) -> Prepared:
+    def _prepare(self, config: RunConfig, data: ResolvedData) -> Prepared:
         """Prepare the answered data as ``ds-dflash check`` would, which then finds it cached."""
         with closing(Terminal(stderr=True)) as terminal:
 
@@ -118,7 +118,7 @@ class InputData:
                 terminal.progress(f"{stage}, record", done)
 
             if self._prompts:
-                return prepare_part(config, data, self._sources, self._target, progress)
+                return prepare_part(data, self._sources, self._target, progress)
             return open_rows(config, data, self._target, progress)
 
 

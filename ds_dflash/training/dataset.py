@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.row import Row, epoch_order
@@ -13,29 +12,25 @@ from ds_dflash.distributed.routing import ChainCost, Item, Routing, RowOrder, Ta
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
-from ds_dflash.training.long_context import window_rule
-from ds_dflash.training.resolved import ResolvedConfig
+from ds_dflash.training.resolved import ResolvedConfig, ResolvedData
 
 _ATTENTION_PARITY = 6
 """At a depth of about this many times the hidden size, attention costs as much as all else."""
 
 
 def open_rows(
-    config: RunConfig, data: DataConfig, target: Target, progress: Progress | None = None
+    config: RunConfig, data: ResolvedData, target: Target, progress: Progress | None = None
 ) -> Prepared:
-    """Prepare the rows for ``data``, which is the config's section with its defaults filled in.
-
-    A run under way gets the rows that it began with.
-    """
+    """Prepare the config's rows. A run under way gets the rows that it began with."""
     saved = Checkpoints(config.folder).settings() or {}
     return prepare(
-        data,
+        data.section,
         target.tokenizer,
         target.facts.vocab_size,
         progress,
         responses={key: path for key, (_, path) in config.prompt_files.items()},
         resumes=saved.get("data_fingerprint"),
-        window_rule=window_rule(config, target),
+        window_rule=data.window_rule,
     )
 
 

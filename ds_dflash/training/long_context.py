@@ -10,23 +10,21 @@ from ds_dflash.data.rows.window import NEEDS_WINDOW, WindowRule, auto_windows
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.target.model import Target
-from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import drafter_shape, inherits_window
 
 
-def window_rule(config: RunConfig, target: Target) -> WindowRule:
-    """Say how the data is to be cut for this run's drafter."""
+def window_rule(config: RunConfig, target: Target, saved: DrafterShape | None) -> WindowRule:
+    """Say how the data is to be cut for this run's drafter. ``saved`` is a stopped run's."""
     drafter = config.drafter
     shape = drafter_shape(config, target.facts)
-    checkpoint = Checkpoints(config.folder).newest()
-    if checkpoint:
-        shape = with_saved_window(config, shape, checkpoint.shape)
+    if saved:
+        shape = with_saved_window(config, shape, saved)
     row_tokens = config.data.row_tokens
     block_size = shape.block_size
     own = shape.sliding_window if _suits_pieces(shape, row_tokens) else None
     # A warm start computes what its drafter did, unless that would cut conversations.
     inherits = inherits_window(drafter)
-    if drafter.sliding_window != "auto" or checkpoint or (inherits and own):
+    if drafter.sliding_window != "auto" or saved or (inherits and own):
         return WindowRule(block_size, own, "never", takes_chains=own is not None)
     widest = with_auto_window(config, shape, auto_windows(block_size, row_tokens)[-1])
     takes_chains = _suits_pieces(widest, row_tokens)
@@ -51,18 +49,20 @@ def with_auto_window(config: RunConfig, shape: DrafterShape, window: int) -> Dra
     return shape.model_copy(update={"sliding_window": window, "sliding_layers": layers})
 
 
-def context_tokens(config: RunConfig, target: Target) -> int:
-    """The default of ``data.context_tokens``. Raises ``UserError`` if the given one cannot hold."""
+def context_tokens(config: RunConfig, target: Target, rule: WindowRule, begun: int | None) -> int:
+    """The default of ``data.context_tokens``. Raises ``UserError`` if the given one cannot hold.
+
+    ``begun`` is the value that a stopped run began with, and may keep.
+    """
     row_tokens = config.data.row_tokens
     given = config.data.context_tokens
     limit = target.max_context_tokens(served=True) or target.facts.max_positions
-    # Stopped runs of earlier releases have the row's length, whatever the target's limit.
-    if given and given > limit and given != row_tokens:
+    if given and given > limit and given != begun:
         raise UserError(
             f"data.context_tokens is {given:,}, but the target's config allows {limit:,} tokens. "
             "Remove the key."
         )
-    if window_rule(config, target).takes_chains:
+    if rule.takes_chains:
         return limit
     # Data that exists is refused only if it has long conversations. Responses cost too much.
     if given and given > row_tokens and config.unanswered:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from ds_dflash.config.deepspeed import read_deepspeed
 from ds_dflash.config.load import flatten
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, ResolvedLoss
 from ds_dflash.config.schema import CheckpointConfig, ResolvedTrain, RunConfig, TrainConfig
+from ds_dflash.data.rows.window import WindowRule
 from ds_dflash.data.template.chat_template import Template
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.served import sampling_settings, served_sampling
@@ -25,6 +26,7 @@ from ds_dflash.target.model import Target
 from ds_dflash.target.stage import split_layers
 from ds_dflash.training import defaults, long_context
 from ds_dflash.training.checkpoints.folder import Checkpoints
+from ds_dflash.training.checkpoints.storage import Manifest
 
 _KEPT_ON_RESUME = {
     "rope_parameters",
@@ -91,6 +93,14 @@ class ResolvedConfig:
         return split_layers(self.layer_costs, stages)
 
 
+class ResolvedData(NamedTuple):
+    """What the config decides about a run's rows."""
+
+    section: DataConfig
+    """The config's ``data``, with its defaults filled in."""
+    window_rule: WindowRule
+
+
 class Resolver:
     """Resolves a config in two parts, so that a mistake is found before the data is read.
 
@@ -112,9 +122,8 @@ class Resolver:
         # A checkpoint of another target is refused later, with a message that says so.
         if checkpoint and checkpoint.shape.vocab_size == self._shape.vocab_size:
             self._keep_saved(checkpoint.shape)
-        context_tokens = long_context.context_tokens(config, target)
-        self.data = self._recipe.data(self._shape.block_size, context_tokens)
-        _check_anchors(self.data)
+        self.data = _resolve_data(config, target, checkpoint)
+        _check_anchors(self.data.section)
         self._loss = self._recipe.loss(self._shape)
         _check_loss(self._loss, self._shape, saved.get("loss.top_k"))
 
@@ -149,8 +158,8 @@ class Resolver:
             loss=self._loss,
             train=_with_length(train, rows),
             sampling=sampling,
-            row_tokens=self.data.row_tokens,
-            anchors_per_row=self.data.anchors_per_row,
+            row_tokens=self.data.section.row_tokens,
+            anchors_per_row=self.data.section.anchors_per_row,
             target_precision=config.target_precision,
             layer_costs=self._layer_costs(),
             checks_responses=checks_responses,
@@ -165,7 +174,7 @@ class Resolver:
         tokenizer = self._target.tokenizer
         mask = self._shape.mask_token_id
         if mask == defaults.NO_MASK_TOKEN:
-            template = Template(tokenizer, self.data).source
+            template = Template(tokenizer, self.data.section).source
             mask = defaults.choose_mask_token(tokenizer, self._shape.vocab_size, template, is_used)
         elif not self._mask_is_inherited:
             _check_mask_token(mask, tokenizer, is_used)
@@ -200,7 +209,7 @@ class Resolver:
         settings["deepspeed"] = self.deepspeed
         settings["target.precision"] = self._config.target_precision
         sections = {
-            "data": self.data.model_dump(mode="json"),
+            "data": self.data.section.model_dump(mode="json"),
             "drafter": shape.model_dump(mode="json", include=set(DrafterConfig.model_fields)),
             "loss": self._loss.model_dump(mode="json"),
             "train": train.model_dump(mode="json"),
@@ -210,12 +219,17 @@ class Resolver:
         return settings
 
 
-def resolve_data(config: RunConfig, target: Target) -> DataConfig:
+def resolve_data(config: RunConfig, target: Target) -> ResolvedData:
     """Resolve only the ``data`` section, so that a mistake elsewhere does not stop ``prepare``."""
-    checkpoint = Checkpoints(config.folder).newest()
-    recipe = defaults.Recipe(config, checkpoint.settings if checkpoint else {})
-    block_size = defaults.drafter_shape(config, target.facts).block_size
-    return recipe.data(block_size, long_context.context_tokens(config, target))
+    return _resolve_data(config, target, Checkpoints(config.folder).newest())
+
+
+def _resolve_data(config: RunConfig, target: Target, checkpoint: Manifest | None) -> ResolvedData:
+    saved = checkpoint.settings if checkpoint else {}
+    rule = long_context.window_rule(config, target, checkpoint.shape if checkpoint else None)
+    begun_context = saved.get("data.context_tokens")
+    context_tokens = long_context.context_tokens(config, target, rule, begun_context)
+    return ResolvedData(defaults.Recipe(config, saved).data(rule.block_size, context_tokens), rule)
 
 
 def checked_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:

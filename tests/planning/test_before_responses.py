@@ -18,6 +18,7 @@ from ds_dflash.planning.throughput import Costs
 from ds_dflash.run.preflight import preflight
 from ds_dflash.run.resolve import resolve_run
 from ds_dflash.target.model import Target
+from ds_dflash.training.resolved import resolve_data
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -83,7 +84,8 @@ def test_answered_data_beside_prompts_has_its_prepared_size(run_config, asking, 
 def test_the_expected_layout_of_rows_is_seeded_and_has_the_given_lengths(run_config, asking):
     config = load_config(run_config, asking("data.row_tokens=1024", "generate.max_new_tokens=100"))
     given = GivenSizes(600, prompt_tokens=10, response_tokens=30)
-    stats, again = (estimate_stats(config, config.data, Target(config.target), given) for _ in range(2))
+    target = Target(config.target)
+    stats, again = (estimate_stats(config, resolve_data(config, target), target, given) for _ in range(2))
     rows = stats.sample_layouts
     assert sum(row.supervised.mean() for row in rows) / len(rows) == pytest.approx(0.75, abs=0.02)
     assert sum((row.positions == 0).sum() for row in rows) / len(rows) * stats.rows == pytest.approx(600, rel=0.1)

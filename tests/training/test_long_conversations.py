@@ -13,6 +13,7 @@ from ds_dflash.data.rows.row import candidates
 from ds_dflash.distributed.routing import Item
 from ds_dflash.errors import UserError
 from ds_dflash.run.resolve import resolve_run
+from ds_dflash.target.model import Target
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.target_role import TargetRole
 from tests import tiny
@@ -119,6 +120,17 @@ def test_a_context_beyond_the_targets_is_refused(run_config):
     assert resolved(run_config).resolved.settings["data.context_tokens"] == 1024
     with pytest.raises(UserError, match="the target's config allows 1,024 tokens"):
         resolved(run_config, "data.context_tokens=2000")
+    with pytest.raises(UserError, match="the target's config allows 1,024 tokens"):
+        resolved(run_config, "data.context_tokens=2048", "data.row_tokens=2048")
+
+
+def test_a_stopped_run_keeps_a_context_beyond_the_targets(run_config, train, tmp_path, monkeypatch):
+    folder = rewind(train(1).folder, tmp_path, 6)
+    monkeypatch.setattr(Target, "max_context_tokens", lambda *_, **__: 100)
+    run = resolved(run_config, f"output_dir={folder}", "data.context_tokens=1024")
+    assert run.resolved.settings["data.context_tokens"] == 1024
+    with pytest.raises(UserError, match="the target's config allows 100 tokens"):
+        resolved(run_config, f"output_dir={folder}", "data.context_tokens=128")
 
 
 def test_a_warm_start_without_a_window_resumes_from_its_own_config(train):
