@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.depth import DEPTH_EDGES, depth_ranges
-from ds_dflash.evaluation.intervals import grouped, interval, length_margin, ratio
+from ds_dflash.evaluation.intervals import grouped, length_interval, ratio
 from ds_dflash.exports.by_depth import DepthFigures
 
 
@@ -34,8 +34,6 @@ def figures_by_depth(
 
 def _figures(index: int, rounds: Sequence[_Round], draft_tokens: int) -> DepthFigures:
     samples = grouped((each.conversation for each in rounds), ((each.tokens, 1) for each in rounds))
-    length = ratio(samples)
-    possible = (1.0, draft_tokens + 1.0)
     deepest = max(each.depth for each in rounds)
     has_end = index + 1 < len(DEPTH_EDGES)
     return DepthFigures(
@@ -44,6 +42,6 @@ def _figures(index: int, rounds: Sequence[_Round], draft_tokens: int) -> DepthFi
         deepest=deepest,
         requests=len({each.request for each in rounds}),
         rounds=len(rounds),
-        accepted_length=length,
-        accepted_length_interval=interval(length, [length_margin(samples)], possible),
+        accepted_length=ratio(samples),
+        accepted_length_interval=length_interval(samples, draft_tokens),
     )

@@ -35,12 +35,17 @@ def ratio_margin(samples: Samples) -> float:
     return _margin(_influences(samples[samples[:, 1] > 0]))
 
 
-def length_margin(samples: Samples) -> float:
-    """The same for tokens over rounds. A few samples may agree by chance, which proves little."""
+def length_interval(samples: Samples, draft_tokens: int) -> list[float]:
+    """Return [low, high] for an accepted length, from samples of tokens and rounds."""
+    length = ratio(samples)
+    # A few samples may agree by chance. But a count of rounds is uncertain by its rounding at
+    # least, whose variance is 1/12.
     counted = samples[samples[:, 1] > 0]
-    # A count of rounds is uncertain by its rounding at least, whose variance is 1/12.
     rounding = np.full(len(counted), math.sqrt(1 / 12) / samples[:, 1].sum())
-    return max(ratio_margin(samples), _margin(rounding))
+    margin = max(ratio_margin(samples), _margin(rounding))
+    # A server's counters may give a length that no drafts of this size could.
+    possible = (min(1.0, length), max(draft_tokens + 1.0, length))
+    return interval(length, [margin], possible)
 
 
 def paired_ratio(samples: Samples, baseline: Samples) -> tuple[float, list[float]]:

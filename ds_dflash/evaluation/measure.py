@@ -22,7 +22,7 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.decode import Response
-from ds_dflash.evaluation.intervals import Samples, grouped, interval, ratio_margin
+from ds_dflash.evaluation.intervals import Samples, grouped, interval, length_interval
 from ds_dflash.evaluation.lossless import explain_differences
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.evaluation.timed_contexts import TimedContexts
@@ -206,8 +206,8 @@ class Comparison:
         pace, plain_pace = self._both_paces(drafter, drafts, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
-        length_interval = self._length_interval(drafted)
-        below, above = (abs(math.log(end / length)) for end in length_interval)
+        length_bounds = self._length_interval(drafted)
+        below, above = (abs(math.log(end / length)) for end in length_bounds)
         lowest, _ = interval(speedup, [below, pace.margin, plain_pace.margin])
         _, highest = interval(speedup, [above, pace.margin, plain_pace.margin])
         doubts = [min(below, _MOST_DOUBT), pace.margin, plain_pace.margin]
@@ -219,7 +219,7 @@ class Comparison:
             draft_sampling=draft_sampling if self.is_sampled else "greedy",
             recommended_draft_tokens=draft_tokens if pays else 0,
             accepted_length=length,
-            accepted_length_interval=length_interval,
+            accepted_length_interval=length_bounds,
             speedup=speedup,
             speedup_interval=[lowest, highest],
             tokens_per_s=rate,
@@ -354,8 +354,7 @@ class Comparison:
         return [conversations[request.key] for request in drafted]
 
     def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
-        possible = (1.0, _draft_tokens(drafted) + 1.0)
-        return interval(accepted_length(drafted), [ratio_margin(self.samples(drafted))], possible)
+        return length_interval(self.samples(drafted), _draft_tokens(drafted))
 
     def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, Any]]:
         groups = defaultdict(list)

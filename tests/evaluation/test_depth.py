@@ -14,7 +14,7 @@ from ds_dflash.decoding.scheduler import Request, Round
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.deepening import Deepener
-from ds_dflash.evaluation.intervals import length_margin
+from ds_dflash.evaluation.intervals import length_interval
 from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.report_table import show_tables
 from ds_dflash.evaluation.report_upload import report_metrics
@@ -175,4 +175,9 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
 
 
 def test_two_conversations_that_agree_by_chance_give_no_narrow_interval():
-    assert length_margin(np.array([[23.0, 12.0]] * 2)) > 0.2 > 0.01 > length_margin(np.array([[23.0, 12.0]] * 100))
+    # Two roundings with a variance of 1/12 each, over 24 rounds, and Student's t for one degree of freedom.
+    factor = np.exp(12.706 * np.sqrt(2 * 2 / 12) / 24)
+    length = 23 / 12
+    two, many = (length_interval(np.array([[23.0, 12.0]] * count), 3) for count in (2, 100))
+    assert two == pytest.approx([length / factor, length * factor], rel=1e-4)
+    assert length / 1.01 < many[0] < length < many[1] < length * 1.01

@@ -99,7 +99,8 @@ def test_a_threshold_is_missed_where_the_command_drafts_nothing(run, monkeypatch
 
     monkeypatch.setattr(Comparison, "_pace", pace)
     status, out, err = run("--batch-size", 1, 4, "--min-speedup", 1.1, "--max-new-tokens", 2)
-    deciding = "drafts of 3 gave 1.40x (0.85 to 2.31), which may be chance"
+    # Two rounds leave open any accepted length from 1 to 4, so the upper end is 1.4 * exp(hypot(log(4), 0.5)).
+    deciding = "drafts of 3 gave 1.40x (0.85 to 6.11), which may be chance"
     assert f"4 at a time: no drafter, as {deciding}" in out and f"4 at a time: no drafts, as {deciding}" in out
     assert status == 1 and err.endswith(f"with 4 at a time, so --min-speedup 1.1 is not met: {deciding}.\n")
     assert "Decoding with drafts of 3: response 2/2" in err
@@ -111,11 +112,13 @@ def test_a_command_from_one_prompt_comes_with_a_warning(run, target_model, tmp_p
     record = {"input_ids": [*PROMPT, 1], "loss_mask": [0] * len(PROMPT) + [1]}
 
     def ending(count):
-        return run("--prompts", write_rows(tmp_path / "ids.jsonl", *[record] * count))[1].splitlines()[-5:]
+        prompts = write_rows(tmp_path / "ids.jsonl", *[record] * count)
+        return run("--prompts", prompts, "--limit", count)[1].splitlines()[-5:]
 
     warning, *_, command = ending(1)
     assert "too little evidence" in warning and "more conversations" in warning and command.startswith("vllm serve")
-    assert "too little evidence" not in str(ending(2))
+    assert ending(2)[0] == warning
+    assert "too little evidence" not in str(ending(30))
 
 
 @pytest.mark.usefixtures("paces")

@@ -46,7 +46,9 @@ def test_requests_of_one_conversation_count_as_one_sample(target_model):
     apart = Comparison(target_model(), prompts, 4, (), GREEDY, 0)
     together = Comparison(target_model(), prompts, 4, (), GREEDY, 0, conversations="aaa")
     drafted = apart.decode(drafter, None)
-    assert apart.report(drafter, drafted, 1).accepted_length_interval == pytest.approx([1, 1])
+    # The three agree, which leaves the rounding of their nine rounds, and Student's t for two degrees of freedom.
+    highest = np.exp(4.3027 * np.sqrt(3 / 12 * 3 / 2) / 9)
+    assert apart.report(drafter, drafted, 1).accepted_length_interval == pytest.approx([1, highest], rel=1e-4)
     assert together.report(drafter, drafted, 1).accepted_length_interval == [1, 4]
 
 

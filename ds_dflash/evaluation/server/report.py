@@ -10,6 +10,7 @@ from ds_dflash.evaluation.intervals import (
     Samples,
     grouped,
     interval,
+    length_interval,
     paired_ratio,
     ratio,
     ratio_margin,
@@ -110,10 +111,8 @@ def report_of(
             "ended every response with its first token, so nothing was drafted. Check that the "
             "prompts and its chat template suit the target."
         )
-    length = ratio(acceptance.samples)
     draft_tokens = server.draft_tokens(rounds)
-    longest = max(server.proposed_tokens or 0, draft_tokens) + 1
-    bounds = (min(1.0, length), max(longest, length))
+    longest_draft = max(server.proposed_tokens or 0, draft_tokens)
     figures: dict[str, Any] = {}
     notes = []
     if not draft_tokens:
@@ -147,8 +146,8 @@ def report_of(
     return ServerReport(
         batch_size=concurrency,
         draft_tokens=draft_tokens,
-        accepted_length=length,
-        accepted_length_interval=interval(length, [ratio_margin(acceptance.samples)], bounds),
+        accepted_length=ratio(acceptance.samples),
+        accepted_length_interval=length_interval(acceptance.samples, longest_draft),
         counted_by=acceptance.counted_by,
         prompts=prompts,
         tokens=sum(tally.tokens for tally in acceptance.tallies) + prompts,
