@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -62,7 +62,8 @@ class Engine:
     The KV cache holds ``cache_tokens``, or by default fills this process's ``memory_share`` of the
     device. That may be less than a full context: a sequence that outgrows ``max_sequence_tokens``
     raises ``NoRoomForCache``. ``notes`` has any messages for the user, and ``counts`` the engine's
-    statistics.
+    statistics. ``on_progress`` is called before each pass of a prefill and each set of rounds, and
+    its time is not counted.
     """
 
     def __init__(
@@ -81,11 +82,13 @@ class Engine:
         cache_tokens: int | None = None,
         memory_share: float = 1.0,
         stop_loops: bool = False,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self._device = model.device
         self._context_tokens = context_tokens
         self._stop_ids = frozenset(stop_ids)
         self._stop_loops = stop_loops
+        self._on_progress = on_progress
         self._sampling = sampling
         self._in_flight: _InFlight | None = None
         self.notes: list[str] = []
@@ -197,6 +200,7 @@ class Engine:
             ended = self._collect_rounds()
             ended += self._admit()
             if self.scheduler.running:
+                self._on_progress()
                 self._start_rounds()
         return ended
 
@@ -269,7 +273,11 @@ class Engine:
                 room -= len(chunk)
                 chunks += 1
             last_chunks.append(chunks - 1)
-        token_after_chunk = torch.cat([self._runner.prefill(inputs) for inputs in passes]).tolist()
+        outputs = []
+        for inputs in passes:
+            self._on_progress()
+            outputs.append(self._runner.prefill(inputs))
+        token_after_chunk = torch.cat(outputs).tolist()
         return [token_after_chunk[index] for index in last_chunks]
 
     def _start_rounds(self) -> None:

@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 
 from ds_dflash.decoding.cache_sizing import NoRoomForCache
+from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.decoding.scheduler import Request
@@ -26,8 +28,16 @@ from ds_dflash.evaluation.intervals import Samples, grouped, interval, length_in
 from ds_dflash.evaluation.lossless import explain_differences
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.evaluation.timed_contexts import TimedContexts
-from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP, DraftSampling, ServingFigures
+from ds_dflash.exports.advice import (
+    WORTHWHILE_SPEEDUP,
+    DraftSampling,
+    ServingFigures,
+    describe_drafts,
+)
 from ds_dflash.exports.by_depth import DepthFigures, fall_notes
+
+Progress = Callable[[str, int, int | None], None]
+"""Is told what is being counted, how many are done, and how many there will be, if known."""
 
 _NEAR_THE_LIMIT = 0.6
 """From this share of the memory-bandwidth limit on, plain decoding counts as fast."""
@@ -89,15 +99,11 @@ def evaluate(
     stop: Collection[int] = (),
     sampling: Sampling = GREEDY,
     seed: int = 0,
-    advance: Callable[[], None] = lambda: None,
 ) -> Report:
-    """Measure a drafter on ``prompts``, with the speed-up for one sequence at a time.
-
-    ``advance`` is called after each prompt.
-    """
+    """Measure a drafter on ``prompts``, with the speed-up for one sequence at a time."""
     comparison = Comparison(target, prompts, max_new_tokens, stop, sampling, seed)
     draft_sampling: DraftSampling = "greedy" if sampling.greedy_drafts else "probabilistic"
-    drafted = comparison.decode(drafter, None, advance, draft_sampling)
+    drafted = comparison.decode(drafter, None, draft_sampling)
     return comparison.report(drafter, drafted, 1, draft_sampling)
 
 
@@ -136,6 +142,7 @@ class Comparison:
     """Each prompt's own sampling, if they differ. Rounds are timed with ``sampling``."""
     timed_tokens: int | None = None
     """If given, contexts are cut so that a timed batch has no more tokens, and fits the memory."""
+    progress: Progress = lambda *_: None
     _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
     _timed: TimedContexts = field(default_factory=lambda: TimedContexts([], None), init=False)
     _notes: list[str] = field(default_factory=list, init=False)
@@ -154,7 +161,6 @@ class Comparison:
         self,
         drafter: Drafter | None,
         draft_tokens: int | None,
-        advance: Callable[[], None] = lambda: None,
         draft_sampling: DraftSampling = "probabilistic",
         proposed_tokens: int | None = None,
     ) -> list[Request]:
@@ -167,14 +173,21 @@ class Comparison:
             indices_by_sampling[sampling].append(index)
         drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
         longest = self.longest_sequence
-        finished = []
+        finished: list[Request] = []
+        label = f"Decoding {self._describe(drafter, drafts)}: response"
+
+        def show_progress() -> None:
+            self.progress(label, len(finished), len(self.prompts))
+
         for sampling, indices in indices_by_sampling.items():
-            engine = self._engine(drafter, drafts, sampling, None, self.stop, longest)
+            engine = self._engine(
+                drafter, drafts, sampling, None, self.stop, longest, show_progress
+            )
             for index in indices:
                 engine.submit(index, self.prompts[index], self.max_new_tokens, self.seed + index)
             for request in engine.drain():
                 finished.append(request)
-                advance()
+                show_progress()
             del engine  # The next one sizes its cache by the memory that is free.
         return sorted(finished, key=lambda request: request.key)
 
@@ -302,6 +315,7 @@ class Comparison:
         batch_size: int | None,
         stop_ids: Collection[int],
         context_tokens: int,
+        on_progress: Callable[[], None],
     ) -> Engine:
         engine = Engine(
             self.target,
@@ -312,10 +326,18 @@ class Comparison:
             drafter=drafter,
             draft_tokens=drafts.tokens,
             proposed_tokens=drafts.proposed_tokens,
+            on_progress=on_progress,
             **self.engine_options,
         )
         self._notes += engine.notes
         return engine
+
+    def _describe(self, drafter: Drafter | None, drafts: _Drafts) -> str:
+        if drafter is None:
+            return "without drafts"
+        tokens = check_draft_tokens(drafter.shape, drafts.tokens)
+        kind = f"{drafts.sampling} " if self.is_sampled else ""
+        return f"with {kind}{describe_drafts(tokens, drafts.proposed_tokens or tokens)}"
 
     def _both_paces(self, drafter: Drafter, drafts: _Drafts, batch_size: int) -> tuple[Pace, Pace]:
         """Time the same contexts with the drafter and without."""
@@ -338,8 +360,16 @@ class Comparison:
     def _pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
         contexts = self._timed.batch(batch_size)
         longest = min(max(map(len, contexts)) + self.max_new_tokens, self.longest_sequence)
+        label = f"Timing {batch_size} at a time {self._describe(drafter, drafts)}: step"
+        steps = count(1)
+
+        def show_progress() -> None:
+            self.progress(label, next(steps), None)
+
         # With no stop tokens, every request has rounds to time.
-        engine = self._engine(drafter, drafts, self.sampling, batch_size, (), longest)
+        engine = self._engine(
+            drafter, drafts, self.sampling, batch_size, (), longest, show_progress
+        )
         pace = time_rounds(
             engine, contexts, self.max_new_tokens, len(self._timed), self.target.device
         )

@@ -138,12 +138,13 @@ class _Evaluation:
             source: workload.comparison(model, prompt_set.prompts)
             for source, prompt_set in workload.prompt_sets.items()
         }
-        progress = self._terminal.progress
+        for comparison in comparisons.values():
+            comparison.progress = self._terminal.progress
         for given in self._drafters:
             drafter = given.load(model)
             for source, comparison in comparisons.items():
                 longest = max(given.draft_lengths)
-                tuner = Tuner(comparison, drafter, progress, self._options.draft_sampling, longest)
+                tuner = Tuner(comparison, drafter, self._options.draft_sampling, longest)
                 yield from self._reports(given, source, comparison, tuner)
 
     def without_users_text(self, report: EvalReport) -> EvalReport:

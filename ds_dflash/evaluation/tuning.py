@@ -1,8 +1,7 @@
 """Finding, by measurement, how a drafter is best served: its drafts' sampling and lengths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 
 from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
@@ -14,11 +13,7 @@ from ds_dflash.exports.advice import (
     ServingFigures,
     advise,
     better_draft_sampling,
-    describe_drafts,
 )
-
-Progress = Callable[[str, int, int], None]
-"""Is told what is being decoded, how many responses have ended, and how many there will be."""
 
 
 class Tuner:
@@ -32,13 +27,11 @@ class Tuner:
         self,
         comparison: Comparison,
         drafter: Drafter,
-        progress: Progress = lambda *_: None,
         draft_sampling: DraftSampling | None = None,
         draft_tokens: int | None = None,
     ) -> None:
         self._comparison = comparison
         self._drafter = drafter
-        self._progress = progress
         self._responses: dict[tuple[int, int, DraftSampling], list[Request]] = {}
         self.notes: list[str] = []
         """What the user should know of the choices."""
@@ -119,15 +112,8 @@ class Tuner:
     def _decode(self, proposed: int, verified: int, sampling: DraftSampling) -> list[Request]:
         key = (proposed, verified, sampling)
         if key not in self._responses:
-            kind = f"{sampling} " if self._comparison.is_sampled else ""
-            label = f"Decoding with {kind}{describe_drafts(verified, proposed)}: response"
-            done = count(1)
-
-            def advance() -> None:
-                self._progress(label, next(done), len(self._comparison.prompts))
-
             self._responses[key] = self._comparison.decode(
-                self._drafter, verified, advance, sampling, proposed
+                self._drafter, verified, sampling, proposed
             )
         return self._responses[key]
 

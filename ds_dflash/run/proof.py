@@ -5,7 +5,7 @@ It measures at the served sampling, and chooses the settings of the serving comm
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.held_out import proof_requests
-from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Report, accepted_length
+from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Progress, Report, accepted_length
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
 from ds_dflash.exports.files import load_drafter
@@ -84,8 +84,9 @@ class Proof:
         If they cannot be measured, a ``UserError`` says why.
         """
 
-        def on_progress() -> None:
+        def show_progress(label: str, done: int, total: int | None) -> None:
             state.working("measuring the drafter", "failure.startup_timeout_s")
+            terminal.progress(label, done, total)
 
         if len(state.world.members) > 1:
             # The other ranks are idle from here on, so this one may use all the cores.
@@ -93,27 +94,29 @@ class Proof:
         try:
             # The warm-up has forbidden compiling, but the decoding engine needs it.
             with torch.compiler.set_stance("default"):
-                comparison = self._comparison(state.world.launch)
+                comparison = self._comparison(state.world.launch, show_progress)
                 for step, path in exports.items():
                     prompts = plural(len(comparison.prompts), "held-out prompt")
                     terminal.say(f"Decoding {prompts} with {path}, and without.")
                     drafter = load_drafter(str(path), self._device, comparison.target.dtype)
-                    comparison, report = self._report_in_memory(comparison, drafter, on_progress)
+                    comparison, report = self._report_in_memory(comparison, drafter)
                     notes = self._notes + report.notes + timing_notes(report.serving)
                     self._store(step, replace(report, notes=notes, settings=self._settings))
         except torch.OutOfMemoryError:
             raise UserError(
                 "The GPU ran out of memory; it must hold the whole target and the drafter."
             ) from None
+        finally:
+            terminal.close()
 
     def _report_in_memory(
-        self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
+        self, comparison: Comparison, drafter: Drafter
     ) -> tuple[Comparison, Report]:
         """Leave out the deepest prompts until the rest fit. Return those, with their report."""
         fitting = comparison
         while True:
             try:
-                report = self._report(fitting, drafter, advance)
+                report = self._report(fitting, drafter)
                 break
             except (torch.OutOfMemoryError, NoRoomForCache):
                 smaller = shallower(fitting)
@@ -128,11 +131,9 @@ class Proof:
             )
         return fitting, report
 
-    def _report(
-        self, comparison: Comparison, drafter: Drafter, advance: Callable[[], None]
-    ) -> Report:
+    def _report(self, comparison: Comparison, drafter: Drafter) -> Report:
         """Report on the drafter's whole block for one sequence, and on the serving command."""
-        tuner = Tuner(comparison, drafter, lambda *_: advance())
+        tuner = Tuner(comparison, drafter)
         lengths = draft_lengths(drafter.shape.draft_tokens)
         batch_sizes = list(self._batch_sizes)
         notes = []
@@ -148,7 +149,7 @@ class Proof:
         if not comparison.is_sampled:
             return replace(report, notes=report.notes + notes)
         greedy = replace(comparison, sampling=GREEDY)
-        drafted = greedy.decode(drafter, None, advance)
+        drafted = greedy.decode(drafter, None)
         lossless, text_notes = greedy.compare_texts(drafted)
         notes += [note for note in report.notes if note != NOT_COMPARED] + text_notes
         length = accepted_length(drafted)
@@ -160,7 +161,7 @@ class Proof:
         stored = {"measured": self._settings, "steps": steps}
         write_whole(self._config.folder.proof, json.dumps(stored, indent=1))
 
-    def _comparison(self, launch: Launch) -> Comparison:
+    def _comparison(self, launch: Launch, progress: Progress) -> Comparison:
         config = self._config
         target = self._target
         obstacle = why_not_decodable(config, target, gpu_capacity())
@@ -198,4 +199,5 @@ class Proof:
             context_tokens=context,
             conversations=[conversations[tuple(prompt)] for prompt in prompts],
             timed_tokens=TIMED_TOKENS[self._device.type],
+            progress=progress,
         )

@@ -144,6 +144,19 @@ def test_deep_contexts_are_cut_until_the_cache_holds_the_batch(target_model):
         figures(None)
 
 
+def test_progress_is_reported_within_a_deep_prompt(target_model, monkeypatch):
+    monkeypatch.setattr("ds_dflash.decoding.engine.PREFILL_TOKENS", 100)
+    shown = []
+    comparison = Comparison(target_model(), [[1] * 450], 2, (), GREEDY, 0, progress=lambda *each: shown.append(each))
+    drafter = make_drafter()
+    drafted = comparison.decode(drafter, None)
+    # Five passes of prefill and one round.
+    assert shown == [("Decoding with drafts of 3: response", done, 1) for done in [0] * 6 + [1]]
+    comparison.figures(drafter, drafted, 1, "greedy")
+    assert ("Timing 1 at a time with drafts of 3: step", 5, None) in shown
+    assert ("Timing 1 at a time without drafts: step", 5, None) in shown
+
+
 def test_the_proofs_budget_passes_over_no_long_prompt():
     short, long = [0], [0] * 5 * MEAN_PROMPT_TOKENS
     assert within_budget([short, long, short], 6) == [short, long, short]
@@ -170,6 +183,7 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
     by_depth = json.loads((tmp_path / "out/proof.json").read_text())["steps"]["1"]["by_depth"]
     assert [each["first_depth"] for each in by_depth] == ([0, 512] if has_room else [0])
     ending, reach = capsys.readouterr().out, f"measured up to {by_depth[-1]['deepest']:,} tokens deep"
+    assert f"Decoding without drafts: response {1 + has_room}/{1 + has_room}" in ending
     assert reach in ending and reach in (folder / "README.md").read_text()
     assert ("which left out 1 held-out prompt" in ending, bool(list(folder.glob("*.svg")))) == (not has_room, has_room)
 

@@ -126,7 +126,7 @@ def test_a_timing_ends_although_its_sampling_would_stop_at_once(target_model):
 
 @pytest.mark.parametrize(("gain", "chosen"), [(1.2, "probabilistic"), (1.01, "greedy"), (0.8, "greedy")])
 def test_drafts_are_sampled_only_if_that_gains(target_model, monkeypatch, gain, chosen):
-    monkeypatch.setattr(Comparison, "decode", lambda _, drafter, tokens, advance, sampling, proposed: sampling)
+    monkeypatch.setattr(Comparison, "decode", lambda _, drafter, tokens, sampling, proposed: sampling)
     monkeypatch.setattr(tuning_module, "accepted_length", {"probabilistic": 2 * gain, "greedy": 2}.get)
     tuner = Tuner(Comparison(target_model(), [PROMPT], 4, (), Sampling(1.0), 0), make_drafter())
     assert tuner.draft_sampling == tuner.responses() == chosen
