@@ -5,13 +5,13 @@ The main thread may be blocked for good inside NCCL, so the watchdog's thread en
 
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import json
 import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -36,6 +36,8 @@ It is more than an orderly exit takes.
 """
 _PERIOD_S = 0.25
 _STORE_TIMEOUT_S = 5
+_CLAIM_S = 10
+"""By then, every rank of a host that still runs has learned of a failure."""
 
 
 class Heartbeat:
@@ -117,6 +119,8 @@ class Watchdog:
             if member.node == self._world.launch.node
         }
         self._launchers = list(filter(_is_launcher, psutil.Process().parents()[:2]))
+        # It is made now, since the failure may be that no more files can be opened.
+        self._claim = socket.socket(socket.AF_UNIX)
         self._signals = _catch_stop_signals()
         self._heartbeat = Heartbeat(state)
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
@@ -229,6 +233,8 @@ class Watchdog:
         self._shut_down(outcome, prints)
         if rank == 0:
             self._heartbeat.all_informed.wait(_STORE_TIMEOUT_S)
+        if prints and outcome.state == "failed":
+            self._outlive_local_ranks()
 
     def _reports_for_host(self, outcome: Outcome) -> bool:
         """Whether this rank prints the failure. One on each host does: the first that still can."""
@@ -236,13 +242,19 @@ class Watchdog:
         able = [rank for rank in self._local_ranks if rank != lost]
         if able[:1] != [self._world.rank]:
             time.sleep(1)
-        # The rank that creates this file is the one.
-        name = f"ds_dflash-{self._world.job_id}-{self._world.launch.node}"
+        # The rank that binds this name is the one. An abstract socket leaves no file behind.
         try:
-            Path(tempfile.gettempdir(), name).touch(exist_ok=False)
+            self._claim.bind(f"\0ds_dflash-{self._world.job_id}-{self._world.launch.node}")
         except OSError as error:
-            return not isinstance(error, FileExistsError)
+            return error.errno != errno.EADDRINUSE
         return True
+
+    def _outlive_local_ranks(self) -> None:
+        """Keep the claim to print until the host's other ranks, which could take it, have ended."""
+        others = [each for rank, each in self._local_ranks.items() if rank != self._world.rank]
+        deadline = time.monotonic() + _CLAIM_S
+        while any(map(_alive, others)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def _catch_stop_signals() -> tuple[socket.socket, socket.socket]:

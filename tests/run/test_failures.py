@@ -48,13 +48,16 @@ TOLD_AS = {in_step(3): "training step 3", WARM_UP: "taking its warm-up turn", ta
 
 
 @pytest.fixture
-def fail(run_config, tmp_path):
+def fail(run_config, tmp_path, tmp_path_factory, monkeypatch):
     """Runs a job that must fail on every rank, and gives its one message."""
+    temporary = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setenv("TMPDIR", str(temporary))
 
     def run(ranks, hook, *overrides):
         job = Job(run_config, tmp_path / "out", ranks, overrides, hook).start().wait(succeeds=False)
         (message,) = errors(job.output)
         assert "Traceback" not in job.output
+        assert not list(temporary.glob("ds_dflash*"))
         return message
 
     return run
