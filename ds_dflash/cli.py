@@ -31,6 +31,7 @@ from ds_dflash.config.evaluation import (
 )
 from ds_dflash.config.load import IGNORE_TRAIN, load_config
 from ds_dflash.errors import UserError
+from ds_dflash.garbage import avoid_full_collections
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.redaction import redact, without_values
 from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
@@ -42,6 +43,7 @@ _EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size", "depth")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
+    avoid_full_collections()
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         # DeepSpeed's launcher sets this variable, and prints the command line that it starts.

@@ -11,6 +11,7 @@ from ds_dflash.config.arguments import add_config_arguments, refuse_secrets
 from ds_dflash.config.load import load_config
 from ds_dflash.distributed.launch import Launch, claim_gpu, record_outcome, refuse_other_launchers
 from ds_dflash.errors import UserError
+from ds_dflash.garbage import avoid_full_collections
 from ds_dflash.redaction import without_values
 from ds_dflash.terminal import plural, write_error
 
@@ -25,6 +26,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     # Until the watchdog starts there is nothing to save, and no use in a traceback from each rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    avoid_full_collections()
     launch = Launch.from_environment()
     started = time.monotonic()
     parser = _Parser(description=__doc__)

@@ -11,7 +11,7 @@ from tests.jobs import REPOSITORY
 
 # A package may import those in earlier lines, but none beside it or after it.
 LAYERS = [
-    {"redaction", "torch_private", "tensor_file", "depth"},
+    {"redaction", "torch_private", "tensor_file", "depth", "garbage"},
     {"errors", "disk"},
     {"migrations"},
     {"run_folder", "terminal", "device"},

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import t as student_t
+from scipy.special import stdtrit
 
 Samples = NDArray[np.float64]
 """[samples, 2]: the numerator and the denominator of each."""
@@ -81,4 +81,5 @@ def _margin(influences: NDArray[np.float64]) -> float:
     if count < 2:
         return math.inf
     variance = np.square(influences).sum() * count / (count - 1)
-    return float(student_t.ppf(_QUANTILE, count - 1) * math.sqrt(variance))
+    # This is Student's t quantile. scipy.stats has it too, but takes most of a second to import.
+    return float(stdtrit(count - 1, _QUANTILE) * math.sqrt(variance))
