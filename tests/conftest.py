@@ -8,11 +8,13 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.model import Target
-from tests import chat_server, jobs, tiers, tiny
+from tests import chat_server, jobs, short_timings, tiers, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    short_timings.shorten()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -164,7 +164,8 @@ def test_a_sampled_response_follows_its_seed_and_not_its_neighbours(case, crampe
     options = {"sampling": Sampling(1.0, 0.95), "drafter": variant and make_drafter(variant), "stop_ids": range(8)}
     crowded = Engine(model, batch_size=rng.randint(2, 6), **options, **cramped).generate(prompts, 20, seed)
     single = Engine(model, batch_size=1, context_tokens=88, **options)
-    assert crowded == single.generate(prompts, 20, seed) != single.generate(prompts, 20, seed + 1)
+    assert crowded == single.generate(prompts, 20, seed)
+    assert crowded[:1] != single.generate(prompts[:1], 20, seed + 1)
     assert crowded[-1] != crowded[-2]
 
 

@@ -3,8 +3,10 @@
 import copy
 import itertools
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from ds_dflash.decoding import engine
 from ds_dflash.decoding.sampling import Sampling
@@ -63,6 +65,25 @@ def test_an_unsteady_timing_is_pointed_out(target_model, monkeypatch, slowing, r
     monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     report = evaluate(target_model(), make_drafter(), [PROMPT], 8)
     assert any("is rough" in note for note in report.notes) == rough
+
+
+@pytest.mark.parametrize(("stall_s", "least_s", "readings"), [(1, 0, 8), (1, 10, 10), (99, 0, 32)])
+def test_a_timing_goes_on_for_its_least_time_and_while_it_is_unsteady(monkeypatch, stall_s, least_s, readings):
+    monkeypatch.setattr(speed, "_STRETCHES", 8)
+    monkeypatch.setattr(speed, "_MOST_EXTENSION", 4)
+    monkeypatch.setitem(speed._TIMED_S, "cpu", least_s)
+    counts = SimpleNamespace(rounds=0, seconds=0)
+
+    def step():
+        counts.rounds += 1
+        counts.seconds += stall_s if counts.rounds == 5 else 1
+        return []
+
+    decoder = SimpleNamespace(counts=counts, step=step, submit=Mock(), scheduler=SimpleNamespace(running=[0]))
+    pace = speed.time_rounds(decoder, [PROMPT], 99, 1, torch.device("cpu"))
+    # Two steps come before the timing.
+    assert counts.rounds == 2 + readings
+    assert pace.rounds_per_s == readings / (readings - 1 + stall_s)
 
 
 def test_a_token_reads_the_layers_its_own_experts_and_the_head_once(target_model):

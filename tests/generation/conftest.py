@@ -1,8 +1,12 @@
 import json
 
 import pytest
+import torch
 
 from ds_dflash import cli
+from ds_dflash.config.models import TargetConfig
+from ds_dflash.target.model import Target
+from tests import tiny
 
 
 class Job:
@@ -32,10 +36,21 @@ def chat(*questions):
     return {"messages": [{"role": "user", "content": question} for question in questions]}
 
 
+@pytest.fixture(scope="session")
+def shallow_target(tmp_path_factory):
+    """The folder of the jobs' target. They load and run it hundreds of times, and no drafter needs more layers."""
+    return tiny.save_target(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def shallow_model(shallow_target):
+    return Target(TargetConfig(model=str(shallow_target))).load(torch.device("cpu"), "fp32")
+
+
 @pytest.fixture
-def job(tmp_path, tiny_target, monkeypatch):
+def job(tmp_path, shallow_target, monkeypatch):
     # The same tokens on every machine: these tests are about the files, and test_engine.py covers the GPU.
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"):
         monkeypatch.delenv(name, raising=False)
-    return Job(tmp_path, tiny_target())
+    return Job(tmp_path, shallow_target)

@@ -51,7 +51,7 @@ def interrupt(job, monkeypatch, after, *overrides):
     assert not job.out.exists()
 
 
-def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_model, capsys):
+def test_every_user_turn_is_answered_after_the_targets_own_history(job, shallow_model, capsys):
     roles = ["system", "user", "assistant", "tool", "assistant", "user", "assistant"]
     tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
     job.write(
@@ -62,7 +62,7 @@ def test_every_user_turn_is_answered_after_the_targets_own_history(job, target_m
     assert [message["role"] for message in first["messages"]] == ["system", "user", "assistant", "user", "assistant"]
     assert first["tools"] == tools and len(second["messages"]) == 4
     config = load_config(job.config, ["data.train=unused"])
-    model, tokenizer = target_model(), Target(config.target).tokenizer
+    model, tokenizer = shallow_model, Target(config.target).tokenizer
     assert first["tokenizer"] == tokenizer_id(tokenizer)
     for turn in (2, 4):
         ids = alone(model, prompt_ids(tokenizer, first["messages"][:turn], tools, config.data), 10, 257)
@@ -98,12 +98,12 @@ def test_training_supervises_exactly_the_generated_ids(job):
     assert sorted(found) == sorted(expected) and len(found) == 6
 
 
-def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, tiny_target, tmp_path, capsys):
+def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, shallow_target, tmp_path, capsys):
     job.write(chat("hello"))
     assert job.run() == 0 and "Responses cut" in capsys.readouterr().out
     ids = job.rows()[0]["messages"][1]["token_ids"]
     job.out.unlink()
-    folder = shutil.copytree(tiny_target(), tmp_path / "target")
+    folder = shutil.copytree(shallow_target, tmp_path / "target")
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": {ids[4]}}}')
     assert job.run(f"target.model={folder}") == 0 and "Responses cut" not in capsys.readouterr().out
     answer, end = job.rows()[0]["messages"][1], ids.index(ids[4])
@@ -112,9 +112,9 @@ def test_the_stop_token_is_in_the_ids_and_not_in_the_text(job, tiny_target, tmp_
 
 
 def test_the_templates_end_of_turn_ends_a_response_though_it_is_no_eos(
-    job, tiny_target, target_model, tmp_path, capsys
+    job, shallow_target, shallow_model, tmp_path, capsys
 ):
-    folder, ids = end_turns_with_own_token(tiny_target(), target_model(), tmp_path / "target", "hello")
+    folder, ids = end_turns_with_own_token(shallow_target, shallow_model, tmp_path / "target", "hello")
     job.write(chat("hello"))
     assert job.run(f"target.model={folder}", "generate.max_new_tokens=20") == 0
     answer, shown = job.rows()[0]["messages"][1], capsys.readouterr()
@@ -188,8 +188,8 @@ def after_first_row(monkeypatch, action):
 
 @pytest.mark.parametrize("running", [False, True])
 @pytest.mark.parametrize("own", [False, True], ids=["data.chat_template", "the target's"])
-def test_a_changed_template_file_never_mixes_into_the_output(job, tiny_target, monkeypatch, capsys, running, own):
-    folder = shutil.copytree(tiny_target(), job.out.parent / "target")
+def test_a_changed_template_file_never_mixes_into_the_output(job, shallow_target, monkeypatch, capsys, running, own):
+    folder = shutil.copytree(shallow_target, job.out.parent / "target")
     file = folder / "chat_template.jinja"
     settings = "generate.batch_size=1", f"target.model={folder}", *[f"data.chat_template={file}"] * (not own)
     expected = reference(job, *settings)
@@ -255,8 +255,10 @@ def add_an_eos_token(folder):
 
 @pytest.mark.parametrize("change", [negate_a_shard, add_an_eos_token])
 @pytest.mark.parametrize("finished", [False, True])
-def test_a_new_target_in_the_same_folder_is_refused(job, tiny_target, tmp_path, monkeypatch, capsys, finished, change):
-    folder = shutil.copytree(tiny_target(), tmp_path / "target")
+def test_a_new_target_in_the_same_folder_is_refused(
+    job, shallow_target, tmp_path, monkeypatch, capsys, finished, change
+):
+    folder = shutil.copytree(shallow_target, tmp_path / "target")
     target = f"target.model={folder}"
     if finished:
         assert job.run(target) == 0

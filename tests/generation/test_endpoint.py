@@ -62,8 +62,10 @@ def test_it_says_when_ids_are_not_exact(job, server, capsys, reply):
 
 
 @pytest.mark.parametrize(("listed", "with_ids"), [(False, True), (False, False), (True, True)])
-def test_a_server_is_told_an_unlisted_end_of_turn_and_cut_if_it_writes_past(job, server, tiny_target, listed, with_ids):
-    tokenizer, folder = template_tokenizer("qwen2_5"), shutil.copytree(tiny_target(), job.out.parent / "target")
+def test_a_server_is_told_an_unlisted_end_of_turn_and_cut_if_it_writes_past(
+    job, server, shallow_target, listed, with_ids
+):
+    tokenizer, folder = template_tokenizer("qwen2_5"), shutil.copytree(shallow_target, job.out.parent / "target")
     tokenizer.save_pretrained(folder)
     end, text = tokenizer.convert_tokens_to_ids("<|im_end|>"), "Yes<|im_end|>\n<|im_start|>user\nMore"
     (folder / "generation_config.json").unlink()
@@ -405,8 +407,8 @@ def test_a_rows_template_arguments_go_out_over_the_runs(job, server):
     assert server.requests[-1][2]["chat_template_kwargs"] == {"think": False, "tone": "dry"}
 
 
-def test_a_changed_eos_list_is_noticed_without_the_weights(job, server, tiny_target, tmp_path, capsys):
-    folder = shutil.copytree(tiny_target(), tmp_path / "target", ignore=shutil.ignore_patterns("model*"))
+def test_a_changed_eos_list_is_noticed_without_the_weights(job, server, shallow_target, tmp_path, capsys):
+    folder = shutil.copytree(shallow_target, tmp_path / "target", ignore=shutil.ignore_patterns("model*"))
     settings = [*server.settings, f"target.model={folder}"]
     assert job.run(*settings) == job.run(*settings) == 0
     edit_json(folder / "generation_config.json", eos_token_id=[257, 7])

@@ -18,19 +18,19 @@ EOS = 257
 
 
 @pytest.fixture
-def long_job(job, tiny_target):
+def long_job(job, shallow_target):
     """A job with the default limits, for a target whose context is 40,960."""
-    folder = shutil.copytree(tiny_target(), job.out.parent / "target")
+    folder = shutil.copytree(shallow_target, job.out.parent / "target")
     edit_json(folder / "config.json", max_position_embeddings=40960)
     job.config.write_text(json.dumps({"target": {"model": str(folder), "precision": "fp32"}}))
     return job
 
 
 @pytest.fixture
-def encode(tiny_target):
+def encode(shallow_target):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(tiny_target())
+    tokenizer = AutoTokenizer.from_pretrained(shallow_target)
     return lambda text: tokenizer.encode(text, add_special_tokens=False)
 
 

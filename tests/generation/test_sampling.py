@@ -18,9 +18,9 @@ SERVED = Sampling(0.6, 0.95, 20)
 
 
 @pytest.fixture
-def sampled(tiny_target, tmp_path):
+def sampled(shallow_target, tmp_path):
     """The override that names a target whose generation config samples."""
-    folder = shutil.copytree(tiny_target(), tmp_path / "target")
+    folder = shutil.copytree(shallow_target, tmp_path / "target")
     edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.95, top_k=20)
     return f"target.model={folder}"
 

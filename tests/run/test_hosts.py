@@ -26,14 +26,20 @@ def hosts():
         pytest.skip(str(error))
 
 
-@pytest.mark.timeout(1200)
-def test_eight_ranks_on_uneven_hosts_give_the_weights_of_one_host(train, run_config, tmp_path, hosts):
-    with Launched(run_config, tmp_path / "out", [5, 3], hosts=hosts) as job:
+def test_the_launcher_runs_a_job_on_uneven_hosts(train, run_config, tmp_path, hosts):
+    with Launched(run_config, tmp_path / "out", [2, 1], hosts=hosts) as job:
         assert job.wait() == [0, 0], job.output(0) + job.output(1)
         assert not job.processes()
-    assert f"{FIRST}: drafters [0, 1, 2], targets [3, 4]" in job.output()
-    assert f"{SECOND}: targets [5, 6, 7]" in job.output()
-    assert "between hosts go 60% of the hidden states" in job.output()
+    assert f"{FIRST}: drafters [0], targets [1]" in job.output()
+    assert f"{SECOND}: targets [2]" in job.output()
+    assert distance(final_weights(job.folder), final_weights(train(3).folder)) == 0
+
+
+def test_eight_ranks_on_uneven_hosts_give_the_weights_of_one_host(train, run_config, tmp_path, hosts):
+    job = Job(run_config, tmp_path / "out", 8, hook=on_hosts((0,) * 5 + (1,) * 3, hosts=hosts)).start().wait()
+    assert f"{FIRST}: drafters [0, 1, 2], targets [3, 4]" in job.output
+    assert f"{SECOND}: targets [5, 6, 7]" in job.output
+    assert "between hosts go 60% of the hidden states" in job.output
     assert distance(final_weights(job.folder), final_weights(train(8).folder)) == 0
 
 
