@@ -1,6 +1,7 @@
 """The docs agree with the program: their links, their example records, and the reference of the commands."""
 
 import dataclasses
+import functools
 import json
 import re
 import subprocess
@@ -27,6 +28,7 @@ RECORD_FORMATS = ("json", "jsonl", "csv")
 DEEPSPEED_FLAGS = {"--module", "--num_gpus", "--quiet", "--master_port", "--hostfile"}
 
 
+@functools.cache
 def parse(page):
     return MarkdownIt().enable("table").parse(page.read_text())
 
