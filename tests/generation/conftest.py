@@ -38,8 +38,8 @@ def chat(*questions):
 
 @pytest.fixture(scope="session")
 def shallow_target(tmp_path_factory):
-    """The folder of the jobs' target. They load and run it hundreds of times, and no drafter needs more layers."""
-    return tiny.save_target(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+    """Jobs load and run their target hundreds of times, so it has the fewest layers that a drafter can tap."""
+    return tiny.save_target(tmp_path_factory.mktemp("shallow"), num_hidden_layers=2)
 
 
 @pytest.fixture(scope="session")
