@@ -39,7 +39,7 @@ Chat = list[dict[str, str]]
 
 def read_chats(path: Path) -> list[Chat]:
     """The question and the answer of each record."""
-    records = map(json.loads, path.read_text().splitlines())
+    records = map(json.loads, path.read_bytes().splitlines())
     return [
         [{"role": each["role"], "content": each["content"]} for each in record["messages"][-2:]]
         for record in records

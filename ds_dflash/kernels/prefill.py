@@ -97,6 +97,8 @@ def cudnn_prefill_attention(
     torch gives cuDNN no causal mask that ends at the last key. So cuDNN takes the keys that all
     queries see, and FlashAttention the rest, unless that is a square of whole blocks.
     """
+    from ds_dflash.kernels import merge_triton
+
     queries = len(query)
     padding = -queries % _CUDNN_BLOCK
     padded = F.pad(query, (0, 0, 0, 0, 0, padding)) if padding else query
@@ -105,7 +107,8 @@ def cudnn_prefill_attention(
     def attend_part(part: slice, causal: bool) -> tuple[Tensor, Tensor]:
         inputs = (heads_first, keys[None, :, part], values[None, :, part])
         output, lse = cudnn_attention(*inputs, options.scale, causal)
-        return output[0, :, :queries].transpose(0, 1), lse.flatten(2)[0, :, :queries]
+        output = output[0, :, :queries].transpose(0, 1)
+        return output.contiguous(), lse.flatten(2)[0, :, :queries].contiguous()
 
     earlier = (count - queries) // _CUDNN_BLOCK * _CUDNN_BLOCK
     if count - earlier == queries and not padding:
@@ -115,8 +118,7 @@ def cudnn_prefill_attention(
     while earlier:
         size = earlier & -earlier  # its lowest bit
         part_output, part_lse = attend_part(slice(earlier - size, earlier), causal=False)
-        share = torch.sigmoid(part_lse - lse).T[:, :, None]
-        output = output.lerp(part_output, share.to(output.dtype))
+        merge_triton.merge(output, lse, part_output, part_lse)
         lse = torch.logaddexp(lse, part_lse)
         earlier -= size
     return output
