@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from multiprocessing import forkserver
@@ -73,6 +74,7 @@ def join_ranks(processes, timeout=240):
 
 def _enter(environment, output, function, args):
     os.environ.update({name: str(value) for name, value in environment.items()})
+    tempfile.tempdir = None  # The fork server's is cached, and would override the environment's.
     os.chdir(output.parent)
     with output.open("a") as file:
         os.dup2(file.fileno(), 1)
