@@ -19,9 +19,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+from filelock import FileLock
+
 from ds_dflash import migrations
 from ds_dflash.config.places import expand_home, local_path
 from ds_dflash.config.schema import MlflowConfig
+from ds_dflash.disk import publish
 from ds_dflash.errors import UserError, explained, reason
 from ds_dflash.redaction import HIDDEN, LogFilter, has_unescaped_password, redact, split_secrets
 from ds_dflash.run_folder import RunFolder
@@ -114,6 +117,28 @@ def _sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
 
 
+def _create_sqlite_store(uri: str) -> None:
+    """Create the store, unless it exists, so that it appears whole or not at all.
+
+    MLflow would build it in place, in many steps and with no lock. Jobs that start together then
+    break each other's steps, and one that is killed leaves a store that none can open.
+    """
+    from mlflow import MlflowClient
+    from sqlalchemy import make_url
+
+    url = make_url(uri)
+    file = Path(str(url.database)).resolve()
+    if file.exists():
+        return
+    lock = file.with_name(f"{file.name}.lock")
+    with FileLock(lock), TemporaryDirectory(prefix=f".{file.name}-", dir=file.parent) as folder:
+        if not file.exists():
+            built = Path(folder, file.name)
+            MlflowClient(url.set(database=str(built)).render_as_string())
+            publish(built, file)
+    lock.unlink(missing_ok=True)
+
+
 # One run
 
 
@@ -135,13 +160,24 @@ class MlflowRun:
             _hide_in_logs(secrets)
         self._uri = uri
         self._mlflow = mlflow
+        if _sqlite_file(uri):
+            _create_sqlite_store(uri)
         self.client = mlflow.MlflowClient(uri)
         self.id = run_id
 
     def experiment_id(self, name: str) -> str:
         """Return an experiment's ID. If the store has none of that name, it is created."""
         found = self.client.get_experiment_by_name(name)
-        return found.experiment_id if found else self.client.create_experiment(name)
+        if found:
+            return found.experiment_id
+        try:
+            return self.client.create_experiment(name)
+        except self._mlflow.MlflowException:
+            # Another job may have created it meanwhile.
+            found = self.client.get_experiment_by_name(name)
+            if not found:
+                raise
+            return found.experiment_id
 
     def experiment_name(self, experiment_id: str) -> str | None:
         """Return an experiment's name, or None if it is unknown or deleted."""
