@@ -100,6 +100,7 @@ class ServingCost:
         context_layers = (layer.kv_proj for layer in drafter.layers)
         self._context_projections = sum(map(parameters_of, (drafter.fc, *context_layers)))
         self._drafter_windows = Counter(map(shape.window_of, range(shape.num_layers)))
+        self._drafter_cache_windows = _padded(self._drafter_windows, Counter(facts.layer_types))
         self._drafter_key_bytes = 2 * shape.num_kv_heads * shape.head_dim * _ITEMSIZE
 
         needed = self.weight_bytes(1) + self.cache_bytes(shape.draft_tokens, 1, context)
@@ -114,7 +115,7 @@ class ServingCost:
         """The KV cache, and the recurrent states, of which each proposed token needs its own."""
         size = _keys(self._target_windows, context) * self._target_key_bytes
         if proposed:
-            size += _keys(self._drafter_windows, context) * self._drafter_key_bytes
+            size += _keys(self._drafter_cache_windows, context) * self._drafter_key_bytes
         return requests * (size + (proposed + 1) * self._state_bytes)
 
     def fits(self, proposed: int, requests: int, context: float) -> bool:
@@ -206,6 +207,23 @@ class ServingCost:
 
 def _overlapped(reading: float, computing: float) -> float:
     return (reading**_KNEE + computing**_KNEE) ** (1 / _KNEE)
+
+
+def _padded(windows: Counter[int | None], target_layers: Counter[str]) -> Counter[int | None]:
+    """The drafter's layers that vLLM keeps a cache for, by their window.
+
+    vLLM allocates for groups of equally many layers of one type. The target's types set that
+    number, and the drafter's sliding layers are padded to a multiple of it.
+    """
+    fewest = min(target_layers.values())
+    most = max(target_layers.values())
+    group = most if most < 1.5 * fewest else fewest
+    return Counter(
+        {
+            window: layers + -layers % group if window else layers
+            for window, layers in windows.items()
+        }
+    )
 
 
 def _keys(windows: Counter[int | None], context: float) -> float:

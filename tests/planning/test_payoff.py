@@ -91,6 +91,13 @@ def test_windows_bound_the_cache_and_recurrent_states_grow_with_the_draft(served
     assert recurrent.fits(1, 32, 512) and not recurrent.fits(15, 32, 512)
 
 
+def test_vllm_pads_the_cache_of_a_drafters_sliding_layers(served):
+    windowed, full = served("qwen3-8b"), served("qwen3-8b", "drafter.sliding_window=null")
+    # In vLLM 0.36, 128 requests that reach about 480 tokens overflowed a cache of 13.3 GB, and fitted in 22 GB.
+    assert full.cache_bytes(3, 128, 480) < 13.3e9 < windowed.cache_bytes(3, 128, 480) < 22e9
+    assert windowed.cache_bytes(3, 1, 32768) < full.cache_bytes(3, 1, 32768)
+
+
 def test_a_target_that_is_too_large_for_one_gpu_is_served_on_several(served):
     assert [served("qwen3-30b-a3b", gpu=gpu).gpus for gpu in ("h100", "l40s", "l4")] == [1, 2, 4]
 
