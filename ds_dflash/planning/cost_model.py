@@ -5,6 +5,7 @@ benchmarks/README.md says which measurement gave each constant.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -20,7 +21,7 @@ from ds_dflash.drafter.layers import Projection
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.planning.corpus import Corpus, RowLayout
-from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.gpus import AttentionKernel, Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.pass_costs import PassCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
@@ -63,12 +64,17 @@ class TargetCost:
         self._all_layers = range(target.facts.num_layers)
 
     def prefill(
-        self, layers: range, tokens: float, positions: NDArray, tokens_with_logits: float
+        self,
+        layers: range,
+        tokens: float,
+        positions: NDArray,
+        tokens_with_logits: float,
+        has_past: bool = False,
     ) -> float:
         """One pass of ``layers`` over so many packed ``tokens``.
 
         ``positions`` is a sample of the tokens' positions in their conversations, which set the
-        cost of attention.
+        cost of attention. ``has_past`` is for a pass of a conversation that is longer than a row.
         """
         facts = self._facts
         seconds = sum(self._layer_weights(index, tokens) for index in layers)
@@ -82,7 +88,8 @@ class TargetCost:
             else:
                 keys = self._mean_keys(index, positions)
                 flops = 4 * tokens * keys * facts.num_heads * facts.head_dim
-                seconds += self._gpu.attention(flops, self._precision)
+                kernel = self._kernel_with_past(index) if has_past else "packed"
+                seconds += self._gpu.attention(flops, self._precision, kernel)
         return max(seconds, self._host(layers))
 
     def decode_step(self, batch: int, context: float) -> float:
@@ -112,7 +119,8 @@ class TargetCost:
         # batch is free.
         endings_per_step = batch * corpus.turns / corpus.response_tokens
         group = max(endings_per_step * ROUNDS_AT_ONCE["cuda"].plain, batch // REFILL_ONE_IN, 1)
-        prompt = corpus.prompt_tokens / corpus.turns
+        # Token ids may be supervised from the first, but a prefill has at least one.
+        prompt = max(corpus.prompt_tokens / corpus.turns, 1)
         passes = math.ceil(group * prompt / PREFILL_TOKENS)
         one_pass = self.prefill(
             self._all_layers, group * prompt / passes, np.array([prompt / 2]), group / passes
@@ -162,6 +170,13 @@ class TargetCost:
         """The mean number of keys that queries at ``positions`` see."""
         return float(positions.clip(0, self._windows[layer]).mean())
 
+    def _kernel_with_past(self, index: int) -> AttentionKernel:
+        """The kernel that ``prefill_attention`` takes for most of a layer's keys."""
+        facts = self._facts
+        is_plain = facts.has_plain_attention and not self._windows[index]
+        suits_cudnn = is_plain and facts.head_dim <= 256 and self._precision != "fp32"
+        return "cudnn" if suits_cudnn else "paged"
+
     def _host(self, layers: range) -> float:
         """The CPU's seconds to launch the kernels of ``layers``."""
         facts = self._facts
@@ -195,9 +210,10 @@ def estimate_passes(
     depths = np.geomspace(1, longest, _DEPTHS).tolist()
     costs = []
     for layers in config.stage_layers(stages):
-        seconds = [target.prefill(layers, tokens, np.array([depth]), 0) for depth in depths]
+        one_pass = partial(target.prefill, layers, tokens, has_past=True)
+        seconds = [one_pass(np.array([depth]), 0) for depth in depths]
         logits = _tokens_with_logits(config, layers)
-        head = target.prefill(layers, tokens, np.array([longest]), logits) - seconds[-1]
+        head = one_pass(np.array([longest]), logits) - seconds[-1]
         costs.append(PassCost(depths, seconds, head))
     return costs
 

@@ -1,14 +1,18 @@
 """GPUs by their published peaks, and the share of each peak that our kernels reach."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ds_dflash.config.arguments import check_positive
 from ds_dflash.config.models import Precision
 from ds_dflash.errors import UserError
 
+AttentionKernel = Literal["packed", "cudnn", "paged"]
+"""The first is for a packed row. The others are for the passes of a long conversation."""
+
 # On an H100 or H200. benchmarks/README.md says which measurement gave each.
 _MATMUL_EFFICIENCY = 0.68
-_ATTENTION_EFFICIENCY = 0.35
+_ATTENTION_EFFICIENCY = {"packed": 0.35, "cudnn": 0.56, "paged": 0.21}
 _RECURRENCE_EFFICIENCY = 0.03
 _STREAM_EFFICIENCY = 0.9
 _GATHER_EFFICIENCY = 0.8
@@ -42,9 +46,11 @@ class Gpu:
             )
         return flops / (peak * 1e12 * _MATMUL_EFFICIENCY)
 
-    def attention(self, flops: float, precision: Precision) -> float:
+    def attention(
+        self, flops: float, precision: Precision, kernel: AttentionKernel = "packed"
+    ) -> float:
         peak = self.fp32_tflops if precision == "fp32" else self.bf16_tflops
-        return flops / (peak * 1e12 * _ATTENTION_EFFICIENCY)
+        return flops / (peak * 1e12 * _ATTENTION_EFFICIENCY[kernel])
 
     def recurrence(self, flops: float) -> float:
         """For the FLOPs of a recurrent layer."""

@@ -131,7 +131,7 @@ def _on_long_conversations(plan: Json) -> Iterator[str]:
     if plan["basis"] == "measured":
         yield "Only the first passes of a conversation were timed. Deeper ones are extrapolated."
     else:
-        yield "No run has calibrated the cost of attention beyond one row."
+        yield "The cost of attention at depth is fitted to one shape at 32,768 tokens, on an H200."
 
 
 def _show_payoff(payoff: Json | None, device: str) -> None:

@@ -53,6 +53,8 @@ class TargetFacts:
     """For each layer, the parameters that ``target.precision: fp8`` stores in one byte."""
     layer_active_parameters: tuple[int, ...]
     """For each layer, the parameters that one token uses: not all, in a mixture of experts."""
+    has_plain_attention: bool
+    """Whether its attention has no soft-capping, no sinks and no latent keys."""
     model_type: str = ""
     """The type in the published config, which may be that of a multimodal model."""
     adapter_base: str | None = None
@@ -120,9 +122,16 @@ def _read_sizes(model: Any, model_type: str, adapter_base: str | None) -> Target
         layer_parameters=tuple(map(_count_parameters, layers)),
         layer_linear_parameters=tuple(map(count_fp8_parameters, layers)),
         layer_active_parameters=tuple(_count_active(layer, layer_config) for layer in layers),
+        has_plain_attention=_has_plain_attention(layers, layer_config),
         model_type=model_type,
         adapter_base=adapter_base,
     )
+
+
+def _has_plain_attention(layers: nn.Module, config: Any) -> bool:
+    has_sinks = any(name.endswith(".sinks") for name, _ in layers.named_parameters())
+    softcap = getattr(config, "attn_logit_softcapping", None)
+    return not (has_sinks or softcap or getattr(config, "kv_lora_rank", None))
 
 
 def _count_parameters(layer: nn.Module) -> int:

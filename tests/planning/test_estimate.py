@@ -6,6 +6,7 @@ Its constants were fitted to these figures, so this shows that one formula meets
 import functools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from transformers import AutoConfig
 
@@ -51,7 +52,7 @@ H100 = GPUS["h100"]
 def configured(tmp_path_factory):
     """Gives a run config for a folder that has only the named shape's config.json."""
     root = tmp_path_factory.mktemp("shapes")
-    for name, sizes in SHAPES.items():
+    for name, sizes in (SHAPES | {"capped": SHAPES["qwen3-8b"] | {"attn_logit_softcapping": 50.0}}).items():
         AutoConfig.for_model(**sizes, max_position_embeddings=8192).save_pretrained(root / name)
 
     def config(name, *overrides):
@@ -104,6 +105,28 @@ def test_one_sequence(configured, shape, tokens_per_s):
 def test_the_targets_two_rows(configured, shape, bf16_ms, fp8_ms):
     for settings, ms in (([], bf16_ms), ([FP8], fp8_ms)):
         assert 2000 * costs_of(configured(shape, *settings), H100).target_row == pytest.approx(ms, rel=0.1)
+
+
+def conversation_ms(config):
+    """32,768 tokens in passes of a row, through the layers that the default drafter reads."""
+    cost = TargetCost(config, target_named(config.target.model), GPUS["h200"])
+    depths = np.arange(2048, 32768, 4096)[:, None]
+    return 1000 * sum(cost.prefill(range(34), 4096, depth, 0, has_past=True) for depth in depths)
+
+
+def test_data_that_is_supervised_from_its_first_token_has_a_decoding_speed(configured):
+    config = configured("qwen3-8b")
+    cost = TargetCost(config, target_named(config.target.model), H100)
+    with_prompt = cost.decoding_speed(replace(PAIRS, prompt_tokens=1), 64)
+    assert cost.decoding_speed(PAIRS, 64).tokens_per_s == pytest.approx(with_prompt.tokens_per_s, rel=0.01)
+
+
+def test_a_long_conversation(configured):
+    assert conversation_ms(configured("qwen3-8b")) == pytest.approx(1252, rel=0.05)
+
+
+def test_attention_that_cudnn_cannot_run_is_dearer_at_depth(configured):
+    assert conversation_ms(configured("capped")) > 1.5 * conversation_ms(configured("qwen3-8b"))
 
 
 @pytest.mark.parametrize(
