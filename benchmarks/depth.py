@@ -1,9 +1,9 @@
 """A race of sliding windows: the accepted length at the start of a conversation, and deep in one.
 
 Each window is trained for the same steps, on short conversations and on those with long chats
-added. The target writes all responses, and some turns of the long chats ask it to copy an early
-one. Each drafter then answers the same held-out questions three ways: alone, behind earlier turns,
-and as a text to copy from before those turns.
+added. The target writes all responses, and some turns of the long chats ask the first question
+again, so that it can copy its answer. Each drafter then answers the same held-out questions three
+ways: alone, behind earlier turns, and for a second time behind those turns.
 """
 
 import argparse
@@ -27,7 +27,6 @@ from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter, read_shape
 from ds_dflash.target.model import Target
 
-_COPY = "Repeat my first message word for word."
 _TURNS_PER_COPY = 8
 _CASES = ("start", "deep", "copy")
 _MEMORY_SHARE = 0.15
@@ -60,7 +59,7 @@ def write_long_chats(path: Path, args: argparse.Namespace) -> None:
             questions[(number * args.turns + turn) % len(questions)] for turn in range(args.turns)
         ]
         for turn in range(_TURNS_PER_COPY, args.turns, _TURNS_PER_COPY):
-            turns[turn] = _COPY
+            turns[turn] = args.copy_turn or turns[0]
         chats.append({"turns": turns})
     prompts = write_lines(args.out / "long_prompts.jsonl", chats)
     settings = ["generate.context_tokens=null", f"generate.batch_size={args.long_chats}"]
@@ -79,11 +78,10 @@ def write_cases(target: Target, args: argparse.Namespace) -> None:
             break
     else:
         raise SystemExit(f"--held-out has too few prompts for a depth of {args.depth}.")
-    copy = {"role": "user", "content": _COPY}
     cases = {
         "start": [chat[:1] for chat in asked],
         "deep": [[*history, chat[0]] for chat in asked],
-        "copy": [[*chat, *history, copy] for chat in asked],
+        "copy": [[*chat, *history, chat[0]] for chat in asked],
     }
     for name, prompts in cases.items():
         write_lines(args.out / f"{name}.jsonl", ({"messages": each} for each in prompts))
@@ -146,6 +144,7 @@ def main() -> None:
     add("--steps", type=int, default=440)
     add("--long-chats", type=int, default=100, help="0 trains on short conversations only")
     add("--turns", type=int, default=32, help="of each long chat")
+    add("--copy-turn", help="the text of every eighth turn; default: the first question again")
     add("--depth", type=int, default=7000, help="tokens of earlier turns")
     add("--questions", type=int, default=96)
     add("--max-new-tokens", type=int, default=128)
