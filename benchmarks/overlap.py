@@ -36,6 +36,7 @@ from ds_dflash.distributed.routing import (
 )
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
+from ds_dflash.garbage import avoid_full_collections
 from ds_dflash.planning.throughput import Costs, predict
 from ds_dflash.run.through_launcher import free_port
 
@@ -233,6 +234,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     torch.set_num_threads(1)
+    # As in a real rank. Forked ranks would all make their full collection in the same step.
+    avoid_full_collections()
     print_header(
         "Ranks",
         "Target ms",
