@@ -138,6 +138,14 @@ def test_the_estimate_has_the_rows_passes_and_window_of_the_real_data(run_config
     assert expected.mix.longest == real.mix.longest
 
 
+@pytest.mark.parametrize("sizes", [{}, {"response_tokens": 400}], ids=["counted", "given"])
+@pytest.mark.parametrize("window", ["null", "512"])
+def test_plan_refuses_long_conversations_for_a_drafter_that_cannot_take_them(with_outlier, window, sizes):
+    config = with_outlier(f"drafter.sliding_window={window}", "data.context_tokens=512")
+    with pytest.raises(UserError, match="needs a window in every drafter layer"):
+        ds_dflash.plan(config, 2, gpu="h100", **sizes)
+
+
 def test_a_row_costs_its_passes_at_their_depths_and_colocated_ranks_repeat_them():
     # Four passes. The replies make two rows, one from the second pass and one from the fourth.
     layout = ChainLayout(Chain([Branch(0, 400, [(120, 200), (320, 400)])], 100), window=16, block_size=4)
