@@ -19,6 +19,7 @@ from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.model import Target
+from ds_dflash.target.past_facts import layer_windows
 
 _KNEE = 3.0
 """Reading and computing overlap imperfectly. Their times add as a norm of this order."""
@@ -81,13 +82,9 @@ class ServingCost:
         sizes = (facts.layer_parameters, facts.layer_active_parameters)
         self._layer_sizes = Counter(zip(*sizes, facts.layer_linear_parameters, strict=True))
 
+        layers = zip(facts.layer_types, layer_windows(target.hf_config), strict=True)
+        self._target_windows = Counter(window for kind, window in layers if kind != RECURRENT_LAYER)
         text_config = target.hf_config.get_text_config()
-        window = getattr(text_config, "sliding_window", None)
-        self._target_windows = Counter(
-            window if kind == "sliding_attention" else None
-            for kind in facts.layer_types
-            if kind != RECURRENT_LAYER
-        )
         self._target_key_bytes = 2 * facts.num_kv_heads * facts.head_dim * _ITEMSIZE
         if getattr(text_config, "kv_lora_rank", None):
             # Latent attention caches one compressed vector for all heads.

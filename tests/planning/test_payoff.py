@@ -27,7 +27,8 @@ GREEDY = Sampling()
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
-    for name, sizes in (SHAPES | {"sliding": SHAPES["qwen3-8b"] | SLIDING}).items():
+    windowed = {"sliding": SHAPES["qwen3-8b"] | SLIDING, "mistral": {"model_type": "mistral", "sliding_window": 1024}}
+    for name, sizes in (SHAPES | windowed).items():
         AutoConfig.for_model(**sizes, max_position_embeddings=32768).save_pretrained(root / name)
     return root
 
@@ -89,6 +90,11 @@ def test_windows_bound_the_cache_and_recurrent_states_grow_with_the_draft(served
     assert sliding.fits(0, 128, 16384) and not served("qwen3-8b").fits(0, 128, 16384)
     recurrent = served("qwen3.6-27b")
     assert recurrent.fits(1, 32, 512) and not recurrent.fits(15, 32, 512)
+
+
+def test_a_window_counts_where_the_config_lists_no_layer_types(served):
+    mistral = served("mistral")
+    assert mistral.cache_bytes(0, 1, 16384) == mistral.cache_bytes(0, 1, 1024) == 2 * mistral.cache_bytes(0, 1, 512)
 
 
 def test_vllm_pads_the_cache_of_a_drafters_sliding_layers(served):
