@@ -376,6 +376,12 @@ def test_each_depth_gets_a_report_with_the_servers_own_answers_as_history(start,
     assert len(written.prompt) >= 200 and len(body["messages"][1]["content"]) == 13
 
 
+def test_a_depth_beyond_the_servers_context_is_refused_before_anything_is_measured(start, error):
+    told = error(start(context=400), "--depth", 200, 500)
+    assert "--depth 500" in told and "no room" in told
+    assert "Measuring" not in told
+
+
 def test_evaluate_works_inside_an_event_loop(start, models, prompts):
     async def cell():
         return ds_dflash.evaluate(models[0], prompts=prompts, endpoint=start().url, max_new_tokens=5)

@@ -15,7 +15,7 @@ from ds_dflash.config.evaluation import EvalOptions
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
-from ds_dflash.errors import UserError
+from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.deepening import Deepener
 from ds_dflash.evaluation.drafters import GivenDrafter
 from ds_dflash.evaluation.intervals import paired_ratio, ratio
@@ -84,8 +84,10 @@ class ServerEvaluation:
         if baseline_endpoint:
             notes += run(check_baseline(server, servers[1], probes))
 
+        # All are made first, so that one which is refused wastes no measurement of the others.
+        chosen_sets = list(self._chosen_sets(servers))
         measured = []
-        for source, depth, chosen in self._chosen_sets(servers):
+        for source, depth, chosen in chosen_sets:
             rendered = self._rendered(server, chosen.prompts)
             settings = self._settings(source, chosen.prompts, servers)
             settings |= {"endpoint": endpoint, "baseline_endpoint": baseline_endpoint}
@@ -145,7 +147,10 @@ class ServerEvaluation:
             answer = partial(self._answers, servers[0])
             deepener = Deepener(chosen, workload.reader, answer, self._options.seed)
             for depth in self._options.depth:
-                yield source, depth, self._fitting(deepener.at(depth), servers)
+                deep = deepener.at(depth)
+                with explained(f"--depth {depth}", UserError):
+                    fitting = self._fitting(deep, servers)
+                yield source, depth, fitting
 
     def _answers(self, server: Server, prompts: list[Prompt]) -> list[Message]:
         concurrency = max(*self._options.batch_size, _UNTIMED_CONCURRENCY)
