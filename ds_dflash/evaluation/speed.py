@@ -62,8 +62,8 @@ def time_rounds(
 ) -> Pace:
     """Time a batch of the ``prompts``, which is kept full by submitting them over and over.
 
-    It may end early, once so many ``responses`` have. A timing whose speed varies goes on for
-    longer, so that one stall decides nothing.
+    The timing may stop early, once so many ``responses`` have ended. One whose speed varies goes on
+    for longer, so that one stall decides nothing.
     """
     batch_size = len(prompts)
     indices = count()

@@ -52,7 +52,7 @@ class TimedContexts:
         return limit if limit < max(lengths) else None
 
     def shorten(self, size: int) -> bool:
-        """Halve the tokens of a batch that the memory does not hold. Return whether it may be."""
+        """Halve the tokens of a batch that the memory does not hold. False if it may not be cut."""
         batch = self.batch(size)
         if self._budget is None or max(map(len, batch)) <= _SHORTEST_CUT:
             return False

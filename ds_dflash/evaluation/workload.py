@@ -165,7 +165,7 @@ class Workload:
             if options.is_from_config("target") or options.is_from_config("prompts"):
                 self._run_sampling = run_sampling_values(config)
             if not options.prompts:
-                max_tokens = self._max_prompt_tokens()
+                max_tokens = self.reader.max_tokens
                 return {HELD_OUT: held_out_prompts(config, self.target, max_tokens, options.limit)}
         seed = options.seed if options.shuffle else None
         return {source: self.reader.read(source, options.limit, seed) for source in options.prompts}

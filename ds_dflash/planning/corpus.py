@@ -130,8 +130,10 @@ def expected_window(corpora: Sequence[Corpus], data: DataConfig, rule: WindowRul
 
 def expected_mix(corpus: Corpus, data: DataConfig, window: int, block_size: int) -> RowMix:
     """Pack a sample of the corpus's lengths as the real conversations will be packed."""
-    if corpus.mix or not corpus.has_chains(data):
-        return corpus.mix or RowMix()
+    if corpus.mix:
+        return corpus.mix
+    if not corpus.has_chains(data):
+        return RowMix()
     row_tokens = data.row_tokens
     segments = corpus.sample_segments(data.segment_tokens)
     lengths = np.array([segment.length for segment in segments])

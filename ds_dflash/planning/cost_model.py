@@ -257,8 +257,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
 
     keys = 0.0
     for index in range(shape.num_layers):
-        window = shape.sliding_window if index in shape.sliding_layers else None
-        keys += float(anchor_positions.clip(0, window).mean()) + shape.block_size
+        keys += float(anchor_positions.clip(0, shape.window_of(index)).mean()) + shape.block_size
     # The forward pass has two products, and the backward pass five.
     attention = gpu.attention(14 * slots * keys * shape.num_heads * shape.head_dim, precision)
     has_own_kernel = gpu.hopper and shape.head_dim in (64, 128)

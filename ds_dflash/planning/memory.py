@@ -47,6 +47,12 @@ def fits(size: int, capacity: int) -> bool:
     return size <= capacity * _USABLE_SHARE
 
 
+def payload_bytes(config: ResolvedConfig) -> int:
+    """The size of what the target hands to the drafter for one row."""
+    payload = new_payload(config, torch.device("meta"))
+    return sum(tensor.nbytes for tensor in payload.tensors())
+
+
 class TrainingMemory:
     """What each role needs on one GPU, for any split of the ranks.
 
@@ -84,11 +90,11 @@ class TrainingMemory:
         config = self._config
         sizes = [self._stage(layers, config.rows_ahead) for layers in config.stage_layers(stages)]
         ring = last_stage_ring(config.rows_ahead, pipelines, self._mix.chain_tasks)
-        place = self._payload()
+        per_buffer = payload_bytes(config)
         if stages > 1:
             stream = config.row_tokens * self._facts.hidden_size
-            place += stream * DTYPES[config.target_precision].itemsize
-        sizes[-1] += (ring - config.rows_ahead) * place
+            per_buffer += stream * DTYPES[config.target_precision].itemsize
+        sizes[-1] += (ring - config.rows_ahead) * per_buffer
         return sizes
 
     def colocated(self, ranks: int) -> int:
@@ -171,10 +177,6 @@ class TrainingMemory:
                 f"{apart} target.precision=fp8.{self.length_remedy(capacity, 0, ranks, 1)}"
             )
 
-    def _payload(self) -> int:
-        payload = new_payload(self._config, torch.device("meta"))
-        return sum(tensor.nbytes for tensor in payload.tensors())
-
     def _drafter(self, drafters: int, buffers: int) -> int:
         config = self._config
         shape = config.shape
@@ -217,7 +219,7 @@ class TrainingMemory:
             tokens = max(mix.longest, config.row_tokens)
             size += past_bytes(self._target.hf_config, layers, tokens, dtype, mix.branch_points)
         if mix.longest and is_last:
-            size += mix.kept_passes * self._payload()
+            size += mix.kept_passes * payload_bytes(config)
         return size
 
 

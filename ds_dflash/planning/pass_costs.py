@@ -8,9 +8,7 @@ import numpy as np
 
 from ds_dflash.data.rows.row import epoch_order
 from ds_dflash.distributed.routing import ChainCost, Item, Routing, RowOrder
-from ds_dflash.planning.row_mix import RowMix
-
-_SIMULATED_ROWS = 8192
+from ds_dflash.planning.row_mix import SIMULATED_ROWS, RowMix
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,8 @@ class TargetRowCost:
     def __init__(self, mix: RowMix, packed: float, stages: Sequence[PassCost]) -> None:
         self._packed = packed
         self._stages = stages
-        if mix.rows > _SIMULATED_ROWS:
-            mix = mix.resampled(_SIMULATED_ROWS)
+        if mix.rows > SIMULATED_ROWS:
+            mix = mix.resampled(SIMULATED_ROWS)
         self._chains = mix.chains
         packed_rows = round(mix.packed)
         self._rows = packed_rows + sum(map(len, mix.chains))

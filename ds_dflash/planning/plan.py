@@ -28,6 +28,7 @@ from ds_dflash.planning.memory import (
     TrainingMemory,
     fits,
     gpu_capacity,
+    payload_bytes,
     why_not_decodable,
 )
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
@@ -39,7 +40,6 @@ from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import count_steps, max_harmless_rows_per_step
-from ds_dflash.training.payload import new_payload
 from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
 _DRAFTERS = 1
@@ -310,7 +310,6 @@ class _Planner:
 def link_traffic(config: ResolvedConfig, link_gb_per_s: float) -> Traffic:
     """The seconds for a row's payload, and for the drafter's gradients and weights."""
     settings = engine_settings(config.deepspeed, config.train, 1)
-    payload = new_payload(config, torch.device("meta"))
     gradient_dtype = config.dtype
     if settings.get("communication_data_type") is not None:
         gradient_dtype = DTYPES.get(settings["communication_data_type"], torch.float16)
@@ -318,7 +317,7 @@ def link_traffic(config: ResolvedConfig, link_gb_per_s: float) -> Traffic:
     bytes_per_s = link_gb_per_s * 1e9
     reduces_every_batch = settings["zero_optimization"]["stage"] == 2
     return Traffic(
-        row=sum(tensor.nbytes for tensor in payload.tensors()) / bytes_per_s,
+        row=payload_bytes(config) / bytes_per_s,
         gradients=parameters * gradient_dtype.itemsize / bytes_per_s,
         weights=parameters * config.dtype.itemsize / bytes_per_s,
         reductions_per_row=config.train.draws_per_row if reduces_every_batch else 0,

@@ -8,7 +8,8 @@ from ds_dflash.data.prepare import Prepared
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.distributed.routing import count_tasks
 
-_SAMPLE_ROWS = 8192
+SIMULATED_ROWS = 8192
+"""The size of the sample on which the schedule is run."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class RowMix:
         packed = 0.0
         chains: list[ChainLayout] = []
         for mix, count in zip(mixes, rows, strict=True):
-            sample = mix.resampled(_SAMPLE_ROWS * count / sum(rows))
+            sample = mix.resampled(SIMULATED_ROWS * count / sum(rows))
             packed += sample.packed
             chains += sample.chains
         return cls(
