@@ -190,7 +190,7 @@ class SourceReport:
                 f"{tokens:,} tokens; raise data.row_tokens, or give all drafter layers a window "
                 f"of at most {tokens // 2:,} and leave out data.context_tokens"
             )
-        return f"{tokens:,} tokens (data.context_tokens, which may go up to the target's own limit)"
+        return f"{tokens:,} tokens (data.context_tokens if it is set, else the target's own limit)"
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))
