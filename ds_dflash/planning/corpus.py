@@ -14,8 +14,7 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
-from ds_dflash.data.rows.window import NEEDS_WINDOW, WindowRule, count_anchors_from
-from ds_dflash.errors import UserError
+from ds_dflash.data.rows.window import WindowRule, count_anchors_from
 from ds_dflash.planning.row_mix import RowMix
 
 _LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
@@ -123,8 +122,6 @@ def expected_window(corpora: Sequence[Corpus], data: DataConfig, rule: WindowRul
         return counts
 
     has_chains = any(corpus.has_chains(data) for corpus in corpora)
-    if has_chains and not rule.takes_chains:
-        raise UserError(NEEDS_WINDOW)
     return rule.choose_by(anchors_from, data.row_tokens, has_chains)
 
 

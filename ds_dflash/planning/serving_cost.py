@@ -214,13 +214,12 @@ def _padded(windows: Counter[int | None], target_layers: Counter[str]) -> Counte
     """
     fewest = min(target_layers.values())
     most = max(target_layers.values())
+    # vLLM pads the rarer types if all are about as frequent, and else splits the common ones.
     group = most if most < 1.5 * fewest else fewest
-    return Counter(
-        {
-            window: layers + -layers % group if window else layers
-            for window, layers in windows.items()
-        }
-    )
+    padded = windows.copy()
+    for window in filter(None, windows):
+        padded[window] = math.ceil(windows[window] / group) * group
+    return padded
 
 
 def _keys(windows: Counter[int | None], context: float) -> float:

@@ -46,8 +46,6 @@ class WindowRule:
 
         ``has_chains`` says whether the training rows or the held-out ones have any.
         """
-        if has_chains and not self.takes_chains:
-            raise UserError(NEEDS_WINDOW)
         anchors_from = partial(_stored_anchors_from, stored, chains)
         return self.choose_by(anchors_from, stored.row_tokens, has_chains)
 
@@ -58,6 +56,8 @@ class WindowRule:
         has_chains: bool,
     ) -> int | None:
         """Do the same, given a function that counts the anchors that are at least so deep."""
+        if has_chains and not self.takes_chains:
+            raise UserError(NEEDS_WINDOW)
         if self.chooses == "never" or (self.chooses == "for chains" and not has_chains):
             return None
         windows = np.array(auto_windows(self.block_size, row_tokens if has_chains else None))
