@@ -18,9 +18,9 @@ from benchmarks.side_by_side import kernel_times
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.routing import Item
-from ds_dflash.run.phases import load_target_role, load_trainer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run
+from ds_dflash.run.train_phase import load_target_role, load_trainer
 from ds_dflash.training.checkpoints.export import export
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH

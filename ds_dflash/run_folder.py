@@ -6,6 +6,7 @@
 | proof_acceptance.png                      | run/finish.py                  |
 | responses.jsonl, eval_responses.jsonl,    | generation/journal.py          |
 |   and a journal NAME.progress/ for each   |                                |
+| first_drafter/                            | run/first_drafter.py           |
 | checkpoints/step-N/                       | training/checkpoints/saver.py  |
 | compile_cache/                            | torch, through compiler.py     |
 | config.yaml                               | run/startup.py                 |
@@ -77,6 +78,11 @@ class RunFolder:
     def eval_responses(self) -> Path:
         """The target's answers to ``data.eval``."""
         return self.root / "eval_responses.jsonl"
+
+    @property
+    def first_drafter(self) -> Path:
+        """The folder of the short run whose drafter speeds up the writing of the responses."""
+        return self.root / "first_drafter"
 
     @property
     def checkpoints(self) -> Path:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
-from ds_dflash.config.section import Resume, Seconds, Section, Size, Tokens
+from ds_dflash.config.section import NoUrl, Resume, Seconds, Section, Size, Tokens
 from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
@@ -32,6 +32,15 @@ class GenerateConfig(Section):
     batch_size: Annotated[Size | None, Resume.FREE] = None
     """Most responses that each rank has under way at once. Default: as many as a GPU's free memory
     holds, up to 512; 16 on a CPU; 64 at an endpoint."""
+    drafter: Annotated[Annotated[str, NoUrl] | None, Resume.FREE] = Field("auto", min_length=1)
+    """A drafter that [speeds up the writing](generate.md#writing-with-a-drafter), and changes no
+    response: a folder or Hub name, or null for none. With `auto`, a launch trains one on its first
+    responses, if that saves time."""
+    first_prompts: Annotated[Size | None, Resume.FREE] = None
+    """With `drafter: auto`, train that drafter once so many prompts are answered, whether or not it
+    saves time. Default: as `plan` advises."""
+    fp8_cache: Annotated[bool, Resume.FREE] = True
+    """With `target.precision: fp8`, keep the [KV cache in FP8](generate.md#the-fp8-cache) too."""
     cuda_graphs: Annotated[bool, Resume.FREE] = True
     """On a GPU, replay each round of decoding as a CUDA graph, if the target allows it. Off, it is
     slower."""
@@ -51,6 +60,11 @@ class GenerateConfig(Section):
     timeout_s: Annotated[Seconds, Resume.FREE] = 3600
     """Seconds to wait for one response from the endpoint, or for its next piece if it is
     streamed."""
+
+    @property
+    def given_drafter(self) -> str | None:
+        """``drafter``, if it names one."""
+        return None if self.drafter == "auto" else self.drafter
 
     @property
     def given_sampling(self) -> dict[str, float]:

@@ -10,9 +10,10 @@ from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.distributed.watchdog import STOP_SIGNALS
 from ds_dflash.run.launched import shortage_advice
-from ds_dflash.run.phases import load_target_role, load_trainer, run_phases
+from ds_dflash.run.phases import run_phases
 from ds_dflash.run.rank import single_rank
 from ds_dflash.run.startup import Startup
+from ds_dflash.run.train_phase import load_target_role, load_trainer
 from ds_dflash.training.features import LocalFeatures
 from ds_dflash.training.trainer import Trainer
 

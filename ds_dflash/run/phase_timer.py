@@ -13,7 +13,17 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 
-PHASES = ("start-up", "responses", "preparing", "warm-up", "training", "export", "proof")
+PHASES = (
+    "start-up",
+    "prompts",
+    "responses",
+    "first drafter",
+    "preparing",
+    "warm-up",
+    "training",
+    "export",
+    "proof",
+)
 _PERIOD_S = 5.0
 """The times are written this often, so a kill loses at most this much."""
 
