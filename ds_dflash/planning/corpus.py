@@ -4,7 +4,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,20 @@ class Corpus:
     """The prompt tokens of the conversation that has most, if that is known."""
     mix: RowMix | None = None
     """Its rows, if they have been prepared."""
+
+    @classmethod
+    def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":
+        """Corpora that are yet to be answered, as one."""
+        counts = [corpus.conversations for corpus in corpora]
+        return cls(
+            conversations=sum(counts),
+            prompt_tokens=fmean([corpus.prompt_tokens for corpus in corpora], counts),
+            response_tokens=fmean([corpus.response_tokens for corpus in corpora], counts),
+            max_response_tokens=max(corpus.max_response_tokens for corpus in corpora),
+            turns=fmean([corpus.turns for corpus in corpora], counts),
+            repeats=fmean([corpus.repeats for corpus in corpora], counts),
+            longest_prompt=max(corpus.longest_prompt for corpus in corpora),
+        )
 
     @cached_property
     def response_lengths(self) -> NDArray[np.float64]:

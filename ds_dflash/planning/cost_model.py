@@ -36,9 +36,9 @@ _HOST_FP8_EXPERTS_S = 1.75e-3
 _HOST_DRAFTER_LAYER_S = 3.5e-3
 _HOST_DRAFTER_BATCH_S = 25e-3
 _HOST_OPTIMIZER_S = 30e-3
-_HOST_DECODED_TOKEN_S = 3.3e-6
+HOST_DECODED_TOKEN_S = 3.3e-6
 
-_DECODE_LAYER_OVERHEAD_S = 35e-6
+DECODE_LAYER_OVERHEAD_S = 35e-6
 _OPTIMIZER_BYTES = {"adamw": 112, "muon": 190}
 """Memory traffic for each parameter, with ZeRO's copies, casts and clipping."""
 _FP8_TRAFFIC = 1.5
@@ -78,7 +78,7 @@ class TargetCost:
         """
         facts = self._facts
         seconds = sum(self._layer_weights(index, tokens) for index in layers)
-        seconds += self._head(tokens_with_logits)
+        seconds += self.head(tokens_with_logits)
         for index in layers:
             kind = facts.layer_types[index]
             if kind == RECURRENT_LAYER:
@@ -92,28 +92,40 @@ class TargetCost:
                 seconds += self._gpu.attention(flops, self._precision, kernel)
         return max(seconds, self._host(layers))
 
-    def decode_step(self, batch: int, context: float) -> float:
-        """One token for each of ``batch`` sequences of ``context`` tokens."""
-        kinds = self._facts.layer_types
-        attending = [index for index in self._all_layers if kinds[index] != RECURRENT_LAYER]
-        keys = fmean(self._mean_keys(index, np.array([context])) for index in attending)
+    def decode_pass(self, batch: int, context: float, queries: int = 1) -> float:
+        """So many ``queries`` for each of ``batch`` sequences of ``context`` tokens."""
+        facts = self._facts
+        kinds = facts.layer_types
+        tokens = batch * queries
         seconds = sum(
-            self._layer_weights(index, batch) + _DECODE_LAYER_OVERHEAD_S
+            self._layer_weights(index, tokens) + DECODE_LAYER_OVERHEAD_S
             for index in self._all_layers
         )
-        seconds += self._head(batch)
-        # A recurrent state is read and written.
-        cache_bytes = keys * self._memory.per_token + 2 * self._memory.per_sequence
-        seconds += self._gpu.gather(batch * cache_bytes)
+        seconds += self.head(tokens)
+        attending = [index for index in self._all_layers if kinds[index] != RECURRENT_LAYER]
+        keys = fmean(min(context, self._windows[index] or context) for index in attending)
+        # Each key is read once, however many queries its sequence has.
+        reading = self._gpu.gather(batch * keys * self._memory.per_token)
+        flops = 4 * tokens * keys * len(attending) * facts.num_heads * facts.head_dim
+        seconds += max(reading, self._gpu.attention(flops, self._precision, "paged"))
+        # A recurrent state is read and written. To verify a draft, it is read once before that.
+        state_passes = 2 if queries == 1 else 3
+        seconds += self._gpu.gather(batch * state_passes * self._memory.per_sequence)
         if not self._generate.cuda_graphs:
             seconds = max(seconds, self._host(self._all_layers))
-        return seconds + batch * _HOST_DECODED_TOKEN_S
+        return seconds
 
     def decoding_speed(self, corpus: Corpus, max_batch: int) -> DecodingSpeed:
         """The decoding engine's speed on ``corpus``, while enough prompts fill its batch."""
         context = corpus.mean_context
-        batch = self._batch_size(context, max_batch)
+        batch = self.batch_size(context, max_batch, self._memory)
+        step = self.decode_pass(batch, context) + batch * HOST_DECODED_TOKEN_S
+        step += self.refill(corpus, batch)
+        lone_step = self.decode_pass(1, context) + HOST_DECODED_TOKEN_S
+        return DecodingSpeed(batch / step, batch, lone_step)
 
+    def refill(self, corpus: Corpus, batch: int) -> float:
+        """The prefill that keeps a ``batch`` full while each of its sequences gains a token."""
         # New prompts are prefilled in groups, as earlier responses end. The engine looks for ended
         # ones once in ``ROUNDS_AT_ONCE`` steps, and waits until one in ``REFILL_ONE_IN`` of the
         # batch is free.
@@ -125,11 +137,10 @@ class TargetCost:
         one_pass = self.prefill(
             self._all_layers, group * prompt / passes, np.array([prompt / 2]), group / passes
         )
-        step = self.decode_step(batch, context) + endings_per_step / group * passes * one_pass
-        return DecodingSpeed(batch / step, batch, self.decode_step(1, context))
+        return endings_per_step / group * passes * one_pass
 
-    def _batch_size(self, context: float, max_batch: int) -> int:
-        memory = self._memory
+    def batch_size(self, context: float, max_batch: int, memory: DecodingMemory) -> int:
+        """How many sequences of ``context`` tokens the engine runs at once."""
         tokens = context
         if memory.per_sequence:
             # The target has recurrent states. The engine then divides its memory between those and
@@ -156,13 +167,14 @@ class TargetCost:
         between = elementwise(gpu, active * tokens / facts.hidden_size, self._precision)
         return products + gpu.gather(other_experts * itemsize) + between
 
-    def _head(self, tokens: float) -> float:
+    def head(self, tokens: float) -> float:
+        """The LM head, and the choice among its logits."""
         if not tokens:
             return 0.0
         facts = self._facts
         gpu = self._gpu
         table = facts.vocab_size * facts.hidden_size
-        compute = gpu.matmul(2 * table * tokens, _unquantised(self._precision))
+        compute = gpu.matmul(2 * table * tokens, unquantised(self._precision))
         logits = _PASSES_OVER_LOGITS * tokens * facts.vocab_size * self._itemsize
         return max(compute, gpu.stream(table * self._itemsize)) + gpu.stream(logits)
 
@@ -171,11 +183,14 @@ class TargetCost:
         return float(positions.clip(0, self._windows[layer]).mean())
 
     def _kernel_with_past(self, index: int) -> AttentionKernel:
-        """The kernel that ``prefill_attention`` takes for most of a layer's keys."""
+        """The kernel at whose rate ``prefill_attention`` reads most of a layer's keys."""
         facts = self._facts
         is_plain = facts.has_plain_attention and not self._windows[index]
         suits_cudnn = is_plain and facts.head_dim <= 256 and self._precision != "fp32"
-        return "cudnn" if suits_cudnn else "paged"
+        if not suits_cudnn:
+            return "paged"
+        # cuDNN's high rate comes from Hopper's own instructions, and was measured only there.
+        return "cudnn" if self._gpu.hopper else "packed"
 
     def _host(self, layers: range) -> float:
         """The CPU's seconds to launch the kernels of ``layers``."""
@@ -253,7 +268,7 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     one_gradient = config.row_tokens * parameters_of(drafter.fc) + logits * shape.hidden_size
     seconds = gpu.matmul(6 * trained + 4 * one_gradient, precision)
     # dspark's correction of the logits.
-    seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), _unquantised(precision))
+    seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), unquantised(precision))
 
     keys = 0.0
     for index in range(shape.num_layers):
@@ -277,7 +292,7 @@ def _optimizer_step(config: ResolvedConfig, gpu: Gpu) -> float:
         kinds = (Projection, nn.Linear) if train.all_matrices else (Projection,)
         matrices = [module.weight for module in drafter.modules() if isinstance(module, kinds)]
         flops = sum(_newton_schulz_flops(*sorted(matrix.shape)) for matrix in matrices)
-        seconds += gpu.matmul(flops, _unquantised(train.precision))
+        seconds += gpu.matmul(flops, unquantised(train.precision))
     return max(seconds, _HOST_OPTIMIZER_S)
 
 
@@ -294,7 +309,7 @@ def elementwise(gpu: Gpu, values: float, precision: Precision) -> float:
     return gpu.stream(traffic * _FP8_TRAFFIC if precision == "fp8" else traffic)
 
 
-def _unquantised(precision: Precision) -> Precision:
+def unquantised(precision: Precision) -> Precision:
     return "bf16" if precision == "fp8" else precision
 
 

@@ -12,6 +12,7 @@ from ds_dflash.decoding.cache_sizing import MIN_SEQUENCE_TOKENS
 from ds_dflash.device import DTYPES, pick_device
 from ds_dflash.distributed.routing import last_stage_ring
 from ds_dflash.drafter.model import count_parameters
+from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.errors import UserError
 from ds_dflash.generation.generator import context_tokens
@@ -29,6 +30,8 @@ _USUAL_ROWS_PER_PASS = 4 / 3
 """At the default sizes, a chain's rows overlap by a quarter."""
 _MIN_KEPT_PASSES = 2
 """A row of a long reply has tokens of two passes."""
+_FP8_SCALE_BYTES = 8
+"""In an FP8 cache, each head's key and value of a token have a scale in fp32."""
 _RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
 """The keys of a transformers config whose product is the size of one layer's recurrent state."""
 
@@ -251,14 +254,23 @@ class DecodingMemory:
         recurrent_layers = facts.layer_types.count(RECURRENT_LAYER)
         attention_layers = facts.num_layers - recurrent_layers
         state = math.prod(getattr(text_config, key, 0) for key in _RECURRENT_STATE_SIZES)
+        head_bytes = 2 * facts.head_dim * itemsize
+        if config.target_precision == "fp8" and config.generate.fp8_cache:
+            head_bytes = 2 * facts.head_dim + _FP8_SCALE_BYTES
         return cls(
             loaded_weights=parameters * itemsize,
             weights=weights,
-            per_token=2 * attention_layers * facts.num_kv_heads * facts.head_dim * itemsize,
+            per_token=attention_layers * facts.num_kv_heads * head_bytes,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,
             context_tokens=min(context_tokens(config, target), MIN_SEQUENCE_TOKENS),
             max_context_tokens=context_tokens(config, target),
         )
+
+    def with_drafter(self, shape: DrafterShape, itemsize: int) -> "DecodingMemory":
+        """The same beside a drafter, whose keys are cached for the whole context."""
+        per_token = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * itemsize
+        weights = self.weights + count_parameters(shape) * itemsize
+        return replace(self, weights=weights, per_token=self.per_token + per_token)
 
     @property
     def minimum(self) -> int:

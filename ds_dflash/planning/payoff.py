@@ -6,32 +6,15 @@ A drafter's quality is given as its accepted length with the whole block, as tra
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from ds_dflash.exports.advice import Advice, advise, draft_lengths
+from ds_dflash.planning.acceptance import acceptance_rates
 from ds_dflash.planning.serving_cost import ServingCost
 
 _LIKELY_LENGTHS = (1.5, 2.0, 3.0, 4.0, 6.0)
 _LENGTHS_SHOWN = 4
 _OTHER_CONTEXTS = (2048, 16384)
-_DECAY = 1.2
-"""With 1, all slots would fail equally often. benchmarks/README.md says what it was fitted to."""
-_STEPS = 10**9
-
-
-@cache
-def acceptance_rates(accepted_length: float, most: int) -> tuple[float, ...]:
-    """For each of ``most`` slots, the share of rounds that accept it and all before it.
-
-    A later slot is further from what the drafter knows, so it fails more often even if all before
-    it were right. The rates follow a Weibull curve, and the first one is solved for.
-    """
-
-    def rates(step: int) -> tuple[float, ...]:
-        return tuple((step / _STEPS) ** (slot**_DECAY) for slot in range(1, most + 1))
-
-    return rates(bisect_left(range(_STEPS), accepted_length - 1, key=lambda n: sum(rates(n))))
 
 
 @dataclass(frozen=True)

@@ -9,28 +9,15 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.exports.advice import BATCH_SIZES
+from ds_dflash.planning import fixed_costs
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split
 from ds_dflash.terminal import plural
 from ds_dflash.training.resolved import ResolvedConfig
 
-# benchmarks/README.md says which measurement gave each.
-_LAUNCH_S = 35
-_COMPILE_ENGINE_S = 19
+# benchmarks/README.md says which measurement gave this.
 _PROOF_TIMING_S = 15
-_FIRST_WARMUP_TURNS_S = 5.5 + 18.5
-"""The warm-up turns of the first target rank and the first drafter rank.
-
-They fill the compile cache for the later turns.
-"""
-_CACHED_TARGET_TURN_S = 1.4
-_CACHED_DRAFTER_TURN_S = 3.7
-_DISK_BYTES_PER_S = 1.33e9
-_PREPARED_TOKENS_PER_CORE_S = 225_000
-_USEFUL_CORES = 12
-_CHECKPOINT_BYTES_PER_PARAMETER = 12
-
 # The proof decodes its prompts without the drafter and with each draft setting that it tries.
 _PROOF_PASSES_GREEDY = 5
 _PROOF_PASSES_SAMPLED = 7
@@ -118,18 +105,9 @@ class PhaseCosts:
         return bool(self.obstacle or self.config.generate.endpoint)
 
     @property
-    def _compiles(self) -> bool:
-        return self.config.compile.backend == "inductor"
-
-    @property
-    def _load_seconds(self) -> float:
-        return self.decoding_memory.loaded_weights / _DISK_BYTES_PER_S
-
-    @property
     def _engine_start_seconds(self) -> float:
-        if self._compiles and self.speeds.gpus:
-            return self._load_seconds + _COMPILE_ENGINE_S
-        return self._load_seconds
+        on_gpu = self.speeds.gpus > 0
+        return fixed_costs.engine_start_seconds(self.config, self.decoding_memory, on_gpu)
 
     def _phase(
         self,
@@ -155,22 +133,13 @@ class PhaseCosts:
         }
 
     def _start_up(self) -> Phase:
-        seconds = _LAUNCH_S + self._load_seconds / self.stages
+        seconds = fixed_costs.LAUNCH_S
+        seconds += fixed_costs.load_seconds(self.decoding_memory) / self.stages
         if self.stats.unanswered and not self._uses_server:
             seconds += self._engine_start_seconds
-        if not self._compiles:
-            return self._phase("start-up", "estimated", "loading, no download", seconds)
-        later_targets = (self.split.targets or self.split.drafters) - 1
-        later_drafters = self.split.drafters - 1
-        later_turns = 0.0
-        if self.config.warmup.order == "ranks":
-            later_turns = (
-                later_targets * _CACHED_TARGET_TURN_S + later_drafters * _CACHED_DRAFTER_TURN_S
-            )
-        elif later_targets or later_drafters:
-            later_turns = _CACHED_DRAFTER_TURN_S
-        seconds += _FIRST_WARMUP_TURNS_S + later_turns
-        return self._phase("start-up", "estimated", "loading and compiling, no download", seconds)
+        compiling = fixed_costs.warmup_seconds(self.config, self.split)
+        work = "loading and compiling" if compiling else "loading"
+        return self._phase("start-up", "estimated", f"{work}, no download", seconds + compiling)
 
     def _responses(self) -> Phase:
         if not self.stats.unanswered:
@@ -198,12 +167,12 @@ class PhaseCosts:
     def _preparing(self) -> Phase:
         if self.stats.counted:
             return self._phase("preparing", "done", "the rows are in the cache")
-        cores = _USEFUL_CORES
+        cores = fixed_costs.USEFUL_CORES
         if self.speeds.basis == "measured":
             cores = min(len(os.sched_getaffinity(0)), cores)
         tokens = self.stats.tokens
         note = f"{tokens:,} tokens on {cores} CPU cores"
-        seconds = tokens / (_PREPARED_TOKENS_PER_CORE_S * cores)
+        seconds = fixed_costs.preparing_seconds(tokens, cores)
         return self._phase("preparing", "estimated", note, seconds)
 
     def _training(self) -> Phase:
@@ -233,10 +202,8 @@ class PhaseCosts:
         return (multiples + 1) * math.ceil(stats.eval_rows / self.split.drafters) * row
 
     def _export(self) -> Phase:
-        # The last checkpoint is written, and then it and the best one are read.
-        size = 3 * _CHECKPOINT_BYTES_PER_PARAMETER * count_parameters(self.resolved.shape)
-        note = "the last checkpoint and the drafters"
-        return self._phase("export", "estimated", note, size / _DISK_BYTES_PER_S)
+        seconds = fixed_costs.export_seconds(self.resolved.shape)
+        return self._phase("export", "estimated", "the last checkpoint and the drafters", seconds)
 
     def _proof(self) -> Phase:
         prompts = min(self.config.proof_prompts, self.stats.eval_requests)

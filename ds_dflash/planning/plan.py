@@ -10,11 +10,9 @@ import torch
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
-from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.device import DTYPES, check_run_precisions, device_name
+from ds_dflash.device import check_run_precisions, device_name
 from ds_dflash.distributed.topology import split_ranks
-from ds_dflash.drafter.model import count_parameters
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.generation.limits import with_run_limits
@@ -28,14 +26,14 @@ from ds_dflash.planning.memory import (
     TrainingMemory,
     fits,
     gpu_capacity,
-    payload_bytes,
     why_not_decodable,
 )
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
 from ds_dflash.planning.payoff import contexts_for, describe_payoff
 from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
 from ds_dflash.planning.serving_cost import ServingCost
-from ds_dflash.planning.throughput import Costs, Split, Traffic, predict, splits
+from ds_dflash.planning.throughput import Costs, Split, predict, splits
+from ds_dflash.planning.traffic import link_traffic
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -305,23 +303,6 @@ class _Planner:
             # Whether this split needs so large a batch that it trains a weaker drafter.
             "weaker": split.rows_per_step > max(max_batch, chosen.rows_per_step),
         }
-
-
-def link_traffic(config: ResolvedConfig, link_gb_per_s: float) -> Traffic:
-    """The seconds for a row's payload, and for the drafter's gradients and weights."""
-    settings = engine_settings(config.deepspeed, config.train, 1)
-    gradient_dtype = config.dtype
-    if settings.get("communication_data_type") is not None:
-        gradient_dtype = DTYPES.get(settings["communication_data_type"], torch.float16)
-    parameters = count_parameters(config.shape)
-    bytes_per_s = link_gb_per_s * 1e9
-    reduces_every_batch = settings["zero_optimization"]["stage"] == 2
-    return Traffic(
-        row=payload_bytes(config) / bytes_per_s,
-        gradients=parameters * gradient_dtype.itemsize / bytes_per_s,
-        weights=parameters * config.dtype.itemsize / bytes_per_s,
-        reductions_per_row=config.train.draws_per_row if reduces_every_batch else 0,
-    )
 
 
 def _refuse_large_target(facts: TargetFacts) -> None:

@@ -3,63 +3,26 @@
 Its constants were fitted to these figures, so this shows that one formula meets them all, not that it predicts others.
 """
 
-import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from transformers import AutoConfig
 
 from ds_dflash.config.arguments import GivenSizes
-from ds_dflash.config.load import validate_config
-from ds_dflash.config.models import TargetConfig
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs
 from ds_dflash.planning.data_stats import expected_stats
 from ds_dflash.planning.gpus import GPUS
+from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.planning.plan import estimated_plan
 from ds_dflash.planning.throughput import DecodingSpeed, predict
-from ds_dflash.target.model import Target
 from ds_dflash.training.resolved import Resolver
+from tests.planning.shapes import target_named
 
-
-def hf_config(model_type, hidden, intermediate, layers, heads, kv_heads, vocab, **more):
-    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers, "vocab_size": vocab}
-    return {"model_type": model_type, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **sizes, **more}
-
-
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-RECURRENT = {
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-SHAPES = {
-    "smollm": hf_config("llama", 576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True),
-    "qwen3-8b": hf_config("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
-    "qwen3-30b-a3b": hf_config("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, **EXPERTS),
-    "qwen3.6-27b": hf_config("qwen3_5_text", 5120, 17408, 64, 24, 4, 248320, head_dim=256, **RECURRENT),
-}
-DRAFTERS = {"qwen3.6-27b": {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}}
 PAIRS = Corpus(1000, prompt_tokens=0, response_tokens=2048, max_response_tokens=2048)
 CHATS = Corpus(10**6, prompt_tokens=144, response_tokens=735, max_response_tokens=2048)
 FP8, EVERY_SLOT, DFLASH2 = "target.precision=fp8", "loss.slot_sampling=false", "drafter.variant=dflash2"
 H100 = GPUS["h100"]
-
-
-@pytest.fixture(scope="module")
-def configured(tmp_path_factory):
-    """Gives a run config for a folder that has only the named shape's config.json."""
-    root = tmp_path_factory.mktemp("shapes")
-    for name, sizes in (SHAPES | {"capped": SHAPES["qwen3-8b"] | {"attn_logit_softcapping": 50.0}}).items():
-        AutoConfig.for_model(**sizes, max_position_embeddings=8192).save_pretrained(root / name)
-
-    def config(name, *overrides):
-        tree = {"target": {"model": root / name}, "data": {"prompts": "none"}, "drafter": DRAFTERS.get(name, {})}
-        return validate_config(tree | {"output_dir": root / "out", "recipe": "paper"}, overrides)
-
-    return config
 
 
 def costs_of(config, gpu):
@@ -73,22 +36,17 @@ def speed_of(config, max_batch):
     return TargetCost(config, target_named(config.target.model), H100).decoding_speed(CHATS, max_batch)
 
 
-@functools.cache
-def target_named(model):
-    return Target(TargetConfig(model=model))
-
-
 @pytest.mark.parametrize(
     ("shape", "settings", "tokens_per_s", "at_once", "tolerance"),
     [
         ("qwen3-8b", [], 15_119, 512, 0.1),
-        ("qwen3-8b", [FP8], 17_339, 512, 0.1),
+        ("qwen3-8b", [FP8, "generate.fp8_cache=false"], 17_339, 512, 0.1),
         ("qwen3.6-27b", [], 3_051, 127, 0.15),
         ("qwen3-30b-a3b", [], 7_100, 284, 0.25),
     ],
 )
 def test_writing_responses(configured, shape, settings, tokens_per_s, at_once, tolerance):
-    speed = speed_of(configured(shape, *settings), CHATS.conversations)
+    speed = speed_of(configured(shape, *settings, "generate.batch_size=512"), CHATS.conversations)
     assert speed.at_once == pytest.approx(at_once, rel=0.1)
     assert speed.tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
 
@@ -127,6 +85,22 @@ def test_a_long_conversation(configured):
 
 def test_attention_that_cudnn_cannot_run_is_dearer_at_depth(configured):
     assert conversation_ms(configured("capped")) > 1.5 * conversation_ms(configured("qwen3-8b"))
+
+
+def test_cudnns_rate_is_hoppers_alone(configured):
+    config = configured("qwen3-8b")
+    cost = TargetCost(config, target_named(config.target.model), GPUS["a100"])
+    deep = (range(36), 4096, np.array([8000]), 0)
+    assert cost.prefill(*deep, has_past=True) == cost.prefill(*deep)
+
+
+def test_an_fp8_cache_has_a_byte_for_each_value_and_scales_for_each_head(configured):
+    def per_token(*settings):
+        config = configured("qwen3-8b", *settings)
+        return DecodingMemory.of(config, target_named(config.target.model)).per_token
+
+    assert per_token(FP8) == 36 * 8 * (2 * 128 + 8)
+    assert per_token(FP8, "generate.fp8_cache=false") == per_token() == 36 * 8 * 2 * 128 * 2
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from ds_dflash.training.resolved import resolve_data
 from ds_dflash.training.target_role import TargetRole
 from tests import tiny
 from tests.logs import write_records
-from tests.planning.test_estimate import SHAPES
+from tests.planning.shapes import SHAPES
 
 CPU = torch.device("cpu")
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 32768}

@@ -13,12 +13,13 @@ from ds_dflash import cli
 from ds_dflash.config.load import validate_config
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.exports.advice import draft_lengths
+from ds_dflash.planning.acceptance import acceptance_rates
 from ds_dflash.planning.gpus import GPUS, gpu_of_device
-from ds_dflash.planning.payoff import Payoff, acceptance_rates, break_even, contexts_for, describe_payoff
+from ds_dflash.planning.payoff import Payoff, break_even, contexts_for, describe_payoff
 from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.training.resolved import Resolver
-from tests.planning.test_estimate import DRAFTERS, SHAPES, target_named
+from tests.planning.shapes import DRAFTERS, SHAPES, target_named
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 0}
 GREEDY = Sampling()

@@ -1,0 +1,239 @@
+"""Whether ``generate.drafter: auto`` saves time.
+
+A launch may answer a *first share* of the prompts, train a *first drafter* on those responses, and
+write the rest with it. It decides in two looks. ``first_share`` comes before any response exists,
+and may be hopeful, since a share that leads to nothing costs only a batch that drains.
+``first_training`` knows the share's lengths and speed, and is careful.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from ds_dflash.config.arguments import LINK_GB_PER_S
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.topology import split_ranks
+from ds_dflash.generation.generator import context_tokens
+from ds_dflash.planning import fixed_costs
+from ds_dflash.planning.acceptance import length_after_training
+from ds_dflash.planning.corpus import Corpus
+from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
+from ds_dflash.planning.data_stats import DataStats, expected_stats
+from ds_dflash.planning.drafting_cost import DraftingCost
+from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.memory import GIB, DecodingMemory, fits
+from ds_dflash.planning.pass_costs import TargetRowCost
+from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split, predict
+from ds_dflash.planning.traffic import link_traffic
+from ds_dflash.target.model import Target
+from ds_dflash.training.resolved import Resolver
+
+_EPOCHS = (1, 2, 3, 4, 6)
+_EPOCHS_WITHOUT_A_MODEL = 3
+"""For ``generate.first_prompts`` on a device whose speed is not known."""
+_SHARES = (1 / 256, 1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 5, 1 / 3)
+_MIN_PROMPTS = 64
+"""Fewer would say too little about the others' lengths, and leave next to none to hold out."""
+_LENGTH_FACTORS = (1 / 3, 1, 3, 9)
+"""Responses are taken as equally likely to be so many times as long as was assumed."""
+_MARGIN = 1.25
+"""The first drafter has to gain this many times what it costs, as both are estimates."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """The prompts that have been answered so far. Tokens are sums over all of them."""
+
+    prompts: int
+    prompt_tokens: float
+    response_tokens: float
+    tokens_per_s: float | None = None
+    """Of all ranks together, from the first request to the last response. None if not timed."""
+    turns: float = 1.0
+    """The mean number of responses in a conversation."""
+
+
+@dataclass(frozen=True)
+class FirstTraining:
+    """The best training on a share. The estimates are None on a device that is not known."""
+
+    should_train: bool
+    epochs: int
+    accepted_length: float | None = None
+    seconds: float | None = None
+    """What it adds to the job, with loading and compiling."""
+    saved_seconds: float | None = None
+    """What the rest of the responses gain, less ``seconds``. It may be negative."""
+    larger_share: int | None = None
+    """If this share is too small to pay and a larger one would, that one's prompts in all."""
+
+
+def first_share(
+    config: RunConfig, target: Target, stats: DataStats, gpu: Gpu | None, ranks: int
+) -> int | None:
+    """How many prompts to answer before asking ``first_training``. None if that cannot pay.
+
+    ``stats`` are estimates, and ``gpu`` is None for a CPU or a GPU that ``gpu_of_device`` does not
+    know. ``generate.first_prompts`` is returned on any device, if it leaves prompts to answer.
+    """
+    generate = config.generate
+    if generate.drafter != "auto" or generate.endpoint or not stats.unanswered:
+        return None
+    corpus = Corpus.joined(stats.unanswered)
+    total = corpus.conversations
+    if generate.first_prompts:
+        return generate.first_prompts if generate.first_prompts < total else None
+    sizes = _share_sizes(total)
+    if gpu is None or not sizes:
+        return None
+    jobs = []
+    for factor in _LENGTH_FACTORS:
+        length = min(max(factor * corpus.response_tokens, 1), corpus.max_response_tokens)
+        jobs.append(_Job(config, target, replace(corpus, response_tokens=length), gpu, ranks))
+    expected = {size: fmean(job.saving_with_share(size) for job in jobs) for size in sizes}
+    best = max(sizes, key=expected.__getitem__)
+    return best if expected[best] > 0 else None
+
+
+def first_training(
+    config: RunConfig, target: Target, share: Share, prompts_left: int, gpu: Gpu | None, ranks: int
+) -> FirstTraining:
+    """Whether to train on the ``share`` now, for how long, and what that is expected to save.
+
+    With ``generate.first_prompts`` the answer is yes, whatever it saves.
+    """
+    if not (prompts_left and share.prompts and share.response_tokens):
+        return FirstTraining(False, 0)
+    is_demanded = config.generate.first_prompts is not None
+    if gpu is None:
+        return FirstTraining(is_demanded, _EPOCHS_WITHOUT_A_MODEL)
+    prompt = share.prompt_tokens / share.prompts
+    response = share.response_tokens / share.prompts
+    room = context_tokens(config, target) - prompt
+    longest = max(min(share.turns * config.generate.max_new_tokens, room), response)
+    corpus = Corpus(share.prompts + prompts_left, prompt, response, longest, share.turns)
+    job = _Job(config, target, corpus, gpu, ranks)
+    # An engine that beats the model leaves less to gain. One that is slower may be waiting for the
+    # host, which a drafter does not help, so that promises no more.
+    scale = 1.0
+    if share.tokens_per_s:
+        measured = share.response_tokens / share.tokens_per_s
+        scale = min(measured / job.plain_seconds(share.prompts), 1)
+    training = job.best_training(share.prompts, scale)
+    if training.should_train or is_demanded:
+        return replace(training, should_train=True)
+    larger = [size for size in _share_sizes(corpus.conversations) if size > share.prompts]
+    savings = {size: job.saving_with_share(size, scale) for size in larger}
+    paying = [size for size in larger if savings[size] > 0]
+    return replace(training, larger_share=max(paying, key=savings.__getitem__, default=None))
+
+
+def _share_sizes(prompts: int) -> list[int]:
+    """The shares of so many ``prompts`` that are worth comparing, ascending."""
+    sizes = {max(round(share * prompts), _MIN_PROMPTS) for share in _SHARES}
+    return sorted(size for size in sizes if size <= round(max(_SHARES) * prompts))
+
+
+class _Job:
+    """The writing of a ``corpus``, with a first drafter and without one."""
+
+    def __init__(
+        self, config: RunConfig, target: Target, corpus: Corpus, gpu: Gpu, ranks: int
+    ) -> None:
+        self._config = config
+        self._target = target
+        self._corpus = corpus
+        self._gpu = gpu
+        # Ranks that share a GPU are no faster than one.
+        self._ranks = 1 if config.topology.share_gpu else ranks
+        self._resolver = Resolver(config, target)
+        data = self._resolver.data
+        self._stats = expected_stats(data.section, [corpus], rule=data.window_rule)
+        self._resolved = self._resolver.resolve(
+            self._stats.rows, drafters=1, auto_window=self._stats.auto_window
+        )
+        self._plain = TargetCost(config, target, gpu)
+        self._drafting = DraftingCost(config, target, self._resolved.shape, gpu)
+
+    def plain_seconds(self, prompts: int) -> float:
+        speed = self._plain.decoding_speed(self._corpus, math.ceil(prompts / self._ranks))
+        return self._seconds(speed, prompts)
+
+    def saving_with_share(self, prompts: int, scale: float = 1.0) -> float:
+        """Over writing all in one go, if the second look comes after so many ``prompts``."""
+        total = self._corpus.conversations
+        in_two = self.plain_seconds(prompts) + self.plain_seconds(total - prompts)
+        draining = max(in_two - self.plain_seconds(total), 0)
+        training = self.best_training(prompts, scale)
+        if training.should_train and training.saved_seconds:
+            return training.saved_seconds - draining
+        return -draining
+
+    def best_training(self, prompts: int, scale: float = 1.0) -> FirstTraining:
+        """On the first so many ``prompts``. Decoding takes ``scale`` times the model's seconds."""
+        corpus = self._corpus
+        left = corpus.conversations - prompts
+        plain = self.plain_seconds(left)
+        rows = self._stats.rows * prompts / corpus.conversations
+        split = self._split(math.ceil(rows))
+        fixed = self._fixed_seconds(prompts, split)
+        has_room = fits(self._drafting.memory.minimum, int(self._gpu.gib * GIB))
+        width = self._resolved.shape.hidden_size
+        temperature = self._resolved.sampling.temperature
+        tokens = prompts * corpus.response_tokens
+        options = []
+        for epochs in _EPOCHS:
+            length = length_after_training(tokens, epochs, width, temperature)
+            speed = self._drafting.decoding_speed(corpus, math.ceil(left / self._ranks), length)
+            gain = scale * (plain - self._seconds(speed, left))
+            cost = fixed + epochs * rows / split.rows_per_s
+            pays = has_room and gain > _MARGIN * cost
+            options.append(FirstTraining(pays, epochs, length, cost, gain - cost))
+        return max(options, key=lambda each: (each.should_train, each.saved_seconds))
+
+    def _seconds(self, speed: DecodingSpeed, prompts: int) -> float:
+        return speed.seconds(prompts / self._ranks, self._corpus.response_lengths.tolist())
+
+    @cached_property
+    def _roles(self) -> tuple[int, int]:
+        """The numbers of targets and drafters."""
+        return split_ranks(self._config.topology, self._ranks) if self._ranks > 1 else (0, 1)
+
+    @cached_property
+    def _stages(self) -> int:
+        return self._config.topology.target_stages if self._roles[0] else 1
+
+    @cached_property
+    def _costs(self) -> Costs:
+        resolved = self._resolved
+        mix = self._stats.mix
+        layouts = self._stats.sample_layouts
+        costs = estimate_costs(resolved, self._plain, layouts, self._stages, self._gpu)
+        if not mix.chains:
+            return costs
+        passes = estimate_passes(resolved, self._plain, mix.longest, self._stages)
+        chains = TargetRowCost(mix, costs.target_row, passes)
+        targets, drafters = self._roles
+        row = chains.split() if targets else chains.colocated(drafters, drafters)
+        return replace(costs, target_row=row)
+
+    def _split(self, rows: int) -> Split:
+        """The launch's split, with the batch that data of so many ``rows`` gets."""
+        targets, drafters = self._roles
+        batch = self._resolver.resolve(rows, drafters).train.rows_per_step
+        traffic = link_traffic(self._resolved, LINK_GB_PER_S)
+        return predict(self._costs, targets, drafters, self._stages, batch, traffic)
+
+    def _fixed_seconds(self, prompts: int, split: Split) -> float:
+        """All but the steps. The job compiles training once anyway, and reads that back later."""
+        config = self._config
+        memory = DecodingMemory.of(config, self._target)
+        tokens = prompts * (self._corpus.prompt_tokens + self._corpus.response_tokens)
+        return (
+            fixed_costs.preparing_seconds(tokens)
+            + fixed_costs.load_seconds(memory) / self._stages
+            + fixed_costs.warmup_seconds(config, split, is_cached=True)
+            + fixed_costs.export_seconds(self._resolved.shape)
+            + fixed_costs.engine_start_seconds(config, memory, drafts=True)
+        )
