@@ -254,7 +254,7 @@ def stable_cache_key_fields(fields: Mapping[str, Any], thought_marker: str) -> d
     cache's format version instead would have cost all other stopped runs their entries.
     """
     settings = dict(fields["settings"])
-    for name in ("system", "encoding"):
+    for name in ("system", "encoding", "synthetic_prompts"):
         if settings[name] is None:
             del settings[name]
     # Older entries were cut at the end of a row.

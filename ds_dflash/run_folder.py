@@ -4,7 +4,9 @@
 | drafter/, best/                           | exports/files.py               |
 | proof.json                                | run/proof.py                   |
 | proof_acceptance.png                      | run/finish.py                  |
+| prompts.jsonl, prompts.jsonl.progress/    | generation/synthetic/store.py  |
 | responses.jsonl, eval_responses.jsonl,    | generation/journal.py          |
+|   synthetic_responses.jsonl,              |                                |
 |   and a journal NAME.progress/ for each   |                                |
 | first_drafter/                            | run/first_drafter.py           |
 | checkpoints/step-N/                       | training/checkpoints/saver.py  |
@@ -68,6 +70,16 @@ class RunFolder:
         return self.root / "proof_acceptance.png"
 
     # What a run resumes from
+
+    @property
+    def prompts(self) -> Path:
+        """The prompts that the target wrote for ``data.synthetic_prompts``."""
+        return self.root / "prompts.jsonl"
+
+    @property
+    def synthetic_responses(self) -> Path:
+        """The target's answers to its own prompts."""
+        return self.root / "synthetic_responses.jsonl"
 
     @property
     def responses(self) -> Path:

@@ -36,6 +36,8 @@ Column = Literal[
     "template_args",
 ]
 """What a record's column can stand for. ``data.columns`` maps these to the user's own names."""
+SYNTHETIC_PROMPTS = "data.synthetic_prompts"
+"""The key under which ``RunConfig.prompt_files`` lists the prompts that the target writes."""
 # These are parameters of transformers' apply_chat_template. In data.template_args they would change
 # how it works, and never reach the template.
 RESERVED_ARGS = {
@@ -114,13 +116,17 @@ class DataConfig(Section):
     prompts: Annotated[SourceName | None, Resume.SAME_ROWS] = None
     """Prompts for the target to answer, named like one source of `train`. The launch writes
     `responses.jsonl` in `output_dir`, and trains on that, beside any `train`."""
+    synthetic_prompts: Annotated[int | None, Resume.SAME_ROWS] = Field(None, gt=0, le=10**7)
+    """How many more prompts [the target writes](prompts.md), into `prompts.jsonl` in `output_dir`.
+    They are like those of `prompts` and `train`, or without those a broad mix. They are answered
+    and trained on too."""
     train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
     """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`,
     `owner/name:split` or `owner/name:subset:split`). Or a list of them, each alone or as `{path:
     ..., weight: ..., columns: ...}`."""
     eval: Annotated[Annotated[str, NoUrl] | None, Resume.SAME_ROWS] = None
-    """Conversations to evaluate on, named like one source of `train`. With `prompts`, the target
-    answers these too. Default: a share of the training data is held out."""
+    """Conversations to evaluate on, named like one source of `train`. With `prompts`, or without
+    `train`, the target answers these too. Default: a share of the training data is held out."""
     row_tokens: Size = 4096
     """Conversations are packed end to end into rows of this many tokens. A longer one takes
     [several rows](data.md#long-conversations)."""
@@ -179,15 +185,20 @@ class DataConfig(Section):
         return [{"path": item} if isinstance(item, str) else item for item in value]
 
     @property
-    def is_given(self) -> bool:
+    def has_real_data(self) -> bool:
+        """Whether the user has given prompts or conversations to train on."""
         return self.train is not None or self.prompts is not None
+
+    @property
+    def is_given(self) -> bool:
+        return self.has_real_data or self.synthetic_prompts is not None
 
     def require(self) -> None:
         """Raise ``UserError`` if no data is named. Only commands that read the data call this."""
         if not self.is_given:
             raise UserError(
                 "data.train: required, unless data.prompts names prompts for the target to answer; "
-                "set one of them"
+                "set one of them, or data.synthetic_prompts to have it write its own"
             )
 
     @property

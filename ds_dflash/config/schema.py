@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
 from ds_dflash.config.section import (
@@ -247,13 +247,22 @@ class RunConfig(Section):
     @property
     def prompt_files(self) -> dict[str, tuple[str, Path]]:
         """Each source that the target is to answer, and the file for its responses, by config
-        key."""
-        if not self.data.prompts:
-            return {}
-        files = {"data.prompts": (self.data.prompts, self.folder.responses)}
-        if self.data.eval:
-            files["data.eval"] = (self.data.eval, self.folder.eval_responses)
+        key. The source of ``data.synthetic_prompts`` exists only once the target has written it."""
+        data = self.data
+        folder = self.folder
+        files = {}
+        if data.prompts:
+            files["data.prompts"] = (data.prompts, folder.responses)
+        if data.synthetic_prompts:
+            files[SYNTHETIC_PROMPTS] = (str(folder.prompts), folder.synthetic_responses)
+        if data.eval and files and (data.prompts or not data.train):
+            files["data.eval"] = (data.eval, folder.eval_responses)
         return files
+
+    @property
+    def has_unwritten_prompts(self) -> bool:
+        """Whether ``data.synthetic_prompts`` asks for a file that does not exist yet."""
+        return bool(self.data.synthetic_prompts) and not self.folder.prompts.exists()
 
     @property
     def unanswered(self) -> list[str]:

@@ -19,7 +19,7 @@ def with_run_limits(
     """
     stored = (begun_settings(config, files) for files in run_files(config, checkpoint))
     begun = dict(next(filter(None, stored), checkpoint or {}))
-    if not config.data.prompts:
+    if not config.prompt_files:
         # Where training cut its data has limited no response.
         begun.pop("data.context_tokens", None)
     return _with_limits(config, target, begun)

@@ -17,7 +17,7 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
     """
     with _phase_timer(config, rank, started) as timer:
         startup = Startup(config, rank)
-        if config.data.prompts:
+        if config.prompt_files:
             write_responses(config, rank, startup, timer)
 
         timer.enter("preparing")

@@ -237,7 +237,7 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
         phases.append(
             f"responses (on every rank, each with the whole target in at least {gib:.1f} GiB)"
         )
-    elif config.data.prompts:
+    elif config.prompt_files:
         phases.append("responses (done)")
     phases += ["preparing", "training", "export"]
 
