@@ -8,6 +8,8 @@ import argparse
 import errno
 import json
 import os
+import select
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -50,12 +52,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "LOCAL_RANK" in os.environ:
             refuse_secrets(getattr(args, "overrides", ()))
         args.run(args)
+        sys.stdout.flush()
     except BelowThreshold as shortfall:
         write_error(sys.stderr, shortfall)
         return 1
     except UserError as error:
         write_error(sys.stderr, error)
         return 2
+    except BrokenPipeError:
+        if not _output_has_no_reader():
+            raise
+        # Python flushes the output once more as it exits, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -64,6 +73,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _output_has_no_reader() -> bool:
+    """As after ``| head``. Any other broken pipe, such as a socket's, is a failure."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,6 +10,7 @@ from typing import Any
 
 from ds_dflash.exports.advice import Advice, advise, draft_lengths
 from ds_dflash.planning.acceptance import acceptance_rates
+from ds_dflash.planning.memory import GIB
 from ds_dflash.planning.serving_cost import ServingCost
 
 _LIKELY_LENGTHS = (1.5, 2.0, 3.0, 4.0, 6.0)
@@ -85,6 +86,7 @@ def describe_payoff(
         "draft_tokens": most,
         "data_context": contexts[0],
         "accepted_lengths": lengths,
+        "room_gib": cost.room_for_cache(1) / GIB,
         "cells": cells,
     }
 
@@ -97,7 +99,12 @@ def advised_tokens(advice: Advice, requests: int) -> tuple[int, int]:
 def _cell(
     cost: ServingCost, context: int, requests: int, advised: Sequence[tuple[Payoff, Advice]]
 ) -> dict[str, Any]:
-    cell = {"context": context, "batch_size": requests}
+    cell = {
+        "context": context,
+        "batch_size": requests,
+        "cache_gib": cost.cache_bytes(1, requests, context) / GIB,
+        "window_gib": cost.window_bytes(requests, context) / GIB,
+    }
     if not cost.fits(1, requests, context):
         return cell | {"fits": False, "plain_tokens_per_s": None, "break_even": None, "likely": []}
     likely = []

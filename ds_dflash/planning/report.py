@@ -5,6 +5,7 @@ There, ``layout`` is the split of the ranks that the phases are worked out for. 
 GPU's memory is not known.
 """
 
+import io
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -149,10 +150,11 @@ def _show_payoff(payoff: Json | None, device: str) -> None:
     lengths = [f"length {length:g}" for length in payoff["accepted_lengths"]]
     line("context", "requests", ["plain tok/s", "break-even", *lengths])
     for cell in payoff["cells"]:
-        columns = ["the KV cache does not fit"]
         if cell["fits"]:
             even = f"{cell['break_even']:.2f}" if cell["break_even"] else "never"
             columns = [f"{cell['plain_tokens_per_s']:,.0f}", even, *map(_gain, cell["likely"])]
+        else:
+            columns = [_overflow(cell, payoff["room_gib"])]
         line(f"{cell['context']:,}", str(cell["batch_size"]), columns)
     show(
         f"Accepted lengths are for drafts of {plural(payoff['draft_tokens'], 'token')}; in "
@@ -161,6 +163,13 @@ def _show_payoff(payoff: Json | None, device: str) -> None:
         "A drafter below the break-even slows decoding down. "
         f"The data's mean context is {payoff['data_context']:,} tokens."
     )
+
+
+def _overflow(cell: Json, room_gib: float) -> str:
+    size = f"{_figure(cell['cache_gib'])} GiB"
+    if cell["window_gib"]:
+        size += f" ({_figure(cell['window_gib'])} for the drafter's window)"
+    return f"the KV cache does not fit: {size}, with room for {_figure(room_gib)}"
 
 
 def _cost_of_one_command(payoff: Json) -> str:
@@ -193,7 +202,11 @@ def _show_splits(splits: list[Json], colocated: Json | None) -> None:
         elif split["weaker"]:
             cells.append("weaker drafter")
         table.add_row(*cells)
-    Console(markup=False, highlight=False).print(table)
+    # Left to write by itself, rich would exit with status 1 if the reader had closed the pipe.
+    console = Console(file=io.StringIO(), markup=False, highlight=False)
+    with console.capture() as captured:
+        console.print(table)
+    print(captured.get(), end="")
     if colocated:
         remark = ""
         if colocated["fits"] is None:

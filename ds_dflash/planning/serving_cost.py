@@ -115,9 +115,17 @@ class ServingCost:
             size += _keys(self._drafter_cache_windows, context) * self._drafter_key_bytes
         return requests * (size + (proposed + 1) * self._state_bytes)
 
+    def window_bytes(self, requests: int, context: float) -> float:
+        """The part of the cache that is for the drafter's sliding layers, with vLLM's padding."""
+        sliding = self._drafter_cache_windows.copy()
+        del sliding[None]
+        return requests * _keys(sliding, context) * self._drafter_key_bytes
+
+    def room_for_cache(self, proposed: int) -> float:
+        return _USED_SHARE * self._gpu.gib * GIB - self.weight_bytes(proposed) - _ACTIVATIONS
+
     def fits(self, proposed: int, requests: int, context: float) -> bool:
-        size = self.weight_bytes(proposed) + self.cache_bytes(proposed, requests, context)
-        return size + _ACTIVATIONS <= _USED_SHARE * self._gpu.gib * GIB
+        return self.cache_bytes(proposed, requests, context) <= self.room_for_cache(proposed)
 
     def seconds(self, proposed: int, verified: int, requests: int, context: float) -> float:
         """One round of ``requests`` that each have ``context`` tokens so far."""

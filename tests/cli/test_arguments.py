@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -50,3 +51,18 @@ def test_a_path_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
 def test_a_full_disk_gets_a_message_from_any_command(monkeypatch, capsys):
     monkeypatch.setattr("ds_dflash.api.sync", lambda _: Path("/dev/full").write_text("x"))
     assert cli.main(["sync", "folder"]) == 2 and "The disk is full" in capsys.readouterr().err
+
+
+def test_only_a_closed_output_ends_a_command_quietly(monkeypatch, capsys):
+    def hang_up(_):
+        raise BrokenPipeError
+
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as output, contextlib.redirect_stdout(output):
+        monkeypatch.setattr("ds_dflash.api.sync", hang_up)
+        with pytest.raises(BrokenPipeError):
+            cli.main(["sync", "folder"])
+        os.close(reading)
+        monkeypatch.setattr("ds_dflash.api.sync", lambda folder: folder)
+        assert cli.main(["sync", "folder"]) == 141
+    assert not capsys.readouterr().err

@@ -16,6 +16,7 @@ from ds_dflash.exports.advice import draft_lengths
 from ds_dflash.planning.acceptance import acceptance_rates
 from ds_dflash.planning.gpus import GPUS, gpu_of_device
 from ds_dflash.planning.payoff import Payoff, break_even, contexts_for, describe_payoff
+from ds_dflash.planning.report import _show_payoff
 from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.training.resolved import Resolver
@@ -162,7 +163,16 @@ def test_plan_prints_the_payoff_that_its_json_has(models, tmp_path, capsys):
     assert "on 1 x H100 SXM (bf16, temperature 0.7)" in shown
     gains = " ".join(f"{each['speedup']:.2f}x ({each['draft_tokens']})" for each in few["likely"])
     assert f"2,048 2 {few['plain_tokens_per_s']:,.0f} {few['break_even']:.2f} {gains}" in shown
-    assert "16,384 64 the KV cache does not fit" in shown
+    assert f"16,384 64 the KV cache does not fit: 164 GiB, with room for {payoff['room_gib']:.3g}" in shown
+
+
+def test_a_cache_that_does_not_fit_says_what_the_window_takes(served, capsys):
+    payoff = describe_payoff(served("qwen3-8b"), [2048], [256])
+    (cell,) = payoff["cells"]
+    # vLLM pads the drafter's layers to the target's 36, and each keeps 1,024 tokens of 4 KiB.
+    assert (cell["fits"], cell["cache_gib"], cell["window_gib"]) == (False, 108, 36)
+    _show_payoff(payoff, "H100")
+    assert "does not fit: 108 GiB (36 for the drafter's window), with room" in capsys.readouterr().out
 
 
 def test_a_measured_plan_has_a_payoff_only_on_a_known_gpu(run_config, monkeypatch, capsys):
