@@ -35,6 +35,8 @@ class Corpus:
     """Times that a token occurs in an epoch, through its source's weight or the chat template."""
     answered: bool = False
     """Whether the responses exist. If not, the target has yet to write them."""
+    synthetic: bool = False
+    """Whether the target writes the prompts too, or has written them."""
     longest_prompt: int = 0
     """The prompt tokens of the conversation that has most, if that is known."""
     mix: RowMix | None = None
@@ -42,7 +44,7 @@ class Corpus:
 
     @classmethod
     def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":
-        """Corpora that are yet to be answered, as one."""
+        """One corpus of their mean sizes, which is yet to be answered."""
         counts = [corpus.conversations for corpus in corpora]
         return cls(
             conversations=sum(counts),

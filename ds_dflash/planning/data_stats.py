@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
-from ds_dflash.config.data import DataConfig, Source
+from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig, Source
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
@@ -77,6 +77,8 @@ class DataStats:
     auto_window: int | None = None
     """The drafter's window, if the data decides it. It is provisional unless ``counted``."""
     mix: RowMix = field(default_factory=RowMix)
+    unwritten: Corpus | None = None
+    """The prompts that the target has yet to write. ``corpora`` counts them too."""
 
     @property
     def unanswered(self) -> list[Corpus]:
@@ -85,8 +87,8 @@ class DataStats:
 
     @property
     def decoded(self) -> Corpus:
-        """The conversations for which decoding is timed."""
-        return (self.unanswered or self.corpora)[0]
+        """The conversations for which decoding is timed: the most that are written in one go."""
+        return max(self.unanswered, key=lambda each: each.conversations, default=self.corpora[0])
 
 
 class LengthLimit(NamedTuple):
@@ -165,7 +167,9 @@ def expected_stats(
         corpus.tokens(data.segment_tokens) / mix.passes_per_row
         for corpus, mix in zip(corpora, mixes, strict=True)
     ]
-    eval_tokens = in_rows.pop() if held_out else data.eval_share * sum(in_rows)
+    # Where there are real conversations, only they are held out.
+    real = [size for corpus, size in zip(corpora, in_rows, strict=True) if not corpus.synthetic]
+    eval_tokens = in_rows.pop() if held_out else data.eval_share * sum(real or in_rows)
     mix = RowMix.joined(mixes, [*in_rows, 0] if held_out else in_rows)
     eval_tokens = min(eval_tokens, data.max_eval_rows * data.row_tokens / mix.passes_per_row)
     train_tokens = sum(in_rows) if held_out else sum(in_rows) - eval_tokens
@@ -240,7 +244,13 @@ def prepare_part(
     progress: Progress | None = None,
 ) -> Prepared:
     """Prepare some sources alone. Nothing is held out, as all data together decides that."""
-    only = {"train": tuple(sources), "prompts": None, "eval": None, "eval_share": 0.0}
+    only = {
+        "train": tuple(sources),
+        "prompts": None,
+        "synthetic_prompts": None,
+        "eval": None,
+        "eval_share": 0.0,
+    }
     return prepare(
         data.section.model_copy(update=only),
         target.tokenizer,
@@ -285,12 +295,15 @@ class _Estimator:
         if self._tokenizer:
             self._notes += check_template_args(self._tokenizer, data)
         prompts = {
-            key: self._prompts(source, responses)
+            key: self._prompts(source, responses, data)
             for key, (source, responses) in self._config.prompt_files.items()
+            if key != SYNTHETIC_PROMPTS
         }
-        train = [prompts["data.prompts"]] if prompts else []
+        train = [prompts["data.prompts"]] if data.prompts else []
         if data.sources:
             train.append(self._answered(data.sources_with_columns))
+        if data.synthetic_prompts:
+            train.append(self._synthetic(data.synthetic_prompts, train))
         held_out = prompts.get("data.eval")
         if data.eval and not held_out:
             held_out = self._answered([Source(path=data.eval, columns=data.columns)])
@@ -307,7 +320,7 @@ class _Estimator:
         return self._stats(train, held_out)
 
     def without_data(self) -> DataStats:
-        conversations = self._given.conversations
+        conversations = self._given.conversations or self._data.synthetic_prompts
         if not conversations:
             conversations = _ASSUMED_CONVERSATIONS
             self._assumptions.append(
@@ -322,7 +335,36 @@ class _Estimator:
             sources=self._sources,
             notes=list(dict.fromkeys(self._notes)),
             assumptions=list(dict.fromkeys(self._assumptions)),
+            unwritten=self._unwritten(train),
         )
+
+    def _unwritten(self, train: Sequence[Corpus]) -> Corpus | None:
+        """The prompts among ``train`` that the target has yet to write."""
+        data = self._data
+        if not (data.synthetic_prompts and self._config.has_unwritten_prompts):
+            return None
+        corpus = train[-1]
+        if not data.has_real_data:
+            return corpus
+        # If ``--conversations`` has set the total, the real ones make up the rest.
+        return replace(corpus, conversations=min(data.synthetic_prompts, corpus.conversations))
+
+    def _synthetic(self, count: int, real: Sequence[Corpus]) -> Corpus:
+        """The corpus of the target's own prompts. Until they exist, they are like the ``real``."""
+        source, responses = self._config.prompt_files[SYNTHETIC_PROMPTS]
+        if responses.exists() or not self._config.has_unwritten_prompts:
+            # The keys that say how to read the user's files do not apply to ours.
+            data = self._data.model_copy(update={"columns": {}, "encoding": None})
+            corpus = self._prompts(source, responses, data)
+        elif real:
+            like = Corpus.joined(real)
+            # Answered data may have longer responses than the config lets the target write.
+            longest = like.turns * self._config.generate.max_new_tokens
+            response = min(like.response_tokens, longest)
+            corpus = self._corpus(count, like.prompt_tokens, response, like.turns)
+        else:
+            corpus = self._corpus(count)
+        return replace(corpus, synthetic=True)
 
     def _corpus(
         self, conversations: int, prompt: float = 0, response: float = 0, turns: float = 1
@@ -357,11 +399,11 @@ class _Estimator:
             )
         return Corpus(conversations, prompt, response, max(longest, response), turns)
 
-    def _prompts(self, source: str, responses: Path) -> Corpus:
+    def _prompts(self, source: str, responses: Path, data: DataConfig) -> Corpus:
         """The corpus of a source of prompts: from its file of ``responses``, else from a sample."""
         if responses.exists():
             return self._answered([Source(path=str(responses), columns={})])
-        file = PromptFile(source, self._data)
+        file = PromptFile(source, data)
         self._sources.append(file.report.read_report.describe(source))
         self._notes += file.warnings()
         count = file.report.usable
