@@ -37,6 +37,8 @@ class Corpus:
     """Whether the responses exist. If not, the target has yet to write them."""
     synthetic: bool = False
     """Whether the target writes the prompts too, or has written them."""
+    user_tokens: float = 0
+    """The part of ``prompt_tokens`` that is the user's own words, if that is known."""
     longest_prompt: int = 0
     """The prompt tokens of the conversation that has most, if that is known."""
     mix: RowMix | None = None
@@ -53,6 +55,7 @@ class Corpus:
             max_response_tokens=max(corpus.max_response_tokens for corpus in corpora),
             turns=fmean([corpus.turns for corpus in corpora], counts),
             repeats=fmean([corpus.repeats for corpus in corpora], counts),
+            user_tokens=fmean([each.user_tokens or each.prompt_tokens for each in corpora], counts),
             longest_prompt=max(corpus.longest_prompt for corpus in corpora),
         )
 

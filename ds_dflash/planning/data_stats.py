@@ -16,7 +16,7 @@ from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.rows.window import WindowRule
-from ds_dflash.data.template.chat_template import check_template_args
+from ds_dflash.data.template.chat_template import check_template_args, encode
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Refusal, Request
@@ -31,6 +31,7 @@ from ds_dflash.planning.corpus import (
     expected_window,
     lengths_around,
 )
+from ds_dflash.planning.prompt_tries import BROAD_TURNS, tries_for
 from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
@@ -77,8 +78,10 @@ class DataStats:
     auto_window: int | None = None
     """The drafter's window, if the data decides it. It is provisional unless ``counted``."""
     mix: RowMix = field(default_factory=RowMix)
-    unwritten: Corpus | None = None
+    unwritten: int = 0
     """The prompts that the target has yet to write. ``corpora`` counts them too."""
+    tries: Corpus | None = None
+    """What it decodes to write them."""
 
     @property
     def unanswered(self) -> list[Corpus]:
@@ -326,16 +329,21 @@ class _Estimator:
             self._assumptions.append(
                 f"The data is assumed to have {conversations:,} conversations (--conversations)."
             )
-        return self._stats([self._corpus(conversations)], None)
+        is_broad = self._data.synthetic_prompts and not self._data.has_real_data
+        return self._stats(
+            [self._corpus(conversations, turns=BROAD_TURNS if is_broad else 1)], None
+        )
 
     def _stats(self, train: list[Corpus], held_out: Corpus | None) -> DataStats:
+        unwritten = self._unwritten(train)
         return replace(
             expected_stats(self._data, train, held_out, self._resolved_data.window_rule),
             uses_token=self._used_tokens.__contains__,
             sources=self._sources,
             notes=list(dict.fromkeys(self._notes)),
             assumptions=list(dict.fromkeys(self._assumptions)),
-            unwritten=self._unwritten(train),
+            unwritten=unwritten.conversations if unwritten else 0,
+            tries=tries_for(unwritten, self._data.has_real_data) if unwritten else None,
         )
 
     def _unwritten(self, train: Sequence[Corpus]) -> Corpus | None:
@@ -362,8 +370,9 @@ class _Estimator:
             longest = like.turns * self._config.generate.max_new_tokens
             response = min(like.response_tokens, longest)
             corpus = self._corpus(count, like.prompt_tokens, response, like.turns)
+            corpus = replace(corpus, user_tokens=min(like.user_tokens, corpus.prompt_tokens))
         else:
-            corpus = self._corpus(count)
+            corpus = self._corpus(count, turns=BROAD_TURNS)
         return replace(corpus, synthetic=True)
 
     def _corpus(
@@ -432,7 +441,12 @@ class _Estimator:
         corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)
         longest = 0 if self._given.prompt_tokens else self._longest_prompt(file, requests)
         repeats = fmean(repeats for _, repeats in sizes)
-        return replace(corpus, repeats=repeats, longest_prompt=longest)
+        user_tokens = min(fmean(map(self._user_tokens, file.sample)), corpus.prompt_tokens)
+        return replace(corpus, repeats=repeats, user_tokens=user_tokens, longest_prompt=longest)
+
+    def _user_tokens(self, record: Conversation) -> int:
+        turns = [message["content"] for message in record.messages if message["role"] == "user"]
+        return sum(map(len, encode(self._tokenizer, turns)))
 
     def _longest_prompt(self, file: PromptFile, requests: RequestBuilder) -> int:
         """One long prompt decides the target's memory, and a random sample would miss it."""

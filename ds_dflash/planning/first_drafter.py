@@ -27,6 +27,7 @@ from ds_dflash.planning.pass_costs import TargetRowCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split, predict
 from ds_dflash.planning.traffic import link_traffic
 from ds_dflash.target.model import Target
+from ds_dflash.training.defaults import tuned_rows_per_step
 from ds_dflash.training.resolved import Resolver
 
 _EPOCHS = (1, 2, 3, 4, 6)
@@ -37,6 +38,8 @@ _MIN_PROMPTS = 64
 """Fewer would say too little about the others' lengths, and leave next to none to hold out."""
 _LENGTH_FACTORS = (1 / 3, 1, 3, 9)
 """Responses are taken as equally likely to be so many times as long as was assumed."""
+_SIMULATED_ROWS = 512
+"""A rough cost of long conversations is enough here."""
 _MARGIN = 1.25
 """The first drafter has to gain this many times what it costs, as both are estimates."""
 
@@ -65,8 +68,6 @@ class FirstTraining:
     """What it adds to the job, with loading and compiling."""
     saved_seconds: float | None = None
     """What the rest of the responses gain, less ``seconds``. It may be negative."""
-    larger_share: int | None = None
-    """If this share is too small to pay and a larger one would, that one's prompts in all."""
 
 
 def first_share(
@@ -91,7 +92,8 @@ def first_share(
     for factor in _LENGTH_FACTORS:
         length = min(max(factor * corpus.response_tokens, 1), corpus.max_response_tokens)
         jobs.append(_Job(config, target, replace(corpus, response_tokens=length), gpu, ranks))
-    expected = {size: fmean(job.saving_with_share(size) for job in jobs) for size in sizes}
+    # In seconds, the longest responses would decide alone, and their share is too small for others.
+    expected = {size: fmean(job.relative_saving(size) for job in jobs) for size in sizes}
     best = max(sizes, key=expected.__getitem__)
     return best if expected[best] > 0 else None
 
@@ -121,12 +123,7 @@ def first_training(
         measured = share.response_tokens / share.tokens_per_s
         scale = min(measured / job.plain_seconds(share.prompts), 1)
     training = job.best_training(share.prompts, scale)
-    if training.should_train or is_demanded:
-        return replace(training, should_train=True)
-    larger = [size for size in _share_sizes(corpus.conversations) if size > share.prompts]
-    savings = {size: job.saving_with_share(size, scale) for size in larger}
-    paying = [size for size in larger if savings[size] > 0]
-    return replace(training, larger_share=max(paying, key=savings.__getitem__, default=None))
+    return replace(training, should_train=training.should_train or is_demanded)
 
 
 def _share_sizes(prompts: int) -> list[int]:
@@ -147,12 +144,13 @@ class _Job:
         self._gpu = gpu
         # Ranks that share a GPU are no faster than one.
         self._ranks = 1 if config.topology.share_gpu else ranks
-        self._resolver = Resolver(config, target)
-        data = self._resolver.data
+        resolver = Resolver(config, target)
+        data = resolver.data
         self._stats = expected_stats(data.section, [corpus], rule=data.window_rule)
-        self._resolved = self._resolver.resolve(
+        self._resolved = resolver.resolve(
             self._stats.rows, drafters=1, auto_window=self._stats.auto_window
         )
+        self._traffic = link_traffic(self._resolved, LINK_GB_PER_S)
         self._plain = TargetCost(config, target, gpu)
         self._drafting = DraftingCost(config, target, self._resolved.shape, gpu)
 
@@ -160,15 +158,17 @@ class _Job:
         speed = self._plain.decoding_speed(self._corpus, math.ceil(prompts / self._ranks))
         return self._seconds(speed, prompts)
 
-    def saving_with_share(self, prompts: int, scale: float = 1.0) -> float:
-        """Over writing all in one go, if the second look comes after so many ``prompts``."""
+    def relative_saving(self, prompts: int) -> float:
+        """The part of the writing's time that is saved, with a second look after ``prompts``."""
         total = self._corpus.conversations
+        in_one_go = self.plain_seconds(total)
         in_two = self.plain_seconds(prompts) + self.plain_seconds(total - prompts)
-        draining = max(in_two - self.plain_seconds(total), 0)
-        training = self.best_training(prompts, scale)
+        # The share's last batch drains.
+        saved = min(in_one_go - in_two, 0)
+        training = self.best_training(prompts)
         if training.should_train and training.saved_seconds:
-            return training.saved_seconds - draining
-        return -draining
+            saved += training.saved_seconds
+        return saved / in_one_go
 
     def best_training(self, prompts: int, scale: float = 1.0) -> FirstTraining:
         """On the first so many ``prompts``. Decoding takes ``scale`` times the model's seconds."""
@@ -177,7 +177,8 @@ class _Job:
         plain = self.plain_seconds(left)
         rows = self._stats.rows * prompts / corpus.conversations
         split = self._split(math.ceil(rows))
-        fixed = self._fixed_seconds(prompts, split)
+        all_tokens = prompts * (corpus.prompt_tokens + corpus.response_tokens)
+        fixed = self._fixed_seconds + fixed_costs.preparing_seconds(all_tokens)
         has_room = fits(self._drafting.memory.minimum, int(self._gpu.gib * GIB))
         width = self._resolved.shape.hidden_size
         temperature = self._resolved.sampling.temperature
@@ -210,30 +211,24 @@ class _Job:
         mix = self._stats.mix
         layouts = self._stats.sample_layouts
         costs = estimate_costs(resolved, self._plain, layouts, self._stages, self._gpu)
+        # A first drafter draws anchors once on each row.
+        costs = replace(costs, drafter_row=costs.drafter_row / resolved.train.draws_per_row)
         if not mix.chains:
             return costs
         passes = estimate_passes(resolved, self._plain, mix.longest, self._stages)
-        chains = TargetRowCost(mix, costs.target_row, passes)
+        chains = TargetRowCost(mix.resampled(_SIMULATED_ROWS), costs.target_row, passes)
         targets, drafters = self._roles
         row = chains.split() if targets else chains.colocated(drafters, drafters)
         return replace(costs, target_row=row)
 
     def _split(self, rows: int) -> Split:
-        """The launch's split, with the batch that data of so many ``rows`` gets."""
+        """The launch's split, with the tuned recipe's batch for data of so many ``rows``."""
         targets, drafters = self._roles
-        batch = self._resolver.resolve(rows, drafters).train.rows_per_step
-        traffic = link_traffic(self._resolved, LINK_GB_PER_S)
-        return predict(self._costs, targets, drafters, self._stages, batch, traffic)
+        batch = max(round(tuned_rows_per_step(rows, self._resolved.row_tokens)), 1)
+        return predict(self._costs, targets, drafters, self._stages, batch, self._traffic)
 
-    def _fixed_seconds(self, prompts: int, split: Split) -> float:
-        """All but the steps. The job compiles training once anyway, and reads that back later."""
-        config = self._config
-        memory = DecodingMemory.of(config, self._target)
-        tokens = prompts * (self._corpus.prompt_tokens + self._corpus.response_tokens)
-        return (
-            fixed_costs.preparing_seconds(tokens)
-            + fixed_costs.load_seconds(memory) / self._stages
-            + fixed_costs.warmup_seconds(config, split, is_cached=True)
-            + fixed_costs.export_seconds(self._resolved.shape)
-            + fixed_costs.engine_start_seconds(config, memory, drafts=True)
-        )
+    @cached_property
+    def _fixed_seconds(self) -> float:
+        memory = DecodingMemory.of(self._config, self._target)
+        split = self._split(self._stats.rows)
+        return fixed_costs.first_drafter_seconds(self._config, memory, self._resolved.shape, split)

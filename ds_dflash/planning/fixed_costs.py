@@ -68,3 +68,20 @@ def preparing_seconds(tokens: float, cores: int = USEFUL_CORES) -> float:
 def export_seconds(shape: DrafterShape) -> float:
     # The last checkpoint is written, and then it and the best one are read.
     return 3 * _CHECKPOINT_BYTES_PER_PARAMETER * count_parameters(shape) / _DISK_BYTES_PER_S
+
+
+def first_drafter_seconds(
+    config: RunConfig,
+    memory: DecodingMemory,
+    shape: DrafterShape,
+    split: Split,
+    on_gpu: bool = True,
+) -> float:
+    """What a first drafter adds to a job, however little it is trained on."""
+    return (
+        load_seconds(memory)
+        # The job has to compile training once anyway. The second time reads the cache.
+        + warmup_seconds(config, split, is_cached=True)
+        + export_seconds(shape)
+        + engine_start_seconds(config, memory, on_gpu, drafts=True)
+    )

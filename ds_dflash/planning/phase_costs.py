@@ -10,7 +10,9 @@ from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.planning import fixed_costs
+from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.data_stats import DataStats
+from ds_dflash.planning.drafted_responses import DraftedResponses
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split
 from ds_dflash.terminal import plural
@@ -23,6 +25,7 @@ _PROOF_PASSES_GREEDY = 5
 _PROOF_PASSES_SAMPLED = 7
 _PROOF_S_PER_BATCH_SIZE = 7 * 0.5
 """It times plain decoding and about six settings."""
+_SERVER_NOTE = "a server writes them; --gpu gives an estimate"
 
 Basis = Literal["measured", "estimated", "done", "unknown", "left out"]
 """Where a figure comes from."""
@@ -37,6 +40,8 @@ class Engines:
     speed: DecodingSpeed
     count: int
     gpus: int
+    prompt_speed: DecodingSpeed | None = None
+    """On the tries for ``data.synthetic_prompts``, if any are to be made."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +74,17 @@ class PhaseCosts:
     """Why no rank can decode, if none can."""
     capacity: int | None
     """A GPU's memory in bytes, if it is known."""
+    drafted: DraftedResponses | None
 
     def describe(self) -> dict[str, Any]:
         """The keys of ``plan --json`` on the whole job. The sums leave out what is unknown."""
-        phases = [
-            self._start_up(),
-            self._responses(),
-            self._preparing(),
-            self._training(),
-            self._export(),
-            self._proof(),
-        ]
+        phases = [self._start_up()]
+        if self.config.data.synthetic_prompts:
+            phases.append(self._prompts())
+        phases.append(self._responses())
+        if self.drafted and self.drafted.epochs:
+            phases.append(self._first_drafter(self.drafted))
+        phases += [self._preparing(), self._training(), self._export(), self._proof()]
         stats = self.stats
         speed = dict.fromkeys(field.name for field in fields(DecodingSpeed))
         if self.speeds.engines:
@@ -94,7 +99,13 @@ class PhaseCosts:
                 "counted": stats.counted,
             },
             "assumptions": list(stats.assumptions),
-            "generation": {"tokens": round(to_write), "needs_server": self.obstacle, **speed},
+            "generation": {
+                "prompts": stats.unwritten,
+                "tokens": round(to_write),
+                "needs_server": self.obstacle,
+                "drafter": self._describe_drafter(),
+                **speed,
+            },
             "phases": phases,
             "hours": sum(phase["hours"] or 0 for phase in phases),
             "gpu_hours": sum(phase["gpu_hours"] or 0 for phase in phases),
@@ -136,23 +147,53 @@ class PhaseCosts:
         seconds = fixed_costs.LAUNCH_S
         seconds += fixed_costs.load_seconds(self.decoding_memory) / self.stages
         if self.stats.unanswered and not self._uses_server:
-            seconds += self._engine_start_seconds
+            on_gpu = self.speeds.gpus > 0
+            drafts = self.config.generate.given_drafter is not None
+            memory = self.decoding_memory
+            seconds += fixed_costs.engine_start_seconds(self.config, memory, on_gpu, drafts)
         compiling = fixed_costs.warmup_seconds(self.config, self.split)
         work = "loading and compiling" if compiling else "loading"
         return self._phase("start-up", "estimated", f"{work}, no download", seconds + compiling)
 
+    @property
+    def _engines(self) -> Engines | None:
+        """None if their speed is not known. A server's cannot be told from this device's."""
+        if self._uses_server and self.speeds.basis == "measured":
+            return None
+        return self.speeds.engines
+
+    def _prompts(self) -> Phase:
+        tries = self.stats.tries
+        if tries is None:
+            return self._phase("prompts", "done", "they exist")
+        engines = self._engines
+        if engines is None or engines.prompt_speed is None:
+            return self._phase("prompts", "unknown", _SERVER_NOTE, None)
+        speed = engines.prompt_speed
+        seconds = _writing_seconds(speed, tries, engines.count)
+        note = (
+            f"{self.stats.unwritten:,} from about {tries.conversations:,} tries "
+            f"of {tries.response_tokens:,.0f} tokens"
+        )
+        if self._uses_server:
+            return self._phase("prompts", "estimated", note, seconds, gpus=engines.gpus)
+        # The responses get an engine of their own.
+        seconds += fixed_costs.load_seconds(self.decoding_memory)
+        size = self._engine_bytes(speed.at_once)
+        return self._phase("prompts", self.speeds.basis, note, seconds, size)
+
+    def _plain_response_seconds(self, engines: Engines) -> float:
+        corpora = self.stats.unanswered
+        return sum(_writing_seconds(engines.speed, corpus, engines.count) for corpus in corpora)
+
     def _responses(self) -> Phase:
         if not self.stats.unanswered:
             return self._phase("responses", "done", "they exist")
-        engines = self.speeds.engines
-        if engines is None or (self._uses_server and self.speeds.basis == "measured"):
-            note = "a server writes them; --gpu gives an estimate"
-            return self._phase("responses", "unknown", note, None)
+        engines = self._engines
+        if engines is None:
+            return self._phase("responses", "unknown", _SERVER_NOTE, None)
         speed = engines.speed
-        seconds = sum(
-            speed.seconds(corpus.conversations / engines.count, corpus.response_lengths.tolist())
-            for corpus in self.stats.unanswered
-        )
+        seconds = self._plain_response_seconds(engines)
         note = (
             f"{speed.tokens_per_s * engines.count:,.0f} tokens/s, "
             f"{speed.at_once * engines.count:,} at a time"
@@ -160,9 +201,46 @@ class PhaseCosts:
         if self._uses_server:
             note += f", on a server with {engines.gpus} such GPUs"
             return self._phase("responses", "estimated", note, seconds, gpus=engines.gpus)
+        basis = self.speeds.basis
+        drafted = self.drafted
+        if drafted and drafted.relative_time:
+            seconds *= drafted.relative_time
+            if drafted.accepted_length:
+                note += f", and {1 / drafted.relative_time:.2f} times as fast with the drafter"
+                basis = "estimated"
         note += f"; it can do with {self.decoding_memory.minimum / GIB:.1f} GiB"
-        size = self._engine_bytes(speed.at_once)
-        return self._phase("responses", self.speeds.basis, note, seconds, size)
+        return self._phase("responses", basis, note, seconds, self._engine_bytes(speed.at_once))
+
+    def _first_drafter(self, drafted: DraftedResponses) -> Phase:
+        assert drafted.epochs and drafted.first_prompts
+        seconds = drafted.training_seconds
+        if seconds is None:
+            # There is no model of this device, but the run's own training has been timed on it.
+            corpus = Corpus.joined(self.stats.unanswered)
+            tokens = drafted.first_prompts * (corpus.prompt_tokens + corpus.response_tokens)
+            rows = drafted.epochs * tokens / self.resolved.row_tokens
+            on_gpu = self.speeds.gpus > 0
+            seconds = rows / self.split.rows_per_s + fixed_costs.preparing_seconds(tokens)
+            seconds += fixed_costs.first_drafter_seconds(
+                self.config, self.decoding_memory, self.resolved.shape, self.split, on_gpu
+            )
+        note = f"{plural(drafted.epochs, 'epoch')} on the first {drafted.first_prompts:,} prompts"
+        return self._phase("first drafter", "estimated", note, seconds, self.training_bytes)
+
+    def _describe_drafter(self) -> dict[str, Any] | None:
+        drafted = self.drafted
+        if drafted is None:
+            return None
+        saved_hours = None
+        if drafted.relative_time and self._engines:
+            gain = (1 - drafted.relative_time) * self._plain_response_seconds(self._engines)
+            saved_hours = (gain - (drafted.training_seconds or 0)) / 3600
+        return {
+            "first_prompts": drafted.first_prompts,
+            "epochs": drafted.epochs,
+            "accepted_length": drafted.accepted_length,
+            "saved_hours": saved_hours,
+        }
 
     def _preparing(self) -> Phase:
         if self.stats.counted:
@@ -234,3 +312,7 @@ class PhaseCosts:
         drafter = drafter_parameters * DTYPES[self.resolved.target_precision].itemsize
         wanted = memory.weights + drafter + memory.largest_cache(batch, self.speeds.gpus > 0)
         return min(wanted, self.capacity or math.inf)
+
+
+def _writing_seconds(speed: DecodingSpeed, corpus: Corpus, engines: int) -> float:
+    return speed.seconds(corpus.conversations / engines, corpus.response_lengths.tolist())

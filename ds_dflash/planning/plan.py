@@ -11,14 +11,17 @@ import torch
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import check_run_precisions, device_name
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.planning import timing
+from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
 from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
+from ds_dflash.planning.drafted_responses import DraftedResponses, drafted_responses
 from ds_dflash.planning.gpus import Gpu, gpu_of_device
 from ds_dflash.planning.memory import (
     GIB,
@@ -31,8 +34,9 @@ from ds_dflash.planning.memory import (
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
 from ds_dflash.planning.payoff import contexts_for, describe_payoff
 from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
+from ds_dflash.planning.prompt_tries import PROMPT_SAMPLING
 from ds_dflash.planning.serving_cost import ServingCost
-from ds_dflash.planning.throughput import Costs, Split, predict, splits
+from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split, predict, splits
 from ds_dflash.planning.traffic import link_traffic
 from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
@@ -89,17 +93,20 @@ def measured_plan(
     engines = None
     decodes = config.proof_prompts or (stats.unanswered and not config.generate.endpoint)
     if decodes and not (planner.obstacle or why_not_decodable(config, target, gpu_capacity())):
-        # Loading looks at the free memory, which does not include what torch's allocator keeps.
-        gc.collect()
-        torch.cuda.empty_cache()
-        max_batch = math.ceil(stats.decoded.conversations / ranks)
-        speed = timing.measure_decoding(
-            config, timed, device, stats.decoded, max_batch, resolved.sampling
-        )
-        engines = Engines(speed, ranks, gpus)
-    plan = planner.plan(Speeds("measured", costs, engines, gpus), passes)
+
+        def measure(corpus: Corpus, sampling: Sampling) -> DecodingSpeed:
+            # Loading looks at the free memory, which does not include what torch's allocator keeps.
+            gc.collect()
+            torch.cuda.empty_cache()
+            max_batch = math.ceil(corpus.conversations / ranks)
+            return timing.measure_decoding(config, timed, device, corpus, max_batch, sampling)
+
+        speed = measure(stats.decoded, resolved.sampling)
+        prompt_speed = measure(stats.tries, PROMPT_SAMPLING) if stats.tries else None
+        engines = Engines(speed, ranks, gpus, prompt_speed)
     name = device_name(device)
     gpu = gpu_of_device(name, capacity)
+    plan = planner.plan(Speeds("measured", costs, engines, gpus), passes, gpu)
     payoff = planner.payoff(gpu) if gpu else None
     return {"device": name, **plan, "calibrated": None, "payoff": payoff}
 
@@ -135,9 +142,13 @@ def estimated_plan(
         gpus_per_engine *= 2
     count = max(ranks // gpus_per_engine, 1)
     decoding = TargetCost(config, target, gpu.in_parallel(gpus_per_engine))
-    speed = decoding.decoding_speed(stats.decoded, math.ceil(stats.decoded.conversations / count))
-    engines = Engines(speed, count, count * gpus_per_engine)
-    plan = planner.plan(Speeds("estimated", costs, engines, ranks), passes)
+
+    def estimate(corpus: Corpus) -> DecodingSpeed:
+        return decoding.decoding_speed(corpus, math.ceil(corpus.conversations / count))
+
+    prompt_speed = estimate(stats.tries) if stats.tries else None
+    engines = Engines(estimate(stats.decoded), count, count * gpus_per_engine, prompt_speed)
+    plan = planner.plan(Speeds("estimated", costs, engines, ranks), passes, gpu)
     payoff = planner.payoff(gpu)
     return {"device": gpu.title, **plan, "calibrated": gpu.calibrated, "payoff": payoff}
 
@@ -179,10 +190,11 @@ class _Planner:
         self.obstacle = why_not_decodable(config, target, capacity)
         """Why no rank can decode with the target, or None if one can."""
 
-    def plan(self, speeds: Speeds, passes: Sequence[PassCost]) -> dict[str, Any]:
+    def plan(self, speeds: Speeds, passes: Sequence[PassCost], gpu: Gpu | None) -> dict[str, Any]:
         """The keys of ``plan --json``.
 
         ``speeds`` are for packed rows. ``passes`` has each stage's cost in chains, if any.
+        ``gpu`` is None for a device of which there is no model.
 
         The *chosen* split, under the key ``layout``, is the config's if these ranks allow it, and
         else the fastest that fits. The hours of every split are for as many rows as the chosen one
@@ -219,6 +231,7 @@ class _Planner:
             decoding_memory=DecodingMemory.of(self._config, self._target),
             obstacle=self.obstacle,
             capacity=self._capacity,
+            drafted=self._drafted(chosen, gpu),
         )
         return {
             "target_stages": self.stages,
@@ -246,6 +259,20 @@ class _Planner:
             self._link_gb_per_s,
         )
         return describe_payoff(cost, contexts, self._config.proof.batch_sizes or BATCH_SIZES)
+
+    def _drafted(self, split: Split, gpu: Gpu | None) -> DraftedResponses | None:
+        """What ``generate.drafter`` does in a launch with this split."""
+        if self.obstacle:
+            return None
+        roles = {
+            "target_ranks": split.targets or None,
+            "drafter_ranks": split.drafters if split.targets else None,
+            "target_stages": self.stages,
+            "colocate": not split.targets,
+        }
+        topology = self._config.topology.model_copy(update=roles)
+        config = self._config.model_copy(update={"topology": topology})
+        return drafted_responses(config, self._target, self._stats, gpu, self._ranks)
 
     def _splits(self, costs: Costs) -> list[Split]:
         batch = self._resolved.train.rows_per_step

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.planning.acceptance import MEASURED_DRAFT_TOKENS
 from ds_dflash.terminal import plural, show
 
 Json = dict[str, Any]
@@ -70,9 +71,11 @@ def _show_phases(plan: Json) -> None:
         f"{data['response_tokens']:,} in responses:"
     )
 
+    width = max(len(phase["name"]) for phase in plan["phases"])
+
     def line(name: str, time: str, gpu_hours: str, gib: str, basis: str, note: str) -> None:
         gpu_column = f"{gpu_hours:>10} " if plan["gpu_hours"] else ""
-        print(f" {name:<9} {time:>9} {gpu_column}{gib:>7}  {basis:<9}  {note}".rstrip())
+        print(f" {name:<{width}} {time:>9} {gpu_column}{gib:>7}  {basis:<9}  {note}".rstrip())
 
     line("", "time", "GPU hours", "GiB", "", "")
     for phase in plan["phases"]:
@@ -97,6 +100,8 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
     if plan["long"]:
         yield from _on_long_conversations(plan)
     generation = plan["generation"]
+    if generation["drafter"]:
+        yield _on_drafting(generation["drafter"], plan["device"])
     if generation["tokens"] and generation["needs_server"]:
         remedy = "" if config.generate.endpoint else ", whose URL goes in generate.endpoint"
         yield f"Generation needs a server{remedy}: {generation['needs_server']}."
@@ -116,6 +121,26 @@ def _cautions(plan: Json, config: RunConfig) -> Iterator[str]:
         if long and 0 < long["longest_fitting"] < long["longest"]:
             remedy = f"Set data.context_tokens={long['longest_fitting']}, or use another split."
         yield f"That training does not fit the GPU. {remedy}"
+
+
+def _on_drafting(drafter: Json, device: str) -> str:
+    """What ``generate.drafter`` is expected to do for the responses."""
+    saved = drafter["saved_hours"]
+    name = "The first drafter" if drafter["first_prompts"] else "generate.drafter"
+    if saved is None:
+        return f"{name} is not counted in the responses' time, as there is no model of {device}."
+    if drafter["accepted_length"] is None:
+        return (
+            f"The launch looks at the responses to the first {drafter['first_prompts']:,} prompts, "
+            "and trains a first drafter if they are long enough for that to pay. At these lengths "
+            "it would not."
+        )
+    effect = f"saves {_duration(saved)}" if saved > 0 else f"loses {_duration(-saved)}"
+    own_cost = ", counting its own phase" if drafter["first_prompts"] else ""
+    return (
+        f"{name} {effect}{own_cost}, if its accepted length is {drafter['accepted_length']:.1f} "
+        f"with drafts of {MEASURED_DRAFT_TOKENS}."
+    )
 
 
 def _on_long_conversations(plan: Json) -> Iterator[str]:

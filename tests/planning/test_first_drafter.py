@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from ds_dflash.config.arguments import GivenSizes
 from ds_dflash.planning.acceptance import length_after_training
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost
@@ -11,10 +12,13 @@ from ds_dflash.planning.data_stats import expected_stats
 from ds_dflash.planning.drafting_cost import DraftingCost
 from ds_dflash.planning.first_drafter import Share, first_share, first_training
 from ds_dflash.planning.gpus import GPUS
+from ds_dflash.planning.plan import estimated_plan
+from ds_dflash.planning.report import show_plan
 from ds_dflash.training.resolved import checked_shape
 from tests.planning.shapes import target_named
 
 H200 = GPUS["h200"]
+NO_DRAFTER = "generate.drafter=null"
 SHORT = Corpus(50_000, prompt_tokens=100, response_tokens=200, max_response_tokens=256)
 LONG = Corpus(50_000, prompt_tokens=100, response_tokens=2500, max_response_tokens=3900)
 
@@ -66,7 +70,7 @@ def test_there_is_no_share_where_none_can_pay(configured):
     assert share_of(config, LONG, gpu=None) is None
     assert share_of(config, replace(LONG, conversations=100)) is None
     assert share_of(config, replace(LONG, answered=True)) is None
-    for setting in ("generate.endpoint=http://localhost:1/v1", "generate.drafter=null", "generate.drafter=old"):
+    for setting in ("generate.endpoint=http://localhost:1/v1", NO_DRAFTER, "generate.drafter=old"):
         assert share_of(configured("smollm-1.7b", setting), LONG) is None
 
 
@@ -80,17 +84,9 @@ def test_the_second_look_goes_by_the_share(configured):
     assert training_on(config, LONG, 1000, tokens_per_s=10) == long
 
 
-def test_a_share_that_is_too_small_names_a_larger_one(configured):
-    config = configured("smollm-1.7b", "generate.max_new_tokens=3900")
-    small = training_on(config, LONG, 8)
-    assert not small.should_train
-    assert training_on(config, LONG, small.larger_share).should_train
-
-
 def test_drafts_that_sampling_rejects_do_not_pay(configured):
     config = configured("smollm-1.7b", "generate.max_new_tokens=3900", "generate.temperature=1.5")
-    training = training_on(config, LONG, 16_000)
-    assert not training.should_train and training.larger_share is None
+    assert not training_on(config, LONG, 1000).should_train
 
 
 @pytest.mark.parametrize("gpu", [None, H200])
@@ -100,3 +96,34 @@ def test_first_prompts_is_obeyed_whatever_it_saves(configured, gpu):
     assert share_of(config, replace(SHORT, conversations=10), gpu) is None
     training = training_on(config, SHORT, 10, gpu)
     assert training.should_train and training.epochs >= 1
+
+
+def planned(config, corpus):
+    given = GivenSizes(corpus.conversations, corpus.prompt_tokens, corpus.response_tokens)
+    plan = estimated_plan(config, 1, H200, given=given)
+    return plan, {phase["name"]: phase["hours"] for phase in plan["phases"]}
+
+
+def test_plan_bills_the_first_drafter_and_says_what_it_saves(configured, capsys):
+    config = configured("smollm-1.7b", "generate.max_new_tokens=3900")
+    plan, hours = planned(config, LONG)
+    without, plain_hours = planned(configured("smollm-1.7b", "generate.max_new_tokens=3900", NO_DRAFTER), LONG)
+    assert list(hours)[1:3] == ["responses", "first drafter"] and "first drafter" not in plain_hours
+    assert without["generation"]["drafter"] is None
+    assert without["hours"] - plan["hours"] == pytest.approx(plan["generation"]["drafter"]["saved_hours"])
+    assert hours["responses"] + hours["first drafter"] < 0.7 * plain_hours["responses"]
+    show_plan(plan, config)
+    assert "The first drafter saves " in capsys.readouterr().out
+
+
+def test_plan_bills_a_given_drafter_by_its_own_shape(configured, monkeypatch):
+    def saved_hours(layers):
+        config = configured("smollm-1.7b", "generate.drafter=old", "generate.max_new_tokens=3900")
+        shape = checked_shape(config, target_named(config.target.model).facts)
+        shape = shape.model_copy(update={"num_layers": layers})
+        monkeypatch.setattr("ds_dflash.planning.drafted_responses.read_shape", {"old": shape}.get)
+        plan, hours = planned(config, LONG)
+        assert "first drafter" not in hours
+        return plan["generation"]["drafter"]["saved_hours"]
+
+    assert saved_hours(1) > saved_hours(5) > 0
