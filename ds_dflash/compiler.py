@@ -8,6 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -79,6 +80,16 @@ class Compiler:
         """
         for code in self._compiled_code:
             drop_graphs(code)
+
+
+def room_for_graphs() -> AbstractContextManager[None]:
+    """Lift torch's limit on a function's graphs, which those of earlier phases count towards."""
+    return torch.compiler.config.patch(recompile_limit=256)  # type: ignore[attr-defined]
+
+
+def compiling_allowed() -> AbstractContextManager[None]:
+    """A block in which ``forbid_compiling`` holds only from its call to the block's end."""
+    return torch.compiler.set_stance("default")
 
 
 def forbid_compiling() -> None:

@@ -91,6 +91,18 @@ class Links:
             else nullcontext()
         )
 
+    def extended(self, world: World, topology: Topology) -> "Links":
+        """These links and any others that the ``topology`` needs. It is a collective.
+
+        No transfer may be under way.
+        """
+        links = dict(self._links)
+        for sender, receiver in topology.pairs():
+            peer = receiver if sender == world.rank else sender
+            if world.rank in (sender, receiver) and peer not in links:
+                links[peer] = Link(world, sender, receiver, self._device)
+        return Links(links, self._device)
+
     def signal(self, peer: int) -> None:
         """Signal that this end is ready. The ends take turns, so at most one signal is unread."""
         with _peer_may_be_gone(peer):
@@ -176,9 +188,4 @@ def connect(world: World, topology: Topology, device: torch.device) -> Links:
         len(peers),
         device,
     )
-    links = {
-        receiver if sender == world.rank else sender: Link(world, sender, receiver, device)
-        for sender, receiver in topology.pairs()
-        if world.rank in (sender, receiver)
-    }
-    return Links(links, device)
+    return Links({}, device).extended(world, topology)

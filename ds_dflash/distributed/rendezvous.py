@@ -9,6 +9,7 @@ import selectors
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -43,6 +44,7 @@ class World:
     def __init__(self, launch: Launch, timeout_s: float) -> None:
         self.launch = launch
         self.rank = launch.rank
+        self._key_prefix = ""
         self.store = _open(launch, timeout_s)
         try:
             self.side_store = dist.TCPStore(
@@ -67,11 +69,21 @@ class World:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
     def put(self, key: str, value: Any) -> None:
-        self.store.set(key, json.dumps(value))
+        self.store.set(self._key_prefix + key, json.dumps(value))
 
     def get(self, key: str) -> Any:
         """Wait for a value."""
-        return json.loads(self.store.get(key))
+        return json.loads(self.store.get(self._key_prefix + key))
+
+    @contextlib.contextmanager
+    def own_keys(self, name: str) -> Iterator[None]:
+        """Keep the keys that are used in this block apart, so that the job can use them again."""
+        outer = self._key_prefix
+        self._key_prefix = f"{outer}{name}/"
+        try:
+            yield
+        finally:
+            self._key_prefix = outer
 
     def gather(self, key: str, value: Any = None) -> list[Any]:
         """Every rank's value, once all have given one. A key can be used only once in a job.

@@ -45,6 +45,10 @@ class Outcome:
     """What a finished job has measured, as fields of ``fit``'s result."""
 
 
+class Stopped(Exception):
+    """Ends a job that was asked to stop, from within a phase. The text is for the user."""
+
+
 def describe(rank: int, members: Sequence[Member], status: Status) -> str:
     return f"Rank {rank} ({status.role}) on {members[rank].host}"
 

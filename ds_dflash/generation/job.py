@@ -6,7 +6,7 @@ An answer is *lost* if the prompts ask for it and the output will not have it.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from ds_dflash.errors import UserError, explained
 from ds_dflash.generation.backend import ServerFailure
 from ds_dflash.generation.conversations import ConversationLoop, Result
 from ds_dflash.generation.endpoint import EndpointBackend
+from ds_dflash.generation.first_drafter import AutoGenerator
 from ds_dflash.generation.generator import Generator
 from ds_dflash.generation.job_settings import (
     PROMPTS,
@@ -136,7 +137,7 @@ class GenerationJob:
 
     def __init__(self, generator: Generator, files: JobFiles) -> None:
         self._generator = generator
-        self._files = files
+        self.files = files
         self.out = files.out
         self.tokens = 0
         """How many tokens ``answer`` has generated."""
@@ -145,22 +146,24 @@ class GenerationJob:
 
         stored = _StoredJob(generator, files)
         self._prompts = stored.prompts
-        self._journal = stored.journal
+        self.journal = stored.journal
         generator.terminal.say(f"Read {self._prompts.report.read_report.describe(files.prompts)}.")
         for note in self._prompts.warnings():
             generator.terminal.warn(note)
         with self._writing("Make room, or choose another folder."):
-            if self._journal.is_missing():
+            if self.journal.is_missing():
                 stored.check_without_journal()
                 done = None
             else:
-                done = self._journal.start()
-        for note in self._journal.restrict_permissions():
+                done = self.journal.start()
+        for note in self.journal.restrict_permissions():
             generator.terminal.warn(note)
 
         self.complete = done is None
+        self._done = done or set()
+        """The indices of the records that are known to be answered."""
         self._pending: set[int] = set()
-        """The indices of the records that this rank has to answer."""
+        """The indices of the records that the last call of ``answer`` had to answer."""
         if done is None:
             generator.terminal.say(f"{self.out} is already complete.")
             if stored.comparison.unanswered:
@@ -170,15 +173,22 @@ class GenerationJob:
                 )
             return
         total = self._prompts.total
-        self._pending = set(range(generator.launch.rank, total, generator.launch.ranks)) - done
         if done:
             generator.terminal.say(f"Resuming: {len(done):,} of {total:,} prompts are done.")
 
-    def answer(self, on_step: Callable[[], None] = lambda: None) -> str | None:
+    def answer(
+        self, on_step: Callable[[], None] = lambda: None, records: Sequence[int] | None = None
+    ) -> str | None:
         """Put this rank's responses in the journal, and return a sentence on their speed.
 
-        ``on_step`` is called again and again while the work advances.
+        ``on_step`` is called again and again while the work advances. ``records`` are the indices
+        of those that the ranks divide among them, by default all.
         """
+        if records is None:
+            records = range(self._prompts.total)
+        launch = self._generator.launch
+        own = () if self.complete else records[launch.rank :: launch.ranks]
+        self._pending = set(own) - self._done
         speed = None
         try:
             if self._pending:
@@ -209,12 +219,13 @@ class GenerationJob:
             return None
         expected = range(self._prompts.total) if all_have_answered else self._pending
         with self._writing():
-            summary = self._journal.finish(expected, self._check_lost)
+            summary = self.journal.finish(expected, self._check_lost)
         return self._describe_output(summary) if summary else None
 
     def _answer_pending(self, on_step: Callable[[], None]) -> str:
         terminal = self._generator.terminal
-        terminal.say(self._generator.describe_limits())
+        if not self.seconds:
+            terminal.say(self._generator.describe_limits())
         started = time.perf_counter()
 
         def report_step() -> None:
@@ -242,21 +253,22 @@ class GenerationJob:
             ) from None
         finally:
             terminal.close()
-        self.seconds = time.perf_counter() - ready
+        self.seconds += time.perf_counter() - ready
         return self._describe_speed(startup_seconds=ready - started)
 
     def _store(self, results: Iterator[Result]) -> None:
         so_far = Summary()
         for result in results:
             with self._writing():
-                self._journal.add(result)
+                self.journal.add(result)
+            self._done.add(result.index)
             self.tokens += result.counts.get("tokens", 0) + result.counts.get("repeated_tokens", 0)
             so_far.add(result)
             self._check_lost(so_far)
 
     def _check_lost(self, summary: Summary) -> None:
         """Stop if most answers are lost. Only real responses show how many later turns fit."""
-        if not self._files.trained_on:
+        if not self.files.trained_on:
             self._prompts.check_lost(summary.counts["lost"], summary.problems, _WORK_IS_KEPT)
 
     def _defer_server_failures(
@@ -291,11 +303,11 @@ class GenerationJob:
         self, remedy: str = f"Make room, or put that right. {_WORK_IS_KEPT}"
     ) -> AbstractContextManager[None]:
         """A context that turns a failed write into an error for the user."""
-        problem = f"{self._files.out_key}: cannot write beside {self.out}"
+        problem = f"{self.files.out_key}: cannot write beside {self.out}"
         return explained(problem, OSError, remedy=remedy)
 
     def _show_progress(self) -> None:
-        self._generator.terminal.progress("prompt", self._journal.count_done(), self._prompts.total)
+        self._generator.terminal.progress("prompt", self.journal.count_done(), self._prompts.total)
 
     def _describe_speed(self, startup_seconds: float) -> str:
         launch = self._generator.launch
@@ -317,7 +329,7 @@ class GenerationJob:
                 lines.append(f"{label}: {counts[name]:,}")
         lines += [f"  {problem}" for problem in summary.problems]
         if counts["ended_early"] + counts["skipped"] > len(summary.problems):
-            lines.append(f"  All are listed in {self._journal.problems_file}")
+            lines.append(f"  All are listed in {self.journal.problems_file}")
         if counts["server_failed"]:
             lines.append(
                 f"The endpoint failed {counts['server_failed']:,} of these. "
@@ -331,7 +343,7 @@ class GenerationJob:
 def _standalone_generator(config: RunConfig, target: Target, served: ServedSampling) -> Generator:
     launch = Launch.from_environment()
     terminal = Terminal(launch.rank == 0, stderr=True)
-    generator = Generator(config, target, served.sampling, launch, terminal)
+    generator = AutoGenerator(config, target, served.sampling, launch, terminal)
     announce_sampling(served, terminal)
     return generator
 

@@ -14,7 +14,7 @@ that finds every record done writes the output. The journal is a folder beside t
 import json
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -100,6 +100,11 @@ class Journal:
         self._bytes_counted: dict[Path, int] = {}
         self._done: set[int] = set()
 
+    @property
+    def settings_id(self) -> str:
+        """A hash of the prompts and of all else that decides the responses."""
+        return self._settings.job_id
+
     def start(self) -> set[int] | None:
         """Begin or resume. Returns the finished records, or None if the output is complete."""
         if self.out.exists() and not self._hash_file.exists():
@@ -164,6 +169,18 @@ class Journal:
         """Store one record's result. From here on it survives a kill."""
         append_result(self._own_log, result)
 
+    def results(self, indices: Iterable[int]) -> Iterator[Result]:
+        """The stored results of these records, from all ranks, in the records' order."""
+        positions = locate_results(self._logs(self._job_id))
+        return read_results({index: positions[index] for index in indices if index in positions})
+
+    def output_line(self, result: Result) -> str:
+        """A result that has an output, as a line of the output file."""
+        assert result.output is not None
+        # Added here, so that the results of an earlier release get it too.
+        output = result.output | {"sampling_params": self._sampling}
+        return json.dumps(output, ensure_ascii=False, separators=(",", ":"))
+
     def count_done(self) -> int:
         """Count the records that all ranks have finished, reading only what is new."""
         for log in self._logs(self._job_id):
@@ -217,10 +234,7 @@ class Journal:
             for result in read_results(positions):
                 summary.add(result)
                 if result.output:
-                    # Added here, so that the results of an earlier release get it too.
-                    output = result.output | {"sampling_params": self._sampling}
-                    line = json.dumps(output, ensure_ascii=False, separators=(",", ":"))
-                    print(line, file=outputs)
+                    print(self.output_line(result), file=outputs)
                 if result.problem:
                     print(result.problem, file=problems)
         return summary

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
-from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.distributed.verdict import Outcome, Stopped
 from ds_dflash.distributed.watchdog import STOP_SIGNALS
 from ds_dflash.run.launched import shortage_advice
 from ds_dflash.run.phases import run_phases
@@ -23,6 +23,8 @@ def run_in_process(config: RunConfig) -> Outcome:
     with config.folder.lock(), single_rank(config) as rank, _deferred_signals(rank.state):
         try:
             outcome = run_phases(config, rank)
+        except Stopped as stop:
+            outcome = Outcome("stopped", str(stop))
         except BaseException as error:
             advice = shortage_advice(error, rank.state.role)
             if advice:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from ds_dflash.compiler import Compiler
+from ds_dflash.compiler import Compiler, compiling_allowed
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import pick_device, share_cores
 from ds_dflash.distributed.flow import Endpoint
@@ -66,8 +66,11 @@ class Rank:
         self.state.working(activity, timeout_key)
 
     def connect(self, topology: Topology) -> Endpoint:
-        """Make the process groups. It is a collective."""
-        self._links = connect(self.world, topology, self.device)
+        """Make the process groups that this rank lacks so far. It is a collective."""
+        if self._links is None:
+            self._links = connect(self.world, topology, self.device)
+        else:
+            self._links = self._links.extended(self.world, topology)
         return Endpoint(self.world.rank, topology, self._links, self.state.idling)
 
     def link_error(self) -> str | None:
@@ -75,11 +78,15 @@ class Rank:
 
     def release(self) -> None:
         """Free the last phase's memory and compiled code."""
+        self.compiler.forget()
+        self.free_memory()
+
+    def free_memory(self) -> None:
+        """Free the last phase's memory, and keep its compiled code for a later one."""
         if self.on_release:
             self.on_release()
         self.on_release = None
         self.on_failure = None
-        self.compiler.forget()
         # The trainer's parts refer to each other.
         gc.collect()
         torch.cuda.empty_cache()
@@ -117,7 +124,7 @@ def single_rank(config: RunConfig) -> Iterator[Rank]:
             "fit, which starts new processes."
         )
     gpus = range(torch.cuda.device_count() if pick_device().type == "cuda" else 0)
-    with kept_environment(), torch.compiler.set_stance("default"), torch.random.fork_rng(gpus):
+    with kept_environment(), compiling_allowed(), torch.random.fork_rng(gpus):
         rank = Rank(config, Launch())
         try:
             with torch.cuda.device(rank.device if gpus else -1), torch.enable_grad():

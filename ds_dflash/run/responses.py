@@ -6,10 +6,13 @@ import torch
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
+from ds_dflash.generation.first_drafter import AutoGenerator, FirstDrafterFolder
 from ds_dflash.generation.generator import Generator
 from ds_dflash.generation.job import open_jobs
 from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.generation.sampling import announce_sampling, run_sampling
+from ds_dflash.planning.data_stats import DataStats
+from ds_dflash.run.first_drafter import FirstDrafter
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.startup import Startup
@@ -30,10 +33,11 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
         world.put("unanswered", bool(config.unanswered))
     rank.state.waiting("waiting for rank 0 to look for responses")
     if world.get("unanswered"):
+        stats = None
         if rank.is_lead:
             # No hour should go into responses for a run that cannot train.
             rank.starting("checking the config and reading the prompts")
-            startup.preflight(has_responses=False)
+            stats = startup.preflight(has_responses=False).run.stats
             _open_tracking(config, rank)
         rank.state.waiting("waiting for rank 0 to check the config")
         world.gather("checked")  # a barrier
@@ -42,12 +46,14 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
             "Stopped before training began. "
             "Finished responses are kept, and the same command resumes."
         )
-        _generate(config, rank)
-        rank.release()
+        _generate(config, rank, startup, timer, stats)
+        rank.free_memory()
         if rank.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(rank.device)
     elif rank.is_lead:
         _check_and_complete(config, rank)
+    if rank.is_lead:
+        FirstDrafterFolder(config.folder).remove_training_files()
     rank.state.waiting("waiting for rank 0 to write the responses")
     world.gather("written")  # a barrier
     rank.state.working("looking for the responses in output_dir, which all hosts must share")
@@ -72,21 +78,25 @@ def _open_tracking(config: RunConfig, rank: Rank) -> None:
     rank.tracking.open()
 
 
-def _generate(config: RunConfig, rank: Rank) -> None:
+def _generate(
+    config: RunConfig, rank: Rank, startup: Startup, timer: PhaseTimer, stats: DataStats | None
+) -> None:
+    """Answer the prompts. Only the lead has the ``stats`` that are expected of the data."""
     rank.starting("reading the prompts")
     saved_settings = Checkpoints(config.folder).settings()
     target = Target(config.target)
     config = with_run_limits(config, target, saved_settings)
     served = run_sampling(config, target, saved_settings)
-    generator = Generator(
+    generator = AutoGenerator(
         config, target, served.sampling, rank.world.launch, rank.terminal, rank.device
     )
     announce_sampling(served, rank.terminal)
     # These are ``GenerationJob``s, one for each source of prompts, and not jobs of ranks.
     jobs = open_jobs(generator, saved_settings)
+    rest = FirstDrafter(generator, target, jobs, rank, startup, timer).run(stats)
     for job in jobs:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
-        job.answer(lambda: rank.state.working("writing responses"))
+        job.answer(lambda: rank.state.working("writing responses"), rest.get(job))
     rank.state.waiting("waiting for the other ranks to write their responses")
     tokens_and_seconds = [sum(job.tokens for job in jobs), sum(job.seconds for job in jobs)]
     by_rank = rank.world.gather("answered", tokens_and_seconds)

@@ -1,5 +1,6 @@
 """What all ranks agree on before any weights load."""
 
+import copy
 from importlib.metadata import version
 
 import torch
@@ -54,6 +55,18 @@ class Startup:
         if rank.is_lead:
             check_outputs(config, uses_mlflow)
 
+    def of_inner_run(self, config: RunConfig) -> "Startup":
+        """The start-up of a run that all ranks have derived from this one's config."""
+        inner = copy.copy(self)
+        inner._config = config
+        return inner
+
+    def import_deepspeed(self) -> None:
+        """Import it if this rank will be a drafter, while the lead is busy with the data."""
+        if self._rank.world.rank in place(self._config.topology, self._hosts).drafters:
+            self._rank.starting("importing DeepSpeed")
+            import_deepspeed()
+
     def preflight(self, has_responses: bool) -> Preflight:
         """Make the checks that need no weights. Only the lead calls it, for all ranks."""
         checked = preflight(
@@ -64,17 +77,17 @@ class Startup:
 
     def resolve(self) -> tuple[Run, Schedule]:
         """Prepare the data, and find the step to go on from. It is a collective."""
+        self.import_deepspeed()
+        if not self._rank.is_lead:
+            return self.follow(None)
+        self._rank.starting("checking the config and preparing the data")
+        return self.follow(self.preflight(has_responses=True))
+
+    def follow(self, checked: Preflight | None) -> tuple[Run, Schedule]:
+        """Resolve on all ranks the run that the lead has ``checked``. The others pass None."""
         rank = self._rank
         world = rank.world
-        if world.rank in place(self._config.topology, self._hosts).drafters:
-            rank.starting("importing DeepSpeed")
-            import_deepspeed()
-        if rank.is_lead:
-            rank.starting("checking the config and preparing the data")
-            checked = self.preflight(has_responses=True)
-            run = checked.run
-        else:
-            run = self._resolve_after_lead()
+        run = checked.run if checked else self._resolve_after_lead()
         world.put(f"prepared/{world.rank}", True)
         rank.state.role = run.topology.role(world.rank)
 
@@ -85,7 +98,7 @@ class Startup:
         world.agree("data or target", fingerprints)
         world.agree("sampling", sampling_settings(run.resolved.sampling))
 
-        if rank.is_lead:
+        if checked:
             checkpoints = Checkpoints(self._config.folder)
             checkpoints.clean_up(checked.resume_step, checked.damaged, rank.terminal.warn)
             evaluated = checkpoints.score(checked.resume_step) is not None

@@ -1,6 +1,8 @@
 """One rank's part in training: it loads its roles, warms up, and trains or serves states."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from ds_dflash.distributed.flow import Endpoint
 from ds_dflash.distributed.schedule import Schedule
@@ -23,8 +25,50 @@ The target's own greedy responses agree with it on all but near-ties.
 """
 
 
+class Roles(NamedTuple):
+    """What a rank has loaded to train with. It has a target, a trainer or both."""
+
+    endpoint: Endpoint
+    target: TargetRole | None
+    trainer: Trainer | None
+
+    def serve_states(self, schedule: Schedule, rank: Rank) -> None:
+        """The part of a rank that has no trainer."""
+        assert self.target is not None
+        state = rank.state
+        self.target.serve(self.endpoint, schedule, state.working, state.evaluation_barrier)
+
+
 def train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
     """Load this rank's roles, warm up and train. Returns the steps that it knows to be done."""
+    roles = load_roles(run, schedule, rank)
+
+    timer.enter("warm-up")
+    warm_up_roles(run, roles, rank, partial(rank.tracking.log, schedule.done))
+    rank.state.can_save = True
+    if run.resolved.checks_responses:
+        _check_responses(run, roles, rank)
+
+    timer.enter("training")
+    if roles.trainer is None:
+        roles.serve_states(schedule, rank)
+        return schedule.done
+    rank.announce("done; training")
+    monitor = Monitor(
+        run.resolved,
+        run.topology,
+        run.stats.rows,
+        schedule.done,
+        rank.state,
+        rank.terminal,
+        rank.tracking,
+    )
+    roles.trainer.train(monitor.report)
+    return roles.trainer.steps_done
+
+
+def load_roles(run: Run, schedule: Schedule, rank: Rank) -> Roles:
+    """Connect to the other ranks, and load this one's models. It is a collective."""
     roles = run.topology.roles(rank.world.rank)
     rank.starting("connecting to the other ranks", None)
     endpoint = rank.connect(run.topology)
@@ -42,36 +86,19 @@ def train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
         else:
             features = RemoteFeatures(run.resolved, schedule, endpoint, rank.device)
         trainer = load_trainer(run, rank, features, schedule)
+    return Roles(endpoint, target, trainer)
 
-    timer.enter("warm-up")
+
+def warm_up_roles(
+    run: Run, roles: Roles, rank: Rank, log: Callable[[Mapping[str, float]], None]
+) -> None:
+    """Compile in this rank's turn. It is a collective, after which compiling is forbidden."""
     # Loading ends everywhere before the first turn, so that a turn has the machine to itself.
     rank.starting("waiting for the other ranks to load", None)
     rank.world.gather("loaded")  # a barrier
     turns = run.topology.turns(run.config.warmup.order)
-    compiles = [role.warm_up for role in (target, trainer) if role]
-    log = partial(rank.tracking.log, schedule.done)
+    compiles = [role.warm_up for role in (roles.target, roles.trainer) if role]
     warm_up(turns, compiles, rank.state, rank.device, rank.terminal, log, run.config.folder.warmup)
-    rank.state.can_save = True
-    if run.resolved.checks_responses:
-        _check_responses(run, target, trainer, endpoint, rank)
-
-    timer.enter("training")
-    if trainer:
-        rank.announce("done; training")
-        monitor = Monitor(
-            run.resolved,
-            run.topology,
-            run.stats.rows,
-            schedule.done,
-            rank.state,
-            rank.terminal,
-            rank.tracking,
-        )
-        trainer.train(monitor.report)
-        return trainer.steps_done
-    assert target is not None
-    target.serve(endpoint, schedule, rank.state.working, rank.state.evaluation_barrier)
-    return schedule.done
 
 
 def load_target_role(run: Run, rank: Rank, checks_responses: bool = False) -> TargetRole:
@@ -113,10 +140,9 @@ def load_trainer(run: Run, rank: Rank, features: FeatureSource, schedule: Schedu
     return trainer
 
 
-def _check_responses(
-    run: Run, target: TargetRole | None, trainer: Trainer | None, endpoint: Endpoint, rank: Rank
-) -> None:
+def _check_responses(run: Run, roles: Roles, rank: Rank) -> None:
     """Warn if the responses are not what the target itself would write."""
+    endpoint, target, trainer = roles
     rank.starting("comparing the data with the target's own choices", "failure.timeout_s")
     if target and target.checks_responses:
         measured = target.greedy_agreement(endpoint, rank.state.working)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ds_dflash.compiler import forbid_compiling
+from ds_dflash.compiler import forbid_compiling, room_for_graphs
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.terminal import Terminal
 from ds_dflash.torch_private import compile_counts
@@ -56,8 +56,9 @@ def _take_turn(
     state.working("taking its warm-up turn", "warmup.timeout_s")
     started = time.time()
     counts_before = compile_counts()
-    for compile_role in compiles:
-        compile_role()
+    with room_for_graphs():
+        for compile_role in compiles:
+            compile_role()
     torch.get_device_module(device).synchronize()
     state.update_usage()
     rank = state.world.rank

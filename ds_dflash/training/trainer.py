@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.schedule import Schedule
@@ -153,6 +154,14 @@ class Trainer:
         self._saver.write()
         if wait:
             self._saver.wait()
+
+    def served_weights(self) -> dict[str, Tensor]:
+        """On the first drafter rank: the weights that an export of this step would have."""
+        weights = dict(self._role.drafter.state_dict())
+        if isinstance(self._features, ScaledFeatures):
+            ((_, piece, divisors),) = self._features.state()
+            weights[piece.name] = weights[piece.name] / divisors
+        return weights
 
     def metrics(self) -> Metrics:
         """The training metrics, pooled over the steps since the last call."""
