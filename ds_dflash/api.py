@@ -240,17 +240,17 @@ def init(
     overrides: Sequence[str] = (),
     hardware: str | None = None,
     train: Path | str | None = None,
+    synthetic_prompts: int | None = None,
 ) -> Path:
     """Write a commented config to the new file ``out``.
 
-    ``hardware`` is ``cpu`` or ``gpu``. By default it is what this machine has.
+    ``hardware`` is ``cpu`` or ``gpu``. By default it is what this machine has. The target is to
+    write ``synthetic_prompts`` more prompts; by default some if there are few, and with 0 none.
     """
     sources = {"prompts": prompts, "train": train}
-    data = {key: source for key, source in sources.items() if source is not None}
-    if not data:
-        raise UserError(
-            "Give --prompts for the target to answer, --train for what it has answered, or both."
-        )
+    data: dict[str, Any] = {key: source for key, source in sources.items() if source is not None}
+    if synthetic_prompts is not None:
+        data["synthetic_prompts"] = None if synthetic_prompts == 0 else synthetic_prompts
     given = {"target": {"model": model}, "data": data}
     validate_config(given, overrides)  # Only to raise for a mistake.
     if hardware not in (None, "cpu", "gpu"):

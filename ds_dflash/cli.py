@@ -146,6 +146,13 @@ def _init_arguments(parser: argparse.ArgumentParser) -> None:
         "in place of --prompts, or beside it",
     )
     parser.add_argument(
+        "--synthetic-prompts",
+        type=_parse_count,
+        metavar="N",
+        help="prompts for the target to write itself; 0 for none "
+        "(default: some, if there is no data or little)",
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         default="run.yaml",
@@ -164,7 +171,15 @@ def _init_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_init(args: argparse.Namespace) -> None:
-    api.init(args.model, args.prompts, args.out, args.overrides, args.hardware, args.train)
+    api.init(
+        args.model,
+        args.prompts,
+        args.out,
+        args.overrides,
+        args.hardware,
+        args.train,
+        args.synthetic_prompts,
+    )
 
 
 def _check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -366,7 +381,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "init": Command(
-        "Write a commented starter config for a model and its prompts, answered chats or logs.",
+        "Write a commented starter config for a model, with or without prompts, chats or logs.",
         _init_arguments,
         _run_init,
     ),

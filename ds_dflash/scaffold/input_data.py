@@ -41,9 +41,10 @@ class InputData:
             for source in data.sources_with_columns
             if train_must_exist or self._exists(source)
         ]
-        for source in self._sources:
-            self._require_answers(source)
+        self.records = sum(map(self._count_answered, self._sources))
+        """How many prompts and answered records there are."""
         if self._prompts:
+            self.records += self._prompts.report.usable
             self.notes += self._prompts.report.warnings()
 
     def check(self, config: RunConfig) -> tuple[str, list[str]]:
@@ -61,12 +62,14 @@ class InputData:
             prepared = self._prepare(config, data)
             notes = prepared.notes
             amounts.append(plural(prepared.stats.conversations, "answered conversation"))
+        if config.data.synthetic_prompts:
+            amounts.append(f"{plural(config.data.synthetic_prompts, 'prompt')} by the target")
         return ", ".join(amounts), notes
 
     def stats(self, config: RunConfig) -> DataStats:
         """Check the data, and count or estimate the sizes of the part that exists."""
         self.check(config)
-        if self._prompts:
+        if config.prompt_files:
             existing = {"train": tuple(self._sources) or None, "eval": None}
             config = config.model_copy(update={"data": config.data.model_copy(update=existing)})
         return estimate_stats(config, resolve_data(config, self._target), self._target)
@@ -79,8 +82,8 @@ class InputData:
             return False
         return True
 
-    def _require_answers(self, source: Source) -> None:
-        """Refuse a source whose records are unanswered prompts."""
+    def _count_answered(self, source: Source) -> int:
+        """Count a source's records, and refuse it if they are unanswered prompts."""
         total = 0
         unanswered = 0
         for record in SourceReader(resolve(source.path), self._data, source.columns):
@@ -88,13 +91,14 @@ class InputData:
             if isinstance(record, Conversation) and _is_unanswered(record):
                 unanswered += 1
         if not unanswered:
-            return
+            return total
         if unanswered == total or too_many(unanswered, total, self._data.max_bad_share):
             raise UserError(
                 f"{unanswered:,} of the {total:,} records of {source.path} are prompts without an "
                 "answer. Give the file as --prompts to have the target answer them, or name the "
                 "answers' column in data.columns."
             )
+        return total - unanswered
 
     def _check_prompts(self, prompts: PromptFile, config: RunConfig, data: DataConfig) -> None:
         target = self._target
@@ -117,7 +121,7 @@ class InputData:
             def progress(stage: str, done: int) -> None:
                 terminal.progress(f"{stage}, record", done)
 
-            if self._prompts:
+            if config.prompt_files:
                 return prepare_part(data, self._sources, self._target, progress)
             return open_rows(config, data, self._target, progress)
 

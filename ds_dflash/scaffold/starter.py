@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import yaml
 
+from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
 from ds_dflash.config.load import flatten, validate_config
 from ds_dflash.config.parsing import parse_yaml
 from ds_dflash.config.schema import RunConfig
@@ -26,7 +27,7 @@ from ds_dflash.exports.files import read_shape
 from ds_dflash.redaction import shown_setting
 from ds_dflash.scaffold.input_data import InputData
 from ds_dflash.target.model import Target
-from ds_dflash.terminal import show
+from ds_dflash.terminal import plural, show
 from ds_dflash.training.resolved import checked_shape
 
 _HEADING = """\
@@ -34,7 +35,14 @@ _HEADING = """\
 # `python -m ds_dflash.config.reference` describes every key.
 """
 
+# How many prompts the target is asked to write. Accepted length grows with each doubling of them.
+_FEW_PROMPTS = 5000
+_MORE_PROMPTS = 10_000
+_BROAD_PROMPTS = 30_000
+"""Without examples they spread over every task, so it takes more."""
+
 # The sizes of a trial run on a CPU.
+_CPU_PROMPTS = 200
 _CPU_ROW_TOKENS = 256
 _CPU_CONTEXT_TOKENS = 4096
 """Longer conversations are cut here, or at the first doubling that keeps most answers."""
@@ -72,25 +80,34 @@ def write_starter(
     if os.path.lexists(out):
         raise UserError(f"{out} exists already, and is left alone. Name another file with --out.")
     asked = validate_config(given, overrides)
-    for key in given["data"]:
-        if getattr(asked.data, key) is None:
+    for key, value in given["data"].items():
+        if value is not None and getattr(asked.data, key) is None:
             raise UserError(
                 f"data.{key} is what init starts from, so an override may not remove it."
             )
+    proposes_prompts = "synthetic_prompts" not in asked.data.model_fields_set
+    if not (asked.data.is_given or proposes_prompts):
+        raise UserError(
+            "With no synthetic prompts there is nothing to train on. Give --prompts for the target "
+            "to answer, --train for what it has answered, or --synthetic-prompts above 0."
+        )
     gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
     on_cpu = hardware == "cpu" if hardware else not gpus
 
     target = Target(asked.target)
-    data = InputData(asked.data, target, train_must_exist="train" in given["data"])
+    train_must_exist = "train" in given["data"] or not asked.data.prompts
+    data = InputData(asked.data, target, train_must_exist)
     facts = target.facts
-    if asked.data.prompts and not asked.generate.endpoint:
-        target.require_decodable()
-    notes = check_template_args(target.tokenizer, asked.data)
-
-    suggestions = list(_suggest(asked, target, out, on_cpu))
+    proposal = _suggest_prompts(asked.data, data.records, on_cpu) if proposes_prompts else None
+    suggestions = [proposal] if proposal else []
 
     def configured(*more: Suggestion) -> RunConfig:
         return validate_config(_with_suggestions(given, [*suggestions, *more]), overrides)
+
+    if configured().prompt_files and not asked.generate.endpoint:
+        target.require_decodable()
+    notes = check_template_args(target.tokenizer, asked.data)
+    suggestions += _suggest(configured(), target, out, on_cpu)
 
     # This refuses overrides that give a drafter which does not fit the target.
     checked_shape(configured(), facts)
@@ -106,6 +123,8 @@ def write_starter(
         )
     for note in dict.fromkeys(data.notes + data_notes + notes):
         show(f"warning: {note}")
+    if proposal and asked.data.has_real_data:
+        show(_describe_proposal(proposal, data.records))
     machine = "a CPU (--for gpu writes one for GPUs)" if on_cpu else "GPUs"
     show(f"Wrote {out}, for {amount} and {machine}. Read it, then plan and train:")
     for command in _next_commands(out, on_cpu, gpus):
@@ -134,8 +153,8 @@ def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
 def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Iterator[Suggestion]:
     """Yield the suggestions that do not depend on the data.
 
-    ``asked`` is the config of the user's flags and overrides alone. The overrides are applied again
-    after the suggestions, and so win over them.
+    ``asked`` is the config of the user's flags and overrides, and of any proposed prompts. The
+    overrides are applied again after the suggestions, and so win over them.
     """
     yield Suggestion(
         "output_dir",
@@ -152,6 +171,31 @@ def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Itera
         yield from _suggest_for_gpus(asked)
     yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
+
+
+def _suggest_prompts(data: DataConfig, records: int, on_cpu: bool) -> Suggestion | None:
+    """Prompts for the target to write, if the user's ``records`` are few."""
+    if not data.has_real_data:
+        comment = "the target writes a broad mix; your own in data.prompts would suit you better"
+        return Suggestion(SYNTHETIC_PROMPTS, _CPU_PROMPTS if on_cpu else _BROAD_PROMPTS, comment)
+    if records >= _FEW_PROMPTS:
+        return None
+    # A trial on a CPU ends before it has seen more. With answered data alone, the target may be
+    # one that cannot write on a single GPU.
+    active = bool(data.prompts) and not on_cpu
+    comment = f"{records:,} train a weak drafter, so the target writes more like them"
+    comment += "; remove this line for none" if active else " if you set this"
+    return Suggestion(SYNTHETIC_PROMPTS, _MORE_PROMPTS, comment, active)
+
+
+def _describe_proposal(proposal: Suggestion, records: int) -> str:
+    reason = f"Data of {plural(records, 'record')} trains a weak drafter."
+    if proposal.active:
+        return (
+            f"{reason} So the target is to write {proposal.value:,} more prompts like them; "
+            f"to do without, remove {proposal.key} from the config."
+        )
+    return f"{reason} With {proposal.key} in the config, the target writes more prompts like them."
 
 
 def _suggest_drafter(
@@ -233,7 +277,7 @@ def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
     yield Suggestion(
         "warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code"
     )
-    if asked.data.prompts:
+    if asked.prompt_files:
         comment = "a server that runs the target; needed if it does not fit one GPU"
         yield Suggestion("generate.endpoint", "http://localhost:8000/v1", comment, active=False)
 
@@ -247,7 +291,7 @@ def _suggest_temperature(served: ServedSampling) -> Suggestion:
 
 def _left_to_the_user(asked: RunConfig, chat_template: str) -> Iterator[Suggestion]:
     """The settings that depend on how the user will serve and measure."""
-    kind = "prompts" if asked.data.prompts else "chats"
+    kind = "chats" if asked.data.train and not asked.data.prompts else "prompts"
     comment = f"{kind} to measure on; by default, some of the others are held out"
     yield Suggestion("data.eval", "held_out.jsonl", comment, active=False)
     if "enable_thinking" in chat_template:

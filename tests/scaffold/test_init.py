@@ -217,9 +217,50 @@ def test_data_that_would_be_thrown_away_is_refused(capsys, flag, records, said):
     assert not Path("run.yaml").exists()
 
 
-def test_some_data_must_be_named(capsys):
-    assert cli.main(["init", "--model=model"]) == 2
-    assert "Give --prompts" in capsys.readouterr().err
+@pytest.mark.parametrize(("hardware", "prompts"), [("gpu", 30_000), ("cpu", 200)])
+def test_a_models_name_is_enough(hardware, prompts, capsys):
+    assert cli.main(["init", "--model=model", f"--for={hardware}"]) == 0
+    data = load_config("run.yaml").data
+    assert (data.synthetic_prompts, data.prompts, data.train) == (prompts, None, None)
+    assert f"for {prompts:,} prompts by the target and " in capsys.readouterr().out
+    plan = ds_dflash.plan(load_config("run.yaml", ["generate.drafter=null"]), ranks=1, gpu="h100")
+    assert plan["generation"]["prompts"] == prompts
+
+
+def test_the_number_of_prompts_may_be_given_but_some_data_is_needed(capsys):
+    assert cli.main(["init", "--model=model", "--synthetic-prompts=0"]) == 2
+    assert "nothing to train on" in capsys.readouterr().err
+    assert cli.main(["init", "--model=model", "--synthetic-prompts=77"]) == 0
+    assert load_config("run.yaml").data.synthetic_prompts == 77
+    with pytest.raises(UserError, match="synthetic_prompts"):
+        ds_dflash.init("model", out="other.yaml", synthetic_prompts=-1)
+
+
+def test_few_prompts_get_more_with_the_reason_and_the_way_out(capsys):
+    assert init("--for=gpu") == 0
+    assert load_config("run.yaml").data.synthetic_prompts == 10_000
+    assert re.search("synthetic_prompts: 10000  # 40 train a weak .* remove this line", Path("run.yaml").read_text())
+    assert "to do without, remove data.synthetic_prompts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("enough", "words"), [(41, ["--synthetic-prompts=0"]), (41, ["data.synthetic_prompts=null"]), (40, [])]
+)
+def test_no_prompts_are_proposed_if_declined_or_not_needed(enough, words, monkeypatch, capsys):
+    monkeypatch.setattr("ds_dflash.scaffold.starter._FEW_PROMPTS", enough)
+    assert init("--for=gpu", *words) == 0
+    assert load_config("run.yaml").data.synthetic_prompts is None
+    assert "weak" not in capsys.readouterr().out + Path("run.yaml").read_text()
+
+
+def test_for_answered_data_or_a_cpu_more_prompts_are_left_to_the_user():
+    write_records("log.jsonl", as_requests(user_chat(number, 1) for number in range(9)))
+    logged = ds_dflash.init("model", train="log.jsonl", out="log.yaml", hardware="gpu")
+    for path in (logged, ds_dflash.init("model", "prompts.jsonl")):
+        assert load_config(path).data.synthetic_prompts is None
+        assert "  # synthetic_prompts: 10000  # " in path.read_text()
+    asked = ds_dflash.init("model", train="log.jsonl", out="more.yaml", synthetic_prompts=50)
+    assert ds_dflash.plan(asked, ranks=1, gpu="h100")["data"]["conversations"] == 59
 
 
 def test_no_file_is_overwritten(capsys):
