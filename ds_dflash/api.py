@@ -119,7 +119,8 @@ def generate(
 ) -> Path:
     """Have the target answer ``prompts``, into the JSONL file ``out``.
 
-    With neither, it answers ``data.prompts`` into ``output_dir``, as a launch's first phase does.
+    With neither, it writes ``data.synthetic_prompts`` and answers those and ``data.prompts`` into
+    ``output_dir``, as a launch's first phases do. It then returns the first file of responses.
     """
     if (prompts is None) != (out is None):
         raise UserError(
@@ -128,19 +129,25 @@ def generate(
     config = _validated(config, [] if prompts is None else [IGNORE_TRAIN])
     if prompts is not None:
         local_path("--prompts", prompts)  # Only to refuse a URL.
-    if out is None and not config.data.prompts:
+    if out is None and not config.prompt_files:
         raise UserError(
-            "The config has no data.prompts to answer. Set it, or give --prompts and --out."
+            "The config has no data.prompts to answer. Set it or data.synthetic_prompts, "
+            "or give --prompts and --out."
         )
     from ds_dflash.generation.job import generate, generate_for_run
     from ds_dflash.target.model import Target
 
     target = Target(config.target)
     if out is None:
+        from ds_dflash.generation.synthetic.job import generate_prompts
         from ds_dflash.training.checkpoints.folder import Checkpoints
 
-        generate_for_run(config, target, Checkpoints(config.folder).settings())
-        return config.folder.responses
+        checkpoint = Checkpoints(config.folder).settings()
+        if config.data.synthetic_prompts:
+            generate_prompts(config, target, checkpoint)
+        generate_for_run(config, target, checkpoint)
+        _, responses = next(iter(config.prompt_files.values()))
+        return responses
     path = local_path("--out", out)
     generate(config, target, str(prompts), path)
     return path

@@ -116,7 +116,7 @@ class DataConfig(Section):
     prompts: Annotated[SourceName | None, Resume.SAME_ROWS] = None
     """Prompts for the target to answer, named like one source of `train`. The launch writes
     `responses.jsonl` in `output_dir`, and trains on that, beside any `train`."""
-    synthetic_prompts: Annotated[int | None, Resume.SAME_ROWS] = Field(None, gt=0, le=10**7)
+    synthetic_prompts: Annotated[int | None, Resume.SAME_ROWS] = Field(default=None, gt=0, le=10**7)
     """How many more prompts [the target writes](prompts.md), into `prompts.jsonl` in `output_dir`.
     They are like those of `prompts` and `train`, or without those a broad mix. They are answered
     and trained on too."""

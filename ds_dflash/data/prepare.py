@@ -7,19 +7,26 @@ An *entry* of that cache is a folder with the rows and their metadata. Its name 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ds_dflash import migrations
-from ds_dflash.config.data import DataConfig, Source
+from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig, Source
 from ds_dflash.data import cache
+from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
+from ds_dflash.data.real_prompts import RealPrompts
 from ds_dflash.data.rows.build import BuildPolicy, Stats, anchor_rate, build, repetition_warnings
 from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
 from ds_dflash.data.rows.legacy import LEGACY_POLICY, find_eval_splits
+from ds_dflash.data.rows.requests import RequestStore
 from ds_dflash.data.rows.row_set import RowSet
+from ds_dflash.data.rows.selection import Selection, select
 from ds_dflash.data.rows.window import WindowRule
 from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.data.tokens.segments import Segmenter
@@ -83,17 +90,21 @@ def prepare(
 ) -> Prepared:
     """Open the run's rows, and first build them if the cache lacks them.
 
-    Many processes may call this at once. If there are ``data.prompts``, ``responses`` has the files
-    of the target's answers, under the keys ``data.prompts`` and ``data.eval``. ``resumes`` is the
-    fingerprint of the rows that a stopped run began with.
+    Many processes may call this at once. If there are prompts, ``responses`` has the files of the
+    target's answers, under the keys of ``RunConfig.prompt_files``. ``resumes`` is the fingerprint
+    of the rows that a stopped run began with.
     """
     notes = check_template_args(tokenizer, data)
-    if data.prompts:
-        assert responses, "prompts are trained on through their responses"
+    assert responses or not data.prompts, "prompts are trained on through their responses"
+    given = data
+    if responses:
         data = _with_responses(data, responses)
     sources = _resolve_sources(data, notes.append)
+    policy = BuildPolicy()
+    if SYNTHETIC_PROMPTS in (responses or {}) and given.has_real_data and not given.eval:
+        policy = BuildPolicy(select=partial(_select_real, given, tokenizer, sources))
     progress = progress or (lambda stage, done: None)
-    entries = _Entries(sources, data, tokenizer, vocab_size, progress, window_rule)
+    entries = _Entries(sources, data, tokenizer, vocab_size, progress, window_rule, policy)
     prepared = entries.with_fingerprint(resumes) if resumes else entries.current()
     return replace(prepared, notes=notes + entries.notes + prepared.notes)
 
@@ -106,13 +117,32 @@ def _with_responses(data: DataConfig, responses: Mapping[str, Path]) -> DataConf
                 f"{key} has not been answered yet. The launch does that first, and so does "
                 "`ds-dflash generate --config RUN.yaml`."
             )
-    changes: dict[str, Any] = {
-        "train": (Source(path=str(responses["data.prompts"])), *data.sources_with_columns),
-        "eval": data.eval and str(responses["data.eval"]),
-        # The user's names for columns do not hold in the files of responses.
-        "columns": {},
-    }
+    # The user's names for columns do not hold in the files of responses.
+    answered = [
+        Source(path=str(path), columns={}) for key, path in responses.items() if key != "data.eval"
+    ]
+    changes: dict[str, Any] = {"train": (*answered, *data.sources_with_columns)}
+    if "data.eval" in responses:
+        changes |= {"eval": str(responses["data.eval"]), "columns": {}}
     return data.model_copy(update=changes)
+
+
+def _select_real(
+    given: DataConfig,
+    tokenizer: Any,
+    sources: Sequence[ResolvedSource],
+    store: RequestStore,
+    record_counts: Sequence[int],
+    data: DataConfig,
+) -> Selection:
+    """Hold out the real conversations from which no prompt was written.
+
+    ``given`` is the user's section, and ``data`` has the responses in place of the prompts.
+    """
+    real = RealPrompts(given, tokenizer)
+    readers = (SourceReader(source.parts, data, source.columns) for source in sources)
+    reserved = np.array([real.is_held_out(record) for reader in readers for record in reader])
+    return select(store, record_counts, data, reserved)
 
 
 def _resolve_sources(data: DataConfig, warn: Callable[[str], None]) -> list[ResolvedSource]:
@@ -137,7 +167,9 @@ class _Entries:
         vocab_size: int,
         progress: Progress,
         window_rule: WindowRule,
+        policy: BuildPolicy,
     ) -> None:
+        self._policy = policy
         self._window_rule = window_rule
         self._sources = sources
         self._data = data
@@ -153,7 +185,7 @@ class _Entries:
 
     def current(self) -> Prepared:
         """Return the rows as this release makes them."""
-        return self._open_or_build(f"{self._key}-{cache.READER_VERSION}", self._data, BuildPolicy())
+        return self._open_or_build(f"{self._key}-{cache.READER_VERSION}", self._data, self._policy)
 
     def with_fingerprint(self, fingerprint: str) -> Prepared:
         """Return the rows that a stopped run began with.

@@ -116,6 +116,7 @@ def model_card(
     draft_sampling: DraftSampling = "greedy",
     caveats: Sequence[str] = (),
     by_depth: Sequence[DepthFigures] = (),
+    data_origin: str | None = None,
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
@@ -123,11 +124,13 @@ def model_card(
     adapter. ``serving`` is what the proof found, which decides the commands' settings. Without
     it they draft the whole block, with ``draft_sampling``. The ``caveats`` qualify its verdict.
     With several ranges ``by_depth``, the card shows their plot, which must be saved beside it.
+    ``data_origin`` is a paragraph on which of the data was model-generated.
     """
     model = _ModelName.publishable(target, revision)
     advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
     paragraphs = [
         *_introduction(shape, model, family),
+        *([data_origin] if data_origin else []),
         *_tables(figures, serving, by_depth, settings),
         *_first_commands(model),
         "## Serve it",

@@ -64,7 +64,7 @@ def locate_results(logs: Iterable[Path]) -> dict[int, Position]:
             if line.text.endswith(b'"note": null}\n'):
                 position = Position(False, 0, log, line.offset)
             else:
-                result = _parse(line.text)
+                result = parse_result(line.text)
                 responses = result.counts.get("responses", 0)
                 position = Position(result.server_failed, -responses, log, line.offset)
             index = line.record_index
@@ -80,10 +80,10 @@ def read_results(positions: dict[int, Position]) -> Iterator[Result]:
         for _, position in sorted(positions.items()):
             file = files[position.log]
             file.seek(position.offset)
-            yield _parse(file.readline())
+            yield parse_result(file.readline())
 
 
-def _parse(text: bytes) -> Result:
+def parse_result(text: bytes) -> Result:
     stored = json.loads(text.split(b" ", 2)[2])
     counts = stored["counts"]
     server_failed = counts.pop("server_failed", None)

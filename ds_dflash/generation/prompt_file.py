@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from ds_dflash.config.data import DataConfig
+from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, request_ends
 from ds_dflash.data.conversations.read import Reservoir, SourceReader
 from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
@@ -46,7 +46,8 @@ class PromptFile:
         self, source: str, data: DataConfig, key: str = "--prompts", has_output: bool = False
     ) -> None:
         self.name = source
-        self._data = data
+        # The user's names for columns do not hold in the file that the target has written.
+        self._data = data.model_copy(update={"columns": {}}) if key == SYNTHETIC_PROMPTS else data
         self._key = key
         self._has_output = has_output
         self._record_hashes = array("Q")

@@ -1,9 +1,10 @@
-"""One rank's way through the job: responses, preparing, warm-up, training, export and proof."""
+"""A rank's way through the job: prompts, responses, preparing, warm-up, training, export, proof."""
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.run.finish import finish
 from ds_dflash.run.phase_timer import PhaseTimer
+from ds_dflash.run.prompts import write_prompts
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.responses import write_responses
 from ds_dflash.run.startup import Startup, announce_run
@@ -17,6 +18,8 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
     """
     with _phase_timer(config, rank, started) as timer:
         startup = Startup(config, rank)
+        if config.data.synthetic_prompts:
+            write_prompts(config, rank, startup, timer)
         if config.prompt_files:
             write_responses(config, rank, startup, timer)
 

@@ -18,6 +18,7 @@ from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.job import check_responses
+from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.target.model import Target
@@ -54,7 +55,7 @@ def preflight(
     some defaults.
     """
     if not has_responses:
-        check_responses(config, Target(config.target), Checkpoints(config.folder).settings())
+        _check_stored_work(config)
 
     run = resolve_run(config, hosts, progress, may_estimate=not has_responses)
     resolved = run.resolved
@@ -81,6 +82,17 @@ def preflight(
     # ``checkpoint_settings`` downloads the target, and is needed only to compare with a checkpoint.
     settings = run.checkpoint_settings if checkpoints.steps() else {}
     return Preflight(run, *checkpoints.find_resume_point(settings))
+
+
+def _check_stored_work(config: RunConfig) -> None:
+    """Refuse prompts and responses in ``output_dir`` that another config has written."""
+    target = Target(config.target)
+    checkpoint = Checkpoints(config.folder).settings()
+    if config.data.synthetic_prompts and not check_prompts(config, target, checkpoint):
+        # Responses are compared with their prompts, and these are yet to be written.
+        real_data = config.data.model_copy(update={"synthetic_prompts": None})
+        config = config.model_copy(update={"data": real_data})
+    check_responses(config, target, checkpoint)
 
 
 def _check_training_fits(run: Run, capacity: int) -> None:

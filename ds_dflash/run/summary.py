@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from ds_dflash.config.data import DataConfig
 from ds_dflash.config.schema import RunConfig, TrainConfig
 from ds_dflash.device import pick_device
 from ds_dflash.distributed.topology import Topology, split_ranks
@@ -11,6 +12,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.exports.engines import engine_support, engine_warnings
 from ds_dflash.exports.files import read_shape
+from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.planning.memory import (
     GIB,
     DecodingMemory,
@@ -127,10 +129,20 @@ def _data_lines(run: Run) -> Lines:
         )
         lines.append(("long", long))
     lines += [("read", source) for source in stats.sources]
+    if run.config.data.synthetic_prompts:
+        lines.append(("synthetic", _synthetic(run.config.data)))
     lines.append(("training", training))
     if not stats.counted:
         lines += [("expected", text) for text in (_ESTIMATED, *stats.assumptions)]
     return lines
+
+
+def _synthetic(data: DataConfig) -> str:
+    prompts = plural(data.synthetic_prompts or 0, "model-generated prompt")
+    kind = "like the real ones" if data.has_real_data else "on a broad mix of tasks"
+    if data.has_real_data or data.eval:
+        return f"{prompts}, {kind}; only real data is held out"
+    return f"{prompts}, {kind}; the held-out ones are model-generated too, unless data.eval is set"
 
 
 def _loss(config: ResolvedConfig) -> str:
@@ -230,6 +242,9 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
     """The phases that the job will have. ``capacity`` is a GPU's bytes, if they are known."""
     config = run.config
     phases = []
+    if config.data.synthetic_prompts:
+        is_done = check_prompts(config, run.target, Checkpoints(config.folder).settings())
+        phases.append("prompts (done)" if is_done else "prompts (written by the target)")
     if config.unanswered and config.generate.endpoint:
         phases.append("responses (through generate.endpoint)")
     elif config.unanswered:

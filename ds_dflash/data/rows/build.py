@@ -306,7 +306,8 @@ def _warnings(stats: Stats, selection: Selection, config: DataConfig) -> Iterato
             "more tightly."
         )
     if config.eval_share and not stats.eval_rows:
+        data = "real data" if config.synthetic_prompts else "data"
         yield (
-            "Nothing is held out, since the data is one conversation, or all its conversations "
+            f"Nothing is held out, since the {data} is one conversation, or all its conversations "
             "share a prompt."
         )

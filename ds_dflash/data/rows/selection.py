@@ -38,11 +38,17 @@ class Selection:
     """How many others it loses, for a prompt in common with ``data.eval``."""
 
 
-def select(store: RequestStore, record_counts: Sequence[int], config: DataConfig) -> Selection:
+def select(
+    store: RequestStore,
+    record_counts: Sequence[int],
+    config: DataConfig,
+    reserved: NDArray[np.bool_] | None = None,
+) -> Selection:
     """Split the requests into training and held-out data.
 
     ``record_counts`` has the number of records in each training source and then, if it is given, in
-    ``data.eval``.
+    ``data.eval``. ``reserved`` flags the records that were set aside before prompts were written
+    from the others. If it is given, those are held out in place of a share.
     """
     grouping = group_requests(store)
     records = store.requests["record"]
@@ -71,8 +77,13 @@ def select(store: RequestStore, record_counts: Sequence[int], config: DataConfig
     sizes = np.bincount(group_of, segments.sizes).astype(np.int64)
     order = shuffled(keys, config.split_seed, "hold out")
     order = order[may_be_held[order] & (sizes[order] > 0)]
-    from_data_eval = order[in_eval_group[order]]
-    chosen = _by_share(order, sizes, config) if config.eval is None else from_data_eval
+    if config.eval is not None:
+        chosen = order[in_eval_group[order]]
+    elif reserved is not None:
+        has_other_records = _mask_of(grouping.group[~reserved[records]], groups)
+        chosen = order[~has_other_records[order]]
+    else:
+        chosen = _by_share(order, sizes, config)
     held_out = hold_out(segments, group_of, chosen, config)
 
     trained = (segments.sizes > 0) & (held_out < 0) & ~in_eval_group[group_of]

@@ -255,7 +255,27 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         draft_sampling=_logged_draft_sampling(manifest),
         caveats=_caveats(report),
         by_depth=report["by_depth"] if report else [],
+        data_origin=_data_origin(settings),
     )
+
+
+def _data_origin(settings: Mapping[str, Any]) -> str | None:
+    """Say which of the data was model-generated, if some prompts were."""
+    if not settings["data.synthetic_prompts"]:
+        return None
+    prompts = plural(settings["data.synthetic_prompts"], "model-generated prompt")
+    has_real_data = settings["data.prompts"] or settings["data.train"]
+    if has_real_data:
+        trained = (
+            f"Beside real data, it was trained on {prompts}, which the target wrote like those"
+        )
+    else:
+        trained = f"Its data is {prompts}, which the target wrote without examples"
+    if has_real_data or settings["data.eval"]:
+        measured = "Only real prompts were held out, and none was written from them."
+    else:
+        measured = "The held-out prompts are among them, so no figure here is of real prompts."
+    return f"{trained} and then answered. {measured}"
 
 
 def _as_the_run_saw_it(model: str, checkpoint: Path) -> str:
@@ -274,7 +294,7 @@ def _card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     keys = list(_CARD_SETTINGS)
     # The sampling settings describe only responses that the run wrote itself. Those in data.train
     # may have been sampled in any way.
-    if settings["data.prompts"]:
+    if settings["data.prompts"] or settings["data.synthetic_prompts"]:
         keys += _SAMPLING_SETTINGS
     published = {key: settings[key] for key in keys if settings[key] is not None}
     if settings["data.system"]:
