@@ -1,6 +1,7 @@
 """The device that this process computes on, its precisions, and its share of the CPU's cores."""
 
 import os
+import time
 from typing import Any
 
 import torch
@@ -60,6 +61,28 @@ def has_fp8(device: torch.device) -> bool:
 
 def _has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class Stopwatch:
+    """Times the work that a device is given from now until ``stop``, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._started = self._now()
+
+    def stop(self) -> None:
+        self._stopped = self._now()
+
+    def seconds(self) -> float:
+        """The time that the work took. It must be done by now."""
+        if self._on_gpu:
+            return self._started.elapsed_time(self._stopped) / 1000
+        return self._stopped - self._started
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:

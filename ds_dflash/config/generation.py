@@ -31,8 +31,10 @@ class GenerateConfig(Section):
     """Stop a response that [repeats itself](generate.md#loops), and leave out the repeats."""
     batch_size: Annotated[Size | None, Resume.FREE] = None
     """Most responses that each rank has under way at once. Default: as many as a GPU's free memory
-    holds, up to 512; 16 on a CPU; 64 at an endpoint."""
-    drafter: Annotated[Annotated[str, NoUrl] | None, Resume.FREE] = Field("auto", min_length=1)
+    holds, up to 1,024, or 512 with a drafter; 16 on a CPU; 64 at an endpoint."""
+    drafter: Annotated[Annotated[str, NoUrl] | None, Resume.FREE] = Field(
+        default="auto", min_length=1
+    )
     """A drafter that [speeds up the writing](generate.md#writing-with-a-drafter), and changes no
     response: a folder or Hub name, or null for none. With `auto`, a launch trains one on its first
     responses, if that saves time."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ds_dflash.kernels.delta import DeltaInput, DeltaStates, gated_delta
+from ds_dflash.kernels.fp8 import E4M3
 from ds_dflash.kernels.paged import (
     PAGE,
     AttentionOptions,
@@ -43,6 +44,8 @@ class KVCache:
         self.slots = slots
         self.attention_layers: dict[Hashable, tuple[Tensor, Tensor]] = {}
         """Each layer's keys and values, [kv_heads, pages * PAGE, head_dim]."""
+        self.scales: dict[Hashable, Tensor] = {}
+        """Those of the attention layers that are kept in FP8, as ``kernels.paged`` describes."""
         self.delta_layers: dict[Hashable, DeltaStates] = {}
         """The states of each Gated DeltaNet layer, which is Qwen3.5's kind of recurrent layer."""
         self.transformers_caches: dict[Hashable, Any] = {}
@@ -72,6 +75,25 @@ class KVCache:
                 conv=conv.new_empty(slots, *conv.shape[1:]),
                 recurrent=recurrent.new_empty(slots, *recurrent.shape[1:]),
             )
+
+    def write(self, layer: Hashable, key: Tensor, value: Tensor, batch: BatchMetadata) -> None:
+        """Store a pass's keys and values [tokens, kv_heads, dim]."""
+        scales = self.scales.get(layer)
+        if layer not in self.attention_layers:
+            tokens = self.pages * PAGE
+            dtype = key.dtype if scales is None else E4M3
+            self.attention_layers[layer] = (
+                key.new_empty(key.shape[1], tokens, key.shape[2], dtype=dtype),
+                value.new_empty(value.shape[1], tokens, value.shape[2], dtype=dtype),
+            )
+        write_cache(key, value, *self.attention_layers[layer], batch.cache_indices, scales)
+
+    def attend(
+        self, layer: Hashable, query: Tensor, batch: BatchMetadata, options: AttentionOptions
+    ) -> Tensor:
+        """Attend over the layer's cache, which must have this pass's keys and values."""
+        keys, values = self.attention_layers[layer]
+        return paged_attention(query, keys, values, batch, options, self.scales.get(layer))
 
 
 class ForwardContext:
@@ -106,18 +128,11 @@ class ForwardContext:
         finally:
             FORWARD_CONTEXT.reset(token)
 
-    def write_kv(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Write the next layer's keys and values [tokens, kv_heads, dim], and return its caches."""
+    def write_kv(self, key: Tensor, value: Tensor) -> Hashable:
+        """Write the next layer's keys and values [tokens, kv_heads, dim], and return its name."""
         layer = self._next_layer()
-        if layer not in self.cache.attention_layers:
-            tokens = self.cache.pages * PAGE
-            self.cache.attention_layers[layer] = (
-                key.new_empty(key.shape[1], tokens, key.shape[2]),
-                value.new_empty(value.shape[1], tokens, value.shape[2]),
-            )
-        key_cache, value_cache = self.cache.attention_layers[layer]
-        write_cache(key, value, key_cache, value_cache, self.batch.cache_indices)
-        return key_cache, value_cache
+        self.cache.write(layer, key, value, self.batch)
+        return layer
 
     def run_gated_delta(self, inputs: DeltaInput, state_shape: Sequence[int]) -> Tensor:
         """Run the next layer, a Gated DeltaNet, on its cached states."""
@@ -178,9 +193,9 @@ def attend_cached(
     ``AttentionOptions`` describes the arguments from ``scale`` on.
     """
     context = FORWARD_CONTEXT.get()
-    key_cache, value_cache = context.write_kv(key, value)
+    layer = context.write_kv(key, value)
     options = AttentionOptions(scale, window, causal, softcap, sinks)
-    return paged_attention(query, key_cache, value_cache, context.batch, options)
+    return context.cache.attend(layer, query, context.batch, options)
 
 
 @attend_cached.register_fake

@@ -1,11 +1,12 @@
 """Sizes the KV cache, and with it the batch, to the memory that is free."""
 
 import gc
+from collections.abc import Sequence
 
 import psutil
 import torch
 
-from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
+from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInput
 from ds_dflash.decoding.scheduler import HEADROOM_PAGES, pages_for
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.kernels.paged import PAGE
@@ -33,7 +34,7 @@ class NoRoomForCache(UserError):
 
 def size_cache(
     runner: ModelRunner,
-    batch_size: int,
+    largest_rounds: Sequence[RoundShape],  # one for each draft length, the shortest first
     context_pages: int,  # the pages that a sequence of the greatest allowed length takes
     cache_tokens: int | None,
     memory_share: float,  # the fraction of the device's memory that this process may use
@@ -45,12 +46,14 @@ def size_cache(
     one full context.
     """
     cache = runner.cache
+    batch_size, draft_tokens = largest_rounds[0]
+    if cache_tokens is not None or runner.device.type != "cuda":
+        runner.warm_up(RoundShape(1, draft_tokens))  # gives the cache its layers
     if cache_tokens is not None:
-        runner.warm_up(1)  # gives the cache its layers, which ``resize`` needs
         cache.resize(1 + max(pages_for(cache_tokens), context_pages), 1 + batch_size)
         return batch_size
 
-    free = _profile_free_bytes(runner, batch_size, memory_share)
+    free = _profile_free_bytes(runner, largest_rounds, memory_share)
     min_pages = min(pages_for(MIN_SEQUENCE_TOKENS) + HEADROOM_PAGES, context_pages)
     min_bytes = cache.page_bytes * (min_pages + 1)
     if cache.slot_bytes:
@@ -76,19 +79,20 @@ def size_cache(
     return batch_size
 
 
-def _profile_free_bytes(runner: ModelRunner, batch_size: int, memory_share: float) -> int:
+def _profile_free_bytes(
+    runner: ModelRunner, largest_rounds: Sequence[RoundShape], memory_share: float
+) -> int:
     """Return the memory that the cache may take.
 
     On a GPU it runs the largest passes that there will be, on dummy tokens, to measure their peak.
-    On any device, its passes also compile the models and give the cache its layers.
+    They also compile the models and give the cache its layers.
     """
     device = runner.device
     if device.type != "cuda":
-        runner.warm_up(1)
         return int(psutil.virtual_memory().available * memory_share / 2)
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
-    prompt_len = PREFILL_TOKENS // min(batch_size, PREFILL_TOKENS // 8)
+    prompt_len = PREFILL_TOKENS // min(largest_rounds[0].batch_size, PREFILL_TOKENS // 8)
     dummy = SequenceInput(
         tokens=[0] * prompt_len,
         cached_len=0,
@@ -97,7 +101,8 @@ def _profile_free_bytes(runner: ModelRunner, batch_size: int, memory_share: floa
         uniforms=[0.0],
     )
     runner.prefill([dummy] * (PREFILL_TOKENS // prompt_len))
-    runner.warm_up(runner.max_batch_size)
+    for shape in largest_rounds:
+        runner.warm_up(shape)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
     torch.cuda.empty_cache()

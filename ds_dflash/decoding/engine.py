@@ -4,20 +4,31 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
 from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, NoRoomForCache, size_cache
+from ds_dflash.decoding.draft_length import (
+    MAX_ROUND_TOKENS,
+    DraftLengthPicker,
+    Workload,
+    draft_lengths,
+)
 from ds_dflash.decoding.drafting import DraftRunner, check_fit
+from ds_dflash.decoding.fp8_cache import use_fp8_cache
 from ds_dflash.decoding.loops import first_loop
-from ds_dflash.decoding.model_runner import ModelRunner, SequenceInput
+from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInput
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
 from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
 from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
+from ds_dflash.device import Stopwatch
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
@@ -35,10 +46,10 @@ class RoundsAtOnce(NamedTuple):
 
 
 ROUNDS_AT_ONCE = {"cuda": RoundsAtOnce(8, 4), "cpu": RoundsAtOnce(1, 1)}
-BATCH_SIZE = {"cuda": 512, "cpu": 16}
+BATCH_SIZE = {"cuda": 1024, "cpu": 16}
 """The default batch size. Beyond it a round is compute-bound, and a larger batch is no faster."""
-_MAX_ROUND_TOKENS = 1024
-"""The default batch size is lowered so that a round reads no more tokens than this."""
+_FIXED_ROUND_TOKENS = 1024
+"""With a fixed draft length, the default batch size keeps a round within so many tokens."""
 REFILL_ONE_IN = 32
 """New requests are prefilled in groups: at least one for every so many that are running."""
 
@@ -49,6 +60,8 @@ class _InFlight(NamedTuple):
     requests: list[Request]
     results: Tensor  # [requests, rounds, n]: the draft, how many were accepted, and the next token
     started: float  # by ``time.perf_counter``
+    workload: Workload
+    stopwatch: Stopwatch
 
 
 class Engine:
@@ -59,11 +72,16 @@ class Engine:
     and includes the repeats. Call ``generate`` with a list of prompts, or ``submit`` and
     ``advance`` to stream them.
 
-    The KV cache holds ``cache_tokens``, or by default fills this process's ``memory_share`` of the
-    device. That may be less than a full context: a sequence that outgrows ``max_sequence_tokens``
-    raises ``NoRoomForCache``. ``notes`` has any messages for the user, and ``counts`` the engine's
-    statistics. ``on_progress`` is called before each pass of a prefill and each set of rounds, and
-    its time is not counted.
+    A ``drafter`` works as in a server, with drafts of ``draft_tokens``. An ``adaptive`` one only
+    saves time: the engine picks the draft length, or none, and each response is the one that its
+    seed gives without a drafter.
+
+    The KV cache has the model's type, or FP8 with ``fp8_cache``. It holds ``cache_tokens``, or by
+    default fills this process's ``memory_share`` of the device. That may be less than a full
+    context: a sequence that outgrows ``max_sequence_tokens`` raises ``NoRoomForCache``.
+
+    ``notes`` has any messages for the user, and ``counts`` the engine's statistics. ``on_progress``
+    is called before each pass of a prefill and each set of rounds, and its time is not counted.
     """
 
     def __init__(
@@ -83,6 +101,8 @@ class Engine:
         memory_share: float = 1.0,
         stop_loops: bool = False,
         on_progress: Callable[[], None] = lambda: None,
+        adaptive: bool = False,
+        fp8_cache: bool = False,
     ) -> None:
         self._device = model.device
         self._context_tokens = context_tokens
@@ -97,36 +117,57 @@ class Engine:
         on_gpu = self._device.type == "cuda"
         default_backend: Backend = "inductor" if on_gpu else "none"
         compiler = Compiler(backend or default_backend, self._device)
-        draft_runner = None
+        self._picker = None
+        self._draft_tokens = 0  # the length of every draft, unless the picker chooses
         self._unverified_tokens = 0  # the end of the drafter's block, which needs pages too
-        if drafter:
-            draft_runner = _draft_runner(model, drafter, compiler, draft_tokens, proposed_tokens)
-            self._unverified_tokens = draft_runner.proposed_tokens - draft_runner.draft_tokens
+        drafters = {}
+        if drafter and adaptive:
+            lengths = draft_lengths(drafter.shape.draft_tokens)
+            self._picker = DraftLengthPicker(lengths)
+            drafters = {each: _draft_runner(model, drafter, compiler, each) for each in lengths}
+        elif drafter:
+            runner = _draft_runner(model, drafter, compiler, draft_tokens, proposed_tokens)
+            self._draft_tokens = runner.draft_tokens
+            self._unverified_tokens = runner.proposed_tokens - runner.draft_tokens
+            drafters = {runner.draft_tokens: runner}
         _check_context(model, context_tokens)
         tapped = drafter.shape.target_layer_ids if drafter else ()
         sliding_windows = check_decoding(model)
         target = TargetRunner(model, sliding_windows, tapped, compiler, context_tokens)
 
-        rounds = ROUNDS_AT_ONCE[self._device.type]
-        self._rounds_at_once = rounds.speculative if drafter else rounds.plain
-        round_tokens = 1 + (draft_runner.draft_tokens if draft_runner else 0)
+        self._rounds_at_once = ROUNDS_AT_ONCE[self._device.type]
         if not batch_size:
             # Recurrent layers that run on transformers' own code (its "mixers") take one sequence
             # after another, so a large batch gains nothing.
             kind = "cpu" if target.uses_transformers_mixer else self._device.type
-            batch_size = min(BATCH_SIZE[kind], _MAX_ROUND_TOKENS // round_tokens)
+            round_tokens = MAX_ROUND_TOKENS if self._picker else _FIXED_ROUND_TOKENS
+            batch_size = min(BATCH_SIZE[kind], round_tokens // (1 + min(drafters, default=0)))
         # A sequence can run past its end until the host next reads its tokens.
-        overrun = self._rounds_at_once * round_tokens + self._unverified_tokens
+        overrun = max(self._rounds(each) * (each + 1) for each in {self._draft_tokens, *drafters})
+        overrun += self._unverified_tokens
         max_pages = pages_for(context_tokens + overrun)
         self._runner = ModelRunner(
-            target, draft_runner, sampling, self._device, batch_size, max_pages
+            target,
+            drafters,
+            sampling,
+            self._device,
+            batch_size,
+            max_pages,
+            max(self._rounds_at_once),
+            matches_drafts=self._picker is not None,
         )
+        largest_rounds = [RoundShape(batch_size, self._draft_tokens)]
+        if self._picker:
+            largest_rounds.append(_largest_drafting_round(batch_size, list(drafters)))
         with self._computing():
+            if fp8_cache:
+                vocab_size = model.config.get_text_config().vocab_size
+                use_fp8_cache(self._runner, vocab_size, context_tokens)
             self.batch_size = size_cache(
-                self._runner, batch_size, max_pages, cache_tokens, memory_share
+                self._runner, largest_rounds, max_pages, cache_tokens, memory_share
             )
             if cuda_graphs and on_gpu:
-                self._enable_cuda_graphs()
+                self._enable_cuda_graphs(largest_rounds[-1])
         self.cache_tokens = (self._runner.cache.pages - 1) * PAGE
         self.max_sequence_tokens = min(context_tokens, self.cache_tokens - overrun)
         self.scheduler = Scheduler(
@@ -215,8 +256,8 @@ class Engine:
         ):
             yield
 
-    def _enable_cuda_graphs(self) -> None:
-        obstacle = self._runner.obstacle_to_capture()
+    def _enable_cuda_graphs(self, shape: RoundShape) -> None:
+        obstacle = self._runner.obstacle_to_capture(shape)
         if obstacle is None:
             self._runner.use_cuda_graphs = True
         else:
@@ -280,46 +321,81 @@ class Engine:
         token_after_chunk = torch.cat(outputs).tolist()
         return [token_after_chunk[index] for index in last_chunks]
 
+    def _rounds(self, draft_tokens: int) -> int:
+        return self._rounds_at_once.speculative if draft_tokens else self._rounds_at_once.plain
+
     def _start_rounds(self) -> None:
-        runner = self._runner
-        self._require_room(max(len(request.all_tokens) for request in self.scheduler.running))
-        most_tokens_left = max(request.tokens_left for request in self.scheduler.running)
-        rounds = min(self._rounds_at_once, most_tokens_left)
-        self.scheduler.reserve(rounds * runner.round_tokens + self._unverified_tokens)
+        running = self.scheduler.running
+        lengths = [len(request.all_tokens) for request in running]
+        self._require_room(max(lengths))
+        workload = Workload(len(running), sum(lengths))
+        draft_tokens = self._draft_tokens
+        is_trial = False
+        if self._picker:
+            draft_tokens, is_trial = self._picker.pick(workload)
+        most_tokens_left = max(request.tokens_left for request in running)
+        rounds = 1 if is_trial else min(self._rounds(draft_tokens), most_tokens_left)
+        self.scheduler.reserve(rounds * (draft_tokens + 1) + self._unverified_tokens)
         # The longest sequences go first, so that the GPU is not left waiting for them at the end.
         requests = sorted(self.scheduler.running, key=lambda request: -len(request.all_tokens))
         # A new CUDA graph is captured before the clock starts.
-        runner.prepare(len(requests))
+        self._runner.prepare(len(requests), draft_tokens)
         started = time.perf_counter()
-        uniform_count = rounds * runner.round_uniforms if self._sampling.temperature else 0
+        uniform_count = 0
+        if self._sampling.temperature:
+            uniform_count = rounds * self._runner.round_uniforms(draft_tokens)
         inputs = [
             SequenceInput(
                 tokens=request.all_tokens[-1:],
                 cached_len=len(request.all_tokens) - 1,
                 pages=request.pages,
                 slot=request.slot,
-                uniforms=[request.rng.random() for _ in range(uniform_count)],
+                uniforms=request.next_uniforms(uniform_count) if uniform_count else (),
             )
             for request in requests
         ]
-        self._in_flight = _InFlight(requests, runner.run_rounds(inputs, rounds), started)
+        results, stopwatch = self._runner.run_rounds(inputs, rounds, draft_tokens)
+        self._in_flight = _InFlight(requests, results, started, workload, stopwatch)
 
     def _collect_rounds(self) -> list[Request]:
         """Wait for the rounds in flight, and return the requests that ended in them."""
         if self._in_flight is None:
             return []
-        requests, results, started = self._in_flight
+        requests, on_device, started, workload, stopwatch = self._in_flight
         self._in_flight = None
+        results = on_device.cpu().numpy()
+        _, rounds, columns = results.shape
+        draft_tokens = columns - 2
         tokens_before = sum(len(request.all_tokens) for request in requests)
-        if self._runner.round_tokens > 1:
-            for request, rounds in zip(requests, results.tolist(), strict=True):
-                self.counts.rounds += self._extend_by_drafts(request, rounds)
+        if self._draft_tokens:
+            for request, own_rounds in zip(requests, results.tolist(), strict=True):
+                request.uniforms.clear()
+                self.counts.rounds += self._extend_by_drafts(request, own_rounds)
         else:
-            for request, tokens in zip(requests, results[..., -1].tolist(), strict=True):
-                self.counts.rounds += self._extend(request, tokens)
+            used = []
+            for request, tokens in zip(requests, _produced_tokens(results), strict=True):
+                del request.uniforms[: len(tokens)]
+                used.append(self._extend(request, tokens))
+            self._count_rounds(results[..., -2], np.array(used), draft_tokens)
+        if self._picker:
+            round_seconds = stopwatch.seconds() / rounds
+            self._picker.record(workload, draft_tokens, round_seconds, results[..., -2])
         self.counts.produced += sum(len(request.all_tokens) for request in requests) - tokens_before
         self.counts.seconds += time.perf_counter() - started
         return [request for request in requests if not request.is_running]
+
+    def _count_rounds(
+        self,
+        accepted: NDArray[np.int64],  # [requests, rounds]
+        used: NDArray[np.int64],  # [requests]: how many of their tokens went into the response
+        draft_tokens: int,
+    ) -> None:
+        produced = accepted + 1
+        before_round = produced.cumsum(1) - produced
+        rounds = int((before_round < used[:, None]).sum())
+        self.counts.rounds += rounds
+        self.counts.rounds_by_length[draft_tokens] += rounds
+        self.counts.produced_by_length[draft_tokens] += int(used.sum())
 
     def _extend_by_drafts(self, request: Request, rounds: Sequence[Sequence[int]]) -> int:
         """Add speculative rounds to a response until it ends, and return how many were used."""
@@ -362,12 +438,28 @@ def _draft_runner(
     drafter: Drafter,
     compiler: Compiler,
     draft_tokens: int | None,
-    proposed_tokens: int | None,
+    proposed_tokens: int | None = None,
 ) -> DraftRunner:
     check_fit(drafter.shape, model.config)
     embedding = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
     return DraftRunner(drafter, embedding, head, compiler, draft_tokens, proposed_tokens)
+
+
+def _largest_drafting_round(batch_size: int, lengths: Sequence[int]) -> RoundShape:
+    """Of the rounds that the picker may choose, the one that reads the most tokens."""
+    shapes = [RoundShape(min(batch_size, MAX_ROUND_TOKENS // (each + 1)), each) for each in lengths]
+    return max(shapes, key=lambda shape: shape.batch_size * (shape.draft_tokens + 1))
+
+
+def _produced_tokens(results: NDArray[np.int64]) -> list[list[int]]:
+    """Join the tokens of each request's rounds, from the result of ``ModelRunner.run_rounds``."""
+    accepted = results[..., -2:-1]
+    positions = np.arange(results.shape[2] - 1)
+    tokens = np.where(positions < accepted, results[..., :-1], results[..., -1:])
+    produced = tokens[positions <= accepted].tolist()
+    ends = (accepted + 1).sum((1, 2)).cumsum().tolist()
+    return [produced[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _check_context(model: Any, context_tokens: int) -> None:

@@ -46,7 +46,7 @@ class Sampling:
         """Choose a token, or ``NOT_FINITE``, for each row of ``logits`` [rows, vocabulary]."""
         largest, tokens = logits.max(-1)
         if self.temperature > 0:
-            tokens = draw(distribution(logits, self), uniforms)
+            tokens = self._draw(logits, uniforms)
         return torch.where(largest.isfinite(), tokens, NOT_FINITE)
 
     def choose_draft(self, scores: Tensor, uniforms: Tensor) -> Tensor:
@@ -77,6 +77,25 @@ class Sampling:
         is_finite = largest.gather(1, accepted)[:, 0].isfinite()
         return accepted[:, 0], torch.where(is_finite, next_token, NOT_FINITE)
 
+    def match(self, draft: Tensor, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """Do what ``verify`` does, by accepting the draft tokens that ``choose`` picks too.
+
+        Given the uniform number of each position, the response is then the one without a drafter,
+        whatever the drafts are. Greedy drafts are accepted as often as in ``verify``.
+        """
+        tokens = self.choose(logits.flatten(0, 1), uniforms.flatten()).view(uniforms.shape)
+        accepted = _count_leading(draft == tokens[:, :-1])
+        return accepted[:, 0], tokens.gather(1, accepted)[:, 0]
+
+    def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+        probabilities, ids = _kept_distribution(logits, self)
+        if ids is None:
+            return draw(probabilities, uniforms)
+        # In the vocabulary's order, so that two logits that rounding swaps move no other token.
+        ids, order = ids.sort()
+        column = draw(probabilities.gather(1, order), uniforms)
+        return ids.gather(1, column[:, None])[:, 0]
+
     def _draft_distribution(self, draft: Tensor, scores: Tensor) -> Tensor:
         """The probabilities [sequences, k, vocabulary] with which ``choose_draft`` chose."""
         if self.greedy_drafts:
@@ -93,6 +112,14 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
 
     Top-p keeps or drops all the tokens of a tie together.
     """
+    kept, ids = _kept_distribution(logits, sampling)
+    if ids is None:
+        return kept
+    return kept.new_zeros(logits.shape).scatter_(1, ids, kept)
+
+
+def _kept_distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
+    """Return the probabilities of the tokens that top-k keeps, and their ids, or None for all."""
     ids = None
     kept = logits  # the columns that top-k keeps: their logits, and later their probabilities
     if sampling.top_k is not None:
@@ -104,9 +131,7 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_p < 1:
         kept.masked_fill_(kept < top_p_threshold(kept, sampling.top_p), 0)
         kept /= kept.sum(-1, keepdim=True)
-    if ids is None:
-        return kept
-    return kept.new_zeros(logits.shape).scatter_(1, ids, kept)
+    return kept, ids
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ alike, and are kept after their last use until their room is needed.
 
 import random
 from array import array
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -42,6 +42,8 @@ class Request:
     """The prompt's length."""
     max_new_tokens: int
     rng: random.Random
+    uniforms: list[float] = field(default_factory=list)
+    """The numbers that were drawn from ``rng`` and are not used up yet."""
     rounds: list[Round] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     slot: int = 0
@@ -66,6 +68,11 @@ class Request:
     def is_running(self) -> bool:
         return self.slot != 0
 
+    def next_uniforms(self, count: int) -> list[float]:
+        """Return its next random numbers, without using them up."""
+        self.uniforms += [self.rng.random() for _ in range(count - len(self.uniforms))]
+        return self.uniforms[:count]
+
 
 @dataclass
 class Counts:
@@ -81,6 +88,9 @@ class Counts:
     """The rounds of all sequences, without those that came after a response's end."""
     produced: int = 0
     """The tokens that those rounds yielded. Each response's first comes from prefill instead."""
+    rounds_by_length: Counter[int] = field(default_factory=Counter)
+    produced_by_length: Counter[int] = field(default_factory=Counter)
+    """The two above by their draft length, unless that is fixed."""
     seconds: float = 0.0
     """The time spent in rounds, without compiling and capturing CUDA graphs."""
 

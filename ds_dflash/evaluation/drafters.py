@@ -17,8 +17,7 @@ from ds_dflash.exports.advice import Advice
 from ds_dflash.exports.engines import VLLM, can_serve, scale_mismatches, serve_command
 from ds_dflash.exports.files import (
     CONFIG,
-    check_embedding_and_head,
-    load_drafter,
+    load_drafter_for,
     read_shape,
     trained_for,
 )
@@ -53,10 +52,7 @@ class GivenDrafter:
 
     def load(self, model: Any) -> Drafter:
         """Load it beside the loaded target ``model``."""
-        drafter = load_drafter(self._source, model.device, model.dtype)
-        embedding = model.get_input_embeddings().weight
-        check_embedding_and_head(self._source, embedding, model.get_output_embeddings().weight)
-        return drafter
+        return load_drafter_for(self._source, model)
 
     def other_weights_notes(self) -> list[str]:
         """Warn if it was trained for other weights. The target's must be downloaded by now.

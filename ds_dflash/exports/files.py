@@ -229,6 +229,14 @@ def load_drafter(
     return drafter.to(device, dtype).eval().requires_grad_(False)
 
 
+def load_drafter_for(source: str, model: Any) -> Drafter:
+    """Load a drafter beside the loaded target ``model``."""
+    drafter = load_drafter(source, model.device, model.dtype)
+    embedding = model.get_input_embeddings().weight
+    check_embedding_and_head(source, embedding, model.get_output_embeddings().weight)
+    return drafter
+
+
 def check_embedding_and_head(source: str, embedding: Tensor, head: Tensor) -> None:
     """Refuse a drafter that brings an embedding or a head other than the target's.
 

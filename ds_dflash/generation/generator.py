@@ -11,12 +11,15 @@ import xxhash
 from ds_dflash.config.resuming import response_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
+from ds_dflash.decoding.drafting import check_fit
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.decoding.served import sampling_settings
 from ds_dflash.device import has_fp8, pick_device, share_cores
 from ds_dflash.distributed.launch import Launch
-from ds_dflash.errors import UserError
+from ds_dflash.drafter.model import Drafter
+from ds_dflash.errors import UserError, explained
+from ds_dflash.exports.files import load_drafter_for, read_shape
 from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
 from ds_dflash.generation.conversations import RequestBuilder
 from ds_dflash.generation.endpoint import EndpointBackend
@@ -102,6 +105,7 @@ class Generator:
 
         A local backend is made once, so a second call does not load the target again.
         """
+        check_given_drafter(self.config, self._target)
         if self.config.generate.endpoint:
             batch_size = min(self.config.generate.batch_size or _ENDPOINT_BATCH_SIZE, prompts)
             return self._connect(batch_size), batch_size
@@ -168,6 +172,10 @@ class Generator:
         self.terminal.say(f"Loading the target on {device.type} in {precision}.")
         model = self._target.load(device, precision)
         stop_ids = self._stop_ids()
+        drafter = None
+        if config.generate.given_drafter:
+            with explained("generate.drafter", UserError):
+                drafter = load_drafter_for(config.generate.given_drafter, model)
         engine = response_engine(
             model,
             config,
@@ -177,12 +185,15 @@ class Generator:
             stop_ids,
             self.sampling,
             config.generate.stop_loops,
+            drafter,
         )
         for note in engine.notes:
             self.terminal.warn(note)
+        cache = "an FP8 cache" if has_fp8_cache(config, device) else "a cache"
+        helped = f", with the drafter {config.generate.given_drafter}" if drafter else ""
         self.terminal.say(
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
-            f"a cache of {engine.cache_tokens:,} tokens."
+            f"{cache} of {engine.cache_tokens:,} tokens{helped}."
         )
         cache_limit = None
         if engine.max_sequence_tokens < self.requests.context_tokens:
@@ -241,6 +252,20 @@ class LocalBackend:
         return outcomes
 
 
+def check_given_drafter(config: RunConfig, target: Target) -> None:
+    """Refuse a ``generate.drafter`` that cannot write this target's responses."""
+    name = config.generate.given_drafter
+    if name is None:
+        return
+    if config.generate.endpoint:
+        raise UserError(
+            "generate.drafter is for responses that are written here. With generate.endpoint, "
+            "leave it out, and give the drafter to the server."
+        )
+    with explained("generate.drafter", UserError):
+        check_fit(read_shape(name), target.hf_config)
+
+
 def response_engine(
     model: Any,
     config: RunConfig,
@@ -250,6 +275,7 @@ def response_engine(
     stop_ids: frozenset[int] = frozenset(),
     sampling: Sampling = GREEDY,
     stop_loops: bool = False,
+    drafter: Drafter | None = None,
 ) -> Engine:
     """Build the engine that writes the responses. ``ds-dflash plan`` times the same one."""
     return Engine(
@@ -259,8 +285,15 @@ def response_engine(
         sampling=sampling,
         stop_ids=stop_ids,
         stop_loops=stop_loops,
+        drafter=drafter,
+        adaptive=True,
+        fp8_cache=has_fp8_cache(config, device),
         **engine_options(config, device, launch),
     )
+
+
+def has_fp8_cache(config: RunConfig, device: torch.device) -> bool:
+    return config.target_precision == "fp8" and config.generate.fp8_cache and has_fp8(device)
 
 
 def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> dict[str, Any]:

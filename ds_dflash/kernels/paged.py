@@ -1,6 +1,8 @@
 """Paged attention for decoding, over sequences of any lengths that are packed end to end.
 
-A layer's key cache and its value cache are each [kv_heads, pages * PAGE, head_dim].
+A layer's key cache and its value cache are each [kv_heads, pages * PAGE, head_dim]. An FP8
+cache also has ``scales`` [2, kv_heads] in fp32, for its keys and for its values: multiplying what
+is stored by its head's scale restores it.
 """
 
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_dflash.kernels.attention import attend
+from ds_dflash.kernels.fp8 import E4M3
 
 PAGE = 16
 """The number of tokens in a page of the KV cache."""
@@ -55,16 +58,32 @@ class AttentionOptions:
 
 
 def write_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cache_indices: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_indices: Tensor,
+    scales: Tensor | None = None,
 ) -> None:
     """Write ``key`` and ``value`` [tokens, kv_heads, head_dim] into the caches."""
     if key.is_cuda:
         from ds_dflash.kernels import paged_triton
 
-        paged_triton.write_cache(key, value, key_cache, value_cache, cache_indices)
-    else:
-        key_cache[:, cache_indices] = key.transpose(0, 1)
-        value_cache[:, cache_indices] = value.transpose(0, 1)
+        paged_triton.write_cache(key, value, key_cache, value_cache, cache_indices, scales)
+        return
+    key = key.transpose(0, 1)
+    value = value.transpose(0, 1)
+    if scales is not None:
+        key = to_fp8(key, scales[0])
+        value = to_fp8(value, scales[1])
+    key_cache[:, cache_indices] = key
+    value_cache[:, cache_indices] = value
+
+
+def to_fp8(values: Tensor, scale: Tensor) -> Tensor:
+    """Cast [kv_heads, tokens, head_dim] by each head's ``scale``. What is too large saturates."""
+    limit = torch.finfo(E4M3).max
+    return (values.float() / scale[:, None, None]).clamp(-limit, limit).to(E4M3)
 
 
 def paged_attention(
@@ -73,13 +92,14 @@ def paged_attention(
     value_cache: Tensor,
     batch: BatchMetadata,
     options: AttentionOptions,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """Return [tokens, heads, head_dim]. The keys of this pass must already be in the cache."""
     if query.is_cuda:
         from ds_dflash.kernels import paged_triton
 
-        return paged_triton.paged_attention(query, key_cache, value_cache, batch, options)
-    return plain_paged_attention(query, key_cache, value_cache, batch, options)
+        return paged_triton.paged_attention(query, key_cache, value_cache, batch, options, scales)
+    return plain_paged_attention(query, key_cache, value_cache, batch, options, scales)
 
 
 def plain_paged_attention(
@@ -88,6 +108,7 @@ def plain_paged_attention(
     value_cache: Tensor,
     batch: BatchMetadata,
     options: AttentionOptions,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """Compute ``paged_attention`` in plain PyTorch, on keys and values gathered from their pages.
 
@@ -108,10 +129,15 @@ def plain_paged_attention(
         distance = batch.positions[tokens].view(group_size, -1, 1) - key_positions
         visible = distance >= 0 if options.causal else key_positions < seq_lens[:, None]
         mask = (distance.abs() < options.window) & visible  # [group, queries, keys]
+        keys = _gather(key_cache, indices)
+        values = _gather(value_cache, indices)
+        if scales is not None:
+            keys = (keys.float() * scales[0, :, None, None]).to(query.dtype)
+            values = (values.float() * scales[1, :, None, None]).to(query.dtype)
         output = attend(
             query[tokens].unflatten(0, (group_size, -1)).transpose(1, 2),
-            _gather(key_cache, indices),
-            _gather(value_cache, indices),
+            keys,
+            values,
             mask[:, None],
             options.scale,
             options.softcap,

@@ -4,7 +4,11 @@ The queries of one sequence that share a key head are the rows of one matrix pro
 sequence's keys are read once, and only up to its own length. With too few sequences to fill the
 GPU, each one's keys are split among several programs, whose results are then merged. Here a
 *split* is one program's part of the keys.
+
+An FP8 cache is widened to fp16 in registers, so the queries and the softmax keep 16 bits.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,12 +18,21 @@ from torch import Tensor
 from ds_dflash.kernels.paged import PAGE, AttentionOptions, BatchMetadata
 
 _MAX_SPLITS = 16
-_PROGRAMS_PER_PROCESSOR = 2
-"""The GPU counts as full with this many programs for each streaming multiprocessor."""
+_WARPS_PER_PROCESSOR = 8
+"""The GPU counts as full with this many warps for each streaming multiprocessor."""
 _KEY_TILE_BYTES = 16384
-_WARPS = 4
-_STAGES = 3
-"""Triton's ``num_stages``: how many iterations of a loop have their loads in flight."""
+_LOG2_E = tl.constexpr(1.4426950408889634)
+"""Scores and their log-sum-exps are kept in base 2, whose powers take one instruction."""
+_FEWEST_ROWS = 16
+"""A matrix product has at least so many."""
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 3
+    """Triton's ``num_stages``: how many iterations of a loop have their loads in flight."""
 
 
 @triton.jit
@@ -29,6 +42,7 @@ def _write_cache(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     cache_indices: tl.tensor,
+    scales: tl.tensor,  # [2, kv_heads] for an FP8 cache, else None
     cache_tokens: tl.tensor,
     key_token_stride: tl.tensor,
     key_head_stride: tl.tensor,
@@ -45,9 +59,33 @@ def _write_cache(
     new_key = tl.load(key_ptr, column < KEY_DIM)
     value_ptr = value + token * value_token_stride + head * value_head_stride + column
     new_value = tl.load(value_ptr, column < VALUE_DIM)
+    if scales is not None:
+        # The conversion to FP8 saturates.
+        new_key = new_key.to(tl.float32) / tl.load(scales + head)
+        new_value = new_value.to(tl.float32) / tl.load(scales + tl.num_programs(1) + head)
     index = head.to(tl.int64) * cache_tokens + tl.load(cache_indices + token)
     tl.store(key_cache + index * KEY_DIM + column, new_key, column < KEY_DIM)
     tl.store(value_cache + index * VALUE_DIM + column, new_value, column < VALUE_DIM)
+
+
+@triton.jit
+def _widen_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Convert 16-bit words of two FP8 numbers each to fp16: the first numbers, and the second."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b16 first, second;
+        .reg .b32 sorted;
+        prmt.b32 sorted, $2, 0, 0x3120;
+        mov.b32 {first, second}, sorted;
+        cvt.rn.f16x2.e4m3x2 $0, first;
+        cvt.rn.f16x2.e4m3x2 $1, second;
+        }""",
+        "=r,=r,r",
+        [pairs],
+        dtype=(tl.float16, tl.float16),
+        is_pure=True,
+        pack=2,
+    )
 
 
 @triton.jit(do_not_specialize=["table_stride", "splits", "window"])
@@ -58,6 +96,7 @@ def _attend(
     output: tl.tensor,  # [tokens, heads, splits, VALUE_DIM]
     lses: tl.tensor,  # [tokens, heads, splits]: each split's log-sum-exp; None for a single split
     sinks: tl.tensor,  # [heads] or None: the score of one more key, whose value is zero
+    scales: tl.tensor,  # [2, kv_heads] for an FP8 cache, else None
     page_table: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -97,6 +136,9 @@ def _attend(
     position = cached_len + token
     query_offset = (start + token) * query_token_stride + head * query_head_stride
     query = tl.load(queries + query_offset[:, None] + column, column < KEY_DIM, 0.0)
+    if scales is not None:
+        query = query.to(tl.float16)
+        scale *= tl.load(scales + kv_head)
 
     # Find the keys that any of these rows sees, and then this split's part of them.
     low = tl.maximum(cached_len + first_row // GROUP - window + 1, 0) // TILE_KEYS * TILE_KEYS
@@ -111,33 +153,58 @@ def _attend(
     running_max = tl.full([TILE_ROWS], -1e30, tl.float32)
     running_sum = tl.zeros([TILE_ROWS], tl.float32)
     if sinks is not None:
-        running_max = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), running_max)
+        sink_scores = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+        running_max = tl.where(split == 0, sink_scores, running_max)
         running_sum += (split == 0).to(tl.float32)
     acc = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
+    # The product needs the values transposed, which the GPU does quickly only for 16-bit words. So
+    # FP8 values are read in pairs, and the even and the odd columns are summed apart.
+    value_pairs = value_cache.to(tl.pointer_type(tl.int16))
+    pair = tl.arange(0, PADDED_DIM // 2)[None, :]
+    even_acc = tl.zeros([TILE_ROWS, PADDED_DIM // 2], tl.float32)
+    odd_acc = tl.zeros([TILE_ROWS, PADDED_DIM // 2], tl.float32)
     for key_start in range(low, high, TILE_KEYS):
         key_position = key_start + tl.arange(0, TILE_KEYS)
         valid = key_position < high
         page = tl.load(page_table + sequence * table_stride + key_position // PAGE, valid, 0)
         index = (kv_head.to(tl.int64) * cache_tokens + page * PAGE + key_position % PAGE)[:, None]
         key_ptr = key_cache + index * KEY_DIM + column
-        key = tl.load(key_ptr, valid[:, None] & (column < KEY_DIM), 0.0)
-        value_ptr = value_cache + index * VALUE_DIM + column
-        value = tl.load(value_ptr, valid[:, None] & (column < VALUE_DIM), 0.0)
+        key = tl.load(key_ptr, valid[:, None] & (column < KEY_DIM), 0.0).to(query.dtype)
+        if scales is None:
+            value_ptr = value_cache + index * VALUE_DIM + column
+            value = tl.load(value_ptr, valid[:, None] & (column < VALUE_DIM), 0.0)
+        else:
+            pairs_ptr = value_pairs + index * (VALUE_DIM // 2) + pair
+            pairs = tl.load(pairs_ptr, valid[:, None] & (pair < VALUE_DIM // 2), 0)
 
-        scores = tl.dot(query, key.T, input_precision="ieee") * scale
-        if SOFTCAP is not None:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh, by the sigmoid
+        scores = tl.dot(query, key.T, input_precision="ieee")
+        if SOFTCAP is None:
+            scores *= scale * _LOG2_E
+        else:
+            tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
+            scores = tanh * (SOFTCAP * _LOG2_E)
         distance = position[:, None] - key_position[None, :]
-        visible = valid[None, :] & (distance < window)
-        visible = visible & (distance >= 0 if CAUSAL else -distance < window)
+        if CAUSAL:
+            # Unsigned, a later key's distance is larger than any window.
+            visible = distance.to(tl.uint32) < window.to(tl.uint32)
+        else:
+            visible = valid[None, :] & (tl.abs(distance) < window)
         scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights = tl.exp(scores - new_max[:, None])
-        rescale = tl.exp(running_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)
         running_sum = running_sum * rescale + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
         running_max = new_max
+        weights = weights.to(query.dtype)
+        if scales is None:
+            acc = tl.dot(weights, value, acc * rescale[:, None], input_precision="ieee")
+        else:
+            even, odd = _widen_pairs(pairs)
+            even_acc = tl.dot(weights, even, even_acc * rescale[:, None])
+            odd_acc = tl.dot(weights, odd, odd_acc * rescale[:, None])
+    if scales is not None:
+        acc = tl.interleave(even_acc, odd_acc) * tl.load(scales + HEADS // GROUP + kv_head)
 
     running_sum = tl.maximum(running_sum, 1e-30)
     valid_row = row < query_len * GROUP
@@ -145,7 +212,7 @@ def _attend(
     output_ptr = output + part[:, None] * VALUE_DIM + column
     tl.store(output_ptr, acc / running_sum[:, None], valid_row[:, None] & (column < VALUE_DIM))
     if lses is not None:
-        tl.store(lses + part, running_max + tl.log(running_sum), valid_row)
+        tl.store(lses + part, running_max + tl.log2(running_sum), valid_row)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -167,14 +234,19 @@ def _merge(
     lse = tl.load(lses + part, valid, float("-inf"))
     parts_ptr = parts + part[:, None] * VALUE_DIM + column[None, :]
     values = tl.load(parts_ptr, valid[:, None] & (column < VALUE_DIM)[None, :], 0.0)
-    weights = tl.exp(lse - tl.max(lse, 0))
+    weights = tl.exp2(lse - tl.max(lse, 0))
     output_ptr = output + row * VALUE_DIM + column
     merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(output_ptr, merged, column < VALUE_DIM)
 
 
 def write_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cache_indices: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_indices: Tensor,
+    scales: Tensor | None,
 ) -> None:
     assert key.stride(2) == value.stride(2) == 1
     tokens, kv_heads, _ = key.shape
@@ -184,6 +256,7 @@ def write_cache(
         key_cache,
         value_cache,
         cache_indices,
+        scales,
         cache_tokens=key_cache.shape[1],
         key_token_stride=key.stride(0),
         key_head_stride=key.stride(1),
@@ -202,6 +275,7 @@ def paged_attention(
     value_cache: Tensor,
     batch: BatchMetadata,
     options: AttentionOptions,
+    scales: Tensor | None,
 ) -> Tensor:
     assert query.stride(2) == batch.page_table.stride(1) == 1
     tokens, heads, _ = query.shape
@@ -210,11 +284,10 @@ def paged_attention(
     group = heads // kv_heads
     padded_dim = _padded_dim(key_cache, value_cache)
 
-    tile_keys = min(max(_KEY_TILE_BYTES // (padded_dim * key_cache.itemsize), 16), 64)
     max_rows = batch.max_query_len * group
-    tile_rows = 16 if max_rows <= 16 else tile_keys
-    row_tiles = triton.cdiv(max_rows, tile_rows)
-    splits = _count_splits(kv_heads * row_tiles * sequences, query.device)
+    tiling = _tiling(max_rows, padded_dim, key_cache.itemsize)
+    row_tiles = triton.cdiv(max_rows, tiling.rows)
+    splits = _count_splits(kv_heads * row_tiles * sequences * tiling.warps, query.device)
 
     output = query.new_empty(tokens, heads, value_dim)
     parts = output
@@ -229,6 +302,7 @@ def paged_attention(
         parts,
         lses,
         options.sinks,
+        scales,
         batch.page_table,
         batch.query_starts,
         batch.seq_lens,
@@ -247,10 +321,10 @@ def paged_attention(
         VALUE_DIM=value_dim,
         PADDED_DIM=padded_dim,
         PAGE=PAGE,
-        TILE_ROWS=tile_rows,
-        TILE_KEYS=tile_keys,
-        num_warps=_WARPS,
-        num_stages=_STAGES,
+        TILE_ROWS=tiling.rows,
+        TILE_KEYS=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     if splits > 1:
         _merge[(tokens * heads,)](parts, lses, output, splits, value_dim, padded_dim, _MAX_SPLITS)
@@ -258,10 +332,22 @@ def paged_attention(
 
 
 def _padded_dim(key_cache: Tensor, value_cache: Tensor) -> int:
-    return triton.next_power_of_2(max(key_cache.shape[2], value_cache.shape[2], 16))
+    # A product's side is at least 16, and those of an FP8 cache have half of the columns each.
+    least = 32 if key_cache.itemsize == 1 else 16
+    return triton.next_power_of_2(max(key_cache.shape[2], value_cache.shape[2], least))
 
 
-def _count_splits(programs: int, device: torch.device) -> int:
+def _tiling(rows: int, padded_dim: int, itemsize: int) -> _Tiling:
+    """Choose the tiles for up to so many ``rows`` of one sequence."""
+    keys = min(max(_KEY_TILE_BYTES // (padded_dim * max(itemsize, 2)), 16), 64)
+    if itemsize > 1 or rows > 2 * _FEWEST_ROWS:
+        return _Tiling(_FEWEST_ROWS if rows <= _FEWEST_ROWS else keys, keys)
+    # With so few bytes for each key, warps that wait for each other would leave the memory idle.
+    tile_rows = max(triton.next_power_of_2(rows), _FEWEST_ROWS)
+    return _Tiling(tile_rows, keys, warps=1 if padded_dim <= 64 else 2, stages=5)
+
+
+def _count_splits(warps: int, device: torch.device) -> int:
     """Return how many splits of the keys it takes to fill the GPU."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return min(triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, programs), _MAX_SPLITS)
+    return min(triton.cdiv(_WARPS_PER_PROCESSOR * processors, warps), _MAX_SPLITS)

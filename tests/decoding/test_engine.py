@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_dflash.config.models import TargetConfig
-from ds_dflash.decoding import cache_sizing, engine, scheduler
+from ds_dflash.decoding import cache_sizing, draft_length, engine, scheduler
+from ds_dflash.decoding.draft_length import DraftLengthPicker
 from ds_dflash.decoding.engine import Engine
+from ds_dflash.decoding.model_runner import RoundShape
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
 from ds_dflash.target.model import Target
@@ -184,7 +186,8 @@ def test_graphs_change_nothing_in_bf16(case, family):
 def test_experts_and_recurrent_mixers_decode_in_fp8(tiny_target, family, device):
     torch.compiler.reset()
     model = Target(TargetConfig(model=str(tiny_target(family)))).load(torch.device(device), "fp8")
-    decoder = Engine(model, batch_size=2, context_tokens=64, backend="inductor" if device == "cuda" else "none")
+    backend = "inductor" if device == "cuda" else "none"
+    decoder = Engine(model, batch_size=2, context_tokens=64, backend=backend, fp8_cache=True)
     prompts = [random.Random(seed).choices(range(256), k=9) for seed in range(3)]
     both = torch.cat([torch.tensor(prompts), torch.tensor(decoder.generate(prompts, 8))], 1).to(device)
     # Rounding reorders near ties.
@@ -205,7 +208,8 @@ def test_a_round_reads_nothing_on_the_host(case, monkeypatch, family, variant):
     monkeypatch.setattr("ds_dflash.decoding.sampling.top_p_threshold", lambda values, _: values[:, :1])
     decoder = Engine(case(family)[0], context_tokens=64, sampling=Sampling(1, 0.9, 9), drafter=make_drafter(variant))
     with NoHostReads():
-        assert decoder._runner._round(2).shape[0] == 2
+        decoder._runner.warm_up(RoundShape(2, decoder._draft_tokens))
+    assert (decoder._runner._state[1, :2] > 0).all()
 
 
 def test_responses_end_at_a_stop_token_or_a_full_context(case):
@@ -227,7 +231,7 @@ def test_new_responses_start_while_a_long_one_runs_and_a_follow_up_goes_first(ca
 
 def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case, monkeypatch):
     model, expected = case("qwen3_5")
-    monkeypatch.setattr(cache_sizing, "_profile_free_bytes", lambda runner, *_: runner.warm_up(1) or 400_000)
+    monkeypatch.setattr(cache_sizing, "_profile_free_bytes", lambda *_: 400_000)
     decoder = Engine(model, context_tokens=100)
     cache = decoder._runner.cache
     assert 1 < decoder.batch_size < 16
@@ -252,7 +256,6 @@ def test_a_cache_smaller_than_the_context_serves_what_it_holds(case, cramped, mo
     monkeypatch.setattr(cache_sizing, "MIN_SEQUENCE_TOKENS", 16)
 
     def free_bytes(runner, *_):
-        runner.warm_up(1)
         return 9 * runner.cache.page_bytes + 3 * runner.cache.slot_bytes
 
     monkeypatch.setattr(cache_sizing, "_profile_free_bytes", free_bytes)
@@ -282,3 +285,74 @@ def test_a_broken_target_is_not_taken_for_token_zero(case, drafts):
     model.model.norm.weight[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         list(decoder.drain())
+
+
+def pick_at_random(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(draft_length, "_LENGTHS", (1, 3))
+    monkeypatch.setattr(DraftLengthPicker, "pick", lambda *_: (rng.choice([0, 1, 3]), rng.random() < 0.3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "sampling"),
+    [("qwen3", Sampling()), ("qwen3_5", Sampling(1.0, 0.95)), ("gemma2", Sampling(0.7, 0.9, 20))],
+    ids=["greedy", "top-p", "top-k"],
+)
+def test_an_adaptive_drafter_changes_no_response_whatever_lengths_are_picked(
+    case, cramped, monkeypatch, family, sampling, device
+):
+    model, greedy = case(family, device)
+    expected = Engine(model, sampling=sampling, context_tokens=88, backend="none").generate(PROMPTS, LIMITS)
+    assert (expected == greedy) == (sampling.temperature == 0)
+    script_drafts(monkeypatch, PROMPTS, expected, device)
+    pick_at_random(monkeypatch, 0)
+    drafter = make_drafter("dflash2").to(device)
+    decoder = Engine(model, batch_size=4, sampling=sampling, drafter=drafter, adaptive=True, **cramped)
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    rounds, produced = decoder.counts.rounds_by_length, decoder.counts.produced_by_length
+    assert produced[0] == rounds[0] > 0
+    assert produced[1] > rounds[1] > 0
+    assert produced[3] > rounds[3] > 0
+
+
+def test_the_drafter_has_the_context_of_rounds_without_a_draft(case, monkeypatch):
+    (model, expected), drafter, picks = case(), make_drafter(), iter([0, 0, 0, 3, 0, 0, 0, 0])
+    monkeypatch.setattr(DraftLengthPicker, "pick", lambda *_: (next(picks), False))
+    rounds = script_drafts(monkeypatch, PROMPTS, expected)
+    Engine(model, context_tokens=99, drafter=drafter, adaptive=True).generate([PROMPTS[1]], 6)
+    monkeypatch.undo()
+    lengths, scores = rounds[-1]
+    text = PROMPTS[1] + alone(model, PROMPTS[1], 4)
+    assert lengths.tolist() == [len(text) - 1]
+    states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    fresh = propose(drafter, model, torch.cat([states[2], states[4]]), text[-1])[1]
+    torch.testing.assert_close(scores[0], fresh, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("value_size", [1e-4, 1, 1e5])
+def test_an_fp8_cache_has_a_byte_for_each_value_and_keeps_the_likeliest_tokens(case, value_size, device):
+    model = copy.deepcopy(case("llama", device)[0])
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight *= value_size
+        layer.self_attn.o_proj.weight /= value_size
+    settings = {"context_tokens": 64, "backend": "none", "drafter": make_drafter().to(device), "adaptive": True}
+    wide, narrow = (Engine(model, fp8_cache=fp8, **settings) for fp8 in (False, True))
+    assert wide._runner.cache.page_bytes == 4 * narrow._runner.cache.page_bytes
+    prompts = [random.Random(seed).choices(range(256), k=19) for seed in range(4)]
+    both = torch.cat([torch.tensor(prompts), torch.tensor(narrow.generate(prompts, 12))], 1).to(device)
+    assert (model(both).logits[:, 18:-1].topk(3).indices == both[:, 19:, None]).any(-1).float().mean() > 0.9
+
+
+def test_an_fp8_cache_is_refused_for_keys_that_a_bias_dwarfs():
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen2", **tiny.SIZES, rope_parameters={"rope_type": "default", "rope_theta": 1e8})
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    Engine(model, context_tokens=64, fp8_cache=True)
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight *= 20
+    attention.k_proj.bias.view(-1, attention.head_dim)[:, -1] = 100
+    attention.q_proj.bias.view(-1, attention.head_dim)[:, -1] = 50
+    with pytest.raises(UserError, match=r"Set generate\.fp8_cache to false"):
+        Engine(model, context_tokens=64, fp8_cache=True)

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ds_dflash.decoding import sampling as acceptance
+from ds_dflash.decoding.draft_length import DraftLengthPicker
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.evaluation.decode import speculate
@@ -40,7 +41,7 @@ def warped(logits, sampling):
     return TopPLogitsWarper(sampling.top_p)(None, logits).softmax(-1)
 
 
-def fit(target, variant, sampling, draws):
+def fit(target, variant, sampling, draws, adaptive=False):
     """The p-value of whole responses against their exact chances, and how often each count of drafts was accepted."""
     sizes = {"vocab_size": VOCAB, "mask_token_id": 0, "num_layers": 1, "target_layer_ids": (0,), "num_target_layers": 2}
     extras = {"selector_top_k": 2} if variant == "dflash2" else {}
@@ -48,7 +49,7 @@ def fit(target, variant, sampling, draws):
     texts = torch.tensor(list(itertools.product(range(VOCAB), repeat=LENGTH)))
     logits = target(torch.cat([torch.tensor(START).expand(len(texts), -1), texts], 1)).logits[:, -LENGTH - 1 : -1]
     chances = warped(logits.flatten(0, 1), sampling).gather(1, texts.view(-1, 1)).view_as(texts).double().prod(1)
-    engine = Engine(target, batch_size=200, context_tokens=8, sampling=sampling, drafter=drafter)
+    engine = Engine(target, batch_size=200, context_tokens=8, sampling=sampling, drafter=drafter, adaptive=adaptive)
     for seed in range(draws):
         engine.submit(seed, START, LENGTH, seed)
     responses = list(engine.drain())
@@ -59,8 +60,17 @@ def fit(target, variant, sampling, draws):
     due = chances / chances.sum() * draws
     group = torch.arange(1, len(texts) + 1) * (due >= 5)
     observed, expected = group.bincount(seen), group.bincount(due)
-    runs = Counter(response.rounds[0].accepted for response in responses)
-    return chisquare(observed[expected > 0], expected[expected > 0]).pvalue, runs
+    p_value = chisquare(observed[expected > 0], expected[expected > 0]).pvalue
+    return p_value, engine.counts if adaptive else Counter(response.rounds[0].accepted for response in responses)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.9), Sampling(1.5, 0.9, 2)])
+def test_an_adaptive_drafter_keeps_the_targets_distribution(target, monkeypatch, sampling):
+    lengths = itertools.cycle([2, 0, 2])
+    monkeypatch.setattr(DraftLengthPicker, "pick", lambda *_: (next(lengths), False))
+    p_value, counts = fit(target, "dflash", sampling, 2000, adaptive=True)
+    assert p_value > 0.01
+    assert counts.produced_by_length[2] > counts.rounds_by_length[2] + 100
 
 
 @pytest.mark.parametrize(

@@ -166,9 +166,7 @@ def test_the_default_limit_works_with_a_server_of_a_short_context(long_job, serv
 @pytest.mark.slow
 def test_responses_are_cut_and_counted_where_the_memory_ends(long_job, monkeypatch, capsys):
     monkeypatch.setattr(cache_sizing, "MIN_SEQUENCE_TOKENS", 16)
-    monkeypatch.setattr(
-        cache_sizing, "_profile_free_bytes", lambda runner, *_: runner.warm_up(1) or 6 * runner.cache.page_bytes
-    )
+    monkeypatch.setattr(cache_sizing, "_profile_free_bytes", lambda runner, *_: 6 * runner.cache.page_bytes)
     long_job.write(chat("a"), chat("b" * 100), chat("c"))
     assert long_job.run() == 0
     output = capsys.readouterr()

@@ -60,6 +60,43 @@ def test_paged_attention(batch, dtype, heads, sizes, options):
     torch.testing.assert_close(found.float(), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize(
+    ("heads", "sizes", "options"),
+    [
+        ((8, 2), (128, 128), {}),
+        ((2, 2), (64, 64), {"window": 70, "causal": False}),
+        ((6, 1), (256, 256), {}),
+        ((3, 3), (24, 12), {"window": 9, "softcap": 0.7, "sinks": True}),
+    ],
+    ids=["plain", "narrow, both ways", "wide", "odd, capped, sinks"],
+)
+def test_paged_attention_over_an_fp8_cache(batch, heads, sizes, options):
+    metadata, unwritten = scattered(*BATCHES[batch])
+    scales = torch.rand(2, heads[1], device=DEVICE) / 10 + 0.01
+    written = []
+    for size in sizes:
+        values = torch.randn(heads[1], metadata.page_table.numel() * PAGE, size, device=DEVICE).bfloat16()
+        values[:, unwritten] = torch.nan
+        written.append(values)
+    # This one saturates.
+    written[0][0, metadata.cache_indices[0], 0] = 1000
+    expected_caches = [paged.to_fp8(values, scale) for values, scale in zip(written, scales, strict=True)]
+    caches = [torch.empty_like(cache) for cache in expected_caches]
+    everywhere = torch.arange(caches[0].shape[1], device=DEVICE)
+    paged.write_cache(*(values.transpose(0, 1) for values in written), *caches, everywhere, scales)
+    for found, expected in zip(caches, expected_caches, strict=True):
+        # A GPU's division may round a tie the other way.
+        torch.testing.assert_close(found.float(), expected.float(), rtol=0.13, atol=0.002, equal_nan=True)
+
+    query = torch.randn(len(metadata.cache_indices), heads[0], sizes[0], device=DEVICE).bfloat16()
+    sinks = {"sinks": torch.randn(heads[0], device=DEVICE)} if "sinks" in options else {}
+    scoring = AttentionOptions(sizes[0] ** -0.5, **options | sinks)
+    expected = paged.plain_paged_attention(query.float(), *caches, metadata, scoring, scales)
+    found = paged.paged_attention(query, *caches, metadata, scoring, scales)
+    torch.testing.assert_close(found.float(), expected, atol=2e-2, rtol=0)
+
+
 @pytest.mark.parametrize("commit", [None, [9, 1, 2, 1], [3, 1, 1, 1]], ids=["none", "all", "some"])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 8), (torch.bfloat16, 128)])
 def test_the_delta_rule(dtype, size, commit):
