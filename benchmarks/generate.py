@@ -1,139 +1,165 @@
-"""Tokens a second of `ds-dflash generate`'s engine in its steady state, prefill included.
+"""Tokens a second of `ds-dflash generate`'s engine and of vLLM in the steady state, with prefill.
 
-Prompts have 32 to 256 tokens. Response lengths are log-normal, with a median of 600 and at most
-2,048. The weights are random, so each response ends at its set length and not at a stop token.
-Reaching the steady state would take minutes, so the engine starts in it: its first responses are
-already as far along as those under way at a random moment would be.
+response_stream.py has the workloads. Random weights accept no draft, so the subject `drafter` has
+its acceptance set: 2.8 tokens for three drafted, and none beyond the third.
 """
 
 import argparse
 import gc
-import math
-import random
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from torch import Tensor
 
-from benchmarks.shapes import TARGETS, random_target
-from benchmarks.side_by_side import device_name, print_cells, print_kernel_shares
+from benchmarks.one_sequence import default_drafter
+from benchmarks.response_stream import CONTEXT_TOKENS, WORKLOADS, Request, Stream
+from benchmarks.shapes import TARGETS, random_target, write_target
+from benchmarks.side_by_side import device_name, print_kernel_shares
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import Sampling
 
-SUBJECTS = ("generate_batch", "bf16", "sampled", "fp8")
-_MAX_RESPONSE_TOKENS = 2048
-_WARM_UP_S = 1.5
-_HEADROOM_TOKENS = 72
-"""KV cache that is left for each of the first responses to grow into."""
+OURS = ("bf16", "fp8", "sampled", "drafter")
+"""The last two are in FP8 too."""
+VLLMS = ("vllm-bf16", "vllm-fp8")
+_ACCEPTANCE = (0.766, 0.586, 0.448)
+"""The chance that a draft's first one, two and three tokens are accepted."""
 
 
-def requests(vocab: int, under_way: bool) -> Iterator[tuple[list[int], int]]:
-    """Yield prompts, each with the number of tokens still to write.
+class SetAcceptance(Sampling):
+    """Does the work of verifying a draft, and then accepts tokens by chance."""
 
-    For a response that is ``under_way``, the part already written is added to its prompt.
-    """
-    rng = random.Random(under_way)
-    while True:
-        length = min(_MAX_RESPONSE_TOKENS, math.ceil(rng.lognormvariate(math.log(600), 0.7)))
-        written = rng.randrange(_MAX_RESPONSE_TOKENS) if under_way else 0
-        if written < length:
-            prompt = rng.choices(range(vocab), k=rng.randint(32, 256) + written)
-            yield prompt, length - written
+    def match(self, draft: Tensor, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        _, next_token = super().match(draft, logits, uniforms)
+        chance = torch.rand(len(draft), device=draft.device)
+        return torch.stack([chance < each for each in _ACCEPTANCE]).sum(0), next_token
 
 
-class Stream:
-    """Keeps an engine's queue full, and counts the tokens that it writes."""
+class Ours:
+    """An ``Engine`` as a ``Stream`` needs it."""
 
-    def __init__(self, engine: Engine, vocab: int) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._keys = count()
-        self._new_requests = requests(vocab, under_way=False)
         self._finished_tokens = 0
-        free_tokens = engine.cache_tokens
-        for prompt, limit in islice(requests(vocab, under_way=True), engine.batch_size):
-            free_tokens -= len(prompt) + _HEADROOM_TOKENS
-            if free_tokens > 0:
-                engine.submit(next(self._keys), prompt, limit)
-        for _ in range(engine.batch_size):
-            self._submit_new()
-        self.run(0)
-        self.run(_WARM_UP_S)
+        self.batch_size = engine.batch_size
+        self.cache_tokens = engine.cache_tokens
 
-    def run(self, seconds: float) -> float:
-        """Decode for at least that long, and return the tokens a second."""
-        before = self._tokens()
-        started = time.perf_counter()
-        while True:
-            for response in self._engine.advance().values():
-                self._finished_tokens += len(response)
-                self._submit_new()
-            elapsed = time.perf_counter() - started
-            if elapsed >= seconds:
-                return (self._tokens() - before) / elapsed
+    @property
+    def written(self) -> int:
+        scheduler = self._engine.scheduler
+        unfinished = [*scheduler.running, *scheduler.waiting]
+        return self._finished_tokens + sum(
+            len(request.all_tokens) - request.prompt_tokens for request in unfinished
+        )
 
-    def _submit_new(self) -> None:
-        prompt, limit = next(self._new_requests)
-        self._engine.submit(next(self._keys), prompt, limit)
+    def start(self, under_way: list[Request]) -> None:
+        """Random keys and values stand for the contexts, whose prefill is not timed anyway."""
+        for keys_and_values in self._engine._runner.cache.attention_layers.values():
+            for tensor in keys_and_values:
+                for head in tensor:
+                    head.copy_(torch.randn(head.shape, device=head.device, dtype=torch.bfloat16))
+        for request in under_way:
+            self.submit(request)
+        scheduler = self._engine.scheduler
+        admitted = [(request, len(request.all_tokens) - 1) for request, _ in scheduler.admit()]
+        with patch.object(scheduler, "admit", return_value=admitted):
+            self.step()
 
-    def _tokens(self) -> int:
-        unfinished = [*self._engine.scheduler.running, *self._engine.scheduler.waiting]
-        return self._finished_tokens + sum(len(response.tokens) for response in unfinished)
+    def submit(self, request: Request) -> None:
+        self._engine.submit(next(self._keys), *request)
+
+    def step(self) -> int:
+        ended = self._engine.advance().values()
+        self._finished_tokens += sum(map(len, ended))
+        return len(ended)
 
 
-def measure_transformers(model: Any, vocab: int) -> tuple[float, str]:
-    """Return the tokens a second of transformers' ``generate_batch``, and a remark.
-
-    It cannot start in a steady state, and is given short responses, which favours it.
-    """
-    prompts = [prompt for prompt, _ in islice(requests(vocab, under_way=False), 256)]
-    settings = transformers.GenerationConfig(
-        max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0
+def make_engine(subject: str, shape: str, model: Any) -> Engine:
+    samplings = {"sampled": Sampling(0.6, 0.95, 20), "drafter": SetAcceptance()}
+    return Engine(
+        model,
+        context_tokens=CONTEXT_TOKENS,
+        sampling=samplings.get(subject, Sampling()),
+        drafter=default_drafter(shape, "dflash", model) if subject == "drafter" else None,
+        adaptive=True,
+        fp8_cache=subject != "bf16",
     )
-    started = time.perf_counter()
-    outputs = model.generate_batch(prompts, settings, progress_bar=False)
-    tokens = sum(len(output.generated_tokens) for output in outputs.values())
-    return tokens / (time.perf_counter() - started), "256 responses of 40 tokens, with its start"
 
 
-def measure(subject: str, args: argparse.Namespace) -> tuple[float, str]:
-    """Return the subject's tokens a second, and a remark."""
-    model = random_target(args.shape, fp8=subject == "fp8")
-    vocab = TARGETS[args.shape]["vocab_size"]
-    if subject == "generate_batch":
-        return measure_transformers(model, vocab)
-    sampling = Sampling(0.7, 0.95) if subject == "sampled" else Sampling()
+def measure(subject: str, workload: str, model: Any, args: argparse.Namespace) -> None:
     started = time.perf_counter()
-    engine = Engine(model, context_tokens=4096, sampling=sampling)
+    engine = make_engine(subject, args.shape, model)
     ready_s = time.perf_counter() - started
-    stream = Stream(engine, vocab)
+    stream = Stream(Ours(engine), TARGETS[args.shape]["vocab_size"], WORKLOADS[workload])
+    counts = engine.counts
+    counts.produced_by_length.clear()
+    counts.preemptions = 0
     rate = stream.run(args.seconds)
-    batch_size = len(engine.scheduler.running)
+    shares = [
+        f"{tokens / counts.produced_by_length.total():.0%} with drafts of {length}"
+        for length, tokens in sorted(counts.produced_by_length.items())
+        if length
+    ]
+    remarks = [
+        f"{len(engine.scheduler.running)} at a time",
+        f"{engine.cache_tokens:,} tokens of KV cache",
+        f"{counts.preemptions} preemptions",
+        *shares,
+        f"ready in {ready_s:.0f} s",
+        *engine.notes,
+    ]
+    print(f"{subject}, {workload}: {rate:,.0f} tokens/s; {', '.join(remarks)}", flush=True)
     if args.profile:
         print_kernel_shares(lambda: stream.run(1))
-    remark = (
-        f"{batch_size} at a time, {engine.cache_tokens:,} tokens of KV cache, "
-        f"{engine.counts.preemptions} preemptions, ready in {ready_s:.0f} s"
-    )
-    return rate, " ".join([remark, *engine.notes])
+
+
+def measure_vllm(subject: str, args: argparse.Namespace) -> None:
+    with TemporaryDirectory() as folder:
+        command = [args.vllm_python, "-m", "benchmarks.generate_vllm"]
+        command += [str(write_target(Path(folder), args.shape)), "--seconds", str(args.seconds)]
+        command += ["--workloads", *args.workloads]
+        if subject == "vllm-fp8":
+            command.append("--fp8")
+        subprocess.run(command, check=True)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
-    parser.add_argument("--only", nargs="+", choices=SUBJECTS, default=SUBJECTS)
+    parser.add_argument("--only", nargs="+", choices=OURS + VLLMS, default=OURS + VLLMS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=8, help="timed for each")
     parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
+    parser.add_argument("--vllm-python", default=sys.executable, help="of vLLM's environment")
     args = parser.parse_args()
+    # vLLM goes first, since this process never gives all of its memory back.
+    for subject in VLLMS:
+        if subject in args.only:
+            measure_vllm(subject, args)
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{args.shape} on {device_name()}, {versions}")
-    for subject in args.only:
-        rate, remark = measure(subject, args)
-        print_cells(subject, f"{rate:,.0f}", remark)
-        gc.collect()
-        torch.cuda.empty_cache()
+    for subject in OURS:
+        if subject not in args.only:
+            continue
+        model = random_target(args.shape, fp8=subject != "bf16")
+        for workload in args.workloads:
+            measure(subject, workload, model, args)
+            release_memory()
+        del model
+        release_memory()
 
 
 if __name__ == "__main__":

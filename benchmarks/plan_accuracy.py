@@ -22,7 +22,8 @@ import torch
 import transformers
 
 import ds_dflash
-from benchmarks.generate import Stream, requests
+from benchmarks.generate import Ours
+from benchmarks.response_stream import WORKLOADS, Stream, requests
 from benchmarks.shapes import TARGETS, random_target, write_run
 from benchmarks.side_by_side import device_name, print_cells, print_header
 from ds_dflash.config.load import load_config
@@ -35,7 +36,7 @@ from ds_dflash.training.trainer import Trainer
 
 RECIPES = {"tuned": ["recipe=tuned", "drafter.variant=dflash2"], "paper": ["recipe=paper"]}
 SIZES = {"conversations": 100_000, "prompt_tokens": 144, "response_tokens": 735}
-"""The means of `benchmarks.generate.requests`."""
+"""The means of the short workload."""
 _STARTED = time.perf_counter()
 
 
@@ -47,7 +48,7 @@ def report(what: str, measured: float, estimated: float) -> None:
 
 def write_conversations(path: Path, vocab: int) -> Path:
     with path.open("w") as file:
-        for prompt, length in islice(requests(vocab - 1, under_way=False), 400):
+        for prompt, length in islice(requests(vocab - 1, WORKLOADS["short"], under_way=False), 400):
             response = (prompt * length)[:length]
             mask = [0] * len(prompt) + [1] * length
             file.write(json.dumps({"input_ids": prompt + response, "loss_mask": mask}) + "\n")
@@ -56,7 +57,7 @@ def write_conversations(path: Path, vocab: int) -> Path:
 
 def compare_generation(shape: str, plan: dict[str, Any], seconds: float) -> None:
     engine = Engine(random_target(shape), context_tokens=4096)
-    stream = Stream(engine, TARGETS[shape]["vocab_size"])
+    stream = Stream(Ours(engine), TARGETS[shape]["vocab_size"], WORKLOADS["short"])
     estimate = plan["generation"]
     report("Responses, tokens/s", stream.run(seconds), estimate["tokens_per_s"])
     report("Responses at a time", len(engine.scheduler.running), estimate["at_once"])

@@ -42,6 +42,15 @@ TARGETS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "vocab_size": 4096,
     },
+    "smollm2-1.7b": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "vocab_size": 49152,
+    },
     "qwen3-8b": {
         "model_type": "qwen3",
         "hidden_size": 4096,
