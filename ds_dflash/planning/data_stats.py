@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import Conversation
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.prepare import Prepared, prepare
+from ds_dflash.data.real_prompts import held_out_count
 from ds_dflash.data.rows.window import WindowRule
 from ds_dflash.data.template.chat_template import check_template_args, encode
 from ds_dflash.data.tokens.tokenising import Progress
@@ -170,9 +170,7 @@ def expected_stats(
         corpus.tokens(data.segment_tokens) / mix.passes_per_row
         for corpus, mix in zip(corpora, mixes, strict=True)
     ]
-    # Where there are real conversations, only they are held out.
-    real = [size for corpus, size in zip(corpora, in_rows, strict=True) if not corpus.synthetic]
-    eval_tokens = in_rows.pop() if held_out else data.eval_share * sum(real or in_rows)
+    eval_tokens = in_rows.pop() if held_out else _held_out_tokens(train, in_rows, data.eval_share)
     mix = RowMix.joined(mixes, [*in_rows, 0] if held_out else in_rows)
     eval_tokens = min(eval_tokens, data.max_eval_rows * data.row_tokens / mix.passes_per_row)
     train_tokens = sum(in_rows) if held_out else sum(in_rows) - eval_tokens
@@ -199,6 +197,16 @@ def expected_stats(
         auto_window=auto_window,
         mix=mix,
     )
+
+
+def _held_out_tokens(train: Sequence[Corpus], tokens: Sequence[float], eval_share: float) -> float:
+    """Of corpora with so many ``tokens``. Beside synthetic prompts, only real ones are held out."""
+    real = [index for index, corpus in enumerate(train) if not corpus.synthetic]
+    if len(real) in (0, len(train)):
+        return eval_share * sum(tokens)
+    conversations = sum(train[index].conversations for index in real)
+    share = held_out_count(conversations, eval_share) / conversations
+    return share * sum(tokens[index] for index in real)
 
 
 def estimate_stats(
@@ -298,9 +306,7 @@ class _Estimator:
         if self._tokenizer:
             self._notes += check_template_args(self._tokenizer, data)
         prompts = {
-            key: self._prompts(source, responses, data)
-            for key, (source, responses) in self._config.prompt_files.items()
-            if key != SYNTHETIC_PROMPTS
+            key: self._prompts(key) for key in self._config.prompt_files if key != SYNTHETIC_PROMPTS
         }
         train = [prompts["data.prompts"]] if data.prompts else []
         if data.sources:
@@ -359,11 +365,9 @@ class _Estimator:
 
     def _synthetic(self, count: int, real: Sequence[Corpus]) -> Corpus:
         """The corpus of the target's own prompts. Until they exist, they are like the ``real``."""
-        source, responses = self._config.prompt_files[SYNTHETIC_PROMPTS]
+        _, responses = self._config.prompt_files[SYNTHETIC_PROMPTS]
         if responses.exists() or not self._config.has_unwritten_prompts:
-            # The keys that say how to read the user's files do not apply to ours.
-            data = self._data.model_copy(update={"columns": {}, "encoding": None})
-            corpus = self._prompts(source, responses, data)
+            corpus = self._prompts(SYNTHETIC_PROMPTS)
         elif real:
             like = Corpus.joined(real)
             # Answered data may have longer responses than the config lets the target write.
@@ -408,11 +412,12 @@ class _Estimator:
             )
         return Corpus(conversations, prompt, response, max(longest, response), turns)
 
-    def _prompts(self, source: str, responses: Path, data: DataConfig) -> Corpus:
-        """The corpus of a source of prompts: from its file of ``responses``, else from a sample."""
+    def _prompts(self, key: str) -> Corpus:
+        """The corpus of a config key's prompts: from its file of responses, else from a sample."""
+        source, responses = self._config.prompt_files[key]
         if responses.exists():
             return self._answered([Source(path=str(responses), columns={})])
-        file = PromptFile(source, data)
+        file = PromptFile(source, self._data, key)
         self._sources.append(file.report.read_report.describe(source))
         self._notes += file.warnings()
         count = file.report.usable

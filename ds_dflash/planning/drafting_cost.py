@@ -19,8 +19,8 @@ from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.planning.throughput import DecodingSpeed
 from ds_dflash.target.model import Target
 
-_DRAFT_LENGTHS = (1, 3, 7)
-"""The engine takes the fastest of these, or drafts nothing."""
+_DRAFT_LENGTHS = (3, 7)
+"""The engine takes the fastest of these, or drafts nothing. Longer drafts are not counted on."""
 _ROUND_TOKENS = 2048
 """It drafts only as many as keep a round within this."""
 _ROUND_S = 0.4e-3

@@ -30,8 +30,6 @@ _USUAL_ROWS_PER_PASS = 4 / 3
 """At the default sizes, a chain's rows overlap by a quarter."""
 _MIN_KEPT_PASSES = 2
 """A row of a long reply has tokens of two passes."""
-_FP8_SCALE_BYTES = 8
-"""In an FP8 cache, each head's key and value of a token have a scale in fp32."""
 _RECURRENT_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
 """The keys of a transformers config whose product is the size of one layer's recurrent state."""
 
@@ -254,9 +252,8 @@ class DecodingMemory:
         recurrent_layers = facts.layer_types.count(RECURRENT_LAYER)
         attention_layers = facts.num_layers - recurrent_layers
         state = math.prod(getattr(text_config, key, 0) for key in _RECURRENT_STATE_SIZES)
-        head_bytes = 2 * facts.head_dim * itemsize
-        if config.target_precision == "fp8" and config.generate.fp8_cache:
-            head_bytes = 2 * facts.head_dim + _FP8_SCALE_BYTES
+        has_fp8_cache = config.target_precision == "fp8" and config.generate.fp8_cache
+        head_bytes = 2 * facts.head_dim * (1 if has_fp8_cache else itemsize)
         return cls(
             loaded_weights=parameters * itemsize,
             weights=weights,

@@ -94,12 +94,12 @@ def test_cudnns_rate_is_hoppers_alone(configured):
     assert cost.prefill(*deep, has_past=True) == cost.prefill(*deep)
 
 
-def test_an_fp8_cache_has_a_byte_for_each_value_and_scales_for_each_head(configured):
+def test_an_fp8_cache_has_a_byte_for_each_value(configured):
     def per_token(*settings):
         config = configured("qwen3-8b", *settings)
         return DecodingMemory.of(config, target_named(config.target.model)).per_token
 
-    assert per_token(FP8) == 36 * 8 * (2 * 128 + 8)
+    assert per_token(FP8) == 36 * 8 * 2 * 128
     assert per_token(FP8, "generate.fp8_cache=false") == per_token() == 36 * 8 * 2 * 128 * 2
 
 
@@ -128,7 +128,7 @@ def test_whole_steps(configured):
 
 def test_a_small_model_is_bound_by_the_host(configured):
     race = ["recipe=tuned", "data.row_tokens=8192", "drafter={num_layers: 3, block_size: 8, variant: dflash2}"]
-    config = configured("smollm", *race, "generate.max_new_tokens=256")
+    config = configured("smollm", *race, "generate.max_new_tokens=256", "generate.batch_size=512")
     plan = estimated_plan(config, 1, H100, given=GivenSizes(7473, 90, 171))
     assert 1 / plan["layout"]["rows_per_s"] == pytest.approx(70 / 767, rel=0.15)
     assert 3600 * next(each["hours"] for each in plan["phases"] if each["name"] == "responses") == pytest.approx(

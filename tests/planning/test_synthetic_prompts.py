@@ -1,10 +1,14 @@
 """A run whose prompts the target has yet to write."""
 
+from statistics import fmean
+
 import pytest
 
 import ds_dflash
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.load import load_config
+from ds_dflash.generation.synthetic import briefs, job, methods
+from ds_dflash.planning import prompt_tries
 from ds_dflash.planning.data_stats import estimate_stats
 from ds_dflash.planning.report import show_plan
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
@@ -38,7 +42,7 @@ def test_they_are_expected_to_be_like_the_real_ones_which_alone_are_held_out(wri
     real, synthetic = stats.corpora
     assert (stats.conversations, stats.unwritten, stats.decoded) == (1020, 1000, synthetic)
     assert (synthetic.prompt_tokens, synthetic.response_tokens) == (real.prompt_tokens, 8)
-    assert stats.eval_requests in (2, 3)
+    assert stats.eval_requests in (4, 5)
 
 
 def test_without_real_ones_their_length_is_assumed_and_some_are_held_out(writing):
@@ -84,6 +88,13 @@ def test_a_try_writes_only_the_users_words_behind_three_examples(writing):
     assert bare.conversations > 1000
     assert instructed.response_tokens == bare.response_tokens == len("Why 00?")
     assert instructed.prompt_tokens > bare.prompt_tokens + 100 > 100 + 3 * len("Why 00?")
+
+
+def test_the_tries_are_those_that_the_phase_makes():
+    assert prompt_tries.PROMPT_SAMPLING == job._SAMPLING
+    assert prompt_tries._ANSWER_TOKENS == methods._ANSWER_TOKENS
+    assert prompt_tries._EXAMPLES_SHOWN == briefs._EXAMPLES_SHOWN
+    assert 1 + fmean(briefs._BROAD_FOLLOW_UPS) == prompt_tries.BROAD_TURNS
 
 
 def test_plan_bills_the_prompts_until_they_exist_and_their_responses(writing):
