@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ds_dflash.decoding.scheduler import PagePool, pages_for
+from ds_dflash.decoding.scheduler import Counts, PagePool, Request, Scheduler, pages_for
 from ds_dflash.kernels.paged import PAGE
 
 
@@ -39,3 +39,29 @@ def test_the_end_of_an_idle_chain_is_evicted_before_its_start():
     pool.release(pages)
     assert pool.allocate(1) == pages[2:]
     assert pool.match_prefix(tokens) == pages[:2]
+
+
+def test_chats_that_outgrow_the_cache_keep_most_of_their_histories():
+    rng, turns, chats = random.Random(0), 8, 60
+    scheduler = Scheduler(batch_size=64, pages=600, prefix_caching=True, refill_one_in=32, counts=Counts())
+    left, asked, prefilled = dict.fromkeys(range(chats), turns), chats * turns * 20, 0
+
+    def next_turn(chat, history):
+        return Request(chat, history + [chat] * 20, len(history) + 20, rng.randint(40, 120), rng)
+
+    scheduler.waiting += [next_turn(chat, []) for chat in range(chats)]
+    while scheduler.waiting or scheduler.running:
+        for request in scheduler.running:
+            request.all_tokens += [request.key] * min(8, request.tokens_left)
+        ended = [request for request in scheduler.running if not request.tokens_left]
+        for request in ended:
+            scheduler.release(request)
+        prefilled += sum(len(request.tokens_to_prefill) - cached for request, cached in scheduler.admit())
+        scheduler.reserve(8)
+        # As with an engine, the caller sees a response only after the step's admission.
+        for request in ended:
+            left[request.key] -= 1
+            if left[request.key]:
+                scheduler.waiting.appendleft(next_turn(request.key, request.all_tokens))
+    assert not any(left.values())
+    assert asked < prefilled < 4 * asked, prefilled / asked
