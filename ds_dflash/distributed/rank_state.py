@@ -19,6 +19,8 @@ class RankState:
         self.world = world
         self.role = Status.role
         """``target``, ``drafter`` or ``both``, once the ranks have their roles."""
+        self.activity_suffix = ""
+        """Added to each activity, to tell those of an inner run from the main run's."""
         self.statuses = [Status()] * len(world.members)
         """Each rank's last heartbeat, if a watchdog is there to receive them."""
         self.stop_requested = False
@@ -38,7 +40,7 @@ class RankState:
 
     def working(self, activity: str, timeout_key: str | None = "failure.timeout_s") -> None:
         """Record what this rank now does by itself, and the config key that limits its time."""
-        self._activity = (activity, timeout_key, time.monotonic())
+        self._activity = (activity + self.activity_suffix, timeout_key, time.monotonic())
 
     def waiting(self, activity: str) -> None:
         """Record that this rank now depends on others, so that it is not blamed for a delay."""

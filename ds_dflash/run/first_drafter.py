@@ -145,16 +145,16 @@ class FirstDrafter:
         """The number of prompts in the share. None if the ranks are to answer all in one go."""
         assert stats is not None
         folder = self._folder
+        begun = folder.share_size(self._job_ids)
+        if (begun or folder.is_foreign) and folder.has_drafter_for(self._fingerprint()):
+            folder.remove_training_files()
+            return None
         if folder.is_foreign:
             self._decline(f"ds-dflash did not write {folder.files.root}, which is left alone")
             return None
-        begun = folder.share_size(self._job_ids)
-        if begun and folder.has_drafter_for(self._fingerprint()):
-            folder.remove_training_files()
-            return None
         if not begun:
             folder.clear()
-        # It is half written, or damaged.
+        # Any export that is left is half written, or damaged.
         folder.remove_export()
         given = self._config.generate.first_prompts
         # The best size depends on the ranks, but a share that has been begun stays as it is.

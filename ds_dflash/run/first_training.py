@@ -101,12 +101,14 @@ def train_first_drafter(startup: Startup, checked: Preflight | None, rank: Rank)
     Only the lead has ``checked`` the run. Afterwards the rank holds no model, and may compile.
     """
     role = rank.state.role
+    rank.state.activity_suffix = " (first drafter)"
     with compiling_allowed():
         is_exported = _train(*startup.follow(checked), rank)
     rank.free_memory()
     # Ranks that share a GPU size their KV caches by what is free.
     is_exported = rank.world.gather("freed", is_exported)[0]
     rank.state.role = role
+    rank.state.activity_suffix = ""
     return is_exported
 
 
@@ -122,7 +124,7 @@ def _train(run: Run, schedule: Schedule, rank: Rank) -> bool:
         _take_steps(roles.trainer, rank)
         is_exported = rank.is_lead and _export(run, roles.trainer, rank)
     # NCCL calls a send complete before it has been delivered, so no rank frees its buffers yet.
-    rank.state.waiting("waiting for the other ranks to train the first drafter")
+    rank.state.waiting("waiting for the other ranks to finish training")
     rank.world.gather("trained")  # a barrier
     return is_exported
 
@@ -150,7 +152,7 @@ def _take_steps(trainer: Trainer, rank: Rank) -> None:
 
 def _export(run: Run, trainer: Trainer, rank: Rank) -> bool:
     """Returns False if the drafter cannot be written, as on a full disk."""
-    rank.state.working("exporting the first drafter")
+    rank.state.working("exporting the drafter")
     shape = run.resolved.shape
     family = run.target.facts.model_type
     try:

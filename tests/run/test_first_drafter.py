@@ -11,17 +11,19 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ds_dflash
 from ds_dflash.config.load import load_config
+from ds_dflash.distributed.verdict import Stopped
 from ds_dflash.errors import UserError
 from ds_dflash.generation import generator as generator_module
 from ds_dflash.generation.first_share import spread
 from ds_dflash.generation.journal import Journal
 from ds_dflash.planning.first_drafter import FirstTraining
 from ds_dflash.run import first_drafter, first_training
+from ds_dflash.run.startup import Startup
 from ds_dflash.target.model import Target
 from ds_dflash.training import drafter_role
 from ds_dflash.training.checkpoints.storage import Reader
 from ds_dflash.training.trainer import Trainer
-from tests import faults
+from tests import faults, tiny
 from tests.faults import at, in_step, response
 from tests.jobs import Job, distance, final_weights, logged
 
@@ -43,10 +45,11 @@ def config(run_config, tmp_path_factory):
     tree = yaml.safe_load(run_config.read_text())
     prompts = write_prompts(folder / "prompts.jsonl", range(PROMPTS))
     tree["data"] |= {"train": None, "prompts": str(prompts), "columns": {"prompt": "ask"}, "eval_share": 0.1}
-    tree["generate"] = {"max_new_tokens": 8, "batch_size": 4, "temperature": 1, "first_prompts": SHARE}
+    tree["generate"] = {"max_new_tokens": 6, "batch_size": 4, "temperature": 1, "first_prompts": SHARE}
     tree["train"] |= {"max_steps": 2, "rows_per_step": 2, "scale_features": True}
     tree["deepspeed"] = {"train_batch_size": 2}
-    tree["target"]["check_responses"] = False
+    tree["target"] = {"model": str(tiny.save_target(folder / "target", num_hidden_layers=2)), "check_responses": False}
+    tree["drafter"] |= {"num_layers": 1, "target_layer_ids": [0]}
     (folder / "run.yaml").write_text(yaml.safe_dump(tree))
     return folder / "run.yaml"
 
@@ -68,6 +71,17 @@ def fit(config, tmp_path, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def answer(fit, monkeypatch):
+    """Like ``fit``, but the job ends once the responses are written."""
+
+    def stop(startup):
+        raise Stopped
+
+    monkeypatch.setattr(Startup, "resolve", stop)
+    return fit
 
 
 @pytest.fixture
@@ -95,7 +109,7 @@ def answered(monkeypatch):
 
 @pytest.fixture(scope="module")
 def stopped(config, tmp_path_factory):
-    """The folder of a run that was asked to stop in the first drafter's second step, and its outcome."""
+    """The folder of a run that was asked to stop in the first drafter's second step."""
     folder = tmp_path_factory.mktemp("stopped")
     real = Trainer._finish_step
 
@@ -114,6 +128,11 @@ def stopped(config, tmp_path_factory):
 def assert_same_result(folder, plain, rounding=0):
     assert (folder / "responses.jsonl").read_bytes() == (plain / "responses.jsonl").read_bytes()
     assert distance(final_weights(folder), final_weights(plain)) <= rounding
+
+
+def die_once_saved(rank, checkpoint):
+    faults.until(checkpoint.exists)
+    faults.die(rank)
 
 
 def first_files(folder):
@@ -159,7 +178,7 @@ def test_no_model_outlives_its_part_and_the_main_run_reuses_the_compiled_code(fi
     monkeypatch.setattr(Target, "load", watching(Target.load, parameter))
     monkeypatch.setattr(Target, "load_stage", watching(Target.load_stage, lambda stage: parameter(stage._layers[0])))
     monkeypatch.setattr(drafter_role, "Objective", watching(drafter_role.Objective, parameter))
-    fit("compile.backend=aot_eager", "drafter.num_layers=1", "data.eval_share=0")
+    fit("compile.backend=aot_eager", "data.eval_share=0")
     # The engine, then the target and the drafter of a training, and all that again.
     assert alive == [0, 0, 1, 0, 0, 1]
     records = [tmp_path / "out" / name for name in ("first_drafter/warmup.json", "warmup.json")]
@@ -167,7 +186,7 @@ def test_no_model_outlives_its_part_and_the_main_run_reuses_the_compiled_code(fi
     assert first > 0 and main == 0
 
 
-def test_the_export_has_the_weights_that_a_checkpoint_would_give(fit, stopped, tmp_path, monkeypatch):
+def test_the_export_has_the_weights_that_a_checkpoint_would_give(answer, stopped, tmp_path, monkeypatch):
     shutil.copytree(stopped, tmp_path / "out")
     real = first_training._export
     expected = {}
@@ -178,7 +197,7 @@ def test_the_export_has_the_weights_that_a_checkpoint_would_give(fit, stopped, t
         return real(run, trainer, rank)
 
     monkeypatch.setattr(first_training, "_export", export)
-    assert "Resuming the first drafter after step 2" in fit()
+    assert "Resuming the first drafter after step 2" in answer()
     exported = ds_dflash.load_drafter(str(tmp_path / "out/first_drafter/drafter"))
     assert distance(exported.state_dict(), expected) == 0
 
@@ -186,9 +205,12 @@ def test_the_export_has_the_weights_that_a_checkpoint_would_give(fit, stopped, t
 def test_kills_and_a_stop_in_each_part_resume_on_other_ranks(config, plain, fit, tmp_path, answered):
     folder = tmp_path / "out"
     Job(config, folder, 1, hook=at(0, response(IN_SHARE[5]), faults.die)).start().wait(succeeds=False)
+    death = at(0, in_step(2), die_once_saved, folder / "first_drafter/checkpoints/step-1")
+    killed = Job(config, folder, 1, ("checkpoint.every_steps=1",), death).start().wait(succeeds=False)
+    assert "Resuming: " in killed.output
     # One drafter has batches of one row, which two do not divide.
     split = Job(config, folder, 2, hook=at(0, in_step(2), faults.ask_to_stop, signal.SIGUSR1)).start().wait()
-    assert "Resuming: " in split.output
+    assert "Resuming the first drafter after step 1" in split.output
     assert "Stopped after step 2 of the first drafter's" in split.output
     death = at(0, response(IN_REST[10]), faults.die)
     colocated = Job(config, folder, 2, ("topology.colocate=true",), death).start().wait(succeeds=False)
@@ -212,7 +234,7 @@ def test_split_roles_train_twice_over_the_same_links_and_add_those_for_chains(co
     assert "checkpoints" not in first_files(job.folder)
 
 
-def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(fit, tmp_path, engines, monkeypatch):
+def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(answer, tmp_path, engines, monkeypatch):
     asked = []
 
     def advise(config, target, share, prompts_left, *_):
@@ -220,7 +242,7 @@ def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(f
         return FirstTraining(False, 1, 2.0, 30.0, -10.0)
 
     monkeypatch.setattr(first_drafter, "first_training", advise)
-    said = fit(f"data.eval={write_prompts(tmp_path / 'eval.jsonl', range(100, 105))}")
+    said = answer(f"data.eval={write_prompts(tmp_path / 'eval.jsonl', range(100, 105))}")
     assert f"a first share of {SHARE} of the {PROMPTS} prompts" in said
     assert "would not clearly pay (it should take 30 s, and gain 20 s)" in said
     assert (engines, asked) == ([None], [(SHARE, True, PROMPTS - SHARE + 5)])
@@ -230,8 +252,8 @@ def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(f
     ("setting", "told"),
     [("generate.first_prompts=null", "(CPU) is not known"), (f"generate.first_prompts={PROMPTS}", "leave no others")],
 )
-def test_without_a_share_no_folder_is_made(fit, tmp_path, setting, told):
-    assert told in fit(setting)
+def test_without_a_share_no_folder_is_made(answer, tmp_path, setting, told):
+    assert told in answer(setting)
     assert not (tmp_path / "out/first_drafter").exists()
 
 
@@ -240,7 +262,7 @@ def refuse(*args, **named):
 
 
 @pytest.mark.parametrize("failing", ["first_config", "save_drafter", "the engine"])
-def test_an_obstacle_to_the_first_drafter_costs_only_time(fit, plain, tmp_path, monkeypatch, failing):
+def test_an_obstacle_to_the_first_drafter_costs_only_time(answer, stopped, plain, tmp_path, monkeypatch, failing):
     real = generator_module.response_engine
 
     def plain_engine_only(model, config, *args, **named):
@@ -252,46 +274,49 @@ def test_an_obstacle_to_the_first_drafter_costs_only_time(fit, plain, tmp_path, 
         "the engine": (generator_module, "response_engine", plain_engine_only),
     }
     monkeypatch.setattr(*patches[failing])
-    assert "There is no room." in fit()
-    assert_same_result(tmp_path / "out", plain)
+    shutil.copytree(stopped, tmp_path / "out")
+    assert "There is no room." in answer()
+    assert (tmp_path / "out/responses.jsonl").read_bytes() == (plain / "responses.jsonl").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("settings", "told"),
-    [(["drafter.num_layers=1"], "starting again"), (["generate.drafter=null"], "Resuming: 8 of 24")],
+    [(["drafter.num_layers=2"], "starting again"), (["generate.drafter=null"], "Resuming: 8 of 24")],
 )
-def test_a_stopped_first_training_does_not_bind_the_settings(fit, stopped, tmp_path, answered, settings, told):
+def test_a_stopped_first_training_does_not_bind_the_settings(answer, stopped, tmp_path, answered, settings, told):
     shutil.copytree(stopped, tmp_path / "out")
     assert "checkpoints" in first_files(tmp_path / "out")
-    assert told in fit(*settings)
+    assert told in answer(*settings)
     assert sorted(answered) == IN_REST
     assert first_files(tmp_path / "out").isdisjoint({"checkpoints", "responses.jsonl"})
 
 
-def test_a_deleted_folder_is_made_again_and_one_of_the_user_is_left_alone(fit, stopped, plain, tmp_path, answered):
+def test_a_deleted_folder_is_made_again_and_one_of_the_user_is_left_alone(answer, stopped, plain, tmp_path, answered):
     folder = tmp_path / "out"
     ignore = shutil.ignore_patterns("first_drafter")
     shutil.copytree(stopped, folder, ignore=ignore)
-    assert "Writing with the first drafter" in fit(f"drafter.init_from={plain / 'drafter'}")
+    assert "Writing with the first drafter" in answer(f"drafter.init_from={plain / 'drafter'}")
     assert sorted(answered) == IN_REST
 
     shutil.rmtree(folder)
     (folder / "first_drafter/checkpoints").mkdir(parents=True)
-    assert "which is left alone" in fit()
+    assert "which is left alone" in answer()
     assert first_files(folder) == {"checkpoints"}
 
 
-def test_generate_uses_a_first_drafter_of_its_target_and_other_prompts_get_a_new_one(config, fit, tmp_path, engines):
-    folder = tmp_path / "out"
-    fit()
+def test_generate_uses_a_first_drafter_of_its_target_and_other_prompts_get_a_new_one(
+    config, answer, stopped, tmp_path, engines
+):
+    folder = shutil.copytree(stopped, tmp_path / "out")
+    answer()
     other = write_prompts(tmp_path / "other.jsonl", range(50, 62))
     for name, changes in (("same", []), ("other", ["target.random_weights=true"])):
         run = load_config(config, [f"output_dir={folder}", *changes])
         ds_dflash.generate(run, other, tmp_path / f"{name}-responses.jsonl")
-    assert engines[2:] == [str(folder / "first_drafter/drafter"), None]
+    assert engines[1:] == [str(folder / "first_drafter/drafter"), None]
 
     for path in folder.iterdir():
         if path.name != "first_drafter":
             (shutil.rmtree if path.is_dir() else os.remove)(path)
-    assert "First drafter: training" in fit(f"data.prompts={other}")
-    assert engines[4] is None
+    assert "First drafter: training" in answer(f"data.prompts={other}")
+    assert engines[3] is None

@@ -53,6 +53,31 @@ def test_five_and_three_nccl_ranks_train_on_short_and_long_conversations_as_one_
     assert json.loads((split / "drafter" / "config.json").read_text())["sliding_window"] == 1024
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(4, "topology.drafter_ranks=2"), (2, "topology.colocate=true")], ids=["split", "colocated"]
+)
+def test_nccl_ranks_write_responses_before_and_after_training_a_first_drafter(tmp_path, ranks, layout):
+    config = write_wide_run(tmp_path)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": f"q{number * 37}"}) + "\n" for number in range(96)))
+    settings = [
+        *("topology.share_gpu=true", layout, "warmup.order=leaders", "data.train=null", f"data.prompts={prompts}"),
+        *("generate.first_prompts=32", "generate.max_new_tokens=200", "generate.stop_loops=false"),
+        *("generate.batch_size=16", "generate.context_tokens=512", "data.row_tokens=2048", "data.eval_share=0.1"),
+        *("drafter.num_layers=2", "drafter.mask_token_id=null", "drafter.sliding_window=128"),
+        *("train.rows_per_step=2", "train.max_steps=4", "train.log_every_steps=1"),
+    ]
+    output = launch(config, tmp_path / "out", settings, ranks)
+    said = output.with_name("out.txt").read_text()
+    assert "Writing with the first drafter" in said and "without the first drafter" not in said
+    assert len((output / "responses.jsonl").read_text().splitlines()) == 96
+    assert list(logged(output, "train/loss")) == [1, 2, 3, 4]
+    assert not (output / "first_drafter/checkpoints").exists()
+    first, main = (json.loads((folder / "warmup.json").read_text()) for folder in (output / "first_drafter", output))
+    assert any(record["cache_misses"] for record in first)
+    assert not any(record["cache_misses"] for record in main)
+
+
 def overlapping(stage):
     """Buckets that are smaller than some matrices, and larger than others."""
     return f"deepspeed={{zero_optimization: {{stage: {stage}, overlap_comm: true, reduce_bucket_size: 3000000}}}}"
