@@ -25,6 +25,7 @@ from ds_dflash.training.checkpoints.storage import Reader
 from ds_dflash.training.trainer import Trainer
 from tests import faults, tiny
 from tests.faults import at, in_step, response
+from tests.generation.writer import save_babbler
 from tests.jobs import Job, distance, final_weights, logged
 
 pytestmark = pytest.mark.slow
@@ -178,7 +179,8 @@ def test_no_model_outlives_its_part_and_the_main_run_reuses_the_compiled_code(fi
     monkeypatch.setattr(Target, "load", watching(Target.load, parameter))
     monkeypatch.setattr(Target, "load_stage", watching(Target.load_stage, lambda stage: parameter(stage._layers[0])))
     monkeypatch.setattr(drafter_role, "Objective", watching(drafter_role.Objective, parameter))
-    fit("compile.backend=aot_eager", "data.eval_share=0")
+    # Evaluation, which the first drafter lacks, would have graphs of its own.
+    fit("compile.backend=aot_eager", "target.check_responses=true", "data.eval_share=0")
     # The engine, then the target and the drafter of a training, and all that again.
     assert alive == [0, 0, 1, 0, 0, 1]
     records = [tmp_path / "out" / name for name in ("first_drafter/warmup.json", "warmup.json")]
@@ -320,3 +322,10 @@ def test_generate_uses_a_first_drafter_of_its_target_and_other_prompts_get_a_new
             (shutil.rmtree if path.is_dir() else os.remove)(path)
     assert "First drafter: training" in answer(f"data.prompts={other}")
     assert engines[3] is None
+
+
+def test_the_share_takes_from_the_prompts_that_the_target_wrote_too(answer, tmp_path, answered):
+    said = answer(f"target.model={save_babbler(tmp_path / 'target')}", f"data.synthetic_prompts={PROMPTS}")
+    real, written = spread([PROMPTS, PROMPTS], SHARE)
+    assert (sorted(answered[: len(real)]), sorted(answered[len(real) : SHARE])) == (real, written)
+    assert len(answered) == 2 * PROMPTS and "Writing with the first drafter" in said

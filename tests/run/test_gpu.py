@@ -63,7 +63,7 @@ def test_nccl_ranks_write_responses_before_and_after_training_a_first_drafter(tm
     settings = [
         *("topology.share_gpu=true", layout, "warmup.order=leaders", "data.train=null", f"data.prompts={prompts}"),
         *("generate.first_prompts=32", "generate.max_new_tokens=200", "generate.stop_loops=false"),
-        *("generate.batch_size=16", "generate.context_tokens=512", "data.row_tokens=2048", "data.eval_share=0.1"),
+        *("generate.batch_size=16", "generate.context_tokens=512", "data.row_tokens=2048", "data.eval_share=0"),
         *("drafter.num_layers=2", "drafter.mask_token_id=null", "drafter.sliding_window=128"),
         *("train.rows_per_step=2", "train.max_steps=4", "train.log_every_steps=1"),
     ]
