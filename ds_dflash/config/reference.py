@@ -24,8 +24,8 @@ _INTRODUCTION = f"""# Config reference
 A run config is a YAML file with the sections below. `section.key=value` on the command line
 replaces a key; the value is YAML, and `null` clears a key that has no fixed default. Only
 `target.model` is required, with `data.prompts`, `data.train` or `data.synthetic_prompts`.
-Paths are relative to the working
-folder, except that of `deepspeed` in a file. [Training](training.md#deepspeed-settings) says what
+Paths are relative to the working folder, except that of `deepspeed` in a file.
+[Training](training.md#deepspeed-settings) says what
 the DeepSpeed JSON may hold, and the [glossary](glossary.md) defines the terms. A key with nothing
 in the last column must keep its value when training [resumes](long-runs.md#resume); `generate` has
 [rules of its own](generate.md#resuming).

@@ -60,7 +60,7 @@ class JobFiles:
 
 
 def run_files(config: RunConfig, checkpoint: Mapping[str, Any] | None) -> list[JobFiles]:
-    """The files of a run's job for ``data.prompts``, and of that for a ``data.eval`` beside it."""
+    """The files of a run's jobs, one for each of ``RunConfig.prompt_files``."""
     return [
         JobFiles(prompts, out, key, in_run=True, checkpoint_settings=checkpoint)
         for key, (prompts, out) in config.prompt_files.items()

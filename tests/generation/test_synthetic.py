@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import stat
+import weakref
 
 import pytest
 
 import ds_dflash
 from ds_dflash.config.load import validate_config
 from ds_dflash.data.real_prompts import held_out_count
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.errors import UserError
 from ds_dflash.generation.synthetic.faults import Fault, find_fault
@@ -17,10 +19,10 @@ from ds_dflash.generation.synthetic.job import PromptJob
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal
 from tests import tiny
-from tests.generation.writer import Script, new_text
+from tests.generation.writer import Script, new_text, save_babbler
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
-REAL = [f"real {number} ?" for number in range(40)]
+REAL = [f"real {number} ." for number in range(40)]
 
 
 class Run:
@@ -200,7 +202,7 @@ def test_an_endpoint_is_asked_with_a_varied_sampling_and_answers_greedily(run, s
     run.give("prompts", [chat(text, system="Be brief.", tools=TOOLS) for text in REAL[:5]])
 
     def reply(body):
-        message = {"content": f"<message>\nquestion {body['seed']}\n</message>"}
+        message = {"content": f"<prompt>\nquestion {body['seed']}\n</prompt>"}
         return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
 
     server.reply = reply
@@ -211,6 +213,22 @@ def test_an_endpoint_is_asked_with_a_varied_sampling_and_answers_greedily(run, s
     assert len(asking) >= 6
     assert all("Be brief." in text and "weather" in text and "real " in text for text in asking)
     assert sum(body["temperature"] == 0 and body["tools"] == TOOLS for body in bodies) == 5 + 6
+
+
+def test_the_prompts_engine_is_freed_before_the_responses_one_is_made(run, monkeypatch):
+    engines = []
+    construct = Engine.__init__
+
+    def construct_alone(engine, *arguments, **options):
+        assert not any(earlier() for earlier in engines)
+        engines.append(weakref.ref(engine))
+        construct(engine, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "__init__", construct_alone)
+    run.give("prompts", REAL[:5])
+    run.tree["target"]["model"] = str(save_babbler(run.folder / "target"))
+    ds_dflash.generate(run.config("data.synthetic_prompts=3", "generate.max_new_tokens=2"))
+    assert len(engines) == 2
 
 
 def user_turns(rows):
@@ -330,7 +348,8 @@ FORM = "Classify the sentiment of the following customer review as positive or n
 @pytest.mark.parametrize(
     ("text", "shown", "fault"),
     [
-        ("Le fermier vend douze poules au marché pour trois euros chacune : il gagne 36.", [TRAIN, FARM], Fault.ANSWER),
+        ("Le fermier vend douze poules au marché pour trois euros chacune , non ?", [TRAIN, FARM], Fault.ANSWER),
+        ("Cela fait 120.", [FARM, TRAIN], Fault.ANSWER),
         ("Un boulanger vend six pains pour deux euros. Combien gagne-t-il ?", [TRAIN, FARM], None),
         (FORM + "Great shoes.", [FORM + "It broke.", FORM + "Never again."], None),
         ("To find the area, what must I know?", ["To solve this, which law do I need?"], None),

@@ -11,13 +11,15 @@ _ANSWER_OPENING = re.compile(
     r"(?:\w+ )?(?:answer|solution|step|example|way|tip)|the (?:final |correct )?answer is|"
     r"answer:|solution:|step 1|to (?:solve|find|determine|calculate|answer) |as an ai|"
     r"i(?:\Wm| am) sorry, but|i(?:\Wd| would) be (?:happy|glad) to|great question|"
+    r"i(?:\Wm| am) here to help|<think>|<tool_call>|"
     r"(?:hello|hi)\W+how (?:can|may) i (?:help|assist))",
     re.IGNORECASE,
 )
-"""How assistants begin in English. ``_echoes`` finds answers in any language."""
+"""How assistants begin in English. ``_echoes`` and ``_asks_nothing`` suit other languages."""
 # Chinese, Japanese and Thai have no spaces, so there each pair of characters counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\W{_UNSPACED}]+")
+_QUESTION_MARK = re.compile("[?\N{FULLWIDTH QUESTION MARK}\N{ARABIC QUESTION MARK}]")
 _LOOP_WORDS = 4
 _MIN_LOOP_WORDS = 16
 _MAX_REPEATED_SHARE = 0.5
@@ -51,7 +53,7 @@ def find_fault(text: str, shown: Sequence[str]) -> Fault | None:
         return Fault.LOOP
     if _ANSWER_OPENING.match(text) and not any(map(_ANSWER_OPENING.match, shown)):
         return Fault.ANSWER
-    if _echoes(words, shown):
+    if _echoes(words, shown) or _asks_nothing(text, shown):
         return Fault.ANSWER
     if shown and main_script(text) not in map(main_script, shown):
         return Fault.LANGUAGE
@@ -81,6 +83,12 @@ def _loops(words: list[str]) -> bool:
     starts = range(len(words) - _LOOP_WORDS + 1)
     distinct = {tuple(words[start : start + _LOOP_WORDS]) for start in starts}
     return 1 - len(distinct) / len(starts) > _MAX_REPEATED_SHARE
+
+
+def _asks_nothing(text: str, shown: Sequence[str]) -> bool:
+    """Whether the examples are all questions, and the turn has none."""
+    are_questions = len(shown) > 1 and all(map(_QUESTION_MARK.search, shown))
+    return are_questions and not _QUESTION_MARK.search(text)
 
 
 def _echoes(words: list[str], shown: Sequence[str]) -> bool:

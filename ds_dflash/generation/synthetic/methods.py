@@ -33,7 +33,7 @@ _MENTIONS_REASONING = re.compile("think|reasoning", re.IGNORECASE)
 _QUOTED_CHARACTERS = 2000
 """How much of a system prompt, or of the tools, is quoted when the target is asked."""
 _SHORT_ANSWER: Message = {"role": "assistant", "content": "OK."}
-_ONLY_THE_MESSAGE = "Do not answer it. Reply with the user's message alone."
+_ONLY_THE_MESSAGE = "Do not answer it. Output only its text, between <prompt> and </prompt>."
 _PREAMBLE = re.compile(
     r"\A(?:(?:sure|certainly|of course|okay|here)\b[^\n]{0,120}:\s*\n"
     r"|\W*(?:new |user(?:\Ws)? |follow-up )?(?:message|prompt|user)(?: \d+)?\**:\**)",
@@ -177,10 +177,11 @@ class TryMaker:
         if isinstance(response, Refusal):
             return Try([response.reason], Fault.REFUSED)
         response = self._parser.trim(response, request.prompt_ids)
-        text = _unwrapped(response.message["content"], brief.shown)
-        if _ONLY_THE_MESSAGE in text:
-            return Try([text], Fault.ANSWER)
-        return self._judged(text, response.stopped, brief)
+        reply = response.message["content"]
+        if _ONLY_THE_MESSAGE in reply:
+            return Try([reply], Fault.ANSWER)
+        has_ended = response.stopped or "</prompt>" in reply
+        return self._judged(_unwrapped(reply, brief.shown), has_ended, brief)
 
     # Both
 
@@ -213,7 +214,7 @@ def _user(text: str) -> Message:
 
 
 def _quoted(messages: list[str]) -> str:
-    return "\n\n".join(f"<message>\n{text}\n</message>" for text in messages)
+    return "\n\n".join(f"<prompt>\n{text}\n</prompt>" for text in messages)
 
 
 def _first_question(brief: Brief) -> str:
@@ -227,15 +228,13 @@ def _first_question(brief: Brief) -> str:
         tools = json.dumps(brief.tools, ensure_ascii=False, default=str)
         parts.append(f"An AI assistant has these tools:\n{tools[:_QUOTED_CHARACTERS]}")
     if brief.shown:
-        parts.append(f"Users sent these messages to an AI assistant:\n\n{_quoted(brief.shown)}")
+        parts.append(f"Here are prompts that users gave an AI assistant:\n\n{_quoted(brief.shown)}")
         wish = (
-            "Write one new message of the same kind, in the same language and of about the same "
-            "length as the last, but with other content."
+            "Invent another prompt like these, with the same language, style and length, "
+            "but about something entirely different. It must be complete in itself."
         )
     else:
-        wish = (
-            f"Write one specific message that a user might send to an AI assistant: {brief.wish}."
-        )
+        wish = f"Invent a specific prompt that a user might give an AI assistant: {brief.wish}."
     return "\n\n".join([*parts, f"{wish} {_ONLY_THE_MESSAGE}"])
 
 
@@ -250,8 +249,8 @@ def _follow_up_question(turns: list[str]) -> str:
 def _unwrapped(reply: str, shown: list[str]) -> str:
     """The message in a reply, without an introduction or quotes that the examples do not have."""
     text = reply.strip()
-    if "<message>" in text:
-        return text.partition("<message>")[2].partition("</message>")[0]
+    if "<prompt>" in text:
+        return text.partition("<prompt>")[2].partition("</prompt>")[0]
     if not any(map(_PREAMBLE.match, shown)):
         text = _PREAMBLE.sub("", text).strip()
     quoted = _IN_QUOTES.fullmatch(text)
