@@ -11,7 +11,6 @@ import ds_dflash
 from ds_dflash.config.load import load_config
 from ds_dflash.errors import UserError
 from ds_dflash.generation.synthetic.store import TryStore
-from tests.faults import errors
 from tests.generation.writer import save_babbler
 from tests.jobs import Job
 
@@ -26,8 +25,7 @@ def kill_at_fifth_try(rank):
             os.kill(os.getpid(), signal.SIGKILL)
         add(store, *arguments)
 
-    if rank == 0:
-        TryStore.add = add_or_die
+    TryStore.add = add_or_die
 
 
 def test_a_model_and_a_number_are_a_whole_config_and_a_kill_resumes_on_other_ranks(run_config, tmp_path, capsys):
@@ -42,9 +40,8 @@ def test_a_model_and_a_number_are_a_whole_config_and_a_kill_resumes_on_other_ran
     ds_dflash.generate(load_config(config, [f"output_dir={tmp_path / 'alone'}", "generate.batch_size=16"]))
 
     folder = tmp_path / "out"
-    killed = Job(config, folder, 2, hook=kill_at_fifth_try)
-    (message,) = errors(killed.start().wait(succeeds=False).output)
-    assert "writing prompts" in message
+    Job(config, folder, 2, hook=kill_at_fifth_try).start().wait(succeeds=False)
+    assert any(folder.glob("prompts.jsonl.progress/*.log"))
     assert not (folder / "prompts.jsonl").exists()
     ds_dflash.fit(load_config(config, [f"output_dir={folder}"]))
     output = "".join(capsys.readouterr())
