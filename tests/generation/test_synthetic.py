@@ -231,6 +231,12 @@ def test_the_prompts_engine_is_freed_before_the_responses_one_is_made(run, monke
     assert len(engines) == 2
 
 
+def test_the_responses_drafter_is_not_used_for_prompts(run):
+    run.give("prompts", REAL[:5])
+    run.tree["target"]["model"] = str(save_babbler(run.folder / "target"))
+    assert run.write("data.synthetic_prompts=2", f"generate.drafter={run.folder / 'missing'}")
+
+
 def user_turns(rows):
     text = "".join(tiny.byte_tokenizer().decode(row.tokens.tolist()) for _, _, row in rows.whole_segments())
     return set(re.findall(r"user\n(.*?)<\|end", text))

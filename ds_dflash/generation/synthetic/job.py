@@ -34,8 +34,9 @@ from ds_dflash.terminal import Terminal, plural, show
 
 _SAMPLING = Sampling(temperature=0.9, top_p=0.95)
 """The prompts must vary, however the responses are sampled."""
-_OWN_LIMITS = {"max_new_tokens": 2048, "stop_loops": False}
-"""In place of the responses' limits, so that those may change while the prompts stay."""
+_OWN_SETTINGS = {"max_new_tokens": 2048, "stop_loops": False, "drafter": None}
+"""The responses' limits may change while the prompts stay. A drafter knows no user's turns, and
+with one a sampled try would depend on the batch."""
 _EXAMPLES = "the real prompts that are not held out"
 _WORK_IS_KEPT = "Finished prompts are kept, and the same command resumes."
 
@@ -57,7 +58,7 @@ class PromptJob:
         device: torch.device | None = None,
     ) -> None:
         assert config.data.synthetic_prompts
-        generate = config.generate.model_copy(update=_OWN_LIMITS)
+        generate = config.generate.model_copy(update=_OWN_SETTINGS)
         self._config = config.model_copy(update={"generate": generate})
         self._target = target
         self._launch = launch
