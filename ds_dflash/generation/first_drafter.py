@@ -17,12 +17,10 @@ from contextlib import suppress
 
 import torch
 
-from ds_dflash.config.schema import RunConfig
 from ds_dflash.disk import publish, write_whole
 from ds_dflash.errors import UserError, reason
 from ds_dflash.exports.files import CONFIG, trained_for
-from ds_dflash.generation.backend import Backend
-from ds_dflash.generation.generator import Generator
+from ds_dflash.generation.generator import Generator, LocalBackend
 from ds_dflash.run_folder import RunFolder
 
 
@@ -107,40 +105,18 @@ class AutoGenerator(Generator):
     It looks for that drafter whenever it has to load the target.
     """
 
-    _loaded: tuple[Backend, int] | None = None
-
-    def backend(self, prompts: int) -> tuple[Backend, int]:
-        if self.config.generate.drafter != "auto" or self.config.generate.endpoint:
-            return super().backend(prompts)
-        if self._loaded is None:
-            self._loaded = self._with_first_drafter(prompts) or super().backend(prompts)
-        return self._loaded
-
-    def unload(self) -> None:
-        """Let go of the engine and the target's weights."""
-        self._loaded = None
-        vars(self).pop("_local_backend", None)
-
-    def _with_first_drafter(self, prompts: int) -> tuple[Backend, int] | None:
-        """None if there is no first drafter that the engine can run, since nobody asked for one."""
+    def _load(self) -> tuple[LocalBackend, int]:
+        if self.config.generate.drafter != "auto":
+            return super()._load()
         folder = FirstDrafterFolder(self.config.folder)
-        if not folder.has_drafter_for(self._target.fingerprint(self.config.data.cache_root)):
-            return None
-        config = _with_drafter(self.config, str(folder.files.drafter))
-        self.terminal.say(f"Writing with the first drafter, in {folder.files.drafter}.")
-        try:
-            generator = Generator(
-                config, self._target, self.sampling, self.launch, self.terminal, self._device
-            )
-            return generator.backend(prompts)
-        except (UserError, torch.OutOfMemoryError) as error:
-            self.terminal.warn(f"going on without the first drafter. {reason(error)}.")
-        # The attempt may have left the target's weights in a cycle of references.
-        gc.collect()
-        torch.cuda.empty_cache()
-        return None
-
-
-def _with_drafter(config: RunConfig, drafter: str) -> RunConfig:
-    generate = config.generate.model_copy(update={"drafter": drafter})
-    return config.model_copy(update={"generate": generate})
+        if folder.has_drafter_for(self._target.fingerprint(self.config.data.cache_root)):
+            self.terminal.say(f"Writing with the first drafter, in {folder.files.drafter}.")
+            try:
+                return self._load_with(str(folder.files.drafter))
+            except (UserError, torch.OutOfMemoryError) as error:
+                # Nobody asked for this drafter, and the responses are the same without it.
+                self.terminal.warn(f"going on without the first drafter. {reason(error)}.")
+            # The attempt may have left the target's weights in a cycle of references.
+            gc.collect()
+            torch.cuda.empty_cache()
+        return self._load_with(None)

@@ -57,6 +57,7 @@ class Generator:
         self.terminal = terminal
         self._target = target
         self._device = device
+        self._loaded: tuple[LocalBackend, int] | None = None
         settings = config.generate
         context = context_tokens(config, target)
         vocab_size = target.hf_config.get_text_config().vocab_size
@@ -109,7 +110,17 @@ class Generator:
         if self.config.generate.endpoint:
             batch_size = min(self.config.generate.batch_size or _ENDPOINT_BATCH_SIZE, prompts)
             return self._connect(batch_size), batch_size
-        return self._local_backend
+        if self._loaded is None:
+            self._loaded = self._load()
+        return self._loaded
+
+    def unload(self) -> None:
+        """Let go of the engine and the target's weights."""
+        self._loaded = None
+
+    def describe_drafts(self) -> str | None:
+        """A sentence on what the loaded engine's drafter has done, if it has one."""
+        return self._loaded[0].describe_drafts() if self._loaded else None
 
     def trial_request(self) -> Request:
         """A request that any working server should answer."""
@@ -158,8 +169,10 @@ class Generator:
             )
         return backend
 
-    @cached_property
-    def _local_backend(self) -> tuple[Backend, int]:
+    def _load(self) -> tuple["LocalBackend", int]:
+        return self._load_with(self.config.generate.given_drafter)
+
+    def _load_with(self, drafter_name: str | None) -> tuple["LocalBackend", int]:
         config = self.config
         device = self._device or _rank_device(self.launch, config.topology.share_gpu)
         precision = config.target_precision
@@ -173,9 +186,9 @@ class Generator:
         model = self._target.load(device, precision)
         stop_ids = self._stop_ids()
         drafter = None
-        if config.generate.given_drafter:
+        if drafter_name:
             with explained("generate.drafter", UserError):
-                drafter = load_drafter_for(config.generate.given_drafter, model)
+                drafter = load_drafter_for(drafter_name, model)
         engine = response_engine(
             model,
             config,
@@ -185,12 +198,12 @@ class Generator:
             stop_ids,
             self.sampling,
             config.generate.stop_loops,
-            drafter,
+            drafter=drafter,
         )
         for note in engine.notes:
             self.terminal.warn(note)
         cache = "an FP8 cache" if has_fp8_cache(config, device) else "a cache"
-        helped = f", with the drafter {config.generate.given_drafter}" if drafter else ""
+        helped = f", with the drafter {drafter_name}" if drafter else ""
         self.terminal.say(
             f"Generating on {device.type} in {precision}, up to {engine.batch_size} at a time in "
             f"{cache} of {engine.cache_tokens:,} tokens{helped}."
@@ -239,6 +252,18 @@ class LocalBackend:
         # A later turn goes to the front of the queue, while its history is still in the KV cache.
         is_later_turn = any(message["role"] == "assistant" for message in request.messages)
         self._engine.submit(key, request.prompt_ids, limit, request.seed, first=is_later_turn)
+
+    def describe_drafts(self) -> str | None:
+        """A sentence on what a drafter has done so far, or None if nothing was drafted."""
+        counts = self._engine.counts
+        tokens = counts.produced - counts.produced_by_length[0]
+        rounds = counts.rounds - counts.rounds_by_length[0]
+        if not rounds:
+            return None
+        return (
+            f"Rounds with a draft wrote {tokens / counts.produced:.0%} of the tokens, "
+            f"at an accepted length of {tokens / rounds:.2f}."
+        )
 
     def collect(self) -> dict[int, Response | Refusal]:
         """Decode a few steps, and return the responses that have ended."""

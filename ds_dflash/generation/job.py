@@ -314,7 +314,9 @@ class GenerationJob:
         who = f"Rank {launch.rank}" if launch.ranks > 1 else "It"
         work = f"{self.seconds:,.1f} s for {len(self._pending):,} prompts"
         rate = f": {self.tokens / self.seconds:,.0f} tokens/s" if self.tokens else ""
-        return f"{who} took {startup_seconds:,.1f} s to start, and {work}{rate}."
+        speed = f"{who} took {startup_seconds:,.1f} s to start, and {work}{rate}."
+        drafts = self._generator.describe_drafts()
+        return f"{speed} {drafts}" if drafts else speed
 
     def _describe_output(self, summary: Summary) -> str:
         """What was written, and everything in it that the user might not expect."""

@@ -17,6 +17,7 @@ from ds_dflash.device import check_run_precisions
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
+from ds_dflash.generation.generator import check_given_drafter
 from ds_dflash.generation.job import check_responses
 from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
@@ -65,6 +66,8 @@ def preflight(
     generates_here = config.unanswered and not config.generate.endpoint
     if generates_here:
         run.target.require_decodable()
+    if config.unanswered:
+        check_given_drafter(config, run.target)
     if gpu_bytes and generates_here:
         copies = max(Counter(hosts).values()) if config.topology.share_gpu else 1
         DecodingMemory.of(config, run.target).check_fits(min(gpu_bytes), copies)

@@ -94,6 +94,8 @@ def _generate(
     # These are ``GenerationJob``s, one for each source of prompts, and not jobs of ranks.
     jobs = open_jobs(generator, saved_settings)
     rest = FirstDrafter(generator, target, jobs, rank, startup, timer).run(stats)
+    share_tokens = sum(job.tokens for job in jobs)
+    share_seconds = sum(job.seconds for job in jobs)
     for job in jobs:
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
         job.answer(lambda: rank.state.working("writing responses"), rest.get(job))
@@ -113,6 +115,11 @@ def _generate(
         rate = all_tokens / longest
         rank.tracking.log(0, {"responses/tokens_per_s": rate})
         rank.terminal.say(f"The responses took {longest:,.1f} s, at {rate:,.0f} tokens/s.")
+    drafts = generator.describe_drafts()
+    if drafts:
+        tokens, seconds = tokens_and_seconds
+        drafted_rate = (tokens - share_tokens) / (seconds - share_seconds)
+        rank.terminal.say(f"With the drafter, rank 0 wrote {drafted_rate:,.0f} tokens/s. {drafts}")
 
 
 def _check_and_complete(config: RunConfig, rank: Rank) -> None:

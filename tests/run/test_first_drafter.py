@@ -87,12 +87,12 @@ def answer(fit, monkeypatch):
 
 @pytest.fixture
 def engines(monkeypatch):
-    """For each engine that has been made, the drafter that its config names."""
+    """For each engine that has been made, whether it has a drafter."""
     made = []
     real = generator_module.response_engine
 
     def response_engine(model, config, *args, **named):
-        made.append(config.generate.given_drafter)
+        made.append(named["drafter"] is not None)
         return real(model, config, *args, **named)
 
     monkeypatch.setattr(generator_module, "response_engine", response_engine)
@@ -151,7 +151,7 @@ def test_the_share_is_spread_over_all_files_and_all_kinds_that_take_turns():
 def test_a_first_drafter_writes_the_rest_and_leaves_no_trace_in_the_run(fit, plain, tmp_path, engines, answered):
     said = fit()
     folder = tmp_path / "out"
-    assert engines == [None, str(folder / "first_drafter/drafter")]
+    assert engines == [False, True]
     assert (sorted(answered[:SHARE]), sorted(answered[SHARE:])) == (IN_SHARE, IN_REST)
     assert "First drafter: training for 3 epochs" in said and "without the first drafter" not in said
     assert_same_result(folder, plain)
@@ -247,7 +247,7 @@ def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(a
     said = answer(f"data.eval={write_prompts(tmp_path / 'eval.jsonl', range(100, 105))}")
     assert f"a first share of {SHARE} of the {PROMPTS} prompts" in said
     assert "would not clearly pay (it should take 30 s, and gain 20 s)" in said
-    assert (engines, asked) == ([None], [(SHARE, True, PROMPTS - SHARE + 5)])
+    assert (engines, asked) == ([False], [(SHARE, True, PROMPTS - SHARE + 5)])
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_an_obstacle_to_the_first_drafter_costs_only_time(answer, stopped, plain
     real = generator_module.response_engine
 
     def plain_engine_only(model, config, *args, **named):
-        return (refuse if config.generate.given_drafter else real)(model, config, *args, **named)
+        return (refuse if named["drafter"] else real)(model, config, *args, **named)
 
     patches = {
         "first_config": (first_drafter, "first_config", refuse),
@@ -315,13 +315,13 @@ def test_generate_uses_a_first_drafter_of_its_target_and_other_prompts_get_a_new
     for name, changes in (("same", []), ("other", ["target.random_weights=true"])):
         run = load_config(config, [f"output_dir={folder}", *changes])
         ds_dflash.generate(run, other, tmp_path / f"{name}-responses.jsonl")
-    assert engines[1:] == [str(folder / "first_drafter/drafter"), None]
+    assert engines[1:] == [True, False]
 
     for path in folder.iterdir():
         if path.name != "first_drafter":
             (shutil.rmtree if path.is_dir() else os.remove)(path)
     assert "First drafter: training" in answer(f"data.prompts={other}")
-    assert engines[3] is None
+    assert not engines[3]
 
 
 def test_the_share_takes_from_the_prompts_that_the_target_wrote_too(answer, tmp_path, answered):
