@@ -11,6 +11,7 @@ import torch
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
@@ -96,7 +97,10 @@ _CONVERSATIONS = 100
 
 def write_target(folder: Path, shape: str) -> Path:
     """Write a config and a byte tokenizer, for ``target.random_weights``."""
-    AutoConfig.for_model(**TARGETS[shape], max_position_embeddings=131072).save_pretrained(folder)
+    config = AutoConfig.for_model(**TARGETS[shape], max_position_embeddings=131072)
+    # Without this, vLLM would load it as an embedding model.
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    config.save_pretrained(folder)
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

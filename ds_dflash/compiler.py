@@ -16,7 +16,13 @@ from typing import Any
 import torch
 
 from ds_dflash.config.schema import Backend
-from ds_dflash.torch_private import drop_graphs, is_fx_tracing, mark_dynamic, tensors_in
+from ds_dflash.torch_private import (
+    drop_graphs,
+    is_fx_tracing,
+    keep_compile_workers,
+    mark_dynamic,
+    tensors_in,
+)
 
 # This optimisation would fuse a norm's weight gradient with the transposing FP8 cast, into a kernel
 # that is several times slower than the two separate ones.
@@ -37,6 +43,8 @@ class Compiler:
         self.sparse = backend == "inductor" and device.type == "cuda"
         """Whether attention can use block masks. Only inductor on a GPU has a kernel for them."""
         self._compiled_code: set[CodeType] = set()
+        if backend == "inductor":
+            keep_compile_workers()
         if cache_dir is not None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir.absolute())
             os.environ["TRITON_CACHE_DIR"] = str(cache_dir.absolute() / "triton")

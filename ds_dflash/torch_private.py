@@ -47,6 +47,17 @@ def cudnn_attention(
     return results[0], results[1]
 
 
+def keep_compile_workers() -> None:
+    """Stop inductor from ending its idle worker processes. Call it before the first compile.
+
+    It ends them after a minute, and forks new ones for the next graph. In torch 2.11 that hangs for
+    ever if the two come close together, as they may in a job that compiles in several phases.
+    """
+    from torch._inductor import config
+
+    config.quiesce_async_compile_pool = False
+
+
 def is_fx_tracing() -> bool:
     """Whether an FX trace is running: in any thread before torch 2.14, in this one since then."""
     return is_fx_symbolic_tracing()

@@ -340,10 +340,11 @@ def _padded_dim(key_cache: Tensor, value_cache: Tensor) -> int:
 def _tiling(rows: int, padded_dim: int, itemsize: int) -> _Tiling:
     """Choose the tiles for up to so many ``rows`` of one sequence."""
     keys = min(max(_KEY_TILE_BYTES // (padded_dim * max(itemsize, 2)), 16), 64)
-    if itemsize > 1 or rows > 2 * _FEWEST_ROWS:
+    if itemsize > 1:
         return _Tiling(_FEWEST_ROWS if rows <= _FEWEST_ROWS else keys, keys)
+    # With 64 rows, Triton 3.6 gives wrong results on Hopper for narrow heads in FP8.
+    tile_rows = _FEWEST_ROWS if rows <= _FEWEST_ROWS else 2 * _FEWEST_ROWS
     # With so few bytes for each key, warps that wait for each other would leave the memory idle.
-    tile_rows = max(triton.next_power_of_2(rows), _FEWEST_ROWS)
     return _Tiling(tile_rows, keys, warps=1 if padded_dim <= 64 else 2, stages=5)
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -166,6 +167,18 @@ def test_each_phase_of_start_up_is_named_once_and_in_order(train):
     expected = ["importing libraries", "importing DeepSpeed", "fetching the target", "connecting to the other ranks"]
     expected += ["loading the drafter", "warming up rank 0", "warming up rank 1", "done; training"]
     assert [phase for phase in phases if phase in expected] == expected
+
+
+def test_compile_workers_are_not_ended_between_phases(monkeypatch):
+    from torch._inductor import async_compile
+
+    pools = []
+    monkeypatch.setattr(async_compile, "SubprocPool", lambda *_, **options: pools.append(options) or Mock())
+    monkeypatch.setattr(async_compile, "_pool_set", set())
+    with torch._inductor.config.patch(quiesce_async_compile_pool=True, compile_threads=2):
+        Compiler("inductor", torch.device("cpu"))
+        async_compile.AsyncCompile.process_pool.__wrapped__()
+    assert pools == [{"quiesce": False}]
 
 
 def test_the_first_line_needs_no_torch(run_config, tmp_path):
