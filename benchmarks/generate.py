@@ -82,13 +82,14 @@ class Ours:
         return len(ended)
 
 
-def make_engine(subject: str, shape: str, model: Any) -> Engine:
+def make_engine(subject: str, model: Any, args: argparse.Namespace) -> Engine:
     samplings = {"sampled": Sampling(0.6, 0.95, 20), "drafter": SetAcceptance()}
     return Engine(
         model,
+        batch_size=args.batch_size,
         context_tokens=CONTEXT_TOKENS,
         sampling=samplings.get(subject, Sampling()),
-        drafter=default_drafter(shape, "dflash", model) if subject == "drafter" else None,
+        drafter=default_drafter(args.shape, "dflash", model) if subject == "drafter" else None,
         adaptive=True,
         fp8_cache=subject != "bf16",
     )
@@ -96,7 +97,7 @@ def make_engine(subject: str, shape: str, model: Any) -> Engine:
 
 def measure(subject: str, workload: str, model: Any, args: argparse.Namespace) -> None:
     started = time.perf_counter()
-    engine = make_engine(subject, args.shape, model)
+    engine = make_engine(subject, model, args)
     ready_s = time.perf_counter() - started
     stream = Stream(Ours(engine), TARGETS[args.shape]["vocab_size"], WORKLOADS[workload])
     counts = engine.counts
@@ -141,6 +142,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument("--only", nargs="+", choices=OURS + VLLMS, default=OURS + VLLMS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--batch-size", type=int, help="the most for our engine")
     parser.add_argument("--seconds", type=float, default=8, help="timed for each")
     parser.add_argument("--profile", action="store_true", help="list our engine's kernels")
     parser.add_argument("--vllm-python", default=sys.executable, help="of vLLM's environment")

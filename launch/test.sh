@@ -25,5 +25,8 @@ fi
 
 ruff check .
 ruff format --check .
-mypy
+# mypy uses one core, so it runs beside the tests.
+mypy &
+type_check=$!
 OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "${tier[@]}" "$@"
+wait $type_check

@@ -282,3 +282,8 @@ class RunConfig(Section):
     def target_precision(self) -> Precision:
         """``target.precision``, or its default."""
         return self.target.precision or ("fp32" if self.train.precision == "fp32" else "bf16")
+
+    @property
+    def wants_fp8_cache(self) -> bool:
+        """Whether responses are written with an FP8 KV cache, on a device that has FP8."""
+        return self.target_precision == "fp8" and self.generate.fp8_cache

@@ -318,7 +318,7 @@ def response_engine(
 
 
 def has_fp8_cache(config: RunConfig, device: torch.device) -> bool:
-    return config.target_precision == "fp8" and config.generate.fp8_cache and has_fp8(device)
+    return config.wants_fp8_cache and has_fp8(device)
 
 
 def engine_options(config: RunConfig, device: torch.device, launch: Launch) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A roofline model of our decoding engine while it writes responses with a drafter."""
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.decoding.draft_length import MAX_ROUND_TOKENS, draft_lengths
 from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
@@ -19,10 +20,6 @@ from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.planning.throughput import DecodingSpeed
 from ds_dflash.target.model import Target
 
-_DRAFT_LENGTHS = (3, 7)
-"""The engine takes the fastest of these, or drafts nothing. Longer drafts are not counted on."""
-_ROUND_TOKENS = 2048
-"""It drafts only as many as keep a round within this."""
 _ROUND_S = 0.4e-3
 """The small kernels that prepare a draft and verify it."""
 
@@ -33,6 +30,8 @@ class DraftingCost:
     def __init__(self, config: RunConfig, target: Target, shape: DrafterShape, gpu: Gpu) -> None:
         self._target = TargetCost(config, target, gpu)
         self._shape = shape
+        shortest_round = 1 + draft_lengths(shape.draft_tokens)[0]
+        self._max_batch = config.generate.batch_size or MAX_ROUND_TOKENS // shortest_round
         self._gpu = gpu
         self._precision = unquantised(config.target_precision)
         self._itemsize = DTYPES[self._precision].itemsize
@@ -48,7 +47,7 @@ class DraftingCost:
         """Like ``TargetCost.decoding_speed``. The drafter's cache may make the batch smaller."""
         context = corpus.mean_context
         rates = acceptance_rates(accepted_length, MEASURED_DRAFT_TOKENS)
-        batch = self._target.batch_size(context, max_batch, self.memory)
+        batch = self._target.batch_size(context, min(max_batch, self._max_batch), self.memory)
         step = self._fastest_step(batch, context, rates) + self._target.refill(corpus, batch)
         prompt_tokens = batch * corpus.prompt_tokens / corpus.response_tokens
         step += self._gpu.matmul(2 * self._context_parameters * prompt_tokens, self._precision)
@@ -56,8 +55,9 @@ class DraftingCost:
 
     def _fastest_step(self, batch: int, context: float, rates: tuple[float, ...]) -> float:
         """The seconds for one token of each sequence, with the best draft length."""
-        most = min(self._shape.draft_tokens, _ROUND_TOKENS // batch - 1)
-        lengths = [0, *(length for length in _DRAFT_LENGTHS if length <= most)]
+        # Drafts that are longer than the measured ones are not counted on.
+        most = min(MEASURED_DRAFT_TOKENS, MAX_ROUND_TOKENS // batch - 1)
+        lengths = [0, *(each for each in draft_lengths(self._shape.draft_tokens) if each <= most)]
         step = min(self._round(batch, context, each) / (1 + sum(rates[:each])) for each in lengths)
         return step + batch * HOST_DECODED_TOKEN_S
 
@@ -73,7 +73,7 @@ class DraftingCost:
     def _draft(self, batch: int, context: float, draft_tokens: int) -> float:
         shape = self._shape
         slots = draft_tokens + shape.first_slot
-        key_bytes = 2 * shape.num_kv_heads * shape.head_dim * self._itemsize
+        key_bytes = 2 * shape.num_kv_heads * shape.head_dim * self.memory.cache_itemsize
         seconds = self._target.head(batch * draft_tokens)
         for index in range(shape.num_layers):
             seconds += self._products(self._layer_parameters, batch * slots)

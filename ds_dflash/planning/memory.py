@@ -233,6 +233,7 @@ class DecodingMemory:
     weights: int
     per_token: int
     """The KV cache of one token."""
+    cache_itemsize: int
     per_sequence: int
     """The recurrent states of one sequence."""
     context_tokens: int
@@ -252,12 +253,13 @@ class DecodingMemory:
         recurrent_layers = facts.layer_types.count(RECURRENT_LAYER)
         attention_layers = facts.num_layers - recurrent_layers
         state = math.prod(getattr(text_config, key, 0) for key in _RECURRENT_STATE_SIZES)
-        has_fp8_cache = config.target_precision == "fp8" and config.generate.fp8_cache
-        head_bytes = 2 * facts.head_dim * (1 if has_fp8_cache else itemsize)
+        cache_itemsize = 1 if config.wants_fp8_cache else itemsize
+        head_bytes = 2 * facts.head_dim * cache_itemsize
         return cls(
             loaded_weights=parameters * itemsize,
             weights=weights,
             per_token=attention_layers * facts.num_kv_heads * head_bytes,
+            cache_itemsize=cache_itemsize,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,
             context_tokens=min(context_tokens(config, target), MIN_SEQUENCE_TOKENS),
             max_context_tokens=context_tokens(config, target),
@@ -265,7 +267,7 @@ class DecodingMemory:
 
     def with_drafter(self, shape: DrafterShape, itemsize: int) -> "DecodingMemory":
         """The same beside a drafter, whose keys are cached for the whole context."""
-        per_token = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * itemsize
+        per_token = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * self.cache_itemsize
         weights = self.weights + count_parameters(shape) * itemsize
         return replace(self, weights=weights, per_token=self.per_token + per_token)
 

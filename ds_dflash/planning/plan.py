@@ -17,6 +17,7 @@ from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.generation.limits import with_run_limits
+from ds_dflash.generation.synthetic.job import PROMPT_SAMPLING
 from ds_dflash.planning import timing
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
@@ -34,7 +35,6 @@ from ds_dflash.planning.memory import (
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
 from ds_dflash.planning.payoff import contexts_for, describe_payoff
 from ds_dflash.planning.phase_costs import Engines, PhaseCosts, Speeds
-from ds_dflash.planning.prompt_tries import PROMPT_SAMPLING
 from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split, predict, splits
 from ds_dflash.planning.traffic import link_traffic

@@ -2,10 +2,8 @@
 
 import math
 
-from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.planning.corpus import Corpus
 
-PROMPT_SAMPLING = Sampling(temperature=0.9, top_p=0.95)
 BROAD_TURNS = 1.375
 """The mean number of user turns in a prompt that has no examples to go by."""
 

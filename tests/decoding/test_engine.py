@@ -84,10 +84,9 @@ def test_it_still_does_with_a_drafter_and_in_too_small_a_cache(case, cramped, mo
     script_drafts(monkeypatch, PROMPTS, expected, device)
     decoder = Engine(model, batch_size=8, drafter=make_drafter().to(device) if drafts else None, **cramped)
     # The short prompts go first, so that many start together and then outgrow the cache.
-    prompts, limits, expected = zip(
-        *sorted(zip(PROMPTS, LIMITS, expected, strict=True), key=lambda each: len(each[0])), strict=True
-    )
-    assert decoder.generate(prompts, limits) == list(expected)
+    order = [0, 2, 2, 2, 4, 1, 6, 5, 3]
+    prompts, limits, expected = ([each[index] for index in order] for each in (PROMPTS, LIMITS, expected))
+    assert decoder.generate(prompts, limits) == expected
     assert decoder.counts.preemptions > 0
     assert (decoder.counts.produced > 2 * decoder.counts.rounds) == drafts
 

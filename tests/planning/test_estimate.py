@@ -12,6 +12,7 @@ from ds_dflash.config.arguments import GivenSizes
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs
 from ds_dflash.planning.data_stats import expected_stats
+from ds_dflash.planning.drafting_cost import DraftingCost
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.planning.plan import estimated_plan
@@ -40,7 +41,6 @@ def speed_of(config, max_batch):
     ("shape", "settings", "tokens_per_s", "at_once", "tolerance"),
     [
         ("qwen3-8b", [], 15_119, 512, 0.1),
-        ("qwen3-8b", [FP8, "generate.fp8_cache=false"], 17_339, 512, 0.1),
         ("qwen3.6-27b", [], 3_051, 127, 0.15),
         ("qwen3-30b-a3b", [], 7_100, 284, 0.25),
     ],
@@ -49,6 +49,27 @@ def test_writing_responses(configured, shape, settings, tokens_per_s, at_once, t
     speed = speed_of(configured(shape, *settings, "generate.batch_size=512"), CHATS.conversations)
     assert speed.at_once == pytest.approx(at_once, rel=0.1)
     assert speed.tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_long", "drafts", "tokens_per_s"),
+    [
+        ("qwen3-8b", False, False, 28_157),
+        ("qwen3-8b", True, False, 9_569),
+        ("qwen3-8b", True, True, 13_374),
+        ("smollm-1.7b", False, False, 37_834),
+    ],
+)
+def test_writing_responses_with_an_fp8_cache_on_an_h200(configured, shape, is_long, drafts, tokens_per_s):
+    config = configured(shape, FP8)
+    target, gpu = target_named(config.target.model), GPUS["h200"]
+    corpus = replace(CHATS, response_tokens=7150, max_response_tokens=16000) if is_long else CHATS
+    speed = TargetCost(config, target, gpu).decoding_speed(corpus, corpus.conversations)
+    if drafts:
+        drafter = Resolver(config, target).resolve(rows=1, drafters=1, auto_window=1024).shape
+        # With this for drafts of 7, the model accepts 2.8 tokens of three.
+        speed = DraftingCost(config, target, drafter, gpu).decoding_speed(corpus, corpus.conversations, 3.6)
+    assert speed.tokens_per_s == pytest.approx(tokens_per_s, rel=0.15)
 
 
 @pytest.mark.parametrize(("shape", "tokens_per_s"), [("qwen3-8b", 160), ("smollm", 890)])

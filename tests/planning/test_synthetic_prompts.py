@@ -7,7 +7,7 @@ import pytest
 import ds_dflash
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.load import load_config
-from ds_dflash.generation.synthetic import briefs, job, methods
+from ds_dflash.generation.synthetic import briefs, methods
 from ds_dflash.planning import prompt_tries
 from ds_dflash.planning.data_stats import estimate_stats
 from ds_dflash.planning.report import show_plan
@@ -91,7 +91,6 @@ def test_a_try_writes_only_the_users_words_behind_three_examples(writing):
 
 
 def test_the_tries_are_those_that_the_phase_makes():
-    assert prompt_tries.PROMPT_SAMPLING == job._SAMPLING
     assert prompt_tries._ANSWER_TOKENS == methods._ANSWER_TOKENS
     assert prompt_tries._EXAMPLES_SHOWN == briefs._EXAMPLES_SHOWN
     assert 1 + fmean(briefs._BROAD_FOLLOW_UPS) == prompt_tries.BROAD_TURNS

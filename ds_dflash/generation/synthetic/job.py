@@ -32,11 +32,10 @@ from ds_dflash.generation.synthetic.store import TryStore, Written, progress_fol
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural, show
 
-_SAMPLING = Sampling(temperature=0.9, top_p=0.95)
+PROMPT_SAMPLING = Sampling(temperature=0.9, top_p=0.95)
 """The prompts must vary, however the responses are sampled."""
 _OWN_SETTINGS = {"max_new_tokens": 2048, "stop_loops": False, "drafter": None}
-"""The responses' limits may change while the prompts stay. A drafter knows no user's turns, and
-with one a sampled try would depend on the batch."""
+"""The responses' limits may change while the prompts stay. A drafter knows no user's turns."""
 _EXAMPLES = "the real prompts that are not held out"
 _WORK_IS_KEPT = "Finished prompts are kept, and the same command resumes."
 
@@ -189,13 +188,13 @@ class PromptJob:
     @cached_property
     def _generator(self) -> Generator:
         return Generator(
-            self._config, self._target, _SAMPLING, self._launch, self._terminal, self._device
+            self._config, self._target, PROMPT_SAMPLING, self._launch, self._terminal, self._device
         )
 
     @cached_property
     def _settings(self) -> JobSettings:
         """All that decides the tries. How many are wanted does not."""
-        ignored = {*sampling_settings(_SAMPLING), "generate.context_tokens"}
+        ignored = {*sampling_settings(PROMPT_SAMPLING), "generate.context_tokens"}
         settings = self._generator.settings
         if WEIGHTS in settings:
             ignored.add("target.model")  # The same weights may move to another folder.
