@@ -81,9 +81,9 @@ class Case:
         loss = self.objective(self.features, self.teacher, self.batch(**options)).loss
         return loss.item(), self.gradient(loss)
 
-    def plain(self):
-        """The same from the definitions, a slot at a time, with all of its logits."""
-        total, row = 0.0, self.row
+    def plain(self, added=0.0):
+        """The same from the definitions, a slot at a time, with all of its logits, plus an ``added`` term."""
+        total, row = added, self.row
         for anchor, states in zip(self.anchors, self.hidden(self.batch()), strict=False):
             terms, smoothed = [], []
             for at, state in enumerate(states, anchor):

@@ -36,11 +36,22 @@ VARIANTS = {
     "dflash2": {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 6, "selector_top_k": 5},
     "dspark": {"markov_rank": 6, "sample_from_anchor": True},
 }
+LILICORR = {
+    "conv_kernel_size": 2,
+    "conv_group_size": 8,
+    "lilicorr_candidate_topk": 4,
+    "lilicorr_hidden_size": 16,
+    "lilicorr_factor_dim": 12,
+    "lilicorr_num_layers": 1,
+    "lilicorr_num_heads": 2,
+}
+"""It is not among ``VARIANTS``: many slow tests run for each of those, and would show nothing new for it."""
+SIZES_OF = VARIANTS | {"lilicorr": LILICORR}
 PROMPT = [(37 * index + 11) % 256 for index in range(20)]
 
 
 def make_shape(variant="dflash", **changes):
-    return DrafterShape(variant=variant, **{**SIZES, **VARIANTS[variant], **changes})
+    return DrafterShape(variant=variant, **{**SIZES, **SIZES_OF[variant], **changes})
 
 
 def scramble(module):

@@ -30,6 +30,7 @@ VARIANTS = {
     "dflash": "ds_dflash.drafter.variants.dflash:DFlash",
     "dflash2": "ds_dflash.drafter.variants.dflash2:DFlash2",
     "dspark": "ds_dflash.drafter.variants.dspark:DSpark",
+    "lilicorr": "ds_dflash.drafter.variants.lilicorr:LiLiCorr",
 }
 
 
@@ -70,7 +71,7 @@ class DrafterConfig(Section):
     variant: Variant = Field(
         default="dflash",
         description="The drafter's architecture. Every serving engine loads `dflash`; the others "
-        "reach a higher accepted length. "
+        "are built for a higher accepted length. "
         f"One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
     )
     init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
@@ -105,10 +106,10 @@ class DrafterConfig(Section):
     """The drafter layers, counted from 0, that `sliding_window` limits. Default: all, if there is a
     window."""
     conv_kernel_size: SmallSize | None = None
-    """`dflash2` mixes each slot with those before it in its block, by convolutions that span this
-    many slots. Default: 2."""
+    """`dflash2` and `lilicorr` mix each slot with those before it in its block, by convolutions
+    that span this many slots. Default: 2."""
     conv_group_size: Size | None = None
-    """`dflash2` adjusts its convolutions' weights for each slot; this many channels share one
+    """Those convolutions' weights are adjusted for each slot; this many channels share one
     adjustment. It must divide the target's hidden size. Default: 16."""
     selector_rank: Size | None = None
     """`dflash2` has a selector, which rescores a slot's likeliest tokens given the token before.
@@ -119,6 +120,17 @@ class DrafterConfig(Section):
     markov_rank: Size | None = None
     """`dspark` corrects a slot's logits given the token before. This is the width of its embedding
     of that token. Default: 256."""
+    lilicorr_candidate_topk: SmallSize | None = None
+    """`lilicorr` has a head that chooses among this many of each slot's likeliest tokens: 1, 2, 4,
+    8 or 16. Default: 8."""
+    lilicorr_hidden_size: Size | None = None
+    """Width of that head's layers. Default: 1,024."""
+    lilicorr_factor_dim: Size | None = None
+    """Width of the vectors whose cosines are that head's scores. Default: 1,024."""
+    lilicorr_num_layers: SmallSize | None = None
+    """That head's transformer layers. Default: 2."""
+    lilicorr_num_heads: SmallSize | None = None
+    """Attention heads in each of those layers; a divisor of `lilicorr_hidden_size`. Default: 8."""
     variant_sizes: dict[str, Size] = Field(default_factory=dict)
     """The sizes, by name, of a [variant that you add](variants.md). Default: those in the variant's
     file."""
@@ -140,8 +152,8 @@ class LossConfig(Section):
     """Weight of a term in which each slot also predicts the last tapped layer's state, through a
     matrix that is not exported. Use it with `train.scale_features`."""
     selector_soft: Annotated[float, Tuned()] = Field(default=0.0, ge=0, le=1)
-    """For `dflash2`: the share of its selector's loss that has the target's probabilities in place
-    of the label. It needs `kl` or `tv`."""
+    """The share of the loss of `dflash2`'s selector, or of `lilicorr`'s head, that has the target's
+    probabilities in place of the label. It needs `kl` or `tv`."""
     labels: Literal["data", "target"] = "data"
     """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy
     choice there."""
@@ -157,7 +169,7 @@ class LossConfig(Section):
     and 8, and in line with those for others."""
     slot_sampling: Annotated[bool, Tuned(False)] = True
     """Compute the loss on a random half of the slots, weighted to be unbiased. Faster, but
-    noisier."""
+    noisier. For `lilicorr`, which needs every slot, the default is false."""
 
     @model_validator(mode="after")
     def _some_term_counts(self) -> Self:

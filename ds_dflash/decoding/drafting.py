@@ -10,19 +10,22 @@ from torch import Tensor
 from ds_dflash.compiler import Compiler
 from ds_dflash.decoding.cache import ForwardContext, KVCache, attend_cached
 from ds_dflash.decoding.shared_weights import copy_sharing_weights
-from ds_dflash.drafter.model import Drafter
+from ds_dflash.drafter.model import Drafter, with_context
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants.dflash import Choose
 from ds_dflash.errors import UserError
-from ds_dflash.kernels.paged import NO_WINDOW, BatchMetadata
+from ds_dflash.kernels.paged import NO_WINDOW, PAGE, BatchMetadata
 from ds_dflash.kernels.softmax import widen
+
+_CONTEXT_LAYER = ("drafter", "context")
 
 
 def _context_keys_and_values(
     drafter: Drafter, target_states: list[Tensor], cos: Tensor, sin: Tensor
-) -> list[tuple[Tensor, Tensor]]:
+) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
     context = drafter.hidden_norm(drafter.fc(torch.cat(target_states, 1)))
-    return [layer.keys_and_values(layer.kv_proj(context), cos, sin) for layer in drafter.layers]
+    layers = drafter.layers
+    return context, [layer.keys_and_values(layer.kv_proj(context), cos, sin) for layer in layers]
 
 
 def _run_layer(
@@ -55,6 +58,9 @@ class DraftRunner:
         self._drafter = copy_sharing_weights(drafter).eval()
         self._embedding = embedding
         self._head = head
+        self._reads_blocks = drafter.variant.reads_blocks
+        if self._reads_blocks:
+            self._drafter.variant.use_embedding(embedding)
         self.draft_tokens = check_draft_tokens(drafter.shape, draft_tokens)
         self.proposed_tokens = proposed_tokens or self.draft_tokens
         assert self.draft_tokens <= self.proposed_tokens <= drafter.shape.draft_tokens
@@ -70,10 +76,13 @@ class DraftRunner:
         self, cache: KVCache, batch: BatchMetadata, target_states: Sequence[Tensor]
     ) -> None:
         """Cache the drafter's keys and values for the tapped states of a pass of the target."""
-        context = ForwardContext(cache, "drafter", batch)
+        forward = ForwardContext(cache, "drafter", batch)
         cos, sin = self._drafter.rotary(batch.positions)
-        for key, value in self._context_keys_and_values(self._drafter, target_states, cos, sin):
-            context.write_kv(key, value)
+        context, layers = self._context_keys_and_values(self._drafter, target_states, cos, sin)
+        for key, value in layers:
+            forward.write_kv(key, value)
+        if self._reads_blocks:
+            self._cached_context(cache).index_copy_(0, batch.cache_indices, context)
 
     def propose(
         self,
@@ -99,8 +108,29 @@ class DraftRunner:
                 x = self._run_layer(layer, x, cos, sin, window, index in shape.causal_layers)
         x = x.view(len(anchors), self._block_size, -1)
         hidden = self._drafter.norm(x[:, shape.first_slot :])
-        draft, scores = self._drafter.variant.propose(self._logits(hidden), hidden, anchors, choose)
+        logits = self._logits(hidden)
+        if self._reads_blocks:
+            hidden = with_context(hidden, self._last_context(cache, page_table, cached_lens))
+        draft, scores = self._drafter.variant.propose(logits, hidden, anchors, choose)
         return draft[:, : self.draft_tokens], scores[:, : self.draft_tokens]
+
+    def _cached_context(self, cache: KVCache) -> Tensor:
+        """Return every cached token's context, [pages * PAGE, hidden].
+
+        It is kept as the keys of one more layer, whose values are empty. So it is sized, shared and
+        evicted with the pages, and any token may turn out to be the last one accepted.
+        """
+        if _CONTEXT_LAYER not in cache.attention_layers:
+            keys = self._head.new_empty(1, cache.pages * PAGE, self._drafter.shape.hidden_size)
+            cache.attention_layers[_CONTEXT_LAYER] = (keys, keys.new_empty(*keys.shape[:2], 0))
+        return cache.attention_layers[_CONTEXT_LAYER][0][0]
+
+    def _last_context(self, cache: KVCache, page_table: Tensor, cached_lens: Tensor) -> Tensor:
+        """Return the context of each sequence's last cached token, [sequences, hidden]."""
+        last = BatchMetadata.uniform(page_table, (cached_lens - 1).clamp_min(0), 1)
+        context = self._cached_context(cache).index_select(0, last.cache_indices)
+        # The dummy sequences that pad a batch have no token, and would read unwritten memory.
+        return context.masked_fill(cached_lens[:, None] == 0, 0)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         shape = self._drafter.shape

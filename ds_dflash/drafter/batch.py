@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_dflash.device import to_device
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import Slots
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.kernels import span_attention
 from ds_dflash.kernels.attention import Mask, Spans, make_mask
 from ds_dflash.kernels.span_attention import SpanMask, make_span_mask
@@ -65,6 +66,13 @@ class Batch:
 
     The weight makes up for the anchors and the slots that sampling left out.
     """
+    embedding: Tensor
+    """[vocabulary, hidden]: the target's table, on the host."""
+    before_anchors: Tensor | None
+    """[blocks]: the index in the row of the token before each anchor, if the variant reads it.
+
+    It is -1 for an anchor that starts its segment.
+    """
 
 
 def make_batch(
@@ -96,6 +104,9 @@ def make_batch(
     block, offset = np.nonzero(slots.weights)
     source = np.minimum(anchors[block] + offset, length - 1)
     upload = partial(to_device, device=device)
+    before_anchors = None
+    if variant_class(shape.variant).reads_blocks:
+        before_anchors = upload(np.where(anchor_positions > 0, anchors - 1, -1))
     return Batch(
         embeddings=upload(embedding.index_select(0, input_ids)) * shape.embedding_scale,
         positions=upload(np.append(row.positions, slot_positions)),
@@ -107,6 +118,8 @@ def make_batch(
         previous=upload(row.tokens[source]),
         labels=upload(row.tokens[np.minimum(source + 1, length - 1)]),
         weights=upload(weights.astype(np.float32)),
+        embedding=embedding,
+        before_anchors=before_anchors,
     )
 
 

@@ -56,6 +56,7 @@ class Objective(nn.Module):
         self.decay = decay_weights(shape.draft_tokens, config.gamma)
         """[draft tokens]: weights that fall by a factor of e every ``gamma`` slots of a block."""
         self._decay_on_device = to_device(self.decay, head.weight.device).float()
+        self._lacks_embedding = drafter.variant.reads_blocks
         self.feature_head = None
         """Predicts the last tapped layer's state from a slot's. It is trained but not exported."""
         if config.features:
@@ -79,12 +80,21 @@ class Objective(nn.Module):
 
     def slot_states(self, features: Tensor, batch: Batch) -> Tensor:
         """Run the drafter, and return the scored slots' states [scored, hidden]."""
+        if self._lacks_embedding:
+            # Other variants leave the table on the host.
+            self.drafter.variant.use_embedding(batch.embedding.detach().to(features.device))
+            self._lacks_embedding = False
         # Without gradients the layers would need compiled graphs of their own, which would lengthen
         # the warm-up.
         with torch.enable_grad():
             # Only the slots that get a loss are returned: those that batch.keep lists.
             hidden = self.drafter(
-                features, batch.embeddings, batch.positions, batch.masks, batch.keep
+                features,
+                batch.embeddings,
+                batch.positions,
+                batch.masks,
+                batch.keep,
+                batch.before_anchors,
             )
         return hidden if torch.is_grad_enabled() else hidden.detach()
 
@@ -108,7 +118,7 @@ class Objective(nn.Module):
 
     def _score_chunk(
         self,
-        hidden: Tensor,  # [slots, hidden]
+        states: Tensor,  # the chunk's part of what ``slot_states`` returned
         target_states: Tensor,  # [row tokens, hidden], of the last tapped layer
         teacher: Teacher | None,
         batch: Batch,
@@ -120,6 +130,9 @@ class Objective(nn.Module):
         previous = batch.previous[part]  # the token before each label
         source = batch.source[part]  # that token's index in the row
         data_labels = batch.labels[part]
+        hidden = states
+        if variant.reads_blocks:
+            hidden = states[:, : self.drafter.shape.hidden_size].contiguous()
         logits = Logits(self.head, hidden, variant.logit_bias(previous))
 
         # The loss reads the logits of three groups of ids, each [slots, k]: the label, the target's
@@ -162,6 +175,7 @@ class Objective(nn.Module):
             overlap=overlap,
             soft_share=config.selector_soft,
             target_probs=target_probs,
+            states=states,
         )
         terms, greedy = variant.add_loss(terms, chunk)
         weights = self._loss_weights(batch, batch.grid_indices[part], label_log_prob.detach())

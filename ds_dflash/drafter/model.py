@@ -28,6 +28,11 @@ def _finish_last(layer: Layer, norm: RMSNorm, *arguments: Any) -> Tensor:
     return norm(layer.finish(*arguments))
 
 
+def with_context(hidden: Tensor, context: Tensor) -> Tensor:
+    """Append each block's ``context`` [blocks, hidden] to its states [blocks, slots, hidden]."""
+    return torch.cat([hidden, context[:, None].expand_as(hidden)], 2)
+
+
 class Drafter(nn.Module):
     """The trained weights. The embedding and the LM head are the target's, and not part of it."""
 
@@ -58,6 +63,7 @@ class Drafter(nn.Module):
         self._finish = compiler(self.variant.layer.finish)
         self._finish_last = compiler(_finish_last)
         self._both_layouts = compiler(fp8.both_layouts)
+        self.variant.compile_parts(compiler)
 
     def cast_to_fp8(self) -> None:
         """Make training use FP8 copies of the weights. Call it again whenever they change."""
@@ -73,8 +79,12 @@ class Drafter(nn.Module):
         positions: Tensor,  # [row tokens + blocks * block_size]
         masks: Sequence[Mask | SpanMask],  # one for each layer
         keep: Tensor,  # the slots whose states are wanted, counted over all blocks
+        before_anchors: Tensor | None = None,  # as in ``Batch``
     ) -> Tensor:
-        """Return the states after the final norm, [len(keep), hidden]."""
+        """Return the states after the final norm, [len(keep), hidden].
+
+        With ``before_anchors`` they are twice as wide, as ``DFlash.reads_blocks`` describes.
+        """
         cos, sin = self.rotary(positions)
         context = self._read_context(self.fc, self.hidden_norm, features)
         x = expand_blocks(embeddings, self.shape.block_size).detach()
@@ -92,7 +102,13 @@ class Drafter(nn.Module):
                 attended = self._attention(query, key, value, mask)
             if layer is not self.layers[-1]:
                 x = self._finish(layer, x, attended, carried, None)
-        return self._finish_last(layer, self.norm, x, attended, carried, keep)
+        hidden = self._finish_last(layer, self.norm, x, attended, carried, keep)
+        if before_anchors is None:
+            return hidden
+        last_context = context.index_select(0, before_anchors.clamp_min(0))
+        last_context = last_context.masked_fill(before_anchors[:, None] < 0, 0)
+        blocks = hidden.unflatten(0, (len(before_anchors), self.shape.draft_tokens))
+        return with_context(blocks, last_context).flatten(0, 1)
 
 
 def blank_drafter(shape: DrafterShape) -> Drafter:

@@ -31,21 +31,17 @@ def proposals(
     temperature: float,
 ) -> Proposals:
     """Ask the variant's own decoding code for its greedy tokens, and its chances of ``ids``."""
-    size = max(_CHUNK_LOGITS // len(head), 1)
+    together = variant.shape.draft_tokens if variant.reads_blocks else 1
+    size = max(_CHUNK_LOGITS // (len(head) * together), 1) * together
     greedy = []
     probs = []
     chunks = zip(hidden.split(size), previous.split(size), ids.split(size), strict=True)
     for states, before, wanted in chunks:
-        # Each slot is a block of its own, so that it follows the data's token and not a draft's.
-        logits = states @ head.T
-        draft, scores = variant.propose(logits[:, None], states[:, None], before, _likeliest)
-        scores = widen(scores[:, 0])
+        logits = states[:, : head.shape[1]] @ head.T
+        draft, scores = variant.propose_after(logits, states, before)
+        scores = widen(scores)
         # Subtracting first, and bounding the divisor, keeps a tiny temperature from overflowing.
         scores = (scores - scores.amax(1, keepdim=True)).div_(max(temperature, 1e-30))
-        greedy.append(draft[:, 0])
+        greedy.append(draft)
         probs.append(scores.softmax(1).gather(1, wanted))
     return Proposals(torch.cat(greedy), torch.cat(probs))
-
-
-def _likeliest(scores: Tensor, _: int | slice) -> Tensor:
-    return scores.argmax(1)

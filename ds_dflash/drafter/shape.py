@@ -57,6 +57,11 @@ class DrafterShape(Section, extra="allow"):
     selector_rank: int | None = None
     selector_top_k: int | None = None
     markov_rank: int | None = None
+    lilicorr_candidate_topk: int | None = None
+    lilicorr_hidden_size: int | None = None
+    lilicorr_factor_dim: int | None = None
+    lilicorr_num_layers: int | None = None
+    lilicorr_num_heads: int | None = None
 
     sample_from_anchor: bool = False
     """Whether the anchor's slot predicts too.
@@ -73,6 +78,11 @@ class DrafterShape(Section, extra="allow"):
     def draft_tokens(self) -> int:
         """The number of tokens that one block predicts."""
         return self.block_size - self.first_slot
+
+    @property
+    def has_candidates(self) -> bool:
+        """Whether a draft token is chosen among only a few of its slot's likeliest tokens."""
+        return bool(self.selector_top_k or self.lilicorr_candidate_topk)
 
     def window_of(self, layer: int) -> int | None:
         """Return the layer's sliding window, or None if it sees the whole context."""

@@ -308,6 +308,8 @@ def _serving(
             *window_notes(shape, VLLM),
             _fenced("sh", _vllm_command(model, shape, advice)),
         ]
+    if variant_class(shape.variant).only_vllm:
+        return paragraphs
     if SGLANG not in unsuited:
         paragraphs += [
             "### SGLang",

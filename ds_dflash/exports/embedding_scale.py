@@ -37,6 +37,11 @@ def exported_weights(
     """Convert the state dict of a drafter of ``shape`` to one of ``exported_shape``."""
     divisor = shape.embedding_scale / exported_shape(shape, family).embedding_scale
     return {
-        name: weight / divisor if name.endswith(_ADDED_TO_THE_STREAM) else weight
+        name: weight / divisor if _adds_to_the_stream(name) else weight
         for name, weight in weights.items()
     }
+
+
+def _adds_to_the_stream(name: str) -> bool:
+    # A variant's head may have layers too, with a stream of their own.
+    return name.startswith("layers.") and name.endswith(_ADDED_TO_THE_STREAM)

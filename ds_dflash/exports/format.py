@@ -6,6 +6,7 @@ Reading refuses whatever ``Drafter`` would compute differently from an engine. *
 those of the standard format, as opposed to those of ``Drafter``, which fuses some projections.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from ds_dflash.drafter.layers import Rotary
 from ds_dflash.drafter.model import blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
+from ds_dflash.drafter.variants.lilicorr import FIXED_KEYS
 from ds_dflash.errors import UserError
 
 Config = dict[str, Any]
@@ -62,6 +64,7 @@ _SUPPORTED_VALUES = {
     "dspark_draft_topk": None,
     "quantization_config": None,
     "layer_fusion": None,
+    **FIXED_KEYS,
 }
 # Each key that names the tapped layers, with the number that it gives the first layer's output.
 _TAP_KEYS = {
@@ -239,7 +242,7 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
     return DrafterShape(
         variant=variant,
         **{field: keys[key] for field, key in _SIZES.items()},
-        **{key: keys[key] for key in defaults.default_sizes},
+        **_variant_sizes(variant, keys),
         **{key: _first_token(keys.get(key)) for key in _TOKEN_KEYS},
         num_kv_heads=keys.get("num_key_value_heads") or heads,
         head_dim=head_dim,
@@ -258,6 +261,14 @@ def _shape(variant: str, keys: Config) -> DrafterShape:
         causal_layers=_causal_layers(keys, sliding_layers),
         sample_from_anchor=keys.get("sample_from_anchor", defaults.sample_from_anchor),
     )
+
+
+def _variant_sizes(variant: str, keys: Config) -> Config:
+    """Return the variant's own sizes. Its optional ones must all be there, or none."""
+    defaults = variant_class(variant)
+    has_optional = any(keys.get(key) for key in defaults.optional_sizes)
+    left_out = () if has_optional else defaults.optional_sizes
+    return {key: keys[key] for key in defaults.default_sizes if key not in left_out}
 
 
 def _refuse_other_values(supported_values: Mapping[str, Any], *configs: Config) -> None:
@@ -392,6 +403,14 @@ _SERVED_MODULES = {
     "down_proj": ("mlp.down_proj",),
     **{name: (f"self_attn.{name}",) for name in ("q_proj", "o_proj", "q_norm", "k_norm")},
 }
+# ModelOpt numbers the modules of LiLiCorr's MLPs, which vLLM reads by name.
+_NUMBERED_MODULES = {
+    "feature_mlp.0": "feature_norm",
+    "feature_mlp.1": "feature_mlp.up_proj",
+    "feature_mlp.3": "feature_mlp.down_proj",
+    "mlp.0": "mlp.up_proj",
+    "mlp.2": "mlp.down_proj",
+}
 TARGET_COPIES = ("embed_tokens.weight", "lm_head.weight")
 """Some trainers store the target's frozen embedding and head beside the drafter."""
 # Stored tensors that ``Drafter`` has no parameter for. The "verifier" is speculators' word for the
@@ -427,8 +446,11 @@ def from_served(shape: DrafterShape, stored: Mapping[str, Tensor]) -> dict[str, 
 
 
 def standard_name(stored: str) -> str:
-    """Undo the prefix and the suffix that saving through a transformers class can add."""
-    return stored.removeprefix("model.").replace("_codebook.weight", "_codebook")
+    """Undo ModelOpt's numbering, and what saving through a transformers class adds to a name."""
+    name = stored.removeprefix("model.").replace("_codebook.weight", "_codebook")
+    if name.startswith("lilicorr."):
+        return re.sub(r"\w*mlp\.\d", lambda found: _NUMBERED_MODULES.get(found[0], found[0]), name)
+    return name
 
 
 def draft_vocabulary(stored: Mapping[str, Tensor], vocab_size: int) -> Tensor | None:
@@ -444,6 +466,9 @@ def draft_vocabulary(stored: Mapping[str, Tensor], vocab_size: int) -> Tensor | 
 
 def _served_names(name: str) -> list[str]:
     path = name.split(".")
+    if path[0] == "lilicorr":
+        # Its attention is stored as torch's ``MultiheadAttention`` has it.
+        return [name.replace(".in_proj.", ".in_proj_")]
     if path[0] != "layers" or path[2] not in _SERVED_MODULES:
         return [name]
     return [f"layers.{path[1]}.{module}.{path[3]}" for module in _SERVED_MODULES[path[2]]]

@@ -269,6 +269,11 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     seconds = gpu.matmul(6 * trained + 4 * one_gradient, precision)
     # dspark's correction of the logits.
     seconds += gpu.matmul(6 * logits * (shape.markov_rank or 0), unquantised(precision))
+    # lilicorr's head, which every candidate passes through.
+    head = drafter.variant.head_cost()
+    head_products = scored_slots * drafter.variant.top_k * head.parameters
+    seconds += gpu.matmul(6 * head_products, unquantised(precision))
+    seconds += elementwise(gpu, scored_slots * head.activations, unquantised(precision))
 
     keys = 0.0
     for index in range(shape.num_layers):
@@ -281,7 +286,8 @@ def _drafter_batch(config: ResolvedConfig, gpu: Gpu, anchor_positions: NDArray) 
     values = 3 * trained / shape.hidden_size
     seconds += elementwise(gpu, 2 * values if layer.mixes_slots else values, precision)
     seconds += gpu.stream(_PASSES_OVER_LOGITS * logits * DTYPES[precision].itemsize)
-    return max(seconds, _HOST_DRAFTER_BATCH_S + shape.num_layers * _HOST_DRAFTER_LAYER_S)
+    layers = shape.num_layers + head.layers
+    return max(seconds, _HOST_DRAFTER_BATCH_S + layers * _HOST_DRAFTER_LAYER_S)
 
 
 def _optimizer_step(config: ResolvedConfig, gpu: Gpu) -> float:

@@ -11,9 +11,10 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.cache_sizing import MIN_SEQUENCE_TOKENS
 from ds_dflash.device import DTYPES, pick_device
 from ds_dflash.distributed.routing import last_stage_ring
-from ds_dflash.drafter.model import count_parameters
+from ds_dflash.drafter.model import blank_drafter, count_parameters
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import chunk_slots
+from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
 from ds_dflash.generation.generator import context_tokens
 from ds_dflash.planning.row_mix import RowMix
@@ -67,7 +68,9 @@ class TrainingMemory:
         self._facts = target.facts
         self._mix = mix
         shape = config.shape
-        self._parameters = count_parameters(shape)
+        drafter = blank_drafter(shape)
+        self._parameters = sum(weight.numel() for weight in drafter.parameters())
+        self._head_cost = drafter.variant.head_cost()
         self._features = len(shape.target_layer_ids) * config.row_tokens * shape.hidden_size
         """The number of values in one row's tapped hidden states."""
 
@@ -193,6 +196,10 @@ class TrainingMemory:
         per_slot = 3 * shape.intermediate_size + 5 * shape.hidden_size + 3 * attention_size
         logits = min(slots, chunk_slots(shape.vocab_size)) * shape.vocab_size
         activations = shape.num_layers * slots * per_slot + logits + (buffers + 1) * self._features
+        if variant_class(shape.variant).reads_blocks:
+            embedding = head  # other variants leave it on the host
+            scored_slots = config.anchors_per_row * shape.draft_tokens
+            activations += embedding + scored_slots * self._head_cost.activations
         return weights_and_gradients + optimizer + activations * itemsize
 
     def _stage(self, layers: range, buffers: int) -> int:
@@ -268,6 +275,8 @@ class DecodingMemory:
     def with_drafter(self, shape: DrafterShape, itemsize: int) -> "DecodingMemory":
         """The same beside a drafter, whose keys are cached for the whole context."""
         per_token = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * self.cache_itemsize
+        if variant_class(shape.variant).reads_blocks:
+            per_token += shape.hidden_size * itemsize  # the context itself, which is never in FP8
         weights = self.weights + count_parameters(shape) * itemsize
         return replace(self, weights=weights, per_token=self.per_token + per_token)
 

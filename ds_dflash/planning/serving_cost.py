@@ -94,6 +94,8 @@ class ServingCost:
         drafter = blank_drafter(shape)
         self._drafter_bytes = parameters_of(drafter) * _ITEMSIZE
         self._drafter_layer = parameters_of(drafter.layers[0])
+        self._head_cost = drafter.variant.head_cost()
+        self._candidates = drafter.variant.top_k
         context_layers = (layer.kv_proj for layer in drafter.layers)
         self._context_projections = sum(map(parameters_of, (drafter.fc, *context_layers)))
         self._drafter_windows = Counter(map(shape.window_of, range(shape.num_layers)))
@@ -169,11 +171,16 @@ class ServingCost:
         width = shape.num_heads * shape.head_dim
         seconds += self._attention(keys, self._drafter_key_bytes, slots * width)
         # Drafts are never truncated, and a selector samples among a few candidates only.
-        is_sampled = self.sampling.temperature > 0 and not shape.selector_rank
+        is_sampled = self.sampling.temperature > 0 and not shape.has_candidates
         seconds += self._head(requests * proposed, _SAMPLED_BYTES if is_sampled else _GREEDY_BYTES)
         if shape.selector_rank or shape.markov_rank:
             markov_table = shape.vocab_size * (shape.markov_rank or 0)
             seconds += proposed * (_SLOT_S + self._matmul(markov_table, requests))
+        head = self._head_cost
+        if head.layers:
+            seconds += self._matmul(head.parameters, requests * proposed * self._candidates)
+            # What comes before and after its layers has about as many kernels as one of them each.
+            seconds += (head.layers + 2) * _LAYER_S
         return seconds
 
     def _layer(

@@ -74,8 +74,11 @@ class Recipe:
         return self._fill("data", values)
 
     def loss(self, shape: DrafterShape) -> ResolvedLoss:
-        variant_terms = variant_class(shape.variant).default_loss
+        variant = variant_class(shape.variant)
+        variant_terms = variant.default_loss
         values = self._fixed_values("loss")
+        if variant.reads_blocks:
+            values["slot_sampling"] = False
         # The terms' weights only make sense together. If the user or the variant sets any of them,
         # the recipe sets none.
         terms_are_free = variant_terms == DFlash.default_loss and all(
@@ -83,7 +86,7 @@ class Recipe:
         )
         if self.name == "tuned" and terms_are_free:
             values |= {"ce": 1.0, "kl": 2.0, "tv": 0.0, "top_k": 8}
-            if shape.selector_rank:  # only dflash2 has a selector
+            if shape.has_candidates:
                 values["selector_soft"] = 0.67
         loss = self._fill("loss", values).model_dump()
         for term in _LOSS_TERMS:
@@ -275,7 +278,9 @@ def _inherited_sizes(
             f"{facts.vocab_size}."
         )
     sizes = source.model_dump(exclude_none=True, exclude=_NOT_INHERITED)
-    free = (*_FREE_IN_WARM_START, *variant_class(variant).free_sizes)
+    free = {*_FREE_IN_WARM_START, *variant_class(variant).free_sizes}
+    if variant_class(source.variant).reads_blocks:
+        free.remove("block_size")
     for key, value in given.items():
         if key not in free and sizes.get(key, value) != value:
             raise UserError(

@@ -277,9 +277,15 @@ def _check_mask_token(token: int, tokenizer: Any, is_used: Callable[[int], bool]
 
 def _check_loss(loss: ResolvedLoss, shape: DrafterShape, saved_top_k: int | None) -> None:
     uses_distribution = loss.kl or loss.tv
-    if loss.selector_soft and not (shape.selector_rank and uses_distribution):
+    if loss.selector_soft and not (shape.has_candidates and uses_distribution):
         raise UserError(
-            "loss.selector_soft needs drafter.variant=dflash2, and a weight for loss.kl or loss.tv."
+            "loss.selector_soft needs drafter.variant=dflash2 or lilicorr, "
+            "and a weight for loss.kl or loss.tv."
+        )
+    if loss.slot_sampling and variant_class(shape.variant).reads_blocks:
+        raise UserError(
+            f"drafter.variant={shape.variant} reads all of a block's slots, so loss.slot_sampling "
+            "cannot be true. Remove the key."
         )
     if loss.teacher_width > shape.vocab_size:
         raise UserError(

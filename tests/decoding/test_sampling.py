@@ -44,7 +44,7 @@ def warped(logits, sampling):
 def fit(target, variant, sampling, draws, adaptive=False):
     """The p-value of whole responses against their exact chances, and how often each count of drafts was accepted."""
     sizes = {"vocab_size": VOCAB, "mask_token_id": 0, "num_layers": 1, "target_layer_ids": (0,), "num_target_layers": 2}
-    extras = {"selector_top_k": 2} if variant == "dflash2" else {}
+    extras = {"dflash2": {"selector_top_k": 2}, "lilicorr": {"lilicorr_candidate_topk": 2}}.get(variant, {})
     drafter = make_drafter(variant, block_size=2 if variant == "dspark" else 3, **sizes, **extras)
     texts = torch.tensor(list(itertools.product(range(VOCAB), repeat=LENGTH)))
     logits = target(torch.cat([torch.tensor(START).expand(len(texts), -1), texts], 1)).logits[:, -LENGTH - 1 : -1]
@@ -79,6 +79,7 @@ def test_an_adaptive_drafter_keeps_the_targets_distribution(target, monkeypatch,
         *((name, Sampling(0.9)) for name in VARIANTS),
         ("dflash", Sampling(1.5, 0.9, 2)),
         ("dspark", Sampling(1.5, greedy_drafts=True)),
+        ("lilicorr", Sampling(0.9)),
     ],
 )
 def test_sampling_keeps_the_targets_distribution(target, variant, sampling):

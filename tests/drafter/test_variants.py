@@ -95,7 +95,7 @@ def test_an_added_variant_starts_from_a_plain_drafter_and_proposes_in_its_own_wa
 @pytest.mark.parametrize(
     ("drafter", "message"),
     [
-        ({"variant": "eagle"}, "drafter.variant: must be one of dflash, dflash2, dspark, echo, not 'eagle'"),
+        ({"variant": "eagle"}, "drafter.variant: must be one of dflash, dflash2, dspark, lilicorr, echo, not 'eagle'"),
         ({"variant": "echo", "markov_rank": 4}, "belongs to drafter.variant=dspark"),
         ({"variant": "echo", "variant_sizes": {"echo_wdith": 4}}, r"has echo_wdith, but echo takes \['echo_width'\]"),
         ({"variant": "echo", "variant_sizes": {"echo_width": 0}}, "greater than 0"),
@@ -110,4 +110,4 @@ def test_a_wrong_variant_or_size_is_refused_by_name(resolve, drafter, message):
 
 
 def test_the_config_reference_lists_the_variants():
-    assert "One of `dflash`, `dflash2`, `dspark`." in reference()
+    assert "One of `dflash`, `dflash2`, `dspark`, `lilicorr`." in reference()

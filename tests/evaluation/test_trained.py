@@ -37,7 +37,7 @@ def package_rounds(peer, target):
     return sum(len(PROMPT) <= int(start) < len(PROMPT) + PRODUCED for start in starts)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, "lilicorr"])
 def test_the_trainer_eval_and_the_dflash_package_count_the_same_rounds(target_model, tmp_path, variant):
     target, shape = target_model(), make_shape(variant)
     tokens = np.array(PROMPT + speculate(target, None, PROMPT, PRODUCED + 1).tokens)

@@ -13,7 +13,7 @@ from tests.jobs import final_weights
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, "lilicorr"])
 def test_a_scaled_drafter_is_exported_as_one_with_the_same_drafts(target_model, variant):
     scaled = make_drafter(variant, embedding_scale=48.0, attention_bias=True, rms_norm_eps=1e-9)
     plain = Drafter(exported_shape(scaled.shape, "gemma4")).eval()

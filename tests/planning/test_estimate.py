@@ -163,3 +163,11 @@ def test_the_last_batch_drains_for_as_long_as_its_longest_response():
     assert speed.seconds(100, [50]) == pytest.approx(5)
     assert speed.seconds(100, [10, 90]) == pytest.approx(5 + 40 * 0.02)
     assert speed.seconds(10**6, [10, 90]) == pytest.approx(50_000 + 40 * 0.02)
+
+
+def test_lilicorrs_head_costs_time_by_its_candidates(configured):
+    def row_seconds(top_k):
+        config = configured("qwen3-8b", "drafter.variant=lilicorr", f"drafter.lilicorr_candidate_topk={top_k}")
+        return costs_of(config, H100).drafter_row
+
+    assert row_seconds(16) - row_seconds(8) > 1.9 * (row_seconds(8) - row_seconds(4)) > 0

@@ -196,3 +196,9 @@ def test_the_proof_counts_each_request_of_a_held_out_chat(run_config, tmp_path):
     own = [f"data.train={tmp_path}/train.jsonl", f"data.eval={tmp_path}/held.jsonl", f"data.cache_dir={tmp_path}"]
     plan = ds_dflash.plan(ds_dflash.load_config(run_config, [*own, "proof.max_prompts=null"]), gpu="h100")
     assert plan["phases"][-1]["note"].startswith("12 requests")
+
+
+def test_lilicorrs_head_costs_most_with_many_requests(served):
+    lilicorr, dflash2 = (served("qwen3-8b", f"drafter.variant={name}") for name in ("lilicorr", "dflash2"))
+    few, many = (lilicorr.seconds(15, 15, count, 512) - dflash2.seconds(15, 15, count, 512) for count in (1, 128))
+    assert many > max(few, 0)

@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from ds_dflash.errors import UserError
+from ds_dflash.exports.files import load_drafter
 from ds_dflash.target import shards
 from tests import tiny
 from tests.jobs import REPOSITORY
+from tests.saved_drafters import export, propose
 from tests.stress.published_forms import feature_error, load_plain, save_compressed
 from tests.target.checkpoints import edit_json, load, rewrite, target_at
 
@@ -154,6 +156,24 @@ def test_modelopt_forms_whichever_file_declares_them(modelopt, form):
         assert (found - expected).norm() / expected.norm() < 1e-4
         assert "(modelopt)" in check(modelopt / form)[0]
         edit_json(modelopt / form / "config.json", quantization_config=None)
+
+
+@pytest.mark.parametrize("name", ["lilicorr-convolved", "lilicorr-full-width"])
+def test_a_lilicorr_drafter_from_modelopt_has_its_scores(modelopt, wide, tmp_path, name):
+    """It is here because ModelOpt takes seconds to import."""
+    peer = load_file(modelopt / f"{name}.safetensors")
+    drafter = load_drafter(export(load_drafter(modelopt / name), tmp_path))
+    features = torch.stack(peer["features"].chunk(2, 1))
+    draft, scores = propose(drafter, load_plain(wide).float(), features, 7)
+
+    expected = [peer["start"]]
+    for steps in peer["pairs"]:
+        expected.append(steps[expected[-1].argmax()])
+    expected = torch.stack(expected)
+    assert expected.argmax(1).any(), "the path must leave the first candidates"
+    assert draft.tolist() == peer["candidates"].gather(1, expected.argmax(1, keepdim=True))[:, 0].tolist()
+    torch.testing.assert_close(scores.gather(1, peer["candidates"]), expected, atol=1e-4, rtol=0)
+    assert scores.isfinite().sum() == expected.numel()
 
 
 def test_gpt_oss_in_mxfp4_is_what_transformers_expands(tiny_target, tmp_path):

@@ -54,6 +54,8 @@ def drafter_for(variant):
     sizes = {"vocab_size": VOCAB, "mask_token_id": 0, "target_layer_ids": (0,), "num_target_layers": 2, "num_layers": 1}
     if variant == "echo":
         return scramble(Drafter(DrafterShape(variant="echo", echo_width=4, **SIZES | sizes))).requires_grad_(False)
+    if variant == "lilicorr":
+        sizes["lilicorr_candidate_topk"] = 8
     return make_drafter(variant, **sizes)
 
 
@@ -93,6 +95,7 @@ def estimate(target, drafter, responses, sampling):
         ("dflash", Sampling(1.0)),
         ("dflash2", Sampling(1.5, top_k=6)),
         ("dspark", Sampling(1.3, top_p=0.9)),
+        ("lilicorr", Sampling(1.5)),
         ("echo", Sampling(0.8)),
     ],
 )

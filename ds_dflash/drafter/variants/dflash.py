@@ -37,6 +37,18 @@ class SlotChunk(NamedTuple):
     """``loss.selector_soft``: the share of a variant's loss with ``target_probs`` as its label."""
     target_probs: Tensor | None = None
     """The target's probabilities of ``ids``, unless ``soft_share`` is 0."""
+    states: Tensor | None = None
+    """``logits.hidden``, and after it what ``DFlash.reads_blocks`` adds."""
+
+
+class HeadCost(NamedTuple):
+    """What a head that reads whole blocks costs. It is for ``plan``."""
+
+    layers: int = 0
+    parameters: int = 0
+    """Those that each of a slot's ``top_k`` candidates passes through."""
+    activations: int = 0
+    """The values that training keeps for the backward pass, for each slot."""
 
 
 class DFlash:
@@ -48,11 +60,19 @@ class DFlash:
     """The defaults of ``loss.ce``, ``loss.kl`` and ``loss.tv``, which weigh the loss's terms."""
     free_sizes: tuple[str, ...] = ()
     """The sizes that no weight depends on, and that a warm start may therefore change."""
+    optional_sizes: tuple[str, ...] = ()
+    """The sizes of a part that another training tool's export may lack. They are then all None."""
     sample_from_anchor = False
     """Whether the anchor's slot yields a draft token too."""
     layer = Layer
     top_k = 0
     """How many of a slot's likeliest tokens ``add_loss`` is given."""
+    reads_blocks = False
+    """Whether the variant's heads read a whole block at once.
+
+    Training then scores every slot, and the heads' weights may depend on the block's size. A slot's
+    state is twice as wide: its second half is the context of the token before the anchor.
+    """
 
     title = "DFlash"
     """The variant's name in the model card and in messages."""
@@ -62,6 +82,8 @@ class DFlash:
     """The variant's name in the serving engines' flags."""
     caveats: tuple[str, ...] = ()
     """Sentences for the model card that say which engines cannot serve it."""
+    only_vllm = False
+    """Whether the model card should have no other engine's command."""
     vllm_scales_embedding = False
     """Whether vLLM applies the target's embedding scale when it serves this variant."""
 
@@ -78,6 +100,16 @@ class DFlash:
 
         For a warm start to work, a newly made head must change no draft.
         """
+
+    def compile_parts(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Make ``add_loss`` use ``compiler``'s versions of the functions worth compiling."""
+
+    def use_embedding(self, embedding: Tensor) -> None:
+        """Take the target's embedding [vocabulary, hidden], on the device, if ``reads_blocks``."""
+
+    def head_cost(self) -> HeadCost:
+        """Say what the heads cost, if ``reads_blocks``. It is called after ``add_heads``."""
+        return HeadCost()
 
     def logit_bias(self, previous: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return the two factors of a low-rank correction to the logits, or None for none.
@@ -118,6 +150,22 @@ class DFlash:
             self.rescore(scores[:, slot], hidden[:, slot], tokens[-1])
             tokens.append(choose(scores[:, slot], slot))
         return torch.stack(tokens[1:], 1), scores
+
+    def propose_after(
+        self,
+        logits: Tensor,  # [slots, vocabulary]
+        hidden: Tensor,  # [slots, hidden]
+        previous: Tensor,  # [slots]
+    ) -> tuple[Tensor, Tensor]:
+        """Return each slot's greedy token and its scores, had the draft before it been the data's.
+
+        ``previous`` holds the data's token before each slot.
+        """
+        # Each slot is a block of its own, so that it follows the data's token and not a draft's.
+        draft, scores = self.propose(
+            logits[:, None], hidden[:, None], previous, lambda scores, _: scores.argmax(1)
+        )
+        return draft[:, 0], scores[:, 0]
 
     def served_keys(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what the variant adds to an export's ``config.json``, as two dicts.
