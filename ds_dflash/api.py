@@ -134,6 +134,7 @@ def generate(
             "The config has no data.prompts to answer. Set it or data.synthetic_prompts, "
             "or give --prompts and --out."
         )
+    from ds_dflash.generation.generator import check_given_drafter
     from ds_dflash.generation.job import generate, generate_for_run
     from ds_dflash.target.model import Target
 
@@ -143,6 +144,8 @@ def generate(
         from ds_dflash.training.checkpoints.folder import Checkpoints
 
         checkpoint = Checkpoints(config.folder).settings()
+        if config.unanswered:
+            check_given_drafter(config, target)
         if config.data.synthetic_prompts:
             generate_prompts(config, target, checkpoint)
         generate_for_run(config, target, checkpoint)
@@ -257,7 +260,7 @@ def init(
     sources = {"prompts": prompts, "train": train}
     data: dict[str, Any] = {key: source for key, source in sources.items() if source is not None}
     if synthetic_prompts is not None:
-        data["synthetic_prompts"] = None if synthetic_prompts == 0 else synthetic_prompts
+        data["synthetic_prompts"] = synthetic_prompts or None
     given = {"target": {"model": model}, "data": data}
     validate_config(given, overrides)  # Only to raise for a mistake.
     if hardware not in (None, "cpu", "gpu"):

@@ -116,10 +116,10 @@ class DataConfig(Section):
     prompts: Annotated[SourceName | None, Resume.SAME_ROWS] = None
     """Prompts for the target to answer, named like one source of `train`. The launch writes
     `responses.jsonl` in `output_dir`, and trains on that, beside any `train`."""
-    synthetic_prompts: Annotated[int | None, Resume.SAME_ROWS] = Field(default=None, gt=0, le=10**7)
+    synthetic_prompts: Annotated[int | None, Resume.SAME_ROWS] = Field(default=None, ge=0, le=10**7)
     """How many more prompts [the target writes](prompts.md), into `prompts.jsonl` in `output_dir`.
     They are like those of `prompts` and `train`, or without those a broad mix. They are answered
-    and trained on too."""
+    and trained on too. 0 means none."""
     train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
     """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`,
     `owner/name:split` or `owner/name:subset:split`). Or a list of them, each alone or as `{path:
@@ -162,6 +162,11 @@ class DataConfig(Section):
     cache_dir: Annotated[Annotated[Path, NoUrl] | None, Resume.FREE] = None
     """Where packed rows and the hashes of targets are kept. Default: `DS_DFLASH_CACHE`, else
     `~/.cache/ds_dflash`."""
+
+    @field_validator("synthetic_prompts")
+    @classmethod
+    def _zero_is_none(cls, count: int | None) -> int | None:
+        return count or None
 
     @field_validator("train", mode="before")
     @classmethod

@@ -287,7 +287,7 @@ def check_given_drafter(config: RunConfig, target: Target) -> None:
             "generate.drafter is for responses that are written here. With generate.endpoint, "
             "leave it out, and give the drafter to the server."
         )
-    with explained("generate.drafter", UserError):
+    with explained("generate.drafter", UserError, remedy="For no drafter, set it to null."):
         check_fit(read_shape(name), target.hf_config)
 
 

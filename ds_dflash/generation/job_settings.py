@@ -117,7 +117,13 @@ class JobSettings:
     def describe_changes(self, earlier: dict[str, Any]) -> list[str]:
         """One line for each setting that differs from the ``earlier`` one."""
         lines = []
-        for key in self.changed_keys(earlier):
+        changed = self.changed_keys(earlier)
+        # Only a job that decodes here knows the weights.
+        if (WEIGHTS in earlier) != (WEIGHTS in self._settings):
+            changed = [key for key in changed if key not in (WEIGHTS, TARGET_CONFIG)]
+            change = "was null, is set" if WEIGHTS in earlier else "was set, is null"
+            lines.append(f"  generate.endpoint: {change}")
+        for key in changed:
             then = json.dumps(earlier.get(key))
             now = json.dumps(self._settings.get(key))
             lines.append(f"  {self._labels.get(key, key)}: was {then:.80}, is {now:.80}")

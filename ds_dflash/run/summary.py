@@ -139,9 +139,9 @@ def _data_lines(run: Run) -> Lines:
 
 def _synthetic(data: DataConfig) -> str:
     prompts = plural(data.synthetic_prompts or 0, "model-generated prompt")
-    kind = "like the real ones" if data.has_real_data else "on a broad mix of tasks"
+    kind = "like yours" if data.has_real_data else "on a broad mix of tasks"
     if data.has_real_data or data.eval:
-        return f"{prompts}, {kind}; only real data is held out"
+        return f"{prompts}, {kind}; only the data that you gave is held out"
     return f"{prompts}, {kind}; the held-out ones are model-generated too, unless data.eval is set"
 
 
@@ -254,6 +254,13 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
         )
     elif config.prompt_files:
         phases.append("responses (done)")
+    notes = []
+    if config.unanswered and config.generate.first_prompts:
+        unused = _why_no_first_drafter(run)
+        if unused:
+            notes.append(("note", f"generate.first_prompts has no effect, as {unused}."))
+        else:
+            phases.append("first drafter (part of the way through the responses)")
     phases += ["preparing", "training", "export"]
 
     obstacle = why_not_decodable(config, run.target, capacity)
@@ -262,12 +269,24 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
         if config.data.eval_share:
             remedy = "Give data.eval other conversations"
         obstacle = f"nothing is held out. {remedy}"
-    notes = []
     if config.proof_prompts and obstacle:
         notes.append(("note", f"The proof is left out: {obstacle}."))
     elif config.proof_prompts:
         phases.append(f"proof (up to {plural(config.proof_prompts, 'held-out prompt')})")
     return [("phases", " > ".join(phases)), *notes]
+
+
+def _why_no_first_drafter(run: Run) -> str | None:
+    settings = run.config.generate
+    assert settings.first_prompts
+    prompts = sum(corpus.conversations for corpus in run.stats.unanswered)
+    if settings.endpoint:
+        return "generate.endpoint writes the responses"
+    if settings.drafter != "auto":
+        return "generate.drafter is not auto"
+    if settings.first_prompts >= prompts:
+        return f"it leaves none of the {plural(prompts, 'prompt')} to answer"
+    return None
 
 
 def _notes(run: Run) -> list[str]:

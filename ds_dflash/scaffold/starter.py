@@ -169,7 +169,8 @@ def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Itera
         yield from _suggest_for_cpu(asked)
     else:
         yield from _suggest_for_gpus(asked)
-    yield _suggest_temperature(served_sampling(asked, target))
+    if asked.generate.temperature is None:
+        yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
 
 

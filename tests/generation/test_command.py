@@ -376,3 +376,11 @@ def test_the_launcher_shards_the_prompts(job):
 def test_reasoning_is_split_from_content(prompt_end, text, reasoning, content):
     message = assistant_message(text, prompt_end)
     assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)
+
+
+def test_a_job_that_was_begun_here_names_the_endpoint_as_what_has_changed(job, monkeypatch, capsys):
+    interrupt(job, monkeypatch, 2)
+    assert job.run("generate.endpoint=http://127.0.0.1:9/v1") == 2
+    error = capsys.readouterr().err
+    assert "generate.endpoint: was null, is set" in error
+    assert "weights" not in error

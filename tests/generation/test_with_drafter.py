@@ -42,3 +42,24 @@ def test_a_drafter_that_cannot_write_is_refused_by_generate_and_by_check(
         assert "generate.drafter" in error
         assert message in error
     assert not job.out.exists()
+
+
+def test_it_is_refused_before_any_prompt_is_written(job, tmp_path, capsys):
+    run = [f"output_dir={tmp_path / 'run'}", "data.synthetic_prompts=2", "generate.drafter=./no/such/drafter"]
+    assert cli.main(["generate", "--config", str(job.config), *run]) != 0
+    assert "For no drafter, set it to null" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "told"),
+    [
+        (["generate.first_prompts=3"], "> first drafter"),
+        (["generate.first_prompts=7"], "it leaves none of the 7 prompts"),
+        (["generate.first_prompts=3", "generate.drafter=null"], "generate.drafter is not auto"),
+    ],
+)
+def test_check_says_whether_a_demanded_first_drafter_will_be_trained(job, tmp_path, capsys, overrides, told):
+    run = [f"data.prompts={job.prompts}", f"output_dir={tmp_path / 'run'}", "drafter.num_layers=1"]
+    assert cli.main(["check", "--config", str(job.config), "--ranks", "1", *run, *overrides]) == 0
+    assert told in " ".join(capsys.readouterr().out.split())

@@ -267,12 +267,12 @@ def _data_origin(settings: Mapping[str, Any]) -> str | None:
     has_real_data = settings["data.prompts"] or settings["data.train"]
     if has_real_data:
         trained = (
-            f"Beside real data, it was trained on {prompts}, which the target wrote to resemble it"
+            f"Beside the given data, it was trained on {prompts}, which the target wrote like it"
         )
     else:
         trained = f"Its data is {prompts}, which the target wrote without examples"
     if has_real_data or settings["data.eval"]:
-        measured = "Only real prompts were held out, and those served as no example."
+        measured = "Only given prompts were held out, and those served as no example."
     else:
         measured = "The held-out prompts are among them, so no figure here is of real prompts."
     return f"{trained} and then answered. {measured}"
