@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import psutil
 import torch
 
+from ds_dflash.decoding.draft_length import MAX_ROUND_TOKENS
 from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInput
 from ds_dflash.decoding.scheduler import HEADROOM_PAGES, pages_for
 from ds_dflash.errors import UserError, setting_name
@@ -34,7 +35,7 @@ class NoRoomForCache(UserError):
 
 def size_cache(
     runner: ModelRunner,
-    largest_rounds: Sequence[RoundShape],  # one for each draft length, the shortest first
+    largest_rounds: Sequence[RoundShape],  # of the whole batch, then any other to profile
     context_pages: int,  # the pages that a sequence of the greatest allowed length takes
     cache_tokens: int | None,
     memory_share: float,  # the fraction of the device's memory that this process may use
@@ -77,6 +78,12 @@ def size_cache(
         useful_pages = max(context_pages, batch_size * (min_pages + HEADROOM_PAGES))
     cache.resize(1 + min(pages, useful_pages), 1 + batch_size)
     return batch_size
+
+
+def largest_drafting_round(batch_size: int, lengths: Sequence[int]) -> RoundShape:
+    """Of the rounds that the picker may choose, the one that reads the most tokens."""
+    shapes = [RoundShape(min(batch_size, MAX_ROUND_TOKENS // (each + 1)), each) for each in lengths]
+    return max(shapes, key=lambda shape: shape.batch_size * (shape.draft_tokens + 1))
 
 
 def _profile_free_bytes(

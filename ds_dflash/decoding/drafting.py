@@ -145,6 +145,20 @@ class DraftRunner:
         return logits
 
 
+def draft_runner(
+    model: Any,
+    drafter: Drafter,
+    compiler: Compiler,
+    draft_tokens: int | None,
+    proposed_tokens: int | None = None,
+) -> DraftRunner:
+    """Return a runner of the drafter beside the target ``model``, which it must suit."""
+    check_fit(drafter.shape, model.config)
+    embedding = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    return DraftRunner(drafter, embedding, head, compiler, draft_tokens, proposed_tokens)
+
+
 def check_draft_tokens(shape: DrafterShape, tokens: int | None) -> int:
     """Return ``tokens`` unless the drafter cannot draft so many. None means as many as it can."""
     if tokens is None:

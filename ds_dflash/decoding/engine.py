@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +13,22 @@ from torch import Tensor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.schema import Backend
-from ds_dflash.decoding.cache_sizing import PREFILL_TOKENS, NoRoomForCache, size_cache
+from ds_dflash.decoding.cache_sizing import (
+    PREFILL_TOKENS,
+    NoRoomForCache,
+    largest_drafting_round,
+    size_cache,
+)
 from ds_dflash.decoding.draft_length import (
     MAX_ROUND_TOKENS,
     DraftLengthPicker,
     Workload,
     draft_lengths,
 )
-from ds_dflash.decoding.drafting import DraftRunner, check_fit
+from ds_dflash.decoding.drafting import draft_runner
 from ds_dflash.decoding.fp8_cache import use_fp8_cache
 from ds_dflash.decoding.loops import first_loop
-from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInput
+from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInput, produced_tokens
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
 from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
 from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
@@ -124,9 +128,9 @@ class Engine:
         if drafter and adaptive:
             lengths = draft_lengths(drafter.shape.draft_tokens)
             self._picker = DraftLengthPicker(lengths)
-            drafters = {each: _draft_runner(model, drafter, compiler, each) for each in lengths}
+            drafters = {each: draft_runner(model, drafter, compiler, each) for each in lengths}
         elif drafter:
-            runner = _draft_runner(model, drafter, compiler, draft_tokens, proposed_tokens)
+            runner = draft_runner(model, drafter, compiler, draft_tokens, proposed_tokens)
             self._draft_tokens = runner.draft_tokens
             self._unverified_tokens = runner.proposed_tokens - runner.draft_tokens
             drafters = {runner.draft_tokens: runner}
@@ -158,7 +162,7 @@ class Engine:
         )
         largest_rounds = [RoundShape(batch_size, self._draft_tokens)]
         if self._picker:
-            largest_rounds.append(_largest_drafting_round(batch_size, list(drafters)))
+            largest_rounds.append(largest_drafting_round(batch_size, list(drafters)))
         with self._computing():
             if fp8_cache:
                 vocab_size = model.config.get_text_config().vocab_size
@@ -373,7 +377,7 @@ class Engine:
                 self.counts.rounds += self._extend_by_drafts(request, own_rounds)
         else:
             used = []
-            for request, tokens in zip(requests, _produced_tokens(results), strict=True):
+            for request, tokens in zip(requests, produced_tokens(results), strict=True):
                 del request.uniforms[: len(tokens)]
                 used.append(self._extend(request, tokens))
             self._count_rounds(results[..., -2], np.array(used), draft_tokens)
@@ -431,35 +435,6 @@ class Engine:
         if stops or loop or request.tokens_left == 0:
             self.scheduler.release(request)
         return len(request.all_tokens) - length_before
-
-
-def _draft_runner(
-    model: Any,
-    drafter: Drafter,
-    compiler: Compiler,
-    draft_tokens: int | None,
-    proposed_tokens: int | None = None,
-) -> DraftRunner:
-    check_fit(drafter.shape, model.config)
-    embedding = model.get_input_embeddings().weight
-    head = model.get_output_embeddings().weight
-    return DraftRunner(drafter, embedding, head, compiler, draft_tokens, proposed_tokens)
-
-
-def _largest_drafting_round(batch_size: int, lengths: Sequence[int]) -> RoundShape:
-    """Of the rounds that the picker may choose, the one that reads the most tokens."""
-    shapes = [RoundShape(min(batch_size, MAX_ROUND_TOKENS // (each + 1)), each) for each in lengths]
-    return max(shapes, key=lambda shape: shape.batch_size * (shape.draft_tokens + 1))
-
-
-def _produced_tokens(results: NDArray[np.int64]) -> list[list[int]]:
-    """Join the tokens of each request's rounds, from the result of ``ModelRunner.run_rounds``."""
-    accepted = results[..., -2:-1]
-    positions = np.arange(results.shape[2] - 1)
-    tokens = np.where(positions < accepted, results[..., :-1], results[..., -1:])
-    produced = tokens[positions <= accepted].tolist()
-    ends = (accepted + 1).sum((1, 2)).cumsum().tolist()
-    return [produced[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _check_context(model: Any, context_tokens: int) -> None:

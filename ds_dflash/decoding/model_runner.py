@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -248,6 +248,16 @@ class ModelRunner:
         """This follows rounds without a draft too, since a later one may have one."""
         if self._drafters:
             self._drafters[min(self._drafters)].extend_context(self.cache, batch, states)
+
+
+def produced_tokens(results: NDArray[np.int64]) -> list[list[int]]:
+    """Join the tokens of each request's rounds, from the result of ``ModelRunner.run_rounds``."""
+    accepted = results[..., -2:-1]
+    positions = np.arange(results.shape[2] - 1)
+    tokens = np.where(positions < accepted, results[..., :-1], results[..., -1:])
+    produced = tokens[positions <= accepted].tolist()
+    ends = (accepted + 1).sum((1, 2)).cumsum().tolist()
+    return [produced[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _prefill_metadata(inputs: Sequence[SequenceInput], device: torch.device) -> BatchMetadata:
