@@ -42,12 +42,12 @@ class Request:
     """The prompt's length."""
     max_new_tokens: int
     rng: random.Random
-    uniforms: list[float] = field(default_factory=list)
-    """The numbers that were drawn from ``rng`` and are not used up yet."""
     rounds: list[Round] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     slot: int = 0
     """Its batch slot while it runs, and otherwise 0. Slot 0 itself is for padding the batch."""
+    uniforms: list[float] = field(default_factory=list)
+    """The numbers that were drawn from ``rng`` and are not used up yet."""
 
     @property
     def tokens(self) -> list[int]:
