@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ds_dflash.compiler import Compiler
+from ds_dflash.compiler import Compiler, room_for_graphs
 from ds_dflash.config.schema import Backend
 from ds_dflash.decoding.cache_sizing import (
     PREFILL_TOKENS,
@@ -256,7 +256,7 @@ class Engine:
         with (
             torch.no_grad(),
             torch.cuda.device(self._device if self._device.type == "cuda" else -1),
-            torch.compiler.config.patch(recompile_limit=256),  # type: ignore[attr-defined]
+            room_for_graphs(),
         ):
             yield
 

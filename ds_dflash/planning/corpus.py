@@ -16,6 +16,7 @@ from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.data.rows.window import WindowRule, count_anchors_from
 from ds_dflash.planning.row_mix import RowMix
+from ds_dflash.planning.throughput import DecodingSpeed
 
 _LENGTH_QUANTILES = np.exp([0.7 * NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)])
 """Equally likely multiples of a median length: log-normal, as in the benchmark of generation."""
@@ -58,6 +59,10 @@ class Corpus:
             user_tokens=fmean([each.user_tokens or each.prompt_tokens for each in corpora], counts),
             longest_prompt=max(corpus.longest_prompt for corpus in corpora),
         )
+
+    def writing_seconds(self, speed: DecodingSpeed, conversations: float) -> float:
+        """The time that one engine takes to answer so many of them."""
+        return speed.seconds(conversations, self.response_lengths.tolist())
 
     @cached_property
     def response_lengths(self) -> NDArray[np.float64]:

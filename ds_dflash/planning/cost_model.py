@@ -124,6 +124,11 @@ class TargetCost:
         lone_step = self.decode_pass(1, context) + HOST_DECODED_TOKEN_S
         return DecodingSpeed(batch / step, batch, lone_step)
 
+    def writing_seconds(self, corpus: Corpus, conversations: float) -> float:
+        """The time that one engine takes to answer so many of the corpus's conversations."""
+        speed = self.decoding_speed(corpus, math.ceil(conversations))
+        return corpus.writing_seconds(speed, conversations)
+
     def refill(self, corpus: Corpus, batch: int) -> float:
         """The prefill that keeps a ``batch`` full while each of its sequences gains a token."""
         # New prompts are prefilled in groups, as earlier responses end. The engine looks for ended

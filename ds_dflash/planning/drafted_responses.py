@@ -13,7 +13,6 @@ from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.drafting_cost import DraftingCost
 from ds_dflash.planning.first_drafter import Share, first_share, first_training
 from ds_dflash.planning.gpus import Gpu
-from ds_dflash.planning.throughput import DecodingSpeed
 from ds_dflash.target.model import Target
 
 
@@ -45,12 +44,8 @@ def drafted_responses(
     engines = 1 if config.topology.share_gpu else ranks
     total = corpus.conversations
 
-    def seconds(speed: DecodingSpeed, prompts: int) -> float:
-        return speed.seconds(prompts / engines, corpus.response_lengths.tolist())
-
     def plain_seconds(gpu: Gpu, prompts: int) -> float:
-        cost = TargetCost(config, target, gpu)
-        return seconds(cost.decoding_speed(corpus, math.ceil(prompts / engines)), prompts)
+        return TargetCost(config, target, gpu).writing_seconds(corpus, prompts / engines)
 
     if config.generate.given_drafter:
         shape = read_shape(config.generate.given_drafter)
@@ -59,7 +54,8 @@ def drafted_responses(
         length = length_of_finished_drafter(served_sampling(config, target).sampling.temperature)
         cost = DraftingCost(config, target, shape, gpu)
         speed = cost.decoding_speed(corpus, math.ceil(total / engines), length)
-        return DraftedResponses(seconds(speed, total) / plain_seconds(gpu, total), length)
+        seconds = corpus.writing_seconds(speed, total / engines)
+        return DraftedResponses(seconds / plain_seconds(gpu, total), length)
 
     prompts = first_share(config, target, stats, gpu, ranks)
     if prompts is None:

@@ -24,7 +24,7 @@ from ds_dflash.planning.drafting_cost import DraftingCost
 from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.memory import GIB, DecodingMemory, fits
 from ds_dflash.planning.pass_costs import TargetRowCost
-from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split, predict
+from ds_dflash.planning.throughput import Costs, Split, predict
 from ds_dflash.planning.traffic import link_traffic
 from ds_dflash.target.model import Target
 from ds_dflash.training.defaults import tuned_rows_per_step
@@ -155,8 +155,7 @@ class _Job:
         self._drafting = DraftingCost(config, target, self._resolved.shape, gpu)
 
     def plain_seconds(self, prompts: int) -> float:
-        speed = self._plain.decoding_speed(self._corpus, math.ceil(prompts / self._ranks))
-        return self._seconds(speed, prompts)
+        return self._plain.writing_seconds(self._corpus, prompts / self._ranks)
 
     def relative_saving(self, prompts: int) -> float:
         """The part of the writing's time that is saved, with a second look after ``prompts``."""
@@ -187,14 +186,11 @@ class _Job:
         for epochs in _EPOCHS:
             length = length_after_training(tokens, epochs, width, temperature)
             speed = self._drafting.decoding_speed(corpus, math.ceil(left / self._ranks), length)
-            gain = scale * (plain - self._seconds(speed, left))
+            gain = scale * (plain - corpus.writing_seconds(speed, left / self._ranks))
             cost = fixed + epochs * rows / split.rows_per_s
             pays = has_room and gain > _MARGIN * cost
             options.append(FirstTraining(pays, epochs, length, cost, gain - cost))
         return max(options, key=lambda each: (each.should_train, each.saved_seconds))
-
-    def _seconds(self, speed: DecodingSpeed, prompts: int) -> float:
-        return speed.seconds(prompts / self._ranks, self._corpus.response_lengths.tolist())
 
     @cached_property
     def _roles(self) -> tuple[int, int]:

@@ -315,4 +315,4 @@ class PhaseCosts:
 
 
 def _writing_seconds(speed: DecodingSpeed, corpus: Corpus, engines: int) -> float:
-    return speed.seconds(corpus.conversations / engines, corpus.response_lengths.tolist())
+    return corpus.writing_seconds(speed, corpus.conversations / engines)

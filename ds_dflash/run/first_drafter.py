@@ -4,7 +4,6 @@ The lead makes each decision and tells the other ranks. A drafter changes no res
 stands in the way of a first drafter costs only time: the launch says why, and goes on without one.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -29,8 +28,6 @@ from ds_dflash.run.startup import Startup
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
-
-_POLL_S = 0.2
 
 
 class FirstDrafter:
@@ -134,10 +131,7 @@ class FirstDrafter:
         return rank.world.get(key)
 
     def _await_file(self, exists: Callable[[], bool]) -> None:
-        """A network file system remembers for a while that a name was missing."""
-        self._rank.state.working(f"looking for rank 0's files in {self._folder.files.root}")
-        while not exists():
-            time.sleep(_POLL_S)
+        self._rank.await_files(f"looking for rank 0's files in {self._folder.files.root}", exists)
 
     # On the lead
 

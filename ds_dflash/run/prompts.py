@@ -1,7 +1,5 @@
 """The phase of ``data.synthetic_prompts``, in which every rank has the target write prompts."""
 
-import time
-
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.generation.synthetic.job import PromptJob
 from ds_dflash.run.phase_timer import PhaseTimer
@@ -9,8 +7,6 @@ from ds_dflash.run.rank import Rank
 from ds_dflash.run.startup import Startup
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints
-
-_POLL_S = 0.2
 
 
 def write_prompts(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseTimer) -> None:
@@ -34,10 +30,8 @@ def write_prompts(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseT
     rank.state.waiting("waiting for the other ranks to write their prompts")
     for text in filter(None, world.gather("prompts written", summary)):
         rank.terminal.say(text)
-    rank.state.working("looking for the prompts in output_dir, which all hosts must share")
-    # A network file system remembers for a while that a name was missing.
-    while config.has_unwritten_prompts:
-        time.sleep(_POLL_S)
+    looking = "looking for the prompts in output_dir, which all hosts must share"
+    rank.await_files(looking, lambda: not config.has_unwritten_prompts)
     timer.enter("start-up")
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,8 @@ from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.run.tracking import JobTracking
 from ds_dflash.terminal import Terminal
+
+_POLL_S = 0.2
 
 
 class Rank:
@@ -64,6 +67,15 @@ class Rank:
         if timeout_key or len(self.world.members) > 1:
             self.announce(activity)
         self.state.working(activity, timeout_key)
+
+    def await_files(self, activity: str, exist: Callable[[], bool]) -> None:
+        """Wait until this host sees files that another rank has written.
+
+        A network file system remembers for a while that a name was missing.
+        """
+        self.state.working(activity)
+        while not exist():
+            time.sleep(_POLL_S)
 
     def connect(self, topology: Topology) -> Endpoint:
         """Make the process groups that this rank lacks so far. It is a collective."""

@@ -1,7 +1,5 @@
 """The job's first phase: every rank has the target answer its share of the prompts."""
 
-import time
-
 import torch
 
 from ds_dflash.config.schema import RunConfig
@@ -19,8 +17,6 @@ from ds_dflash.run.startup import Startup
 from ds_dflash.target.model import Target
 from ds_dflash.tracking.tracker import last_settings
 from ds_dflash.training.checkpoints.folder import Checkpoints
-
-_POLL_S = 0.2
 
 
 def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseTimer) -> None:
@@ -56,10 +52,8 @@ def write_responses(config: RunConfig, rank: Rank, startup: Startup, timer: Phas
         FirstDrafterFolder(config.folder).remove_training_files()
     rank.state.waiting("waiting for rank 0 to write the responses")
     world.gather("written")  # a barrier
-    rank.state.working("looking for the responses in output_dir, which all hosts must share")
-    # A network file system remembers for a while that a name was missing.
-    while config.unanswered:
-        time.sleep(_POLL_S)
+    looking = "looking for the responses in output_dir, which all hosts must share"
+    rank.await_files(looking, lambda: not config.unanswered)
 
 
 def _open_tracking(config: RunConfig, rank: Rank) -> None:
