@@ -20,7 +20,8 @@ import torch
 from ds_dflash.disk import publish, write_whole
 from ds_dflash.errors import UserError, reason
 from ds_dflash.exports.files import CONFIG, trained_for
-from ds_dflash.generation.generator import Generator, LocalBackend
+from ds_dflash.generation.generator import Generator
+from ds_dflash.generation.local import LocalBackend
 from ds_dflash.run_folder import RunFolder
 
 

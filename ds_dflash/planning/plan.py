@@ -21,7 +21,8 @@ from ds_dflash.generation.synthetic.job import PROMPT_SAMPLING
 from ds_dflash.planning import timing
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
-from ds_dflash.planning.data_stats import DataStats, best_effort_stats, estimate_stats
+from ds_dflash.planning.data_estimate import best_effort_stats, estimate_stats
+from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.drafted_responses import DraftedResponses, drafted_responses
 from ds_dflash.planning.gpus import Gpu, gpu_of_device
 from ds_dflash.planning.memory import (

@@ -14,7 +14,8 @@ from ds_dflash.distributed.topology import Topology, place
 from ds_dflash.errors import UserError
 from ds_dflash.generation.limits import with_run_limits
 from ds_dflash.generation.sampling import run_sampling
-from ds_dflash.planning.data_stats import DataStats, counted_stats, estimate_stats
+from ds_dflash.planning.data_estimate import estimate_stats
+from ds_dflash.planning.data_stats import DataStats, counted_stats
 from ds_dflash.redaction import shown_setting
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.folder import Checkpoints

@@ -17,7 +17,8 @@ from ds_dflash.data.tokens.source_report import too_many
 from ds_dflash.errors import UserError
 from ds_dflash.generation.conversations import RequestBuilder
 from ds_dflash.generation.prompt_file import PromptFile
-from ds_dflash.planning.data_stats import DataStats, LengthLimit, estimate_stats, prepare_part
+from ds_dflash.planning.data_estimate import estimate_stats, prepare_part
+from ds_dflash.planning.data_stats import DataStats, LengthLimit
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import Terminal, plural
 from ds_dflash.training.dataset import open_rows

@@ -16,8 +16,9 @@ from ds_dflash.data.prepare import prepare
 from ds_dflash.data.template.chat_template import prompt_ids, tokenizer_id
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.backend import assistant_message
-from ds_dflash.generation.generator import LocalBackend, _rank_device
+from ds_dflash.generation.generator import _rank_device
 from ds_dflash.generation.journal import Journal
+from ds_dflash.generation.local import LocalBackend
 from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token

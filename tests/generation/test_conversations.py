@@ -6,7 +6,7 @@ import pytest
 
 from ds_dflash.generation.backend import Response, ResponseParser
 from ds_dflash.generation.conversations import ConversationLoop, RequestBuilder
-from ds_dflash.generation.generator import LocalBackend
+from ds_dflash.generation.local import LocalBackend
 from tests.data.helpers import assistant, run_config, template_tokenizer, to_conversation, user
 from tests.data.test_templates import FAMILIES, served, tokenise, trained
 

@@ -7,7 +7,7 @@ import pytest
 
 import ds_dflash
 from ds_dflash import UserError
-from ds_dflash.generation.generator import LocalBackend
+from ds_dflash.generation.local import LocalBackend
 from tests.generation.conftest import chat
 from tests.generation.test_command import interrupt
 

@@ -12,7 +12,7 @@ from ds_dflash.config.load import load_config
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import PAGE
-from ds_dflash.planning.data_stats import estimate_stats
+from ds_dflash.planning.data_estimate import estimate_stats
 from ds_dflash.planning.memory import DecodingMemory, why_not_decodable
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.run.preflight import preflight

@@ -18,7 +18,7 @@ from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.distributed.routing import Item
 from ds_dflash.planning import timing
-from ds_dflash.planning.data_stats import estimate_stats
+from ds_dflash.planning.data_estimate import estimate_stats
 from ds_dflash.planning.memory import GIB, TrainingMemory
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
 from ds_dflash.planning.row_mix import RowMix

@@ -9,7 +9,7 @@ from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.load import load_config
 from ds_dflash.generation.synthetic import briefs, methods
 from ds_dflash.planning import prompt_tries
-from ds_dflash.planning.data_stats import estimate_stats
+from ds_dflash.planning.data_estimate import estimate_stats
 from ds_dflash.planning.report import show_plan
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
 from ds_dflash.target.model import Target
