@@ -38,7 +38,6 @@ from ds_dflash.planning.gpus import GPUS
 from ds_dflash.redaction import redact, without_values
 from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
 
-_HOW_TO_TRAIN = "To train, use the launcher: deepspeed --module ds_dflash.train --config RUN.yaml"
 _EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size", "depth")
 """The options of ``eval`` that take several words."""
 
@@ -51,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # DeepSpeed's launcher sets this variable, and prints the command line that it starts.
         if "LOCAL_RANK" in os.environ:
             refuse_secrets(getattr(args, "overrides", ()))
-        args.run(args)
+        status = args.run(args)
         sys.stdout.flush()
     except BelowThreshold as shortfall:
         write_error(sys.stderr, shortfall)
@@ -72,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
 
 
 def _output_has_no_reader() -> bool:
@@ -91,8 +90,9 @@ class _Parser(argparse.ArgumentParser):
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="ds-dflash",
-        description="Tools around training a DFlash drafter.",
-        epilog=_HOW_TO_TRAIN,
+        description="Train a DFlash drafter, and measure it.",
+        epilog="A launcher can start the job too: "
+        "deepspeed --module ds_dflash.train --config RUN.yaml",
     )
     parser.add_argument("--version", action="version", version=f"ds-dflash {ds_dflash.__version__}")
     # DeepSpeed's launcher passes this to every rank.
@@ -104,8 +104,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         subparser.set_defaults(run=command.run)
     add_completion(parser, subparsers.choices.values())
 
-    if argv and argv[0] == "train":
-        parser.error(_HOW_TO_TRAIN)
     args, rest = parser.parse_known_args(argv)
     if args.run is _run_eval:
         # A flag that takes several words would take an override for one more.
@@ -191,6 +189,44 @@ def _run_check(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides)
     refuse_secrets(args.overrides)
     show(api.check(config, args.ranks, args.gpu_gib))
+
+
+def _train_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--ranks",
+        type=_parse_count,
+        metavar="N",
+        help="ranks on all hosts together (default: one for each GPU, or one on a CPU)",
+    )
+    parser.add_argument(
+        "--nodes",
+        type=_parse_count,
+        metavar="N",
+        help="hosts, each of which runs this command (default: 1, or srun's)",
+    )
+    parser.add_argument(
+        "--node-rank", type=_parse_count, metavar="N", help="this host's number, from 0"
+    )
+    parser.add_argument("--master-addr", metavar="HOST", help="the name or address of host 0")
+    parser.add_argument(
+        "--master-port",
+        type=_parse_count,
+        metavar="PORT",
+        help="where host 0 listens (default: 29500, or a free one on a single host)",
+    )
+
+
+def _run_train(args: argparse.Namespace) -> int:
+    from ds_dflash.run.supervisor import find_nodes, ranks_per_node, supervise
+
+    nodes = find_nodes(args.nodes, args.node_rank, args.master_addr, args.master_port)
+    # On several hosts the ranks report a mistake, as they can tell the other hosts not to wait.
+    if nodes.count == 1:
+        load_config(args.config, args.overrides).data.require()
+        refuse_secrets(args.overrides)
+    ranks = ranks_per_node(args.ranks, nodes)
+    return supervise([f"--config={args.config}", *args.overrides], ranks, nodes)
 
 
 def _prepare_arguments(parser: argparse.ArgumentParser) -> None:
@@ -376,7 +412,8 @@ class Command(NamedTuple):
 
     summary: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], None]
+    run: Callable[[argparse.Namespace], int | None]
+    """It may return an exit status."""
 
 
 COMMANDS = {
@@ -389,6 +426,11 @@ COMMANDS = {
         "Validate a config and its data; print the split, the memory and the warm-up order.",
         _check_arguments,
         _run_check,
+    ),
+    "train": Command(
+        "Run or resume the whole job. It saves on SIGTERM, and can be a container's first process.",
+        _train_arguments,
+        _run_train,
     ),
     "prepare": Command(
         "Tokenise and pack the data, and show which tokens are supervised.",

@@ -113,6 +113,11 @@ class Job:
         assert all(code == 0 for code in codes) if succeeds else all(codes), f"{codes}\n{self.output}\n{logs}"
         return self
 
+    def terminated(self):
+        """Wait for a job that SIGTERM stops."""
+        assert join_ranks(self.processes) == [143] * self.ranks, self.output
+        return self
+
     @property
     def output(self):
         return self._output.read_text()

@@ -1,4 +1,4 @@
-"""Starting a job with the real ``deepspeed`` command, and watching it from outside."""
+"""Starting a job with a real launcher, and watching it from outside."""
 
 import contextlib
 import os
@@ -18,16 +18,37 @@ from tests.hosts import ADDRESSES, Hosts
 _SCRIPT = Path(__file__).parent.parent / "launch" / "train.py"
 _CPU_ONLY = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _MARK = "DS_DFLASH_LAUNCH"
+CONTAINER = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
+"""Runs the command after it as the first process of a PID namespace, whose end kills all others. It takes root."""
+
+
+def has_containers() -> bool:
+    return subprocess.run([*CONTAINER, "true"], capture_output=True, check=False).returncode == 0
 
 
 def _launcher() -> list[str]:
     return [sys.executable, "-m", "deepspeed.launcher.runner", f"--master_port={free_port()}"]
 
 
-def launch(config: Path, folder: Path, overrides: Sequence[str], ranks: int, module: str = "ds_dflash.train") -> Path:
+def _torchrun(address: str, port: int) -> list[str]:
+    return [sys.executable, "-m", "torch.distributed.run", f"--master-addr={address}", f"--master-port={port}"]
+
+
+def launch(
+    config: Path,
+    folder: Path,
+    overrides: Sequence[str],
+    ranks: int,
+    module: str = "ds_dflash.train",
+    launcher: str = "deepspeed",
+) -> Path:
     """Run a job to its end on this machine's own devices. What it prints goes to a file beside ``folder``."""
     arguments = ["--config", str(config), f"output_dir={folder}", *overrides]
-    command = [*_launcher(), f"--num_gpus={ranks}", "--module", module, *arguments]
+    if launcher == "torchrun":
+        command = [*_torchrun("127.0.0.1", free_port()), "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    else:
+        command = [*_launcher(), f"--num_gpus={ranks}"]
+    command += ["--module", module, *arguments]
     log = folder.with_name(folder.name + ".txt")
     with log.open("w") as file:
         status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode
@@ -37,7 +58,10 @@ def launch(config: Path, folder: Path, overrides: Sequence[str], ranks: int, mod
 
 
 class Launched:
-    """A job on CPUs, with ``slots`` ranks on each host. Leaving the ``with`` block kills what is left of it."""
+    """A job on CPUs, with ``slots`` ranks on each host. Leaving the ``with`` block kills what is left of it.
+
+    ``launcher`` is deepspeed, torchrun or ds-dflash. ``prefix`` goes before its command, and ``flags`` after.
+    """
 
     def __init__(
         self,
@@ -46,24 +70,44 @@ class Launched:
         slots: Sequence[int],
         overrides: Sequence[str] = (),
         hosts: Hosts | None = None,
+        launcher: str = "deepspeed",
+        prefix: Sequence[str] = (),
+        flags: Sequence[str] = (),
     ) -> None:
         self.folder = folder
         self._mark = uuid.uuid4().hex
-        script = [str(_SCRIPT), "--config", str(config), f"output_dir={folder}", *overrides]
+        script = [] if launcher == "ds-dflash" else [str(_SCRIPT)]
+        arguments = [*flags, *script, "--config", str(config), f"output_dir={folder}", *overrides]
         environment = os.environ | _CPU_ONLY | {_MARK: self._mark}
         self._outputs = []
         self._launchers = []
-        for node, command in enumerate(self._commands(slots, hosts)):
+        for node, command in enumerate(self._commands(launcher, slots, hosts)):
             path = folder.with_name(f"{self._mark}-{node}.txt")
             with path.open("w") as file:
-                launcher = subprocess.Popen(
-                    [*command, *script], stdout=file, stderr=file, env=environment, cwd=folder.parent
+                process = subprocess.Popen(
+                    [*prefix, *command, *arguments], stdout=file, stderr=file, env=environment, cwd=folder.parent
                 )
             self._outputs.append(path)
-            self._launchers.append(launcher)
+            self._launchers.append(process)
 
-    def _commands(self, slots: Sequence[int], hosts: Hosts | None) -> list[list[str]]:
+    def _commands(self, launcher: str, slots: Sequence[int], hosts: Hosts | None) -> list[list[str]]:
         """Each host's launcher, with its flags."""
+        if launcher == "deepspeed":
+            return self._deepspeed_commands(slots, hosts)
+        addresses = ADDRESSES if hosts else ["127.0.0.1"] * len(slots)
+        port = free_port()
+        commands = []
+        for node, count in enumerate(slots):
+            if launcher == "torchrun":
+                command = [*_torchrun(addresses[0], port), f"--local-addr={addresses[node]}"]
+                command += [f"--nnodes={len(slots)}", f"--nproc-per-node={count}"]
+            else:
+                command = [sys.executable, "-m", "ds_dflash", "train", f"--nodes={len(slots)}", f"--ranks={sum(slots)}"]
+                command += [f"--master-addr={addresses[0]}", f"--master-port={port}"]
+            commands.append([*(hosts.prefix(node) if hosts else ()), *command, f"--node-rank={node}"])
+        return commands
+
+    def _deepspeed_commands(self, slots: Sequence[int], hosts: Hosts | None) -> list[list[str]]:
         if hosts is None:
             return [[*_launcher(), "--num_gpus", str(slots[0])]]
         hostfile = self.folder.with_name(f"{self._mark}.hostfile")
@@ -91,8 +135,13 @@ class Launched:
 
     def ranks(self) -> dict[int, psutil.Process]:
         """The ranks' processes."""
-        found = [process for process in self.processes() if str(_SCRIPT) in process.cmdline()[:3]]
+        programs = {str(_SCRIPT), "ds_dflash.train"}
+        found = [process for process in self.processes() if programs & set(process.cmdline()[:4])]
         return {int(process.info["environ"]["RANK"]): process for process in found}
+
+    def command(self, node: int = 0) -> psutil.Process:
+        """The process that was started for a host."""
+        return psutil.Process(self._launchers[node].pid)
 
     def running(self) -> bool:
         """Whether any host's launcher is still running."""

@@ -138,7 +138,8 @@ def test_a_loop_of_ones_own_trains_as_fit_does_and_fit_takes_it_up(config, train
 
 
 def test_each_command_is_a_function_that_leaves_the_environment_alone(config, train, chats, store, tmp_path):
-    assert {"evaluate" if name == "eval" else name for name in cli.COMMANDS} < set(ds_dflash.__all__)
+    renamed = {"eval": "evaluate", "train": "fit"}
+    assert {renamed.get(name, name) for name in cli.COMMANDS} < set(ds_dflash.__all__)
     run, environment = train(1).folder, dict(os.environ)
     assert "5 target + 3 drafter ranks" in ds_dflash.check(config)
     assert ds_dflash.prepare(config).stats.rows > 0

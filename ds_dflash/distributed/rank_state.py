@@ -2,6 +2,7 @@
 
 import itertools
 import resource
+import signal
 import threading
 import time
 from collections import deque
@@ -12,6 +13,9 @@ import torch
 
 from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.verdict import Outcome, Status
+
+FINISH_WITHIN_S = 5
+"""After SIGTERM, a step or an evaluation has this long, so that the save fits a grace of 30 s."""
 
 
 class RankState:
@@ -24,7 +28,14 @@ class RankState:
         self.statuses = [Status()] * len(world.members)
         """Each rank's last heartbeat, if a watchdog is there to receive them."""
         self.stop_requested = False
-        """This rank has been asked to stop, as by a signal."""
+        """A rank without a watchdog has been asked to stop."""
+        self.stop_signal = 0
+        """The signal that the watchdog has caught, if any.
+
+        Training heeds it only through ``statuses``. So whoever ends the job knows the signal.
+        """
+        self.terminated_at: float | None = None
+        """The monotonic time at which this rank heard of a SIGTERM to any rank."""
         self.can_save = False
         """Whether there is training to save. If not, a request to stop ends the job at once."""
         self.stop_message = "Stopped before training began."
@@ -76,11 +87,23 @@ class RankState:
         activity, timeout_key, since = self._activity
         age = time.monotonic() - since
         beat = next(self._beats)
-        return Status(self.role, activity, timeout_key, age, beat, self.stop_requested, self._usage)
+        return Status(self.role, activity, timeout_key, age, beat, self.stop_signal, self._usage)
+
+    def hear(self, rank: int, status: Status) -> None:
+        """Take in a rank's new heartbeat."""
+        self.statuses[rank] = status
+        if status.stop == signal.SIGTERM and self.terminated_at is None:
+            self.terminated_at = time.monotonic()
 
     @property
     def any_rank_stops(self) -> bool:
         return self.stop_requested or any(status.stop for status in self.statuses)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the work under way must be given up, to save what came before it."""
+        since = self.terminated_at
+        return since is not None and time.monotonic() - since >= FINISH_WITHIN_S
 
     def propose(self, outcome: Outcome) -> None:
         """Say how the job ends, unless that has been said. Any thread may call it."""

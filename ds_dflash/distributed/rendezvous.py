@@ -10,7 +10,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
@@ -18,24 +18,15 @@ import psutil
 import torch.distributed as dist
 
 from ds_dflash.distributed.launch import Launch
+from ds_dflash.distributed.verdict import Member
 from ds_dflash.errors import UserError
 
 FOREVER = timedelta(days=14)
 """For NCCL's and gloo's own timeouts. The watchdog gives up first, as it can name the culprit."""
 _POLL_S = 0.1
 _ABANDON_TIMEOUT_S = 20
-
-
-@dataclass(frozen=True)
-class Member:
-    """One rank's process."""
-
-    node: int
-    """The launcher's number for its host."""
-    host: str
-    pid: int
-    master: str
-    """The IP address at which it reaches rank 0."""
+_PORT_KEY = "ds_dflash/port"
+"""Where rank 0 leaves the port of our store, in the store of torchrun's agent."""
 
 
 class World:
@@ -57,6 +48,9 @@ class World:
             raise UserError(
                 "Rank 0 left before all ranks had joined. Its host's output says why."
             ) from None
+        if launch.port_is_agents and self.rank == 0:
+            # After a restart, no rank may find this store, which can outlive its own launch.
+            _agent_store(launch, timeout_s).delete_key(_PORT_KEY)
         for store in (self.store, self.side_store):
             store.set_timeout(FOREVER)
         self._address = self._own_address()
@@ -218,16 +212,18 @@ def _open(launch: Launch, timeout_s: float) -> Any:
     timeout = timedelta(seconds=timeout_s)
     if launch.rank > 0:
         try:
-            return dist.TCPStore(address, launch.port, timeout=timeout)
-        except dist.DistError:
+            port = _announced_port(launch, timeout_s) if launch.port_is_agents else launch.port
+            return dist.TCPStore(address, port, timeout=timeout)
+        except (dist.DistError, TimeoutError):
             raise UserError(
                 f"Rank 0 did not answer at {address}:{launch.port} within failure.join_timeout_s. "
                 "Check --master_addr, --master_port and that the first host was launched."
             ) from None
+    port = 0 if launch.port_is_agents else launch.port
     # Left to itself the store would listen on every interface, also when no other host needs it.
     try:
         listener = socket.create_server(
-            (address if address == "127.0.0.1" else "", launch.port), family=_family(address)
+            (address if address == "127.0.0.1" else "", port), family=_family(address)
         )
     except OSError as error:
         raise _port_taken(launch, os.strerror(error.errno or 0)) from None
@@ -248,7 +244,30 @@ def _open(launch: Launch, timeout_s: float) -> Any:
         ) from None
     store.set("job", uuid.uuid4().hex)
     store.set("ranks", str(launch.ranks))
+    if launch.port_is_agents:
+        _agent_store(launch, timeout_s).set(_PORT_KEY, str(port))
     return store
+
+
+def _agent_store(launch: Launch, timeout_s: float) -> Any:
+    """The job cannot use this store itself: it holds the old keys after each restart."""
+    return dist.TCPStore(_address(launch), launch.port, timeout=timedelta(seconds=timeout_s))
+
+
+def _announced_port(launch: Launch, timeout_s: float) -> int:
+    """Wait for rank 0's port. One at which nobody listens is left from before a restart.
+
+    The agents' counts of restarts cannot tell that, since they differ between hosts.
+    """
+    deadline = time.monotonic() + timeout_s
+    agent = _agent_store(launch, timeout_s)
+    while time.monotonic() < deadline:
+        port = int(agent.get(_PORT_KEY))
+        with contextlib.suppress(OSError):
+            socket.create_connection((_address(launch), port), timeout_s).close()
+            return port
+        time.sleep(_POLL_S)
+    raise TimeoutError
 
 
 def _address(launch: Launch) -> str:
@@ -268,6 +287,7 @@ def _host(launch: Launch) -> str:
 
 
 def _port_taken(launch: Launch, reason: str) -> UserError:
-    return UserError(
-        f"Port {launch.port} cannot be used ({reason}). Give the launcher another --master_port."
-    )
+    remedy = "Give the launcher another --master_port."
+    if launch.launcher == "srun":
+        remedy = "Set MASTER_PORT to another."
+    return UserError(f"Port {launch.port} cannot be used ({reason}). {remedy}")

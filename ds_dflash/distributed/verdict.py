@@ -4,11 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ds_dflash.distributed.rendezvous import Member
-
 _HEARTBEAT_LATENCY_S = 0.5
 _WAIT_FOR_CAUSE_S = 5
 """After a link breaks, a silent rank has this long to be heard before it is blamed."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank's process."""
+
+    node: int
+    """The launcher's number for its host."""
+    host: str
+    pid: int
+    master: str
+    """The IP address at which it reaches rank 0."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,8 @@ class Status:
     """Seconds in this activity, by the rank's own clock."""
     beat: int = 0
     """The heartbeat's number, by which a new one is told from the last."""
-    stop: bool = False
-    """Whether the rank has been asked to stop."""
+    stop: int = 0
+    """The signal by which the rank has been asked to stop, or 0."""
     usage: dict[str, float] = field(default_factory=dict)
     """The rank's idle time and peak memory."""
 
@@ -41,6 +51,8 @@ class Outcome:
     """The culprit is dead or out of reach, so it cannot clean up after itself."""
     mistake: bool = False
     """The failure is a ``UserError``."""
+    terminated: bool = False
+    """The stop was by SIGTERM, to any rank."""
     results: dict[str, Any] = field(default_factory=dict)
     """What a finished job has measured, as fields of ``fit``'s result."""
 

@@ -16,17 +16,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 import psutil
 
 from ds_dflash.distributed.launch import record_outcome
 from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.stop_requests import TERMINATED_STATUS, StopRequests, is_alive
 from ds_dflash.distributed.verdict import Outcome, Status, describe, judge, judge_broken_link
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STACK_SIGNAL = signal.SIGUSR2
 """Has a rank write its stack to its log."""
 LAST_RESORT_S = 40
@@ -36,6 +35,11 @@ It is more than an orderly exit takes.
 """
 _PERIOD_S = 0.25
 _STORE_TIMEOUT_S = 5
+_OTHERS_SHUT_DOWN_S = 30
+"""After SIGTERM, a rank that has shut down waits this long for the others.
+
+A launcher begins to kill its ranks once one has exited with any status but 0.
+"""
 _CLAIM_S = 10
 """By then, every rank of a host that still runs has learned of a failure."""
 
@@ -56,6 +60,10 @@ class Heartbeat:
         """Set once there is an outcome, or the store is gone."""
         self.all_informed = threading.Event()
         """On rank 0, set once the other ranks have the outcome, so that the store may close."""
+        self.has_shut_down = threading.Event()
+        """For the watchdog to set."""
+        self.all_shut_down = threading.Event()
+        """After SIGTERM, set once every rank has shut down."""
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
     def _run(self) -> None:
@@ -68,28 +76,42 @@ class Heartbeat:
                 self._store.multi_set(self._keys, ["{}"] * len(self._keys))
             while not (outcome := self._exchange()):
                 self._state.has_proposal.wait(_PERIOD_S)
-            informed = self._store.add("informed", 1)
             self.outcome = Outcome(**json.loads(outcome))
+            if self.outcome.terminated:
+                self.settled.set()
+                self.has_shut_down.wait()
+                self._await_count("shut down", self._store.add("shut down", 1), len(self._keys))
+            informed = self._store.add("informed", 1)
             self.settled.set()
+            self.all_shut_down.set()
             living = len(self._keys) - 1 if self.outcome.lost else len(self._keys)
-            while is_lead and informed < living:
-                time.sleep(_PERIOD_S / 5)
-                informed = self._store.add("informed", 0)
+            if is_lead:
+                self._await_count("informed", informed, living)
         self.settled.set()
+        self.all_shut_down.set()
         self.all_informed.set()
+
+    def _await_count(self, key: str, count: int, ranks: int) -> None:
+        while count < ranks:
+            time.sleep(_PERIOD_S / 5)
+            count = self._store.add(key, 0)
 
     def _exchange(self) -> bytes:
         """Send this rank's status and read the others'. Returns the outcome, if there is one."""
         state = self._state
+        # It is read first, so that the statuses hold the request to stop that it answers.
+        proposal = state.proposal
         self._store.set(self._keys[state.world.rank], json.dumps(asdict(state.status())))
         for rank, text in enumerate(self._store.multi_get(self._keys)):
             status = Status(**json.loads(text))
             if status.beat != state.statuses[rank].beat:
-                state.statuses[rank] = status
+                state.hear(rank, status)
                 self.last_heard[rank] = time.monotonic()
-        proposal = json.dumps(asdict(state.proposal)) if state.proposal else ""
+        if proposal and proposal.state == "stopped":
+            proposal = replace(proposal, terminated=state.terminated_at is not None)
+        text = json.dumps(asdict(proposal)) if proposal else ""
         # This sets the key only if it is still empty, and returns whatever it then holds.
-        return self._store.compare_set("outcome", "", proposal)
+        return self._store.compare_set("outcome", "", text)
 
 
 class Watchdog:
@@ -118,10 +140,10 @@ class Watchdog:
             for rank, member in enumerate(self._world.members)
             if member.node == self._world.launch.node
         }
-        self._launchers = list(filter(_is_launcher, psutil.Process().parents()[:2]))
         # It is made now, since the failure may be that no more files can be opened.
         self._claim = socket.socket(socket.AF_UNIX)
-        self._signals = _catch_stop_signals()
+        self._stop_requests = StopRequests()
+        faulthandler.register(STACK_SIGNAL, file=2)
         self._heartbeat = Heartbeat(state)
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
@@ -162,7 +184,7 @@ class Watchdog:
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     child.kill()
-            os._exit(1 if outcome.state == "failed" else 0)
+            os._exit(_exit_status(outcome))
 
     def _await_outcome(self) -> Outcome:
         state = self._state
@@ -178,6 +200,9 @@ class Watchdog:
             # The store is gone, and so rank 0, which hosts it.
             outcome = judge(self._world.members, state.statuses, [0], [], {})
         assert outcome is not None
+        if outcome.state == "stopped" and state.stop_signal == signal.SIGTERM:
+            # The store may have gone before this rank's request was heard.
+            return replace(outcome, terminated=True)
         return outcome
 
     def _restart_last_resort_timer(self) -> None:
@@ -192,14 +217,11 @@ class Watchdog:
         """The job's outcome, if it must end now."""
         state = self._state
         members = self._world.members
-        with contextlib.suppress(BlockingIOError):
-            if any(number in STOP_SIGNALS for number in self._signals[0].recv(64)):
-                state.stop_requested = True
-        # A killed `deepspeed` command passes no signal on to its ranks.
-        if not all(map(_alive, self._launchers)):
-            state.stop_requested = True
+        # After Ctrl-C, DeepSpeed's launcher sends SIGTERM too, which does not count.
+        if state.stop_signal in (0, signal.SIGUSR1):
+            state.stop_signal = self._stop_requests.poll() or state.stop_signal
 
-        dead = [rank for rank, process in self._local_ranks.items() if not _alive(process)]
+        dead = [rank for rank, process in self._local_ranks.items() if not is_alive(process)]
         silences = [time.monotonic() - heard for heard in self._heartbeat.last_heard]
         # A rank that does not even hear itself has lost the store, and so rank 0. That says
         # nothing of the others.
@@ -216,7 +238,8 @@ class Watchdog:
             report, since = self._broken_link
             age = time.monotonic() - since
             verdict = judge_broken_link(members, state.statuses, silences, report, age)
-        if verdict is None and state.stop_requested and not state.can_save:
+        must_stop = state.stop_signal or state.any_rank_stops
+        if verdict is None and must_stop and not state.can_save:
             return Outcome("stopped", state.stop_message)
         return verdict
 
@@ -228,9 +251,14 @@ class Watchdog:
         prints = self._reports_for_host(outcome) if outcome.state == "failed" else rank == 0
         if prints and outcome.lost and outcome.culprit is not None and outcome.culprit != rank:
             _dump_stack_and_kill(self._local_ranks.get(outcome.culprit))
-        if prints:
+        is_first_on_host = rank == min(self._local_ranks)
+        if prints or (is_first_on_host and outcome.state != "failed"):
             record_outcome(asdict(outcome))
         self._shut_down(outcome, prints)
+        self._heartbeat.has_shut_down.set()
+        if outcome.terminated:
+            self._restart_last_resort_timer()
+            self._heartbeat.all_shut_down.wait(_OTHERS_SHUT_DOWN_S)
         if rank == 0:
             self._heartbeat.all_informed.wait(_STORE_TIMEOUT_S)
         if prints and outcome.state == "failed":
@@ -253,24 +281,14 @@ class Watchdog:
         """Keep the claim to print until the host's other ranks, which could take it, have ended."""
         others = [each for rank, each in self._local_ranks.items() if rank != self._world.rank]
         deadline = time.monotonic() + _CLAIM_S
-        while any(map(_alive, others)) and time.monotonic() < deadline:
+        while any(map(is_alive, others)) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
-def _catch_stop_signals() -> tuple[socket.socket, socket.socket]:
-    """Have each stop signal's number written to a socket. Returns its reading and writing ends.
-
-    Python runs handlers only when the main thread is free, but writes to this socket at once.
-    """
-    reader, writer = socket.socketpair()
-    reader.setblocking(False)
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
-    faulthandler.register(STACK_SIGNAL, file=2)
-    return reader, writer
+def _exit_status(outcome: Outcome) -> int:
+    if outcome.state == "failed":
+        return 1
+    return TERMINATED_STATUS if outcome.terminated else 0
 
 
 def _process(pid: int) -> psutil.Process | None:
@@ -278,28 +296,6 @@ def _process(pid: int) -> psutil.Process | None:
         return psutil.Process(pid)
     except psutil.NoSuchProcess:
         return None
-
-
-def _alive(process: psutil.Process | None) -> bool:
-    try:
-        return (
-            process is not None
-            and process.is_running()
-            and process.status() != psutil.STATUS_ZOMBIE
-        )
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _is_launcher(process: psutil.Process) -> bool:
-    try:
-        words = process.cmdline()[:4]
-    except psutil.Error:
-        return False
-    return any(
-        Path(word).name in ("deepspeed", "ds") or word.startswith("deepspeed.launcher.")
-        for word in words
-    )
 
 
 def _ask_for_stack(process: psutil.Process) -> None:
@@ -316,7 +312,7 @@ def _ask_for_stack(process: psutil.Process) -> None:
 
 def _dump_stack_and_kill(process: psutil.Process | None) -> None:
     """Have a silent rank on this host write its stack to its log, then kill it."""
-    if process is not None and _alive(process):
+    if process is not None and is_alive(process):
         with contextlib.suppress(psutil.Error):
             _ask_for_stack(process)
             process.resume()

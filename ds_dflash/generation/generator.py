@@ -303,7 +303,7 @@ def _rank_device(launch: Launch, share_gpu: bool) -> torch.device:
     if device.type == "cpu":
         share_cores(launch.local_ranks)
         return device
-    index = 0 if share_gpu else launch.local_rank
+    index = 0 if share_gpu or launch.sees_only_own_gpu else launch.local_rank
     if index >= torch.cuda.device_count():
         raise UserError(
             f"Local rank {index} has no GPU; launch fewer ranks, or set topology.share_gpu=true."

@@ -112,7 +112,7 @@ class FirstDrafter:
         )
         rank.state.can_save = False
         # The request came too late to stop a step.
-        if rank.state.stop_requested and rank.is_lead:
+        if rank.state.any_rank_stops and rank.is_lead:
             raise Stopped(rank.state.stop_message)
         if is_exported:
             self._await_file(lambda: self._folder.has_export)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.stop_requests import STOP_SIGNALS
 from ds_dflash.distributed.verdict import Outcome, Stopped
-from ds_dflash.distributed.watchdog import STOP_SIGNALS
 from ds_dflash.run.launched import shortage_advice
 from ds_dflash.run.phases import run_phases
 from ds_dflash.run.rank import single_rank

@@ -6,6 +6,8 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +18,16 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import OUTCOME_FILE
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A job's hosts: where their first listens, how many there are, and which one this is."""
+
+    port: int
+    count: int = 1
+    index: int = 0
+    address: str = "127.0.0.1"
 
 
 def free_port() -> int:
@@ -35,7 +47,8 @@ def run_through_launcher(config: RunConfig, ranks: int) -> Outcome:
             OUTCOME_FILE: str(outcome_path),
         }
         sys.stdout.flush()
-        with subprocess.Popen(_command(config_path, ranks), env=environment) as launcher:
+        command = launcher_command([f"--config={config_path}"], ranks, Nodes(free_port()))
+        with subprocess.Popen(command, env=environment) as launcher:
             try:
                 launcher.wait()
             finally:
@@ -59,23 +72,27 @@ def launched_config(config: RunConfig) -> str:
     return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
 
 
-def _command(config_path: Path, ranks: int) -> list[str]:
-    """The command line of DeepSpeed's launcher for one host.
+def launcher_command(arguments: Sequence[str], ranks: int, nodes: Nodes) -> list[str]:
+    """The command line of DeepSpeed's launcher for this host. Each host has so many ``ranks``.
 
     The ``deepspeed`` command is not used, as it ignores ``CUDA_VISIBLE_DEVICES``.
     """
     all_gpus = ",".join(map(str, range(ranks)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
     gpu_by_rank = (visible + [""] * ranks)[:ranks]
-    world_info = base64.urlsafe_b64encode(json.dumps({"localhost": gpu_by_rank}).encode()).decode()
+    # Of the other hosts' lists, the launcher uses only the lengths.
+    hosts = {f"node-{index}": gpu_by_rank for index in range(nodes.count)}
+    world_info = base64.urlsafe_b64encode(json.dumps(hosts).encode()).decode()
     return [
         sys.executable,
         "-m",
         "deepspeed.launcher.launch",
         "--log_level=critical",
         f"--world_info={world_info}",
-        f"--master_port={free_port()}",
+        f"--node_rank={nodes.index}",
+        f"--master_addr={nodes.address}",
+        f"--master_port={nodes.port}",
         "--module",
         "ds_dflash.train",
-        f"--config={config_path}",
+        *arguments,
     ]

@@ -14,7 +14,7 @@ from ds_dflash import cli
 
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
-    [(["train"], "deepspeed --module ds_dflash.train"), (["check", "--train.lr", "0.1"], "as section.key=value")],
+    [(["train", "--num_gpus=2"], "unrecognized arguments"), (["check", "--train.lr", "0.1"], "as section.key=value")],
 )
 def test_a_misshapen_command_line_gets_the_remedy(run_config, capsys, arguments, remedy):
     with pytest.raises(SystemExit, match="2"):

@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,11 +10,9 @@ import pytest
 
 from ds_dflash.config.schema import TopologyConfig
 from ds_dflash.data.rows.row import epoch_order, row_rng
-from ds_dflash.distributed.launch import Launch, claim_gpu, refuse_other_launchers
 from ds_dflash.distributed.routing import ChainCost, Item, Routing, RowOrder
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place, split_ranks
-from ds_dflash.errors import UserError
 from ds_dflash.target.stage import split_layers
 
 
@@ -115,34 +112,3 @@ def test_stages_are_balanced_as_well_as_can_be(seed):
     )
     best = min(max(sum(costs[start:stop]) for start, stop in runs) for runs in every)
     assert max(sum(costs[index] for index in layers) for layers in stages) == best
-
-
-def test_every_rank_calls_its_own_gpu_device_zero(monkeypatch):
-    environment = {"CUDA_VISIBLE_DEVICES": "2,3,6,7"}
-    monkeypatch.setattr("os.environ", environment)
-    claim_gpu(Launch(6, 8, 1, 2, 4, "host", 1), share=False)
-    assert environment == {"CUDA_VISIBLE_DEVICES": "6,7,2,3"}
-
-
-def test_ranks_started_by_mpi_are_refused(monkeypatch):
-    monkeypatch.setattr("os.environ", {"OMPI_COMM_WORLD_SIZE": "8"})
-    with pytest.raises(UserError, match="--no_ssh"):
-        refuse_other_launchers()
-
-
-@pytest.mark.parametrize(
-    ("more", "refused"),
-    [
-        ({"LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}, True),
-        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_USE_AGENT_STORE": "True"}, True),
-        ({"MASTER_ADDR": "gpu-a"}, True),
-        ({"MASTER_ADDR": "gpu-a", "LOCAL_SIZE": "4"}, False),
-        ({"MASTER_ADDR": "gpu-a", "LOCAL_WORLD_SIZE": "8"}, False),
-        ({"MASTER_ADDR": "127.0.0.1"}, False),
-    ],
-    ids=str,
-)
-def test_ranks_that_may_be_on_several_hosts_are_never_taken_for_one_host(monkeypatch, more, refused):
-    monkeypatch.setattr("os.environ", {"RANK": "5", "WORLD_SIZE": "8", **more})
-    with pytest.raises(UserError, match="not by torchrun") if refused else nullcontext():
-        refuse_other_launchers()

@@ -1,7 +1,6 @@
 """Who is blamed, given what each rank last said."""
 
-from ds_dflash.distributed.rendezvous import Member
-from ds_dflash.distributed.verdict import Status, judge, judge_broken_link
+from ds_dflash.distributed.verdict import Member, Status, judge, judge_broken_link
 
 MEMBERS = [Member(node, host, 0, "127.0.0.1") for node, host in ((0, "a"), (0, "a"), (1, "b"))]
 LIMITS = {"failure.timeout_s": 100, "failure.silence_timeout_s": 10, "warmup.timeout_s": 1000}

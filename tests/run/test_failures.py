@@ -69,7 +69,8 @@ def test_each_stop_signal_to_either_role_saves_and_loses_nothing(train, run_conf
         for rank in (0, 1):
             # With one row in flight, the target begins a step's second row only once the drafter has begun the step.
             moment = target_row(2 * done + 1) if rank else in_step(done + 1)
-            job = Job(run_config, folder, 2, recipe, at(rank, moment, ask_to_stop, number)).start().wait()
+            job = Job(run_config, folder, 2, recipe, at(rank, moment, ask_to_stop, number)).start()
+            job.terminated() if number == signal.SIGTERM else job.wait()
             done += 1
             assert f"Stopped after step {done} of 8" in job.output
             assert f"`kill -USR1 {job.processes[0].pid}`" in job.output
@@ -86,7 +87,7 @@ def stop_and_wait(rank):
 
 
 def test_a_stop_before_training_does_not_wait_for_start_up(run_config, tmp_path):
-    job = Job(run_config, tmp_path / "out", 2, hook=at(1, LOADING_THE_TARGET, stop_and_wait)).start().wait()
+    job = Job(run_config, tmp_path / "out", 2, hook=at(1, LOADING_THE_TARGET, stop_and_wait)).start().terminated()
     assert job.output.count("Stopped before training began.") == 1
 
 

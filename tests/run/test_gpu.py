@@ -38,6 +38,21 @@ def test_eight_nccl_ranks_share_a_card(wide_run):
     assert all(record["graphs"] for record in records)
 
 
+def test_eight_nccl_ranks_under_torchrun_reach_the_export(tmp_path):
+    settings = [
+        *("topology.share_gpu=true", "warmup.order=leaders", f"compile.cache_dir={tmp_path}/cache"),
+        *("drafter.num_layers=2", "data.anchors_per_row=256", "train.lr=0.002", "train.rows_per_step=6"),
+        *("train.max_steps=10", "train.log_every_steps=1", "data.eval_share=0.1"),
+        *("train.optimizer=muon", "train.scale_features=true"),
+    ]
+    output = launch(write_wide_run(tmp_path), tmp_path / "out", settings, ranks=8, launcher="torchrun")
+    loss = logged(output, "train/loss")
+    assert loss[10] < 0.8 * loss[1]
+    records = json.loads((output / "warmup.json").read_text())
+    assert [record["role"] for record in records] == ["drafter"] * 3 + ["target"] * 5
+    assert (output / "drafter" / "model.safetensors").is_file()
+
+
 def test_five_and_three_nccl_ranks_train_on_short_and_long_conversations_as_one_rank_does(tmp_path):
     config = write_mixed_run(tmp_path)
     settings = [

@@ -2,8 +2,6 @@
 
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,7 @@ import pytest
 from tests import tiny
 from tests.faults import WARM_UP, at, die, errors, hold, in_step, on_hosts, reached, together
 from tests.hosts import NoNamespacesError, two_hosts
-from tests.jobs import REPOSITORY, Job, distance, final_weights, free_port, join_ranks
+from tests.jobs import Job, distance, final_weights, join_ranks
 from tests.launches import Launched
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
@@ -117,19 +115,13 @@ def test_a_host_that_cannot_start_does_not_leave_the_other_waiting(homes, node):
     assert sorted(refusals(homes)) == [reason, f"Host {(FIRST, SECOND)[node]} cannot start: {reason}"]
 
 
-def test_torchrun_is_refused_on_each_host(run_config, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--local-addr=127.0.0.1"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    script = [REPOSITORY / "launch/train.py", "--config", run_config, f"output_dir={tmp_path}/out"]
-    hosts = [
-        subprocess.Popen([*launcher, f"--node-rank={node}", *script], stderr=subprocess.PIPE, text=True)
-        for node in range(2)
-    ]
-    for host in hosts:
-        (message,) = errors(host.communicate()[1])
-        assert "started by deepspeed itself, not by torchrun" in message
-        assert host.returncode
-    assert not (tmp_path / "out").exists()
+def test_torchrun_on_two_hosts_gives_the_weights_of_one_host(train, run_config, tmp_path, hosts):
+    with Launched(run_config, tmp_path / "out", [1, 1], hosts=hosts, launcher="torchrun") as job:
+        assert job.wait() == [0, 0], job.output(0) + job.output(1)
+        assert not job.processes()
+    assert f"{FIRST}: drafters [0]" in job.output()
+    assert f"{SECOND}: targets [1]" in job.output()
+    assert distance(final_weights(job.folder), final_weights(train(2).folder)) == 0
 
 
 def stay_away(rank):

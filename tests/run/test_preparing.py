@@ -45,7 +45,7 @@ def test_a_launch_stops_while_its_workers_are_busy_and_fit_then_prepares_the_sam
     # The launcher signals the whole tree.
     for pid in (*worker_ids(tmp_path), *(process.pid for process in job.processes)):
         os.kill(pid, signal.SIGTERM)
-    assert job.wait().output.count("Stopped before training began.") == 1 and "Traceback" not in job.output
+    assert job.terminated().output.count("Stopped before training began.") == 1 and "Traceback" not in job.output
     until(lambda: all(not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE for worker in busy))
 
     with_workers(tmp_path, 0, change=monkeypatch.setattr)
