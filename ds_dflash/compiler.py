@@ -6,6 +6,7 @@ nothing is compiled once training has begun.
 
 import functools
 import os
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -47,7 +48,10 @@ class Compiler:
             keep_compile_workers()
         if cache_dir is not None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir.absolute())
-            os.environ["TRITON_CACHE_DIR"] = str(cache_dir.absolute() / "triton")
+            # Triton's cache is not safe for writers on several hosts. Inductor's own holds copies
+            # of a graph's kernels, so the hosts still share those.
+            triton_cache = cache_dir.absolute() / "triton" / socket.gethostname()
+            os.environ.setdefault("TRITON_CACHE_DIR", str(triton_cache))
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compile ``function`` for static shapes."""

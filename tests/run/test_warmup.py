@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ds_dflash.compiler import CompiledCodeError, Compiler
+from ds_dflash.distributed.launch import kept_environment
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.target_role import TargetRole
 from tests.jobs import Job, distance, final_weights
@@ -186,3 +188,17 @@ def test_the_first_line_needs_no_torch(run_config, tmp_path):
     command = [sys.executable, "-m", "ds_dflash.train", "--config", str(run_config)]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("start-up  importing torch on 1 rank\n", "torch is imported\n")
+
+
+def test_each_host_has_its_own_triton_cache_unless_the_site_names_one(tmp_path, monkeypatch):
+    def caches_on(host):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        with kept_environment():
+            Compiler("none", torch.device("cpu"), tmp_path)
+            return os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"]
+
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    assert caches_on("first") == (str(tmp_path), f"{tmp_path}/triton/first")
+    assert caches_on("second") == (str(tmp_path), f"{tmp_path}/triton/second")
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/scratch/triton")
+    assert caches_on("first") == (str(tmp_path), "/scratch/triton")
