@@ -27,8 +27,9 @@ from benchmarks.side_by_side import (
 from ds_dflash.compiler import Compiler
 from ds_dflash.device import check_run_precisions, has_fp8, pick_device
 from ds_dflash.kernels import prefill
-from ds_dflash.kernels.attention import attend_causally, is_tuned
+from ds_dflash.kernels.attention import attend_causally
 from ds_dflash.kernels.paged import AttentionOptions
+from ds_dflash.kernels.tiles import is_tuned
 from ds_dflash.planning.timing import Workload, seconds, target_row
 from ds_dflash.target.past import Chunk
 

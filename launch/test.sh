@@ -20,6 +20,8 @@ else
   source launch/setup.sh '.[test]'
   # The tests compare with these, but their pins would replace our torch and transformers.
   pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
+  # A torch for the CPU has no Triton. It gets a folder of its own, so that only the check of other GPUs sees it.
+  pip show --quiet triton 2>/dev/null || [ -d .venv/triton ] || pip install --quiet --target .venv/triton triton==3.7.1
   echo "$requirements" > $installed
 fi
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from ds_dflash.device import to_device
+from ds_dflash.kernels.tiles import flex_tiles
 
 TILE = 128
 """A block mask describes the attention matrix in square tiles of this side."""
@@ -21,33 +22,6 @@ Spans = NDArray[np.int64]
 """[spans, 2, queries]: where each span of visible keys starts, and where it stops (exclusive)."""
 Mask = BlockMask | Tensor
 """``flex_attention``'s block mask, or booleans [queries, keys] that are true for visible keys."""
-
-# ``flex_attention``'s kernel options for an H100 or H200. They were measured on our masks, whose
-# spans are too short for the tile sizes that inductor would choose.
-_HOPPER_OPTIONS = {
-    "fwd_BLOCK_M": 64,
-    "fwd_BLOCK_N": 64,
-    "fwd_num_stages": 3,
-    "fwd_num_warps": 4,
-    "bwd_BLOCK_M1": 32,
-    "bwd_BLOCK_N1": 64,
-    "bwd_BLOCK_M2": 64,
-    "bwd_BLOCK_N2": 32,
-    "bwd_num_stages": 3,
-    "bwd_num_warps": 4,
-}
-# Heads of 512, as in Gemma 4's full-attention layers, leave little room in shared memory.
-_WIDE_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd_num_warps": 4}
-
-
-@torch.compiler.assume_constant_result
-def on_hopper() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-
-
-def is_tuned(query: Tensor) -> bool:
-    """Return whether our tile sizes were measured for this head size, dtype and GPU."""
-    return query.shape[-1] == 128 and query.dtype == torch.bfloat16 and on_hopper()
 
 
 def make_mask(spans: Spans, keys: int, device: torch.device, sparse: bool) -> Mask:
@@ -150,11 +124,7 @@ def attend(
 
 def _kernel_options(query: Tensor) -> Any:
     # Unless BACKEND is set, ``flex_attention`` gives fewer than 128 queries to its decoding kernel.
-    if is_tuned(query):
-        return {"BACKEND": "TRITON", **_HOPPER_OPTIONS}
-    if query.shape[-1] > 256:
-        return {"BACKEND": "TRITON", **_WIDE_OPTIONS}
-    return {"BACKEND": "TRITON"}
+    return {"BACKEND": "TRITON", **flex_tiles(query)}
 
 
 def attend_causally(
@@ -166,7 +136,7 @@ def attend_causally(
 ) -> Tensor:
     """Run causal attention over a packed row, and return [1, tokens, heads, head_dim].
 
-    This kernel has no backward pass, and is for the cases in which ``is_tuned`` holds.
+    This kernel has no backward pass, and is for the cases in which ``tiles.is_tuned`` holds.
     """
     # The compiler folds these copies into the kernels that make the three tensors.
     query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ds_dflash.device import to_device
-from ds_dflash.kernels.attention import Spans, on_hopper
+from ds_dflash.kernels.attention import Spans
+from ds_dflash.kernels.tiles import on_hopper
 
 
 class Tiling(NamedTuple):

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, DynamicCache, PreTrainedConfig
 
 from ds_dflash.device import to_device
-from ds_dflash.kernels.attention import Mask, attend, attend_causally, is_tuned, make_mask
+from ds_dflash.kernels.attention import Mask, attend, attend_causally, make_mask
+from ds_dflash.kernels.tiles import is_tuned
 from ds_dflash.target.past import CHUNKED_PASS, ChunkMask, PlacedChunk, attend_with_past
 
 PACKED_ATTENTION = "packed_rows"
