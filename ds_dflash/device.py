@@ -21,7 +21,10 @@ def pick_device(name: str | None = None) -> torch.device:
     """
     if not name:
         on_gpu = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
-        return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        if not on_gpu:
+            return torch.device("cpu")
+        _refuse_rocm()
+        return torch.device("cuda", 0)
     with explained("--device must be cpu, cuda or cuda:N", RuntimeError):
         device = torch.device(name)
     if device.type == "cpu":
@@ -29,7 +32,17 @@ def pick_device(name: str | None = None) -> torch.device:
     gpus = torch.cuda.device_count()
     if device.type != "cuda" or (device.index or 0) >= gpus:
         raise UserError(f"--device: '{name}' is neither cpu nor one of the {gpus} CUDA devices.")
+    _refuse_rocm()
     return device
+
+
+def _refuse_rocm() -> None:
+    # ROCm's torch calls AMD's GPUs "cuda" too, with capabilities that would pass for NVIDIA's.
+    if torch.version.hip:
+        raise UserError(
+            f"This torch is built for AMD's GPUs (ROCm {torch.version.hip}), and our kernels are "
+            "for NVIDIA's only. To use the CPU, set DS_ACCELERATOR=cpu."
+        )
 
 
 def device_name(device: torch.device) -> str:

@@ -1,7 +1,7 @@
 """Every check that is made before weights load.
 
-``ds-dflash check`` and the launch call the same three functions: ``check_outputs``, which is quick,
-``check_machine``, and ``preflight``, which reads the target's config and the data.
+``ds-dflash check`` and the launch call the same four functions: ``check_outputs``, which is quick,
+``check_machine``, ``preflight``, which reads the target's config and the data, and ``check_heads``.
 """
 
 from collections import Counter
@@ -13,13 +13,16 @@ import torch
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
-from ds_dflash.device import check_run_precisions
+from ds_dflash.device import DTYPES, check_run_precisions, device_name
 from ds_dflash.distributed.topology import split_ranks
+from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_weights
 from ds_dflash.generation.endpoint import read_key
 from ds_dflash.generation.generator import check_given_drafter
 from ds_dflash.generation.job import check_responses
 from ds_dflash.generation.synthetic.job import check_prompts
+from ds_dflash.kernels.softmax import summarise
+from ds_dflash.kernels.tiles import NARROWEST_HEAD, widest_head
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.target.model import Target
@@ -126,3 +129,52 @@ def check_machine(config: RunConfig, device: torch.device) -> None:
     check_run_precisions(config.train.precision, config.target_precision, device)
     if config.unanswered and config.generate.endpoint:
         read_key(config.generate.api_key_env)
+    if device.type == "cuda":
+        _try_a_kernel(device)
+
+
+def _try_a_kernel(device: torch.device) -> None:
+    """A server may write the responses, and the first kernel would then run only after them."""
+    remedy = (
+        "They need a torch and a driver that know this GPU, and Triton, which needs a C compiler "
+        "and Python's headers."
+    )
+    # Each of those fails with an error of another kind.
+    with explained(f"Kernels do not run on the {device_name(device)}", Exception, remedy=remedy):
+        lse, _ = summarise(torch.zeros(1, 128, device=device))
+        lse.item()
+
+
+def check_heads(run: Run, shared_bytes: int) -> None:
+    """Refuse heads that no attention kernel takes, on a GPU with so much shared memory."""
+    resolved = run.resolved
+    _check_head_fits(
+        "The target's", run.target.widest_head_dim, resolved.target_precision, shared_bytes, ""
+    )
+    head_dim = resolved.shape.head_dim
+    _check_head_fits(
+        "The drafter's",
+        head_dim,
+        resolved.train.precision,
+        shared_bytes,
+        " Set a smaller drafter.head_dim.",
+    )
+    if head_dim < NARROWEST_HEAD and run.config.compile.backend == "inductor":
+        raise UserError(
+            f"The drafter's heads of {head_dim} are too narrow for a GPU's attention kernel. "
+            f"Set drafter.head_dim to {NARROWEST_HEAD} or more."
+        )
+
+
+def _check_head_fits(
+    whose: str, head_dim: int, precision: str, shared_bytes: int, remedy: str
+) -> None:
+    widest = widest_head(DTYPES[precision], shared_bytes)
+    if head_dim <= widest:
+        return
+    if head_dim <= widest_head(torch.bfloat16, shared_bytes):
+        remedy = " They fit in bf16."
+    raise UserError(
+        f"{whose} heads of {head_dim} are too wide for a GPU with {shared_bytes // 1024} KB of "
+        f"shared memory, whose attention kernels take up to {widest} in {precision}.{remedy}"
+    )

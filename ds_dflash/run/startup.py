@@ -14,9 +14,10 @@ from ds_dflash.device import device_name
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.topology import place
 from ds_dflash.errors import UserError
+from ds_dflash.kernels.tiles import shared_memory_bytes
 from ds_dflash.planning.memory import gpu_capacity
 from ds_dflash.redaction import shown_setting
-from ds_dflash.run.preflight import Preflight, check_machine, check_outputs, preflight
+from ds_dflash.run.preflight import Preflight, check_heads, check_machine, check_outputs, preflight
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.summary import summarise
@@ -51,6 +52,9 @@ class Startup:
                 "one rank for each GPU, or set topology.share_gpu=true to try more on one card."
             )
         self._gpu_bytes = gpu_bytes if any(gpu_bytes) else None
+        self._shared_bytes = None
+        if self._gpu_bytes:
+            self._shared_bytes = min(world.gather("shared_bytes", shared_memory_bytes()))
         check_machine(config, rank.device)
         if rank.is_lead:
             check_outputs(config, uses_mlflow)
@@ -73,6 +77,8 @@ class Startup:
             self._config, self._hosts, self._gpu_bytes, self._show_progress, has_responses
         )
         self._rank.terminal.close()
+        if self._shared_bytes:
+            check_heads(checked.run, self._shared_bytes)
         return checked
 
     def resolve(self) -> tuple[Run, Schedule]:

@@ -13,6 +13,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.exports.engines import engine_support, engine_warnings
 from ds_dflash.exports.files import read_shape
 from ds_dflash.generation.synthetic.job import check_prompts
+from ds_dflash.kernels.tiles import shared_memory_bytes
 from ds_dflash.planning.memory import (
     GIB,
     DecodingMemory,
@@ -20,7 +21,7 @@ from ds_dflash.planning.memory import (
     gpu_capacity,
     why_not_decodable,
 )
-from ds_dflash.run.preflight import Preflight, check_machine, check_outputs, preflight
+from ds_dflash.run.preflight import Preflight, check_heads, check_machine, check_outputs, preflight
 from ds_dflash.run.resolve import Run
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.terminal import labelled, plural
@@ -50,7 +51,10 @@ def check_and_describe(config: RunConfig, ranks: int, gpu_gib: float | None) -> 
     if capacity and config.unanswered:
         lines += _room_lines(checked.run, capacity)
     try:
-        check_machine(config, pick_device())
+        device = pick_device()
+        check_machine(config, device)
+        if device.type == "cuda":
+            check_heads(checked.run, shared_memory_bytes())
     except UserError as refusal:
         # The config may be meant for another machine.
         lines.append(("note", f"This machine cannot run it: {refusal}"))

@@ -148,6 +148,13 @@ def layer_list(model: Any) -> Any:
     return None
 
 
+def widest_head_dim(model: Any) -> int:
+    """The size of the widest head in any layer. 0 if no module of theirs names one."""
+    names = ("head_dim", "head_size", "qk_head_dim", "v_head_dim")
+    sizes = [getattr(module, name, 0) for module in layer_list(model).modules() for name in names]
+    return max(size for size in sizes if isinstance(size, int))
+
+
 def layer_types(text_config: Any) -> tuple[str, ...]:
     """The type of each layer, as transformers names it.
 

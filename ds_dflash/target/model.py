@@ -19,6 +19,7 @@ from ds_dflash.target.architecture import (
     decodable_tokens,
     read_hf_config,
     require_decodable,
+    widest_head_dim,
 )
 from ds_dflash.target.facts import TargetFacts, facts_of
 from ds_dflash.target.file_hashes import config_hash, full_hash, sampled_hash
@@ -66,6 +67,11 @@ class Target:
         meta_model = build_meta_model(self.config, self.hf_config)
         adapter_base = self._files.base.name if self._files.adapter else None
         return facts_of(meta_model, self.hf_config.model_type, adapter_base)
+
+    @cached_property
+    def widest_head_dim(self) -> int:
+        """The size of its widest attention head, which need not be in the first layer."""
+        return widest_head_dim(build_meta_model(self.config, self.hf_config))
 
     @cached_property
     def tokenizer(self) -> Any:
