@@ -22,9 +22,10 @@ from ds_dflash.data.rows.chains import Branch, Chain
 from ds_dflash.data.rows.packing import pack, room_in_row
 from ds_dflash.data.rows.pieces import ChainLayout
 from ds_dflash.data.rows.row import epoch_order
+from ds_dflash.distributed.connecting import Connections
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.launch import Launch
-from ds_dflash.distributed.links import connect
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.routing import (
     ChainCost,
@@ -181,7 +182,8 @@ def run_rank(case: Case, launch: Launch) -> float:
     config = TopologyConfig(drafter_ranks=case.drafters, target_stages=len(case.stage_s))
     world = World(launch, 300)
     topology = replace(place(config, [0] * launch.ranks), has_chains=bool(case.long_tokens))
-    links = connect(world, topology, torch.device("cpu"))
+    cpu = torch.device("cpu")
+    links = Connections(RankState(world, cpu), cpu).connect(topology)
     end = Endpoint(launch.rank, topology, links, lambda _: nullcontext())
     schedule = case.schedule()
     ring = config.rows_ahead

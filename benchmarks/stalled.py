@@ -22,9 +22,10 @@ from benchmarks.side_by_side import device_name, print_cells, print_header, proc
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.load import load_config
 from ds_dflash.device import check_run_precisions, pick_device
+from ds_dflash.distributed.connecting import Connections
 from ds_dflash.distributed.flow import Endpoint, Flow, Place
 from ds_dflash.distributed.launch import Launch, claim_gpu
-from ds_dflash.distributed.links import connect
+from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.planning.timing import drafter_row, durations, random_payload
@@ -66,7 +67,7 @@ class Pair:
         self._world = world
         self._device = device
         self._barriers = count()
-        links = connect(world, run.topology, device)
+        links = Connections(RankState(world, device), device).connect(run.topology)
         self._end = Endpoint(world.rank, run.topology, links, lambda _: nullcontext())
         self._role = run.topology.role(world.rank)
         self._places = []

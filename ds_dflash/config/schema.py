@@ -174,6 +174,8 @@ class FailureConfig(Section):
     preparing data."""
     join_timeout_s: Seconds = 600
     """Seconds to wait for all ranks to be launched."""
+    connect_timeout_s: PositiveFloat = 180
+    """Seconds that one link, or the ranks of one role, may take to connect or to be timed."""
     silence_timeout_s: Seconds = 45
     """Seconds that a rank may send no heartbeat, as when it is paused or its host is cut off."""
     max_skipped_steps: PositiveInt = 3

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_dflash.distributed.rendezvous import FOREVER, World
-from ds_dflash.distributed.topology import Topology
 from ds_dflash.torch_private import backend_of
 
 Done = Callable[[], bool]
@@ -58,9 +57,6 @@ class Link:
             self.group.set_timeout(FOREVER)
         else:
             self.group = dist.ProcessGroupGloo(store, side, 2, FOREVER)
-        # NCCL connects on first use and blocks until the other end does too.
-        self.post(torch.zeros(1, device=device)).wait()
-        torch.get_device_module(device).synchronize()
 
     def post(self, tensor: Tensor) -> Any:
         """Start this end's part of the next transfer."""
@@ -70,19 +66,22 @@ class Link:
             self.group.send([tensor], 1, tag) if self._sends else self.group.recv([tensor], 0, tag)
         )
 
+    def transfer(self, tensor: Tensor) -> None:
+        """Do this end's part of the next transfer, and wait until the device is done."""
+        self.post(tensor).wait()
+        torch.get_device_module(tensor.device).synchronize()
+
 
 class Links:
     """A rank's links, by the rank at their other end."""
 
-    def __init__(self, links: dict[int, Link], device: torch.device) -> None:
-        self._links = links
+    def __init__(self, device: torch.device) -> None:
+        self._links: dict[int, Link] = {}
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._signals: set[int] = set()
-        self._peers = {link.socket.fileno(): peer for peer, link in links.items()}
+        self._peers: dict[int, int] = {}
         self._poll = select.poll()
-        for descriptor in self._peers:
-            self._poll.register(descriptor, select.POLLIN)
         # A transfer waits for the stream that posts it, so this one stays empty. It has a high
         # priority because NCCL takes its own streams from torch's pool of low-priority ones.
         self._posting = (
@@ -91,17 +90,14 @@ class Links:
             else nullcontext()
         )
 
-    def extended(self, world: World, topology: Topology) -> "Links":
-        """These links and any others that the ``topology`` needs. It is a collective.
+    def __getitem__(self, peer: int) -> Link:
+        return self._links[peer]
 
-        No transfer may be under way.
-        """
-        links = dict(self._links)
-        for sender, receiver in topology.pairs():
-            peer = receiver if sender == world.rank else sender
-            if world.rank in (sender, receiver) and peer not in links:
-                links[peer] = Link(world, sender, receiver, self._device)
-        return Links(links, self._device)
+    def add(self, peer: int, link: Link) -> None:
+        # It is a new dict, since the watchdog's thread may be going through the old one.
+        self._links = self._links | {peer: link}
+        self._peers[link.socket.fileno()] = peer
+        self._poll.register(link.socket, select.POLLIN)
 
     def signal(self, peer: int) -> None:
         """Signal that this end is ready. The ends take turns, so at most one signal is unread."""
@@ -177,15 +173,3 @@ def join_role(store: Any, index: int, count: int, device: torch.device) -> None:
     )
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=index, world_size=count, timeout=FOREVER)
-
-
-def connect(world: World, topology: Topology, device: torch.device) -> Links:
-    """Join this rank's role, and return its links."""
-    peers = topology.peers(world.rank)
-    join_role(
-        dist.PrefixStore(topology.role(world.rank), world.store),
-        peers.index(world.rank),
-        len(peers),
-        device,
-    )
-    return Links({}, device).extended(world, topology)

@@ -10,6 +10,9 @@ from ds_dflash.config.schema import TopologyConfig, WarmupOrder
 from ds_dflash.distributed.routing import Task
 from ds_dflash.errors import UserError
 
+Pair = tuple[int, int]
+"""The ranks of a link: its sender, and its receiver."""
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -76,8 +79,8 @@ class Topology:
             return None if task.forward is None else later_stages[0]
         return self.drafter_for(task.item.number) if task.delivers else None
 
-    def pairs(self) -> list[tuple[int, int]]:
-        """Every (sender, receiver), in the order in which all ranks connect them."""
+    def pairs(self) -> list[Pair]:
+        """Every link, in the order in which all ranks connect them."""
         if self.colocated:
             return []
         between = [pair for ranks in self.pipelines for pair in pairwise(ranks)]

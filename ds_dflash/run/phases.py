@@ -1,6 +1,7 @@
 """A rank's way through the job: prompts, responses, preparing, warm-up, training, export, proof."""
 
 from ds_dflash.config.schema import RunConfig
+from ds_dflash.distributed.topology import place
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.run.finish import finish
 from ds_dflash.run.phase_timer import PhaseTimer
@@ -18,6 +19,8 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
     """
     with _phase_timer(config, rank, started) as timer:
         startup = Startup(config, rank)
+        # No time should go into prompts and responses for ranks that cannot reach each other.
+        rank.connect(place(config.topology, [member.node for member in rank.world.members]))
         if config.data.synthetic_prompts:
             write_prompts(config, rank, startup, timer)
         if config.prompt_files:

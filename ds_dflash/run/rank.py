@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,12 +12,15 @@ import torch.distributed as dist
 from ds_dflash.compiler import Compiler, compiling_allowed
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.device import pick_device, share_cores
+from ds_dflash.distributed.connecting import Connections
 from ds_dflash.distributed.flow import Endpoint
 from ds_dflash.distributed.launch import Launch, kept_environment
-from ds_dflash.distributed.links import Links, connect
+from ds_dflash.distributed.link_report import LinkReport
+from ds_dflash.distributed.link_timing import LinkTimer
+from ds_dflash.distributed.links import Links
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.rendezvous import World
-from ds_dflash.distributed.topology import Topology
+from ds_dflash.distributed.topology import Pair, Topology
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.run.tracking import JobTracking
@@ -49,7 +52,9 @@ class Rank:
         self.on_release: Callable[[], None] | None = None
         """Frees what the phase under way holds."""
         self._logs = config.folder.logs
-        self._links: Links | None = None
+        shares_gpu = config.topology.share_gpu and self.device.type == "cuda"
+        self.link_report = LinkReport(self.world.members, self.device.type, shares_gpu)
+        self._connections = Connections(self.state, self.device)
         """The links must last as long as the process, which ends only when all ranks are done."""
 
     def announce(self, activity: str) -> None:
@@ -78,15 +83,43 @@ class Rank:
             time.sleep(_POLL_S)
 
     def connect(self, topology: Topology) -> Endpoint:
-        """Make the process groups that this rank lacks so far. It is a collective."""
-        if self._links is None:
-            self._links = connect(self.world, topology, self.device)
-        else:
-            self._links = self._links.extended(self.world, topology)
-        return Endpoint(self.world.rank, topology, self._links, self.state.idling)
+        """Make, time and report the process groups that the job lacks. It is a collective."""
+        connections = self._connections
+        pairs = connections.missing(topology)
+        has_new_exchange = not connections.has_role and len(topology.drafters) > 1
+        if pairs or has_new_exchange:
+            self.starting("connecting to the other ranks", None)
+        role = self.state.role
+        self.state.role = topology.role(self.world.rank)
+        links = connections.connect(topology)
+        if pairs or has_new_exchange:
+            self._time_connections(links, pairs, topology.drafters if has_new_exchange else ())
+        # Ranks connect before they write responses, in which they have no roles.
+        self.state.role = role
+        return Endpoint(self.world.rank, topology, links, self.state.idling)
+
+    def _time_connections(
+        self, links: Links, pairs: Sequence[Pair], drafters: Sequence[int]
+    ) -> None:
+        report = self.link_report
+        timer = LinkTimer(self.state, links, self.device)
+        key = f"after {len(report.rates)} links"
+        report.add(timer.time_links(key, pairs))
+        if drafters:
+            report.gradient_rate = timer.time_gradients(drafters)
+        # A link that was only unlucky does better a second time.
+        suspects = report.slow(pairs)
+        report.add(timer.time_links(f"{key}, again", suspects))
+        torch.cuda.empty_cache()
+        self.terminal.say(f"links     {report.summary()}")
+        for warning in report.warnings(report.slow(suspects)):
+            self.terminal.warn(warning)
+        if self.is_lead:
+            # A launched rank's standard output is its log.
+            print(*report.details(pairs), sep="\n", flush=True)
 
     def link_error(self) -> str | None:
-        return self._links.nccl_error() if self._links else None
+        return self._connections.nccl_error()
 
     def release(self) -> None:
         """Free the last phase's memory and compiled code."""

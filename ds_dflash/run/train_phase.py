@@ -42,6 +42,7 @@ class Roles(NamedTuple):
 def train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
     """Load this rank's roles, warm up and train. Returns the steps that it knows to be done."""
     roles = load_roles(run, schedule, rank)
+    rank.tracking.log(schedule.done, rank.link_report.metrics())
 
     timer.enter("warm-up")
     warm_up_roles(run, roles, rank, partial(rank.tracking.log, schedule.done))
@@ -70,7 +71,6 @@ def train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
 def load_roles(run: Run, schedule: Schedule, rank: Rank) -> Roles:
     """Connect to the other ranks, and load this one's models. It is a collective."""
     roles = run.topology.roles(rank.world.rank)
-    rank.starting("connecting to the other ranks", None)
     endpoint = rank.connect(run.topology)
     target = None
     trainer = None

@@ -1,6 +1,7 @@
 """The real launcher on one GPU, with inductor, the attention kernels, bf16 and NCCL."""
 
 import json
+import re
 
 import pytest
 
@@ -36,6 +37,19 @@ def test_eight_nccl_ranks_share_a_card(wide_run):
     assert [record["role"] for record in records] == ["drafter"] * 3 + ["target"] * 5
     assert [record["rank"] for record in records if record["cache_misses"]] == [0, 3]
     assert all(record["graphs"] for record in records)
+    said = output.with_name("out.txt").read_text()
+    assert re.search(r"links +15 within a host at .* GB/s; gradient exchange at .* GB/s", said)
+    assert "where the fastest" not in said
+    assert logged(output, "links/within_host_min_gb_per_s")[0] > 0
+    assert logged(output, "links/gradients_gb_per_s")[0] > 0
+
+
+def test_a_link_that_nccl_cannot_connect_is_named_with_nccls_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=absent0")
+    settings = ["topology.share_gpu=true", "failure.connect_timeout_s=60"]
+    link = r"connecting the link from rank 1 on \S+ to rank 0 on \S+:"
+    with pytest.raises(RuntimeError, match=rf"(?si)failed while {link} .*NCCL.*no socket interface"):
+        launch(write_wide_run(tmp_path), tmp_path / "out", settings, 2)
 
 
 def test_eight_nccl_ranks_under_torchrun_reach_the_export(tmp_path):

@@ -93,7 +93,8 @@ def test_a_link_that_breaks_because_another_host_died_names_that_host(run_config
 def test_a_peer_that_leaves_is_named_whether_or_not_it_read_its_signal(unread):
     own, theirs = socket.socketpair()
     with own:
-        ends = links.Links({3: SimpleNamespace(socket=own)}, torch.device("cpu"))
+        ends = links.Links(torch.device("cpu"))
+        ends.add(3, SimpleNamespace(socket=own))
         if unread:
             ends.signal(3)
         theirs.close()

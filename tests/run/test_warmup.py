@@ -166,7 +166,7 @@ def test_each_phase_of_start_up_is_named_once_and_in_order(train):
     lines = train(2).output.splitlines()
     assert lines[0] == "start-up  importing torch on 2 ranks"
     phases = [line.removeprefix("start-up  ") for line in lines if line.startswith("start-up  ")]
-    expected = ["importing libraries", "importing DeepSpeed", "fetching the target", "connecting to the other ranks"]
+    expected = ["importing libraries", "connecting to the other ranks", "importing DeepSpeed", "fetching the target"]
     expected += ["loading the drafter", "warming up rank 0", "warming up rank 1", "done; training"]
     assert [phase for phase in phases if phase in expected] == expected
 
