@@ -50,6 +50,7 @@ class EvalTracker:
         destination = replace(Destination.of_launch(config), run_id=None)
         if overrules_environment(uri):
             destination = replace(destination, experiment_id=None)
+        destination.check_name(self._uri)
         with self._explaining_failures():
             self._run = MlflowRun(self._uri, retries=2)
             destination.check(self._run, split_secrets(self._uri)[0])

@@ -26,7 +26,7 @@ from ds_dflash.kernels.tiles import NARROWEST_HEAD, widest_head
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.target.model import Target
-from ds_dflash.tracking.mlflow import choose_store
+from ds_dflash.tracking.mlflow import check_store
 from ds_dflash.tracking.writers import enabled_sections
 from ds_dflash.training.checkpoints.export import check_place_for_export
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -121,7 +121,7 @@ def check_outputs(config: RunConfig, uses_mlflow: bool = True) -> None:
     # These are called only for their errors, over the other trackers' sections and MLflow's store.
     enabled_sections(config)
     if uses_mlflow:
-        choose_store(config.folder, config.mlflow)
+        check_store(config.folder, config.mlflow)
 
 
 def check_machine(config: RunConfig, device: torch.device) -> None:

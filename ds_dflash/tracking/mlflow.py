@@ -25,7 +25,7 @@ from ds_dflash import migrations
 from ds_dflash.config.places import expand_home, local_path
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.disk import publish
-from ds_dflash.errors import UserError, explained, reason
+from ds_dflash.errors import UserError, explained, reason, setting_name
 from ds_dflash.redaction import HIDDEN, LogFilter, has_unescaped_password, redact, split_secrets
 from ds_dflash.run_folder import RunFolder
 
@@ -91,6 +91,15 @@ def choose_store(folder: RunFolder, config: MlflowConfig) -> str:
     # A folder that was copied to another machine has left its SQLite file behind.
     last_file = _sqlite_file(last)
     return uri if last_file and not last_file.exists() else last
+
+
+def check_store(folder: RunFolder, config: MlflowConfig) -> None:
+    """Raise ``UserError`` for all that is known to be wrong without asking the store."""
+    uri = choose_store(folder, config)
+    state = upload_state(folder)
+    # A folder that has a run in this store needs no experiment.
+    if not state.get("run_id") or state.get("uri") != split_secrets(uri)[0]:
+        Destination.of_launch(config).check_name(uri)
 
 
 def upload_state(folder: RunFolder) -> dict[str, Any]:
@@ -338,6 +347,19 @@ class Destination:
             experiment_id=os.environ.get("MLFLOW_EXPERIMENT_ID") or None,
             run_id=run_id,
         )
+
+    def check_name(self, uri: str) -> None:
+        """Refuse the experiment's name if the store would. No call is made."""
+        is_databricks = uri.partition("://")[0] == "databricks"
+        goes_by_id = not self.chosen and (self.run_id or self.experiment_id)
+        name = self.experiment_name or self.configured
+        if is_databricks and not goes_by_id and not name.startswith("/"):
+            key = "MLFLOW_EXPERIMENT_NAME" if self.experiment_name else "mlflow.experiment"
+            raise UserError(
+                "Databricks names an experiment by an absolute path in the workspace, and would "
+                f"refuse '{name:.100}'. Set {setting_name(key)} to one, such as "
+                "/Users/you@example.com/drafters."
+            )
 
     def check(self, run: MlflowRun, store: str) -> None:
         """Refuse the IDs that MLflow itself would refuse. ``store`` is the URI, for messages."""
