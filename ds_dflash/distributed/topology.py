@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise, product
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise, product
 
 from ds_dflash.config.schema import TopologyConfig, WarmupOrder
 from ds_dflash.distributed.routing import Task
@@ -101,6 +101,18 @@ class Topology:
             len(links), 1
         )
 
+    def crosses_rails(self, pair: Pair) -> bool:
+        """Whether a link joins ranks that differ both in their host and in their place on it.
+
+        A *rail* is the network of the n-th GPU of every host. Some clusters do not join theirs.
+        """
+        hosts = {self.hosts[rank] for rank in pair}
+        rails = {self.hosts[:rank].count(self.hosts[rank]) for rank in pair}
+        return len(hosts) > 1 and len(rails) > 1
+
+    def rail_crossings(self) -> int:
+        return sum(map(self.crosses_rails, self.pairs()))
+
     def turns(self, order: WarmupOrder) -> tuple[tuple[int, ...], ...]:
         """The warm-up turns. The ranks of one turn work at the same time."""
         ranks = range(len(self.hosts))
@@ -163,12 +175,19 @@ def split_ranks(config: TopologyConfig, ranks: int) -> tuple[int, int]:
 
 
 def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
-    """Give each rank its role.
+    """Give each rank its role, so that no link crosses rails if the split allows that.
 
-    The drafters, whose gradients are the heaviest traffic, go on few hosts, and each pipeline goes
-    on one host if it fits. Rank 0 is always a drafter, so that the progress display is on the first
-    host.
+    Rank 0 is always a drafter, so that the progress display is on the first host.
     """
+    compact = _place_compactly(config, hosts)
+    if not compact.rail_crossings():
+        return compact
+    choices = [compact, _match_rails(compact), _place_in_sets(compact)]
+    return min(filter(None, choices), key=Topology.rail_crossings)
+
+
+def _place_compactly(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
+    """Put the drafters on few hosts, for their gradients, and each pipeline on one if it fits."""
     separate_targets, drafters = split_ranks(config, len(hosts))
     stages = config.target_stages
     ranks_on = Counter(hosts)
@@ -188,3 +207,53 @@ def place(config: TopologyConfig, hosts: Sequence[int]) -> Topology:
         tuple(targets[start : start + stages]) for start in range(0, len(targets), stages)
     )
     return Topology(tuple(hosts), tuple(order[:drafters]), pipelines)
+
+
+def _match_rails(topology: Topology) -> Topology:
+    """Number the pipelines so that the fewest of their links to the drafters cross rails."""
+    # It is slow to import, and one host never needs it.
+    from scipy.optimize import linear_sum_assignment
+
+    pipelines = topology.pipelines
+    sets = math.gcd(len(pipelines), len(topology.drafters))
+
+    def crossings(number: int, sender: int) -> int:
+        drafters = topology.drafters[number % sets :: sets]
+        return sum(topology.crosses_rails((sender, drafter)) for drafter in drafters)
+
+    costs = [
+        [crossings(number, ranks[-1]) for ranks in pipelines] for number in range(len(pipelines))
+    ]
+    _, chosen = linear_sum_assignment(costs)
+    return replace(topology, pipelines=tuple(pipelines[index] for index in chosen))
+
+
+def _place_in_sets(topology: Topology) -> Topology | None:
+    """The same split with every link inside a host, or None if the hosts' sizes forbid that.
+
+    Pipeline p sends to drafter d only if p and d are equal modulo the greatest common divisor of
+    their counts. So the ranks fall into that many sets, with no link from one to another. Each
+    host's drafters are its first ranks, so that the gradient exchange can keep to their rails.
+    """
+    hosts = topology.hosts
+    sets = math.gcd(len(topology.pipelines), len(topology.drafters))
+    set_size = len(hosts) // sets
+    set_drafters = len(topology.drafters) // sets
+    stages = len(topology.pipelines[0])
+    drafters = []
+    pipelines = []
+    for host in dict.fromkeys(hosts):
+        ranks = [rank for rank, its_host in enumerate(hosts) if its_host == host]
+        host_sets, left_over = divmod(len(ranks), set_size)
+        if left_over:
+            return None
+        cut = host_sets * set_drafters
+        whole = [tuple(ranks[start : start + stages]) for start in range(cut, len(ranks), stages)]
+        drafters += [ranks[number:cut:host_sets] for number in range(host_sets)]
+        pipelines += [whole[number::host_sets] for number in range(host_sets)]
+    # Each set in turn gives one of its drafters, or of its pipelines.
+    return Topology(
+        hosts,
+        tuple(chain.from_iterable(zip(*drafters, strict=True))),
+        tuple(chain.from_iterable(zip(*pipelines, strict=True))),
+    )

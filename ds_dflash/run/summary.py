@@ -218,7 +218,7 @@ def _host_lines(topology: Topology, host_names: Sequence[str]) -> Lines:
         return len({topology.hosts[rank] for rank in ranks}) > 1
 
     traffic = []
-    if not topology.colocated:
+    if topology.crossing_share():
         traffic.append(f"{topology.crossing_share():.0%} of the hidden states")
     if spans_hosts(topology.drafters):
         traffic.append("the drafters' gradients and weights")

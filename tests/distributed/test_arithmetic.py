@@ -60,6 +60,40 @@ def test_drafters_and_pipelines_stay_within_hosts_where_they_can():
     assert topology.turns("leaders") == ((0,), (2,), (5,), (8,), (1, 3, 4, 6, 7, 9, 10))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "split", "share"),
+    [
+        ([8, 8], {}, 0),
+        ([8] * 3, {}, 0),
+        ([8] * 8, {}, 1),
+        ([8, 8], {"drafter_ranks": 4, "target_stages": 3}, 0),
+        ([8, 4], {"drafter_ranks": 3}, 0),
+        ([8, 8], {"drafter_ranks": 8}, 1),
+        ([5, 3], {"drafter_ranks": 4}, 0.75),
+    ],
+    ids=str,
+)
+def test_no_link_crosses_rails_where_the_split_allows(sizes, split, share):
+    places = [(host, rail) for host, size in enumerate(sizes) for rail in range(size)]
+    topology = place(TopologyConfig(**split), [host for host, _ in places])
+    assert sorted(topology.drafters + topology.targets) == list(range(len(places)))
+    assert topology.drafters[0] == 0
+    for sender, receiver in topology.pairs():
+        (host, rail), (other_host, other_rail) = places[sender], places[receiver]
+        assert host == other_host or rail == other_rail
+    assert topology.crossing_share() == share
+
+
+def test_equal_hosts_have_their_drafters_on_the_same_rails():
+    assert sorted(place(TopologyConfig(), [0] * 8 + [1] * 8).drafters) == [0, 1, 2, 8, 9, 10]
+
+
+def test_a_split_that_must_cross_rails_keeps_its_drafters_together():
+    topology = place(TopologyConfig(drafter_ranks=7), [0] * 8 + [1] * 8)
+    assert topology.drafters == tuple(range(7))
+    assert topology.rail_crossings() == 8 * 7 - 7
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_both_ends_of_every_link_expect_the_same_rows_in_the_same_order(seed):
     rng = random.Random(seed)

@@ -89,11 +89,10 @@ def be_drafter(end, schedule, ring, exchanges_every_row, seen):
             take(schedule.held_out_items(*among), False)
 
 
-def simulate(layout, habits, ring, seed, links=FakeLinks):
+def simulate(layout, habits, ring, seed, links=FakeLinks, hosts=None):
     (pipelines, stages, drafters), rng = layout, random.Random(seed)
-    topology = place(
-        TopologyConfig(drafter_ranks=drafters, target_stages=stages), [0] * (pipelines * stages + drafters)
-    )
+    hosts = hosts or [0] * (pipelines * stages + drafters)
+    topology = place(TopologyConfig(drafter_ranks=drafters, target_stages=stages), hosts)
     # Few held-out rows leave some ranks with none, and neither role's number divides a prime.
     schedule = Schedule(1, 4, drafters * rng.randint(1, 3), rng.choice([1, 2, 11]), (3,), rng.random() < 0.5)
     if rng.random() < 0.6:
@@ -127,6 +126,14 @@ def test_no_layout_of_up_to_eight_ranks_hangs(habits):
     for index, layout in enumerate(LAYOUTS):
         for ring in (1 + index % 2, 3):
             simulate(layout, HABITS[habits], ring, seed=3 * index + ring)
+
+
+@pytest.mark.parametrize("habits", HABITS)
+def test_no_placement_that_keeps_to_the_rails_hangs(habits):
+    for layout, sizes in (((10, 1, 6), (8, 8)), ((2, 3, 2), (4, 4)), ((4, 1, 4), (5, 3))):
+        hosts = [host for host, size in enumerate(sizes) for _ in range(size)]
+        for seed in range(2):
+            simulate(layout, HABITS[habits], 1 + seed, seed, hosts=hosts)
 
 
 class Unagreed(FakeLinks):

@@ -12,7 +12,7 @@ from ds_dflash.distributed.link_timing import LinkTimer
 from ds_dflash.distributed.links import Link, Links
 from ds_dflash.run.rank import Rank
 from tests.faults import errors, hang, on_hosts, remember, throw, together
-from tests.jobs import Job, join_ranks
+from tests.jobs import Job, distance, final_weights, join_ranks
 
 FIRST, SECOND = (f"{socket.gethostname()} (node {node})" for node in (0, 1))
 REASON = "NCCL error: socketStartConnect: No route to host"
@@ -32,6 +32,15 @@ def test_every_link_and_the_gradient_exchange_are_timed(train):
 
 def test_one_rank_has_no_links_to_report(train):
     assert "GB/s" not in train(1).output
+
+
+def test_ranks_that_are_placed_by_their_rails_give_the_weights_of_one_host(train, run_config, tmp_path):
+    zero2 = "deepspeed={zero_optimization: {stage: 2}}"
+    job = Job(run_config, tmp_path / "out", 6, ("topology.target_ranks=4", zero2), on_hosts((0, 0, 0, 1, 1, 1)))
+    job.start().wait()
+    assert f"{SECOND}: drafters [3], targets [4, 5]" in job.output
+    assert re.search("links +4 within a host at [^;]*; gradient exchange", job.output)
+    assert distance(final_weights(job.folder), final_weights(train(4, "topology.target_ranks=2", zero2).folder)) == 0
 
 
 def with_given_rates(rank):
