@@ -36,7 +36,7 @@ def write_config(args: argparse.Namespace) -> Path:
         "target": {"model": args.model},
         "data": {"prompts": str(chats), "row_tokens": 8192},
         "generate": {"max_new_tokens": 512},
-        "drafter": {"num_layers": 3, "block_size": 8},
+        "drafter": {"variant": "dflash2", "num_layers": 3, "block_size": 8},
         "train": {"epochs": 1},
         "proof": {"max_prompts": 0},
         "mlflow": {"tracking_uri": f"sqlite:///{args.out.absolute()}/mlflow.db"},
@@ -68,8 +68,8 @@ def main() -> None:
     parser.add_argument("--questions", type=Path, required=True, help="JSONL, with `question`")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--chats", type=int, default=280)
-    parser.add_argument("--turns", type=int, default=26)
+    parser.add_argument("--chats", type=int, default=233)
+    parser.add_argument("--turns", type=int, default=32)
     parser.add_argument("--only", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from ds_dflash.device import DTYPES
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.exports.advice import BATCH_SIZES
 from ds_dflash.planning import fixed_costs
+from ds_dflash.planning.better_buy import BetterBuy, better_buy
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.drafted_responses import DraftedResponses
@@ -106,6 +107,7 @@ class PhaseCosts:
                 "drafter": self._describe_drafter(),
                 **speed,
             },
+            "better_buy": self._better_buy(),
             "phases": phases,
             "hours": sum(phase["hours"] or 0 for phase in phases),
             "gpu_hours": sum(phase["gpu_hours"] or 0 for phase in phases),
@@ -253,9 +255,32 @@ class PhaseCosts:
         seconds = fixed_costs.preparing_seconds(tokens, cores)
         return self._phase("preparing", "estimated", note, seconds)
 
+    def _better_buy(self) -> BetterBuy | None:
+        """None if it is not known how fast the target writes."""
+        engines = self._engines
+        if engines is None:
+            return None
+        stats = self.stats
+        # Responses that exist count too, as further ones would have to be written.
+        writing = sum(
+            _writing_seconds(engines.speed, each, engines.count) for each in stats.corpora
+        )
+        if self.drafted and self.drafted.relative_time:
+            writing *= self.drafted.relative_time
+        if stats.tries and engines.prompt_speed:
+            writing += _writing_seconds(engines.prompt_speed, stats.tries, engines.count)
+        data_seconds = writing + fixed_costs.preparing_seconds(stats.tokens)
+        training_seconds = self._trained_rows / self.split.rows_per_s
+        epochs = self._trained_rows / stats.rows
+        return better_buy(epochs, data_seconds / 3600, training_seconds / 3600)
+
+    @property
+    def _trained_rows(self) -> int:
+        return self.steps * self.split.rows_per_step
+
     def _training(self) -> Phase:
         split = self.split
-        seconds = self.steps * split.rows_per_step / split.rows_per_s + self._evaluation_seconds()
+        seconds = self._trained_rows / split.rows_per_s + self._evaluation_seconds()
         if split.targets:
             ranks = f"{split.targets} + {split.drafters} ranks"
         elif split.drafters > 1:

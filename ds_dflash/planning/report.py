@@ -24,7 +24,7 @@ _COLUMNS = {
     "targets": ("targets", "d"),
     "drafters": ("drafters", "d"),
     "tokens_per_s": ("tokens/s", ",.0f"),
-    "hours": ("hours", ".3g"),
+    "hours": ("training hours", ".3g"),
     "target_gib": ("target GiB", ".1f"),
     "drafter_gib": ("drafter GiB", ".1f"),
 }
@@ -35,6 +35,8 @@ def show_plan(plan: Json, config: RunConfig) -> None:
     _show_phases(plan)
     for note in (*plan["assumptions"], *_cautions(plan, config)):
         show(note)
+    if plan["better_buy"]:
+        show(_on_better_buy(plan["better_buy"]))
     _show_payoff(plan["payoff"], plan["device"])
 
     source = "Measured on" if plan["basis"] == "measured" else "Estimated for"
@@ -50,10 +52,7 @@ def show_plan(plan: Json, config: RunConfig) -> None:
     # The splits that fit come first, and among them those that are not weaker.
     splits = sorted(plan["splits"], key=lambda split: (split["fits"] is False, split["weaker"]))
     _show_splits(splits[:_SPLITS_SHOWN], plan["colocated"])
-    print(
-        f"These hours are for training on the run's {plural(plan['rows'], 'row')}. "
-        "Memory is an estimate."
-    )
+    print(f"The run trains on {plural(plan['rows'], 'row')}. Memory is an estimate.")
     print(
         "The rates assume a device like this for every rank, "
         f"and links of {plan['link_gb_per_s']:g} GB/s (--link-gb-per-s)."
@@ -140,6 +139,15 @@ def _on_drafting(drafter: Json, device: str) -> str:
     return (
         f"{name} {effect}{own_cost}, if its accepted length is {drafter['accepted_length']:.1f} "
         f"with drafts of {MEASURED_DRAFT_TOKENS}."
+    )
+
+
+def _on_better_buy(buy: Json) -> str:
+    return (
+        f"For a better drafter, more {buy['choice']} are the better buy. Twice the prompts would "
+        f"add {_duration(buy['hours'])}. That time allows {_figure(buy['more_epochs'])} epochs in "
+        f"place of {_figure(buy['epochs'])}, which are worth {buy['worth_of_epochs']:.1f} times "
+        "the prompts."
     )
 
 
