@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 from ds_dflash.config.arguments import LINK_GB_PER_S, GivenSizes, check_positive, rank_count
 from ds_dflash.config.evaluation import validate_options
 from ds_dflash.config.load import IGNORE_TRAIN, load_config, validate_config
-from ds_dflash.config.places import local_path
+from ds_dflash.config.places import given_place, local_path, run_folder
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.distributed.launch import kept_environment
+from ds_dflash.distributed.launch import Launch, kept_environment
 from ds_dflash.errors import UserError
 from ds_dflash.planning.gpus import find_gpu
-from ds_dflash.run_folder import RunFolder
-from ds_dflash.terminal import Terminal
+from ds_dflash.storage.downloads import download_model
+from ds_dflash.storage.exports import download_checkpoint, export_folder
+from ds_dflash.storage.stored_run import refresh, working_in
+from ds_dflash.terminal import Terminal, show
 from ds_dflash.tracking.mlflow import upload_state
 
 if TYPE_CHECKING:
@@ -104,6 +106,7 @@ def prepare(config: Config) -> "Prepared":
     from ds_dflash.training.dataset import open_rows
     from ds_dflash.training.resolved import resolve_data
 
+    refresh(config.folder)
     target = Target(config.target)
     with closing(Terminal(stderr=True)) as terminal:
 
@@ -128,7 +131,7 @@ def generate(
         )
     config = _validated(config, [] if prompts is None else [IGNORE_TRAIN])
     if prompts is not None:
-        local_path("--prompts", prompts)  # Only to refuse a URL.
+        given_place("--prompts", prompts)  # Only to refuse a malformed URL.
     if out is None and not config.prompt_files:
         raise UserError(
             "The config has no data.prompts to answer. Set it or data.synthetic_prompts, "
@@ -143,12 +146,18 @@ def generate(
         from ds_dflash.generation.synthetic.job import generate_prompts
         from ds_dflash.training.checkpoints.folder import Checkpoints
 
-        checkpoint = Checkpoints(config.folder).settings()
-        if config.unanswered:
-            check_given_drafter(config, target)
-        if config.data.synthetic_prompts:
-            generate_prompts(config, target, checkpoint)
-        generate_for_run(config, target, checkpoint)
+        if config.folder.url and Launch.from_environment().ranks > 1:
+            raise UserError(
+                "output_dir: only one process of `generate` can write to a URL. For more, launch "
+                "the training, whose ranks all write responses."
+            )
+        with working_in(config.folder):
+            checkpoint = Checkpoints(config.folder).settings()
+            if config.unanswered:
+                check_given_drafter(config, target)
+            if config.data.synthetic_prompts:
+                generate_prompts(config, target, checkpoint)
+            generate_for_run(config, target, checkpoint)
         _, responses = next(iter(config.prompt_files.values()))
         return responses
     path = local_path("--out", out)
@@ -184,6 +193,7 @@ def plan(
     from ds_dflash.planning.plan import estimated_plan, measured_plan
     from ds_dflash.run.rank import single_rank
 
+    refresh(config.folder)
     if named_gpu:
         return estimated_plan(config, ranks, named_gpu, link_gb_per_s, given)
     with single_rank(config) as rank:
@@ -212,11 +222,18 @@ def evaluate(
 
 @kept_environment()
 def export(checkpoint: Path | str, out: Path | str) -> Path:
-    """Turn a folder ``OUTPUT_DIR/checkpoints/step-N`` into a drafter."""
+    """Turn a folder ``OUTPUT_DIR/checkpoints/step-N`` into a drafter. Either may be a URL."""
     from ds_dflash.training.checkpoints.export import verify_and_export
 
-    folder = local_path("--out", out)
-    verify_and_export(local_path("CHECKPOINT", checkpoint), folder)
+    source = given_place("CHECKPOINT", checkpoint)
+    place = given_place("--out", out)
+    local = source if isinstance(source, Path) else download_checkpoint(source)
+    if isinstance(place, Path):
+        verify_and_export(local, place)
+        return place
+    with export_folder(place) as folder:
+        verify_and_export(local, folder)
+    show(f"It is uploaded to {place}.")
     return folder
 
 
@@ -239,7 +256,7 @@ def sync(output_dir: Path | str, *overrides: str) -> str:
     """
     from ds_dflash.run.tracking import sync_metrics
 
-    return sync_metrics(RunFolder(local_path("OUTPUT_DIR", output_dir)), overrides)
+    return sync_metrics(run_folder(given_place("OUTPUT_DIR", output_dir)), overrides)
 
 
 @kept_environment()
@@ -279,7 +296,8 @@ def push(folder: Path | str, repo: str, public: bool = False) -> str:
         raise UserError(f"public must be True or False, not {public!r}.")
     from ds_dflash.exports.hub import upload_export
 
-    return upload_export(local_path("FOLDER", folder), repo, public)
+    place = given_place("FOLDER", folder)
+    return upload_export(place if isinstance(place, Path) else download_model(place), repo, public)
 
 
 def _validated_with_data(config: Config) -> RunConfig:

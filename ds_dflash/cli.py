@@ -371,11 +371,9 @@ def _run_eval(args: argparse.Namespace) -> None:
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", type=Path, metavar="CHECKPOINT", help="a folder OUTPUT_DIR/checkpoints/step-N"
+        "checkpoint", metavar="CHECKPOINT", help="a folder OUTPUT_DIR/checkpoints/step-N"
     )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="where the drafter goes"
-    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="where the drafter goes")
 
 
 def _run_export(args: argparse.Namespace) -> None:
@@ -383,9 +381,7 @@ def _run_export(args: argparse.Namespace) -> None:
 
 
 def _push_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", type=Path, metavar="FOLDER", help="an export, such as OUTPUT_DIR/drafter"
-    )
+    parser.add_argument("folder", metavar="FOLDER", help="an export, such as OUTPUT_DIR/drafter")
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME, or a NAME under your own account")
     parser.add_argument("--public", action="store_true", help="let anyone download it")
 
@@ -396,7 +392,7 @@ def _run_push(args: argparse.Namespace) -> None:
 
 
 def _sync_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("output_dir", type=Path, metavar="OUTPUT_DIR", help="the run's folder")
+    parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="the run's folder or URL")
     parser.add_argument(
         "overrides", nargs="*", metavar="mlflow.key=value", help="another store or experiment"
     )

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
@@ -42,6 +42,9 @@ _SECRET_NAME = re.compile(
 # A URI that was taken for a path has lost one of its slashes.
 _URI = re.compile(r"(https?:/|://)\S*[^\s'\",.:;)]", re.IGNORECASE)
 _WHOLE_URI = re.compile(r"\b[a-z]{2,20}://\S+", re.IGNORECASE)
+_STORE_KEY = re.compile(
+    r"(AWS|AZURE|FSSPEC|GCS|GOOGLE|HF)_\w*(KEY|KEY_ID|SECRET|TOKEN|PASSWORD|CONNECTION_STRING)"
+)
 _CREDENTIALS = re.compile(r"\bBearer \S")
 _TEXT_HASH = re.compile(r"text [0-9a-f]{8}")
 _SECRET_PARTS = re.compile(r"[^\s/@:?#&;=,\[\]]{3,}")
@@ -121,6 +124,11 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     for form in sorted(forms, key=len, reverse=True):
         text = re.sub(re.escape(form), HIDDEN, text, flags=re.IGNORECASE)
     return text
+
+
+def store_keys(environment: Mapping[str, str]) -> list[str]:
+    """Return the keys to object stores that are in these variables."""
+    return [value.strip() for name, value in environment.items() if _STORE_KEY.fullmatch(name)]
 
 
 class LogFilter:

@@ -22,31 +22,60 @@
 | lock                                      | this module                    |
 """
 
+import errno
+import fcntl
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
+import yaml
 from filelock import FileLock, Timeout
 
 from ds_dflash import migrations
 from ds_dflash.disk import write_whole
 from ds_dflash.errors import UserError, explained
+from ds_dflash.redaction import HIDDEN, shown_config
 
 PLOT_SOFTWARE = "ds_dflash"
 """The "Software" in the PNG metadata of the proof's plot, by which we know the file as ours."""
 _CONFIG_HEADER = "# The resolved config, written by ds_dflash at every launch.\n"
+_SOFT_LOCK = re.compile(rb"(\d+)\n(\S+)\n(\d+\n)?")
+"""What filelock writes into a lock on a file system that has no flock: a process and its host."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
+    url: str | None = None
+    """The ``output_dir``, if that is a URL. ``root`` is then this machine's copy of it."""
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Path) -> "RunFolder":
         """The folder of the run that wrote a checkpoint, if that has not been moved."""
         return cls(checkpoint.absolute().parent.parent)
+
+    def names(self) -> set[str]:
+        """The fixed names directly inside the folder, apart from the journals."""
+        members = vars(RunFolder).items()
+        paths = [getattr(self, name) for name, member in members if isinstance(member, property)]
+        paths += map(self.metric_files, ("tensorboard", "csv_monitor"))
+        return {path.name for path in paths}
+
+    def place_of(self, path: Path) -> str:
+        """What the user calls the folder, or a path in it."""
+        if self.url is None:
+            return str(path)
+        return "/".join([self.url, *path.relative_to(self.root).parts])
+
+    def explain_copy(self, message: str) -> str:
+        """Add to a message that names files of a local copy where they really are."""
+        if self.url is None or str(self.root) not in message or self.url in message:
+            return message
+        return f"{message}\n({self.root} is a copy of {self.url}. Move or delete files there.)"
 
     # Results
 
@@ -117,6 +146,14 @@ class RunFolder:
         # It is private, since it keeps any password in the MLflow URI for `ds-dflash sync`.
         write_whole(self.config, _CONFIG_HEADER + text, mode=0o600)
 
+    def hide_secrets_in_config(self) -> None:
+        """Rewrite ``config.yaml`` in a copy that leaves this machine."""
+        tree = yaml.safe_load(shown_config(self.config.read_text("utf-8")))
+        # A masked URI cannot connect. Without one, `sync` asks for it or takes the environment's.
+        if HIDDEN in (tree["mlflow"].get("tracking_uri") or ""):
+            tree["mlflow"]["tracking_uri"] = None
+        self.write_config(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
     @property
     def metrics(self) -> Path:
         """All that the launches have reported. MLflow and the other trackers are fed from it."""
@@ -172,12 +209,26 @@ class RunFolder:
             try:
                 held = FileLock(self.lock_file).acquire(blocking=False)
             except Timeout:
-                raise UserError(
-                    f"output_dir: another job is running in {self.root}. "
-                    "Stop it, or choose another."
-                ) from None
+                raise UserError(f"output_dir: {self._why_locked()}") from None
         with held:
+            # Without flock, the journals' locks outlast a killed job too.
+            if not _has_flock(self.root):
+                for stale in self.root.glob("*.progress/lock"):
+                    stale.unlink()
             yield
+
+    def _why_locked(self) -> str:
+        place = self.place_of(self.root)
+        if _has_flock(self.root):
+            return f"another job is running in {place}. Stop it, or choose another."
+        mark = _SOFT_LOCK.match(self.lock_file.read_bytes())
+        holder = (
+            f"process {int(mark[1])} on {mark[2].decode(errors='replace')}" if mark else "a job"
+        )
+        return (
+            f"{holder} has locked {place}. This file system has no flock, so a lock outlasts a job "
+            f"that is killed on another host. If that job has ended, delete {self.lock_file}."
+        )
 
     def check_own_files(self) -> None:
         """Raise ``UserError`` if a run would overwrite a file that no run has written."""
@@ -211,18 +262,29 @@ class RunFolder:
             self.phase_seconds: b'{"seconds": ',
             self.proof: b'{\n "measured": ',
             self.proof_plot: b"\x89PNG",
-            # A run's lock file stays empty, so one with any text in it is the user's.
+            # A run's lock file is empty, or a soft lock. Any other text in it is the user's.
             self.lock_file: b"\0",
         }
+
+
+def _has_flock(folder: Path) -> bool:
+    try:
+        with TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        return error.errno != errno.ENOSYS
+    return True
 
 
 def _is_ours(path: Path, signature: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        start = file.read(100)
+        start = file.read(400)
     # A kill leaves an empty file, and a power cut may leave zeros.
     if start[:1] in (b"", b"\0"):
+        return True
+    if path.name == "lock" and _SOFT_LOCK.fullmatch(start):
         return True
     if path.suffix == ".png" and PLOT_SOFTWARE.encode() not in start:
         return False

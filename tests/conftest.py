@@ -8,9 +8,11 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.model import Target
-from tests import chat_server, jobs, short_timings, tiers, tiny
+from tests import chat_server, jobs, s3_server, short_timings, tiers, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# Without keys, an S3 client would ask the cloud's metadata service for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
@@ -84,6 +86,26 @@ def chats(tmp_path_factory):
 def server(monkeypatch):
     with chat_server.serving(monkeypatch) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def running_s3(tmp_path_factory):
+    if not s3_server.is_installed():
+        pytest.skip("needs SeaweedFS: see CONTRIBUTING.md")
+    server = s3_server.S3Server(tmp_path_factory.mktemp("s3"))
+    try:
+        with mock.patch.dict(os.environ, server.environment):
+            server.start()
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture
+def s3(running_s3, tmp_path):
+    """An S3 server, for which this process has the keys and an empty cache."""
+    os.environ.update(running_s3.environment, DS_DFLASH_CACHE=str(tmp_path / "cache"))
+    return running_s3
 
 
 @pytest.fixture(scope="session")

@@ -126,8 +126,8 @@ def test_a_loop_of_ones_own_trains_as_fit_does_and_fit_takes_it_up(config, train
         trainer.save()
         with pytest.raises(UserError, match="already has a torch"):
             ds_dflash.fit(config | {"output_dir": config["output_dir"] / "other"})
-        with pytest.raises(UserError, match="another job is running"):
-            ds_dflash.fit(config)
+        with pytest.raises(UserError, match="another job is running"), RunFolder(config["output_dir"]).lock():
+            pass
     assert Checkpoints(RunFolder(config["output_dir"])).score(2) == length
     with ds_dflash.open_trainer(config) as trainer:
         assert trainer.steps_done == 2

@@ -1,14 +1,14 @@
 """The ``data`` section of the run config."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
-from ds_dflash.config.places import CACHE_VARIABLE, not_a_url
+from ds_dflash.config.places import default_cache, not_a_url, path_or_url
 from ds_dflash.config.section import (
     DECIDES_RESPONSES,
+    MayBeUrl,
     NoUrl,
     Resume,
     Section,
@@ -102,7 +102,7 @@ class Source(Section):
     """One of several sources of training data."""
 
     path: SourceName
-    """File, folder, glob or Hub data set."""
+    """File, folder or glob, which may be a URL, or a Hub data set."""
     weight: float = Field(default=1.0, gt=0, le=1000)
     """Times that each conversation occurs in an epoch: 2 repeats the source, 0.25 keeps a quarter
     of it."""
@@ -121,10 +121,11 @@ class DataConfig(Section):
     They are like those of `prompts` and `train`, or without those a broad mix. They are answered
     and trained on too. 0 means none."""
     train: Annotated[str | tuple[Source, ...] | None, Resume.SAME_ROWS] = None
-    """Conversations that have their responses: a file, folder, glob or Hub data set (`owner/name`,
-    `owner/name:split` or `owner/name:subset:split`). Or a list of them, each alone or as `{path:
-    ..., weight: ..., columns: ...}`."""
-    eval: Annotated[Annotated[str, NoUrl] | None, Resume.SAME_ROWS] = None
+    """Conversations that have their responses: a file, folder or glob, which may be a
+    [URL](object-stores.md), or a Hub data set (`owner/name`, `owner/name:split` or
+    `owner/name:subset:split`). Or a list of them, each alone or as `{path: ..., weight: ...,
+    columns: ...}`."""
+    eval: Annotated[Annotated[str, MayBeUrl] | None, Resume.SAME_ROWS] = None
     """Conversations to evaluate on, named like one source of `train`. With `prompts`, or without
     `train`, the target answers these too. Default: a share of the training data is held out."""
     row_tokens: Size = 4096
@@ -176,7 +177,7 @@ class DataConfig(Section):
         if isinstance(value, str | list | tuple) and not value:
             raise ValueError("is empty; name a file, folder, glob or Hub data set")
         if isinstance(value, str):
-            not_a_url(value)
+            return path_or_url(value)
         if not isinstance(value, list | tuple):
             return value
         for item in value:
@@ -214,9 +215,7 @@ class DataConfig(Section):
     @property
     def cache_root(self) -> Path:
         """``cache_dir``, or its default."""
-        return Path(
-            self.cache_dir or os.environ.get(CACHE_VARIABLE) or "~/.cache/ds_dflash"
-        ).expanduser()
+        return self.cache_dir.expanduser() if self.cache_dir else default_cache()
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
-from ds_dflash.config.section import NoUrl, Resume, Seconds, Section, Size, Tokens
+from ds_dflash.config.section import MayBeUrl, Resume, Seconds, Section, Size, Tokens
 from ds_dflash.redaction import is_http_url, split_secrets, without_value
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
@@ -32,12 +32,12 @@ class GenerateConfig(Section):
     batch_size: Annotated[Size | None, Resume.FREE] = None
     """Most responses that each rank has under way at once. Default: as many as a GPU's free memory
     holds, up to 1,024, or 512 with a drafter; 16 on a CPU; 64 at an endpoint."""
-    drafter: Annotated[Annotated[str, NoUrl] | None, Resume.FREE] = Field(
+    drafter: Annotated[Annotated[str, MayBeUrl] | None, Resume.FREE] = Field(
         default="auto", min_length=1
     )
     """A drafter that [speeds up the writing](generate.md#writing-with-a-drafter), and changes no
-    response: a folder or Hub name, or null for none. With `auto`, a launch trains one on its first
-    responses, if that saves time."""
+    response: a folder, URL or Hub name, or null for none. With `auto`, a launch trains one on its
+    first responses, if that saves time."""
     first_prompts: Annotated[Size | None, Resume.FREE] = None
     """With `drafter: auto`, train that drafter once so many prompts are answered, whether or not it
     saves time. Default: as `plan` advises."""

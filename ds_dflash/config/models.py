@@ -47,8 +47,8 @@ class TargetConfig(Section):
     """The frozen model that the drafter will serve."""
 
     model: Annotated[NameOrFolder, Resume.SAME_TARGET, DECIDES_RESPONSES]
-    """The target's Hugging Face Hub name, or a folder with its config, tokenizer and safetensors
-    weights. It may be [quantised, or a LoRA adapter](targets.md)."""
+    """The target's Hugging Face Hub name, or a folder or [URL](object-stores.md) with its config,
+    tokenizer and safetensors weights. It may be [quantised, or a LoRA adapter](targets.md)."""
     revision: Annotated[str | None, Field(min_length=1), Resume.SAME_TARGET] = None
     """The branch, tag or commit of a target on the Hub. Default: its main branch."""
     precision: Precision | None = None
@@ -75,8 +75,8 @@ class DrafterConfig(Section):
         f"One of {', '.join(f'`{name}`' for name in VARIANTS)}.",
     )
     init_from: Annotated[NameOrFolder | None, Resume.FREE] = None
-    """Folder or Hub name of a drafter to start from, in DFlash's standard format or that of vLLM's
-    speculators library."""
+    """Folder, URL or Hub name of a drafter to start from, in DFlash's standard format or that of
+    vLLM's speculators library."""
     num_layers: SmallSize | None = None
     """The drafter's transformer layers. Default: 5."""
     block_size: int | None = Field(default=None, ge=2, le=1024)

@@ -14,9 +14,11 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
 from ds_dflash.config.generation import GenerateConfig
 from ds_dflash.config.models import DrafterConfig, LossConfig, Precision, TargetConfig
+from ds_dflash.config.places import is_url, run_folder
 from ds_dflash.config.section import (
     DECIDES_RESPONSES,
     Folder,
+    FolderOrUrl,
     Resume,
     Seconds,
     Section,
@@ -215,9 +217,9 @@ class MlflowConfig(Section):
 class RunConfig(Section):
     """Everything about one run."""
 
-    output_dir: Annotated[Folder, Resume.FREE] = Path("runs/drafter")
-    """Where checkpoints, logs and the drafter go. With several hosts it must be on a shared file
-    system."""
+    output_dir: Annotated[FolderOrUrl, Resume.FREE] = Path("runs/drafter")
+    """Where checkpoints, logs and the drafter go: a folder, which all hosts must share, or a
+    [URL](object-stores.md) such as `s3://bucket/run`."""
     seed: Annotated[Seed, DECIDES_RESPONSES] = 0
     """Decides the drafter's initial weights, the order of rows, the anchors, and `generate`'s
     sampling."""
@@ -244,7 +246,20 @@ class RunConfig(Section):
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.output_dir)
+        return run_folder(self.output_dir)
+
+    @property
+    def input_urls(self) -> list[tuple[str, str]]:
+        """Each input that is given as a URL, with its key."""
+        inputs = [
+            ("target.model", self.target.model),
+            ("drafter.init_from", self.drafter.init_from),
+            ("generate.drafter", self.generate.drafter),
+            ("data.prompts", self.data.prompts),
+            ("data.eval", self.data.eval),
+            *(("data.train", source.path) for source in self.data.sources),
+        ]
+        return [(key, name) for key, name in inputs if name and is_url(name)]
 
     @property
     def prompt_files(self) -> dict[str, tuple[str, Path]]:

@@ -12,13 +12,22 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from ds_dflash.config.places import expand_home, not_a_url
+from ds_dflash.config.places import expand_home, is_url, not_a_url, path_or_url
+
+
+def _folder_or_url(given: Path | str) -> Path | str:
+    name = path_or_url(str(given))
+    return name if is_url(name) else Path(expand_home(name))
+
 
 NoUrl = AfterValidator(not_a_url)
+MayBeUrl = AfterValidator(path_or_url)
 # A shell does not expand ~ in a YAML file, and not always after the = of an override.
 Folder = Annotated[Path, NoUrl, AfterValidator(lambda path: Path(expand_home(str(path))))]
-NameOrFolder = Annotated[str, Field(min_length=1), NoUrl, AfterValidator(expand_home)]
-SourceName = Annotated[str, Field(min_length=1), NoUrl]
+FolderOrUrl = Annotated[Path | str, AfterValidator(_folder_or_url)]
+"""A URL stays text, as a ``Path`` would lose one of its slashes."""
+NameOrFolder = Annotated[str, Field(min_length=1), MayBeUrl, AfterValidator(expand_home)]
+SourceName = Annotated[str, Field(min_length=1), MayBeUrl]
 
 # Each limit is far above any use, and below where a library overflows or a check takes long.
 Steps = Annotated[int, Field(gt=0, lt=2**63)]

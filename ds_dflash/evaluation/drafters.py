@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from ds_dflash import migrations
 from ds_dflash.config.evaluation import EvalOptions
+from ds_dflash.config.places import is_url
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError, explained
@@ -21,6 +22,7 @@ from ds_dflash.exports.files import (
     read_shape,
     trained_for,
 )
+from ds_dflash.storage.downloads import download_model
 from ds_dflash.target.file_hashes import sampled_hash
 from ds_dflash.target.location import locate
 from ds_dflash.target.model import Target
@@ -37,12 +39,13 @@ class GivenDrafter:
     def __init__(self, name: str, options: EvalOptions, target: Target, cleanup: ExitStack) -> None:
         self.name = name
         self._target = target
-        self._is_checkpoint = Path(name, MANIFEST).is_file()
+        self._path = download_model(name) if is_url(name) else Path(name)
+        self._is_checkpoint = (self._path / MANIFEST).is_file()
         self._source = name
         if self._is_checkpoint:
-            verify(Path(name))
+            verify(self._path)
             self._source = cleanup.enter_context(TemporaryDirectory())
-            export(Path(name), Path(self._source))
+            export(self._path, Path(self._source))
         self.shape = read_shape(self._source)
         with explained(f"The drafter {name}", UserError):
             check_fit(self.shape, target.hf_config)
@@ -98,12 +101,12 @@ class GivenDrafter:
         command = serve_command(self.shape, config.model, folder, config.revision, advice)
         if not self._is_checkpoint:
             return command
-        checkpoint = str(Path(self.name).absolute())
+        checkpoint = self.name if is_url(self.name) else str(self._path.absolute())
         exporting = shlex.join(["ds-dflash", "export", checkpoint, "--out", str(folder)])
         return f"{exporting} && {command}"
 
     def _folder_to_serve(self) -> Path:
-        path = Path(self.name)
+        path = self._path
         if self._is_checkpoint:
             return Path(f"drafter-{path.resolve().name}").absolute()
         if path.is_dir():

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ds_dflash.config.evaluation import BelowThreshold, EvalOptions
+from ds_dflash.config.load import IGNORE_TRAIN, load_config
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
@@ -30,6 +31,7 @@ from ds_dflash.evaluation.verdicts import EvalReport, Pairing, command_shortfall
 from ds_dflash.evaluation.workload import SamplingSummary, Workload, target_of
 from ds_dflash.exports.advice import Advice, evidence_caveats
 from ds_dflash.redaction import without_text
+from ds_dflash.storage.stored_run import refresh
 from ds_dflash.terminal import Terminal, plural
 
 _OUT_OF_MEMORY = (
@@ -52,6 +54,8 @@ def run_eval(
         # Libraries print too, and standard output must hold only the reports.
         with redirect_stdout(sys.stderr), ExitStack() as cleanup:
             tracker = _open_tracker(options)
+            if options.config is not None:
+                refresh(load_config(options.config, [IGNORE_TRAIN]).folder)
             if options.endpoint:
                 servers = ServerEvaluation(options, cleanup)
                 reports = servers.measure(options.endpoint, options.baseline_endpoint)

@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.places import download_folder, is_url
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.advice import Advice
@@ -153,7 +154,8 @@ def serve_command(
 ) -> str:
     """Return the vLLM command line that serves the drafter in ``folder`` on this machine."""
     # Paths are made absolute, so that they are never read as flags.
-    model = str(Path(target).absolute()) if Path(target).is_dir() else target
+    local = download_folder(target) if is_url(target) else Path(target)
+    model = str(local.absolute()) if local.is_dir() else target
     config = speculative_config(shape, str(folder.absolute()), advice)
     flags = [*revision_flags(revision), *graph_flags(advice), "--speculative-config", config]
     return shlex.join(["vllm", "serve", model, *flags])

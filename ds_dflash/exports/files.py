@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ds_dflash import migrations
-from ds_dflash.config.places import not_a_url
+from ds_dflash.config.places import is_url, path_or_url
 from ds_dflash.disk import publish, sync, unused_path, usual_mode
 from ds_dflash.drafter.model import Drafter, blank_drafter
 from ds_dflash.drafter.shape import DrafterShape
@@ -35,6 +35,7 @@ from ds_dflash.exports.format import (
     to_served,
 )
 from ds_dflash.run_folder import RunFolder
+from ds_dflash.storage.downloads import download
 from ds_dflash.tensor_file import TensorFile
 
 WEIGHTS = "model.safetensors"
@@ -185,9 +186,10 @@ def _replace_export(staging: Path, folder: Path, earlier_digests: Mapping[str, s
         publish(staging / name, folder / name)
 
 
-# Reading. A ``source`` is a folder or a Hub repository, in the standard format (which we write) or
-# in that of the speculators library. A drafter from another trainer may have a *draft vocabulary*:
-# a subset of the target's tokens, outside which it proposes none. Its tensor ``d2t`` gives them.
+# Reading. A ``source`` is a folder, a URL or a Hub repository, in the standard format (which we
+# write) or in that of the speculators library. A drafter from another trainer may have a *draft
+# vocabulary*: a subset of the target's tokens, outside which it proposes none. Its tensor ``d2t``
+# gives them.
 
 
 def read_shape(source: str) -> DrafterShape:
@@ -261,7 +263,10 @@ def _explaining_errors(source: str) -> AbstractContextManager[None]:
 
 def _find(source: str, name: str) -> Path | None:
     """Return the path of one of a drafter's files, if it has it. One on the Hub is downloaded."""
-    folder = Path(not_a_url(source)).expanduser()
+    if is_url(path_or_url(source)):
+        found = download(source).require_folder()
+        return found.fetch([name]) / name if name in found.names else None
+    folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
     if folder.exists():
@@ -283,6 +288,8 @@ def _require(source: str, name: str) -> Path:
     path = _find(source, name)
     if path:
         return path
+    if is_url(source):
+        raise UserError(f"it has no {name}; name a folder such as OUTPUT_DIR/drafter")
     if not Path(source).expanduser().is_dir():
         raise UserError(
             f"there is no such folder, and the Hub has no {name} under that name or cannot be"

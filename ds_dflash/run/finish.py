@@ -37,7 +37,7 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
     checkpoint = Checkpoints(folder).path(step)
     steps = run.resolved.train.max_steps
     if step < steps:
-        saved = f", saved in {checkpoint}" if step else ""
+        saved = f", saved in {folder.place_of(checkpoint)}" if step else ""
         message = f"Stopped after step {step} of {steps}{saved}. The same command resumes."
         return Outcome("stopped", message)
 

@@ -88,6 +88,7 @@ class FirstDrafter:
             state.working("loading the target to write responses", "failure.startup_timeout_s")
             job.answer(lambda: state.working("writing responses"), records)
         state.waiting("waiting for the other ranks to answer the first share")
+        self._rank.files.send_logs()
         own = [sum(job.tokens for job in share.records), sum(job.seconds for job in share.records)]
         tokens, seconds = zip(*self._rank.world.gather("answered", own), strict=True)
         return sum(tokens), max(seconds)

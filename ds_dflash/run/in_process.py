@@ -20,7 +20,7 @@ from ds_dflash.training.trainer import Trainer
 
 def run_in_process(config: RunConfig) -> Outcome:
     """Run the whole job. A failure is raised as it is, once the MLflow run is closed."""
-    with config.folder.lock(), single_rank(config) as rank, _deferred_signals(rank.state):
+    with single_rank(config) as rank, rank.files.opened(), _deferred_signals(rank.state):
         try:
             outcome = run_phases(config, rank)
         except Stopped as stop:
@@ -40,11 +40,16 @@ def run_in_process(config: RunConfig) -> Outcome:
 @contextmanager
 def trainer_in_process(config: RunConfig) -> Iterator[Trainer]:
     """The job's trainer, at the folder's newest checkpoint, with no tracking and no export."""
-    with config.folder.lock(), single_rank(config) as rank:
+    with single_rank(config) as rank, rank.files.opened():
         run, schedule = Startup(config, rank, uses_mlflow=False).resolve()
         rank.connect(run.topology)
         features = LocalFeatures(load_target_role(run, rank), rank.state)
-        yield load_trainer(run, rank, features, schedule)
+        try:
+            yield load_trainer(run, rank, features, schedule)
+        finally:
+            # This waits for a checkpoint that is being written, which is then uploaded too.
+            rank.free_memory()
+            rank.files.close()
 
 
 @contextmanager

@@ -6,22 +6,20 @@ However its work ends, the watchdog turns that into one ``Outcome`` for all rank
 import contextlib
 import errno
 import re
-import time
 import traceback
 from typing import NoReturn
 
 import torch
 
 from ds_dflash.config.load import flatten
+from ds_dflash.config.places import use_own_copy
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import PeerGone
-from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.verdict import Outcome, Stopped
 from ds_dflash.distributed.watchdog import Watchdog
 from ds_dflash.errors import UserError
 from ds_dflash.run.rank import Rank
-from ds_dflash.run_folder import RunFolder
 
 # gloo, NCCL and the CPU allocator raise plain RuntimeErrors, so only their text tells them apart.
 _BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
@@ -32,22 +30,18 @@ _LESS_MEMORY = {
     "target": "lower data.row_tokens or topology.rows_ahead, raise topology.target_stages, "
     "set target.precision=fp8, or cut long conversations with data.context_tokens",
 }
-_SHARED_FOLDER_TIMEOUT_S = 5
 
 
 def run_rank(config: RunConfig, launch: Launch, started: float | None = None) -> NoReturn:
     """Run this rank's part of the job, until the watchdog ends the process."""
+    if launch.node:
+        use_own_copy(launch.node)
     rank = Rank(config, launch)
     log = config.folder.rank_log(launch.rank)
     timeouts = {key: value for key, value in flatten(config).items() if key.endswith("timeout_s")}
     watchdog = Watchdog(rank.state, timeouts, rank.link_error, rank.shut_down)
-    # It is never closed, so that the lock lasts as long as the process.
-    locks = contextlib.ExitStack()
     try:
-        rank.state.waiting("waiting for rank 0 to lock the output folder")
-        if rank.is_lead:
-            locks.enter_context(config.folder.lock())
-        _check_shared(config.folder, rank.world)
+        rank.files.open()
         rank.terminal.divert(log)
         rank.starting("importing libraries")
         from ds_dflash.run.phases import run_phases
@@ -57,7 +51,7 @@ def run_rank(config: RunConfig, launch: Launch, started: float | None = None) ->
         # Only the lead knows when all that was to be saved is on the disk.
         watchdog.end(Outcome("stopped", str(stop)) if rank.is_lead else None)
     except UserError as error:
-        message = str(error)
+        message = config.folder.explain_copy(str(error))
         if not launch.single_host:
             message += f"\n(Found by rank {launch.rank} on {rank.world.members[launch.rank].host}.)"
         watchdog.end(Outcome("failed", message, mistake=True))
@@ -85,26 +79,3 @@ def shortage_advice(error: BaseException, role: str) -> str | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "the disk is full. Make room, then run the same command to resume."
     return None
-
-
-def _check_shared(folder: RunFolder, world: World) -> None:
-    """Refuse an output folder that not all hosts share. It is a collective.
-
-    Rank 0 makes a file there, which every rank must see.
-    """
-    mark = folder.job_mark(world.job_id)
-    if world.rank == 0:
-        mark.touch()
-    world.gather("locked")
-    deadline = time.monotonic() + _SHARED_FOLDER_TIMEOUT_S
-    while not mark.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    sees_mark = world.gather("sees", mark.exists())
-    if world.rank == 0:
-        mark.unlink()
-    hosts = {member.host for member, sees in zip(world.members, sees_mark, strict=True) if not sees}
-    if hosts:
-        raise UserError(
-            f"output_dir ({folder.root}) on {', '.join(sorted(hosts))} is not the folder that "
-            f"{world.members[0].host} sees. It must be on a file system that all hosts share."
-        )

@@ -39,7 +39,10 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
         if schedule.remaining or schedule.evaluates_first:
             steps_done = train(run, schedule, rank, timer)
         rank.state.stop_message = "Stopped after training. The same command does the rest."
-        return finish(run, steps_done, rank, timer) if rank.is_lead else None
+        if not rank.is_lead:
+            return None
+        outcome = finish(run, steps_done, rank, timer)
+    return rank.files.await_upload(outcome)
 
 
 def _phase_timer(config: RunConfig, rank: Rank, started: float | None) -> PhaseTimer:

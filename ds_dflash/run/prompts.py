@@ -25,11 +25,15 @@ def write_prompts(config: RunConfig, rank: Rank, startup: Startup, timer: PhaseT
         "Stopped before training began. Finished prompts are kept, and the same command resumes."
     )
     rank.state.working("loading the target to write prompts", "failure.startup_timeout_s")
+    rank.files.writes_prompts = True
     summary = _job(config, rank).write(lambda: rank.state.working("writing prompts"))
     rank.release()
     rank.state.waiting("waiting for the other ranks to write their prompts")
-    for text in filter(None, world.gather("prompts written", summary)):
-        rank.terminal.say(text)
+    summaries = list(filter(None, world.gather("prompts written", summary)))
+    rank.files.writes_prompts = False
+    if summaries:
+        # Hosts that share no folder have each written the file, and the lead's is the one to stay.
+        rank.terminal.say(summaries[0])
     looking = "looking for the prompts in output_dir, which all hosts must share"
     rank.await_files(looking, lambda: not config.has_unwritten_prompts)
     timer.enter("start-up")

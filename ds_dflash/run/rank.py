@@ -23,6 +23,7 @@ from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.topology import Pair, Topology
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
+from ds_dflash.run.files import RankFiles
 from ds_dflash.run.tracking import JobTracking
 from ds_dflash.terminal import Terminal
 
@@ -46,6 +47,7 @@ class Rank:
             self.announce(f"waiting for all {launch.ranks} ranks to join")
         self.world = World(launch, config.failure.join_timeout_s)
         self.state = RankState(self.world, self.device)
+        self.files = RankFiles(config, self.state, self.terminal)
         self.tracking = JobTracking(config, self.world, self.device, self.terminal, self.starting)
         self.on_failure: Callable[[Outcome], None] | None = None
         """Saves what can be saved when the job has failed."""
@@ -74,10 +76,11 @@ class Rank:
         self.state.working(activity, timeout_key)
 
     def await_files(self, activity: str, exist: Callable[[], bool]) -> None:
-        """Wait until this host sees files that another rank has written.
+        """Wait until this host sees files that another rank has written. It is a collective.
 
         A network file system remembers for a while that a name was missing.
         """
+        self.files.share()
         self.state.working(activity)
         while not exist():
             time.sleep(_POLL_S)
@@ -139,6 +142,7 @@ class Rank:
     def shut_down(self, outcome: Outcome, prints: bool) -> None:
         """Print the outcome if this rank ``prints``, save what can be saved, and end tracking."""
         self.terminal.close()
+        self.files.begin_closing()
         if prints:
             message = outcome.message
             if outcome.culprit is not None:
@@ -154,6 +158,7 @@ class Rank:
         elif prints and outcome.lost and outcome.culprit == 0:
             # The lead is dead or out of reach, and cannot end the MLflow run itself.
             self.tracking.close_for_lost_lead(outcome)
+        self.files.close()
 
 
 @contextmanager

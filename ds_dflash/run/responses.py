@@ -87,6 +87,9 @@ def _generate(
     announce_sampling(served, rank.terminal)
     # These are ``GenerationJob``s, one for each source of prompts, and not jobs of ranks.
     jobs = open_jobs(generator, saved_settings)
+    rank.state.waiting("waiting for the other ranks to read the prompts")
+    # Rank 0 would take another host's log for one whose record of the settings is lost.
+    rank.world.gather("journals opened")  # a barrier
     rest = FirstDrafter(generator, target, jobs, rank, startup, timer).run(stats)
     share_tokens = sum(job.tokens for job in jobs)
     share_seconds = sum(job.seconds for job in jobs)
@@ -94,6 +97,7 @@ def _generate(
         rank.state.working("loading the target to write responses", "failure.startup_timeout_s")
         job.answer(lambda: rank.state.working("writing responses"), rest.get(job))
     rank.state.waiting("waiting for the other ranks to write their responses")
+    rank.files.send_logs()
     tokens_and_seconds = [sum(job.tokens for job in jobs), sum(job.seconds for job in jobs)]
     by_rank = rank.world.gather("answered", tokens_and_seconds)
     if not rank.is_lead:

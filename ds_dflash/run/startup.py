@@ -21,6 +21,7 @@ from ds_dflash.run.preflight import Preflight, check_heads, check_machine, check
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.run.summary import summarise
+from ds_dflash.run_folder import RunFolder
 from ds_dflash.terminal import labelled
 from ds_dflash.tracking.tracker import last_settings
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -110,7 +111,10 @@ class Startup:
             evaluated = checkpoints.score(checked.resume_step) is not None
             world.put("resume", [checked.resume_step, evaluated])
         rank.state.waiting("waiting for rank 0 to look for checkpoints")
-        return run, run.dataset.schedule(*world.get("resume"))
+        step, evaluated = world.get("resume")
+        restores = step and world.rank in run.topology.drafters
+        rank.files.share(Checkpoints(self._config.folder).path(step) if restores else None)
+        return run, run.dataset.schedule(step, evaluated)
 
     def _resolve_after_lead(self) -> Run:
         """Resolve the run on a rank other than the lead, once it is this rank's turn.
@@ -152,9 +156,13 @@ def announce_run(run: Run, steps_done: int, rank: Rank) -> None:
         *summarise(run, [member.host for member in rank.world.members]),
         ("device", device_name(rank.device)),
         ("mlflow", tracker.uri),
-        ("output", str(run.config.folder.root)),
+        ("output", _describe_output(run.config.folder)),
         ("stop", f"`kill -USR1 {lead.pid}` on {lead.host} saves and exits"),
     ]
     rank.terminal.say(labelled(lines))
     if steps_done:
         rank.terminal.say(f"Resuming after step {steps_done} of {run.resolved.train.max_steps}.")
+
+
+def _describe_output(folder: RunFolder) -> str:
+    return f"{folder.url}, by way of {folder.root}" if folder.url else str(folder.root)

@@ -23,6 +23,7 @@ from ds_dflash.planning.memory import (
 )
 from ds_dflash.run.preflight import Preflight, check_heads, check_machine, check_outputs, preflight
 from ds_dflash.run.resolve import Run
+from ds_dflash.storage.stored_run import check_access, refresh
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.terminal import labelled, plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -41,7 +42,9 @@ _ESTIMATED = (
 def check_and_describe(config: RunConfig, ranks: int, gpu_gib: float | None) -> str:
     """The ``check`` command, for ``ranks`` ranks on one host."""
     capacity = gpu_capacity(gpu_gib)
-    # A launch does this as it locks the folder.
+    # A launch does these as it locks the folder.
+    check_access(config.folder)
+    refresh(config.folder, with_shards=True)
     config.folder.check_own_files()
     check_outputs(config)
     checked = preflight(config, [0] * ranks, [capacity] * ranks if capacity else None)

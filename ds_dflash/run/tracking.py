@@ -18,6 +18,7 @@ from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
 from ds_dflash.run_folder import RunFolder
+from ds_dflash.storage.stored_run import refresh, working_in
 from ds_dflash.terminal import Terminal
 from ds_dflash.tracking.tracker import (
     Tracker,
@@ -111,7 +112,7 @@ class JobTracking:
             missing = ", ".join(tracker.unsent)
         self._terminal.say(
             f"MLflow has not taken {missing}. "
-            f"`ds-dflash sync` on {self._folder.root} sends the rest."
+            f"`ds-dflash sync` on {self._folder.url or self._folder.root} sends the rest."
         )
 
     def close_for_lost_lead(self, outcome: Outcome) -> None:
@@ -170,12 +171,14 @@ class JobTracking:
 
 def sync_metrics(folder: RunFolder, overrides: Sequence[str]) -> str:
     """Send MLflow all that it lacks of a folder in which no job runs. Returns the store's URI."""
+    refresh(folder)
     if not folder.config.is_file():
-        raise UserError(f"{folder.root} has no {folder.config.name}. Name the output_dir of a run.")
+        place = folder.place_of(folder.root)
+        raise UserError(f"{place} has no {folder.config.name}. Name the output_dir of a run.")
     # The other sections may name files that are gone.
     tree = {"target": {"model": "unused"}, "mlflow": read_tree(folder.config).get("mlflow")}
     config = validate_config(tree, overrides)
-    with folder.lock():
+    with working_in(folder) if folder.url else folder.lock():
         # No job holds the lock, so a launch that has not recorded its end was killed outright.
         end_launch(folder, "KILLED")
         uploader = Uploader(folder, config.mlflow)

@@ -125,7 +125,8 @@ def load_trainer(run: Run, rank: Rank, features: FeatureSource, schedule: Schedu
     """This rank's share of the drafter. It is a collective of the drafter ranks."""
     role = DrafterRole(run.resolved, run.target, run.dataset.row, rank.device, rank.compiler)
     checkpoints = Checkpoints(run.config.folder)
-    saver = Saver(checkpoints, run.config.checkpoint.keep, run.topology.drafters, rank.state)
+    keep = run.config.checkpoint.keep
+    saver = Saver(checkpoints, keep, run.topology.drafters, rank.state, rank.files.deliver)
     run_fields = {
         "settings": run.checkpoint_settings,
         "family": run.target.facts.model_type,

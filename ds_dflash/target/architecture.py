@@ -74,7 +74,7 @@ def read_hf_config(files: TargetFiles, trust_remote_code: bool) -> Any:
     base = files.base
     try:
         hf_config = AutoConfig.from_pretrained(
-            base.name, revision=base.revision, trust_remote_code=trust_remote_code
+            base.pretrained_name, revision=base.revision, trust_remote_code=trust_remote_code
         )
         # This raises for a config with several text models.
         text_config = hf_config.get_text_config()

@@ -1,4 +1,4 @@
-"""Where a target's files are: in a folder or on the Hugging Face Hub.
+"""Where a target's files are: in a folder, at a URL or on the Hugging Face Hub.
 
 A target may be a LoRA *adapter*. It then has files in a second place too: those of its *base*, the
 whole model that it adapts.
@@ -17,7 +17,9 @@ from huggingface_hub.errors import HFValidationError
 from transformers.utils import logging
 
 from ds_dflash.config.models import TargetConfig
+from ds_dflash.config.places import is_url
 from ds_dflash.errors import UserError, explained, hiding_url_passwords, reason, setting_name
+from ds_dflash.storage.downloads import Download, download
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -25,6 +27,7 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+_LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
 def target_error(problem: str) -> UserError:
@@ -41,7 +44,7 @@ def as_target_error(
 
 @dataclass(frozen=True)
 class Location:
-    """A folder, or a repository of the Hub at some revision."""
+    """A folder, a URL, or a repository of the Hub at some revision."""
 
     name: str
     revision: str | None = None
@@ -49,6 +52,22 @@ class Location:
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
+
+    @functools.cached_property
+    def stored(self) -> Download | None:
+        """The files at its URL, if it is one. All but the weights are downloaded at once."""
+        if not is_url(self.name):
+            return None
+        with explained(setting_name("target.model"), UserError):
+            found = download(self.name).require_folder()
+            names = (name for name in found.names if "/" not in name)
+            found.fetch(name for name in names if not name.endswith(_LARGE_SUFFIXES))
+        return found
+
+    @property
+    def pretrained_name(self) -> str:
+        """What transformers is to load."""
+        return str(self.folder) if self.stored else self.name
 
     @property
     def folder(self) -> Path:
@@ -59,16 +78,24 @@ class Location:
         """
         if self.is_local:
             return Path(self.name)
+        if self.stored:
+            return self.stored.folder
         return _download_configs(self.name, self.revision)
 
     def has(self, name: str) -> bool:
         """Whether this file is in the local folder."""
         return (self.folder / name).is_file()
 
+    def lists(self, name: str) -> bool:
+        """Whether its folder or URL has this file. Of the Hub that is not known."""
+        return name in self.stored.names if self.stored else self.is_local and self.has(name)
+
     def fetch(self, names: Sequence[str]) -> Path:
         """Download those of these files that exist, and return their folder."""
         if self.is_local or all(map(self.has, names)):
             return self.folder
+        if self.stored:
+            return self.stored.fetch(names)
         commit = self.folder.name
         with as_target_error(f"cannot download '{self.name}'", OSError), hiding_url_passwords():
             return Path(snapshot_download(self.name, revision=commit, allow_patterns=list(names)))
@@ -101,7 +128,7 @@ def locate(config: TargetConfig) -> TargetFiles:
     """Find the target's files. From the Hub, its configs are downloaded."""
     given = Location(config.model, config.revision)
     revision_setting = setting_name("target.revision")
-    if given.is_local and config.revision is not None:
+    if (given.is_local or is_url(given.name)) and config.revision is not None:
         raise UserError(
             f"{revision_setting} is for a model on the Hub, but '{config.model}' is a folder. "
             "Remove it."
@@ -182,6 +209,8 @@ def _is_adapter(location: Location) -> bool:
     """
     if not location.has(ADAPTER_CONFIG) or location.has(INDEX):
         return False
+    if location.stored:
+        return not location.lists(WEIGHTS)
     return not (location.fetch([WEIGHTS]) / WEIGHTS).is_file()
 
 

@@ -84,7 +84,7 @@ class Target:
                 # which on slow storage would stop a rank's heartbeat.
                 (location.folder / name).read_bytes()
             tokenizer = AutoTokenizer.from_pretrained(
-                location.name,
+                location.pretrained_name,
                 revision=location.revision,
                 trust_remote_code=self.config.trust_remote_code,
             )

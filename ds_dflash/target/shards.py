@@ -4,6 +4,7 @@ A *shard* is one such file. A *row* here is a row of a weight matrix.
 """
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ds_dflash.storage.store import Store
 from ds_dflash.target.location import (
     INDEX,
     WEIGHTS,
@@ -36,6 +38,9 @@ _Header = dict[str, tuple[tuple[int, ...], str]]
 _CHUNK_VALUES = 1 << 18
 """About how many elements of a derived weight are computed at a time."""
 _THREADS = 8
+_LENGTH_BYTES = 8
+"""A file starts with the length of its JSON header, as an integer of this many bytes."""
+_LONGEST_HEADER = 100_000_000
 
 
 class _Shard:
@@ -109,7 +114,7 @@ def read_weight(weight: Stored | Derived, dtype: torch.dtype) -> Tensor:
 
 def shard_names(location: Location) -> list[str]:
     """The files with a whole model's weights. As in transformers, one file wins over an index."""
-    if (location.is_local and location.has(WEIGHTS)) or not location.has(INDEX):
+    if location.lists(WEIGHTS) or not location.has(INDEX):
         return [WEIGHTS]
     files = location.read_json(INDEX).get("weight_map")
     index = f"{INDEX} of '{location.name}'"
@@ -162,7 +167,7 @@ def require_any_file(location: Location, files: Sequence[str]) -> None:
 
 
 def _read_header(location: Location, name: str) -> _Header | None:
-    """Read a header from the local file, or else from the Hub. None if neither has the file."""
+    """Read a header from the local file, or else from its URL or the Hub. None if it has none."""
     path = location.folder / name
     problem = f"no weights load from {name} of '{location.name}'"
     if path.is_file():
@@ -170,6 +175,12 @@ def _read_header(location: Location, name: str) -> _Header | None:
         remedy = "It must be a whole safetensors file; download or save it again."
         with as_target_error(problem, OSError, SafetensorError, remedy=remedy):
             return {key: (info.shape, info.dtype) for key, info in TensorFile(path).tensors.items()}
+    if location.stored:
+        if not location.lists(name):
+            return None
+        remedy = "It must be a whole safetensors file; upload it again."
+        with as_target_error(problem, ValueError, TypeError, KeyError, remedy=remedy):
+            return _read_stored_header(location.stored.store, name)
     if not location.is_local:
         with (
             as_target_error(problem, OSError, HTTPError, SafetensorsParsingError),
@@ -179,3 +190,11 @@ def _read_header(location: Location, name: str) -> _Header | None:
             header = parse_safetensors_file_metadata(location.name, name, revision=commit)
             return {key: (tuple(info.shape), info.dtype) for key, info in header.tensors.items()}
     return None
+
+
+def _read_stored_header(store: Store, name: str) -> _Header:
+    length = int.from_bytes(store.read(name, 0, _LENGTH_BYTES), "little")
+    end = _LENGTH_BYTES + min(length, _LONGEST_HEADER)
+    header = dict(json.loads(store.read(name, _LENGTH_BYTES, end)))
+    header.pop("__metadata__", None)
+    return {key: (tuple(entry["shape"]), entry["dtype"]) for key, entry in header.items()}

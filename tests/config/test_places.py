@@ -7,13 +7,13 @@ import yaml
 
 import ds_dflash
 from ds_dflash import UserError, cli
-from tests.jobs import REPOSITORY
+from ds_dflash.config.load import flatten
 
 URL = "s3://bucket/run"
-RELEASED = REPOSITORY / "tests/fixtures/released"
-KEYS = (
-    *("output_dir", "deepspeed", "compile.cache_dir", "target.model", "drafter.init_from"),
-    *("data.cache_dir", "data.train", "data.prompts", "data.eval", "data.chat_template"),
+LOCAL_KEYS = ("deepspeed", "compile.cache_dir", "data.cache_dir", "data.chat_template")
+URL_KEYS = (
+    *("output_dir", "target.model", "drafter.init_from", "generate.drafter"),
+    *("data.train", "data.prompts", "data.eval"),
 )
 
 
@@ -25,7 +25,7 @@ def nothing_is_written(tmp_path, monkeypatch):
     assert list(folder.iterdir()) == []
 
 
-@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize("key", LOCAL_KEYS)
 @pytest.mark.parametrize("url", [URL, "gs://bucket", "dbfs:/mnt/run", "file:///tmp/run", "simplecache::s3://b/c"])
 def test_a_key_refuses_it_in_an_override_and_in_the_file(run_config, tmp_path, key, url):
     tree = yaml.safe_load(run_config.read_text())
@@ -37,11 +37,28 @@ def test_a_key_refuses_it_in_an_override_and_in_the_file(run_config, tmp_path, k
             ds_dflash.load_config(*given)
 
 
+@pytest.mark.parametrize("key", URL_KEYS)
+def test_a_key_that_takes_it_keeps_it_whole(run_config, key):
+    assert flatten(ds_dflash.load_config(run_config, [f"{key}={URL}/"]))[key] == URL
+
+
+@pytest.mark.parametrize("key", URL_KEYS)
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        *((url, "is neither a path nor a URL") for url in ("s3:/bucket/run", "s3://", "simplecache::s3://b/c")),
+        *((url, "has a password or a query") for url in ("s3://id:hunter2@bucket/run", "az://box/run?sig=hunter2")),
+    ],
+)
+def test_a_malformed_one_or_one_with_a_key_is_refused(run_config, key, url, cause):
+    with pytest.raises(UserError, match=f"^{key}: .* {cause}") as refusal:
+        ds_dflash.load_config(run_config, [f"{key}={url}"])
+    assert "hunter2" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     "override",
     [
-        f"data.train=[a.jsonl, '{URL}']",
-        f"data.train={{path: '{URL}'}}",
         f"deepspeed.csv_monitor={{enabled: true, output_path: '{URL}'}}",
         f"mlflow.tracking_uri=sqlite:///{URL}/mlflow.db",
     ],
@@ -63,22 +80,13 @@ def test_the_variable_for_the_cache_refuses_it_unless_the_config_has_a_folder(ru
     [
         "check --config URL",
         "generate --config CONFIG --prompts CHATS --out URL",
-        "generate --config CONFIG --prompts URL --out out.jsonl",
         "init --model TARGET --prompts CHATS --out URL",
-        "init --model TARGET --prompts URL",
-        "init --model URL --prompts CHATS",
-        "export STEP --out URL",
-        "export URL --out drafter",
         "eval --config URL",
-        *(f"eval --config CONFIG --prompts CHATS --{flag} URL" for flag in ("per-prompt", "drafter", "target")),
-        *(f"eval --config CONFIG --prompts CHATS --{flag} URL" for flag in ("prompts", "chat-template")),
-        "push URL owner/name",
-        "sync URL",
+        *(f"eval --config CONFIG --prompts CHATS --{flag} URL" for flag in ("per-prompt", "chat-template")),
     ],
 )
 def test_a_command_refuses_it(run_config, chats, tiny_target, capsys, line):
     values = {"URL": f"{URL}.jsonl", "CONFIG": run_config, "CHATS": chats, "TARGET": tiny_target()}
-    values["STEP"] = RELEASED / "stopped/checkpoints/step-2"
     assert cli.main([str(values.get(word, word)) for word in line.split()]) == 2
     assert f"{URL}.jsonl is a URL" in capsys.readouterr().err
 
@@ -87,8 +95,8 @@ def test_a_command_refuses_it(run_config, chats, tiny_target, capsys, line):
 def test_a_function_refuses_it(tiny_target, url):
     with pytest.raises(UserError, match=f"out: {URL} is a URL"):
         ds_dflash.merge_target(tiny_target(), url)
-    with pytest.raises(UserError, match=f"{URL} is a URL"):
-        ds_dflash.load_drafter(url)
+    with pytest.raises(UserError, match="s3:/bucket/run is neither a path nor a URL"):
+        ds_dflash.load_drafter(Path(url))
 
 
 def test_a_colon_elsewhere_is_no_url_and_a_folder_named_like_one_can_be_reached(run_config, tmp_path, monkeypatch):
@@ -97,5 +105,5 @@ def test_a_colon_elsewhere_is_no_url_and_a_folder_named_like_one_can_be_reached(
     (folder := tmp_path / URL).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=f"start the path with {tmp_path}/"):
-        ds_dflash.load_config(run_config, [f"output_dir={URL}"])
+        ds_dflash.load_config(run_config, [f"data.cache_dir={URL}"])
     assert ds_dflash.load_config(run_config, [f"output_dir={folder}"]).output_dir == folder

@@ -78,9 +78,9 @@ def test_only_the_commands_that_read_the_data_ask_for_it(run_config, chats, tmp_
         with pytest.raises(UserError, match=r"data\.train: required, unless data\.prompts"):
             command(path)
 
-    path.write_text(yaml.safe_dump(tree | {"data": {"train": "s3://bucket/chats.jsonl"}}))
+    path.write_text(yaml.safe_dump(tree | {"data": {"train": "s3:/bucket/chats.jsonl"}}))
     assert cli.main(["check", "--config", str(path)]) == 2
-    assert "is a URL" in capsys.readouterr().err
+    assert "is neither a path nor a URL" in capsys.readouterr().err
     assert validate_options({"config": path, "prompts": chats}).target == tree["target"]["model"]
     assert cli.main(["generate", "--config", str(path), f"--prompts={chats}", f"--out={tmp_path}/a.jsonl"]) == 0
     assert ds_dflash.generate(path, chats, tmp_path / "b.jsonl").read_text() == (tmp_path / "a.jsonl").read_text()

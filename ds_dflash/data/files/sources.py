@@ -3,15 +3,17 @@
 import glob
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ds_dflash.config.places import is_url
 from ds_dflash.data.files.arrow_files import hub_records
 from ds_dflash.data.files.formats import COMPRESSED_ENDINGS, FORMATS, format_of, known_endings
 from ds_dflash.data.files.records import ReadOptions, Records
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError, explained, hiding_url_passwords
+from ds_dflash.storage.downloads import download
 from ds_dflash.terminal import plural, printable
 
 # The `datasets` library saves these beside its data.
@@ -55,6 +57,8 @@ def resolve(source: str, warn: Callable[[str], None] = lambda warning: None) -> 
 
     ``warn`` is told of the files that are left out.
     """
+    if is_url(source):
+        return _stored_parts(source, warn)
     with explained(f"Cannot read {source}", OSError, RuntimeError):
         path = Path(source).expanduser()
         if path.is_file():
@@ -74,6 +78,21 @@ def resolve(source: str, warn: Callable[[str], None] = lambda warning: None) -> 
         if names_a_file or not hub_name:
             raise UserError(f"No file matches '{source}'. Relative paths start from {Path.cwd()}.")
     return [_hub_part(source, **hub_name.groupdict())]
+
+
+def _stored_parts(url: str, warn: Callable[[str], None]) -> list[Part]:
+    """Download what is at a URL, and make parts of it that go by their own URLs."""
+    found = download(url)
+    folder = found.fetch(found.names)
+    paths = [folder / name for name in found.names]
+    if found.is_file:
+        parts = [_file_part(paths[0])]
+    else:
+        parts = _data_parts(_paths_below(folder) if found.is_folder else sorted(paths), url, warn)
+    urls = (f"{found.store.url}/{part.files[0].relative_to(folder)}" for part in parts)
+    return [
+        replace(part, name=printable(name, 4096)) for part, name in zip(parts, urls, strict=True)
+    ]
 
 
 def _file_part(path: Path) -> Part:

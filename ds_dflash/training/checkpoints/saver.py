@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +40,20 @@ class _Task(NamedTuple):
 
 
 class Saver:
-    """Writes one drafter rank's share of each checkpoint. All ``drafters`` make the same calls."""
+    """Writes one drafter rank's share of each checkpoint. All ``drafters`` make the same calls.
+
+    ``deliver`` gets a shard to rank 0's folder, on a host that does not share that.
+    """
 
     def __init__(
-        self, checkpoints: Checkpoints, keep: int, drafters: Sequence[int], state: RankState
+        self,
+        checkpoints: Checkpoints,
+        keep: int,
+        drafters: Sequence[int],
+        state: RankState,
+        deliver: Callable[[Path], None],
     ) -> None:
+        self._deliver = deliver
         self.checkpoints = checkpoints
         self._keep = keep
         self._drafters = drafters
@@ -172,6 +182,7 @@ class Saver:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             report = {"name": name, "hash": write_pieces(folder / name, self._snapshot)}
+            self._deliver(folder / name)
         except Exception as error:
             report = {"error": self._explain(step, error)}
         self._world.put(f"saved/{step}/{self._world.rank}", report)
