@@ -162,6 +162,8 @@ class CheckpointConfig(Section):
 
     every_steps: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
+    every_minutes: PositiveFloat | None = 10
+    """A checkpoint is also written once this long has passed since the last; null for never."""
     keep: PositiveInt = 2
     """How many of the newest are kept, beside the one with the best held-out accepted length."""
 
