@@ -54,7 +54,6 @@ def finish(run: Run, step: int, rank: Rank, timer: PhaseTimer) -> Outcome:
     write_exports()
     if run.config.proof_prompts and exports.unmeasured():
         timer.enter("proof")
-        rank.state.can_save = False
         rank.state.working("measuring the drafter", "failure.startup_timeout_s")
         rank.release()
         try:

@@ -137,7 +137,7 @@ def _take_steps(trainer: Trainer, rank: Rank) -> None:
     while trainer.step():
         step = trainer.steps_done
         rank.terminal.progress("first drafter, step", step, steps)
-        if step % trainer.config.checkpoint.every_steps == 0 and step < steps:
+        if trainer.checkpoint_is_due and step < steps:
             trainer.save(wait=False)
     rank.terminal.close()
     if trainer.steps_done == steps:

@@ -18,6 +18,10 @@ from ds_dflash.training.features import LocalFeatures
 from ds_dflash.training.trainer import Trainer
 
 
+class _StopNow(KeyboardInterrupt):
+    """SIGUSR1 has come with nothing to save. Unlike ``Stopped``, no library catches it."""
+
+
 def run_in_process(config: RunConfig) -> Outcome:
     """Run the whole job. A failure is raised as it is, once the MLflow run is closed."""
     with single_rank(config) as rank, rank.files.opened(), _deferred_signals(rank.state):
@@ -25,6 +29,8 @@ def run_in_process(config: RunConfig) -> Outcome:
             outcome = run_phases(config, rank)
         except Stopped as stop:
             outcome = Outcome("stopped", str(stop))
+        except _StopNow:
+            outcome = Outcome("stopped", rank.state.stop_message)
         except BaseException as error:
             advice = shortage_advice(error, rank.state.role)
             if advice:
@@ -63,6 +69,8 @@ def _deferred_signals(state: RankState) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         caught.append(number)
+        if number == signal.SIGUSR1 and not state.can_save:
+            raise _StopNow
         if state.stop_requested or not state.can_save:
             raise KeyboardInterrupt
         state.stop_requested = True

@@ -9,7 +9,7 @@ from ds_dflash.run.prompts import write_prompts
 from ds_dflash.run.rank import Rank
 from ds_dflash.run.responses import write_responses
 from ds_dflash.run.startup import Startup, announce_run
-from ds_dflash.run.train_phase import train
+from ds_dflash.run.train_phase import AFTER_TRAINING, train
 
 
 def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> Outcome | None:
@@ -38,7 +38,7 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
         steps_done = schedule.done
         if schedule.remaining or schedule.evaluates_first:
             steps_done = train(run, schedule, rank, timer)
-        rank.state.stop_message = "Stopped after training. The same command does the rest."
+        rank.state.stop_message = AFTER_TRAINING
         if not rank.is_lead:
             return None
         outcome = finish(run, steps_done, rank, timer)

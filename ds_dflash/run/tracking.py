@@ -104,7 +104,9 @@ class JobTracking:
 
     def close(self, outcome: Outcome) -> None:
         tracker = self.open()
-        in_time = tracker.close(_MLFLOW_STATUS[outcome.state], MLFLOW_TIMEOUT_S)
+        # After SIGTERM, the kill is not far off.
+        timeout_s = MLFLOW_TIMEOUT_S / 4 if outcome.terminated else MLFLOW_TIMEOUT_S
+        in_time = tracker.close(_MLFLOW_STATUS[outcome.state], timeout_s)
         if in_time and not tracker.unsent:
             return
         missing = "all metrics"

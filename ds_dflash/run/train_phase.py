@@ -18,6 +18,7 @@ from ds_dflash.training.features import FeatureSource, LocalFeatures, RemoteFeat
 from ds_dflash.training.target_role import TargetRole
 from ds_dflash.training.trainer import Trainer
 
+AFTER_TRAINING = "Stopped after training. The same command does the rest."
 _MIN_AGREEMENT = 0.9
 """The user is warned if a smaller share of the response tokens are the target's greedy choice.
 
@@ -65,6 +66,10 @@ def train(run: Run, schedule: Schedule, rank: Rank, timer: PhaseTimer) -> int:
         rank.tracking,
     )
     roles.trainer.train(monitor.report)
+    if rank.is_lead and roles.trainer.steps_done == schedule.steps:
+        # All is on the disk, and a resume exports again, so a stop need not wait for the export.
+        rank.state.stop_message = AFTER_TRAINING
+        rank.state.can_save = False
     return roles.trainer.steps_done
 
 

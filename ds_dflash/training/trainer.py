@@ -1,7 +1,8 @@
 """The training loop. It needs no launcher: the job, ``fit`` and the benchmarks all use it."""
 
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_dflash.distributed.rank_state import RankState
+from ds_dflash.distributed.routing import Item
 from ds_dflash.distributed.schedule import Schedule
+from ds_dflash.distributed.verdict import Stopped
 from ds_dflash.errors import UserError
 from ds_dflash.training.checkpoints.saver import Saver
 from ds_dflash.training.checkpoints.storage import (
@@ -22,9 +25,15 @@ from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.features import FeatureSource, ScaledFeatures
 from ds_dflash.training.metrics import MetricSums
 from ds_dflash.training.optimizer import learning_rate
+from ds_dflash.training.payload import Payload
 from ds_dflash.training.zero_engine import ZeroEngine
 
 Metrics = dict[str, float]
+_STOP_CHECK_S = 3.0
+"""Within a longer step, the ranks ask each other about this often whether time has run out.
+
+Asking makes the host wait for its GPU, so it is not done after every row.
+"""
 
 
 class Trainer:
@@ -63,6 +72,11 @@ class Trainer:
         self._sums = role.new_sums()
         self._consecutive_skips = 0
         self._is_warm = False
+        self._step_seconds = _STOP_CHECK_S * schedule.rows_per_step
+        """How long this rank's last step took. The first is taken to be slow."""
+        self._saved_at: float | None = None
+        """When the last checkpoint was begun, or else the first step."""
+        self._clock_is_due = False
 
         self._engine = ZeroEngine(role.objective, self.config.train, self.config.deepspeed)
         stateful: list[ZeroEngine | ScaledFeatures] = [self._engine]
@@ -80,7 +94,10 @@ class Trainer:
         saver.track([entry for part in stateful for entry in part.state()], schedule.done)
 
     def train(self, report: Callable[[int, Metrics], object] = lambda step, metrics: None) -> None:
-        """Train to the end, or until asked to stop. The last step taken is then on the disk."""
+        """Train to the end, or until asked to stop. The last step taken is then on the disk.
+
+        It raises ``Stopped`` if an evaluation had to be given up.
+        """
         schedule = self.schedule
         if schedule.evaluates_first and self.steps_done == schedule.done:
             report(self.steps_done, self.evaluate())
@@ -89,11 +106,16 @@ class Trainer:
             is_last = step == schedule.steps
             if step % self.config.train.log_every_steps == 0 or is_last:
                 report(step, self.metrics())
-            if step % self.config.checkpoint.every_steps == 0 or is_last:
+            if self.checkpoint_is_due or is_last:
                 self.save(wait=is_last)
             if schedule.evaluates(step):
                 report(step, self.evaluate())
         self.save()
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        """Whether the last step is to be saved, by its number or by the clock. All ranks agree."""
+        return self._clock_is_due or self.steps_done % self.config.checkpoint.every_steps == 0
 
     def step(self) -> bool:
         """Take the next optimizer step. Returns False if none is left, or a rank must stop."""
@@ -104,13 +126,18 @@ class Trainer:
         items = self.schedule.training_items(step, self._rank, self._ranks)
         draws = {item: self._role.draws(item) for item in items}
         own_weight = sum(draw.weight for row_draws in draws.values() for draw in row_draws)
-        weight, stop = self._sum_weight_and_stop(step, own_weight)
+        weight, stop, checks = self._begin_step(step, own_weight)
         if stop:
             return False
+        started = time.monotonic()
+        rows_per_check = math.ceil(len(items) / (checks + 1))
         self._engine.set_rate(learning_rate(self.config.train, step))
         sums = self._role.new_sums()
         applied = False
-        for item in items:
+        for index, item in enumerate(items):
+            # Until the update, the weights and the optimizer's state are the last step's.
+            if index and index % rows_per_check == 0 and self._is_out_of_time():
+                return False
             payload = self._features.fetch(item)  # the target's tapped states for this row
             for draw in draws[item]:
                 self._state.working(f"training step {step}")
@@ -119,6 +146,7 @@ class Trainer:
                 sums.add(scores, batch.weights, draw.weight)
                 self._state.waiting(f"in the optimizer at step {step}")
                 applied = self._engine.advance()  # updates after the step's last batch
+        self._step_seconds = time.monotonic() - started
         self._finish_step(step, sums, applied)
         return True
 
@@ -137,7 +165,7 @@ class Trainer:
         self._state.evaluation_barrier(step)
         self._state.working(f"evaluating after step {step}")
         items = self.schedule.held_out_items(self._rank, self._ranks)
-        metrics = self._role.evaluate(items, map(self._features.fetch, items))
+        metrics = self._role.evaluate(items, self._held_out_payloads(items))
         if self._held_out_share < 1:
             metrics[EVALUATED_SHARE] = self._held_out_share
         if step:
@@ -152,6 +180,8 @@ class Trainer:
         """Checkpoint the last step, unless that is done. Without ``wait``, training goes on."""
         self._saver.snapshot(self._manifest())
         self._saver.write()
+        self._saved_at = time.monotonic()
+        self._clock_is_due = False
         if wait:
             self._saver.wait()
 
@@ -183,13 +213,43 @@ class Trainer:
         self._saver.close()
         self._engine.close()
 
-    def _sum_weight_and_stop(self, step: int, weight: float) -> list[float]:
-        """Sum over all ranks the weight of the step's labels, and the requests to stop."""
+    def _begin_step(self, step: int, weight: float) -> tuple[float, bool, int]:
+        """Agree with the other ranks, whose clocks differ, on a step and on saving it.
+
+        Returns the weight of all its labels, whether to stop, and how often to ask that within it.
+        """
         # Another thread, such as the checkpoint's writer, has found that the job must end.
         if self._state.proposal is not None:
             raise UserError(self._state.proposal.message)
         self._state.waiting(f"waiting for the other drafters to begin step {step}")
-        values = [weight, self._state.any_rank_stops]
+        now = time.monotonic()
+        self._saved_at = self._saved_at or now
+        minutes = self.config.checkpoint.every_minutes
+        is_due = minutes is not None and now - self._saved_at >= 60 * minutes
+        own = [weight, self._state.any_rank_stops, is_due, self._step_seconds]
+        weight, stops, due, seconds = self._sum(own)
+        self._clock_is_due = due > 0
+        return weight, stops > 0, int(seconds / self._ranks / _STOP_CHECK_S)
+
+    def _held_out_payloads(self, items: Sequence[Item]) -> Iterator[Payload]:
+        """Raises ``Stopped`` when time runs out, with the step saved. A resume evaluates it."""
+        step = self.steps_done
+        # Some ranks may have one row more, before which they cannot ask the others.
+        common_rows = self.schedule.eval_rows // self._ranks
+        for index, item in enumerate(items):
+            if 0 < index < common_rows and self._is_out_of_time():
+                self.save()
+                saved = f" step {step}, which is saved" if step else " the warm start"
+                raise Stopped(f"Stopped while evaluating{saved}. The same command resumes.")
+            self._state.working(f"evaluating after step {step}")
+            yield self._features.fetch(item)
+
+    def _is_out_of_time(self) -> bool:
+        """Whether SIGTERM leaves any rank no time for more rows. It is a collective."""
+        self._state.waiting("waiting for the other drafters to finish a row")
+        return self._sum([self._state.is_out_of_time])[0] > 0
+
+    def _sum(self, values: Sequence[float]) -> list[float]:
         shared = torch.tensor(values, dtype=torch.float64, device=self._role.device)
         dist.all_reduce(shared)
         return shared.tolist()
