@@ -14,9 +14,6 @@ import torch
 from ds_dflash.distributed.rendezvous import World
 from ds_dflash.distributed.verdict import Outcome, Status
 
-FINISH_WITHIN_S = 5
-"""After SIGTERM, a step or an evaluation has this long, so that the save fits a grace of 30 s."""
-
 
 class RankState:
     def __init__(self, world: World, device: torch.device) -> None:
@@ -98,12 +95,6 @@ class RankState:
     @property
     def any_rank_stops(self) -> bool:
         return self.stop_requested or any(status.stop for status in self.statuses)
-
-    @property
-    def is_out_of_time(self) -> bool:
-        """Whether the work under way must be given up, to save what came before it."""
-        since = self.terminated_at
-        return since is not None and time.monotonic() - since >= FINISH_WITHIN_S
 
     def propose(self, outcome: Outcome) -> None:
         """Say how the job ends, unless that has been said. Any thread may call it."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.routing import Item
+from ds_dflash.distributed.row_gate import RowGate
 from ds_dflash.distributed.schedule import Schedule
 from ds_dflash.distributed.verdict import Stopped
 from ds_dflash.errors import UserError
@@ -29,11 +30,6 @@ from ds_dflash.training.payload import Payload
 from ds_dflash.training.zero_engine import ZeroEngine
 
 Metrics = dict[str, float]
-_STOP_CHECK_S = 3.0
-"""Within a longer step, the ranks ask each other about this often whether time has run out.
-
-Asking makes the host wait for its GPU, so it is not done after every row.
-"""
 
 
 class Trainer:
@@ -72,8 +68,7 @@ class Trainer:
         self._sums = role.new_sums()
         self._consecutive_skips = 0
         self._is_warm = False
-        self._step_seconds = _STOP_CHECK_S * schedule.rows_per_step
-        """How long this rank's last step took. The first is taken to be slow."""
+        self._gate = RowGate(state, self._rank, self._ranks)
         self._saved_at: float | None = None
         """When the last checkpoint was begun, or else the first step."""
         self._clock_is_due = False
@@ -126,17 +121,15 @@ class Trainer:
         items = self.schedule.training_items(step, self._rank, self._ranks)
         draws = {item: self._role.draws(item) for item in items}
         own_weight = sum(draw.weight for row_draws in draws.values() for draw in row_draws)
-        weight, stop, checks = self._begin_step(step, own_weight)
+        weight, stop = self._begin_step(step, own_weight)
         if stop:
             return False
-        started = time.monotonic()
-        rows_per_check = math.ceil(len(items) / (checks + 1))
         self._engine.set_rate(learning_rate(self.config.train, step))
         sums = self._role.new_sums()
         applied = False
         for index, item in enumerate(items):
             # Until the update, the weights and the optimizer's state are the last step's.
-            if index and index % rows_per_check == 0 and self._is_out_of_time():
+            if index and self._gate.is_closed():
                 return False
             payload = self._features.fetch(item)  # the target's tapped states for this row
             for draw in draws[item]:
@@ -146,7 +139,6 @@ class Trainer:
                 sums.add(scores, batch.weights, draw.weight)
                 self._state.waiting(f"in the optimizer at step {step}")
                 applied = self._engine.advance()  # updates after the step's last batch
-        self._step_seconds = time.monotonic() - started
         self._finish_step(step, sums, applied)
         return True
 
@@ -213,10 +205,10 @@ class Trainer:
         self._saver.close()
         self._engine.close()
 
-    def _begin_step(self, step: int, weight: float) -> tuple[float, bool, int]:
+    def _begin_step(self, step: int, weight: float) -> tuple[float, bool]:
         """Agree with the other ranks, whose clocks differ, on a step and on saving it.
 
-        Returns the weight of all its labels, whether to stop, and how often to ask that within it.
+        Returns the weight of all its labels, and whether to stop.
         """
         # Another thread, such as the checkpoint's writer, has found that the job must end.
         if self._state.proposal is not None:
@@ -226,33 +218,24 @@ class Trainer:
         self._saved_at = self._saved_at or now
         minutes = self.config.checkpoint.every_minutes
         is_due = minutes is not None and now - self._saved_at >= 60 * minutes
-        own = [weight, self._state.any_rank_stops, is_due, self._step_seconds]
-        weight, stops, due, seconds = self._sum(own)
+        values = [weight, self._state.any_rank_stops, is_due]
+        shared = torch.tensor(values, dtype=torch.float64, device=self._role.device)
+        dist.all_reduce(shared)
+        weight, stops, due = shared.tolist()
         self._clock_is_due = due > 0
-        return weight, stops > 0, int(seconds / self._ranks / _STOP_CHECK_S)
+        return weight, stops > 0
 
     def _held_out_payloads(self, items: Sequence[Item]) -> Iterator[Payload]:
         """Raises ``Stopped`` when time runs out, with the step saved. A resume evaluates it."""
         step = self.steps_done
-        # Some ranks may have one row more, before which they cannot ask the others.
+        # Some ranks may have one row more, which the others never ask about.
         common_rows = self.schedule.eval_rows // self._ranks
         for index, item in enumerate(items):
-            if 0 < index < common_rows and self._is_out_of_time():
+            if 0 < index < common_rows and self._gate.is_closed():
                 self.save()
                 saved = f" step {step}, which is saved" if step else " the warm start"
                 raise Stopped(f"Stopped while evaluating{saved}. The same command resumes.")
-            self._state.working(f"evaluating after step {step}")
             yield self._features.fetch(item)
-
-    def _is_out_of_time(self) -> bool:
-        """Whether SIGTERM leaves any rank no time for more rows. It is a collective."""
-        self._state.waiting("waiting for the other drafters to finish a row")
-        return self._sum([self._state.is_out_of_time])[0] > 0
-
-    def _sum(self, values: Sequence[float]) -> list[float]:
-        shared = torch.tensor(values, dtype=torch.float64, device=self._role.device)
-        dist.all_reduce(shared)
-        return shared.tolist()
 
     def _finish_step(self, step: int, sums: MetricSums, applied: bool) -> None:
         self.steps_done = step

@@ -6,10 +6,12 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
+import torch.distributed as dist
 import yaml
 
 import ds_dflash
-from ds_dflash.distributed import rank_state
+from ds_dflash.distributed import row_gate
 from ds_dflash.run import finish
 from ds_dflash.run.rank import Rank
 from ds_dflash.run_folder import RunFolder
@@ -39,15 +41,27 @@ def test_one_ranks_clock_has_all_save_once_and_changes_no_weight(train, run_conf
     assert distance(final_weights(job.folder), final_weights(train(3, *TWO_DRAFTERS).folder)) == 0
 
 
+@pytest.mark.parametrize(("hears_at", "closes_at"), [((1, 1), 2), ((1, 4), 4), ((3, 1), 4), ((1, 9), None)])
+def test_ranks_give_up_before_the_same_row_whenever_each_hears_of_sigterm(hears_at, closes_at):
+    """The second rank is ahead: it comes to each row first."""
+    world = SimpleNamespace(store=dist.TCPStore("127.0.0.1", 0, is_master=True))
+    states = [SimpleNamespace(world=world, terminated_at=None) for _ in hears_at]
+    gates = [row_gate.RowGate(state, index, 2) for index, state in enumerate(states)]
+    for row in range(1, (closes_at or 8) + 1):
+        for index in (1, 0):
+            if row == hears_at[index]:
+                states[index].terminated_at = time.monotonic() - row_gate.FINISH_WITHIN_S
+            assert gates[index].is_closed() == (row == closes_at)
+
+
 def no_time(rank):
-    rank_state.FINISH_WITHIN_S = 0
-    trainer._STOP_CHECK_S = 1e-6
+    row_gate.FINISH_WITHIN_S = 0
 
 
 def test_sigterm_gives_up_a_long_step_and_then_a_long_evaluation_and_loses_no_more(train, run_config, tmp_path):
     folder = tmp_path / "out"
     held_out = tiny.save_chats(tmp_path / "held_out.jsonl", seed=1)
-    settings = *TWO_DRAFTERS, f"data.eval={held_out}", "data.max_eval_rows=5"
+    settings = *TWO_DRAFTERS, f"data.eval={held_out}", "data.max_eval_rows=13", "train.rows_per_step=12"
 
     def terminate(point):
         hook = together(no_time, at(1, point, ask_to_stop, signal.SIGTERM))

@@ -39,7 +39,7 @@ MOMENTS = {
     "preparing": Moment("preparing", "preparing the data"),
     "warm-up": Moment("warm-up", "taking its warm-up turn"),
     "training": Moment("training", "training step 3", seconds=2),
-    "evaluation": Moment("training", "evaluating after step 4", seconds=2),
+    "evaluation": Moment("training", "running the target on held-out row", seconds=2),
     "export": Moment("export", "exporting the drafter"),
     "proof": Moment("proof", ".", 3),
 }
