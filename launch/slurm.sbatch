@@ -1,31 +1,27 @@
 #!/bin/bash
-# An example, which has not been run under Slurm. Submit it from the repository's root, with the environment active:
-#   sbatch launch/slurm.sbatch --config RUN.yaml [section.key=value ...]
-# Five minutes before the time limit the job saves and exits. Submitting it again resumes.
+# Submit it from any folder, with the environment that has ds-dflash active:
+#   sbatch [--nodes=N ...] slurm.sbatch --config RUN.yaml [section.key=value ...]
+# Five minutes before the time limit, and on pre-emption, the job saves and is requeued. On scancel it saves and ends.
 #SBATCH --job-name=ds-dflash
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
-#SBATCH --signal=USR1@300
-set -euo pipefail
+#SBATCH --signal=TERM@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
 
-hostfile="$PWD/slurm-$SLURM_JOB_ID.hostfile"
-trap 'rm -f "$hostfile"' EXIT
-mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-printf "%s slots=$SLURM_GPUS_ON_NODE\n" "${hosts[@]}" > "$hostfile"
+# Slurm sends SIGTERM to each node's task and to this script, whose end would have the ranks killed as they save.
+trap : TERM
 
-# Slurm signals each host's task, so that is a shell which passes the signal on to the ranks: the launcher's
-# grandchildren. If the launcher died of it, Slurm would end the ranks before they had saved.
-srun --kill-on-bad-exit=0 bash -c '
-  (trap "" USR1; exec deepspeed --node_rank "$SLURM_NODEID" "$@") &
-  runner=$!
-  stop() { kill -USR1 $(pgrep --parent "$(pgrep --parent $runner)"); }
-  trap stop USR1
-  until wait $runner; do
-    status=$?
-    kill -0 $runner 2> /dev/null || exit $status
-  done
-' task --hostfile "$hostfile" --no_ssh --master_addr "${hosts[0]}" --master_port $((20000 + SLURM_JOB_ID % 10000)) \
-  launch/train.py "$@"
+srun --kill-on-bad-exit=0 --cpu-bind=none ds-dflash train "$@"
+status=$?
+
+# A job that was cancelled, or that Slurm requeues by itself, is no longer in the state RUNNING.
+if [ $status -eq 143 ] && [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

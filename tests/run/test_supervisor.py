@@ -7,9 +7,11 @@ import sys
 
 import psutil
 import pytest
+import yaml
 
 from ds_dflash import cli
 from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.run import supervisor
 from ds_dflash.run.supervisor import exit_status, find_nodes
 from ds_dflash.run.through_launcher import Nodes
 from ds_dflash.run_folder import RunFolder
@@ -149,3 +151,29 @@ def test_a_mistake_is_named_before_anything_starts(run_config, monkeypatch, caps
         monkeypatch.setenv(name, value)
     assert cli.main(["train", "--config", str(run_config), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("one-node", 1), ("several-nodes", 2)])
+def test_each_pod_of_the_kubernetes_examples_starts_its_share(run_config, monkeypatch, name, nodes):
+    *_, job = yaml.safe_load_all((REPOSITORY / f"launch/kubernetes/{name}.yaml").read_text())
+    assert job["spec"].get("completions", 1) == nodes
+    (pod,) = job["spec"]["template"]["spec"]["containers"]
+    started = []
+    monkeypatch.setattr(supervisor, "supervise", lambda arguments, ranks, nodes: started.append(nodes))
+    for index in range(nodes):
+        words = [word.replace("$(NODE_RANK)", str(index)) for word in pod["args"]]
+        assert cli.main([word.replace("/config/run.yaml", str(run_config)) for word in words]) == 0
+    assert [(each.index, each.count) for each in started] == [(index, nodes) for index in range(nodes)]
+
+
+@pytest.mark.parametrize(
+    ("init", "loses_sigterm"), [(None, True), ("tini", True), ("systemd", False)], ids=["first", "tini", "host"]
+)
+def test_a_rank_knows_when_deepspeed_would_lose_a_containers_sigterm(tmp_path, container, init, loses_sigterm):
+    """Shells under the programs' names stand in for them."""
+    check = "from ds_dflash.distributed.stop_requests import deepspeed_leads_container as f; print(f())"
+    command = [sys.executable, "-c", check]
+    for name in filter(None, ["deepspeed.launcher.launch", "deepspeed", init]):
+        (tmp_path / name).symlink_to("/bin/sh")
+        command = [tmp_path / name, "-c", '"$@"; true', "shell", *command]
+    assert subprocess.check_output([*container, *command], cwd=REPOSITORY, text=True) == f"{loses_sigterm}\n"
