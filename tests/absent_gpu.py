@@ -67,6 +67,9 @@ def pretend(chip: Chip) -> Iterator[list[Kernel]]:
     def record(metadata: dict[str, Any], **_: Any) -> None:
         kernels.append(Kernel(metadata["name"], metadata["shared"], metadata.get("tmem_size") or 0))
 
+    def record_template(kernel, *_, **__):
+        kernels.extend(_lay_out_template(kernel))
+
     def compile_only(kernel, grid):
         kernel.device_caches.clear()
         return partial(kernel.warmup, grid=grid)
@@ -85,7 +88,7 @@ def pretend(chip: Chip) -> Iterator[list[Kernel]]:
         # On a CPU it would refuse the backward pass.
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
         mock.patch.object(DeviceProperties, "create", lambda _: for_inductor),
-        mock.patch.object(CachingAutotuner, "precompile", _compile_if_template),
+        mock.patch.object(CachingAutotuner, "precompile", record_template),
         mock.patch.object(JITFunction, "__getitem__", compile_only),
         mock.patch.object(triton.knobs.compilation, "listener", record),
         inductor_config.patch(compile_threads=1, pattern_matcher=False, use_static_cuda_launcher=False),
@@ -143,7 +146,31 @@ def _lower(module, example_inputs):
     return make_boxed_func(lambda *_: list(map(empty_like, outputs)))
 
 
-def _compile_if_template(kernel, *_, **__):
+class _LaidOut(BaseException):
+    """Ends a compilation early. Inductor would log an ``Exception`` as a failure."""
+
+
+def _lay_out_template(kernel) -> list[Kernel]:
+    """Compile ``flex_attention``'s kernel until Triton has laid out its memory.
+
+    The steps after that, LLVM and the assembler, take most of the time and change no size.
+    """
     # Inductor's other kernels are elementwise or reductions, whose tiles it fits to the GPU itself.
-    if kernel.heuristic_type == HeuristicType.TEMPLATE:
+    if kernel.heuristic_type != HeuristicType.TEMPLATE:
+        return []
+    found = []
+
+    def stop(module, _):
+        name = "flex_backward" if "backward" in kernel.fn.__name__ else "flex_forward"
+        columns = module.get_int_attr("ttg.tensor_memory_size") or 0
+        found.append(Kernel(name, module.get_int_attr("ttg.shared"), columns))
+        raise _LaidOut
+
+    with (
+        mock.patch("triton.backends.nvidia.compiler.llvm.to_module", stop),
+        mock.patch.object(triton.knobs.compilation, "always_compile", True),
+        contextlib.suppress(_LaidOut),
+    ):
         kernel._precompile_worker()
+    assert found
+    return found
