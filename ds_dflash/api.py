@@ -95,7 +95,8 @@ def check(config: Config, ranks: int | None = None, gpu_gib: float | None = None
     ranks = rank_count(config, ranks)
     from ds_dflash.run.summary import check_and_describe
 
-    return check_and_describe(config, ranks, gpu_gib)
+    with config.folder.explaining_copy():
+        return check_and_describe(config, ranks, gpu_gib)
 
 
 @kept_environment()
@@ -151,7 +152,7 @@ def generate(
                 "output_dir: only one process of `generate` can write to a URL. For more, launch "
                 "the training, whose ranks all write responses."
             )
-        with working_in(config.folder):
+        with config.folder.explaining_copy(), working_in(config.folder):
             checkpoint = Checkpoints(config.folder).settings()
             if config.unanswered:
                 check_given_drafter(config, target)

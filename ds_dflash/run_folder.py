@@ -77,6 +77,15 @@ class RunFolder:
             return message
         return f"{message}\n({self.root} is a copy of {self.url}. Move or delete files there.)"
 
+    @contextmanager
+    def explaining_copy(self) -> Iterator[None]:
+        """Do the same for a ``UserError`` in this block."""
+        try:
+            yield
+        except UserError as error:
+            error.args = (self.explain_copy(str(error)),)
+            raise
+
     # Results
 
     @property

@@ -256,7 +256,7 @@ class RunConfig(Section):
         inputs = [
             ("target.model", self.target.model),
             ("drafter.init_from", self.drafter.init_from),
-            ("generate.drafter", self.generate.drafter),
+            ("generate.drafter", self.generate.drafter if self.unanswered else None),
             ("data.prompts", self.data.prompts),
             ("data.eval", self.data.eval),
             *(("data.train", source.path) for source in self.data.sources),

@@ -17,7 +17,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome, Stopped
 from ds_dflash.errors import UserError, explained
-from ds_dflash.storage.downloads import pinned
+from ds_dflash.storage.downloads import download_model, pinned
 from ds_dflash.storage.local_copy import make_private_copy
 from ds_dflash.storage.relay import Relay, empty_folder, serve
 from ds_dflash.storage.run_names import is_read_by_all_ranks
@@ -73,14 +73,16 @@ class RankFiles:
             self._starting(f"reading {url}")
             with explained(key, UserError):
                 found = self._held.enter_context(pinned(url))
-                # Of a target, only the weights that it turns out to need are downloaded.
                 if key.startswith("data."):
                     found.fetch(found.names)
+                # Of a target, only the weights that it turns out to need are downloaded.
+                elif key != "target.model":
+                    download_model(url)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """For a job that does not end with its process."""
-        with self._held:
+        with self._folder.explaining_copy(), self._held:
             self.open()
             yield
 

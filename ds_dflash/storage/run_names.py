@@ -61,14 +61,14 @@ def manifest_of(shard: str) -> str:
 
 
 def upload_order(name: str) -> tuple[int, int, bool, bool, str]:
-    """The sort key. Checkpoints need their responses, and exports their checkpoints."""
+    """The sort key. Checkpoints need their responses; exports and the proof, their checkpoints."""
     path = PurePosixPath(name)
     step = _STEP.fullmatch(name)
     if path.name in _FIRST:
         stage = 0
     elif step:
         stage = 2
-    elif path.parent.name in _EXPORTS:
+    elif path.parent.name in _EXPORTS or name == _RUN.proof.name:
         stage = 3
     else:
         stage = 1

@@ -106,7 +106,7 @@ def test_the_store_holds_a_run_that_resumes_after_every_single_request(site, mon
         assert flush(uploads)
         monkeypatch.setattr(Store, "upload", recorded(Store.upload))
         monkeypatch.setattr(Store, "remove", recorded(Store.remove))
-        write(root, [*RESPONSES, *checkpoint(2), *checkpoint(10), *EXPORT])
+        write(root, [*RESPONSES, *checkpoint(2), *checkpoint(10), *EXPORT, "proof.json"])
         write(root, ["checkpoints/partial-11/drafter-0.safetensors", "compile_cache/a", "proof.json.7.partial"])
         (root / LOG).unlink()
         shutil.rmtree(root / "checkpoints/step-1")
@@ -115,10 +115,10 @@ def test_the_store_holds_a_run_that_resumes_after_every_single_request(site, mon
         whole = [step for step in (1, 2, 10) if checkpoint(step)[-1] in state]
         assert whole and all(state >= set(checkpoint(step)) for step in whole)
         assert LOG in state or "responses.jsonl" in state
-        for earlier, later in (RESPONSES, (checkpoint(10)[-1], checkpoint(2)[0]), (checkpoint(10)[-1], EXPORT[0])):
-            assert earlier in state or later not in state
+        assert RESPONSES[0] in state or RESPONSES[1] not in state
+        assert 10 in whole or state.isdisjoint([*checkpoint(2), *EXPORT, "proof.json"])
         assert EXPORT[-1] not in state or state >= set(EXPORT)
-    assert states[-1] == {JOURNAL[0], *RESPONSES, *checkpoint(2), *checkpoint(10), *EXPORT}
+    assert states[-1] == {JOURNAL[0], *RESPONSES, *checkpoint(2), *checkpoint(10), *EXPORT, "proof.json"}
     assert not list(site.bucket.rglob("*partial*"))
 
 

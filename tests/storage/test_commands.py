@@ -1,0 +1,49 @@
+"""The Python functions on a run at a file:// URL, each on a machine with an empty disk."""
+
+import os
+from itertools import count
+
+import pytest
+import yaml
+
+import ds_dflash
+from ds_dflash import UserError
+from ds_dflash.config.load import load_config
+from tests.jobs import logged
+
+pytestmark = pytest.mark.slow
+
+
+def test_each_goes_on_from_what_the_last_has_uploaded(run_config, chats, tmp_path):
+    machines = count()
+
+    def on_new_machine(*overrides):
+        os.environ["DS_DFLASH_CACHE"] = str(tmp_path / f"disk-{next(machines)}")
+        return load_config(config, overrides)
+
+    bucket = tmp_path / "bucket"
+    bucket.mkdir()
+    (bucket / "prompts.jsonl").write_text("".join(f'{{"prompt": "q{number}"}}\n' for number in range(12)))
+    tree = yaml.safe_load(run_config.read_text())
+    tree["output_dir"] = f"file://{bucket}/run"
+    tree["target"] = {"model": f"file://{tree['target']['model']}", "check_responses": False}
+    tree["data"] |= {"train": None, "prompts": f"file://{bucket}/prompts.jsonl", "eval_share": 0.3}
+    tree["generate"] = {"max_new_tokens": 4, "drafter": None}
+    tree["train"] |= {"max_steps": 2, "rows_per_step": 1}
+    config = tmp_path / "run.yaml"
+    config.write_text(yaml.safe_dump(tree))
+
+    responses = ds_dflash.generate(on_new_machine())
+    assert (bucket / "run/responses.jsonl").read_text() == responses.read_text()
+    with pytest.raises(UserError, match=f"(?s)other settings.* is a copy of file://{bucket}/run"):
+        ds_dflash.check(on_new_machine("generate.max_new_tokens=5"), ranks=1)
+    with ds_dflash.open_trainer(on_new_machine()) as trainer:
+        trainer.step()
+        trainer.save(wait=False)
+    result = ds_dflash.fit(on_new_machine())
+    assert list(logged(bucket / "run", "train/loss")) == [2]
+    assert (bucket / "run/drafter/config.json").read_text() == (result.drafter / "config.json").read_text()
+    on_new_machine()
+    assert ds_dflash.evaluate(config=config, limit=1, max_new_tokens=2).prompts == 1
+    warm = on_new_machine(f"output_dir=file://{bucket}/next", f"drafter.init_from=file://{bucket}/run/drafter")
+    assert "starts from file://" in ds_dflash.check(warm, ranks=1)
