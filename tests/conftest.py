@@ -8,7 +8,7 @@ import torch
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.model import Target
-from tests import chat_server, jobs, s3_server, short_timings, tiers, tiny
+from tests import chat_server, jobs, meta_tensors, s3_server, short_timings, tiers, tiny
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Without keys, an S3 client would ask the cloud's metadata service for some.
@@ -17,6 +17,9 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     short_timings.shorten()
+    meta_tensors.skip_random_draws()
+    # Building a model makes many objects that live on, and few that only a collection could free.
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,6 +31,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_runtest_logstart():
+    """Keep what earlier tests imported and cached out of the collections that each phase of a job makes."""
+    # What is frozen is never freed, which a GPU's memory could not afford.
+    if not torch.cuda.is_available():
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_itemcollected(item):

@@ -36,6 +36,7 @@ def load_a_target():
         target.check_vocabulary()
 
 
+import_module("tests.meta_tensors").skip_random_draws()
 load_a_target()
 import_module("sqlalchemy.orm").configure_mappers()
 # The first reading runs a compiler and times the CPU.

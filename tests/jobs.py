@@ -82,6 +82,28 @@ def _enter(environment, output, function, args):
     function(*args)
 
 
+def run_deepspeed(words, folder, **environment):
+    """Run the `deepspeed` command in a folder, and return its standard output and its standard error.
+
+    The command is forked, which saves one import of torch. What it starts are new processes, as ever.
+    """
+    files = folder / "deepspeed-out.txt", folder / "deepspeed-err.txt"
+    words = [f"--master_port={free_port()}", *map(str, words)]
+    codes = join_ranks(start_ranks(1, _deepspeed, words, environment, files[0], output=files[1]), timeout=580)
+    printed, errors = (file.read_text() for file in files)
+    assert codes == [0], errors
+    return printed, errors
+
+
+def _deepspeed(words, environment, printed):
+    from deepspeed.launcher.runner import main
+
+    os.environ.update(environment)
+    with printed.open("w") as file:
+        os.dup2(file.fileno(), 1)
+    main(words)
+
+
 def _train(argv, hook):
     from ds_dflash.train import main
 

@@ -1,7 +1,5 @@
 import os
 import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import Mock
@@ -23,6 +21,7 @@ from ds_dflash.target.model import Target
 from tests import tiny
 from tests.data.helpers import end_turns_with_own_token
 from tests.generation.conftest import chat
+from tests.jobs import run_deepspeed
 from tests.scripted import alone
 from tests.target.checkpoints import edit_json
 
@@ -350,18 +349,12 @@ def test_an_existing_file_is_never_overwritten(job, capsys):
     assert job.run() == 2 and job.out.read_text() == "edited"
 
 
-def test_the_launcher_shards_the_prompts(job):
+def test_the_launcher_shards_the_prompts(job, tmp_path):
     expected = reference(job, SAMPLED)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={port}"]
-    command = [*launcher, "--module", "ds_dflash.cli", *job.arguments(SAMPLED, "topology.share_gpu=true")]
-    environment = {**os.environ, "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.returncode == 0, result.stderr
+    launch = ["--num_gpus=2", "--module", "ds_dflash.cli", *job.arguments(SAMPLED, "topology.share_gpu=true")]
+    printed, _ = run_deepspeed(launch, tmp_path, PYTHONPATH=os.pathsep.join(sys.path))
     assert job.out.read_bytes() == expected
-    assert result.stdout.count("Wrote ") == 1 and "for 4 prompts" in result.stdout and "for 3 prompts" in result.stdout
+    assert printed.count("Wrote ") == 1 and "for 4 prompts" in printed and "for 3 prompts" in printed
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.jobs import CPU_ONLY, REPOSITORY, Job, distance, final_weights, free_port, logged
+from tests.jobs import CPU_ONLY, REPOSITORY, Job, distance, final_weights, logged, run_deepspeed
 
 # In one process, as each would import torch.
 INIT_AND_PLAN = """
@@ -29,16 +29,13 @@ def test_an_installed_wheel_goes_from_prompts_to_a_proof(tiny_target, chats, sto
     }
     assert (site / "ds_dflash/py.typed").is_file()
 
-    def python(*words):
-        environment = os.environ | CPU_ONLY | {"PYTHONPATH": str(site), "MLFLOW_TRACKING_URI": store}
-        done = subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout + done.stderr
-
+    environment = {"PYTHONPATH": str(site), "MLFLOW_TRACKING_URI": store}
     given = ["--model", tiny_target(), "--prompts", chats, "train.max_steps=6", "generate.max_new_tokens=8"]
-    assert "GPU hours" in python("-c", INIT_AND_PLAN, site, *given, "train.log_every_steps=1")
-    launcher = ["-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
-    output = python(*launcher, "--module", "ds_dflash.train", "--config", "run.yaml")
+    command = [sys.executable, "-c", INIT_AND_PLAN, site, *given, "train.log_every_steps=1"]
+    planned = subprocess.check_output(command, cwd=tmp_path, env=os.environ | CPU_ONLY | environment, text=True)
+    assert "GPU hours" in planned
+    launch = ["--num_gpus=2", "--module", "ds_dflash.train", "--config", "run.yaml"]
+    output = "".join(run_deepspeed(launch, tmp_path, **environment))
     assert output.count("step 6/6") == 1
     assert "The drafter is in runs/run/drafter" in output
     assert "Loading weights" not in output

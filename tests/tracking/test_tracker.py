@@ -3,9 +3,6 @@
 import contextlib
 import json
 import os
-import signal
-import subprocess
-import sys
 import urllib.request
 from pathlib import Path
 from unittest.mock import Mock
@@ -20,7 +17,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.tracker import Tracker, Uploader
 from tests.faults import at, die, hold, impatient, in_step, mlflow_run, reached, throw, together, until
-from tests.jobs import Job, free_port
+from tests.jobs import Job, free_port, start_ranks
 from tests.tracking.test_secrets import SECRET, leaking_files
 
 PUBLIC_METRICS = {
@@ -79,19 +76,27 @@ def answers(url):
     return False
 
 
+def serve(store, port, folder):
+    """What `mlflow server` runs, without the two new processes that would each import MLflow."""
+    from mlflow.server import app, constants
+
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = store
+    os.environ[constants.SERVE_ARTIFACTS_ENV_VAR] = "true"
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = "mlflow-artifacts:/"
+    os.environ[constants.ARTIFACTS_DESTINATION_ENV_VAR] = str(folder / "artifacts")
+    app.run("127.0.0.1", port)
+
+
 @contextlib.contextmanager
 def mlflow_server(store, port, folder):
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", store, "--artifacts-destination", str(folder / "artifacts")]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen(command, cwd=folder, env=environment, process_group=0)
+    (server,) = start_ranks(1, serve, store, port, folder, output=folder / "server.txt")
     try:
-        until(lambda: server.poll() is not None or answers(f"http://127.0.0.1:{port}"))
-        assert server.poll() is None
+        until(lambda: not server.is_alive() or answers(f"http://127.0.0.1:{port}"))
+        assert server.is_alive()
         yield
     finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        server.kill()
+        server.join()
 
 
 def test_no_metric_is_lost_when_the_server_stops_and_restarts(run_config, store, tmp_path):
