@@ -17,6 +17,7 @@ _STEP = re.compile(r"(?:.*/)?checkpoints/step-(\d+)/[^/]+")
 _APPENDED = re.compile(r"[^/]+\.progress/\w+-[0-9a-f]{32}\.log|logs/rank-\d+\.log")
 _FIRST = ("settings", "written", "gaps", "share.json")
 """The records without which the files beside them would be taken for the user's."""
+_BACKUP = re.compile(r"earlier-\d+\.jsonl|.+\.edited-\d+")
 _LAST = (MANIFEST, "config.json", _RUN.mlflow_state.name)
 """The files that vouch for those beside them."""
 
@@ -60,11 +61,19 @@ def manifest_of(shard: str) -> str:
     return str(PurePosixPath(shard).with_name(MANIFEST))
 
 
+def holds_hash_of(name: str, other: str) -> bool:
+    """Whether a file records the hash of another, which passes for the user's if it differs."""
+    path = PurePosixPath(name)
+    if path.parent.name in _EXPORTS and path.suffix == ".safetensors":
+        return other != name and PurePosixPath(other).parent == path.parent
+    return name == f"{other}.progress/written"
+
+
 def upload_order(name: str) -> tuple[int, int, bool, bool, str]:
     """The sort key. Checkpoints need their responses; exports and the proof, their checkpoints."""
     path = PurePosixPath(name)
     step = _STEP.fullmatch(name)
-    if path.name in _FIRST:
+    if path.name in _FIRST or _BACKUP.fullmatch(path.name):
         stage = 0
     elif step:
         stage = 2

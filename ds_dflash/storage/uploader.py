@@ -8,7 +8,7 @@ from ds_dflash.errors import reason
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.storage.lease import Lease, LeaseLost
 from ds_dflash.storage.local_copy import LocalCopy
-from ds_dflash.storage.run_names import is_appended, removal_order, upload_order
+from ds_dflash.storage.run_names import holds_hash_of, is_appended, removal_order, upload_order
 
 UPLOAD_EVERY_S = 10.0
 _LOG_BYTES_PER_S = 2e6
@@ -121,8 +121,12 @@ class Uploader:
         with copy.snapshot(reversed(changed)) as snapshot:
             if self._folder.config.name in changed:
                 RunFolder(snapshot).hide_secrets_in_config()
+            outdated = [name for name in changed if name in copy.synced]
             for name in changed:
                 self._require_lease()
+                for other in outdated:
+                    if holds_hash_of(name, other):
+                        copy.remove_from_store(other)
                 copy.upload(name, snapshot, versions[name])
                 if is_appended(name):
                     pause = (snapshot / name).stat().st_size / _LOG_BYTES_PER_S

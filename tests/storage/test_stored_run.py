@@ -122,6 +122,25 @@ def test_the_store_holds_a_run_that_resumes_after_every_single_request(site, mon
     assert not list(site.bucket.rglob("*partial*"))
 
 
+@pytest.mark.parametrize("names", [RESPONSES, EXPORT[:2]], ids=["responses", "export"])
+def test_a_file_is_never_beside_the_hash_of_its_successor(site, monkeypatch, names):
+    pairs = []
+    upload = Store.upload
+
+    def upload_and_look(*arguments):
+        upload(*arguments)
+        pairs.append([path.read_text() for path in map(site.bucket.joinpath, names) if path.exists()])
+
+    with site.job("first") as (root, uploads):
+        assert flush(uploads)
+        write(root, names, "old")
+        assert flush(uploads)
+        monkeypatch.setattr(Store, "upload", upload_and_look)
+        write(root, names, "newer")
+        assert flush(uploads)
+    assert pairs == [["newer"], ["newer", "newer"]]
+
+
 def test_a_new_machine_gets_the_run_without_half_a_checkpoint_or_the_users_files(site):
     write(site.bucket, [*checkpoint(1), *checkpoint(2)[:2], "data/big.jsonl"])
     with site.job("new") as (root, uploads):

@@ -55,7 +55,7 @@ def dies_at_call(owner: object, name: str, number: int, rank: int) -> None:
     """A hook: the lead does ``upload_and_die`` before that call of a function, and the others wait at theirs."""
     own_rank = faults.remember(Rank)
     real = getattr(owner, name)
-    calls = []
+    calls: list[None] = []
 
     def call(*arguments: object) -> object:
         calls.append(None)
@@ -113,7 +113,7 @@ class Campaign:
         ]
         for phase, hook, expected in launches:
             job = machines.job(self.config, "s3://bucket/kills", hooks=(short_lease, hook))
-            until(lambda job=job: not job.processes[0].is_alive())  # type: ignore[misc]
+            until(lambda job=job: not job.processes[0].is_alive())
             for process in job.processes:
                 process.kill()
             assert job.processes[0].exitcode == -signal.SIGKILL and expected in job.output, job.output
@@ -193,8 +193,8 @@ class Campaign:
         steps = [sorted(path.name for path in (run / "checkpoints").iterdir()) for run in (stored, self.reference)]
         assert steps[0] == steps[1] and (stored / "proof.json").exists(), steps
         assert faults.mlflow_run(stored).info.status == "FINISHED"
-        exported = sorted(path.name for path in (stored / "drafter").iterdir())
-        print(f"{name}: the same weights, responses and losses; the export has {exported}", flush=True)
+        assert not list(stored.glob("*/*.edited-*"))
+        print(f"{name}: the same weights, responses and losses", flush=True)
 
 
 def main() -> None:
