@@ -239,7 +239,7 @@ def test_a_full_disk_ends_the_run_and_it_resumes_once_there_is_room(fail, train,
 )
 def test_a_config_mistake_on_eight_ranks_is_one_short_message(run_config, tmp_path, mistake, key):
     job = Job(run_config, tmp_path / "out", 8, (mistake,)).start().wait(succeeds=False)
-    (line,) = (line for line in job.output.splitlines() if not line.startswith("start-up  "))
+    (line,) = (line for line in job.output.splitlines() if not line.startswith(("start-up  ", "links     ")))
     assert line.startswith("error: ")
     assert key in line
 
