@@ -148,7 +148,7 @@ def step_seconds(entrant: Entrant, repeats: int) -> Seconds:
 def curve(
     entrant: Entrant,
     overrides: Sequence[str],
-    cache_dir: Path,
+    cache_dir: Path | None,
     evaluations: int,
     export_to: Path | None = None,
 ) -> Curve:
