@@ -14,9 +14,9 @@ NUMBERS = [key for key, field in RunConfig.dotted_fields() if any(k in str(field
 ONLY_COMPARED = (
     *("drafter.mask_token_id", "loss.top_k", "loss.gamma", "train.max_grad_norm", "generate.temperature"),
     *("topology.target_ranks", "topology.drafter_ranks", "train.log_every_steps", "train.eval_every_steps"),
-    "checkpoint.every_minutes",
-    *("checkpoint.every_steps", "checkpoint.keep", "generate.retries", "failure.max_skipped_steps"),
-    *("warmup.timeout_s", "failure.timeout_s", "failure.startup_timeout_s"),
+    *("checkpoint.every_steps", "checkpoint.every_minutes", "checkpoint.keep"),
+    *("generate.retries", "failure.max_skipped_steps"),
+    *("warmup.timeout_s", "failure.timeout_s", "failure.startup_timeout_s", "failure.connect_timeout_s"),
 )
 """Against the target or the launch, or where a huge value means "never"."""
 
