@@ -11,8 +11,9 @@ import xxhash
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
-from ds_dflash.data.template.chat_template import Template, TemplateRejection, encode, tokenizer_id
+from ds_dflash.data.template.chat_template import Template, TemplateRejection, tokenizer_id
 from ds_dflash.data.template.templated_text import TemplatedTextParser
+from ds_dflash.data.tokens.incremental import PieceEncoder
 from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
 from ds_dflash.generation.repeats import LoopCutter
 
@@ -53,6 +54,7 @@ class RequestBuilder:
         # Both read the template's file now, so that a later edit of it cannot reach a response.
         self.template = Template(tokenizer, config.data)
         self._templated_text = TemplatedTextParser(tokenizer, config.data)
+        self._encoder = PieceEncoder(tokenizer, str(self.template.source))
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._template_args = config.data.template_args
@@ -74,14 +76,19 @@ class RequestBuilder:
         tools: Any = None,
         template_args: dict[str, Any] | None = None,
         name: str = "",
+        pieces: dict[str, list[int]] | None = None,
     ) -> Request | Refusal:
-        """Build the request that answers ``messages``, seeded by the run's seed and ``name``."""
+        """Build the request that answers ``messages``, seeded by the run's seed and ``name``.
+
+        A chat that passes the same ``pieces`` with each turn has its history tokenised only once.
+        """
         own_args = template_args or {}
         try:
             template, _ = self.template.for_record(own_args)
-            (ids,) = encode(self._tokenizer, [template.render(messages, tools, prompt=True)])
+            text = template.render(messages, tools, prompt=True)
         except TemplateRejection as error:
             return Refusal(str(error))
+        ids = self._encoder.encode_reusing(text, {} if pieces is None else pieces)
         largest_id = max(ids, default=0)
         if largest_id >= self._vocab_size:
             return Refusal(
@@ -132,6 +139,8 @@ class _ActiveConversation:
     counts: Counter[str] = field(default_factory=Counter)
     prompt_ids: list[int] = field(default_factory=list)
     """The prompt of the request that is under way."""
+    pieces: dict[str, list[int]] = field(default_factory=dict)
+    """The ids of that prompt's pieces, by their text."""
 
     @classmethod
     def start(cls, record: Conversation) -> "_ActiveConversation":
@@ -232,8 +241,9 @@ class ConversationLoop:
             if conversation.counts["looped"]:
                 yield self._finish(index, _AFTER_A_LOOP)
                 return
+            name = f"{index} {len(history)}"
             request = self._requests.build(
-                list(history), record.tools, record.template_args, name=f"{index} {len(history)}"
+                list(history), record.tools, record.template_args, name, conversation.pieces
             )
             if isinstance(request, Refusal):
                 yield self._finish(index, request)

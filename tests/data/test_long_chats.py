@@ -126,9 +126,11 @@ def test_pieces_give_the_ids_of_the_whole_whatever_the_added_tokens(seed):
     core.add_tokens([AddedToken(text, **{flag: rng.random() < 0.25 for flag in flags}) for text in added])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, split_special_tokens=rng.random() < 0.1)
     encoder = PieceEncoder(tokenizer, "".join(added))
+    known = {}
     for _ in range(100):
         text = "".join(rng.choices([*added, *"<>ab \n"], k=rng.randint(0, 12)))
-        assert [encoder.encode(text)] == encode(tokenizer, [text]), text
+        assert [encoder.encode(text)] == [encoder.encode_reusing(text, known)] == encode(tokenizer, [text]), text
+        assert sum(map(len, known)) <= len(text)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma3", "mistral", "phi3"])

@@ -53,6 +53,21 @@ def test_each_turn_ends_as_trained_and_gets_the_history_that_a_server_builds(nam
     assert engine.prompts == served(tokenizer, messages, **args)
 
 
+def test_a_chats_history_is_not_tokenised_again_for_each_turn(monkeypatch):
+    tokenizer, config, encoded = template_tokenizer("qwen2_5"), run_config(), []
+    parser = ResponseParser(tokenizer, config.data)
+    stop_ids = parser.stop_ids(frozenset())
+    engine = Scripted([[*tokenizer.encode(f"Answer {turn}"), *stop_ids] for turn in range(40)], stop_ids)
+    requests = RequestBuilder(config, tokenizer, 100_000, len(tokenizer))
+    encode = requests._encoder._encode
+    monkeypatch.setattr(requests._encoder, "_encode", lambda text: encoded.append(text) or encode(text))
+    chat = to_conversation({"messages": [user(f"Question {turn}") for turn in range(40)]})
+    loop = ConversationLoop(requests, parser, LocalBackend(engine, parser, stop_ids))
+    (result,) = loop.run([(0, chat)], 1, lambda: None)
+    assert result.counts["responses"] == 40
+    assert 0 < len("".join(encoded)) < 2 * len(tokenizer.decode(engine.prompts[-1]))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_only_the_ends_of_an_answer_and_of_a_call_are_stop_tokens(name):
     tokenizer = template_tokenizer(name)

@@ -44,6 +44,17 @@ class PieceEncoder:
     def encode(self, text: str) -> list[int]:
         return list(chain.from_iterable(map(self._piece, self._split(text))))
 
+    def encode_reusing(self, text: str, known: dict[str, list[int]]) -> list[int]:
+        """Encode with the caller's own cache, which is left with just the pieces of ``text``.
+
+        This is for many chats that take turns, and would push each other out of a shared cache.
+        """
+        pieces = self._split(text)
+        current = {piece: known.get(piece) or self._encode(piece) for piece in pieces}
+        known.clear()
+        known.update(current)
+        return list(chain.from_iterable(current[piece] for piece in pieces))
+
     def last_piece(self, text: str) -> str:
         """Return the last piece, the only one whose ids can change if more text follows."""
         return self._split(text)[-1]
