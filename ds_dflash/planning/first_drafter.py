@@ -68,6 +68,8 @@ class FirstTraining:
     """What it adds to the job, with loading and compiling."""
     saved_seconds: float | None = None
     """What the rest of the responses gain, less ``seconds``. It may be negative."""
+    rows: int | None = None
+    """The rows that ``seconds`` pays for, over all epochs."""
 
 
 def first_share(
@@ -189,7 +191,8 @@ class _Job:
             gain = scale * (plain - corpus.writing_seconds(speed, left / self._ranks))
             cost = fixed + epochs * rows / split.rows_per_s
             pays = has_room and gain > _MARGIN * cost
-            options.append(FirstTraining(pays, epochs, length, cost, gain - cost))
+            trained_rows = math.ceil(epochs * rows)
+            options.append(FirstTraining(pays, epochs, length, cost, gain - cost, trained_rows))
         return max(options, key=lambda each: (each.should_train, each.saved_seconds))
 
     @cached_property

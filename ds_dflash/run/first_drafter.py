@@ -4,6 +4,7 @@ The lead makes each decision and tells the other ranks. A drafter changes no res
 stands in the way of a first drafter costs only time: the launch says why, and goes on without one.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -73,11 +74,11 @@ class FirstDrafter:
             share = FirstShare(self._share_jobs, size)
             tokens, seconds = self._answer(share)
             self._timer.enter("first drafter")
-            epochs = self._from_lead(
-                "epochs", lambda: self._choose_epochs(share, stats, tokens, seconds)
+            budget = self._from_lead(
+                "budget", lambda: self._choose_budget(share, stats, tokens, seconds)
             )
-            if epochs is not None:
-                self._train(share, epochs)
+            if budget is not None:
+                self._train(share, *budget)
         self._timer.enter("responses")
         return share.others()
 
@@ -93,11 +94,11 @@ class FirstDrafter:
         tokens, seconds = zip(*self._rank.world.gather("answered", own), strict=True)
         return sum(tokens), max(seconds)
 
-    def _train(self, share: FirstShare, epochs: int) -> None:
+    def _train(self, share: FirstShare, epochs: int, rows: int | None) -> None:
         rank = self._rank
         self._startup.import_deepspeed()
         # The engine is still loaded, so nothing is lost if the share cannot be trained on.
-        length = self._from_lead("length", lambda: self._prepare(share, epochs))
+        length = self._from_lead("length", lambda: self._prepare(share, epochs, rows))
         if length is None:
             return
         self._generator.unload()
@@ -167,10 +168,13 @@ class FirstDrafter:
         self._say(f"answering a first share of {size:,} of the {total:,} prompts")
         return size
 
-    def _choose_epochs(
+    def _choose_budget(
         self, share: FirstShare, stats: DataStats | None, tokens: int, seconds: float
-    ) -> int | None:
-        """For how long to train, or None not to. This launch wrote ``tokens`` in ``seconds``."""
+    ) -> tuple[int, int | None] | None:
+        """The most epochs and rows to train on, or None not to train.
+
+        This launch wrote ``tokens`` in ``seconds``.
+        """
         assert stats is not None
         counts = share.counts()
         prompts = counts["answered"]
@@ -191,22 +195,22 @@ class FirstDrafter:
         rest = f"the other {plural(left, 'prompt')}"
         if Checkpoints(self._folder.files).steps():
             self._say(f"its training has begun, for {rest}")
-            return advice.epochs
+            return advice.epochs, advice.rows
         if not advice.should_train:
             self._decline(f"on {rest}, it would not clearly pay{_estimates(advice)}")
             return None
         self._say(
-            f"training for {plural(advice.epochs, 'epoch')} on {counts['tokens']:,} response "
+            f"training for up to {plural(advice.epochs, 'epoch')} on {counts['tokens']:,} response "
             f"tokens, for {rest}{_estimates(advice)}"
         )
-        return advice.epochs
+        return advice.epochs, advice.rows
 
-    def _prepare(self, share: FirstShare, epochs: int) -> dict[str, int] | None:
+    def _prepare(self, share: FirstShare, epochs: int, rows: int | None) -> dict[str, int] | None:
         """Pack the share's responses, and return the training's length. None if it cannot run."""
         self._rank.starting("preparing the first share")
         try:
             self._folder.write_responses(share.lines())
-            return self._check_resuming() or self._check({"epochs": epochs})
+            return self._check_resuming() or self._check_within(epochs, rows)
         except (UserError, OSError) as error:
             self._decline(f"the first share cannot be trained on. {reason(error)}")
             return None
@@ -223,6 +227,18 @@ class FirstDrafter:
             self._say("starting again, as its checkpoint is damaged or has other settings")
         self._folder.remove_checkpoints()
         return None
+
+    def _check_within(self, epochs: int, rows: int | None) -> dict[str, int]:
+        """The length of a new training, which takes no more ``rows`` than were found to pay.
+
+        An epoch may have several times the expected rows. A chat branches wherever a response's
+        text is tokenised to other ids than were written, and each branch repeats a window.
+        """
+        length = self._check({"epochs": epochs})
+        assert self._checked is not None
+        train = self._checked.run.resolved.train
+        steps = math.ceil(rows / train.rows_per_step) if rows else train.max_steps
+        return self._check({"max_steps": steps}) if steps < train.max_steps else length
 
     def _check(self, length: dict[str, int]) -> dict[str, int]:
         """Make a run's checks for a training of this ``length``, which is returned."""

@@ -153,7 +153,7 @@ def test_a_first_drafter_writes_the_rest_and_leaves_no_trace_in_the_run(fit, pla
     folder = tmp_path / "out"
     assert engines == [False, True]
     assert (sorted(answered[:SHARE]), sorted(answered[SHARE:])) == (IN_SHARE, IN_REST)
-    assert "First drafter: training for 3 epochs" in said and "without the first drafter" not in said
+    assert "First drafter: training for up to 3 epochs" in said and "without the first drafter" not in said
     assert_same_result(folder, plain)
     for key in ("train/loss", "eval/accepted_length"):
         assert logged(folder, key) == logged(plain, key)
@@ -248,6 +248,17 @@ def test_a_share_that_does_not_pay_keeps_its_engine_and_has_no_held_out_prompt(a
     assert f"a first share of {SHARE} of the {PROMPTS} prompts" in said
     assert "would not clearly pay (it should take 30 s, and gain 20 s)" in said
     assert (engines, asked) == ([False], [(SHARE, True, PROMPTS - SHARE + 5)])
+
+
+@pytest.mark.parametrize("rows", [2, 1000])
+def test_the_training_ends_with_its_epochs_or_with_the_rows_that_pay(answer, monkeypatch, rows):
+    runs = []
+    monkeypatch.setattr(first_drafter, "first_training", lambda *_: FirstTraining(True, 5, 2.0, 30.0, 10.0, rows))
+    monkeypatch.setattr(first_drafter, "train_first_drafter", lambda _, checked, rank: runs.append(checked.run))
+    answer()
+    (run,) = runs
+    train = run.resolved.train
+    assert train.max_steps * train.rows_per_step == min(rows, 5 * run.stats.rows)
 
 
 @pytest.mark.parametrize(
