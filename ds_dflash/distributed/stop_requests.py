@@ -28,9 +28,11 @@ class StopRequests:
         self._launchers = _launchers()
 
     def poll(self) -> int:
-        """The first stop signal since the last call, or 0."""
+        """The next stop signal that has come, or 0."""
         with contextlib.suppress(BlockingIOError):
-            for number in self._reader.recv(64):
+            # One at a time, or a SIGTERM right behind a SIGUSR1 would be lost.
+            while True:
+                (number,) = self._reader.recv(1)
                 if number in STOP_SIGNALS:
                     return number
         # A killed launcher passes no signal on to its ranks.
