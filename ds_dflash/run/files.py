@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
-from ds_dflash.distributed.verdict import Outcome, Stopped
+from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError, explained
 from ds_dflash.storage.downloads import download_model, pinned
 from ds_dflash.storage.local_copy import make_private_copy
@@ -142,7 +142,7 @@ class RankFiles:
             drafter = self._folder.place_of(self._folder.drafter)
             return replace(outcome, message=f"{outcome.message}\nIt is uploaded to {drafter}.")
         if state.any_rank_stops:
-            raise Stopped("Stopped before the drafter was uploaded.")
+            return Outcome("stopped", "Stopped before the drafter was uploaded.")
         raise UserError(describe_rest(self._folder, uploader))
 
     def begin_closing(self) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.stop_requests import STOP_SIGNALS
-from ds_dflash.distributed.verdict import Outcome, Stopped
+from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.run.launched import shortage_advice
 from ds_dflash.run.phases import run_phases
 from ds_dflash.run.rank import single_rank
@@ -27,8 +27,6 @@ def run_in_process(config: RunConfig) -> Outcome:
     with single_rank(config) as rank, rank.files.opened(), _deferred_signals(rank.state):
         try:
             outcome = run_phases(config, rank)
-        except Stopped as stop:
-            outcome = Outcome("stopped", str(stop))
         except _StopNow:
             outcome = Outcome("stopped", rank.state.stop_message)
         except BaseException as error:

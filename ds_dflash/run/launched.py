@@ -16,7 +16,7 @@ from ds_dflash.config.places import use_own_copy
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import PeerGone
-from ds_dflash.distributed.verdict import Outcome, Stopped
+from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.distributed.watchdog import Watchdog
 from ds_dflash.errors import UserError
 from ds_dflash.run.rank import Rank
@@ -47,9 +47,6 @@ def run_rank(config: RunConfig, launch: Launch, started: float | None = None) ->
         from ds_dflash.run.phases import run_phases
 
         watchdog.end(run_phases(config, rank, started))
-    except Stopped as stop:
-        # Only the lead knows when all that was to be saved is on the disk.
-        watchdog.end(Outcome("stopped", str(stop)) if rank.is_lead else None)
     except UserError as error:
         message = config.folder.explain_copy(str(error))
         if not launch.single_host:

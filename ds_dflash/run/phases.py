@@ -2,7 +2,7 @@
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.topology import place
-from ds_dflash.distributed.verdict import Outcome
+from ds_dflash.distributed.verdict import Outcome, Stopped
 from ds_dflash.run.finish import finish
 from ds_dflash.run.phase_timer import PhaseTimer
 from ds_dflash.run.prompts import write_prompts
@@ -17,6 +17,15 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
 
     ``started`` is the monotonic time from which start-up is counted.
     """
+    try:
+        outcome = _run(config, rank, started)
+    except Stopped as stop:
+        # Only the lead knows when all that was to be saved is on the disk.
+        outcome = Outcome("stopped", str(stop)) if rank.is_lead else None
+    return rank.files.await_upload(outcome) if outcome else None
+
+
+def _run(config: RunConfig, rank: Rank, started: float | None) -> Outcome | None:
     with _phase_timer(config, rank, started) as timer:
         startup = Startup(config, rank)
         # No time should go into prompts and responses for ranks that cannot reach each other.
@@ -41,8 +50,7 @@ def run_phases(config: RunConfig, rank: Rank, started: float | None = None) -> O
         rank.state.stop_message = AFTER_TRAINING
         if not rank.is_lead:
             return None
-        outcome = finish(run, steps_done, rank, timer)
-    return rank.files.await_upload(outcome)
+        return finish(run, steps_done, rank, timer)
 
 
 def _phase_timer(config: RunConfig, rank: Rank, started: float | None) -> PhaseTimer:

@@ -1,6 +1,7 @@
 """The Python functions on a run at a file:// URL, each on a machine with an empty disk."""
 
 import os
+import time
 from itertools import count
 
 import pytest
@@ -9,6 +10,10 @@ import yaml
 import ds_dflash
 from ds_dflash import UserError
 from ds_dflash.config.load import load_config
+from ds_dflash.distributed.verdict import Stopped
+from ds_dflash.run import files
+from ds_dflash.run.startup import Startup
+from ds_dflash.storage.store import Store
 from tests.jobs import logged
 
 pytestmark = pytest.mark.slow
@@ -47,3 +52,22 @@ def test_each_goes_on_from_what_the_last_has_uploaded(run_config, chats, tmp_pat
     assert ds_dflash.evaluate(config=config, limit=1, max_new_tokens=2).prompts == 1
     warm = on_new_machine(f"output_dir=file://{bucket}/next", f"drafter.init_from=file://{bucket}/run/drafter")
     assert "starts from file://" in ds_dflash.check(warm, ranks=1)
+
+
+def test_a_stop_from_within_a_phase_waits_for_an_upload_that_outlasts_the_shutdown(run_config, tmp_path, monkeypatch):
+    config = load_config(run_config, [f"output_dir=file://{tmp_path}/bucket"])
+    upload = Store.upload
+
+    def upload_slowly(*arguments):
+        time.sleep(0.3)
+        upload(*arguments)
+
+    def save_and_stop(startup):
+        config.folder.responses.write_text("saved")
+        raise Stopped
+
+    monkeypatch.setattr(files, "_LONGEST_SHUTDOWN_S", 0)
+    monkeypatch.setattr(Store, "upload", upload_slowly)
+    monkeypatch.setattr(Startup, "resolve", save_and_stop)
+    assert ds_dflash.fit(config).drafter is None
+    assert (tmp_path / "bucket/responses.jsonl").read_text() == "saved"
