@@ -180,7 +180,7 @@ def sync_metrics(folder: RunFolder, overrides: Sequence[str]) -> str:
     # The other sections may name files that are gone.
     tree = {"target": {"model": "unused"}, "mlflow": read_tree(folder.config).get("mlflow")}
     config = validate_config(tree, overrides)
-    with working_in(folder) if folder.url else folder.lock():
+    with working_in(folder, advances_run=False) if folder.url else folder.lock():
         # No job holds the lock, so a launch that has not recorded its end was killed outright.
         end_launch(folder, "KILLED")
         uploader = Uploader(folder, config.mlflow)

@@ -32,7 +32,7 @@ class Holder:
 
     number: int = 0
     writer: str = ""
-    """The ID of the local copy from which its job uploads."""
+    """The ID of the local copy in which the run has last advanced."""
     host: str = ""
     beat: int = 0
     released: bool = True
@@ -47,11 +47,8 @@ def last_holder(store: Store) -> Holder:
     number = max(_numbers(store), default=0)
     if not number:
         return Holder()
-    try:
-        return Holder(**json.loads(store.read(f"{LEASES}/{number}")))
-    except (Missing, json.JSONDecodeError):
-        # It is just being replaced or created.
-        return Holder(number, released=False)
+    # While it is being replaced or created, it is missing or empty.
+    return _read(store, number) or Holder(number, released=False)
 
 
 def await_expiry(store: Store, holder: Holder, say: Callable[[str], None]) -> Holder:
@@ -143,6 +140,20 @@ class Lease:
 def _numbers(store: Store) -> list[int]:
     names = (name.removeprefix(f"{LEASES}/") for name in store.versions(LEASES))
     return [int(name) for name in names if name.isdecimal()]
+
+
+def _read(store: Store, number: int) -> Holder | None:
+    name = f"{LEASES}/{number}"
+    try:
+        content = store.read(name)
+        return Holder(**json.loads(content)) if content else None
+    except Missing:
+        return None
+    except (ValueError, TypeError):
+        raise UserError(
+            f"output_dir: ds-dflash did not write {store.url}/{name}. "
+            "Move it, or choose another URL."
+        ) from None
 
 
 def _encode(holder: Holder) -> bytes:

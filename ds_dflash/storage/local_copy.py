@@ -70,10 +70,13 @@ class LocalCopy:
         self.save()
 
     def download(self, stored: Mapping[str, str], names: Iterable[str]) -> None:
-        """Download those of these files that are not here."""
+        """Download those of these files that are not here.
+
+        One with an ignored name is left out, or it would count as deleted here.
+        """
         for name in names:
             path = self.root / name
-            if path.exists():
+            if path.exists() or self._ignores(name):
                 continue
             draft = self._home / "download.partial"
             self.store.download(name, draft)

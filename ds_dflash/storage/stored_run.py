@@ -1,11 +1,13 @@
 """A run whose ``output_dir`` is a URL: bringing its local copy up to date, to read or to work in.
 
-The store has the run. A local copy is ahead of it only if its job was the last to hold the lease.
+The store has the run. A local copy is ahead of it only if the last lease names it as the writer.
 """
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+from filelock import FileLock, Timeout
 
 from ds_dflash.errors import UserError, explained
 from ds_dflash.run_folder import RunFolder
@@ -27,16 +29,17 @@ def refresh(folder: RunFolder, with_shards: bool = False) -> None:
     if folder.url is None:
         return
     copy = _copy_of(folder)
-    with _naming_the_key(), copy.locked():
+    # A job that has the lock would delete from the store whatever is dropped here. The lock's file
+    # also tells the run's logs from files of the user's.
+    lock = FileLock(folder.lock_file, blocking=False)
+    with _naming_the_key(), copy.locked(), suppress(Timeout), lock:
         holder = last_holder(copy.store)
         is_ahead = holder.writer == copy.writer
         if is_ahead and not holder.released:
-            # Its job may be at work in it.
+            # Its job may be at work in it, on a host with which no locks are shared.
             return
         if not is_ahead:
             copy.writer = None
-        # It tells the run's logs from files of the user's.
-        folder.lock_file.touch()
         for attempts_left in reversed(range(_READ_ATTEMPTS)):
             stored, _ = _without_orphans(copy, copy.store.versions(), is_ahead)
             copy.drop_outdated(stored, keeps_changes=is_ahead)
@@ -58,9 +61,16 @@ def check_access(folder: RunFolder) -> None:
 
 @contextmanager
 def uploading(
-    folder: RunFolder, terminal: Terminal, fail: Callable[[str], None], with_shards: bool = True
+    folder: RunFolder,
+    terminal: Terminal,
+    fail: Callable[[str], None],
+    with_shards: bool = True,
+    advances_run: bool = True,
 ) -> Iterator[Uploader]:
-    """Keep other jobs out of the URL, download the run, and upload what changes in this block."""
+    """Keep other jobs out of the URL, download the run, and upload what changes in this block.
+
+    Unless it ``advances_run``, what another machine has yet to upload still counts afterwards.
+    """
     copy = _copy_of(folder)
     with ExitStack() as stack:
         check_access(folder)
@@ -71,7 +81,8 @@ def uploading(
             if not previous.is_here(copy.writer):
                 previous = await_expiry(copy.store, previous, terminal.say)
             is_ahead = previous.writer == copy.writer
-            writer = previous.writer if is_ahead else uuid.uuid4().hex
+            is_writer = is_ahead or advances_run
+            writer = uuid.uuid4().hex if advances_run and not is_ahead else previous.writer
             lease = Lease(copy.store.url, previous, writer)
             stack.callback(lease.release, _RELEASE_TIMEOUT_S)
 
@@ -82,25 +93,29 @@ def uploading(
             stored, orphans = _without_orphans(copy, listed, is_ahead)
             copy.drop_outdated(stored, keeps_changes=is_ahead)
             # Only now is all that differs here newer than the store's.
-            copy.writer = writer
+            copy.writer = writer if is_writer else None
             copy.save()
             _download(copy, stored, with_shards)
             folder.check_own_files()
-            for name in orphans:
-                copy.remove_from_store(name)
+            # Otherwise the writer may still have their manifest.
+            if is_writer:
+                for name in orphans:
+                    copy.remove_from_store(name)
         uploader = Uploader(folder, copy, lease, terminal.say, terminal.warn, fail)
         stack.callback(uploader.close)
         yield uploader
 
 
 @contextmanager
-def working_in(folder: RunFolder) -> Iterator[None]:
+def working_in(folder: RunFolder, advances_run: bool = True) -> Iterator[None]:
     """Wrap a command that writes to a run and trains nothing. It ends when all is uploaded."""
     if folder.url is None:
         yield
         return
     terminal = Terminal(stderr=True)
-    with uploading(folder, terminal, terminal.warn, with_shards=False) as uploader:
+    with uploading(
+        folder, terminal, terminal.warn, with_shards=False, advances_run=advances_run
+    ) as uploader:
         try:
             yield
         except BaseException:
@@ -138,7 +153,8 @@ def _without_orphans(
 ) -> tuple[dict[str, str], set[str]]:
     """Split off the shards whose manifest will never come, as their job was killed."""
     manifests = listed.keys() | (copy.versions().keys() if is_ahead else set())
-    orphans = {name for name in listed if is_shard(name) and manifest_of(name) not in manifests}
+    shards = (name for name in listed if is_of_run(name) and is_shard(name))
+    orphans = {name for name in shards if manifest_of(name) not in manifests}
     return {name: version for name, version in listed.items() if name not in orphans}, orphans
 
 

@@ -1,23 +1,29 @@
 """A run's local copy and its store, with made-up files and a file:// URL, which needs no server."""
 
+import fcntl
 import os
 import shutil
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from unittest import mock
 
 import pytest
 import yaml
 
+import ds_dflash
 from ds_dflash.config.places import run_folder
 from ds_dflash.errors import UserError
+from ds_dflash.run import tracking
 from ds_dflash.storage import lease, relay, uploader
+from ds_dflash.storage.exports import export_folder
 from ds_dflash.storage.local_copy import local_versions
 from ds_dflash.storage.run_names import is_read_by_all_ranks, stays_local
 from ds_dflash.storage.store import Store
 from ds_dflash.storage.stored_run import refresh, uploading, working_in
 from ds_dflash.terminal import Terminal
+from tests.run.test_no_flock import no_flock
 
 LOG = f"responses.jsonl.progress/job-{'a' * 32}.log"
 JOURNAL = ["responses.jsonl.progress/settings", LOG]
@@ -142,11 +148,12 @@ def test_a_file_is_never_beside_the_hash_of_its_successor(site, monkeypatch, nam
 
 
 def test_a_new_machine_gets_the_run_without_half_a_checkpoint_or_the_users_files(site):
-    write(site.bucket, [*checkpoint(1), *checkpoint(2)[:2], "data/big.jsonl"])
+    others = ["data/big.jsonl", f"inner-run/{checkpoint(1)[0]}"]
+    write(site.bucket, [*checkpoint(1), *checkpoint(2)[:2], *others])
     with site.job("new") as (root, uploads):
         assert flush(uploads)
     assert names_in(root) == set(checkpoint(1))
-    assert names_in(site.bucket) == {*checkpoint(1), "data/big.jsonl"}
+    assert names_in(site.bucket) == {*checkpoint(1), *others}
     assert root.parent.parent.stat().st_mode & 0o777 == 0o700
 
 
@@ -155,6 +162,24 @@ def test_a_file_of_the_users_under_a_runs_name_is_not_overwritten(site):
     with pytest.raises(UserError, match=r"would overwrite your .*metrics\.jsonl"), site.job("first"):
         pass
     assert (site.bucket / "metrics.jsonl").read_text() == "mine"
+
+
+def test_a_file_of_the_users_under_a_leases_name_is_not_deleted(site, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRES_AFTER_S", 0.1)
+    write(site.bucket, ["leases/2024"], "mine")
+    with pytest.raises(UserError, match=f"did not write {site.url}/leases/2024"), site.job("first"):
+        pass
+    assert (site.bucket / "leases/2024").read_text() == "mine"
+
+
+def test_an_export_leaves_the_users_files_beside_it_whatever_their_names(site):
+    others = ["merged/model.safetensors", "wandb/notes", "lock", "notes.txt"]
+    write(site.bucket, ["model.safetensors", *others])
+    site.on("first")
+    with export_folder(site.url) as folder:
+        write(folder, ["model.safetensors"], "newer")
+    assert (site.bucket / "model.safetensors").read_text() == "newer"
+    assert [name for name in others if (site.bucket / name).exists()] == others
 
 
 def test_an_outage_is_told_once_and_loses_nothing(site, capsys):
@@ -185,6 +210,42 @@ def test_what_an_ended_job_could_not_upload_counts_unless_the_run_went_on(site, 
     with working_in(site.on("first")):
         pass
     assert names_in(site.bucket) == {*checkpoint(1), *checkpoint(3 if went_on_elsewhere else 2)}
+
+
+def test_sync_on_the_wrong_machine_does_not_cost_what_the_right_one_has_yet_to_upload(site, monkeypatch):
+    monkeypatch.setattr(tracking, "Uploader", mock.Mock())
+    with site.job("first") as (root, uploads):
+        site.on("first").write_config("mlflow: {}")
+        write(root, checkpoint(1)[:2])
+        assert flush(uploads)
+        uploads.close()
+        write(root, [checkpoint(1)[-1], *EXPORT])
+    for machine in ("laptop", "laptop", "first"):
+        site.on(machine)
+        ds_dflash.sync(site.url)
+    assert names_in(site.bucket) == {"config.yaml", *checkpoint(1), *EXPORT}
+
+
+def test_a_reader_leaves_the_copy_of_a_running_job_alone_whatever_the_store_says(site, monkeypatch):
+    with site.job("first") as (root, uploads):
+        write(root, checkpoint(1))
+        assert flush(uploads)
+        write(root, checkpoint(2))
+        with monkeypatch.context() as patch:
+            # As from a shell whose endpoint is another server's.
+            patch.setattr(Store, "versions", lambda store, folder="": {})
+            refresh(site.on("first"))
+        assert flush(uploads)
+    assert names_in(site.bucket) == {*checkpoint(1), *checkpoint(2)}
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_without_flock_a_reader_leaves_no_lock_behind(site, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", no_flock)
+    write(site.bucket, checkpoint(1))
+    refresh(site.on("first"))
+    with site.job("first") as (root, _):
+        assert names_in(root) == set(checkpoint(1))
 
 
 def test_deleting_in_the_store_counts_and_deleting_the_copy_does_not(site):
