@@ -62,9 +62,9 @@ def test_the_resolved_config_has_no_gaps(run_config):
     assert optional == {"init_from"}
     config = resolve_run(load_config(run_config), [0]).resolved
     for section in config.train, config.loss, config.checkpoint:
-        assert [
-            name for name, field in type(section).model_fields.items() if NoneType in get_args(field.annotation)
-        ] == []
+        fields = type(section).model_fields.items()
+        optional = {name for name, field in fields if NoneType in get_args(field.annotation)}
+        assert optional <= {"every_minutes"}  # There null means never, and is no gap.
         assert None not in section.model_dump().values()
 
 

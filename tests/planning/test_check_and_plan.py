@@ -52,7 +52,7 @@ def test_plans_advice_keeps_the_length_of_the_run(run_config, capsys, monkeypatc
     monkeypatch.setattr("ds_dflash.planning.timing.measure_costs", lambda *_: Costs(1.0, 1.0))
     assert cli.main(["plan", "--config", str(run_config), "--ranks", "8", "train.max_steps=8"]) == 0
     shown = capsys.readouterr().out
-    assert "the run's 48 rows" in shown
+    assert "The run trains on 48 rows" in shown
     assert "a step must have 8 rows, so the next line is for a new run" in shown
     assert "topology.drafter_ranks=4 topology.target_stages=1 train.rows_per_step=8 train.max_steps=6\n" in shown
 

@@ -113,6 +113,7 @@ def test_no_command_lets_out_a_secret_of_the_config_or_the_environment(
     lines = [
         (0, "check", "--config", config),
         (2, "check", "--config", config, "seed=1"),
+        (2, "train", "--config", config, f"mlflow.tracking_uri={uri}"),
         (0, "prepare", "--config", config, "--show=1"),
         (0, "plan", "--config", config, "--ranks=2", "--json"),
         (0, "generate", "--config", config, "--prompts", chats, "--out", "responses.jsonl"),
