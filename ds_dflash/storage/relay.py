@@ -5,6 +5,7 @@ A rank on another host sends it logs and shards, and fetches what it must read. 
 each answer, is a line of JSON and then as many bytes as that says.
 """
 
+import errno
 import json
 import shutil
 import socket
@@ -12,12 +13,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from io import BufferedIOBase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ds_dflash.disk import sync
 from ds_dflash.storage.local_copy import local_versions, remove_with_empty_folders
-from ds_dflash.storage.run_names import is_appended, is_log_of_prompts, stays_local
+from ds_dflash.storage.run_names import (
+    is_appended,
+    is_log_of_prompts,
+    is_read_by_all_ranks,
+    is_sent_to_lead,
+    is_shard,
+    stays_local,
+)
 
 _CHUNK_BYTES = 16 << 20
 
@@ -38,8 +46,8 @@ def serve(root: Path, connection: socket.socket) -> None:
 def _answer(root: Path, request: dict[str, Any], content: bytes) -> tuple[dict[str, Any], bytes]:
     if request["do"] == "list":
         return {"versions": local_versions(root, stays_local)}, b""
+    _require_allowed(request["do"], request["name"])
     path = root / request["name"]
-    assert path.resolve().is_relative_to(root.resolve())
     if request["do"] == "read":
         with path.open("rb") as file:
             file.seek(request["offset"])
@@ -51,6 +59,17 @@ def _answer(root: Path, request: dict[str, Any], content: bytes) -> tuple[dict[s
     with path.open("ab") as file:
         file.write(content)
     return {}, b""
+
+
+def _require_allowed(action: str, name: str) -> None:
+    """Refuse files that ranks do not exchange. The folder's config.yaml may hold a password."""
+    if action == "read":
+        is_exchanged = is_read_by_all_ranks(name) or is_shard(name)
+    else:
+        is_exchanged = is_sent_to_lead(name)
+    path = PurePosixPath(name)
+    if not is_exchanged or path.is_absolute() or ".." in path.parts:
+        raise PermissionError(errno.EACCES, f"{name} is not passed between hosts")
 
 
 class Relay:

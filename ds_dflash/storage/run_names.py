@@ -13,6 +13,7 @@ _RUN = RunFolder(Path())
 _EXPORTS = (_RUN.drafter.name, _RUN.best.name)
 _UNFINISHED = re.compile(r"(.*[.-])?partial(-\d+)?|merged|lock|\.tmp\w{6}|\.nfs[0-9a-f]+")
 _SHARD = re.compile(r"(.*/)?checkpoints/step-\d+/drafter-\d+\.safetensors")
+_NEW_SHARD = re.compile(r"(.*/)?checkpoints/partial-\d+/drafter-\d+\.safetensors")
 _STEP = re.compile(r"(?:.*/)?checkpoints/step-(\d+)/[^/]+")
 _APPENDED = re.compile(r"[^/]+\.progress/\w+-[0-9a-f]{32}\.log|logs/rank-\d+\.log")
 _FIRST = ("settings", "written", "gaps", "share.json")
@@ -51,6 +52,11 @@ def is_read_by_all_ranks(name: str) -> bool:
         return name.endswith(f"/{MANIFEST}")
     texts = (_RUN.prompts, _RUN.responses, _RUN.synthetic_responses, _RUN.eval_responses)
     return not is_shard(name) and Path(top) in (*texts, _RUN.first_drafter)
+
+
+def is_sent_to_lead(name: str) -> bool:
+    """Whether it is a log, or a shard of a checkpoint that is being written."""
+    return is_appended(name) or bool(_NEW_SHARD.fullmatch(name))
 
 
 def is_log_of_prompts(name: str) -> bool:

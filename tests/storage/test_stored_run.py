@@ -336,3 +336,17 @@ def test_a_host_sends_its_logs_and_shards_and_gets_what_all_ranks_read(tmp_path,
         client.fetch(is_read_by_all_ranks)
     assert names_in(host) == {JOURNAL[0], *RESPONSES, checkpoint(1)[-1]}
     assert (host / "responses.jsonl").read_text() == "all responses"
+
+
+@pytest.mark.parametrize("action", ["read", "append"])
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "first_drafter/../config.yaml", "../checkpoints/partial-1/drafter-0.safetensors"]
+)
+def test_rank_0_passes_no_other_file(tmp_path, action, name):
+    lead = tmp_path / "lead"
+    write(lead, ["config.yaml", "first_drafter/responses.jsonl"], "a password")
+    near, far = socket.socketpair()
+    threading.Thread(target=partial(relay.serve, lead, far), daemon=True).start()
+    with near, pytest.raises(PermissionError, match="is not passed between hosts"):
+        relay.Relay(tmp_path / "host", near)._call({"do": action, "name": name, "offset": 0}, b"more")
+    assert (lead / "config.yaml").read_text() == "a password" and list(tmp_path.iterdir()) == [lead]
