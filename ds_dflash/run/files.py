@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,20 +16,14 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError, explained
+from ds_dflash.run.last_uploads import LastUploads
 from ds_dflash.storage.downloads import download_model, pinned
 from ds_dflash.storage.local_copy import make_private_copy
 from ds_dflash.storage.relay import Relay, empty_folder, serve
 from ds_dflash.storage.run_names import is_read_by_all_ranks
-from ds_dflash.storage.stored_run import describe_rest, uploading
-from ds_dflash.storage.uploader import Uploader
+from ds_dflash.storage.stored_run import uploading
 from ds_dflash.terminal import Terminal
 
-STOP_PATIENCE_S = 15
-"""How long after a stop or a failure the lead still waits for a store that does not answer."""
-_LONGEST_SHUTDOWN_S = 35
-"""While it does answer, this long. The watchdog allows a rank little more to shut down."""
-_ANSWER_S = 3
-"""A store that is stalled for longer counts as not answering."""
 _SHARED_FOLDER_TIMEOUT_S = 5
 _RELAY_EVERY_S = 0.5
 _LAST_LOGS_S = 2
@@ -52,11 +45,10 @@ class RankFiles:
         self._relayed_ranks = away if self._folder.url else []
         """The ranks that do not see the lead's folder."""
         self._is_first_on_host = nodes.index(nodes[self._world.rank]) == self._world.rank
-        self._uploader: Uploader | None = None
+        self._uploads: LastUploads | None = None
         self._relay: Relay | None = None
         self._relay_threads: list[threading.Thread] = []
         self._exchanges = count()
-        self._ending_since: float | None = None
         self._closing = threading.Event()
         self._held = ExitStack()
 
@@ -122,34 +114,12 @@ class RankFiles:
 
     def await_upload(self, outcome: Outcome) -> Outcome:
         """On the lead: wait until the store has all, before the job says that it is done."""
-        uploader = self._uploader
-        if uploader is None:
-            return outcome
-        state = self._state
-        # A request to stop must wait for this too.
-        state.can_save = True
-        self._terminal.say(f"Uploading the rest to {self._folder.url}.")
-        state.waiting(f"uploading to {self._folder.url}")
-        limit = self._config.failure.startup_timeout_s
-
-        def gives_up() -> bool:
-            return self._is_late(uploader) if state.any_rank_stops else uploader.stalled_s > limit
-
-        is_uploaded = uploader.flush(gives_up)
-        if outcome.state != "finished":
-            return outcome
-        if is_uploaded:
-            drafter = self._folder.place_of(self._folder.drafter)
-            return replace(outcome, message=f"{outcome.message}\nIt is uploaded to {drafter}.")
-        if state.any_rank_stops:
-            return Outcome("stopped", "Stopped before the drafter was uploaded.")
-        raise UserError(describe_rest(self._folder, uploader))
+        return self._uploads.settle(outcome) if self._uploads else outcome
 
     def begin_closing(self) -> None:
         """Start on the last uploads, which ``close`` waits for."""
-        self._begin_ending()
-        if self._uploader:
-            self._uploader.hurry()
+        if self._uploads:
+            self._uploads.begin()
 
     def close(self) -> None:
         """Upload what the job has left, and let the next job into the URL."""
@@ -157,24 +127,11 @@ class RankFiles:
         deadline = time.monotonic() + _LAST_LOGS_S
         for thread in self._relay_threads:
             thread.join(deadline - time.monotonic())
-        uploader = self._uploader
-        self._uploader = None
-        if uploader is None:
-            return
-        deadline = time.monotonic() + _LONGEST_SHUTDOWN_S
-        if not uploader.flush(lambda: self._is_late(uploader) or time.monotonic() > deadline):
-            self._terminal.warn(describe_rest(self._folder, uploader))
-        self._held.close()
-
-    def _is_late(self, uploader: Uploader) -> bool:
-        """Whether an ending job is to give up. While the store answers, only a kill stops it."""
-        waited = time.monotonic() - self._begin_ending()
-        return waited > STOP_PATIENCE_S and uploader.stalled_s > _ANSWER_S
-
-    def _begin_ending(self) -> float:
-        """The time at which the job began to end: that of any SIGTERM, or of the first call."""
-        self._ending_since = self._state.terminated_at or self._ending_since or time.monotonic()
-        return self._ending_since
+        uploads = self._uploads
+        self._uploads = None
+        if uploads:
+            uploads.finish()
+            self._held.close()
 
     # Opening
 
@@ -182,8 +139,8 @@ class RankFiles:
         world = self._world
         if world.rank == 0:
             self._starting(f"fetching the run from {self._folder.url}")
-            uploads = uploading(self._folder, self._terminal, self._fail)
-            self._uploader = self._held.enter_context(uploads)
+            uploader = self._held.enter_context(uploading(self._folder, self._terminal, self._fail))
+            self._uploads = LastUploads(uploader, self._config, self._state, self._terminal)
         self._state.waiting("waiting for rank 0 to fetch the run")
         world.gather("locked")  # a barrier
         if world.rank == 0:

@@ -11,7 +11,7 @@ import ds_dflash
 from ds_dflash import UserError
 from ds_dflash.config.load import load_config
 from ds_dflash.distributed.verdict import Stopped
-from ds_dflash.run import files
+from ds_dflash.run import last_uploads
 from ds_dflash.run.startup import Startup
 from ds_dflash.storage.store import Store
 from tests.jobs import logged
@@ -66,7 +66,7 @@ def test_a_stop_from_within_a_phase_waits_for_an_upload_that_outlasts_the_shutdo
         config.folder.responses.write_text("saved")
         raise Stopped
 
-    monkeypatch.setattr(files, "_LONGEST_SHUTDOWN_S", 0)
+    monkeypatch.setattr(last_uploads, "_LONGEST_SHUTDOWN_S", 0)
     monkeypatch.setattr(Store, "upload", upload_slowly)
     monkeypatch.setattr(Startup, "resolve", save_and_stop)
     assert ds_dflash.fit(config).drafter is None
