@@ -12,7 +12,7 @@ spec:
         onPodConditions: [{type: DisruptionTarget}]
       - action: Ignore
         onExitCodes: {operator: In, values: [143]}
-      # A mistake in the config would only come again.
+      # An invalid config would only come again.
       - action: FailJob
         onExitCodes: {operator: In, values: [2]}
   template:
@@ -28,7 +28,7 @@ spec:
       containers:
         - name: train
           image: ds-dflash # Put the name here under which you have pushed the Dockerfile's image.
-          args: [train, --config=/config/run.yaml, output_dir=/work/run]
+          args: [train, --config=/config/run.yaml]
           workingDir: /work
           env:
             - {name: HF_HOME, value: /work/cache/huggingface}

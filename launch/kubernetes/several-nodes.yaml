@@ -61,7 +61,6 @@ spec:
             - --nodes=2
             - --node-rank=$(NODE_RANK)
             - --master-addr=ds-dflash-0.ds-dflash
-            - output_dir=/work/run
           workingDir: /work
           env:
             - name: NODE_RANK
