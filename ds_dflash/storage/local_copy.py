@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from ds_dflash.config.places import home_of_copy
 from ds_dflash.disk import publish, write_whole
 from ds_dflash.errors import explained
 from ds_dflash.storage.store import Store
+
+_SAVE_EVERY_S = 2
 
 
 class Synced(NamedTuple):
@@ -74,16 +77,25 @@ class LocalCopy:
 
         One with an ignored name is left out, or it would count as deleted here.
         """
-        for name in names:
-            path = self.root / name
-            if path.exists() or self._ignores(name):
-                continue
-            draft = self._home / "download.partial"
-            self.store.download(name, draft)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            publish(draft, path)
-            self.synced[name] = Synced(_local_version(path), stored[name])
+        saved_at = time.monotonic()
+        try:
+            for name in names:
+                if not (self.root / name).exists() and not self._ignores(name):
+                    self._download(name, stored[name])
+                # After each of many small files, saving would take longer than downloading.
+                if time.monotonic() - saved_at > _SAVE_EVERY_S:
+                    self.save()
+                    saved_at = time.monotonic()
+        finally:
             self.save()
+
+    def _download(self, name: str, version: str) -> None:
+        path = self.root / name
+        draft = self._home / "download.partial"
+        self.store.download(name, draft)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        publish(draft, path)
+        self.synced[name] = Synced(_local_version(path), version)
 
     @contextmanager
     def snapshot(self, names: Iterable[str]) -> Iterator[Path]:
