@@ -32,6 +32,7 @@ from ds_dflash.config.evaluation import (
     validate_options,
 )
 from ds_dflash.config.load import IGNORE_TRAIN, load_config
+from ds_dflash.config.places import is_url
 from ds_dflash.errors import UserError
 from ds_dflash.garbage import avoid_full_collections
 from ds_dflash.planning.gpus import GPUS
@@ -400,6 +401,8 @@ def _sync_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run_sync(args: argparse.Namespace) -> None:
     store = api.sync(args.output_dir, *args.overrides)
+    if is_url(args.output_dir):
+        show(f"{args.output_dir} has all that this machine had yet to upload.")
     show(f"MLflow at {store} has all of the run's metrics.")
 
 

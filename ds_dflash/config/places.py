@@ -14,6 +14,8 @@ CACHE_VARIABLE = "DS_DFLASH_CACHE"
 # One slash after the colon is enough, since a Path turns s3://bucket into s3:/bucket.
 _URL = re.compile(r"\s*([A-Za-z][\w+.:-]*):(?:/|$)(.*)", re.DOTALL)
 _STORE_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:///?[^/\s].*")
+_LACKS_COLON = re.compile(r"(s3a?|gs|gcs|az|abfss?|file|https?);?//", re.IGNORECASE)
+"""As a folder's name, such a slip would leave a run on a machine that may not last."""
 _Name = TypeVar("_Name", str, Path)
 _host = "copy"
 """Which of a run's local copies this process works in."""
@@ -48,7 +50,7 @@ def is_url(name: Path | str) -> bool:
 def path_or_url(name: str) -> str:
     """Return ``name``, or raise ``UserError`` if it is a malformed URL or holds a secret."""
     if not is_url(name):
-        if _URL.fullmatch(name):
+        if _URL.fullmatch(name) or _LACKS_COLON.match(name):
             shown = split_secrets(name)[0]
             raise UserError(f"{shown} is neither a path nor a URL of the form s3://bucket/path")
         return name

@@ -193,7 +193,8 @@ class _Exports:
 
     def _describe_best(self, step: int) -> str:
         score = self._checkpoints.score(step, self._checkpoints.best_metric())
-        text = f"step {step}, accepted length {score:.2f} as logged, is in {self._folder.best}"
+        place = self._folder.place_of(self._folder.best)
+        text = f"step {step}, accepted length {score:.2f} as logged, is in {place}"
         if step == self._last_step:
             return text
         if step in self._reports:

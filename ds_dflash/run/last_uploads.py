@@ -41,10 +41,12 @@ class LastUploads:
         state.waiting(f"uploading to {self._folder.url}")
         is_uploaded = self._uploader.flush(self._gives_up)
         if outcome.state != "finished":
-            return outcome
+            return outcome if is_uploaded else self._only_here(outcome)
         if is_uploaded:
-            drafter = self._folder.place_of(self._folder.drafter)
-            return replace(outcome, message=f"{outcome.message}\nIt is uploaded to {drafter}.")
+            folder = self._folder
+            drafter = folder.place_of(folder.drafter)
+            where = f"All of {folder.root} is uploaded to {folder.url}, the drafter to {drafter}."
+            return replace(outcome, message=f"{outcome.message}\n{where}")
         if state.any_rank_stops:
             return Outcome("stopped", "Stopped before the drafter was uploaded.")
         raise UserError(describe_rest(self._folder, self._uploader))
@@ -59,6 +61,15 @@ class LastUploads:
         deadline = time.monotonic() + _LONGEST_SHUTDOWN_S
         if not self._uploader.flush(lambda: self._is_late() or time.monotonic() > deadline):
             self._terminal.warn(describe_rest(self._folder, self._uploader))
+
+    def _only_here(self, outcome: Outcome) -> Outcome:
+        """Correct a stop's message, which takes for granted that what is saved is uploaded."""
+        folder = self._folder
+        message = outcome.message.replace(f"{folder.url}/", f"{folder.root}/")
+        step = self._uploader.stored_step
+        held = f"its newest checkpoint is of step {step}" if step else "it has no checkpoint"
+        lag = f"The store lacks some of that; {held}, and another machine goes on from what it has."
+        return replace(outcome, message=f"{message}\n{lag}")
 
     def _gives_up(self) -> bool:
         if self._state.any_rank_stops:

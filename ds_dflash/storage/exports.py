@@ -43,7 +43,10 @@ def export_folder(url: str) -> Iterator[Path]:
     with copy.locked():
         copy.drop_outdated(stored)
         copy.download(stored, stored)
-        yield copy.root
+        try:
+            yield copy.root
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy.root), url)) from None
         versions = copy.versions()
         before = {name: synced.local for name, synced in copy.synced.items()}
         changed = [name for name in versions if versions[name] != before.get(name)]

@@ -67,6 +67,12 @@ def manifest_of(shard: str) -> str:
     return str(PurePosixPath(shard).with_name(MANIFEST))
 
 
+def step_of_manifest(name: str) -> int:
+    """The step of the main run's checkpoint whose manifest this is. For any other file, 0."""
+    found = re.fullmatch(rf"checkpoints/step-(\d+)/{MANIFEST}", name)
+    return int(found[1]) if found else 0
+
+
 def holds_hash_of(name: str, other: str) -> bool:
     """Whether a file records the hash of another, which passes for the user's if it differs."""
     path = PurePosixPath(name)

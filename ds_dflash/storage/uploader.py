@@ -8,7 +8,13 @@ from ds_dflash.errors import reason
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.storage.lease import Lease, LeaseLost
 from ds_dflash.storage.local_copy import LocalCopy
-from ds_dflash.storage.run_names import holds_hash_of, is_appended, removal_order, upload_order
+from ds_dflash.storage.run_names import (
+    holds_hash_of,
+    is_appended,
+    removal_order,
+    step_of_manifest,
+    upload_order,
+)
 
 UPLOAD_EVERY_S = 10.0
 _LOG_BYTES_PER_S = 2e6
@@ -56,6 +62,11 @@ class Uploader:
         """For how long uploads have failed, or the store has not answered."""
         since = self._failing_since
         return max(self._lease.silent_s, time.monotonic() - since if since else 0)
+
+    @property
+    def stored_step(self) -> int:
+        """The step of the run's newest checkpoint that is whole in the store, or 0."""
+        return max(map(step_of_manifest, list(self._copy.synced)), default=0)
 
     def hurry(self) -> int:
         """Start now to upload all that is here. Returns the number of this request."""

@@ -46,7 +46,10 @@ def test_a_key_that_takes_it_keeps_it_whole(run_config, key):
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        *((url, "is neither a path nor a URL") for url in ("s3:/bucket/run", "s3://", "simplecache::s3://b/c")),
+        *(
+            (url, "is neither a path nor a URL")
+            for url in ("s3:/bucket/run", "s3//b/run", "s3://", "simplecache::s3://b/c")
+        ),
         *((url, "has a password or a query") for url in ("s3://id:hunter2@bucket/run", "az://box/run?sig=hunter2")),
     ],
 )

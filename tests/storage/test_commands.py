@@ -11,9 +11,10 @@ import ds_dflash
 from ds_dflash import UserError
 from ds_dflash.config.load import load_config
 from ds_dflash.distributed.verdict import Stopped
-from ds_dflash.run import last_uploads
+from ds_dflash.run import last_uploads, phases
 from ds_dflash.run.startup import Startup
-from ds_dflash.storage.store import Store
+from ds_dflash.storage.store import Store, StoreError
+from ds_dflash.training.trainer import Trainer
 from tests.jobs import logged
 
 pytestmark = pytest.mark.slow
@@ -71,3 +72,29 @@ def test_a_stop_from_within_a_phase_waits_for_an_upload_that_outlasts_the_shutdo
     monkeypatch.setattr(Startup, "resolve", save_and_stop)
     assert ds_dflash.fit(config).drafter is None
     assert (tmp_path / "bucket/responses.jsonl").read_text() == "saved"
+
+
+def test_a_stop_says_so_if_its_checkpoint_is_only_on_this_machine(run_config, tmp_path, monkeypatch, capsys):
+    url = f"file://{tmp_path}/bucket"
+    config = load_config(run_config, [f"output_dir={url}", "checkpoint.every_steps=1", "checkpoint.keep=9"])
+    upload, step, finish = Store.upload, Trainer.step, phases.finish
+
+    def upload_only_the_first(store, path, name):
+        if "step-2/manifest" in name:
+            raise StoreError("the store is down")
+        upload(store, path, name)
+
+    def stop_and_finish(run, steps, rank, timer):
+        rank.state.stop_requested = True
+        return finish(run, steps, rank, timer)
+
+    monkeypatch.setattr(Store, "upload", upload_only_the_first)
+    monkeypatch.setattr(Trainer, "step", lambda trainer: trainer.steps_done < 2 and step(trainer))
+    monkeypatch.setattr(phases, "finish", stop_and_finish)
+    monkeypatch.setattr("ds_dflash.storage.uploader.upload_order", lambda name: name)
+    for name in ("_PATIENCE_S", "_ANSWER_S", "_LONGEST_SHUTDOWN_S"):
+        monkeypatch.setattr(last_uploads, name, 0)
+    ds_dflash.fit(config)
+    said = capsys.readouterr().out
+    assert f"saved in {config.folder.root}/checkpoints/step-2" in said and f"saved in {url}" not in said
+    assert "its newest checkpoint is of step 1" in said

@@ -63,7 +63,7 @@ def test_two_hosts_that_share_no_folder_are_killed_in_an_upload_and_wiped(s3, co
 
     resumed = machines.job(config, URL, *overrides, hooks=(quick,)).wait()
     assert "Resuming after step 1 of 4" in resumed.output
-    assert f"It is uploaded to {URL}/drafter." in resumed.output
+    assert f"is uploaded to {URL}, the drafter to {URL}/drafter." in resumed.output
     stored = tmp_path / "stored"
     client.get("bucket/two-hosts", str(stored), recursive=True)
     assert distance(final_weights(stored), final_weights(reference.folder)) == 0

@@ -47,7 +47,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
 def upload_and_die(rank: Rank) -> None:
     """On the lead. It first gives the other host time to send its logs."""
     time.sleep(2)
-    assert rank.files._uploader and rank.files._uploader.flush(lambda: False)
+    assert rank.files._uploads and rank.files._uploads._uploader.flush(lambda: False)
     faults.die(rank)
 
 
