@@ -16,7 +16,7 @@ LAYERS = [
     {"migrations"},
     {"run_folder", "terminal", "device"},
     {"config"},
-    {"compiler", "kernels", "tracking", "storage"},
+    {"compiler", "kernels", "tracking", "storage", "images"},
     {"data", "target", "drafter", "distributed"},
     {"decoding", "exports"},
     {"generation", "training"},

@@ -40,7 +40,8 @@ class Conversation:
     """Each has a ``role`` (system, user, assistant or tool) and a ``content`` that is text.
 
     An assistant's may also have ``reasoning_content``, ``tool_calls`` (whose arguments are a
-    dictionary) and the keys in ``MARKS``.
+    dictionary) and the keys in ``MARKS``. One with images also has ``parts``: its texts and images
+    in their order, as ``text_part`` and ``image_part`` make them. Its ``content`` is just the text.
     """
     tools: list[dict[str, Any]] | None = None
     location: str = ""
@@ -80,6 +81,29 @@ class BadRecord:
 
 class MediaError(RecordError):
     """A record has media, such as an image, so even its token ids are not its whole prompt."""
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> dict[str, Any]:
+    """OpenAI's form of an image, for a ``url`` that ``images.urls.to_url`` has made."""
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def images_in(messages: Sequence[Message]) -> list[str]:
+    """The URLs of a chat's images, in their order."""
+    parts = (part for message in messages for part in message.get("parts", ()))
+    return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+
+
+def with_parts_as_content(message: Message) -> Message:
+    """A message as OpenAI's API has it, where the content holds any images."""
+    if "parts" not in message:
+        return message
+    others = {key: value for key, value in message.items() if key != "parts"}
+    return others | {"content": message["parts"]}
 
 
 def with_text_arguments(message: Message) -> Message:
