@@ -257,6 +257,9 @@ def stable_cache_key_fields(fields: Mapping[str, Any], thought_marker: str) -> d
     for name in ("system", "encoding", "synthetic_prompts"):
         if settings[name] is None:
             del settings[name]
+    for name in ("image_folders", "fetch_images"):
+        if not settings[name]:
+            del settings[name]
     # Older entries were cut at the end of a row.
     if settings["context_tokens"] in (None, settings["row_tokens"]):
         del settings["context_tokens"]

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
 from ds_dflash.config.places import default_cache, not_a_url, path_or_url
 from ds_dflash.config.section import (
     DECIDES_RESPONSES,
+    Folder,
     MayBeUrl,
     NoUrl,
     Resume,
@@ -34,6 +35,7 @@ Column = Literal[
     "loss_mask",
     "category",
     "template_args",
+    "images",
 ]
 """What a record's column can stand for. ``data.columns`` maps these to the user's own names."""
 SYNTHETIC_PROMPTS = "data.synthetic_prompts"
@@ -96,6 +98,11 @@ def _text_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Folders = Annotated[
+    tuple[Folder, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str | Path) else given),
+]
+"""One folder or a list of them."""
 
 
 class Source(Section):
@@ -152,6 +159,12 @@ class DataConfig(Section):
     """A system prompt for every chat that has none of its own."""
     encoding: Annotated[Encoding | None, Resume.SAME_ROWS] = None
     """The encoding of the text files that are not Unicode, such as `cp1252`."""
+    image_folders: Annotated[Folders, Resume.SAME_ROWS] = ()
+    """Further folders in which records may name [image files](records.md#image-files), beside the
+    data's own. Relative names are looked up there too."""
+    fetch_images: Annotated[bool, Resume.SAME_ROWS] = False
+    """Download the [images that records name by an http(s) URL](records.md#image-urls). Otherwise
+    those records are bad."""
     max_bad_share: Annotated[float, Resume.SAME_ROWS] = Field(default=0.1, ge=0, le=1)
     """Unusable records are skipped. It is an error if they are more than this share of a source,
     and more than ten. 0 allows none."""

@@ -27,7 +27,7 @@ from ds_dflash.disk import sync, write_whole
 
 FORMAT_VERSION = 1
 """Raise it with any change to the files, or to the rows that the same data gives."""
-READER_VERSION = 3
+READER_VERSION = 4
 """Raise it with a fix to the code that reads records.
 
 New runs then read their data again, while resumed runs keep the rows that they began with.

@@ -29,7 +29,7 @@ WEIGHTS = "the target's weights"
 TARGET_CONFIG = "the target's config or EOS tokens"
 _EXTRA_BODY = "generate.extra_body"
 
-READER_VERSION = 2
+READER_VERSION = 3
 """The version of the code that reads prompts. Increase it when a change makes the same file give
 other conversations. A journal of an earlier version is then compared with the prompts record by
 record, and not by their hash."""

@@ -1,6 +1,7 @@
 """Builders shared by the data tests."""
 
 import importlib.util
+import io
 import json
 import re
 import shutil
@@ -8,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import openpyxl
+from PIL import Image
 
 from ds_dflash.config.load import validate_config
 from ds_dflash.data.conversations.conversation import BadRecord
@@ -35,6 +37,12 @@ def assistant(text, **more):
 
 def chat(question, answer, **more):
     return {"messages": [user(question), assistant(answer, **more)]}
+
+
+def png(colour):
+    file = io.BytesIO()
+    Image.new("RGB", (5, 3), colour).save(file, "PNG", compress_level=0)
+    return file.getvalue()
 
 
 def write_lines(path, rows):

@@ -113,7 +113,7 @@ def test_a_misspelt_column_is_not_replaced_by_a_known_one(one):
         ({"messages": [{"content": "Q"}]}, "no 'role'"),
         ({"messages": [{"role": "narrator", "content": "Q"}]}, "'narrator'"),
         ({"messages": [{"role": "user", "body": "Q"}]}, "no 'content'"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "only text"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "holds no image"),
         (chat("Q", "\ud800"), "not valid Unicode"),
         (chat("Q", "A", token_ids=[1, -2]), "whole numbers"),
         (chat("Q", "", tool_calls=[{"name": "look", "arguments": "{x"}]), "not valid JSON"),

@@ -253,13 +253,13 @@ def test_ids_of_one_side_and_of_a_rollout(one):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({**chat("Q", "A"), "images": ["a.png"]}, "media in 'images'"),
-        ({**chat("Q", "A"), "image": "coco/1.jpg"}, "media in 'image'"),
-        ({**chat("Q", "A"), "Audio Path": "a"}, "media in 'Audio Path'"),
-        ({"messages": [{**user("Q"), "images": ["aGk="]}]}, "media in 'images'"),
-        ({"contents": [{"parts": [{"inlineData": {"data": "aGk="}}]}]}, "only text"),
+        ({**chat("Q", "A"), "images": ["a.png"]}, "'a.png' is not found"),
+        ({**chat("Q", "A"), "image": "coco/1.jpg"}, "'coco/1.jpg' is not found"),
+        ({**chat("Q", "A"), "Audio Path": "a"}, "audio in 'Audio Path'"),
+        ({"messages": [{**user("Q"), "images": ["iVBORw0KGgo="]}]}, "an inline image is"),
+        ({"contents": [{"parts": [{"inlineData": {"data": "aGk="}}]}]}, "is not a PNG"),
         ({"messages": [user([{"document": {"name": "a"}}])]}, "only text"),
-        ({"messages": [user([{"type": "image"}])], "input_ids": [5, 6], "loss_mask": [0, 1]}, "only text"),
+        ({"messages": [user([{"type": "image"}])], "input_ids": [5, 6], "loss_mask": [0, 1]}, "image"),
         (chat("redacted-by-litellm", "A"), "in place of"),
         (chat("__REDACTED__", "A"), "in place of"),
         ({**chat("Q", "A"), "system": "[REDACTED]"}, "in place of"),
@@ -276,10 +276,10 @@ def test_a_prompt_that_is_not_whole_is_bad(one, tmp_path, row, reason):
     assert reason in prompts(tmp_path, row)[0].reason
 
 
-def test_media_in_parquet_costs_only_the_rows_that_have_some(tmp_path):
+def test_a_broken_image_in_parquet_costs_only_the_rows_that_have_one(tmp_path):
     rows = [{**chat("Q", "A"), "images": images} for images in ([{"bytes": b"\xff", "path": None}], [], None)]
     assert contents(parquet(tmp_path, rows)) == [
-        "it has media in 'images', and only text is supported",
+        "an inline image is not a PNG, JPEG, WebP, GIF or BMP file",
         *[["Q", "A"]] * 2,
     ]
 

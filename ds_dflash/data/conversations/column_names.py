@@ -112,10 +112,11 @@ A record without any of them is searched for a request that is nested in another
 # The columns below belong to no field. They are looked up by key, and never identify a header.
 # Unpaired preference data (KTO) marks an answer as good or bad in one of these.
 LABEL_KEYS = ("label", "ktotag")
+_MEDIA_ENDINGS = ("s", "", "paths", "path", "urls", "url")
+IMAGE_KEYS = tuple("image" + ending for ending in _MEDIA_ENDINGS)
+"""Best first."""
 MEDIA_KEYS = {"pixelvalues", "multimodaldata", "multimodalinputs"} | {
-    kind + ending
-    for kind in ("image", "video", "audio")
-    for ending in ("", "s", "url", "urls", "path", "paths")
+    kind + ending for kind in ("image", "video", "audio") for ending in _MEDIA_ENDINGS
 }
 PROMPT_ID_KEYS = ("prompttokenids", "promptids", "inputtokenids")
 REPLY_ID_KEYS = tuple(

@@ -9,7 +9,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_dflash.data.conversations.conversation import MediaError, Message
+from ds_dflash.data.conversations.conversation import Message, text_part
+from ds_dflash.data.conversations.image_parts import IMAGE_TYPES, read_image_part, unsupported_part
 from ds_dflash.data.conversations.values import (
     as_json,
     as_list,
@@ -21,18 +22,13 @@ from ds_dflash.data.conversations.values import (
     parse_cell,
 )
 from ds_dflash.data.files.records import RecordError, column_key
-from ds_dflash.terminal import printable
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = ("text", "value", "content")
 _MEDIA_PART_KEYS = (
-    "image",
-    "imageurl",
     "audio",
     "video",
     "document",
-    "inlinedata",
-    "filedata",
     "executablecode",
     "codeexecutionresult",
 )
@@ -50,15 +46,27 @@ class Content:
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """The results of tools, which Anthropic puts inside the user's message."""
+    images: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    """The reference to each image, after the number of texts that are before it."""
 
     @property
     def text(self) -> str:
         """The text parts, joined as vLLM joins those of a request's message."""
         return "\n".join(self.texts)
 
+    def as_message(self, role: str) -> Message:
+        """Make a message of the texts and images."""
+        message: Message = {"role": role, "content": self.text}
+        if self.images:
+            parts = list(map(text_part, self.texts))
+            for texts_before, image in reversed(self.images):
+                parts.insert(texts_before, image)
+            message["parts"] = parts
+        return message
+
 
 def read_content(value: Any, inside_result: bool = False) -> Content:
-    """Read text or a list of parts. Raises ``MediaError`` for an image or any other unknown part.
+    """Read text or a list of parts. Raises ``MediaError`` for audio or any other unknown part.
 
     ``inside_result`` says that this is the content of a tool's result, which cannot hold another.
     """
@@ -75,6 +83,8 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
             content.texts.append(as_text(first_of(part, (*_TEXT_KEYS, "refusal")), "a text part"))
         elif kind in (*REASONING_KEYS, "reasoning_text"):
             thoughts.append(read_reasoning(first_of(part, (kind, *_TEXT_KEYS))))
+        elif kind in IMAGE_TYPES:
+            content.images.append((len(content.texts), read_image_part(part)))
         elif kind in ("tool_use", "tool_call"):
             content.calls += read_calls(part.get("value", part))
         elif kind == "tool_result" and not inside_result:
@@ -82,15 +92,13 @@ def read_content(value: Any, inside_result: bool = False) -> Content:
             content.results.append(_tool_message(part, has_name="type" not in given))
         # Redacted thinking is encrypted, so it holds no text.
         elif kind not in ("redacted_thinking", "empty"):
-            raise MediaError(
-                f"a message has a part of type '{printable(kind, 40)}', and only text is supported"
-            )
+            raise unsupported_part(kind)
     content.reasoning = "".join(thoughts)
     return content
 
 
 def _tool_message(part: dict[str, Any], has_name: bool) -> Message:
-    message = {"role": "tool", "content": read_tool_result(first_of(part, _TEXT_KEYS))}
+    message = read_tool_result(first_of(part, _TEXT_KEYS)).as_message("tool")
     if "tool_use_id" in part:
         message["tool_call_id"] = as_text(part["tool_use_id"], "'tool_use_id'")
     if has_name and "name" in part:
@@ -108,16 +116,17 @@ def read_reasoning(value: Any) -> str:
     return "".join(as_text(text, "the reasoning") for text in texts)
 
 
-def read_tool_result(value: Any) -> str:
-    """Read a tool's result, which is text, text parts, or any other JSON value."""
+def read_tool_result(value: Any) -> Content:
+    """Read a tool's result, which is text, parts with texts and images, or any other JSON value."""
     is_parts = isinstance(value, list) and all(
         isinstance(part, dict) and "type" in part for part in value
     )
     if isinstance(value, dict | bool | list) and not is_parts:
         # This only checks the value: it raises if JSON cannot hold it, or if it is too deep.
         as_json({"result": value}, "a tool result")
-        return json.dumps(value, ensure_ascii=False)
-    return read_content(value, inside_result=True).text
+        return Content([json.dumps(value, ensure_ascii=False)])
+    content = read_content(value, inside_result=True)
+    return Content(content.texts, images=content.images)
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
@@ -169,6 +178,10 @@ def _typed_result(result: dict[str, Any]) -> dict[str, Any]:
             _typed_content(normalise_keys(as_object(block, "a tool result")))
             for block in as_list(result["content"], "a tool result")
         ]
+    elif result.get("parts"):
+        # Gemini has the images of a result beside it.
+        texts = [] if content is None else [text_part(read_tool_result(content).text)]
+        content = [*texts, *map(_typed_media, as_list(result["parts"], "a tool result"))]
     part = {
         "type": "tool_result",
         "content": content,
@@ -190,18 +203,30 @@ def _typed_content(part: dict[str, Any]) -> dict[str, Any]:
     if "guardcontent" in keyed:
         guarded = as_object(keyed["guardcontent"], "a guarded part")
         if "text" not in guarded:
-            return {"type": "image"}
+            return {**guarded, "type": "image"}
         return {**as_object(guarded["text"], "a guarded part"), "type": "text"}
     if "json" in keyed:
         # This only checks the value: it raises if JSON cannot hold it, or if it is too deep.
         as_json(keyed, "a tool result")
         return {"type": "text", "text": json.dumps(keyed["json"], ensure_ascii=False)}
+    if "image" in keyed or "imageurl" in keyed:
+        return {**part, "type": "image"}
+    if "inlinedata" in keyed or "filedata" in keyed:
+        return _typed_media(part)
     for key in _MEDIA_PART_KEYS:
         if key in keyed:
             return {"type": key}
     if keyed and keyed.keys() <= _EMPTY_PART_KEYS:
         return {"type": "empty"}
     return {**part, "type": "thinking" if keyed.get("thought") is True else "text"}
+
+
+def _typed_media(part: Any) -> dict[str, Any]:
+    """Convert Gemini's ``inlineData`` or ``fileData``, whose MIME type says what it holds."""
+    keyed = _by_column_key(as_object(part, "a part"))
+    media = _by_column_key(as_object(keyed.get("inlinedata", keyed.get("filedata")), "a part"))
+    mime_type = as_text(media.get("mimetype", "image/"), "a MIME type").lower()
+    return {**media, "type": "image" if mime_type.startswith("image/") else mime_type}
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:

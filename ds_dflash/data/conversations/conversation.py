@@ -80,7 +80,7 @@ class BadRecord:
 
 
 class MediaError(RecordError):
-    """A record has media, such as an image, so even its token ids are not its whole prompt."""
+    """A record has media that cannot be used, so even its token ids are not its whole prompt."""
 
 
 def text_part(text: str) -> dict[str, Any]:

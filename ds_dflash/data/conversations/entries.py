@@ -15,8 +15,9 @@ from ds_dflash.data.conversations.content import (
     read_reasoning,
     read_tool_result,
 )
-from ds_dflash.data.conversations.conversation import ROLES, Message
-from ds_dflash.data.conversations.missing_content import require_no_media
+from ds_dflash.data.conversations.conversation import ROLES, MediaError, Message
+from ds_dflash.data.conversations.image_places import ROLES_WITH_IMAGES, place_images, read_sources
+from ds_dflash.data.conversations.media_columns import find_images
 from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.values import (
     as_bool,
@@ -175,7 +176,7 @@ def _read_message(item: dict[str, Any]) -> list[ChatEntry]:
         raise RecordError(
             f"the role '{printable(given_role, 40)}' is none of system, user, assistant and tool"
         )
-    require_no_media(item)
+    images_key = find_images(item)
     given = first_of(item, _CONTENT_KEYS)
     # Gemini's tool results are parts, as in a user's message, whichever role sends them.
     if role == "tool" and given is not None and given is item.get("parts"):
@@ -187,20 +188,28 @@ def _read_message(item: dict[str, Any]) -> list[ChatEntry]:
         call = {"role": "assistant", "content": "", "tool_calls": read_calls(given)}
         return [ChatEntry(call | _loss_weight(item), "call")]
 
-    content = read_content(read_tool_result(given) if role == "tool" else given)
-    message = _message(role, content, item, has_content=given is not None)
+    content = read_tool_result(given) if role == "tool" else read_content(given)
+    if (content.images or images_key) and role not in ROLES_WITH_IMAGES:
+        raise MediaError(
+            f"a message from the {role} has an image, and only a user's or a tool's can have one"
+        )
+    message = _message(role, content, item, has_content=given is not None or bool(images_key))
+    # Ollama has a message's images beside its text.
+    if images_key:
+        sources = read_sources(item.pop(images_key), images_key)
+        (message,) = place_images([message], sources, images_key)
     if role == "assistant":
         return [_assistant_entry(message, item, content.texts)]
     if role == "tool" and "recipient" in item and "name" in message:
         return [ChatEntry(message, recipient="assistant")]
     entries = [ChatEntry(result) for result in content.results]
-    if not entries or any(content.texts):
+    if not entries or any(content.texts) or "parts" in message:
         entries.append(ChatEntry(message, "developer" if spelling == "developer" else "message"))
     return entries
 
 
 def _message(role: str, content: Content, item: dict[str, Any], has_content: bool) -> Message:
-    message: Message = {"role": role, "content": content.text}
+    message = content.as_message(role)
     assistant_keys = _assistant_keys(item, content) if role == "assistant" else {}
     if role == "assistant":
         # An answer's parts are pieces of one text, such as those on each side of a citation.

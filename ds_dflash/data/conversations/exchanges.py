@@ -18,6 +18,12 @@ from ds_dflash.data.conversations.column_names import (
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.fields import Fields
+from ds_dflash.data.conversations.image_places import (
+    LoadImage,
+    load_images,
+    place_images,
+    read_sources,
+)
 from ds_dflash.data.conversations.replies import (
     Reply,
     is_api_reply,
@@ -93,6 +99,22 @@ def require_no_server_state(fields: Fields) -> None:
             f"its '{printable(name, 60)}' refers to what the server kept, "
             "so its prompt is not whole"
         )
+
+
+def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange:
+    """Put the images of the record's column into the messages, and load all images."""
+    column = fields.image_column()
+    entries = exchange.sent + exchange.written
+    messages = [entry.message for entry in entries]
+    if column:
+        fields.mark_used(column)
+        messages = place_images(messages, read_sources(fields.cells[column], column), column)
+    elif not any("parts" in message for message in messages):
+        return exchange
+    pairs = zip(entries, load_images(messages, load), strict=True)
+    entries = [replace(entry, message=message) for entry, message in pairs]
+    sent = len(exchange.sent)
+    return replace(exchange, sent=entries[:sent], written=entries[sent:])
 
 
 def with_system_prompt(exchange: Exchange, fields: Fields) -> Exchange:

@@ -17,6 +17,7 @@ from ds_dflash.data.conversations.column_names import (
     leaf_key,
 )
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
+from ds_dflash.data.conversations.media_columns import find_images, holds_something
 from ds_dflash.data.conversations.replies import Reply, read_reply
 from ds_dflash.data.conversations.values import has_value, parse_cell, parse_if_messages, texts_in
 from ds_dflash.data.files.records import RecordError, column_key
@@ -24,7 +25,7 @@ from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
 
 # A record may lack the column that data.columns names for one of these.
-_OPTIONAL_FIELDS = ("tools", "system", "input", "reasoning", "category", "template_args")
+_OPTIONAL_FIELDS = ("tools", "system", "input", "reasoning", "category", "template_args", "images")
 # Two columns that could each be one of these must agree.
 _CHAT_FIELDS = ("messages", "system", "prompt", "input", "response")
 # These columns hold these fields only in a request to Gemini.
@@ -118,6 +119,19 @@ class Fields:
         if self._message_entries is None:
             self._message_entries = self.entries("messages", self.peek("messages"))
         return self._message_entries
+
+    def image_column(self, is_document: bool = False) -> str | None:
+        """The name of the column that holds images. Raises ``MediaError`` for other media.
+
+        Beside a document, such as a news article, links to media only say where it came from.
+        """
+        cells = self.cells
+        if is_document:
+            cells = {name: cells[name] for name in cells if leaf_key(name) in ("image", "images")}
+        found = find_images(cells)
+        if "images" not in self.columns:
+            return found
+        return self.name("images") if holds_something(self.peek("images")) else None
 
     def find_column(self, *keys: str) -> str:
         """The name of the record's column for the first of these keys that it has, or empty text.

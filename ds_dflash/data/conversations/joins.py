@@ -15,9 +15,10 @@ from typing import Any
 
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns
 from ds_dflash.data.conversations.entries import ChatEntry
+from ds_dflash.data.conversations.exchanges import with_images
 from ds_dflash.data.conversations.fields import Fields
+from ds_dflash.data.conversations.image_places import LoadImage
 from ds_dflash.data.conversations.layouts import ChatLayout, find_layout
-from ds_dflash.data.conversations.missing_content import require_no_media
 from ds_dflash.data.conversations.values import as_text
 from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError, column_key
 from ds_dflash.errors import UserError
@@ -113,16 +114,19 @@ class BatchReplies:
 class StoredResponses:
     """An index of each response's input and output by its id, as the Responses API keeps one."""
 
-    def __init__(self, records: Iterable[tuple[str, Any]], columns: Columns) -> None:
-        """Index all records of a source, which come with their locations."""
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
         self._database = _temporary_database(
             self, "responses (id TEXT PRIMARY KEY, previous TEXT, entries TEXT)"
         )
+
+    def index(self, records: Iterable[tuple[str, Any]], load_image: LoadImage) -> None:
+        """Add the records of one part, which come with their locations."""
         for location, record in records:
             if isinstance(record, dict):
                 # A record that cannot be read is reported when the reading reaches it.
                 with suppress(RecordError, UserError):
-                    self._add(Fields(record, location, columns))
+                    self._add(Fields(record, location, self._columns), load_image)
 
     def conversation(self, response_id: str) -> list[ChatEntry]:
         """Collect the chat's entries (its messages) from its start to the end of a response.
@@ -154,15 +158,15 @@ class StoredResponses:
         oldest_first = map(json.loads, reversed(newest_first.values()))
         return [ChatEntry(**entry) for entries in oldest_first for entry in entries]
 
-    def _add(self, fields: Fields) -> None:
+    def _add(self, fields: Fields, load_image: LoadImage) -> None:
         layout = find_layout(fields)
         if not isinstance(layout, ChatLayout):
             return
-        require_no_media(fields.cells)
         exchange = layout.read(fields)
         response_id = exchange.response_id or fields.find_value("responseid", "id")
         if not exchange.has_reply or not isinstance(response_id, str):
             return
+        exchange = with_images(exchange, fields, load_image)
         entries = [vars(entry) for entry in exchange.sent + exchange.written]
         text = json.dumps(entries, ensure_ascii=False)
         # A record may be logged twice, but an id with two meanings cannot be used: NULL marks it.

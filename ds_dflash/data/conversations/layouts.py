@@ -16,22 +16,24 @@ they mean. A chat is read as an ``Exchange``: a request's messages and those of 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from ds_dflash.config.data import RESERVED_ARGS
 from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns
 from ds_dflash.data.conversations.content import read_tools
-from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message
+from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message, images_in
 from ds_dflash.data.conversations.entries import ChatEntry
 from ds_dflash.data.conversations.exchanges import (
     Exchange,
     require_no_server_state,
     whole_chat,
+    with_images,
     with_reply,
     with_system_prompt,
 )
 from ds_dflash.data.conversations.fields import Fields
-from ds_dflash.data.conversations.missing_content import require_no_media, require_whole_text
+from ds_dflash.data.conversations.image_places import LoadImage
+from ds_dflash.data.conversations.missing_content import require_whole_text
 from ds_dflash.data.conversations.sampling import read_sampling
 from ds_dflash.data.conversations.token_ids import Tokens, document_tokens, exact_tokens
 from ds_dflash.data.conversations.turns import link_results, listed_turns, sent_turns, written_turns
@@ -42,6 +44,7 @@ from ds_dflash.data.conversations.values import (
     as_text,
     parse_if_messages,
 )
+from ds_dflash.data.files.image_loader import load_inline
 from ds_dflash.data.files.records import RecordError, column_key
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import printable
@@ -146,6 +149,13 @@ def _read_token_ids(fields: Fields) -> Conversation:
 
 def _read_plain_text(fields: Fields) -> Conversation:
     """Read a document, to which no chat template is applied."""
+    column = fields.image_column(is_document=True)
+    if column:
+        raise MediaError(
+            f"it is plain text with images in '{printable(column, 60)}', and only a chat or a "
+            f"prompt can have images; to leave them out, set {setting_name('data.columns')} to "
+            "{images: null}"
+        )
     return Conversation(text=as_text(fields.take("text"), "the text"))
 
 
@@ -197,6 +207,7 @@ def read_record(
     columns: Columns,
     prompts_only: bool = False,
     earlier: EarlierEntries | None = None,
+    load_image: LoadImage = load_inline,
 ) -> tuple[Conversation, str, Fields]:
     """Read one record, or raise ``RecordError``.
 
@@ -215,7 +226,7 @@ def read_record(
         conversation = _token_conversation(tokens, fields, layout, earlier)
         layout_name = TOKEN_IDS.name
     elif isinstance(layout, ChatLayout):
-        conversation, layout_name = _read_chat(layout, fields, earlier)
+        conversation, layout_name = _read_chat(layout, fields, earlier, load_image)
     elif layout is not None:
         conversation = layout.read(fields)
         layout_name = layout.name
@@ -282,10 +293,18 @@ def _token_conversation(
     layout: Layout | ChatLayout | None = None,
     earlier: EarlierEntries | None = None,
 ) -> Conversation:
-    require_no_media(fields.cells)
+    if fields.image_column():
+        _refuse_image()
     # The chat is not trained on, so its columns must not count as used.
     chat = _readable_copy(layout, fields.copy(), earlier)
     return Conversation(input_ids=tokens.ids, loss_mask=tokens.mask, readable_copy=chat)
+
+
+def _refuse_image(source: Any = None) -> NoReturn:
+    raise MediaError(
+        "it is token ids beside images, which only a chat or a prompt can have; if it has one, "
+        f"set {setting_name('data.columns')} to {{input_ids: null}}"
+    )
 
 
 def _readable_copy(
@@ -296,28 +315,28 @@ def _readable_copy(
     If they cannot be read, there are none. Only media in them makes the record unusable.
     """
     try:
-        if "messages" in fields:
-            # This is called to find media. `fields` keeps the result, so the layout does not read
-            # the messages again.
-            fields.message_entries()
+        # `fields` keeps the entries, so the layout does not read the messages again.
+        entries = fields.message_entries() if "messages" in fields else []
+        if any("parts" in entry.message for entry in entries):
+            _refuse_image()
+        if not isinstance(layout, ChatLayout):
+            return []
+        messages = _read_chat(layout, fields, earlier, _refuse_image)[0].messages
     except MediaError:
         raise
-    except RecordError:
-        return []
-    if not isinstance(layout, ChatLayout):
-        return []
-    try:
-        return _read_chat(layout, fields, earlier)[0].messages
     except (RecordError, UserError):
         return []
+    # These came with an earlier response.
+    if images_in(messages):
+        _refuse_image()
+    return messages
 
 
 def _read_chat(
-    layout: ChatLayout, fields: Fields, earlier: EarlierEntries | None
+    layout: ChatLayout, fields: Fields, earlier: EarlierEntries | None, load_image: LoadImage
 ) -> tuple[Conversation, str]:
     """Read a chat with its system prompt and tools. Also returns what reports call its layout."""
-    require_no_media(fields.cells)
-    exchange = layout.read(fields)
+    exchange = with_images(layout.read(fields), fields, load_image)
     if exchange.previous_id:
         if earlier is None:
             raise RecordError("it continues a previous_response_id, so its prompt is not whole")

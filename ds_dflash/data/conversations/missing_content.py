@@ -1,20 +1,11 @@
-"""Refusing records that lack some of what the target was given or wrote.
+"""Refusing records in which a logger has redacted or shortened a text."""
 
-Media cannot be trained on, and a logger may have redacted or shortened a text.
-"""
-
-import mimetypes
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from ds_dflash.data.conversations.column_names import MEDIA_KEYS, leaf_key
-from ds_dflash.data.conversations.conversation import MediaError, Message
+from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.terminal import printable
 
-_EMPTY_TEXTS = ("", "[]", "{}", "none", "null", "nan", "false", "0", "0.0")
-_DOCKER_IMAGE = re.compile(r"[\w.-]+([/:@][\w.-]+)+")
 _LONGEST_PLACEHOLDER = 80
 _REDACTED = re.compile(
     r"redacted.by.litell?m"
@@ -29,32 +20,6 @@ _SHORTENED_AT_END = re.compile(
     r"[\]>)]\Z",
     re.IGNORECASE,
 )
-
-
-def require_no_media(cells: Mapping[str, Any]) -> None:
-    """Raise ``MediaError`` if a column of a record, or a key of a message, holds media."""
-    for name, value in cells.items():
-        key = leaf_key(name)
-        if key not in MEDIA_KEYS or not _holds_something(value):
-            continue
-        # Coding tasks name the Docker image that they run in.
-        if key == "image" and _is_docker_image(value):
-            continue
-        raise MediaError(f"it has media in '{printable(name, 60)}', and only text is supported")
-
-
-def _holds_something(value: Any, depth: int = 3) -> bool:
-    if isinstance(value, dict | list) and depth:
-        items = value.values() if isinstance(value, dict) else value
-        return any(_holds_something(item, depth - 1) for item in items)
-    return value.strip().lower() not in _EMPTY_TEXTS if isinstance(value, str) else bool(value)
-
-
-def _is_docker_image(value: Any) -> bool:
-    if not isinstance(value, str) or len(value) > 300 or not _DOCKER_IMAGE.fullmatch(value):
-        return False
-    media_type = mimetypes.guess_type(value)[0] or ""
-    return not media_type.startswith("image/") and not value.lower().endswith(".webp")
 
 
 def require_whole_text(messages: list[Message], is_logged: bool) -> None:

@@ -15,9 +15,11 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.column_names import Columns, table_columns
 from ds_dflash.data.conversations.conversation import BadRecord, Conversation
 from ds_dflash.data.conversations.entries import ChatEntry
+from ds_dflash.data.conversations.image_places import LoadImage
 from ds_dflash.data.conversations.joins import BatchReplies, StoredResponses, is_batch_reply
 from ds_dflash.data.conversations.layouts import read_record
 from ds_dflash.data.conversations.report import ReadReport
+from ds_dflash.data.files.image_loader import SourceImages
 from ds_dflash.data.files.records import ReadOptions, RecordError, Records, Warn
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.errors import UserError, explained
@@ -53,6 +55,8 @@ class SourceReader:
         self._columns = config.columns if columns is None else columns
         self.report = ReadReport.begin(self._columns)
         """The layouts and columns of the records that have been read."""
+        self.images = SourceImages(parts, config)
+        """Loads the records' images, and knows which files it has looked at."""
         self.remarks: list[tuple[str, str]] = []
         """Warnings about files or lines that were left out, or may have been misread.
 
@@ -81,13 +85,14 @@ class SourceReader:
         if self._prompts_only and part in self._batch_outputs:
             warn(": left out, since it holds a batch's replies and no prompts.")
             return
+        load_image = self.images.loader(part)
         for location, record in self._records(part, warn):
             if not self._prompts_only and self._batch_replies:
                 record = self._batch_replies.join(record)
                 if record is None:
                     continue
             try:
-                yield self._conversation(record, location)
+                yield self._conversation(record, location, load_image)
             except RecordError as error:
                 yield BadRecord(location, str(error))
 
@@ -102,11 +107,11 @@ class SourceReader:
             for place, record in part.records(options):
                 yield f"{part.name}, {place}", record
 
-    def _conversation(self, record: Any, location: str) -> Conversation:
+    def _conversation(self, record: Any, location: str, load_image: LoadImage) -> Conversation:
         if isinstance(record, RecordError):
             raise record
         conversation, layout, fields = read_record(
-            record, location, self._columns, self._prompts_only, self._earlier_entries
+            record, location, self._columns, self._prompts_only, self._earlier_entries, load_image
         )
         messages = conversation.messages
         if self.config.system and messages and messages[0]["role"] != "system":
@@ -149,11 +154,14 @@ class SourceReader:
     @cached_property
     def _stored_responses(self) -> StoredResponses:
         """The source's responses by id, indexed on first use: few sources need this extra pass."""
-        records = self.all_records()
+        responses = StoredResponses(self._columns)
         replies = self._batch_replies
-        if replies:
-            records = ((location, replies.join(record)) for location, record in records)
-        return StoredResponses(records, self._columns)
+        for part in self._parts:
+            records = self._records(part)
+            if replies:
+                records = ((location, replies.join(record)) for location, record in records)
+            responses.index(records, self.images.loader(part))
+        return responses
 
 
 class Reservoir(Generic[_Item]):

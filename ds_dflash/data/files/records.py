@@ -11,6 +11,10 @@ from functools import lru_cache
 from typing import Any
 
 MAX_RECORD_CHARS = 16_000_000
+MAX_IMAGE_BYTES = 32 * 2**20
+"""The most that a record's images may have together. They do not count among its characters."""
+MAX_IMAGE_CHARS = MAX_IMAGE_BYTES * 4 // 3
+"""The same, as base64."""
 MAX_BRACKETS = 500_000
 MAX_DEPTH = 64
 TOO_LARGE = f"it is longer than the limit of {MAX_RECORD_CHARS:,} characters"

@@ -19,6 +19,8 @@ from ds_dflash.terminal import plural, printable
 # The `datasets` library saves these beside its data.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _FILES_SHOWN = 20
+_IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+_WILDCARD = re.compile(r"[*?\[]")
 # owner/name, then optionally @revision, :subset and :split. A split may be sliced: train[:10%].
 _HUB_NAME = re.compile(
     r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?"
@@ -37,6 +39,10 @@ class Part:
     files: tuple[Path, ...]
     dataset: Any = None
     """For the format ``hub``, the memory-mapped ``datasets.Dataset``."""
+    folders: tuple[Path, ...] = ()
+    """The data's own folders, in which its records may name image files."""
+    is_downloaded_alone: bool = False
+    """Whether it is from an object store, without the other files of its folder there."""
 
     def records(self, options: ReadOptions) -> Records:
         """Read the records with the reader of the part's format."""
@@ -64,7 +70,7 @@ def resolve(source: str, warn: Callable[[str], None] = lambda warning: None) -> 
         if path.is_file():
             return [_file_part(path)]
         if path.is_dir():
-            return _data_parts(_paths_below(path), str(path), warn)
+            return _data_parts(_paths_below(path), path, str(path), warn)
         if path.exists():
             raise UserError(
                 f"{source} is a pipe or a device, which cannot be read twice; save it to a file."
@@ -72,7 +78,8 @@ def resolve(source: str, warn: Callable[[str], None] = lambda warning: None) -> 
         # Path.glob takes no absolute pattern.
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
         if matches:
-            return _data_parts([Path(match) for match in matches], source, warn)
+            root = next(folder for folder in path.parents if not _WILDCARD.search(str(folder)))
+            return _data_parts([Path(match) for match in matches], root, source, warn)
         hub_name = _HUB_NAME.fullmatch(source)
         names_a_file = format_of(path) != "unknown" or path.suffix.lower() in COMPRESSED_ENDINGS
         if names_a_file or not hub_name:
@@ -88,15 +95,20 @@ def _stored_parts(url: str, warn: Callable[[str], None]) -> list[Part]:
     if found.is_file:
         parts = [_file_part(paths[0])]
     else:
-        parts = _data_parts(_paths_below(folder) if found.is_folder else sorted(paths), url, warn)
+        paths = _paths_below(folder) if found.is_folder else sorted(paths)
+        parts = _data_parts(paths, folder, url, warn)
     urls = (f"{found.store.url}/{part.files[0].relative_to(folder)}" for part in parts)
     return [
-        replace(part, name=printable(name, 4096)) for part, name in zip(parts, urls, strict=True)
+        replace(part, name=printable(name, 4096), is_downloaded_alone=not found.is_folder)
+        for part, name in zip(parts, urls, strict=True)
     ]
 
 
-def _file_part(path: Path) -> Part:
-    return Part(printable(str(path), 4096), format_of(path), (path,))
+def _file_part(path: Path, root: Path | None = None) -> Part:
+    """``root`` is the folder of a source that has several files."""
+    # The file may be a link, as all are in a download from the Hub. Its images are then with it.
+    folders = (path.parent, root or path.parent, path.resolve().parent)
+    return Part(printable(str(path), 4096), format_of(path), (path,), folders=folders)
 
 
 def _paths_below(folder: Path) -> list[Path]:
@@ -117,7 +129,9 @@ def _paths_below(folder: Path) -> list[Path]:
     return paths
 
 
-def _data_parts(paths: list[Path], source: str, warn: Callable[[str], None]) -> list[Part]:
+def _data_parts(
+    paths: list[Path], root: Path, source: str, warn: Callable[[str], None]
+) -> list[Part]:
     """Make parts of the data files among ``paths``, and warn of the other files."""
     # Excel keeps a lock file, whose name starts with ~$, beside an open workbook.
     paths = [
@@ -128,6 +142,9 @@ def _data_parts(paths: list[Path], source: str, warn: Callable[[str], None]) -> 
     left_out = [
         path for path in sorted({*paths} - {*data_files}) if not path.is_dir() or path.is_symlink()
     ]
+    if data_files:
+        # Records may name them.
+        left_out = [path for path in left_out if path.suffix.lower() not in _IMAGE_ENDINGS]
     # Markdown files are the least likely to be data, so they are listed last.
     left_out.sort(key=lambda path: path.suffix.lower() == ".md")
     names = ", ".join(printable(path.name, 80) for path in left_out[:_FILES_SHOWN])
@@ -141,7 +158,7 @@ def _data_parts(paths: list[Path], source: str, warn: Callable[[str], None]) -> 
             f"{printable(source, 4096)}: left out {plural(len(left_out), 'file')} ({names}). "
             "If one is data, name it as a source of its own, after unpacking an archive."
         )
-    return [_file_part(path) for path in data_files]
+    return [_file_part(path, root) for path in data_files]
 
 
 def _data_files(paths: list[Path]) -> list[Path]:
@@ -165,6 +182,7 @@ def _hub_part(
     source: str, name: str, revision: str | None, subset: str | None, split: str | None
 ) -> Part:
     import datasets  # It takes seconds to import, and local files do without it.
+    from huggingface_hub.constants import HF_HUB_CACHE
 
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
@@ -184,4 +202,6 @@ def _hub_part(
         if had_bars:
             datasets.enable_progress_bars()
     files = tuple(Path(entry["filename"]) for entry in dataset.cache_files)
-    return Part(source, "hub", files, dataset)
+    # A data set of image files names each by its path in the download of its repository.
+    repository = Path(HF_HUB_CACHE) / f"datasets--{name.replace('/', '--')}"
+    return Part(source, "hub", files, dataset, folders=(repository,))

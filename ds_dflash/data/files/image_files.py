@@ -1,0 +1,97 @@
+"""Reading the image files that records name, only where they may, and noticing when they change."""
+
+import os
+import stat
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.files.sources import Part
+from ds_dflash.errors import reason, setting_name
+from ds_dflash.images.urls import MAX_BYTES, ImageError
+
+FileState = list[int | str] | None
+"""A file's size, modification time and hash, as JSON has them. None if it could not be read."""
+
+
+class ImageFiles:
+    """The image files of one part, by the names that its records give them."""
+
+    def __init__(self, part: Part, config: DataConfig) -> None:
+        self._part = part
+        self._image_folders = config.image_folders
+        self.seen: dict[str, FileState] = {}
+        """The state of each file when it was first asked for."""
+
+    def read(self, name: str) -> bytes:
+        """Return a file's content, or raise ``ImageError``."""
+        state: FileState = None
+        try:
+            path, status = self._find(name)
+            content = _content(path)
+            state = [status.st_size, status.st_mtime_ns, xxhash.xxh3_64_hexdigest(content)]
+            return content
+        finally:
+            self.seen.setdefault(name, state)
+
+    def has_changed(self, name: str, state: FileState) -> bool:
+        """Whether a file differs from its earlier entry in ``seen``."""
+        try:
+            path, status = self._find(name)
+            if state and state[:2] == [status.st_size, status.st_mtime_ns]:
+                return False
+            digest = xxhash.xxh3_64_hexdigest(_content(path))
+        except ImageError:
+            return state is not None
+        return state is None or digest != state[2]
+
+    @cached_property
+    def _folders(self) -> list[Path]:
+        """The real folders that may hold images, in the order in which they are searched."""
+        folders = (*self._part.folders, *self._image_folders)
+        return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders))
+
+    def _find(self, name: str) -> tuple[Path, os.stat_result]:
+        """Find a file by its name. What is outside the folders is not even looked at."""
+        try:
+            paths = [Path(os.path.realpath(folder / name)) for folder in self._folders]
+            allowed = [path for path in paths if any(map(path.is_relative_to, self._folders))]
+            path = next(filter(Path.exists, allowed), None)
+            if path is None:
+                raise self._not_found(is_outside=not paths or paths[0] not in allowed)
+            status = path.stat()
+        except OSError as error:
+            raise ImageError(f"cannot be read ({reason(error)})") from None
+        except (UnicodeError, ValueError) as error:
+            if isinstance(error, ImageError):
+                raise
+            raise ImageError("has a name that no file can have") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise ImageError("is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise ImageError(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+        return path, status
+
+    def _not_found(self, is_outside: bool) -> ImageError:
+        key = setting_name("data.image_folders")
+        if is_outside:
+            return ImageError(
+                f"is outside the data's folder, or a link leads out of it; to allow that, name the "
+                f"image's folder in {key}"
+            )
+        if self._part.is_downloaded_alone:
+            return ImageError(
+                "was not downloaded with the data; give the URL of a folder that holds both"
+            )
+        return ImageError(f"is not found in the data's folder, nor in any of {key}")
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            # The file may have grown since its size was checked.
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ImageError(f"cannot be read ({reason(error)})") from None
