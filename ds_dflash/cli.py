@@ -39,7 +39,7 @@ from ds_dflash.planning.gpus import GPUS
 from ds_dflash.redaction import redact, without_values
 from ds_dflash.terminal import printable_lines, quiet_libraries, show, write_error
 
-_EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size", "depth")
+_EVAL_LISTS = ("drafter", "prompts", "draft_tokens", "batch_size", "depth", "image_folders")
 """The options of ``eval`` that take several words."""
 
 
@@ -344,7 +344,7 @@ def _eval_flag_options(name: str) -> dict[str, Any]:
     """How argparse reads the flag, if it takes anything but a single word."""
     if name in ("template_args", "columns"):
         return {"type": _parse_json, "metavar": "JSON"}
-    if name in ("trust_remote_code", "no_compile", "shuffle"):
+    if name in ("trust_remote_code", "no_compile", "shuffle", "fetch_images"):
         return {"action": "store_true", "default": None}
     if name in _EVAL_LISTS:
         return {"action": "extend", "nargs": "+"}

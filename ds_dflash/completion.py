@@ -15,6 +15,7 @@ _PATH_ARGUMENTS = {
     "config",
     "drafter",
     "folder",
+    "image_folders",
     "model",
     "out",
     "output_dir",

@@ -387,6 +387,11 @@ def same_user_text(then: str, now: str, verbatim: Collection[str | None]) -> boo
     return now not in verbatim and _without_newlines(then) == _without_newlines(now)
 
 
+def same_text_beside_images(then: str, now: str) -> bool:
+    """The same for a message whose images are in a column, which 0.1.0 and 0.2.0 ignored."""
+    return _without_newlines(then).replace("<image>", "") == _without_newlines(now)
+
+
 def same_system_messages(then: _Messages, now: _Messages, verbatim: Collection[str | None]) -> bool:
     """Whether an earlier release may have read the system messages of ``now`` as in ``then``."""
     old = [message["content"] for message in then if message["role"] == "system"]

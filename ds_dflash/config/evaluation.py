@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from ds_dflash.config.data import ChatTemplate, Column, Encoding, TemplateArgs
+from ds_dflash.config.data import ChatTemplate, Column, Encoding, Folders, TemplateArgs
 from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.config.load import IGNORE_TRAIN, describe_fault, load_config, paths_as_text
 from ds_dflash.config.models import Precision
@@ -48,6 +48,8 @@ _CONFIG_KEYS = {
     "columns": "data.columns",
     "system": "data.system",
     "encoding": "data.encoding",
+    "image_folders": "data.image_folders",
+    "fetch_images": "data.fetch_images",
     "max_bad_share": "data.max_bad_share",
     "temperature": "generate.temperature",
     "top_p": "generate.top_p",
@@ -60,7 +62,15 @@ _CONFIG_KEYS = {
 CUTS_NEED_SAMPLING = (
     "--top-p and --top-k do nothing in greedy decoding; add a --temperature above 0."
 )
-_READING_OPTIONS = ("template_args", "chat_template", "columns", "system", "encoding")
+_READING_OPTIONS = (
+    "template_args",
+    "chat_template",
+    "columns",
+    "system",
+    "encoding",
+    "image_folders",
+    "fetch_images",
+)
 """The options that decide how records become token ids."""
 _SERVER_OPTIONS = ("baseline_endpoint", "served_model", "api_key_env")
 
@@ -147,6 +157,10 @@ class EvalOptions(Section):
     """a system prompt for every chat that has none of its own"""
     encoding: Encoding | None = None
     """the encoding of the files of prompts that are not Unicode, such as cp1252"""
+    image_folders: Folders = ()
+    """further folders in which the prompts may name image files, beside their own"""
+    fetch_images: bool = False
+    """download the images that prompts name by an http(s) URL"""
     max_bad_share: float = Field(default=0.1, ge=0, le=1)
     """stop if more than this share of the records that are read, and over ten, are bad; 0 allows
     none"""

@@ -1,6 +1,6 @@
 """The user's prompts, divided into examples for the target to imitate and those to hold out.
 
-The division is made before any response exists, from the text of the user turns alone. So the
+The division is made before any response exists, from the user's turns alone. So the
 phase that writes prompts and the packing of rows both arrive at it, and nothing is stored.
 
 A conversation's *subject* is its first user turn, or the first after a fixed opening such as a
@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from ds_dflash.config.data import DataConfig, Source
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, images_in
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.hashes import shuffled
@@ -58,7 +58,13 @@ class RealPrompts:
     def __init__(self, data: DataConfig, tokenizer: Any) -> None:
         self._data = data
         self._templated = TemplatedTextParser(tokenizer, data)
-        self._trained = set(map(_turn_hashes, self._for_training()))
+        self._trained: set[TurnHashes] = set()
+        self._without_images: set[TurnHashes] = set()
+        for record in self._for_training():
+            hashes = _turn_hashes(record)
+            self._trained.add(hashes)
+            if not images_in(record.messages):
+                self._without_images.add(hashes)
         self._evaluated: set[TurnHashes] = set()
         if data.eval:
             records = self._read(Source(path=data.eval), prompts_only=True)
@@ -79,13 +85,16 @@ class RealPrompts:
         return self._own(_turn_hashes(record))[0] in self._held_turns
 
     def examples(self) -> list[Example]:
-        """One example for each subject that is not held out, in a seeded order."""
-        subjects = self._subjects_in_order()
-        allowed = [subject for subject in subjects if subject not in self._held_turns]
+        """One example for each subject that is not held out, in a seeded order.
+
+        A chat with images is none: the target writes only text, which would ask about no image.
+        """
+        usable = {self._own(turns)[0] for turns in self._without_images} - self._held_turns
+        allowed = [subject for subject in self._subjects_in_order() if subject in usable]
         found: dict[int, Example | None] = dict.fromkeys(allowed[:_MAX_EXAMPLES])
         for record in self._for_training():
             hashes = self._own(_turn_hashes(record))
-            if hashes[0] not in found:
+            if hashes[0] not in found or images_in(record.messages):
                 continue
             texts = _user_turns(record)[-len(hashes) :]
             turns = [text for text in texts if turn_hash(text) not in self._held_turns]
@@ -146,7 +155,13 @@ def held_out_count(prompts: int, eval_share: float) -> int:
 
 def _user_turns(record: Conversation) -> list[str]:
     messages = record.messages or record.readable_copy
-    return [message["content"] for message in messages if message["role"] == "user"]
+    return [_turn_text(message) for message in messages if message["role"] == "user"]
+
+
+def _turn_text(message: Message) -> str:
+    """A turn's text, followed by the hashes of any images."""
+    images = (xxhash.xxh3_128_hexdigest(url.encode()) for url in images_in([message]))
+    return "\0".join([message["content"], *images])
 
 
 def _system_messages(record: Conversation) -> list[Message]:

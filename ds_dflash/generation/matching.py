@@ -16,7 +16,14 @@ from typing import Any
 import xxhash
 
 from ds_dflash import migrations
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.conversations.column_names import IMAGE_KEYS, leaf_key
+from ds_dflash.data.conversations.conversation import (
+    BadRecord,
+    Conversation,
+    Message,
+    images_in,
+    with_parts_as_content,
+)
 from ds_dflash.generation.backend import Request
 from ds_dflash.generation.conversations import LOOPED, RequestBuilder, Result
 from ds_dflash.generation.prompt_file import PromptFile
@@ -124,7 +131,7 @@ class PromptComparison:
 
     def _is_generated_line(self, line: bytes) -> bool:
         try:
-            output = json.loads(line)
+            output = _with_parts(json.loads(line))
             has_text = all(isinstance(message["content"], str) for message in output["messages"])
             has_prompt = bool(_user_texts(output["messages"]))
             return has_text and has_prompt and output["tokenizer"] == self._requests.tokenizer_id
@@ -139,6 +146,7 @@ class PromptComparison:
 
     def _may_answer(self, output: Output, record: Conversation | BadRecord, raw: Any) -> bool:
         """Whether the output answers the record as this release or any earlier one has read it."""
+        output = _with_parts(output)
         answered_texts = _user_texts(output["messages"])
         if isinstance(record, BadRecord):
             return migrations.may_be_read_from(answered_texts[0], raw)
@@ -153,9 +161,10 @@ class PromptComparison:
         if len(answered_texts) > len(asked_texts):
             return False
         verbatim = self._verbatim_texts(raw)
-        for then, now in zip(answered_texts, asked_texts, strict=False):
-            if not migrations.same_user_text(then, now, verbatim):
-                return False
+        ignored_images = _has_image_column(raw) and not images_in(output["messages"])
+        pairs = zip(_user_turns(output["messages"]), _user_turns(record.messages), strict=False)
+        if not all(_same_turn(then, now, verbatim, ignored_images) for then, now in pairs):
+            return False
         if not migrations.same_system_messages(output["messages"], record.messages, verbatim):
             return False
         if len(answered_texts) == len(asked_texts) or self._served:
@@ -194,7 +203,8 @@ class PromptComparison:
 
 def _prompt_hash(messages: list[Message], tools: Any, template_args: Any) -> int:
     """Hash the parts of a conversation that its answers depend on."""
-    content = [_prompt_messages(messages), tools or None, template_args or None]
+    as_written = list(map(with_parts_as_content, _prompt_messages(messages)))
+    content = [as_written, tools or None, template_args or None]
     return xxhash.xxh64_intdigest(json.dumps(content).encode())
 
 
@@ -202,8 +212,42 @@ def _prompt_messages(messages: Iterable[Message]) -> list[Message]:
     return [message for message in messages if message["role"] in ("system", "user")]
 
 
+def _user_turns(messages: Iterable[Message]) -> list[Message]:
+    return [message for message in messages if message["role"] == "user"]
+
+
 def _user_texts(messages: Iterable[Message]) -> list[str]:
-    return [message["content"] for message in messages if message["role"] == "user"]
+    return [message["content"] for message in _user_turns(messages)]
+
+
+def _with_parts(output: Output) -> Output:
+    """Undo ``with_parts_as_content`` in an output's messages."""
+    messages = []
+    for message in output["messages"]:
+        parts = message["content"]
+        if isinstance(parts, list):
+            text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+            message = message | {"content": text, "parts": parts}
+        messages.append(message)
+    return output | {"messages": messages}
+
+
+def _has_image_column(raw: Any) -> bool:
+    return isinstance(raw, dict) and any(leaf_key(str(name)) in IMAGE_KEYS for name in raw)
+
+
+def _same_turn(
+    then: Message, now: Message, verbatim: set[str | None], ignored_images: bool
+) -> bool:
+    """Whether a release may have read the user's turn ``now`` as ``then``.
+
+    ``ignored_images`` says that it may have answered the text beside a column of images.
+    """
+    if "parts" in now and ignored_images:
+        return migrations.same_text_beside_images(then["content"], now["content"])
+    if then.get("parts") != now.get("parts"):
+        return False
+    return migrations.same_user_text(then["content"], now["content"], verbatim)
 
 
 def _lines(path: Path) -> Iterator[bytes]:

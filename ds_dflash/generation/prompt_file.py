@@ -14,7 +14,12 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, request_ends
+from ds_dflash.data.conversations.conversation import (
+    BadRecord,
+    Conversation,
+    images_in,
+    request_ends,
+)
 from ds_dflash.data.conversations.read import Reservoir, SourceReader
 from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
@@ -72,6 +77,8 @@ class PromptFile:
             self.report.check()
         self.total = len(self._record_hashes)
         self.digest = digest.hexdigest()
+        self.image_files = reader.images.typical_files()
+        """For ``ReadAccess.of``, since the responses hold the images too."""
 
     @property
     def sample(self) -> list[Conversation]:
@@ -147,8 +154,9 @@ class PromptFile:
         pairs = zip_longest(self._reader(), self._record_hashes)
         for index, (record, expected) in enumerate(pairs):
             if record is None or xxhash.xxh64_intdigest(_hashed_content(record)) != expected:
+                changed = f"{self.name} or one of its images" if self.image_files else self.name
                 raise UserError(
-                    f"{self._key}: {self.name} changed while it was being answered, at record "
+                    f"{self._key}: {changed} changed while it was being answered, at record "
                     f"{index + 1:,}. Finished conversations are kept: put it back, and run the "
                     "same command again."
                 )
@@ -183,7 +191,7 @@ class PromptFile:
         self.tool_requests += count_lost(record)
         if "tool" in roles and self.first_tool_result is None:
             self.first_tool_result = record.location
-        self._sample.offer(record)
+        self._sample.offer(record, sum(map(len, images_in(record.messages))))
 
     def _count_bad(self, record: BadRecord) -> None:
         if self._has_output:

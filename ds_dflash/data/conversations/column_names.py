@@ -98,6 +98,7 @@ def keys_of(*fields: str) -> set[str]:
     return {key for key, (field, _) in FIELD_OF_KEY.items() if field in fields}
 
 
+@lru_cache(4096)
 def leaf_key(name: str) -> str:
     """The key of the last step of a dotted name, such as ``request.messages``."""
     return column_key(name.rpartition(".")[2])

@@ -105,12 +105,12 @@ def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange
     """Put the images of the record's column into the messages, and load all images."""
     column = fields.image_column()
     entries = exchange.sent + exchange.written
+    if not column and not any("parts" in entry.message for entry in entries):
+        return exchange
     messages = [entry.message for entry in entries]
     if column:
         fields.mark_used(column)
         messages = place_images(messages, read_sources(fields.cells[column], column), column)
-    elif not any("parts" in message for message in messages):
-        return exchange
     pairs = zip(entries, load_images(messages, load), strict=True)
     entries = [replace(entry, message=message) for entry, message in pairs]
     sent = len(exchange.sent)

@@ -53,8 +53,8 @@ def read_source(value: Any, depth: int = _MAX_NESTING) -> ImageSource | None:
         raise MediaError(
             "an image is only named by a provider's file id; give its bytes, a path or a URL"
         )
-    key = next((key for key in _NESTING_KEYS if key in keyed), None)
-    return read_source(keyed[key], depth - 1) if key else None
+    inner = next((keyed[key] for key in _NESTING_KEYS if key in keyed), None)
+    return read_source(inner, depth - 1) if inner else None
 
 
 def other_media(name: str) -> str | None:

@@ -20,7 +20,14 @@ from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.image_places import LoadImage
 from ds_dflash.data.conversations.layouts import ChatLayout, find_layout
 from ds_dflash.data.conversations.values import as_text
-from ds_dflash.data.files.records import MAX_RECORD_CHARS, TOO_LARGE, RecordError, column_key
+from ds_dflash.data.files.records import (
+    MAX_IMAGE_CHARS,
+    MAX_RECORD_CHARS,
+    TOO_LARGE,
+    RecordError,
+    column_key,
+    image_chars,
+)
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -136,6 +143,7 @@ class StoredResponses:
         """
         newest_first: dict[str, str] = {}
         size = 0
+        image_size = 0
         while response_id:
             found = self._database.execute(
                 "SELECT previous, entries FROM responses WHERE id = ?", [response_id]
@@ -151,7 +159,8 @@ class StoredResponses:
                     "this source"
                 )
             size += len(entries)
-            if size > MAX_RECORD_CHARS:
+            image_size += image_chars(entries) if '"parts"' in entries else 0
+            if size - min(image_size, MAX_IMAGE_CHARS) > MAX_RECORD_CHARS:
                 raise RecordError(f"with its previous responses, {TOO_LARGE}")
             newest_first[response_id] = entries
             response_id = previous_id

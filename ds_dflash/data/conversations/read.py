@@ -30,6 +30,7 @@ _MAX_REMARKS = 20
 _OBJECTS_CHECKED = 3
 _RECORDS_SEARCHED = 100
 _SAMPLE_SIZE = 256
+_SAMPLE_BYTES = 2**27
 
 _Item = TypeVar("_Item")
 
@@ -169,15 +170,23 @@ class Reservoir(Generic[_Item]):
 
     def __init__(self) -> None:
         self.items: list[_Item] = []
+        self._sizes: list[int] = []
+        self._capacity = _SAMPLE_SIZE
         self._offered = 0
         self._rng = random.Random(0)
 
-    def offer(self, item: _Item) -> None:
-        """Consider the stream's next item for the sample."""
+    def offer(self, item: _Item, size: int = 0) -> None:
+        """Consider the stream's next item. The sample shrinks if its sizes, in bytes, are large."""
         self._offered += 1
-        if self._offered <= _SAMPLE_SIZE:
+        if self._offered <= self._capacity:
             self.items.append(item)
-            return
-        index = self._rng.randrange(self._offered)
-        if index < _SAMPLE_SIZE:
-            self.items[index] = item
+            self._sizes.append(size)
+        else:
+            index = self._rng.randrange(self._offered)
+            if index < self._capacity:
+                self.items[index] = item
+                self._sizes[index] = size
+        while size and sum(self._sizes) > _SAMPLE_BYTES:
+            index = self._rng.randrange(len(self.items))
+            del self.items[index], self._sizes[index]
+            self._capacity = len(self.items)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_dflash.data.files.records import (
+    MAX_IMAGE_BYTES,
     MAX_RECORD_CHARS,
     NOT_DECODED,
     TOO_LARGE,
@@ -138,7 +139,14 @@ def _decode(batch: Any) -> Iterable[dict[str, Any] | None]:
     if batch.nbytes <= MAX_RECORD_CHARS:
         return batch.to_pylist()
     singles = (batch.slice(index, 1) for index in range(batch.num_rows))
-    return (one.to_pylist()[0] if one.nbytes <= MAX_RECORD_CHARS else None for one in singles)
+    return (None if _is_too_large(one) else one.to_pylist()[0] for one in singles)
+
+
+def _is_too_large(record: Any) -> bool:
+    """Whether a batch of one record is beyond the limit, to which its columns of images add."""
+    names = [name for name in record.schema.names if column_key(name).startswith("image")]
+    images = min(record.select(names).nbytes, MAX_IMAGE_BYTES)
+    return bool(record.nbytes - images > MAX_RECORD_CHARS)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from ds_dflash.config.data import DataConfig
+from ds_dflash.data.files.hub_cache import real_place
 from ds_dflash.data.files.sources import Part
 from ds_dflash.errors import reason, setting_name
 from ds_dflash.images.urls import MAX_BYTES, ImageError
@@ -24,6 +25,8 @@ class ImageFiles:
         self._image_folders = config.image_folders
         self.seen: dict[str, FileState] = {}
         """The state of each file when it was first asked for."""
+        self.by_permissions: dict[tuple[Path, int, int], Path] = {}
+        """One of the files that were read for each folder, mode and group."""
 
     def read(self, name: str) -> bytes:
         """Return a file's content, or raise ``ImageError``."""
@@ -32,6 +35,7 @@ class ImageFiles:
             path, status = self._find(name)
             content = _content(path)
             state = [status.st_size, status.st_mtime_ns, xxhash.xxh3_64_hexdigest(content)]
+            self.by_permissions[path.parent, status.st_mode, status.st_gid] = path
             return content
         finally:
             self.seen.setdefault(name, state)
@@ -54,25 +58,27 @@ class ImageFiles:
         return list(dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders))
 
     def _find(self, name: str) -> tuple[Path, os.stat_result]:
-        """Find a file by its name. What is outside the folders is not even looked at."""
+        """Find a file by its name. No message shows whether a file outside the folders exists."""
         try:
-            paths = [Path(os.path.realpath(folder / name)) for folder in self._folders]
-            allowed = [path for path in paths if any(map(path.is_relative_to, self._folders))]
-            path = next(filter(Path.exists, allowed), None)
-            if path is None:
-                raise self._not_found(is_outside=not paths or paths[0] not in allowed)
-            status = path.stat()
+            places = {folder / name: real_place(folder / name) for folder in self._folders}
+            allowed = [named for named, place in places.items() if self._is_allowed(place)]
+            # The place of a name is certain only if it exists: a loop of links ends the resolving.
+            found = next(filter(Path.exists, allowed), None)
+            status = found.stat() if found else None
         except OSError as error:
             raise ImageError(f"cannot be read ({reason(error)})") from None
-        except (UnicodeError, ValueError) as error:
-            if isinstance(error, ImageError):
-                raise
+        except ValueError:
             raise ImageError("has a name that no file can have") from None
+        if found is None or status is None:
+            raise self._not_found(is_outside=next(iter(places), None) not in allowed)
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("is not a regular file")
         if status.st_size > MAX_BYTES:
             raise ImageError(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return path, status
+        return places[found], status
+
+    def _is_allowed(self, place: Path) -> bool:
+        return any(map(place.is_relative_to, self._folders))
 
     def _not_found(self, is_outside: bool) -> ImageError:
         key = setting_name("data.image_folders")

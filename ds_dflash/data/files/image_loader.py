@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.files.image_downloads import ImageDownloads, shown_url
 from ds_dflash.data.files.image_files import ImageFiles
-from ds_dflash.data.files.records import RecordError
+from ds_dflash.data.files.records import BASE64_IMAGE_START, RecordError
 from ds_dflash.data.files.sources import Part
 from ds_dflash.errors import setting_name
 from ds_dflash.images.urls import ImageError, to_url
@@ -21,8 +22,8 @@ ImageSource = str | bytes
 """An image's bytes, or text: a data URL, base64, a URL or a path."""
 
 _DATA_URL = re.compile(r"data:(?:(audio|video)/)?[^,]*,", re.IGNORECASE)
-# This is how PNG, JPEG, GIF and WebP start. A path has a dot or the like long before that length.
-_BASE64 = re.compile(r"iVBORw0KGgo|/9j/|R0lGOD|UklGR|[A-Za-z0-9+/\r\n]{256}")
+# A path has a dot or the like long before that length.
+_BASE64 = re.compile(BASE64_IMAGE_START + r"|[A-Za-z0-9+/\r\n]{256}")
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]{1,20})://")
 _FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
 _SAFE_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
@@ -39,6 +40,10 @@ class SourceImages:
     def loader(self, part: Part) -> Callable[[ImageSource], str]:
         """Make a function that gives the data URL of a part's image, or raises ``RecordError``."""
         return partial(self._load, self._files[part.name])
+
+    def typical_files(self) -> list[Path]:
+        """A few of the files that were read. Whoever may read these may read them all."""
+        return [path for files in self._files.values() for path in files.by_permissions.values()]
 
     def seen(self) -> dict[str, Any]:
         """Describe, as JSON, the files that were asked for so far and the URLs that have failed."""

@@ -21,8 +21,9 @@ from ds_dflash.data.files.records import (
     RecordError,
     Records,
     Warn,
+    is_too_large,
 )
-from ds_dflash.data.files.text_files import line_records, open_text
+from ds_dflash.data.files.text_files import line_records, open_text, read_line
 from ds_dflash.errors import UserError
 from ds_dflash.terminal import printable
 
@@ -72,7 +73,7 @@ def _is_json_lines(file: TextIO) -> bool:
     Otherwise the file is a *document*: an array, or records that each span several lines. No single
     line decides, since any may be the damaged one.
     """
-    lines = (line for line in iter(lambda: file.readline(MAX_RECORD_CHARS), "") if line.strip())
+    lines = (line for line in iter(lambda: read_line(file), "") if line.strip())
     first = next(lines, "")
     second = next(lines, "") if first.endswith("\n") else ""
     opens_array = bool(_ARRAY.match(first) or _WRAPPED_ARRAY.match(first))
@@ -174,7 +175,8 @@ class _DocumentReader:
                 self._advance(self._position + 1)
             else:
                 record, end = self._next_value()
-                if end - self._position > MAX_RECORD_CHARS:
+                is_long = end - self._position > MAX_RECORD_CHARS
+                if is_long and is_too_large(self._buffer[self._position : end]):
                     record = RecordError(TOO_LARGE)
                 count += 1
                 yield f"line {self._line}, record {count}", record
@@ -208,7 +210,7 @@ class _DocumentReader:
     def _read_more(self) -> bool:
         """Extend the buffer. Returns False at the end of the file."""
         pending = self._buffer[self._position :]
-        if len(pending) > MAX_RECORD_CHARS:
+        if is_too_large(pending):
             raise self._error(self._line, TOO_LARGE)
         if too_many_brackets(pending):
             raise self._error(self._line, TOO_MANY_BRACKETS)

@@ -29,8 +29,16 @@ class ReadAccess:
     group: int | None = None
 
     @classmethod
-    def of(cls, parts: Iterable[Part], data: DataConfig, folder: Path) -> Self:
-        """Find who may read all the ``parts``, and so a copy of them that is kept in ``folder``."""
+    def of(
+        cls, parts: Iterable[Part], data: DataConfig, folder: Path, images: Iterable[Path] = ()
+    ) -> Self:
+        """Find who may read all the ``parts``, and so a copy of them that is kept in ``folder``.
+
+        ``images`` are files that their records name, as ``SourceImages.typical_files`` gives them.
+        """
+        if data.fetch_images:
+            # Who may read what is at a URL is not known.
+            return cls()
         settings = data.model_dump(
             mode="json", include={"system", "template_args", "chat_template"}
         )
@@ -38,9 +46,10 @@ class ReadAccess:
         if without_text(settings, "data") != settings:
             # The config adds text to every conversation, and who may read the config is not known.
             return cls()
+        files = [*(file for part in parts for file in part.files), *images]
         groups = set()
         with explained("Cannot tell who may read the data", OSError):
-            for path, needed in _required_permissions(parts, folder.resolve()).items():
+            for path, needed in _required_permissions(files, folder.resolve()).items():
                 status = path.stat()
                 if not status.st_mode & needed & stat.S_IRWXG:
                     return cls()
@@ -90,9 +99,9 @@ class ReadAccess:
         return 0o770 if group is not None and group == self.group else 0o700
 
 
-def _required_permissions(parts: Iterable[Part], folder: Path) -> dict[Path, int]:
-    """Map each file of the parts, and each folder above one, to the bits needed to read it."""
-    files = [file.resolve() for part in parts for file in part.files]
+def _required_permissions(paths: Iterable[Path], folder: Path) -> dict[Path, int]:
+    """Map each file, and each folder above one, to the bits needed to read it."""
+    files = [path.resolve() for path in paths]
     parents = {parent for file in files for parent in file.parents}
     # A folder that is above both the source and the copy protects them alike.
     parents -= {folder, *folder.parents}

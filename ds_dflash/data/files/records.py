@@ -15,6 +15,8 @@ MAX_IMAGE_BYTES = 32 * 2**20
 """The most that a record's images may have together. They do not count among its characters."""
 MAX_IMAGE_CHARS = MAX_IMAGE_BYTES * 4 // 3
 """The same, as base64."""
+BASE64_IMAGE_START = "iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk[0-3].{5}AAAA"
+"""A pattern for the start of a PNG, JPEG, GIF, WebP or BMP file in base64."""
 MAX_BRACKETS = 500_000
 MAX_DEPTH = 64
 TOO_LARGE = f"it is longer than the limit of {MAX_RECORD_CHARS:,} characters"
@@ -30,6 +32,7 @@ Records = Iterator[tuple[str, Any]]
 Warn = Callable[[str], None]
 """A callback for warnings. Each follows the file's name, so it starts with ``:`` or ``,``."""
 
+_IMAGE_IN_BASE64 = re.compile(rf"(?:{BASE64_IMAGE_START})[\w+/-]*", re.ASCII)
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 
@@ -39,6 +42,18 @@ class RecordError(ValueError):
     A reader yields it in place of a record. It may also put it in place of one cell's value. The
     record is then skipped only if that column is used.
     """
+
+
+def image_chars(text: str) -> int:
+    """How many of a text's characters are images in base64."""
+    return sum(found.end() - found.start() for found in _IMAGE_IN_BASE64.finditer(text))
+
+
+def is_too_large(text: str) -> bool:
+    """Whether JSON text is beyond the limit on a record, to which its inline images add."""
+    if len(text) <= MAX_RECORD_CHARS:
+        return False
+    return len(text) - min(image_chars(text), MAX_IMAGE_CHARS) > MAX_RECORD_CHARS
 
 
 @lru_cache(4096)

@@ -10,6 +10,7 @@ from typing import Any
 from ds_dflash.config.places import is_url
 from ds_dflash.data.files.arrow_files import hub_records
 from ds_dflash.data.files.formats import COMPRESSED_ENDINGS, FORMATS, format_of, known_endings
+from ds_dflash.data.files.hub_cache import real_place
 from ds_dflash.data.files.records import ReadOptions, Records
 from ds_dflash.disk import hash_files
 from ds_dflash.errors import UserError, explained, hiding_url_passwords
@@ -106,8 +107,8 @@ def _stored_parts(url: str, warn: Callable[[str], None]) -> list[Part]:
 
 def _file_part(path: Path, root: Path | None = None) -> Part:
     """``root`` is the folder of a source that has several files."""
-    # The file may be a link, as all are in a download from the Hub. Its images are then with it.
-    folders = (path.parent, root or path.parent, path.resolve().parent)
+    # If the file is a link, its images may be beside the file that it leads to.
+    folders = (path.parent, root or path.parent, real_place(path).parent)
     return Part(printable(str(path), 4096), format_of(path), (path,), folders=folders)
 
 

@@ -18,6 +18,7 @@ from ds_dflash.data.files.records import (
     ReadOptions,
     RecordError,
     Records,
+    is_too_large,
 )
 from ds_dflash.errors import UserError, explained
 
@@ -82,20 +83,32 @@ def _is_utf8(file: IO[bytes]) -> bool:
     return False
 
 
+def read_line(file: TextIO) -> str:
+    """Read a line, or only its start once that is too large for a record."""
+    line = file.readline(MAX_RECORD_CHARS + 1)
+    while len(line) > MAX_RECORD_CHARS and not line.endswith("\n") and not is_too_large(line):
+        more = file.readline(MAX_RECORD_CHARS)
+        if not more:
+            break
+        line += more
+    return line
+
+
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RecordError]]:
     """Yield each line with its number, or a ``RecordError`` in place of one that is too long.
 
     Such a line is never held in memory whole.
     """
     number = 0
-    while line := file.readline(MAX_RECORD_CHARS + 1):
+    while line := read_line(file):
         number += 1
-        if len(line) <= MAX_RECORD_CHARS or line.endswith("\n"):
+        if len(line) <= MAX_RECORD_CHARS or not is_too_large(line.removesuffix("\n")):
             # Files joined with cat have a byte-order mark where each begins.
             yield number, line.removeprefix("\ufeff")
         else:
             yield number, RecordError(TOO_LARGE)
-            _skip_line(file, number)
+            if not line.endswith("\n"):
+                _skip_line(file, number)
 
 
 def _skip_line(file: TextIO, number: int) -> None:

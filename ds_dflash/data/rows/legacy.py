@@ -1,8 +1,9 @@
 """Rows as older releases built them, for a stopped run whose rows the data cache has lost.
 
 Those releases treated each record as a conversation of its own, supervised all its answers, and did
-not recover the messages from text that had been through a chat template. The run's fingerprint says
-whether the result is what it began with.
+not recover the messages from text that had been through a chat template. They skipped a record
+with an image among its parts, and ignored a column of images. The run's fingerprint says whether
+the result is what it began with.
 
 This is a migration, but it needs the code that builds rows, which ``migrations.py`` may not import.
 """
@@ -13,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, images_in
 from ds_dflash.data.hashes import shuffled
 from ds_dflash.data.rows.build import BuildPolicy
 from ds_dflash.data.rows.held_out import EvalSplit, prompts_in
@@ -21,7 +22,9 @@ from ds_dflash.data.rows.packing import SegmentTable
 from ds_dflash.data.rows.requests import Grouping, RequestStore
 from ds_dflash.data.rows.selection import Selection, copies_by_weight, hold_out
 from ds_dflash.data.rows.store import Rows
+from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.data.tokens.continuations import ContinuationIndex, RecordLinks
+from ds_dflash.data.tokens.tokenising import Record, ResolvedSource
 from ds_dflash.errors import UserError
 
 
@@ -44,6 +47,17 @@ def find_eval_splits(train: Rows, held_out: Rows) -> list[list[EvalSplit]]:
             ]
         )
     return splits
+
+
+def without_image_columns(sources: Sequence[ResolvedSource]) -> list[ResolvedSource]:
+    """The sources as ``LEGACY_POLICY`` must be given them."""
+    return [replace(source, columns={**source.columns, "images": None}) for source in sources]
+
+
+def _skip_images(_: TemplatedTextParser, record: Record) -> Record:
+    if isinstance(record, Conversation) and images_in(record.messages):
+        return BadRecord(record.location, "it has an image, and the run began without such records")
+    return record
 
 
 def _link(_: ContinuationIndex, record: Conversation) -> tuple[Conversation, RecordLinks]:
@@ -96,4 +110,4 @@ def _select(store: RequestStore, record_counts: Sequence[int], config: DataConfi
     return Selection(segments, copies, held_out)
 
 
-LEGACY_POLICY = BuildPolicy(as_chat=lambda _, record: record, link=_link, select=_select)
+LEGACY_POLICY = BuildPolicy(as_chat=_skip_images, link=_link, select=_select)

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, images_in
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.template.answer_layout import TAG
 from ds_dflash.data.template.chat_template import Template, TemplateRejection
@@ -322,6 +322,9 @@ class TemplatedTextParser:
             if _looks_like_chat(text) and _ENDS_WITH_MARKER.search(text[-_END_CHARS:]):
                 raise RecordError(UNKNOWN_FORM)
             return record
+        if images_in(turns):
+            # The text does not show for certain where the images belong.
+            raise RecordError(UNKNOWN_FORM)
         if len(turns) == 1:
             messages = _after_system(system, _whole_chat(parsed))
         elif parsed.ending == ENDED and parsed.messages[-1]["role"] == "assistant":

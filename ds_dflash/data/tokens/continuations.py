@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, images_in
 from ds_dflash.data.hashes import HashIndex
 
 _DISTINCTIVE_TURN_CHARS = 200
@@ -140,7 +140,8 @@ def _answers(messages: Sequence[Message]) -> Iterator[_AnswerHashes]:
 def _canonical(message: Message, content: str) -> str:
     """Return a message as text, without the outer spaces and call ids that clients change."""
     calls = [json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ())]
-    return "\0".join([message["role"], content.strip(), *calls])
+    images = images_in([message]) if "parts" in message else ()
+    return "\0".join([message["role"], content.strip(), *calls, *images])
 
 
 def _hash(text: str, before: int) -> int:
