@@ -127,7 +127,8 @@ class Fields:
         """
         cells = self.cells
         if is_document:
-            cells = {name: cells[name] for name in cells if leaf_key(name) in ("image", "images")}
+            name = self.find_column("images", "image")
+            cells = {name: cells[name]} if name else {}
         found = find_images(cells)
         if "images" not in self.columns:
             return found

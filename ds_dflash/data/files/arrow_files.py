@@ -65,10 +65,11 @@ def _check_row_groups(metadata: Any, wanted: list[str], name: str) -> None:
     first = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         last = first + group.num_rows - 1
-        max_bytes = 2 * MAX_RECORD_CHARS * max(group.num_rows, 1)
         for column in map(group.column, range(group.num_columns)):
-            is_wanted = column.path_in_schema.partition(".")[0] in wanted
-            if is_wanted and column.total_uncompressed_size > max_bytes:
+            top_name = column.path_in_schema.partition(".")[0]
+            limit = MAX_IMAGE_BYTES if _holds_images(top_name) else MAX_RECORD_CHARS
+            max_bytes = 2 * limit * max(group.num_rows, 1)
+            if top_name in wanted and column.total_uncompressed_size > max_bytes:
                 raise UserError(f"{name}, a row from {first:,} to {last:,}: {TOO_LARGE}.")
         first = last + 1
 
@@ -144,9 +145,13 @@ def _decode(batch: Any) -> Iterable[dict[str, Any] | None]:
 
 def _is_too_large(record: Any) -> bool:
     """Whether a batch of one record is beyond the limit, to which its columns of images add."""
-    names = [name for name in record.schema.names if column_key(name).startswith("image")]
+    names = list(filter(_holds_images, record.schema.names))
     images = min(record.select(names).nbytes, MAX_IMAGE_BYTES)
     return bool(record.nbytes - images > MAX_RECORD_CHARS)
+
+
+def _holds_images(column: str) -> bool:
+    return column_key(column).startswith("image")
 
 
 def _without_nulls(value: Any) -> Any:
