@@ -299,7 +299,8 @@ def upgrade_cache_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
     ``Metadata`` in data/rows/build.py describes the keys.
     """
     unknown: dict[str, Any] = {"accounts": [], "repeated_tokens": None, "eval_uses": None}
-    return {**unknown, "train_chains": [], "eval_chains": [], **stored}
+    none: dict[str, Any] = {"train_chains": [], "eval_chains": [], "images": []}
+    return {**unknown, **none, "image_processor": None, **stored}
 
 
 # The journals and responses of `generate`

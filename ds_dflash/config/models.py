@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     AfterValidator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -54,6 +55,9 @@ class TargetConfig(Section):
     precision: Precision | None = None
     """Precision of its forward pass. Default: `fp32` if `train.precision` is `fp32`, else
     `bf16`."""
+    image_args: Annotated[dict[str, JsonValue] | None, Resume.SAME_ROWS, DECIDES_RESPONSES] = None
+    """What the server will give the target's [image processor](images.md#sizes), as in vLLM's
+    `--mm-processor-kwargs`."""
     trust_remote_code: Annotated[bool, Resume.FREE] = False
     """Run the Python code that comes with the model."""
     check_responses: Annotated[bool, Resume.FREE] = True

@@ -1,8 +1,8 @@
 """The data cache, which keeps packed rows between jobs and which many processes may use at once.
 
-An entry is a folder with the training rows, the held-out rows and ``meta.json``. That file is
-written last, so an entry that has it is complete, and it holds the hash by which the rows are
-verified. The folder's name starts with the *key*, a hash of all that decides the rows.
+An entry is a folder with the training rows, the held-out rows, any images and ``meta.json``. That
+file is written last, so an entry that has it is complete, and it holds the hash by which the rows
+are verified. The folder's name starts with the *key*, a hash of all that decides the rows.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.rows.build import fingerprint
 from ds_dflash.data.rows.chains import Branch, Chain
+from ds_dflash.data.rows.image_store import StoredImage, StoredImages
 from ds_dflash.data.rows.store import Rows
 from ds_dflash.data.template.answer_layout import THOUGHT_CLOSING
 from ds_dflash.data.template.chat_template import Template, encode, tokenizer_id
@@ -34,6 +35,7 @@ New runs then read their data again, while resumed runs keep the rows that they 
 """
 TRAIN_FILE = "train.bin"
 EVAL_FILE = "eval.bin"
+IMAGE_FILE = "images.bin"
 _METADATA_FILE = "meta.json"
 # These settings do not change the rows, or enter the key by their content.
 _NOT_IN_KEY = {
@@ -60,6 +62,7 @@ class Entry(NamedTuple):
     eval: Rows
     train_chains: list[Chain]
     eval_chains: list[Chain]
+    images: StoredImages
 
 
 def cache_key(
@@ -114,16 +117,20 @@ def read_entry(folder: Path, row_tokens: int) -> Entry | None:
             [Chain([Branch(*fields) for fields in chain], row_tokens) for chain in chains]
             for chains in branches
         )
+        stored_images = [StoredImage(*fields) for fields in metadata["images"]]
     except (ValueError, KeyError, TypeError):
         raise DamagedEntry(f"{_METADATA_FILE} is not what was written") from None
     try:
         train = Rows(folder / TRAIN_FILE, train_rows, row_tokens)
         held_out = Rows(folder / EVAL_FILE, eval_rows, row_tokens)
+        images = StoredImages(folder / IMAGE_FILE, stored_images)
     except (ValueError, TypeError, FileNotFoundError):
         raise DamagedEntry("a file of rows is missing or has the wrong size") from None
-    if fingerprint(row_tokens, train.digest, held_out.digest, *branches) != expected:
+    digests = (train.digest, held_out.digest)
+    processor = metadata["image_processor"]
+    if fingerprint(row_tokens, *digests, *branches, stored_images, processor) != expected:
         raise DamagedEntry("its rows are not those that were written")
-    return Entry(metadata, train, held_out, train_chains, eval_chains)
+    return Entry(metadata, train, held_out, train_chains, eval_chains, images)
 
 
 def open_or_fill(
@@ -173,7 +180,7 @@ def _clear(folder: Path) -> None:
 
     A run that has the files open can still read them.
     """
-    for name in (_METADATA_FILE, TRAIN_FILE, EVAL_FILE):
+    for name in (_METADATA_FILE, TRAIN_FILE, EVAL_FILE, IMAGE_FILE):
         (folder / name).unlink(missing_ok=True)
     for draft in folder.glob(f"{_METADATA_FILE}.[0-9]*.partial"):
         draft.unlink()

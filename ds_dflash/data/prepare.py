@@ -23,6 +23,7 @@ from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.real_prompts import RealPrompts
 from ds_dflash.data.rows.build import BuildPolicy, Stats, anchor_rate, build, repetition_warnings
 from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
+from ds_dflash.data.rows.image_store import StoredImages
 from ds_dflash.data.rows.legacy import LEGACY_POLICY, find_eval_splits
 from ds_dflash.data.rows.requests import RequestStore
 from ds_dflash.data.rows.row_set import RowSet
@@ -33,6 +34,7 @@ from ds_dflash.data.tokens.segments import Segmenter
 from ds_dflash.data.tokens.source_report import format_note
 from ds_dflash.data.tokens.tokenising import Progress, ResolvedSource, part_names
 from ds_dflash.errors import UserError, explained
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
 from ds_dflash.terminal import plural
 
 _OLDER_ROWS_NOTE = (
@@ -62,6 +64,8 @@ class Prepared:
     """For each segment of each held-out row or chain, what it is used for, as an ``EvalSplit``."""
     auto_window: int | None = field(default=None, kw_only=True)
     """The drafter's window as these rows decide it. None if the drafter keeps its own."""
+    images: StoredImages | None = field(default=None, kw_only=True, repr=False)
+    """Those whose ids the rows have, if there are any."""
 
     def held_out(self, divided: bool) -> HeldOut:
         """Return the held-out rows.
@@ -87,6 +91,7 @@ def prepare(
     responses: Mapping[str, Path] | None = None,
     resumes: str | None = None,
     window_rule: WindowRule = WindowRule(),  # noqa: B008 (it is frozen)
+    processor: ImageProcessor = TEXT_ONLY,
 ) -> Prepared:
     """Open the run's rows, and first build them if the cache lacks them.
 
@@ -104,7 +109,9 @@ def prepare(
     if SYNTHETIC_PROMPTS in (responses or {}) and given.has_real_data and not given.eval:
         policy = BuildPolicy(select=partial(_select_real, given, tokenizer, sources))
     progress = progress or (lambda stage, done: None)
-    entries = _Entries(sources, data, tokenizer, vocab_size, progress, window_rule, policy)
+    entries = _Entries(
+        sources, data, tokenizer, vocab_size, progress, window_rule, policy, processor
+    )
     prepared = entries.with_fingerprint(resumes) if resumes else entries.current()
     return replace(prepared, notes=notes + entries.notes + prepared.notes)
 
@@ -168,7 +175,9 @@ class _Entries:
         progress: Progress,
         window_rule: WindowRule,
         policy: BuildPolicy,
+        processor: ImageProcessor,
     ) -> None:
+        self._processor = processor
         self._policy = policy
         self._window_rule = window_rule
         self._sources = sources
@@ -246,8 +255,9 @@ class _Entries:
         built = build(
             folder / cache.TRAIN_FILE,
             folder / cache.EVAL_FILE,
+            folder / cache.IMAGE_FILE,
             self._sources,
-            Segmenter(self._tokenizer, data, self._vocab_size),
+            Segmenter(self._tokenizer, data, self._vocab_size, self._processor),
             data,
             self._vocab_size,
             self._progress,
@@ -322,4 +332,5 @@ def _open(
         read_reports=read_reports,
         eval_splits=splits,
         auto_window=auto_window,
+        images=entry.images or None,
     )

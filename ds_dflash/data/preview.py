@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ds_dflash.data.prepare import Prepared
+from ds_dflash.images.table import readable
 from ds_dflash.terminal import plural, printable, printable_lines
 
 Spans = list[tuple[str, bool]]
@@ -41,7 +42,7 @@ def _examples(prepared: Prepared, tokenizer: Any) -> Iterator[Spans]:
             if any(supervised[start:stop]):
                 runs = groupby(range(start, stop), key=supervised.__getitem__)
                 yield [
-                    (tokenizer.decode(row.tokens[list(indices)].tolist()), flag)
+                    (readable(tokenizer, row.tokens[list(indices)].tolist()), flag)
                     for flag, indices in runs
                 ]
 

@@ -8,9 +8,10 @@ model's forward pass gets that model's n-th layer of the cache.
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,15 @@ Recurrence = Callable[[Tensor | None], Tensor]
 
 Its argument says over how many tokens each sequence's state advances. With None, no state changes.
 """
+
+
+class TwoWayRuns(NamedTuple):
+    """Runs of a pass's tokens that attend to each other in both directions."""
+
+    indices: Tensor
+    """Where their tokens are in the pass."""
+    batch: BatchMetadata
+    """Each run as a sequence that ends with it."""
 
 
 class KVCache:
@@ -114,6 +124,8 @@ class ForwardContext:
         self.cache = cache
         self.batch = batch
         self.slots = slots
+        self.two_way: TwoWayRuns | None = None
+        """Is set during a layer in which an image's tokens attend to all of it."""
         self._model_name = model_name
         self._speculative = speculative
         self._layer_indices = count()
@@ -195,7 +207,12 @@ def attend_cached(
     context = FORWARD_CONTEXT.get()
     layer = context.write_kv(key, value)
     options = AttentionOptions(scale, window, causal, softcap, sinks)
-    return context.cache.attend(layer, query, context.batch, options)
+    output = context.cache.attend(layer, query, context.batch, options)
+    if context.two_way:
+        indices, runs = context.two_way
+        two_way = replace(options, causal=False)
+        output[indices] = context.cache.attend(layer, query[indices], runs, two_way)
+    return output
 
 
 @attend_cached.register_fake

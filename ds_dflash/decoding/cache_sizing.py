@@ -112,7 +112,13 @@ def _profile_free_bytes(
         runner.warm_up(shape)
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
+    image_peak = 0
+    if runner.images:
+        torch.cuda.reset_peak_memory_stats(device)
+        runner.images.vision.encode_large_picture()
+        image_peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     left_of_share = int(total * memory_share) - torch.cuda.memory_reserved(device)
-    return min(free, left_of_share) - _ACTIVATION_PEAKS * peak - _CUDA_RESERVE_BYTES
+    return min(free, left_of_share) - _ACTIVATION_PEAKS * peak - image_peak - _CUDA_RESERVE_BYTES

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,10 @@ from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
 from ds_dflash.device import Stopwatch
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
+from ds_dflash.images.table import image_ids
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.target.architecture import rope_switch
+from ds_dflash.target.vision import IMAGES_AHEAD, Vision
 
 
 class RoundsAtOnce(NamedTuple):
@@ -84,6 +87,8 @@ class Engine:
     default fills this process's ``memory_share`` of the device. That may be less than a full
     context: a sequence that outgrows ``max_sequence_tokens`` raises ``NoRoomForCache``.
 
+    Prompts may have the ids of images that are in the table of ``vision``.
+
     ``notes`` has any messages for the user, and ``counts`` the engine's statistics. ``on_progress``
     is called before each pass of a prefill and each set of rounds, and its time is not counted.
     """
@@ -107,7 +112,9 @@ class Engine:
         on_progress: Callable[[], None] = lambda: None,
         adaptive: bool = False,
         fp8_cache: bool = False,
+        vision: Vision | None = None,
     ) -> None:
+        self._vision = vision
         self._device = model.device
         self._context_tokens = context_tokens
         self._stop_ids = frozenset(stop_ids)
@@ -159,6 +166,7 @@ class Engine:
             max_pages,
             max(self._rounds_at_once),
             matches_drafts=self._picker is not None,
+            vision=vision,
         )
         largest_rounds = [RoundShape(batch_size, self._draft_tokens)]
         if self._picker:
@@ -221,6 +229,7 @@ class Engine:
             prompt_tokens=len(prompt),
             max_new_tokens=limit,
             rng=random.Random(seed),
+            image_ids=image_ids(prompt) if self._vision else [],
         )
         if first:
             self.scheduler.waiting.appendleft(request)
@@ -247,6 +256,7 @@ class Engine:
             if self.scheduler.running:
                 self._on_progress()
                 self._start_rounds()
+            self._expect_images([])
         return ended
 
     @contextmanager
@@ -303,27 +313,46 @@ class Engine:
         last_chunks = []  # for each request, the index of its last chunk among all the chunks
         for request, cached_len in admitted:
             tokens = request.tokens_to_prefill
+            sequence = np.array(tokens) if request.image_ids else None
             # A preempted request samples nothing here, so it uses up no random number.
             uniform = 0.0 if request.tokens else request.rng.random()
             self.counts.prefilled += len(tokens) - cached_len
             while cached_len < len(tokens):
-                if room == 0:
+                if self._last_cut(sequence, cached_len + room) <= cached_len:
                     passes.append([])
                     room = PREFILL_TOKENS
-                chunk = tokens[cached_len : cached_len + room]
+                chunk = tokens[cached_len : self._last_cut(sequence, cached_len + room)]
+                assert chunk, "an image that attends in both directions fits a pass"
+                pages = request.pages
                 passes[-1].append(
-                    SequenceInput(chunk, cached_len, request.pages, request.slot, [uniform])
+                    SequenceInput(chunk, cached_len, pages, request.slot, [uniform], sequence)
                 )
                 cached_len += len(chunk)
                 room -= len(chunk)
                 chunks += 1
             last_chunks.append(chunks - 1)
         outputs = []
-        for inputs in passes:
+        for number, inputs in enumerate(passes):
             self._on_progress()
+            self._expect_images(passes[number:])
             outputs.append(self._runner.prefill(inputs))
         token_after_chunk = torch.cat(outputs).tolist()
         return [token_after_chunk[index] for index in last_chunks]
+
+    def _last_cut(self, sequence: NDArray[np.int64] | None, stop: int) -> int:
+        """The last position up to ``stop`` at which a pass may end."""
+        if self._vision and sequence is not None:
+            return self._vision.last_cut(sequence, stop)
+        return stop
+
+    def _expect_images(self, passes: Sequence[Sequence[SequenceInput]]) -> None:
+        """Have the images of these passes prepared, and then those of the next requests."""
+        if self._vision:
+            soon = (image_ids(each.tokens) for each in chain.from_iterable(passes))
+            waiting = islice(self.scheduler.waiting, IMAGES_AHEAD)
+            # A later turn finds its earlier images in the KV cache.
+            later = (request.image_ids[-1:] for request in waiting)
+            self._vision.expect(chain.from_iterable(chain(soon, later)))
 
     def _rounds(self, draft_tokens: int) -> int:
         return self._rounds_at_once.speculative if draft_tokens else self._rounds_at_once.plain

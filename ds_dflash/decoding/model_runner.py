@@ -17,11 +17,14 @@ from torch import Tensor
 
 from ds_dflash.decoding.cache import ForwardContext, KVCache
 from ds_dflash.decoding.drafting import DraftRunner
+from ds_dflash.decoding.images import BatchImages, ImageInputs
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.decoding.target_runner import TargetRunner
 from ds_dflash.device import Stopwatch, to_device
 from ds_dflash.errors import reason
+from ds_dflash.images.table import without_image_ids
 from ds_dflash.kernels.paged import PAGE, BatchMetadata
+from ds_dflash.target.vision import Span, Vision
 
 _MIN_ROUND_TOKENS = 2
 """A pass of one token would need compiled graphs of its own, which take seconds to make."""
@@ -37,6 +40,13 @@ class SequenceInput(NamedTuple):
     pages: Sequence[int]
     slot: int  # its batch slot
     uniforms: Sequence[float]  # the random numbers in [0, 1) to sample with
+    sequence: NDArray[np.int64] | None = None  # all its tokens, in a prefill of one with images
+
+    @property
+    def span(self) -> Span:
+        stop = self.cached_len + len(self.tokens)
+        tokens = np.zeros(stop, np.int64) if self.sequence is None else self.sequence
+        return Span(tokens, self.cached_len, stop)
 
 
 class RoundShape(NamedTuple):
@@ -62,6 +72,7 @@ class ModelRunner:
         max_pages: int,
         max_rounds: int,  # in one call of ``run_rounds``
         matches_drafts: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self._target = target
         self._drafters = drafters
@@ -71,6 +82,7 @@ class ModelRunner:
         self.cache = KVCache()
         self.use_cuda_graphs = False
         self.max_batch_size = max(batch_size, _MIN_ROUND_TOKENS)
+        self.images = BatchImages(vision, batch_size, device) if vision else None
 
         # These are the inputs of a round. The four rows of ``_state`` hold each sequence's last
         # token, its cached length, its batch slot, and how many of its uniforms are used up.
@@ -97,13 +109,16 @@ class ModelRunner:
         """Read all the sequences' new tokens in one pass, and choose the token after each."""
         batch = _prefill_metadata(inputs, self.device)
         all_tokens = list(chain.from_iterable(each.tokens for each in inputs))
-        tokens = to_device(np.array(all_tokens), self.device)
+        tokens = to_device(without_image_ids(all_tokens), self.device)
         slots = to_device(np.array([each.slot for each in inputs]), self.device)
         uniforms = to_device(np.array([each.uniforms[0] for each in inputs]), self.device)
 
         context = ForwardContext(self.cache, "target", batch, slots)
         last_tokens = batch.query_starts[1:] - 1
-        logits, target_states = self._target(tokens, context, last_tokens)
+        images = ImageInputs()
+        if self.images:
+            images = self.images.for_prefill([each.span for each in inputs], batch, slots)
+        logits, target_states = self._target(tokens, context, last_tokens, images)
         self._extend_drafters_context(batch, target_states)
         return self._sampling.choose(logits, uniforms)
 
@@ -199,6 +214,7 @@ class ModelRunner:
         uniforms = self._uniforms[:batch_size].gather(1, used_uniforms[:, None] + offsets)
         batch = BatchMetadata.uniform(page_table, cached_lens, draft_tokens + 1)
         context = ForwardContext(self.cache, "target", batch, slots, speculative=draft_tokens > 0)
+        images = self.images.for_round(batch, slots) if self.images else ImageInputs()
         if draft_tokens:
             draft_uniforms = uniforms[:, : -draft_tokens - 1]
             draft, scores = self._drafters[draft_tokens].propose(
@@ -209,7 +225,7 @@ class ModelRunner:
                 partial(self._choose_draft, draft_uniforms),
             )
             tokens = torch.cat([last_tokens[:, None], draft], 1).flatten()
-            logits, target_states = self._target(tokens, context)
+            logits, target_states = self._target(tokens, context, images=images)
             accepted, next_tokens = self._verify(
                 draft,
                 scores,
@@ -218,7 +234,7 @@ class ModelRunner:
             )
             columns = [draft, accepted[:, None], next_tokens[:, None]]
         else:
-            logits, target_states = self._target(last_tokens, context)
+            logits, target_states = self._target(last_tokens, context, images=images)
             next_tokens = self._sampling.choose(logits, uniforms[:, 0])
             accepted = torch.zeros_like(next_tokens)
             columns = [accepted[:, None], next_tokens[:, None]]

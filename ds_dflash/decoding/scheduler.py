@@ -48,6 +48,8 @@ class Request:
     """Its batch slot while it runs, and otherwise 0. Slot 0 itself is for padding the batch."""
     uniforms: list[float] = field(default_factory=list)
     """The numbers that were drawn from ``rng`` and are not used up yet."""
+    image_ids: list[int] = field(default_factory=list)
+    """Those of the prompt's images."""
 
     @property
     def tokens(self) -> list[int]:

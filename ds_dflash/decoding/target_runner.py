@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ds_dflash.compiler import Compiler
-from ds_dflash.decoding.cache import ForwardContext, KVCache, attend_cached
+from ds_dflash.decoding.cache import FORWARD_CONTEXT, ForwardContext, KVCache, attend_cached
+from ds_dflash.decoding.images import ImageInputs
 from ds_dflash.decoding.recurrent import DeltaMixer, TransformersMixer
 from ds_dflash.decoding.shared_weights import copy_sharing_weights, fuse_linears
 from ds_dflash.errors import UserError
@@ -36,6 +37,7 @@ from ds_dflash.target.self_check import LENGTHS, ReferencePass, random_tokens, r
 Windows = Mapping[int, int | None]
 """The sliding window, if any, of each layer that has attention, by the layer's index."""
 
+_NO_IMAGES = ImageInputs()
 _ATTENTION = "cached_pages"
 """The name under which ``_paged_attention`` is registered with transformers."""
 _CHECKED: WeakKeyDictionary[Any, Windows] = WeakKeyDictionary()
@@ -75,6 +77,7 @@ class TargetRunner:
     ) -> None:
         self._model = copy_sharing_weights(model)
         self._tapped = tapped
+        self._images = _NO_IMAGES
         self._tapped_states: dict[int, Tensor] = {}
         config = self._model.config.get_text_config()
         self._last_position = max(decodable_tokens(config) or NO_WINDOW, context_tokens) - 1
@@ -100,7 +103,11 @@ class TargetRunner:
             layer.forward = partial(self._run_and_tap, index, run)
 
     def __call__(
-        self, tokens: Tensor, context: ForwardContext, logits_to_keep: Tensor | int = 0
+        self,
+        tokens: Tensor,
+        context: ForwardContext,
+        logits_to_keep: Tensor | int = 0,
+        images: ImageInputs = _NO_IMAGES,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the logits, and each tapped layer's output [tokens, hidden].
 
@@ -108,18 +115,27 @@ class TargetRunner:
         """
         # What a sequence computes after its end is dropped, but it must not run off a table of
         # position embeddings.
-        positions = context.batch.positions.clamp(max=self._last_position)
+        positions = context.batch.positions if images.positions is None else images.positions
+        positions = positions.clamp(max=self._last_position)
+        self._images = images
         with context.active():
             output = self._model(
                 tokens[None],
-                position_ids=positions[None],
+                position_ids=positions.unsqueeze(-2),
                 use_cache=False,
                 logits_to_keep=logits_to_keep,
             )
+        self._images = _NO_IMAGES
         return output.logits[0], [self._tapped_states.pop(index) for index in self._tapped]
 
     def _run_and_tap(self, index: int, run: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        output = run(x, args, kwargs)
+        images = self._images
+        if images.in_pass is None:
+            output = run(x, args, kwargs)
+        else:
+            FORWARD_CONTEXT.get().two_way = images.two_way.get(index)
+            x = images.in_pass.embed(x) if index == 0 else x
+            output = images.in_pass.feed(index, run(x, args, kwargs))
         if index in self._tapped:
             states = output[0] if isinstance(output, tuple) else output
             if states.dim() != 3:

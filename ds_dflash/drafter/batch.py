@@ -17,6 +17,7 @@ from ds_dflash.device import to_device
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import Slots
 from ds_dflash.drafter.variants import variant_class
+from ds_dflash.images.table import without_image_ids
 from ds_dflash.kernels import span_attention
 from ds_dflash.kernels.attention import Mask, Spans, make_mask
 from ds_dflash.kernels.span_attention import SpanMask, make_span_mask
@@ -99,7 +100,9 @@ def make_batch(
     anchor_positions = row.positions[anchors]
     slot_positions = anchor_positions[:, None] + np.arange(shape.block_size)
     segment_starts = anchors - anchor_positions
-    input_ids = torch.from_numpy(np.append(row.tokens[anchors], shape.mask_token_id))
+    # Only padding and slots without a label can lie on an image.
+    tokens = without_image_ids(row.tokens)
+    input_ids = torch.from_numpy(np.append(tokens[anchors], shape.mask_token_id))
 
     block, offset = np.nonzero(slots.weights)
     source = np.minimum(anchors[block] + offset, length - 1)
@@ -115,8 +118,8 @@ def make_batch(
         grid_indices=upload(block * draft_tokens + offset),
         chunks=slots.chunks,
         source=upload(source),
-        previous=upload(row.tokens[source]),
-        labels=upload(row.tokens[np.minimum(source + 1, length - 1)]),
+        previous=upload(tokens[source]),
+        labels=upload(tokens[np.minimum(source + 1, length - 1)]),
         weights=upload(weights.astype(np.float32)),
         embedding=embedding,
         before_anchors=before_anchors,

@@ -1,6 +1,6 @@
 """Requests to the target and its responses, whether it runs in this process or at a server."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.template.answer_layout import THOUGHT_CLOSING, THOUGHT_OPENING
 from ds_dflash.data.template.answer_text import read_answer_form
 from ds_dflash.errors import UserError
+from ds_dflash.images.table import Image, without_image_ids
 
 # The tags before and after the reasoning.
 _REASONING_TAGS = (
@@ -34,6 +35,10 @@ class Request:
     prompt_ids: list[int]
     max_new_tokens: int
     seed: int
+    images: Sequence[Image] = ()
+    """Those whose ids are among ``prompt_ids``."""
+    served_ids: list[int] | None = None
+    """If there are images, the prompt's ids as a server has them, with a placeholder for each."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ class ResponseParser:
         """Decode generated ids, with the reasoning apart from the content as a server gives it."""
         stopped = ids[-1] in stop_ids
         text = self.decode(ids[:-1] if stopped else ids)
-        prompt_end = self.decode(prompt_ids[-_PROMPT_END_TOKENS:])
+        prompt_end = self.decode(without_image_ids(prompt_ids[-_PROMPT_END_TOKENS:]).tolist())
         message = assistant_message(text, prompt_end, self._answer_form.reasoning_tags)
         return Response({**message, "token_ids": ids}, stopped)
 

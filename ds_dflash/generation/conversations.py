@@ -10,12 +10,22 @@ from typing import Any
 import xxhash
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation, Message, request_ends
+from ds_dflash.data.conversations.conversation import (
+    BadRecord,
+    Conversation,
+    Message,
+    images_in,
+    request_ends,
+    with_parts_as_content,
+)
 from ds_dflash.data.template.chat_template import Template, TemplateRejection, tokenizer_id
 from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.data.tokens.incremental import PieceEncoder
 from ds_dflash.generation.backend import Backend, Refusal, Request, Response, ResponseParser
+from ds_dflash.generation.image_lookahead import with_images_measured
 from ds_dflash.generation.repeats import LoopCutter
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
+from ds_dflash.images.table import without_image_ids
 
 _DROPPED_ROLES = ("assistant", "tool")
 """The target writes its own answers, and a tool's results belong to another model's calls."""
@@ -48,11 +58,17 @@ class RequestBuilder:
     """Renders a conversation's turns as requests, and refuses those that cannot be answered."""
 
     def __init__(
-        self, config: RunConfig, tokenizer: Any, context_tokens: int, vocab_size: int
+        self,
+        config: RunConfig,
+        tokenizer: Any,
+        context_tokens: int,
+        vocab_size: int,
+        processor: ImageProcessor = TEXT_ONLY,
     ) -> None:
+        self.processor = processor
         self.context_tokens = context_tokens
         # Both read the template's file now, so that a later edit of it cannot reach a response.
-        self.template = Template(tokenizer, config.data)
+        self.template = Template(tokenizer, config.data, processor)
         self._templated_text = TemplatedTextParser(tokenizer, config.data)
         self._encoder = PieceEncoder(tokenizer, str(self.template.source))
         self._tokenizer = tokenizer
@@ -88,8 +104,9 @@ class RequestBuilder:
             text = template.render(messages, tools, prompt=True)
         except TemplateRejection as error:
             return Refusal(str(error))
-        ids = self._encoder.encode_reusing(text, {} if pieces is None else pieces)
-        largest_id = max(ids, default=0)
+        served_ids = self._encoder.encode_reusing(text, {} if pieces is None else pieces)
+        ids, images = self.processor.label(served_ids, images_in(messages))
+        largest_id = max(without_image_ids(ids) if images else ids, default=0)
         if largest_id >= self._vocab_size:
             return Refusal(
                 f"token id {largest_id} is outside the target's vocabulary of {self._vocab_size}"
@@ -109,6 +126,8 @@ class RequestBuilder:
             prompt_ids=ids,
             max_new_tokens=min(room, self._max_new_tokens),
             seed=seed,
+            images=images,
+            served_ids=served_ids if images else None,
         )
 
     def answerable_turns(self, record: Conversation) -> tuple[int, str | None]:
@@ -198,7 +217,7 @@ class ConversationLoop:
 
         ``on_step`` is called after each step of the backend, also while no conversation ends.
         """
-        unread = iter(records)
+        unread = with_images_measured(records, self._requests.processor)
         while True:
             while len(self._active) < max_active and (numbered := next(unread, None)):
                 yield from self._start(*numbered)
@@ -290,6 +309,7 @@ class ConversationLoop:
 def _as_stored(message: Message) -> Message:
     """Mark a cut answer in the words of OpenAI's API, which other programs know too."""
     stored = {key: value for key, value in message.items() if key != "stopped"}
+    stored = with_parts_as_content(stored)
     if "stopped" in message:
         stored["finish_reason"] = "length"
     return stored

@@ -6,13 +6,18 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import httpx2
 
 from ds_dflash.config.generation import GenerateConfig
-from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
+from ds_dflash.data.conversations.conversation import (
+    MARKS,
+    Message,
+    with_parts_as_content,
+    with_text_arguments,
+)
 from ds_dflash.data.conversations.replies import was_cut
 from ds_dflash.data.conversations.turns import normalise_messages
 from ds_dflash.data.files.records import RecordError
@@ -53,7 +58,9 @@ class EndpointBackend:
         concurrency: int,
         extra_stop_ids: Collection[int],
         has_loop: Callable[[Response], bool] | None = None,
+        image_args: Mapping[str, Any] | None = None,
     ) -> None:
+        self._image_args = image_args
         self._settings = settings
         self._sampling = sampling
         self._model = settings.served_model or model
@@ -212,6 +219,7 @@ class EndpointBackend:
             **self.neutral_fields,
             "seed": request.seed,
             "chat_template_kwargs": request.template_args or None,
+            "mm_processor_kwargs": self._image_args if request.images else None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
             "stream": self.streams or None,
@@ -258,7 +266,7 @@ class EndpointBackend:
         # The first name is vLLM's, and the second SGLang's.
         ids = choice.get("token_ids") or choice.get("response_token_ids")
         # The server's ids are of use only if it tokenised the prompt as training will.
-        if ids and prompt_ids in (None, request.prompt_ids):
+        if ids and prompt_ids in (None, request.served_ids or request.prompt_ids):
             raw_message["token_ids"] = ids
         try:
             (message,) = normalise_messages([raw_message])
@@ -333,6 +341,5 @@ def _for_the_server(message: Message) -> Message:
     That drops empty lists and the keys with which ds_dflash notes how an answer was written, such
     as ``token_ids``. The arguments of tool calls become JSON text.
     """
-    return with_text_arguments(
-        {name: value for name, value in message.items() if name not in MARKS and value != []}
-    )
+    sent = {name: value for name, value in message.items() if name not in MARKS and value != []}
+    return with_text_arguments(with_parts_as_content(sent))

@@ -1,5 +1,6 @@
 """One rank's means of having the target write responses: an engine in this process, or a server."""
 
+import gc
 import json
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +28,7 @@ from ds_dflash.generation.job_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS, 
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.repeats import LoopCutter
 from ds_dflash.target.model import Target
+from ds_dflash.target.vision import Vision
 from ds_dflash.terminal import Terminal
 
 _ENDPOINT_BATCH_SIZE = 64
@@ -59,10 +61,12 @@ class Generator:
         self._target = target
         self._device = device
         self._loaded: tuple[LocalBackend, int] | None = None
+        self._shows_images = False
         settings = config.generate
         context = context_tokens(config, target)
         vocab_size = target.hf_config.get_text_config().vocab_size
-        self.requests = RequestBuilder(config, target.tokenizer, context, vocab_size)
+        processor = target.image_processor
+        self.requests = RequestBuilder(config, target.tokenizer, context, vocab_size, processor)
         self.parser = ResponseParser(target.tokenizer, config.data)
         self.cutter = LoopCutter(target.tokenizer, self.parser) if settings.stop_loops else None
         for note in check_template_args(target.tokenizer, config.data):
@@ -102,7 +106,7 @@ class Generator:
         on_disk = Template(self._target.tokenizer, self.config.data)
         return on_disk.source != self.requests.template.source
 
-    def backend(self, prompts: int) -> tuple[Backend, int]:
+    def backend(self, prompts: int, has_images: bool = False) -> tuple[Backend, int]:
         """Return a backend for this number of ``prompts``, and its batch size.
 
         A local backend is made once, so a second call does not load the target again.
@@ -111,6 +115,11 @@ class Generator:
         if self.config.generate.endpoint:
             batch_size = min(self.config.generate.batch_size or _ENDPOINT_BATCH_SIZE, prompts)
             return self._connect(batch_size), batch_size
+        if has_images and not self._shows_images and self._target.image_processor.takes_images:
+            # The KV cache of an engine for text has left no room for the vision encoder.
+            self._shows_images = True
+            self.unload()
+            gc.collect()
         if self._loaded is None:
             self._loaded = self._load()
         return self._loaded
@@ -141,8 +150,15 @@ class Generator:
         extra_stop_ids = self._stop_ids() - self._target.eos_token_ids
         longest = min(settings.max_new_tokens, self.requests.context_tokens)
         has_loop = self.cutter.has_loop if self.cutter and longest > _MAX_UNWATCHED_TOKENS else None
+        target = self._target.config
         backend = EndpointBackend(
-            settings, self.sampling, self._target.config.model, batch_size, extra_stop_ids, has_loop
+            settings,
+            self.sampling,
+            target.model,
+            batch_size,
+            extra_stop_ids,
+            has_loop,
+            target.image_args,
         )
         trial = self.trial_request()
         self.terminal.say(f"Generating through {settings.endpoint}, {batch_size} at a time.")
@@ -185,6 +201,9 @@ class Generator:
             )
         self.terminal.say(f"Loading the target on {device.type} in {precision}.")
         model = self._target.load(device, precision)
+        vision = None
+        if self._shows_images:
+            vision = self._target.load_vision(self.requests.processor.table, precision, device)
         stop_ids = self._stop_ids()
         drafter = None
         if drafter_name:
@@ -200,6 +219,7 @@ class Generator:
             self.sampling,
             config.generate.stop_loops,
             drafter=drafter,
+            vision=vision,
         )
         for note in engine.notes:
             self.terminal.warn(note)
@@ -243,6 +263,7 @@ def response_engine(
     sampling: Sampling = GREEDY,
     stop_loops: bool = False,
     drafter: Drafter | None = None,
+    vision: Vision | None = None,
 ) -> Engine:
     """Build the engine that writes the responses. ``ds-dflash plan`` times the same one."""
     return Engine(
@@ -254,6 +275,7 @@ def response_engine(
         stop_loops=stop_loops,
         drafter=drafter,
         adaptive=True,
+        vision=vision,
         fp8_cache=has_fp8_cache(config, device),
         **engine_options(config, device, launch),
     )

@@ -233,8 +233,9 @@ class GenerationJob:
             if terminal.progress_is_due:
                 self._show_progress()
 
+        has_images = self._prompts.has_images
         try:
-            backend, batch_size = self._generator.backend(len(self._pending))
+            backend, batch_size = self._generator.backend(len(self._pending), has_images)
             ready = time.perf_counter()
             records = (each for each in self._prompts.records() if each[0] in self._pending)
             generator = self._generator

@@ -23,7 +23,7 @@ class LocalBackend:
         self._parser = parser
         self._stop_ids = stop_ids
         self._cache_limit = cache_limit
-        self._prompt_ids: dict[int, list[int]] = {}
+        self._requests: dict[int, Request] = {}
         self._refusals: dict[int, Response | Refusal] = {}
 
     def submit(self, key: int, request: Request) -> None:
@@ -36,7 +36,7 @@ class LocalBackend:
                 f"to {self._cache_limit}; a larger GPU or generate.endpoint can answer it"
             )
             return
-        self._prompt_ids[key] = request.prompt_ids
+        self._requests[key] = request
         # A later turn goes to the front of the queue, while its history is still in the KV cache.
         is_later_turn = any(message["role"] == "assistant" for message in request.messages)
         self._engine.submit(key, request.prompt_ids, limit, request.seed, first=is_later_turn)
@@ -58,7 +58,7 @@ class LocalBackend:
         outcomes = self._refusals
         self._refusals = {}
         for key, ids in self._engine.advance().items():
-            prompt_ids = self._prompt_ids.pop(key)
+            prompt_ids = self._requests.pop(key).prompt_ids
             response = self._parser.parse(ids, prompt_ids, self._stop_ids)
             filled_cache = len(prompt_ids) + len(ids) == self._cache_limit
             outcomes[key] = replace(response, filled_cache=filled_cache)

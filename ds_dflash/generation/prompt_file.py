@@ -57,6 +57,7 @@ class PromptFile:
         self._has_output = has_output
         self._record_hashes = array("Q")
         self._sample = Reservoir[Conversation]()
+        self.has_images = False
         self.user_turns = 0
         self.requests = 0
         """How many answers the usable records ask for."""
@@ -186,6 +187,7 @@ class PromptFile:
             return
         roles = [message["role"] for message in record.messages]
         self.report.usable += 1
+        self.has_images = self.has_images or bool(images_in(record.messages))
         self.user_turns += roles.count("user")
         self.requests += len(request_ends(record.messages))
         self.tool_requests += count_lost(record)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import xxhash
 from PIL import Image, ImageFile, ImageOps
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -35,6 +36,11 @@ def to_url(content: bytes) -> str:
 def content_of(url: str) -> bytes:
     """The file in a URL that ``to_url`` has made."""
     return base64.b64decode(url.partition(",")[2])
+
+
+def digest(url: str) -> bytes:
+    """A hash that stands for the image."""
+    return xxhash.xxh3_128_digest(url.encode())
 
 
 def decode(url: str) -> Image.Image:

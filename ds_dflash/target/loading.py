@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import nn
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from ds_dflash.config.models import Precision
 from ds_dflash.device import DTYPES
@@ -19,6 +20,7 @@ from ds_dflash.target.architecture import (
     layer_list,
 )
 from ds_dflash.target.fp8_layers import cast_to_fp8
+from ds_dflash.target.tower import Tower, keep_only_tower
 from ds_dflash.target.weights import TargetWeights
 
 
@@ -45,6 +47,17 @@ def load_whole(weights: TargetWeights, device: torch.device, precision: Precisio
         for layer in layer_list(model) or ():
             cast_to_fp8(layer)
     return model.eval().requires_grad_(False)
+
+
+def load_tower(weights: TargetWeights, dtype: torch.dtype, device: torch.device) -> Tower:
+    """Load the target's vision encoder, and none of its language model."""
+    if not weights.config.random_weights:
+        return Tower(weights.load_multimodal(dtype, None, keep_only_tower), dtype, device)
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(copy.deepcopy(weights.plain_config))
+    keep_only_tower(model)
+    _randomise(model, dtype, device)
+    return Tower(model.eval().requires_grad_(False), dtype, device)
 
 
 def require_gpu_memory(name: str, weight_bytes: int, free_bytes: int) -> None:
@@ -120,11 +133,14 @@ def _randomise(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.to_empty(device=device)
+    # A module's owner is the innermost model around it, which is the last to be listed.
+    models = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+    owners = {module: each for each in models for module in each.modules()}
     for prefix, module in model.named_modules():
         has_buffers = next(module.buffers(recurse=False), None) is not None
         if has_buffers:
             # Buffers, such as rotary frequencies, must have their real values.
-            model.get_decoder()._init_weights(module)
+            owners[module]._init_weights(module)
         for name, parameter in module.named_parameters(prefix, recurse=False):
             generator = torch.Generator(device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
             mean = 1.0 if "norm" in name else 0.0

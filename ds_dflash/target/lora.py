@@ -24,7 +24,7 @@ _PEFT_WRAPPERS = re.compile(
     r"^base_model\.model\.|\b(token_adapter\.)?base_layer\.|\bmodules_to_save\."
 )
 """Matches what peft's wrapper modules add to a tensor's name in the base model."""
-_TOWER = re.compile("vision|visual|audio|projector")
+_TOWER = re.compile("vision|visual|audio|projector|connector")
 """Matches the tensors of a multimodal model's vision or audio encoder, its *towers*."""
 _SUPPORTED_LORA_OPTIONS = (
     "use_rslora",
@@ -82,6 +82,10 @@ class Adapter:
     def changes(self, module: str) -> bool:
         """Whether the adapter has a tensor for this module of the text model."""
         return any(path_in_text_model(name).startswith(f"{module}.") for name in self.tensors)
+
+    @property
+    def changes_a_tower(self) -> bool:
+        return any(_TOWER.search(name) for name in self.tensors)
 
     def unmatched_tensors(self, base: dict[str, Weight]) -> list[str]:
         """The names of the adapter's tensors for layers that the base lacks.

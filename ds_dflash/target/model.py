@@ -14,6 +14,8 @@ from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import Precision, TargetConfig
 from ds_dflash.device import DTYPES
 from ds_dflash.errors import UserError
+from ds_dflash.images.processor import ImageProcessor, ProcessorFacts
+from ds_dflash.images.table import ImageTable
 from ds_dflash.target.architecture import (
     build_meta_model,
     decodable_tokens,
@@ -23,7 +25,8 @@ from ds_dflash.target.architecture import (
 )
 from ds_dflash.target.facts import TargetFacts, facts_of
 from ds_dflash.target.file_hashes import config_hash, full_hash, sampled_hash
-from ds_dflash.target.loading import PartLoader, load_whole, require_gpu_memory
+from ds_dflash.target.image_rules import ImageRules, load_processor, why_no_images
+from ds_dflash.target.loading import PartLoader, load_tower, load_whole, require_gpu_memory
 from ds_dflash.target.location import (
     ADAPTER_WEIGHTS,
     GENERATION_CONFIG,
@@ -39,6 +42,9 @@ from ds_dflash.target.merged import write_merged
 from ds_dflash.target.past_facts import require_past
 from ds_dflash.target.shards import require_any_file, shard_names
 from ds_dflash.target.stage import Stage
+from ds_dflash.target.tower import keep_only_tower
+from ds_dflash.target.vision import Vision
+from ds_dflash.target.vision_check import check_vision
 from ds_dflash.target.weights import TargetWeights
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -111,6 +117,11 @@ class Target:
         settings = self._generation_config.to_diff_dict()
         return {name: value for name, value in settings.items() if value is not None}
 
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        """What prepares images for it. One that takes none refuses each, and says why."""
+        return ImageProcessor(self._load_processor, self.config.image_args)
+
     def max_context_tokens(self, served: bool = False) -> int | None:
         """The longest context that our decoding engine takes, or a server if ``served``."""
         return decodable_tokens(self.hf_config, served)
@@ -128,6 +139,12 @@ class Target:
     def require_weights(self) -> None:
         """Refuse weights that are missing or would not load. Only the files' headers are read."""
         self._list_weights().check()
+
+    def require_tower(self) -> None:
+        """Refuse a vision encoder that would not load. Only the files' headers are read."""
+        if not self.config.random_weights:
+            meta = torch.device("meta")
+            self._list_weights().load_multimodal(torch.bfloat16, meta, keep_only_tower)
 
     def check_weights(self) -> tuple[str, ...]:
         """Refuse weights that would not load, and return notes for the user.
@@ -203,13 +220,27 @@ class Target:
         precision: Precision,
         device: torch.device,
         compiler: Compiler,
+        vision: Vision | None = None,
     ) -> Stage:
         """Load some layers as a pipeline stage that runs on packed rows.
 
         ``taps`` are the indices of the tapped layers. ``head`` says whether to load the LM head.
+        Rows with images need a ``vision``.
         """
         loader = self.part_loader(DTYPES[precision], device)
-        return Stage(loader, layers, taps, head, precision, compiler)
+        return Stage(loader, layers, taps, head, precision, compiler, vision)
+
+    def load_vision(
+        self, table: ImageTable, precision: Precision, device: torch.device, first_layer: int = 0
+    ) -> Vision:
+        """Load what shows a ``table``'s images to the layers from ``first_layer`` on."""
+        rules = ImageRules.of(self.hf_config)
+        tower = None
+        if first_layer == 0 or first_layer < rules.fed_layers:
+            self._download_weights()
+            tower = load_tower(self._list_weights(), DTYPES[precision], device)
+            check_vision(rules, self.image_processor, tower)
+        return Vision(rules, self.image_processor, table, tower)
 
     def load_embedding_and_head(
         self, dtype: torch.dtype, device: torch.device
@@ -250,6 +281,11 @@ class Target:
                 return GenerationConfig.from_dict(settings)
             # The file is optional, and transformers then takes these settings from config.json.
             return GenerationConfig.from_model_config(self.hf_config)
+
+    def _load_processor(self) -> ProcessorFacts | str:
+        problem = why_no_images(self.hf_config, self._files)
+        arguments = self.config.image_args or {}
+        return problem or load_processor(self.hf_config, self._files, self.tokenizer, arguments)
 
     def _list_weights(self) -> TargetWeights:
         # Not cached, since it keeps every shard open that it has read from.

@@ -7,6 +7,7 @@ modules also give each chunk its past.
 
 import copy
 import inspect
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ class RowMask(NamedTuple):
     general: Mask
     """For the kernel that takes any mask."""
     first: Tensor | None
-    """Each token's first visible key [tokens], for the causal kernel. None to run plain torch."""
+    """Each token's first visible key [tokens], for the causal kernel. None not to use that."""
 
 
 def row_mask(
@@ -50,6 +51,21 @@ def row_mask(
     if sparse:
         first = to_device(_first_visible(positions, window).astype(np.int32), device)
     return RowMask(causal_mask(positions, window, device, sparse), first)
+
+
+def two_way_mask(
+    positions: NDArray[np.int64],
+    window: int | None,
+    runs: Iterable[tuple[int, int]],
+    device: torch.device,
+    sparse: bool,
+) -> RowMask:
+    """Like ``row_mask``, but the tokens of each run, a start and a stop, also see all of that."""
+    stops = np.arange(len(positions)) + 1
+    for start, stop in runs:
+        stops[start:stop] = stop
+    spans = np.array([[_first_visible(positions, window), stops]])
+    return RowMask(make_mask(spans, len(positions), device, sparse), None)
 
 
 def causal_mask(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import Precision
 from ds_dflash.device import to_device
+from ds_dflash.images.table import without_image_ids
 from ds_dflash.kernels.softmax import summarise, top_ids
 from ds_dflash.target.architecture import (
     RECURRENT_LAYER,
@@ -37,6 +38,7 @@ from ds_dflash.target.packing import (
     RotaryPerConversation,
     conversation_lengths,
     row_mask,
+    two_way_mask,
     use_attention,
 )
 from ds_dflash.target.past import ChunkedPass, ChunkMask, Past
@@ -49,6 +51,7 @@ from ds_dflash.target.self_check import (
     random_tokens,
     refuse_on_failure,
 )
+from ds_dflash.target.vision import PassImages, Span, Vision
 
 _HEAD_CHUNK = 1024
 """The LM head is applied to this many tokens at a time, to bound the memory of their logits."""
@@ -78,6 +81,16 @@ def split_layers(costs: Sequence[float], stages: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(boundaries)]
 
 
+def _whole_spans(tokens: NDArray[np.int64], positions: NDArray[np.int64]) -> list[Span]:
+    """The spans of a row in which no conversation has images before the row's start."""
+    parts = np.split(tokens, np.flatnonzero(np.diff(positions) != 1) + 1)
+    firsts = positions[np.cumsum([0, *map(len, parts[:-1])])].tolist()
+    return [
+        Span(np.pad(part, (first, 0)), first, first + len(part))
+        for part, first in zip(parts, firsts, strict=True)
+    ]
+
+
 def _run_layer(layer: nn.Module, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     return layer.forward(x, **arguments)
 
@@ -100,6 +113,7 @@ class Stage:
 
     ``taps`` are the indices of the tapped layers, and ``head`` says whether to load the LM head.
     ``layers`` may go past the last tapped layer. Those run only while logits are wanted.
+    Rows with images need a ``vision``.
     """
 
     def __init__(
@@ -110,7 +124,9 @@ class Stage:
         head: bool,
         precision: Precision,
         compiler: Compiler,
+        vision: Vision | None = None,
     ) -> None:
+        self.vision = vision
         self.device = loader.device
         self.dtype = loader.dtype
         self.taps = [index for index in taps if index in layers]
@@ -166,6 +182,7 @@ class Stage:
         features: Tensor,
         between_layers: Callable[[], None] = lambda: None,
         chunks: Sequence[tuple[int, int, bool, int]] | None = None,
+        spans: Sequence[Span] | None = None,
     ) -> Tensor:
         """Run one row, and return the residual stream [tokens, hidden] after the last layer.
 
@@ -175,25 +192,34 @@ class Stage:
 
         With ``chunks``, the row is those ``Chunk``s end to end, and ``reserve_past`` must have been
         called. Without, it holds whole conversations, and the past is neither read nor changed.
+        If the chunks' conversations have images, ``spans`` gives each chunk within its own.
         """
         chunked_pass = None
         if chunks is not None:
             assert self._past is not None, "reserve_past was not called"
             chunked_pass = self._past.begin_pass(chunks)
             assert len(chunked_pass.offsets) == len(positions), "the chunks do not fill the row"
+        images = PassImages()
+        if self.vision:
+            images = self.vision.for_pass(spans or _whole_spans(tokens, positions))
+            tokens = without_image_ids(tokens)
         if incoming is None:
             inputs = {"input_ids": to_device(tokens, self.device)[None]}
         else:
             inputs = {"inputs_embeds": incoming[None]}
-        position_ids = to_device(positions, self.device)[None]
+        rotary_positions = positions if images.positions is None else images.positions
+        position_ids = to_device(rotary_positions, self.device).unsqueeze(-2)
         with chunked_pass.active() if chunked_pass else nullcontext():
             # This hands each placeholder its layer's arguments.
             self._decoder(**inputs, position_ids=position_ids, use_cache=False)
-            x = self._placeholders[0].hidden_states if incoming is None else incoming[None]
-            masks = self._make_masks(positions, chunked_pass)
+            if incoming is None:
+                x = images.embed(self._placeholders[0].hidden_states)
+            else:
+                x = incoming[None]
+            masks = self._make_masks(positions, chunked_pass, images)
             for index in self._layers:
                 between_layers()
-                x = self._apply_layer(index, x, masks[self._mask_kinds[index]], chunked_pass)
+                x = images.feed(index, self._apply_layer(index, x, masks[index], chunked_pass))
                 if index in self.taps:
                     features[self.taps.index(index)].copy_(x[0])
         return x[0]
@@ -241,18 +267,29 @@ class Stage:
         return logits
 
     def _make_masks(
-        self, positions: NDArray[np.int64], chunked_pass: ChunkedPass | None
-    ) -> dict[_MaskKind, Any]:
-        kinds = {self._mask_kinds[index] for index in self._layers}
+        self, positions: NDArray[np.int64], chunked_pass: ChunkedPass | None, images: PassImages
+    ) -> dict[int, Any]:
+        """Each layer's mask. Layers of one kind share theirs."""
         if chunked_pass is not None:
-            return dict.fromkeys(kinds, ChunkMask(to_device(chunked_pass.offsets, self.device)))
-        return {kind: self._make_mask(kind, positions) for kind in kinds}
+            assert not images.runs, "packing keeps such images out of chains"
+            mask = ChunkMask(to_device(chunked_pass.offsets, self.device))
+            return dict.fromkeys(self._layers, mask)
+        two_way = self.vision.rules.two_way_layers if self.vision else ()
+        kinds = {index: (self._mask_kinds[index], index in two_way) for index in self._layers}
+        masks = {key: self._make_mask(*key, positions, images) for key in set(kinds.values())}
+        return {index: masks[key] for index, key in kinds.items()}
 
-    def _make_mask(self, kind: _MaskKind, positions: NDArray[np.int64]) -> Any:
+    def _make_mask(
+        self, kind: _MaskKind, is_two_way: bool, positions: NDArray[np.int64], images: PassImages
+    ) -> Any:
         if kind is PackedDelta:
             return RowPositions(to_device(positions, self.device), torch.tensor(positions))
         if isinstance(kind, type):
             return conversation_lengths(positions)
+        if is_two_way:
+            # Rows without an image get this form too, so that all have the same graph.
+            runs = [(run.first, run.first + run.count) for run in images.runs]
+            return two_way_mask(positions, kind, runs, self.device, self._sparse)
         return row_mask(positions, kind, self.device, self._sparse)
 
     def _autotune(self, tune: Callable[[Any], None]) -> None:

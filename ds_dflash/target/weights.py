@@ -2,12 +2,13 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForImageTextToText
 
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.target.architecture import Placeholder, build_meta_model, drop_towers
@@ -126,7 +127,25 @@ class TargetWeights:
 
         ``options`` go to ``from_pretrained``.
         """
-        model_class = type(self.meta_model)
+        pruning = (drop_towers, prune)
+        return self._load(type(self.meta_model), self.lm_config, pruning, dtype, device, options)
+
+    def load_multimodal(
+        self, dtype: torch.dtype, device: torch.device | None, prune: Callable[[Any], None]
+    ) -> Any:
+        """Like ``load``, but the model has its towers until ``prune`` takes them."""
+        model_class = AutoModelForImageTextToText._model_mapping[type(self.plain_config)]
+        return self._load(model_class, self.plain_config, (prune,), dtype, device, {})
+
+    def _load(
+        self,
+        model_class: Any,
+        hf_config: Any,
+        pruning: Sequence[Callable[[Any], None]],
+        dtype: torch.dtype,
+        device: torch.device | None,
+        options: dict[str, Any],
+    ) -> Any:
         name = self.config.model
         shape_only = device == _META
         state_dict = {
@@ -140,9 +159,9 @@ class TargetWeights:
             quiet_transformers(),
             as_target_error(problem, *shape_errors, remedy=self._missing_file_remedy),
         ):
-            model, loading_info = _pruned_class(model_class, prune).from_pretrained(
+            model, loading_info = _pruned_class(model_class, pruning).from_pretrained(
                 None,
-                config=self.lm_config,
+                config=hf_config,
                 state_dict=state_dict,
                 dtype=dtype,
                 device_map=device,
@@ -213,7 +232,7 @@ class TargetWeights:
         return None
 
 
-def _pruned_class(model_class: Any, prune: Callable[[Any], None]) -> Any:
+def _pruned_class(model_class: Any, pruning: Sequence[Callable[[Any], None]]) -> Any:
     """Make a subclass whose instances are pruned before ``from_pretrained`` loads into them.
 
     Going through ``from_pretrained`` keeps its renaming and merging of stored weights. It looks
@@ -222,8 +241,8 @@ def _pruned_class(model_class: Any, prune: Callable[[Any], None]) -> Any:
 
     def construct(model: Any, *args: Any, **kwargs: Any) -> None:
         model_class.__init__(model, *args, **kwargs)
-        drop_towers(model)
-        prune(model)
+        for prune in pruning:
+            prune(model)
 
     members = {"__init__": construct, "__module__": model_class.__module__}
     return type(model_class.__name__, (model_class,), members)

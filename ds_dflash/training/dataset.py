@@ -31,6 +31,7 @@ def open_rows(
         responses={key: path for key, (_, path) in config.prompt_files.items()},
         resumes=saved.get("data_fingerprint"),
         window_rule=data.window_rule,
+        processor=target.image_processor,
     )
 
 
@@ -51,6 +52,7 @@ class Dataset:
     def __init__(self, prepared: Prepared, config: ResolvedConfig, has_proof: bool) -> None:
         self._train_rows = prepared.train
         self._config = config
+        self.images = prepared.images
         self._eval_periods = (config.train.eval_every_steps, config.checkpoint.every_steps)
         divided = divides_held_out(self._eval_periods, config.train.max_steps, has_proof)
         self.held_out = prepared.held_out(divided)

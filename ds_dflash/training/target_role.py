@@ -13,8 +13,11 @@ from ds_dflash.data.rows.row_set import ChainRows
 from ds_dflash.distributed.flow import Endpoint, Flow, Place, serve
 from ds_dflash.distributed.routing import Item, Routing, Task, count_tasks, last_stage_ring
 from ds_dflash.distributed.schedule import Schedule
+from ds_dflash.images.table import image_ids
 from ds_dflash.target.model import Target
+from ds_dflash.target.vision import Span
 from ds_dflash.training.chain_states import ChainStates
+from ds_dflash.training.coming_images import ComingImages
 from ds_dflash.training.dataset import Dataset
 from ds_dflash.training.payload import Payload, new_payload, new_teacher
 from ds_dflash.training.resolved import ResolvedConfig
@@ -54,8 +57,14 @@ class TargetRole:
         needs_head = self._is_last and (checks_responses or config.loss.teacher_width > 0)
         loaded = range(layers.start, target.facts.num_layers) if needs_head else layers
         taps = config.shape.target_layer_ids
+        precision = config.target_precision
+        vision = None
+        self._coming_images = None
+        if dataset and dataset.images:
+            vision = target.load_vision(dataset.images, precision, device, layers.start)
+            self._coming_images = ComingImages(dataset)
         self.stage = target.load_stage(
-            loaded, taps, needs_head, config.target_precision, device, compiler
+            loaded, taps, needs_head, precision, device, compiler, vision
         )
         self.payload = new_payload(config, device, layers.stop)
         self._earlier_taps = sum(tap < layers.start for tap in taps)
@@ -203,13 +212,20 @@ class TargetRole:
         """Run the task's pass through this stage's layers."""
         row = self._tokens_of(task)
         features = payload.features[self._earlier_taps :]
+        vision = self.stage.vision
+        if vision and self._coming_images:
+            vision.expect(image_ids(row.tokens) + self._coming_images.after(task))
         if task.chain is None:
             return self.stage.run(row.tokens, row.positions, incoming, features, poll)
         assert task.forward is not None
-        chain = self._chain_of(task).chain
-        positions = chain.positions(task.forward)
-        chunks = chain.chunks[task.forward]
-        return self.stage.run(row.tokens, positions, incoming, features, poll, chunks)
+        rows = self._chain_of(task)
+        positions = rows.chain.positions(task.forward)
+        chunks = rows.chain.chunks[task.forward]
+        spans = None
+        if vision:
+            sequences = zip(rows.sequences(task.forward), chunks, strict=True)
+            spans = [Span(tokens, chunk.start, len(tokens)) for tokens, chunk in sequences]
+        return self.stage.run(row.tokens, positions, incoming, features, poll, chunks, spans)
 
     def _predict(self, stream: Tensor, payload: Payload) -> None:
         if payload.teacher is not None:

@@ -15,13 +15,14 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.report import ReadReport
 from ds_dflash.data.rows.chains import Branch
 from ds_dflash.data.rows.held_out import EvalSplit
+from ds_dflash.data.rows.image_store import ImageWriter, StoredImage
 from ds_dflash.data.rows.packing import SegmentTable, plan_rows
 from ds_dflash.data.rows.requests import RequestStore
 from ds_dflash.data.rows.selection import Selection, select
 from ds_dflash.data.rows.store import RowCounts, write_rows
 from ds_dflash.data.template.templated_text import TemplatedTextParser
-from ds_dflash.data.tokens.continuations import ContinuationIndex
-from ds_dflash.data.tokens.segments import Segmenter
+from ds_dflash.data.tokens.continuations import ContinuationIndex, RecordLinks
+from ds_dflash.data.tokens.segments import Segmenter, TokenisedRecord
 from ds_dflash.data.tokens.source_report import Note
 from ds_dflash.data.tokens.tokenising import (
     REPORT_EVERY,
@@ -81,6 +82,9 @@ class Stats:
     """Records that only repeat others."""
     long_conversations: int = 0
     """Conversations that take several rows, held-out ones included."""
+    images: int = 0
+    """Distinct images, held-out ones included."""
+    train_image_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,11 +110,15 @@ class Metadata:
     train_chains: list[list[Branch]]
     """The segments of each chain. The chains' passes follow the packed rows in the file."""
     eval_chains: list[list[Branch]]
+    images: list[StoredImage]
+    image_processor: str | None
+    """The fingerprint of the target's, if any record had an image."""
 
 
 def build(
     train_file: Path,
     eval_file: Path,
+    image_file: Path,
     sources: Sequence[ResolvedSource],
     segmenter: Segmenter,
     config: DataConfig,
@@ -118,7 +126,7 @@ def build(
     progress: Progress,
     policy: BuildPolicy,
 ) -> Metadata:
-    """Write the two files of rows, with temporary files beside them.
+    """Write the two files of rows and that of any images, with temporary files beside them.
 
     ``sources`` are the training sources and then, if it is given, ``data.eval``.
     """
@@ -128,7 +136,16 @@ def build(
     used = np.zeros(vocab_size, np.bool_)
     with tempfile.TemporaryFile(dir=folder) as file:
         store = RequestStore(file)
-        tokeniser.run(folder, store.add)
+        images = ImageWriter(image_file)
+
+        def add(record: TokenisedRecord, links: RecordLinks) -> None:
+            own = record.segments
+            if record.images:
+                own = [images.take(segment, record.images) for segment in own]
+            store.add(own, links)
+
+        tokeniser.run(folder, add)
+        images.finish()
         record_counts = [report.usable + report.skipped for report in reports]
         selection = policy.select(store, record_counts, config)
         segments = selection.segments
@@ -163,13 +180,17 @@ def build(
         requests=segments.requests,
         duplicates=selection.duplicates,
         long_conversations=len(segments.walks),
+        images=len(images.stored),
+        train_image_tokens=train.image_tokens,
     )
     notes = [note for report in reports for note in report.notes()]
     notes += [[text] for text in _warnings(stats, selection, config)]
     for mistake, count in tokeniser.argument_mistakes.items():
         notes.append([f"In the template arguments of {plural(count, 'record')}, {mistake}"])
+    chains = (train_chains, eval_chains)
+    processor = tokeniser.processor_fingerprint
     return Metadata(
-        fingerprint=fingerprint(config.row_tokens, *hashes, train_chains, eval_chains),
+        fingerprint=fingerprint(config.row_tokens, *hashes, *chains, images.stored, processor),
         stats=stats,
         notes=notes,
         candidates=candidates,
@@ -179,6 +200,8 @@ def build(
         eval_uses=[_eval_splits(selection, row) for row in eval_plan],
         train_chains=train_chains,
         eval_chains=eval_chains,
+        images=images.stored,
+        image_processor=processor,
     )
 
 
@@ -188,11 +211,15 @@ def fingerprint(
     eval_hash: str,
     train_chains: Sequence[Sequence[Branch]],
     eval_chains: Sequence[Sequence[Branch]],
+    images: Sequence[StoredImage] = (),
+    image_processor: str | None = None,
 ) -> str:
-    """Hash the rows, given the hashes of their two files and the chains in those."""
+    """Hash the rows, given the hashes of their two files, and the chains and images in those."""
     text = f"{row_tokens} {train_hash} {eval_hash}"
     if train_chains or eval_chains:
         text += json.dumps([train_chains, eval_chains])
+    if images:
+        text += json.dumps([images, image_processor])
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 

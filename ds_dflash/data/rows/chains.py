@@ -118,6 +118,10 @@ class Chain:
             branch -= 1
         return found[::-1]
 
+    def branch_at(self, offset: int) -> int:
+        """The segment whose own part has the token at this offset."""
+        return bisect(self._offsets, offset) - 1
+
     @cached_property
     def chunks(self) -> list[list[ChainChunk]]:
         """The chunks of each pass. The last pass may end with one of padding."""

@@ -17,6 +17,7 @@ from ds_dflash.data.rows.chains import Branch, walk_tree, with_earliest_replies
 from ds_dflash.data.rows.requests import Grouping, Indices, RequestStore
 from ds_dflash.data.rows.store import START, SUPERVISED, TOKEN_ID
 from ds_dflash.data.tokens.incremental import reply_spans
+from ds_dflash.errors import UserError
 
 _WINDOW = 4096
 """How many segments are packed at a time."""
@@ -61,6 +62,10 @@ class SegmentTable:
             self.conversation, self.lengths, grouping.conversation.max() + 1
         ).astype(np.int64)
         """The tokens that the target computes for each conversation. One with no segment has 0."""
+        self.unchained = np.zeros(len(self.sizes), np.bool_)
+        """For each conversation, whether a segment needs one row. A chain's passes could cut it."""
+        needs_one_row = np.array(store.needs_one_row, np.bool_)[requests["record"][ends]]
+        self.unchained[self.conversation[needs_one_row]] = True
         self.requests = len(members)
         self.supervised_tokens = int(reply_lengths[members].sum())
         self.walks: dict[int, list[tuple[int, int]]] = {}
@@ -137,7 +142,13 @@ class SegmentTable:
         longest = np.zeros_like(self.sizes)
         np.maximum.at(longest, self.conversation, self.lengths)
         exceeds_row = longest > self._row_tokens
-        may_share_row = self.sizes - longest >= self._row_tokens
+        may_share_row = (self.sizes - longest >= self._row_tokens) & ~self.unchained
+        if (exceeds_row & self.unchained).any():
+            raise UserError(
+                "A conversation has images, which this target must see within one row, and also a "
+                "branch that is longer than a row. Raise data.row_tokens, or set "
+                "data.context_tokens to it."
+            )
         for conversation in np.flatnonzero(exceeds_row | may_share_row).tolist():
             numbers = range(*self.conversation.searchsorted([conversation, conversation + 1]))
             walk = walk_tree([self.flagged_ids(number) & np.uint32(TOKEN_ID) for number in numbers])
@@ -180,8 +191,10 @@ def plan_rows(
     """Yield rows as lists of segment numbers, with each conversation ``copies`` times."""
     numbers = segments.repeat(copies)
     numbers = numbers[shuffled(np.arange(len(numbers)), config.split_seed, "mix")]
-    for row in pack(segments.packed_lengths(numbers), config.row_tokens):
-        yield numbers[row].tolist()
+    is_apart = segments.unchained[segments.conversation[numbers]] & bool(segments.walks)
+    for group in (numbers[is_apart], numbers[~is_apart]):
+        for row in pack(segments.packed_lengths(group), config.row_tokens):
+            yield group[row].tolist()
 
 
 def pack(lengths: NDArray[np.integer], row_tokens: int) -> Iterator[list[int]]:

@@ -60,6 +60,8 @@ class RequestStore:
         """For each record, the nearest record that its messages continue, or -1."""
         self.repeats = array("i")
         """For each record, the first with the same messages, system prompts aside, or -1."""
+        self.needs_one_row = bytearray()
+        """For each record, whether any of its segments does."""
 
     def add(self, segments: Sequence[Segment], links: RecordLinks) -> None:
         """Add the next record. One that is of no use has no segments."""
@@ -82,6 +84,7 @@ class RequestStore:
                 )
             self._stored_ids += len(flagged)
         self.record_hashes.append(digest.intdigest())
+        self.needs_one_row.append(any(segment.needs_one_row for segment in segments))
         self.extends.append(links.extends)
         self.repeats.append(links.repeats)
 

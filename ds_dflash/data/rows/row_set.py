@@ -50,6 +50,19 @@ class ChainRows(ChainLayout):
         supervised = self._supervised(Piece(branch, 0, length, 0, length))
         return Row(tokens, np.arange(length), supervised)
 
+    def sequences(self, number: int) -> Iterator[NDArray[np.int64]]:
+        """For each chunk of a pass, the tokens of its segment from the start to its own end."""
+        own = self.stored_pass(number).tokens
+        first = 0
+        for chunk in self.chain.chunks[number]:
+            stop = first + chunk.length
+            earlier = own[:0]
+            if chunk.start:
+                branch = self.chain.branch_at(number * self.chain.row_tokens + first)
+                earlier = self._tokens(list(self._in_passes(branch, 0, chunk.start)))
+            yield np.concatenate([earlier, own[first:stop]])
+            first = stop
+
     def _tokens(self, sources: Sequence[tuple[int, slice]]) -> NDArray[np.int64]:
         passes = {number: self.stored_pass(number) for number in dict(sources)}
         return np.concatenate([passes[number].tokens[part] for number, part in sources])

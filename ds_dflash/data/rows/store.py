@@ -1,7 +1,7 @@
 """Tokens on disk, before and after packing.
 
-Each token is a *flagged id*: a little-endian 32-bit number with the token's id in its low bits,
-and two flags above it.
+Each token is a *flagged id*: a little-endian 32-bit number with the token's or its image's id in
+its low bits, and two flags above it.
 """
 
 import operator
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from ds_dflash.data.rows.row import Row
 from ds_dflash.disk import sync
 from ds_dflash.errors import UserError, explained
+from ds_dflash.images.table import FIRST_IMAGE_ID
 
 FLAGGED_ID = np.dtype("<u4")
 SUPERVISED = 1 << 31
@@ -98,6 +99,7 @@ class RowCounts:
 
     rows: int = 0
     tokens: int = 0
+    image_tokens: int = 0
     supervised_tokens: int = 0
     """Those of the packed rows. A chain's are counted from its segments."""
     candidates: Counter[int] = field(default_factory=Counter)
@@ -119,7 +121,10 @@ def write_rows(
             padding = np.zeros(-len(flagged) % row_tokens, FLAGGED_ID)
             padding[:1] = START
             file.writelines([flagged.data, padding.data])
-            used[flagged & TOKEN_ID] = True
+            ids = flagged & TOKEN_ID
+            is_text = ids < FIRST_IMAGE_ID
+            used[ids[is_text]] = True
+            counts.image_tokens += len(ids) - int(is_text.sum())
             counts.rows += (len(flagged) + len(padding)) // row_tokens
             counts.tokens += len(flagged)
 

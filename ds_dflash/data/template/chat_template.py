@@ -8,8 +8,8 @@ because a template ignores a mistaken one without a word.
 import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -22,9 +22,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from ds_dflash.config.data import DataConfig, TemplateArgs
 from ds_dflash.data.conversations.content import REASONING_KEYS
-from ds_dflash.data.conversations.conversation import MARKS, Message, with_text_arguments
+from ds_dflash.data.conversations.conversation import MARKS, Message, images_in, with_text_arguments
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.errors import UserError, explained, setting_name
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
+from ds_dflash.images.urls import ImageError
 from ds_dflash.redaction import is_template_text
 from ds_dflash.terminal import printable
 
@@ -53,12 +55,22 @@ class TemplateRejection(RecordError):
     """The chat template cannot render one record's messages, though it may render other ones."""
 
 
+@contextmanager
+def rejecting_images() -> Iterator[None]:
+    """Make an image that cannot be used the fault of its record."""
+    try:
+        yield
+    except ImageError as error:
+        raise TemplateRejection(f"an image {error}") from None
+
+
 def prompt_ids(
     tokenizer: Any,
     messages: Sequence[Message],
     tools: Tools,
     config: DataConfig,
     template_args: Mapping[str, Any] | None = None,
+    processor: ImageProcessor = TEXT_ONLY,
 ) -> list[int]:
     """Return the ids that a server would feed the model to get the next answer.
 
@@ -66,7 +78,7 @@ def prompt_ids(
     messages or those arguments have a mistake, and ``UserError`` if the template is missing or
     broken.
     """
-    template, _ = Template(tokenizer, config).for_record(template_args or {})
+    template, _ = Template(tokenizer, config, processor).for_record(template_args or {})
     return encode(tokenizer, [template.render(messages, tools, prompt=True)])[0]
 
 
@@ -85,9 +97,15 @@ def encode(tokenizer: Any, texts: list[str], special_tokens: bool = False) -> li
 
 
 class Template:
-    """The chat template, with the variables that it will be served with."""
+    """The chat template, with the variables that it will be served with.
 
-    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+    In what it renders, ``processor`` has put each image's own text.
+    """
+
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, processor: ImageProcessor = TEXT_ONLY
+    ) -> None:
+        self._processor = processor
         given = _read_template(config.chat_template)
         self._apply = partial(tokenizer.apply_chat_template, chat_template=given, tokenize=False)
         self._args = config.template_args
@@ -126,19 +144,21 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools, *, prompt: bool) -> str:
         """Render the messages. With ``prompt``, the generation prompt follows them."""
-        return self._render(
-            [self._for_template(message) for message in messages],
-            tools,
-            add_generation_prompt=prompt,
-        )
+        return self._render_with_images(messages, tools, add_generation_prompt=prompt)
 
     def render_prefilled(self, messages: Sequence[Message], tools: Tools) -> str:
         """Render the messages and leave the last one open, for the target to continue."""
-        return self._render(
-            [self._for_template(message) for message in messages],
-            tools,
-            continue_final_message=True,
-        )
+        return self._render_with_images(messages, tools, continue_final_message=True)
+
+    def _render_with_images(self, messages: Sequence[Message], tools: Tools, **ending: bool) -> str:
+        chat = [self._for_template(message) for message in messages]
+        urls = images_in(messages)
+        if not urls:
+            return self._render(chat, tools, **ending)
+        with rejecting_images():
+            # This comes first, as a template for text alone fails on an image in ways of its own.
+            self._processor.layout(urls[0])
+            return self._processor.expand(self._render(chat, tools, **ending), urls)
 
     def _for_template(self, message: Message) -> Message:
         """Make a message ready for the template, with its reasoning where the template reads it.
@@ -149,6 +169,9 @@ class Template:
         fields = {
             key: value for key, value in message.items() if key not in MARKS and value is not None
         }
+        if "parts" in fields:
+            parts = fields.pop("parts")
+            fields["content"] = [part if "text" in part else {"type": "image"} for part in parts]
         if "reasoning_content" not in fields:
             return fields
         if self._reasoning_part:

@@ -236,6 +236,8 @@ class Segment:
     tokens: Sequence[int]
     supervised: bytes
     """A byte for each token, which is 1 if the target wrote it."""
+    needs_one_row: bool = False
+    """Whether it has images that no two passes of the target can share."""
 
 
 def reply_spans(supervised: bytes) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ds_dflash.config.data import DataConfig
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, images_in
 from ds_dflash.data.files.records import RecordError
 from ds_dflash.data.template.answer_text import (
     AnswerForm,
@@ -19,7 +19,13 @@ from ds_dflash.data.template.answer_text import (
     UnsupportedToolCall,
     read_answer_form,
 )
-from ds_dflash.data.template.chat_template import Template, TemplateRejection, encode, tokenizer_id
+from ds_dflash.data.template.chat_template import (
+    Template,
+    TemplateRejection,
+    encode,
+    rejecting_images,
+    tokenizer_id,
+)
 from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.data.tokens.incremental import (
     NeedsWholeChat,
@@ -30,6 +36,8 @@ from ds_dflash.data.tokens.incremental import (
     reply_spans,
 )
 from ds_dflash.errors import UserError
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
+from ds_dflash.images.table import Image, has_images, without_image_ids
 from ds_dflash.terminal import printable
 
 NO_RESPONSE = (
@@ -60,6 +68,8 @@ class TokenisedRecord:
     """Whether it stops before a tool call that the template cannot show."""
     argument_mistakes: Sequence[str] = ()
     """The harmless mistakes in the record's own template arguments."""
+    images: Sequence[Image] = ()
+    """Those whose ids its segments may have."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +86,20 @@ class _Renderers:
 class Segmenter:
     """Tokenises records into segments."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        vocab_size: int,
+        processor: ImageProcessor = TEXT_ONLY,
+    ) -> None:
+        self.processor = processor
         self._tokenizer = tokenizer
         self._config = config
         self._vocab_size = vocab_size
         self._max_tokens = config.segment_tokens
         self._max_chars = _CHARS_PER_TOKEN * config.segment_tokens
-        self._template = Template(tokenizer, config)
+        self._template = Template(tokenizer, config, processor)
         self._encoder = PieceEncoder(tokenizer, str(self._template.source))
         self._renderers = lru_cache(self._make_renderers)
         self._tokenizer_id = tokenizer_id(tokenizer)
@@ -233,24 +250,38 @@ class Segmenter:
             result.dropped_reasoning |= answer.dropped_reasoning
         prompts.confirm()
         result.segments = chat.segments()
+        urls = images_in(record.messages[: max(supervised, default=0)])
+        if urls:
+            self._label_images(result, urls)
         return result
+
+    def _label_images(self, result: TokenisedRecord, urls: list[str]) -> None:
+        for segment in result.segments:
+            with rejecting_images():
+                segment.tokens, result.images = self.processor.label(list(segment.tokens), urls)
+            segment.needs_one_row = self.processor.facts.looks_ahead and has_images(segment.tokens)
 
     def _cut_to_context(self, result: TokenisedRecord) -> TokenisedRecord | BadRecord:
         """Check the ids, and cut each segment after its last supervised token that fits."""
         kept = []
         for segment in result.segments:
-            largest = max(segment.tokens, default=0)
+            text = without_image_ids(segment.tokens) if result.images else segment.tokens
+            largest = max(text, default=0)
             if largest >= self._vocab_size:
                 reason = (
                     f"token id {largest} is outside the target's vocabulary of {self._vocab_size}"
                 )
                 return BadRecord(result.location, reason)
-            result.truncated |= segment.supervised.rfind(1) >= self._max_tokens
+            limit = self._max_tokens
+            if segment.needs_one_row:
+                limit = min(limit, self._config.row_tokens)
+            result.truncated |= segment.supervised.rfind(1) >= limit
             # Nothing is learnt from what follows the last supervised token.
-            end = segment.supervised.rfind(1, 0, self._max_tokens) + 1
+            end = segment.supervised.rfind(1, 0, limit) + 1
             has_anchor = b"\1\1" in segment.supervised[:end]
             if has_anchor:
-                kept.append(Segment(segment.tokens[:end], segment.supervised[:end]))
+                tokens = segment.tokens[:end]
+                kept.append(Segment(tokens, segment.supervised[:end], segment.needs_one_row))
                 result.answers_kept += _answers_before(segment, end)
         return replace(result, segments=kept)
 

@@ -18,12 +18,11 @@ from typing import IO, NamedTuple
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.column_names import Columns
-from ds_dflash.data.conversations.conversation import BadRecord, Conversation
+from ds_dflash.data.conversations.conversation import BadRecord, Conversation, images_in
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part
 from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.data.tokens.continuations import ContinuationIndex, RecordLinks
-from ds_dflash.data.tokens.incremental import Segment
 from ds_dflash.data.tokens.segments import Segmenter, TokenisedRecord
 from ds_dflash.data.tokens.source_report import GIVE_UP_AFTER, SourceReport
 from ds_dflash.data.tokens.workers import parallel_map
@@ -89,9 +88,11 @@ class SourceTokeniser:
         ]
         self.argument_mistakes: Counter[str] = Counter()
         """The first few harmless mistakes in records' template arguments, with their counts."""
+        self.processor_fingerprint: str | None = None
+        """That of the target's image processor, if any record has an image."""
 
-    def run(self, folder: Path, add: Callable[[Sequence[Segment], RecordLinks], None]) -> None:
-        """Give ``add`` every record's segments in order. A record that is of no use has none.
+    def run(self, folder: Path, add: Callable[[TokenisedRecord, RecordLinks], None]) -> None:
+        """Give ``add`` every record in order. One that is of no use has no segments.
 
         The temporary file is made in ``folder``. Raises ``UserError`` if too little of a source is
         usable.
@@ -105,7 +106,9 @@ class SourceTokeniser:
                 with parallel_map(tokenise, lines) as results:
                     for part, record, links in results:
                         self._count(report, part, record, links)
-                        add([] if isinstance(record, BadRecord) else record.segments, links)
+                        if isinstance(record, BadRecord):
+                            record = TokenisedRecord(record.location)
+                        add(record, links)
                 report.check()
         self._progress("Tokenising", self._tokenised)
 
@@ -121,6 +124,7 @@ class SourceTokeniser:
                     record = self._as_chat(self._segmenter.templated, record)
                     print(json.dumps([part_number, vars(record)]), file=file)
                     counts[number] += 1
+                    self._notice_images(record)
                     yield record
                     all_bad &= isinstance(record, BadRecord)
                     hopeless = all_bad and counts[number] == GIVE_UP_AFTER
@@ -128,6 +132,12 @@ class SourceTokeniser:
                         return  # The source's report will refuse it.
                     if counts[number] % REPORT_EVERY == 0:
                         self._progress("Reading", counts.total())
+
+    def _notice_images(self, record: Record) -> None:
+        """The first image loads the processor, which the workers then inherit."""
+        is_first = self.processor_fingerprint is None
+        if is_first and isinstance(record, Conversation) and images_in(record.messages):
+            self.processor_fingerprint = self._segmenter.processor.fingerprint()
 
     def _tokenise(self, index: ContinuationIndex, line: str) -> _Result:
         """Tokenise one line of the temporary file. This runs in a worker."""

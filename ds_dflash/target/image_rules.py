@@ -1,0 +1,102 @@
+"""Which targets take images, how their layers treat an image's tokens, and their processors."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ds_dflash.errors import UserError, setting_name
+from ds_dflash.images.processor import ProcessorFacts
+from ds_dflash.target.architecture import ATTENTION_LAYERS, layer_types
+from ds_dflash.target.location import TargetFiles, as_target_error, quiet_transformers
+from ds_dflash.target.lora import Adapter
+
+_ON_A_GRID = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+FAMILIES = ("idefics3", "smolvlm", *_ON_A_GRID, "gemma3", "gemma4", "mistral3")
+"""The ``model_type`` of each target that can be shown images."""
+_SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json")
+_OTHER_MEDIA = ("video_processor", "feature_extractor")
+
+
+class ImageRules(NamedTuple):
+    """How an image's tokens differ from text. vision_check.py holds a model to these."""
+
+    has_grid: bool
+    """Whether they have positions on a grid (M-RoPE), and so move those of the text after them."""
+    two_way_layers: frozenset[int]
+    """The layers in which they attend to all tokens of their image."""
+    fed_layers: int
+    """After each of so many first layers, more of the image's features are added (DeepStack)."""
+
+    @classmethod
+    def of(cls, hf_config: Any) -> "ImageRules":
+        text_config = hf_config.get_text_config()
+        two_way: tuple[str, ...] = ()
+        if hf_config.model_type == "gemma3":
+            two_way = ATTENTION_LAYERS
+        elif getattr(text_config, "use_bidirectional_attention", None) == "vision":
+            two_way = ("sliding_attention",)
+        kinds = enumerate(layer_types(text_config))
+        return cls(
+            has_grid=hf_config.model_type in _ON_A_GRID,
+            two_way_layers=frozenset(index for index, kind in kinds if kind in two_way),
+            fed_layers=len(
+                getattr(hf_config.vision_config, "deepstack_visual_indexes", None) or ()
+            ),
+        )
+
+
+def why_no_images(hf_config: Any, files: TargetFiles) -> str | None:
+    """Why this target cannot be shown images, as the end of a sentence, if it cannot."""
+    family = hf_config.model_type
+    if getattr(hf_config, "vision_config", None) is None:
+        return f"a {family} model takes only text"
+    if family not in FAMILIES:
+        return f"images are read for {', '.join(FAMILIES)}, and not for {family}"
+    if not any(map(files.base.has, _SETTINGS_FILES)):
+        return f"it has no {' or '.join(_SETTINGS_FILES)}"
+    if files.adapter and Adapter.read(files.adapter).changes_a_tower:
+        return "its adapter changes the vision encoder; merge it with peft first"
+    return None
+
+
+def load_processor(
+    hf_config: Any, files: TargetFiles, tokenizer: Any, arguments: Mapping[str, Any]
+) -> ProcessorFacts:
+    """Load the parts of a target's processor that images need. Those for video need torchvision."""
+    # At the top, these would slow every command's start.
+    from transformers import PROCESSOR_MAPPING
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    has_own = files.adapter and any(map(files.adapter.has, _SETTINGS_FILES))
+    location = files.adapter if files.adapter and has_own else files.base
+    own_class = PROCESSOR_MAPPING[type(hf_config)]
+    accepted = inspect.signature(own_class).parameters
+    stored = location.read_json(_SETTINGS_FILES[0])
+    parts = {name: value for name, value in stored.items() if name in accepted}
+    parts |= {name: None for name in _OTHER_MEDIA if name in accepted}
+    problem = f"no image processor loads from '{location.name}'"
+    with as_target_error(problem, Exception), quiet_transformers():
+        # With Pillow, every machine gets the same pixels, whether or not it has torchvision.
+        parts["image_processor"] = AutoImageProcessor.from_pretrained(
+            location.folder, backend="pil", trust_remote_code=False
+        )
+        # A processor may add tokens to its tokenizer.
+        parts["tokenizer"] = copy.deepcopy(tokenizer)
+        members = {"check_argument_for_proper_class": lambda *_: None}
+        processor = type(own_class.__name__, (own_class,), members)(**parts)
+    _require_known(arguments, processor.image_processor)
+    rules = ImageRules.of(hf_config)
+    return ProcessorFacts(
+        processor, hf_config.image_token_id, rules.has_grid, bool(rules.two_way_layers)
+    )
+
+
+def _require_known(arguments: Mapping[str, Any], image_processor: Any) -> None:
+    known = sorted(image_processor.valid_kwargs.__annotations__)
+    unknown = sorted(arguments.keys() - known)
+    if unknown:
+        raise UserError(
+            f"{setting_name('target.image_args')}: the target's image processor has no "
+            f"{unknown[0]!r:.60}. It takes {', '.join(known)}."
+        )

@@ -1,0 +1,188 @@
+"""What the images among a pass's tokens change: embeddings, positions, and what tokens attend to.
+
+Training's stages and the decoding engine both use this. An image's tokens have its id, as
+images/table.py describes.
+"""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from ds_dflash.device import to_device
+from ds_dflash.images.processor import ImageProcessor
+from ds_dflash.images.table import ImageTable, find_images
+from ds_dflash.target.image_rules import ImageRules
+from ds_dflash.target.tower import Features, Tower
+
+THREADS = 4
+"""They decode and resize images while the device works."""
+IMAGES_AHEAD = 32
+"""The most images whose pixels wait in memory. One of SmolVLM's can take 50 MB."""
+_LARGE_PICTURE = (2048, 2048)
+
+
+class Span(NamedTuple):
+    """The tokens of a sequence that a pass computes."""
+
+    tokens: NDArray[np.int64]
+    """The sequence from its start, and at least up to ``stop``."""
+    start: int
+    stop: int
+
+
+class ImageRun(NamedTuple):
+    """Consecutive tokens of a pass that attend to each other in both directions."""
+
+    span: int
+    first: int
+    """In the pass."""
+    count: int
+    stop: int
+    """In the sequence."""
+
+
+@dataclass
+class PassImages:
+    """The images' part in one pass."""
+
+    positions: NDArray[np.int64] | None = None
+    """If images have a grid, [4, tokens]: each token's place in its sequence, and then its time,
+    row and column. That is how transformers takes them."""
+    runs: list[ImageRun] = field(default_factory=list)
+    indices: Tensor | None = None
+    """Where the tokens are that have ``features``."""
+    features: Features | None = None
+
+    def embed(self, x: Tensor) -> Tensor:
+        """Put the features into the embeddings [1, tokens, hidden]."""
+        if self.indices is None or self.features is None:
+            return x
+        return x.index_copy(1, self.indices, self.features.embeddings[None])
+
+    def feed(self, layer: int, x: Tensor) -> Tensor:
+        """Add any deeper features to a layer's output. vLLM gives a drafter the sum."""
+        if self.indices is None or self.features is None or layer >= len(self.features.deeper):
+            return x
+        return x.index_add(1, self.indices, self.features.deeper[layer][None])
+
+
+class Vision:
+    """Shows the images of a ``table`` to a target.
+
+    Without a ``tower``, as in a later stage, it gives no features.
+    """
+
+    def __init__(
+        self, rules: ImageRules, processor: ImageProcessor, table: ImageTable, tower: Tower | None
+    ) -> None:
+        self.rules = rules
+        self.table = table
+        self._processor = processor
+        self._tower = tower
+        self._pool = ThreadPoolExecutor(THREADS, "images")
+        self._pixels: dict[int, Future[dict[str, Any]]] = {}
+        self._last_features: dict[int, Features] = {}
+        """Those of the last pass, as the next may hold the rest of an image."""
+
+    def expect(self, image_ids: Iterable[int]) -> None:
+        """Prepare the images that come next, in this order, and forget any others."""
+        if self._tower is None:
+            return
+        earlier = self._pixels
+        self._pixels = {}
+        for image_id in image_ids:
+            if image_id not in self._pixels and image_id not in self._last_features:
+                self._pixels[image_id] = earlier.pop(image_id, None) or self._start(image_id)
+            if len(self._pixels) == IMAGES_AHEAD:
+                break
+        for unwanted in earlier.values():
+            unwanted.cancel()
+
+    def for_pass(self, spans: Sequence[Span]) -> PassImages:
+        """The images' part in a pass that has these spans end to end."""
+        result = PassImages()
+        if self.rules.has_grid:
+            parts = [self._positions(span.tokens)[:, span.start : span.stop] for span in spans]
+            result.positions = np.concatenate(parts, 1)
+        indices = []
+        wanted = []
+        offset = 0
+        for number, span in enumerate(spans):
+            for image_id, places in find_images(span.tokens, self.table):
+                first, stop = places.searchsorted([span.start, span.stop])
+                if first == stop:
+                    continue
+                indices.append(places[first:stop] - span.start + offset)
+                wanted.append((image_id, slice(first, stop)))
+                if self.rules.two_way_layers:
+                    assert stop == len(places), "a pass ends within an image"
+                    result.runs += _runs(number, places[first:], offset - span.start)
+            offset += span.stop - span.start
+        if wanted and self._tower:
+            result.features = self._features(wanted)
+            result.indices = to_device(np.concatenate(indices), result.features.embeddings.device)
+        return result
+
+    def position_shift(self, tokens: NDArray[np.int64]) -> int:
+        """What a sequence's images add to the positions of the text after them."""
+        with_next_token = np.append(tokens, 0)
+        return int(self._positions(with_next_token)[1, -1]) - len(tokens)
+
+    def last_cut(self, tokens: NDArray[np.int64], stop: int) -> int:
+        """The last position up to ``stop`` at which a pass may end."""
+        if self.rules.two_way_layers:
+            for _, places in find_images(tokens, self.table):
+                if places[0] < stop <= places[-1]:
+                    return int(places[0])
+        return stop
+
+    def encode_large_picture(self) -> None:
+        """Take as much memory as a large image will, so that it can be measured."""
+        assert self._tower is not None
+        self._tower.encode(self._processor.process([Image.new("RGB", _LARGE_PICTURE)])[0])
+
+    def _start(self, image_id: int) -> Future[dict[str, Any]]:
+        return self._pool.submit(self._processor.inputs, self.table.url(image_id))
+
+    def _features(self, wanted: Sequence[tuple[int, slice]]) -> Features:
+        """Join these parts of images. Each is encoded alone, so none depends on the others."""
+        assert self._tower is not None
+        distinct = list(dict.fromkeys(image_id for image_id, _ in wanted))
+        encoded = {key: self._last_features[key] for key in distinct if key in self._last_features}
+        missing = [image_id for image_id in distinct if image_id not in encoded]
+        for index, image_id in enumerate(missing):
+            for soon in missing[index : index + 2 * THREADS]:
+                if soon not in self._pixels:
+                    self._pixels[soon] = self._start(soon)
+            encoded[image_id] = self._tower.encode(self._pixels.pop(image_id).result())
+        self._last_features = encoded
+        embeddings = [encoded[image_id].embeddings[part] for image_id, part in wanted]
+        deeper = [
+            torch.cat([encoded[image_id].deeper[layer][part] for image_id, part in wanted])
+            for layer in range(self.rules.fed_layers)
+        ]
+        return Features(torch.cat(embeddings), deeper)
+
+    def _positions(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """An image starts all three axes at one position, and takes that of its longer side."""
+        positions = np.tile(np.arange(len(tokens)), (4, 1))
+        for image_id, places in find_images(tokens, self.table):
+            count, columns = self.table.layout(image_id)
+            start = positions[1, places[0]]
+            row, column = np.divmod(np.arange(len(places)), columns)
+            positions[1:, places] = start + np.stack([0 * row, row, column])
+            positions[1:, places[-1] + 1 :] += max(count // columns, columns) - count
+        return positions
+
+
+def _runs(span: int, places: NDArray[np.int64], to_pass: int) -> list[ImageRun]:
+    """Split an image's tokens where text stands between them, as between Gemma 3's crops."""
+    runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    return [ImageRun(span, int(run[0]) + to_pass, len(run), int(run[-1]) + 1) for run in runs]

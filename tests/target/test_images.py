@@ -1,0 +1,181 @@
+"""With images, stages and the engine compute what transformers does with the processor's own inputs."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from ds_dflash.compiler import Compiler
+from ds_dflash.config.data import DataConfig
+from ds_dflash.data.conversations.conversation import images_in
+from ds_dflash.data.template.chat_template import Template, prompt_ids
+from ds_dflash.decoding import engine
+from ds_dflash.errors import UserError
+from ds_dflash.images.urls import decode
+from ds_dflash.target.architecture import layer_list
+from ds_dflash.target.image_rules import ImageRules
+from ds_dflash.target.past import Chunk
+from ds_dflash.target.vision import Span
+from tests.target.checkpoints import target_at
+from tests.tiny_vision import FAMILIES, picture, save_target, user
+
+CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+WIDE, TALL, OTHER_WIDE = picture(48, 16), picture(16, 40, 1), picture(48, 16, 2)
+LONG = "What is in this picture, and what is not? "
+CHATS = [
+    [user("No picture.")],
+    [user(LONG, WIDE, "Say.")],
+    [user(LONG, OTHER_WIDE, "Say.")],
+    [user(TALL, TALL, "and", WIDE), {"role": "assistant", "content": "Noise."}, user("And this?", OTHER_WIDE)],
+]
+NEW_TOKENS = 6
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    @cache
+    def make(family):
+        folder = save_target(tmp_path_factory.mktemp(family), family)
+        target = target_at(folder)
+        model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+        labelled = [labelled_ids(target, chat) for chat in CHATS]
+        return SimpleNamespace(
+            target=target,
+            prompts=[ids for ids, _ in labelled],
+            images=[images for _, images in labelled],
+            own=[own_results(target, model, chat) for chat in CHATS],
+        )
+
+    return make
+
+
+def labelled_ids(target, chat):
+    processor = target.image_processor
+    return processor.label(prompt_ids(target.tokenizer, chat, None, DataConfig(), {}, processor), images_in(chat))
+
+
+@torch.no_grad()
+def own_results(target, model, chat):
+    """The ids, what each layer passes on, the logits and the greedy response, by transformers alone."""
+    messages = [message | {"content": message.get("parts", message["content"])} for message in chat]
+    text = target.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    pictures = [list(map(decode, images_in(chat)))] if images_in(chat) else None
+    inputs = target.image_processor.facts.processor(text=[text], images=pictures, return_tensors="pt")
+    states = []
+    readers = [*layer_list(model)[1:], model.get_decoder().norm]
+    hooks = [each.register_forward_pre_hook(lambda _, given: states.append(given[0][0].clone())) for each in readers]
+    logits = model(**inputs).logits[0]
+    for hook in hooks:
+        hook.remove()
+    written = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=[])
+    ids = inputs["input_ids"][0].tolist()
+    return SimpleNamespace(ids=ids, states=torch.stack(states), logits=logits, response=written[0, len(ids) :].tolist())
+
+
+def stages(target, cuts, device=CPU, backend="none"):
+    for layers in cuts:
+        vision = target.load_vision(target.image_processor.table, "fp32", device, layers.start)
+        yield target.load_stage(layers, range(4), layers.stop == 4, "fp32", device, Compiler(backend, device), vision)
+
+
+def run(pipeline, tokens, positions, **options):
+    stream, features = None, []
+    for stage in pipeline:
+        features.append(torch.empty(len(stage.taps), len(tokens), stage._config.hidden_size, device=stage.device))
+        stream = stage.run(np.array(tokens), positions, stream, features[-1], **options)
+    return stream, torch.cat(features).cpu()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_packed_row_in_stages_has_transformers_features_and_teacher(case, family, device):
+    given, device = case(family), torch.device(device)
+    placeholder = given.target.image_processor.facts.token_id
+    for ids, own in zip(given.prompts, given.own, strict=True):
+        assert [min(token, 1000) for token in ids] == [1000 if token == placeholder else token for token in own.ids]
+    tokens = [token for ids in given.prompts for token in ids]
+    positions = np.concatenate([np.arange(len(ids)) for ids in given.prompts])
+    backend = "inductor" if device.type == "cuda" else "none"
+    pipeline = list(stages(given.target, [range(1), range(1, 2), range(2, 4)], device, backend))
+    stream, features = run(pipeline, tokens, positions)
+    tolerance = {"atol": 2e-4, "rtol": 2e-4} if device == CPU else {"atol": 5e-2, "rtol": 5e-2}
+    torch.testing.assert_close(features, torch.cat([own.states for own in given.own], 1), **tolerance)
+    ids, probs = (
+        torch.empty(len(tokens), 3, dtype=torch.long, device=device),
+        torch.empty(len(tokens), 3, device=device),
+    )
+    pipeline[-1].predict(stream, ids, probs)
+    expected = torch.cat([own.logits for own in given.own]).softmax(-1)
+    torch.testing.assert_close(probs.cpu(), expected.topk(3).values, **tolerance)
+    torch.testing.assert_close(probs.cpu(), expected.gather(1, ids.cpu()), **tolerance)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "mistral3"])
+def test_passes_that_end_within_images_give_the_same(case, family):
+    given = case(family)
+    tokens, size = np.array(given.prompts[3]), 7
+    (stage,) = stages(given.target, [range(4)])
+    stage.reserve_past(len(tokens), size)
+    features = []
+    for start in range(0, len(tokens), size):
+        stop = min(start + size, len(tokens))
+        options = {
+            "chunks": [Chunk(start, stop - start, False, len(tokens))],
+            "spans": [Span(tokens[:stop], start, stop)],
+        }
+        features.append(run([stage], tokens[start:stop], np.arange(start, stop), **options)[1])
+    torch.testing.assert_close(torch.cat(features, 1), given.own[3].states, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_responses_are_transformers_whatever_is_cached_or_cut(case, family, device, monkeypatch):
+    given, device = case(family), torch.device(device)
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", 77 if family == "gemma4" else 13)
+    target = given.target
+    vision = target.load_vision(target.image_processor.table, "fp32", device)
+    decoder = engine.Engine(target.load(device, "fp32"), batch_size=3, context_tokens=512, vision=vision)
+    expected = [own.response for own in given.own]
+    assert decoder.generate(given.prompts, NEW_TOKENS) == expected
+    # Now the cache has their starts, and each gets another batch slot.
+    assert decoder.generate(given.prompts[::-1], NEW_TOKENS) == expected[::-1]
+    assert not torch.allclose(given.own[1].logits[-1], given.own[2].logits[-1], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "finding"),
+    [
+        ("qwen3_vl", {"has_grid": False}, "positions in and after an image differ"),
+        ("qwen3_vl", {"fed_layers": 1}, "other layers get an image's features"),
+        ("gemma3", {"two_way_layers": frozenset({0, 2})}, "attend to other tokens"),
+        ("mistral3", {"two_way_layers": frozenset({1})}, "attend to other tokens"),
+    ],
+)
+def test_a_model_that_treats_images_otherwise_is_refused(case, monkeypatch, family, change, finding):
+    target = case(family).target
+    rules = ImageRules.of(target.hf_config)._replace(**change)
+    monkeypatch.setattr(ImageRules, "of", lambda _: rules)
+    with pytest.raises(UserError, match=f"cannot be shown images.*{finding}"):
+        target.load_vision(target.image_processor.table, "fp32", CPU)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_rows_with_and_without_images_share_their_graphs(case, family):
+    given = case(family)
+    pipeline = list(stages(given.target, [range(4)], backend="aot_eager"))
+    tokens = given.prompts[3]
+    run(pipeline, [5] * len(tokens), np.arange(len(tokens)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        _, features = run(pipeline, tokens, np.arange(len(tokens)))
+    torch.testing.assert_close(features, given.own[3].states, atol=2e-4, rtol=2e-4)
+
+
+def test_a_text_that_holds_the_mark_of_an_image_is_refused(case):
+    target = case("idefics3").target
+    template = Template(target.tokenizer, DataConfig(), target.image_processor)
+    with pytest.raises(Exception, match="an image has no place of its own in the prompt, which has <image> 2 times"):
+        template.render([user("<image>", WIDE)], None, prompt=True)
