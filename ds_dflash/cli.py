@@ -342,7 +342,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _eval_flag_options(name: str) -> dict[str, Any]:
     """How argparse reads the flag, if it takes anything but a single word."""
-    if name in ("template_args", "columns"):
+    if name in ("template_args", "columns", "image_args"):
         return {"type": _parse_json, "metavar": "JSON"}
     if name in ("trust_remote_code", "no_compile", "shuffle", "fetch_images"):
         return {"action": "store_true", "default": None}

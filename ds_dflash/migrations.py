@@ -300,7 +300,7 @@ def upgrade_cache_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
     """
     unknown: dict[str, Any] = {"accounts": [], "repeated_tokens": None, "eval_uses": None}
     none: dict[str, Any] = {"train_chains": [], "eval_chains": [], "images": []}
-    return {**unknown, **none, "image_processor": None, **stored}
+    return {**unknown, **none, "image_processor": None, "image_files": [], **stored}
 
 
 # The journals and responses of `generate`

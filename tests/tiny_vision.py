@@ -2,8 +2,12 @@
 
 import io
 import json
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -105,7 +109,19 @@ FAMILIES = {
 }
 
 
+def _pixtral_without_torchvision():
+    """Its processor imports one function beside torchvision, which its Pillow twin has too."""
+    package = "transformers.models.pixtral"
+    sys.modules[f"{package}.image_processing_pixtral"] = import_module(f"{package}.image_processing_pil_pixtral")
+    processor = import_module(f"{package}.processing_pixtral").PixtralProcessor
+    transformers.PROCESSOR_MAPPING._extra_content[transformers.Mistral3Config] = processor
+
+
 def save_target(folder, family, **text_changes):
+    if family == "smolvlm":
+        pytest.importorskip("num2words")
+    if family == "mistral3" and not find_spec("torchvision"):
+        _pixtral_without_torchvision()
     parts = FAMILIES[family]
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": list(parts["tokens"].values())})

@@ -9,6 +9,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -41,6 +42,7 @@ _CONFIG_KEYS = {
     "revision": "target.revision",
     "trust_remote_code": "target.trust_remote_code",
     "precision": "target.precision",
+    "image_args": "target.image_args",
     "drafter": "output_dir",
     "prompts": "data.eval",
     "template_args": "data.template_args",
@@ -149,6 +151,8 @@ class EvalOptions(Section):
     """on a GPU, start sooner and decode more slowly"""
     template_args: TemplateArgs = Field(default={})
     """variables for the chat template, as a JSON object such as {"enable_thinking": false}"""
+    image_args: dict[str, JsonValue] | None = None
+    """what the server gives the target's image processor, as a JSON object"""
     chat_template: ChatTemplate | None = None
     """a Jinja file to use in place of the tokenizer's template"""
     columns: dict[Column, str | None] = Field(default={})
@@ -322,9 +326,10 @@ def _options_from_config(flags: dict[str, Any]) -> dict[str, Any]:
         "seed": config.seed,
     }
     options |= config.mlflow.model_dump(include={"experiment"}, exclude_unset=True)
-    # The config's revision is of its own target.
+    # The config's revision and arguments are for its own target.
     if "target" not in flags:
         options["revision"] = config.target.revision
+        options["image_args"] = config.target.image_args
     options |= config.generate.given_sampling
     if flags.get("mlflow") == "":
         options["mlflow"] = config.mlflow.tracking_uri or ""

@@ -18,6 +18,7 @@ from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig, Source
 from ds_dflash.data import cache
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.conversations.report import ReadReport
+from ds_dflash.data.files.image_loader import SourceImages
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.real_prompts import RealPrompts
@@ -205,7 +206,7 @@ class _Entries:
         for name, sources in self._older_entries():
             folder = self._root / name
             try:
-                prepared = _open(folder, sources, self._data, self._window_rule)
+                prepared = _open(folder, sources, self._data, self._window_rule, self._processor)
             except cache.DamagedEntry as damage:
                 self.notes.append(
                     f"The data cache in {folder} is damaged ({damage}), so it is not used."
@@ -245,7 +246,9 @@ class _Entries:
         with explained(problem, OSError, cache.DamagedEntry, remedy=remedy):
             return cache.open_or_fill(
                 folder,
-                open_entry=lambda: _open(folder, self._sources, data, self._window_rule),
+                open_entry=lambda: _open(
+                    folder, self._sources, data, self._window_rule, self._processor
+                ),
                 fill=lambda: self._fill(folder, data, policy),
                 warn=self.notes.append,
                 access=self._access,
@@ -278,15 +281,35 @@ class _Entries:
         return cache.cache_key(sources, self._data, self._tokenizer, self._vocab_size)
 
 
+def _has_other_images(
+    metadata: Mapping[str, Any],
+    sources: Sequence[ResolvedSource],
+    data: DataConfig,
+    processor: ImageProcessor,
+) -> bool:
+    """Whether an image's file or the target's processor has changed since an entry was built."""
+    built_with = metadata["image_processor"]
+    if built_with is not None and built_with != processor.fingerprint():
+        return True
+    return any(
+        SourceImages(source.parts, data).have_changed(seen)
+        for source, seen in zip(sources, metadata["image_files"], strict=False)
+    )
+
+
 def _open(
-    folder: Path, sources: Sequence[ResolvedSource], data: DataConfig, window_rule: WindowRule
+    folder: Path,
+    sources: Sequence[ResolvedSource],
+    data: DataConfig,
+    window_rule: WindowRule,
+    processor: ImageProcessor,
 ) -> Prepared | None:
-    """Open the cache entry, or return None if there is none."""
+    """Open the cache entry, or return None if there is none, or it is of other images."""
     # An entry that cannot be read may be intact and another user's, so it is not rebuilt.
     remedy = "Delete it, or set data.cache_dir."
     with explained(f"Cannot read the data cache in {folder}", OSError, remedy=remedy):
         entry = cache.read_entry(folder, data.row_tokens)
-    if entry is None:
+    if entry is None or _has_other_images(entry.metadata, sources, data, processor):
         return None
     metadata = entry.metadata
     names = part_names(sources)

@@ -15,6 +15,7 @@ from ds_dflash.decoding.served import as_request, stored_sampling
 from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
 from ds_dflash.evaluation.traffic import find_requests, number_conversations
+from ds_dflash.images.table import ImageTable, PromptImages, has_images, image_ids
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
@@ -34,7 +35,7 @@ def held_out_prompts(
     config: RunConfig, target: Target, max_tokens: int, limit: int | None
 ) -> PromptSet:
     """Return the requests on which the run's proof draws, or a sample of ``limit`` of them."""
-    held_out = _open_held_out(config, target)
+    held_out, stored_images = _open_held_out(config, target)
     requests = proof_requests(held_out, target.tokenizer, config.data)
     prompts = [prompt for prompt in requests if len(prompt.ids) <= max_tokens]
     too_long = len(requests) - len(prompts)
@@ -49,7 +50,18 @@ def held_out_prompts(
         raise UserError(" ".join([*(notes or [problem]), _REMEDY]))
     share = ", which had no part in choosing its best step" if held_out.divided else ""
     description = f"the conversations that the run in {config.folder.root} held out{share}"
-    return PromptSet(sample(prompts, limit, config.data.split_seed), notes, description)
+    prompts = sample(prompts, limit, config.data.split_seed)
+    if stored_images:
+        table = target.image_processor.table
+        prompts = [_with_images(prompt, stored_images, table) for prompt in prompts]
+    return PromptSet(prompts, notes, description)
+
+
+def _with_images(prompt: Prompt, stored: ImageTable, table: PromptImages) -> Prompt:
+    """Move a prompt's images from the rows' table to ``eval``'s, where they have other ids."""
+    images = {key: table.add(stored.url(key), stored.layout(key)) for key in image_ids(prompt.ids)}
+    ids = [images[token].id if token in images else token for token in prompt.ids]
+    return replace(prompt, ids=ids, images=list(images.values()))
 
 
 def proof_requests(
@@ -84,7 +96,7 @@ def proof_requests(
     ]
 
 
-def _open_held_out(config: RunConfig, target: Target) -> HeldOut:
+def _open_held_out(config: RunConfig, target: Target) -> tuple[HeldOut, ImageTable | None]:
     """Open the very rows that the run had. Of other rows, the held-out ones may be trained on."""
     settings = Checkpoints(config.folder).settings()
     if not settings:
@@ -105,7 +117,8 @@ def _open_held_out(config: RunConfig, target: Target) -> HeldOut:
         )
     periods = (settings["train.eval_every_steps"], settings["checkpoint.every_steps"])
     has_proof = settings["proof.max_prompts"] != 0
-    return prepared.held_out(divides_held_out(periods, settings["steps"], has_proof))
+    divided = divides_held_out(periods, settings["steps"], has_proof)
+    return prepared.held_out(divided), prepared.images
 
 
 def _chain(prompt: Prompt) -> list[int]:
@@ -124,6 +137,8 @@ class _ChatFinder:
 
     def prompt(self, ids: list[int], location: str) -> Prompt:
         """Return the request, with messages only if the template makes exactly ``ids`` of them."""
+        if has_images(ids):
+            return Prompt(ids, location)
         text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         chat = self._parser.as_chat(Conversation(text=text))
         if isinstance(chat, Conversation) and chat.messages and self._gives(chat, ids):

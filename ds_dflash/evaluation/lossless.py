@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from ds_dflash.decoding.one_pass import logits_with_images
+from ds_dflash.images.table import has_images
+from ds_dflash.target.vision import Vision
+
 _TIE_STEPS = 8
 """Two logits are a *near tie* if they are within this many rounding steps of the target's dtype.
 One step would be too few, since rounding adds up over the layers."""
@@ -14,7 +18,10 @@ _DIFFERENCES_EXAMINED = 16
 
 
 def explain_differences(
-    target: Any, different: Sequence[tuple[list[int], list[int]]], total: int
+    target: Any,
+    different: Sequence[tuple[list[int], list[int]]],
+    total: int,
+    vision: Vision | None = None,
 ) -> str:
     """Say whether rounding explains why speculative and plain decoding gave different tokens.
 
@@ -27,7 +34,11 @@ def explain_differences(
     for speculative, plain in by_length[:_DIFFERENCES_EXAMINED]:
         same = [one == other for one, other in zip(speculative, plain, strict=False)]
         position = same.index(False)
-        logits = _next_logits(target, speculative[:position]).float()
+        before = speculative[:position]
+        if vision and has_images(before):
+            logits = logits_with_images(target, vision, before, 1)[0].float()
+        else:
+            logits = _next_logits(target, before).float()
         gap = abs(float(logits[speculative[position]] - logits[plain[position]]))
         rounding_step = torch.finfo(target.dtype).eps * float(logits.abs().max())
         all_ties = all_ties and gap <= max(_TIE_STEPS * rounding_step, _SMALLEST_TIE)

@@ -35,6 +35,7 @@ from ds_dflash.exports.advice import (
     describe_drafts,
 )
 from ds_dflash.exports.by_depth import DepthFigures, fall_notes
+from ds_dflash.target.vision import Vision
 
 Progress = Callable[[str, int, int | None], None]
 """Is told what is being counted, how many are done, and how many there will be, if known."""
@@ -74,6 +75,8 @@ class Report:
     bandwidth_share: float | None = None
     """How close plain decoding of one sequence came to the limit that memory bandwidth sets."""
     by_category: dict[str, dict[str, Any]] = field(default_factory=dict)
+    by_images: dict[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)
+    """As ``by_category``, for requests with images and without. Empty if none has one."""
     by_depth: list[DepthFigures] = field(default_factory=list)
     """The accepted length in each range of depth that has rounds, in ascending order."""
     recommended_draft_tokens: int | None = None
@@ -143,6 +146,8 @@ class Comparison:
     timed_tokens: int | None = None
     """If given, contexts are cut so that a timed batch has no more tokens, and fits the memory."""
     progress: Progress = lambda *_: None
+    vision: Vision | None = None
+    """Is needed if any prompt has an image."""
     _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
     _timed: TimedContexts = field(default_factory=lambda: TimedContexts([], None), init=False)
     _notes: list[str] = field(default_factory=list, init=False)
@@ -181,7 +186,7 @@ class Comparison:
 
         for sampling, indices in indices_by_sampling.items():
             engine = self._engine(
-                drafter, drafts, sampling, None, self.stop, longest, show_progress
+                drafter, drafts, sampling, None, self.stop, longest, show_progress, self.vision
             )
             for index in indices:
                 engine.submit(index, self.prompts[index], self.max_new_tokens, self.seed + index)
@@ -285,7 +290,8 @@ class Comparison:
             rounds=len(rounds),
             notes=notes + fall_notes(by_depth) + text_notes,
             bandwidth_share=bandwidth_share,
-            by_category=self._by_category(drafted),
+            by_category=self._by_group(self.categories, drafted),
+            by_images=self._by_images(drafted),
             by_depth=by_depth,
         )
 
@@ -316,6 +322,7 @@ class Comparison:
         stop_ids: Collection[int],
         context_tokens: int,
         on_progress: Callable[[], None],
+        vision: Vision | None = None,
     ) -> Engine:
         engine = Engine(
             self.target,
@@ -327,6 +334,7 @@ class Comparison:
             draft_tokens=drafts.tokens,
             proposed_tokens=drafts.proposed_tokens,
             on_progress=on_progress,
+            vision=vision,
             **self.engine_options,
         )
         self._notes += engine.notes
@@ -386,11 +394,19 @@ class Comparison:
     def _length_interval(self, drafted: Sequence[Request]) -> list[float]:
         return length_interval(self.samples(drafted), _draft_tokens(drafted))
 
-    def _by_category(self, drafted: Sequence[Request]) -> dict[str, dict[str, Any]]:
+    def _by_images(self, drafted: Sequence[Request]) -> dict[str, dict[str, Any]]:
+        if not any(request.image_ids for request in drafted):
+            return {}
+        names = ["with images" if request.image_ids else "without images" for request in drafted]
+        return dict(sorted(self._by_group(names, drafted).items()))
+
+    def _by_group(
+        self, names: Sequence[str | None], drafted: Sequence[Request]
+    ) -> dict[str, dict[str, Any]]:
         groups = defaultdict(list)
-        for category, response in zip(self.categories, drafted, strict=False):
-            if category is not None:
-                groups[category].append(response)
+        for name, response in zip(names, drafted, strict=False):
+            if name is not None:
+                groups[name].append(response)
         return {
             name: {
                 "prompts": len(group),
@@ -412,7 +428,7 @@ class Comparison:
         ]
         if not different:
             return True, []
-        return False, [explain_differences(self.target, different, len(drafted))]
+        return False, [explain_differences(self.target, different, len(drafted), self.vision)]
 
 
 def accepted_length(responses: Sequence[Response | Request]) -> float:

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from ds_dflash.config.data import DataConfig, Source
-from ds_dflash.data.conversations.conversation import MARKS, BadRecord, Conversation, Message
+from ds_dflash.data.conversations.conversation import (
+    MARKS,
+    BadRecord,
+    Conversation,
+    Message,
+    images_in,
+)
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.conversations.sampling_counts import count_samplings
 from ds_dflash.data.files.records import RecordError
@@ -18,6 +24,8 @@ from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError, setting_name
 from ds_dflash.evaluation.traffic import Repeats, find_requests, number_conversations
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
+from ds_dflash.images.table import Image, without_image_ids
 from ds_dflash.terminal import plural
 
 _PLACEHOLDER: Message = {"role": "assistant", "content": "."}
@@ -50,6 +58,8 @@ class Prompt:
     """How many answers in its history are placeholders, until ``write_history`` replaces them."""
     answer: Message | None = None
     """The assistant's answer to it, if its record has one."""
+    images: Sequence[Image] = ()
+    """Those whose ids are among ``ids``."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,15 @@ class PromptSet:
 class PromptReader:
     """Reads sources as requests of at most ``max_tokens`` for one target."""
 
-    def __init__(self, data: DataConfig, tokenizer: Any, vocab_size: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        tokenizer: Any,
+        vocab_size: int,
+        max_tokens: int,
+        processor: ImageProcessor = TEXT_ONLY,
+    ) -> None:
+        self._processor = processor
         self._data = data
         self._tokenizer = tokenizer
         self._tokenizer_id = tokenizer_id(tokenizer)
@@ -147,8 +165,11 @@ class PromptReader:
 
     def with_messages(self, prompt: Prompt, messages: list[Message]) -> Prompt:
         """Return the request with these messages and their ids, however many those are."""
-        ids = prompt_ids(self._tokenizer, messages, prompt.tools, self._data, prompt.template_args)
-        return replace(prompt, messages=messages, ids=ids)
+        processor = self._processor
+        arguments = prompt.template_args
+        ids = prompt_ids(self._tokenizer, messages, prompt.tools, self._data, arguments, processor)
+        ids, images = processor.label(ids, images_in(messages))
+        return replace(prompt, messages=messages, ids=ids, images=images)
 
     def _before_placeholder(self, prompt: Prompt) -> Prompt:
         messages = prompt.messages[: _first_placeholder(prompt.messages)]
@@ -201,7 +222,8 @@ class PromptReader:
     def _checked(self, prompt: Prompt) -> Prompt:
         if not prompt.ids:
             raise RecordError("its prompt has no tokens")
-        if min(prompt.ids) < 0 or max(prompt.ids) >= self._vocab_size:
+        text_ids = without_image_ids(prompt.ids) if prompt.images else prompt.ids
+        if min(text_ids) < 0 or max(text_ids) >= self._vocab_size:
             raise RecordError(
                 f"it has token ids outside the target's vocabulary of {self._vocab_size:,}"
             )

@@ -161,7 +161,7 @@ def _notes(report: EvalReport) -> list[str]:
 
 
 def _group_tables(reports: Sequence[EvalReport]) -> list[Table]:
-    """The tables by category and by depth, as far as the requests differ in those."""
+    """The tables by category, images and depth, as far as the requests differ in those."""
     categories = {report.draft_tokens: report.by_category for report in reports}
     depths = {
         report.draft_tokens: {
@@ -173,6 +173,9 @@ def _group_tables(reports: Sequence[EvalReport]) -> list[Table]:
     tables = []
     if reports[0].by_category:
         tables.append(_group_table("Category", categories))
+    if reports[0].by_images:
+        kinds = {report.draft_tokens: report.by_images for report in reports}
+        tables.append(_group_table("Prompts", kinds))
     if len(reports[0].by_depth) > 1:
         tables.append(_group_table("Depth in tokens", depths))
     return tables

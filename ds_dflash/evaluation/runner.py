@@ -30,6 +30,7 @@ from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.evaluation.verdicts import EvalReport, Pairing, command_shortfalls, compare
 from ds_dflash.evaluation.workload import SamplingSummary, Workload, target_of
 from ds_dflash.exports.advice import Advice, evidence_caveats
+from ds_dflash.images.table import readable
 from ds_dflash.redaction import without_text
 from ds_dflash.storage.stored_run import refresh
 from ds_dflash.terminal import Terminal, plural
@@ -226,6 +227,6 @@ class _Evaluation:
             "accepted_length": accepted_length([request]) if request.rounds else None,
             "tokens": len(request.tokens),
             "rounds": len(request.rounds),
-            "prompt": tokenizer.decode(prompt.ids),
+            "prompt": readable(tokenizer, prompt.ids),
             "response": tokenizer.decode(request.tokens),
         }

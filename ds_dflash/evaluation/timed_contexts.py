@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from ds_dflash.decoding.scheduler import Request
+from ds_dflash.images.table import without_image_ids
 
 _SHORTEST_CUT = 256
 """A batch that fits only with shorter contexts says nothing about a server, and is not timed."""
@@ -26,7 +27,8 @@ class TimedContexts:
             for request in drafted
             if request.rounds
         )
-        self._contexts = sorted(halfway, key=len)
+        # A round takes as long behind text as behind an image.
+        self._contexts = sorted((without_image_ids(each).tolist() for each in halfway), key=len)
         self._budget = budget
         self._lowered_budgets: dict[int, int] = {}
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import xxhash
 
-from ds_dflash.data.conversations.conversation import Conversation, Message, request_ends
+from ds_dflash.data.conversations.conversation import Conversation, Message, images_in, request_ends
 from ds_dflash.data.tokens.incremental import reply_spans
 
 
@@ -82,7 +82,8 @@ def _turn_marks(messages: Sequence[Message]) -> dict[int, int]:
             continue
         text = message["content"].rpartition("</think>")[2].strip()
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        mark = _hash(json.dumps([message["role"], text, calls], sort_keys=True), mark)
+        said = [message["role"], text, calls, *images_in([message])]
+        mark = _hash(json.dumps(said, sort_keys=True), mark)
         if message["role"] != "assistant":
             marks[index] = mark
     return marks

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.evaluation import CUTS_NEED_SAMPLING, EvalOptions
 from ds_dflash.config.generation import SAMPLING_KEYS
 from ds_dflash.config.load import IGNORE_TRAIN, load_config
-from ds_dflash.config.models import TargetConfig
+from ds_dflash.config.models import Precision, TargetConfig
 from ds_dflash.data.conversations.conversation import Message
 from ds_dflash.data.files.permissions import ReadAccess
 from ds_dflash.data.files.sources import resolve
@@ -28,6 +30,7 @@ from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.kernels.paged import NO_WINDOW
 from ds_dflash.target.location import GENERATION_CONFIG
 from ds_dflash.target.model import Target
+from ds_dflash.target.vision import Vision
 from ds_dflash.terminal import plural
 
 HELD_OUT = "held-out conversations"
@@ -64,7 +67,10 @@ class Workload:
         self._template_notes = check_template_args(tokenizer, self.data)
         self.parser = ResponseParser(tokenizer, self.data)
         vocab_size = self.target.hf_config.get_text_config().vocab_size
-        self.reader = PromptReader(self.data, tokenizer, vocab_size, self._max_prompt_tokens())
+        self.reader = PromptReader(
+            self.data, tokenizer, vocab_size, self._max_prompt_tokens(), target.image_processor
+        )
+        self._vision: Vision | None = None
         self._run_sampling: dict[str, Any] = {}
         self.prompt_sets = self._read()
         """By source. They are complete once ``reader.write_history`` has been through them."""
@@ -126,7 +132,16 @@ class Workload:
             engine_options={"backend": "none"} if options.no_compile else {},
             conversations=[prompt.conversation for prompt in prompts],
             samplings=samplings,
+            vision=self.vision(model) if any(prompt.images for prompt in prompts) else None,
         )
+
+    def vision(self, model: Any) -> Vision:
+        """What shows the requests' images to the loaded target ``model``."""
+        if self._vision is None:
+            precision: Precision = "fp32" if model.dtype == torch.float32 else "bf16"
+            table = self.target.image_processor.table
+            self._vision = self.target.load_vision(table, precision, model.device)
+        return self._vision
 
     def write_history(self, model: Any) -> None:
         """Have ``model`` write the answers that later turns lack, once for all drafters.
@@ -210,6 +225,7 @@ def target_of(options: EvalOptions) -> Target:
             model=options.target,
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
+            image_args=options.image_args,
         )
     )
 

@@ -112,11 +112,9 @@ class ImageProcessor:
                 text=[text],
                 images=[list(pictures)],
                 images_kwargs=dict(self.arguments),
-                text_kwargs={
-                    "add_special_tokens": False,
-                    "return_mm_token_type_ids": self.facts.has_grid or self.facts.looks_ahead,
-                    "return_text_replacement_offsets": True,
-                },
+                add_special_tokens=False,
+                return_mm_token_type_ids=self.facts.has_grid or self.facts.looks_ahead,
+                return_text_replacement_offsets=True,
             )
         except ValueError as error:
             raise ImageError(f"is refused by the target's processor ({reason(error)})") from None

@@ -106,6 +106,7 @@ def prepare_part(
         target.facts.vocab_size,
         progress,
         window_rule=data.window_rule,
+        processor=target.image_processor,
     )
 
 
@@ -264,7 +265,8 @@ class _Estimator:
             return self._corpus(count, turns=turns)
         # A prompt that fills a segment is lost to training, even where it can be answered.
         room = min(self._context, self._data.segment_tokens)
-        requests = RequestBuilder(self._config, self._tokenizer, room, self._vocab_size)
+        processor = self._target.image_processor
+        requests = RequestBuilder(self._config, self._tokenizer, room, self._vocab_size, processor)
         if not Checkpoints(self._config.folder).steps():
             file.require_answerable(requests)
         results = [self._measure_prompt(requests, record) for record in file.sample]

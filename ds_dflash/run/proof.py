@@ -28,6 +28,7 @@ from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.generation.generator import context_tokens, engine_options
+from ds_dflash.images.table import has_images
 from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
 from ds_dflash.run.proof_bounds import TIMED_TOKENS, shallower, within_budget
 from ds_dflash.run.resolve import Run
@@ -50,6 +51,7 @@ class Proof:
         self._config = config
         self._target = run.target
         self._held_out = run.dataset.held_out
+        self._images = run.dataset.images
         self._device = device
         self._sampling = run.resolved.sampling
         default_sizes = BATCH_SIZES if device.type == "cuda" else (1,)
@@ -188,6 +190,9 @@ class Proof:
             )
         requests = proof_requests(self._held_out, target.tokenizer, config.data, prompts)
         conversations = {tuple(request.ids): request.conversation for request in requests}
+        vision = None
+        if self._images and any(map(has_images, prompts)):
+            vision = target.load_vision(self._images, config.target_precision, self._device)
         return Comparison(
             target.load(self._device, config.target_precision),
             prompts,
@@ -200,4 +205,5 @@ class Proof:
             conversations=[conversations[tuple(prompt)] for prompt in prompts],
             timed_tokens=TIMED_TOKENS[self._device.type],
             progress=progress,
+            vision=vision,
         )

@@ -104,14 +104,18 @@ class InputData:
     def _check_prompts(self, prompts: PromptFile, config: RunConfig, data: DataConfig) -> None:
         target = self._target
         limit = LengthLimit.of(config, data, target)
-        requests = RequestBuilder(config, target.tokenizer, limit.tokens, target.facts.vocab_size)
+
+        def builder(context_tokens: int) -> RequestBuilder:
+            sizes = (context_tokens, target.facts.vocab_size)
+            return RequestBuilder(config, target.tokenizer, *sizes, target.image_processor)
+
+        requests = builder(limit.tokens)
         if any(requests.answerable_turns(record)[0] for record in prompts.sample):
             prompts.require_answerable(requests)
             return
         # Trying without a limit tells whether the length is the obstacle.
         first = prompts.sample[0]
-        unlimited = RequestBuilder(config, target.tokenizer, sys.maxsize, target.facts.vocab_size)
-        answerable_turns, problem = unlimited.answerable_turns(first)
+        answerable_turns, problem = builder(sys.maxsize).answerable_turns(first)
         reason = f"it {limit.describe_overflow()}" if answerable_turns else f"{problem}."
         raise UserError(f"None of the sampled prompts can be answered. {first.location}: {reason}")
 

@@ -13,10 +13,12 @@ from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import images_in
 from ds_dflash.data.template.chat_template import Template, prompt_ids
 from ds_dflash.decoding import engine
+from ds_dflash.decoding.one_pass import logits_with_images
 from ds_dflash.errors import UserError
 from ds_dflash.images.urls import decode
 from ds_dflash.target.architecture import layer_list
 from ds_dflash.target.image_rules import ImageRules
+from ds_dflash.target.linear_attention import allow_cpu
 from ds_dflash.target.past import Chunk
 from ds_dflash.target.vision import Span
 from tests.target.checkpoints import target_at
@@ -42,6 +44,7 @@ def case(tmp_path_factory):
         folder = save_target(tmp_path_factory.mktemp(family), family)
         target = target_at(folder)
         model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+        allow_cpu(model)
         labelled = [labelled_ids(target, chat) for chat in CHATS]
         return SimpleNamespace(
             target=target,
@@ -138,11 +141,14 @@ def test_greedy_responses_are_transformers_whatever_is_cached_or_cut(case, famil
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 77 if family == "gemma4" else 13)
     target = given.target
     vision = target.load_vision(target.image_processor.table, "fp32", device)
-    decoder = engine.Engine(target.load(device, "fp32"), batch_size=3, context_tokens=512, vision=vision)
+    model = target.load(device, "fp32")
+    decoder = engine.Engine(model, batch_size=3, context_tokens=512, vision=vision)
     expected = [own.response for own in given.own]
     assert decoder.generate(given.prompts, NEW_TOKENS) == expected
     # Now the cache has their starts, and each gets another batch slot.
     assert decoder.generate(given.prompts[::-1], NEW_TOKENS) == expected[::-1]
+    logits = logits_with_images(model, vision, given.prompts[3], 2).cpu()
+    torch.testing.assert_close(logits, given.own[3].logits[-2:], atol=5e-3, rtol=5e-3)
     assert not torch.allclose(given.own[1].logits[-1], given.own[2].logits[-1], atol=1e-3)
 
 

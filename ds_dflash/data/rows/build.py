@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -113,6 +113,8 @@ class Metadata:
     images: list[StoredImage]
     image_processor: str | None
     """The fingerprint of the target's, if any record had an image."""
+    image_files: list[dict[str, Any]]
+    """For each source, the files that its records name, which the entry's key does not cover."""
 
 
 def build(
@@ -202,6 +204,7 @@ def build(
         eval_chains=eval_chains,
         images=images.stored,
         image_processor=processor,
+        image_files=tokeniser.image_files(),
     )
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.column_names import Columns
@@ -111,6 +111,10 @@ class SourceTokeniser:
                         add(record, links)
                 report.check()
         self._progress("Tokenising", self._tokenised)
+
+    def image_files(self) -> list[dict[str, Any]]:
+        """For each source, the image files that its records have named, as JSON."""
+        return [reader.images.seen() for reader in self._readers]
 
     def _copy_records(self, file: IO[str]) -> Iterator[Record]:
         """Write each record as a line of JSON, and yield it."""
