@@ -66,6 +66,12 @@ def test_a_loop_of_links_hides_no_way_out(tmp_path):
     assert outcomes(source) != [RED]
 
 
+def test_an_accent_may_be_spelt_in_either_way(tmp_path):
+    put(tmp_path / "\u00e9.png")
+    put(tmp_path / "u\u0308.png", BLUE)
+    assert outcomes(naming(tmp_path / "a.jsonl", "e\u0301.png", "\u00fc.png")) == [RED, BLUE]
+
+
 def test_a_folder_or_glob_allows_all_below_it(tmp_path):
     put(tmp_path / "images/a.png")
     source = naming(tmp_path / "train/a.jsonl", "../images/a.png", "images/a.png")

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import unicodedata
 from functools import cached_property
 from pathlib import Path
 
@@ -59,8 +60,11 @@ class ImageFiles:
 
     def _find(self, name: str) -> tuple[Path, os.stat_result]:
         """Find a file by its name. No message shows whether a file outside the folders exists."""
+        # macOS stores an accent apart from its letter, and finds a file by either spelling.
+        spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+        paths = dict.fromkeys(folder / each for folder in self._folders for each in spellings)
         try:
-            places = {folder / name: real_place(folder / name) for folder in self._folders}
+            places = {path: real_place(path) for path in paths}
             allowed = [named for named, place in places.items() if self._is_allowed(place)]
             # The place of a name is certain only if it exists: a loop of links ends the resolving.
             found = next(filter(Path.exists, allowed), None)
