@@ -98,6 +98,19 @@ def test_the_links_of_a_hub_snapshot_count_as_its_files(tmp_path):
     assert (own, deduplicated) == (RED, BLUE) and all("outside" in reason for reason in others)
 
 
+def test_a_hub_data_set_may_name_only_the_files_of_its_download(tmp_path, monkeypatch):
+    import datasets
+
+    own = put(tmp_path / "datasets--owner--name/snapshots/main/a.png")
+    other = put(tmp_path / "datasets--owner--other/snapshots/main/a.png")
+    images = [{"bytes": BLUE, "path": None}, *({"bytes": None, "path": str(path)} for path in (own, other))]
+    dataset = datasets.Dataset.from_dict({"prompt": ["Q"] * 3, "image": images}).cast_column("image", datasets.Image())
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    inline, downloaded, reason = outcomes("owner/name")
+    assert (inline, downloaded) == (BLUE, RED) and "outside" in reason
+
+
 def test_what_is_no_usable_file_spoils_only_its_record(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
     os.truncate(put(tmp_path / "large.png"), MAX_BYTES + 1)
