@@ -13,6 +13,7 @@ from ds_dflash.data.template.chat_template import prompt_ids
 from ds_dflash.data.template.templated_text import TemplatedTextParser
 from ds_dflash.decoding.served import as_request, stored_sampling
 from ds_dflash.errors import UserError, explained
+from ds_dflash.evaluation.image_chats import ImageChatFinder
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
 from ds_dflash.evaluation.traffic import find_requests, number_conversations
 from ds_dflash.images.table import ImageTable, PromptImages, has_images, image_ids
@@ -53,7 +54,9 @@ def held_out_prompts(
     prompts = sample(prompts, limit, config.data.split_seed)
     if stored_images:
         table = target.image_processor.table
+        chats = ImageChatFinder(target.tokenizer, config.data, target.image_processor)
         prompts = [_with_images(prompt, stored_images, table) for prompt in prompts]
+        prompts = [chats.with_messages(prompt) if prompt.images else prompt for prompt in prompts]
     return PromptSet(prompts, notes, description)
 
 

@@ -37,6 +37,13 @@ _ABORTED_FINISH_REASONS = ("abort", "error", "cancelled")
 """The values of a completion's ``finish_reason`` which say that the server broke it off."""
 _TOO_LONG = re.compile("context length|max_model_len|tokens['`]? (is too large|must be <)")
 """What servers say when a prompt and its limit exceed their context. They have no code for it."""
+IMAGE_ARGS_FIELD = "mm_processor_kwargs"
+"""Newer releases of vLLM refuse it by name, unless started with --trust-request-mm-kwargs."""
+SAME_SIZES = (
+    "Give it target.image_args when you start it: in vLLM as --mm-processor-kwargs, and in SGLang "
+    'under "image" in --mm-process-config.'
+)
+_IMAGE_DATA = re.compile(r"data:image\S*?;base64,[\w+/=.\\]*")
 _MODELS_TIMEOUT_S = 30
 _RETRY_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10
@@ -61,6 +68,7 @@ class EndpointBackend:
         image_args: Mapping[str, Any] | None = None,
     ) -> None:
         self._image_args = image_args
+        self._sends_image_args = True
         self._settings = settings
         self._sampling = sampling
         self._model = settings.served_model or model
@@ -164,6 +172,11 @@ class EndpointBackend:
         """Ask for one response. Returns None if the server broke off its answer."""
         body = self._body(request)
         outcome = self._post(body, request)
+        if IMAGE_ARGS_FIELD in body and _names_image_args(outcome):
+            # The server may have been started with them, which its prompts will show.
+            self._sends_image_args = False
+            del body[IMAGE_ARGS_FIELD]
+            outcome = self._post(body, request)
         if isinstance(outcome, Refusal) and _TOO_LONG.search(outcome.reason):
             # The server's context is shorter than it has told us, or its prompt longer than ours.
             # Without a limit it writes to the end of that context, which comes before our limit.
@@ -210,6 +223,7 @@ class EndpointBackend:
             # SGLang keeps one position spare. The server itself refuses a prompt that is too long.
             room = self.context_tokens - len(request.prompt_ids) - 1
             max_tokens = max(min(max_tokens, room), 1)
+        has_image_args = request.images and self._sends_image_args
         body = {
             "model": self._model,
             "messages": [_for_the_server(message) for message in request.messages],
@@ -219,7 +233,7 @@ class EndpointBackend:
             **self.neutral_fields,
             "seed": request.seed,
             "chat_template_kwargs": request.template_args or None,
-            "mm_processor_kwargs": self._image_args if request.images else None,
+            IMAGE_ARGS_FIELD: self._image_args if has_image_args else None,
             "stop_token_ids": self._stop_ids or None,
             "return_token_ids": True,
             "stream": self.streams or None,
@@ -242,6 +256,8 @@ class EndpointBackend:
             if is_stream:
                 return self._parse(read_stream(reply.iter_bytes(), has_loop), request)
             return self._parse(json.loads(reply.read()), request)
+        except ServerFailure:
+            raise
         except (ValueError, LookupError, TypeError, AttributeError):
             sent = "a stream of other events" if is_stream else self._excerpt(reply.text)
             raise ServerFailure(
@@ -263,6 +279,8 @@ class EndpointBackend:
         usage = reply.get("usage") or {}
         tokens = int(usage.get("completion_tokens") or 0)
         prompt_ids = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        if request.images and prompt_ids:
+            self._require_same_images(request, prompt_ids)
         # The first name is vLLM's, and the second SGLang's.
         ids = choice.get("token_ids") or choice.get("response_token_ids")
         # The server's ids are of use only if it tokenised the prompt as training will.
@@ -274,9 +292,28 @@ class EndpointBackend:
             return _refusal(f"the endpoint's answer is of no use: {self._excerpt(str(error))}")
         return Response(message, stopped=not was_cut(choice), completion_tokens=tokens)
 
+    def _require_same_images(self, request: Request, prompt_ids: list[int]) -> None:
+        """A response to an image at another size is not what the target writes in training."""
+        assert request.served_ids
+        placeholder = request.served_ids[request.prompt_ids.index(request.images[0].id)]
+        ours = request.served_ids.count(placeholder)
+        theirs = prompt_ids.count(placeholder)
+        # Some servers tell a prompt's ids as they were before its images got their tokens.
+        if theirs not in (ours, len(request.images)):
+            raise ServerFailure(
+                f"generate.endpoint: the server gives a prompt's images {theirs:,} tokens, and "
+                f"training would give them {ours:,}. {SAME_SIZES} "
+                "Finished conversations are kept: the same command resumes."
+            )
+
     def _excerpt(self, text: str) -> str:
         # Some servers quote the key, or the whole request, when they refuse it.
-        return printable(" ".join(redact(text, self._secrets).split()), 300)
+        return printable(" ".join(redact(without_image_data(text), self._secrets).split()), 300)
+
+
+def without_image_data(text: str) -> str:
+    """Remove the images that a server has quoted from a request."""
+    return _IMAGE_DATA.sub("[an image]", text)
 
 
 def read_key(variable: str | None) -> str:
@@ -291,6 +328,10 @@ def read_key(variable: str | None) -> str:
             "as one line of ASCII."
         )
     return key
+
+
+def _names_image_args(outcome: Response | Refusal | None) -> bool:
+    return isinstance(outcome, Refusal) and IMAGE_ARGS_FIELD in outcome.reason
 
 
 def _has_ids(outcome: Response | Refusal) -> bool:

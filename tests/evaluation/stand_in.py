@@ -119,6 +119,9 @@ class StandIn:
         self.counts.clear()
         self.started += 60
 
+    def refusal(self, body):
+        """Why it does not take this request, if it does not."""
+
     def render(self, body):
         if "messages" not in body:
             return body.get("prompt") or body["input_ids"]
@@ -318,7 +321,10 @@ class _Handler(BaseHTTPRequestHandler):
         stand_in = self.server.stand_in
         with stand_in._lock:
             fault = stand_in.hook(stand_in) if stand_in.hook else None
-        if fault == "fail":
+        refusal = stand_in.refusal(body)
+        if refusal:
+            self._send(400, json.dumps({"error": {"message": refusal, "code": 400}}))
+        elif fault == "fail":
             self._send(500, json.dumps({"error": {"message": "EngineCore encountered an issue.", "code": 500}}))
         elif fault != "drop":
             self._answer(lambda stand_in: stand_in.post(self.path, body, fault))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from ds_dflash.errors import UserError, reason
+from ds_dflash.generation.endpoint import without_image_data
 from ds_dflash.redaction import redact
 from ds_dflash.terminal import printable
 
@@ -73,8 +74,9 @@ class Client:
         return UserError(f"{self.name} {problem}")
 
     def excerpt(self, text: object) -> str:
-        # Some servers quote the key when they refuse it.
-        return printable(" ".join(redact(str(text), [self._key]).split()), 300)
+        # Some servers quote the key, or the whole request, when they refuse it.
+        shown = redact(without_image_data(str(text)), [self._key])
+        return printable(" ".join(shown.split()), 300)
 
     @contextmanager
     def reading(self, path: str) -> Iterator[None]:

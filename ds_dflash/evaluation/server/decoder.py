@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from ds_dflash.config.evaluation import EvalOptions
+from ds_dflash.decoding.one_pass import logits_with_images
 from ds_dflash.device import DTYPES, check_has_precision, pick_device
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
@@ -18,6 +19,7 @@ from ds_dflash.evaluation.intervals import Samples
 from ds_dflash.evaluation.server.engines import Request
 from ds_dflash.evaluation.workload import Workload
 from ds_dflash.exports.advice import DraftSampling
+from ds_dflash.images.table import has_images
 
 _CARD_LENGTH = re.compile(r'"num_speculative_tokens": (\d+)')
 _ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
@@ -84,8 +86,13 @@ class OwnDecoder:
     def unlikely_tokens(self, prompt: list[int], response: list[int]) -> int:
         """Count the tokens of a greedy response that our target would clearly not have chosen."""
         model, _ = self._loaded()
-        ids = torch.tensor([prompt + response[:-1]], device=model.device)
-        logits = model(ids, use_cache=False, logits_to_keep=len(response)).logits[0].float()
+        tokens = prompt + response[:-1]
+        if has_images(tokens):
+            vision = self._workload.vision(model)
+            logits = logits_with_images(model, vision, tokens, len(response)).float()
+        else:
+            ids = torch.tensor([tokens], device=model.device)
+            logits = model(ids, use_cache=False, logits_to_keep=len(response)).logits[0].float()
         chosen = logits.gather(1, torch.tensor(response, device=model.device)[:, None])[:, 0]
         gaps = logits.amax(1) - chosen
         return int((gaps > _ROUNDING * logits.abs().amax(1)).sum())

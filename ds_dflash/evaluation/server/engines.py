@@ -7,11 +7,18 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
-from ds_dflash.data.conversations.conversation import Message, with_text_arguments
+from ds_dflash.data.conversations.conversation import (
+    Message,
+    with_parts_as_content,
+    with_text_arguments,
+)
 from ds_dflash.decoding.sampling import Sampling
+from ds_dflash.errors import UserError
 from ds_dflash.evaluation.prompts import Prompt
 from ds_dflash.evaluation.server.client import Answer, Client
 from ds_dflash.evaluation.server.counters import Counters, restarted
+from ds_dflash.generation.endpoint import IMAGE_ARGS_FIELD
+from ds_dflash.images.table import FIRST_IMAGE_ID
 
 _CHAT = "/v1/chat/completions"
 _COMPLETION = "/v1/completions"
@@ -93,6 +100,7 @@ class Server:
         """Whether its rounds are only in the server-wide counters."""
         self.proposed_tokens: int | None = None
         """The length of its drafter's block, of which the target may verify fewer."""
+        self._image_args: dict[str, Any] | None = None
         # An alias or an adapter is counted under the first name of its base model.
         self.counters = Counters(
             client, [self.model, first_name], self.tokens_metric, self._uncounted
@@ -104,6 +112,17 @@ class Server:
         await self.counters.start()
         self._process = await self._process_mark()
         await self._inspect(replace(probe, max_tokens=min(probe.max_tokens, _PROBE_TOKENS)))
+
+    async def offer_image_args(self, probe: Request, arguments: dict[str, Any]) -> bool:
+        """Send these with every image from now on, if the server takes them with ``probe``'s."""
+        self._image_args = arguments
+        try:
+            await self.complete(replace(probe, max_tokens=1))
+        except UserError as refusal:
+            if IMAGE_ARGS_FIELD not in str(refusal):
+                raise
+            self._image_args = None
+        return self._image_args is not None
 
     async def require_same_process(self) -> None:
         await self.counters.settle()
@@ -156,6 +175,7 @@ class Server:
             "messages": [_as_sent(message) for message in prompt.messages],
             "tools": prompt.tools or None,
             "chat_template_kwargs": prompt.template_args or None,
+            IMAGE_ARGS_FIELD: self._image_args if prompt.images else None,
         }
 
     def _sampling_fields(self, request: Request) -> dict[str, Any]:
@@ -306,6 +326,8 @@ class LlamaCpp(Server):
         self.context_tokens = (card.get("meta") or {}).get("n_ctx")
 
     async def prompt_ids(self, request: Request) -> list[int] | None:
+        if request.prompt.images:
+            return None  # Its template leaves only a marker for an image.
         rendered = await self.client.post("/apply-template", self._body(request))
         with self.client.reading("/apply-template"):
             text = rendered.json()["prompt"]
@@ -330,7 +352,8 @@ class LlamaCpp(Server):
     async def _inspect(self, probe: Request) -> None:
         self.weights = (await self._properties()).get("model_path") or self.weights
         # No page tells the draft length, but a running count of drafted tokens shows it.
-        body = {"prompt": probe.prompt.ids, "n_predict": _PROBE_TOKENS, "temperature": 0}
+        ids = as_text_ids(probe.prompt).ids
+        body = {"prompt": ids, "n_predict": _PROBE_TOKENS, "temperature": 0}
         body |= {"stream": True, "timings_per_token": True, "ignore_eos": True}
         answer = await self.client.post("/completion", body | self._cache_fields(probe))
         slots = await self.client.page("/slots")
@@ -382,10 +405,17 @@ async def connect(client: Client, served_model: str | None, target: str) -> Serv
         return engine(client, cards[name], str(first))
 
 
+def as_text_ids(prompt: Prompt) -> Prompt:
+    """The prompt as bare ids. Those cannot carry images, which are left out."""
+    ids = [token for token in prompt.ids if token < FIRST_IMAGE_ID]
+    return replace(prompt, ids=ids, messages=[], images=())
+
+
 def _path(request: Request) -> str:
     return _CHAT if request.prompt.messages else _COMPLETION
 
 
 def _as_sent(message: Message) -> Message:
     """Put a message in the form of OpenAI's API, which has no empty lists."""
-    return with_text_arguments({name: value for name, value in message.items() if value != []})
+    sent = {name: value for name, value in message.items() if value != []}
+    return with_text_arguments(with_parts_as_content(sent))

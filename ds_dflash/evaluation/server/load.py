@@ -61,6 +61,19 @@ class Acceptance:
     def rounds(self) -> Rounds:
         return _summed([tally.rounds for tally in self.tallies])
 
+    def part(self, with_images: bool) -> "Acceptance":
+        """That of the requests with images, or of those without. It needs the ``replies``."""
+
+        def belongs(request: Request) -> bool:
+            return bool(request.prompt.images) == with_images
+
+        if self.counted_by == "counters":
+            tallies = [tally for tally in self.tallies if belongs(tally.requests[0])]
+            return Acceptance(tallies, self.counted_by)
+        pairs = zip(self.requests, self.replies, strict=True)
+        replies = [reply for request, reply in pairs if belongs(request)]
+        return _by_conversation(list(filter(belongs, self.requests)), replies)
+
 
 @dataclass(frozen=True)
 class Timed:
@@ -188,9 +201,11 @@ async def count_rounds(server: Server, requests: list[Request], concurrency: int
             )
         return _by_conversation(requests, replies)
 
-    groups: dict[int, list[Request]] = defaultdict(list)
+    # Requests with images are counted apart from those without, as they are reported apart.
+    groups: dict[tuple[int, bool], list[Request]] = defaultdict(list)
     for number, indices in enumerate(_conversations(requests)):
-        groups[number % _COUNTED_GROUPS] += [requests[index] for index in indices]
+        for request in (requests[index] for index in indices):
+            groups[number % _COUNTED_GROUPS, bool(request.prompt.images)].append(request)
     tallies = []
     all_replies = []
     our_tokens = 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from ds_dflash.evaluation.server.engines import Request, Server
+from ds_dflash.evaluation.server.engines import Request, Server, as_text_ids
 from ds_dflash.evaluation.server.load import each
 
 _PROBES = 8
@@ -58,7 +58,7 @@ async def _is_same_model(server: Server, baseline: Server, probes: Sequence[Requ
     file_names = {PurePosixPath(each_one.weights).name for each_one in (server, baseline)}
     if server.model != baseline.model and len(file_names) > 1:
         return False
-    as_ids = [replace(probe, prompt=replace(probe.prompt, messages=[])) for probe in probes]
+    as_ids = [replace(probe, prompt=as_text_ids(probe.prompt)) for probe in probes]
     ours = await each(server.complete, as_ids, _PROBES)
     theirs = await each(baseline.complete, as_ids, _PROBES)
     same = sum(one.text == other.text for one, other in zip(ours, theirs, strict=True))

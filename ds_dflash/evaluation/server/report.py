@@ -22,6 +22,7 @@ from ds_dflash.exports.advice import WORTHWHILE_SPEEDUP
 Code = Literal[
     "template",
     "thinking_mode",
+    "image_size",
     "sampling",
     "draft_length",
     "other_drafter",
@@ -86,6 +87,8 @@ class ServerReport:
     decoder_ratio: float | None = None
     """The server's accepted length over our decoder's."""
     decoder_ratio_interval: list[float] | None = None
+    by_images: dict[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)
+    """The accepted length of requests with images, and of those without. Empty if none has one."""
     causes: list[Cause] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shortfalls: list[str] = field(default_factory=list)
@@ -117,6 +120,14 @@ def report_of(
     notes = []
     if not draft_tokens:
         notes.append(f"With {concurrency} at a time the server does not use its drafter.")
+    has_images = any(request.prompt.images for request in acceptance.requests)
+    if has_images and acceptance.replies:
+        figures["by_images"] = _by_images(acceptance, longest_draft)
+    elif has_images:
+        notes.append(
+            f"With {concurrency} at a time the server's counters cannot tell requests with images "
+            "from those without. Start it with --per-request-spec-decode-metrics summary."
+        )
 
     rates = []
     for prefix, (each, halves) in zip(("", "plain_"), timed.items(), strict=False):
@@ -155,6 +166,19 @@ def report_of(
         notes=notes,
         **figures,
     )
+
+
+def _by_images(acceptance: Acceptance, longest_draft: int) -> dict[str, dict[str, Any]]:
+    parts = {"with images": acceptance.part(True), "without images": acceptance.part(False)}
+    return {
+        name: {
+            "prompts": len(part.requests),
+            "accepted_length": ratio(part.samples),
+            "accepted_length_interval": length_interval(part.samples, longest_draft),
+        }
+        for name, part in parts.items()
+        if part.tallies and part.rounds.total
+    }
 
 
 def verdict_on(speedup: float, speedup_interval: Sequence[float]) -> Verdict:

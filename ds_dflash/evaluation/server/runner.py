@@ -35,7 +35,12 @@ from ds_dflash.evaluation.server.load import (
 )
 from ds_dflash.evaluation.server.pair import check_baseline, check_endpoint
 from ds_dflash.evaluation.server.report import ServerReport, describe_requests, report_of
-from ds_dflash.evaluation.server.templates import prompt_cause, tokenizer_notes
+from ds_dflash.evaluation.server.templates import (
+    as_served,
+    prompt_cause,
+    tokenizer_notes,
+    with_servers_ids,
+)
 from ds_dflash.evaluation.verdicts import shortfalls
 from ds_dflash.evaluation.workload import Workload, target_of
 from ds_dflash.generation.endpoint import read_key
@@ -43,6 +48,8 @@ from ds_dflash.redaction import without_text
 from ds_dflash.terminal import Terminal, plural
 
 _UNTIMED_CONCURRENCY = 8
+_INCOMPARABLE = ("other_target", "image_size")
+"""With these causes, our decoder cannot be given the server's prompts."""
 
 Rendered = dict[tuple[int, ...], list[int]]
 """The prompt ids that a server makes of each chat, by those that we make of it."""
@@ -61,9 +68,13 @@ class ServerEvaluation:
         target = target_of(options)
         drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
         self._workload = Workload(options, target)
+        self._prompt_sets = {
+            source: _sendable(prompt_set)
+            for source, prompt_set in self._workload.prompt_sets.items()
+        }
         self._decoder = OwnDecoder(options, self._workload, drafters[0]) if drafters else None
         self._prompt_notes: set[str] = set()
-        for prompt_set in self._workload.prompt_sets.values():
+        for prompt_set in self._prompt_sets.values():
             self._terminal.say(f"Read {prompt_set.description}.")
 
     def measure(self, endpoint: str, baseline_endpoint: str | None = None) -> list[ServerReport]:
@@ -72,7 +83,7 @@ class ServerEvaluation:
         servers = [server]
         if baseline_endpoint:
             servers.append(self._connect("--baseline-endpoint", baseline_endpoint))
-        prompt_sets = self._workload.prompt_sets
+        prompt_sets = self._prompt_sets
         first_set = next(iter(prompt_sets.values()))
         probes = [
             replace(self._request(prompt), sampling=GREEDY)
@@ -80,7 +91,7 @@ class ServerEvaluation:
         ]
         for each_server in servers:
             run(each_server.start(probes[0]))
-        notes = check_endpoint(server)
+        notes = check_endpoint(server) + self._offer_image_args(servers)
         if baseline_endpoint:
             notes += run(check_baseline(server, servers[1], probes))
 
@@ -115,6 +126,20 @@ class ServerEvaluation:
         client = Client(flag, url, self._key)
         return run(connect(client, self._options.served_model, self._options.target))
 
+    def _offer_image_args(self, servers: Sequence[Server]) -> list[str]:
+        """Have --image-args sent with each image. Returns a note on any server that refuses."""
+        arguments = self._options.image_args
+        prompts = (prompt for each in self._prompt_sets.values() for prompt in each.prompts)
+        with_images = [prompt for prompt in prompts if prompt.images]
+        if not (arguments and with_images):
+            return []
+        probe = self._request(min(with_images, key=lambda prompt: len(prompt.ids)))
+        return [
+            f"{server.client.name} takes no image settings from a request, so its own applied."
+            for server in servers
+            if not run(server.offer_image_args(probe, arguments))
+        ]
+
     def _request(self, prompt: Prompt) -> Request:
         return Request(prompt, self._workload.sampling_of(prompt), self._options.max_new_tokens)
 
@@ -139,7 +164,7 @@ class ServerEvaluation:
     ) -> Iterator[tuple[str, int | None, PromptSet]]:
         """Yield each source's requests as they are, with a depth of None, and at each --depth."""
         workload = self._workload
-        for source, prompt_set in workload.prompt_sets.items():
+        for source, prompt_set in self._prompt_sets.items():
             chosen = self._chosen(prompt_set, servers)
             yield source, None, chosen
             if not self._options.depth:
@@ -197,13 +222,24 @@ class ServerEvaluation:
         report = report_of(timed, acceptance, len(requests), concurrency)
 
         chats = [prompt for prompt in prompts if prompt.messages]
-        pairs = [(chat, rendered[tuple(chat.ids)]) for chat in chats if tuple(chat.ids) in rendered]
+        processor = self._workload.target.image_processor
+        pairs = [
+            (as_served(chat, processor), rendered[tuple(chat.ids)])
+            for chat in chats
+            if tuple(chat.ids) in rendered
+        ]
         tokenizer = self._workload.target.tokenizer
-        cause = prompt_cause(pairs, tokenizer, self._workload.data)
+        cause = prompt_cause(pairs, tokenizer, self._workload.data, processor)
         if cause:
             report.causes.append(cause)
         report.notes.extend(tokenizer_notes(pairs, tokenizer))
-        if len(pairs) < len(chats):
+        untold = len(chats) - len(pairs)
+        if untold and pairs:
+            report.notes.append(
+                f"The server does not tell the ids of {untold:,} of the {len(chats):,} prompts, so "
+                "those were not compared."
+            )
+        elif untold:
             report.notes.append("The server does not tell its prompt ids, so none was compared.")
         return report, acceptance
 
@@ -215,13 +251,14 @@ class ServerEvaluation:
         rendered: Rendered,
     ) -> ServerReport:
         """Add our decoder's figure, and the causes of a gap."""
-        has_other_vocabulary = any(cause.code == "other_target" for cause in report.causes)
-        if self._decoder is None or not report.draft_tokens or has_other_vocabulary:
+        is_incomparable = any(cause.code in _INCOMPARABLE for cause in report.causes)
+        if self._decoder is None or not report.draft_tokens or is_incomparable:
             return report
 
         def as_rendered(request: Request) -> Request:
             ids = rendered.get(tuple(request.prompt.ids), request.prompt.ids)
-            return replace(request, prompt=replace(request.prompt, ids=ids))
+            processor = self._workload.target.image_processor
+            return replace(request, prompt=with_servers_ids(request.prompt, ids, processor))
 
         self._terminal.say(f"Comparing {report.batch_size} at a time with our own decoder.")
         tokenizer = self._workload.target.tokenizer
@@ -280,6 +317,21 @@ class ServerEvaluation:
             "engine": servers[0].engine,
             "served_model": servers[0].model,
         }
+
+
+def _sendable(prompt_set: PromptSet) -> PromptSet:
+    """Leave out the requests that have images but no messages, since ids cannot carry those."""
+    prompts = [prompt for prompt in prompt_set.prompts if prompt.messages or not prompt.images]
+    lost = len(prompt_set.prompts) - len(prompts)
+    if not lost:
+        return prompt_set
+    note = (
+        f"Left out {plural(lost, 'request')} with images: a server takes those only in messages, "
+        "which could not be recovered from the run's rows. Give such requests as --prompts."
+    )
+    if not prompts:
+        raise UserError(note)
+    return replace(prompt_set, prompts=prompts, notes=[*prompt_set.notes, note])
 
 
 def _key_in(variable: str | None) -> str:

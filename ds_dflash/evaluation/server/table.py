@@ -63,6 +63,10 @@ def _table(report: ServerReport) -> Table:
     rows = [
         ["Draft tokens", str(report.draft_tokens)],
         ["Accepted length", _figure(report.accepted_length, report.accepted_length_interval)],
+        *(
+            [f"  {name}", _figure(part["accepted_length"], part["accepted_length_interval"])]
+            for name, part in report.by_images.items()
+        ),
         ["In our decoder", _figure(report.decoder_accepted_length, None)],
         ["Ratio to ours", _figure(report.decoder_ratio, report.decoder_ratio_interval)],
         ["Speed-up", _figure(report.speedup, report.speedup_interval)],

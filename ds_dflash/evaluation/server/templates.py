@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -12,6 +13,8 @@ from ds_dflash.data.template.chat_template import prompt_ids
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.prompts import Prompt
 from ds_dflash.evaluation.server.report import Cause
+from ds_dflash.images.processor import TEXT_ONLY, ImageProcessor
+from ds_dflash.images.table import with_image_ids, without_image_ids
 
 _THINKING_ARGUMENTS: list[dict[str, Any]] = [
     *({name: value} for name in ("enable_thinking", "thinking") for value in (True, False)),
@@ -26,10 +29,30 @@ _SHOWN_AFTER = 12
 _QUOTED_LETTERS = 20
 
 
+def as_served(prompt: Prompt, processor: ImageProcessor) -> Prompt:
+    """The prompt with the ids that a server would tell, which are all in the vocabulary."""
+    if not prompt.images:
+        return prompt
+    return replace(prompt, ids=without_image_ids(prompt.ids, processor.facts.token_id).tolist())
+
+
+def with_servers_ids(prompt: Prompt, theirs: list[int], processor: ImageProcessor) -> Prompt:
+    """The prompt as a server has rendered it, for our decoder. Its images must have our sizes."""
+    if prompt.images:
+        theirs = with_image_ids(theirs, processor.facts.token_id, prompt.images)
+    return replace(prompt, ids=theirs)
+
+
 def prompt_cause(
-    pairs: Sequence[tuple[Prompt, list[int]]], tokenizer: Any, data: DataConfig
+    pairs: Sequence[tuple[Prompt, list[int]]],
+    tokenizer: Any,
+    data: DataConfig,
+    processor: ImageProcessor = TEXT_ONLY,
 ) -> Cause | None:
-    """Compare each chat's ids with the server's, and name the cause if their texts differ."""
+    """Compare each chat's ids with the server's, and name the cause if their texts differ.
+
+    The chats are ``as_served``.
+    """
     different = [
         (prompt, theirs)
         for prompt, theirs in pairs
@@ -48,10 +71,13 @@ def prompt_cause(
             "The server has another target: read with our tokenizer, its prompt ids do not hold "
             "the requests' text.",
         )
+    resized = _image_size_cause(different, processor)
+    if resized:
+        return resized
     prompt, theirs = different[0]
     finding = f"{len(different):,} of {len(pairs):,} prompts differ from ours"
     where = _where(prompt, theirs, tokenizer)
-    if _differs_in_thinking(prompt, theirs, tokenizer, data):
+    if _differs_in_thinking(prompt, theirs, tokenizer, data, processor):
         return Cause(
             "thinking_mode",
             f"The server has another thinking mode: {finding}. Serve in the mode that the drafter "
@@ -80,6 +106,27 @@ def tokenizer_notes(pairs: Sequence[tuple[Prompt, list[int]]], tokenizer: Any) -
     ]
 
 
+def _image_size_cause(
+    pairs: Sequence[tuple[Prompt, list[int]]], processor: ImageProcessor
+) -> Cause | None:
+    counts = [
+        (prompt, prompt.ids.count(processor.facts.token_id), ids.count(processor.facts.token_id))
+        for prompt, ids in pairs
+        if prompt.images
+    ]
+    different = [(prompt, ours, theirs) for prompt, ours, theirs in counts if ours != theirs]
+    if not different:
+        return None
+    prompt, ours, theirs = different[0]
+    return Cause(
+        "image_size",
+        f"The server gives images other sizes in {len(different):,} of the prompts, so nothing "
+        "was compared with our decoder. Start it with the image processor's settings that the "
+        "drafter was trained with, and state those with --image-args.",
+        f"The images of {prompt.location} have {theirs:,} tokens there and {ours:,} here.",
+    )
+
+
 def _is_same_text(prompt: Prompt, theirs: list[int], tokenizer: Any) -> bool:
     is_known = max(theirs, default=0) < len(tokenizer)
     return is_known and tokenizer.decode(theirs) == tokenizer.decode(prompt.ids)
@@ -102,13 +149,14 @@ def _is_unreadable(prompt: Prompt, theirs: list[int], tokenizer: Any) -> bool:
 
 
 def _differs_in_thinking(
-    prompt: Prompt, theirs: list[int], tokenizer: Any, data: DataConfig
+    prompt: Prompt, theirs: list[int], tokenizer: Any, data: DataConfig, processor: ImageProcessor
 ) -> bool:
     """Say whether a thinking argument gives the server's prompt, or only thinking marks differ."""
     for arguments in _THINKING_ARGUMENTS:
         changed = prompt.template_args | arguments
         with suppress(RecordError, UserError):  # The template may refuse another family's.
-            if prompt_ids(tokenizer, prompt.messages, prompt.tools, data, changed) == theirs:
+            ids = prompt_ids(tokenizer, prompt.messages, prompt.tools, data, changed, processor)
+            if ids == theirs:
                 return True
     our_text, our_marks = _THINKING_MARK.subn("", tokenizer.decode(prompt.ids))
     their_text, their_marks = _THINKING_MARK.subn("", tokenizer.decode(theirs))
