@@ -98,7 +98,9 @@ class GivenDrafter:
             return None
         config = self._target.config
         folder = self._folder_to_serve()
-        command = serve_command(self.shape, config.model, folder, config.revision, advice)
+        command = serve_command(
+            self.shape, config.model, folder, config.revision, advice, config.image_args
+        )
         if not self._is_checkpoint:
             return command
         checkpoint = self.name if is_url(self.name) else str(self._path.absolute())

@@ -42,6 +42,7 @@ from ds_dflash.exports.engines import (
     engine_support,
     engine_warnings,
     graph_flags,
+    image_flags,
     revision_flags,
     scale_mismatches,
     speculative_config,
@@ -117,6 +118,7 @@ def model_card(
     caveats: Sequence[str] = (),
     by_depth: Sequence[DepthFigures] = (),
     data_origin: str | None = None,
+    image_args: Mapping[str, Any] | None = None,
 ) -> str:
     """Return an export's README.md. The training's ``settings`` are shown unredacted.
 
@@ -124,7 +126,8 @@ def model_card(
     adapter. ``serving`` is what the proof found, which decides the commands' settings. Without
     it they draft the whole block, with ``draft_sampling``. The ``caveats`` qualify its verdict.
     With several ranges ``by_depth``, the card shows their plot, which must be saved beside it.
-    ``data_origin`` is a paragraph on which of the data was model-generated.
+    ``data_origin`` is a paragraph on which of the data was model-generated. ``image_args`` are
+    the target's, which the commands pass on.
     """
     model = _ModelName.publishable(target, revision)
     advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
@@ -132,11 +135,11 @@ def model_card(
         *_introduction(shape, model, family),
         *([data_origin] if data_origin else []),
         *_tables(figures, serving, by_depth, settings),
-        *_first_commands(model),
+        *_first_commands(model, image_args),
         "## Serve it",
         *_verdict(serving),
         *(f"**Note.** {caveat}" for caveat in caveats),
-        *_serving(shape, model, family, adapter_base, advice),
+        *_serving(shape, model, family, adapter_base, advice, image_args),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -252,7 +255,7 @@ def _depths(by_depth: Sequence[DepthFigures]) -> list[str]:
     return [*paragraphs, "\n".join(lines), f"![Accepted length by depth]({PLOT})"]
 
 
-def _first_commands(model: _ModelName) -> list[str]:
+def _first_commands(model: _ModelName, image_args: Mapping[str, Any] | None) -> list[str]:
     paragraphs = [
         "## Before you run a command",
         "The commands below find the drafter through a variable.",
@@ -263,6 +266,8 @@ def _first_commands(model: _ModelName) -> list[str]:
             "Export `TARGET` too, as the folder of the model that the drafter was trained for."
         )
     command = f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"
+    if image_args:
+        command += f" --image-args {shlex.quote(json.dumps(image_args))}"
     return [*paragraphs, "## Measure it on your prompts", _fenced("sh", command)]
 
 
@@ -283,6 +288,7 @@ def _serving(
     family: str | None,
     adapter_base: str | None,
     advice: Advice,
+    image_args: Mapping[str, Any] | None,
 ) -> list[str]:
     draft_tokens = advice.proposed_tokens
     if not advice.pays:
@@ -306,7 +312,7 @@ def _serving(
             "### vLLM",
             _VLLM_VERSIONS,
             *window_notes(shape, VLLM),
-            _fenced("sh", _vllm_command(model, shape, advice)),
+            _fenced("sh", _vllm_command(model, shape, advice, image_args)),
         ]
     if variant_class(shape.variant).only_vllm:
         return paragraphs
@@ -316,7 +322,7 @@ def _serving(
             "SGLang has one draft length at every concurrency, and may not sample its drafts. So it"
             " may gain less than vLLM, and with many requests at a time it may be slower.",
             *window_notes(shape, SGLANG),
-            _fenced("sh", _sglang_command(model, shape, draft_tokens)),
+            _fenced("sh", _sglang_command(model, shape, draft_tokens, image_args)),
         ]
     paragraphs += [
         "### llama.cpp",
@@ -347,17 +353,25 @@ def _merge_code(adapter: _ModelName) -> str:
     return f"{imports}\n\nds_dflash.merge_target({arguments})"
 
 
-def _vllm_command(target: _ModelName, shape: DrafterShape, advice: Advice) -> str:
+def _vllm_command(
+    target: _ModelName, shape: DrafterShape, advice: Advice, image_args: Mapping[str, Any] | None
+) -> str:
     # The variable stands outside the single quotes, so that the shell expands it.
     before, after = speculative_config(shape, "$DRAFTER", advice).split("$DRAFTER")
     config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
-    flags = " ".join([*graph_flags(advice), "--speculative-config", config])
+    quoted = map(shlex.quote, [*image_flags(image_args), *graph_flags(advice)])
+    flags = " ".join([*quoted, "--speculative-config", config])
     return f"vllm serve {target.in_shell} {flags}"
 
 
-def _sglang_command(target: _ModelName, shape: DrafterShape, draft_tokens: int) -> str:
+def _sglang_command(
+    target: _ModelName, shape: DrafterShape, draft_tokens: int, image_args: Mapping[str, Any] | None
+) -> str:
+    model = target.in_shell
+    if image_args:
+        model += f" --mm-process-config {shlex.quote(json.dumps({'image': image_args}))}"
     algorithm = variant_class(shape.variant).method.upper()
-    return rf"""python -m sglang.launch_server --model-path {target.in_shell} \
+    return rf"""python -m sglang.launch_server --model-path {model} \
   --speculative-algorithm {algorithm} --speculative-num-draft-tokens {draft_tokens + 1} \
   --speculative-draft-model-path {_DRAFTER}"""
 

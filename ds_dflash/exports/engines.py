@@ -6,6 +6,7 @@ only some of those classes can hand the target's hidden states to a drafter.
 
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ds_dflash.config.places import download_folder, is_url
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.advice import Advice
+from ds_dflash.target.image_rules import ImageRules
 
 VLLM = "vLLM 0.36"
 SGLANG = "SGLang 1.0.1"
@@ -34,9 +36,10 @@ FAMILIES: dict[tuple[bool | None, bool | None], str] = {
         " seed_oss minimax_m2"
     ),
     (False, True): "glm4_moe_lite",
-    (None, False): "qwen2_5_vl",
     (False, False): (
         "mixtral qwen2_vl gemma2 gemma3 gemma3_text glm4 glm4_moe cohere cohere2 exaone4"
+        # Qwen2.5-VL's class has the interface, but never sets the hooks of its decoder.
+        " idefics3 smolvlm qwen2_5_vl"
     ),
 }
 MAX_GRAPH_TOKENS = 2048
@@ -59,6 +62,32 @@ def engine_support(family: str | None) -> str:
     answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in can_serve(family).items())
     target = f"a {family} target" if family else "a target whose family was not recorded"
     return f"{answers} (for {target}, as read in their source)"
+
+
+def image_support(family: str) -> str:
+    """Say which engines serve a drafter behind images with the positions that it is trained on."""
+    able = [engine for engine, can in can_serve(family).items() if can]
+    if not able:
+        return f"behind images, neither {VLLM} nor {SGLANG}"
+    return f"behind images, {' and '.join(able)}, with the positions of training"
+
+
+def image_warnings(family: str, rules: ImageRules) -> list[str]:
+    """Warn where an engine that serves such a target treats images unlike training does."""
+    able = can_serve(family)
+    warnings = []
+    if rules.has_grid and able[VLLM]:
+        warnings.append(
+            "Behind an image, vLLM's V1 model runner gives a drafter other positions than training"
+            " does. vLLM 0.35 no longer has it; with an earlier one, set"
+            " VLLM_USE_V2_MODEL_RUNNER=1."
+        )
+    if rules.two_way_layers and able[SGLANG]:
+        warnings.append(
+            "In SGLang an image's tokens attend both ways, as in training, only with"
+            " --attention-backend triton or fa4, and --chunked-prefill-size=-1."
+        )
+    return warnings
 
 
 def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]:
@@ -151,14 +180,20 @@ def serve_command(
     folder: Path,
     revision: str | None = None,
     advice: Advice | None = None,
+    image_args: Mapping[str, Any] | None = None,
 ) -> str:
     """Return the vLLM command line that serves the drafter in ``folder`` on this machine."""
     # Paths are made absolute, so that they are never read as flags.
     local = download_folder(target) if is_url(target) else Path(target)
     model = str(local.absolute()) if local.is_dir() else target
     config = speculative_config(shape, str(folder.absolute()), advice)
-    flags = [*revision_flags(revision), *graph_flags(advice), "--speculative-config", config]
-    return shlex.join(["vllm", "serve", model, *flags])
+    flags = [*revision_flags(revision), *image_flags(image_args), *graph_flags(advice)]
+    return shlex.join(["vllm", "serve", model, *flags, "--speculative-config", config])
+
+
+def image_flags(image_args: Mapping[str, Any] | None) -> list[str]:
+    """Return the flag with which vLLM gives images the sizes that they had in training."""
+    return ["--mm-processor-kwargs", json.dumps(image_args)] if image_args else []
 
 
 def graph_flags(advice: Advice | None) -> list[str]:

@@ -57,6 +57,16 @@ def test_each_engine_is_told_the_variant_and_the_trained_block(variant, method, 
     assert "| Accepted length | 3.142 |\n| Steps | 12,000 |" in card
 
 
+def test_every_command_gives_images_the_sizes_of_training(tmp_path):
+    shape = make_shape()
+    arguments = {"size": {"longest_edge": 512}, "note": "it's $HOME `id`\n```"}
+    evaluate, vllm, sglang, _ = shell_words(model_card(shape, "owner/model", {}, image_args=arguments), tmp_path)
+    assert vllm == shlex.split(serve_command(shape, "owner/model", tmp_path, image_args=arguments))
+    assert json.loads(value_of("--mm-processor-kwargs", vllm)) == arguments
+    assert json.loads(value_of("--image-args", evaluate)) == arguments
+    assert json.loads(value_of("--mm-process-config", sglang)) == {"image": arguments}
+
+
 def served(batch_size, tokens, speedup):
     figures = {"batch_size": batch_size, "draft_tokens": tokens, "proposed_tokens": 3, "speedup": speedup}
     figures["context_limit"] = None

@@ -163,7 +163,8 @@ def how_to_serve(manifest: Manifest, folder: Path, report: Mapping[str, Any] | N
         return f"{place} Its README.md says how to serve it with the adapter merged."
     target = manifest.settings["target.model"]
     revision = manifest.settings["target.revision"]
-    command = serve_command(manifest.shape, target, folder, revision, advice)
+    image_args = manifest.settings["target.image_args"]
+    command = serve_command(manifest.shape, target, folder, revision, advice, image_args)
     if not serving:
         place += (
             " Whether it pays was not measured, and many requests at a time need shorter drafts:"
@@ -256,6 +257,7 @@ def _card(checkpoint: Path, manifest: Manifest, report: Mapping[str, Any] | None
         caveats=_caveats(report),
         by_depth=report["by_depth"] if report else [],
         data_origin=_data_origin(settings),
+        image_args=settings["target.image_args"],
     )
 
 
