@@ -91,6 +91,7 @@ def _print_summary(prepared: Prepared, row_tokens: int) -> None:
             f"{stats.duplicates:,} duplicates"
         ),
         "Tokens": f"{stats.tokens:,} ({stats.supervised_tokens:,} supervised)",
+        "Images": _images(prepared),
         "Training rows": (
             f"{stats.rows:,}, of {row_tokens:,} tokens each ({stats.padding_share:.1%} padding)"
         ),
@@ -99,4 +100,16 @@ def _print_summary(prepared: Prepared, row_tokens: int) -> None:
         "Cache": printable(str(prepared.folder), 4096),
     }
     for name, value in lines.items():
-        print(f"{name:<15}{value}")
+        if value:
+            print(f"{name:<15}{value}")
+
+
+def _images(prepared: Prepared) -> str | None:
+    stats = prepared.stats
+    if not stats.images:
+        return None
+    share = stats.train_image_tokens / stats.train_tokens
+    return (
+        f"{stats.images:,} distinct; they take {stats.train_image_tokens:,} of the training "
+        f"rows' tokens ({share:.0%})"
+    )

@@ -5,6 +5,7 @@ An answer is *lost* if the file asks for it and it will not be generated: its re
 it follows a tool's result, or its prompt cannot be rendered or does not fit the context.
 """
 
+import copy
 import json
 from array import array
 from collections.abc import Iterator, Sequence
@@ -21,9 +22,10 @@ from ds_dflash.data.conversations.conversation import (
     request_ends,
 )
 from ds_dflash.data.conversations.read import Reservoir, SourceReader
+from ds_dflash.data.template.chat_template import TemplateRejection
 from ds_dflash.data.tokens.source_report import SourceReport, most_is_lost
 from ds_dflash.errors import UserError
-from ds_dflash.generation.conversations import RequestBuilder, count_lost
+from ds_dflash.generation.conversations import RequestBuilder, count_lost, with_shortest_answers
 
 # Two reasons why a record cannot be used as a prompt.
 _PLAIN_TEXT = (
@@ -37,6 +39,8 @@ _SAFE_LOST_SHARE = 0.3
 """If a sample of the records suggests that a smaller share of the answers is lost, it is all but
 certain that the whole file keeps more than half of them, and no exact count is made."""
 _PROBLEMS_SHOWN = 3
+_SAMPLE_WITH_IMAGES = 64
+"""A processor can take a third of a second to tell the tokens of an image of a new size."""
 
 
 class PromptFile:
@@ -57,7 +61,8 @@ class PromptFile:
         self._has_output = has_output
         self._record_hashes = array("Q")
         self._sample = Reservoir[Conversation]()
-        self.has_images = False
+        self.images = 0
+        self.first_image: str | None = None
         self.user_turns = 0
         self.requests = 0
         """How many answers the usable records ask for."""
@@ -84,7 +89,12 @@ class PromptFile:
     @property
     def sample(self) -> list[Conversation]:
         """Usable records from all over the file."""
-        return self._sample.items
+        items = self._sample.items
+        return items[:: -(-len(items) // _SAMPLE_WITH_IMAGES)] if self.images and items else items
+
+    @property
+    def has_images(self) -> bool:
+        return self.images > 0
 
     def warnings(self) -> list[str]:
         """Warnings on what will be skipped or dropped."""
@@ -102,6 +112,8 @@ class PromptFile:
         self.check_lost(self.report.skipped + self.tool_requests)
         if not self.sample:
             return
+        if self.has_images and not self._has_output:
+            self._require_usable_images(requests)
         asked_in_sample = 0
         lost_in_sample = 0
         for usable in self.sample:
@@ -121,6 +133,22 @@ class PromptFile:
                 if problem and len(problems) < _PROBLEMS_SHOWN:
                     problems.append(f"{record.location}, turn {answered_turns + 1}: {problem}")
                 self.check_lost(lost, problems)
+
+    def _require_usable_images(self, requests: RequestBuilder) -> None:
+        """Stop if too many records are bad once those count whose images the target cannot take."""
+        unusable = sum(_image_problem(record, requests) is not None for record in self.sample)
+        # Twice the sample's share allows for chance.
+        most_bad = self.report.bad + 2 * unusable / len(self.sample) * self.report.usable
+        if most_bad <= self._data.max_bad_share * self.total:
+            return
+        # A copy, since such a record is counted again when its turn comes.
+        report = copy.deepcopy(self.report)
+        for _, record in self.records():
+            problem = isinstance(record, Conversation) and _image_problem(record, requests)
+            if problem:
+                report.usable -= 1
+                report.count(BadRecord(record.location, problem))
+        report.check()
 
     def check_lost(self, lost: int, problems: Sequence[str] = (), ending: str = "") -> None:
         """Stop if ``lost`` is most of the answers, unless the file is answered already.
@@ -187,13 +215,15 @@ class PromptFile:
             return
         roles = [message["role"] for message in record.messages]
         self.report.usable += 1
-        self.has_images = self.has_images or bool(images_in(record.messages))
+        urls = images_in(record.messages)
+        self.images += len(urls)
+        self.first_image = self.first_image or next(iter(urls), None)
         self.user_turns += roles.count("user")
         self.requests += len(request_ends(record.messages))
         self.tool_requests += count_lost(record)
         if "tool" in roles and self.first_tool_result is None:
             self.first_tool_result = record.location
-        self._sample.offer(record, sum(map(len, images_in(record.messages))))
+        self._sample.offer(record, sum(map(len, urls)))
 
     def _count_bad(self, record: BadRecord) -> None:
         if self._has_output:
@@ -204,6 +234,19 @@ class PromptFile:
 
     def _reader(self) -> SourceReader:
         return SourceReader.of(self.name, self._data, prompts_only=True)
+
+
+def _image_problem(record: Conversation, requests: RequestBuilder) -> str | None:
+    """Why the prompt of a record with images cannot be rendered, if it cannot."""
+    chat, answer_indices = with_shortest_answers(record)
+    if not (answer_indices and images_in(chat)):
+        return None
+    try:
+        template, _ = requests.template.for_record(record.template_args)
+        template.render(chat[: answer_indices[-1]], record.tools, prompt=True)
+    except TemplateRejection as rejection:
+        return str(rejection)
+    return None
 
 
 def _hashed_content(record: Conversation | BadRecord) -> bytes:

@@ -44,6 +44,8 @@ class Corpus:
     """The prompt tokens of the conversation that has most, if that is known."""
     mix: RowMix | None = None
     """Its rows, if they have been prepared."""
+    images: float = 0
+    """Those in a conversation. Their tokens are among ``prompt_tokens``."""
 
     @classmethod
     def joined(cls, corpora: Sequence["Corpus"]) -> "Corpus":
@@ -58,6 +60,7 @@ class Corpus:
             repeats=fmean([corpus.repeats for corpus in corpora], counts),
             user_tokens=fmean([each.user_tokens or each.prompt_tokens for each in corpora], counts),
             longest_prompt=max(corpus.longest_prompt for corpus in corpora),
+            images=fmean([corpus.images for corpus in corpora], counts),
         )
 
     def writing_seconds(self, speed: DecodingSpeed, conversations: float) -> float:

@@ -5,16 +5,18 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from ds_dflash.config.arguments import NO_SIZES, GivenSizes
 from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig, Source
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.conversations.conversation import Conversation, images_in
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.prepare import Prepared, prepare
 from ds_dflash.data.template.chat_template import check_template_args, encode
+from ds_dflash.data.tokens.source_report import one_row_limit
 from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Refusal, Request
@@ -28,10 +30,12 @@ from ds_dflash.planning.corpus import (
 from ds_dflash.planning.data_stats import (
     DataStats,
     LengthLimit,
+    count_shown,
     counted_stats,
     describe_sources,
     expected_stats,
 )
+from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.planning.prompt_tries import BROAD_TURNS, tries_for
 from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.model import Target
@@ -45,6 +49,7 @@ _ASSUMED_PROMPT_TOKENS = 150
 _ASSUMED_MEDIAN_RESPONSE_TOKENS = 600
 _LARGEST_PROMPTS = 64
 """The longest prompt that can be answered is looked for among so many."""
+_CHARACTERS_PER_TOKEN = 4
 
 
 def estimate_stats(
@@ -139,6 +144,7 @@ class _Estimator:
         self._sources: list[str] = []
         self._assumptions: list[str] = []
         self._used_tokens: set[int] = set()
+        self._images: list[ImageStats] = []
 
     def from_data(self) -> DataStats:
         data = self._data
@@ -189,6 +195,7 @@ class _Estimator:
             assumptions=list(dict.fromkeys(self._assumptions)),
             unwritten=unwritten.conversations if unwritten else 0,
             tries=tries_for(unwritten, self._data.has_real_data) if unwritten else None,
+            images=ImageStats.joined(self._images),
         )
 
     def _unwritten(self, train: Sequence[Corpus]) -> Corpus | None:
@@ -209,10 +216,15 @@ class _Estimator:
             corpus = self._prompts(SYNTHETIC_PROMPTS)
         elif real:
             like = Corpus.joined(real)
+            images = ImageStats.joined(self._images)
+            prompt = like.prompt_tokens
+            if images:
+                # The target writes only text.
+                prompt = max(prompt - like.images * images.mean_tokens, 1)
             # Answered data may have longer responses than the config lets the target write.
             longest = like.turns * self._config.generate.max_new_tokens
             response = min(like.response_tokens, longest)
-            corpus = self._corpus(count, like.prompt_tokens, response, like.turns)
+            corpus = self._corpus(count, prompt, response, like.turns)
             corpus = replace(corpus, user_tokens=min(like.user_tokens, corpus.prompt_tokens))
         else:
             corpus = self._corpus(count, turns=BROAD_TURNS)
@@ -267,7 +279,8 @@ class _Estimator:
         room = min(self._context, self._data.segment_tokens)
         processor = self._target.image_processor
         requests = RequestBuilder(self._config, self._tokenizer, room, self._vocab_size, processor)
-        if not Checkpoints(self._config.folder).steps():
+        is_new = not Checkpoints(self._config.folder).steps()
+        if is_new:
             file.require_answerable(requests)
         results = [self._measure_prompt(requests, record) for record in file.sample]
         refusals = [result.reason for result in results if isinstance(result, Refusal)]
@@ -277,6 +290,10 @@ class _Estimator:
                 f"None of {plural(len(results), 'prompt')} of {source} can be answered:\n"
                 f"  {refusals[0]}"
             )
+        if is_new and self._no_room_in_row in results:
+            lost = results.count(self._no_room_in_row) / len(results) * file.requests
+            ending = f"By a sample, most have images, and {self._no_room_in_row.reason}."
+            file.check_lost(round(lost), ending=ending)
         if refusals:
             self._notes.append(
                 f"{len(refusals)} of {len(results)} sampled prompts will be skipped, "
@@ -284,20 +301,43 @@ class _Estimator:
             )
         answerable = round(count * len(sizes) / len(results))
         corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)
-        longest = 0 if self._given.prompt_tokens else self._longest_prompt(file, requests)
+        images = self._sampled_images(file)
+        longest = 0
+        if not self._given.prompt_tokens:
+            longest = self._longest_prompt(file, requests, images.mean_tokens if images else 0)
+        if images:
+            self._images.append(images)
+            corpus = replace(corpus, images=file.images / count)
+        if images and longest:
+            # That search takes all images for equally large.
+            longest = max(longest, *(tokens for tokens, _ in sizes))
         repeats = fmean(repeats for _, repeats in sizes)
         user_tokens = min(fmean(map(self._user_tokens, file.sample)), corpus.prompt_tokens)
         return replace(corpus, repeats=repeats, user_tokens=user_tokens, longest_prompt=longest)
+
+    def _sampled_images(self, file: PromptFile) -> ImageStats | None:
+        if file.first_image is None:
+            return None
+        urls = [url for record in file.sample for url in images_in(record.messages)]
+        processor = self._target.image_processor
+        return ImageStats.sampled(file.images, urls or [file.first_image], processor)
+
+    @property
+    def _no_room_in_row(self) -> Refusal:
+        return Refusal(f"a prompt leaves no room for a response in {one_row_limit(self._data)}")
 
     def _user_tokens(self, record: Conversation) -> int:
         turns = [message["content"] for message in record.messages if message["role"] == "user"]
         return sum(map(len, encode(self._tokenizer, turns)))
 
-    def _longest_prompt(self, file: PromptFile, requests: RequestBuilder) -> int:
+    def _longest_prompt(
+        self, file: PromptFile, requests: RequestBuilder, image_tokens: float
+    ) -> int:
         """One long prompt decides the target's memory, and a random sample would miss it."""
         records = (record for _, record in file.records())
         chats = (each for each in records if isinstance(each, Conversation) and each.messages)
-        for record in heapq.nlargest(_LARGEST_PROMPTS, chats, key=_prompt_characters):
+        characters = partial(_prompt_characters, image_tokens=image_tokens)
+        for record in heapq.nlargest(_LARGEST_PROMPTS, chats, key=characters):
             size = self._measure_prompt(requests, record)
             if not isinstance(size, Refusal):
                 return size[0]
@@ -315,6 +355,9 @@ class _Estimator:
         if isinstance(first, Refusal):
             return first
         ids = first.prompt_ids
+        needs_one_row = first.images and requests.processor.facts.looks_ahead
+        if needs_one_row and len(ids) >= self._data.row_tokens:
+            return self._no_room_in_row
         if len(turn_ends) > 1:
             last = requests.build(chat[: turn_ends[-1]], record.tools, record.template_args)
             if isinstance(last, Request):
@@ -342,6 +385,10 @@ class _Estimator:
         turns = (stats.requests or stats.segments) / stats.conversations
         corpus = self._corpus(stats.conversations, prompt, response, turns)
         has_other_lengths = self._given.prompt_tokens or self._given.response_tokens
+        if prepared.images:
+            images = ImageStats.counted(prepared.images)
+            self._images.append(images)
+            corpus = replace(corpus, images=count_shown(prepared, images) / stats.conversations)
         mix = None if has_other_lengths else RowMix.counted(prepared)
         return replace(corpus, repeats=stats.train_tokens / once, answered=True, mix=mix)
 
@@ -364,10 +411,12 @@ def _needs_no_data(data: DataConfig, given: GivenSizes) -> bool:
     return not data.is_given or None not in vars(given).values()
 
 
-def _prompt_characters(record: Conversation) -> int:
+def _prompt_characters(record: Conversation, image_tokens: float) -> float:
     """A quick measure of a record without its answers, by which to find the largest."""
     chat, _ = with_shortest_answers(record)
-    return len(json.dumps([chat, record.tools], ensure_ascii=False, default=str))
+    texts = [{key: value for key, value in each.items() if key != "parts"} for each in chat]
+    characters = len(json.dumps([texts, record.tools], ensure_ascii=False, default=str))
+    return characters + len(images_in(chat)) * image_tokens * _CHARACTERS_PER_TOKEN
 
 
 def _has_tokenizer(target: Target) -> bool:

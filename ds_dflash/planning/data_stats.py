@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import NamedTuple
 
 from ds_dflash.config.data import DataConfig
@@ -18,6 +19,7 @@ from ds_dflash.planning.corpus import (
     expected_mix,
     expected_window,
 )
+from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.model import Target
 
@@ -59,6 +61,15 @@ class DataStats:
     """The prompts that the target has yet to write. ``corpora`` counts them too."""
     tries: Corpus | None = None
     """What it decodes to write them."""
+    images: ImageStats | None = None
+
+    @property
+    def images_per_token(self) -> float:
+        """How many images the target encodes for each token that it reads in training."""
+        weights = [corpus.conversations * corpus.repeats for corpus in self.corpora]
+        images = fmean([corpus.images for corpus in self.corpora], weights)
+        tokens = [corpus.prompt_tokens + corpus.response_tokens for corpus in self.corpora]
+        return images / fmean(tokens, weights)
 
     @property
     def unanswered(self) -> list[Corpus]:
@@ -108,6 +119,9 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
     turns = max(requests / stats.segments, 1)
     longest = max(turns * max_new_tokens, response)
     corpus = Corpus(stats.segments, prompt, response, longest, turns, answered=True)
+    images = ImageStats.counted(prepared.images) if prepared.images else None
+    if images:
+        corpus = replace(corpus, images=count_shown(prepared, images) / stats.segments)
     # Packed rows come in random order, but the chains' rows are all after them.
     stride = max(stats.rows // _SAMPLE_ROWS, 1) if prepared.train.chains else 1
     rows = [prepared.train[index] for index in range(0, stats.rows, stride)[:_SAMPLE_ROWS]]
@@ -128,7 +142,14 @@ def counted_stats(prepared: Prepared, max_new_tokens: int) -> DataStats:
         notes=prepared.notes,
         auto_window=prepared.auto_window,
         mix=RowMix.counted(prepared),
+        images=images,
     )
+
+
+def count_shown(prepared: Prepared, images: ImageStats) -> float:
+    """About how often images occur in all conversations, of which several may have the same."""
+    stats = prepared.stats
+    return stats.tokens * stats.train_image_tokens / stats.train_tokens / images.mean_tokens
 
 
 def expected_stats(

@@ -19,6 +19,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.generation.generator import context_tokens
 from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.architecture import RECURRENT_LAYER
+from ds_dflash.target.image_rules import ImageRules
 from ds_dflash.target.model import Target
 from ds_dflash.target.past_facts import past_bytes
 from ds_dflash.training.payload import new_payload
@@ -59,10 +60,14 @@ class TrainingMemory:
     """What each role needs on one GPU, for any split of the ranks.
 
     A split is given as its numbers of ``targets`` and ``drafters``, and the ``stages`` of a
-    pipeline. Without targets, each drafter has both roles.
+    pipeline. Without targets, each drafter has both roles. ``encoder`` is the bytes that the vision
+    encoder takes, if the data has images.
     """
 
-    def __init__(self, config: ResolvedConfig, target: Target, mix: RowMix) -> None:
+    def __init__(
+        self, config: ResolvedConfig, target: Target, mix: RowMix, encoder: int = 0
+    ) -> None:
+        self._encoder = encoder
         self._config = config
         self._target = target
         self._facts = target.facts
@@ -83,7 +88,7 @@ class TrainingMemory:
             tasks_per_token = self._mix.chain_tasks / self._mix.longest
         chain_tasks = math.ceil(longest * tasks_per_token)
         mix = replace(self._mix, longest=longest, kept_passes=kept_passes, chain_tasks=chain_tasks)
-        return TrainingMemory(self._config, self._target, mix)
+        return TrainingMemory(self._config, self._target, mix, self._encoder)
 
     def drafter(self, drafters: int) -> int:
         """One of ``drafters`` drafter ranks, with its receive buffers."""
@@ -222,6 +227,9 @@ class TrainingMemory:
         if config.target_precision == "fp8":
             # The weights of linear layers take one byte, and not two.
             size -= sum(facts.layer_linear_parameters[index] for index in layers)
+        if self._encoder:
+            fed_layers = ImageRules.of(self._target.hf_config).fed_layers
+            size += self._encoder if layers.start == 0 or layers.start < fed_layers else 0
         mix = self._mix
         if mix.longest:
             tokens = max(mix.longest, config.row_tokens)
@@ -248,7 +256,8 @@ class DecodingMemory:
     max_context_tokens: int
 
     @classmethod
-    def of(cls, config: RunConfig, target: Target) -> "DecodingMemory":
+    def of(cls, config: RunConfig, target: Target, encoder: int = 0) -> "DecodingMemory":
+        """``encoder`` is the bytes that the vision encoder takes, if prompts have images."""
         facts = target.facts
         text_config = target.hf_config.get_text_config()
         itemsize = DTYPES[config.target_precision].itemsize
@@ -263,8 +272,8 @@ class DecodingMemory:
         cache_itemsize = 1 if config.wants_fp8_cache else itemsize
         head_bytes = 2 * facts.head_dim * cache_itemsize
         return cls(
-            loaded_weights=parameters * itemsize,
-            weights=weights,
+            loaded_weights=parameters * itemsize + encoder,
+            weights=weights + encoder,
             per_token=attention_layers * facts.num_kv_heads * head_bytes,
             cache_itemsize=cache_itemsize,
             per_sequence=recurrent_layers * state * torch.float32.itemsize,

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from ds_dflash.planning.better_buy import BetterBuy, better_buy
 from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.drafted_responses import DraftedResponses
+from ds_dflash.planning.encoder_cost import ASSUMPTION
 from ds_dflash.planning.memory import GIB, DecodingMemory
 from ds_dflash.planning.throughput import Costs, DecodingSpeed, Split
 from ds_dflash.terminal import plural
@@ -55,6 +57,8 @@ class Speeds:
     """None if decoding was not timed."""
     gpus: int
     """The GPUs that the job holds. It is 0 on CPUs."""
+    image: float = 0
+    """The vision encoder's seconds for one image. ``training`` includes them."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,8 @@ class PhaseCosts:
                 "response_tokens": stats.response_tokens,
                 "counted": stats.counted,
             },
-            "assumptions": list(stats.assumptions),
+            "images": self._describe_images(),
+            "assumptions": [*stats.assumptions, *self._image_assumptions()],
             "generation": {
                 "prompts": stats.unwritten,
                 "tokens": round(to_write),
@@ -112,6 +117,28 @@ class PhaseCosts:
             "hours": sum(phase["hours"] or 0 for phase in phases),
             "gpu_hours": sum(phase["gpu_hours"] or 0 for phase in phases),
         }
+
+    def _describe_images(self) -> dict[str, Any] | None:
+        images = self.stats.images
+        if images is None:
+            return None
+        return {"count": images.count, "tokens": images.mean_tokens, "seconds": self.speeds.image}
+
+    def _image_assumptions(self) -> list[str]:
+        images = self.stats.images
+        if images is None:
+            return []
+        counted = (
+            f"An image has {images.mean_tokens:,.0f} tokens on average, and takes the vision "
+            f"encoder {self.speeds.image * 1000:,.0f} ms for its response, in each epoch, and in "
+            "each pass of the proof."
+        )
+        return [counted, ASSUMPTION] if self.speeds.basis == "estimated" else [counted]
+
+    def _encoding_seconds(self, corpora: Sequence[Corpus], engines: Engines) -> float:
+        """What the images add to the responses. No drafter shortens that."""
+        images = sum(corpus.conversations * corpus.images for corpus in corpora)
+        return images * self.speeds.image / engines.count
 
     @property
     def _uses_server(self) -> bool:
@@ -196,13 +223,16 @@ class PhaseCosts:
             return self._phase("responses", "unknown", _SERVER_NOTE, None)
         speed = engines.speed
         seconds = self._plain_response_seconds(engines)
+        encoding = self._encoding_seconds(self.stats.unanswered, engines)
         note = (
             f"{speed.tokens_per_s * engines.count:,.0f} tokens/s, "
             f"{speed.at_once * engines.count:,} at a time"
         )
         if self._uses_server:
             note += f", on a server with {engines.gpus} such GPUs"
-            return self._phase("responses", "estimated", note, seconds, gpus=engines.gpus)
+            return self._phase(
+                "responses", "estimated", note, seconds + encoding, gpus=engines.gpus
+            )
         basis = self.speeds.basis
         drafted = self.drafted
         if drafted and drafted.relative_time:
@@ -211,7 +241,8 @@ class PhaseCosts:
                 note += f", and {1 / drafted.relative_time:.2f} times as fast with the drafter"
                 basis = "estimated"
         note += f"; it can do with {self.decoding_memory.minimum / GIB:.1f} GiB"
-        return self._phase("responses", basis, note, seconds, self._engine_bytes(speed.at_once))
+        size = self._engine_bytes(speed.at_once)
+        return self._phase("responses", basis, note, seconds + encoding, size)
 
     def _first_drafter(self, drafted: DraftedResponses) -> Phase:
         assert drafted.epochs and drafted.first_prompts
@@ -267,6 +298,7 @@ class PhaseCosts:
         )
         if self.drafted and self.drafted.relative_time:
             writing *= self.drafted.relative_time
+        writing += self._encoding_seconds(stats.corpora, engines)
         if stats.tries and engines.prompt_speed:
             writing += _writing_seconds(engines.prompt_speed, stats.tries, engines.count)
         data_seconds = writing + fixed_costs.preparing_seconds(stats.tokens)
@@ -325,6 +357,7 @@ class PhaseCosts:
         corpus = self.stats.decoded
         lengths = corpus.response_lengths / corpus.turns
         seconds += passes * speed.seconds(prompts, lengths.tolist())
+        seconds += passes * prompts * corpus.images * self.speeds.image
         size = self._engine_bytes(
             min(prompts, speed.at_once), count_parameters(self.resolved.shape)
         )

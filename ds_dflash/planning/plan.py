@@ -24,6 +24,7 @@ from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_p
 from ds_dflash.planning.data_estimate import best_effort_stats, estimate_stats
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.drafted_responses import DraftedResponses, drafted_responses
+from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.planning.gpus import Gpu, gpu_of_device
 from ds_dflash.planning.memory import (
     GIB,
@@ -88,6 +89,7 @@ def measured_plan(
     if stats.mix.chains:
         longest = stats.mix.longest
         passes = timing.measure_passes(resolved, timed, longest, planner.stages, device, compiler)
+    image = timing.measure_image(resolved, timed, stats.images, device) if stats.images else 0.0
     gpus = 0
     if device.type == "cuda":
         gpus = 1 if config.topology.share_gpu else ranks
@@ -107,7 +109,7 @@ def measured_plan(
         engines = Engines(speed, ranks, gpus, prompt_speed)
     name = device_name(device)
     gpu = gpu_of_device(name, capacity)
-    plan = planner.plan(Speeds("measured", costs, engines, gpus), passes, gpu)
+    plan = planner.plan(Speeds("measured", costs, engines, gpus, image), passes, gpu)
     payoff = planner.payoff(gpu) if gpu else None
     return {"device": name, **plan, "calibrated": None, "payoff": payoff}
 
@@ -149,7 +151,8 @@ def estimated_plan(
 
     prompt_speed = estimate(stats.tries) if stats.tries else None
     engines = Engines(estimate(stats.decoded), count, count * gpus_per_engine, prompt_speed)
-    plan = planner.plan(Speeds("estimated", costs, engines, ranks), passes, gpu)
+    image = planner.encoder.seconds(gpu)
+    plan = planner.plan(Speeds("estimated", costs, engines, ranks, image), passes, gpu)
     payoff = planner.payoff(gpu)
     return {"device": gpu.title, **plan, "calibrated": gpu.calibrated, "payoff": payoff}
 
@@ -174,7 +177,8 @@ class _Planner:
         self._capacity = capacity
         self._link_gb_per_s = link_gb_per_s
         self._resolved = resolved
-        self._memory = TrainingMemory(self._resolved, target, stats.mix)
+        self.encoder = EncoderCost.of(target, stats.images, resolved.target_precision)
+        self._memory = TrainingMemory(self._resolved, target, stats.mix, self.encoder.size)
         self._traffic = link_traffic(self._resolved, link_gb_per_s)
         self.stages = config.topology.target_stages
         remedy = ""
@@ -202,9 +206,13 @@ class _Planner:
         trains on.
         """
         costs = speeds.training
-        chain_cost = TargetRowCost(self._stats.mix, costs.target_row, passes) if passes else None
-        if chain_cost:
-            costs = replace(costs, target_row=chain_cost.split())
+        mix = self._stats.mix
+        # The first stage runs the encoder, and is taken to be the slowest.
+        images = self._stats.images_per_token * self._resolved.row_tokens * mix.passes_per_row
+        encoding = images * speeds.image
+        chain_cost = TargetRowCost(mix, costs.target_row, passes) if passes else None
+        target_row = chain_cost.split() if chain_cost else costs.target_row
+        costs = replace(costs, target_row=target_row + encoding)
         separate = self._splits(costs)
         colocated = None
         colocated_costs = costs
@@ -212,7 +220,7 @@ class _Planner:
             batch = self._resolved.train.rows_per_step
             if chain_cost:
                 target_row = chain_cost.colocated(self._ranks, batch)
-                colocated_costs = replace(costs, target_row=target_row)
+                colocated_costs = replace(costs, target_row=target_row + encoding)
             colocated = predict(colocated_costs, 0, self._ranks, 1, batch, self._traffic)
         configured = self._configured([*separate, colocated] if colocated else separate)
         chosen = configured or next(filter(self._fits, separate), separate[0])
@@ -229,7 +237,7 @@ class _Planner:
             stages=self.stages,
             steps=steps,
             training_bytes=self._fullest_gpu(chosen),
-            decoding_memory=DecodingMemory.of(self._config, self._target),
+            decoding_memory=DecodingMemory.of(self._config, self._target, self.encoder.size),
             obstacle=self.obstacle,
             capacity=self._capacity,
             drafted=self._drafted(chosen, gpu),

@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import count, cycle, pairwise
+from itertools import count, cycle, islice, pairwise
 
 import numpy as np
 import torch
@@ -20,12 +20,15 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.routing import Item, Task
 from ds_dflash.generation.generator import context_tokens, response_engine
+from ds_dflash.images.table import FIRST_IMAGE_ID, Layout
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.planning.corpus import Corpus, RowLayout
+from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.planning.pass_costs import PassCost
 from ds_dflash.planning.throughput import Costs, DecodingSpeed
 from ds_dflash.target.model import Target
 from ds_dflash.target.past import Chunk
+from ds_dflash.target.vision import Span
 from ds_dflash.training.drafter_role import DrafterRole
 from ds_dflash.training.payload import Payload, new_payload
 from ds_dflash.training.resolved import ResolvedConfig
@@ -40,6 +43,7 @@ _SINGLE_SEQUENCE_TOKENS = 17
 _TIMED_WALKS = 3
 _TIMED_PASSES = 8
 """A long conversation is timed for so many passes. Deeper ones are extrapolated."""
+_TIMED_IMAGES = {"cpu": 1, "cuda": 16}
 
 
 def durations(workload: Workload, device: torch.device, repeats: int) -> list[float]:
@@ -154,6 +158,42 @@ def _time_passes(role: TargetRole, row: Row, longest: int) -> PassCost:
     teacher = role.payload.teacher
     head = seconds(lambda: role.stage.predict(stream, *teacher), role.device) if teacher else 0.0
     return PassCost(ends.tolist(), layers.tolist(), head)
+
+
+class _ExampleTable:
+    """Has a few images under any number of ids, so that no features are reused."""
+
+    def __init__(self, target: Target, urls: Sequence[str]) -> None:
+        self._processor = target.image_processor
+        self._urls = urls
+
+    def layout(self, image_id: int) -> Layout:
+        return self._processor.layout(self.url(image_id))
+
+    def url(self, image_id: int) -> str:
+        return self._urls[image_id % len(self._urls)]
+
+
+def measure_image(
+    config: ResolvedConfig, target: Target, images: ImageStats, device: torch.device
+) -> float:
+    """The seconds to decode, resize and encode an image of the data's mean size."""
+    table = _ExampleTable(target, images.examples)
+    vision = target.load_vision(table, config.target_precision, device)
+    synchronize = torch.get_device_module(device).synchronize
+    ids = count(FIRST_IMAGE_ID)
+
+    def seconds_per_token() -> float:
+        shown = list(islice(ids, _TIMED_IMAGES[device.type]))
+        tokens = np.repeat(shown, [table.layout(image_id).tokens for image_id in shown])
+        start = time.perf_counter()
+        vision.for_pass([Span(tokens, 0, len(tokens))])
+        synchronize()
+        return (time.perf_counter() - start) / len(tokens)
+
+    if device.type == "cuda":
+        seconds_per_token()  # A GPU loads its kernels on first use.
+    return seconds_per_token() * images.mean_tokens
 
 
 def target_row(role: TargetRole) -> Workload:

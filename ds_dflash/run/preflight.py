@@ -23,6 +23,7 @@ from ds_dflash.generation.job import check_responses
 from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.kernels.softmax import summarise
 from ds_dflash.kernels.tiles import NARROWEST_HEAD, widest_head
+from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.planning.memory import DecodingMemory, TrainingMemory
 from ds_dflash.run.resolve import Run, resolve_run
 from ds_dflash.target.model import Target
@@ -69,11 +70,14 @@ def preflight(
     generates_here = config.unanswered and not config.generate.endpoint
     if generates_here:
         run.target.require_decodable()
+    if run.stats.images:
+        with explained("The data has images, but the vision encoder would not load", UserError):
+            run.target.require_tower()
     if config.unanswered:
         check_given_drafter(config, run.target)
     if gpu_bytes and generates_here:
         copies = max(Counter(hosts).values()) if config.topology.share_gpu else 1
-        DecodingMemory.of(config, run.target).check_fits(min(gpu_bytes), copies)
+        decoding_memory(run).check_fits(min(gpu_bytes), copies)
     if gpu_bytes:
         _check_training_fits(run, min(gpu_bytes[rank] for rank in run.topology.targets))
     if resolved.init_from is not None:
@@ -101,11 +105,23 @@ def _check_stored_work(config: RunConfig) -> None:
     check_responses(config, target, checkpoint)
 
 
+def training_memory(run: Run) -> TrainingMemory:
+    return TrainingMemory(run.resolved, run.target, run.stats.mix, _encoder_bytes(run))
+
+
+def decoding_memory(run: Run) -> DecodingMemory:
+    return DecodingMemory.of(run.config, run.target, _encoder_bytes(run))
+
+
+def _encoder_bytes(run: Run) -> int:
+    return EncoderCost.of(run.target, run.stats.images, run.config.target_precision).size
+
+
 def _check_training_fits(run: Run, capacity: int) -> None:
     topology = run.config.topology
     targets, drafters = split_ranks(topology, len(run.topology.hosts))
     mix = run.stats.mix
-    memory = TrainingMemory(run.resolved, run.target, mix)
+    memory = training_memory(run)
     if mix.sure_longest < mix.longest:
         # A long response that may never be written is no reason to refuse.
         memory = memory.with_longest(mix.sure_longest)

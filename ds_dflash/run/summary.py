@@ -1,5 +1,6 @@
 """Describing a run, as ``check`` and the start of a launch print it."""
 
+import json
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -10,21 +11,25 @@ from ds_dflash.distributed.topology import Topology, split_ranks
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
-from ds_dflash.exports.engines import engine_support, engine_warnings
+from ds_dflash.exports.engines import engine_support, engine_warnings, image_support, image_warnings
 from ds_dflash.exports.files import read_shape
 from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.kernels.tiles import shared_memory_bytes
-from ds_dflash.planning.memory import (
-    GIB,
-    DecodingMemory,
-    TrainingMemory,
-    gpu_capacity,
-    why_not_decodable,
+from ds_dflash.planning.image_stats import ImageStats
+from ds_dflash.planning.memory import GIB, gpu_capacity, why_not_decodable
+from ds_dflash.run.preflight import (
+    Preflight,
+    check_heads,
+    check_machine,
+    check_outputs,
+    decoding_memory,
+    preflight,
+    training_memory,
 )
-from ds_dflash.run.preflight import Preflight, check_heads, check_machine, check_outputs, preflight
 from ds_dflash.run.resolve import Run
 from ds_dflash.storage.stored_run import check_access, refresh
 from ds_dflash.target.architecture import RECURRENT_LAYER
+from ds_dflash.target.image_rules import ImageRules
 from ds_dflash.terminal import labelled, plural
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.defaults import max_harmless_rows_per_step, tuned_rows_per_step
@@ -33,6 +38,8 @@ from ds_dflash.training.resolved import ResolvedConfig
 Lines = list[tuple[str, str]]
 """Each line's label and text."""
 _ROLE_NAMES = {"drafter": "drafters", "target": "targets", "both": "both roles"}
+_SIZE_SETTINGS = ("size", "max_image_size", "max_soft_tokens", "do_pan_and_scan")
+"""Those of an image processor's settings that decide an image's tokens."""
 _ESTIMATED = (
     "Until the responses exist, the rows, the steps, the mask token and a recipe's rates are "
     "expectations."
@@ -73,6 +80,9 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
     facts = run.target.facts
     layers = ", ".join(f"{stage.start}-{stage.stop - 1}" for stage in run.stage_layers)
     target = f"{run.config.target.model}, {run.resolved.target_precision}"
+    serving = [engine_support(facts.model_type)]
+    if run.stats.images:
+        serving.append(image_support(facts.model_type))
     turns = run.topology.turns(run.config.warmup.order)
     return [
         ("target", f"{target}, layers {layers} of {facts.num_layers}"),
@@ -84,7 +94,7 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
         *_host_lines(run.topology, host_names),
         ("memory", _memory(run)),
         ("warm-up", " > ".join("+".join(map(str, turn)) for turn in turns)),
-        ("serving", engine_support(facts.model_type)),
+        *(("serving", text) for text in serving),
         *(("note", note) for note in (*run.served.notes, *_notes(run))),
     ]
 
@@ -135,6 +145,8 @@ def _data_lines(run: Run) -> Lines:
             f"of {about}{mix.longest:,} tokens; {mix.passes_per_row:.2f} target passes a row"
         )
         lines.append(("long", long))
+    if stats.images:
+        lines.append(("images", _images(run, stats.images)))
     lines += [("read", source) for source in stats.sources]
     if run.config.data.synthetic_prompts:
         lines.append(("synthetic", _synthetic(run.config.data)))
@@ -142,6 +154,20 @@ def _data_lines(run: Run) -> Lines:
     if not stats.counted:
         lines += [("expected", text) for text in (_ESTIMATED, *stats.assumptions)]
     return lines
+
+
+def _images(run: Run, images: ImageStats) -> str:
+    processor = run.target.image_processor
+    settings = processor.facts.processor.image_processor.to_dict()
+    sizes = {key: settings[key] for key in _SIZE_SETTINGS if settings.get(key)}
+    sizes |= processor.arguments
+    amount = (
+        f"{images.count:,} distinct, of" if run.stats.counted else f"{images.count:,}, of about"
+    )
+    return (
+        f"{amount} {images.mean_tokens:,.0f} tokens on average and up to {images.most_tokens:,}; "
+        f"the processor has {json.dumps(sizes, default=str)} (target.image_args)"
+    )
 
 
 def _synthetic(data: DataConfig) -> str:
@@ -175,7 +201,7 @@ def _split(topology: Topology) -> str:
 
 
 def _memory(run: Run) -> str:
-    memory = TrainingMemory(run.resolved, run.target, run.stats.mix)
+    memory = training_memory(run)
     drafters = len(run.topology.drafters)
     if run.topology.colocated:
         together = memory.colocated(drafters) / GIB
@@ -191,7 +217,7 @@ def _room_lines(run: Run, capacity: int) -> Lines:
     topology = run.config.topology
     targets, drafters = split_ranks(topology, len(run.topology.hosts))
     limit = run.resolved.settings["data.context_tokens"]
-    memory = TrainingMemory(run.resolved, run.target, run.stats.mix)
+    memory = training_memory(run)
     tokens = memory.longest_fitting(capacity, targets, drafters, topology.target_stages, limit)
     if not tokens:
         return []
@@ -255,7 +281,7 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
     if config.unanswered and config.generate.endpoint:
         phases.append("responses (through generate.endpoint)")
     elif config.unanswered:
-        gib = DecodingMemory.of(config, run.target).minimum / GIB
+        gib = decoding_memory(run).minimum / GIB
         phases.append(
             f"responses (on every rank, each with the whole target in at least {gib:.1f} GiB)"
         )
@@ -306,6 +332,8 @@ def _notes(run: Run) -> list[str]:
         *_unused_key_notes(config),
         *large_batch_notes(config, run.stats.rows),
     ]
+    if run.stats.images:
+        notes += image_warnings(facts.model_type, ImageRules.of(run.target.hf_config))
     if config.init_from is not None:
         notes += warm_start_notes(read_shape(config.init_from), config.shape)
     if RECURRENT_LAYER in facts.layer_types and find_spec("fla") is None:

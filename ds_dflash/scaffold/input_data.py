@@ -9,7 +9,7 @@ from contextlib import closing
 
 from ds_dflash.config.data import DataConfig, Source
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.conversations.conversation import Conversation, images_in
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.prepare import Prepared
@@ -37,6 +37,7 @@ class InputData:
         self._target = target
         self.notes: list[str] = []
         self._prompts = _read_prompts(data.prompts, data) if data.prompts else None
+        self.has_images = bool(self._prompts and self._prompts.has_images)
         self._sources = [
             source
             for source in data.sources_with_columns
@@ -91,6 +92,8 @@ class InputData:
             total += 1
             if isinstance(record, Conversation) and _is_unanswered(record):
                 unanswered += 1
+            if isinstance(record, Conversation) and images_in(record.messages):
+                self.has_images = True
         if not unanswered:
             return total
         if unanswered == total or too_many(unanswered, total, self._data.max_bad_share):

@@ -24,6 +24,8 @@ from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_shape
+from ds_dflash.planning.data_stats import DataStats
+from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.redaction import shown_setting
 from ds_dflash.scaffold.input_data import InputData
 from ds_dflash.target.model import Target
@@ -56,6 +58,8 @@ _CPU_MAX_ANCHORS = 128
 _CPU_TOKENS_PER_ANCHOR = 16
 _CPU_MAX_PARAMETERS = 10**9
 """A target with more than this in its layers gets a warning that a CPU is slow."""
+_CPU_MAX_IMAGE_FLOPS = 5e11
+"""So do images that take the vision encoder more."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ class Suggestion:
     comment: str
     active: bool = True
     """If False, the line is commented out, for the user to decide."""
+
+
+_CPU_RESPONSES = Suggestion(
+    "generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short"
+)
 
 
 def write_starter(
@@ -98,7 +107,10 @@ def write_starter(
     train_must_exist = "train" in given["data"] or not asked.data.prompts
     data = InputData(asked.data, target, train_must_exist)
     facts = target.facts
-    proposal = _suggest_prompts(asked.data, data.records, on_cpu) if proposes_prompts else None
+    proposal = None
+    # The target writes only text, which would be unlike prompts with images.
+    if proposes_prompts and not data.has_images:
+        proposal = _suggest_prompts(asked.data, data.records, on_cpu)
     suggestions = [proposal] if proposal else []
 
     def configured(*more: Suggestion) -> RunConfig:
@@ -107,7 +119,12 @@ def write_starter(
     if configured().prompt_files and not asked.generate.endpoint:
         target.require_decodable()
     notes = check_template_args(target.tokenizer, asked.data)
-    suggestions += _suggest(configured(), target, out, on_cpu)
+    image_row_tokens = None
+    if on_cpu and data.has_images:
+        stats = data.stats(configured(_CPU_RESPONSES))
+        image_row_tokens = _row_for_images(stats)
+        notes += _slow_encoder_notes(EncoderCost.of(target, stats.images, "fp32"))
+    suggestions += _suggest(configured(), target, out, on_cpu, image_row_tokens)
 
     # This refuses overrides that give a drafter which does not fit the target.
     checked_shape(configured(), facts)
@@ -150,8 +167,10 @@ def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
 # Choosing the settings
 
 
-def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Iterator[Suggestion]:
-    """Yield the suggestions that do not depend on the data.
+def _suggest(
+    asked: RunConfig, target: Target, out: Path, on_cpu: bool, image_row_tokens: int | None
+) -> Iterator[Suggestion]:
+    """Yield the suggestions that need of the data only a row's size for its images.
 
     ``asked`` is the config of the user's flags and overrides, and of any proposed prompts. The
     overrides are applied again after the suggestions, and so win over them.
@@ -166,7 +185,7 @@ def _suggest(asked: RunConfig, target: Target, out: Path, on_cpu: bool) -> Itera
     )
     yield from _suggest_drafter(asked.drafter.init_from, target.facts.num_layers, on_cpu)
     if on_cpu:
-        yield from _suggest_for_cpu(asked)
+        yield from _suggest_for_cpu(asked, image_row_tokens)
     else:
         yield from _suggest_for_gpus(asked)
     if asked.generate.temperature is None:
@@ -222,13 +241,40 @@ def _suggest_drafter(
         )
 
 
-def _suggest_for_cpu(asked: RunConfig) -> Iterator[Suggestion]:
+def _row_for_images(stats: DataStats) -> int | None:
+    """A row that holds a usual conversation with the largest image, as Gemma's must be in one."""
+    if stats.images is None:
+        return None
+    images = stats.images
+    extra = images.most_tokens - images.mean_tokens
+    tokens = max(
+        max(each.longest_prompt, each.prompt_tokens + extra, images.most_tokens)
+        + each.response_tokens
+        for each in stats.corpora
+    )
+    return min(max(2 ** math.ceil(math.log2(tokens)), _CPU_ROW_TOKENS), _CPU_CONTEXT_TOKENS)
+
+
+def _slow_encoder_notes(encoder: EncoderCost) -> list[str]:
+    flops = encoder.weight_flops + encoder.attention_flops
+    if flops <= _CPU_MAX_IMAGE_FLOPS:
+        return []
+    return [
+        f"An image takes the vision encoder about {flops / 1e12:.1f} TFLOP, which is slow on a "
+        "CPU. For a trial, make the images smaller with target.image_args."
+    ]
+
+
+def _suggest_for_cpu(asked: RunConfig, image_row_tokens: int | None) -> Iterator[Suggestion]:
     row_tokens = asked.data.row_tokens
     # With a window of the user's, or none, a small row might cut conversations.
     has_auto_window = asked.drafter.sliding_window == "auto" and not asked.drafter.sliding_layers
     if has_auto_window and "row_tokens" not in asked.data.model_fields_set:
         row_tokens = _CPU_ROW_TOKENS
         comment = "small rows make quick steps; a longer conversation takes several"
+        if image_row_tokens:
+            row_tokens = image_row_tokens
+            comment = "holds a prompt with its images, and the response"
         yield Suggestion("data.row_tokens", row_tokens, comment)
     anchors = min(max(row_tokens // _CPU_TOKENS_PER_ANCHOR, _CPU_MIN_ANCHORS), _CPU_MAX_ANCHORS)
     yield Suggestion(
@@ -246,9 +292,7 @@ def _suggest_for_cpu(asked: RunConfig) -> Iterator[Suggestion]:
         "none",
         "compiling needs a C++ compiler, and takes longer than it saves here",
     )
-    yield Suggestion(
-        "generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short"
-    )
+    yield _CPU_RESPONSES
     yield Suggestion("generate.batch_size", 64, "responses at a time; lower it if memory runs out")
 
 

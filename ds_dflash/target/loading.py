@@ -53,11 +53,20 @@ def load_tower(weights: TargetWeights, dtype: torch.dtype, device: torch.device)
     """Load the target's vision encoder, and none of its language model."""
     if not weights.config.random_weights:
         return Tower(weights.load_multimodal(dtype, None, keep_only_tower), dtype, device)
-    with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(copy.deepcopy(weights.plain_config))
-    keep_only_tower(model)
+    model = _meta_tower(weights.plain_config)
     _randomise(model, dtype, device)
     return Tower(model.eval().requires_grad_(False), dtype, device)
+
+
+def count_tower_parameters(hf_config: Any) -> int:
+    return sum(parameter.numel() for parameter in _meta_tower(hf_config).parameters())
+
+
+def _meta_tower(hf_config: Any) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(copy.deepcopy(hf_config))
+    keep_only_tower(model)
+    return model
 
 
 def require_gpu_memory(name: str, weight_bytes: int, free_bytes: int) -> None:

@@ -142,7 +142,7 @@ class Target:
 
     def require_tower(self) -> None:
         """Refuse a vision encoder that would not load. Only the files' headers are read."""
-        if not self.config.random_weights:
+        if not (self.config.random_weights or self._has_no_weights()):
             meta = torch.device("meta")
             self._list_weights().load_multimodal(torch.bfloat16, meta, keep_only_tower)
 
@@ -152,13 +152,10 @@ class Target:
         Only the files' headers are read. A folder with no weights at all gets only a note, so that
         a run can be planned before they are there.
         """
-        base = self._files.base
         if self.config.random_weights:
             return ()
-        if base.is_local:
-            suffixes = {path.suffix for path in base.folder.iterdir()}
-            if suffixes.isdisjoint(_WEIGHT_SUFFIXES):
-                return (f"'{base.name}' has no weights here. A launch needs them.",)
+        if self._has_no_weights():
+            return (f"'{self._files.base.name}' has no weights here. A launch needs them.",)
         weights = self._list_weights()
         weights.check()
         return weights.notes()
@@ -286,6 +283,12 @@ class Target:
         problem = why_no_images(self.hf_config, self._files)
         arguments = self.config.image_args or {}
         return problem or load_processor(self.hf_config, self._files, self.tokenizer, arguments)
+
+    def _has_no_weights(self) -> bool:
+        base = self._files.base
+        if not base.is_local:
+            return False
+        return {path.suffix for path in base.folder.iterdir()}.isdisjoint(_WEIGHT_SUFFIXES)
 
     def _list_weights(self) -> TargetWeights:
         # Not cached, since it keeps every shard open that it has read from.

@@ -62,6 +62,8 @@ class TokenisedRecord:
     rejected: bool = False
     """Whether the record's own label marks its answer as a bad example."""
     truncated: bool = False
+    cut_at_row: bool = False
+    """Whether it was truncated at a row's end, as its images cannot be in a chain."""
     dropped_reasoning: bool = False
     """Whether it has reasoning that the chat template has no place for."""
     ended_at_call: bool = False
@@ -275,7 +277,9 @@ class Segmenter:
             limit = self._max_tokens
             if segment.needs_one_row:
                 limit = min(limit, self._config.row_tokens)
-            result.truncated |= segment.supervised.rfind(1) >= limit
+            is_cut = segment.supervised.rfind(1) >= limit
+            result.truncated |= is_cut
+            result.cut_at_row |= is_cut and segment.needs_one_row
             # Nothing is learnt from what follows the last supervised token.
             end = segment.supervised.rfind(1, 0, limit) + 1
             has_anchor = b"\1\1" in segment.supervised[:end]

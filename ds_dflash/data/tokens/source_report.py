@@ -57,6 +57,8 @@ class SourceReport:
     """How many of those are in segments. One that is cut counts by the share that is left."""
     truncated: int = 0
     """The usable records that were cut at ``data.context_tokens``."""
+    cut_at_row: int = 0
+    """Those of them that were cut at ``data.row_tokens`` instead, because of their images."""
     dropped_reasoning: int = 0
     """The usable records with reasoning that the chat template has no place for."""
     ended_at_call: int = 0
@@ -96,6 +98,7 @@ class SourceReport:
         elif record.segments:
             self.usable += 1
             self.truncated += record.truncated
+            self.cut_at_row += record.cut_at_row
             if record.truncated and self.truncated <= _LOCATIONS_SHOWN:
                 self._cut_locations.append((part, record.location.removeprefix(self.names[part])))
             self.dropped_reasoning += record.dropped_reasoning
@@ -104,7 +107,8 @@ class SourceReport:
             reason = f"its first answer is a tool call, {_TEMPLATE_LACKS_CALLS}"
             self.skip(reason, record.location, part)
         elif record.truncated:
-            reason = f"its prompt leaves no room for the answer in {self._limit()}"
+            limit = one_row_limit(self.config) if record.cut_at_row else self._limit()
+            reason = f"its prompt leaves no room for the answer in {limit}"
             self.skip(reason, record.location, part)
         else:
             self.skip(_NO_ANCHOR, record.location, part)
@@ -172,7 +176,10 @@ class SourceReport:
         if self.truncated:
             where = _listed(self._cut_locations, self.truncated)
             cut = f"Cut {self.truncated:,} of {plural(self.usable, noun)} "
-            yield [cut, *where, f" at {self._limit()}."]
+            limits = [self._limit()] if self.cut_at_row < self.truncated else []
+            if self.cut_at_row:
+                limits.append(one_row_limit(self.config))
+            yield [cut, *where, f" at {', or at '.join(limits)}."]
         if self.ended_at_call:
             ended = plural(self.ended_at_call, noun)
             yield [f"Ended {ended} before a tool call, {_TEMPLATE_LACKS_CALLS}."]
@@ -194,6 +201,13 @@ class SourceReport:
 
     def _error(self, summary: str) -> UserError:
         return UserError("\n  ".join([summary, *self.warnings()]))
+
+
+def one_row_limit(config: DataConfig) -> str:
+    """Name the length of a conversation whose images attend both ways, and what decides it."""
+    tokens = min(config.row_tokens, config.segment_tokens)
+    key = "data.row_tokens" if tokens == config.row_tokens else "data.context_tokens"
+    return f"{tokens:,} tokens ({key}; this target needs a conversation with images in one row)"
 
 
 def _listed(locations: Sequence[tuple[int, str]], count: int) -> Note:
