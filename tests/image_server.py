@@ -40,12 +40,12 @@ def urls_in(body):
 
 
 def write_prompts(path, count=6, answer=None, side=32):
-    """Every third has no image, and ends in a question mark."""
+    """Every third has no image, counted from the last."""
     records = []
     for number in range(count):
         image = {"type": "image_url", "image_url": {"url": picture(side, side, number)}}
         content = [{"type": "text", "text": "Look: "}, image] if number % 3 else f"What is {number}?"
         answers = [{"role": "assistant", "content": answer}] if answer else []
         records.append({"messages": [{"role": "user", "content": content}, *answers]})
-    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in reversed(records)))
     return path

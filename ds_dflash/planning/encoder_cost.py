@@ -11,7 +11,8 @@ from ds_dflash.target.model import Target
 
 ASSUMPTION = (
     "The vision encoder is assumed to apply all its weights to every patch, with full attention in "
-    "each tile, and the CPU to resize images as fast as that."
+    "each tile; no run has calibrated that. Resizing images on the CPU can take longer, and is "
+    "counted only without --gpu."
 )
 _ACTIVATION_WIDTHS = 16
 """One layer's values for a patch, in multiples of the encoder's width."""

@@ -31,6 +31,6 @@ def test_the_server_sees_the_images_at_the_sizes_of_training(job, server, target
         return
     assert status == 0
     assert [row["messages"][1]["token_ids"] for row in job.rows()] == [[64, 257]] * 3
-    urls = [tiny_vision.picture(32, 32, number) for number in (1, 2)]
+    urls = [tiny_vision.picture(32, 32, number) for number in (2, 1)]
     assert [url for row in job.rows() for url in urls_in(row)] == urls
     assert {url for _, _, body in server.requests for url in urls_in(body)} == set(urls)

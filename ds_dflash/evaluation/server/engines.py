@@ -111,6 +111,9 @@ class Server:
         """Find out how the server was started."""
         await self.counters.start()
         self._process = await self._process_mark()
+        if probe.prompt.images:
+            # Their sizes are not agreed yet, and not every probe is sent as messages.
+            probe = replace(probe, prompt=as_text_ids(probe.prompt))
         await self._inspect(replace(probe, max_tokens=min(probe.max_tokens, _PROBE_TOKENS)))
 
     async def offer_image_args(self, probe: Request, arguments: dict[str, Any]) -> bool:
@@ -352,8 +355,7 @@ class LlamaCpp(Server):
     async def _inspect(self, probe: Request) -> None:
         self.weights = (await self._properties()).get("model_path") or self.weights
         # No page tells the draft length, but a running count of drafted tokens shows it.
-        ids = as_text_ids(probe.prompt).ids
-        body = {"prompt": ids, "n_predict": _PROBE_TOKENS, "temperature": 0}
+        body = {"prompt": probe.prompt.ids, "n_predict": _PROBE_TOKENS, "temperature": 0}
         body |= {"stream": True, "timings_per_token": True, "ignore_eos": True}
         answer = await self.client.post("/completion", body | self._cache_fields(probe))
         slots = await self.client.page("/slots")
