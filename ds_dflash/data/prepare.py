@@ -25,7 +25,7 @@ from ds_dflash.data.real_prompts import RealPrompts
 from ds_dflash.data.rows.build import BuildPolicy, Stats, anchor_rate, build, repetition_warnings
 from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
 from ds_dflash.data.rows.image_store import StoredImages
-from ds_dflash.data.rows.legacy import LEGACY_POLICY, find_eval_splits
+from ds_dflash.data.rows.legacy import LEGACY_POLICY, find_eval_splits, without_image_columns
 from ds_dflash.data.rows.requests import RequestStore
 from ds_dflash.data.rows.row_set import RowSet
 from ds_dflash.data.rows.selection import Selection, select
@@ -259,7 +259,7 @@ class _Entries:
             folder / cache.TRAIN_FILE,
             folder / cache.EVAL_FILE,
             folder / cache.IMAGE_FILE,
-            self._sources,
+            without_image_columns(self._sources) if policy is LEGACY_POLICY else self._sources,
             Segmenter(self._tokenizer, data, self._vocab_size, self._processor),
             data,
             self._vocab_size,

@@ -58,7 +58,7 @@ class BatchImages:
 
     def _two_way_runs(self, runs: Sequence[ImageRun], batch: BatchMetadata) -> TwoWayRuns:
         spans, _, counts, stops = map(np.array, zip(*runs, strict=True))
-        tokens = np.concatenate([run.first + np.arange(run.count) for run in runs])
+        tokens = np.concatenate([run.first + np.arange(run.length) for run in runs])
         indices = to_device(tokens, self._device)
         own = BatchMetadata(
             page_table=batch.page_table[to_device(spans, self._device)],

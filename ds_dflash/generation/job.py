@@ -116,7 +116,8 @@ class _StoredJob:
         # Existing journals are compared with this text, so its wording must not change.
         prompts_id = f"{self.prompts.total} rows with hash {self.prompts.digest}"
         settings = generator.settings | {PROMPTS: prompts_id}
-        access = ReadAccess.of(resolve(files.prompts), config.data, files.out.parent)
+        parts = resolve(files.prompts)
+        access = ReadAccess.of(parts, config.data, files.out.parent, self.prompts.image_files)
         self.journal = Journal(files, settings, self.prompts.total, access, self.comparison)
 
     def check_without_journal(self) -> None:

@@ -288,7 +288,7 @@ class Stage:
             return conversation_lengths(positions)
         if is_two_way:
             # Rows without an image get this form too, so that all have the same graph.
-            runs = [(run.first, run.first + run.count) for run in images.runs]
+            runs = [(run.first, run.first + run.length) for run in images.runs]
             return two_way_mask(positions, kind, runs, self.device, self._sparse)
         return row_mask(positions, kind, self.device, self._sparse)
 

@@ -4,6 +4,7 @@ Training's stages and the decoding engine both use this. An image's tokens have 
 images/table.py describes.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from ds_dflash.images.table import ImageTable, find_images
 from ds_dflash.target.image_rules import ImageRules
 from ds_dflash.target.tower import Features, Tower
 
-THREADS = 4
+THREADS = min(16, os.cpu_count() or 1)
 """They decode and resize images while the device works."""
 IMAGES_AHEAD = 32
 """The most images whose pixels wait in memory. One of SmolVLM's can take 50 MB."""
@@ -43,7 +44,7 @@ class ImageRun(NamedTuple):
     span: int
     first: int
     """In the pass."""
-    count: int
+    length: int
     stop: int
     """In the sequence."""
 
@@ -99,7 +100,10 @@ class Vision:
         self._pixels = {}
         for image_id in image_ids:
             if image_id not in self._pixels and image_id not in self._last_features:
-                self._pixels[image_id] = earlier.pop(image_id, None) or self._start(image_id)
+                is_begun = image_id in earlier
+                self._pixels[image_id] = (
+                    earlier.pop(image_id) if is_begun else self._start(image_id)
+                )
             if len(self._pixels) == IMAGES_AHEAD:
                 break
         for unwanted in earlier.values():

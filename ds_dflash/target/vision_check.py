@@ -86,7 +86,7 @@ def _compare_looking_ahead(
         expected = (mask[0, 0] == 0).cpu().numpy()
     found = np.zeros_like(expected)
     for run in ours.runs if is_two_way else ():
-        own_tokens = slice(run.first, run.first + run.count)
+        own_tokens = slice(run.first, run.first + run.length)
         found[own_tokens, own_tokens] = True
     if np.triu(found != expected, 1).any():
         raise MismatchError("an image's tokens attend to other tokens")

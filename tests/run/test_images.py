@@ -68,7 +68,9 @@ def test_one_launch_answers_trains_and_proves_and_eval_tells_the_kinds_apart(con
     config = configure(
         "qwen3_vl", "proof.max_prompts=16", "data.row_tokens=64", "drafter.sliding_window=16", prompts=prompts
     )
+    (tmp_path / "data/1-0.png").chmod(0o600)
     result = ds_dflash.fit(config)
+    assert config.folder.responses.stat().st_mode & 0o077 == 0
     responses = [json.loads(line) for line in config.folder.responses.read_text().splitlines()]
     assert len(responses) == 12 and responses[1]["messages"][0]["content"][0]["type"] == "image_url"
     (proof,) = json.loads(config.folder.proof.read_text())["steps"].values()
@@ -78,7 +80,7 @@ def test_one_launch_answers_trains_and_proves_and_eval_tells_the_kinds_apart(con
     report = ds_dflash.evaluate(target=config.target.model, drafter=str(result.drafter), prompts=prompts, **options)
     counts = {name: figures["prompts"] for name, figures in report.by_images.items()}
     assert report.lossless and counts == {"with images": 16, "without images": 8}
-    held_out = ds_dflash.evaluate(config=tmp_path / "run.yaml", **options)
+    held_out = ds_dflash.evaluate(config=config.folder.config, **options)
     assert held_out.by_images["with images"]["prompts"] > 0
 
 
@@ -108,6 +110,7 @@ def test_rows_keep_each_image_once_and_follow_the_processor(configure, tmp_path)
     assert any("an image is broken" in note for note in prepared.notes)
     ids = {key for rows in (prepared.train, prepared.eval) for row in rows for key in image_ids(row.tokens)}
     assert ids == set(range(FIRST_IMAGE_ID, FIRST_IMAGE_ID + 6))
+    assert (prepared.folder / "images.bin").stat().st_mode & 0o077 == 0
     assert prepared.images.url(FIRST_IMAGE_ID) == tiny_vision.picture(24, 24, 10)
 
     smaller = config.target.model_copy(update={"image_args": {"size": {"shortest_edge": 64, "longest_edge": 128}}})

@@ -58,6 +58,8 @@ class ImageWriter:
         if digest not in self._ids:
             self._ids[digest] = FIRST_IMAGE_ID + len(self.stored)
             self.stored.append(StoredImage(len(content), digest, *image.layout))
+            # An image's file may be more private than the data that names it.
+            self._path.touch(0o600)
             with self._path.open("ab") as file:
                 file.write(content)
         return self._ids[digest]

@@ -177,7 +177,8 @@ class PromptJob:
         if self._config.data.has_real_data and not examples:
             raise UserError(
                 "data.synthetic_prompts: data.prompts and data.train have no user turn to write "
-                "more like, other than held-out ones. Give prompts or chats, or remove the key."
+                "more like, other than held-out ones and those of chats with images. Give prompts "
+                "or chats, or remove the key."
             )
         return examples
 
