@@ -6,6 +6,8 @@ A round's time grows with its contexts, so the timings with and without a drafte
 from bisect import bisect_right
 from collections.abc import Sequence
 
+import numpy as np
+
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.images.table import without_image_ids
 
@@ -27,8 +29,7 @@ class TimedContexts:
             for request in drafted
             if request.rounds
         )
-        # A round takes as long behind text as behind an image.
-        self._contexts = sorted((without_image_ids(each).tolist() for each in halfway), key=len)
+        self._contexts = sorted(_as_text(list(halfway)), key=len)
         self._budget = budget
         self._lowered_budgets: dict[int, int] = {}
 
@@ -64,3 +65,12 @@ class TimedContexts:
     def _whole_batch(self, size: int) -> list[list[int]]:
         middles = ((2 * place + 1) * len(self) // (2 * size) for place in range(size))
         return [self._contexts[index] for index in middles]
+
+
+def _as_text(contexts: Sequence[list[int]]) -> list[list[int]]:
+    """Put text in place of images, since a round takes as long behind it.
+
+    Images get different tokens, or their contexts would share pages that no server can share.
+    """
+    largest_token = max((without_image_ids(each).max() for each in contexts), default=0)
+    return [np.remainder(each, largest_token + 1).tolist() for each in contexts]

@@ -120,6 +120,8 @@ class Generator:
             self._shows_images = True
             self.unload()
             gc.collect()
+            # Until then, the GPU reports that cache's memory as taken, and the target is refused.
+            torch.cuda.empty_cache()
         if self._loaded is None:
             self._loaded = self._load()
         return self._loaded

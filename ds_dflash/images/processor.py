@@ -26,6 +26,8 @@ class ProcessorFacts(NamedTuple):
     """Whether those tokens get positions on a grid (M-RoPE)."""
     looks_ahead: bool
     """Whether they attend to the later tokens of their image, which one pass must then hold."""
+    arguments: Mapping[str, Any]
+    """What the processor is given with each image."""
 
 
 class _Expansion(NamedTuple):
@@ -37,15 +39,12 @@ class ImageProcessor:
     """Prepares images for one target. Any thread may use it.
 
     ``load`` is called when the first image comes, so text costs nothing. It returns the reason, as
-    the end of a sentence, if the target takes no images. ``arguments`` go to the processor.
+    the end of a sentence, if the target takes no images.
     """
 
-    def __init__(
-        self, load: Callable[[], ProcessorFacts | str], arguments: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, load: Callable[[], ProcessorFacts | str]) -> None:
         self.table = PromptImages()
         """The images that ``label`` has given ids."""
-        self.arguments = dict(arguments or {})
         self._load = load
         self._loaded: ProcessorFacts | str | None = None
         self._lock = threading.Lock()
@@ -71,7 +70,7 @@ class ImageProcessor:
             return ""
         processor = self.facts.processor
         sizes = {name: value for name, value in vars(processor).items() if isinstance(value, int)}
-        settings = [processor.image_processor.to_dict(), sizes, self.arguments]
+        settings = [processor.image_processor.to_dict(), sizes, self.facts.arguments]
         return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True, default=str).encode())
 
     def layout(self, url: str) -> Layout:
@@ -87,6 +86,10 @@ class ImageProcessor:
                 f"has no place of its own in the prompt, which has {mark} {len(between) - 1} times "
                 f"for {len(urls)}; a text may not hold that, and the chat template must write it"
             )
+        # Gemma 3's mark is another token than the one that gets the features.
+        placeholder = self.facts.processor.tokenizer.convert_ids_to_tokens(self.facts.token_id)
+        if any(placeholder in part for part in between):
+            raise ImageError(f"would lose its place to the {placeholder} in one of the texts")
         expansions = [self._expansion(url).text for url in urls]
         return "".join(chain.from_iterable(zip(between, [*expansions, ""], strict=True)))
 
@@ -111,7 +114,7 @@ class ImageProcessor:
             inputs = processor(
                 text=[text],
                 images=[list(pictures)],
-                images_kwargs=dict(self.arguments),
+                images_kwargs=dict(self.facts.arguments),
                 add_special_tokens=False,
                 return_mm_token_type_ids=self.facts.has_grid or self.facts.looks_ahead,
                 return_text_replacement_offsets=True,

@@ -160,7 +160,7 @@ def _images(run: Run, images: ImageStats) -> str:
     processor = run.target.image_processor
     settings = processor.facts.processor.image_processor.to_dict()
     sizes = {key: settings[key] for key in _SIZE_SETTINGS if settings.get(key)}
-    sizes |= processor.arguments
+    sizes |= processor.facts.arguments
     amount = (
         f"{images.count:,} distinct, of" if run.stats.counted else f"{images.count:,}, of about"
     )

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ds_dflash.errors import UserError, setting_name
+from PIL import Image
+
+from ds_dflash.errors import UserError, explained, setting_name
 from ds_dflash.images.processor import ProcessorFacts
 from ds_dflash.target.architecture import ATTENTION_LAYERS, layer_types
 from ds_dflash.target.location import TargetFiles, as_target_error, quiet_transformers
@@ -16,6 +18,8 @@ FAMILIES = ("idefics3", "smolvlm", *_ON_A_GRID, "gemma3", "gemma4", "mistral3")
 """The ``model_type`` of each target that can be shown images."""
 _SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json")
 _OTHER_MEDIA = ("video_processor", "feature_extractor")
+_SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+"""Qwen's other names for the entries of ``size``."""
 
 
 class ImageRules(NamedTuple):
@@ -85,18 +89,36 @@ def load_processor(
         parts["tokenizer"] = copy.deepcopy(tokenizer)
         members = {"check_argument_for_proper_class": lambda *_: None}
         processor = type(own_class.__name__, (own_class,), members)(**parts)
-    _require_known(arguments, processor.image_processor)
+    if arguments:
+        arguments = _checked_arguments(arguments, processor.image_processor)
     rules = ImageRules.of(hf_config)
     return ProcessorFacts(
-        processor, hf_config.image_token_id, rules.has_grid, bool(rules.two_way_layers)
+        processor, hf_config.image_token_id, rules.has_grid, bool(rules.two_way_layers), arguments
     )
 
 
-def _require_known(arguments: Mapping[str, Any], image_processor: Any) -> None:
+def _checked_arguments(given: Mapping[str, Any], image_processor: Any) -> Mapping[str, Any]:
+    """Refuse what the processor does not take, which would else seem the fault of every image."""
+    key = setting_name("target.image_args")
     known = sorted(image_processor.valid_kwargs.__annotations__)
-    unknown = sorted(arguments.keys() - known)
+    unknown = sorted(given.keys() - known)
     if unknown:
         raise UserError(
-            f"{setting_name('target.image_args')}: the target's image processor has no "
-            f"{unknown[0]!r:.60}. It takes {', '.join(known)}."
+            f"{key}: the target's image processor has no {unknown[0]!r:.60}. "
+            f"It takes {', '.join(known)}."
         )
+    with explained(f"{key}: the target's image processor refuses them", Exception):
+        arguments = _with_whole_size(given, image_processor) if "max_pixels" in known else given
+        image_processor([[Image.new("RGB", (64, 64))]], **arguments)
+    return arguments
+
+
+def _with_whole_size(given: Mapping[str, Any], image_processor: Any) -> dict[str, Any]:
+    """State both of Qwen's limits, as vLLM does. transformers ignores or refuses one alone."""
+    size = {edge: image_processor.size[edge] for edge in _SIZE_ALIASES.values()}
+    size |= given.get("size") or {}
+    for alias, edge in _SIZE_ALIASES.items():
+        if given.get(alias) is not None:
+            size[edge] = given[alias]
+    others = {name: value for name, value in given.items() if name not in _SIZE_ALIASES}
+    return others | {"size": size}

@@ -120,7 +120,7 @@ class Target:
     @cached_property
     def image_processor(self) -> ImageProcessor:
         """What prepares images for it. One that takes none refuses each, and says why."""
-        return ImageProcessor(self._load_processor, self.config.image_args)
+        return ImageProcessor(self._load_processor)
 
     def max_context_tokens(self, served: bool = False) -> int | None:
         """The longest context that our decoding engine takes, or a server if ``served``."""

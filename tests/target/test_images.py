@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.data import DataConfig
 from ds_dflash.data.conversations.conversation import images_in
-from ds_dflash.data.template.chat_template import Template, prompt_ids
+from ds_dflash.data.template.chat_template import Template, TemplateRejection, prompt_ids
 from ds_dflash.decoding import engine
 from ds_dflash.decoding.one_pass import logits_with_images
 from ds_dflash.errors import UserError
@@ -178,6 +178,27 @@ def test_rows_with_and_without_images_share_their_graphs(case, family):
     with torch.compiler.set_stance("fail_on_recompile"):
         _, features = run(pipeline, tokens, np.arange(len(tokens)))
     torch.testing.assert_close(features, given.own[3].states, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tokens"),
+    [({}, 16), ({"max_pixels": 256}, 4), ({"size": {"longest_edge": 256}}, 4), ({"min_pixels": 1600}, 25)],
+)
+def test_one_of_qwens_limits_alone_takes_effect(case, arguments, tokens):
+    target = target_at(case("qwen3_vl").target.config.model, image_args=arguments)
+    assert target.image_processor.layout(picture(32, 32)).tokens == tokens
+
+
+@pytest.mark.parametrize(("family", "arguments"), [("qwen3_vl", {"max_pixels": "1M"}), ("idefics3", {"size": "big"})])
+def test_a_mistaken_value_is_the_fault_of_the_setting_and_not_of_an_image(case, family, arguments):
+    target = target_at(case(family).target.config.model, image_args=arguments)
+    with pytest.raises(UserError, match=r"target.image_args: the target's image processor refuses them"):
+        target.image_processor.layout(WIDE)
+
+
+def test_a_text_that_holds_gemmas_placeholder_is_refused(case):
+    with pytest.raises(TemplateRejection, match="an image would lose its place to the <soft>"):
+        labelled_ids(case("gemma3").target, [user("What is <soft>?", WIDE)])
 
 
 def test_a_text_that_holds_the_mark_of_an_image_is_refused(case):
