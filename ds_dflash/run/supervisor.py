@@ -137,10 +137,11 @@ def _wait(launcher: subprocess.Popen[bytes], received: Sequence[int]) -> None:
     """For each rank, how many of the signals it has been sent."""
     # If the launcher is killed, its ranks go on until they have saved.
     while launcher.poll() is None or any(map(is_alive, passed_on)):
+        # The signals are read first, so that every rank that ran when they came is found.
+        signals = list(received)
         with contextlib.suppress(psutil.NoSuchProcess):
             for child in filter(_is_rank, parent.children()):
                 passed_on.setdefault(child, 0)
-        signals = list(received)
         if (signals and not passed_on) or signals.count(signal.SIGINT) > 1:
             # Nothing has started that could save, or the user will not wait.
             with contextlib.suppress(ProcessLookupError):

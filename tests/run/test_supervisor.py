@@ -84,6 +84,25 @@ def test_a_signal_reaches_the_rank_and_the_command_waits_for_it(supervised, tmp_
     assert (tmp_path / "saved").exists()
 
 
+def test_a_rank_that_starts_while_the_ranks_are_listed_is_not_killed(tmp_path, monkeypatch):
+    launcher = subprocess.Popen(["sh", "-c", LAUNCHER, "launcher", RANK], cwd=tmp_path, start_new_session=True)
+    received = []
+    children = psutil.Process.children
+
+    def outdated_at_first(process):
+        if not received:
+            until((tmp_path / "ready").exists)
+            received.append(signal.SIGTERM)
+            return []
+        if (tmp_path / "asked").exists():
+            (tmp_path / "release").touch()
+        return children(process)
+
+    monkeypatch.setattr(psutil.Process, "children", outdated_at_first)
+    supervisor._wait(launcher, received)
+    assert (tmp_path / "saved").exists()
+
+
 def test_a_second_ctrl_c_does_not_wait(supervised, tmp_path):
     command = supervised()
     command.send_signal(signal.SIGINT)
