@@ -112,7 +112,8 @@ class Lease:
         self._thread.join(timeout_s)
 
     def _keep(self) -> None:
-        with suppress(LeaseLost):
+        # ``require`` reports a lease that is lost or overwritten, to a thread that can end the job.
+        with suppress(UserError):
             while not self._released.wait(RENEW_EVERY_S):
                 with suppress(StoreError):
                     self._renew()
