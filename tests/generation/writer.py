@@ -45,7 +45,7 @@ class Script:
         """How many requests were under way at each step."""
         self._tokenizer = tiny.byte_tokenizer()
         self._rng = random.Random(0)
-        monkeypatch.setattr(Generator, "backend", lambda generator, _: self._attach(generator))
+        monkeypatch.setattr(Generator, "backend", lambda generator, *_: self._attach(generator))
 
     def _attach(self, generator):
         self._parser = generator.parser
