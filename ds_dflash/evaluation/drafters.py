@@ -79,7 +79,7 @@ class GivenDrafter:
         """Say why no vLLM command serves it with the target as that was given."""
         family = self._target.hf_config.model_type
         if can_serve(family)[VLLM] is False:
-            return f"{VLLM} cannot serve a drafter for a {family} target, so there is no command."
+            return f"{VLLM} cannot serve a drafter for {family} targets, so there is no command."
         if VLLM in scale_mismatches(self.shape, family):
             return (
                 f"{VLLM} would not apply this drafter's embedding scale, so there is no command. "

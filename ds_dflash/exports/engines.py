@@ -60,7 +60,7 @@ def can_serve(family: str | None) -> dict[str, bool | None]:
 def engine_support(family: str | None) -> str:
     """Put ``can_serve`` in one line for the user."""
     answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in can_serve(family).items())
-    target = f"a {family} target" if family else "a target whose family was not recorded"
+    target = f"{family} targets" if family else "a target whose family was not recorded"
     return f"{answers} (for {target}, as read in their source)"
 
 
@@ -100,8 +100,8 @@ def engine_warnings(shape: DrafterShape, family: str | None = None) -> list[str]
     unable = [engine for engine, can in can_serve(family).items() if can is False]
     if unable:
         warnings.append(
-            f"{' and '.join(unable)} cannot tap a {family} target's layers, and so cannot serve a"
-            " drafter."
+            f"{' and '.join(unable)} cannot tap the layers of {family} targets, and so cannot"
+            " serve a drafter."
         )
     if shape.sample_from_anchor and not variant.sample_from_anchor:
         warnings.append(

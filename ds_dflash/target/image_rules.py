@@ -54,7 +54,7 @@ def why_no_images(hf_config: Any, files: TargetFiles) -> str | None:
     """Why this target cannot be shown images, as the end of a sentence, if it cannot."""
     family = hf_config.model_type
     if getattr(hf_config, "vision_config", None) is None:
-        return f"a {family} model takes only text"
+        return f"{family} models take only text"
     if family not in FAMILIES:
         return f"images are read for {', '.join(FAMILIES)}, and not for {family}"
     if not any(map(files.base.has, _SETTINGS_FILES)):

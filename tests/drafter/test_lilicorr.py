@@ -192,7 +192,7 @@ def test_the_export_has_the_names_that_vllm_reads(tmp_path):
     assert config["architectures"] == ["LiLiCorrDraftModel"]
     assert config["dflash_config"].items() >= (LILICORR | fixed | {"block_size": 4}).items()
     card = (folder / "README.md").read_text()
-    assert "none has run in a server" in card
+    assert "run only in a patched CPU build" in card
     assert "### vLLM" in card and "### SGLang" not in card and "### llama.cpp" not in card
 
     loaded = load_drafter(folder)

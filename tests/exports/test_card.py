@@ -185,11 +185,11 @@ def test_a_plain_drafter_suits_every_engine_with_or_without_a_window(layers):
     ("family", "said", "commands"),
     [
         ("qwen3", "vLLM 0.36: yes; SGLang 1.0.1: yes", ["vllm", "python"]),
-        ("qwen2", "SGLang 1.0.1 cannot tap a qwen2 target", ["vllm"]),
+        ("qwen2", "SGLang 1.0.1 cannot tap the layers of qwen2 targets", ["vllm"]),
         ("granite", "vLLM 0.36: yes; SGLang 1.0.1: no", ["vllm"]),
-        ("mixtral", "vLLM 0.36 and SGLang 1.0.1 cannot tap a mixtral target", []),
+        ("mixtral", "vLLM 0.36 and SGLang 1.0.1 cannot tap the layers of mixtral targets", []),
         ("glm4_moe", "vLLM 0.36: no; SGLang 1.0.1: no", []),
-        ("stablelm", "vLLM 0.36: not known; SGLang 1.0.1: not known (for a stablelm", ["vllm", "python"]),
+        ("stablelm", "vLLM 0.36: not known; SGLang 1.0.1: not known (for stablelm", ["vllm", "python"]),
         (None, "family was not recorded", ["vllm", "python"]),
     ],
 )

@@ -195,7 +195,7 @@ def test_yarn_and_biases_survive_a_warm_start_its_checkpoint_and_its_export(targ
     settings = [f"output_dir={run}", "train.max_steps=1", "train.lr=0.001", f"drafter={{init_from: {source}}}"]
     fit(load_config(run_config, settings))
     assert cli.main(["export", str(run / "checkpoints/step-1"), "--out", str(tmp_path / "again")]) == 0
-    assert "yes (for a qwen3 target" in (tmp_path / "again/README.md").read_text()
+    assert "yes (for qwen3 targets" in (tmp_path / "again/README.md").read_text()
     trained = load_drafter(tmp_path / "again")
     assert (trained.shape.rope_parameters, trained.shape.attention_bias) == (YARN, True)
     before = read_weights(str(source))

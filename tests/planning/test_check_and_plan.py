@@ -35,8 +35,8 @@ def test_check_prints_the_split_and_the_warm_up_order(run_config, capsys):
 def test_check_says_which_engines_can_serve_the_family(run_config, tiny_target, capsys):
     assert cli.main(["check", "--config", str(run_config), f"target.model={tiny_target('qwen2')}"]) == 0
     shown = capsys.readouterr().out
-    assert "vLLM 0.36: yes; SGLang 1.0.1: no (for a qwen2 target, as read in their source)" in shown
-    assert "SGLang 1.0.1 cannot tap a qwen2 target's layers" in shown
+    assert "vLLM 0.36: yes; SGLang 1.0.1: no (for qwen2 targets, as read in their source)" in shown
+    assert "SGLang 1.0.1 cannot tap the layers of qwen2 targets" in shown
 
 
 def test_check_shows_the_loss_and_notes_a_precision_that_this_machine_lacks(run_config, capsys, monkeypatch):

@@ -75,7 +75,7 @@ def test_check_refuses_an_encoder_without_weights_only_if_there_are_images(comma
 def test_prompts_whose_images_the_target_cannot_take_are_bad_records(command, tiny_target, tmp_path):
     status, shown = command("check", family=tiny_target(), prompts="prompts.jsonl")
     assert status and "20 of the 30 records of prompts.jsonl are bad" in shown
-    assert "a qwen3 model takes only text" in shown and "context_tokens" not in shown
+    assert "qwen3 models take only text" in shown and "context_tokens" not in shown
 
     text = (tmp_path / "prompts.jsonl").read_text()
     for number in range(18):

@@ -123,7 +123,7 @@ def test_rows_keep_each_image_once_and_follow_the_processor(configure, tmp_path)
 
 def test_a_target_for_text_refuses_images_by_name(run_config, tmp_path):
     config = load_config(run_config, [f"data.train={write_prompts(tmp_path / 'data', 30, answered=True)}"])
-    with pytest.raises(UserError, match="cannot be shown to the target: a qwen3 model takes only text"):
+    with pytest.raises(UserError, match="cannot be shown to the target: qwen3 models take only text"):
         rows_of(config)
 
 

@@ -44,9 +44,9 @@ class LiLiCorr(DFlash):
     title = "LiLiCorr"
     architectures = ("LiLiCorrDraftModel",)
     caveats = (
-        "This LiLiCorr export follows the source of vLLM 0.36, which serves it only on a GPU, but"
-        " none has run in a server yet. llama.cpp, transformers and the dflash package cannot"
-        " serve it, and SGLang was not checked.",
+        "vLLM 0.36 serves LiLiCorr only on a GPU, and such an export has so far run only in a"
+        " patched CPU build. llama.cpp, transformers and the dflash package cannot serve it, and"
+        " SGLang was not checked.",
     )
     only_vllm = True
 
