@@ -64,4 +64,4 @@ def _killed_before_upload(pattern: str, rank: int) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
         real(store, path, name)
 
-    Store.upload = upload  # type: ignore[method-assign, assignment]
+    Store.upload = upload
