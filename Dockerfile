@@ -9,7 +9,8 @@ RUN python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # These versions have run on a GPU. They have a layer of their own, as torch is most of the download.
-RUN pip install torch==2.11.0 'transformers==5.17.*' fla-core==0.6.2
+# The image processors of some targets import torchvision.
+RUN pip install torch==2.11.0 torchvision==0.26.0 'transformers==5.17.*' fla-core==0.6.2
 COPY pyproject.toml README.md /opt/source/
 COPY ds_dflash /opt/source/ds_dflash
 RUN pip install '/opt/source[s3]'

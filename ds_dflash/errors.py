@@ -21,6 +21,9 @@ class UserError(ValueError):
 def reason(error: BaseException) -> str:
     """Return what a library's error says, as part of a sentence."""
     text = getattr(error, "strerror", None) or str(error).strip() or repr(error)
+    if isinstance(error, ImportError):
+        # transformers wraps its advice on what to install over several lines.
+        text = " ".join(text.split())
     first, *rest = (line.strip() for line in text.splitlines() if line.strip())
     # A line that ends in a colon only introduces the cause.
     if first.endswith(":") and rest:

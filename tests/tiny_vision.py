@@ -91,7 +91,7 @@ FAMILIES = {
             | {"use_bidirectional_attention": "vision"},
             "vision_config": _ENCODER
             | {"head_dim": 8, "num_key_value_heads": 2, "patch_size": 2, "pooling_kernel_size": 2}
-            | {"position_embedding_size": 64},
+            | {"position_embedding_size": 64, "default_output_length": 70},
         },
         "pixels": ("Gemma4", {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
         "processor": {},

@@ -54,7 +54,7 @@ def size_cache(
         cache.resize(1 + max(pages_for(cache_tokens), context_pages), 1 + batch_size)
         return batch_size
 
-    free = _profile_free_bytes(runner, largest_rounds, memory_share)
+    free = _profile_free_bytes(runner, largest_rounds, context_pages * PAGE, memory_share)
     min_pages = min(pages_for(MIN_SEQUENCE_TOKENS) + HEADROOM_PAGES, context_pages)
     min_bytes = cache.page_bytes * (min_pages + 1)
     if cache.slot_bytes:
@@ -87,7 +87,10 @@ def largest_drafting_round(batch_size: int, lengths: Sequence[int]) -> RoundShap
 
 
 def _profile_free_bytes(
-    runner: ModelRunner, largest_rounds: Sequence[RoundShape], memory_share: float
+    runner: ModelRunner,
+    largest_rounds: Sequence[RoundShape],
+    context_tokens: int,
+    memory_share: float,
 ) -> int:
     """Return the memory that the cache may take.
 
@@ -115,8 +118,12 @@ def _profile_free_bytes(
     image_peak = 0
     if runner.images:
         torch.cuda.reset_peak_memory_stats(device)
-        runner.images.vision.encode_large_picture()
+        features = runner.images.vision.encode_largest_picture(context_tokens)
+        # The features of one pass are still held while the next one's images are encoded.
+        held = features.embeddings.nbytes * (1 + len(features.deeper))
+        del features
         image_peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        image_peak += held
 
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

@@ -28,8 +28,10 @@ def logits_with_images(model: Any, vision: Vision, tokens: Sequence[int], last: 
     page_table = torch.arange(pages, device=device)[None]
     batch = BatchMetadata.uniform(page_table, torch.zeros_like(slots), count)
     span = Span(np.array(tokens), 0, count)
-    images = BatchImages(vision, 0, device).for_prefill([span], batch, slots)
     runner = TargetRunner(model, check_decoding(model), (), Compiler("none", device))
     context = ForwardContext(KVCache(pages), "target", batch, slots)
     kept = torch.arange(count - last, count, device=device)
-    return runner(to_device(without_image_ids(tokens), device), context, kept, images)[0]
+    # Triton launches its kernels on the current device.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        images = BatchImages(vision, 0, device).for_prefill([span], batch, slots)
+        return runner(to_device(without_image_ids(tokens), device), context, kept, images)[0]

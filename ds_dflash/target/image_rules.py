@@ -2,15 +2,17 @@
 
 import copy
 import inspect
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import xxhash
 from PIL import Image
 
 from ds_dflash.errors import UserError, explained, setting_name
 from ds_dflash.images.processor import ProcessorFacts
 from ds_dflash.target.architecture import ATTENTION_LAYERS, layer_types
-from ds_dflash.target.location import TargetFiles, as_target_error, quiet_transformers
+from ds_dflash.target.location import Location, TargetFiles, as_target_error, quiet_transformers
 from ds_dflash.target.lora import Adapter
 
 _ON_A_GRID = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -72,15 +74,18 @@ def load_processor(
     from transformers import PROCESSOR_MAPPING
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    has_own = files.adapter and any(map(files.adapter.has, _SETTINGS_FILES))
-    location = files.adapter if files.adapter and has_own else files.base
-    own_class = PROCESSOR_MAPPING[type(hf_config)]
-    accepted = inspect.signature(own_class).parameters
+    location = _processor_location(files)
     stored = location.read_json(_SETTINGS_FILES[0])
-    parts = {name: value for name, value in stored.items() if name in accepted}
-    parts |= {name: None for name in _OTHER_MEDIA if name in accepted}
     problem = f"no image processor loads from '{location.name}'"
     with as_target_error(problem, Exception), quiet_transformers():
+        try:
+            own_class = PROCESSOR_MAPPING[type(hf_config)]
+        except ImportError as error:
+            # Only the cause names the package that is missing.
+            raise error.__cause__ or error from None
+        accepted = inspect.signature(own_class).parameters
+        parts = {name: value for name, value in stored.items() if name in accepted}
+        parts |= {name: None for name in _OTHER_MEDIA if name in accepted}
         # With Pillow, every machine gets the same pixels, whether or not it has torchvision.
         parts["image_processor"] = AutoImageProcessor.from_pretrained(
             location.folder, backend="pil", trust_remote_code=False
@@ -95,6 +100,17 @@ def load_processor(
     return ProcessorFacts(
         processor, hf_config.image_token_id, rules.has_grid, bool(rules.two_way_layers), arguments
     )
+
+
+def processor_hash(files: TargetFiles) -> str:
+    """A hash of the processor's stored settings, which no version of transformers changes."""
+    settings = list(map(_processor_location(files).read_json, _SETTINGS_FILES))
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+
+
+def _processor_location(files: TargetFiles) -> Location:
+    has_own = files.adapter and any(map(files.adapter.has, _SETTINGS_FILES))
+    return files.adapter if files.adapter and has_own else files.base
 
 
 def _checked_arguments(given: Mapping[str, Any], image_processor: Any) -> Mapping[str, Any]:

@@ -188,7 +188,7 @@ class Stage:
 
         ``incoming`` is the stream from the stage before; the first stage has none. The outputs of
         this stage's tapped layers are written to ``features`` [taps, tokens, hidden].
-        ``between_layers`` is called before each layer, so that the caller can attend to transfers.
+        ``between_layers`` is called before each layer and image, so that transfers can go on.
 
         With ``chunks``, the row is those ``Chunk``s end to end, and ``reserve_past`` must have been
         called. Without, it holds whole conversations, and the past is neither read nor changed.
@@ -201,7 +201,7 @@ class Stage:
             assert len(chunked_pass.offsets) == len(positions), "the chunks do not fill the row"
         images = PassImages()
         if self.vision:
-            images = self.vision.for_pass(spans or _whole_spans(tokens, positions))
+            images = self.vision.for_pass(spans or _whole_spans(tokens, positions), between_layers)
             tokens = without_image_ids(tokens)
         if incoming is None:
             inputs = {"input_ids": to_device(tokens, self.device)[None]}

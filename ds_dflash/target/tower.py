@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ds_dflash.target.architecture import LayerPlaceholder, Placeholder, layer_list
+
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a kernel for each shape, and so for each size of image."""
 
 
 class Features(NamedTuple):
@@ -65,6 +69,8 @@ class Tower:
         # Only for this kind of attention does the model write out its masks.
         text_config._attn_implementation = "eager"
         model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+        if model.config.model_type in ("idefics3", "smolvlm"):
+            _place_patches_in_fp32(model.base_model.vision_model.embeddings, dtype)
 
     def encode(self, inputs: Mapping[str, Tensor]) -> Features:
         """The features of the images in one prompt."""
@@ -82,10 +88,25 @@ class Tower:
             for name, value in inputs.items()
         }
         try:
-            self._model.base_model(**on_device, use_cache=False)
+            with sdpa_kernel(_ATTENTION):
+                self._model.base_model(**on_device, use_cache=False)
         except _ReachedDecoder as reached:
             return reached.args[0]
         raise AssertionError("the model never called its language model")
+
+
+def _place_patches_in_fp32(embeddings: Any, dtype: torch.dtype) -> None:
+    """Give SmolVLM's ``embeddings`` fp32 pixels, and only their convolution ``dtype``.
+
+    transformers 5.17 rounds a patch's coordinates to the pixels' type, which vLLM does not. In
+    bf16, many patches then get their neighbour's position.
+    """
+
+    def widen(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return given, named | {"pixel_values": named["pixel_values"].float()}
+
+    embeddings.register_forward_pre_hook(widen, with_kwargs=True)
+    embeddings.patch_embedding.register_forward_pre_hook(lambda _, given: given[0].to(dtype))
 
 
 def _stop(_: nn.Module, __: tuple[Any, ...], arguments: dict[str, Any]) -> None:

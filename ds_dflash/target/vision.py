@@ -4,9 +4,10 @@ Training's stages and the decoding engine both use this. An image's tokens have 
 images/table.py describes.
 """
 
+import math
 import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from torch import Tensor
 from ds_dflash.device import to_device
 from ds_dflash.images.processor import ImageProcessor
 from ds_dflash.images.table import ImageTable, find_images
+from ds_dflash.images.urls import MAX_PIXELS
 from ds_dflash.target.image_rules import ImageRules
 from ds_dflash.target.tower import Features, Tower
 
@@ -26,7 +28,8 @@ THREADS = min(16, os.cpu_count() or 1)
 """They decode and resize images while the device works."""
 IMAGES_AHEAD = 32
 """The most images whose pixels wait in memory. One of SmolVLM's can take 50 MB."""
-_LARGE_PICTURE = (2048, 2048)
+_POLL_S = 0.002
+_SMALL_SIDE = 64
 
 
 class Span(NamedTuple):
@@ -89,6 +92,8 @@ class Vision:
         self._tower = tower
         self._pool = ThreadPoolExecutor(THREADS, "images")
         self._pixels: dict[int, Future[dict[str, Any]]] = {}
+        self._queued: dict[int, None] = {}
+        """The expected images that have no place in ``_pixels`` yet, in order."""
         self._last_features: dict[int, Features] = {}
         """Those of the last pass, as the next may hold the rest of an image."""
 
@@ -96,21 +101,19 @@ class Vision:
         """Prepare the images that come next, in this order, and forget any others."""
         if self._tower is None:
             return
-        earlier = self._pixels
-        self._pixels = {}
-        for image_id in image_ids:
-            if image_id not in self._pixels and image_id not in self._last_features:
-                is_begun = image_id in earlier
-                self._pixels[image_id] = (
-                    earlier.pop(image_id) if is_begun else self._start(image_id)
-                )
-            if len(self._pixels) == IMAGES_AHEAD:
-                break
-        for unwanted in earlier.values():
-            unwanted.cancel()
+        wanted = [key for key in dict.fromkeys(image_ids) if key not in self._last_features]
+        for unwanted in self._pixels.keys() - wanted[:IMAGES_AHEAD]:
+            self._pixels.pop(unwanted).cancel()
+        self._queued = {key: None for key in wanted if key not in self._pixels}
+        self._start_queued()
 
-    def for_pass(self, spans: Sequence[Span]) -> PassImages:
-        """The images' part in a pass that has these spans end to end."""
+    def for_pass(
+        self, spans: Sequence[Span], poll: Callable[[], None] = lambda: None
+    ) -> PassImages:
+        """The images' part in a pass that has these spans end to end.
+
+        ``poll`` is called before each image is encoded, and while its pixels are awaited.
+        """
         result = PassImages()
         if self.rules.has_grid:
             parts = [self._positions(span.tokens)[:, span.start : span.stop] for span in spans]
@@ -130,7 +133,7 @@ class Vision:
                     result.runs += _runs(number, places[first:], offset - span.start)
             offset += span.stop - span.start
         if wanted and self._tower:
-            result.features = self._features(wanted)
+            result.features = self._features(wanted, poll)
             result.indices = to_device(np.concatenate(indices), result.features.embeddings.device)
         return result
 
@@ -147,15 +150,32 @@ class Vision:
                     return int(places[0])
         return stop
 
-    def encode_large_picture(self) -> None:
-        """Take as much memory as a large image will, so that it can be measured."""
+    def encode_largest_picture(self, context_tokens: int) -> Features:
+        """Take as much memory as any image that fits a context will, so that it can be measured."""
         assert self._tower is not None
-        self._tower.encode(self._processor.process([Image.new("RGB", _LARGE_PICTURE)])[0])
+        side = math.isqrt(MAX_PIXELS)
+        inputs, tokens = self._blank(side)
+        while tokens > context_tokens and side > _SMALL_SIDE:
+            side = side * 3 // 4
+            smaller, tokens = self._blank(side)
+            if tokens >= context_tokens:
+                inputs = smaller
+        return self._tower.encode(inputs)
 
-    def _start(self, image_id: int) -> Future[dict[str, Any]]:
-        return self._pool.submit(self._processor.inputs, self.table.url(image_id))
+    def _blank(self, side: int) -> tuple[dict[str, Any], int]:
+        """The inputs for a square picture, and its tokens."""
+        inputs, _ = self._processor.process([Image.new("RGB", (side, side))])
+        return inputs, self._processor.layout_of(inputs).tokens
 
-    def _features(self, wanted: Sequence[tuple[int, slice]]) -> Features:
+    def _start(self, image_id: int) -> None:
+        self._queued.pop(image_id, None)
+        self._pixels[image_id] = self._pool.submit(self._processor.inputs, self.table.url(image_id))
+
+    def _start_queued(self) -> None:
+        while self._queued and len(self._pixels) < IMAGES_AHEAD:
+            self._start(next(iter(self._queued)))
+
+    def _features(self, wanted: Sequence[tuple[int, slice]], poll: Callable[[], None]) -> Features:
         """Join these parts of images. Each is encoded alone, so none depends on the others."""
         assert self._tower is not None
         distinct = list(dict.fromkeys(image_id for image_id, _ in wanted))
@@ -164,8 +184,13 @@ class Vision:
         for index, image_id in enumerate(missing):
             for soon in missing[index : index + 2 * THREADS]:
                 if soon not in self._pixels:
-                    self._pixels[soon] = self._start(soon)
-            encoded[image_id] = self._tower.encode(self._pixels.pop(image_id).result())
+                    self._start(soon)
+            pixels = self._pixels.pop(image_id)
+            self._start_queued()
+            poll()
+            while wait([pixels], _POLL_S).not_done:
+                poll()
+            encoded[image_id] = self._tower.encode(pixels.result())
         self._last_features = encoded
         embeddings = [encoded[image_id].embeddings[part] for image_id, part in wanted]
         deeper = [

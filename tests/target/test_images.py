@@ -1,5 +1,6 @@
 """With images, stages and the engine compute what transformers does with the processor's own inputs."""
 
+import copy
 from functools import cache
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.data import DataConfig
@@ -15,11 +17,14 @@ from ds_dflash.data.template.chat_template import Template, TemplateRejection, p
 from ds_dflash.decoding import engine
 from ds_dflash.decoding.one_pass import logits_with_images
 from ds_dflash.errors import UserError
+from ds_dflash.images.table import image_ids
 from ds_dflash.images.urls import decode
+from ds_dflash.target import vision as vision_module
 from ds_dflash.target.architecture import layer_list
 from ds_dflash.target.image_rules import ImageRules
 from ds_dflash.target.linear_attention import allow_cpu
 from ds_dflash.target.past import Chunk
+from ds_dflash.target.tower import Tower, keep_only_tower
 from ds_dflash.target.vision import Span
 from tests.target.checkpoints import target_at
 from tests.tiny_vision import FAMILIES, picture, save_target, user
@@ -35,6 +40,13 @@ CHATS = [
     [user(TALL, TALL, "and", WIDE), {"role": "assistant", "content": "Noise."}, user("And this?", OTHER_WIDE)],
 ]
 NEW_TOKENS = 6
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler_and_exact_convolutions(monkeypatch):
+    """The families have more graphs than one function may."""
+    torch.compiler.reset()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +164,59 @@ def test_greedy_responses_are_transformers_whatever_is_cached_or_cut(case, famil
     assert not torch.allclose(given.own[1].logits[-1], given.own[2].logits[-1], atol=1e-3)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_features_in_bf16_pass_the_check_and_are_near_those_in_fp32(case, family, device):
+    given = case(family)
+    tokens = np.array(given.prompts[3])
+    table, spans = given.target.image_processor.table, [Span(tokens, 0, len(tokens))]
+    exact, rounded = (
+        given.target.load_vision(table, precision, torch.device(device)).for_pass(spans).features.embeddings
+        for precision in ("fp32", "bf16")
+    )
+    assert rounded.dtype == torch.bfloat16 and (rounded - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
+def test_smolvlms_patches_keep_their_positions_in_bf16(case, family):
+    config = copy.deepcopy(case(family).target.hf_config)
+    # A 26th has no exact form in bf16.
+    side = config.vision_config.image_size = 26 * config.vision_config.patch_size
+    ids = torch.full((1, 26**2 // config.scale_factor**2), config.image_token_id)
+    found = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+        keep_only_tower(model)
+        table = model.model.vision_model.embeddings.position_embedding
+        table.register_forward_pre_hook(lambda _, given: found.append(given[0][0].tolist()))
+        Tower(model, dtype, CPU).encode({"input_ids": ids, "pixel_values": torch.ones(1, 1, 3, side, side)})
+    assert found[0] == found[1]
+
+
+def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_encoded(case, monkeypatch):
+    monkeypatch.setattr(vision_module, "IMAGES_AHEAD", 2)
+    target = case("qwen3_vl").target
+    processor = target.image_processor
+    (stage,) = stages(target, [range(4)])
+    urls = [picture(16, 16, seed) for seed in range(10, 17)]
+    rows = [labelled_ids(target, [user(*part)]) for part in (urls[:4], urls[4:])]
+    prepared, polls = [], []
+    monkeypatch.setattr(processor, "inputs", lambda url, inputs=processor.inputs: prepared.append(url) or inputs(url))
+    stage.vision.expect(image_ids(rows[0][0]) + image_ids(rows[1][0]))
+    run([stage], rows[0][0], np.arange(len(rows[0][0])), between_layers=lambda: polls.append(1))
+    stage.vision._pool.shutdown()
+    assert sorted(prepared) == sorted(urls[:6])
+    assert len(polls) >= 4 + 4, "once for each image and each layer"
+
+
+@pytest.mark.parametrize(("context_tokens", "least", "most"), [(10**6, 256, 256), (100, 100, 180)])
+def test_memory_is_measured_for_the_largest_image_that_can_come(case, monkeypatch, context_tokens, least, most):
+    monkeypatch.setattr(vision_module, "MAX_PIXELS", 400**2)
+    target = target_at(case("qwen3_vl").target.config.model, image_args={"max_pixels": 128**2})
+    vision = target.load_vision(target.image_processor.table, "fp32", CPU)
+    assert least <= len(vision.encode_largest_picture(context_tokens).embeddings) <= most
+
+
 @pytest.mark.parametrize(
     ("family", "change", "finding"),
     [
@@ -193,6 +258,16 @@ def test_one_of_qwens_limits_alone_takes_effect(case, arguments, tokens):
 def test_a_mistaken_value_is_the_fault_of_the_setting_and_not_of_an_image(case, family, arguments):
     target = target_at(case(family).target.config.model, image_args=arguments)
     with pytest.raises(UserError, match=r"target.image_args: the target's image processor refuses them"):
+        target.image_processor.layout(WIDE)
+
+
+def test_a_package_that_the_processor_lacks_is_named_in_whole_sentences(case, monkeypatch):
+    def refuse(*_, **__):
+        raise ImportError("\nThis requires the Torchvision library. See the\ninstallation page.\n")
+
+    target = target_at(case("mistral3").target.config.model)
+    monkeypatch.setattr(AutoImageProcessor, "from_pretrained", refuse)
+    with pytest.raises(UserError, match=r"requires the Torchvision library\. See the installation page\.$"):
         target.image_processor.layout(WIDE)
 
 
