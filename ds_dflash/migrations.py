@@ -318,6 +318,9 @@ def upgrade_journal_settings(stored: dict[str, Any], current: Mapping[str, Any])
     """
     upgraded = dict(stored)
     unrecorded = ["the target's config or EOS tokens"]
+    if stored.get("reading", 0) < 3:
+        # No image was shown to a target.
+        unrecorded.append("the settings of the target's image processor")
     if "job" not in stored:
         # 0.1.0 recorded no job ID and no template, and extra_body as it was given.
         upgraded["job"] = xxhash.xxh64_hexdigest(json.dumps(stored, sort_keys=True).encode())

@@ -24,7 +24,13 @@ from ds_dflash.exports.files import load_drafter_for, read_shape
 from ds_dflash.generation.backend import Backend, Refusal, Request, ResponseParser
 from ds_dflash.generation.conversations import RequestBuilder
 from ds_dflash.generation.endpoint import EndpointBackend
-from ds_dflash.generation.job_settings import TARGET_CONFIG, TEMPLATE, WEIGHTS, recorded_precision
+from ds_dflash.generation.job_settings import (
+    IMAGE_PROCESSOR,
+    TARGET_CONFIG,
+    TEMPLATE,
+    WEIGHTS,
+    recorded_precision,
+)
 from ds_dflash.generation.local import LocalBackend
 from ds_dflash.generation.repeats import LoopCutter
 from ds_dflash.target.model import Target
@@ -92,6 +98,10 @@ class Generator:
         else:
             settings[WEIGHTS] = self._target.fingerprint(config.data.cache_root)
         return settings
+
+    def image_settings(self) -> dict[str, Any]:
+        """What must be the same too, if the prompts have images."""
+        return {IMAGE_PROCESSOR: self._target.processor_hash()}
 
     def describe_limits(self) -> str:
         """A sentence on where responses are cut."""

@@ -116,6 +116,8 @@ class _StoredJob:
         # Existing journals are compared with this text, so its wording must not change.
         prompts_id = f"{self.prompts.total} rows with hash {self.prompts.digest}"
         settings = generator.settings | {PROMPTS: prompts_id}
+        if self.prompts.has_images:
+            settings |= generator.image_settings()
         parts = resolve(files.prompts)
         access = ReadAccess.of(parts, config.data, files.out.parent, self.prompts.image_files)
         self.journal = Journal(files, settings, self.prompts.total, access, self.comparison)

@@ -27,6 +27,7 @@ PROMPTS = "--prompts"
 TEMPLATE = "the chat template"
 WEIGHTS = "the target's weights"
 TARGET_CONFIG = "the target's config or EOS tokens"
+IMAGE_PROCESSOR = "the settings of the target's image processor"
 _EXTRA_BODY = "generate.extra_body"
 
 READER_VERSION = 3

@@ -25,7 +25,7 @@ from ds_dflash.target.architecture import (
 )
 from ds_dflash.target.facts import TargetFacts, facts_of
 from ds_dflash.target.file_hashes import config_hash, full_hash, sampled_hash
-from ds_dflash.target.image_rules import ImageRules, load_processor, why_no_images
+from ds_dflash.target.image_rules import ImageRules, load_processor, processor_hash, why_no_images
 from ds_dflash.target.loading import PartLoader, load_tower, load_whole, require_gpu_memory
 from ds_dflash.target.location import (
     ADAPTER_WEIGHTS,
@@ -176,6 +176,10 @@ class Target:
     def config_hash(self) -> str:
         """A hash of all that defines the target but its weights, which are not downloaded."""
         return config_hash(self._files)
+
+    def processor_hash(self) -> str:
+        """A hash of the files that say how images are resized."""
+        return processor_hash(self._files)
 
     def fingerprint(self, cache: Path | None) -> str:
         """A hash that differs for any change of the target. ``cache`` keeps large files' hashes.

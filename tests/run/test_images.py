@@ -101,6 +101,20 @@ def test_a_stop_changes_no_weight_and_a_changed_image_is_noticed(configure, tmp_
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_responses_are_not_taken_for_those_of_other_image_sizes(configure, tmp_path):
+    config = configure("qwen3_vl", prompts=write_prompts(tmp_path / "data", 3))
+    ds_dflash.generate(config)
+    settings = Path(config.target.model) / "preprocessor_config.json"
+    original = settings.read_text()
+    settings.write_text(json.dumps(json.loads(original) | {"size": {"shortest_edge": 64, "longest_edge": 128}}))
+    with pytest.raises(UserError, match="the settings of the target's image processor: was"):
+        ds_dflash.generate(config)
+    settings.write_text(original)
+    written = config.folder.responses.stat().st_mtime_ns
+    ds_dflash.generate(config)
+    assert config.folder.responses.stat().st_mtime_ns == written
+
+
 def test_rows_keep_each_image_once_and_follow_the_processor(configure, tmp_path):
     config = configure("qwen2_vl", train=write_prompts(tmp_path / "data", answered=True))
     (tmp_path / "data/2-0.png").write_bytes((tmp_path / "data/1-0.png").read_bytes())
