@@ -65,6 +65,8 @@ def drafted_responses(
         prompt_tokens=prompts * corpus.prompt_tokens,
         response_tokens=prompts * corpus.response_tokens,
         turns=corpus.turns,
+        images=corpus.images,
+        image_stats=stats.images,
     )
     training = first_training(config, target, share, total - prompts, gpu, ranks)
     if gpu is None:

@@ -21,7 +21,9 @@ from ds_dflash.planning.corpus import Corpus
 from ds_dflash.planning.cost_model import TargetCost, estimate_costs, estimate_passes
 from ds_dflash.planning.data_stats import DataStats, expected_stats
 from ds_dflash.planning.drafting_cost import DraftingCost
+from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.planning.gpus import Gpu
+from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.planning.memory import GIB, DecodingMemory, fits
 from ds_dflash.planning.pass_costs import TargetRowCost
 from ds_dflash.planning.throughput import Costs, Split, predict
@@ -55,6 +57,9 @@ class Share:
     """Of all ranks together, from the first request to the last response. None if not timed."""
     turns: float = 1.0
     """The mean number of responses in a conversation."""
+    images: float = 0
+    """The mean number in a conversation."""
+    image_stats: ImageStats | None = None
 
 
 @dataclass(frozen=True)
@@ -90,10 +95,12 @@ def first_share(
     sizes = _share_sizes(total)
     if gpu is None or not sizes:
         return None
+    encoder = EncoderCost.of(target, stats.images, config.target_precision)
     jobs = []
     for factor in _LENGTH_FACTORS:
         length = min(max(factor * corpus.response_tokens, 1), corpus.max_response_tokens)
-        jobs.append(_Job(config, target, replace(corpus, response_tokens=length), gpu, ranks))
+        assumed = replace(corpus, response_tokens=length)
+        jobs.append(_Job(config, target, assumed, encoder, gpu, ranks))
     # In seconds, the longest responses would decide alone, and their share is too small for others.
     expected = {size: fmean(job.relative_saving(size) for job in jobs) for size in sizes}
     best = max(sizes, key=expected.__getitem__)
@@ -117,7 +124,8 @@ def first_training(
     room = context_tokens(config, target) - prompt
     longest = max(min(share.turns * config.generate.max_new_tokens, room), response)
     corpus = Corpus(share.prompts + prompts_left, prompt, response, longest, share.turns)
-    job = _Job(config, target, corpus, gpu, ranks)
+    encoder = EncoderCost.of(target, share.image_stats, config.target_precision)
+    job = _Job(config, target, replace(corpus, images=share.images), encoder, gpu, ranks)
     # An engine that beats the model leaves less to gain. One that is slower may be waiting for the
     # host, which a drafter does not help, so that promises no more.
     scale = 1.0
@@ -138,11 +146,18 @@ class _Job:
     """The writing of a ``corpus``, with a first drafter and without one."""
 
     def __init__(
-        self, config: RunConfig, target: Target, corpus: Corpus, gpu: Gpu, ranks: int
+        self,
+        config: RunConfig,
+        target: Target,
+        corpus: Corpus,
+        encoder: EncoderCost,
+        gpu: Gpu,
+        ranks: int,
     ) -> None:
         self._config = config
         self._target = target
         self._corpus = corpus
+        self._encoder = encoder
         self._gpu = gpu
         # Ranks that share a GPU are no faster than one.
         self._ranks = 1 if config.topology.share_gpu else ranks
@@ -212,12 +227,15 @@ class _Job:
         costs = estimate_costs(resolved, self._plain, layouts, self._stages, self._gpu)
         # A first drafter draws anchors once on each row.
         costs = replace(costs, drafter_row=costs.drafter_row / resolved.train.draws_per_row)
-        if not mix.chains:
-            return costs
-        passes = estimate_passes(resolved, self._plain, mix.longest, self._stages)
-        chains = TargetRowCost(mix.resampled(_SIMULATED_ROWS), costs.target_row, passes)
-        targets, drafters = self._roles
-        row = chains.split() if targets else chains.colocated(drafters, drafters)
+        row = costs.target_row
+        if mix.chains:
+            passes = estimate_passes(resolved, self._plain, mix.longest, self._stages)
+            chains = TargetRowCost(mix.resampled(_SIMULATED_ROWS), row, passes)
+            targets, drafters = self._roles
+            row = chains.split() if targets else chains.colocated(drafters, drafters)
+        images = self._stats.images_per_token * resolved.row_tokens * mix.passes_per_row
+        if images:
+            row += images * self._encoder.seconds(self._gpu)
         return replace(costs, target_row=row)
 
     def _split(self, rows: int) -> Split:

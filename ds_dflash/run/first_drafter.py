@@ -183,13 +183,16 @@ class FirstDrafter:
             self._decline("the first share has no response" if left else "no prompt is left")
             return None
         written = counts["tokens"] + counts["repeated_tokens"]
+        expected = Corpus.joined(stats.unanswered)
         measured = Share(
             prompts=prompts,
-            prompt_tokens=prompts * Corpus.joined(stats.unanswered).prompt_tokens,
+            prompt_tokens=prompts * expected.prompt_tokens,
             response_tokens=counts["tokens"],
             # The rest of a resumed share is mostly a batch that drains.
             tokens_per_s=tokens / seconds if tokens == written else None,
             turns=counts["responses"] / prompts,
+            images=expected.images,
+            image_stats=stats.images,
         )
         advice = first_training(self._config, self._target, measured, left, self._gpu, self._ranks)
         rest = f"the other {plural(left, 'prompt')}"

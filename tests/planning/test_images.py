@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from ds_dflash.config.models import TargetConfig
 from ds_dflash.images.urls import to_url
 from ds_dflash.planning import timing
 from ds_dflash.planning.encoder_cost import EncoderCost
+from ds_dflash.planning.first_drafter import Share, first_training
+from ds_dflash.planning.gpus import GPUS
 from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.target.loading import load_tower
@@ -50,6 +53,23 @@ def command(targets, tmp_path, capsys, monkeypatch):
         return status, json.loads(out) if "--json" in words else " ".join((out + err).split())
 
     return run
+
+
+def test_a_first_drafters_training_pays_for_the_encoder(targets, tmp_path):
+    settings = {"target": {"model": str(targets["qwen3_vl"])}, "data": {"row_tokens": 128}, "output_dir": "run"}
+    settings["drafter"] = {"num_layers": 1, "block_size": 4, "target_layer_ids": [0, 2], "mask_token_id": 255}
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+    config = load_config(tmp_path / "run.yaml")
+    target = Target(config.target)
+    stats = ImageStats(3000, 16, 16, [picture(32, 32)])
+    text = Share(1000, 60_000, 40_000)
+    plain, with_images = (
+        first_training(config, target, share, 9000, GPUS["h200"], 1)
+        for share in (text, replace(text, images=3, image_stats=stats))
+    )
+    encoding = with_images.epochs * 3000 * EncoderCost.of(target, stats, "bf16").seconds(GPUS["h200"])
+    assert with_images.epochs == plain.epochs
+    assert with_images.seconds - plain.seconds == pytest.approx(encoding, rel=0.1)
 
 
 def test_check_describes_the_images_and_the_engines(command):
