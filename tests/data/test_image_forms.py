@@ -170,3 +170,9 @@ def test_what_cannot_be_used_is_named(one, record, reason):
 
 def test_a_link_beside_a_document_is_only_its_metadata(one):
     assert one({"text": "News", "image_url": "https://example.invalid/a.png"}).text == "News"
+
+
+def test_a_record_without_images_leaves_no_column_out(tmp_path):
+    records = [{"prompt": "Q", "response": "A", "images": images, "note": "N"} for images in ([RED_URL], [])]
+    _, report = report_on(write_lines(tmp_path / "a.jsonl", records))
+    assert (report.read_report.used["images"], report.read_report.left) == (1, {"note": 2})

@@ -57,7 +57,8 @@ class ReadReport:
         unused = fields.unused()
         _count(self.layouts, [layout])
         _count(self.used, fields.used)
-        _count(self.left, unused)
+        # An empty list, as of the images of a record without any, leaves nothing out.
+        _count(self.left, [name for name, value in unused.items() if value != []])
         if self.absent:
             missing = [name for key, name in fields.columns.items() if key not in fields]
             self.absent = [name for name in missing if name and name in self.absent]
