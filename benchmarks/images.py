@@ -1,7 +1,8 @@
 """What training on images gains: two drafters of equal steps, measured behind held-out images.
 
 The script draws bar charts, line charts and forms. One launch gets the prompts with their images,
-and the other only their text.
+and the other only their text. No two prompts have the same text, or that launch would train on
+fewer responses.
 """
 
 import argparse
@@ -28,6 +29,8 @@ _GROUPS = (
 _COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 _FORMS = ("Invoice", "Order form", "Delivery note", "Receipt", "Repair ticket")
 _FIELDS = ("Number", "Quantity", "Price", "Tax", "Total", "Weight", "Room", "Account")
+_READERS = ("manager", "customer", "student", "banker", "colleague", "supplier", "teacher")
+_TOWNS = ("Leeds", "Lyon", "Osaka", "Lima", "Perth", "Accra", "Pune", "Bergen", "Quito", "Denver")
 _ASKS = (
     "Describe this {kind} in detail.",
     "What does this {kind} say about {label}? Explain.",
@@ -82,7 +85,8 @@ def write_prompts(folder: Path, name: str, count: int) -> None:
         kind, labels = rng.choice((draw_chart, draw_form))(rng, pen)
         label, other = rng.sample(labels, 2)
         picture.save(folder / name / f"{number}.png")
-        prompt = rng.choice(_ASKS).format(kind=kind, label=label, other=other)
+        ask = rng.choice(_ASKS).format(kind=kind, label=label, other=other)
+        prompt = f"A {rng.choice(_READERS)} in {rng.choice(_TOWNS)} sent page {number + 1}. {ask}"
         records.append({"prompt": prompt, "images": [f"{name}/{number}.png"]})
     texts = [{"prompt": record["prompt"]} for record in records]
     for suffix, lines in (("", records), ("-text", texts)):
