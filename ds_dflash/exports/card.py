@@ -48,6 +48,7 @@ from ds_dflash.exports.engines import (
     speculative_config,
     window_notes,
 )
+from ds_dflash.target.image_rules import FAMILIES as IMAGE_FAMILIES
 
 Figures = Mapping[str, float | int | str]
 """The rows of the card's table "Measured", by label."""
@@ -58,6 +59,8 @@ _VLLM_VERSIONS = (
     "Commands of this form have run with vLLM 0.36, for other drafters and a Llama target. Before"
     " 0.29, probabilistic drafts shift the target's distribution, so do not use them there."
 )
+_ONLY_WITH_ENCODER = ("idefics3", "smolvlm", "mistral3")
+"""They have no class for text alone. Nor has Qwen-VL, whose positions would not suit a drafter."""
 _MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
 _SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
@@ -226,7 +229,7 @@ def _speedups(serving: Sequence[ServingFigures]) -> list[str]:
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return [
-        "With the settings of the vLLM command below, in ds-dflash's own engine. The brackets hold"
+        "In ds-dflash's own engine, with the settings that it would give vLLM. The brackets hold"
         " 95% confidence intervals.",
         "\n".join(lines),
         *timing_notes(serving),
@@ -331,16 +334,22 @@ def _serving(
         " within 2% of ds-dflash eval's. This drafter was not among them.",
         _fenced("sh", _llama_cpp_commands(model, shape, draft_tokens)),
     ]
-    # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
-    is_causal_lm = family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if shape.variant == "dflash" and is_causal_lm and TRANSFORMERS not in unsuited:
+    if family in IMAGE_FAMILIES:
+        paragraphs.append(
+            "That server takes only text. For images it needs the target's vision encoder in"
+            " `--mmproj`, which has not been run with a drafter."
+        )
+    auto_class = _auto_class(family)
+    if shape.variant == "dflash" and auto_class and TRANSFORMERS not in unsuited:
         paragraphs += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft"
             " tokens with ours.",
             *window_notes(shape, TRANSFORMERS),
-            _fenced("python", _transformers_code(model)),
+            _fenced("python", _transformers_code(model, auto_class)),
         ]
+        if family in _ONLY_WITH_ENCODER:
+            paragraphs.append("For images, take the inputs from the target's `AutoProcessor`.")
     return paragraphs
 
 
@@ -391,15 +400,23 @@ llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
   --spec-type draft-{method} --spec-draft-n-max {draft_tokens}"""
 
 
-def _transformers_code(target: _ModelName) -> str:
+def _auto_class(family: str | None) -> str | None:
+    """The class with which transformers loads such a target for a drafter, if there is one."""
+    # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
+    if family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return "AutoModelForCausalLM"
+    return "AutoModelForImageTextToText" if family in _ONLY_WITH_ENCODER else None
+
+
+def _transformers_code(target: _ModelName, auto_class: str) -> str:
     return f"""\
 import os
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, MuseGlimmerAssistantModel
+from transformers import {auto_class}, AutoTokenizer, MuseGlimmerAssistantModel
 
 name, folder = {target.in_python}, os.environ["DRAFTER"]
 tokenizer = AutoTokenizer.from_pretrained(name{target.revision_argument})
-target = AutoModelForCausalLM.from_pretrained(name{target.revision_argument}, device_map="auto")
+target = {auto_class}.from_pretrained(name{target.revision_argument}, device_map="auto")
 renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
 drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, \
 dtype=target.dtype).to(target.device)

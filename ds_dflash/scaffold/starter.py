@@ -23,6 +23,7 @@ from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError, explained
+from ds_dflash.exports.engines import SGLANG, VLLM, can_serve
 from ds_dflash.exports.files import read_shape
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.encoder_cost import EncoderCost
@@ -119,6 +120,11 @@ def write_starter(
     if configured().prompt_files and not asked.generate.endpoint:
         target.require_decodable()
     notes = check_template_args(target.tokenizer, asked.data)
+    if _has_no_server(facts.model_type):
+        notes.append(
+            f"Neither {VLLM} nor {SGLANG} can serve a drafter for {facts.model_type} targets. "
+            "Try transformers or llama.cpp; the drafter's README.md will have the commands."
+        )
     image_row_tokens = None
     if on_cpu and data.has_images:
         stats = data.stats(configured(_CPU_RESPONSES))
@@ -183,7 +189,7 @@ def _suggest(
     yield Suggestion(
         "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
     )
-    yield from _suggest_drafter(asked.drafter.init_from, target.facts.num_layers, on_cpu)
+    yield from _suggest_drafter(asked.drafter.init_from, target, on_cpu)
     if on_cpu:
         yield from _suggest_for_cpu(asked, image_row_tokens)
     else:
@@ -218,9 +224,11 @@ def _describe_proposal(proposal: Suggestion, records: int) -> str:
     return f"{reason} With {proposal.key} in the config, the target writes more prompts like them."
 
 
-def _suggest_drafter(
-    init_from: str | None, target_layers: int, on_cpu: bool
-) -> Iterator[Suggestion]:
+def _has_no_server(family: str) -> bool:
+    return set(can_serve(family).values()) == {False}
+
+
+def _suggest_drafter(init_from: str | None, target: Target, on_cpu: bool) -> Iterator[Suggestion]:
     if init_from:
         comment = "that of init_from, which also gives the sizes"
         yield Suggestion("drafter.variant", read_shape(init_from).variant, comment)
@@ -229,10 +237,13 @@ def _suggest_drafter(
             "drafter.num_layers", 1, "more would take longer to train, and to draft with"
         )
         yield Suggestion("drafter.block_size", 8, "a small drafter seldom gets further ahead")
-        last_layer = target_layers // 4
+        last_layer = target.facts.num_layers // 4
         layers = sorted({round(last_layer * thirds / 3) for thirds in (1, 2, 3)})
         comment = "early ones, as training runs the target only that far"
         yield Suggestion("drafter.target_layer_ids", layers, comment)
+    elif _has_no_server(target.facts.model_type):
+        comment = "transformers serves no other; `dflash2` accepts more tokens in llama.cpp"
+        yield Suggestion("drafter.variant", "dflash", comment)
     else:
         yield Suggestion(
             "drafter.variant",
@@ -261,7 +272,7 @@ def _slow_encoder_notes(encoder: EncoderCost) -> list[str]:
         return []
     return [
         f"An image takes the vision encoder about {flops / 1e12:.1f} TFLOP, which is slow on a "
-        "CPU. For a trial, make the images smaller with target.image_args."
+        "CPU. For a trial, make the images smaller with target.image_args; see docs/images.md."
     ]
 
 

@@ -17,11 +17,15 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from ds_dflash import cli, fit
 from ds_dflash.config.load import load_config
+from ds_dflash.decoding.engine import Engine
 from ds_dflash.drafter.layers import Rotary
 from ds_dflash.evaluation.decode import speculate
+from ds_dflash.exports.card import model_card
 from ds_dflash.exports.files import load_drafter, read_weights
 from ds_dflash.exports.format import from_config, to_config
+from ds_dflash.images.urls import decode
 from ds_dflash.run.resolve import resolve_run
+from tests import tiny_vision
 from tests.saved_drafters import (
     PROMPT,
     VARIANTS,
@@ -33,6 +37,7 @@ from tests.saved_drafters import (
     scramble,
     side_by_side,
 )
+from tests.target.checkpoints import target_at
 
 pytestmark = pytest.mark.slow
 PEERS = {"dflash": DFlashDraftModel, "dflash2": DFlash2DraftModel}
@@ -162,6 +167,34 @@ def test_the_cards_transformers_code_gives_our_draft_tokens(
     ours = speculate(target_model(family), drafter, prompt[0].tolist(), 10)
     assert [to_stop(one.draft) for one in ours.rounds] == [to_stop(one) for one in theirs[1 : 1 + len(ours.rounds)]]
     assert ours.tokens == names["output"][0, prompt.shape[1] :][:10].tolist()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "mistral3"])
+def test_the_cards_transformers_code_gives_our_draft_tokens_behind_an_image(tmp_path, monkeypatch, family):
+    folder = tiny_vision.save_target(tmp_path / "target", family)
+    monkeypatch.setenv("TARGET", str(folder))
+    drafter = make_drafter(vocab_size=tiny_vision.VOCAB, num_target_layers=4, target_layer_ids=(0, 2))
+    monkeypatch.setenv("DRAFTER", export(drafter, tmp_path / "drafter"))
+    card = model_card(drafter.shape, str(folder), {}, family)
+    assert "That server takes only text" in card
+    code = re.search("```python\n(.*?)\n```", card, re.DOTALL)[1].replace('device_map="auto"', 'device_map="cpu"')
+    names = {}
+    exec(code, names)
+
+    target, url, cpu = target_at(folder), tiny_vision.picture(48, 16), torch.device("cpu")
+    processor = target.image_processor
+    inputs, _ = processor.process([decode(url)], around="What is it?")
+    with verified_drafts(names["target"]) as theirs:
+        options = {"assistant_model": names["drafter"], "speculation_type": "dflash", "eos_token_id": []}
+        names["target"].generate(**inputs, **options, max_new_tokens=16)
+    prompt, _images = processor.label(inputs["input_ids"][0].tolist(), [url])
+    vision = target.load_vision(processor.table, "fp32", cpu)
+    options = {"batch_size": 1, "context_tokens": 128, "backend": "none"}
+    engine = Engine(target.load(cpu, "fp32"), drafter=drafter, vision=vision, **options)
+    engine.submit(0, prompt, 10, 0)
+    (ours,) = engine.drain()
+    assert [one.draft for one in ours.rounds] == theirs[1 : 1 + len(ours.rounds)]
+    assert len({tuple(one.draft) for one in ours.rounds}) > 3
 
 
 def test_every_spelling_of_scaled_rope_gives_the_packages_angles():

@@ -150,6 +150,17 @@ def test_the_encoders_flops_bound_those_that_torch_counts(targets, family):
     assert counter.get_total_flops() <= cost.weight_flops + cost.attention_flops <= 4 * counter.get_total_flops()
 
 
+@pytest.mark.parametrize(("family", "variant"), [("gemma3", "dflash"), ("qwen3_vl", "dflash2")])
+def test_init_says_if_no_server_takes_the_drafter_and_chooses_one_that_transformers_does(
+    targets, tmp_path, monkeypatch, capsys, family, variant
+):
+    monkeypatch.chdir(tmp_path)
+    write_prompts(tmp_path / "prompts.jsonl", 3)
+    assert cli.main(["init", f"--model={targets[family]}", "--prompts=prompts.jsonl", "--for=gpu"]) == 0
+    assert load_config("run.yaml").drafter.variant == variant
+    assert ("warning: Neither vLLM" in "".join(capsys.readouterr())) == (variant == "dflash")
+
+
 def test_init_gives_a_cpu_rows_that_hold_the_images_and_proposes_no_prompts(targets, tmp_path, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.chdir(tmp_path)
