@@ -327,8 +327,8 @@ class GenerationJob:
         counts = summary.counts
         tokens = "" if counts["without_ids"] else f", {counts['tokens']:,} tokens"
         lines = [
-            f"Wrote {self.out}: {counts['conversations']:,} conversations, "
-            f"{counts['responses']:,} responses{tokens}."
+            f"Wrote {self.out}: {plural(counts['conversations'], 'conversation')}, "
+            f"{plural(counts['responses'], 'response')}{tokens}."
         ]
         for name, label in _COUNT_LABELS.items():
             if counts[name]:

@@ -128,6 +128,8 @@ class JobSettings:
             then = json.dumps(earlier.get(key))
             now = json.dumps(self._settings.get(key))
             lines.append(f"  {self._labels.get(key, key)}: was {then:.80}, is {now:.80}")
+        if PROMPTS in changed and IMAGE_PROCESSOR in earlier:
+            lines.append("  That hash covers their images, of which one may have changed or gone.")
         return lines
 
 

@@ -176,3 +176,29 @@ def test_a_record_without_images_leaves_no_column_out(tmp_path):
     records = [{"prompt": "Q", "response": "A", "images": images, "note": "N"} for images in ([RED_URL], [])]
     _, report = report_on(write_lines(tmp_path / "a.jsonl", records))
     assert (report.read_report.used["images"], report.read_report.left) == (1, {"note": 2})
+
+
+@pytest.mark.parametrize(
+    ("cells", "columns", "is_named"),
+    [
+        ({"screenshot": "shots/a b.PNG"}, {}, True),
+        ({"screenshot": [RED_URL]}, {}, True),
+        ({"screenshot": "a.txt"}, {}, False),
+        ({"screenshot": "a.png", "images": [RED_URL]}, {}, False),
+        ({"screenshot": "a.png"}, {"images": None}, False),
+    ],
+)
+def test_images_in_a_column_of_another_name_are_pointed_out(tmp_path, cells, columns, is_named):
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "response": "A", **cells}])
+    _, report = report_on(path, columns=columns)
+    assert any("{images: screenshot}" in warning for warning in report.warnings()) == is_named
+
+
+def test_many_missing_images_are_one_reason_and_hide_no_other(tmp_path):
+    records = [{"prompt": "Q", "response": "A", "images": [f"it's {number}.png"]} for number in range(9)]
+    found, report = report_on(write_lines(tmp_path / "a.jsonl", [*records, {"prompt": "Q", "audio": "a.wav"}]))
+    for record in found:
+        report.count(record)
+    missing, audio = report.warnings()
+    assert missing.startswith("Skipped 9 records") and "like the first one's: the image" in missing
+    assert "0.png" in missing and "it has audio" in audio

@@ -195,4 +195,4 @@ def test_a_local_loop_is_stopped_and_left_out(long_job, monkeypatch, capsys):
     assert (answer["token_ids"], answer["finish_reason"]) == ([2, 3, 4, 5], "repetition")
     assert len(steps) == 1 + 20
     told = capsys.readouterr().out
-    assert "1 responses, 4 tokens" in told and "20 tokens/s" in told
+    assert "1 response, 4 tokens" in told and "20 tokens/s" in told

@@ -110,6 +110,10 @@ def test_responses_are_not_taken_for_those_of_other_image_sizes(configure, tmp_p
     with pytest.raises(UserError, match="the settings of the target's image processor: was"):
         ds_dflash.generate(config)
     settings.write_text(original)
+    image = (tmp_path / "data/1-0.png").rename(tmp_path / "moved.png")
+    with pytest.raises(UserError, match="their images, of which one may have changed or gone"):
+        ds_dflash.generate(config)
+    image.rename(tmp_path / "data/1-0.png")
     written = config.folder.responses.stat().st_mtime_ns
     ds_dflash.generate(config)
     assert config.folder.responses.stat().st_mtime_ns == written

@@ -1,5 +1,6 @@
 """Reporting how a source was read: its layouts, the columns that were used, and those left out."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +11,7 @@ from ds_dflash.data.conversations.column_names import (
     leaf_key,
     suggests_chat_text,
 )
-from ds_dflash.data.conversations.conversation import Conversation
+from ds_dflash.data.conversations.conversation import Conversation, images_in
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.layouts import PLAIN_TEXT
 from ds_dflash.data.conversations.values import parse_if_messages, texts_in
@@ -21,6 +22,7 @@ _MAX_NAMES_COUNTED = 200
 _MAX_NAMES_LISTED = 20
 _MIN_SPACES_IN_PROSE = 12
 _MAX_TEXTS_COMPARED = 20
+_IMAGE = re.compile(r"data:image/|.{1,500}\.(png|jpe?g|webp|gif|bmp)$", re.IGNORECASE)
 _REPLY_KEYS = keys_of("response", "reply", "result", "reasoning") - {"choices"}
 _CHAT_KEYS = _REPLY_KEYS | keys_of(
     "messages", "system", "instructions", "prompt", "input", "result"
@@ -46,6 +48,8 @@ class ReadReport:
     """The columns in ``left`` whose text looks like a prompt, a system message or a reply."""
     absent: list[str] = field(default_factory=list)
     """The names in ``data.columns`` that no record has had."""
+    with_images: list[str] = field(default_factory=list)
+    """The columns in ``left`` that name images, in records that have no other."""
 
     @classmethod
     def begin(cls, columns: Columns) -> Self:
@@ -66,6 +70,9 @@ class ReadReport:
             is_undecided = name in self.left and name not in self.overlooked
             if is_undecided and _is_overlooked(name, value, conversation, fields):
                 self.overlooked.append(name)
+            is_undecided = name in self.left and name not in self.with_images
+            if is_undecided and _is_overlooked_image(value, conversation, fields):
+                self.with_images.append(name)
 
     def describe(self, source: str) -> str:
         """Sum the report up in one line."""
@@ -90,6 +97,12 @@ class ReadReport:
             warnings.append(
                 f"{source}: left out {names} in {records}, which looks like a prompt, "
                 f"a system message or a reply. {advice}"
+            )
+        if self.with_images:
+            name = printable(self.with_images[0], 60)
+            warnings.append(
+                f"{source}: left out '{name}', which names images. To show them to the target, "
+                f"set data.columns to {{images: {name}}}."
             )
         if self.layouts:
             warnings += [
@@ -134,6 +147,14 @@ def _is_overlooked(name: str, value: Any, conversation: Conversation, fields: Fi
     if suggests_chat_text(name) or "choices" in key or _is_prose_or_chat(value):
         return not _repeats_conversation(key, value, conversation)
     return False
+
+
+def _is_overlooked_image(value: Any, conversation: Conversation, fields: Fields) -> bool:
+    """Whether an unused column names an image, where a chat has none and the user chose none."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not (isinstance(first, str) and _IMAGE.match(first)) or "images" in fields.columns:
+        return False
+    return bool(conversation.messages) and not images_in(conversation.messages)
 
 
 def _is_prose_or_chat(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Counting what became of each record of a source, and telling the user."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ GIVE_UP_AFTER = 1000
 _REASONS_KEPT = 100
 _REASONS_SHOWN = 5
 _LOCATIONS_SHOWN = 3
+_QUOTED = re.compile(r"(?<!\w)'.*?'(?!\w)")
 
 Note = list[str | int]
 """A warning in pieces. A number stands for a file's name, as an index into all sources' parts.
@@ -72,6 +74,10 @@ class SourceReport:
     _tokenised: int = 0
     _cut_locations: list[tuple[int, str]] = field(default_factory=list)
     _reasons: Counter[str] = field(default_factory=Counter)
+    """Those that differ only in what they quote are counted as one kind."""
+    _examples: dict[str, str] = field(default_factory=dict)
+    """The first reason of each kind."""
+    _varied: set[str] = field(default_factory=set)
     _locations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
     @classmethod
@@ -141,11 +147,11 @@ class SourceReport:
         """List the commonest reasons for skipping, with a few locations, and then other losses."""
         notes: list[Note] = []
         rest = self.skipped
-        for reason, count in self._reasons.most_common(_REASONS_SHOWN):
-            where = _listed(self._locations[reason], count)
-            notes.append(
-                [f"Skipped {plural(count, 'record')} ", *where, f": {reason.rstrip('.')}."]
-            )
+        for kind, count in self._reasons.most_common(_REASONS_SHOWN):
+            where = _listed(self._locations[kind], count)
+            like = " for reasons like the first one's" if kind in self._varied else ""
+            reason = self._examples[kind].rstrip(".")
+            notes.append([f"Skipped {plural(count, 'record')} ", *where, f"{like}: {reason}."])
             rest -= count
         if rest:
             notes.append([f"Skipped {plural(rest, 'more record')} for other reasons."])
@@ -163,10 +169,13 @@ class SourceReport:
         """Count a record that this command does not use, without counting it as bad."""
         self.skipped += 1
         # Reasons may quote the record, so there can be as many as there are records.
-        if reason in self._reasons or len(self._reasons) < _REASONS_KEPT:
-            self._reasons[reason] += 1
-            if self._reasons[reason] <= _LOCATIONS_SHOWN:
-                self._locations.setdefault(reason, []).append(
+        kind = _QUOTED.sub("''", reason)
+        if kind in self._reasons or len(self._reasons) < _REASONS_KEPT:
+            self._reasons[kind] += 1
+            if self._examples.setdefault(kind, reason) != reason:
+                self._varied.add(kind)
+            if self._reasons[kind] <= _LOCATIONS_SHOWN:
+                self._locations.setdefault(kind, []).append(
                     (part, location.removeprefix(self.names[part]))
                 )
 
