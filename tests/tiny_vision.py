@@ -138,7 +138,8 @@ def save_target(folder, family, **text_changes):
     config = AutoConfig.for_model(
         family, **parts["config"] | {"text_config": parts["config"]["text_config"] | text_changes}
     )
-    config.image_token_id = tokenizer.convert_tokens_to_ids(parts["tokens"]["image_token"])
+    for name, token in named.items():
+        setattr(config, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     with torch.no_grad():

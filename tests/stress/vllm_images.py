@@ -2,7 +2,8 @@
 
     python -m tests.stress.vllm_images [FAMILY:VARIANT ...] [--out DIR]
 
-`vllm` must be on the PATH. Each drafter is trained on three CPU ranks, with its target in two stages.
+`vllm` must be on the PATH. Mistral 3 needs torchvision.
+Each drafter is trained on three CPU ranks, with its target in two stages.
 """
 
 import argparse
@@ -29,7 +30,15 @@ from tests import tiny_vision
 from tests.jobs import CPU_ONLY
 from tests.launches import launch
 
-CASES = ("qwen3_vl:dflash", "qwen3_vl:dflash2", "qwen3_vl:dspark", "qwen3_vl:lilicorr")
+STEPS = {
+    "qwen3_vl:dflash": 100,
+    "qwen3_vl:dflash2": 50,
+    "qwen3_vl:dspark": 100,
+    "qwen3_vl:lilicorr": 70,
+    "mistral3:dflash2": 30,
+    "gemma4:dflash2": 50,
+}
+"""Each case trains until its drafter is often right, and not always, which would give 7.75."""
 TOLERANCE = 0.02
 RESPONSE_TOKENS = 32
 # vLLM's kernels take no narrower heads than 32.
@@ -38,6 +47,10 @@ _CHANGES = {
         "head_dim": 32,
         "rope_parameters": {"rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True},
     },
+    # On a CPU, vLLM lets no image attend both ways.
+    "gemma4": {"head_dim": 32, "global_head_dim": 32, "use_bidirectional_attention": None},
+    # A narrower one answers with one token, again and again.
+    "mistral3": {"head_dim": 32, "hidden_size": 64},
 }
 _SERVER_FLAGS = (
     "--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 --kv-cache-memory-bytes 200000000 "
@@ -45,22 +58,21 @@ _SERVER_FLAGS = (
 )
 
 
-def write_prompts(folder: Path, count: int) -> Path:
+def write_prompts(folder: Path, count: int, widest: int) -> Path:
     """With none, one or two images of different sizes."""
     rng = random.Random(0)
     path = folder / "prompts.jsonl"
     with path.open("w") as file:
         for number in range(count):
-            sizes = [(rng.choice((24, 40, 56)), rng.choice((24, 32))) for _ in range(number % 3)]
+            sizes = [(rng.choice((24, 40, widest)), rng.choice((24, 32))) for _ in range(number % 3)]
             images = [tiny_vision.picture(*size, rng.randrange(10**6)) for size in sizes]
             print(json.dumps({"prompt": f"What is {rng.randrange(10**4)}?", "images": images}), file=file)
     return path
 
 
-def train(folder: Path, target: Path, prompts: Path, variant: str) -> Path:
+def train(folder: Path, target: Path, prompts: Path, variant: str, steps: int) -> Path:
     """The drafter half memorises the responses, as a random target has nothing else to teach."""
     drafter = {"variant": variant, "num_layers": 2, "block_size": 8, "target_layer_ids": [0, 1, 2]}
-    drafter["mask_token_id"] = 319
     if variant == "lilicorr":
         drafter |= {"lilicorr_hidden_size": 64, "lilicorr_factor_dim": 32, "lilicorr_num_heads": 2}
     config = {
@@ -69,7 +81,7 @@ def train(folder: Path, target: Path, prompts: Path, variant: str) -> Path:
         "generate": {"max_new_tokens": RESPONSE_TOKENS, "temperature": 0, "stop_loops": False},
         "drafter": drafter,
         "topology": {"target_ranks": 2, "target_stages": 2},
-        "train": {"max_steps": 100, "rows_per_step": 1, "precision": "fp32"},
+        "train": {"max_steps": steps, "rows_per_step": 1, "precision": "fp32"},
         "proof": {"max_prompts": 0},
         "compile": {"backend": "none"},
         "mlflow": {"tracking_uri": f"sqlite:///{folder}/mlflow.db"},
@@ -107,8 +119,10 @@ def agrees(case: str, folder: Path) -> bool:
     family, variant = case.split(":")
     folder.mkdir(parents=True, exist_ok=True)
     target = tiny_vision.save_target(folder / "target", family, **_CHANGES[family])
-    prompts = write_prompts(folder, 36)
-    drafter = train(folder, target, prompts, variant)
+    # Mistral's processor would shrink a wider one. torchvision does that unlike Pillow, which can change a
+    # response, and the drafter knows only ours.
+    prompts = write_prompts(folder, 36, widest=48 if family == "mistral3" else 56)
+    drafter = train(folder, target, prompts, variant, STEPS[case])
     options = {"target": str(target), "drafter": str(drafter), "prompts": str(prompts), "device": "cpu"}
     options |= {"max_new_tokens": RESPONSE_TOKENS, "temperature": 0, "batch_size": 6}
     ours = ds_dflash.evaluate(**options)
@@ -119,12 +133,12 @@ def agrees(case: str, folder: Path) -> bool:
     cells = [f"{kind} {there:.3f} / {here:.3f}" for kind, (there, here) in zip(kinds, pairs, strict=True)]
     print(f"{case}, in vLLM and here: {', '.join(cells)}; causes: {theirs.causes}", flush=True)
     # A drafter that is always wrong, or always right, would hide a difference.
-    return not theirs.causes and all(1.3 < here < 7.9 and abs(there / here - 1) <= TOLERANCE for there, here in pairs)
+    return not theirs.causes and all(1.3 < here < 7 and abs(there / here - 1) <= TOLERANCE for there, here in pairs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("cases", nargs="*", default=list(STEPS), help=f"some of {', '.join(STEPS)}")
     parser.add_argument("--out", type=Path, help="keeps the runs and the servers' logs")
     args = parser.parse_args()
     os.environ.update(CPU_ONLY)
