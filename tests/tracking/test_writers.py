@@ -21,7 +21,7 @@ from ds_dflash.errors import UserError
 from ds_dflash.run.rank import single_rank
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.tracking.tracker import read_records
-from tests.faults import at, in_step, send
+from tests.faults import ask_to_stop, at, in_step
 from tests.jobs import Job
 from tests.tracking.test_secrets import SECRET, leaking_files
 
@@ -75,7 +75,7 @@ def test_a_resumed_job_gives_all_three_its_metrics_once(run_config, tmp_path):
     folder = tmp_path / "out"
     sections = {"tensorboard": {"enabled": True}, "wandb": {"enabled": True, "project": "p", "group": "g"}}
     recipe = [f"deepspeed={json.dumps(sections)}", "mlflow.run_name=named", f"generate.extra_body.user={SECRET}"]
-    stopped = Job(run_config, folder, 1, recipe, at(0, in_step(3), send, signal.SIGUSR1)).start().wait()
+    stopped = Job(run_config, folder, 1, recipe, at(0, in_step(3), ask_to_stop, signal.SIGUSR1)).start().wait()
     assert "Stopped after step" in stopped.output
     recipe.append(f"deepspeed.csv_monitor={{enabled: true, output_path: {tmp_path}}}")
     recipe.append("deepspeed.csv_monitor.job_name=tables")
