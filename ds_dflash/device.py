@@ -98,6 +98,11 @@ class Stopwatch:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
+def made_current(device: torch.device) -> torch.cuda.device:
+    """A context in which Triton launches its kernels on ``device``. For a CPU it does nothing."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device."""
     tensor = torch.as_tensor(values).contiguous()

@@ -33,7 +33,7 @@ from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInp
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
 from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
 from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
-from ds_dflash.device import Stopwatch
+from ds_dflash.device import Stopwatch, made_current
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.images.table import image_ids
@@ -265,7 +265,7 @@ class Engine:
         # All the models in a process share the compiled functions, each with graphs of its own.
         with (
             torch.no_grad(),
-            torch.cuda.device(self._device if self._device.type == "cuda" else -1),
+            made_current(self._device),
             room_for_graphs(),
         ):
             yield

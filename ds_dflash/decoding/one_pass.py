@@ -12,7 +12,7 @@ from ds_dflash.decoding.cache import ForwardContext, KVCache
 from ds_dflash.decoding.images import BatchImages
 from ds_dflash.decoding.scheduler import pages_for
 from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
-from ds_dflash.device import to_device
+from ds_dflash.device import made_current, to_device
 from ds_dflash.images.table import without_image_ids
 from ds_dflash.kernels.paged import BatchMetadata
 from ds_dflash.target.vision import Span, Vision
@@ -31,7 +31,6 @@ def logits_with_images(model: Any, vision: Vision, tokens: Sequence[int], last: 
     runner = TargetRunner(model, check_decoding(model), (), Compiler("none", device))
     context = ForwardContext(KVCache(pages), "target", batch, slots)
     kept = torch.arange(count - last, count, device=device)
-    # Triton launches its kernels on the current device.
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    with made_current(device):
         images = BatchImages(vision, 0, device).for_prefill([span], batch, slots)
         return runner(to_device(without_image_ids(tokens), device), context, kept, images)[0]

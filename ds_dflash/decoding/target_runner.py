@@ -20,6 +20,7 @@ from ds_dflash.decoding.cache import FORWARD_CONTEXT, ForwardContext, KVCache, a
 from ds_dflash.decoding.images import ImageInputs
 from ds_dflash.decoding.recurrent import DeltaMixer, TransformersMixer
 from ds_dflash.decoding.shared_weights import copy_sharing_weights, fuse_linears
+from ds_dflash.device import made_current
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, PAGE, BatchMetadata
 from ds_dflash.target.architecture import (
@@ -170,7 +171,7 @@ def check_decoding(model: Any) -> Windows:
         device = model.device
         with (
             refuse_on_failure(config.model_type, "decoded here", USE_A_SERVER),
-            torch.cuda.device(device if device.type == "cuda" else -1),
+            made_current(device),
         ):
             tokens = random_tokens(config.vocab_size, device)
             _CHECKED[model] = _compare_with_own_pass(copy_sharing_weights(model).eval(), tokens)

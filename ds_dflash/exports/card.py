@@ -60,7 +60,10 @@ _VLLM_VERSIONS = (
     " 0.29, probabilistic drafts shift the target's distribution, so do not use them there."
 )
 _ONLY_WITH_ENCODER = ("idefics3", "smolvlm", "mistral3")
-"""They have no class for text alone. Nor has Qwen-VL, whose positions would not suit a drafter."""
+"""Families that transformers loads only with their vision encoder.
+
+Qwen-VL is left out: transformers would give its drafter the positions of an image's grid.
+"""
 _MERGED_TARGET = "./merged-target"
 _DRAFTER = '"$DRAFTER"'
 _SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'

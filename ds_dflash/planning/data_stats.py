@@ -63,13 +63,12 @@ class DataStats:
     """What it decodes to write them."""
     images: ImageStats | None = None
 
-    @property
-    def images_per_token(self) -> float:
-        """How many images the target encodes for each token that it reads in training."""
+    def images_per_row(self, row_tokens: int) -> float:
+        """How many images the target encodes for each row of the drafter."""
         weights = [corpus.conversations * corpus.repeats for corpus in self.corpora]
         images = fmean([corpus.images for corpus in self.corpora], weights)
         tokens = [corpus.prompt_tokens + corpus.response_tokens for corpus in self.corpora]
-        return images / fmean(tokens, weights)
+        return images / fmean(tokens, weights) * row_tokens * self.mix.passes_per_row
 
     @property
     def unanswered(self) -> list[Corpus]:

@@ -58,7 +58,7 @@ class Share:
     turns: float = 1.0
     """The mean number of responses in a conversation."""
     images: float = 0
-    """The mean number in a conversation."""
+    """The mean number of images in a conversation."""
     image_stats: ImageStats | None = None
 
 
@@ -233,9 +233,7 @@ class _Job:
             chains = TargetRowCost(mix.resampled(_SIMULATED_ROWS), row, passes)
             targets, drafters = self._roles
             row = chains.split() if targets else chains.colocated(drafters, drafters)
-        images = self._stats.images_per_token * resolved.row_tokens * mix.passes_per_row
-        if images:
-            row += images * self._encoder.seconds(self._gpu)
+        row += self._stats.images_per_row(resolved.row_tokens) * self._encoder.seconds(self._gpu)
         return replace(costs, target_row=row)
 
     def _split(self, rows: int) -> Split:

@@ -208,8 +208,7 @@ class _Planner:
         costs = speeds.training
         mix = self._stats.mix
         # The first stage runs the encoder, and is taken to be the slowest.
-        images = self._stats.images_per_token * self._resolved.row_tokens * mix.passes_per_row
-        encoding = images * speeds.image
+        encoding = self._stats.images_per_row(self._resolved.row_tokens) * speeds.image
         chain_cost = TargetRowCost(mix, costs.target_row, passes) if passes else None
         target_row = chain_cost.split() if chain_cost else costs.target_row
         costs = replace(costs, target_row=target_row + encoding)

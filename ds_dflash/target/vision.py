@@ -29,7 +29,9 @@ THREADS = min(16, os.cpu_count() or 1)
 IMAGES_AHEAD = 32
 """The most images whose pixels wait in memory. One of SmolVLM's can take 50 MB."""
 _POLL_S = 0.002
+"""The time between polls while an image is still being resized."""
 _SMALL_SIDE = 64
+"""A picture is shrunk no further to fit a context, as some processors give all sizes one length."""
 
 
 class Span(NamedTuple):

@@ -78,6 +78,7 @@ class SourceReport:
     _examples: dict[str, str] = field(default_factory=dict)
     """The first reason of each kind."""
     _varied: set[str] = field(default_factory=set)
+    """The kinds whose reasons are not all the same."""
     _locations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
     @classmethod
