@@ -8,6 +8,7 @@ fewer responses.
 import argparse
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import yaml
@@ -98,7 +99,13 @@ def write_config(args: argparse.Namespace) -> Path:
     config = {
         "target": {"model": args.model, "image_args": {"size": {"longest_edge": args.edge}}},
         "data": {"row_tokens": 8192},
-        "generate": {"max_new_tokens": args.tokens, "temperature": 0},
+        # The batch and the context bound the KV cache, as both launches share the GPU.
+        "generate": {
+            "max_new_tokens": args.tokens,
+            "temperature": 0,
+            "batch_size": 512,
+            "context_tokens": args.context,
+        },
         "drafter": {"variant": "dflash2", "num_layers": 3, "block_size": 8},
         "train": {"max_steps": args.steps, "rows_per_step": 1},
         "proof": {"batch_sizes": [1]},
@@ -116,18 +123,26 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--prompts", type=int, default=4000)
     parser.add_argument("--held-out", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--tokens", type=int, default=192, help="the most in a response")
+    parser.add_argument("--context", type=int, default=512, help="for a prompt and its response")
     parser.add_argument("--edge", type=int, default=512, help="images are resized to it")
     args = parser.parse_args()
     data = args.out / "data"
     write_prompts(data, "train", args.prompts)
     write_prompts(data, "held-out", args.held_out)
     config = write_config(args)
-    subjects = {"images": [], "text": ["proof.max_prompts=0"]}
-    for name, own in subjects.items():
-        prompts = data / ("train.jsonl" if name == "images" else "train-text.jsonl")
-        launch(config, args.out / name, [f"data.prompts={prompts}", *own, *args.overrides])
+    subjects = {
+        "images": [f"data.prompts={data}/train.jsonl"],
+        "text": [f"data.prompts={data}/train-text.jsonl", "proof.max_prompts=0"],
+    }
+    with ThreadPoolExecutor() as pool:
+        launches = [
+            pool.submit(launch, config, args.out / name, [*own, *args.overrides])
+            for name, own in subjects.items()
+        ]
+    for each in launches:
+        each.result()
     reports = ds_dflash.evaluate(
         config=RunFolder(args.out / "images").config,
         drafter=[str(RunFolder(args.out / name).drafter) for name in subjects],

@@ -2,6 +2,7 @@
 
 Each chat asks a number of questions, one after another, so its context grows to thousands of
 tokens. The subject `folder` writes all responses with the first drafter that `auto` has left.
+Before them, `compile` is a small launch that fills the compile cache for all.
 """
 
 import argparse
@@ -12,11 +13,13 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.runs import launch, logged
+from benchmarks.runs import launch, log_of
 from benchmarks.side_by_side import device_name
 from ds_dflash.run_folder import RunFolder
 
-SUBJECTS = ("auto", "null", "folder")
+SUBJECTS = ("compile", "auto", "null", "folder")
+_SMALL_CHATS = 8
+_REPORTED = ("First drafter:", "The responses took", "With the drafter")
 
 
 def write_chats(questions_file: Path, path: Path, chats: int, turns: int) -> None:
@@ -37,6 +40,7 @@ def write_config(args: argparse.Namespace) -> Path:
         "data": {"prompts": str(chats), "row_tokens": 8192},
         "generate": {"max_new_tokens": 512},
         "drafter": {"variant": "dflash2", "num_layers": 3, "block_size": 8},
+        "compile": {"cache_dir": str(args.out / "compiled")},
         "train": {"epochs": 1},
         "proof": {"max_prompts": 0},
         "mlflow": {"tracking_uri": f"sqlite:///{args.out.absolute()}/mlflow.db"},
@@ -44,6 +48,20 @@ def write_config(args: argparse.Namespace) -> Path:
     path = args.out / "run.yaml"
     path.write_text(yaml.safe_dump(config))
     return path
+
+
+def fill_compile_cache(config: Path, args: argparse.Namespace) -> None:
+    chats = args.out / "few-chats.jsonl"
+    write_chats(args.questions, chats, _SMALL_CHATS, min(args.turns, 8))
+    overrides = [
+        f"data.prompts={chats}",
+        f"data.cache_dir={args.out}/compile-data",
+        f"generate.first_prompts={_SMALL_CHATS // 2}",
+        f"generate.batch_size={_SMALL_CHATS}",
+        # What the long chats will get.
+        "drafter.sliding_window=1024",
+    ]
+    launch(config, args.out / "compile", [*overrides, *args.overrides])
 
 
 def measure(subject: str, config: Path, args: argparse.Namespace) -> None:
@@ -58,8 +76,9 @@ def measure(subject: str, config: Path, args: argparse.Namespace) -> None:
     wall_clock = time.monotonic() - started
     seconds = json.loads(RunFolder(output).phase_seconds.read_text())["seconds"]
     phases = ", ".join(f"{phase} {value:.0f}" for phase, value in seconds.items())
-    rate = logged(output, "responses/tokens_per_s")[0]
-    print(f"{subject}: {wall_clock:.0f} s ({phases}); {rate:,.0f} tokens/s", flush=True)
+    lines = log_of(output).read_text().splitlines()
+    said = [line for line in lines if any(words in line for words in _REPORTED)]
+    print(f"{subject}: {wall_clock:.0f} s ({phases})", *said, sep="\n  ", flush=True)
 
 
 def main() -> None:
@@ -75,7 +94,10 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     config = write_config(args)
     for subject in args.only:
-        measure(subject, config, args)
+        if subject == "compile":
+            fill_compile_cache(config, args)
+        else:
+            measure(subject, config, args)
     print(f"{args.model} on {device_name()}")
 
 

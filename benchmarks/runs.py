@@ -16,11 +16,16 @@ def launch(config: Path, output: Path, overrides: Sequence[str]) -> None:
     command = [sys.executable, "-m", "deepspeed.launcher.runner"]
     command += ["--num_gpus=1", f"--master_port={free_port()}", "--module", "ds_dflash.train"]
     command += ["--config", str(config), f"output_dir={output}", *overrides]
-    log = output.with_name(output.name + ".txt")
+    log = log_of(output)
     with log.open("w") as file:
         status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode
     if status:
         raise RuntimeError(f"The run in {output} failed:\n{log.read_text()[-4000:]}")
+
+
+def log_of(output: Path) -> Path:
+    """The file with what the launch into ``output`` printed."""
+    return output.with_name(output.name + ".txt")
 
 
 def logged(output: Path, key: str) -> dict[int, float]:
