@@ -98,6 +98,21 @@ class Stopwatch:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
+class HostCopy:
+    """A tensor on its way to the host. Waiting for it does not wait for work that comes later."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrived = None
+        if tensor.is_cuda:
+            self._arrived = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait(self) -> NDArray[Any]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.numpy()
+
+
 def made_current(device: torch.device) -> torch.cuda.device:
     """A context in which Triton launches its kernels on ``device``. For a CPU it does nothing."""
     return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ds_dflash.compiler import Compiler, room_for_graphs
 from ds_dflash.config.schema import Backend
@@ -33,7 +32,7 @@ from ds_dflash.decoding.model_runner import ModelRunner, RoundShape, SequenceInp
 from ds_dflash.decoding.sampling import GREEDY, NOT_FINITE, Sampling
 from ds_dflash.decoding.scheduler import Counts, Request, Round, Scheduler, pages_for
 from ds_dflash.decoding.target_runner import TargetRunner, check_decoding
-from ds_dflash.device import Stopwatch, made_current
+from ds_dflash.device import HostCopy, Stopwatch, made_current
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.images.table import image_ids
@@ -65,10 +64,18 @@ class _InFlight(NamedTuple):
     """Rounds that the device may still be running."""
 
     requests: list[Request]
-    results: Tensor  # [requests, rounds, n]: the draft, how many were accepted, and the next token
+    results: HostCopy  # [requests, rounds, n]: the draft, how many were accepted, the next token
     started: float  # by ``time.perf_counter``
     workload: Workload
     stopwatch: Stopwatch
+
+
+class _Prefill(NamedTuple):
+    """A prefill that the device may still be running."""
+
+    requests: list[Request]
+    tokens: HostCopy  # the one after each chunk
+    last_chunks: list[int]  # for each request, the index of its last chunk
 
 
 class Engine:
@@ -86,6 +93,10 @@ class Engine:
     The KV cache has the model's type, or FP8 with ``fp8_cache``. It holds ``cache_tokens``, or by
     default fills this process's ``memory_share`` of the device. That may be less than a full
     context: a sequence that outgrows ``max_sequence_tokens`` raises ``NoRoomForCache``.
+
+    A prefill is queued behind the rounds in flight, so the device does not wait while the host
+    launches it. With ``times_rounds`` it starts only after them: no batch slot then stays empty
+    for a step, and ``counts.seconds`` has the rounds alone.
 
     Prompts may have the ids of images that are in the table of ``vision``.
 
@@ -113,8 +124,10 @@ class Engine:
         adaptive: bool = False,
         fp8_cache: bool = False,
         vision: Vision | None = None,
+        times_rounds: bool = False,
     ) -> None:
         self._vision = vision
+        self._times_rounds = times_rounds
         self._device = model.device
         self._context_tokens = context_tokens
         self._stop_ids = frozenset(stop_ids)
@@ -246,13 +259,17 @@ class Engine:
             yield from self.step()
 
     def step(self) -> list[Request]:
-        """Read the last rounds' tokens, admit new requests, and return the requests that ended.
+        """Admit new requests, read the last rounds' tokens, and return the requests that ended.
 
         The next rounds are started before it returns, so the caller does not keep a GPU waiting.
         """
         with self._computing():
-            ended = self._collect_rounds()
-            ended += self._admit()
+            ended = self._collect_rounds() if self._times_rounds else []
+            admitted = self.scheduler.admit()
+            prefill = self._start_prefill(admitted) if admitted else None
+            ended += self._collect_rounds()
+            if prefill:
+                ended += self._collect_prefill(prefill)
             if self.scheduler.running:
                 self._on_progress()
                 self._start_rounds()
@@ -287,22 +304,8 @@ class Engine:
                 "memory."
             )
 
-    def _admit(self) -> list[Request]:
-        """Prefill the requests that can start, and return those that end with their first token."""
-        admitted = self.scheduler.admit()
-        if not admitted:
-            return []
-        ended = []
-        for (request, _), token in zip(admitted, self._prefill(admitted), strict=True):
-            if request.tokens:
-                continue  # It was preempted, and has its next token already.
-            self._extend(request, [token])
-            if not request.is_running:
-                ended.append(request)
-        return ended
-
-    def _prefill(self, admitted: Sequence[tuple[Request, int]]) -> list[int]:
-        """Return the token that follows each prompt.
+    def _start_prefill(self, admitted: Sequence[tuple[Request, int]]) -> _Prefill:
+        """Start to compute the token that follows each prompt.
 
         ``admitted`` has each request with the number of its tokens that are cached already.
         This is a chunked prefill: the prompts are packed into passes, and cut where one is full.
@@ -310,7 +313,7 @@ class Engine:
         passes: list[list[SequenceInput]] = []
         room = 0
         chunks = 0
-        last_chunks = []  # for each request, the index of its last chunk among all the chunks
+        last_chunks = []
         for request, cached_len in admitted:
             tokens = request.tokens_to_prefill
             sequence = np.array(tokens) if request.image_ids else None
@@ -336,8 +339,17 @@ class Engine:
             self._on_progress()
             self._expect_images(passes[number:])
             outputs.append(self._runner.prefill(inputs))
-        token_after_chunk = torch.cat(outputs).tolist()
-        return [token_after_chunk[index] for index in last_chunks]
+        requests = [request for request, _ in admitted]
+        return _Prefill(requests, HostCopy(torch.cat(outputs)), last_chunks)
+
+    def _collect_prefill(self, prefill: _Prefill) -> list[Request]:
+        """Wait for the prefill, and return the requests that end with their first token."""
+        tokens = prefill.tokens.wait()[prefill.last_chunks].tolist()
+        for request, token in zip(prefill.requests, tokens, strict=True):
+            # One that was preempted has its next token already.
+            if not request.tokens:
+                self._extend(request, [token])
+        return [request for request in prefill.requests if not request.is_running]
 
     def _last_cut(self, sequence: NDArray[np.int64] | None, stop: int) -> int:
         """The last position up to ``stop`` at which a pass may end."""
@@ -388,15 +400,15 @@ class Engine:
             for request in requests
         ]
         results, stopwatch = self._runner.run_rounds(inputs, rounds, draft_tokens)
-        self._in_flight = _InFlight(requests, results, started, workload, stopwatch)
+        self._in_flight = _InFlight(requests, HostCopy(results), started, workload, stopwatch)
 
     def _collect_rounds(self) -> list[Request]:
         """Wait for the rounds in flight, and return the requests that ended in them."""
         if self._in_flight is None:
             return []
-        requests, on_device, started, workload, stopwatch = self._in_flight
+        requests, copy, started, workload, stopwatch = self._in_flight
         self._in_flight = None
-        results = on_device.cpu().numpy()
+        results = copy.wait()
         _, rounds, columns = results.shape
         draft_tokens = columns - 2
         tokens_before = sum(len(request.all_tokens) for request in requests)

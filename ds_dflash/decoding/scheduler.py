@@ -94,7 +94,8 @@ class Counts:
     produced_by_length: Counter[int] = field(default_factory=Counter)
     """The two above by their draft length, unless that is fixed."""
     seconds: float = 0.0
-    """The time spent in rounds, without compiling and capturing CUDA graphs."""
+    """The time spent in rounds, without compiling and capturing CUDA graphs. It includes the
+    launch of a prefill behind them, unless the engine has ``times_rounds``."""
 
 
 class Scheduler:
@@ -114,20 +115,9 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._refill_one_in = refill_one_in
         self._counts = counts
-        self._just_freed = 0
-        """The pages of the requests that have ended since the last admission."""
 
     def admit(self) -> list[tuple[Request, int]]:
-        """Start waiting requests. Return each with the number of its tokens that are cached.
-
-        The pages of requests that have just ended are left for one more call. Their chats' next
-        turns are not queued yet, and would otherwise find all their history evicted.
-        """
-        admitted = self._admit()
-        self._just_freed = 0
-        return admitted
-
-    def _admit(self) -> list[tuple[Request, int]]:
+        """Start waiting requests. Return each with the number of its tokens that are cached."""
         wanted = min(len(self.waiting), len(self.running) // self._refill_one_in)
         if wanted > 1:
             if wanted > len(self._free_slots):
@@ -156,19 +146,13 @@ class Scheduler:
             while needed > self._pool.free and request.is_running:
                 newest = self.running[-1]
                 self.waiting.appendleft(newest)
-                self._stop(newest)
+                self.release(newest)
                 self._counts.preemptions += 1
             if needed > 0 and request.is_running:
                 request.pages += self._pool.allocate(needed)
 
     def release(self, request: Request) -> None:
-        """Take back the slot and the pages of a request that has ended."""
-        free_before = self._pool.free
-        self._stop(request)
-        if self._prefix_caching:
-            self._just_freed += self._pool.free - free_before
-
-    def _stop(self, request: Request) -> None:
+        """Take back the slot and the pages of a request that has ended, or is preempted."""
         if self._prefix_caching:
             self._pool.cache_prefix(request.pages, request.all_tokens[:-1])
         self._pool.release(request.pages)
@@ -200,7 +184,7 @@ class Scheduler:
         return len(shared) * PAGE
 
     def _spare_pages(self) -> int:
-        return self._pool.free - self._just_freed - HEADROOM_PAGES * len(self.running)
+        return self._pool.free - HEADROOM_PAGES * len(self.running)
 
 
 class PagePool:

@@ -335,6 +335,7 @@ class Comparison:
             proposed_tokens=drafts.proposed_tokens,
             on_progress=on_progress,
             vision=vision,
+            times_rounds=True,
             **self.engine_options,
         )
         self._notes += engine.notes

@@ -62,8 +62,8 @@ def time_rounds(
 ) -> Pace:
     """Time a batch of the ``prompts``, which is kept full by submitting them over and over.
 
-    The timing may stop early, once so many ``responses`` have ended. One whose speed varies goes on
-    for longer, so that one stall decides nothing.
+    The ``engine`` needs ``times_rounds``. The timing may stop early, once so many ``responses``
+    have ended. One whose speed varies goes on for longer, so that one stall decides nothing.
     """
     batch_size = len(prompts)
     indices = count()

@@ -228,6 +228,21 @@ def test_new_responses_start_while_a_long_one_runs_and_a_follow_up_goes_first(ca
     assert [request.key for request in decoder.drain()] == [1, 4, 2, 3, 0]
 
 
+@pytest.mark.parametrize("times_rounds", [False, True])
+def test_a_prefill_is_launched_behind_rounds_in_flight_unless_those_are_timed(case, monkeypatch, times_rounds):
+    model, expected = case()
+    decoder = Engine(model, batch_size=3, context_tokens=200, times_rounds=times_rounds)
+    prefill, behind_rounds = decoder._runner.prefill, []
+
+    def watched(inputs):
+        behind_rounds.append(decoder._in_flight is not None)
+        return prefill(inputs)
+
+    monkeypatch.setattr(decoder._runner, "prefill", watched)
+    assert decoder.generate(PROMPTS, LIMITS) == expected
+    assert set(behind_rounds[1:]) == {not times_rounds}
+
+
 def test_the_cache_takes_what_is_free_and_says_if_one_context_does_not_fit(case, monkeypatch):
     model, expected = case("qwen3_5")
     monkeypatch.setattr(cache_sizing, "_profile_free_bytes", lambda *_: 400_000)

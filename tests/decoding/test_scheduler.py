@@ -51,14 +51,14 @@ def test_chats_that_outgrow_the_cache_keep_most_of_their_histories():
 
     scheduler.waiting += [next_turn(chat, []) for chat in range(chats)]
     while scheduler.waiting or scheduler.running:
-        for request in scheduler.running:
+        in_flight = list(scheduler.running)
+        prefilled += sum(len(request.tokens_to_prefill) - cached for request, cached in scheduler.admit())
+        for request in in_flight:
             request.all_tokens += [request.key] * min(8, request.tokens_left)
         ended = [request for request in scheduler.running if not request.tokens_left]
         for request in ended:
             scheduler.release(request)
-        prefilled += sum(len(request.tokens_to_prefill) - cached for request, cached in scheduler.admit())
         scheduler.reserve(8)
-        # As with an engine, the caller sees a response only after the step's admission.
         for request in ended:
             left[request.key] -= 1
             if left[request.key]:
