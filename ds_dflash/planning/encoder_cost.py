@@ -8,6 +8,7 @@ from ds_dflash.planning.gpus import Gpu
 from ds_dflash.planning.image_stats import ImageStats
 from ds_dflash.target.loading import count_tower_parameters
 from ds_dflash.target.model import Target
+from ds_dflash.target.tower import BATCH_TOKENS
 
 ASSUMPTION = (
     "The vision encoder is assumed to apply all its weights to every patch, with full attention in "
@@ -25,11 +26,13 @@ class EncoderCost:
     """What the encoder takes for the images of some data. Without images, that is nothing."""
 
     size: int = 0
-    """The bytes of its weights, and of its activations for the largest image."""
+    """The bytes of its weights, and of its activations for the largest image or batch."""
     weight_flops: float = 0
     attention_flops: float = 0
     """Both are for an image of the mean size."""
     layers: int = 0
+    batch: int = 1
+    """The images that are encoded together."""
     precision: Precision = "bf16"
 
     @classmethod
@@ -53,12 +56,15 @@ class EncoderCost:
         mean_patches = patches_per_token * images.mean_tokens
         keys = patches / tiles if tiles > 1 else mean_patches
         parameters = count_tower_parameters(target.hf_config)
-        activations = patches_per_token * images.most_tokens * _ACTIVATION_WIDTHS * width
+        most_patches = patches_per_token * max(images.most_tokens, BATCH_TOKENS)
+        activations = most_patches * _ACTIVATION_WIDTHS * width
+        has_one_size = images.mean_tokens == images.most_tokens
         return cls(
             size=round((parameters + activations) * DTYPES[precision].itemsize),
             weight_flops=2 * parameters * mean_patches,
             attention_flops=4 * layers * width * mean_patches * keys,
             layers=layers,
+            batch=max(BATCH_TOKENS // images.most_tokens, 1) if has_one_size else 1,
             precision="fp32" if precision == "fp32" else "bf16",
         )
 
@@ -66,4 +72,4 @@ class EncoderCost:
         """For one image."""
         compute = gpu.matmul(self.weight_flops, self.precision)
         compute += gpu.attention(self.attention_flops, self.precision)
-        return max(compute, self.layers * _HOST_LAYER_S)
+        return max(compute, self.layers * _HOST_LAYER_S / self.batch)

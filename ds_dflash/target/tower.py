@@ -1,6 +1,6 @@
 """A target's vision encoder, run by the model's own code up to where its language model begins."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,10 @@ from ds_dflash.target.architecture import LayerPlaceholder, Placeholder, layer_l
 
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which builds a kernel for each shape, and so for each size of image."""
+BATCH_TOKENS = 512
+"""Images of one shape are encoded together up to so many tokens.
+
+Launching the kernels for a small image takes several times as long as running them."""
 
 
 class Features(NamedTuple):
@@ -72,17 +76,22 @@ class Tower:
         if model.config.model_type in ("idefics3", "smolvlm"):
             _place_patches_in_fp32(model.base_model.vision_model.embeddings, dtype)
 
-    def encode(self, inputs: Mapping[str, Tensor]) -> Features:
-        """The features of the images in one prompt."""
+    def encode(self, prompts: Sequence[Mapping[str, Tensor]]) -> list[Features]:
+        """The features of the images in each of these prompts, whose inputs have equal shapes."""
+        inputs = prompts[0]
+        if len(prompts) > 1:
+            inputs = {name: torch.cat([each[name] for each in prompts]) for name in inputs}
         arguments = self.decoder_arguments(inputs)
-        is_image = inputs["input_ids"][0] == self.config.image_token_id
-        indices = is_image.nonzero()[:, 0].to(self._device)
+        is_image = inputs["input_ids"] == self.config.image_token_id
+        indices = is_image.flatten().nonzero()[:, 0].to(self._device)
+        embeddings = arguments["inputs_embeds"].flatten(0, 1)[indices]
         deeper = arguments.get("deepstack_visual_embeds") or ()
-        return Features(arguments["inputs_embeds"][0, indices], list(deeper))
+        parts = (each.split(is_image.sum(1).tolist()) for each in (embeddings, *deeper))
+        return [Features(first, rest) for first, *rest in zip(*parts, strict=True)]
 
     @torch.no_grad()
     def decoder_arguments(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        """What the model's own code passes to its language model for one prompt."""
+        """What the model's own code passes to its language model."""
         on_device = {
             name: value.to(self._device, self._dtype if value.is_floating_point() else None)
             for name, value in inputs.items()

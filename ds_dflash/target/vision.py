@@ -6,7 +6,8 @@ images/table.py describes.
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from ds_dflash.images.processor import ImageProcessor
 from ds_dflash.images.table import ImageTable, find_images
 from ds_dflash.images.urls import MAX_PIXELS
 from ds_dflash.target.image_rules import ImageRules
-from ds_dflash.target.tower import Features, Tower
+from ds_dflash.target.tower import BATCH_TOKENS, Features, Tower
 
 THREADS = min(16, os.cpu_count() or 1)
 """They decode and resize images while the device works."""
@@ -96,14 +97,14 @@ class Vision:
         self._pixels: dict[int, Future[dict[str, Any]]] = {}
         self._queued: dict[int, None] = {}
         """The expected images that have no place in ``_pixels`` yet, in order."""
-        self._last_features: dict[int, Features] = {}
-        """Those of the last pass, as the next may hold the rest of an image."""
+        self._cut: dict[int, Features] = {}
+        """The images that the last pass ended within."""
 
     def expect(self, image_ids: Iterable[int]) -> None:
         """Prepare the images that come next, in this order, and forget any others."""
         if self._tower is None:
             return
-        wanted = [key for key in dict.fromkeys(image_ids) if key not in self._last_features]
+        wanted = [key for key in dict.fromkeys(image_ids) if key not in self._cut]
         for unwanted in self._pixels.keys() - wanted[:IMAGES_AHEAD]:
             self._pixels.pop(unwanted).cancel()
         self._queued = {key: None for key in wanted if key not in self._pixels}
@@ -114,7 +115,7 @@ class Vision:
     ) -> PassImages:
         """The images' part in a pass that has these spans end to end.
 
-        ``poll`` is called before each image is encoded, and while its pixels are awaited.
+        ``poll`` is called for each image, and while its pixels are awaited.
         """
         result = PassImages()
         if self.rules.has_grid:
@@ -153,7 +154,7 @@ class Vision:
         return stop
 
     def encode_largest_picture(self, context_tokens: int) -> Features:
-        """Take as much memory as any image that fits a context will, so that it can be measured."""
+        """Take as much memory as any images that fit a context will, so that it can be measured."""
         assert self._tower is not None
         side = math.isqrt(MAX_PIXELS)
         inputs, tokens = self._blank(side)
@@ -162,7 +163,8 @@ class Vision:
             smaller, tokens = self._blank(side)
             if tokens >= context_tokens:
                 inputs = smaller
-        return self._tower.encode(inputs)
+        copies = math.ceil(BATCH_TOKENS / self._processor.layout_of(inputs).tokens)
+        return self._tower.encode([inputs] * copies)[0]
 
     def _blank(self, side: int) -> tuple[dict[str, Any], int]:
         """The inputs for a square picture, and its tokens."""
@@ -178,13 +180,33 @@ class Vision:
             self._start(next(iter(self._queued)))
 
     def _features(self, wanted: Sequence[tuple[int, slice]], poll: Callable[[], None]) -> Features:
-        """Join these parts of images. Each is encoded alone, so none depends on the others."""
+        """Join these parts of images.
+
+        Rounding depends on the batch, so only the rest of a cut image is taken from the last pass.
+        A resumed run then has the same batches.
+        """
         assert self._tower is not None
-        distinct = list(dict.fromkeys(image_id for image_id, _ in wanted))
-        encoded = {key: self._last_features[key] for key in distinct if key in self._last_features}
-        missing = [image_id for image_id in distinct if image_id not in encoded]
-        for index, image_id in enumerate(missing):
-            for soon in missing[index : index + 2 * THREADS]:
+        encoded = {key: self._cut[key] for key, part in wanted if part.start and key in self._cut}
+        missing = list(dict.fromkeys(key for key, _ in wanted if key not in encoded))
+        for batch in self._batches(missing, poll):
+            encoded.update(zip(batch, self._tower.encode(list(batch.values())), strict=True))
+        self._cut = {
+            key: encoded[key] for key, part in wanted if part.stop < len(encoded[key].embeddings)
+        }
+        embeddings = [encoded[image_id].embeddings[part] for image_id, part in wanted]
+        deeper = [
+            torch.cat([encoded[image_id].deeper[layer][part] for image_id, part in wanted])
+            for layer in range(self.rules.fed_layers)
+        ]
+        return Features(torch.cat(embeddings), deeper)
+
+    def _batches(
+        self, image_ids: Sequence[int], poll: Callable[[], None]
+    ) -> Iterator[dict[int, dict[str, Any]]]:
+        """Yield the images' inputs by their ids, in batches of one shape."""
+        by_shape: dict[tuple[torch.Size, ...], dict[int, dict[str, Any]]] = defaultdict(dict)
+        for index, image_id in enumerate(image_ids):
+            for soon in image_ids[index : index + 2 * THREADS]:
                 if soon not in self._pixels:
                     self._start(soon)
             pixels = self._pixels.pop(image_id)
@@ -192,14 +214,12 @@ class Vision:
             poll()
             while wait([pixels], _POLL_S).not_done:
                 poll()
-            encoded[image_id] = self._tower.encode(pixels.result())
-        self._last_features = encoded
-        embeddings = [encoded[image_id].embeddings[part] for image_id, part in wanted]
-        deeper = [
-            torch.cat([encoded[image_id].deeper[layer][part] for image_id, part in wanted])
-            for layer in range(self.rules.fed_layers)
-        ]
-        return Features(torch.cat(embeddings), deeper)
+            inputs = pixels.result()
+            shape = tuple(value.shape for value in inputs.values())
+            by_shape[shape][image_id] = inputs
+            if (len(by_shape[shape]) + 1) * self.table.layout(image_id).tokens > BATCH_TOKENS:
+                yield by_shape.pop(shape)
+        yield from by_shape.values()
 
     def _positions(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
         """An image starts all three axes at one position, and takes that of its longer side."""

@@ -145,7 +145,7 @@ def test_the_encoders_flops_bound_those_that_torch_counts(targets, family):
     cost = EncoderCost.of(target, ImageStats.sampled(1, [url], target.image_processor), "fp32")
     tower = load_tower(target._list_weights(), torch.float32, torch.device("cpu"))
     with FlopCounterMode(display=False) as counter:
-        tower.encode(target.image_processor.inputs(url))
+        tower.encode([target.image_processor.inputs(url)])
     # In so small an encoder, most weights are in parts that see only merged patches.
     assert counter.get_total_flops() <= cost.weight_flops + cost.attention_flops <= 4 * counter.get_total_flops()
 

@@ -194,8 +194,21 @@ def test_smolvlms_patches_keep_their_positions_in_bf16(case, family):
         keep_only_tower(model)
         table = model.model.vision_model.embeddings.position_embedding
         table.register_forward_pre_hook(lambda _, given: found.append(given[0][0].tolist()))
-        Tower(model, dtype, CPU).encode({"input_ids": ids, "pixel_values": torch.ones(1, 1, 3, side, side)})
+        Tower(model, dtype, CPU).encode([{"input_ids": ids, "pixel_values": torch.ones(1, 1, 3, side, side)}])
     assert found[0] == found[1]
+
+
+def test_small_images_of_one_shape_share_a_call_whatever_the_last_pass_had(case, monkeypatch):
+    target = case("qwen3_vl").target
+    vision = target.load_vision(target.image_processor.table, "fp32", CPU)
+    squares = [picture(16, 16, seed) for seed in range(20, 24)]
+    ids, images = labelled_ids(target, [user(squares[0], WIDE, *squares[1:])])
+    monkeypatch.setattr(vision_module, "BATCH_TOKENS", 3 * images[0].layout.tokens)
+    batches, encode = [], vision._tower.encode
+    monkeypatch.setattr(vision._tower, "encode", lambda prompts: batches.append(len(prompts)) or encode(prompts))
+    for _ in range(2):
+        vision.for_pass([Span(np.array(ids), 0, len(ids))])
+    assert batches == [1, 3, 1] * 2
 
 
 def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_encoded(case, monkeypatch):
