@@ -20,8 +20,8 @@ _STEPS = 10**9
 _ONSET_TOKENS_PER_WIDTH = 100
 """A drafter is taken to learn nothing from fewer response tokens than this times its width."""
 _GAIN_PER_DOUBLING = 0.4
-_EPOCH_EXPONENT = 0.7
-"""Twice the epochs are worth 2 ** this times the tokens."""
+_REPEATS = 5
+"""All epochs after the first are together worth so many on new data."""
 _MOST_ACCEPTED = 3.0
 _KEPT_AT_TEMPERATURE = {0.0: 1.0, 0.7: 0.66, 1.0: 0.33, 1.5: 0.0}
 """The share of its accepted tokens that a draft keeps when the target samples."""
@@ -41,11 +41,18 @@ def acceptance_rates(accepted_length: float, most: int) -> tuple[float, ...]:
     return rates(bisect_left(range(_STEPS), accepted_length - 1, key=lambda n: sum(rates(n))))
 
 
+def effective_epochs(epochs: float) -> float:
+    """The number of epochs on new data that teach as much as so many on the same."""
+    if epochs <= 1:
+        return epochs
+    return 1 - _REPEATS * math.expm1((1 - epochs) / _REPEATS)
+
+
 def length_after_training(
     response_tokens: float, epochs: float, hidden_size: int, temperature: float
 ) -> float:
     """A cautious guess at the accepted length of a new drafter, with greedy drafts."""
-    tokens = response_tokens * epochs**_EPOCH_EXPONENT
+    tokens = response_tokens * effective_epochs(epochs)
     doublings = math.log2(max(tokens / (_ONSET_TOKENS_PER_WIDTH * hidden_size), 1))
     return _when_sampled(min(1 + _GAIN_PER_DOUBLING * doublings, _MOST_ACCEPTED), temperature)
 

@@ -4,11 +4,9 @@ Accepted length follows the *effective data*: the tokens, with each epoch after 
 for less than the one before. benchmarks/README.md has the runs that this was fitted to.
 """
 
-import math
 from typing import Literal, TypedDict
 
-_REPEATS = 5
-"""All epochs after the first are together worth so many on new data."""
+from ds_dflash.planning.acceptance import effective_epochs
 
 
 class BetterBuy(TypedDict):
@@ -22,13 +20,6 @@ class BetterBuy(TypedDict):
     """The epochs that those hours would allow on today's prompts."""
     worth_of_epochs: float
     """How many times the prompts would give as much as those epochs do."""
-
-
-def effective_epochs(epochs: float) -> float:
-    """The number of epochs on new data that teach as much as so many on the same."""
-    if epochs <= 1:
-        return epochs
-    return 1 - _REPEATS * math.expm1((1 - epochs) / _REPEATS)
 
 
 def better_buy(epochs: float, data_hours: float, training_hours: float) -> BetterBuy:

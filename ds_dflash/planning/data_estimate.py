@@ -250,10 +250,11 @@ class _Estimator:
             cut = min(max_new_tokens, longest)
             per_turn = float(lengths_around(_ASSUMED_MEDIAN_RESPONSE_TOKENS, cut).mean())
             response = min(turns * per_turn, longest)
+            in_all = f", which counts a conversation's together: {response:,.0f} here"
             self._assumptions.append(
                 f"Responses are assumed to have {response / turns:,.0f} tokens on average: a "
                 f"median of {_ASSUMED_MEDIAN_RESPONSE_TOKENS}, cut at {cut:,.0f}. If you know "
-                "better, give plan --response-tokens."
+                f"better, give plan --response-tokens{in_all if turns > 1 else ''}."
             )
         elif given.response_tokens and response > longest:
             self._assumptions.append(

@@ -78,10 +78,13 @@ def first_drafter_seconds(
     on_gpu: bool = True,
 ) -> float:
     """What a first drafter adds to a job, however little it is trained on."""
+    # The second engine finds the target's layers compiled.
+    compiling = engine_start_seconds(config, memory, on_gpu, drafts=True)
+    compiling -= engine_start_seconds(config, memory, on_gpu)
     return (
-        load_seconds(memory)
+        2 * load_seconds(memory)
         # The job has to compile training once anyway. The second time reads the cache.
         + warmup_seconds(config, split, is_cached=True)
         + export_seconds(shape)
-        + engine_start_seconds(config, memory, on_gpu, drafts=True)
+        + compiling
     )

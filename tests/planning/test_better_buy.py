@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from ds_dflash.config.arguments import GivenSizes
-from ds_dflash.planning.better_buy import better_buy, effective_epochs
+from ds_dflash.planning.acceptance import effective_epochs
+from ds_dflash.planning.better_buy import better_buy
 from ds_dflash.planning.gpus import GPUS
 from ds_dflash.planning.plan import estimated_plan
 from ds_dflash.planning.report import show_plan
