@@ -1,4 +1,4 @@
-"""Writing a first, commented config that fits the target, the data and the machine.
+"""Choosing a first config that fits the target, the data and the machine.
 
 No weights are loaded.
 """
@@ -8,35 +8,27 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from ds_dflash.config.data import SYNTHETIC_PROMPTS, DataConfig
-from ds_dflash.config.load import flatten, validate_config
-from ds_dflash.config.parsing import parse_yaml
+from ds_dflash.config.load import validate_config
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.template.chat_template import Template, check_template_args
 from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
-from ds_dflash.errors import UserError, explained
-from ds_dflash.exports.engines import SGLANG, VLLM, can_serve
-from ds_dflash.exports.files import read_shape
+from ds_dflash.errors import UserError
+from ds_dflash.exports.engines import SGLANG, VLLM
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.encoder_cost import EncoderCost
-from ds_dflash.redaction import shown_setting
+from ds_dflash.scaffold.config_file import Suggestion, with_suggestions, write_config
+from ds_dflash.scaffold.drafter import has_no_server, suggest_drafter, suggest_sizes
 from ds_dflash.scaffold.input_data import InputData
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural, show
 from ds_dflash.training.resolved import checked_shape
-
-_HEADING = """\
-# A ds_dflash run {}. Relative paths start from the folder in which you run the commands.
-# `python -m ds_dflash.config.reference` describes every key.
-"""
 
 # How many prompts the target is asked to write. Accepted length grows with each doubling of them.
 _FEW_PROMPTS = 5000
@@ -61,17 +53,6 @@ _CPU_MAX_PARAMETERS = 10**9
 """A target with more than this in its layers gets a warning that a CPU is slow."""
 _CPU_MAX_IMAGE_FLOPS = 5e11
 """So do images that take the vision encoder more."""
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    """A line of the config file: a dotted key, its value, and the reason as a comment."""
-
-    key: str
-    value: Any
-    comment: str
-    active: bool = True
-    """If False, the line is commented out, for the user to decide."""
 
 
 _CPU_RESPONSES = Suggestion(
@@ -115,15 +96,15 @@ def write_starter(
     suggestions = [proposal] if proposal else []
 
     def configured(*more: Suggestion) -> RunConfig:
-        return validate_config(_with_suggestions(given, [*suggestions, *more]), overrides)
+        return validate_config(with_suggestions(given, [*suggestions, *more]), overrides)
 
     if configured().prompt_files and not asked.generate.endpoint:
         target.require_decodable()
     notes = check_template_args(target.tokenizer, asked.data)
-    if _has_no_server(facts.model_type):
+    if has_no_server(facts.model_type):
         notes.append(
             f"Neither {VLLM} nor {SGLANG} can serve a drafter for {facts.model_type} targets. "
-            "Try transformers or llama.cpp; the drafter's README.md will have the commands."
+            "The drafter's README.md will have the commands of any other engine that can."
         )
     image_row_tokens = None
     if on_cpu and data.has_images:
@@ -136,9 +117,11 @@ def write_starter(
     checked_shape(configured(), facts)
     if on_cpu:
         suggestions += _bound_cpu_time(configured, data)
+    elif not asked.drafter.init_from:
+        suggestions += suggest_sizes(asked, facts.num_layers, data.stats(configured()))
     config = configured()
     amount, data_notes = data.check(config)
-    _write(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
+    write_config(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
     if on_cpu and sum(facts.layer_parameters) > _CPU_MAX_PARAMETERS:
         notes.append(
@@ -170,9 +153,6 @@ def _next_commands(out: Path, on_cpu: bool, gpus: int) -> list[str]:
     ]
 
 
-# Choosing the settings
-
-
 def _suggest(
     asked: RunConfig, target: Target, out: Path, on_cpu: bool, image_row_tokens: int | None
 ) -> Iterator[Suggestion]:
@@ -189,7 +169,7 @@ def _suggest(
     yield Suggestion(
         "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
     )
-    yield from _suggest_drafter(asked.drafter.init_from, target, on_cpu)
+    yield from suggest_drafter(asked.drafter.init_from, target, on_cpu)
     if on_cpu:
         yield from _suggest_for_cpu(asked, image_row_tokens)
     else:
@@ -222,34 +202,6 @@ def _describe_proposal(proposal: Suggestion, records: int) -> str:
             f"to do without, remove {proposal.key} from the config."
         )
     return f"{reason} With {proposal.key} in the config, the target writes more prompts like them."
-
-
-def _has_no_server(family: str) -> bool:
-    return set(can_serve(family).values()) == {False}
-
-
-def _suggest_drafter(init_from: str | None, target: Target, on_cpu: bool) -> Iterator[Suggestion]:
-    if init_from:
-        comment = "that of init_from, which also gives the sizes"
-        yield Suggestion("drafter.variant", read_shape(init_from).variant, comment)
-    elif on_cpu:
-        yield Suggestion(
-            "drafter.num_layers", 1, "more would take longer to train, and to draft with"
-        )
-        yield Suggestion("drafter.block_size", 8, "a small drafter seldom gets further ahead")
-        last_layer = target.facts.num_layers // 4
-        layers = sorted({round(last_layer * thirds / 3) for thirds in (1, 2, 3)})
-        comment = "early ones, as training runs the target only that far"
-        yield Suggestion("drafter.target_layer_ids", layers, comment)
-    elif _has_no_server(target.facts.model_type):
-        comment = "transformers serves no other; `dflash2` accepts more tokens in llama.cpp"
-        yield Suggestion("drafter.variant", "dflash", comment)
-    else:
-        yield Suggestion(
-            "drafter.variant",
-            "dflash2",
-            "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`",
-        )
 
 
 def _row_for_images(stats: DataStats) -> int | None:
@@ -353,89 +305,3 @@ def _left_to_the_user(asked: RunConfig, chat_template: str) -> Iterator[Suggesti
     if "enable_thinking" in chat_template:
         comment = "this model can think first; set it as you will serve"
         yield Suggestion("data.template_args", {"enable_thinking": False}, comment, active=False)
-
-
-def _with_suggestions(
-    given: Mapping[str, Any], suggestions: Sequence[Suggestion]
-) -> dict[str, Any]:
-    """The ``given`` sections, with the active suggestions added."""
-    tree: dict[str, Any] = {name: dict(section) for name, section in given.items()}
-    for suggestion in suggestions:
-        if suggestion.active:
-            section, _, name = suggestion.key.rpartition(".")
-            values = tree.setdefault(section, {}) if section else tree
-            values[name] = suggestion.value
-    return tree
-
-
-# Writing the file
-
-
-def _write(out: Path, config: RunConfig, suggestions: Sequence[Suggestion], purpose: str) -> None:
-    tree = config.model_dump(mode="json", exclude_unset=True)
-    if isinstance(config.deepspeed, Path) and not config.deepspeed.is_absolute():
-        # In an override this path starts from the working folder, but in a file from the file's.
-        tree["deepspeed"] = os.path.relpath(config.deepspeed.resolve(), out.parent.resolve())
-    text = _HEADING.format(purpose) + _commented_yaml(tree, suggestions)
-    # This is only a check, so that no file is written that would not load.
-    validate_config(parse_yaml(text.encode(), "The config"))
-    # `shown_setting` redacts a value, so a difference means that the config holds a secret.
-    has_secret = shown_setting("", flatten(config)) != flatten(config)
-    with explained(f"Cannot write {out}", OSError):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.touch(0o600 if has_secret else 0o666, exist_ok=False)
-        try:
-            out.write_text(text, "utf-8")
-        except OSError:
-            out.unlink()
-            raise
-
-
-def _commented_yaml(tree: Mapping[str, Any], suggestions: Sequence[Suggestion]) -> str:
-    """The keys that are set and the inactive suggestions, in the schema's order."""
-    by_key = {suggestion.key: suggestion for suggestion in suggestions}
-    sections: dict[str, list[str]] = {"": []}
-    for key in RunConfig.value_keys():
-        section, _, name = key.rpartition(".")
-        values = tree.get(section, {}) if section else tree
-        line = _yaml_line(name, values, by_key.get(key))
-        if line and section:
-            sections.setdefault(section, [f"{section}:"]).append(f"  {line}")
-        elif line:
-            sections[""].append(line)
-    return "".join(f"{line}\n" for lines in sections.values() for line in lines)
-
-
-def _yaml_line(name: str, values: Mapping[str, Any], suggestion: Suggestion | None) -> str | None:
-    if name not in values:
-        if suggestion and not suggestion.active:
-            return f"# {name}: {_inline_yaml(suggestion.value)}  # {suggestion.comment}"
-        return None
-    if suggestion and suggestion.value == values[name]:
-        return f"{name}: {_inline_yaml(suggestion.value)}  # {suggestion.comment}"
-    # The user chose this value, so a suggestion's reason would not be true of it.
-    return f"{name}: {_inline_yaml(values[name])}"
-
-
-def _inline_yaml(value: Any) -> str:
-    """Write a value on one line, so that no text of the user's can become a key or a comment."""
-    # It goes in a list, since a lone scalar would be followed by the mark for a document's end.
-    text = yaml.dump(
-        [value],
-        Dumper=_OneLineDumper,
-        default_flow_style=True,
-        width=math.inf,
-        allow_unicode=True,
-        sort_keys=False,
-    )
-    return text.removeprefix("[").removesuffix("]\n")
-
-
-class _OneLineDumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        # Only double quotes have escapes for line breaks and control characters.
-        style = None if text.isprintable() else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_OneLineDumper.add_representer(str, _OneLineDumper.represent_text)

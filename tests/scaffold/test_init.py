@@ -77,6 +77,24 @@ def test_for_gpus_the_defaults_stay_and_each_open_decision_works_once_uncommente
     assert decided.data.eval and decided.generate.temperature and decided.generate.endpoint
 
 
+@pytest.mark.parametrize(
+    ("prompts", "target_layers", "settings", "layers", "block"),
+    [
+        (10_000, 36, [], 3, 8),
+        (200_000, 36, [], 5, 16),
+        (200_000, 24, ["proof.batch_sizes=[32,128]"], 4, 8),
+        (200_000, 12, ["proof.batch_sizes=[8,128]"], 3, 16),
+        (10_000, 36, ["drafter.num_layers=2", "drafter.block_size=4"], 2, 4),
+        (10_000, 36, ["drafter.sliding_window=64", "drafter.sliding_layers=[4]"], None, 8),
+    ],
+)
+def test_the_drafters_size_follows_the_data_the_target_and_the_load(prompts, target_layers, settings, layers, block):
+    edit_config(max_position_embeddings=4096, num_hidden_layers=target_layers, layer_types=None)
+    assert init("--for=gpu", f"--synthetic-prompts={prompts}", *settings) == 0
+    drafter = load_config("run.yaml").drafter
+    assert (drafter.num_layers, drafter.block_size) == (layers, block)
+
+
 def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
     monkeypatch.delenv("DS_ACCELERATOR")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)

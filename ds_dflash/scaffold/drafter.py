@@ -1,0 +1,73 @@
+"""The drafter that ``init`` proposes: its variant, its layers and its block."""
+
+from collections.abc import Iterator
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.exports.engines import can_serve
+from ds_dflash.exports.files import read_shape
+from ds_dflash.planning.data_stats import DataStats
+from ds_dflash.scaffold.config_file import Suggestion
+from ds_dflash.target.model import Target
+
+# docs/recipes.md has the reasons for these.
+_MUCH_DATA_TOKENS = 50_000_000
+_MANY_REQUESTS = 32
+_FEWEST_LAYERS = 3
+_MOST_LAYERS = 5
+_TARGET_LAYERS_FOR_EACH = 6
+_SHORT_BLOCK = 8
+_LONG_BLOCK = 16
+
+
+def has_no_server(family: str) -> bool:
+    return set(can_serve(family).values()) == {False}
+
+
+def suggest_drafter(init_from: str | None, target: Target, on_cpu: bool) -> Iterator[Suggestion]:
+    """What does not depend on the data."""
+    if init_from:
+        comment = "that of init_from, which also gives the sizes"
+        yield Suggestion("drafter.variant", read_shape(init_from).variant, comment)
+    elif on_cpu:
+        yield Suggestion(
+            "drafter.num_layers", 1, "more would take longer to train, and to draft with"
+        )
+        yield Suggestion(
+            "drafter.block_size", _SHORT_BLOCK, "a small drafter seldom gets further ahead"
+        )
+        last_layer = target.facts.num_layers // 4
+        layers = sorted({round(last_layer * thirds / 3) for thirds in (1, 2, 3)})
+        comment = "early ones, as training runs the target only that far"
+        yield Suggestion("drafter.target_layer_ids", layers, comment)
+    elif has_no_server(target.facts.model_type):
+        comment = "transformers serves no other; `dflash2` accepts more tokens in llama.cpp"
+        yield Suggestion("drafter.variant", "dflash", comment)
+    else:
+        yield Suggestion(
+            "drafter.variant",
+            "dflash2",
+            "accepts more tokens in vLLM, SGLang and llama.cpp; transformers serves only `dflash`",
+        )
+
+
+def suggest_sizes(asked: RunConfig, target_layers: int, stats: DataStats) -> Iterator[Suggestion]:
+    """The layers and the block of a new drafter for GPUs."""
+    tokens = stats.train_response_tokens
+    amount = f"about {float(f'{tokens:.2g}'):,.0f} response tokens"
+    if tokens < _MUCH_DATA_TOKENS:
+        layers = _FEWEST_LAYERS
+        layers_comment = f"more add little with {amount}"
+        block = _SHORT_BLOCK
+        block_comment = "longer drafts pay only with much more data"
+    else:
+        layers = min(max(target_layers // _TARGET_LAYERS_FOR_EACH, _FEWEST_LAYERS), _MOST_LAYERS)
+        layers_comment = f"for {amount}, and a target of {target_layers} layers"
+        block = _LONG_BLOCK
+        block_comment = f"{_SHORT_BLOCK} is enough from {_MANY_REQUESTS} requests at a time"
+        if min(asked.proof.batch_sizes or [1]) >= _MANY_REQUESTS:
+            block = _SHORT_BLOCK
+            block_comment = "longer drafts do not pay for the requests in proof.batch_sizes"
+    # The user's choice of layers with a window goes by their number.
+    if asked.drafter.sliding_layers is None:
+        yield Suggestion("drafter.num_layers", layers, layers_comment)
+    yield Suggestion("drafter.block_size", block, block_comment)
