@@ -1,19 +1,16 @@
 """An export's model card: what was measured, how to serve it, and where an engine will disagree.
 
-The card is made to be published, so it names no local folder. Its commands take the folders from
-the variables DRAFTER and TARGET.
+The card is made to be published, so it names no local folder. The engines' commands are in
+``card_commands.py``.
 """
 
 import json
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import yaml
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ds_dflash
 from ds_dflash import migrations
@@ -33,6 +30,18 @@ from ds_dflash.exports.by_depth import (
     describe_reach,
     fall_notes,
 )
+from ds_dflash.exports.card_commands import (
+    DRAFTER,
+    MERGED_TARGET,
+    ONLY_WITH_ENCODER,
+    ModelName,
+    llama_cpp_commands,
+    merge_code,
+    sglang_command,
+    transformers_class,
+    transformers_code,
+    vllm_command,
+)
 from ds_dflash.exports.engines import (
     LLAMA_CPP,
     SGLANG,
@@ -41,11 +50,7 @@ from ds_dflash.exports.engines import (
     can_serve,
     engine_support,
     engine_warnings,
-    graph_flags,
-    image_flags,
-    revision_flags,
     scale_mismatches,
-    speculative_config,
     window_notes,
 )
 from ds_dflash.target.image_rules import FAMILIES as IMAGE_FAMILIES
@@ -59,56 +64,7 @@ _VLLM_VERSIONS = (
     "Commands of this form have run with vLLM 0.36, for other drafters and a Llama target. Before"
     " 0.29, probabilistic drafts shift the target's distribution, so do not use them there."
 )
-_ONLY_WITH_ENCODER = ("idefics3", "smolvlm", "mistral3")
-"""Families that transformers loads only with their vision encoder.
-
-Qwen-VL is left out: transformers would give its drafter the positions of an image's grid.
-"""
-_MERGED_TARGET = "./merged-target"
-_DRAFTER = '"$DRAFTER"'
 _SET_DRAFTER = 'export DRAFTER="$PWD"  # in the folder that holds this file'
-_NAME_PART = r"\w(?:[\w.-]*\w)?"
-_HUB_NAME = re.compile(rf"{_NAME_PART}/{_NAME_PART}", re.ASCII)
-_FOLDER_IN_HUB_CACHE = re.compile(
-    rf".*/models--({_NAME_PART})--({_NAME_PART})/snapshots/([0-9a-f]{{40}})", re.ASCII | re.DOTALL
-)
-
-
-@dataclass(frozen=True)
-class _ModelName:
-    """A model as the card names it. With no name, commands use the folder in $TARGET."""
-
-    name: str | None = None
-    revision: str | None = None
-
-    @classmethod
-    def publishable(cls, model: str, revision: str | None = None) -> Self:
-        """Name a model without giving away a local path.
-
-        A Hub name is kept, a folder in the Hub's cache gets its Hub name, and any other gets none.
-        """
-        cached = _FOLDER_IN_HUB_CACHE.fullmatch(os.path.realpath(model))
-        if cached:
-            owner, name, commit = cached.groups()
-            return cls(f"{owner}/{name}", commit)
-        if _HUB_NAME.fullmatch(model) and not os.path.lexists(model):
-            return cls(model, revision)
-        return cls()
-
-    @property
-    def in_shell(self) -> str:
-        """The model and its revision as arguments of a shell command."""
-        return shlex.join([self.name, *revision_flags(self.revision)]) if self.name else '"$TARGET"'
-
-    @property
-    def in_python(self) -> str:
-        """The model as a Python expression."""
-        return repr(self.name) if self.name else 'os.environ["TARGET"]'
-
-    @property
-    def revision_argument(self) -> str:
-        """The text that follows ``in_python`` in a call's arguments."""
-        return f", revision={self.revision!r}" if self.revision else ""
 
 
 def model_card(
@@ -135,7 +91,7 @@ def model_card(
     ``data_origin`` is a paragraph on which of the data was model-generated. ``image_args`` are
     the target's, which the commands pass on.
     """
-    model = _ModelName.publishable(target, revision)
+    model = ModelName.publishable(target, revision)
     advice = Advice.of(serving) if serving else Advice.fixed(shape.draft_tokens, draft_sampling)
     paragraphs = [
         *_introduction(shape, model, family),
@@ -152,7 +108,7 @@ def model_card(
 
 def publishable_drafter_name(source: str) -> str:
     """Return what the card calls the drafter that a run started from."""
-    return _ModelName.publishable(source).name or "a local drafter"
+    return ModelName.publishable(source).name or "a local drafter"
 
 
 def rewrite_old_card(card: str, shape: DrafterShape) -> str:
@@ -173,7 +129,7 @@ def with_download_command(card: str, repo: str) -> str:
 # The card's sections, each as a list of paragraphs
 
 
-def _introduction(shape: DrafterShape, model: _ModelName, family: str | None) -> list[str]:
+def _introduction(shape: DrafterShape, model: ModelName, family: str | None) -> list[str]:
     front_matter: dict[str, Any] = {"tags": ["speculative-decoding", shape.variant, "ds_dflash"]}
     if model.name:
         front_matter["base_model"] = model.name
@@ -261,7 +217,7 @@ def _depths(by_depth: Sequence[DepthFigures]) -> list[str]:
     return [*paragraphs, "\n".join(lines), f"![Accepted length by depth]({PLOT})"]
 
 
-def _first_commands(model: _ModelName, image_args: Mapping[str, Any] | None) -> list[str]:
+def _first_commands(model: ModelName, image_args: Mapping[str, Any] | None) -> list[str]:
     paragraphs = [
         "## Before you run a command",
         "The commands below find the drafter through a variable.",
@@ -271,7 +227,7 @@ def _first_commands(model: _ModelName, image_args: Mapping[str, Any] | None) -> 
         paragraphs.append(
             "Export `TARGET` too, as the folder of the model that the drafter was trained for."
         )
-    command = f"ds-dflash eval --target {model.in_shell} --drafter {_DRAFTER} --prompts FILE"
+    command = f"ds-dflash eval --target {model.in_shell} --drafter {DRAFTER} --prompts FILE"
     if image_args:
         command += f" --image-args {shlex.quote(json.dumps(image_args))}"
     return [*paragraphs, "## Measure it on your prompts", _fenced("sh", command)]
@@ -290,7 +246,7 @@ def _verdict(serving: Sequence[ServingFigures]) -> list[str]:
 
 def _serving(
     shape: DrafterShape,
-    model: _ModelName,
+    model: ModelName,
     family: str | None,
     adapter_base: str | None,
     advice: Advice,
@@ -302,14 +258,14 @@ def _serving(
     paragraphs = [f"{engine_support(family)}."]
     paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
     if adapter_base:
-        base_name = _ModelName.publishable(adapter_base).name
+        base_name = ModelName.publishable(adapter_base).name
         base = _code(base_name) if base_name else "a local model"
         paragraphs += [
             f"The target is a LoRA adapter of {base}. Serve the two merged, as they were in"
             " training:",
-            _fenced("python", _merge_code(model)),
+            _fenced("python", merge_code(model)),
         ]
-        model = _ModelName(_MERGED_TARGET)
+        model = ModelName(MERGED_TARGET)
 
     unsuited = scale_mismatches(shape, family)
     unsuited += [engine for engine, can in can_serve(family).items() if can is False]
@@ -318,7 +274,7 @@ def _serving(
             "### vLLM",
             _VLLM_VERSIONS,
             *window_notes(shape, VLLM),
-            _fenced("sh", _vllm_command(model, shape, advice, image_args)),
+            _fenced("sh", vllm_command(model, shape, advice, image_args)),
         ]
     if variant_class(shape.variant).only_vllm:
         return paragraphs
@@ -328,107 +284,32 @@ def _serving(
             "SGLang has one draft length at every concurrency, and may not sample its drafts. So it"
             " may gain less than vLLM, and with many requests at a time it may be slower.",
             *window_notes(shape, SGLANG),
-            _fenced("sh", _sglang_command(model, shape, draft_tokens, image_args)),
+            _fenced("sh", sglang_command(model, shape, draft_tokens, image_args)),
         ]
     paragraphs += [
         "### llama.cpp",
         f"The ds_dflash tests ran these commands with {LLAMA_CPP} on a CPU, for"
         " SmolLM2-135M-Instruct and each variant. On equal responses, its accepted length was"
         " within 2% of ds-dflash eval's. This drafter was not among them.",
-        _fenced("sh", _llama_cpp_commands(model, shape, draft_tokens)),
+        _fenced("sh", llama_cpp_commands(model, shape, draft_tokens)),
     ]
     if family in IMAGE_FAMILIES:
         paragraphs.append(
             "That server takes only text. For images it needs the target's vision encoder in"
             " `--mmproj`, which has not been run with a drafter."
         )
-    auto_class = _auto_class(family)
+    auto_class = transformers_class(family)
     if shape.variant == "dflash" and auto_class and TRANSFORMERS not in unsuited:
         paragraphs += [
             "### transformers",
             "The ds_dflash tests run this code on a CPU with a tiny model, and compare its draft"
             " tokens with ours.",
             *window_notes(shape, TRANSFORMERS),
-            _fenced("python", _transformers_code(model, auto_class)),
+            _fenced("python", transformers_code(model, auto_class)),
         ]
-        if family in _ONLY_WITH_ENCODER:
+        if family in ONLY_WITH_ENCODER:
             paragraphs.append("For images, take the inputs from the target's `AutoProcessor`.")
     return paragraphs
-
-
-# Commands and code for each engine
-
-
-def _merge_code(adapter: _ModelName) -> str:
-    imports = "import ds_dflash" if adapter.name else "import os\n\nimport ds_dflash"
-    arguments = f"{adapter.in_python}, {_MERGED_TARGET!r}{adapter.revision_argument}"
-    return f"{imports}\n\nds_dflash.merge_target({arguments})"
-
-
-def _vllm_command(
-    target: _ModelName, shape: DrafterShape, advice: Advice, image_args: Mapping[str, Any] | None
-) -> str:
-    # The variable stands outside the single quotes, so that the shell expands it.
-    before, after = speculative_config(shape, "$DRAFTER", advice).split("$DRAFTER")
-    config = shlex.quote(before) + _DRAFTER + shlex.quote(after)
-    quoted = map(shlex.quote, [*image_flags(image_args), *graph_flags(advice)])
-    flags = " ".join([*quoted, "--speculative-config", config])
-    return f"vllm serve {target.in_shell} {flags}"
-
-
-def _sglang_command(
-    target: _ModelName, shape: DrafterShape, draft_tokens: int, image_args: Mapping[str, Any] | None
-) -> str:
-    model = target.in_shell
-    if image_args:
-        model += f" --mm-process-config {shlex.quote(json.dumps({'image': image_args}))}"
-    algorithm = variant_class(shape.variant).method.upper()
-    return rf"""python -m sglang.launch_server --model-path {model} \
-  --speculative-algorithm {algorithm} --speculative-num-draft-tokens {draft_tokens + 1} \
-  --speculative-draft-model-path {_DRAFTER}"""
-
-
-def _llama_cpp_commands(target: _ModelName, shape: DrafterShape, draft_tokens: int) -> str:
-    if target.name in (None, _MERGED_TARGET):
-        download = ""
-        folder = target.in_shell
-    else:
-        download = f"hf download {target.in_shell} --local-dir target\n"
-        folder = "target"
-    method = variant_class(shape.variant).method
-    return rf"""{download}python convert_hf_to_gguf.py {folder} --outtype bf16 --outfile target.gguf
-python convert_hf_to_gguf.py {_DRAFTER} \
-  --target-model-dir {folder} --outtype bf16 --outfile drafter.gguf
-llama-server -m target.gguf -md drafter.gguf -fa on --jinja \
-  --spec-type draft-{method} --spec-draft-n-max {draft_tokens}"""
-
-
-def _auto_class(family: str | None) -> str | None:
-    """The class with which transformers loads such a target for a drafter, if there is one."""
-    # Releases that recorded no family loaded every target with ``AutoModelForCausalLM``.
-    if family is None or family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return "AutoModelForCausalLM"
-    return "AutoModelForImageTextToText" if family in _ONLY_WITH_ENCODER else None
-
-
-def _transformers_code(target: _ModelName, auto_class: str) -> str:
-    return f"""\
-import os
-
-from transformers import {auto_class}, AutoTokenizer, MuseGlimmerAssistantModel
-
-name, folder = {target.in_python}, os.environ["DRAFTER"]
-tokenizer = AutoTokenizer.from_pretrained(name{target.revision_argument})
-target = {auto_class}.from_pretrained(name{target.revision_argument}, device_map="auto")
-renames = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
-drafter = MuseGlimmerAssistantModel.from_pretrained(folder, key_mapping=renames, \
-dtype=target.dtype).to(target.device)
-chat = [{{"role": "user", "content": "Why is the sky blue?"}}]
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, \
-return_tensors="pt").to(target.device)
-output = target.generate(**inputs, assistant_model=drafter, speculation_type="dflash", \
-max_new_tokens=64)
-print(tokenizer.decode(output[0]))"""
 
 
 # Markdown, with the user's text quoted so that it is never read as markup
