@@ -1,5 +1,6 @@
 """LiLiCorr from its config to its export. tests/target/test_quantised.py compares its scores with ModelOpt's."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def small_case(loss=None, top_k=4, **options):
     """Its head's weights are far enough from a new one's that it does not always take the first candidate."""
     case = Case(make_shape("lilicorr", vocab_size=96, mask_token_id=95, lilicorr_candidate_topk=top_k), loss, **options)
     for weight in case.drafter.lilicorr.parameters():
-        weight.data += torch.randn_like(weight) / 2
+        weight.data += torch.randn(weight.shape, dtype=torch.float64).to(weight) / 2
     return case
 
 
@@ -127,6 +128,29 @@ def test_the_head_compiles_whole_and_once():
             case.fast(anchors=[3, 4])
     finally:
         compiler.forget()
+
+
+@pytest.mark.gpu
+def test_a_gpu_trains_it_as_a_cpu_does():
+    torch.compiler.reset()
+    value, gradient = small_case(SOFT).fast()
+    case = small_case(SOFT, dtype=torch.float32, device=torch.device("cuda"))
+    case.drafter.compile_parts(Compiler("inductor", case.device))
+    found_value, found_gradient = case.fast(sparse=True)
+    assert relative_error(found_value, value) < 1e-3
+    assert relative_error(found_gradient, gradient) < 1e-2
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_draft_what_a_cpu_does(target_model):
+    def rounds(device):
+        model, drafter = copy.deepcopy(target_model()).to(device), make_drafter("lilicorr").to(device)
+        engine = Engine(model, batch_size=2, context_tokens=64, drafter=drafter)
+        assert engine.notes == []
+        engine.submit(0, PROMPT, 12)
+        return [request.rounds for request in engine.drain()]
+
+    assert rounds("cuda") == rounds("cpu")
 
 
 @pytest.mark.parametrize("slots", [1, 3])
