@@ -95,13 +95,13 @@ class Engine:
     context: a sequence that outgrows ``max_sequence_tokens`` raises ``NoRoomForCache``.
 
     A prefill is queued behind the rounds in flight, so the device does not wait while the host
-    launches it. With ``times_rounds`` it starts only after them: no batch slot then stays empty
-    for a step, and ``counts.seconds`` has the rounds alone.
+    launches it, unless it encodes an image. With ``times_rounds`` it starts only after them: no
+    batch slot then stays empty for a step, and ``counts.seconds`` has the rounds alone.
 
     Prompts may have the ids of images that are in the table of ``vision``.
 
     ``notes`` has any messages for the user, and ``counts`` the engine's statistics. ``on_progress``
-    is called before each pass of a prefill and each set of rounds, and its time is not counted.
+    is called before each pass of a prefill and each set of rounds.
     """
 
     def __init__(

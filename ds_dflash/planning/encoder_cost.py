@@ -58,13 +58,12 @@ class EncoderCost:
         parameters = count_tower_parameters(target.hf_config)
         most_patches = patches_per_token * max(images.most_tokens, BATCH_TOKENS)
         activations = most_patches * _ACTIVATION_WIDTHS * width
-        has_one_size = images.mean_tokens == images.most_tokens
         return cls(
             size=round((parameters + activations) * DTYPES[precision].itemsize),
             weight_flops=2 * parameters * mean_patches,
             attention_flops=4 * layers * width * mean_patches * keys,
             layers=layers,
-            batch=max(BATCH_TOKENS // images.most_tokens, 1) if has_one_size else 1,
+            batch=max(BATCH_TOKENS // images.most_tokens, 1) if images.have_one_size else 1,
             precision="fp32" if precision == "fp32" else "bf16",
         )
 

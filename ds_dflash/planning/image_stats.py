@@ -1,5 +1,6 @@
 """How many images a run's data has, and of which sizes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,10 @@ class ImageStats:
         tokens = [images.layout(image_id).tokens for image_id in ids]
         examples = [images.url(image_id) for image_id in ids[:_EXAMPLES]]
         return cls(len(ids), fmean(tokens), max(tokens), examples)
+
+    @property
+    def have_one_size(self) -> bool:
+        return math.isclose(self.mean_tokens, self.most_tokens)
 
     @classmethod
     def sampled(

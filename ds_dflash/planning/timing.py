@@ -185,11 +185,17 @@ def measure_image(
 
     def seconds_per_token() -> float:
         shown = list(islice(ids, _TIMED_IMAGES[device.type]))
-        tokens = np.repeat(shown, [table.layout(image_id).tokens for image_id in shown])
+        sizes = [table.layout(image_id).tokens for image_id in shown]
+        # An example's copies would share a call of the encoder, which varied images cannot.
+        in_pass = len(shown) if images.have_one_size else len(images.examples)
         start = time.perf_counter()
-        vision.for_pass([Span(tokens, 0, len(tokens))])
+        vision.expect(shown)
+        for first in range(0, len(shown), in_pass):
+            part = slice(first, first + in_pass)
+            tokens = np.repeat(shown[part], sizes[part])
+            vision.for_pass([Span(tokens, 0, len(tokens))])
         synchronize()
-        return (time.perf_counter() - start) / len(tokens)
+        return (time.perf_counter() - start) / sum(sizes)
 
     if device.type == "cuda":
         seconds_per_token()  # A GPU loads its kernels on first use.

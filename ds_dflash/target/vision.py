@@ -115,7 +115,7 @@ class Vision:
     ) -> PassImages:
         """The images' part in a pass that has these spans end to end.
 
-        ``poll`` is called for each image, and while its pixels are awaited.
+        ``poll`` is called before each call of the encoder, and while pixels are awaited.
         """
         result = PassImages()
         if self.rules.has_grid:
@@ -189,6 +189,7 @@ class Vision:
         encoded = {key: self._cut[key] for key, part in wanted if part.start and key in self._cut}
         missing = list(dict.fromkeys(key for key, _ in wanted if key not in encoded))
         for batch in self._batches(missing, poll):
+            poll()
             encoded.update(zip(batch, self._tower.encode(list(batch.values())), strict=True))
         self._cut = {
             key: encoded[key] for key, part in wanted if part.stop < len(encoded[key].embeddings)
@@ -211,7 +212,6 @@ class Vision:
                     self._start(soon)
             pixels = self._pixels.pop(image_id)
             self._start_queued()
-            poll()
             while wait([pixels], _POLL_S).not_done:
                 poll()
             inputs = pixels.result()

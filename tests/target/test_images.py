@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -207,8 +208,9 @@ def test_small_images_of_one_shape_share_a_call_whatever_the_last_pass_had(case,
     batches, encode = [], vision._tower.encode
     monkeypatch.setattr(vision._tower, "encode", lambda prompts: batches.append(len(prompts)) or encode(prompts))
     for _ in range(2):
-        vision.for_pass([Span(np.array(ids), 0, len(ids))])
-    assert batches == [1, 3, 1] * 2
+        vision.for_pass([Span(np.array(ids), 0, len(ids))], poll=lambda: batches.append("poll"))
+    assert [each for each in batches if each != "poll"] == [1, 3, 1] * 2
+    assert all("poll" in pair for pair in pairwise(batches)), "transfers go on between the calls"
 
 
 def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_encoded(case, monkeypatch):
@@ -224,7 +226,7 @@ def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_en
     run([stage], rows[0][0], np.arange(len(rows[0][0])), between_layers=lambda: polls.append(1))
     stage.vision._pool.shutdown()
     assert sorted(prepared) == sorted(urls[:6])
-    assert len(polls) >= 4 + 4, "once for each image and each layer"
+    assert len(polls) >= 4, "once for each layer"
 
 
 @pytest.mark.parametrize(("context_tokens", "least", "most"), [(10**6, 256, 256), (100, 100, 180)])
