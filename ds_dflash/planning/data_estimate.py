@@ -284,7 +284,11 @@ class _Estimator:
         if is_new:
             file.require_answerable(requests)
         results = [self._measure_prompt(requests, record) for record in file.sample]
-        refusals = [result.reason for result in results if isinstance(result, Refusal)]
+        refusals = [
+            f"{record.location}: {result.reason}"
+            for record, result in zip(file.sample, results, strict=True)
+            if isinstance(result, Refusal)
+        ]
         sizes = [result for result in results if not isinstance(result, Refusal)]
         if not sizes:
             raise UserError(
@@ -298,7 +302,7 @@ class _Estimator:
         if refusals:
             self._notes.append(
                 f"{len(refusals)} of {len(results)} sampled prompts will be skipped, "
-                f"as {refusals[0]}."
+                f"such as {refusals[0]}."
             )
         answerable = round(count * len(sizes) / len(results))
         corpus = self._corpus(answerable, fmean(tokens for tokens, _ in sizes), turns=turns)

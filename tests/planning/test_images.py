@@ -106,6 +106,14 @@ def test_prompts_whose_images_the_target_cannot_take_are_bad_records(command, ti
     assert command("check", prompts="prompts.jsonl", max_bad_share=0.45)[0] == 0
 
 
+def test_check_locates_a_prompt_whose_image_file_is_truncated(command, tmp_path):
+    (tmp_path / "cut.png").write_bytes(png(32, 32)[:200])
+    records = [{"prompt": "Hi"}, {"prompt": "Look", "images": ["cut.png"]}, {"prompt": "Bye"}]
+    (tmp_path / "cut.jsonl").write_text("\n".join(map(json.dumps, records)))
+    status, shown = command("check", prompts="cut.jsonl")
+    assert status == 0 and "cut.jsonl, line 2: an image is broken (image file is truncated" in shown
+
+
 def test_a_cut_for_images_that_attend_both_ways_names_the_row(command):
     status, shown = command("prepare", family="gemma3", train="chats.jsonl", row_tokens=56, context_tokens=1024)
     assert status == 0 and "at 56 tokens (data.row_tokens; this target needs" in shown
