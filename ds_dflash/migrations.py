@@ -333,7 +333,8 @@ def upgrade_journal_settings(stored: dict[str, Any], current: Mapping[str, Any])
     # 0.1.0 and 0.2.0 recorded top_p and top_k even where they had no effect.
     if stored.get("generate.temperature") == 0:
         upgraded |= _GREEDY
-    return {key: current.get(key) for key in unrecorded} | upgrade_response_limits(upgraded)
+    assumed = {key: current[key] for key in unrecorded if key in current}
+    return assumed | upgrade_response_limits(upgraded)
 
 
 def upgrade_response_limits(stored: Mapping[str, Any]) -> dict[str, Any]:
