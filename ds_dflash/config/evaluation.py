@@ -152,7 +152,8 @@ class EvalOptions(Section):
     template_args: TemplateArgs = Field(default={})
     """variables for the chat template, as a JSON object such as {"enable_thinking": false}"""
     image_args: dict[str, JsonValue] | None = None
-    """what the server gives the target's image processor, as a JSON object"""
+    """what the server gives the target's image processor, as a JSON object (default: what the
+    drafter was trained with)"""
     chat_template: ChatTemplate | None = None
     """a Jinja file to use in place of the tokenizer's template"""
     columns: dict[Column, str | None] = Field(default={})
@@ -274,7 +275,7 @@ def validate_options(given: Mapping[str, Any]) -> EvalOptions:
                 del flags["mlflow"]
             overridden = set(flags)
             if "target" in flags:
-                overridden.add("revision")
+                overridden |= {"revision", "image_args"}
             config_keys = {
                 name: key for name, key in _CONFIG_KEYS.items() if name not in overridden
             }

@@ -1,6 +1,8 @@
 """A drafter that ``eval`` is given: where its files are, whether it suits, how it is served."""
 
+import json
 import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +21,7 @@ from ds_dflash.exports.engines import VLLM, can_serve, scale_mismatches, serve_c
 from ds_dflash.exports.files import (
     CONFIG,
     load_drafter_for,
+    read_image_args,
     read_shape,
     trained_for,
 )
@@ -26,6 +29,7 @@ from ds_dflash.storage.downloads import download_model
 from ds_dflash.target.file_hashes import sampled_hash
 from ds_dflash.target.location import locate
 from ds_dflash.target.model import Target
+from ds_dflash.terminal import Terminal
 from ds_dflash.training.checkpoints.export import export
 from ds_dflash.training.checkpoints.storage import MANIFEST, verify
 
@@ -47,6 +51,8 @@ class GivenDrafter:
             self._source = cleanup.enter_context(TemporaryDirectory())
             export(self._path, Path(self._source))
         self.shape = read_shape(self._source)
+        self.image_args = read_image_args(self._source)
+        """Those that it was trained with, if it records any."""
         with explained(f"The drafter {name}", UserError):
             check_fit(self.shape, target.hf_config)
             lengths = [check_draft_tokens(self.shape, each) for each in options.draft_tokens]
@@ -92,14 +98,14 @@ class GivenDrafter:
             )
         return None
 
-    def serve_command(self, advice: Advice) -> str | None:
+    def serve_command(self, advice: Advice, image_args: dict[str, Any] | None) -> str | None:
         """Return the shell command that serves it as advised, or None if it should not be."""
         if not advice.pays or self.why_not_servable():
             return None
         config = self._target.config
         folder = self._folder_to_serve()
         command = serve_command(
-            self.shape, config.model, folder, config.revision, advice, config.image_args
+            self.shape, config.model, folder, config.revision, advice, image_args
         )
         if not self._is_checkpoint:
             return command
@@ -115,3 +121,21 @@ class GivenDrafter:
             return path
         # The downloaded revision is the one that was measured.
         return Path(hf_hub_download(self.name, CONFIG, local_files_only=True)).parent
+
+
+def with_trained_image_args(options: EvalOptions, drafters: Sequence[GivenDrafter]) -> EvalOptions:
+    """Take ``image_args`` from the drafters that record any, unless a flag or a config decides."""
+    if options.image_args is not None or options.is_from_config("image_args"):
+        return options
+    recorded = {drafter.name: drafter.image_args for drafter in drafters if drafter.image_args}
+    if not recorded:
+        return options
+    first, arguments = next(iter(recorded.items()))
+    for name, others in recorded.items():
+        if others != arguments:
+            raise UserError(
+                f"{first} was trained with the image settings {json.dumps(arguments)}, and {name} "
+                f"with {json.dumps(others)}. Give those to compare them at as --image-args."
+            )
+    Terminal(stderr=True).say(f"Image settings: {json.dumps(arguments)}, as {first} was trained.")
+    return options.model_copy(update={"image_args": arguments})

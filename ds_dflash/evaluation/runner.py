@@ -20,7 +20,7 @@ from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
 from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.errors import UserError, explained, using_setting_names
-from ds_dflash.evaluation.drafters import GivenDrafter
+from ds_dflash.evaluation.drafters import GivenDrafter, with_trained_image_args
 from ds_dflash.evaluation.intervals import Samples
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.report_upload import EvalTracker
@@ -107,7 +107,6 @@ class _Evaluation:
     """
 
     def __init__(self, options: EvalOptions, cleanup: ExitStack) -> None:
-        self._options = options
         self._device = pick_device(options.device)
         self._precision = options.precision or ("bf16" if self._device.type == "cuda" else "fp32")
         check_has_precision(f"{options.name('precision')} ", self._precision, self._device)
@@ -115,7 +114,8 @@ class _Evaluation:
         target = target_of(options)
         target.require_decodable()
         self._drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
-        self._workload = Workload(options, target)
+        self._options = with_trained_image_args(options, self._drafters)
+        self._workload = Workload(self._options, target_of(self._options))
         self._first_samples: dict[tuple[str, int], Samples] = {}
         """The first drafter's, by source and by the place of the draft length among its own."""
 
@@ -178,7 +178,7 @@ class _Evaluation:
             *([obstacle] if obstacle else []),
             *evidence_caveats(serving),
         ]
-        command = given.serve_command(Advice.of(serving))
+        command = given.serve_command(Advice.of(serving), options.image_args)
 
         for place, draft_tokens in enumerate(given.draft_lengths):
             drafted = tuner.responses(draft_tokens)

@@ -49,6 +49,8 @@ _STAGING = ".ds-dflash-partial"
 _DIGESTS = "ds_dflash_digests"
 _RUN = "ds_dflash_run"
 _TARGET = "ds_dflash_target"
+_IMAGE_ARGS = "ds_dflash_image_args"
+"""The key in the config for the run's ``target.image_args``, if it had any. No engine reads it."""
 
 # Writing
 
@@ -63,6 +65,7 @@ def save_drafter(
     reproducible: Iterable[Mapping[str, Tensor]] = (),
     target_fingerprint: str | None = None,
     plot: bytes | None = None,
+    image_args: Mapping[str, Any] | None = None,
 ) -> Path | None:
     """Write an export from ``Drafter``'s state dict, with the ``plot`` that its card shows, if any.
 
@@ -77,7 +80,10 @@ def save_drafter(
     expected = {name: tensor.shape for name, tensor in blank_drafter(shape).state_dict().items()}
     assert sizes == expected, "the weights are not of this shape"
 
-    config = json.dumps(to_config(shape, str(dtype).removeprefix("torch.")), indent=2) + "\n"
+    keys = to_config(shape, str(dtype).removeprefix("torch."))
+    if image_args:
+        keys[_IMAGE_ARGS] = image_args
+    config = json.dumps(keys, indent=2) + "\n"
     texts = {CARD: card.encode(errors="backslashreplace"), CONFIG: config.encode()}
     if plot:
         texts[PLOT] = plot
@@ -196,6 +202,15 @@ def read_shape(source: str) -> DrafterShape:
     """Read a drafter's shape from its config alone."""
     with _explaining_errors(source):
         return from_config(_read_json(_require(source, CONFIG)))
+
+
+def read_image_args(source: str) -> dict[str, Any] | None:
+    """Return the ``target.image_args`` that a drafter was trained with, if it records any."""
+    with _explaining_errors(source):
+        arguments = _read_json(_require(source, CONFIG)).get(_IMAGE_ARGS)
+        if arguments is not None and not isinstance(arguments, dict):
+            raise UserError(f"{_IMAGE_ARGS} in {CONFIG} is not a JSON object")
+        return arguments
 
 
 def trained_for(source: Path | str) -> str | None:

@@ -17,7 +17,7 @@ from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.errors import UserError, explained
 from ds_dflash.evaluation.deepening import Deepener
-from ds_dflash.evaluation.drafters import GivenDrafter
+from ds_dflash.evaluation.drafters import GivenDrafter, with_trained_image_args
 from ds_dflash.evaluation.intervals import paired_ratio, ratio
 from ds_dflash.evaluation.prompts import Prompt, PromptSet, sample
 from ds_dflash.evaluation.server.causes import HEALTHY_RATIO, Diagnosis
@@ -62,17 +62,17 @@ class ServerEvaluation:
     """
 
     def __init__(self, options: EvalOptions, cleanup: ExitStack) -> None:
-        self._options = options
         self._key = _key_in(options.api_key_env)
         self._terminal = cleanup.enter_context(closing(Terminal(stderr=True)))
         target = target_of(options)
         drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
-        self._workload = Workload(options, target)
+        self._options = with_trained_image_args(options, drafters)
+        self._workload = Workload(self._options, target_of(self._options))
         self._prompt_sets = {
             source: _sendable(prompt_set)
             for source, prompt_set in self._workload.prompt_sets.items()
         }
-        self._decoder = OwnDecoder(options, self._workload, drafters[0]) if drafters else None
+        self._decoder = OwnDecoder(self._options, self._workload, drafters[0]) if drafters else None
         self._prompt_notes: set[str] = set()
         for prompt_set in self._prompt_sets.values():
             self._terminal.say(f"Read {prompt_set.description}.")

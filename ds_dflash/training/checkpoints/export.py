@@ -105,6 +105,7 @@ def export(
         reproducible,
         manifest.settings["target_fingerprint"],
         depth_plot(report["by_depth"]) if report else None,
+        manifest.settings["target.image_args"],
     )
     if backup:
         say(f"The drafter that was in {folder} could not be exported again. It is now in {backup}.")
