@@ -16,6 +16,7 @@ from ds_dflash.config.places import is_url
 from ds_dflash.decoding.drafting import check_draft_tokens, check_fit
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError, explained
+from ds_dflash.evaluation.workload import target_of
 from ds_dflash.exports.advice import Advice
 from ds_dflash.exports.engines import VLLM, can_serve, scale_mismatches, serve_command
 from ds_dflash.exports.files import (
@@ -123,13 +124,15 @@ class GivenDrafter:
         return Path(hf_hub_download(self.name, CONFIG, local_files_only=True)).parent
 
 
-def with_trained_image_args(options: EvalOptions, drafters: Sequence[GivenDrafter]) -> EvalOptions:
+def with_trained_image_args(
+    options: EvalOptions, target: Target, drafters: Sequence[GivenDrafter]
+) -> tuple[EvalOptions, Target]:
     """Take ``image_args`` from the drafters that record any, unless a flag or a config decides."""
     if options.image_args is not None or options.is_from_config("image_args"):
-        return options
+        return options, target
     recorded = {drafter.name: drafter.image_args for drafter in drafters if drafter.image_args}
     if not recorded:
-        return options
+        return options, target
     first, arguments = next(iter(recorded.items()))
     for name, others in recorded.items():
         if others != arguments:
@@ -138,4 +141,5 @@ def with_trained_image_args(options: EvalOptions, drafters: Sequence[GivenDrafte
                 f"with {json.dumps(others)}. Give those to compare them at as --image-args."
             )
     Terminal(stderr=True).say(f"Image settings: {json.dumps(arguments)}, as {first} was trained.")
-    return options.model_copy(update={"image_args": arguments})
+    options = options.model_copy(update={"image_args": arguments})
+    return options, target_of(options)

@@ -114,8 +114,8 @@ class _Evaluation:
         target = target_of(options)
         target.require_decodable()
         self._drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
-        self._options = with_trained_image_args(options, self._drafters)
-        self._workload = Workload(self._options, target_of(self._options))
+        self._options, target = with_trained_image_args(options, target, self._drafters)
+        self._workload = Workload(self._options, target)
         self._first_samples: dict[tuple[str, int], Samples] = {}
         """The first drafter's, by source and by the place of the draft length among its own."""
 

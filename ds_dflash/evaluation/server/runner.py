@@ -66,8 +66,8 @@ class ServerEvaluation:
         self._terminal = cleanup.enter_context(closing(Terminal(stderr=True)))
         target = target_of(options)
         drafters = [GivenDrafter(name, options, target, cleanup) for name in options.drafter]
-        self._options = with_trained_image_args(options, drafters)
-        self._workload = Workload(self._options, target_of(self._options))
+        self._options, target = with_trained_image_args(options, target, drafters)
+        self._workload = Workload(self._options, target)
         self._prompt_sets = {
             source: _sendable(prompt_set)
             for source, prompt_set in self._workload.prompt_sets.items()
