@@ -264,6 +264,7 @@ class Engine:
         The next rounds are started before it returns, so the caller does not keep a GPU waiting.
         """
         with self._computing():
+            # Rounds that are timed must end before a prefill begins. Others are read after that.
             ended = self._collect_rounds() if self._times_rounds else []
             admitted = self.scheduler.admit()
             prefill = self._start_prefill(admitted) if admitted else None

@@ -33,12 +33,16 @@ def load_seconds(memory: DecodingMemory) -> float:
     return memory.loaded_weights / _DISK_BYTES_PER_S
 
 
+def _compiles_engine(config: RunConfig, on_gpu: bool) -> bool:
+    return on_gpu and config.compile.backend == "inductor"
+
+
 def engine_start_seconds(
     config: RunConfig, memory: DecodingMemory, on_gpu: bool = True, drafts: bool = False
 ) -> float:
     """To load the target into the decoding engine, and to compile that."""
     seconds = load_seconds(memory)
-    if on_gpu and config.compile.backend == "inductor":
+    if _compiles_engine(config, on_gpu):
         seconds += _COMPILE_ENGINE_S
         if drafts:
             seconds += _COMPILE_DRAFTING_S
@@ -78,13 +82,11 @@ def first_drafter_seconds(
     on_gpu: bool = True,
 ) -> float:
     """What a first drafter adds to a job, however little it is trained on."""
-    # The second engine finds the target's layers compiled.
-    compiling = engine_start_seconds(config, memory, on_gpu, drafts=True)
-    compiling -= engine_start_seconds(config, memory, on_gpu)
     return (
         2 * load_seconds(memory)
         # The job has to compile training once anyway. The second time reads the cache.
         + warmup_seconds(config, split, is_cached=True)
         + export_seconds(shape)
-        + compiling
+        # The second engine finds the target's layers compiled.
+        + (_COMPILE_DRAFTING_S if _compiles_engine(config, on_gpu) else 0)
     )
