@@ -120,11 +120,11 @@ def test_a_packed_row_in_stages_has_transformers_features_and_teacher(case, fami
     stream, features = run(pipeline, tokens, positions)
     tolerance = {"atol": 2e-4, "rtol": 2e-4} if device == CPU else {"atol": 5e-2, "rtol": 5e-2}
     states = torch.cat([own.states for own in given.own], 1)
-    if device == CPU:
-        torch.testing.assert_close(features, states, **tolerance)
-    else:
+    if device != CPU and family.startswith("qwen3_5"):
         # fla's kernels multiply in TF32, which moves single values by more than that.
         assert ((features - states).norm(dim=-1) / states.norm(dim=-1)).max() < 5e-2
+    else:
+        torch.testing.assert_close(features, states, **tolerance)
     ids, probs = (
         torch.empty(len(tokens), 3, dtype=torch.long, device=device),
         torch.empty(len(tokens), 3, device=device),
@@ -215,6 +215,7 @@ def test_small_images_of_one_shape_share_a_call_whatever_the_last_pass_had(case,
 
 def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_encoded(case, monkeypatch):
     monkeypatch.setattr(vision_module, "IMAGES_AHEAD", 2)
+    monkeypatch.setattr(vision_module, "BATCH_TOKENS", 1)
     target = case("qwen3_vl").target
     processor = target.image_processor
     (stage,) = stages(target, [range(4)])
@@ -226,7 +227,7 @@ def test_the_next_rows_images_are_prepared_and_transfers_go_on_while_a_row_is_en
     run([stage], rows[0][0], np.arange(len(rows[0][0])), between_layers=lambda: polls.append(1))
     stage.vision._pool.shutdown()
     assert sorted(prepared) == sorted(urls[:6])
-    assert len(polls) >= 4, "once for each layer"
+    assert len(polls) >= 4 + 4, "once for each image and each layer"
 
 
 @pytest.mark.parametrize(("context_tokens", "least", "most"), [(10**6, 256, 256), (100, 100, 180)])
