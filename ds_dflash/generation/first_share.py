@@ -1,5 +1,6 @@
 """The first share of a run's prompts: which they are, and what has been written for them."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -32,10 +33,19 @@ class FirstShare:
         return counts
 
     def lines(self) -> Iterator[str]:
-        """The stored conversations, as a file of responses has them."""
+        """The stored conversations for a first drafter, with ids for their last answers alone.
+
+        A chat branches wherever an earlier answer's text is tokenised to other ids than were
+        written, and each branch repeats a window. That costs this drafter more than a few inexact
+        labels do.
+        """
         for job, records in self.records.items():
-            results = job.journal.results(records)
-            yield from (job.journal.output_line(result) for result in results if result.output)
+            for result in job.journal.results(records):
+                if result.output:
+                    chat = json.loads(job.journal.output_line(result))
+                    for message in chat["messages"][:-1]:
+                        message.pop("token_ids", None)
+                    yield json.dumps(chat)
 
 
 def spread(totals: Sequence[int], size: int) -> list[list[int]]:

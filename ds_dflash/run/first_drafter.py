@@ -234,8 +234,8 @@ class FirstDrafter:
     def _check_within(self, epochs: int, rows: int | None) -> dict[str, int]:
         """The length of a new training, which takes no more ``rows`` than were found to pay.
 
-        An epoch may have several times the expected rows. A chat branches wherever a response's
-        text is tokenised to other ids than were written, and each branch repeats a window.
+        An epoch may have several times the expected rows, under a template that rewrites earlier
+        turns.
         """
         length = self._check({"epochs": epochs})
         assert self._checked is not None

@@ -261,6 +261,24 @@ def test_the_training_ends_with_its_epochs_or_with_the_rows_that_pay(answer, mon
     assert train.max_steps * train.rows_per_step == min(rows, 5 * run.stats.rows)
 
 
+def test_a_chat_whose_answers_are_tokenised_otherwise_is_one_segment_for_the_first_drafter(
+    answer, tmp_path, monkeypatch
+):
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text("".join(json.dumps({"turns": [f"q{number}", "b", "c"]}) + "\n" for number in range(SHARE + 1)))
+    runs = []
+    monkeypatch.setattr(first_drafter, "train_first_drafter", lambda _, checked, rank: runs.append(checked.run))
+    answer(f"data.prompts={chats}", "data.columns.prompt=null", "data.row_tokens=256")
+    (run,) = runs
+    (corpus,) = run.stats.corpora
+    assert (corpus.conversations, corpus.turns) == (SHARE, 3)
+    # The run's own drafter gets the exact ids.
+    written = [json.loads(line) for line in (tmp_path / "out" / "responses.jsonl").read_bytes().splitlines()]
+    earlier = [message for chat in written for message in chat["messages"][1:-1:2]]
+    encode = run.target.tokenizer.encode
+    assert any(encode(message["content"]) != message["token_ids"][:-1] for message in earlier)
+
+
 @pytest.mark.parametrize(
     ("setting", "told"),
     [("generate.first_prompts=null", "(CPU) is not known"), (f"generate.first_prompts={PROMPTS}", "leave no others")],
