@@ -78,11 +78,14 @@ class Tower:
 
     def encode(self, prompts: Sequence[Mapping[str, Tensor]]) -> list[Features]:
         """The features of the images in each of these prompts, whose inputs have equal shapes."""
-        inputs = prompts[0]
-        if len(prompts) > 1:
-            inputs = {name: torch.cat([each[name] for each in prompts]) for name in inputs}
+        # The pixels are joined and cast on the device. On the host, that would compete for the
+        # cores with the threads that resize the next images.
+        inputs = {
+            name: torch.cat([each[name].to(self._device) for each in prompts])
+            for name in prompts[0]
+        }
         arguments = self.decoder_arguments(inputs)
-        is_image = inputs["input_ids"] == self.config.image_token_id
+        is_image = torch.cat([each["input_ids"] for each in prompts]) == self.config.image_token_id
         indices = is_image.flatten().nonzero()[:, 0].to(self._device)
         embeddings = arguments["inputs_embeds"].flatten(0, 1)[indices]
         deeper = arguments.get("deepstack_visual_embeds") or ()
