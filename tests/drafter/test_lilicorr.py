@@ -20,6 +20,7 @@ from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.kernels.paged import PAGE
+from ds_dflash.kernels.tiles import NARROWEST_HEAD
 from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.target.model import Target
 from ds_dflash.training.checkpoints.storage import SERVED_LENGTH
@@ -41,9 +42,10 @@ from tests.target.checkpoints import edit_json
 SOFT = {"ce": 1, "kl": 2, "selector_soft": 0.67, "top_k": 30}
 
 
-def small_case(loss=None, top_k=4, **options):
+def small_case(loss=None, top_k=4, head_dim=12, **options):
     """Its head's weights are far enough from a new one's that it does not always take the first candidate."""
-    case = Case(make_shape("lilicorr", vocab_size=96, mask_token_id=95, lilicorr_candidate_topk=top_k), loss, **options)
+    shape = make_shape("lilicorr", vocab_size=96, mask_token_id=95, lilicorr_candidate_topk=top_k, head_dim=head_dim)
+    case = Case(shape, loss, **options)
     for weight in case.drafter.lilicorr.parameters():
         weight.data += torch.randn(weight.shape, dtype=torch.float64).to(weight) / 2
     return case
@@ -133,8 +135,8 @@ def test_the_head_compiles_whole_and_once():
 @pytest.mark.gpu
 def test_a_gpu_trains_it_as_a_cpu_does():
     torch.compiler.reset()
-    value, gradient = small_case(SOFT).fast()
-    case = small_case(SOFT, dtype=torch.float32, device=torch.device("cuda"))
+    value, gradient = small_case(SOFT, head_dim=NARROWEST_HEAD).fast()
+    case = small_case(SOFT, head_dim=NARROWEST_HEAD, dtype=torch.float32, device=torch.device("cuda"))
     case.drafter.compile_parts(Compiler("inductor", case.device))
     found_value, found_gradient = case.fast(sparse=True)
     assert relative_error(found_value, value) < 1e-3
