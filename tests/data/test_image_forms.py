@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from ds_dflash.data.conversations.conversation import image_part, images_in, text_part, with_parts_as_content
+from ds_dflash.errors import UserError
 from ds_dflash.images.urls import to_url
 from tests.data.helpers import assistant, chat, png, read, report_on, user, write_lines
 
@@ -80,8 +81,28 @@ def test_a_placeholder_may_name_its_image_by_index(one):
     assert one(record).messages[0] == user("") | {"parts": [OTHER, IMAGE]}
 
 
-def test_text_without_images_keeps_its_tags(one):
-    assert one(chat("<image>\nQ", "A") | {"images": []}).messages == [user("<image>\nQ"), assistant("A")]
+@pytest.mark.parametrize("text", ["<image> is which tag?", "Fix:\n<image>\nhere", "<image>\n<url/></image>"])
+def test_text_without_images_keeps_its_tags(one, text):
+    assert one(chat(text, "A") | {"images": []}).messages == [user(text), assistant("A")]
+
+
+@pytest.mark.parametrize("text", ["<image>\nQ", "Q\n<image>"])
+@pytest.mark.parametrize("cells", [{}, {"images": []}, {"chart": "red.png"}])
+def test_a_placeholder_without_an_image_is_bad_unless_the_text_is_meant(one, text, cells):
+    record = chat(text, "A") | cells
+    assert "an <image> placeholder and no image" in one(record).reason
+    assert one(record, columns={"images": None}).messages[0] == user(text)
+    assert one(record | {"sampling_params": {"temperature": 0.0}}).messages[0] == user(text)
+
+
+def test_a_misspelt_column_of_images_is_refused(tmp_path):
+    (tmp_path / "red.png").write_bytes(RED)
+    with_chart = chat("Q", "A") | {"chart": "red.png"}
+    path = write_lines(tmp_path / "a.jsonl", [with_chart])
+    with pytest.raises(UserError, match=r"names 'chrt' for the images, which no record has\. Did you mean 'chart'"):
+        report_on(path, columns={"images": "chrt"})
+    write_lines(path, [with_chart, chat("R", "A") | {"scan": "red.png"}])
+    assert [len(images_in(record.messages)) for record in read(path, columns={"images": "scan"})] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from typing import Any
 from ds_dflash.data.conversations.column_names import (
     REFERENCE_KEYS,
     REPLY_FIELDS,
+    SAMPLING_HOLDER_KEYS,
     SERVER_STATE_KEYS,
 )
 from ds_dflash.data.conversations.conversation import Message
@@ -23,6 +24,7 @@ from ds_dflash.data.conversations.image_places import (
     load_images,
     place_images,
     read_sources,
+    refuse_empty_places,
 )
 from ds_dflash.data.conversations.replies import (
     Reply,
@@ -105,9 +107,13 @@ def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange
     """Put the images of the record's column into the messages, and load all images."""
     column = fields.image_column()
     entries = exchange.sent + exchange.written
-    if not column and not any("parts" in entry.message for entry in entries):
-        return exchange
     messages = [entry.message for entry in entries]
+    if not column and not any("parts" in message for message in messages):
+        # A log and the output of `generate` have the text that the target was really given.
+        is_as_sent = fields.find_column("tokenizer", "temperature", *SAMPLING_HOLDER_KEYS)
+        if not (is_as_sent or fields.ignores_images):
+            refuse_empty_places(messages)
+        return exchange
     if column:
         fields.mark_used(column)
         messages = place_images(messages, read_sources(fields.cells[column], column), column)

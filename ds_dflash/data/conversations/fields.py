@@ -120,6 +120,11 @@ class Fields:
             self._message_entries = self.entries("messages", self.peek("messages"))
         return self._message_entries
 
+    @property
+    def ignores_images(self) -> bool:
+        """Whether ``data.columns`` has turned the column of images off."""
+        return self.columns.get("images", "") is None
+
     def image_column(self, is_document: bool = False) -> str | None:
         """The name of the column that holds images. Raises ``MediaError`` for other media.
 

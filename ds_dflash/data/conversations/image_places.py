@@ -13,6 +13,7 @@ from ds_dflash.data.conversations.image_parts import read_source, reference
 from ds_dflash.data.conversations.values import as_list, parse_cell
 from ds_dflash.data.files.image_loader import ImageSource
 from ds_dflash.data.files.records import MAX_IMAGE_BYTES, MAX_IMAGE_CHARS, RecordError
+from ds_dflash.errors import setting_name
 from ds_dflash.terminal import plural, printable
 
 LoadImage = Callable[[ImageSource], str]
@@ -69,6 +70,20 @@ def place_images(messages: list[Message], sources: list[ImageSource], name: str)
         else message
         for message in messages
     ]
+
+
+def refuse_empty_places(messages: list[Message]) -> None:
+    """Refuse messages without images in which ``<image>`` stands for one, and is no tag in a text.
+
+    The target would invent what the image shows.
+    """
+    texts = (message["content"] for message in messages if message["role"] == "user")
+    for text in texts:
+        if (text.startswith("<image>\n") or text.endswith("\n<image>")) and "</image>" not in text:
+            raise MediaError(
+                "it has an <image> placeholder and no image; name the images' column in "
+                f"{setting_name('data.columns')}, or keep the text with {{images: null}} there"
+            )
 
 
 def load_images(messages: list[Message], load: LoadImage) -> list[Message]:

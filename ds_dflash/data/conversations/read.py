@@ -96,6 +96,8 @@ class SourceReader:
                 yield self._conversation(record, location, load_image)
             except RecordError as error:
                 yield BadRecord(location, str(error))
+        if part is self._parts[-1]:
+            self.report.require_images(self._columns)
 
     def all_records(self) -> Records:
         """Yield the source's records as they are in its files, each with its location."""

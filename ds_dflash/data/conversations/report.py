@@ -16,6 +16,7 @@ from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.layouts import PLAIN_TEXT
 from ds_dflash.data.conversations.values import parse_if_messages, texts_in
 from ds_dflash.data.files.records import NOT_DECODED
+from ds_dflash.errors import UserError, setting_name
 from ds_dflash.terminal import plural, printable
 
 _MAX_NAMES_COUNTED = 200
@@ -111,6 +112,14 @@ class ReadReport:
             ]
         return warnings
 
+    def require_images(self, columns: Columns) -> None:
+        """Refuse a whole source that lacks the named column of images, and has them in another."""
+        if columns.get("images") in self.absent and self.with_images:
+            raise UserError(
+                f"{setting_name('data.columns')} names '{columns['images']}' for the images, which "
+                f"no record has. Did you mean '{printable(self.with_images[0], 60)}'?"
+            )
+
     def _listed(self, counts: dict[str, int]) -> str:
         """List names, each with its count unless all records have it."""
         total = sum(self.layouts.values())
@@ -150,9 +159,9 @@ def _is_overlooked(name: str, value: Any, conversation: Conversation, fields: Fi
 
 
 def _is_overlooked_image(value: Any, conversation: Conversation, fields: Fields) -> bool:
-    """Whether an unused column names an image, where a chat has none and the user chose none."""
+    """Whether an unused column names an image, where a chat has none."""
     first = value[0] if isinstance(value, list) and value else value
-    if not (isinstance(first, str) and _IMAGE.match(first)) or "images" in fields.columns:
+    if not (isinstance(first, str) and _IMAGE.match(first)) or fields.ignores_images:
         return False
     return bool(conversation.messages) and not images_in(conversation.messages)
 

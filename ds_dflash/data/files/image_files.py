@@ -95,7 +95,7 @@ class ImageFiles:
             return ImageError(
                 "was not downloaded with the data; give the URL of a folder that holds both"
             )
-        return ImageError(f"is not found in the data's folder, nor in any of {key}")
+        return ImageError(f"is not found, as a path from the data's folder or from any of {key}")
 
 
 def _content(path: Path) -> bytes:
