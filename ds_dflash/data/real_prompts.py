@@ -22,6 +22,7 @@ from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import Part, resolve
 from ds_dflash.data.hashes import shuffled
 from ds_dflash.data.template.templated_text import TemplatedTextParser
+from ds_dflash.errors import UserError
 
 _ENOUGH_HELD_OUT = 400
 """The proof decodes 200 prompts by default, and validation may take half of the held-out ones."""
@@ -77,6 +78,10 @@ class RealPrompts:
         """The hash of every real user turn, held out or not."""
         return {turn for turns in self._trained | self._evaluated for turn in turns}
 
+    @property
+    def has_images(self) -> bool:
+        return self._trained != self._without_images
+
     def is_held_out(self, record: Conversation | BadRecord) -> bool:
         """Whether a record, with or without its responses, is kept from being an example."""
         record = self._templated.as_chat(record)
@@ -88,6 +93,7 @@ class RealPrompts:
         """One example for each subject that is not held out, in a seeded order.
 
         A chat with images is none: the target writes only text, which would ask about no image.
+        Real data that has no example is a ``UserError``.
         """
         usable = {self._own(turns)[0] for turns in self._without_images} - self._held_turns
         allowed = [subject for subject in self._subjects_in_order() if subject in usable]
@@ -105,7 +111,14 @@ class RealPrompts:
                 found[hashes[0]] = Example(
                     _system_messages(record), turns, record.tools, record.template_args
                 )
-        return [example for example in found.values() if example]
+        examples = [example for example in found.values() if example]
+        if self._data.has_real_data and not examples:
+            raise UserError(
+                "data.synthetic_prompts: data.prompts and data.train have no user turn to write "
+                "more like. Held-out ones do not count, nor do chats with images, as the target "
+                "writes only text. Add prompts of text alone, or remove the key."
+            )
+        return examples
 
     def _held_out(self) -> Collection[TurnHashes]:
         if self._data.eval:

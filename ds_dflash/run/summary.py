@@ -149,7 +149,7 @@ def _data_lines(run: Run) -> Lines:
         lines.append(("images", _images(run, stats.images)))
     lines += [("read", source) for source in stats.sources]
     if run.config.data.synthetic_prompts:
-        lines.append(("synthetic", _synthetic(run.config.data)))
+        lines.append(("synthetic", _synthetic(run.config.data, bool(stats.images))))
     lines.append(("training", training))
     if not stats.counted:
         lines += [("expected", text) for text in (_ESTIMATED, *stats.assumptions)]
@@ -170,9 +170,11 @@ def _images(run: Run, images: ImageStats) -> str:
     )
 
 
-def _synthetic(data: DataConfig) -> str:
+def _synthetic(data: DataConfig, has_images: bool) -> str:
     prompts = plural(data.synthetic_prompts or 0, "model-generated prompt")
     kind = "like yours" if data.has_real_data else "on a broad mix of tasks"
+    if has_images and data.has_real_data:
+        kind = "of text alone, like those of yours that have no image"
     if data.has_real_data or data.eval:
         return f"{prompts}, {kind}; only the data that you gave is held out"
     return f"{prompts}, {kind}; the held-out ones are model-generated too, unless data.eval is set"

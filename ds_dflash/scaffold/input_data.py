@@ -13,6 +13,7 @@ from ds_dflash.data.conversations.conversation import Conversation, images_in
 from ds_dflash.data.conversations.read import SourceReader
 from ds_dflash.data.files.sources import resolve
 from ds_dflash.data.prepare import Prepared
+from ds_dflash.data.real_prompts import RealPrompts
 from ds_dflash.data.tokens.source_report import too_many
 from ds_dflash.errors import UserError
 from ds_dflash.generation.conversations import RequestBuilder
@@ -67,6 +68,13 @@ class InputData:
         if config.data.synthetic_prompts:
             amounts.append(f"{plural(config.data.synthetic_prompts, 'prompt')} by the target")
         return ", ".join(amounts), notes
+
+    def require_examples(self, config: RunConfig) -> None:
+        """Refuse ``data.synthetic_prompts`` if the target has nothing to write them like."""
+        # A source that is still missing may bring some.
+        if config.data.synthetic_prompts and len(self._sources) == len(config.data.sources):
+            trained = config.data.model_copy(update={"eval": None, "eval_share": 0})
+            RealPrompts(trained, self._target.tokenizer).examples()
 
     def stats(self, config: RunConfig) -> DataStats:
         """Check the data, and count or estimate the sizes of the part that exists."""

@@ -121,6 +121,7 @@ def write_starter(
         suggestions += suggest_sizes(asked, facts.num_layers, data.stats(configured()))
     config = configured()
     amount, data_notes = data.check(config)
+    data.require_examples(config)
     write_config(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
     if on_cpu and sum(facts.layer_parameters) > _CPU_MAX_PARAMETERS:

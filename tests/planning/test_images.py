@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+import ds_dflash
 from ds_dflash import cli, load_config
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.images.urls import to_url
@@ -179,3 +180,19 @@ def test_init_gives_a_cpu_rows_that_hold_the_images_and_proposes_no_prompts(targ
         assert cli.main(["init", *words, "--for", machine]) == 0
         assert "synthetic_prompts" not in (tmp_path / f"{machine}.yaml").read_text()
     assert load_config("cpu.yaml").data.row_tokens == 512
+
+
+def test_written_prompts_are_of_text_alone_and_need_an_example_without_images(targets, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.chdir(tmp_path)
+    image = {"type": "image_url", "image_url": {"url": picture(32, 32, 0)}}
+    records = [{"messages": [{"role": "user", "content": [image]}]}]
+    command = ["init", f"--model={targets['gemma3']}", "--prompts=prompts.jsonl", "--synthetic-prompts=2"]
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(records[0]))
+    assert cli.main(command) == 2
+    assert "nor do chats with images" in capsys.readouterr().err
+    assert not (tmp_path / "run.yaml").exists()
+    records += [{"prompt": f"Question {number}?"} for number in range(3)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert cli.main(command) == 0
+    assert "like those of yours that have no image" in ds_dflash.check(load_config("run.yaml"))

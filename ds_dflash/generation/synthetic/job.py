@@ -173,14 +173,7 @@ class PromptJob:
 
     @cached_property
     def _examples(self) -> list[Example]:
-        examples = self._real.examples()
-        if self._config.data.has_real_data and not examples:
-            raise UserError(
-                "data.synthetic_prompts: data.prompts and data.train have no user turn to write "
-                "more like, other than held-out ones and those of chats with images. Give prompts "
-                "or chats, or remove the key."
-            )
-        return examples
+        return self._real.examples()
 
     @cached_property
     def _briefs(self) -> Briefs:
@@ -255,7 +248,8 @@ class PromptJob:
     def _describe_kind(self) -> str:
         if not self._examples:
             return "on a broad mix of tasks and topics"
-        return f"like {plural(len(self._examples), 'real one')}"
+        which = " without images, as the target writes only text" if self._real.has_images else ""
+        return f"like {plural(len(self._examples), 'real one')}{which}"
 
     def _describe(self, selection: Selection, earlier: Path | None) -> str:
         with_follow_ups = sum(len(turns) > 1 for turns in selection.prompts.values())
