@@ -86,7 +86,7 @@ def test_text_without_images_keeps_its_tags(one, text):
     assert one(chat(text, "A") | {"images": []}).messages == [user(text), assistant("A")]
 
 
-@pytest.mark.parametrize("text", ["<image>\nQ", "Q\n<image>"])
+@pytest.mark.parametrize("text", ["<image>\nQ", "Q\r\n<image>\r\n", "<image>"])
 @pytest.mark.parametrize("cells", [{}, {"images": []}, {"chart": "red.png"}])
 def test_a_placeholder_without_an_image_is_bad_unless_the_text_is_meant(one, text, cells):
     record = chat(text, "A") | cells

@@ -79,7 +79,8 @@ def refuse_empty_places(messages: list[Message]) -> None:
     """
     texts = (message["content"] for message in messages if message["role"] == "user")
     for text in texts:
-        if (text.startswith("<image>\n") or text.endswith("\n<image>")) and "</image>" not in text:
+        lines = text.splitlines() if "<image>" in text and "</image>" not in text else []
+        if lines and "<image>" in (lines[0], lines[-1]):
             raise MediaError(
                 "it has an <image> placeholder and no image; name the images' column in "
                 f"{setting_name('data.columns')}, or keep the text with {{images: null}} there"
