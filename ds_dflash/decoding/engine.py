@@ -19,6 +19,7 @@ from ds_dflash.decoding.cache_sizing import (
     largest_drafting_round,
     size_cache,
 )
+from ds_dflash.decoding.chunked_prefill import pack_prefill
 from ds_dflash.decoding.draft_length import (
     MAX_ROUND_TOKENS,
     DraftLengthPicker,
@@ -309,32 +310,9 @@ class Engine:
         """Start to compute the token that follows each prompt.
 
         ``admitted`` has each request with the number of its tokens that are cached already.
-        This is a chunked prefill: the prompts are packed into passes, and cut where one is full.
         """
-        passes: list[list[SequenceInput]] = []
-        room = 0
-        chunks = 0
-        last_chunks = []
-        for request, cached_len in admitted:
-            tokens = request.tokens_to_prefill
-            sequence = np.array(tokens) if request.image_ids else None
-            # A preempted request samples nothing here, so it uses up no random number.
-            uniform = 0.0 if request.tokens else request.rng.random()
-            self.counts.prefilled += len(tokens) - cached_len
-            while cached_len < len(tokens):
-                if self._last_cut(sequence, cached_len + room) <= cached_len:
-                    passes.append([])
-                    room = PREFILL_TOKENS
-                chunk = tokens[cached_len : self._last_cut(sequence, cached_len + room)]
-                assert chunk, "an image that attends in both directions fits a pass"
-                pages = request.pages
-                passes[-1].append(
-                    SequenceInput(chunk, cached_len, pages, request.slot, [uniform], sequence)
-                )
-                cached_len += len(chunk)
-                room -= len(chunk)
-                chunks += 1
-            last_chunks.append(chunks - 1)
+        passes, last_chunks = pack_prefill(admitted, PREFILL_TOKENS, self._vision)
+        self.counts.prefilled += sum(len(each.tokens) for each in chain.from_iterable(passes))
         outputs = []
         for number, inputs in enumerate(passes):
             self._on_progress()
@@ -351,12 +329,6 @@ class Engine:
             if not request.tokens:
                 self._extend(request, [token])
         return [request for request in prefill.requests if not request.is_running]
-
-    def _last_cut(self, sequence: NDArray[np.int64] | None, stop: int) -> int:
-        """The last position up to ``stop`` at which a pass may end."""
-        if self._vision and sequence is not None:
-            return self._vision.last_cut(sequence, stop)
-        return stop
 
     def _expect_images(self, passes: Sequence[Sequence[SequenceInput]]) -> None:
         """Have the images of these passes prepared, and then those of the next requests."""
