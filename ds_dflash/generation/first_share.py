@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class FirstShare:
                 counts.update(result.counts, answered=int(result.output is not None))
         return counts
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, stop_ids: Collection[int]) -> Iterator[str]:
         """The stored conversations for a first drafter, with ids for their last answers alone.
 
         A chat branches wherever an earlier answer's text is tokenised to other ids than were
@@ -44,7 +44,9 @@ class FirstShare:
                 if result.output:
                     chat = json.loads(job.journal.output_line(result))
                     for message in chat["messages"][:-1]:
-                        message.pop("token_ids", None)
+                        ids = message.pop("token_ids", None)
+                        if ids and ids[-1] not in stop_ids:
+                            message.setdefault("finish_reason", "length")
                     yield json.dumps(chat)
 
 

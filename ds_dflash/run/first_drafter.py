@@ -212,7 +212,7 @@ class FirstDrafter:
         """Pack the share's responses, and return the training's length. None if it cannot run."""
         self._rank.starting("preparing the first share")
         try:
-            self._folder.write_responses(share.lines())
+            self._folder.write_responses(share.lines(self._target.eos_token_ids))
             return self._check_resuming() or self._check_within(epochs, rows)
         except (UserError, OSError) as error:
             self._decline(f"the first share cannot be trained on. {reason(error)}")

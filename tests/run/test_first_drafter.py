@@ -5,12 +5,14 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import yaml
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ds_dflash
 from ds_dflash.config.load import load_config
+from ds_dflash.distributed.routing import Item
 from ds_dflash.distributed.verdict import Stopped
 from ds_dflash.errors import UserError
 from ds_dflash.generation import generator as generator_module
@@ -272,6 +274,9 @@ def test_a_chat_whose_answers_are_tokenised_otherwise_is_one_segment_for_the_fir
     (run,) = runs
     (corpus,) = run.stats.corpora
     assert (corpus.conversations, corpus.turns) == (SHARE, 3)
+    row = run.dataset.row(Item(0))
+    is_stop = np.isin(row.tokens, list(run.target.eos_token_ids))
+    assert not (is_stop & row.supervised).any() and row.supervised.any()  # All of these answers were cut.
     # The run's own drafter gets the exact ids.
     written = [json.loads(line) for line in (tmp_path / "out" / "responses.jsonl").read_bytes().splitlines()]
     earlier = [message for chat in written for message in chat["messages"][1:-1:2]]
