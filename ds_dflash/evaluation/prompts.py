@@ -115,6 +115,7 @@ class PromptReader:
             prompts += [replace(prompt, conversation=len(chains)) for prompt in found]
             chains.append(requests.chain)
             if seed is None and limit is not None and len(prompts) >= limit:
+                reader.report.require_images(source, self._data.columns)
                 break
         report.check()
         notes = report.warnings() + self._loss_notes(source, lost, len(prompts))

@@ -81,28 +81,34 @@ def test_a_placeholder_may_name_its_image_by_index(one):
     assert one(record).messages[0] == user("") | {"parts": [OTHER, IMAGE]}
 
 
-@pytest.mark.parametrize("text", ["<image> is which tag?", "Fix:\n<image>\nhere", "<image>\n<url/></image>"])
+@pytest.mark.parametrize(
+    "text", ["<image> is which tag?", "Explain <image>", "Fix:\n<image>\nhere", "<image>\n<url/></image>"]
+)
 def test_text_without_images_keeps_its_tags(one, text):
     assert one(chat(text, "A") | {"images": []}).messages == [user(text), assistant("A")]
 
 
-@pytest.mark.parametrize("text", ["<image>\nQ", "Q\r\n<image>\r\n", "<image>"])
-@pytest.mark.parametrize("cells", [{}, {"images": []}, {"chart": "red.png"}])
+@pytest.mark.parametrize("text", ["<image>\nQ", "<image>Q", "Q\r\n<image>\r\n", "Q?<image>", "<image>"])
+@pytest.mark.parametrize("cells", [{}, {"images": []}, {"chart": "red.png", "options": ["a", "b"]}])
 def test_a_placeholder_without_an_image_is_bad_unless_the_text_is_meant(one, text, cells):
     record = chat(text, "A") | cells
     assert "an <image> placeholder and no image" in one(record).reason
     assert one(record, columns={"images": None}).messages[0] == user(text)
-    assert one(record | {"sampling_params": {"temperature": 0.0}}).messages[0] == user(text)
+    for as_sent in ({"sampling_params": {"temperature": 0.0}}, {"top_p": 0.9}, {"model": "m"}):
+        assert one(record | as_sent).messages[0] == user(text)
 
 
-def test_a_misspelt_column_of_images_is_refused(tmp_path):
-    (tmp_path / "red.png").write_bytes(RED)
-    with_chart = chat("Q", "A") | {"chart": "red.png"}
-    path = write_lines(tmp_path / "a.jsonl", [with_chart])
-    with pytest.raises(UserError, match=r"names 'chrt' for the images, which no record has\. Did you mean 'chart'"):
-        report_on(path, columns={"images": "chrt"})
-    write_lines(path, [with_chart, chat("R", "A") | {"scan": "red.png"}])
-    assert [len(images_in(record.messages)) for record in read(path, columns={"images": "scan"})] == [0, 1]
+@pytest.mark.parametrize(("column", "named"), [("chart", "chrt"), ("image", "picture")])
+@pytest.mark.parametrize("image", ["red.png", {"bytes": RED, "path": None}])
+def test_a_misspelt_column_of_images_is_refused(tmp_path, column, named, image):
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Q"], "response": ["A"], column: [image]}), path)
+    with pytest.raises(UserError, match=rf"a\.parquet: .* '{named}' for the images, .* Did you mean '{column}'"):
+        report_on(path, columns={"images": named})
+
+
+def test_a_source_of_text_may_lack_the_named_column_of_images(one):
+    assert one(chat("Q", "A") | {"avatar": "red.png"}, columns={"images": "scans"}).messages[0] == user("Q")
 
 
 @pytest.mark.parametrize(

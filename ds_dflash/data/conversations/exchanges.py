@@ -13,7 +13,6 @@ from typing import Any
 from ds_dflash.data.conversations.column_names import (
     REFERENCE_KEYS,
     REPLY_FIELDS,
-    SAMPLING_HOLDER_KEYS,
     SERVER_STATE_KEYS,
 )
 from ds_dflash.data.conversations.conversation import Message
@@ -33,6 +32,7 @@ from ds_dflash.data.conversations.replies import (
     require_success,
     was_cut,
 )
+from ds_dflash.data.conversations.sampling import read_sampling
 from ds_dflash.data.conversations.token_ids import reply_ids
 from ds_dflash.data.conversations.turns import listed_turns
 from ds_dflash.data.conversations.values import as_text, parse_cell, parse_if_messages
@@ -110,7 +110,7 @@ def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange
     messages = [entry.message for entry in entries]
     if not column and not any("parts" in message for message in messages):
         # A log and the output of `generate` have the text that the target was really given.
-        is_as_sent = fields.find_column("tokenizer", "temperature", *SAMPLING_HOLDER_KEYS)
+        is_as_sent = fields.find_column("model", "tokenizer") or read_sampling(fields.copy())[0]
         if not (is_as_sent or fields.ignores_images):
             refuse_empty_places(messages)
         return exchange

@@ -22,6 +22,7 @@ LoadImage = Callable[[ImageSource], str]
 ROLES_WITH_IMAGES = ("user", "tool")
 # LLaVA puts a newline between the placeholder and the text, which a request's parts do not have.
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
+_OUTSIDE_A_SENTENCE = re.compile(r"\A<image>(\w|<image>| *(\r?\n|\Z))|[\n.?!]<image>\s*\Z")
 _STARTS_AS_LIST_OR_OBJECT = re.compile(r"""\s*[\[{]\s*["'{]""")
 
 
@@ -78,13 +79,11 @@ def refuse_empty_places(messages: list[Message]) -> None:
     The target would invent what the image shows.
     """
     texts = (message["content"] for message in messages if message["role"] == "user")
-    for text in texts:
-        lines = text.splitlines() if "<image>" in text and "</image>" not in text else []
-        if lines and "<image>" in (lines[0], lines[-1]):
-            raise MediaError(
-                "it has an <image> placeholder and no image; name the images' column in "
-                f"{setting_name('data.columns')}, or keep the text with {{images: null}} there"
-            )
+    if any("<image>" in text and _is_marked_for_image(text) for text in texts):
+        raise MediaError(
+            "it has an <image> placeholder and no image; name the images' column in "
+            f'{setting_name("data.columns")}, or keep the text with {{"images": null}} there'
+        )
 
 
 def load_images(messages: list[Message], load: LoadImage) -> list[Message]:
@@ -109,6 +108,10 @@ def load_images(messages: list[Message], load: LoadImage) -> list[Message]:
         message | {"parts": list(map(loaded, message["parts"]))} if "parts" in message else message
         for message in messages
     ]
+
+
+def _is_marked_for_image(text: str) -> bool:
+    return "</image>" not in text and bool(_OUTSIDE_A_SENTENCE.search(text))
 
 
 def _is_placeholder(part: dict[str, Any]) -> bool:

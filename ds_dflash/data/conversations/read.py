@@ -97,7 +97,7 @@ class SourceReader:
             except RecordError as error:
                 yield BadRecord(location, str(error))
         if part is self._parts[-1]:
-            self.report.require_images(self._columns)
+            self.report.require_images(part.name, self._columns)
 
     def all_records(self) -> Records:
         """Yield the source's records as they are in its files, each with its location."""

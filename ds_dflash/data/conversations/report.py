@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, Self
 
 from ds_dflash.data.conversations.column_names import (
+    IMAGE_KEYS,
     Columns,
     keys_of,
     leaf_key,
@@ -112,12 +114,20 @@ class ReadReport:
             ]
         return warnings
 
-    def require_images(self, columns: Columns) -> None:
-        """Refuse a whole source that lacks the named column of images, and has them in another."""
-        if columns.get("images") in self.absent and self.with_images:
+    def require_images(self, source: str, columns: Columns) -> None:
+        """Refuse a source that lacks the named column of images, and has the one that was meant.
+
+        The same ``columns`` may hold for a source of text, so the lack alone is no mistake.
+        """
+        named = columns.get("images")
+        if not named or named not in self.absent:
+            return
+        meant = get_close_matches(named, self.left, cutoff=0.8)
+        meant += [name for name in self.left if leaf_key(name) in IMAGE_KEYS]
+        if meant:
             raise UserError(
-                f"{setting_name('data.columns')} names '{columns['images']}' for the images, which "
-                f"no record has. Did you mean '{printable(self.with_images[0], 60)}'?"
+                f"{printable(source, 4096)}: {setting_name('data.columns')} names '{named}' for "
+                f"the images, which no record has. Did you mean '{printable(meant[0], 60)}'?"
             )
 
     def _listed(self, counts: dict[str, int]) -> str:
