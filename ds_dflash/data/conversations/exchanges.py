@@ -15,15 +15,15 @@ from ds_dflash.data.conversations.column_names import (
     REPLY_FIELDS,
     SERVER_STATE_KEYS,
 )
-from ds_dflash.data.conversations.conversation import Message
+from ds_dflash.data.conversations.conversation import MediaError, Message
 from ds_dflash.data.conversations.entries import ChatEntry, read_entries
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.image_places import (
     LoadImage,
+    has_image_mark,
     load_images,
     place_images,
     read_sources,
-    refuse_empty_places,
 )
 from ds_dflash.data.conversations.replies import (
     Reply,
@@ -109,10 +109,12 @@ def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange
     entries = exchange.sent + exchange.written
     messages = [entry.message for entry in entries]
     if not column and not any("parts" in message for message in messages):
-        # A log and the output of `generate` have the text that the target was really given.
-        is_as_sent = fields.find_column("model", "tokenizer") or read_sampling(fields.copy())[0]
-        if not (is_as_sent or fields.ignores_images):
-            refuse_empty_places(messages)
+        # The target would invent what a missing image shows.
+        if has_image_mark(messages) and not (fields.ignores_images or _is_as_sent(fields)):
+            raise MediaError(
+                "it has an <image> placeholder and no image; name the images' column in "
+                f'{setting_name("data.columns")}, or keep the text with {{"images": null}} there'
+            )
         return exchange
     if column:
         fields.mark_used(column)
@@ -121,6 +123,12 @@ def with_images(exchange: Exchange, fields: Fields, load: LoadImage) -> Exchange
     entries = [replace(entry, message=message) for entry, message in pairs]
     sent = len(exchange.sent)
     return replace(exchange, sent=entries[:sent], written=entries[sent:])
+
+
+def _is_as_sent(fields: Fields) -> bool:
+    """Whether the text is what a model was really given, as in a log or ``generate``'s output."""
+    stated_sampling, _ = read_sampling(fields.copy())
+    return bool(stated_sampling or fields.find_column("model", "tokenizer"))
 
 
 def with_system_prompt(exchange: Exchange, fields: Fields) -> Exchange:

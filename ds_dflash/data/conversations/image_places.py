@@ -13,7 +13,6 @@ from ds_dflash.data.conversations.image_parts import read_source, reference
 from ds_dflash.data.conversations.values import as_list, parse_cell
 from ds_dflash.data.files.image_loader import ImageSource
 from ds_dflash.data.files.records import MAX_IMAGE_BYTES, MAX_IMAGE_CHARS, RecordError
-from ds_dflash.errors import setting_name
 from ds_dflash.terminal import plural, printable
 
 LoadImage = Callable[[ImageSource], str]
@@ -22,6 +21,7 @@ LoadImage = Callable[[ImageSource], str]
 ROLES_WITH_IMAGES = ("user", "tool")
 # LLaVA puts a newline between the placeholder and the text, which a request's parts do not have.
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
+# At the start, unless a sentence goes on from it; or at the end, after a line or a sentence.
 _OUTSIDE_A_SENTENCE = re.compile(r"\A<image>(\w|<image>| *(\r?\n|\Z))|[\n.?!]<image>\s*\Z")
 _STARTS_AS_LIST_OR_OBJECT = re.compile(r"""\s*[\[{]\s*["'{]""")
 
@@ -73,17 +73,13 @@ def place_images(messages: list[Message], sources: list[ImageSource], name: str)
     ]
 
 
-def refuse_empty_places(messages: list[Message]) -> None:
-    """Refuse messages without images in which ``<image>`` stands for one, and is no tag in a text.
-
-    The target would invent what the image shows.
-    """
+def has_image_mark(messages: list[Message]) -> bool:
+    """Whether a user's text has an ``<image>`` that stands for one, and is no tag in the text."""
     texts = (message["content"] for message in messages if message["role"] == "user")
-    if any("<image>" in text and _is_marked_for_image(text) for text in texts):
-        raise MediaError(
-            "it has an <image> placeholder and no image; name the images' column in "
-            f'{setting_name("data.columns")}, or keep the text with {{"images": null}} there'
-        )
+    return any(
+        "<image>" in text and "</image>" not in text and _OUTSIDE_A_SENTENCE.search(text)
+        for text in texts
+    )
 
 
 def load_images(messages: list[Message], load: LoadImage) -> list[Message]:
@@ -108,10 +104,6 @@ def load_images(messages: list[Message], load: LoadImage) -> list[Message]:
         message | {"parts": list(map(loaded, message["parts"]))} if "parts" in message else message
         for message in messages
     ]
-
-
-def _is_marked_for_image(text: str) -> bool:
-    return "</image>" not in text and bool(_OUTSIDE_A_SENTENCE.search(text))
 
 
 def _is_placeholder(part: dict[str, Any]) -> bool:
