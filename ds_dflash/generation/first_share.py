@@ -33,21 +33,26 @@ class FirstShare:
         return counts
 
     def lines(self, stop_ids: Collection[int]) -> Iterator[str]:
-        """The stored conversations for a first drafter, with ids for their last answers alone.
-
-        A chat branches wherever an earlier answer's text is tokenised to other ids than were
-        written, and each branch repeats a window. That costs this drafter more than a few inexact
-        labels do.
-        """
+        """The stored conversations, as a first drafter is trained on them."""
         for job, records in self.records.items():
-            for result in job.journal.results(records):
-                if result.output:
-                    chat = json.loads(job.journal.output_line(result))
-                    for message in chat["messages"][:-1]:
-                        ids = message.pop("token_ids", None)
-                        if ids and ids[-1] not in stop_ids:
-                            message.setdefault("finish_reason", "length")
-                    yield json.dumps(chat)
+            results = job.journal.results(records)
+            lines = (job.journal.output_line(result) for result in results if result.output)
+            yield from (_with_earlier_answers_as_text(line, stop_ids) for line in lines)
+
+
+def _with_earlier_answers_as_text(line: str, stop_ids: Collection[int]) -> str:
+    """Keep the ids of a chat's last answer alone.
+
+    A chat branches wherever an earlier answer's text is tokenised to other ids than were written,
+    and each branch repeats a window. That costs a first drafter more than a few inexact labels do.
+    """
+    chat = json.loads(line)
+    for message in chat["messages"][:-1]:
+        ids = message.pop("token_ids", None)
+        if ids and ids[-1] not in stop_ids:
+            # Only the ids showed that it was cut, and its text would be given a stop token.
+            message.setdefault("finish_reason", "length")
+    return json.dumps(chat)
 
 
 def spread(totals: Sequence[int], size: int) -> list[list[int]]:
