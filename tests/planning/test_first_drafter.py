@@ -38,13 +38,16 @@ def training_on(config, corpus, prompts, gpu=H200, tokens_per_s=None):
         (150e3, 6, 576, 2.91),
         (300e3, 2, 576, 2.79),
         (1.2e6, 0.87, 576, 3.41),
-        (344e3, 0.87, 2048, 1.93),
-        (344e3, 2.8, 2048, 2.79),
         (6.8e6, 1, 2048, 3.17),
     ],
 )
 def test_the_accepted_length_is_below_the_measured_one(tokens, epochs, width, measured):
-    assert 0.6 * measured < length_after_training(tokens, epochs, width, temperature=0) < measured
+    assert 0.7 * measured < length_after_training(tokens, epochs, width, temperature=0) < measured
+
+
+@pytest.mark.parametrize(("epochs", "measured"), [(0.87, 1.93), (2.8, 2.79)])
+def test_it_is_further_below_for_a_wide_drafter_on_little_data(epochs, measured):
+    assert 0.6 * measured < length_after_training(344e3, epochs, 2048, temperature=0) < measured
 
 
 def test_a_drafter_gains_where_the_cache_is_read_or_the_batch_is_small(configured):
