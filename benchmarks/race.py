@@ -23,11 +23,18 @@ from benchmarks.side_by_side import device_name, processes_context
 BASELINE = "baseline"
 FP8 = "tuned-fp8"
 _DFLASH2 = "drafter.variant=dflash2"
+_LILICORR = (
+    "drafter.variant=lilicorr",
+    "drafter.lilicorr_hidden_size=256",
+    "drafter.lilicorr_factor_dim=256",
+    "drafter.lilicorr_candidate_topk=16",
+)
 RECIPES = {
     BASELINE: ("recipe=paper", _DFLASH2, "train.optimizer=muon", "loss.weights=dpace"),
     "paper": ("recipe=paper",),
     "tuned-dflash2": ("recipe=tuned", _DFLASH2),
     "tuned-dflash": ("recipe=tuned",),
+    "tuned-lilicorr": ("recipe=tuned", *_LILICORR),
     FP8: ("recipe=tuned", _DFLASH2, "train.precision=fp8"),
     PEER: ("recipe=paper", _DFLASH2),
 }

@@ -228,11 +228,13 @@ def main() -> None:
     add("--temperatures", nargs="+", type=float, default=[0.7, 0], help="for the speed")
     add("--batch-sizes", nargs="+", type=int, default=[1, 8, 32, 128], help="for the speed")
     add("--vllm-flags", default="", help="for every vLLM server, such as its share of the memory")
+    add("--drafter-flags", default="", help="for those vLLM servers that have a drafter")
     add("--sglang-python", help="a Python that has SGLang, to serve the plain drafter too")
     add("--sglang-flags", default="")
     options = parser.parse_args()
 
-    served = [in_vllm(folder, options.target, options.vllm_flags) for folder in options.drafters]
+    flags = f"{options.vllm_flags} {options.drafter_flags}"
+    served = [in_vllm(folder, options.target, flags) for folder in options.drafters]
     first = served[0]
     other = served[-1]
     if options.sglang_python:

@@ -3,13 +3,18 @@
 The target writes its own prompts, and answers them with each entry's sampling. The baseline's steps
 set the time budget, as in the race. Each drafter then decodes MT-Bench and GSM8K, greedily and
 sampled. Half of each set is for choosing a recipe, and the other half for reporting it.
+
+An entry is the tuned recipe with the sizes that ``ds-dflash init`` proposes, and with its own keys.
 """
 
 import argparse
+import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from functools import cache
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import yaml
 
@@ -22,13 +27,24 @@ from ds_dflash.device import pick_device
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter
+from ds_dflash.scaffold.drafter import suggest_for_small_target
 from ds_dflash.target.model import Target
 
 BASELINE = "baseline"
 TEMPERATURE = 0.7
 HALVES = ("choose", "report")
-_BASELINE_KEYS = ("generate.temperature=0", "drafter.sliding_window=null")
-"""With these, the tuned recipe trains on greedy responses, and sees all of its context."""
+_BASELINE_KEYS = (
+    "generate.temperature=0",
+    "drafter.sliding_window=null",
+    "loss.ce=1",
+    "loss.kl=2",
+    "loss.top_k=8",
+    "loss.selector_soft=0.67",
+    "loss.features=6",
+)
+"""The DFlash2 that was tuned for greedy answers to GSM8K, with the target's own widths."""
+_CACHE_TOKENS = 65536
+"""For each entry's decoder, which shares the GPU with the training."""
 _NEW_TOKENS = 256
 _GSM8K_QUESTIONS = 200
 
@@ -80,64 +96,95 @@ def write_scoring_sets(config: Path, args: argparse.Namespace) -> dict[str, Path
     return answered
 
 
-def train(
-    entrants: Mapping[str, Entrant], args: argparse.Namespace
-) -> dict[str, tuple[int, list[Path]]]:
-    """Return each entry's steps and exports. An entry has one process, for all of its seeds."""
-    pools = {name: ProcessPoolExecutor(1, processes_context()) for name in entrants}
-    for future in [pools[name].submit(warm_up, entrant) for name, entrant in entrants.items()]:
-        future.result()
-    times = {
-        name: pools[name].submit(step_seconds, entrant, args.timed_steps).result()
-        for name, entrant in entrants.items()
-    }
-    print(f"Seconds a step: {times}", flush=True)
-
-    trained = {}
-    runs = []
-    for name, entrant in entrants.items():
-        steps = steps_within(1, args.steps, times[BASELINE], times[name])
-        outputs = [args.out / "runs" / f"{name}-{seed}" for seed in range(args.seeds)]
-        for seed, output in enumerate(outputs):
-            overrides = [f"seed={seed}", f"train.max_steps={steps}", f"output_dir={output}"]
-            export = output / "drafter"
-            runs.append(pools[name].submit(curve, entrant, overrides, None, 0, export))
-        trained[name] = (steps, [output / "drafter" for output in outputs])
-    for run in runs:
-        run.result()
-    for pool in pools.values():
-        pool.shutdown()
-    return trained
+def proposed_sizes(config: Path, overrides: Sequence[str]) -> list[str]:
+    """The keys that ``init`` adds for a small target."""
+    run = ds_dflash.load_config(config, overrides)
+    suggestions = suggest_for_small_target(run.drafter, Target(run.target).facts)
+    return [f"{each.key}={json.dumps(each.value)}" for each in suggestions]
 
 
-def score(
-    config: Path,
-    sets: Mapping[str, Path],
-    trained: Mapping[str, tuple[int, list[Path]]],
-    args: argparse.Namespace,
-) -> None:
-    """Print the table of accepted lengths: the mean over the seeds, and their range."""
-    run = ds_dflash.load_config(config, args.overrides)
+class Scoring(NamedTuple):
+    """What every drafter decodes."""
+
+    config: Path
+    overrides: tuple[str, ...]
+    sets: tuple[tuple[str, Path], ...]
+    repeats: int
+
+
+@cache
+def _cases(scoring: Scoring) -> dict[str, Comparison]:
+    run = ds_dflash.load_config(scoring.config, scoring.overrides)
     target = Target(run.target)
     new_tokens = run.generate.max_new_tokens
     limit = target.facts.max_positions - new_tokens
     reader = PromptReader(run.data, target.tokenizer, target.facts.vocab_size, limit)
     model = target.load(pick_device(), run.target_precision)
     cases = {}
-    for temperature, repeats in ((0, 1), (TEMPERATURE, args.repeats)):
-        for name, path in sets.items():
+    for temperature, repeats in ((0, 1), (TEMPERATURE, scoring.repeats)):
+        for name, path in scoring.sets:
             prompts = reader.read(str(path)).ids * repeats
-            cases[f"{name} at {temperature:g}"] = Comparison(
+            case = Comparison(
                 model, prompts, new_tokens, target.eos_token_ids, Sampling(temperature), seed=0
             )
+            case.engine_options["cache_tokens"] = _CACHE_TOKENS
+            cases[f"{name} at {temperature:g}"] = case
+    return cases
+
+
+def score(scoring: Scoring, export: Path) -> dict[str, float]:
+    """The drafter's accepted length in each case."""
+    lengths = {}
+    for name, case in _cases(scoring).items():
+        drafter = load_drafter(export, case.target.device, case.target.dtype)
+        lengths[name] = accepted_length(case.decode(drafter, None))
+    print(export.parent.name, lengths, flush=True)
+    return lengths
+
+
+def race(entrants: Mapping[str, Entrant], scoring: Scoring, args: argparse.Namespace) -> None:
+    """Each entry has one process that trains its seeds, and one that scores them as they come."""
+    trainers = {name: ProcessPoolExecutor(1, processes_context()) for name in entrants}
+    scorers = {name: ProcessPoolExecutor(1, processes_context()) for name in entrants}
+    for future in [trainers[name].submit(warm_up, entrant) for name, entrant in entrants.items()]:
+        future.result()
+    times = {
+        name: trainers[name].submit(step_seconds, entrant, args.timed_steps).result()
+        for name, entrant in entrants.items()
+    }
+    steps = {name: steps_within(1, args.steps, times[BASELINE], times[name]) for name in entrants}
+    print(f"Seconds a step: {times}\nSteps: {steps}", flush=True)
+
+    runs = {}
+    for name, entrant in entrants.items():
+        for seed in range(args.seeds):
+            output = args.out / "runs" / f"{name}-{seed}"
+            overrides = [f"seed={seed}", f"train.max_steps={steps[name]}", f"output_dir={output}"]
+            export = output / "drafter"
+            runs[trainers[name].submit(curve, entrant, overrides, None, 0, export)] = (name, export)
+        trainers[name].shutdown(wait=False)
+    scores: dict[str, list[Future[dict[str, float]]]] = {name: [] for name in entrants}
+    for run in as_completed(runs):
+        run.result()
+        name, export = runs[run]
+        scores[name].append(scorers[name].submit(score, scoring, export))
+    print_table(steps, {name: [each.result() for each in scores[name]] for name in entrants})
+    for pool in scorers.values():
+        pool.shutdown()
+
+
+def print_table(
+    steps: Mapping[str, int], scores: Mapping[str, Sequence[Mapping[str, float]]]
+) -> None:
+    """The accepted lengths: the mean over the seeds, and their range."""
+    cases = list(scores[BASELINE][0])
     print(f"\n{device_name()}\n| Entry | Steps | {' | '.join(cases)} |")
-    for name, (steps, exports) in trained.items():
-        drafters = [load_drafter(export, model.device, model.dtype) for export in exports]
+    for name, seeds in scores.items():
         cells = []
-        for case in cases.values():
-            lengths = [accepted_length(case.decode(drafter, None)) for drafter in drafters]
+        for case in cases:
+            lengths = [seed[case] for seed in seeds]
             cells.append(f"{fmean(lengths):.3f} ({min(lengths):.3f} to {max(lengths):.3f})")
-        print(f"| {name} | {steps} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {steps[name]} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -162,7 +209,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     config = write_config(args)
 
-    entries = {BASELINE: _BASELINE_KEYS} | {name: tuple(keys) for name, *keys in args.entry}
+    sizes = proposed_sizes(config, args.overrides)
+    entries = {BASELINE: _BASELINE_KEYS} | {name: (*sizes, *keys) for name, *keys in args.entry}
     entrants = {}
     # In another process, which gives the GPU's memory back.
     with ProcessPoolExecutor(1, processes_context()) as pool:
@@ -171,7 +219,8 @@ def main() -> None:
             data = ("data.synthetic_prompts=null", f"data.train={responses}")
             entrants[name] = Entrant(config, (*args.overrides, *data, *keys))
         sets = pool.submit(write_scoring_sets, config, args).result()
-    score(config, sets, train(entrants, args), args)
+    scoring = Scoring(config, tuple(args.overrides), tuple(sets.items()), args.repeats)
+    race(entrants, scoring, args)
 
 
 if __name__ == "__main__":

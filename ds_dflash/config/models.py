@@ -141,8 +141,8 @@ class DrafterConfig(Section):
 
 
 class LossConfig(Section):
-    """The training signal. With none of `ce`, `kl` and `tv` given, it is `ce: 1, kl: 2, top_k: 8`,
-    or `ce: 1` with `recipe: paper`; for `dspark`, `ce: 0.1, tv: 1.8`. Once one is given, the others
+    """The training signal. With none of `ce`, `kl` and `tv` given, it is `ce: 0.5, kl: 4`, or
+    `ce: 1` with `recipe: paper`; for `dspark`, `ce: 0.1, tv: 1.8`. Once one is given, the others
     are 0."""
 
     ce: Annotated[Weight | None, Tuned()] = None
@@ -152,13 +152,13 @@ class LossConfig(Section):
     tv: Weight | None = None
     """Weight of the total variation (half the L1 distance) from the target's next-token
     distribution."""
-    features: Annotated[Weight, Tuned(6.0)] = 0.0
+    features: Annotated[Weight, Tuned()] = 0.0
     """Weight of a term in which each slot also predicts the last tapped layer's state, through a
     matrix that is not exported. Use it with `train.scale_features`."""
     selector_soft: Annotated[float, Tuned()] = Field(default=0.0, ge=0, le=1)
     """The share of the loss of `dflash2`'s selector, or of `lilicorr`'s head, that has the target's
     probabilities in place of the label. It needs `kl` or `tv`."""
-    labels: Literal["data", "target"] = "data"
+    labels: Annotated[Literal["data", "target"], Tuned()] = "data"
     """The token that a slot learns to predict: the one in the `data`, or the `target`'s greedy
     choice there."""
     top_k: Annotated[PositiveInt, Tuned()] = 32

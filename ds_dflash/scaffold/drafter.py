@@ -1,12 +1,15 @@
-"""The drafter that ``init`` proposes: its variant, its layers and its block."""
+"""The drafter that ``init`` proposes: its variant and its sizes."""
 
+import math
 from collections.abc import Iterator
 
+from ds_dflash.config.models import DrafterConfig
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.exports.engines import can_serve
 from ds_dflash.exports.files import read_shape
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.scaffold.config_file import Suggestion
+from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 
 # docs/recipes.md has the reasons for these.
@@ -17,6 +20,11 @@ _MOST_LAYERS = 5
 _TARGET_LAYERS_FOR_EACH = 6
 _SHORT_BLOCK = 8
 _LONG_BLOCK = 16
+_SMALL_TARGET_PARAMETERS = 2 * 10**9
+_TAPS = 9
+_HEAD_DIM = 128
+_FEWEST_KV_HEADS = 8
+_WIDEST_MLP = 4096
 
 
 def has_no_server(family: str) -> bool:
@@ -50,8 +58,14 @@ def suggest_drafter(init_from: str | None, target: Target, on_cpu: bool) -> Iter
         )
 
 
-def suggest_sizes(asked: RunConfig, target_layers: int, stats: DataStats) -> Iterator[Suggestion]:
-    """The layers and the block of a new drafter for GPUs."""
+def is_small(facts: TargetFacts) -> bool:
+    """Whether a target is of the size for which sizes other than the paper's have been tried."""
+    return sum(facts.layer_parameters) < _SMALL_TARGET_PARAMETERS
+
+
+def suggest_sizes(asked: RunConfig, facts: TargetFacts, stats: DataStats) -> Iterator[Suggestion]:
+    """The sizes of a new drafter for GPUs."""
+    target_layers = facts.num_layers
     tokens = stats.train_response_tokens
     amount = f"about {float(f'{tokens:.2g}'):,.0f} response tokens"
     if tokens < _MUCH_DATA_TOKENS:
@@ -71,3 +85,38 @@ def suggest_sizes(asked: RunConfig, target_layers: int, stats: DataStats) -> Ite
     if asked.drafter.sliding_layers is None:
         yield Suggestion("drafter.num_layers", layers, layers_comment)
     yield Suggestion("drafter.block_size", block, block_comment)
+    if tokens < _MUCH_DATA_TOKENS and is_small(facts):
+        yield from suggest_for_small_target(asked.drafter, facts)
+
+
+def suggest_for_small_target(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggestion]:
+    """The tapped layers and the widths, with little data."""
+    last_tap = max(facts.num_layers - 2, 0)
+    taps = sorted({round(index * last_tap / (_TAPS - 1)) for index in range(_TAPS)})
+    yield Suggestion("drafter.target_layer_ids", taps, "more than the default five accept more")
+    if facts.intermediate_size > _WIDEST_MLP:
+        comment = "narrower than the target's, which makes steps and drafts faster"
+        yield Suggestion("drafter.intermediate_size", _WIDEST_MLP, comment)
+    # These three only make sense together.
+    heads_are_free = not (asked.num_heads or asked.num_kv_heads or asked.head_dim)
+    if heads_are_free and facts.head_dim < _HEAD_DIM:
+        yield from _suggest_heads(facts)
+
+
+def _suggest_heads(facts: TargetFacts) -> Iterator[Suggestion]:
+    target_keys = facts.num_kv_heads * facts.head_dim
+    # vLLM gives all layers pages of one size, which wastes none if theirs divide one another.
+    kv_heads = _round_up(_FEWEST_KV_HEADS, math.lcm(target_keys, _HEAD_DIM) // _HEAD_DIM)
+    heads = _round_up(facts.num_heads * facts.head_dim / _HEAD_DIM, kv_heads)
+    comment = f"accepts more tokens than the target's {facts.head_dim}"
+    yield Suggestion("drafter.head_dim", _HEAD_DIM, comment)
+    yield Suggestion("drafter.num_heads", heads, "together at least as wide as the target's")
+    ratio = kv_heads * _HEAD_DIM // target_keys
+    comment = "a layer's KV cache is the size of the target's"
+    if ratio > 1:
+        comment = f"fewer accept less, but a layer's KV cache is {ratio} times the target's"
+    yield Suggestion("drafter.num_kv_heads", kv_heads, comment)
+
+
+def _round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

@@ -24,7 +24,7 @@ from ds_dflash.exports.engines import SGLANG, VLLM
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.scaffold.config_file import Suggestion, with_suggestions, write_config
-from ds_dflash.scaffold.drafter import has_no_server, suggest_drafter, suggest_sizes
+from ds_dflash.scaffold.drafter import has_no_server, is_small, suggest_drafter, suggest_sizes
 from ds_dflash.scaffold.input_data import InputData
 from ds_dflash.target.model import Target
 from ds_dflash.terminal import plural, show
@@ -35,6 +35,8 @@ _FEW_PROMPTS = 5000
 _MORE_PROMPTS = 10_000
 _BROAD_PROMPTS = 30_000
 """Without examples they spread over every task, so it takes more."""
+
+_SMALL_TARGET_ROW_TOKENS = 8192
 
 # The sizes of a trial run on a CPU.
 _CPU_PROMPTS = 200
@@ -118,7 +120,7 @@ def write_starter(
     if on_cpu:
         suggestions += _bound_cpu_time(configured, data)
     elif not asked.drafter.init_from:
-        suggestions += suggest_sizes(asked, facts.num_layers, data.stats(configured()))
+        suggestions += suggest_sizes(asked, facts, data.stats(configured()))
     config = configured()
     amount, data_notes = data.check(config)
     data.require_examples(config)
@@ -174,7 +176,7 @@ def _suggest(
     if on_cpu:
         yield from _suggest_for_cpu(asked, image_row_tokens)
     else:
-        yield from _suggest_for_gpus(asked)
+        yield from _suggest_for_gpus(asked, target)
     if asked.generate.temperature is None:
         yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
@@ -282,7 +284,10 @@ def _bound_cpu_time(configured: Callable[..., RunConfig], data: InputData) -> li
     return suggestions
 
 
-def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
+def _suggest_for_gpus(asked: RunConfig, target: Target) -> Iterator[Suggestion]:
+    if is_small(target.facts):
+        comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
+        yield Suggestion("data.row_tokens", _SMALL_TARGET_ROW_TOKENS, comment)
     yield Suggestion(
         "warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code"
     )

@@ -38,6 +38,9 @@ _MAX_BATCH_EXCESS = 4
 """How many times larger than the recipe's a batch may be. On GSM8K, 3 trained well, 9 did not."""
 _LOSS_TERMS = ("ce", "kl", "tv")
 """The ``loss`` keys that weight cross-entropy, KL divergence and total variation."""
+_TUNED_LOSS = {"ce": 0.5, "kl": 4.0, "tv": 0.0, "top_k": 32, "features": 16.0, "labels": "target"}
+_FEATURES_BESIDE_OTHER_TERMS = 6.0
+"""``loss.features`` where the user or the variant sets the terms, whose weights are then lower."""
 
 NO_MASK_TOKEN = -1
 """A shape's mask token until one is chosen, which needs the data."""
@@ -77,6 +80,8 @@ class Recipe:
         variant = variant_class(shape.variant)
         variant_terms = variant.default_loss
         values = self._fixed_values("loss")
+        if self.name == "tuned":
+            values["features"] = _FEATURES_BESIDE_OTHER_TERMS
         if variant.reads_blocks:
             values["slot_sampling"] = False
         # The terms' weights only make sense together. If the user or the variant sets any of them,
@@ -85,7 +90,7 @@ class Recipe:
             self._is_left_out("loss", term) for term in _LOSS_TERMS
         )
         if self.name == "tuned" and terms_are_free:
-            values |= {"ce": 1.0, "kl": 2.0, "tv": 0.0, "top_k": 8}
+            values |= _TUNED_LOSS
             if shape.has_candidates:
                 values["selector_soft"] = 0.67
         loss = self._fill("loss", values).model_dump()
