@@ -149,6 +149,7 @@ class Comparison:
     vision: Vision | None = None
     """Is needed if any prompt has an image."""
     _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
+    _timed_again: set[Hashable] = field(default_factory=set, init=False)
     _timed: TimedContexts = field(default_factory=lambda: TimedContexts([], None), init=False)
     _notes: list[str] = field(default_factory=list, init=False)
 
@@ -353,15 +354,25 @@ class Comparison:
         while True:
             try:
                 pace = self._cached_pace(drafter, drafts, batch_size)
-                return pace, self._cached_pace(None, _NO_DRAFTS, batch_size)
+                plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
+                key = self._pace_key(drafter, drafts, batch_size)
+                if pace.rounds_per_s <= plain_pace.rounds_per_s or key in self._timed_again:
+                    return pace, plain_pace
+                # A round does more than a plain step, so the device's load has probably changed.
+                self._timed_again.add(key)
+                del self._paces[key]
+                del self._paces[self._pace_key(None, _NO_DRAFTS, batch_size)]
             except (NoRoomForCache, torch.OutOfMemoryError):
                 if not self._timed.shorten(batch_size):
                     raise
 
-    def _cached_pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
+    def _pace_key(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Hashable:
         # A round's time does not depend on the weights, so drafters of one shape share a timing.
         shape = drafter.shape.model_dump_json() if drafter else None
-        key = (shape, drafts, batch_size, self._timed.limit(batch_size))
+        return (shape, drafts, batch_size, self._timed.limit(batch_size))
+
+    def _cached_pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
+        key = self._pace_key(drafter, drafts, batch_size)
         if key not in self._paces:
             self._paces[key] = self._pace(drafter, drafts, batch_size)
         return self._paces[key]

@@ -59,6 +59,18 @@ def test_the_notes_say_if_there_is_no_speedup_and_how_far_to_trust_it(
     assert any("speed-up should carry over" in note for note in report.notes) == trusted
 
 
+@pytest.mark.parametrize(
+    ("timings", "speedup"),
+    [([8, 10], 0.8), ([8, 5, 4, 5], 0.8), ([8, 5, 8, 10], 0.8), ([11, 10, 12, 10], 1.2)],
+    ids=["idle", "other work begins", "other work passes", "rounds are faster"],
+)
+def test_a_round_that_beats_a_plain_step_is_timed_again(target_model, monkeypatch, timings, speedup):
+    left = list(timings)
+    monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(left.pop(0)))
+    assert evaluate(target_model(), make_drafter(), [PROMPT], 2).speedup == speedup
+    assert not left
+
+
 @pytest.mark.parametrize(("slowing", "rough"), [(1.0, False), (1.2, True)])
 def test_an_unsteady_timing_is_pointed_out(target_model, monkeypatch, slowing, rough):
     clock = itertools.accumulate(1e-4 * slowing**reading for reading in itertools.count())
