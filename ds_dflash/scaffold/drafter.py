@@ -86,11 +86,11 @@ def suggest_sizes(asked: RunConfig, facts: TargetFacts, stats: DataStats) -> Ite
         yield Suggestion("drafter.num_layers", layers, layers_comment)
     yield Suggestion("drafter.block_size", block, block_comment)
     if tokens < _MUCH_DATA_TOKENS and is_small(facts):
-        yield from suggest_for_small_target(asked.drafter, facts)
+        yield from suggest_widths(asked.drafter, facts)
 
 
-def suggest_for_small_target(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggestion]:
-    """The tapped layers and the widths, with little data."""
+def suggest_widths(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggestion]:
+    """The tapped layers and the widths, for a small target and little data."""
     last_tap = max(facts.num_layers - 2, 0)
     taps = sorted({round(index * last_tap / (_TAPS - 1)) for index in range(_TAPS)})
     yield Suggestion("drafter.target_layer_ids", taps, "more than the default five accept more")
@@ -99,7 +99,7 @@ def suggest_for_small_target(asked: DrafterConfig, facts: TargetFacts) -> Iterat
         yield Suggestion("drafter.intermediate_size", _WIDEST_MLP, comment)
     # These three only make sense together.
     heads_are_free = not (asked.num_heads or asked.num_kv_heads or asked.head_dim)
-    if heads_are_free and facts.head_dim < _HEAD_DIM:
+    if heads_are_free and facts.has_plain_attention and facts.head_dim < _HEAD_DIM:
         yield from _suggest_heads(facts)
 
 

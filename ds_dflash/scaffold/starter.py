@@ -21,6 +21,7 @@ from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError
 from ds_dflash.exports.engines import SGLANG, VLLM
+from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
 from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.encoder_cost import EncoderCost
 from ds_dflash.scaffold.config_file import Suggestion, with_suggestions, write_config
@@ -37,6 +38,8 @@ _BROAD_PROMPTS = 30_000
 """Without examples they spread over every task, so it takes more."""
 
 _SMALL_TARGET_ROW_TOKENS = 8192
+_SMALL_TARGET_NEW_TOKENS = 2048
+"""SmolLM2-1.7B's few longer answers to its own prompts took about a third of the writing's time."""
 
 # The sizes of a trial run on a CPU.
 _CPU_PROMPTS = 200
@@ -173,13 +176,16 @@ def _suggest(
         "recipe", "tuned", "fills in the optimizer, the rate and the batch for the amount of data"
     )
     yield from suggest_drafter(asked.drafter.init_from, target, on_cpu)
+    chat_template = str(Template(target.tokenizer, asked.data).source)
     if on_cpu:
         yield from _suggest_for_cpu(asked, image_row_tokens)
     else:
-        yield from _suggest_for_gpus(asked, target)
+        yield from _suggest_for_gpus(asked)
+        if is_small(target.facts):
+            yield from _suggest_for_small_target(asked.data, chat_template)
     if asked.generate.temperature is None:
         yield _suggest_temperature(served_sampling(asked, target))
-    yield from _left_to_the_user(asked, str(Template(target.tokenizer, asked.data).source))
+    yield from _left_to_the_user(asked, chat_template)
 
 
 def _suggest_prompts(data: DataConfig, records: int, on_cpu: bool) -> Suggestion | None:
@@ -284,10 +290,16 @@ def _bound_cpu_time(configured: Callable[..., RunConfig], data: InputData) -> li
     return suggestions
 
 
-def _suggest_for_gpus(asked: RunConfig, target: Target) -> Iterator[Suggestion]:
-    if is_small(target.facts):
-        comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
-        yield Suggestion("data.row_tokens", _SMALL_TARGET_ROW_TOKENS, comment)
+def _suggest_for_small_target(data: DataConfig, chat_template: str) -> Iterator[Suggestion]:
+    comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
+    yield Suggestion("data.row_tokens", _SMALL_TARGET_ROW_TOKENS, comment)
+    # The user's own prompts may ask for long answers, and reasoning is long.
+    if not data.has_real_data and not MENTIONS_REASONING.search(chat_template):
+        comment = "a longer answer to such a prompt is mostly a loop, and the job would wait for it"
+        yield Suggestion("generate.max_new_tokens", _SMALL_TARGET_NEW_TOKENS, comment)
+
+
+def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:
     yield Suggestion(
         "warmup.order", "leaders", "one rank of each role compiles, and the others reuse its code"
     )

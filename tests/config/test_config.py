@@ -34,7 +34,7 @@ def test_only_the_target_and_the_data_are_required(tmp_path, tiny_target, chats)
     config = run.resolved
     assert (len(run.topology.targets), len(run.topology.drafters), config.train.rows_per_step) == (5, 3, 3)
     assert (config.shape.num_layers, config.shape.block_size, config.shape.intermediate_size) == (5, 16, 64)
-    assert (config.recipe, config.train.optimizer, config.loss.kl) == ("tuned", "muon", 2)
+    assert (config.recipe, config.train.optimizer, config.loss.kl) == ("tuned", "muon", 4)
     assert run.config.proof_prompts == 200
     paper = resolve_run(load_config(path, ["recipe=paper"]), EIGHT).resolved
     assert (paper.train.optimizer, paper.train.rows_per_step, paper.loss.kl) == ("adamw", 24, 0)

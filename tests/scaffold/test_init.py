@@ -1,9 +1,11 @@
 """`init`: what it writes, and what it notices."""
 
 import json
+import random
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,10 @@ from transformers import LlamaConfig
 
 import ds_dflash
 from ds_dflash import UserError, cli, load_config
+from ds_dflash.config.load import validate_config
+from ds_dflash.scaffold.drafter import suggest_widths
+from ds_dflash.target.model import Target
+from ds_dflash.training.resolved import checked_shape
 from tests import hub_server, tiny
 from tests.jobs import REPOSITORY
 from tests.logs import agent_chat, as_requests, user_chat, write_records
@@ -69,7 +75,7 @@ def test_for_gpus_the_defaults_stay_and_each_open_decision_works_once_uncommente
     assert init("--for", "gpu") == 0
     config = load_config("run.yaml")
     assert (config.drafter.variant, config.warmup.order) == ("dflash2", "leaders")
-    assert (config.data.row_tokens, config.data.eval, config.data.template_args) == (4096, None, {})
+    assert (config.data.row_tokens, config.data.eval, config.data.template_args) == (8192, None, {})
     assert not config.train.model_fields_set | config.generate.model_fields_set | config.compile.model_fields_set
     Path("run.yaml").write_text(re.sub("(?m)^  # ", "  ", Path("run.yaml").read_text()))
     decided = load_config("run.yaml")
@@ -95,6 +101,76 @@ def test_the_drafters_size_follows_the_data_the_target_and_the_load(prompts, tar
     assert (drafter.num_layers, drafter.block_size) == (layers, block)
 
 
+def use_shapes(hidden, layers, heads, kv_heads, head_dim, mlp):
+    edit_config(
+        hidden_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        intermediate_size=mlp,
+        max_position_embeddings=4096,
+        layer_types=None,
+    )
+
+
+SMOLLM2_135M, SMOLLM2_1_7B = (576, 30, 9, 3, 64, 1536), (2048, 24, 32, 32, 64, 8192)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "settings", "taps", "widths"),
+    [
+        (SMOLLM2_135M, [], 9, (9, 9, 128, 1536)),
+        ((960, 32, 15, 5, 64, 2560), [], 9, (10, 10, 128, 2560)),
+        (SMOLLM2_1_7B, [], 9, (16, 16, 128, 4096)),
+        ((1024, 28, 16, 8, 128, 3072), [], 9, (16, 8, 128, 3072)),
+        ((576, 4, 9, 3, 64, 1536), [], 3, (9, 9, 128, 1536)),
+        (SMOLLM2_1_7B, ["drafter.num_kv_heads=4", "drafter.target_layer_ids=[1,2]"], 2, (32, 4, 64, 4096)),
+        (SMOLLM2_1_7B, ["--synthetic-prompts=200000"], 5, (32, 32, 64, 8192)),
+        ((2880, 24, 64, 8, 64, 16384), [], 5, (64, 8, 64, 16384)),
+    ],
+    ids=["135M", "360M", "1.7B", "wide heads", "few layers", "the user's", "much data", "large target"],
+)
+def test_a_small_target_with_little_data_gets_more_taps_and_wide_heads(shapes, settings, taps, widths):
+    use_shapes(*shapes)
+    assert init("--for=gpu", *settings) == 0
+    config = load_config("run.yaml")
+    shape = checked_shape(config, Target(config.target).facts)
+    assert len(shape.target_layer_ids) == taps
+    assert (shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.intermediate_size) == widths
+
+
+def test_proposed_heads_suit_any_small_target_and_fill_vllms_pages():
+    rng = random.Random(0)
+    config = validate_config({"target": {"model": "model"}, "data": {"train": "d"}})
+    tiny_facts = Target(config.target).facts
+    for _ in range(200):
+        kv_heads, head_dim = rng.randint(1, 40), rng.choice([16, 32, 64, 80, 96])
+        heads = kv_heads * rng.randint(1, 8)
+        facts = replace(tiny_facts, num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
+        sizes = {each.key.removeprefix("drafter."): each.value for each in suggest_widths(config.drafter, facts)}
+        assert sizes["num_heads"] % sizes["num_kv_heads"] == 0
+        assert sizes["num_heads"] * sizes["head_dim"] >= heads * head_dim
+        assert sizes["num_kv_heads"] * sizes["head_dim"] % (kv_heads * head_dim) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "template", "shapes", "limit"),
+    [
+        ([], "", SMOLLM2_1_7B, 2048),
+        (["generate.max_new_tokens=3000"], "", SMOLLM2_1_7B, 3000),
+        (["--prompts=prompts.jsonl"], "", SMOLLM2_1_7B, 32768),
+        ([], "{# <think> #}", SMOLLM2_1_7B, 32768),
+        ([], "", (4096, 36, 32, 8, 128, 12288), 32768),
+    ],
+)
+def test_only_a_small_targets_answers_to_a_broad_mix_are_kept_short(words, template, shapes, limit):
+    use_shapes(*shapes)
+    Path("model/chat_template.jinja").write_text(tiny.TEMPLATE + template)
+    assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
+    assert load_config("run.yaml").generate.max_new_tokens == limit
+
+
 def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
     monkeypatch.delenv("DS_ACCELERATOR")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
@@ -105,9 +181,9 @@ def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
     assert "DS_ACCELERATOR=cpu deepspeed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 500, 256), ("gpu", 5000, 4096)])
+@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 500, 256), ("gpu", 10_000, 8192)])
 def test_long_prompts_are_accepted_without_larger_rows(hardware, letters, tokens):
-    edit_config(max_position_embeddings=8192)
+    edit_config(max_position_embeddings=16384)
     write_prompts("prompts.jsonl", "a" * letters)
     config = load_config(ds_dflash.init("model", "prompts.jsonl", hardware=hardware))
     assert (config.data.row_tokens, config.data.context_tokens) == (tokens, None)
@@ -151,9 +227,9 @@ def test_a_warm_start_keeps_its_own_variant_and_sizes():
     assert load_config("run.yaml").drafter.model_dump(exclude_unset=True) == {"variant": "dspark", "init_from": "first"}
 
 
-@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 300, 256), ("gpu", 500, 4096)])
+@pytest.mark.parametrize(("hardware", "letters", "tokens"), [("cpu", 300, 256), ("gpu", 1000, 8192)])
 def test_a_long_log_is_prepared_whole_and_check_finds_it_cached(hardware, letters, tokens):
-    edit_config(max_position_embeddings=8192)
+    edit_config(max_position_embeddings=16384)
     write_records(
         "log.jsonl", as_requests([*(user_chat(number, 1) for number in range(1, 9)), user_chat(0, 5, letters)])
     )

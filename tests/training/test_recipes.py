@@ -126,6 +126,15 @@ def test_a_resumed_run_keeps_the_values_that_it_began_with(bare_config, monkeypa
     assert {"loss.weights", "train.lr", "train.lr_warmup_steps"} < {key for key in now if now[key] != afresh[key]}
 
 
+def test_a_run_under_way_keeps_the_loss_that_it_began_with(bare_config):
+    earlier = {"ce": 1, "kl": 2, "top_k": 8, "features": 6, "labels": "data"}
+    began = resolve_run(load_config(bare_config, [f"loss.{key}={value}" for key, value in earlier.items()]), [0])
+    config, shape = load_config(bare_config), began.resolved.shape
+    assert Recipe(config, began.checkpoint_settings).loss(shape) == began.resolved.loss
+    afresh = Recipe(config, {}).loss(shape)
+    assert (afresh.ce, afresh.kl, afresh.top_k, afresh.features, afresh.labels) == (0.5, 4, 32, 16, "target")
+
+
 def test_a_run_that_began_before_a_key_existed_keeps_its_default(bare_config):
     config = load_config(bare_config)
     run = resolve_run(config, [0])

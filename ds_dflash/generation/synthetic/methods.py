@@ -29,7 +29,8 @@ _SPARE_TOKENS = 64
 _ANSWER_TOKENS = 128
 """A follow-up is written after this much of an answer."""
 _REASONING_TOKENS = 2048
-_MENTIONS_REASONING = re.compile("think|reasoning", re.IGNORECASE)
+MENTIONS_REASONING = re.compile("think|reasoning", re.IGNORECASE)
+"""Is found in the chat template of a model that may reason before it answers."""
 _QUOTED_CHARACTERS = 2000
 """How much of a system prompt, or of the tools, is quoted when the target is asked."""
 _SHORT_ANSWER: Message = {"role": "assistant", "content": "OK."}
@@ -74,7 +75,7 @@ class TryMaker:
         self._special_tokens = [token.content for token in added if token.special]
         source = str(requests.template.source)
         self._no_reasoning = {"enable_thinking": False} if "enable_thinking" in source else {}
-        may_reason = not self._no_reasoning and _MENTIONS_REASONING.search(source)
+        may_reason = not self._no_reasoning and MENTIONS_REASONING.search(source)
         self._reasoning_tokens = _REASONING_TOKENS if may_reason else 0
 
     def steps(self, method: Method, brief: Brief, name: str) -> Steps:
