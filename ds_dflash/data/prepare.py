@@ -123,7 +123,8 @@ def _with_responses(data: DataConfig, responses: Mapping[str, Path]) -> DataConf
         if not path.exists():
             raise UserError(
                 f"{key} has not been answered yet. The launch does that first, and so does "
-                "`ds-dflash generate --config RUN.yaml`."
+                "`ds-dflash generate --config RUN.yaml`. If the run was launched with overrides, "
+                "give --config the config.yaml in its output_dir, which has them."
             )
     # The user's names for columns do not hold in the files of responses.
     answered = [

@@ -67,7 +67,7 @@ def suggest_sizes(asked: RunConfig, facts: TargetFacts, stats: DataStats) -> Ite
     """The sizes of a new drafter for GPUs."""
     target_layers = facts.num_layers
     tokens = stats.train_response_tokens
-    amount = f"about {float(f'{tokens:.2g}'):,.0f} response tokens"
+    amount = f"an estimated {float(f'{tokens:.2g}'):,.0f} response tokens"
     if tokens < _MUCH_DATA_TOKENS:
         layers = _FEWEST_LAYERS
         layers_comment = f"more add little with {amount}"
@@ -93,7 +93,8 @@ def suggest_widths(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggest
     """The tapped layers and the widths, for a small target and little data."""
     last_tap = max(facts.num_layers - 2, 0)
     taps = sorted({round(index * last_tap / (_TAPS - 1)) for index in range(_TAPS)})
-    yield Suggestion("drafter.target_layer_ids", taps, "more than the default five accept more")
+    comment = "the layers that the drafter reads; nine did better than five for a 135M target"
+    yield Suggestion("drafter.target_layer_ids", taps, comment)
     if facts.intermediate_size > _WIDEST_MLP:
         comment = "narrower than the target's, which makes steps and drafts faster"
         yield Suggestion("drafter.intermediate_size", _WIDEST_MLP, comment)
@@ -108,13 +109,16 @@ def _suggest_heads(facts: TargetFacts) -> Iterator[Suggestion]:
     # vLLM gives all layers pages of one size, which wastes none if theirs divide one another.
     kv_heads = _round_up(_FEWEST_KV_HEADS, math.lcm(target_keys, _HEAD_DIM) // _HEAD_DIM)
     heads = _round_up(facts.num_heads * facts.head_dim / _HEAD_DIM, kv_heads)
-    comment = f"accepts more tokens than the target's {facts.head_dim}"
+    comment = f"the target's is {facts.head_dim}; wider heads did better for a 135M target"
     yield Suggestion("drafter.head_dim", _HEAD_DIM, comment)
     yield Suggestion("drafter.num_heads", heads, "together at least as wide as the target's")
     ratio = kv_heads * _HEAD_DIM // target_keys
-    comment = "a layer's KV cache is the size of the target's"
+    comment = "each layer then caches as much as one of the target's"
     if ratio > 1:
-        comment = f"fewer accept less, but a layer's KV cache is {ratio} times the target's"
+        comment = (
+            f"within the window, vLLM then needs up to {ratio + 1} times the target's KV cache; "
+            "if that is scarce, delete these three lines"
+        )
     yield Suggestion("drafter.num_kv_heads", kv_heads, comment)
 
 

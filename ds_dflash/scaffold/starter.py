@@ -39,7 +39,7 @@ _BROAD_PROMPTS = 30_000
 
 _SMALL_TARGET_ROW_TOKENS = 8192
 _SMALL_TARGET_NEW_TOKENS = 2048
-"""SmolLM2-1.7B's few longer answers to its own prompts took about a third of the writing's time."""
+"""Of 6,169 answers of SmolLM2-1.7B to its own prompts, over 98% were shorter."""
 
 # The sizes of a trial run on a CPU.
 _CPU_PROMPTS = 200
@@ -295,7 +295,7 @@ def _suggest_for_small_target(data: DataConfig, chat_template: str) -> Iterator[
     yield Suggestion("data.row_tokens", _SMALL_TARGET_ROW_TOKENS, comment)
     # The user's own prompts may ask for long answers, and reasoning is long.
     if not data.has_real_data and not MENTIONS_REASONING.search(chat_template):
-        comment = "a longer answer to such a prompt is mostly a loop, and the job would wait for it"
+        comment = "few answers to the target's own prompts are longer, and the job waits for those"
         yield Suggestion("generate.max_new_tokens", _SMALL_TARGET_NEW_TOKENS, comment)
 
 

@@ -311,7 +311,8 @@ def _shape_faults(shape: DrafterShape, config: RunConfig, facts: TargetFacts) ->
         yield f"drafter.mask_token_id must be below the vocabulary's size, {shape.vocab_size}."
     if shape.num_heads % shape.num_kv_heads:
         yield (
-            f"drafter.num_heads must be a multiple of drafter.num_kv_heads ({shape.num_kv_heads})."
+            f"drafter.num_heads ({shape.num_heads}) must be a multiple of drafter.num_kv_heads "
+            f"({shape.num_kv_heads}). One that is left out is the target's."
         )
     window = shape.sliding_window
     if shape.sliding_layers and (window is None or max(shape.sliding_layers) >= shape.num_layers):
