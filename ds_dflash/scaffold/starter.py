@@ -3,11 +3,9 @@
 No weights are loaded.
 """
 
-import math
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +20,8 @@ from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError
 from ds_dflash.exports.engines import SGLANG, VLLM
 from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
-from ds_dflash.planning.data_stats import DataStats
 from ds_dflash.planning.encoder_cost import EncoderCost
+from ds_dflash.scaffold import cpu_trial
 from ds_dflash.scaffold.config_file import Suggestion, with_suggestions, write_config
 from ds_dflash.scaffold.drafter import has_no_server, is_small, suggest_drafter, suggest_sizes
 from ds_dflash.scaffold.input_data import InputData
@@ -34,35 +32,15 @@ from ds_dflash.training.resolved import checked_shape
 # How many prompts the target is asked to write. Accepted length grows with each doubling of them.
 _FEW_PROMPTS = 5000
 _MORE_PROMPTS = 10_000
+_CPU_PROMPTS = 200
 _BROAD_PROMPTS = 30_000
 """Without examples they spread over every task, so it takes more."""
 
 _SMALL_TARGET_ROW_TOKENS = 8192
 _SMALL_TARGET_NEW_TOKENS = 2048
 """Of 6,169 answers of SmolLM2-1.7B to its own prompts, over 98% were shorter."""
-
-# The sizes of a trial run on a CPU.
-_CPU_PROMPTS = 200
-_CPU_ROW_TOKENS = 256
-_CPU_CONTEXT_TOKENS = 4096
-"""Longer conversations are cut here, or at the first doubling that keeps most answers."""
-_CPU_NEW_TOKENS = 64
-_CPU_MIN_STEPS = 10
-_CPU_MAX_STEPS = 100
-_CPU_TARGET_TOKENS = _CPU_MAX_STEPS * 1024
-"""If a row takes the target more than 1,024 tokens, the run gets fewer steps and no more time."""
-_CPU_MIN_ANCHORS = 32
-_CPU_MAX_ANCHORS = 128
-_CPU_TOKENS_PER_ANCHOR = 16
 _CPU_MAX_PARAMETERS = 10**9
 """A target with more than this in its layers gets a warning that a CPU is slow."""
-_CPU_MAX_IMAGE_FLOPS = 5e11
-"""So do images that take the vision encoder more."""
-
-
-_CPU_RESPONSES = Suggestion(
-    "generate.max_new_tokens", _CPU_NEW_TOKENS, "short responses keep the run short"
-)
 
 
 def write_starter(
@@ -113,15 +91,15 @@ def write_starter(
         )
     image_row_tokens = None
     if on_cpu and data.has_images:
-        stats = data.stats(configured(_CPU_RESPONSES))
-        image_row_tokens = _row_for_images(stats)
-        notes += _slow_encoder_notes(EncoderCost.of(target, stats.images, "fp32"))
+        stats = data.stats(configured(cpu_trial.SHORT_RESPONSES))
+        image_row_tokens = cpu_trial.row_for_images(stats)
+        notes += cpu_trial.slow_encoder_notes(EncoderCost.of(target, stats.images, "fp32"))
     suggestions += _suggest(configured(), target, out, on_cpu, image_row_tokens)
 
     # This refuses overrides that give a drafter which does not fit the target.
     checked_shape(configured(), facts)
     if on_cpu:
-        suggestions += _bound_cpu_time(configured, data)
+        suggestions += cpu_trial.suggest_time_limits(configured, data)
     elif not asked.drafter.init_from:
         suggestions += suggest_sizes(asked, facts, data.stats(configured()))
     config = configured()
@@ -178,7 +156,7 @@ def _suggest(
     yield from suggest_drafter(asked.drafter.init_from, target, on_cpu)
     chat_template = str(Template(target.tokenizer, asked.data).source)
     if on_cpu:
-        yield from _suggest_for_cpu(asked, image_row_tokens)
+        yield from cpu_trial.suggest_settings(asked, image_row_tokens)
     else:
         yield from _suggest_for_gpus(asked)
         if is_small(target.facts):
@@ -211,83 +189,6 @@ def _describe_proposal(proposal: Suggestion, records: int) -> str:
             f"to do without, remove {proposal.key} from the config."
         )
     return f"{reason} With {proposal.key} in the config, the target writes more prompts like them."
-
-
-def _row_for_images(stats: DataStats) -> int | None:
-    """A row that holds a usual conversation with the largest image, as Gemma's must be in one."""
-    if stats.images is None:
-        return None
-    images = stats.images
-    extra = images.most_tokens - images.mean_tokens
-    tokens = max(
-        max(each.longest_prompt, each.prompt_tokens + extra, images.most_tokens)
-        + each.response_tokens
-        for each in stats.corpora
-    )
-    return min(max(2 ** math.ceil(math.log2(tokens)), _CPU_ROW_TOKENS), _CPU_CONTEXT_TOKENS)
-
-
-def _slow_encoder_notes(encoder: EncoderCost) -> list[str]:
-    flops = encoder.weight_flops + encoder.attention_flops
-    if flops <= _CPU_MAX_IMAGE_FLOPS:
-        return []
-    return [
-        f"An image takes the vision encoder about {flops / 1e12:.1f} TFLOP, which is slow on a "
-        "CPU. For a trial, make the images smaller with target.image_args; see docs/images.md."
-    ]
-
-
-def _suggest_for_cpu(asked: RunConfig, image_row_tokens: int | None) -> Iterator[Suggestion]:
-    row_tokens = asked.data.row_tokens
-    # With a window of the user's, or none, a small row might cut conversations.
-    has_auto_window = asked.drafter.sliding_window == "auto" and not asked.drafter.sliding_layers
-    if has_auto_window and "row_tokens" not in asked.data.model_fields_set:
-        row_tokens = _CPU_ROW_TOKENS
-        comment = "small rows make quick steps; a longer conversation takes several"
-        if image_row_tokens:
-            row_tokens = image_row_tokens
-            comment = "holds a prompt with its images, and the response"
-        yield Suggestion("data.row_tokens", row_tokens, comment)
-    anchors = min(max(row_tokens // _CPU_TOKENS_PER_ANCHOR, _CPU_MIN_ANCHORS), _CPU_MAX_ANCHORS)
-    yield Suggestion(
-        "data.anchors_per_row", anchors, "drafts trained on in a row; each adds to a step's time"
-    )
-    yield Suggestion(
-        "data.eval_share", 0.1, "enough held-out prompts to measure on, even from a small file"
-    )
-    yield Suggestion(
-        "loss.ce", 1, "without `kl`, it spares the CPU the target's later layers and head"
-    )
-    yield Suggestion("train.precision", "fp32", "most CPUs are slow in bf16")
-    yield Suggestion(
-        "compile.backend",
-        "none",
-        "compiling needs a C++ compiler, and takes longer than it saves here",
-    )
-    yield _CPU_RESPONSES
-    yield Suggestion("generate.batch_size", 64, "responses at a time; lower it if memory runs out")
-
-
-def _bound_cpu_time(configured: Callable[..., RunConfig], data: InputData) -> list[Suggestion]:
-    """The limits that keep a trial short. ``configured`` gives the config with more suggestions."""
-    config = configured()
-    mix = data.stats(config).mix
-    suggestions: list[Suggestion] = []
-    tokens = _CPU_CONTEXT_TOKENS
-    while config.data.context_tokens is None and tokens < mix.sure_longest and not suggestions:
-        comment = f"a CPU is slow further in; without this line, up to {mix.longest:,} are trained"
-        cut = Suggestion("data.context_tokens", tokens, comment)
-        # The uncut data has passed, so a refusal means that this cut loses too many answers.
-        with suppress(UserError):
-            mix = data.stats(configured(cut)).mix
-            suggestions.append(cut)
-        tokens *= 2
-    if config.train.epochs is None:
-        steps = int(_CPU_TARGET_TOKENS / (config.data.row_tokens * mix.passes_per_row))
-        steps = min(max(steps, _CPU_MIN_STEPS), _CPU_MAX_STEPS)
-        comment = "a first try; more steps and prompts give a better drafter"
-        suggestions.append(Suggestion("train.max_steps", steps, comment))
-    return suggestions
 
 
 def _suggest_for_small_target(data: DataConfig, chat_template: str) -> Iterator[Suggestion]:
