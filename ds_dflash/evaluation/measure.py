@@ -222,7 +222,7 @@ class Comparison:
         if not self._timed:
             self._timed = TimedContexts(drafted, self.timed_tokens)
         drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
-        pace, plain_pace = self._both_paces(drafter, drafts, batch_size)
+        pace, plain_pace = self._checked_paces(drafter, drafts, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
         length_bounds = self._length_interval(drafted)
@@ -349,19 +349,26 @@ class Comparison:
         kind = f"{drafts.sampling} " if self.is_sampled else ""
         return f"with {kind}{describe_drafts(tokens, drafts.proposed_tokens or tokens)}"
 
+    def _checked_paces(
+        self, drafter: Drafter, drafts: _Drafts, batch_size: int
+    ) -> tuple[Pace, Pace]:
+        """Both paces, timed once more if a round came out faster than a plain step."""
+        pace, plain_pace = self._both_paces(drafter, drafts, batch_size)
+        key = self._pace_key(drafter, drafts, batch_size)
+        if pace.rounds_per_s <= plain_pace.rounds_per_s or key in self._timed_again:
+            return pace, plain_pace
+        # A round does more than a plain step, so the device's load has probably changed.
+        self._timed_again.add(key)
+        del self._paces[key]
+        del self._paces[self._pace_key(None, _NO_DRAFTS, batch_size)]
+        return self._checked_paces(drafter, drafts, batch_size)
+
     def _both_paces(self, drafter: Drafter, drafts: _Drafts, batch_size: int) -> tuple[Pace, Pace]:
         """Time the same contexts with the drafter and without."""
         while True:
             try:
                 pace = self._cached_pace(drafter, drafts, batch_size)
-                plain_pace = self._cached_pace(None, _NO_DRAFTS, batch_size)
-                key = self._pace_key(drafter, drafts, batch_size)
-                if pace.rounds_per_s <= plain_pace.rounds_per_s or key in self._timed_again:
-                    return pace, plain_pace
-                # A round does more than a plain step, so the device's load has probably changed.
-                self._timed_again.add(key)
-                del self._paces[key]
-                del self._paces[self._pace_key(None, _NO_DRAFTS, batch_size)]
+                return pace, self._cached_pace(None, _NO_DRAFTS, batch_size)
             except (NoRoomForCache, torch.OutOfMemoryError):
                 if not self._timed.shorten(batch_size):
                     raise
