@@ -27,7 +27,7 @@ from ds_dflash.device import pick_device
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter
-from ds_dflash.scaffold.drafter import suggest_widths
+from ds_dflash.scaffold.drafter import suggest_taps_and_widths
 from ds_dflash.target.model import Target
 
 BASELINE = "baseline"
@@ -99,7 +99,7 @@ def write_scoring_sets(config: Path, args: argparse.Namespace) -> dict[str, Path
 def proposed_sizes(config: Path, overrides: Sequence[str]) -> list[str]:
     """The keys that ``init`` adds for a small target."""
     run = ds_dflash.load_config(config, overrides)
-    suggestions = suggest_widths(run.drafter, Target(run.target).facts)
+    suggestions = suggest_taps_and_widths(run.drafter, Target(run.target).facts)
     return [f"{each.key}={json.dumps(each.value)}" for each in suggestions]
 
 
@@ -134,10 +134,10 @@ def _cases(scoring: Scoring) -> dict[str, Comparison]:
 
 def score(scoring: Scoring, export: Path) -> dict[str, float]:
     """The drafter's accepted length in each case."""
-    lengths = {}
-    for name, case in _cases(scoring).items():
-        drafter = load_drafter(export, case.target.device, case.target.dtype)
-        lengths[name] = accepted_length(case.decode(drafter, None))
+    cases = _cases(scoring)
+    model = next(iter(cases.values())).target
+    drafter = load_drafter(export, model.device, model.dtype)
+    lengths = {name: accepted_length(case.decode(drafter, None)) for name, case in cases.items()}
     print(export.parent.name, lengths, flush=True)
     return lengths
 

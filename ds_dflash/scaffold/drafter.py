@@ -59,7 +59,7 @@ def suggest_drafter(init_from: str | None, target: Target, on_cpu: bool) -> Iter
 
 
 def is_small(facts: TargetFacts) -> bool:
-    """Whether a target is of the size for which sizes other than the paper's have been tried."""
+    """Whether a target is no larger than those with which the small-target settings were tried."""
     return sum(facts.layer_parameters) < _SMALL_TARGET_PARAMETERS
 
 
@@ -86,10 +86,10 @@ def suggest_sizes(asked: RunConfig, facts: TargetFacts, stats: DataStats) -> Ite
         yield Suggestion("drafter.num_layers", layers, layers_comment)
     yield Suggestion("drafter.block_size", block, block_comment)
     if tokens < _MUCH_DATA_TOKENS and is_small(facts):
-        yield from suggest_widths(asked.drafter, facts)
+        yield from suggest_taps_and_widths(asked.drafter, facts)
 
 
-def suggest_widths(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggestion]:
+def suggest_taps_and_widths(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggestion]:
     """The tapped layers and the widths, for a small target and little data."""
     last_tap = max(facts.num_layers - 2, 0)
     taps = sorted({round(index * last_tap / (_TAPS - 1)) for index in range(_TAPS)})
@@ -105,14 +105,14 @@ def suggest_widths(asked: DrafterConfig, facts: TargetFacts) -> Iterator[Suggest
 
 
 def _suggest_heads(facts: TargetFacts) -> Iterator[Suggestion]:
-    target_keys = facts.num_kv_heads * facts.head_dim
+    target_kv_width = facts.num_kv_heads * facts.head_dim
     # vLLM gives all layers pages of one size, which wastes none if theirs divide one another.
-    kv_heads = _round_up(_FEWEST_KV_HEADS, math.lcm(target_keys, _HEAD_DIM) // _HEAD_DIM)
+    kv_heads = _round_up(_FEWEST_KV_HEADS, math.lcm(target_kv_width, _HEAD_DIM) // _HEAD_DIM)
     heads = _round_up(facts.num_heads * facts.head_dim / _HEAD_DIM, kv_heads)
     comment = f"the target's is {facts.head_dim}; wider heads did better for a 135M target"
     yield Suggestion("drafter.head_dim", _HEAD_DIM, comment)
     yield Suggestion("drafter.num_heads", heads, "together at least as wide as the target's")
-    ratio = kv_heads * _HEAD_DIM // target_keys
+    ratio = kv_heads * _HEAD_DIM // target_kv_width
     comment = "each layer then caches as much as one of the target's"
     if ratio > 1:
         comment = (

@@ -14,7 +14,7 @@ from transformers import LlamaConfig
 import ds_dflash
 from ds_dflash import UserError, cli, load_config
 from ds_dflash.config.load import validate_config
-from ds_dflash.scaffold.drafter import suggest_widths
+from ds_dflash.scaffold.drafter import suggest_taps_and_widths
 from ds_dflash.target.model import Target
 from ds_dflash.training.resolved import checked_shape
 from tests import hub_server, tiny
@@ -148,7 +148,9 @@ def test_proposed_heads_suit_any_small_target_and_fill_vllms_pages():
         kv_heads, head_dim = rng.randint(1, 40), rng.choice([16, 32, 64, 80, 96])
         heads = kv_heads * rng.randint(1, 8)
         facts = replace(tiny_facts, num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
-        sizes = {each.key.removeprefix("drafter."): each.value for each in suggest_widths(config.drafter, facts)}
+        sizes = {
+            each.key.removeprefix("drafter."): each.value for each in suggest_taps_and_widths(config.drafter, facts)
+        }
         assert sizes["num_heads"] % sizes["num_kv_heads"] == 0
         assert sizes["num_heads"] * sizes["head_dim"] >= heads * head_dim
         assert sizes["num_kv_heads"] * sizes["head_dim"] % (kv_heads * head_dim) == 0
