@@ -12,6 +12,7 @@ import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -43,6 +44,8 @@ _BASELINE_KEYS = (
     "loss.features=6",
 )
 """The DFlash2 that was tuned for greedy answers to GSM8K, with the target's own widths."""
+_RATES = ("train.lr=", "train.lr_decay_share=", "train.momentum=", "train.weight_decay=")
+"""Entries that differ only in these share their processes, and their step's time."""
 _CACHE_TOKENS = 65536
 """For each entry's decoder, which shares the GPU with the training."""
 _NEW_TOKENS = 256
@@ -69,12 +72,14 @@ def write_config(args: argparse.Namespace) -> Path:
 def write_responses(config: Path, common: Sequence[str], own: Sequence[str]) -> Path:
     """Return the answers to the target's prompts, at the temperature of an entry's ``own`` keys."""
     run = ds_dflash.load_config(config, common)
-    sampled = ds_dflash.generate(run)
     entry = ds_dflash.load_config(config, [*common, *own])
     temperature = entry.generate.temperature
-    if temperature == run.generate.temperature:
-        return sampled
     out = config.with_name(f"responses-{temperature:g}.jsonl")
+    if out.exists():
+        return out
+    answered = ds_dflash.generate(run)
+    if temperature == run.generate.temperature:
+        return answered
     return ds_dflash.generate(entry, run.folder.prompts, out)
 
 
@@ -92,7 +97,7 @@ def write_scoring_sets(config: Path, args: argparse.Namespace) -> dict[str, Path
         prompts = args.out / f"{name}-{args.half}.jsonl"
         prompts.write_bytes(b"\n".join(lines))
         out = prompts.with_suffix(".answered.jsonl")
-        answered[name] = ds_dflash.generate(greedy, prompts, out)
+        answered[name] = out if out.exists() else ds_dflash.generate(greedy, prompts, out)
     return answered
 
 
@@ -142,33 +147,45 @@ def score(scoring: Scoring, export: Path) -> dict[str, float]:
     return lengths
 
 
-def race(entrants: Mapping[str, Entrant], scoring: Scoring, args: argparse.Namespace) -> None:
-    """Each entry has one process that trains its seeds, and one that scores them as they come."""
-    trainers = {name: ProcessPoolExecutor(1, processes_context()) for name in entrants}
-    scorers = {name: ProcessPoolExecutor(1, processes_context()) for name in entrants}
-    for future in [trainers[name].submit(warm_up, entrant) for name, entrant in entrants.items()]:
+class Entry(NamedTuple):
+    entrant: Entrant
+    rates: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: Path, keys: Sequence[str]) -> "Entry":
+        rates = tuple(key for key in keys if key.startswith(_RATES))
+        return cls(Entrant(config, tuple(key for key in keys if key not in rates)), rates)
+
+
+def race(entries: Mapping[str, Entry], scoring: Scoring, args: argparse.Namespace) -> None:
+    """Each entrant has one process that trains its runs, and one that scores them as they come."""
+    entrants = dict.fromkeys(entry.entrant for entry in entries.values())
+    trainers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
+    scorers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
+    for future in [pool.submit(warm_up, each) for each, pool in trainers.items()]:
         future.result()
-    times = {
-        name: trainers[name].submit(step_seconds, entrant, args.timed_steps).result()
-        for name, entrant in entrants.items()
+    timed = {
+        each: pool.submit(step_seconds, each, args.timed_steps).result()
+        for each, pool in trainers.items()
     }
-    steps = {name: steps_within(1, args.steps, times[BASELINE], times[name]) for name in entrants}
+    times = {name: timed[entry.entrant] for name, entry in entries.items()}
+    steps = {name: steps_within(1, args.steps, times[BASELINE], times[name]) for name in entries}
     print(f"Seconds a step: {times}\nSteps: {steps}", flush=True)
 
     runs = {}
-    for name, entrant in entrants.items():
-        for seed in range(args.seeds):
-            output = args.out / "runs" / f"{name}-{seed}"
-            overrides = [f"seed={seed}", f"train.max_steps={steps[name]}", f"output_dir={output}"]
-            export = output / "drafter"
-            runs[trainers[name].submit(curve, entrant, overrides, None, 0, export)] = (name, export)
-        trainers[name].shutdown(wait=False)
-    scores: dict[str, list[Future[dict[str, float]]]] = {name: [] for name in entrants}
+    for seed, (name, (entrant, rates)) in product(range(args.seeds), entries.items()):
+        output = args.out / "runs" / f"{name}-{seed}"
+        keys = [*rates, f"seed={seed}", f"train.max_steps={steps[name]}", f"output_dir={output}"]
+        export = output / "drafter"
+        runs[trainers[entrant].submit(curve, entrant, keys, None, 0, export)] = (name, export)
+    for pool in trainers.values():
+        pool.shutdown(wait=False)
+    scores: dict[str, list[Future[dict[str, float]]]] = {name: [] for name in entries}
     for run in as_completed(runs):
         run.result()
         name, export = runs[run]
-        scores[name].append(scorers[name].submit(score, scoring, export))
-    print_table(steps, {name: [each.result() for each in scores[name]] for name in entrants})
+        scores[name].append(scorers[entries[name].entrant].submit(score, scoring, export))
+    print_table(steps, {name: [each.result() for each in scores[name]] for name in entries})
     for pool in scorers.values():
         pool.shutdown()
 
@@ -195,7 +212,7 @@ def main() -> None:
     add("--mt-bench", type=Path, required=True, help="FastChat's question.jsonl")
     add("--gsm8k", type=Path, required=True, help="GSM8K's test.jsonl")
     add("--half", choices=HALVES, required=True, help="of the prompts to score on")
-    add("--out", type=Path, required=True, help="responses that are already there are used")
+    add("--out", type=Path, required=True, help="a responses-TEMPERATURE.jsonl there is used")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--prompts", type=int, default=9000, help="for the target to write")
     add("--steps", type=int, default=500, help="the baseline's")
@@ -210,17 +227,17 @@ def main() -> None:
     config = write_config(args)
 
     sizes = proposed_sizes(config, args.overrides)
-    entries = {BASELINE: _BASELINE_KEYS} | {name: (*sizes, *keys) for name, *keys in args.entry}
-    entrants = {}
+    recipes = {BASELINE: _BASELINE_KEYS} | {name: (*sizes, *keys) for name, *keys in args.entry}
+    entries = {}
     # In another process, which gives the GPU's memory back.
     with ProcessPoolExecutor(1, processes_context()) as pool:
-        for name, keys in entries.items():
+        for name, keys in recipes.items():
             responses = pool.submit(write_responses, config, args.overrides, keys).result()
             data = ("data.synthetic_prompts=null", f"data.train={responses}")
-            entrants[name] = Entrant(config, (*args.overrides, *data, *keys))
+            entries[name] = Entry.of(config, (*args.overrides, *data, *keys))
         sets = pool.submit(write_scoring_sets, config, args).result()
     scoring = Scoring(config, tuple(args.overrides), tuple(sets.items()), args.repeats)
-    race(entrants, scoring, args)
+    race(entries, scoring, args)
 
 
 if __name__ == "__main__":

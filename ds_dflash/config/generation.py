@@ -1,6 +1,6 @@
 """The ``generate`` section of the run config."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, field_validator
 
@@ -41,8 +41,9 @@ class GenerateConfig(Section):
     first_prompts: Annotated[Size | None, Resume.FREE] = None
     """With `drafter: auto`, train that drafter once so many prompts are answered, whether or not it
     saves time. Default: as `plan` advises."""
-    fp8_cache: Annotated[bool, Resume.FREE] = True
-    """With `target.precision: fp8`, keep the [KV cache in FP8](generate.md#the-fp8-cache) too."""
+    fp8_cache: Annotated[bool | Literal["always"], Resume.FREE] = True
+    """Keep the [KV cache in FP8](generate.md#the-fp8-cache): if `true`, with
+    `target.precision: fp8`; if `always`, with weights of any precision."""
     cuda_graphs: Annotated[bool, Resume.FREE] = True
     """On a GPU, replay each round of decoding as a CUDA graph, if the target allows it. Off, it is
     slower."""

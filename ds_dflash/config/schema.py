@@ -305,4 +305,5 @@ class RunConfig(Section):
     @property
     def wants_fp8_cache(self) -> bool:
         """Whether responses are written with an FP8 KV cache, on a device that has FP8."""
-        return self.target_precision == "fp8" and self.generate.fp8_cache
+        asked = self.generate.fp8_cache
+        return asked == "always" or (asked and self.target_precision == "fp8")

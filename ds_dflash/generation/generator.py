@@ -211,6 +211,11 @@ class Generator:
                 "target.precision is fp8, but this device has no FP8 units, "
                 "so generate decodes in bf16."
             )
+        elif config.wants_fp8_cache and not has_fp8(device):
+            self.terminal.warn(
+                "generate.fp8_cache is always, but this device has no FP8 units, "
+                f"so the KV cache is in {precision}."
+            )
         self.terminal.say(f"Loading the target on {device.type} in {precision}.")
         model = self._target.load(device, precision)
         vision = None

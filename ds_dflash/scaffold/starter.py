@@ -19,9 +19,8 @@ from ds_dflash.decoding.served import ServedSampling, served_sampling
 from ds_dflash.device import pick_device
 from ds_dflash.errors import UserError
 from ds_dflash.exports.engines import SGLANG, VLLM
-from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
 from ds_dflash.planning.encoder_cost import EncoderCost
-from ds_dflash.scaffold import cpu_trial
+from ds_dflash.scaffold import cpu_trial, small_target
 from ds_dflash.scaffold.config_file import Suggestion, with_suggestions, write_config
 from ds_dflash.scaffold.drafter import has_no_server, is_small, suggest_drafter, suggest_sizes
 from ds_dflash.scaffold.input_data import InputData
@@ -36,9 +35,6 @@ _CPU_PROMPTS = 200
 _BROAD_PROMPTS = 30_000
 """Without examples they spread over every task, so it takes more."""
 
-_SMALL_TARGET_ROW_TOKENS = 8192
-_SMALL_TARGET_NEW_TOKENS = 2048
-"""Of 6,169 answers of SmolLM2-1.7B to its own prompts, over 98% were shorter."""
 _CPU_MAX_PARAMETERS = 10**9
 """A target with more than this in its layers gets a warning that a CPU is slow."""
 
@@ -160,7 +156,7 @@ def _suggest(
     else:
         yield from _suggest_for_gpus(asked)
         if is_small(target.facts):
-            yield from _suggest_for_small_target(asked.data, chat_template)
+            yield from small_target.suggest_settings(asked, target.facts, chat_template)
     if asked.generate.temperature is None:
         yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, chat_template)
@@ -189,15 +185,6 @@ def _describe_proposal(proposal: Suggestion, records: int) -> str:
             f"to do without, remove {proposal.key} from the config."
         )
     return f"{reason} With {proposal.key} in the config, the target writes more prompts like them."
-
-
-def _suggest_for_small_target(data: DataConfig, chat_template: str) -> Iterator[Suggestion]:
-    comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
-    yield Suggestion("data.row_tokens", _SMALL_TARGET_ROW_TOKENS, comment)
-    # The user's own prompts may ask for long answers, and reasoning is long.
-    if not data.has_real_data and not MENTIONS_REASONING.search(chat_template):
-        comment = "few answers to the target's own prompts are longer, and the job waits for those"
-        yield Suggestion("generate.max_new_tokens", _SMALL_TARGET_NEW_TOKENS, comment)
 
 
 def _suggest_for_gpus(asked: RunConfig) -> Iterator[Suggestion]:

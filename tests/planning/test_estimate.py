@@ -120,7 +120,7 @@ def test_an_fp8_cache_has_a_byte_for_each_value(configured):
         config = configured("qwen3-8b", *settings)
         return DecodingMemory.of(config, target_named(config.target.model)).per_token
 
-    assert per_token(FP8) == 36 * 8 * 2 * 128
+    assert per_token(FP8) == per_token("generate.fp8_cache=always") == 36 * 8 * 2 * 128
     assert per_token(FP8, "generate.fp8_cache=false") == per_token() == 36 * 8 * 2 * 128 * 2
 
 

@@ -159,7 +159,7 @@ def test_proposed_heads_suit_any_small_target_and_fill_vllms_pages():
 @pytest.mark.parametrize(
     ("words", "template", "shapes", "limit"),
     [
-        ([], "", SMOLLM2_1_7B, 2048),
+        ([], "", SMOLLM2_1_7B, 1024),
         (["generate.max_new_tokens=3000"], "", SMOLLM2_1_7B, 3000),
         (["--prompts=prompts.jsonl"], "", SMOLLM2_1_7B, 32768),
         ([], "{# <think> #}", SMOLLM2_1_7B, 32768),
@@ -171,6 +171,25 @@ def test_only_a_small_targets_answers_to_a_broad_mix_are_kept_short(words, templ
     Path("model/chat_template.jinja").write_text(tiny.TEMPLATE + template)
     assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
     assert load_config("run.yaml").generate.max_new_tokens == limit
+
+
+@pytest.mark.parametrize(
+    ("words", "shapes", "epochs", "fp8_cache"),
+    [
+        ([], SMOLLM2_1_7B, 3, True),
+        (["--synthetic-prompts=8000"], SMOLLM2_135M, 3, False),
+        (["--synthetic-prompts=7999"], SMOLLM2_1_7B, None, True),
+        (["train.max_steps=100000", "generate.fp8_cache=false"], SMOLLM2_1_7B, None, False),
+        (["train.epochs=5", "train.precision=fp32"], SMOLLM2_1_7B, 5, False),
+        (["--prompts=prompts.jsonl"], SMOLLM2_1_7B, None, False),
+        ([], (4096, 36, 32, 8, 128, 12288), None, False),
+    ],
+)
+def test_a_small_target_that_writes_all_its_data_spends_the_time_on_prompts(words, shapes, epochs, fp8_cache):
+    use_shapes(*shapes)
+    assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
+    config = load_config("run.yaml")
+    assert (config.train.epochs, config.wants_fp8_cache) == (epochs, fp8_cache)
 
 
 def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):

@@ -1,0 +1,39 @@
+"""The settings that ``init`` proposes for a small target on GPUs, apart from the drafter's sizes.
+
+docs/recipes.md has the reasons.
+"""
+
+from collections.abc import Iterator
+
+from ds_dflash.config.schema import RunConfig
+from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
+from ds_dflash.scaffold.config_file import Suggestion
+from ds_dflash.target.facts import TargetFacts
+
+_ROW_TOKENS = 8192
+_NEW_TOKENS = 1024
+_MANY_PROMPTS = 8000
+_EPOCHS_ON_MANY_PROMPTS = 3
+_LARGE_CACHE_VALUES = 2**16
+"""For each token. In bf16, a full batch of usual responses then outgrows a GPU of 80 GB."""
+
+
+def suggest_settings(
+    asked: RunConfig, facts: TargetFacts, chat_template: str
+) -> Iterator[Suggestion]:
+    comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
+    yield Suggestion("data.row_tokens", _ROW_TOKENS, comment)
+    if asked.data.has_real_data:
+        return
+    # Reasoning is long.
+    if not MENTIONS_REASONING.search(chat_template):
+        comment = "few answers to the target's own prompts are longer, and the job waits for those"
+        yield Suggestion("generate.max_new_tokens", _NEW_TOKENS, comment)
+    if (asked.data.synthetic_prompts or 0) >= _MANY_PROMPTS and not asked.train.max_steps:
+        comment = "for a better drafter, raise data.synthetic_prompts before this"
+        yield Suggestion("train.epochs", _EPOCHS_ON_MANY_PROMPTS, comment)
+    cache_values = 2 * facts.num_layers * facts.num_kv_heads * facts.head_dim
+    writes_in_bf16 = asked.target_precision == "bf16" and not asked.generate.endpoint
+    if cache_values >= _LARGE_CACHE_VALUES and writes_in_bf16:
+        comment = "writing mostly reads this target's KV cache; training and the proof stay in bf16"
+        yield Suggestion("generate.fp8_cache", "always", comment)
