@@ -13,6 +13,7 @@ from ds_dflash.decoding.shared_weights import copy_sharing_weights
 from ds_dflash.drafter.model import Drafter, with_context
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants.dflash import Choose
+from ds_dflash.drafter.variants.dflash2 import BlockConv
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, PAGE, BatchMetadata
 from ds_dflash.kernels.softmax import widen
@@ -67,7 +68,9 @@ class DraftRunner:
         self._block_size = drafter.shape.first_slot + self.proposed_tokens
         module: Any
         for module in self._drafter.modules():
-            if hasattr(module, "block_size"):
+            if isinstance(module, BlockConv):
+                module.block_size = torch.tensor(self._block_size, device=head.device)
+            elif hasattr(module, "block_size"):
                 module.block_size = self._block_size
         self._context_keys_and_values = compiler.with_dynamic_axis(_context_keys_and_values, axis=0)
         self._run_layer = compiler.with_dynamic_axis(_run_layer, axis=0)

@@ -11,7 +11,8 @@ from ds_dflash.scaffold.config_file import Suggestion
 from ds_dflash.target.facts import TargetFacts
 
 _ROW_TOKENS = 8192
-_NEW_TOKENS = 1024
+_NEW_TOKENS = 2048
+"""With less, a loop would be cut off before it is found, and so be trained on."""
 _MANY_PROMPTS = 8000
 _EPOCHS_ON_MANY_PROMPTS = 3
 _LARGE_CACHE_VALUES = 2**16

@@ -139,6 +139,26 @@ def test_compiled_layers_share_their_graphs_and_change_nothing(case, family, var
     assert alone(model, PROMPTS[1], LIMITS[1]) == expected[1], "fused weights must still serve their owner"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_drafts_of_another_length_need_no_compiling_and_are_those_of_eager_code(case, device):
+    model, _ = case("gemma2", device)
+    torch.compiler.reset()
+    drafter = make_drafter("dflash2").to(device)
+
+    def drafts(backend, tokens):
+        decoder = Engine(model, batch_size=3, context_tokens=200, drafter=drafter, draft_tokens=tokens, backend=backend)
+        for key, prompt in enumerate(PROMPTS[:3]):
+            decoder.submit(key, prompt, 4)
+        return {request.key: [each.draft for each in request.rounds] for request in decoder.drain()}
+
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    drafts(backend, 1)
+    before = compile_counts()["graphs"]
+    for tokens in (2, 3):
+        assert drafts(backend, tokens) == drafts("none", tokens)
+    assert compile_counts()["graphs"] == before
+
+
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "speculative"])
 def test_a_shared_start_and_earlier_turns_are_not_computed_twice(case, drafts):
     (model, _), system = case(), PROMPTS[3][:64]

@@ -159,7 +159,7 @@ def test_proposed_heads_suit_any_small_target_and_fill_vllms_pages():
 @pytest.mark.parametrize(
     ("words", "template", "shapes", "limit"),
     [
-        ([], "", SMOLLM2_1_7B, 1024),
+        ([], "", SMOLLM2_1_7B, 2048),
         (["generate.max_new_tokens=3000"], "", SMOLLM2_1_7B, 3000),
         (["--prompts=prompts.jsonl"], "", SMOLLM2_1_7B, 32768),
         ([], "{# <think> #}", SMOLLM2_1_7B, 32768),

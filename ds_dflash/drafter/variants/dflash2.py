@@ -25,7 +25,8 @@ class BlockConv(nn.Module):
         super().__init__()
         self.width = width
         self.group = group
-        self.block_size = block_size
+        self.block_size: int | Tensor = block_size
+        """As a tensor, it lets blocks of every size share one compiled graph."""
         base = torch.zeros(2, width, hidden)
         base[:, 0] = 1
         self.base_kernel = nn.Parameter(base)
@@ -39,13 +40,15 @@ class BlockConv(nn.Module):
 
     def convolve(self, x: Tensor, dynamic: Tensor, side: int) -> Tensor:
         """Convolve ``x`` [blocks * block_size, hidden] along the slots of each block."""
-        values = x.reshape(-1, self.block_size, x.shape[-1] // self.group, self.group)
-        dynamic = dynamic.reshape(len(values), self.block_size, self.width, -1, 1)
+        values = x.unflatten(1, (-1, self.group))
+        dynamic = dynamic.unflatten(1, (self.width, -1, 1))
         base = self.base_kernel[side].view(self.width, -1, self.group)
-        output = (base[0] + dynamic[:, :, 0]) * values
+        slots = torch.arange(len(x), device=x.device) % self.block_size
+        output = (base[0] + dynamic[:, 0]) * values
         for lag in range(1, self.width):
-            earlier = F.pad(values, (0, 0, 0, 0, lag, 0))[:, : self.block_size]
-            output = output + (base[lag] + dynamic[:, :, lag]) * earlier
+            earlier = F.pad(values, (0, 0, 0, 0, lag, 0))[: len(x)]
+            earlier = earlier.masked_fill(slots[:, None, None] < lag, 0)
+            output = output + (base[lag] + dynamic[:, lag]) * earlier
         return output.reshape(x.shape)
 
 
