@@ -218,7 +218,7 @@ def test_the_export_has_the_names_that_vllm_reads(tmp_path):
     assert config["architectures"] == ["LiLiCorrDraftModel"]
     assert config["dflash_config"].items() >= (LILICORR | fixed | {"block_size": 4}).items()
     card = (folder / "README.md").read_text()
-    assert "run only in a patched CPU build" in card
+    assert "serves LiLiCorr only on a GPU" in card
     assert "### vLLM" in card and "### SGLang" not in card and "### llama.cpp" not in card
 
     loaded = load_drafter(folder)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from ds_dflash.config.load import load_config
 from ds_dflash.data.prepare import prepare
 from ds_dflash.data.template.chat_template import prompt_ids, tokenizer_id
+from ds_dflash.decoding.fp8_cache import use_fp8_cache
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.generation.backend import assistant_message
 from ds_dflash.generation.generator import _rank_device
@@ -378,3 +379,18 @@ def test_a_job_that_was_begun_here_names_the_endpoint_as_what_has_changed(job, m
     error = capsys.readouterr().err
     assert "generate.endpoint: was null, is set" in error
     assert "weights" not in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_units", "is_fp8", "warns"),
+    [("always", True, True, False), ("always", False, False, True), ("true", True, False, False)],
+)
+def test_an_fp8_cache_beside_other_weights_is_used_only_if_asked_and_never_dropped_in_silence(
+    job, monkeypatch, capsys, setting, has_units, is_fp8, warns
+):
+    monkeypatch.setattr("ds_dflash.generation.generator.has_fp8", lambda device: has_units)
+    measure = Mock(wraps=use_fp8_cache)
+    monkeypatch.setattr("ds_dflash.decoding.engine.use_fp8_cache", measure)
+    assert job.run(f"generate.fp8_cache={setting}") == 0
+    printed = "".join(capsys.readouterr())
+    assert (measure.called, "in an FP8 cache" in printed, "no FP8 units" in printed) == (is_fp8, is_fp8, warns)

@@ -44,9 +44,8 @@ class LiLiCorr(DFlash):
     title = "LiLiCorr"
     architectures = ("LiLiCorrDraftModel",)
     caveats = (
-        "vLLM 0.36 serves LiLiCorr only on a GPU, and such an export has so far run only in a"
-        " patched CPU build. llama.cpp, transformers and the dflash package cannot serve it, and"
-        " SGLang was not checked.",
+        "vLLM 0.36 serves LiLiCorr only on a GPU. llama.cpp, transformers and the dflash package"
+        " cannot serve it, and SGLang was not checked.",
     )
     only_vllm = True
 
