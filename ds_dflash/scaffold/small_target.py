@@ -15,6 +15,8 @@ _NEW_TOKENS = 2048
 """With less, a loop would be cut off before it is found, and so be trained on."""
 _MANY_PROMPTS = 8000
 _EPOCHS_ON_MANY_PROMPTS = 3
+_FIRST_DRAFTER_PROMPTS = 20_000
+"""For fewer, ``plan`` finds that a first drafter does not pay. A launch loses time finding out."""
 _LARGE_CACHE_VALUES = 2**16
 """For each token. In bf16, a full batch of usual responses then outgrows a GPU of 80 GB."""
 
@@ -26,11 +28,15 @@ def suggest_settings(
     yield Suggestion("data.row_tokens", _ROW_TOKENS, comment)
     if asked.data.has_real_data:
         return
+    prompts = asked.data.synthetic_prompts or 0
     # Reasoning is long.
     if not MENTIONS_REASONING.search(chat_template):
         comment = "few answers to the target's own prompts are longer, and the job waits for those"
         yield Suggestion("generate.max_new_tokens", _NEW_TOKENS, comment)
-    if (asked.data.synthetic_prompts or 0) >= _MANY_PROMPTS and not asked.train.max_steps:
+        if prompts < _FIRST_DRAFTER_PROMPTS and not asked.generate.first_prompts:
+            comment = f"`auto` may write faster from about {_FIRST_DRAFTER_PROMPTS:,} prompts on"
+            yield Suggestion("generate.drafter", None, comment)
+    if prompts >= _MANY_PROMPTS and not asked.train.max_steps:
         comment = "for a better drafter, raise data.synthetic_prompts before this"
         yield Suggestion("train.epochs", _EPOCHS_ON_MANY_PROMPTS, comment)
     cache_values = 2 * facts.num_layers * facts.num_kv_heads * facts.head_dim

@@ -346,7 +346,8 @@ def test_mistakes_in_the_options(start, error, flags, words):
     assert words in error(start(context=500), *flags)
 
 
-def test_the_table_comes_before_a_missed_threshold(start, run):
+def test_the_table_comes_before_a_missed_threshold(start, run, monkeypatch):
+    monkeypatch.setattr(report_module, "paired_ratio", lambda *_: (0.9, [0.8, 1.0]))
     flags = ["--baseline-endpoint", start(draft_tokens=0).url, "--batch-size", 1, 2, "--min-accepted-length", 2]
     status, out, err = run(start(template=ASKING + "{{ '\x1b[red]' }}?"), *flags)
     assert status == 1 and "is 1.000, below --min-accepted-length 2" in err
@@ -366,6 +367,25 @@ def test_the_table_comes_before_a_missed_threshold(start, run):
 def test_a_baseline_brings_a_verdict(start, run, monkeypatch, speedup, interval, verdict):
     monkeypatch.setattr(report_module, "paired_ratio", lambda *_: (speedup, interval))
     assert run(start(), "--baseline-endpoint", start(draft_tokens=0).url)[1].splitlines()[-1].startswith(verdict)
+
+
+@pytest.mark.parametrize("kind", SERVERS[:2], ids=["requests", "counters"])
+@pytest.mark.parametrize(
+    ("baseline", "timings", "speedup"),
+    [("vllm", [3.9], 3.9), ("vllm", [5, 2], 2), ("vllm", [5, 6], None), ("sglang", [5], 5)],
+    ids=["possible", "slowed for a while", "always slower", "another engine"],
+)
+def test_no_drafter_is_credited_with_more_than_its_accepted_length(
+    start, run, monkeypatch, kind, baseline, timings, speedup
+):
+    left = iter(timings)
+    monkeypatch.setattr(report_module, "paired_ratio", lambda *_: (next(left), [1.5, 9]))
+    flags = ["--baseline-endpoint", start(engine=baseline, draft_tokens=0).url, "--json", "--min-speedup", 1.5]
+    status, out, _ = run(start(**kind), *flags)
+    found = json.loads(out)
+    assert (found["accepted_length"], found["speedup"], list(left)) == (4, speedup, [])
+    expected = (0, "pays", False) if speedup else (1, None, True)
+    assert (status, found["verdict"], "cannot explain" in str(found["notes"])) == expected
 
 
 def test_each_depth_gets_a_report_with_the_servers_own_answers_as_history(start, report):

@@ -192,6 +192,22 @@ def test_a_small_target_that_writes_all_its_data_spends_the_time_on_prompts(word
     assert (config.train.epochs, config.wants_fp8_cache) == (epochs, fp8_cache)
 
 
+@pytest.mark.parametrize(
+    ("words", "drafter"),
+    [
+        (["--synthetic-prompts=19999"], None),
+        (["--synthetic-prompts=20000"], "auto"),
+        (["--synthetic-prompts=9000", "generate.drafter=auto"], "auto"),
+        (["--synthetic-prompts=9000", "generate.first_prompts=500"], "auto"),
+        (["--synthetic-prompts=9000", "--prompts=prompts.jsonl"], "auto"),
+    ],
+)
+def test_a_short_job_for_a_small_target_does_not_try_a_first_drafter(words, drafter):
+    use_shapes(*SMOLLM2_1_7B)
+    assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
+    assert load_config("run.yaml").generate.drafter == drafter
+
+
 def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):
     monkeypatch.delenv("DS_ACCELERATOR")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)

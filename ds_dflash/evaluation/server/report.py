@@ -1,7 +1,7 @@
 """The figures of a measured server."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -33,6 +33,7 @@ Verdict = Literal["pays", "does not pay", "unclear"]
 _SHARES = (0.5, 0.95)
 _RESAMPLES = 400
 _BUSY_CLIENT = 0.9
+_TIMING_SLACK = 1.05
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,29 @@ def report_of(
         notes=notes,
         **figures,
     )
+
+
+def exceeds_accepted_length(report: ServerReport) -> bool:
+    """Whether a round came out faster than the baseline's plain step, though it does more."""
+    if not (report.speedup and report.draft_tokens):
+        return False
+    most = report.accepted_length
+    if report.counted_by == "counters":
+        # These rounds are of other responses than the timed ones.
+        most = report.accepted_length_interval[1]
+    return report.speedup > most * _TIMING_SLACK
+
+
+def without_speedup(report: ServerReport) -> ServerReport:
+    """Remove a speed-up that ``exceeds_accepted_length``."""
+    note = (
+        f"With {report.batch_size} at a time the server was {report.speedup:.2f} times as fast as "
+        f"the baseline, which an accepted length of {report.accepted_length:.2f} cannot explain, "
+        "so no speed-up is given. Something else slowed the baseline: give both servers the same "
+        "flags and the same kind of device, and keep other work off it."
+    )
+    notes = [*report.notes, note]
+    return replace(report, speedup=None, speedup_interval=None, verdict=None, notes=notes)
 
 
 def _by_images(acceptance: Acceptance, longest_draft: int) -> dict[str, dict[str, Any]]:

@@ -34,7 +34,13 @@ from ds_dflash.evaluation.server.load import (
     timed_halves,
 )
 from ds_dflash.evaluation.server.pair import check_baseline, check_endpoint
-from ds_dflash.evaluation.server.report import ServerReport, describe_requests, report_of
+from ds_dflash.evaluation.server.report import (
+    ServerReport,
+    describe_requests,
+    exceeds_accepted_length,
+    report_of,
+    without_speedup,
+)
 from ds_dflash.evaluation.server.templates import (
     as_served,
     prompt_cause,
@@ -208,18 +214,13 @@ class ServerEvaluation:
         server = servers[0]
         prompts = sample(chosen.prompts, MOST_WAVES * concurrency, self._options.seed)
         requests = list(map(self._request, prompts))
-        self._terminal.say(
-            f"Measuring {server.engine} on {plural(len(requests), 'request')}, "
-            f"{concurrency} at a time."
-        )
-        timed: dict[Server, list[Timed]] = {each_server: [] for each_server in servers}
-        # Each server goes first once, so that a drift in the machine's speed favours neither.
-        orders = [servers, servers[::-1]]
-        for half, order in zip(timed_halves(requests, concurrency), orders, strict=True):
-            for each_server in order:
-                timed[each_server].append(run(time_requests(each_server, half, concurrency)))
-        acceptance = run(acceptance_of(server, requests, concurrency, timed[server]))
-        report = report_of(timed, acceptance, len(requests), concurrency)
+        report, acceptance = self._time(servers, requests, concurrency)
+        # Another engine may well be slower by more than the drafter gains.
+        if servers[-1].engine == server.engine and exceeds_accepted_length(report):
+            self._terminal.say("The baseline was slower than a drafter can explain. Once more:")
+            report, acceptance = self._time(servers, requests, concurrency)
+            if exceeds_accepted_length(report):
+                report = without_speedup(report)
 
         chats = [prompt for prompt in prompts if prompt.messages]
         processor = self._workload.target.image_processor
@@ -242,6 +243,23 @@ class ServerEvaluation:
         elif untold:
             report.notes.append("The server does not tell its prompt ids, so none was compared.")
         return report, acceptance
+
+    def _time(
+        self, servers: Sequence[Server], requests: list[Request], concurrency: int
+    ) -> tuple[ServerReport, Acceptance]:
+        server = servers[0]
+        self._terminal.say(
+            f"Measuring {server.engine} on {plural(len(requests), 'request')}, "
+            f"{concurrency} at a time."
+        )
+        timed: dict[Server, list[Timed]] = {each_server: [] for each_server in servers}
+        # Each server goes first once, so that a drift in the machine's speed favours neither.
+        orders = [servers, servers[::-1]]
+        for half, order in zip(timed_halves(requests, concurrency), orders, strict=True):
+            for each_server in order:
+                timed[each_server].append(run(time_requests(each_server, half, concurrency)))
+        acceptance = run(acceptance_of(server, requests, concurrency, timed[server]))
+        return report_of(timed, acceptance, len(requests), concurrency), acceptance
 
     def _compared(
         self,
