@@ -69,13 +69,18 @@ def write_config(args: argparse.Namespace) -> Path:
     return path
 
 
+def is_given(answers: Path) -> bool:
+    """Whether the user put this file there. ``generate`` checks the settings of its own."""
+    return answers.exists() and not any(answers.parent.glob(f"*{answers.name}.progress"))
+
+
 def write_responses(config: Path, common: Sequence[str], own: Sequence[str]) -> Path:
     """Return the answers to the target's prompts, at the temperature of an entry's ``own`` keys."""
     run = ds_dflash.load_config(config, common)
     entry = ds_dflash.load_config(config, [*common, *own])
     temperature = entry.generate.temperature
     out = config.with_name(f"responses-{temperature:g}.jsonl")
-    if out.exists():
+    if is_given(out):
         return out
     answered = ds_dflash.generate(run)
     if temperature == run.generate.temperature:
@@ -97,7 +102,7 @@ def write_scoring_sets(config: Path, args: argparse.Namespace) -> dict[str, Path
         prompts = args.out / f"{name}-{args.half}.jsonl"
         prompts.write_bytes(b"\n".join(lines))
         out = prompts.with_suffix(".answered.jsonl")
-        answered[name] = out if out.exists() else ds_dflash.generate(greedy, prompts, out)
+        answered[name] = out if is_given(out) else ds_dflash.generate(greedy, prompts, out)
     return answered
 
 
@@ -212,7 +217,7 @@ def main() -> None:
     add("--mt-bench", type=Path, required=True, help="FastChat's question.jsonl")
     add("--gsm8k", type=Path, required=True, help="GSM8K's test.jsonl")
     add("--half", choices=HALVES, required=True, help="of the prompts to score on")
-    add("--out", type=Path, required=True, help="a responses-TEMPERATURE.jsonl there is used")
+    add("--out", type=Path, required=True, help="may have responses-T.jsonl, *.answered.jsonl")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--prompts", type=int, default=9000, help="for the target to write")
     add("--steps", type=int, default=500, help="the baseline's")

@@ -307,3 +307,8 @@ class RunConfig(Section):
         """Whether responses are written with an FP8 KV cache, on a device that has FP8."""
         asked = self.generate.fp8_cache
         return asked == "always" or (asked and self.target_precision == "fp8")
+
+    def without_fp8_cache(self) -> Self:
+        """The config as the proof decodes with it, and as a device without FP8 writes."""
+        generate = self.generate.model_copy(update={"fp8_cache": False})
+        return self.model_copy(update={"generate": generate})

@@ -154,6 +154,8 @@ class _Job:
         gpu: Gpu,
         ranks: int,
     ) -> None:
+        if gpu.fp8_tflops is None:
+            config = config.without_fp8_cache()
         self._config = config
         self._target = target
         self._corpus = corpus

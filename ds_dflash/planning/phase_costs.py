@@ -41,6 +41,8 @@ class Engines:
     """What writes the responses: ``count`` engines, on ``gpus`` GPUs in all."""
 
     speed: DecodingSpeed
+    proof_speed: DecodingSpeed
+    """The proof's cache is never in FP8."""
     count: int
     gpus: int
     prompt_speed: DecodingSpeed | None = None
@@ -348,7 +350,7 @@ class PhaseCosts:
             return self._phase("proof", "left out", self.obstacle)
         if self.speeds.engines is None:
             return self._phase("proof", "unknown", "this device cannot hold the whole target", None)
-        speed = self.speeds.engines.speed
+        speed = self.speeds.engines.proof_speed
         seconds = self._engine_start_seconds + _PROOF_TIMING_S
         batch_sizes = self.config.proof.batch_sizes or (BATCH_SIZES if self.speeds.gpus else [1])
         seconds += len(batch_sizes) * _PROOF_S_PER_BATCH_SIZE

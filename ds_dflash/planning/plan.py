@@ -12,7 +12,7 @@ from ds_dflash.compiler import Compiler
 from ds_dflash.config.arguments import LINK_GB_PER_S, NO_SIZES, GivenSizes
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.device import check_run_precisions, device_name
+from ds_dflash.device import check_run_precisions, device_name, has_fp8
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.errors import UserError
 from ds_dflash.exports.advice import BATCH_SIZES
@@ -71,6 +71,8 @@ def measured_plan(
     target = Target(config.target)
     if device.type == "cpu" and not on_cpu:
         _refuse_large_target(target.facts)
+    if not has_fp8(device):
+        config = config.without_fp8_cache()
     config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
@@ -97,16 +99,19 @@ def measured_plan(
     decodes = config.proof_prompts or (stats.unanswered and not config.generate.endpoint)
     if decodes and not (planner.obstacle or why_not_decodable(config, target, gpu_capacity())):
 
-        def measure(corpus: Corpus, sampling: Sampling) -> DecodingSpeed:
+        def measure(run: RunConfig, corpus: Corpus, sampling: Sampling) -> DecodingSpeed:
             # Loading looks at the free memory, which does not include what torch's allocator keeps.
             gc.collect()
             torch.cuda.empty_cache()
             max_batch = math.ceil(corpus.conversations / ranks)
-            return timing.measure_decoding(config, timed, device, corpus, max_batch, sampling)
+            return timing.measure_decoding(run, timed, device, corpus, max_batch, sampling)
 
-        speed = measure(stats.decoded, resolved.sampling)
-        prompt_speed = measure(stats.tries, PROMPT_SAMPLING) if stats.tries else None
-        engines = Engines(speed, ranks, gpus, prompt_speed)
+        speed = measure(config, stats.decoded, resolved.sampling)
+        proof_speed = speed
+        if config.wants_fp8_cache and config.proof_prompts:
+            proof_speed = measure(config.without_fp8_cache(), stats.decoded, resolved.sampling)
+        prompt_speed = measure(config, stats.tries, PROMPT_SAMPLING) if stats.tries else None
+        engines = Engines(speed, proof_speed, ranks, gpus, prompt_speed)
     name = device_name(device)
     gpu = gpu_of_device(name, capacity)
     plan = planner.plan(Speeds("measured", costs, engines, gpus, image), passes, gpu)
@@ -127,6 +132,8 @@ def estimated_plan(
     """
     target = Target(config.target)
     capacity = int(gpu.gib * GIB)
+    if gpu.fp8_tflops is None:
+        config = config.without_fp8_cache()
     config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = best_effort_stats(config, resolver.data, target, given)
@@ -144,13 +151,15 @@ def estimated_plan(
     while planner.obstacle and needed > _SERVER_WEIGHTS_SHARE * gpus_per_engine * capacity:
         gpus_per_engine *= 2
     count = max(ranks // gpus_per_engine, 1)
-    decoding = TargetCost(config, target, gpu.in_parallel(gpus_per_engine))
 
-    def estimate(corpus: Corpus) -> DecodingSpeed:
+    def estimate(run: RunConfig, corpus: Corpus) -> DecodingSpeed:
+        decoding = TargetCost(run, target, gpu.in_parallel(gpus_per_engine))
         return decoding.decoding_speed(corpus, math.ceil(corpus.conversations / count))
 
-    prompt_speed = estimate(stats.tries) if stats.tries else None
-    engines = Engines(estimate(stats.decoded), count, count * gpus_per_engine, prompt_speed)
+    speed = estimate(config, stats.decoded)
+    proof_speed = estimate(config.without_fp8_cache(), stats.decoded)
+    prompt_speed = estimate(config, stats.tries) if stats.tries else None
+    engines = Engines(speed, proof_speed, count, count * gpus_per_engine, prompt_speed)
     image = planner.encoder.seconds(gpu)
     plan = planner.plan(Speeds("estimated", costs, engines, ranks, image), passes, gpu)
     payoff = planner.payoff(gpu)

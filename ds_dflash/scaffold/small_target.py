@@ -3,20 +3,21 @@
 docs/recipes.md has the reasons.
 """
 
+import math
 from collections.abc import Iterator
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
 from ds_dflash.scaffold.config_file import Suggestion
 from ds_dflash.target.facts import TargetFacts
+from ds_dflash.training.defaults import EPOCHS
 
 _ROW_TOKENS = 8192
 _NEW_TOKENS = 2048
 """With less, a loop would be cut off before it is found, and so be trained on."""
-_MANY_PROMPTS = 8000
-_EPOCHS_ON_MANY_PROMPTS = 3
-_FIRST_DRAFTER_PROMPTS = 20_000
-"""For fewer, ``plan`` finds that a first drafter does not pay. A launch loses time finding out."""
+_FEWEST_EPOCHS = 3
+_PROMPTS_SEEN = 24_000
+"""The epochs fall only so far that training sees this many, so more prompts never shorten it."""
 _LARGE_CACHE_VALUES = 2**16
 """For each token. In bf16, a full batch of usual responses then outgrows a GPU of 80 GB."""
 
@@ -33,12 +34,10 @@ def suggest_settings(
     if not MENTIONS_REASONING.search(chat_template):
         comment = "few answers to the target's own prompts are longer, and the job waits for those"
         yield Suggestion("generate.max_new_tokens", _NEW_TOKENS, comment)
-        if prompts < _FIRST_DRAFTER_PROMPTS and not asked.generate.first_prompts:
-            comment = f"`auto` may write faster from about {_FIRST_DRAFTER_PROMPTS:,} prompts on"
-            yield Suggestion("generate.drafter", None, comment)
-    if prompts >= _MANY_PROMPTS and not asked.train.max_steps:
-        comment = "for a better drafter, raise data.synthetic_prompts before this"
-        yield Suggestion("train.epochs", _EPOCHS_ON_MANY_PROMPTS, comment)
+    if prompts * EPOCHS > _PROMPTS_SEEN and not asked.train.max_steps:
+        epochs = max(math.ceil(10 * _PROMPTS_SEEN / prompts) / 10, _FEWEST_EPOCHS)
+        comment = "more prompts help more than more epochs; this also bounds any train.max_steps"
+        yield Suggestion("train.epochs", epochs, comment)
     cache_values = 2 * facts.num_layers * facts.num_kv_heads * facts.head_dim
     writes_in_bf16 = asked.target_precision == "bf16" and not asked.generate.endpoint
     if cache_values >= _LARGE_CACHE_VALUES and writes_in_bf16:

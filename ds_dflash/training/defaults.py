@@ -28,7 +28,7 @@ from ds_dflash.exports.embedding_scale import is_served_unscaled
 from ds_dflash.exports.files import read_shape
 from ds_dflash.target.facts import TargetFacts
 
-_EPOCHS = 6
+EPOCHS = 6
 _PAPER_ROWS_PER_STEP = 24
 _MAX_SLOTS_PER_ROW = 16384
 """Anchors times block size, which decides the drafter's memory."""
@@ -174,7 +174,7 @@ def count_steps(train: TrainConfig, rows: int, rows_per_step: int) -> int:
     """The run's length in steps, for data of ``rows`` training rows."""
     if train.max_steps and not train.epochs:
         return train.max_steps
-    steps = math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step)
+    steps = math.ceil((train.epochs or EPOCHS) * rows / rows_per_step)
     return min(steps, train.max_steps or steps)
 
 

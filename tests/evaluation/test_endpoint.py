@@ -386,6 +386,7 @@ def test_no_drafter_is_credited_with_more_than_its_accepted_length(
     assert (found["accepted_length"], found["speedup"], list(left)) == (4, speedup, [])
     expected = (0, "pays", False) if speedup else (1, None, True)
     assert (status, found["verdict"], "cannot explain" in str(found["notes"])) == expected
+    assert found["tokens_per_s"] and bool(found["plain_tokens_per_s"]) == bool(speedup)
 
 
 def test_each_depth_gets_a_report_with_the_servers_own_answers_as_history(start, report):

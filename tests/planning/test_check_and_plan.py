@@ -166,3 +166,20 @@ def test_the_bill_is_for_the_configured_layout(run_config):
     assert layout(8) == (5, 3, True)
     assert layout(8, "topology.colocate=true") == (0, 8, True)
     assert layout(2, "topology.drafter_ranks=4") == (1, 1, False)
+
+
+@pytest.mark.parametrize(("gpu", "is_faster"), [("h100", True), ("a100", False)])
+def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(tmp_path, capsys, gpu, is_faster):
+    shapes = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 32, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shapes}))
+    config = tmp_path / "run.yaml"
+    settings = {"target": {"model": str(tmp_path)}, "data": {"synthetic_prompts": 9000}, "generate": {"drafter": None}}
+    config.write_text(json.dumps(settings | {"output_dir": str(tmp_path / "run")}))
+
+    def hours(setting):
+        assert cli.main(["plan", "--config", str(config), "--gpu", gpu, "--json", f"generate.fp8_cache={setting}"]) == 0
+        return {phase["name"]: phase["hours"] for phase in json.loads(capsys.readouterr().out)["phases"]}
+
+    narrow, wide = hours("always"), hours("false")
+    assert narrow["proof"] == wide["proof"] > 0
+    assert narrow["responses"] < 0.8 * wide["responses"] if is_faster else narrow == wide

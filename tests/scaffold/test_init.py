@@ -178,7 +178,8 @@ def test_only_a_small_targets_answers_to_a_broad_mix_are_kept_short(words, templ
     [
         ([], SMOLLM2_1_7B, 3, True),
         (["--synthetic-prompts=8000"], SMOLLM2_135M, 3, False),
-        (["--synthetic-prompts=7999"], SMOLLM2_1_7B, None, True),
+        (["--synthetic-prompts=7999"], SMOLLM2_1_7B, 3.1, True),
+        (["--synthetic-prompts=4000"], SMOLLM2_1_7B, None, True),
         (["train.max_steps=100000", "generate.fp8_cache=false"], SMOLLM2_1_7B, None, False),
         (["train.epochs=5", "train.precision=fp32"], SMOLLM2_1_7B, 5, False),
         (["--prompts=prompts.jsonl"], SMOLLM2_1_7B, None, False),
@@ -190,22 +191,6 @@ def test_a_small_target_that_writes_all_its_data_spends_the_time_on_prompts(word
     assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
     config = load_config("run.yaml")
     assert (config.train.epochs, config.wants_fp8_cache) == (epochs, fp8_cache)
-
-
-@pytest.mark.parametrize(
-    ("words", "drafter"),
-    [
-        (["--synthetic-prompts=19999"], None),
-        (["--synthetic-prompts=20000"], "auto"),
-        (["--synthetic-prompts=9000", "generate.drafter=auto"], "auto"),
-        (["--synthetic-prompts=9000", "generate.first_prompts=500"], "auto"),
-        (["--synthetic-prompts=9000", "--prompts=prompts.jsonl"], "auto"),
-    ],
-)
-def test_a_short_job_for_a_small_target_does_not_try_a_first_drafter(words, drafter):
-    use_shapes(*SMOLLM2_1_7B)
-    assert cli.main(["init", "--model=model", "--for=gpu", *words]) == 0
-    assert load_config("run.yaml").generate.drafter == drafter
 
 
 def test_the_gpus_that_it_sees_decide_unless_it_is_told(monkeypatch, capsys):

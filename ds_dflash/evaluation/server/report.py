@@ -181,7 +181,7 @@ def exceeds_accepted_length(report: ServerReport) -> bool:
 
 
 def without_speedup(report: ServerReport) -> ServerReport:
-    """Remove a speed-up that ``exceeds_accepted_length``."""
+    """Remove a speed-up that ``exceeds_accepted_length``, and the baseline's times."""
     note = (
         f"With {report.batch_size} at a time the server was {report.speedup:.2f} times as fast as "
         f"the baseline, which an accepted length of {report.accepted_length:.2f} cannot explain, "
@@ -189,7 +189,9 @@ def without_speedup(report: ServerReport) -> ServerReport:
         "flags and the same kind of device, and keep other work off it."
     )
     notes = [*report.notes, note]
-    return replace(report, speedup=None, speedup_interval=None, verdict=None, notes=notes)
+    plain = ("plain_tokens_per_s", "plain_tokens_per_s_interval", "plain_latency")
+    spoiled: dict[str, Any] = dict.fromkeys(("speedup", "speedup_interval", "verdict", *plain))
+    return replace(report, notes=notes, **spoiled)
 
 
 def _by_images(acceptance: Acceptance, longest_draft: int) -> dict[str, dict[str, Any]]:
