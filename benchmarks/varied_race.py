@@ -28,6 +28,8 @@ from ds_dflash.device import pick_device
 from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter
+from ds_dflash.generation.job_settings import JobFiles
+from ds_dflash.generation.journal import journal_folder
 from ds_dflash.scaffold.drafter import suggest_taps_and_widths
 from ds_dflash.target.model import Target
 
@@ -69,9 +71,9 @@ def write_config(args: argparse.Namespace) -> Path:
     return path
 
 
-def is_given(answers: Path) -> bool:
-    """Whether the user put this file there. ``generate`` checks the settings of its own."""
-    return answers.exists() and not any(answers.parent.glob(f"*{answers.name}.progress"))
+def is_given(prompts: Path, answers: Path) -> bool:
+    """Whether the user put ``answers`` there. ``generate`` checks the settings of its own."""
+    return answers.exists() and not journal_folder(JobFiles(str(prompts), answers)).exists()
 
 
 def write_responses(config: Path, common: Sequence[str], own: Sequence[str]) -> Path:
@@ -80,7 +82,7 @@ def write_responses(config: Path, common: Sequence[str], own: Sequence[str]) -> 
     entry = ds_dflash.load_config(config, [*common, *own])
     temperature = entry.generate.temperature
     out = config.with_name(f"responses-{temperature:g}.jsonl")
-    if is_given(out):
+    if is_given(run.folder.prompts, out):
         return out
     answered = ds_dflash.generate(run)
     if temperature == run.generate.temperature:
@@ -102,7 +104,7 @@ def write_scoring_sets(config: Path, args: argparse.Namespace) -> dict[str, Path
         prompts = args.out / f"{name}-{args.half}.jsonl"
         prompts.write_bytes(b"\n".join(lines))
         out = prompts.with_suffix(".answered.jsonl")
-        answered[name] = out if is_given(out) else ds_dflash.generate(greedy, prompts, out)
+        answered[name] = out if is_given(prompts, out) else ds_dflash.generate(greedy, prompts, out)
     return answered
 
 

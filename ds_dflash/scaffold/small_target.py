@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.generation.synthetic.methods import MENTIONS_REASONING
+from ds_dflash.planning.memory import DecodingMemory
 from ds_dflash.scaffold.config_file import Suggestion
-from ds_dflash.target.facts import TargetFacts
+from ds_dflash.target.model import Target
 from ds_dflash.training.defaults import EPOCHS
 
 _ROW_TOKENS = 8192
@@ -18,13 +19,11 @@ _NEW_TOKENS = 2048
 _FEWEST_EPOCHS = 3
 _PROMPTS_SEEN = 24_000
 """The epochs fall only so far that training sees this many, so more prompts never shorten it."""
-_LARGE_CACHE_VALUES = 2**16
-"""For each token. In bf16, a full batch of usual responses then outgrows a GPU of 80 GB."""
+_LARGE_CACHE_BYTES = 128 * 1024
+"""For each token. A full batch of usual responses then outgrows a GPU of 80 GB."""
 
 
-def suggest_settings(
-    asked: RunConfig, facts: TargetFacts, chat_template: str
-) -> Iterator[Suggestion]:
+def suggest_settings(asked: RunConfig, target: Target, chat_template: str) -> Iterator[Suggestion]:
     comment = "with shorter rows, so small a target leaves the GPU waiting for the CPU"
     yield Suggestion("data.row_tokens", _ROW_TOKENS, comment)
     if asked.data.has_real_data:
@@ -38,8 +37,7 @@ def suggest_settings(
         epochs = max(math.ceil(10 * _PROMPTS_SEEN / prompts) / 10, _FEWEST_EPOCHS)
         comment = "more prompts help more than more epochs; this also bounds any train.max_steps"
         yield Suggestion("train.epochs", epochs, comment)
-    cache_values = 2 * facts.num_layers * facts.num_kv_heads * facts.head_dim
     writes_in_bf16 = asked.target_precision == "bf16" and not asked.generate.endpoint
-    if cache_values >= _LARGE_CACHE_VALUES and writes_in_bf16:
+    if writes_in_bf16 and DecodingMemory.of(asked, target).per_token >= _LARGE_CACHE_BYTES:
         comment = "writing mostly reads this target's KV cache; training and the proof stay in bf16"
         yield Suggestion("generate.fp8_cache", "always", comment)

@@ -156,7 +156,7 @@ def _suggest(
     else:
         yield from _suggest_for_gpus(asked)
         if is_small(target.facts):
-            yield from small_target.suggest_settings(asked, target.facts, chat_template)
+            yield from small_target.suggest_settings(asked, target, chat_template)
     if asked.generate.temperature is None:
         yield _suggest_temperature(served_sampling(asked, target))
     yield from _left_to_the_user(asked, chat_template)
