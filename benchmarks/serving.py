@@ -212,6 +212,7 @@ def speed(server: Server, baseline: Server, options: argparse.Namespace) -> None
     for temperature in options.temperatures:
         flags = ["--baseline-endpoint", baseline.url, "--temperature", str(temperature)]
         flags += ["--batch-size", *map(str, options.batch_sizes)]
+        flags += shlex.split(options.eval_flags)
         print(run_eval(f"speed-{temperature:g}", server, flags, options), flush=True)
 
 
@@ -227,6 +228,7 @@ def main() -> None:
     add("--repeats", type=int, default=6, help="answers to each prompt, for sampled agreement")
     add("--temperatures", nargs="+", type=float, default=[0.7, 0], help="for the speed")
     add("--batch-sizes", nargs="+", type=int, default=[1, 8, 32, 128], help="for the speed")
+    add("--eval-flags", default="", help="for the speed, such as --waves N")
     add("--vllm-flags", default="", help="for every vLLM server, such as its share of the memory")
     add("--drafter-flags", default="", help="for those vLLM servers that have a drafter")
     add("--sglang-python", help="a Python that has SGLang, to serve the plain drafter too")

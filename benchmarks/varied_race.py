@@ -164,13 +164,11 @@ class Entry(NamedTuple):
         return cls(Entrant(config, tuple(key for key in keys if key not in rates)), rates)
 
 
-def race(entries: Mapping[str, Entry], scoring: Scoring, args: argparse.Namespace) -> None:
-    """Each entrant has one process that trains its runs, and one that scores them as they come."""
-    entrants = dict.fromkeys(entry.entrant for entry in entries.values())
-    trainers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
-    scorers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
-    for future in [pool.submit(warm_up, each) for each, pool in trainers.items()]:
-        future.result()
+def steps_in_equal_time(
+    entries: Mapping[str, Entry],
+    trainers: Mapping[Entrant, ProcessPoolExecutor],
+    args: argparse.Namespace,
+) -> dict[str, int]:
     timed = {
         each: pool.submit(step_seconds, each, args.timed_steps).result()
         for each, pool in trainers.items()
@@ -178,6 +176,19 @@ def race(entries: Mapping[str, Entry], scoring: Scoring, args: argparse.Namespac
     times = {name: timed[entry.entrant] for name, entry in entries.items()}
     steps = {name: steps_within(1, args.steps, times[BASELINE], times[name]) for name in entries}
     print(f"Seconds a step: {times}\nSteps: {steps}", flush=True)
+    return steps
+
+
+def race(entries: Mapping[str, Entry], scoring: Scoring, args: argparse.Namespace) -> None:
+    """Each entrant has one process that trains its runs, and one that scores them as they come."""
+    entrants = dict.fromkeys(entry.entrant for entry in entries.values())
+    trainers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
+    scorers = {each: ProcessPoolExecutor(1, processes_context()) for each in entrants}
+    for future in [pool.submit(warm_up, each) for each, pool in trainers.items()]:
+        future.result()
+    steps = dict.fromkeys(entries, args.steps)
+    if not args.equal_steps:
+        steps = steps_in_equal_time(entries, trainers, args)
 
     runs = {}
     for seed, (name, (entrant, rates)) in product(range(args.seeds), entries.items()):
@@ -201,7 +212,7 @@ def print_table(
     steps: Mapping[str, int], scores: Mapping[str, Sequence[Mapping[str, float]]]
 ) -> None:
     """The accepted lengths: the mean over the seeds, and their range."""
-    cases = list(scores[BASELINE][0])
+    cases = list(next(iter(scores.values()))[0])
     print(f"\n{device_name()}\n| Entry | Steps | {' | '.join(cases)} |")
     for name, seeds in scores.items():
         cells = []
@@ -223,6 +234,7 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--prompts", type=int, default=9000, help="for the target to write")
     add("--steps", type=int, default=500, help="the baseline's")
+    add("--equal-steps", action="store_true", help="no baseline; every entry takes --steps")
     add("--seeds", type=int, default=3)
     add("--repeats", type=int, default=3, help="sampled answers to each prompt")
     add("--timed-steps", type=int, default=24)
@@ -234,7 +246,9 @@ def main() -> None:
     config = write_config(args)
 
     sizes = proposed_sizes(config, args.overrides)
-    recipes = {BASELINE: _BASELINE_KEYS} | {name: (*sizes, *keys) for name, *keys in args.entry}
+    recipes = {name: (*sizes, *keys) for name, *keys in args.entry}
+    if not args.equal_steps:
+        recipes = {BASELINE: _BASELINE_KEYS, **recipes}
     entries = {}
     # In another process, which gives the GPU's memory back.
     with ProcessPoolExecutor(1, processes_context()) as pool:

@@ -74,7 +74,7 @@ _READING_OPTIONS = (
     "fetch_images",
 )
 """The options that decide how records become token ids."""
-_SERVER_OPTIONS = ("baseline_endpoint", "served_model", "api_key_env")
+_SERVER_OPTIONS = ("baseline_endpoint", "served_model", "api_key_env", "waves")
 
 
 class BelowThreshold(UserError):
@@ -119,6 +119,9 @@ class EvalOptions(Section):
     measured, and the better is taken)"""
     batch_size: Several[Annotated[int, Field(gt=0, le=4096)]] = Field(default=[1], min_length=1)
     """numbers of sequences at a time for which to measure the speed-up (default: 1)"""
+    waves: PositiveInt = 32
+    """with --endpoint, measure at most so many times --batch-size requests; more take longer and
+    narrow the intervals"""
     depth: Several[PositiveInt] = Field(default=[])
     """also ask each request behind earlier turns, made of the set's other requests, that bring its
     prompt to about so many tokens"""
@@ -237,7 +240,7 @@ class EvalOptions(Section):
     def _suit_what_is_measured(self) -> Self:
         if self.endpoint is None:
             for option in _SERVER_OPTIONS:
-                if getattr(self, option) is not None:
+                if option in self.model_fields_set:
                     raise ValueError(f"{flag(option)} does nothing without an --endpoint")
             if not self.drafter:
                 raise ValueError("--drafter: it is required, unless --config gives it")

@@ -18,6 +18,12 @@ from ds_dflash.redaction import shown_setting, without_value
 
 _MAX_FAULTS = 20
 """The most faults that a message lists. A *fault* is one item of pydantic's ``errors()``."""
+_WANTED = {
+    "model_type": "must be a section with keys",
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
+}
+"""Plainer words for some of pydantic's messages, by the fault's type."""
 # Other trainers' names for our keys, for "did you mean" where the spelling gives no hint.
 _OTHER_NAMES = {
     **dict.fromkeys(("learning_rate", "max_lr", "peak_lr"), "train.lr"),
@@ -99,7 +105,7 @@ def describe_fault(detail: Any) -> str:
     secret."""
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
-    wanted = "must be a section with keys" if detail["type"] == "model_type" else detail["msg"]
+    wanted = _WANTED.get(detail["type"], detail["msg"])
     place = ".".join(map(str, detail["loc"]))
     given = detail["input"]
     if isinstance(given, int) and abs(given) > 10**60:

@@ -77,6 +77,8 @@ class PhaseCosts:
     training_bytes: int
     """The memory that training takes on the fullest GPU."""
     decoding_memory: DecodingMemory
+    proof_memory: DecodingMemory
+    """The same without an FP8 cache, which the proof never has."""
     obstacle: str | None
     """Why no rank can decode, if none can."""
     capacity: int | None
@@ -210,7 +212,7 @@ class PhaseCosts:
             return self._phase("prompts", "estimated", note, seconds, gpus=engines.gpus)
         # The responses get an engine of their own.
         seconds += fixed_costs.load_seconds(self.decoding_memory)
-        size = self._engine_bytes(speed.at_once)
+        size = self._engine_bytes(self.decoding_memory, speed.at_once)
         return self._phase("prompts", self.speeds.basis, note, seconds, size)
 
     def _plain_response_seconds(self, engines: Engines) -> float:
@@ -243,7 +245,7 @@ class PhaseCosts:
                 note += f", and {1 / drafted.relative_time:.2f} times as fast with the drafter"
                 basis = "estimated"
         note += f"; it can do with {self.decoding_memory.minimum / GIB:.1f} GiB"
-        size = self._engine_bytes(speed.at_once)
+        size = self._engine_bytes(self.decoding_memory, speed.at_once)
         return self._phase("responses", basis, note, seconds + encoding, size)
 
     def _first_drafter(self, drafted: DraftedResponses) -> Phase:
@@ -361,14 +363,15 @@ class PhaseCosts:
         seconds += passes * speed.seconds(prompts, lengths.tolist())
         seconds += passes * prompts * corpus.images * self.speeds.image
         size = self._engine_bytes(
-            min(prompts, speed.at_once), count_parameters(self.resolved.shape)
+            self.proof_memory, min(prompts, speed.at_once), count_parameters(self.resolved.shape)
         )
         note = f"{plural(prompts, 'request')}, without the drafter and with each draft length"
         return self._phase("proof", "estimated", note, seconds, size)
 
-    def _engine_bytes(self, batch: int, drafter_parameters: int = 0) -> float:
+    def _engine_bytes(
+        self, memory: DecodingMemory, batch: int, drafter_parameters: int = 0
+    ) -> float:
         """The KV cache takes the memory that is free, up to a full context for each sequence."""
-        memory = self.decoding_memory
         drafter = drafter_parameters * DTYPES[self.resolved.target_precision].itemsize
         wanted = memory.weights + drafter + memory.largest_cache(batch, self.speeds.gpus > 0)
         return min(wanted, self.capacity or math.inf)

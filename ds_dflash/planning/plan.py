@@ -246,6 +246,9 @@ class _Planner:
             steps=steps,
             training_bytes=self._fullest_gpu(chosen),
             decoding_memory=DecodingMemory.of(self._config, self._target, self.encoder.size),
+            proof_memory=DecodingMemory.of(
+                self._config.without_fp8_cache(), self._target, self.encoder.size
+            ),
             obstacle=self.obstacle,
             capacity=self._capacity,
             drafted=self._drafted(chosen, gpu),

@@ -166,7 +166,7 @@ class Proof:
     def _comparison(self, launch: Launch, progress: Progress) -> Comparison:
         config = self._config
         target = self._target
-        obstacle = why_not_decodable(config, target, gpu_capacity())
+        obstacle = why_not_decodable(config.without_fp8_cache(), target, gpu_capacity())
         if obstacle:
             raise UserError(
                 f"It is left out, as {obstacle}. `ds-dflash eval --endpoint` measures a server."

@@ -298,7 +298,7 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
             phases.append("first drafter (part of the way through the responses)")
     phases += ["preparing", "training", "export"]
 
-    obstacle = why_not_decodable(config, run.target, capacity)
+    obstacle = why_not_decodable(config.without_fp8_cache(), run.target, capacity)
     if not obstacle and not run.stats.eval_rows:
         remedy = "Set data.eval or data.eval_share"
         if config.data.eval_share:

@@ -112,6 +112,7 @@ def test_the_resolved_config_has_no_gaps(run_config):
         ("deepspeed={gradient_predivide_factor: n/a}", "gradient_predivide_factor: must be a valid number"),
         ("deepspeed={data_types: {grad_accum_dtype: fp23}}", "deepspeed: data_types: .*not 'fp23'"),
         ("deepspeed={gradient_predivide_factor: .inf}", "gradient_predivide_factor: must be a finite number"),
+        ("generate.fp8_cache=sometimes", "^generate.fp8_cache: must be true or false.*or must be 'always'"),
         ("data.train=[a, {path: b, weight: n/a}]", "^data.train: source 2, weight: must be a valid number[^;]*$"),
         ("data.train=[a, 3]", "^data.train: must be a section with keys, not 3$"),
         ("generate.extra_body={min_p:0.1}", "generate.extra_body: 'min_p:.*' is one key with no value"),

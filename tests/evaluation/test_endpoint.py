@@ -122,6 +122,20 @@ def test_rounds_are_exact_although_servers_count_past_a_responses_end(start, rep
     assert found["accepted_length"] == (found["tokens"] - 16) / found["rounds"]
 
 
+@pytest.mark.parametrize(("flags", "measured"), [((), 32), (("--waves", 9), 9), (("--waves", 50), 40)])
+def test_waves_bound_the_requests_that_are_measured(start, report, tmp_path, flags, measured):
+    many = write_records(tmp_path / "many.jsonl", *({"prompt": f"question {index}"} for index in range(40)))
+    found = report(start(per_request=True), "--prompts", many, *flags)
+    assert (found["prompts"], found["tokens"]) == (measured, 13 * measured)
+    assert any("A higher --waves" in note for note in found["notes"]) == (measured < 40)
+
+
+def test_waves_need_a_server(models, prompts, capsys):
+    words = ["eval", "--target", models[0], "--drafter", models[1], "--prompts", prompts, "--waves", 32]
+    assert main(list(map(str, words))) == 2
+    assert "--waves does nothing without an --endpoint" in capsys.readouterr().err
+
+
 def test_requests_are_sent_as_a_client_sends_them(start, report, tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]

@@ -174,12 +174,13 @@ def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(tmp_path
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shapes}))
     config = tmp_path / "run.yaml"
     settings = {"target": {"model": str(tmp_path)}, "data": {"synthetic_prompts": 9000}, "generate": {"drafter": None}}
-    config.write_text(json.dumps(settings | {"output_dir": str(tmp_path / "run")}))
+    # With so few prompts, the proof's cache does not fill the GPU.
+    config.write_text(json.dumps(settings | {"output_dir": str(tmp_path / "run"), "proof": {"max_prompts": 8}}))
 
-    def hours(setting):
+    def phases(setting):
         assert cli.main(["plan", "--config", str(config), "--gpu", gpu, "--json", f"generate.fp8_cache={setting}"]) == 0
-        return {phase["name"]: phase["hours"] for phase in json.loads(capsys.readouterr().out)["phases"]}
+        return {phase["name"]: phase for phase in json.loads(capsys.readouterr().out)["phases"]}
 
-    narrow, wide = hours("always"), hours("false")
-    assert narrow["proof"] == wide["proof"] > 0
-    assert narrow["responses"] < 0.8 * wide["responses"] if is_faster else narrow == wide
+    narrow, wide = phases("always"), phases("false")
+    assert narrow["proof"] == wide["proof"] and wide["proof"]["hours"] > 0
+    assert narrow["responses"]["hours"] < 0.8 * wide["responses"]["hours"] if is_faster else narrow == wide

@@ -13,7 +13,7 @@ from ds_dflash.evaluation.intervals import Samples, paired_ratio, ratio
 from ds_dflash.evaluation.server.client import run
 from ds_dflash.evaluation.server.decoder import Drafts, OwnDecoder
 from ds_dflash.evaluation.server.engines import Request, Server
-from ds_dflash.evaluation.server.load import MOST_WAVES, Acceptance, count_rounds
+from ds_dflash.evaluation.server.load import Acceptance, count_rounds
 from ds_dflash.evaluation.server.report import Cause
 
 HEALTHY_RATIO = 0.97
@@ -21,6 +21,7 @@ HEALTHY_RATIO = 0.97
 differently, so even a healthy one does not give exactly our figure."""
 _UNEVEN_SHARE = 0.02
 _GREEDY_REQUESTS = 128
+_GREEDY_WAVES = 32
 _RESPONSES_EXAMINED = 16
 _TOKENS_EXAMINED = 64
 _UNLIKELY_SHARE = 0.03
@@ -127,7 +128,7 @@ class Diagnosis:
         )
 
     def _greedy_acceptance(self, concurrency: int) -> Acceptance:
-        most = min(_GREEDY_REQUESTS, MOST_WAVES * concurrency)
+        most = min(_GREEDY_REQUESTS, _GREEDY_WAVES * concurrency)
         requests = [
             replace(request, sampling=GREEDY, no_defaults=True)
             for request in self.acceptance.requests[:most]

@@ -18,8 +18,6 @@ from ds_dflash.evaluation.server.engines import Reply, Request, Rounds, Server
 
 Outcome = TypeVar("Outcome")
 
-MOST_WAVES = 32
-"""At most this many times the concurrency are measured, which bounds the time that it takes."""
 _FEWEST_TIMED = 8
 _COUNTED_GROUPS = 16
 """Server-wide counters are read for this many groups of requests, which give the interval."""

@@ -25,7 +25,6 @@ from ds_dflash.evaluation.server.client import Client, run
 from ds_dflash.evaluation.server.decoder import CannotDecode, OwnDecoder
 from ds_dflash.evaluation.server.engines import Request, Server, connect
 from ds_dflash.evaluation.server.load import (
-    MOST_WAVES,
     Acceptance,
     Timed,
     acceptance_of,
@@ -193,7 +192,7 @@ class ServerEvaluation:
         most = max(self._options.batch_size)
         answer = partial(self._answers, servers[0])
         fitting = self._fitting(prompt_set, servers)
-        prompts = sample(fitting.prompts, MOST_WAVES * most, self._options.seed)
+        prompts = sample(fitting.prompts, self._options.waves * most, self._options.seed)
         written = self._workload.reader.write_history(replace(fitting, prompts=prompts), answer)
         self._prompt_notes.update(written.notes)
         return self._fitting(written, servers)
@@ -212,7 +211,7 @@ class ServerEvaluation:
         concurrency: int,
     ) -> tuple[ServerReport, Acceptance]:
         server = servers[0]
-        prompts = sample(chosen.prompts, MOST_WAVES * concurrency, self._options.seed)
+        prompts = sample(chosen.prompts, self._options.waves * concurrency, self._options.seed)
         requests = list(map(self._request, prompts))
         report, acceptance = self._time(servers, requests, concurrency)
         # Another engine may well be slower by more than the drafter gains.
@@ -315,10 +314,10 @@ class ServerEvaluation:
 
     def _notes(self, report: ServerReport, whole: PromptSet, chosen: PromptSet) -> list[str]:
         notes = [*chosen.notes, *self._workload.sampling_summary(chosen.prompts).notes]
-        if report.prompts == MOST_WAVES * report.batch_size < len(whole.prompts):
+        if report.prompts == self._options.waves * report.batch_size < len(whole.prompts):
             notes.append(
                 f"With {report.batch_size} at a time, a sample of {report.prompts:,} of the "
-                f"{len(whole.prompts):,} requests was measured. A higher --batch-size takes more."
+                f"{len(whole.prompts):,} requests was measured. A higher --waves takes more."
             )
         return notes + self._workload.notes()
 
