@@ -87,9 +87,11 @@ class DrafterRole:
         config = self.config
         row = self.read_row(item)
         draws = []
+        earlier: list[int] = []
         for index in range(config.train.draws_per_row):
             rng = row_rng(config.seed, item.number, index)
-            anchors, anchor_weight = draw_anchors(row, config.anchors_per_row, rng)
+            anchors, anchor_weight = draw_anchors(row, config.anchors_per_row, rng, earlier)
+            earlier += anchors.tolist()
             slots = self._all_slots
             if config.loss.slot_sampling:
                 slots = sample_slots(config.anchors_per_row, self.objective.decay, rng)

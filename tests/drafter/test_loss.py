@@ -129,14 +129,19 @@ def test_a_row_without_anchors_gives_every_weight_a_zero_gradient(variant):
     assert torch.equal(gradient, torch.zeros_like(gradient))
 
 
-def test_every_supervised_token_has_the_same_expected_weight():
+@pytest.mark.parametrize("draws", [1, 3])
+def test_every_supervised_token_has_the_same_expected_weight(draws):
     rng, weights = np.random.default_rng(0), []
     for supervised in (6, 30, 60):
         row = Row(np.zeros(64, int), np.arange(64), np.arange(64) >= 64 - supervised)
         total = np.zeros(64)
         for _ in range(3000):
-            anchors, weight = draw_anchors(row, 10, rng)
-            assert (np.diff(anchors) > 0).all()
+            earlier = []
+            for _ in range(draws):
+                anchors, weight = draw_anchors(row, 10, rng, earlier)
+                earlier += anchors.tolist()
+            assert (np.diff(anchors) > 0).all() and len(anchors) == min(10, supervised - 1)
+            assert len(set(earlier)) == min(10 * draws, supervised - 1)
             total[anchors] += weight / 3000
         assert np.flatnonzero(total).tolist() == candidates(row).tolist() == list(range(64 - supervised, 63))
         weights += list(total[candidates(row)])

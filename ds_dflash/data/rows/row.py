@@ -4,6 +4,7 @@ An anchor is a position at which the drafter is asked to draft a block. Both cho
 functions of the seed and the row's number in the run.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,8 +54,12 @@ def candidates(row: Row) -> NDArray[np.int64]:
     return np.flatnonzero(is_possible[: row.anchor_stop])
 
 
-def draw_anchors(row: Row, count: int, rng: np.random.Generator) -> tuple[NDArray[np.int64], float]:
+def draw_anchors(
+    row: Row, count: int, rng: np.random.Generator, earlier: Sequence[int] = ()
+) -> tuple[NDArray[np.int64], float]:
     """Draw up to ``count`` ascending anchors uniformly, and return them with their loss weight.
+
+    Those of the row's ``earlier`` draws are taken again only when no others are left.
 
     The weight is the number of possible anchors divided by the number drawn. It gives a token the
     same expected weight in the loss, whether its row has many possible anchors or few.
@@ -62,4 +67,7 @@ def draw_anchors(row: Row, count: int, rng: np.random.Generator) -> tuple[NDArra
     possible = candidates(row)
     if len(possible) <= count:
         return possible, 1.0
-    return np.sort(rng.choice(possible, count, replace=False)), len(possible) / count
+    is_new = np.isin(possible, earlier, invert=True)
+    new = rng.choice(possible[is_new], min(count, int(is_new.sum())), replace=False)
+    repeated = rng.choice(possible[~is_new], count - len(new), replace=False)
+    return np.sort(np.append(new, repeated)), len(possible) / count
