@@ -14,36 +14,25 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx2
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from benchmarks import steady_rate
+from benchmarks import dummy_server, steady_rate
 from benchmarks.servers import Server, ServerFailed, running
 from benchmarks.shapes import TARGETS, write_target
-from ds_dflash.config.load import validate_config
-from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.drafter.variants import variant_class
 from ds_dflash.exports.advice import BATCH_SIZES, Advice
 from ds_dflash.exports.engines import graph_flags
-from ds_dflash.exports.format import to_config
-from ds_dflash.planning.gpus import GPUS, Gpu, gpu_of_device
+from ds_dflash.planning.gpus import GPUS
 from ds_dflash.planning.memory import GIB
 from ds_dflash.planning.payoff import Payoff, advised_tokens
-from ds_dflash.planning.serving_cost import ServingCost
-from ds_dflash.target.model import Target
-from ds_dflash.training.resolved import Resolver
 
 Point = dict[str, Any]
-_ROWS = 10_000
-"""The size of the data that the default drafter is chosen for."""
 _CACHE_MARGIN = 1.15
 _SERVER_OVERHEAD = 5 * GIB
 """A server's CUDA context, graphs, activations and logits."""
@@ -72,30 +61,13 @@ class Workload:
 
     @cached_property
     def payoff(self) -> Payoff:
-        cost = _cost(self.gpu, self.shape, self.variant, self.temperature, self.context)
+        keys = (f"drafter.variant={self.variant}",)
+        cost = dummy_server.serving_cost(self.gpu, self.shape, keys, self.temperature, self.context)
         return Payoff(cost, self.context, self.accepted_length)
 
     @cached_property
     def advice(self) -> Advice:
         return self.payoff.advice(self.batch_sizes)
-
-
-@cache
-def _cost(gpu: str, shape: str, variant: str, temperature: float, context: int) -> ServingCost:
-    with TemporaryDirectory() as folder:
-        model = write_target(Path(folder, "target"), shape)
-        tree = {"target": {"model": model}, "drafter": {"variant": variant}}
-        config = validate_config(tree | {"output_dir": Path(folder, "out")}, [])
-        target = Target(config.target)
-        drafter = Resolver(config, target).resolve(_ROWS, drafters=1).shape
-        return ServingCost(config, target, drafter, Sampling(temperature), _gpu(gpu), context)
-
-
-def _gpu(name: str) -> Gpu:
-    gpu = GPUS.get(name) or gpu_of_device(name)
-    if gpu is None:
-        sys.exit(f"plan does not know the GPU {name}. Give --gpu.")
-    return gpu
 
 
 @dataclass(frozen=True)
@@ -131,20 +103,22 @@ class Benchmark:
         ]
         self._cost = self._workloads[0].payoff.cost
         self._max_model_len = 2 * max(arguments.contexts) + 512
-        self._capacity = _gpu(gpu).gib * GIB
+        self._capacity = dummy_server.known_gpu(gpu).gib * GIB
         self._done = {
             (Workload.of(point), point["requests"], point["server"])
             for point in _sound_points(self._out)
         }
 
     def run(self) -> None:
-        self._write_models()
+        write_target(self._out / "target", self._arguments.shape)
+        dummy_server.write_drafter(self._out / "drafter", self._cost.shape)
+        timeout_s = self._arguments.start_timeout
         for wave in self._waves():
             print(f"Starting {', '.join(setting.name for setting in wave)}.", flush=True)
             commands = {setting.name: self._command(setting) for setting in wave}
             with running(commands, self._out / "logs") as servers:
                 # None is timed while another is starting, which takes the GPU too.
-                ready = [each for each in wave if self._is_ready(servers[each.name])]
+                ready = [each for each in wave if servers[each.name].starts(timeout_s)]
                 for setting in ready:
                     try:
                         self._measure(setting, servers[setting.name])
@@ -202,49 +176,21 @@ class Benchmark:
         weights = self._cost.weight_bytes(setting.proposed)
         return weights + self._cache_bytes(setting) + _SERVER_OVERHEAD
 
-    def _write_models(self) -> None:
-        shape = self._arguments.shape
-        path = write_target(self._out / "target", shape) / "config.json"
-        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TARGETS[shape]["model_type"]]
-        config = json.loads(path.read_text()) | {"architectures": [architecture]}
-        path.write_text(json.dumps(config))
-        (self._out / "drafter").mkdir(exist_ok=True)
-        drafter = to_config(self._cost.shape, "bfloat16")
-        (self._out / "drafter" / "config.json").write_text(json.dumps(drafter))
-
     def _command(self, setting: Setting) -> list[str]:
-        command = [*shlex.split(self._arguments.vllm), "serve", str(self._out / "target")]
-        command += ["--load-format=dummy", "--dtype=bfloat16", "--skip-tokenizer-init"]
-        command += ["--no-enable-prefix-caching", "--disable-uvicorn-access-log"]
-        command += [f"--max-num-seqs={self._sizes[-1]}", f"--max-model-len={self._max_model_len}"]
-        # With a cache of a given size, the share only has to be free when the server starts.
-        command += ["--gpu-memory-utilization=0.02"]
-        command += [f"--kv-cache-memory-bytes={self._cache_bytes(setting)}"]
+        command = shlex.split(self._arguments.vllm)
+        command += dummy_server.serve_words(
+            self._out / "target", self._sizes[-1], self._max_model_len, self._cache_bytes(setting)
+        )
         if setting.proposed:
-            is_sampled = any(self._arguments.temperatures)
-            rates = self._workloads[0].payoff.rates
-            config = {
-                "method": variant_class(self._arguments.variant).method,
-                "model": str(self._out / "drafter"),
-                "num_speculative_tokens": setting.proposed,
-                "num_speculative_tokens_per_batch_size": setting.ranges or None,
-                "draft_sample_method": "probabilistic" if is_sampled else "greedy",
-                "rejection_sample_method": "synthetic",
-                "synthetic_acceptance_rates": rates[: setting.proposed],
-            }
+            rates = self._workloads[0].payoff.rates[: setting.proposed]
+            config = dummy_server.synthetic_config(
+                self._out / "drafter", self._cost.shape, rates, any(self._arguments.temperatures)
+            )
+            config["num_speculative_tokens_per_batch_size"] = setting.ranges or None
             verified = {requests: setting.verified(requests) for requests in self._sizes}
             command += graph_flags(Advice(setting.proposed, verified))
             command += ["--speculative-config", json.dumps(config)]
         return command + self._arguments.flags
-
-    def _is_ready(self, server: Server) -> bool:
-        try:
-            server.wait(self._arguments.start_timeout)
-        except ServerFailed as error:
-            print(error, flush=True)
-            server.stop()
-            return False
-        return True
 
     def _measure(self, setting: Setting, server: Server) -> None:
         vocab = self._cost.shape.vocab_size

@@ -43,6 +43,16 @@ class Server:
                 raise self.failure(f"was not ready after {timeout_s:g} s")
             time.sleep(0.2)
 
+    def starts(self, timeout_s: float) -> bool:
+        """Wait, and say whether the server is ready. One that is not is reported and stopped."""
+        try:
+            self.wait(timeout_s)
+        except ServerFailed as error:
+            print(error, flush=True)
+            self.stop()
+            return False
+        return True
+
     def is_ready(self) -> bool:
         with suppress(httpx2.TransportError):
             return httpx2.get(f"{self.url}/health", timeout=5, trust_env=False).is_success
