@@ -32,9 +32,10 @@ _SLOT_S = 30e-6
 _ALL_REDUCE_S = 8e-6
 
 # The CPU prepares a step while the GPU runs the one before, so the slower of the two sets the pace.
-_HOST_STEP_S = 1.2e-3
+_HOST_STEP_S = 2.5e-3
+"""As timed for one request and a small target, like the factor below."""
 _HOST_REQUEST_S = 12e-6
-_HOST_DRAFTING = 1.8
+_HOST_DRAFTING = 1.55
 """A drafter multiplies the two above by this."""
 _HOST_LAYER_S = 0.3e-3
 """To launch a layer's kernels, in a pass that is too wide for the printed command's CUDA graphs."""
