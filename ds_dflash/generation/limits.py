@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_dflash.config.schema import RunConfig
-from ds_dflash.generation.generator import context_tokens
+from ds_dflash.generation.engine_settings import context_tokens
 from ds_dflash.generation.job_settings import JobFiles, run_files
 from ds_dflash.generation.journal import begun_settings
 from ds_dflash.target.model import Target

@@ -21,7 +21,7 @@ from ds_dflash.data.tokens.tokenising import Progress
 from ds_dflash.errors import UserError
 from ds_dflash.generation.backend import Refusal, Request
 from ds_dflash.generation.conversations import RequestBuilder, with_shortest_answers
-from ds_dflash.generation.generator import context_tokens
+from ds_dflash.generation.engine_settings import context_tokens
 from ds_dflash.generation.prompt_file import PromptFile
 from ds_dflash.planning.corpus import (
     Corpus,

@@ -11,7 +11,7 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.prepare import Prepared
 from ds_dflash.data.real_prompts import held_out_count
 from ds_dflash.data.rows.window import WindowRule
-from ds_dflash.generation.generator import context_tokens
+from ds_dflash.generation.engine_settings import context_tokens
 from ds_dflash.planning.corpus import (
     Corpus,
     RowLayout,

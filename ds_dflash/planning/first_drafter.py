@@ -14,7 +14,7 @@ from statistics import fmean
 from ds_dflash.config.arguments import LINK_GB_PER_S
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.distributed.topology import split_ranks
-from ds_dflash.generation.generator import context_tokens
+from ds_dflash.generation.engine_settings import context_tokens
 from ds_dflash.planning import fixed_costs
 from ds_dflash.planning.acceptance import length_after_training
 from ds_dflash.planning.corpus import Corpus

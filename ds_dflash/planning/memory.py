@@ -16,7 +16,7 @@ from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import chunk_slots
 from ds_dflash.drafter.variants import variant_class
 from ds_dflash.errors import UserError
-from ds_dflash.generation.generator import context_tokens
+from ds_dflash.generation.engine_settings import context_tokens
 from ds_dflash.planning.row_mix import RowMix
 from ds_dflash.target.architecture import RECURRENT_LAYER
 from ds_dflash.target.image_rules import ImageRules

@@ -19,7 +19,7 @@ from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.links import join_role
 from ds_dflash.distributed.routing import Item, Task
-from ds_dflash.generation.generator import context_tokens, response_engine
+from ds_dflash.generation.engine_settings import context_tokens, response_engine
 from ds_dflash.images.table import FIRST_IMAGE_ID, Layout
 from ds_dflash.kernels.paged import PAGE
 from ds_dflash.planning.corpus import Corpus, RowLayout

@@ -27,7 +27,7 @@ from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.backend import ResponseParser
-from ds_dflash.generation.generator import context_tokens, engine_options
+from ds_dflash.generation.engine_settings import context_tokens, engine_options
 from ds_dflash.images.table import has_images
 from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
 from ds_dflash.run.proof_bounds import TIMED_TOKENS, shallower, within_budget

@@ -10,7 +10,7 @@ from ds_dflash.data.rows.window import NEEDS_WINDOW, WindowRule, auto_windows
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.errors import UserError
 from ds_dflash.target.model import Target
-from ds_dflash.training.defaults import drafter_shape, inherits_window
+from ds_dflash.training.default_shape import drafter_shape, inherits_window
 
 
 def window_rule(config: RunConfig, target: Target, saved: DrafterShape | None) -> WindowRule:

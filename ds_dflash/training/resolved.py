@@ -27,6 +27,8 @@ from ds_dflash.target.stage import split_layers
 from ds_dflash.training import defaults, long_context
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import Manifest
+from ds_dflash.training.default_shape import drafter_shape
+from ds_dflash.training.mask_token import NO_MASK_TOKEN, choose_mask_token, special_token_ids
 
 _KEPT_ON_RESUME = {
     "rope_parameters",
@@ -173,9 +175,9 @@ class Resolver:
     def _special_tokens(self, is_used: Callable[[int], bool]) -> dict[str, Any]:
         tokenizer = self._target.tokenizer
         mask = self._shape.mask_token_id
-        if mask == defaults.NO_MASK_TOKEN:
+        if mask == NO_MASK_TOKEN:
             template = Template(tokenizer, self.data.section).source
-            mask = defaults.choose_mask_token(tokenizer, self._shape.vocab_size, template, is_used)
+            mask = choose_mask_token(tokenizer, self._shape.vocab_size, template, is_used)
         elif not self._mask_is_inherited:
             _check_mask_token(mask, tokenizer, is_used)
         return {
@@ -188,7 +190,7 @@ class Resolver:
     def _keep_saved(self, saved: DrafterShape) -> None:
         """What a stopped run chose stays, whatever has become of the tokenizer or ``init_from``."""
         kept = saved.model_dump(include=_KEPT_ON_RESUME)
-        if self._shape.mask_token_id in (defaults.NO_MASK_TOKEN, saved.mask_token_id):
+        if self._shape.mask_token_id in (NO_MASK_TOKEN, saved.mask_token_id):
             kept["mask_token_id"] = saved.mask_token_id
             self._mask_is_inherited = True
         shape = self._shape.model_copy(update=kept)
@@ -234,7 +236,7 @@ def _resolve_data(config: RunConfig, target: Target, checkpoint: Manifest | None
 
 def checked_shape(config: RunConfig, facts: TargetFacts) -> DrafterShape:
     """The drafter's shape with its defaults. Raises ``UserError`` unless it suits the target."""
-    shape = defaults.drafter_shape(config, facts)
+    shape = drafter_shape(config, facts)
     faults = [*_shape_faults(shape, config, facts), *variant_class(shape.variant)(shape).faults()]
     if faults:
         raise UserError("\n".join(faults))
@@ -263,7 +265,7 @@ def _check_anchors(data: DataConfig) -> None:
 
 
 def _check_mask_token(token: int, tokenizer: Any, is_used: Callable[[int], bool]) -> None:
-    if token in defaults.special_token_ids(tokenizer):
+    if token in special_token_ids(tokenizer):
         problem = "is the tokenizer's BOS, EOS, padding or unknown token"
     elif is_used(token):
         problem = "occurs in the data"

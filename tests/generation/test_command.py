@@ -388,7 +388,8 @@ def test_a_job_that_was_begun_here_names_the_endpoint_as_what_has_changed(job, m
 def test_an_fp8_cache_beside_other_weights_is_used_only_if_asked_and_never_dropped_in_silence(
     job, monkeypatch, capsys, setting, has_units, is_fp8, warns
 ):
-    monkeypatch.setattr("ds_dflash.generation.generator.has_fp8", lambda device: has_units)
+    for module in "generator", "engine_settings":
+        monkeypatch.setattr(f"ds_dflash.generation.{module}.has_fp8", lambda device: has_units)
     measure = Mock(wraps=use_fp8_cache)
     monkeypatch.setattr("ds_dflash.decoding.engine.use_fp8_cache", measure)
     assert job.run(f"generate.fp8_cache={setting}") == 0

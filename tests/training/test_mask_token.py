@@ -12,7 +12,7 @@ from ds_dflash.run.resolve import resolve_run
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import write_manifest
-from ds_dflash.training.defaults import choose_mask_token
+from ds_dflash.training.mask_token import choose_mask_token
 from tests import tiny
 
 

@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from ds_dflash.data.conversations.additions import with_images
 from ds_dflash.data.conversations.column_names import MAIN_KEYS, Columns
 from ds_dflash.data.conversations.entries import ChatEntry
-from ds_dflash.data.conversations.exchanges import with_images
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.image_places import LoadImage
 from ds_dflash.data.conversations.layouts import ChatLayout, find_layout

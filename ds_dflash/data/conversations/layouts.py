@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from ds_dflash.config.data import RESERVED_ARGS
+from ds_dflash.data.conversations.additions import with_images, with_system_prompt
 from ds_dflash.data.conversations.column_names import LABEL_KEYS, MAIN_KEYS, Columns
 from ds_dflash.data.conversations.content import read_tools
 from ds_dflash.data.conversations.conversation import Conversation, MediaError, Message, images_in
@@ -27,9 +28,7 @@ from ds_dflash.data.conversations.exchanges import (
     Exchange,
     require_no_server_state,
     whole_chat,
-    with_images,
     with_reply,
-    with_system_prompt,
 )
 from ds_dflash.data.conversations.fields import Fields
 from ds_dflash.data.conversations.image_places import LoadImage
