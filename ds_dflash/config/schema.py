@@ -309,6 +309,10 @@ class RunConfig(Section):
         return asked == "always" or (asked and self.target_precision == "fp8")
 
     def without_fp8_cache(self) -> Self:
-        """The config as the proof decodes with it, and as a device without FP8 writes."""
+        """The config as the proof decodes with it."""
         generate = self.generate.model_copy(update={"fp8_cache": False})
         return self.model_copy(update={"generate": generate})
+
+    def for_device(self, has_fp8: bool) -> Self:
+        """The config as a device with FP8 units, or one without, writes responses with it."""
+        return self if has_fp8 else self.without_fp8_cache()

@@ -26,6 +26,7 @@ from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.decode import Response
 from ds_dflash.evaluation.intervals import Samples, grouped, interval, length_interval
 from ds_dflash.evaluation.lossless import explain_differences
+from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.evaluation.timed_contexts import TimedContexts
 from ds_dflash.exports.advice import (
@@ -34,7 +35,7 @@ from ds_dflash.exports.advice import (
     ServingFigures,
     describe_drafts,
 )
-from ds_dflash.exports.by_depth import DepthFigures, fall_notes
+from ds_dflash.exports.by_depth import fall_notes
 from ds_dflash.target.vision import Vision
 
 Progress = Callable[[str, int, int | None], None]
@@ -51,47 +52,6 @@ NOT_COMPARED = (
     "Sampled responses differ from run to run, so they are not compared: rejection sampling keeps "
     "the target's distribution, not its text. Use --temperature 0 to check the text."
 )
-
-
-@dataclass(frozen=True)
-class Report:
-    """The figures of one measurement. Its fields are the keys of ``ds-dflash eval --json``."""
-
-    accepted_length: float
-    """The tokens after each response's first, divided by the rounds, both summed over prompts."""
-    acceptance_by_slot: list[float]
-    """For each draft token, the share of rounds in which it went into the response."""
-    speedup: float
-    lossless: bool | None
-    """Whether every response equals plain decoding's. None if no greedy ones were decoded."""
-    tokens_per_s: float
-    plain_tokens_per_s: float
-    prompts: int
-    tokens: int
-    rounds: int
-    notes: list[str]
-    draft_tokens: int | None = None
-    batch_size: int = 1
-    bandwidth_share: float | None = None
-    """How close plain decoding of one sequence came to the limit that memory bandwidth sets."""
-    by_category: dict[str, dict[str, Any]] = field(default_factory=dict)
-    by_images: dict[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)
-    """As ``by_category``, for requests with images and without. Empty if none has one."""
-    by_depth: list[DepthFigures] = field(default_factory=list)
-    """The accepted length in each range of depth that has rounds, in ascending order."""
-    recommended_draft_tokens: int | None = None
-    """The fastest draft length tried for this drafter, prompt set and batch size, or 0 if none
-    pays."""
-    accepted_length_interval: list[float] | None = None
-    """[low, high] of the 95% confidence interval, with each conversation as one sample."""
-    speedup_interval: list[float] | None = None
-    """The same, which also counts how the speed varied while it was timed."""
-    draft_sampling: DraftSampling = "greedy"
-    greedy_accepted_length: float | None = None
-    """In a proof of sampled responses, the accepted length of greedy ones."""
-    serving: list[ServingFigures] = field(default_factory=list)
-    """The figures of the serving command, for each batch size."""
-    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def evaluate(

@@ -9,7 +9,7 @@ from typing import Any
 
 from ds_dflash.config.schema import MlflowConfig
 from ds_dflash.errors import UserError, setting_name
-from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.exports.by_depth import PLOT, depth_plot
 from ds_dflash.redaction import split_secrets

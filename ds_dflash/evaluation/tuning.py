@@ -6,7 +6,8 @@ from dataclasses import replace
 from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.evaluation.measure import Comparison, Report, accepted_length
+from ds_dflash.evaluation.measure import Comparison, accepted_length
+from ds_dflash.evaluation.report import Report
 from ds_dflash.exports.advice import (
     WORTHWHILE_SPEEDUP,
     DraftSampling,

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from ds_dflash.config.evaluation import EvalOptions, flag
 from ds_dflash.evaluation.intervals import Samples, paired_ratio
-from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.report import Report
 from ds_dflash.exports.advice import ServingFigures, describe_drafts, why_not_advised
 
 

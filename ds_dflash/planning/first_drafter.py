@@ -154,8 +154,7 @@ class _Job:
         gpu: Gpu,
         ranks: int,
     ) -> None:
-        if gpu.fp8_tflops is None:
-            config = config.without_fp8_cache()
+        config = config.for_device(gpu.has_fp8)
         self._config = config
         self._target = target
         self._corpus = corpus

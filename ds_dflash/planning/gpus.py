@@ -36,6 +36,10 @@ class Gpu:
     calibrated: bool = False
     """The estimate has been compared with runs on this GPU."""
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.fp8_tflops is not None
+
     def matmul(self, flops: float, precision: Precision) -> float:
         peaks = {"fp32": self.fp32_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}
         peak = peaks[precision]

@@ -71,8 +71,7 @@ def measured_plan(
     target = Target(config.target)
     if device.type == "cpu" and not on_cpu:
         _refuse_large_target(target.facts)
-    if not has_fp8(device):
-        config = config.without_fp8_cache()
+    config = config.for_device(has_fp8(device))
     config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = estimate_stats(config, resolver.data, target, given)
@@ -132,8 +131,7 @@ def estimated_plan(
     """
     target = Target(config.target)
     capacity = int(gpu.gib * GIB)
-    if gpu.fp8_tflops is None:
-        config = config.without_fp8_cache()
+    config = config.for_device(gpu.has_fp8)
     config = with_run_limits(config, target, Checkpoints(config.folder).settings())
     resolver = Resolver(config, target)
     stats = best_effort_stats(config, resolver.data, target, given)

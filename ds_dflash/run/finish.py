@@ -8,7 +8,7 @@ from ds_dflash.data.rows.held_out import EvalSplit, HeldOut
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.distributed.verdict import Outcome
 from ds_dflash.errors import UserError
-from ds_dflash.evaluation.measure import Report
+from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.report_upload import acceptance_plot, report_metrics
 from ds_dflash.exports.advice import Advice, ServingFigures, describe_drafts, with_interval
 from ds_dflash.exports.by_depth import PLOT, DepthFigures, describe_range, describe_reach

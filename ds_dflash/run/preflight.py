@@ -13,7 +13,7 @@ import torch
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
-from ds_dflash.device import DTYPES, check_run_precisions, device_name
+from ds_dflash.device import DTYPES, check_run_precisions, device_name, has_fp8, pick_device
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_weights
@@ -110,7 +110,10 @@ def training_memory(run: Run) -> TrainingMemory:
 
 
 def decoding_memory(run: Run) -> DecodingMemory:
-    return DecodingMemory.of(run.config, run.target, _encoder_bytes(run))
+    """For writing responses on this machine's GPU. Without one, FP8 units are assumed."""
+    device = pick_device()
+    config = run.config.for_device(device.type != "cuda" or has_fp8(device))
+    return DecodingMemory.of(config, run.target, _encoder_bytes(run))
 
 
 def _encoder_bytes(run: Run) -> int:

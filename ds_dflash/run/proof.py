@@ -22,7 +22,8 @@ from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.held_out import proof_requests
-from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Progress, Report, accepted_length
+from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Progress, accepted_length
+from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
 from ds_dflash.exports.files import load_drafter

@@ -56,6 +56,21 @@ def test_a_precision_that_the_gpu_lacks_is_refused(configured, with_capability, 
         preflight.check_machine(configured(setting), GPU)
 
 
+def test_the_memory_check_counts_an_fp8_cache_only_on_a_gpu_that_has_one(
+    configured, chats, with_capability, monkeypatch
+):
+    settings = ("data.train=null", f"data.prompts={chats}")
+    plain, asking = (
+        preflight.preflight(configured(*settings, f"generate.fp8_cache={cache}"), [0], None).run
+        for cache in ("false", "always")
+    )
+    monkeypatch.setattr(preflight, "pick_device", lambda: GPU)
+    with_capability(9, 0)
+    assert preflight.decoding_memory(asking).minimum < preflight.decoding_memory(plain).minimum
+    with_capability(8, 0)
+    assert preflight.decoding_memory(asking) == preflight.decoding_memory(plain)
+
+
 def test_a_gpu_on_which_no_kernel_runs_is_refused_with_the_cause(configured, with_capability):
     with_capability(12, 0)
     absent = torch.device("cuda", torch.cuda.device_count())
