@@ -1,7 +1,8 @@
 """The run config. Each field gives a key, its description in docs/config.md, and a fixed default.
 
 The sections ``target``, ``drafter`` and ``loss`` are in models.py, ``data`` is in data.py and
-``generate`` in generation.py. Defaults that are computed are in training/defaults.py.
+``generate`` in generation.py. Defaults that are computed are in training/: defaults.py,
+default_shape.py and mask_token.py.
 
 ``Resume``, ``Tuned`` and ``DECIDES_RESPONSES`` mark fields, as section.py explains.
 """

@@ -41,8 +41,8 @@ class Engines:
     """What writes the responses: ``count`` engines, on ``gpus`` GPUs in all."""
 
     speed: DecodingSpeed
-    proof_speed: DecodingSpeed
-    """The proof's cache is never in FP8."""
+    proof_speed: DecodingSpeed | None
+    """The proof's cache is never in FP8. None if that was not timed."""
     count: int
     gpus: int
     prompt_speed: DecodingSpeed | None = None
@@ -80,7 +80,8 @@ class PhaseCosts:
     proof_memory: DecodingMemory
     """The same without an FP8 cache, which the proof never has."""
     obstacle: str | None
-    """Why no rank can decode, if none can."""
+    """Why no rank can write responses, if none can."""
+    proof_obstacle: str | None
     capacity: int | None
     """A GPU's memory in bytes, if it is known."""
     drafted: DraftedResponses | None
@@ -348,9 +349,9 @@ class PhaseCosts:
         prompts = min(self.config.proof_prompts, self.stats.eval_requests)
         if not prompts:
             return self._phase("proof", "left out", "no prompts for it")
-        if self.obstacle:
-            return self._phase("proof", "left out", self.obstacle)
-        if self.speeds.engines is None:
+        if self.proof_obstacle:
+            return self._phase("proof", "left out", self.proof_obstacle)
+        if self.speeds.engines is None or self.speeds.engines.proof_speed is None:
             return self._phase("proof", "unknown", "this device cannot hold the whole target", None)
         speed = self.speeds.engines.proof_speed
         seconds = self._engine_start_seconds + _PROOF_TIMING_S

@@ -106,9 +106,12 @@ def measured_plan(
             return timing.measure_decoding(run, timed, device, corpus, max_batch, sampling)
 
         speed = measure(config, stats.decoded, resolved.sampling)
-        proof_speed = speed
-        if config.wants_fp8_cache and config.proof_prompts:
-            proof_speed = measure(config.without_fp8_cache(), stats.decoded, resolved.sampling)
+        proof_speed: DecodingSpeed | None = speed
+        proof_config = config.without_fp8_cache()
+        if planner.proof_obstacle or why_not_decodable(proof_config, target, gpu_capacity()):
+            proof_speed = None
+        elif config.wants_fp8_cache and config.proof_prompts:
+            proof_speed = measure(proof_config, stats.decoded, resolved.sampling)
         prompt_speed = measure(config, stats.tries, PROMPT_SAMPLING) if stats.tries else None
         engines = Engines(speed, proof_speed, ranks, gpus, prompt_speed)
     name = device_name(device)
@@ -200,7 +203,8 @@ class _Planner:
                 f"--ranks {ranks} is too few. Use at least {self.stages + 1}.{remedy}"
             )
         self.obstacle = why_not_decodable(config, target, capacity)
-        """Why no rank can decode with the target, or None if one can."""
+        """Why no rank can write responses, or None if one can."""
+        self.proof_obstacle = why_not_decodable(config.without_fp8_cache(), target, capacity)
 
     def plan(self, speeds: Speeds, passes: Sequence[PassCost], gpu: Gpu | None) -> dict[str, Any]:
         """The keys of ``plan --json``.
@@ -248,6 +252,7 @@ class _Planner:
                 self._config.without_fp8_cache(), self._target, self.encoder.size
             ),
             obstacle=self.obstacle,
+            proof_obstacle=self.proof_obstacle,
             capacity=self._capacity,
             drafted=self._drafted(chosen, gpu),
         )

@@ -8,9 +8,10 @@ import ds_dflash
 from ds_dflash import cli
 from ds_dflash.config.load import load_config
 from ds_dflash.drafter.model import count_parameters
-from ds_dflash.planning.memory import TrainingMemory
+from ds_dflash.planning.memory import GIB, DecodingMemory, TrainingMemory
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.run.resolve import resolve_run
+from ds_dflash.target.model import Target
 
 EIGHT = [0] * 8
 
@@ -168,18 +169,31 @@ def test_the_bill_is_for_the_configured_layout(run_config):
     assert layout(2, "topology.drafter_ranks=4") == (1, 1, False)
 
 
-@pytest.mark.parametrize(("gpu", "is_faster"), [("h100", True), ("a100", False)])
-def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(tmp_path, capsys, gpu, is_faster):
+@pytest.fixture
+def large_cache_config(tmp_path):
     shapes = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 32, "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shapes}))
     config = tmp_path / "run.yaml"
     settings = {"target": {"model": str(tmp_path)}, "data": {"synthetic_prompts": 9000}, "generate": {"drafter": None}}
     # With so few prompts, the proof's cache does not fill the GPU.
     config.write_text(json.dumps(settings | {"output_dir": str(tmp_path / "run"), "proof": {"max_prompts": 8}}))
+    return config
 
+
+def test_the_proof_is_left_out_where_only_an_fp8_cache_fits(large_cache_config):
+    config = load_config(large_cache_config, ["generate.fp8_cache=always"])
+    target = Target(config.target)
+    narrow, wide = (DecodingMemory.of(each, target).minimum for each in (config, config.without_fp8_cache()))
+    plan = ds_dflash.plan(config, 64, gpu="h100", gpu_gib=(narrow + wide) / 2 / 0.92 / GIB)
+    assert plan["generation"]["needs_server"] is None
+    assert (plan["phases"][-1]["name"], plan["phases"][-1]["basis"]) == ("proof", "left out")
+
+
+@pytest.mark.parametrize(("gpu", "is_faster"), [("h100", True), ("a100", False)])
+def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(large_cache_config, gpu, is_faster):
     def phases(setting):
-        assert cli.main(["plan", "--config", str(config), "--gpu", gpu, "--json", f"generate.fp8_cache={setting}"]) == 0
-        return {phase["name"]: phase for phase in json.loads(capsys.readouterr().out)["phases"]}
+        plan = ds_dflash.plan(load_config(large_cache_config, [f"generate.fp8_cache={setting}"]), 8, gpu=gpu)
+        return {phase["name"]: phase for phase in plan["phases"]}
 
     narrow, wide = phases("always"), phases("false")
     assert narrow["proof"] == wide["proof"] and wide["proof"]["hours"] > 0

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -20,6 +21,7 @@ from ds_dflash.planning.report import _show_payoff
 from ds_dflash.planning.serving_cost import ServingCost
 from ds_dflash.planning.throughput import Costs
 from ds_dflash.training.resolved import Resolver
+from tests.jobs import REPOSITORY
 from tests.planning.shapes import DRAFTERS, SHAPES, target_named
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 0}
@@ -164,6 +166,15 @@ def test_plan_prints_the_payoff_that_its_json_has(models, tmp_path, capsys):
     gains = " ".join(f"{each['speedup']:.2f}x ({each['draft_tokens']})" for each in few["likely"])
     assert f"2,048 2 {few['plain_tokens_per_s']:,.0f} {few['break_even']:.2f} {gains}" in shown
     assert f"16,384 64 the KV cache does not fit: 164 GiB, with room for {payoff['room_gib']:.3g}" in shown
+
+
+def test_the_docs_show_what_plan_prints(models, tmp_path, capsys):
+    page = (REPOSITORY / "docs/speculative-decoding.md").read_text()
+    example = re.search(r"Estimated speed-up of decoding[^`]+", page)[0].splitlines()
+    config = tmp_path / "run.yaml"
+    config.write_text(f"target: {{model: {models / 'qwen3-8b'}}}\noutput_dir: {tmp_path / 'out'}")
+    assert cli.main(["plan", "--config", str(config), "--gpu", "h100"]) == 0
+    assert len(example) > 2 and set(example) <= set(capsys.readouterr().out.splitlines())
 
 
 def test_a_cache_that_does_not_fit_says_what_the_window_takes(served, capsys):
