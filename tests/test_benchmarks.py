@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import pytest
+
+from tests import tiny
 from tests.jobs import REPOSITORY
 
 # In one process, as each would import torch.
@@ -31,3 +34,11 @@ def test_every_benchmark_starts():
     programs = [f"benchmarks.{path.stem}" for path in paths if '"__main__"' in path.read_text()]
     assert "benchmarks.race" in programs
     assert python("-c", PRINT_EACH_HELP, *programs).count("usage: ") == len(programs)
+
+
+@pytest.mark.slow
+def test_an_entry_of_a_sweep_sets_any_key(run_config, tmp_path):
+    other = f"target.model={tiny.save_target(tmp_path, hidden_size=96)}"
+    entries = ["--entry", "first", "--entry", "other", other, "drafter.block_size=3", "train.max_steps=3"]
+    shown = python("-m", "benchmarks.sweep", run_config, "train.max_steps=2", "--workers", "1", *entries)
+    assert "| first | 2 |" in shown and "| other | 3 |" in shown
