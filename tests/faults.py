@@ -162,6 +162,11 @@ def send(rank, number):
     os.kill(os.getpid(), number)
 
 
+def heard(rank):
+    """A hook by which that rank and the others know each other's roles. A tiny job can outrun its first heartbeats."""
+    return at(rank, WARM_UP, send, 0)
+
+
 def die(rank):
     os.kill(os.getpid(), signal.SIGKILL)
 

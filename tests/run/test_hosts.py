@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.faults import WARM_UP, at, die, errors, hold, in_step, on_hosts, reached, together
+from tests.faults import WARM_UP, at, die, errors, heard, hold, in_step, on_hosts, reached, together
 from tests.hosts import NoNamespacesError, two_hosts
 from tests.jobs import Job, distance, final_weights, join_ranks
 from tests.launches import Launched
@@ -43,7 +43,7 @@ def test_eight_ranks_on_uneven_hosts_give_the_weights_of_one_host(train, run_con
 
 def test_a_cut_link_ends_the_job_on_both_hosts(run_config, tmp_path, hosts):
     gate = tmp_path / "gate"
-    hook = together(on_hosts((0, 1), hosts=hosts), at(0, in_step(2), hold, gate))
+    hook = together(on_hosts((0, 1), hosts=hosts), heard(0), at(0, in_step(2), hold, gate))
     job = Job(run_config, tmp_path / "out", 2, ("failure.silence_timeout_s=8",), hook).start()
     reached(gate)
     hosts.cut()

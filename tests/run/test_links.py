@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ds_dflash.distributed import links
 from ds_dflash.distributed.watchdog import Watchdog
-from tests.faults import EXPORT, at, die, errors, in_step, on_hosts, target_row, throw, together, until
+from tests.faults import EXPORT, at, die, errors, heard, in_step, on_hosts, target_row, throw, together, until
 from tests.jobs import Job, join_ranks
 
 HOST = socket.gethostname()
@@ -82,7 +82,7 @@ def test_an_error_that_the_main_thread_never_learns_of_ends_the_job(run_config, 
 
 
 def test_a_link_that_breaks_because_another_host_died_names_that_host(run_config, tmp_path):
-    hook = together(on_hosts((0, 1)), at(1, target_row(20), die))
+    hook = together(on_hosts((0, 1)), heard(1), at(1, target_row(20), die))
     job = Job(run_config, tmp_path / "out", 2, (LONG_SILENCE,), hook).start()
     assert all(join_ranks([process])[0] for process in job.processes)
     (message,) = errors(job.output)

@@ -19,6 +19,7 @@ from tests.faults import (
     die,
     errors,
     evaluation,
+    heard,
     hold,
     in_step,
     in_write,
@@ -85,7 +86,7 @@ def test_an_error_in_an_evaluation_does_not_cost_its_step(train, run_config, tmp
 def test_a_target_that_fails_on_a_held_out_row_does_not_cost_the_step(run_config, tmp_path, step, fault):
     # With one row a step, a target could get to the held-out rows three steps early.
     recipe = "train.rows_per_step=1", f"train.eval_every_steps={step}"
-    job = Job(run_config, tmp_path / "out", 2, recipe, at(1, target_row(0, held_out=True), *fault))
+    job = Job(run_config, tmp_path / "out", 2, recipe, together(heard(1), at(1, target_row(0, held_out=True), *fault)))
     assert errors(job.start().wait(succeeds=False).output)[0].startswith("Rank 1 (target)")
     assert verify(Checkpoints(RunFolder(job.folder)).path(step)).step == step
 
