@@ -318,7 +318,7 @@ class DecodingMemory:
 
 
 def why_not_decodable(config: RunConfig, target: Target, capacity: int | None) -> str | None:
-    """Why no rank can write responses or run the proof, or None if one can."""
+    """Why no rank can write responses, or None if one can."""
     if capacity and not fits(DecodingMemory.of(config, target).minimum, capacity):
         return "the whole target does not fit one GPU"
     try:
@@ -326,3 +326,8 @@ def why_not_decodable(config: RunConfig, target: Target, capacity: int | None) -
     except UserError:
         return f"a {target.facts.model_type} model cannot be decoded here"
     return None
+
+
+def why_no_proof(config: RunConfig, target: Target, capacity: int | None) -> str | None:
+    """The same for the proof, whose cache is never in FP8."""
+    return why_not_decodable(config.without_fp8_cache(), target, capacity)

@@ -32,6 +32,7 @@ from ds_dflash.planning.memory import (
     TrainingMemory,
     fits,
     gpu_capacity,
+    why_no_proof,
     why_not_decodable,
 )
 from ds_dflash.planning.pass_costs import PassCost, TargetRowCost
@@ -107,11 +108,10 @@ def measured_plan(
 
         speed = measure(config, stats.decoded, resolved.sampling)
         proof_speed: DecodingSpeed | None = speed
-        proof_config = config.without_fp8_cache()
-        if planner.proof_obstacle or why_not_decodable(proof_config, target, gpu_capacity()):
+        if planner.proof_obstacle or why_no_proof(config, target, gpu_capacity()):
             proof_speed = None
         elif config.wants_fp8_cache and config.proof_prompts:
-            proof_speed = measure(proof_config, stats.decoded, resolved.sampling)
+            proof_speed = measure(config.without_fp8_cache(), stats.decoded, resolved.sampling)
         prompt_speed = measure(config, stats.tries, PROMPT_SAMPLING) if stats.tries else None
         engines = Engines(speed, proof_speed, ranks, gpus, prompt_speed)
     name = device_name(device)
@@ -204,7 +204,7 @@ class _Planner:
             )
         self.obstacle = why_not_decodable(config, target, capacity)
         """Why no rank can write responses, or None if one can."""
-        self.proof_obstacle = why_not_decodable(config.without_fp8_cache(), target, capacity)
+        self.proof_obstacle = why_no_proof(config, target, capacity)
 
     def plan(self, speeds: Speeds, passes: Sequence[PassCost], gpu: Gpu | None) -> dict[str, Any]:
         """The keys of ``plan --json``.

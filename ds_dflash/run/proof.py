@@ -30,7 +30,7 @@ from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.generation.engine_settings import context_tokens, engine_options
 from ds_dflash.images.table import has_images
-from ds_dflash.planning.memory import gpu_capacity, why_not_decodable
+from ds_dflash.planning.memory import gpu_capacity, why_no_proof
 from ds_dflash.run.proof_bounds import TIMED_TOKENS, shallower, within_budget
 from ds_dflash.run.resolve import Run
 from ds_dflash.terminal import Terminal, plural
@@ -167,7 +167,7 @@ class Proof:
     def _comparison(self, launch: Launch, progress: Progress) -> Comparison:
         config = self._config
         target = self._target
-        obstacle = why_not_decodable(config.without_fp8_cache(), target, gpu_capacity())
+        obstacle = why_no_proof(config, target, gpu_capacity())
         if obstacle:
             raise UserError(
                 f"It is left out, as {obstacle}. `ds-dflash eval --endpoint` measures a server."

@@ -16,7 +16,7 @@ from ds_dflash.exports.files import read_shape
 from ds_dflash.generation.synthetic.job import check_prompts
 from ds_dflash.kernels.tiles import shared_memory_bytes
 from ds_dflash.planning.image_stats import ImageStats
-from ds_dflash.planning.memory import GIB, gpu_capacity, why_not_decodable
+from ds_dflash.planning.memory import GIB, gpu_capacity, why_no_proof
 from ds_dflash.run.preflight import (
     Preflight,
     check_heads,
@@ -298,7 +298,7 @@ def _phase_lines(run: Run, capacity: int | None) -> Lines:
             phases.append("first drafter (part of the way through the responses)")
     phases += ["preparing", "training", "export"]
 
-    obstacle = why_not_decodable(config.without_fp8_cache(), run.target, capacity)
+    obstacle = why_no_proof(config, run.target, capacity)
     if not obstacle and not run.stats.eval_rows:
         remedy = "Set data.eval or data.eval_share"
         if config.data.eval_share:
