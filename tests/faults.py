@@ -153,18 +153,22 @@ def until(condition):
         time.sleep(0.05)
 
 
-def send(rank, number):
-    """Signal this rank, once the others have read what it is doing."""
+def await_heartbeats(rank):
+    """Hold this rank until the others have read what it is doing."""
     activity = rank.state.status().activity
     until(lambda: rank.state.statuses[rank.world.rank].activity == activity)
     for other, status in enumerate(list(rank.state.statuses)):
         until(lambda other=other, beat=status.beat: rank.state.statuses[other].beat > beat + 3)
+
+
+def send(rank, number):
+    await_heartbeats(rank)
     os.kill(os.getpid(), number)
 
 
 def heard(rank):
     """A hook by which that rank and the others know each other's roles. A tiny job can outrun its first heartbeats."""
-    return at(rank, WARM_UP, send, 0)
+    return at(rank, WARM_UP, await_heartbeats)
 
 
 def die(rank):
@@ -181,7 +185,7 @@ def ask_to_stop(rank, number):
     """Signal this rank, and hold it until the request has spread, so that the quick steps cannot outrun it."""
     os.kill(os.getpid(), number)
     until(lambda: rank.state.statuses[rank.world.rank].stop)
-    send(rank, 0)
+    await_heartbeats(rank)
 
 
 def lose_an_hour(rank):

@@ -190,10 +190,11 @@ def test_the_proof_is_left_out_where_only_an_fp8_cache_fits(large_cache_config):
 
 
 @pytest.mark.parametrize(("gpu", "is_faster"), [("h100", True), ("a100", False)])
-def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(large_cache_config, gpu, is_faster):
+def test_an_fp8_cache_counts_only_for_writing_and_on_a_gpu_that_has_fp8(large_cache_config, capsys, gpu, is_faster):
     def phases(setting):
-        plan = ds_dflash.plan(load_config(large_cache_config, [f"generate.fp8_cache={setting}"]), 8, gpu=gpu)
-        return {phase["name"]: phase for phase in plan["phases"]}
+        command = ["plan", "--config", str(large_cache_config), "--gpu", gpu, "--json"]
+        assert cli.main([*command, f"generate.fp8_cache={setting}"]) == 0
+        return {phase["name"]: phase for phase in json.loads(capsys.readouterr().out)["phases"]}
 
     narrow, wide = phases("always"), phases("false")
     assert narrow["proof"] == wide["proof"] and wide["proof"]["hours"] > 0

@@ -25,6 +25,7 @@ from tests.faults import (
     WARM_UP,
     ask_to_stop,
     at,
+    await_heartbeats,
     copy_of_step,
     errors,
     hang,
@@ -122,7 +123,7 @@ def test_a_paused_rank_is_named_and_killed(fail, tmp_path, rank, role, point):
 def keep_the_gil(rank):
     # Two seconds in all, and a few heartbeats for the watchdog to take that up.
     watchdog_module.LAST_RESORT_S = 2 - FailureConfig().silence_timeout_s
-    send(rank, 0)
+    await_heartbeats(rank)
     ctypes.PyDLL(None).sleep(3600)
 
 
