@@ -11,11 +11,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.engine import Engine
 from ds_dflash.decoding.sampling import GREEDY, Sampling
@@ -26,6 +23,7 @@ from ds_dflash.evaluation.by_depth import figures_by_depth
 from ds_dflash.evaluation.decode import Response
 from ds_dflash.evaluation.intervals import Samples, grouped, interval, length_interval
 from ds_dflash.evaluation.lossless import explain_differences
+from ds_dflash.evaluation.paces import NO_DRAFTS, Drafts, Paces
 from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.speed import Pace, limit_tokens_per_s, time_rounds
 from ds_dflash.evaluation.timed_contexts import TimedContexts
@@ -70,17 +68,6 @@ def evaluate(
     return comparison.report(drafter, drafted, 1, draft_sampling)
 
 
-class _Drafts(NamedTuple):
-    """How an engine drafts. None stands for the drafter's own length."""
-
-    tokens: int | None
-    proposed_tokens: int | None
-    sampling: DraftSampling
-
-
-_NO_DRAFTS = _Drafts(None, None, "greedy")
-
-
 @dataclass
 class Comparison:
     """Compares drafters with plain decoding, for one loaded target and one set of prompts.
@@ -108,9 +95,7 @@ class Comparison:
     progress: Progress = lambda *_: None
     vision: Vision | None = None
     """Is needed if any prompt has an image."""
-    _paces: dict[Hashable, Pace] = field(default_factory=dict, init=False)
-    _timed_again: set[Hashable] = field(default_factory=set, init=False)
-    _timed: TimedContexts = field(default_factory=lambda: TimedContexts([], None), init=False)
+    _paces: Paces = field(default_factory=lambda: Paces(TimedContexts([], None)), init=False)
     _notes: list[str] = field(default_factory=list, init=False)
 
     @property
@@ -137,7 +122,7 @@ class Comparison:
         indices_by_sampling = defaultdict(list)
         for index, sampling in enumerate(self.samplings or [self.sampling] * len(self.prompts)):
             indices_by_sampling[sampling].append(index)
-        drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
+        drafts = Drafts(draft_tokens, proposed_tokens, draft_sampling)
         longest = self.longest_sequence
         finished: list[Request] = []
         label = f"Decoding {self._describe(drafter, drafts)}: response"
@@ -179,10 +164,10 @@ class Comparison:
         length = accepted_length(drafted)
         draft_tokens = _draft_tokens(drafted)
         proposed_tokens = proposed_tokens or draft_tokens
-        if not self._timed:
-            self._timed = TimedContexts(drafted, self.timed_tokens)
-        drafts = _Drafts(draft_tokens, proposed_tokens, draft_sampling)
-        pace, plain_pace = self._checked_paces(drafter, drafts, batch_size)
+        if not self._paces.contexts:
+            self._paces = Paces(TimedContexts(drafted, self.timed_tokens))
+        drafts = Drafts(draft_tokens, proposed_tokens, draft_sampling)
+        pace, plain_pace = self._paces.with_plain(self._pace, drafter, drafts, batch_size)
         rate = length * pace.rounds_per_s
         speedup = rate / plain_pace.rounds_per_s
         length_bounds = self._length_interval(drafted)
@@ -203,7 +188,7 @@ class Comparison:
             speedup_interval=[lowest, highest],
             tokens_per_s=rate,
             plain_tokens_per_s=plain_pace.rounds_per_s,
-            context_limit=self._timed.limit(batch_size),
+            context_limit=self._paces.contexts.limit(batch_size),
         )
 
     def report(
@@ -232,10 +217,10 @@ class Comparison:
             notes.append(self.bandwidth_note())
         if figures["speedup"] <= 1:
             notes.append(_no_speedup_note(case, figures["accepted_length"], figures["speedup"]))
-        drafts = _Drafts(draft_tokens, draft_tokens, draft_sampling)
+        drafts = Drafts(draft_tokens, draft_tokens, draft_sampling)
         variation = max(
-            self._cached_pace(drafter, drafts, batch_size).variation,
-            self._cached_pace(None, _NO_DRAFTS, batch_size).variation,
+            self._paces.of(self._pace, drafter, drafts, batch_size).variation,
+            self._paces.of(self._pace, None, NO_DRAFTS, batch_size).variation,
         )
         if variation > _STEADY_VARIATION:
             notes.append(
@@ -271,13 +256,13 @@ class Comparison:
         )
 
     def _bandwidth_share(self) -> float:
-        one_sequence = self._cached_pace(None, _NO_DRAFTS, 1)
+        one_sequence = self._paces.of(self._pace, None, NO_DRAFTS, 1)
         return one_sequence.rounds_per_s / limit_tokens_per_s(self.target)
 
     def _engine(
         self,
         drafter: Drafter | None,
-        drafts: _Drafts,
+        drafts: Drafts,
         sampling: Sampling,
         batch_size: int | None,
         stop_ids: Collection[int],
@@ -302,50 +287,15 @@ class Comparison:
         self._notes += engine.notes
         return engine
 
-    def _describe(self, drafter: Drafter | None, drafts: _Drafts) -> str:
+    def _describe(self, drafter: Drafter | None, drafts: Drafts) -> str:
         if drafter is None:
             return "without drafts"
         tokens = check_draft_tokens(drafter.shape, drafts.tokens)
         kind = f"{drafts.sampling} " if self.is_sampled else ""
         return f"with {kind}{describe_drafts(tokens, drafts.proposed_tokens or tokens)}"
 
-    def _checked_paces(
-        self, drafter: Drafter, drafts: _Drafts, batch_size: int
-    ) -> tuple[Pace, Pace]:
-        """Both paces, timed once more if a round came out faster than a plain step."""
-        pace, plain_pace = self._both_paces(drafter, drafts, batch_size)
-        key = self._pace_key(drafter, drafts, batch_size)
-        if pace.rounds_per_s <= plain_pace.rounds_per_s or key in self._timed_again:
-            return pace, plain_pace
-        # A round does more than a plain step, so the device's load has probably changed.
-        self._timed_again.add(key)
-        del self._paces[key]
-        del self._paces[self._pace_key(None, _NO_DRAFTS, batch_size)]
-        return self._checked_paces(drafter, drafts, batch_size)
-
-    def _both_paces(self, drafter: Drafter, drafts: _Drafts, batch_size: int) -> tuple[Pace, Pace]:
-        """Time the same contexts with the drafter and without."""
-        while True:
-            try:
-                pace = self._cached_pace(drafter, drafts, batch_size)
-                return pace, self._cached_pace(None, _NO_DRAFTS, batch_size)
-            except (NoRoomForCache, torch.OutOfMemoryError):
-                if not self._timed.shorten(batch_size):
-                    raise
-
-    def _pace_key(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Hashable:
-        # A round's time does not depend on the weights, so drafters of one shape share a timing.
-        shape = drafter.shape.model_dump_json() if drafter else None
-        return (shape, drafts, batch_size, self._timed.limit(batch_size))
-
-    def _cached_pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
-        key = self._pace_key(drafter, drafts, batch_size)
-        if key not in self._paces:
-            self._paces[key] = self._pace(drafter, drafts, batch_size)
-        return self._paces[key]
-
-    def _pace(self, drafter: Drafter | None, drafts: _Drafts, batch_size: int) -> Pace:
-        contexts = self._timed.batch(batch_size)
+    def _pace(self, drafter: Drafter | None, drafts: Drafts, batch_size: int) -> Pace:
+        contexts = self._paces.contexts.batch(batch_size)
         longest = min(max(map(len, contexts)) + self.max_new_tokens, self.longest_sequence)
         label = f"Timing {batch_size} at a time {self._describe(drafter, drafts)}: step"
         steps = count(1)
@@ -358,7 +308,7 @@ class Comparison:
             drafter, drafts, self.sampling, batch_size, (), longest, show_progress
         )
         pace = time_rounds(
-            engine, contexts, self.max_new_tokens, len(self._timed), self.target.device
+            engine, contexts, self.max_new_tokens, len(self._paces.contexts), self.target.device
         )
         if engine.counts.preemptions:
             self._notes.append(
