@@ -13,7 +13,6 @@ from ds_dflash.decoding.shared_weights import copy_sharing_weights
 from ds_dflash.drafter.model import Drafter, with_context
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.variants.dflash import Choose
-from ds_dflash.drafter.variants.dflash2 import BlockConv
 from ds_dflash.errors import UserError
 from ds_dflash.kernels.paged import NO_WINDOW, PAGE, BatchMetadata
 from ds_dflash.kernels.softmax import widen
@@ -66,12 +65,9 @@ class DraftRunner:
         self.proposed_tokens = proposed_tokens or self.draft_tokens
         assert self.draft_tokens <= self.proposed_tokens <= drafter.shape.draft_tokens
         self._block_size = drafter.shape.first_slot + self.proposed_tokens
-        module: Any
-        for module in self._drafter.modules():
-            if isinstance(module, BlockConv):
-                module.block_size = torch.tensor(self._block_size, device=head.device)
-            elif hasattr(module, "block_size"):
-                module.block_size = self._block_size
+        layer: Any
+        for layer in self._drafter.layers:
+            layer.use_block_size(self._block_size)
         self._context_keys_and_values = compiler.with_dynamic_axis(_context_keys_and_values, axis=0)
         self._run_layer = compiler.with_dynamic_axis(_run_layer, axis=0)
 

@@ -4,6 +4,8 @@ The layer is a pre-norm Qwen3 layer whose keys and values also cover the *contex
 each token before the anchor, made from the target's tapped states.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -145,6 +147,13 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         self.gate_up_proj = Projection(hidden, 2 * shape.intermediate_size)
         self.down_proj = Projection(shape.intermediate_size, hidden)
+
+    def use_block_size(self, size: int) -> None:
+        """Take blocks of ``size`` from now on. Decoding may use shorter ones than training."""
+        module: Any
+        for module in self.modules():
+            if hasattr(module, "block_size"):
+                module.block_size = size
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the attention's input, and any tensor that a subclass carries to ``finish``."""

@@ -67,6 +67,11 @@ class ConvLayer(Layer):
             shape.hidden_size, shape.conv_kernel_size, shape.conv_group_size, shape.block_size
         )
 
+    def use_block_size(self, size: int) -> None:
+        super().use_block_size(size)
+        for conv in (self.attention_conv, self.mlp_conv):
+            conv.block_size = torch.tensor(size, device=conv.base_kernel.device)
+
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.attention_conv.enter(self.input_layernorm(x))
 
