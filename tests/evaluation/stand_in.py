@@ -87,6 +87,10 @@ class StandIn:
     cut_drafts: bool = False
     per_request: bool = False
     has_metrics: bool = True
+    label: str | None = None
+    """The model's name at /metrics, if that is not the served one."""
+    has_neighbour: bool = True
+    """Whether vLLM's page also counts another model."""
     template: str = tiny.TEMPLATE
     favourite: int = A
     """What the target writes when greedy."""
@@ -204,12 +208,12 @@ class StandIn:
             self._stale_readings -= 1
         else:
             self._shown = self.counts.copy()
-        counts = self._shown
+        counts, label = self._shown, self.label or self.model
         if self.engine == "llamacpp":
             name = "llamacpp:tokens_predicted_total"
             return f"# TYPE {name} counter\n{name} {counts['tokens']}\n"
         if self.engine == "sglang":
-            labels = f'engine_type="unified",model_name="{self.model}"'
+            labels = f'engine_type="unified",model_name="{label}"'
             page = f'sglang:num_running_reqs{{{labels},tp_rank="0"}} 0.0\n'
             if counts["tokens"]:
                 page += f'sglang:generation_tokens_total{{is_streaming="true",{labels}}} {counts["tokens"]}.0\n'
@@ -224,15 +228,16 @@ class StandIn:
                 "spec_decode_num_accepted_tokens": counts["accepted"],
             }
             for position in range(self.draft_tokens):
-                labels = f'engine="0",model_name="{self.model}",position="{position}"'
+                labels = f'engine="0",model_name="{label}",position="{position}"'
                 lines.append(f"vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels}}} 0.0")
         for name, total in totals.items():
             lines.append(f"# TYPE vllm:{name}_total counter")
-            # Two engines share the work, and another model is busy.
+            # Two engines share the work.
             for engine, part in enumerate((total // 3, total - total // 3)):
-                lines.append(f'vllm:{name}_total{{engine="{engine}",model_name="{self.model}"}} {part}.0')
-            lines.append(f'vllm:{name}_total{{engine="0",model_name="neighbour"}} {7 * len(self.log)}.0')
-            lines.append(f'vllm:{name}_created{{engine="0",model_name="{self.model}"}} {self.started}')
+                lines.append(f'vllm:{name}_total{{engine="{engine}",model_name="{label}"}} {part}.0')
+            if self.has_neighbour:
+                lines.append(f'vllm:{name}_total{{engine="0",model_name="neighbour"}} {7 * len(self.log)}.0')
+            lines.append(f'vllm:{name}_created{{engine="0",model_name="{label}"}} {self.started}')
         return "\n".join(lines) + "\n"
 
     def post(self, path, body, fault):

@@ -293,6 +293,21 @@ def test_counters_that_never_catch_up_give_no_figure(start, error, monkeypatch):
     assert "counted only 0 of" in error(start(lag=10**6))
 
 
+@every_server
+def test_the_only_model_at_metrics_is_the_served_one_whatever_its_label(start, report, kind):
+    """With HF_HUB_OFFLINE, vLLM serves a model under its name and counts it under its folder."""
+    offline = {"label": "/hub/models--owner--model/snapshots/31b7", "has_neighbour": False}
+    baseline = start(engine=kind["engine"], draft_tokens=0, **offline)
+    found = report(start(**kind, **offline), "--baseline-endpoint", baseline.url)
+    assert (found["accepted_length"], found["draft_tokens"]) == (4, 3) and found["speedup"] > 0
+
+
+def test_counters_of_several_other_models_are_refused_before_any_request(start, error):
+    server = start(label="folder")
+    assert "counts folder, neighbour at /metrics, and none of them is owner/model" in error(server)
+    assert not server.log
+
+
 def test_a_server_that_is_down(error):
     with serving(StandIn()) as server:
         pass

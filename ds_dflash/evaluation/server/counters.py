@@ -27,24 +27,31 @@ class Page:
     """Each metric's sum over its labels, and so over the engines of a data-parallel server."""
     positions: int = 0
     """For how many draft tokens it counts acceptance."""
+    strangers: tuple[str, ...] = ()
+    """The models that it counts, if they are several and none has a name of this one."""
 
     @classmethod
     def parse(cls, text: str, names: Sequence[str]) -> "Page":
-        """Read the samples of the first of the model's ``names`` that the page knows."""
+        """Read the samples of the first of the model's ``names`` on the page, or of its only model.
+
+        A label need not be a served name: with HF_HUB_OFFLINE, vLLM's is the model's folder.
+        """
         samples = [
             (metric, dict(_LABEL.findall(labels)), value)
             for metric, labels, value in _SAMPLE.findall(text)
             if metric.endswith("_total") or metric == _STARTED
         ]
         models = [_ESCAPE.sub(r"\1", labels.get("model_name", "")) for _, labels, _ in samples]
-        own = next((name for name in names if name in models), "")
+        labelled = sorted(set(models) - {""})
+        candidates = labelled if len(labelled) == 1 else names
+        own = next((name for name in candidates if name in labelled), "")
         values = Counter[str]()
         positions = set()
         for model, (metric, labels, value) in zip(models, samples, strict=True):
             if model in (own, ""):
                 values[metric] += round(float(value))
                 positions.add(labels.get("position"))
-        return cls(values, len(positions - {None}))
+        return cls(values, len(positions - {None}), () if own else tuple(labelled))
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,12 @@ class Counters:
             raise restarted(self._client)
         with self._client.reading("/metrics"):
             page = Page.parse(answer.body.decode(), self._names)
+        if page.strangers:
+            listed = self._client.excerpt(", ".join(page.strangers))
+            raise self._client.error(
+                f"counts {listed} at /metrics, and none of them is "
+                f"{self._client.excerpt(self._names[0])}. Give the address of one engine."
+            )
         known = self.page.values
         has_fallen = page.values[self._tokens_metric] < known[self._tokens_metric]
         if has_fallen or known[_STARTED] not in (0, page.values[_STARTED]):
