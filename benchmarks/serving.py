@@ -179,8 +179,8 @@ def agreement(
     return agrees
 
 
-def run_eval(name: str, server: Server, flags: Sequence[str], options: argparse.Namespace) -> str:
-    """Return what ``eval --endpoint`` prints of ``server``, which also goes to a file."""
+def run_eval(name: str, server: Server, flags: Sequence[str], options: argparse.Namespace) -> bool:
+    """Print what ``eval --endpoint`` says of ``server``, also to a file. False if it failed."""
     server.wait()
     command = [sys.executable, "-m", "ds_dflash", "eval", "--endpoint", server.url]
     command += ["--target", options.target, "--prompts", options.prompts]
@@ -188,32 +188,35 @@ def run_eval(name: str, server: Server, flags: Sequence[str], options: argparse.
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     (options.out / f"{name}.txt").write_text(done.stderr + done.stdout)
     failure = done.stderr[-3000:] if done.returncode else ""
-    return f"{name}, exit status {done.returncode}:\n{done.stdout}{failure}"
+    print(f"{name}, exit status {done.returncode}:\n{done.stdout}{failure}", flush=True)
+    return not done.returncode
 
 
-def causes(cases: Mapping[str, tuple[Server, Path]], options: argparse.Namespace) -> None:
+def causes(cases: Mapping[str, tuple[Server, Path]], options: argparse.Namespace) -> bool:
     """Each case is a server, and the drafter that ``eval`` is told that it has."""
 
-    def examine(name: str) -> str:
+    def examine(name: str) -> bool:
         server, drafter = cases[name]
         flags = ["--drafter", str(drafter), "--temperature", "0", "--batch-size", "8"]
         try:
             return run_eval(name, server, flags, options)
         except ServerFailed as error:
-            return str(error)
+            print(error, flush=True)
+            return False
 
     with ThreadPoolExecutor(len(cases)) as pool:
-        for text in pool.map(examine, cases):
-            print(text, flush=True)
+        return all(list(pool.map(examine, cases)))
 
 
-def speed(server: Server, baseline: Server, options: argparse.Namespace) -> None:
+def speed(server: Server, baseline: Server, options: argparse.Namespace) -> bool:
     baseline.wait()
+    succeeded = True
     for temperature in options.temperatures:
         flags = ["--baseline-endpoint", baseline.url, "--temperature", str(temperature)]
         flags += ["--batch-size", *map(str, options.batch_sizes)]
         flags += shlex.split(options.eval_flags)
-        print(run_eval(f"speed-{temperature:g}", server, flags, options), flush=True)
+        succeeded &= run_eval(f"speed-{temperature:g}", server, flags, options)
+    return succeeded
 
 
 def main() -> None:
@@ -251,7 +254,7 @@ def main() -> None:
         commands["baseline"] = ["vllm", "serve", options.target, *shlex.split(options.vllm_flags)]
 
     with running(commands, options.out) as servers:
-        agrees = "agreement" not in options.parts or agreement(served, servers, options)
+        passed = "agreement" not in options.parts or agreement(served, servers, options)
         if "causes" in options.parts:
             cases = {
                 "healthy": (servers[first.name], first.folder),
@@ -261,11 +264,11 @@ def main() -> None:
                 cases["other-drafter"] = (servers[other.name], first.folder)
             if options.sglang_python:
                 cases["sglang"] = (servers[served[-1].name], served[-1].folder)
-            causes(cases, options)
+            passed &= causes(cases, options)
         if "speed" in options.parts:
-            speed(servers[first.name], servers["baseline"], options)
-    if not agrees:
-        sys.exit("A server failed, or its accepted length is not ours.")
+            passed &= speed(servers[first.name], servers["baseline"], options)
+    if not passed:
+        sys.exit("A server or an eval failed, or a server's accepted length is not ours.")
 
 
 if __name__ == "__main__":
