@@ -10,6 +10,7 @@ from ds_dflash.config.load import load_config
 from ds_dflash.drafter.model import count_parameters
 from ds_dflash.planning.memory import GIB, DecodingMemory, TrainingMemory
 from ds_dflash.planning.throughput import Costs
+from ds_dflash.planning.timing import measure_decoding
 from ds_dflash.run.resolve import resolve_run
 from ds_dflash.target.model import Target
 
@@ -187,6 +188,24 @@ def test_the_proof_is_left_out_where_only_an_fp8_cache_fits(large_cache_config):
     plan = ds_dflash.plan(config, 64, gpu="h100", gpu_gib=(narrow + wide) / 2 / 0.92 / GIB)
     assert plan["generation"]["needs_server"] is None
     assert (plan["phases"][-1]["name"], plan["phases"][-1]["basis"]) == ("proof", "left out")
+
+
+@pytest.mark.parametrize(("room", "caches"), [(1, [True, False]), (0, [True])], ids=["both", "only-fp8"])
+def test_a_measured_plan_times_the_proof_without_an_fp8_cache_if_that_fits(run_config, monkeypatch, room, caches):
+    timed = []
+
+    def measure(config, *rest):
+        timed.append(config.wants_fp8_cache)
+        return measure_decoding(config.without_fp8_cache(), *rest)  # A CPU has no FP8 units.
+
+    config = load_config(run_config, ["generate.fp8_cache=always", "proof.max_prompts=2", "data.eval_share=0.2"])
+    target = Target(config.target)
+    narrow, wide = (DecodingMemory.of(each, target).minimum for each in (config, config.without_fp8_cache()))
+    monkeypatch.setattr("ds_dflash.planning.plan.has_fp8", lambda _: True)
+    monkeypatch.setattr("ds_dflash.planning.plan.gpu_capacity", lambda: (narrow + wide) / 2 / 0.92 + room * wide)
+    monkeypatch.setattr("ds_dflash.planning.timing.measure_decoding", measure)
+    proof = ds_dflash.plan(config, 1)["phases"][-1]
+    assert (timed, proof["name"], proof["basis"]) == (caches, "proof", "estimated" if room else "unknown")
 
 
 @pytest.mark.parametrize(("gpu", "is_faster"), [("h100", True), ("a100", False)])
