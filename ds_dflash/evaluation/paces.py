@@ -25,7 +25,8 @@ NO_DRAFTS = Drafts(None, None, "greedy")
 Timer = Callable[[Drafter | None, Drafts, int], Pace]
 """Times a batch of so many of the contexts.
 
-Each call is given it: kept here, its owner would be in a cycle, and so hold its target on the GPU.
+It is a method of the ``Comparison`` that owns the ``Paces``. They do not store it, as that
+reference cycle would keep the target on the GPU until the garbage collector runs.
 """
 
 

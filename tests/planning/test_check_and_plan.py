@@ -181,10 +181,14 @@ def large_cache_config(tmp_path):
     return config
 
 
+def bytes_with_and_without_fp8_cache(config):
+    target = Target(config.target)
+    return [DecodingMemory.of(each, target).minimum for each in (config, config.without_fp8_cache())]
+
+
 def test_the_proof_is_left_out_where_only_an_fp8_cache_fits(large_cache_config):
     config = load_config(large_cache_config, ["generate.fp8_cache=always"])
-    target = Target(config.target)
-    narrow, wide = (DecodingMemory.of(each, target).minimum for each in (config, config.without_fp8_cache()))
+    narrow, wide = bytes_with_and_without_fp8_cache(config)
     plan = ds_dflash.plan(config, 64, gpu="h100", gpu_gib=(narrow + wide) / 2 / 0.92 / GIB)
     assert plan["generation"]["needs_server"] is None
     assert (plan["phases"][-1]["name"], plan["phases"][-1]["basis"]) == ("proof", "left out")
@@ -199,8 +203,7 @@ def test_a_measured_plan_times_the_proof_without_an_fp8_cache_if_that_fits(run_c
         return measure_decoding(config.without_fp8_cache(), *rest)  # A CPU has no FP8 units.
 
     config = load_config(run_config, ["generate.fp8_cache=always", "proof.max_prompts=2", "data.eval_share=0.2"])
-    target = Target(config.target)
-    narrow, wide = (DecodingMemory.of(each, target).minimum for each in (config, config.without_fp8_cache()))
+    narrow, wide = bytes_with_and_without_fp8_cache(config)
     monkeypatch.setattr("ds_dflash.planning.plan.has_fp8", lambda _: True)
     monkeypatch.setattr("ds_dflash.planning.plan.gpu_capacity", lambda: (narrow + wide) / 2 / 0.92 + room * wide)
     monkeypatch.setattr("ds_dflash.planning.timing.measure_decoding", measure)

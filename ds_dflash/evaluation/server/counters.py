@@ -27,8 +27,8 @@ class Page:
     """Each metric's sum over its labels, and so over the engines of a data-parallel server."""
     positions: int = 0
     """For how many draft tokens it counts acceptance."""
-    strangers: tuple[str, ...] = ()
-    """The models that it counts, if they are several and none has a name of this one."""
+    unknown_models: tuple[str, ...] = ()
+    """The page's models, if it has several and none has a served name."""
 
     @classmethod
     def parse(cls, text: str, names: Sequence[str]) -> "Page":
@@ -105,8 +105,8 @@ class Counters:
             raise restarted(self._client)
         with self._client.reading("/metrics"):
             page = Page.parse(answer.body.decode(), self._names)
-        if page.strangers:
-            listed = self._client.excerpt(", ".join(page.strangers))
+        if page.unknown_models:
+            listed = self._client.excerpt(", ".join(page.unknown_models))
             raise self._client.error(
                 f"counts {listed} at /metrics, and none of them is "
                 f"{self._client.excerpt(self._names[0])}. Give the address of one engine."
