@@ -273,10 +273,10 @@ def repetition_warnings(stats: Stats, repeated_tokens: int | None) -> list[str]:
         return []
     return [
         f"Training takes {cost}: {plural(stats.conversations, 'conversation')} became "
-        f"{stats.segments:,} segments, since a later prompt shows earlier answers otherwise than "
-        "they were written, as under Qwen3's template, or branches off, and so repeats them. That "
-        "is what the server will do too. For a shorter epoch, use chats with fewer turns, or give "
-        "earlier answers `weight: 0`."
+        f"{stats.segments:,} segments. Earlier turns are repeated where a chat branches, or where "
+        "the template or the tokenizer gives an earlier answer other tokens than the target wrote. "
+        "That is what the server will do too. For a shorter epoch, use chats with fewer turns, or "
+        "give earlier answers `weight: 0`."
     ]
 
 
