@@ -21,8 +21,8 @@ from ds_dflash.config.schema import RunConfig
 from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.device import pick_device
 from ds_dflash.drafter.model import Drafter
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
 from ds_dflash.evaluation.intervals import ratio_margin
-from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter, read_shape
 from ds_dflash.target.model import Target

@@ -26,7 +26,7 @@ from benchmarks.servers import Server, ServerFailed, running
 from ds_dflash.config.data import DataConfig
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.decoding.sampling import Sampling
-from ds_dflash.evaluation.measure import Comparison, accepted_length
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.advice import DraftSampling
 from ds_dflash.exports.files import CARD, load_drafter, read_shape

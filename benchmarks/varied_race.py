@@ -25,7 +25,7 @@ from benchmarks.race_runs import Entrant, curve, step_seconds, warm_up
 from benchmarks.side_by_side import device_name, processes_context
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.device import pick_device
-from ds_dflash.evaluation.measure import Comparison, accepted_length
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
 from ds_dflash.evaluation.prompts import PromptReader
 from ds_dflash.exports.files import load_drafter
 from ds_dflash.generation.job_settings import JobFiles

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mlflow import MlflowClient
 
 from ds_dflash.data.rows import build
-from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.evaluation.comparison import Comparison
 from ds_dflash.generation.journal import Journal
 from ds_dflash.run import finish, tracking
 from ds_dflash.run.rank import Rank
@@ -46,11 +46,11 @@ _OWNERS = {
     "snapshot": [saver.Saver],
     "export": [finish],
     "write_rows": [build],
-    "_pace": [Comparison],
+    "_timer": [Comparison],
     "add": [Journal],
 }
 LOADING_THE_TARGET, WARM_UP, EXPORT = Point("__init__"), Point("warm_up"), Point("export")
-PACKING, TIMING_THE_PROOF = Point("write_rows"), Point("_pace")
+PACKING, TIMING_THE_PROOF = Point("write_rows"), Point("_timer")
 
 
 def in_step(number):

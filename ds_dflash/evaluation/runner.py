@@ -20,9 +20,9 @@ from ds_dflash.decoding.scheduler import Request
 from ds_dflash.device import check_has_precision, pick_device
 from ds_dflash.disk import unused_path, write_whole
 from ds_dflash.errors import UserError, explained, using_setting_names
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
 from ds_dflash.evaluation.drafters import GivenDrafter, with_trained_image_args
 from ds_dflash.evaluation.intervals import Samples
-from ds_dflash.evaluation.measure import Comparison, accepted_length
 from ds_dflash.evaluation.report_upload import EvalTracker
 from ds_dflash.evaluation.server.report import ServerReport
 from ds_dflash.evaluation.server.runner import ServerEvaluation

@@ -6,7 +6,8 @@ from dataclasses import replace
 from ds_dflash.decoding.drafting import check_draft_tokens
 from ds_dflash.decoding.scheduler import Request
 from ds_dflash.drafter.model import Drafter
-from ds_dflash.evaluation.measure import Comparison, accepted_length
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
+from ds_dflash.evaluation.measure import bandwidth_note, build_report
 from ds_dflash.evaluation.report import Report
 from ds_dflash.exports.advice import (
     WORTHWHILE_SPEEDUP,
@@ -48,8 +49,12 @@ class Tuner:
 
     def report(self, draft_tokens: int | None, batch_size: int) -> Report:
         """The report on one draft length at one batch size."""
-        report = self._comparison.report(
-            self._drafter, self.responses(draft_tokens), batch_size, self.draft_sampling
+        report = build_report(
+            self._comparison,
+            self._drafter,
+            self.responses(draft_tokens),
+            batch_size,
+            self.draft_sampling,
         )
         return replace(report, notes=list(dict.fromkeys(report.notes + self.notes)))
 
@@ -94,7 +99,7 @@ class Tuner:
                 "a little slower than one without it."
             )
         if advice.pays:
-            self.notes.append(self._comparison.bandwidth_note())
+            self.notes.append(bandwidth_note(self._comparison))
         return serving
 
     def _note_better_command(self, alone: Sequence[ServingFigures], shared_speedup: float) -> None:

@@ -22,9 +22,9 @@ from ds_dflash.data.template.chat_template import check_template_args
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.decoding.served import request_sampling, unsupported_settings
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.comparison import Comparison
 from ds_dflash.evaluation.deepening import Deepener, check_depths
 from ds_dflash.evaluation.held_out import held_out_prompts, run_sampling_values
-from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.prompts import Prompt, PromptReader, PromptSet
 from ds_dflash.generation.backend import ResponseParser
 from ds_dflash.kernels.paged import NO_WINDOW

@@ -21,8 +21,9 @@ from ds_dflash.distributed.launch import Launch
 from ds_dflash.distributed.rank_state import RankState
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.errors import UserError
+from ds_dflash.evaluation.comparison import Comparison, Progress, accepted_length
 from ds_dflash.evaluation.held_out import proof_requests
-from ds_dflash.evaluation.measure import NOT_COMPARED, Comparison, Progress, accepted_length
+from ds_dflash.evaluation.measure import NOT_COMPARED, compare_texts
 from ds_dflash.evaluation.report import Report
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import BATCH_SIZES, draft_lengths, timing_notes
@@ -153,7 +154,7 @@ class Proof:
             return replace(report, notes=report.notes + notes)
         greedy = replace(comparison, sampling=GREEDY)
         drafted = greedy.decode(drafter, None)
-        lossless, text_notes = greedy.compare_texts(drafted)
+        lossless, text_notes = compare_texts(greedy, drafted)
         notes += [note for note in report.notes if note != NOT_COMPARED] + text_notes
         length = accepted_length(drafted)
         return replace(report, greedy_accepted_length=length, lossless=lossless, notes=notes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.evaluation.comparison import Comparison
 
 TIMED_TOKENS = {"cuda": 2**18, "cpu": 2**14}
 """The most tokens in the contexts of a timed batch, which each timing must prefill."""

@@ -13,9 +13,9 @@ from ds_dflash.decoding.sampling import GREEDY
 from ds_dflash.decoding.scheduler import Request, Round
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation.by_depth import figures_by_depth
+from ds_dflash.evaluation.comparison import Comparison
 from ds_dflash.evaluation.deepening import Deepener
 from ds_dflash.evaluation.intervals import length_interval
-from ds_dflash.evaluation.measure import Comparison
 from ds_dflash.evaluation.report_table import show_tables
 from ds_dflash.evaluation.report_upload import report_metrics
 from ds_dflash.evaluation.speed import Pace
@@ -107,7 +107,7 @@ def test_a_template_that_forgets_earlier_turns_is_named(deepener, tmp_path):
 
 
 def test_eval_reports_each_depth(tiny_target, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(10))
+    monkeypatch.setattr(Comparison, "_timer", lambda *_: Pace(10))
     path = write_rows(tmp_path / "chats.jsonl", chat("a"), chat("b", "c"))
     drafter = export(make_drafter(), tmp_path / "drafter")
     report = ds_dflash.evaluate(tiny_target(), drafter, path, depth=600, max_new_tokens=4)
@@ -175,7 +175,7 @@ def test_the_proof_goes_as_deep_as_the_memory_lets_it(run_config, tmp_path, monk
         return decode(comparison, *args)
 
     monkeypatch.setattr(Comparison, "decode", decode_in_memory)
-    monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(10))
+    monkeypatch.setattr(Comparison, "_timer", lambda *_: Pace(10))
     held_out = write_rows(tmp_path / "held_out.jsonl", chat("a", "bc"), chat("x" * 520, "bc"))
     settings = [f"output_dir={tmp_path / 'out'}", f"data.eval={held_out}", "train.max_steps=1"]
     settings += ["proof.max_prompts=9", "generate.max_new_tokens=6"]

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.evaluation import validate_options
-from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.evaluation.comparison import Comparison
 from ds_dflash.evaluation.server import counters, decoder
 from ds_dflash.evaluation.server import report as report_module
 from ds_dflash.evaluation.server.runner import ServerEvaluation

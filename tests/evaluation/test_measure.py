@@ -12,8 +12,9 @@ from ds_dflash.decoding import engine
 from ds_dflash.decoding.sampling import Sampling
 from ds_dflash.errors import UserError
 from ds_dflash.evaluation import measure, speed
+from ds_dflash.evaluation.comparison import Comparison, accepted_length
 from ds_dflash.evaluation.decode import Response, speculate
-from ds_dflash.evaluation.measure import Comparison, evaluate
+from ds_dflash.evaluation.measure import evaluate
 from ds_dflash.evaluation.speed import Pace
 from tests import tiny
 from tests.saved_drafters import PROMPT, VARIANTS, make_drafter
@@ -31,7 +32,7 @@ def test_runs_of_3_2_1_0_give_an_accepted_length_of_two_and_a_half(target_model,
 
 
 def test_accepted_length_is_pooled_over_prompts():
-    assert measure.accepted_length([Response([0] * 5, 1, [None]), Response([0] * 5, 1, [None] * 4)]) == 8 / 5
+    assert accepted_length([Response([0] * 5, 1, [None]), Response([0] * 5, 1, [None] * 4)]) == 8 / 5
 
 
 def test_a_response_ends_inside_an_accepted_draft(target_model, monkeypatch):
@@ -50,7 +51,7 @@ def test_a_response_ends_inside_an_accepted_draft(target_model, monkeypatch):
 def test_the_notes_say_if_there_is_no_speedup_and_how_far_to_trust_it(
     target_model, monkeypatch, rounds_per_s, limit, faster, trusted
 ):
-    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(rounds_per_s if drafter else 10))
+    monkeypatch.setattr(Comparison, "_timer", lambda _, drafter, *__: Pace(rounds_per_s if drafter else 10))
     monkeypatch.setattr(measure, "limit_tokens_per_s", lambda _: limit)
     report = evaluate(target_model(), make_drafter(), [PROMPT], 2)
     assert (report.speedup, report.bandwidth_share) == (rounds_per_s / 10, 10 / limit)
@@ -66,7 +67,7 @@ def test_the_notes_say_if_there_is_no_speedup_and_how_far_to_trust_it(
 )
 def test_a_round_that_beats_a_plain_step_is_timed_again(target_model, monkeypatch, timings, speedup):
     left = list(timings)
-    monkeypatch.setattr(Comparison, "_pace", lambda *_: Pace(left.pop(0)))
+    monkeypatch.setattr(Comparison, "_timer", lambda *_: Pace(left.pop(0)))
     assert evaluate(target_model(), make_drafter(), [PROMPT], 2).speedup == speedup
     assert not left
 
@@ -114,7 +115,7 @@ def test_a_changed_output_is_reported_and_explained(target_model, tied, verdict)
     if tied:
         target.lm_head.weight[-1] = target.lm_head.weight[plain.all_tokens[-1]]
     plain.all_tokens[-1] = tiny.VOCAB - 1
-    report = comparison.report(drafter, drafted, 1)
+    report = measure.build_report(comparison, drafter, drafted, 1)
     assert report.lossless is False
     assert verdict in report.notes[-1]
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import ds_dflash
 from ds_dflash.cli import main
 from ds_dflash.config.evaluation import validate_options
-from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.evaluation.comparison import Comparison
 from ds_dflash.evaluation.speed import Pace
 from ds_dflash.evaluation.verdicts import compare
 from ds_dflash.evaluation.workload import HELD_OUT, Workload, target_of
@@ -36,7 +36,7 @@ def paces(monkeypatch):
         rate = {1: 2, 4: 0.1}[batch_size] if drafter else 1
         return Pace.of([(rate * seconds * 10, seconds) for seconds in range(1, 30)])
 
-    monkeypatch.setattr(Comparison, "_pace", pace)
+    monkeypatch.setattr(Comparison, "_timer", pace)
 
 
 def test_sampling_comes_from_flags_then_the_config_then_requests_then_the_target(tiny_target, tmp_path):
@@ -97,7 +97,7 @@ def test_a_threshold_is_missed_where_the_command_drafts_nothing(run, monkeypatch
     def pace(_, drafter, drafts, batch_size):
         return Pace(14, margin={1: 0, 4: 0.5}[batch_size]) if drafter else Pace(10)
 
-    monkeypatch.setattr(Comparison, "_pace", pace)
+    monkeypatch.setattr(Comparison, "_timer", pace)
     status, out, err = run("--batch-size", 1, 4, "--min-speedup", 1.1, "--max-new-tokens", 2)
     # Two rounds leave open any accepted length from 1 to 4, so the upper end is 1.4 * exp(hypot(log(4), 0.5)).
     deciding = "drafts of 3 gave 1.40x (0.85 to 6.11), which may be chance"
@@ -108,7 +108,7 @@ def test_a_threshold_is_missed_where_the_command_drafts_nothing(run, monkeypatch
 
 def test_a_command_from_one_prompt_comes_with_a_warning(run, target_model, tmp_path, monkeypatch):  # noqa: F811
     script_drafts(monkeypatch, [PROMPT], [alone(target_model(), PROMPT, 16)])
-    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(8 if drafter else 10))
+    monkeypatch.setattr(Comparison, "_timer", lambda _, drafter, *__: Pace(8 if drafter else 10))
     record = {"input_ids": [*PROMPT, 1], "loss_mask": [0] * len(PROMPT) + [1]}
 
     def ending(count):

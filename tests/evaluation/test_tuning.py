@@ -9,7 +9,8 @@ from ds_dflash.decoding.cache_sizing import NoRoomForCache
 from ds_dflash.decoding.sampling import GREEDY, Sampling
 from ds_dflash.evaluation import intervals
 from ds_dflash.evaluation import tuning as tuning_module
-from ds_dflash.evaluation.measure import Comparison
+from ds_dflash.evaluation.comparison import Comparison
+from ds_dflash.evaluation.measure import build_report
 from ds_dflash.evaluation.speed import Pace
 from ds_dflash.evaluation.tuning import Tuner
 from ds_dflash.exports.advice import Advice
@@ -48,8 +49,8 @@ def test_requests_of_one_conversation_count_as_one_sample(target_model):
     drafted = apart.decode(drafter, None)
     # The three agree, which leaves the rounding of their nine rounds, and Student's t for two degrees of freedom.
     highest = np.exp(4.3027 * np.sqrt(3 / 12 * 3 / 2) / 9)
-    assert apart.report(drafter, drafted, 1).accepted_length_interval == pytest.approx([1, highest], rel=1e-4)
-    assert together.report(drafter, drafted, 1).accepted_length_interval == [1, 4]
+    assert build_report(apart, drafter, drafted, 1).accepted_length_interval == pytest.approx([1, highest], rel=1e-4)
+    assert build_report(together, drafter, drafted, 1).accepted_length_interval == [1, 4]
 
 
 def test_each_request_is_decoded_with_its_own_sampling(target_model):
@@ -79,7 +80,7 @@ def test_the_figures_are_of_the_settings_that_the_command_has(target_model, monk
         extra_tokens = drafts.tokens + 0.1 * drafts.proposed_tokens if drafter else 0
         return Pace(size / (1 + size * extra_tokens / 20))
 
-    monkeypatch.setattr(Comparison, "_pace", pace)
+    monkeypatch.setattr(Comparison, "_timer", pace)
     tuner = Tuner(Comparison(target, [PROMPT] * 2, 11, (), GREEDY, 0), make_drafter())
     serving = tuner.serving([1, 3], [1, 8, 64])
     assert [note.split(",")[0] for note in tuner.notes[:2]] == [
@@ -95,14 +96,14 @@ def test_the_figures_are_of_the_settings_that_the_command_has(target_model, monk
 
 @pytest.mark.parametrize(("margin", "advised"), [(0.05, 3), (0.3, 0)])
 def test_a_gain_that_may_be_chance_is_not_advised(target_model, monkeypatch, margin, advised):
-    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(12, margin=margin) if drafter else Pace(10))
+    monkeypatch.setattr(Comparison, "_timer", lambda _, drafter, *__: Pace(12, margin=margin) if drafter else Pace(10))
     (figures,) = Tuner(Comparison(target_model(), [PROMPT], 2, (), GREEDY, 0), make_drafter()).serving([3], [1])
     assert (figures["speedup"], figures["recommended_draft_tokens"]) == (1.2, advised)
 
 
 @pytest.mark.parametrize(("rate", "noted"), [(5, False), (20, True)])
 def test_only_a_speed_up_is_said_to_depend_on_the_engine(target_model, monkeypatch, rate, noted):
-    monkeypatch.setattr(Comparison, "_pace", lambda _, drafter, *__: Pace(rate if drafter else 10))
+    monkeypatch.setattr(Comparison, "_timer", lambda _, drafter, *__: Pace(rate if drafter else 10))
     tuner = Tuner(Comparison(target_model(), [PROMPT], 2, (), GREEDY, 0), make_drafter())
     tuner.serving([3], [1])
     assert sum("memory bandwidth" in note for note in tuner.report(3, 1).notes) == noted

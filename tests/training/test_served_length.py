@@ -20,7 +20,7 @@ from ds_dflash.drafter.loss import Objective, Teacher
 from ds_dflash.drafter.model import Drafter
 from ds_dflash.drafter.shape import DrafterShape
 from ds_dflash.drafter.slots import all_slots
-from ds_dflash.evaluation.measure import accepted_length
+from ds_dflash.evaluation.comparison import accepted_length
 from ds_dflash.run_folder import RunFolder
 from ds_dflash.training.checkpoints.folder import Checkpoints
 from ds_dflash.training.checkpoints.storage import ACCEPTED_LENGTH, SERVED_LENGTH
