@@ -255,7 +255,7 @@ def _serving(
     draft_tokens = advice.proposed_tokens
     if not advice.pays:
         advice = Advice.fixed(draft_tokens, advice.draft_sampling)
-    paragraphs = [f"{engine_support(family)}."]
+    paragraphs = [f"{engine_support(shape, family)}."]
     paragraphs += [f"**Warning.** {warning}" for warning in engine_warnings(shape, family)]
     if adapter_base:
         base_name = ModelName.publishable(adapter_base).name

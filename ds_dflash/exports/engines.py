@@ -57,16 +57,25 @@ def can_serve(family: str | None) -> dict[str, bool | None]:
     return {VLLM: None, SGLANG: None}
 
 
-def engine_support(family: str | None) -> str:
-    """Put ``can_serve`` in one line for the user."""
-    answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in can_serve(family).items())
+def _can_serve_variant(shape: DrafterShape, family: str | None) -> dict[str, bool | None]:
+    """``can_serve``, with no yes from an engine that is not known to have the drafter's variant."""
+    able = can_serve(family)
+    if variant_class(shape.variant).only_vllm and able[SGLANG]:
+        able[SGLANG] = None
+    return able
+
+
+def engine_support(shape: DrafterShape, family: str | None) -> str:
+    """Say in one line which engines can serve this drafter."""
+    able = _can_serve_variant(shape, family)
+    answers = "; ".join(f"{engine}: {_ANSWERS[can]}" for engine, can in able.items())
     target = f"{family} targets" if family else "a target whose family was not recorded"
     return f"{answers} (for {target}, as read in their source)"
 
 
-def image_support(family: str) -> str:
+def image_support(shape: DrafterShape, family: str) -> str:
     """Say which engines serve a drafter behind images with the positions that it is trained on."""
-    able = [engine for engine, can in can_serve(family).items() if can]
+    able = [engine for engine, can in _can_serve_variant(shape, family).items() if can]
     if not able:
         return f"behind images, neither {VLLM} nor {SGLANG}"
     return f"behind images, {' and '.join(able)}, with the positions of training"

@@ -80,9 +80,9 @@ def summarise(run: Run, host_names: Sequence[str]) -> Lines:
     facts = run.target.facts
     layers = ", ".join(f"{stage.start}-{stage.stop - 1}" for stage in run.stage_layers)
     target = f"{run.config.target.model}, {run.resolved.target_precision}"
-    serving = [engine_support(facts.model_type)]
+    serving = [engine_support(run.resolved.shape, facts.model_type)]
     if run.stats.images:
-        serving.append(image_support(facts.model_type))
+        serving.append(image_support(run.resolved.shape, facts.model_type))
     turns = run.topology.turns(run.config.warmup.order)
     return [
         ("target", f"{target}, layers {layers} of {facts.num_layers}"),

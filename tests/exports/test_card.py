@@ -15,7 +15,15 @@ from transformers import CONFIG_MAPPING
 import ds_dflash
 from ds_dflash.exports.advice import Advice
 from ds_dflash.exports.card import model_card
-from ds_dflash.exports.engines import FAMILIES, SGLANG, VLLM, engine_warnings, scale_mismatches, serve_command
+from ds_dflash.exports.engines import (
+    FAMILIES,
+    SGLANG,
+    VLLM,
+    engine_warnings,
+    image_support,
+    scale_mismatches,
+    serve_command,
+)
 from ds_dflash.exports.files import trained_for
 from ds_dflash.training.checkpoints.export import export, how_to_serve
 from ds_dflash.training.checkpoints.storage import Reader
@@ -179,6 +187,13 @@ def test_the_card_warns_where_an_engine_differs(variant, changes, warning):
 def test_a_plain_drafter_suits_every_engine_with_or_without_a_window(layers):
     shape = make_shape(sliding_window=6 if layers else None, sliding_layers=layers)
     assert engine_warnings(shape, "qwen3") == []
+
+
+@pytest.mark.parametrize(("family", "sglang"), [("qwen3_vl_moe", "not known"), ("qwen3_vl", "no")])
+def test_sglang_is_not_promised_for_a_variant_that_only_vllm_is_known_to_serve(family, sglang):
+    shape = make_shape("lilicorr")
+    assert f"vLLM 0.36: yes; SGLang 1.0.1: {sglang} (" in model_card(shape, "org/model", {}, family)
+    assert image_support(shape, family) == "behind images, vLLM 0.36, with the positions of training"
 
 
 @pytest.mark.parametrize(
