@@ -239,7 +239,7 @@ class _Estimator:
         if not prompt:
             prompt = min(_ASSUMED_PROMPT_TOKENS, self._context // 2)
             self._assumptions.append(
-                f"Prompts are assumed to have {prompt} tokens (--prompt-tokens)."
+                f"Prompts are assumed to have {prompt} tokens (plan --prompt-tokens)."
             )
         if given.prompt_tokens and prompt > self._limit.tokens - 2:
             raise UserError(f"--prompt-tokens {prompt} {self._limit.describe_overflow()}")
@@ -250,9 +250,9 @@ class _Estimator:
             cut = min(max_new_tokens, longest)
             per_turn = float(lengths_around(_ASSUMED_MEDIAN_RESPONSE_TOKENS, cut).mean())
             response = min(turns * per_turn, longest)
-            in_all = f", which counts a conversation's together: {response:,.0f} here"
+            in_all = f", which is for all of a conversation's turns: {response:,.0f} here"
             self._assumptions.append(
-                f"Responses are assumed to have {response / turns:,.0f} tokens on average: a "
+                f"Responses are assumed to have {response / turns:,.0f} tokens each on average: a "
                 f"median of {_ASSUMED_MEDIAN_RESPONSE_TOKENS}, cut at {cut:,.0f}. If you know "
                 f"better, give plan --response-tokens{in_all if turns > 1 else ''}."
             )

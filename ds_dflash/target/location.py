@@ -139,7 +139,10 @@ def locate(config: TargetConfig) -> TargetFiles:
         raise
     except (OSError, ValueError) as error:
         problem = f"no model config loads from '{config.model}'"
-        remedy = "give a Hub name or a folder with config.json"
+        remedy = (
+            "give a Hub name or a folder with config.json. Check the spelling, and run "
+            "`hf auth login` if the model is private or gated"
+        )
         if config.revision:
             problem += f" at {revision_setting} '{config.revision}'"
             remedy = "check both"
