@@ -20,8 +20,7 @@ def pick_device(name: str | None = None) -> torch.device:
     DeepSpeed's ``DS_ACCELERATOR=cpu`` makes the CPU the default even on a machine with a GPU.
     """
     if not name:
-        on_gpu = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
-        if not on_gpu:
+        if asks_for_cpu() or not torch.cuda.is_available():
             return torch.device("cpu")
         _refuse_rocm()
         return torch.device("cuda", 0)
@@ -34,6 +33,11 @@ def pick_device(name: str | None = None) -> torch.device:
         raise UserError(f"--device: '{name}' is neither cpu nor one of the {gpus} CUDA devices.")
     _refuse_rocm()
     return device
+
+
+def asks_for_cpu() -> bool:
+    """Whether the user chose the CPU, rather than has no GPU that torch can see."""
+    return os.environ.get("DS_ACCELERATOR") == "cpu"
 
 
 def _refuse_rocm() -> None:

@@ -200,6 +200,8 @@ class Generator:
     def _load_with(self, drafter_name: str | None) -> tuple[LocalBackend, int]:
         config = self.config
         device = self._device or _rank_device(self.launch, config.topology.share_gpu)
+        if device.type == "cpu":
+            self._target.require_gpu()
         precision = config.target_precision
         if precision == "fp8" and not has_fp8(device):
             precision = "bf16"

@@ -49,7 +49,6 @@ from ds_dflash.training.resolved import ResolvedConfig, Resolver
 
 _DRAFTERS = 1
 """The config is resolved for one. Each split rounds the batch up to a multiple of its own."""
-_MAX_PARAMETERS_ON_CPU = 10**9
 _SERVER_WEIGHTS_SHARE = 2 / 3
 """The most of a server's memory that the weights may take. The rest is for the KV cache."""
 
@@ -356,10 +355,9 @@ class _Planner:
 
 
 def _refuse_large_target(facts: TargetFacts) -> None:
-    parameters = sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size
-    if parameters > _MAX_PARAMETERS_ON_CPU:
+    if facts.is_slow_on_cpu:
         raise UserError(
-            f"There is no GPU here, and timing would load the target's {parameters / 1e9:.1f} "
-            "billion parameters onto the CPU. For an estimate that loads nothing, name a GPU, as "
-            "in --gpu h100. To go on, add --on-cpu."
+            "There is no GPU here, and timing would load the target's "
+            f"{facts.parameters / 1e9:.1f} billion parameters onto the CPU. For an estimate that "
+            "loads nothing, name a GPU, as in --gpu h100. To go on, add --on-cpu."
         )

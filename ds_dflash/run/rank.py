@@ -1,7 +1,6 @@
 """One process of a job, with what lasts through all phases: its device, links and tracking."""
 
 import gc
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +39,6 @@ class Rank:
         self.is_lead = launch.rank == 0
         self.device = pick_device()
         self.terminal = Terminal(self.is_lead)
-        os.environ["DS_ACCELERATOR"] = self.device.type
         share_cores(launch.local_ranks)
         self.compiler = Compiler(config.compile.backend, self.device, config.compile_cache)
         if launch.ranks > 1:

@@ -1,6 +1,7 @@
 """What all ranks agree on before any weights load."""
 
 import copy
+import os
 from importlib.metadata import version
 
 import torch
@@ -57,6 +58,8 @@ class Startup:
         if self._gpu_bytes:
             self._shared_bytes = min(world.gather("shared_bytes", shared_memory_bytes()))
         check_machine(config, rank.device)
+        # DeepSpeed reads this on import. The check above needs the user's own value.
+        os.environ["DS_ACCELERATOR"] = rank.device.type
         if rank.is_lead:
             check_outputs(config, uses_mlflow)
 

@@ -35,9 +35,6 @@ _CPU_PROMPTS = 200
 _BROAD_PROMPTS = 30_000
 """Without examples they spread over every task, so it takes more."""
 
-_CPU_MAX_PARAMETERS = 10**9
-"""A target with more than this in its layers gets a warning that a CPU is slow."""
-
 
 def write_starter(
     given: Mapping[str, Any], overrides: Sequence[str], out: Path, hardware: str | None
@@ -103,7 +100,7 @@ def write_starter(
     data.require_examples(config)
     write_config(out, config, suggestions, "of small sizes, for a CPU" if on_cpu else "for GPUs")
 
-    if on_cpu and sum(facts.layer_parameters) > _CPU_MAX_PARAMETERS:
+    if on_cpu and facts.is_slow_on_cpu:
         notes.append(
             "A CPU is slow for a target of this size. To train it on GPUs, run init with --for gpu."
         )

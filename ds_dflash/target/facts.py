@@ -64,6 +64,16 @@ class TargetFacts:
     def num_layers(self) -> int:
         return len(self.layer_types)
 
+    @property
+    def parameters(self) -> int:
+        """Those of the layers and of the embedding."""
+        return sum(self.layer_parameters) + self.vocab_size * self.hidden_size
+
+    @property
+    def is_slow_on_cpu(self) -> bool:
+        """Whether it is so large that it runs on a CPU only if the user asks for that."""
+        return self.parameters > 10**9
+
 
 def facts_of(meta_model: Any, model_type: str, adapter_base: str | None) -> TargetFacts:
     """Read the sizes of a model on the meta device, which is unusable afterwards.

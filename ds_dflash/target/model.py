@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from ds_dflash.compiler import Compiler
 from ds_dflash.config.models import Precision, TargetConfig
-from ds_dflash.device import DTYPES
+from ds_dflash.device import DTYPES, asks_for_cpu
 from ds_dflash.errors import UserError
 from ds_dflash.images.processor import ImageProcessor, ProcessorFacts
 from ds_dflash.images.table import ImageTable
@@ -131,6 +131,17 @@ class Target:
     def require_decodable(self) -> None:
         """Raise ``UserError`` if our decoding engine cannot run this model."""
         require_decodable(build_meta_model(self.config, self.hf_config))
+
+    def require_gpu(self) -> None:
+        """On a machine without a GPU, refuse a large target unless the user chose the CPU."""
+        if asks_for_cpu() or not self.facts.is_slow_on_cpu:
+            return
+        raise UserError(
+            f"torch {torch.__version__} sees no GPU, and on a CPU a target of "
+            f"{self.facts.parameters / 1e9:.1f} billion parameters can take days. If this machine "
+            "has a GPU, check its driver, CUDA_VISIBLE_DEVICES, and that torch is a CUDA build. To "
+            "use the CPU all the same, set DS_ACCELERATOR=cpu."
+        )
 
     def require_long_conversations(self) -> None:
         """Raise ``UserError`` if a stage could not keep a conversation's past between rows."""

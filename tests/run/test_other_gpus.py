@@ -1,14 +1,17 @@
 """What a GPU cannot run is refused before any prompt or response is written."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from transformers import AutoConfig
 
 import ds_dflash
-from ds_dflash import UserError, load_config
+from ds_dflash import UserError, cli, load_config
 from ds_dflash.config.models import TargetConfig
 from ds_dflash.device import pick_device
 from ds_dflash.run import preflight, startup
+from ds_dflash.target.facts import TargetFacts
 from ds_dflash.target.model import Target
 from tests import tiny
 
@@ -40,6 +43,33 @@ def test_rocm_is_refused_though_its_capability_is_hoppers(configured, with_capab
     for start in (lambda: ds_dflash.fit(config, ranks=1), lambda: ds_dflash.check(config), lambda: pick_device("cuda")):
         with pytest.raises(UserError, match=r"AMD's GPUs \(ROCm 7.0\).*DS_ACCELERATOR=cpu"):
             start()
+
+
+@pytest.mark.parametrize(
+    ("parameters", "chooses_cpu", "is_refused"), [(2e9, False, True), (2e9, True, False), (0.9e9, False, False)]
+)
+def test_a_large_target_runs_on_a_cpu_only_by_choice(
+    configured, run_config, tmp_path, monkeypatch, capsys, parameters, chooses_cpu, is_refused
+):
+    config = configured("train.max_steps=1", "proof.max_prompts=0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(TargetFacts, "parameters", parameters)
+    if not chooses_cpu:
+        monkeypatch.delenv("DS_ACCELERATOR")
+    told = "sees no GPU, and on a CPU a target of 2.0 billion"
+
+    assert cli.main(["check", "--config", str(run_config), f"output_dir={tmp_path}/out"]) == 0
+    assert (told in " ".join(capsys.readouterr().out.split())) == is_refused
+
+    prompts, responses = tmp_path / "prompts.jsonl", tmp_path / "responses.jsonl"
+    prompts.write_text('{"prompt": "Hello"}\n')
+    words = ["--config", str(run_config), "--prompts", str(prompts), "--out", str(responses)]
+    assert cli.main(["generate", *words, "generate.max_new_tokens=4"]) == (2 if is_refused else 0)
+    assert (told in capsys.readouterr().err, responses.exists()) == (is_refused, not is_refused)
+
+    with pytest.raises(UserError, match=told) if is_refused else nullcontext():
+        ds_dflash.fit(config, ranks=1)
+    assert (tmp_path / "out" / "drafter").exists() != is_refused
 
 
 @pytest.mark.parametrize(
