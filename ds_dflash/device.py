@@ -36,7 +36,7 @@ def pick_device(name: str | None = None) -> torch.device:
 
 
 def asks_for_cpu() -> bool:
-    """Whether the user chose the CPU, rather than has no GPU that torch can see."""
+    """Whether the user chose the CPU. Without that, it is used only if torch sees no GPU."""
     return os.environ.get("DS_ACCELERATOR") == "cpu"
 
 

@@ -201,7 +201,7 @@ class Generator:
         config = self.config
         device = self._device or _rank_device(self.launch, config.topology.share_gpu)
         if device.type == "cpu":
-            self._target.require_gpu()
+            self._target.refuse_cpu_fallback()
         precision = config.target_precision
         if precision == "fp8" and not has_fp8(device):
             precision = "bf16"

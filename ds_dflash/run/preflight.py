@@ -13,14 +13,7 @@ import torch
 from ds_dflash.config.deepspeed import engine_settings
 from ds_dflash.config.schema import RunConfig
 from ds_dflash.data.tokens.tokenising import Progress
-from ds_dflash.device import (
-    DTYPES,
-    asks_for_cpu,
-    check_run_precisions,
-    device_name,
-    has_fp8,
-    pick_device,
-)
+from ds_dflash.device import DTYPES, check_run_precisions, device_name, has_fp8, pick_device
 from ds_dflash.distributed.topology import split_ranks
 from ds_dflash.errors import UserError, explained
 from ds_dflash.exports.files import read_weights
@@ -157,8 +150,8 @@ def check_machine(config: RunConfig, device: torch.device) -> None:
         read_key(config.generate.api_key_env)
     if device.type == "cuda":
         _try_a_kernel(device)
-    elif not asks_for_cpu():
-        Target(config.target).require_gpu()
+    else:
+        Target(config.target).refuse_cpu_fallback()
 
 
 def _try_a_kernel(device: torch.device) -> None:

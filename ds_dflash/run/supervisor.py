@@ -69,8 +69,9 @@ def ranks_per_node(ranks: int | None, nodes: Nodes) -> int:
     if ranks is None:
         import torch
 
-        on_cpu = os.environ.get("DS_ACCELERATOR") == "cpu"
-        return 1 if on_cpu else max(torch.cuda.device_count(), 1)
+        from ds_dflash.device import asks_for_cpu
+
+        return 1 if asks_for_cpu() else max(torch.cuda.device_count(), 1)
     if not 0 < ranks <= MAX_RANKS or ranks % nodes.count:
         raise UserError(
             f"--ranks counts those of all hosts, so it must be a multiple of --nodes "

@@ -132,7 +132,7 @@ class Target:
         """Raise ``UserError`` if our decoding engine cannot run this model."""
         require_decodable(build_meta_model(self.config, self.hf_config))
 
-    def require_gpu(self) -> None:
+    def refuse_cpu_fallback(self) -> None:
         """On a machine without a GPU, refuse a large target unless the user chose the CPU."""
         if asks_for_cpu() or not self.facts.is_slow_on_cpu:
             return

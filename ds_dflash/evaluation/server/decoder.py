@@ -121,9 +121,7 @@ class OwnDecoder:
             free = torch.cuda.mem_get_info(self._device)[0]
         else:
             free = psutil.virtual_memory().available
-        facts = self._workload.target.facts
-        parameters = sum(facts.layer_parameters) + facts.vocab_size * facts.hidden_size
-        needed = parameters * DTYPES[self._precision].itemsize
+        needed = self._workload.target.facts.parameters * DTYPES[self._precision].itemsize
         if needed > free:
             raise UserError(
                 f"The target takes {needed / 2**30:.1f} GiB, and {self._device} has "
